@@ -1,0 +1,169 @@
+"""The contract that the `cpu`, `cuda` and `sim` back ends fulfil."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from anabranch.devices.device import Device
+
+Array: TypeAlias = Any
+OnFired: TypeAlias = Callable[[BaseException | None], object]
+
+
+class Event(ABC):
+    """A point in a stream's work. `Stream.record()` makes one."""
+
+    __slots__ = ("_inherited", "_order", "_source")
+
+    def __init__(self, source: Any, order: int) -> None:
+        self._source = source
+        # Of two events with one source, that with the greater order implies the other.
+        self._order = order
+        self._inherited = False
+
+    def query(self) -> bool:
+        """Whether the work before the event has finished. Raises if the device has failed."""
+        fired = self._poll()
+        if fired:
+            self._acknowledge()
+        return fired
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Sleep until the work before the event has finished. Ctrl-C interrupts the wait."""
+        self._sleep(timeout)
+        self._acknowledge()
+
+    def _sleep(self, timeout: float | None = None) -> None:
+        if self._poll():
+            return
+        fired = threading.Lock()
+        fired.acquire()
+        outcome: list[BaseException | None] = []
+
+        def wake(error: BaseException | None) -> None:
+            outcome.append(error)
+            fired.release()
+
+        self._notify(wake)
+        if not fired.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            raise TimeoutError(f"the stream did not reach the event within {timeout} s")
+        if outcome[0] is not None:
+            raise outcome[0]
+
+    @abstractmethod
+    def _poll(self) -> bool:
+        """`query`, except that the simulator does not count it as a wait by this thread."""
+
+    @abstractmethod
+    def _notify(self, callback: OnFired) -> None:
+        """Call back once fired, with the device's error if any. The callback must not block."""
+
+    def _acknowledge(self) -> None:  # noqa: B027
+        """Note that this thread has seen the event fire. Only the simulator keeps track."""
+
+
+class Lane(ABC):
+    """A back end's own stream. It outlives its `Stream` for as long as it has work queued."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.pooled = False
+        self.handle: Callable[[], Any] = lambda: None  # A weak reference to its Stream.
+
+    @abstractmethod
+    def record(self) -> Event: ...
+
+    @abstractmethod
+    def wait(self, event: Event) -> None:
+        """Order later work after `event`, without blocking the host."""
+
+    @abstractmethod
+    def busy(self) -> bool:
+        """Whether queued work has yet to finish."""
+
+    def unfinished_work(self) -> Event | None:
+        """An event after the work queued so far, or None if that has certainly finished."""
+        return self.record() if self.busy() else None
+
+    def backlog(self) -> Event | None:
+        """`unfinished_work` for our own threads: it is safe at any time, and never raises."""
+        return self.unfinished_work()
+
+    @abstractmethod
+    def enter(self) -> Any:
+        """Become this thread's current stream. Returns what `leave` needs to undo that."""
+
+    @abstractmethod
+    def leave(self, token: Any) -> None: ...
+
+    def submit(self, job: Callable[[], object]) -> None:
+        """Run `job` in stream order. An accelerator's jobs only queue kernels, so run it now."""
+        job()
+
+    def synchronize(self, timeout: float | None) -> None:
+        self.record().synchronize(timeout)
+
+    @property
+    def native(self) -> Any:
+        """The array library's own stream object, if it has one."""
+        return None
+
+
+class Backend(ABC):
+    """One kind of device. Transfers are queued on the current stream and never wait."""
+
+    array_type: type[Any]
+    # A real pool caches memory per stream, so reusing a stream is cheaper than spreading out.
+    prefers_warm_streams = True
+
+    @abstractmethod
+    def count(self) -> int: ...
+
+    def require(self, device: Device) -> None:  # noqa: B027
+        """Raise `DeviceError`, saying what to do, unless `device` can be used."""
+
+    @abstractmethod
+    def namespace(self, device: Device) -> Any: ...
+
+    @abstractmethod
+    def new_lane(self, device: Device) -> Lane: ...
+
+    @abstractmethod
+    def current_lane(self, device: Device) -> Lane: ...
+
+    def selected_device(self, entered: Device) -> Device:
+        """The current device, given that of the innermost `with stream:`."""
+        return entered
+
+    @abstractmethod
+    def device_of(self, array: Array) -> Device: ...
+
+    @abstractmethod
+    def memory_of(self, array: Array) -> object:
+        """The allocation, shared by all views, whose release frees the array's memory."""
+
+    @abstractmethod
+    def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
+        """Return the device's copy, and the staging memory that the copy is still reading."""
+
+    @abstractmethod
+    def download(self, array: Array, blocking: bool) -> Array:
+        """Return a host array. Unless `blocking`, it is filled only when the stream gets there."""
+
+    @abstractmethod
+    def copy_across(self, array: Array, device: Device) -> Array:
+        """Copy a C-contiguous array of this back end to another of its devices."""
+
+    def released(self, held: Iterable[object], event: Event) -> None:  # noqa: B027
+        """Hear that `event` has fired, and so these arrays or allocations are being let go."""
+
+    def hand_off(self) -> Event | None:
+        """A fired event that tells another thread what this one has waited for."""
+        return None
+
+    def special_function(self, name: str) -> Callable[..., Array] | None:
+        """A native kernel for a function of `scipy.special`, if there is one."""
+        return None

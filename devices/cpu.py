@@ -1,0 +1,167 @@
+"""The CPU back end: NumPy, and streams that are ordered queues on a thread."""
+
+from __future__ import annotations
+
+import contextvars
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices.backend import Array, Backend, Event, Lane, OnFired
+from anabranch.devices.device import CPU, Device
+from anabranch.devices.threads import log
+
+
+class CpuEvent(Event):
+    __slots__ = ("_fired", "_listeners")
+
+    def __init__(self, lane: Lane, order: int) -> None:
+        super().__init__(lane, order)
+        self._fired = False
+        self._listeners: list[OnFired] = []
+
+    def _poll(self) -> bool:
+        return self._fired
+
+    def _notify(self, callback: OnFired) -> None:
+        self._listeners.append(callback)
+        if self._fired:
+            self.fire()
+
+    def fire(self) -> None:
+        self._fired = True
+        # A late listener drains the list too. Popping gives each callback to one thread only.
+        while True:
+            try:
+                callback = self._listeners.pop()
+            except IndexError:
+                return
+            callback(None)
+
+
+def _serve(jobs: SimpleQueue[Callable[[], object] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job
+
+
+def _retire(jobs: SimpleQueue[Callable[[], object] | None], errors: list[BaseException]) -> None:
+    jobs.put(None)
+    for error in errors:
+        log.error("a job failed on a CPU stream that nobody synchronized", exc_info=error)
+
+
+class CpuLane(Lane):
+    def __init__(self) -> None:
+        super().__init__(CPU)
+        self._lock = threading.Lock()
+        self._orders = itertools.count()
+        self._errors: list[BaseException] = []
+        self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._process = os.getpid()
+
+    def _enqueue(self, job: Callable[[], object]) -> None:
+        if self._process != os.getpid():  # Forked: the thread and its queue stayed behind.
+            self._process, self._lock, self._thread = os.getpid(), threading.Lock(), None
+            self._jobs = SimpleQueue()
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=_serve, args=(self._jobs,), name="anabranch-stream", daemon=True
+                )
+                self._thread.start()
+                weakref.finalize(self, _retire, self._jobs, self._errors)
+        self._jobs.put(job)
+
+    def _attempt(self, job: Callable[[], object]) -> None:
+        try:
+            job()
+        except BaseException as error:
+            self._errors.append(error)
+
+    def submit(self, job: Callable[[], object]) -> None:
+        self._enqueue(partial(contextvars.copy_context().run, self._attempt, job))
+
+    def record(self) -> Event:
+        event = CpuEvent(self, next(self._orders))
+        if self._thread is None:
+            event.fire()
+        else:
+            self._enqueue(event.fire)
+        return event
+
+    def wait(self, event: Event) -> None:
+        self.submit(event.synchronize)
+
+    def busy(self) -> bool:
+        return not self.record()._poll()
+
+    def synchronize(self, timeout: float | None) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError("a job cannot synchronize its own stream: it would wait for itself")
+        super().synchronize(timeout)
+        with self._lock:
+            errors = self._errors[:]
+            del self._errors[: len(errors)]
+        for later in errors[1:]:
+            log.error("a further job failed on the same CPU stream", exc_info=later)
+        if errors:
+            raise errors[0]
+
+    def enter(self) -> Any:
+        previous, _current.lane = _current.lane, self
+        return previous
+
+    def leave(self, token: Any) -> None:
+        _current.lane = token
+
+
+class _Current(threading.local):
+    lane = CpuLane()
+
+
+_current = _Current()
+
+
+class CpuBackend(Backend):
+    array_type = np.ndarray
+
+    def count(self) -> int:
+        return 1
+
+    def namespace(self, device: Device) -> Any:
+        return np
+
+    def new_lane(self, device: Device) -> Lane:
+        return CpuLane()
+
+    def current_lane(self, device: Device) -> Lane:
+        return _current.lane
+
+    def device_of(self, array: Array) -> Device:
+        return CPU
+
+    def memory_of(self, array: Array) -> object:
+        while (base := getattr(array, "base", None)) is not None:
+            array = base
+        return array
+
+    def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
+        return host, None
+
+    def download(self, array: Array, blocking: bool) -> Array:
+        return array
+
+    def copy_across(self, array: Array, device: Device) -> Array:
+        return array
+
+
+BACKEND = CpuBackend()

@@ -1,0 +1,132 @@
+"""Finding GPUs, naming CuPy's current stream, and copying to, from and between GPUs."""
+
+from __future__ import annotations
+
+import importlib
+import threading
+import weakref
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from cupy.cuda import runtime
+
+from anabranch.devices.backend import Array, Backend, Lane
+from anabranch.devices.cuda.lanes import CudaLane, PerThreadDefaultLane
+from anabranch.devices.device import CPU, Device
+from anabranch.devices.errors import DeviceError
+from anabranch.devices.lifetime import note_user_lane
+
+_NO_DEVICE = 100
+_ALTERNATIVES = "Use 'cpu' or the simulated 'sim:0' instead, or remap it with placement=."
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.default_lanes: dict[Device, Lane] = {}
+
+
+class CudaBackend(Backend):
+    array_type = cupy.ndarray
+
+    def __init__(self) -> None:
+        self._lanes: weakref.WeakValueDictionary[tuple[int, int], Lane]
+        self._lanes = weakref.WeakValueDictionary()
+        self._per_thread = _PerThread()
+
+    @cached_property
+    def _census(self) -> tuple[int, Any]:
+        try:
+            return runtime.getDeviceCount(), None
+        except runtime.CUDARuntimeError as error:
+            return 0, error
+
+    def count(self) -> int:
+        return self._census[0]
+
+    def require(self, device: Device) -> None:
+        count, error = self._census
+        if error is not None and error.status != _NO_DEVICE:
+            raise DeviceError(
+                f"{device} needs an NVIDIA driver, and none that suits this CuPy was found "
+                f"({error}). Install or update the driver. {_ALTERNATIVES}"
+            )
+        if device.index >= count:
+            raise DeviceError(
+                f"there is no {device}: {count} GPU(s) are visible to this process. Check "
+                f"CUDA_VISIBLE_DEVICES. {_ALTERNATIVES}"
+            )
+
+    def namespace(self, device: Device) -> Any:
+        return cupy
+
+    def new_lane(self, device: Device) -> Lane:
+        with cupy.cuda.Device(device.index):
+            stream = cupy.cuda.Stream(non_blocking=True)
+        lane = self._lanes[device.index, stream.ptr] = CudaLane(device, stream)
+        return lane
+
+    def current_lane(self, device: Device) -> Lane:
+        stream = cupy.cuda.get_current_stream(device.index)
+        if stream.ptr == runtime.streamPerThread:
+            lanes = self._per_thread.default_lanes
+            if device not in lanes:
+                lanes[device] = PerThreadDefaultLane(device, stream)
+            return lanes[device]
+        lane = self._lanes.get((device.index, stream.ptr))
+        if lane is None:
+            lane = self._lanes[device.index, stream.ptr] = CudaLane(device, stream)
+            note_user_lane(lane)
+        return lane
+
+    def selected_device(self, entered: Device) -> Device:
+        if entered.kind == "cuda":
+            return Device(runtime.getDevice())
+        # GPU 0 is always selected by default, so only another one shows that the user chose.
+        if entered is CPU and self.count() > 1 and (index := runtime.getDevice()):
+            return Device(index)
+        return entered
+
+    def device_of(self, array: Array) -> Device:
+        return Device(array.data.device_id)
+
+    def memory_of(self, array: Array) -> object:
+        return array.data.mem
+
+    def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
+        dtype = host.dtype.newbyteorder("=") if not host.dtype.isnative else host.dtype
+        array = cupy.empty(host.shape, dtype)
+        if not host.size:
+            return array, None
+        if blocking:  # Weights: pinned memory of their size would stay cached for good.
+            staging = np.asarray(host, dtype, order="C")
+        else:
+            # Staged even if `host` is pinned, since the caller may change it at once.
+            staging = cupyx.empty_pinned(host.shape, dtype)
+            np.copyto(staging, host)
+        array.set(staging)
+        if blocking:
+            cupy.cuda.get_current_stream().synchronize()
+        return array, staging
+
+    def download(self, array: Array, blocking: bool) -> Array:
+        if not array.size:
+            return np.empty(array.shape, array.dtype)
+        with array.device:
+            # Packed here, because `get` would do it in a way that forgets `Stream.use()`.
+            packed = array if array.flags.c_contiguous else array.copy(order="C")
+            if blocking:
+                return packed.get()
+            return packed.get(out=cupyx.empty_pinned(array.shape, array.dtype), blocking=False)
+
+    def copy_across(self, array: Array, device: Device) -> Array:
+        copy = cupy.empty(array.shape, array.dtype)
+        if array.size:
+            copy.data.copy_from_device_async(array.data, array.nbytes)
+        return copy
+
+    def special_function(self, name: str) -> Callable[..., Array] | None:
+        return getattr(importlib.import_module("cupyx.scipy.special"), name, None)

@@ -1,0 +1,109 @@
+"""CUDA events, and the threads that sleep on them.
+
+Host callbacks are no option: they can deadlock on the GIL, and are skipped after a fault.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import threading
+from functools import partial
+from typing import Any
+
+from cupy.cuda import runtime
+
+from anabranch.devices import faults
+from anabranch.devices.backend import Event, OnFired
+from anabranch.devices.device import Device
+from anabranch.devices.errors import DeviceError
+from anabranch.devices.threads import log, spawn
+
+NOT_READY = 600
+_CAPTURE_STATUSES = range(900, 911)  # Misuse during graph capture leaves the device healthy.
+
+
+def device_failed(device: Device, cause: Any) -> DeviceError:
+    """Turn an error of a stream or event call into ours, and fail whatever awaits the device."""
+    if cause.status in _CAPTURE_STATUSES:
+        return DeviceError(f"{device} is capturing a CUDA graph, which forbids this: {cause}")
+    message = f"{device} has failed: {cause}. CUDA recovers from this only in a new process."
+    # On another thread, since ours may hold a lock and the watchers run users' callbacks.
+    spawn(partial(faults.report, device, DeviceError(message)))
+    return DeviceError(message)
+
+
+class CudaEvent(Event):
+    __slots__ = ("_fired", "native")
+
+    def __init__(self, lane: Any, order: int, native: Any) -> None:
+        super().__init__(lane, order)
+        self.native = native
+        self._fired = False
+
+    def _poll(self) -> bool:
+        if not self._fired:
+            # The raw status, because CuPy's `done` reads a failed device as "not yet".
+            status = runtime.eventQuery(self.native.ptr)
+            if status == NOT_READY:
+                return False
+            if status:
+                raise device_failed(self._source.device, runtime.CUDARuntimeError(status))
+            self._fired = True
+        return True
+
+    def _notify(self, callback: OnFired) -> None:
+        try:
+            fired = self._poll()
+        except DeviceError as error:
+            callback(error)
+            return
+        if fired:
+            callback(None)
+        else:
+            self._source.waiter.add(self, callback)
+
+    def block_and_call(self, callback: OnFired) -> None:
+        error = None
+        try:
+            if not self._poll():
+                with self._source.selected():
+                    self.native.synchronize()
+                self._fired = True
+        except DeviceError as failure:
+            error = failure
+        try:
+            callback(error)
+        except Exception:
+            log.exception("a callback on a CUDA event failed")
+
+
+class Waiter:
+    """Sleeps on one stream's events in their order, and has a thread only while there are any."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._arrivals = itertools.count()
+        self._queue: list[tuple[int, int, CudaEvent, OnFired]] = []
+        self._asleep_on: int | None = None
+
+    def add(self, event: CudaEvent, callback: OnFired) -> None:
+        with self._lock:
+            if self._asleep_on is not None and event._order < self._asleep_on:
+                # The sleeper cannot be woken, and the work after this event may take for ever.
+                spawn(partial(event.block_and_call, callback))
+                return
+            heapq.heappush(self._queue, (event._order, next(self._arrivals), event, callback))
+            if self._asleep_on is None:
+                spawn(self._drain)
+                self._asleep_on = -1
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self._asleep_on = None
+                    return
+                self._asleep_on, _, event, callback = heapq.heappop(self._queue)
+            event.block_and_call(callback)
+            del event, callback

@@ -1,0 +1,142 @@
+"""CUDA streams."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from anabranch.devices.backend import Event, Lane
+from anabranch.devices.cuda.events import NOT_READY, CudaEvent, Waiter, device_failed
+from anabranch.devices.device import Device
+from anabranch.devices.errors import DeviceError
+from anabranch.devices.lifetime import release_held_memory
+
+Plans = list[tuple[Any, Any]]
+
+
+def _allocate(allocator: Callable[[int], Any], size: int) -> Any:
+    # The retry is here, not around the caller, which may already have had effects.
+    try:
+        return allocator(size)
+    except cupy.cuda.memory.OutOfMemoryError:
+        release_held_memory()
+    return allocator(size)
+
+
+def _swap_fft_plans(incoming: Plans) -> Plans:
+    """Replace this thread's cached FFT plans, and return those that were there."""
+    cache = cupy.fft.config.get_plan_cache()
+    outgoing = [(key, node.plan) for key, node in cache] if cache.get_curr_size() else []
+    for key, _ in outgoing:
+        del cache[key]
+    for key, plan in reversed(incoming):
+        cache[key] = plan
+    return outgoing
+
+
+class CudaLane(Lane):
+    def __init__(self, device: Device, stream: Any) -> None:
+        super().__init__(device)
+        self._stream = stream
+        self.waiter = Waiter()
+        self._recording = threading.RLock()
+        self._recorded = 0
+        # CuPy caches FFT plans per thread, and each plan has one work area, so a thread that
+        # moves between streams would race with itself. The plans stay with the stream instead,
+        # and whoever enters it takes a set for their sole use.
+        self._fft_plans: list[Plans] = []
+
+    @property
+    def native(self) -> Any:
+        return self._stream
+
+    @contextlib.contextmanager
+    def selected(self) -> Iterator[None]:
+        """Select the stream's device, and treat a CUDA error meanwhile as that device's fault."""
+        try:
+            with cupy.cuda.Device(self.device.index):
+                yield
+        except runtime.CUDARuntimeError as error:
+            raise device_failed(self.device, error) from error
+
+    def record(self) -> Event:
+        # The lock keeps the events' numbers in the order in which the stream gets them.
+        with self.selected(), self._recording:
+            native = cupy.cuda.Event(block=True, disable_timing=True)
+            native.record(self._stream)
+            self._recorded += 1
+            return CudaEvent(self, self._recorded, native)
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, CudaEvent)
+        if not event._fired:
+            with self.selected():
+                self._stream.wait_event(event.native)
+
+    def busy(self) -> bool:
+        # A failed device reads as idle here, and is reported by the next event.
+        return bool(runtime.streamQuery(self._stream.ptr) == NOT_READY)
+
+    def backlog(self) -> Event | None:
+        try:
+            with self.selected():
+                # Querying a stream that is being captured would spoil the capture.
+                if (self._stream.ptr and self._stream.is_capturing()) or not self.busy():
+                    return None
+            return self.record()
+        except DeviceError:
+            return None
+
+    def enter(self) -> Any:
+        outer_device = runtime.getDevice()
+        if outer_device != self.device.index:
+            runtime.setDevice(self.device.index)
+        outer_stream = cupy.cuda.get_current_stream()
+        outer_plans = None
+        if outer_stream.ptr != self._stream.ptr:
+            try:
+                plans = self._fft_plans.pop()
+            except IndexError:
+                plans = []
+            outer_plans = _swap_fft_plans(plans)
+        self._stream.__enter__()
+        allocator = cupy.cuda.get_allocator()
+        if getattr(allocator, "func", None) is not _allocate:
+            allocator = partial(_allocate, allocator)
+        retrying = cupy.cuda.using_allocator(allocator)
+        retrying.__enter__()
+        return outer_device, outer_stream, outer_plans, retrying
+
+    def leave(self, token: Any) -> None:
+        outer_device, outer_stream, outer_plans, retrying = token
+        retrying.__exit__(None, None, None)
+        # CuPy restores the null stream on whichever device is current, and the code inside may
+        # have selected another.
+        if runtime.getDevice() != self.device.index:
+            runtime.setDevice(self.device.index)
+        self._stream.__exit__(None, None, None)
+        if cupy.cuda.get_current_stream().ptr != outer_stream.ptr:
+            outer_stream.use()  # CuPy's `with` forgets an earlier `use()`.
+        if outer_plans is not None and (plans := _swap_fft_plans(outer_plans)):
+            self._fft_plans.append(plans)
+        if outer_device != self.device.index:
+            runtime.setDevice(outer_device)
+
+    def __str__(self) -> str:
+        return f"stream {self._stream.ptr:#x} of {self.device}"
+
+
+class PerThreadDefaultLane(CudaLane):
+    """CUDA's per-thread default stream, whose one handle means another stream in each thread."""
+
+    def backlog(self) -> Event | None:
+        # The legacy default stream waits for every thread's default stream.
+        with contextlib.suppress(DeviceError):
+            return CudaLane(self.device, cupy.cuda.Stream.null).record()
+        return None

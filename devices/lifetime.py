@@ -1,0 +1,158 @@
+"""Keeping device memory from being reused while another stream still needs it.
+
+A memory pool gives a freed block straight back to the stream that allocated it, and knows
+nothing of readers on other streams. There are two remedies. Where the last use is known,
+`hold_until` keeps a reference until an event fires. Where it is not, `lend` waits for the array
+to die, records an event on each stream that may have used it, and holds the memory until then.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.device import CPU, Device, backend_of
+from anabranch.devices.threads import after_fork
+
+_RECHECK_SECONDS = 0.25
+_FEW_LANES = 16
+
+_held: dict[object, tuple[Event, Sequence[object]]] = {}
+
+
+def hold_until(event: Event, things: Sequence[object]) -> None:
+    """Keep `things` alive until `event` has fired."""
+    key = object()
+    _held[key] = (event, things)
+    event._notify(partial(_let_go, key))
+
+
+def _let_go(key: object, error: BaseException | None = None) -> None:
+    if entry := _held.pop(key, None):
+        event, things = entry
+        backend_of(event._source.device).released(things, event)
+
+
+def release_held_memory() -> None:
+    """Wait for the streams that memory is held back for, and let it go. For out-of-memory."""
+    _loans.collect()
+    for key, (event, _) in _held.copy().items():
+        event._sleep()
+        _let_go(key)
+
+
+def root_of(array: Array) -> Array:
+    return array if array.base is None else array.base
+
+
+def lend(array: Array, device: Device, lane: Lane, *, to_any_user_stream: bool = False) -> None:
+    """Keep `array`'s memory from reuse until `lane` has passed whatever it queues meanwhile."""
+    _loans.add(root_of(array), backend_of(device).memory_of(array), lane, to_any_user_stream)
+
+
+def note_user_lane(lane: Lane) -> None:
+    """Count `lane` among the streams on which users may read a finished value."""
+    if lane.device is not CPU:
+        _loans.add_user_lane(lane)
+
+
+class _Loan(weakref.ref[Any]):
+    __slots__ = ("device", "lanes", "memory", "to_any_user_stream")
+    device: Device
+    lanes: set[Lane]
+    memory: object
+    to_any_user_stream: bool
+
+    def references(self) -> int:
+        return sys.getrefcount(self.memory)
+
+
+def _references_when_unshared() -> int:
+    loan = _Loan(_Loan)
+    loan.memory = object()
+    return loan.references()
+
+
+class _Loans:
+    def __init__(self) -> None:
+        self._unshared = _references_when_unshared()
+        self._user_lanes: dict[Device, list[Lane]] = {}
+        self._prune_at = _FEW_LANES
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.RLock()
+        self._by_memory: dict[int, _Loan] = {}
+        # An array can die inside any allocation, under any lock, so its weak reference only
+        # pushes to these two queues, which are re-entrant.
+        self._dead: SimpleQueue[_Loan] = SimpleQueue()
+        self._wake: SimpleQueue[None] = SimpleQueue()
+        self._aliased: list[_Loan] = []
+        self._reaper: threading.Thread | None = None
+
+    def _died(self, loan: _Loan) -> None:
+        self._dead.put(loan)
+        self._wake.put(None)
+
+    def add(self, root: Array, memory: object, lane: Lane, to_any_user_stream: bool) -> None:
+        with self._lock:
+            loan = self._by_memory.get(id(memory))
+            if loan is None:
+                loan = self._by_memory[id(memory)] = _Loan(root, self._died)
+                loan.memory, loan.device = memory, lane.device
+                loan.lanes, loan.to_any_user_stream = set(), False
+            loan.lanes.add(lane)
+            loan.to_any_user_stream |= to_any_user_stream
+            if self._reaper is None:
+                self._reaper = threading.Thread(
+                    target=self._reap, name="anabranch-reaper", daemon=True
+                )
+                self._reaper.start()
+
+    def add_user_lane(self, lane: Lane) -> None:
+        with self._lock:
+            lanes = self._user_lanes.setdefault(lane.device, [])
+            if len(lanes) >= self._prune_at:
+                lanes[:] = [kept for kept in lanes if kept.handle() or kept.busy()]
+                self._prune_at = max(_FEW_LANES, 2 * len(lanes))
+            lanes.append(lane)
+
+    def _reap(self) -> None:
+        while True:
+            with contextlib.suppress(Empty):
+                self._wake.get(timeout=_RECHECK_SECONDS if self._aliased else None)
+            self.collect()
+
+    def collect(self) -> None:
+        with self._lock:
+            dead, self._aliased = self._aliased, []
+            while not self._dead.empty():
+                dead.append(self._dead.get())
+            by_lane: dict[Lane, list[object]] = {}
+            for loan in dead:
+                # An alias without a base, as from as_strided, can outlive its root.
+                if loan.references() > self._unshared:
+                    self._aliased.append(loan)
+                    continue
+                del self._by_memory[id(loan.memory)]
+                for lane in self._lanes_of(loan):
+                    by_lane.setdefault(lane, []).append(loan.memory)
+            for lane, memories in by_lane.items():
+                if event := lane.backlog():
+                    hold_until(event, memories)
+
+    def _lanes_of(self, loan: _Loan) -> Iterable[Lane]:
+        if loan.to_any_user_stream:
+            return loan.lanes.union(self._user_lanes.get(loan.device, ()))
+        return loan.lanes
+
+
+_loans = _Loans()
+after_fork(_loans.reset)

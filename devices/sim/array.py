@@ -1,0 +1,240 @@
+"""Simulated device arrays, and the launch that logs an operation on them."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from anabranch.devices.device import Device
+from anabranch.devices.errors import WrongDevice
+from anabranch.devices.sim.clocks import SimLane, current_lane, machine
+from anabranch.devices.sim.memory import Block, allocate
+from anabranch.devices.sim.surface import require_keywords, require_name
+from anabranch.devices.stream import entered_device
+from anabranch.devices.structure import map_leaves
+
+_WRITING_METHODS = frozenset({"fill", "partition", "put", "sort"})
+_WAITING_METHODS = frozenset({"compress", "nonzero"})
+
+
+class SimArray(NDArrayOperatorsMixin):
+    """An array on a simulated device. Like CuPy's, it never turns into NumPy's by itself."""
+
+    __slots__ = ("__weakref__", "_block", "_data", "base")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, data: Any, block: Block, base: SimArray | None = None) -> None:
+        self._data = data
+        self._block = block
+        self.base = base
+
+    def _view(self, data: Any) -> SimArray:
+        return SimArray(data, self._block, self if self.base is None else self.base)
+
+    @property
+    def device(self) -> Device:
+        return self._block.device
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        require_name("ndarray", name)
+        if callable(getattr(np.ndarray, name)):
+            return partial(self._call_method, name)
+        if name in ("T", "mT", "real", "imag"):
+            return launch(name, operator.attrgetter(name), (self,))
+        if name in ("data", "flat"):
+            raise AttributeError(f"the simulator cannot follow accesses through .{name}")
+        return getattr(self._data, name)
+
+    def _call_method(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        require_keywords("ndarray", name, kwargs)
+        method = getattr(np.ndarray, name)
+        if name in ("item", "tolist", "tobytes", "dump", "dumps", "tofile"):
+            return method(self.get(), *args, **kwargs)
+        writes = [self] if name in _WRITING_METHODS else []
+        return launch(name, method, (self, *args), kwargs, writes, waits=name in _WAITING_METHODS)
+
+    def get(self) -> Any:
+        """Copy to the host, waiting for the current stream, as CuPy's `get` does."""
+        lane = current_lane(self.device)
+        log(lane, "a copy to the host", [self], [])
+        host = np.array(self._data, order="C")
+        lane.synchronize(None)
+        return host
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a device array does not convert to NumPy implicitly: use to_host()")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(self.device.xp, ufunc.__name__, None)
+        if function is None:
+            return NotImplemented
+        return (function if method == "__call__" else getattr(function, method))(*args, **kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        target = self.device.xp
+        for part in [*function.__module__.split(".")[1:], function.__name__]:
+            target = getattr(target, part, None)
+        return NotImplemented if target is None else target(*args, **kwargs)
+
+    def _basic_view(self, index: Any) -> SimArray | None:
+        parts = index if isinstance(index, tuple) else (index,)
+        basic = (int, np.integer, slice, type(None), type(...))
+        if not all(isinstance(part, basic) and not isinstance(part, bool) for part in parts):
+            return None
+        # The ellipsis keeps a single element a view, as it is in CuPy.
+        return self._view(self._data[parts if ... in parts else (*parts, ...)])
+
+    def __getitem__(self, index: Any) -> Any:
+        view = self._basic_view(index)
+        if view is not None:
+            return view
+        index, has_mask = self._on_device(index)
+        return launch("indexing", operator.getitem, (self, index), waits=has_mask)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        target, has_mask = self._basic_view(index), False
+        if target is None:
+            target, (index, has_mask) = self, self._on_device(index)
+        else:
+            index = ...
+        launch("assignment", operator.setitem, (target, index, value), {}, [target], waits=has_mask)
+
+    def _on_device(self, index: Any) -> tuple[Any, bool]:
+        """CuPy uploads host indices. It waits to count a mask's true elements."""
+        parts = [
+            self.device.xp.asarray(part) if isinstance(part, np.ndarray) else part
+            for part in (index if isinstance(index, tuple) else (index,))
+        ]
+        return tuple(parts), any(isinstance(p, SimArray) and p.dtype == bool for p in parts)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __iter__(self) -> Iterator[SimArray]:
+        return (self[row] for row in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self.get())
+
+    def __int__(self) -> int:
+        return int(self.get())
+
+    def __float__(self) -> float:
+        return float(self.get())
+
+    def __complex__(self) -> complex:
+        return complex(self.get())
+
+    def __copy__(self) -> Any:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.copy()
+
+    def __repr__(self) -> str:
+        # Showing the values would be a host wait, and would hide the race being debugged.
+        return f"<{self.dtype} array of shape {self.shape} on {self.device}>"
+
+
+def _call_site() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("anabranch.devices", "numpy")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
+
+
+def log(lane: SimLane, name: str, reads: Sequence[SimArray], writes: Sequence[SimArray]) -> None:
+    what = f"{name} at {_call_site()}"
+    with machine.lock:
+        tick = lane.tick()
+        for array in reads:
+            array._block.access(lane, tick, array._data, False, what)
+        for array in writes:
+            array._block.access(lane, tick, array._data, True, what)
+
+
+def _device_for(name: str, arrays: Sequence[SimArray], default: Device | None) -> Device:
+    devices = {array.device for array in arrays}
+    if len(devices) > 1:
+        listed = " and ".join(sorted(map(str, devices)))
+        raise WrongDevice(f"{name} got arrays on {listed}: move them with to_device() first")
+    device = devices.pop() if devices else default or entered_device()
+    if device.kind != "sim":
+        raise WrongDevice(f"{name} got no simulated array, and no simulated device is current")
+    return device
+
+
+def launch(
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    writes: Sequence[SimArray] = (),
+    *,
+    device: Device | None = None,
+    waits: bool = False,
+    reads_arguments: bool = True,
+    fills_result: bool = True,
+) -> Any:
+    """Run a NumPy function on simulated arrays, as one operation on the current stream."""
+    arrays: list[SimArray] = []
+
+    def unwrap(item: Any) -> Any:
+        if isinstance(item, SimArray):
+            arrays.append(item)
+            return item._data
+        if isinstance(item, np.ndarray):
+            raise TypeError(f"{name} got a NumPy array on a device: move it with to_device() first")
+        return item
+
+    kwargs = dict(kwargs or {})
+    out = kwargs.get("out")
+    writes = [*writes, *(out if isinstance(out, tuple) else [] if out is None else [out])]
+    host_args, host_kwargs = map_leaves((tuple(args), kwargs), unwrap)
+    lane = current_lane(_device_for(name, arrays, device))
+    reads = [array for array in arrays if reads_arguments and not any(array is w for w in writes)]
+    if writes:
+        _require_current(name, lane)
+        log(lane, name, reads, writes)  # First, so that a refused write changes nothing.
+    with np.errstate(all="ignore"):  # A GPU gives no floating-point warnings.
+        result = function(*host_args, **host_kwargs)
+
+    fresh: list[SimArray] = []
+
+    def wrap(item: Any) -> Any:
+        if not isinstance(item, np.ndarray | np.generic):
+            return item
+        for array in arrays:
+            if item is array._data:
+                return array
+        for array in arrays:
+            if isinstance(item, np.ndarray) and np.may_share_memory(item, array._data):
+                return array._view(item)
+        if item.dtype.hasobject or item.dtype.kind in "SUMm":
+            raise ValueError(f"{name}: devices do not support the dtype {item.dtype}")
+        fresh.append(SimArray(np.asarray(item), allocate(lane, item.nbytes)))
+        return fresh[-1]
+
+    wrapped = map_leaves(result, wrap)
+    if fresh:  # Otherwise it wrote in place, or made a view and launched nothing.
+        if arrays:
+            _require_current(name, lane)
+        log(lane, name, () if writes else reads, fresh if fills_result else ())
+    if waits:
+        lane.synchronize(None)
+    return wrapped
+
+
+def _require_current(name: str, lane: SimLane) -> None:
+    current = entered_device()
+    if current.kind == "sim" and current is not lane.device:
+        raise WrongDevice(f"{name} got arrays on {lane.device} while {current} is current")

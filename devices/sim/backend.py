@@ -1,0 +1,88 @@
+"""The simulator behind the back-end contract."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices.backend import Array, Backend, Event, Lane
+from anabranch.devices.device import SIM_DEVICES, Device
+from anabranch.devices.sim import clocks
+from anabranch.devices.sim.array import SimArray, launch, log
+from anabranch.devices.sim.clocks import SimEvent, SimLane, machine, merged
+from anabranch.devices.sim.memory import Block, allocate
+from anabranch.devices.sim.namespace import Namespace
+
+_namespace = cache(Namespace)
+_stream_numbers = itertools.count(1)
+
+
+def _copy_in(data: Any, device: Device, name: str, reads: list[SimArray]) -> SimArray:
+    lane = clocks.current_lane(device)
+    copy = np.array(data, None if data.dtype.isnative else data.dtype.newbyteorder("="), order="C")
+    array = SimArray(copy, allocate(lane, copy.nbytes))
+    log(lane, name, reads, [array])
+    return array
+
+
+class SimBackend(Backend):
+    array_type = SimArray
+    prefers_warm_streams = False  # Spreading work over streams exposes more missing events.
+
+    def count(self) -> int:
+        return SIM_DEVICES
+
+    def namespace(self, device: Device) -> Any:
+        return _namespace(device)
+
+    def new_lane(self, device: Device) -> Lane:
+        return SimLane(device, next(_stream_numbers))
+
+    def current_lane(self, device: Device) -> Lane:
+        return clocks.current_lane(device)
+
+    def device_of(self, array: Array) -> Device:
+        device: Device = array.device
+        return device
+
+    def memory_of(self, array: Array) -> object:
+        return array._block
+
+    def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
+        array = _copy_in(host, device, "a copy from the host", [])
+        return array, None
+
+    def download(self, array: Array, blocking: bool) -> Array:
+        if blocking:
+            return array.get()
+        lane = clocks.current_lane(array.device)
+        log(lane, "a copy to the host", [array], [])
+        # Garbage until the stream gets here, so that reading too early gives a wrong answer.
+        host = np.ndarray(array.shape, array.dtype, bytearray(b"\xff") * array.nbytes)
+        machine.on_arrival(lane, partial(np.copyto, host, array._data.copy()))
+        return host
+
+    def copy_across(self, array: Array, device: Device) -> Array:
+        return _copy_in(array._data, device, "a copy between devices", [array])
+
+    def released(self, held: Iterable[object], event: Event) -> None:
+        assert isinstance(event, SimEvent)
+        with machine.lock:
+            for thing in held:
+                block = thing._block if isinstance(thing, SimArray) else thing
+                if isinstance(block, Block):
+                    block.finished = merged(event.clock, block.finished)
+
+    def hand_off(self) -> Event | None:
+        return clocks.host.thread.hand_off()
+
+    def special_function(self, name: str) -> Callable[..., Array] | None:
+        if name not in ("erf", "erfc"):
+            return None
+        exact = np.vectorize(getattr(math, name), otypes=[float])
+        return lambda x: launch(name, lambda data: exact(data).astype(data.dtype), (x,))

@@ -1,0 +1,227 @@
+"""Simulated streams and events, ordered by vector clocks.
+
+A clock maps each stream to the number of its operations that are known to come first. Streams
+have one, and so has each host thread. All of the simulator's state is under one lock.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from anabranch.devices import faults
+from anabranch.devices.backend import Event, Lane, OnFired
+from anabranch.devices.device import Device
+from anabranch.devices.threads import after_fork
+
+# A stream's device and number. Clocks hold these, not streams, which can then be collected.
+StreamId: TypeAlias = tuple[int, int]
+Clock: TypeAlias = dict[StreamId, int]
+
+
+def advance(clock: Clock, other: Clock) -> None:
+    for stream, tick in other.items():
+        if clock.get(stream, 0) < tick:
+            clock[stream] = tick
+
+
+def merged(clock: Clock, other: Clock) -> Clock:
+    """Their join, leaving both unchanged. It is `clock` itself if `other` adds nothing."""
+    news = {stream: tick for stream, tick in other.items() if clock.get(stream, 0) < tick}
+    return clock | news if news else clock
+
+
+class Machine:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.ticks = itertools.count(1)  # One sequence for all streams, so a hold is one number.
+        self.holds: list[tuple[int, int | None, int]] = []  # Device, stream or all, first tick.
+        self.faults: dict[Device, BaseException] = {}
+        self.listeners: list[tuple[SimEvent, OnFired]] = []
+        self.arrivals: list[tuple[Clock, Callable[[], object]]] = []
+        self.waited_for: Clock = {}  # By any thread, explicitly.
+
+    def is_pending(self, clock: Clock) -> bool:
+        return any(
+            tick > since and device == held_device and held_number in (None, number)
+            for held_device, held_number, since in self.holds
+            for (device, number), tick in clock.items()
+        )
+
+    def check_health(self, device: Device) -> None:
+        if self.faults and (error := self.faults.get(device)):
+            raise error.with_traceback(None)
+
+    def on_arrival(self, lane: SimLane, write: Callable[[], object]) -> None:
+        """Write to host memory once `lane` has got this far, as an asynchronous copy does."""
+        with self.lock:
+            if self.is_pending(lane.clock):
+                self.arrivals.append((dict(lane.clock), write))
+            else:
+                write()
+
+    @contextlib.contextmanager
+    def hold(self, device: Device, lane: SimLane | None) -> Iterator[None]:
+        with self.lock:
+            hold = (device.index, lane.id[1] if lane else None, next(self.ticks))
+            self.holds.append(hold)
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.holds.remove(hold)
+                # Under the lock, so that nobody sees an event fire before the copies ahead of it.
+                arrivals, self.arrivals = self.arrivals, []
+                for clock, write in arrivals:
+                    if self.is_pending(clock):
+                        self.arrivals.append((clock, write))
+                    else:
+                        write()
+            self._tell(lambda event: not self.is_pending(event.clock), None)
+
+    @contextlib.contextmanager
+    def fault(self, device: Device, error: BaseException) -> Iterator[None]:
+        self.faults[device] = error
+        try:
+            self._tell(lambda event: event._source.device is device, error)
+            faults.report(device, error)
+            yield
+        finally:
+            self.faults.pop(device, None)
+
+    def _tell(self, is_due: Callable[[SimEvent], bool], error: BaseException | None) -> None:
+        with self.lock:
+            listeners, self.listeners, due = self.listeners, [], []
+            for event, callback in listeners:
+                if is_due(event):
+                    due.append(callback)
+                else:
+                    self.listeners.append((event, callback))
+        for callback in due:
+            callback(error)
+
+    def forget_threads(self) -> None:
+        self.lock = threading.RLock()
+
+
+machine = Machine()
+after_fork(machine.forget_threads)
+
+
+class HostThread:
+    """What one thread has waited for, by itself or through a hand-off."""
+
+    def __init__(self) -> None:
+        # Starting a thread is a hand-off too, but one that cannot be observed.
+        self.clock = machine.waited_for
+        self.current: dict[Device, SimLane] = {}
+        self._hand_off: SimEvent | None = None
+
+    def hand_off(self) -> SimEvent | None:
+        if self.clock and (self._hand_off is None or self._hand_off.clock is not self.clock):
+            self._hand_off = SimEvent(id(self), next(machine.ticks), self.clock)
+        return self._hand_off
+
+
+class _Host(threading.local):
+    def __init__(self) -> None:
+        self.thread = HostThread()
+
+
+host = _Host()
+
+
+class SimEvent(Event):
+    __slots__ = ("_seen_by", "clock")
+
+    def __init__(self, source: object, order: int, clock: Clock) -> None:
+        super().__init__(source, order)
+        self.clock = clock
+        self._seen_by: HostThread | None = None
+
+    def _poll(self) -> bool:
+        with machine.lock:
+            machine.check_health(self._source.device)
+            return not machine.is_pending(self.clock)
+
+    def _notify(self, callback: OnFired) -> None:
+        with machine.lock:
+            error = machine.faults.get(self._source.device)
+            if error is None and machine.is_pending(self.clock):
+                machine.listeners.append((self, callback))
+                return
+        callback(error)
+
+    def _acknowledge(self) -> None:
+        thread = host.thread
+        if self._seen_by is not thread and self.clock is not thread.clock:
+            with machine.lock:
+                thread.clock = merged(thread.clock, self.clock)
+                machine.waited_for = merged(machine.waited_for, self.clock)
+            self._seen_by = thread
+
+
+class SimLane(Lane):
+    def __init__(self, device: Device, number: int) -> None:
+        super().__init__(device)
+        self.id = (device.index, number)
+        self.clock: Clock = {}
+        self._last_host_clock: Clock | None = None
+
+    def tick(self) -> int:
+        """Queue one operation, after all that this thread has waited for. Needs the lock."""
+        machine.check_health(self.device)
+        if host.thread.clock is not self._last_host_clock:
+            self._last_host_clock = host.thread.clock
+            advance(self.clock, host.thread.clock)
+        tick = self.clock[self.id] = next(machine.ticks)
+        return tick
+
+    def record(self) -> Event:
+        with machine.lock:
+            return SimEvent(self, self.tick(), dict(self.clock))
+
+    def unfinished_work(self) -> Event | None:
+        # No tick: the thread that asks may be one of ours, and must not order the user's work.
+        with machine.lock:
+            return SimEvent(self, self.clock.get(self.id, 0), dict(self.clock))
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, SimEvent)
+        with machine.lock:
+            machine.check_health(self.device)
+            advance(self.clock, event.clock)
+
+    def busy(self) -> bool:
+        with machine.lock:
+            return machine.is_pending(self.clock)
+
+    def enter(self) -> Any:
+        current = host.thread.current
+        previous, current[self.device] = current.get(self.device), self
+        return previous
+
+    def leave(self, token: Any) -> None:
+        if token is None:
+            del host.thread.current[self.device]
+        else:
+            host.thread.current[self.device] = token
+
+    def __str__(self) -> str:
+        return describe(self.id)
+
+
+def describe(stream: StreamId) -> str:
+    device, number = stream
+    return f"stream {number} of sim:{device}" if number else f"the default stream of sim:{device}"
+
+
+_default_lanes: dict[Device, SimLane] = {}
+
+
+def current_lane(device: Device) -> SimLane:
+    lane = host.thread.current.get(device) or _default_lanes.get(device)
+    return lane or _default_lanes.setdefault(device, SimLane(device, 0))

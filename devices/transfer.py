@@ -1,0 +1,128 @@
+"""Moving arrays between the host and devices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices.backend import Array, Lane
+from anabranch.devices.device import CPU, Device, DeviceLike, backend_of, device_of
+from anabranch.devices.errors import WrongDevice
+from anabranch.devices.fence import device_arrays
+from anabranch.devices.lifetime import hold_until, lend
+from anabranch.devices.pool import pool_of
+from anabranch.devices.stream import Stream, current_lane, enter, leave, wait_for
+from anabranch.devices.structure import find_arrays, map_leaves
+
+
+def to_device(x: Any, device: DeviceLike) -> Any:
+    """Return `x` on `device`: an array, or lists, tuples, dicts and dataclasses of arrays.
+
+    The copy is queued on the device's current stream, after the work on the source's current
+    stream, and the host does not wait. The source may be changed or dropped at once. An array
+    that is already there is returned as it is.
+    """
+    target = Device(device)
+    if not isinstance(x, np.ndarray) and not device_arrays(x) and not find_arrays(x, (np.ndarray,)):
+        x = np.asarray(x)
+    if target is CPU:
+        return to_host(x)
+    lane = current_lane(target)
+
+    def move(array: Any) -> Any:
+        source = device_of(array)
+        if source is None or source is target:
+            return bring(array, lane)
+        source_lane = current_lane(source)
+        if source.kind != target.kind:
+            return bring(to_host(array), lane)
+        wait_for(lane, source_lane.record())
+        moved = bring(array, lane)
+        # Otherwise the caller's next write to the source could overtake the copy.
+        wait_for(source_lane, lane.record())
+        return moved
+
+    enter(lane)
+    try:
+        return map_leaves(x, move)
+    finally:
+        leave()
+
+
+def to_host(x: Any) -> Any:
+    """Return `x` in host memory, once the current stream of its device has produced it."""
+
+    def fetch(array: Any) -> Any:
+        device = device_of(array)
+        if device is None:
+            return array
+        # Our own wait first, since the driver's cannot be interrupted.
+        current_lane(device).synchronize(None)
+        return backend_of(device).download(array, blocking=True)
+
+    return map_leaves(x, fetch)
+
+
+def record_stream(x: Any, stream: Stream) -> None:
+    """Declare that `stream` uses the arrays in `x`, which were allocated on another stream.
+
+    Their memory is then not reused until `stream` has finished all that it was given while they
+    were alive. Futures and programs do this for you.
+    """
+    if not isinstance(stream, Stream):
+        raise TypeError(f"expected a Stream, got {type(stream).__name__}")
+    for array in device_arrays(x):
+        device = device_of(array)
+        if device is None or device.kind != stream.device.kind:
+            raise WrongDevice(f"an array on {device} cannot be used by a stream of {stream.device}")
+        lend(array, device, stream._lane)
+
+
+def bring(array: Any, lane: Lane) -> Any:
+    """Queue a copy of `array` on `lane`, which is current and already ordered after its producer.
+
+    What is no array, or is on that device, is returned as it is.
+    """
+    target = lane.device
+    backend = backend_of(target)
+    if isinstance(array, np.ndarray):
+        if array.dtype.hasobject or array.dtype.kind in "SUMm":
+            raise TypeError(f"an array of dtype {array.dtype} cannot be moved to {target}")
+        moved, staging = backend.upload(array, target, blocking=False)
+        hold_until(lane.record(), (moved, staging))
+        return moved
+    source = device_of(array)
+    if source is None or source is target:
+        return array
+    if source.kind != target.kind:
+        raise WrongDevice(f"cannot copy from {source} to {target}: go through to_host()")
+    packed = array if array.flags.c_contiguous else _pack(array, source, lane)
+    moved = backend.copy_across(packed, target)
+    hold_until(lane.record(), (array, packed, moved))
+    return moved
+
+
+def _pack(array: Array, source: Device, reader: Lane) -> Array:
+    """A contiguous copy, made on the array's own device at this point in `reader`'s order."""
+    pool = pool_of(source)
+    (lane,) = pool.take()
+    enter(lane)
+    try:
+        wait_for(lane, reader.record())
+        packed = array.copy(order="C")
+        wait_for(reader, lane.record())
+        return packed
+    finally:
+        leave()
+        pool.give_back([lane])
+
+
+def start_download(array: Any) -> Any:
+    """Queue a copy to the host on the current stream. It is valid once that stream has passed."""
+    device = device_of(array)
+    if device is None:
+        return array
+    host = backend_of(device).download(array, blocking=False)
+    hold_until(current_lane(device).record(), (array, host))
+    return host
