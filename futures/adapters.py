@@ -1,0 +1,158 @@
+"""Converting from and to the futures of `concurrent.futures`, asyncio and PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from anabranch.devices.threads import spawn
+from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.errors import BrokenPromise, Misuse
+from anabranch.futures.future import Future
+from anabranch.futures.loops import LoopWaiter, call_soon, is_asyncio, running_loop
+
+if TYPE_CHECKING:
+    import asyncio
+    import concurrent.futures
+
+T = TypeVar("T")
+
+
+def _is_instance(value: object, module: str) -> bool:
+    # If its module has not been imported, no such future can exist.
+    return isinstance(value, getattr(sys.modules.get(module), "Future", ()))
+
+
+def _is_asyncio_future(value: object) -> bool:
+    return hasattr(type(value), "_asyncio_future_blocking")
+
+
+def is_foreign_future(value: object) -> bool:
+    return (
+        _is_asyncio_future(value)
+        or _is_instance(value, "concurrent.futures")
+        or _is_instance(value, "torch._C")
+    )
+
+
+@overload
+def as_future(
+    future: Future[T] | concurrent.futures.Future[T] | asyncio.Future[T],
+) -> Future[T]: ...
+@overload
+def as_future(future: Any) -> Future[Any]: ...
+def as_future(future: Any) -> Future[Any]:
+    """Adapt a `concurrent.futures`, asyncio or torch future. One of ours is returned as it is.
+
+    Cancelling the adapter leaves the original running.
+    """
+    if isinstance(future, Future):
+        return future
+    if not is_foreign_future(future):
+        raise Misuse(f"expected a future, got {type(future).__name__}")
+    adapter: Future[Any] = Future()
+    relay = partial(copy_outcome, adapter)
+    if future.done():
+        relay(future)
+    elif not _is_asyncio_future(future) or future.get_loop() is running_loop():
+        future.add_done_callback(relay)
+    elif not call_soon(future.get_loop(), partial(future.add_done_callback, relay)):
+        adapter.set_exception(BrokenPromise("the asyncio future's event loop has closed"))
+    return adapter
+
+
+def copy_outcome(target: Future[Any], foreign: Any) -> None:
+    if _is_instance(foreign, "torch._C"):
+        try:
+            value = foreign.wait()
+        except Exception as error:
+            target.try_set_exception(error)
+        else:
+            target.try_set_result(value)
+    elif foreign.cancelled():
+        target.cancel()
+    elif (failure := foreign.exception()) is not None:
+        target.try_set_exception(failure)
+    else:
+        target.try_set_result(foreign.result())
+
+
+class _Relay:
+    """Calls `deliver` when a future is done and its device work has finished."""
+
+    _is_waiter = False
+
+    def __init__(self, deliver: Callable[[], object]) -> None:
+        self._deliver = deliver
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        if source._fence is None or source._landing().done():
+            self._deliver()
+        else:
+            # On a thread of its own, because the target runs its user's callbacks.
+            source._fence.notify(lambda error: spawn(partial(self._after_landing, source)))
+
+    def _after_landing(self, source: Future[Any]) -> None:
+        with contextlib.suppress(Exception):
+            source._landing().wait()
+        self._deliver()
+
+
+def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
+    import concurrent.futures
+
+    target: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def deliver() -> None:
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
+            try:
+                value = future._finished_value()
+            except BaseException as error:
+                target.set_exception(error)
+            else:
+                target.set_result(value)
+
+    def detach(_: object) -> None:
+        future._listeners.pop(relay, None)
+        if target.cancelled():
+            target.set_running_or_notify_cancel()  # Or concurrent.futures.wait would not see it.
+
+    relay = _Relay(deliver)
+    target.add_done_callback(detach)
+    future._subscribe(relay)
+    return target
+
+
+def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
+    loop = running_loop()
+    if loop is None or not is_asyncio(loop):
+        raise RuntimeError("to_asyncio() must be called on a running asyncio event loop")
+    target: asyncio.Future[T] = loop.create_future()
+
+    def advance() -> None:
+        if target.done():
+            return
+        if not (landing := future._landing()).done():
+            landing._subscribe(waiter)
+            return
+        try:
+            value = future._finished_value()
+        except StopIteration as error:  # asyncio refuses to carry one.
+            wrapper = RuntimeError("the future failed with StopIteration")
+            wrapper.__cause__ = error
+            target.set_exception(wrapper)
+        except BaseException as error:
+            target.set_exception(error)
+        else:
+            target.set_result(value)
+
+    waiter = LoopWaiter(loop, advance)
+    target.add_done_callback(lambda _: future._listeners.pop(waiter, None))
+    if future.done():
+        advance()
+    else:
+        future._subscribe(waiter)
+    return target

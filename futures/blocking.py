@@ -1,0 +1,92 @@
+"""Blocking a thread on a future, without the deadlocks that this invites."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import warnings
+from contextlib import nullcontext
+from types import FrameType
+from typing import TYPE_CHECKING, Any, cast
+
+from anabranch.futures.dispatch import Listener, ThreadState, drain, local
+from anabranch.futures.loops import running_loop
+
+if TYPE_CHECKING:
+    from anabranch.futures.future import Future
+
+
+class Deadline:
+    """One timeout shared by several waits."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self._end = None if timeout is None else time.monotonic() + timeout
+
+    def remaining(self) -> float | None:
+        return None if self._end is None else self._end - time.monotonic()
+
+
+class _Sleeper:
+    __slots__ = ("asleep",)
+    _is_waiter = True
+
+    def __init__(self) -> None:
+        self.asleep = threading.Lock()
+        self.asleep.acquire()
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        self.asleep.release()
+
+
+def block(future: Future[Any], timeout: float | None, async_form: str | None) -> None:
+    """Sleep until `future` is done. `async_form` is the advice for a caller on an event loop."""
+    thread = local.thread
+    if thread.depth or thread.work is not None:
+        _untangle(future, thread)
+    if not future._state and (timeout is None or timeout > 0):
+        if async_form and running_loop() is not None:
+            _warn(f"this wait blocks the event loop: use `{async_form}` instead")
+        seconds = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
+        sleeper = _Sleeper()
+        try:
+            future._listeners[sleeper] = True
+            if not future._state:
+                with thread.workers.standing_in() if thread.workers else nullcontext():
+                    sleeper.asleep.acquire(timeout=seconds)
+        finally:
+            future._listeners.pop(sleeper, None)
+    if not future._state:
+        raise TimeoutError("the future did not complete in time")
+
+
+def _untangle(future: Future[Any], thread: ThreadState) -> None:
+    """Run the callbacks that this thread owes `future`, and refuse a wait on its own work.
+
+    Queued work that it needs goes to the front, so that few workers are blocked at a time.
+    """
+    if thread.depth:
+        drain(thread, thread.floor)
+    pending, seen = [future], {future}
+    while pending and not future._state:
+        link = pending.pop()
+        if link is thread.work or link._is_running_on(thread):
+            raise RuntimeError("a task or callback cannot wait for its own future: it would hang")
+        link._hurry()
+        for source in link._sources():
+            if not source._state:
+                if source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+            elif thread.depth and (entry := (cast(Listener, link), source)) in thread.stack:
+                # It is queued behind the callback that is waiting, so it has to go first.
+                thread.stack.append(entry)
+                drain(thread, len(thread.stack) - 1)
+
+
+def _warn(message: str) -> None:
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").startswith("anabranch."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

@@ -1,0 +1,116 @@
+"""Running a coroutine on some event loop, as a future."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+from anabranch.devices.fence import Fence
+from anabranch.futures.dispatch import coroutine_work
+from anabranch.futures.errors import BrokenPromise
+from anabranch.futures.future import Future
+from anabranch.futures.loops import Loop, call_soon, is_asyncio
+
+_NEVER = 1e9  # Seconds.
+
+
+def discard(awaitable: Awaitable[Any]) -> None:
+    if inspect.iscoroutine(awaitable):
+        awaitable.close()
+
+
+class _CoroutineFuture(Future[Any]):
+    __slots__ = ("_interrupt", "_loop")
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__()
+        self._loop = loop
+        self._interrupt: Callable[[], object] | None = None  # Set and called on the loop only.
+
+    def _stop(self) -> None:
+        call_soon(self._loop, lambda: self._interrupt and self._interrupt())
+
+
+class Job:
+    """Runs `awaitable` on `loop`, whose current streams first wait for `after`.
+
+    Once started it must be owned by the loop alone: a loop that closes drops it, and that fails
+    the future.
+    """
+
+    def __init__(self, awaitable: Awaitable[Any], loop: Loop, after: Fence | None) -> None:
+        self.future = _CoroutineFuture(loop)
+        self._awaitable: Awaitable[Any] | None = awaitable
+        self._after = after
+
+    def start(self, context: Context) -> Future[Any]:
+        """Callable from any thread."""
+        call_soon(self.future._loop, partial(self._spawn, context.copy()))
+        return self.future
+
+    def _spawn(self, context: Context) -> None:
+        future, awaitable, self._awaitable = self.future, self._awaitable, None
+        assert awaitable is not None
+        if not is_asyncio(future._loop):
+            import trio
+
+            trio.lowlevel.spawn_system_task(self._on_trio, awaitable, context=context)
+            return
+        import asyncio
+
+        run = _run(future, awaitable, self._after, asyncio.CancelledError)
+        task = future._loop.create_task(run, context=context)
+        # asyncio keeps tasks weakly. A timer that never comes keeps this one, and us, exactly as
+        # long as the loop is open.
+        keeper = future._loop.call_later(_NEVER, lambda *kept: None, self, task)
+        future._interrupt = task.cancel
+
+        def ended(task: Any) -> None:
+            discard(awaitable)  # It has not begun if the task was cancelled before its first step.
+            future._interrupt = None
+            future.cancel()
+            keeper.cancel()
+
+        task.add_done_callback(ended)
+
+    async def _on_trio(self, awaitable: Awaitable[Any]) -> None:
+        import anyio
+
+        try:
+            with anyio.CancelScope() as scope:
+                self.future._interrupt = scope.cancel
+                await _run(self.future, awaitable, self._after, anyio.get_cancelled_exc_class())
+        finally:
+            self.future.cancel()
+
+    def __del__(self) -> None:
+        if self._awaitable is not None:
+            discard(self._awaitable)
+        self.future._abandon(BrokenPromise("the event loop closed before the coroutine finished"))
+
+
+async def _run(
+    future: Future[Any],
+    awaitable: Awaitable[Any],
+    after: Fence | None,
+    cancellation: type[BaseException],
+) -> None:
+    if future.done():
+        discard(awaitable)
+        return
+    coroutine_work.set(future)
+    try:
+        if after is not None:
+            after.order_current_streams()
+        value = await awaitable
+    except (cancellation, GeneratorExit):
+        raise
+    except BaseException as error:
+        future.try_set_exception(error)
+    else:
+        future.try_set_result(value)
+    finally:
+        del future, awaitable

@@ -1,0 +1,106 @@
+"""Running a completed future's callbacks in a loop, so that no chain overflows the stack."""
+
+from __future__ import annotations
+
+import threading
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from anabranch.futures.future import Future
+
+# A callback that completes another future sees that one's callbacks run at once, as it would in
+# PyTorch, down to this depth. Deeper ones run when it returns or waits.
+MAX_NESTING = 16
+
+
+class Listener(Protocol):
+    """An entry in a future's queue of callbacks."""
+
+    # A waiter only wakes somebody, and goes ahead of callbacks, which may be slow.
+    _is_waiter: bool
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        """Hear that `source` is done. Return a future settled as a result, for the loop to run."""
+
+
+class Workers(Protocol):
+    def standing_in(self) -> AbstractContextManager[None]:
+        """Let another thread take the calling worker's place inside the block."""
+
+
+class ThreadState:
+    __slots__ = ("depth", "floor", "interrupt", "stack", "work", "workers")
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[Listener, Future[Any]]] = []
+        self.depth = 0
+        self.floor = 0  # Entries above this were put off by the callback now running.
+        self.interrupt: BaseException | None = None
+        self.work: Future[Any] | None = None  # The future of the task or run being executed.
+        self.workers: Workers | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.thread = ThreadState()
+
+
+local = _Local()
+coroutine_work: ContextVar[Future[Any] | None] = ContextVar("coroutine_work", default=None)
+
+
+def stop_requested() -> bool:
+    """Whether the task that calls this has been cancelled, or its run has already failed."""
+    work = local.thread.work or coroutine_work.get()
+    return work is not None and work.done()
+
+
+def _schedule(future: Future[Any], thread: ThreadState) -> None:
+    listeners = future._listeners
+    waiting = list(listeners)
+    for listener in waiting:
+        if listener._is_waiter and listeners.pop(listener, False):
+            listener._fire(future, thread)
+    for listener in reversed(waiting):
+        if not listener._is_waiter:
+            thread.stack.append((listener, future))
+
+
+def dispatch(future: Future[Any], only: Listener | None = None) -> None:
+    """Run the listeners of `future`, which is done, or `only` one that has just been added."""
+    thread = local.thread
+    base = len(thread.stack) if thread.depth else 0
+    if only is None:
+        _schedule(future, thread)
+    else:
+        thread.stack.append((only, future))
+    del future, only  # A callback's traceback keeps this frame, and must not keep its own future.
+    if thread.depth < MAX_NESTING and len(thread.stack) > base:
+        drain(thread, base)
+
+
+def drain(thread: ThreadState, base: int) -> None:
+    stack, outer_floor = thread.stack, thread.floor
+    thread.depth += 1
+    try:
+        while len(stack) > base:
+            try:
+                listener, source = stack.pop()
+                # Whoever removes the entry owns the call: the completer, a late registrant, or
+                # nobody, if it was detached.
+                if source._listeners.pop(listener, False):
+                    thread.floor = len(stack)
+                    settled = listener._fire(source, thread)
+                    if settled is not None and settled._listeners:
+                        _schedule(settled, thread)
+            except KeyboardInterrupt as interrupt:
+                thread.interrupt = interrupt  # The other listeners must still hear.
+    finally:
+        thread.depth -= 1
+        thread.floor = outer_floor
+        listener = source = settled = None  # type: ignore[assignment]
+    if thread.interrupt is not None:
+        pending, thread.interrupt = thread.interrupt, None
+        raise pending

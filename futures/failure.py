@@ -1,0 +1,60 @@
+"""A future's error, kept as it was when it was raised."""
+
+import dis
+import threading
+from typing import NoReturn
+
+from anabranch.devices.threads import log
+
+_RAISING = {dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE", "RETURN_GENERATOR")}
+
+
+class Failure:
+    """All futures that an error passes through share one, so an unread error is logged once."""
+
+    __slots__ = ("_context", "_error", "_origin", "readers")
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+        self._origin = error.__traceback__
+        self._context = error.__context__
+        self.readers: set[int] = set()
+
+    def holds(self, error: BaseException) -> bool:
+        return error is self._error
+
+    def restore(self) -> BaseException:
+        """The error, less the frames that earlier reads added by raising it."""
+        self._error.__context__ = self._context
+        return self._error.with_traceback(self._origin)
+
+    def read(self) -> BaseException:
+        self.readers.add(threading.get_ident())
+        return self.restore()
+
+    def throw(self) -> NoReturn:
+        try:
+            raise self.read()
+        finally:
+            # Raising inside an `except` block has just chained the reader's own error to it.
+            self._error.__context__ = self._context
+            del self  # The traceback keeps this frame, and the failure keeps the traceback.
+
+    def silence(self) -> None:
+        self.readers.add(0)
+
+    def __del__(self) -> None:
+        if not self.readers:
+            log.error("a future failed and nobody read its error", exc_info=self.restore())
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """Whether a signal raised `error`, and so it is meant for the thread and not for a future."""
+    if not isinstance(error, KeyboardInterrupt):
+        return False
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    return last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] not in _RAISING

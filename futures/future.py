@@ -1,0 +1,368 @@
+"""The future itself.
+
+It takes no lock, so it can be completed from a finalizer or a signal handler, and busy threads
+never queue up on it. Two atomic steps do the work instead. Whoever deletes the `_open` slot is
+the one completer. Whoever pops an entry from `_listeners` is the one to call it; a registrant
+adds its entry first and looks at the state second, and the completer does the reverse, so at
+least one of them sees the other.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from contextvars import copy_context
+from functools import partial
+from sys import modules
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, overload
+
+from anabranch.devices import DeviceLike, faults
+from anabranch.devices.device import SIM_MODULE
+from anabranch.devices.fence import Fence
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import spawn
+from anabranch.futures.blocking import Deadline, block
+from anabranch.futures.dispatch import Listener, ThreadState, dispatch
+from anabranch.futures.errors import FutureCancelled, InvalidStateError, Misuse
+from anabranch.futures.failure import Failure
+from anabranch.futures.loops import running_loop, until_done
+from anabranch.futures.placement import Bound, fence_of, parse_bound
+
+if TYPE_CHECKING:
+    import asyncio
+    import concurrent.futures
+
+T = TypeVar("T")
+U = TypeVar("U")
+L = TypeVar("L", bound=Listener)
+
+PENDING, SUCCEEDED, FAILED, CANCELLED = range(4)
+
+
+class Executor(Protocol):
+    """An `Engine` or a `concurrent.futures.Executor`."""
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Future(Opaque, Generic[T]):
+    """A value or an error that arrives once. Thread-safe, awaitable, and tied to no event loop.
+
+    By default it finds the devices that its value is on. `devices` bounds them: a value
+    elsewhere fails the future with `ValueError`, and `[]` turns the search off.
+    """
+
+    __slots__ = ("__weakref__", "_bound", "_fence", "_listeners", "_open", "_state", "_value")
+
+    _value: Any  # The value, or a Failure.
+
+    def __init__(self, devices: Iterable[DeviceLike] | None = None) -> None:
+        self._open = True
+        self._state = PENDING
+        self._listeners: dict[Listener, Literal[True]] = {}
+        self._fence: Fence | None = None
+        self._bound: Bound = None
+        if devices is not None:
+            self._bound = parse_bound(devices)
+            for device in self._bound:
+                faults.watch(device, self)
+
+    # Completing
+
+    def set_result(self, result: T, arrays: Iterable[object] | None = None) -> None:
+        """Complete with a value, and run the callbacks on this thread.
+
+        Device arrays in it count as produced by this thread's current streams. `arrays` names
+        them, in place of a search. A second completion raises `InvalidStateError`, except that
+        after a cancel it does nothing.
+        """
+        if not self._succeed(result, None, arrays):
+            self._refuse()
+        elif self._listeners and self._state:
+            dispatch(self)
+
+    def try_set_result(self, result: T, arrays: Iterable[object] | None = None) -> bool:
+        """Like `set_result`, but return False if the future is complete already."""
+        return self._announce(self._succeed(result, None, arrays))
+
+    def set_exception(self, result: BaseException) -> None:
+        """Complete with an error. A second completion is treated as in `set_result`."""
+        if not self.try_set_exception(result):
+            self._refuse()
+
+    def try_set_exception(self, result: BaseException) -> bool:
+        """Like `set_exception`, but return False if the future is complete already."""
+        if not isinstance(result, BaseException):
+            raise TypeError(f"expected an exception instance, got {result!r}")
+        return self._announce(self._fail(result))
+
+    def cancel(self) -> bool:
+        """Fail a pending future with `FutureCancelled`, and stop the work that is its own.
+
+        Its parents and inputs keep running. Returns False if it was complete already.
+        """
+        return self._abandon(FutureCancelled("the future was cancelled"), CANCELLED)
+
+    def _abandon(self, reason: BaseException, state: int = FAILED) -> bool:
+        """End the future from outside. That was asked for, so it is no error to go unread."""
+        failure = Failure(reason)
+        failure.silence()
+        if not self._settle(state, failure, None):
+            return False
+        self._stop()
+        return self._announce(True)
+
+    def _device_failed(self, error: BaseException) -> None:
+        if self._fail(error):
+            self._stop()
+            self._announce(True)
+
+    def _stop(self) -> None:
+        """Give up the work behind a future that has just been ended from outside."""
+
+    def _settle(self, state: int, value: Any, fence: Fence | None) -> bool:
+        """Take the outcome, unless there is one. The caller then sees to the listeners."""
+        try:
+            del self._open
+        except AttributeError:
+            return False
+        self._value = value
+        self._fence = fence
+        self._state = state
+        return True
+
+    def _succeed(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
+        if SIM_MODULE not in modules and "cupy" not in modules:
+            return self._settle(SUCCEEDED, value, None)
+        try:
+            fence, host_memory_is_filling = fence_of(value, arrays, self._bound, after)
+        except Exception as error:
+            return self._fail(error)
+        if fence is None or not host_memory_is_filling:
+            return self._settle(SUCCEEDED, value, fence)
+        if not self._settle(PENDING, value, fence):
+            return False
+        fence.notify(lambda error: spawn(partial(self._publish, error)))
+        return True
+
+    def _publish(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._value, self._fence = Failure(error), None
+        self._state = SUCCEEDED if error is None else FAILED
+        self._announce(True)
+
+    def _fail(self, error: BaseException) -> bool:
+        failure = Failure(error)
+        settled = self._settle(FAILED, failure, None)
+        if not settled:
+            failure.silence()
+        return settled
+
+    def _take_outcome(self, source: Future[Any]) -> bool:
+        return self._settle(min(source._state, FAILED), source._value, source._fence)
+
+    def _announce(self, settled: bool) -> bool:
+        if settled and self._listeners and self._state:
+            dispatch(self)
+        return settled
+
+    def _refuse(self) -> None:
+        # Without a GIL the winner may still be between its claim and its last store.
+        while not self._state and self._fence is None:
+            time.sleep(0)
+        if self._state != CANCELLED:
+            raise InvalidStateError("a future can only be marked completed once")
+
+    # Reading
+
+    def done(self) -> bool:
+        """Whether it has a value or an error. On a device, done means that the work is queued."""
+        return self._state != PENDING
+
+    def cancelled(self) -> bool:
+        return self._state == CANCELLED
+
+    def exception(self) -> BaseException | None:
+        """The error, or None after success. Raises `InvalidStateError` while pending."""
+        if not self._state:
+            raise InvalidStateError("the future is still pending, so it has no exception yet")
+        return None if self._state == SUCCEEDED else self._value.read()
+
+    def value(self) -> T:
+        """Return the value or raise the error, without blocking or ordering any stream."""
+        if self._state == SUCCEEDED:
+            return self._value  # type: ignore[no-any-return]
+        if not self._state:
+            raise InvalidStateError("the future is still pending: wait() for it, or await it")
+        try:
+            self._value.throw()
+        finally:
+            del self  # Otherwise future, error, traceback and this frame would form a cycle.
+        raise AssertionError("unreachable")
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Block until done, and order this thread's current streams after the value.
+
+        The host does not wait for the device. On `TimeoutError` the future is unharmed.
+        """
+        if not self._state:
+            block(self, timeout, "await future")
+        if self._fence is not None:
+            self._fence.order_current_streams()
+        if self._state == SUCCEEDED:
+            return self._value  # type: ignore[no-any-return]
+        try:
+            return self.value()
+        finally:
+            del self
+
+    def result(self, timeout: float | None = None) -> T:
+        """Block until the device work has finished too, so the value is safe on any stream."""
+        if self._state == SUCCEEDED and self._fence is None:
+            return self._value  # type: ignore[no-any-return]
+        try:
+            return self._result(timeout, "await future")
+        finally:
+            del self
+
+    def _result(self, timeout: float | None, async_form: str) -> T:
+        try:
+            deadline = Deadline(timeout)
+            if not self._state:
+                block(self, timeout, async_form)
+            if self._fence is not None and not (landing := self._landing())._state:
+                block(landing, deadline.remaining(), async_form)
+            return self._finished_value()
+        finally:
+            del self
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        """`result()` for asyncio, uvloop and trio. Cancelling the waiter leaves the future be."""
+        try:
+            if not self._state:
+                yield from until_done(self)
+            if self._fence is not None and not (landing := self._landing())._state:
+                yield from until_done(landing)
+            return self._finished_value()
+        finally:
+            del self
+
+    def _landing(self) -> Future[None]:
+        """A future for the end of this done future's device work. Only waiters may listen."""
+        return landing_of(self._fence)
+
+    def _finished_value(self) -> T:
+        try:
+            if self._fence is not None:
+                self._landing().value()
+                self._fence.accept_finished()
+            return self.value()
+        finally:
+            del self
+
+    # Chaining
+
+    def then(
+        self, callback: Callable[[Future[T]], U], *, executor: Executor | None = None
+    ) -> Future[U]:
+        """Return a future of `callback(self)`, called once this one succeeds or fails.
+
+        It runs on `executor`. By default it runs on the thread that completes this future, or on
+        yours if that has happened. Kernels that produce the value may still be running: the
+        callback's current streams are ordered after them.
+        """
+        if executor is None:
+            return self._subscribe(links.Then(self, callback))
+        return self._subscribe(links.ThenOn(self, callback, executor))
+
+    @overload
+    def then_async(self, callback: Callable[[Future[T]], Awaitable[U]]) -> Future[U]: ...
+    @overload
+    def then_async(
+        self, callback: Callable[[Future[T]], concurrent.futures.Future[U]]
+    ) -> Future[U]: ...
+    def then_async(self, callback: Callable[[Future[T]], Any]) -> Future[Any]:
+        """Like `then`, for a callback that returns a future, whose outcome the child takes.
+
+        A coroutine function runs on the event loop that is calling `then_async`.
+        """
+        return self._subscribe(links.ThenAsync(self, callback, running_loop()))
+
+    def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        """Call `callback(self)` when and where `then` would. An error in it is only logged."""
+        Future._subscribe(self, links.done_callback(callback, copy_context()))
+
+    def remove_done_callback(self, callback: Callable[[Future[T]], object]) -> int:
+        """Withdraw a callback that has not started. Returns how many times it had been added."""
+        return sum(
+            self._listeners.pop(listener, False)
+            for listener in list(self._listeners)
+            if isinstance(listener, links.DoneCallback) and listener.callback == callback
+        )
+
+    def _subscribe(self, listener: L) -> L:
+        self._listeners[listener] = True
+        try:
+            if self._state:
+                dispatch(self, listener)
+            return listener
+        finally:
+            del listener  # Its callback's traceback may keep this frame.
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        """The futures that this one cannot succeed without."""
+        return ()
+
+    def _is_running_on(self, thread: ThreadState) -> bool:
+        return False
+
+    def _hurry(self) -> None:
+        """Hear that a worker is about to block on this future."""
+
+    # Other kinds of future
+
+    def to_concurrent(self) -> concurrent.futures.Future[T]:
+        """A `concurrent.futures.Future` of `result()`. Cancelling it leaves this future be."""
+        return adapters.to_concurrent(self)
+
+    def to_asyncio(self) -> asyncio.Future[T]:
+        """A future of `result()` on the running loop. Cancelling it leaves this future be."""
+        return adapters.to_asyncio(self)
+
+    def __reduce__(self) -> NoReturn:
+        raise Misuse("Can not pickle or copy a future: pass its value instead")
+
+    def __repr__(self) -> str:
+        return f"<Future {('pending', 'done', 'failed', 'cancelled')[self._state]}>"
+
+
+def ready(value: T) -> Future[T]:
+    """A future that has succeeded, with no search for arrays."""
+    future: Future[T] = Future()
+    future._settle(SUCCEEDED, value, None)
+    return future
+
+
+_LANDED = ready(None)
+
+
+def landing_of(fence: Fence | None) -> Future[None]:
+    """A future that completes, on a thread that must not block, once `fence` has passed."""
+    if fence is None or not fence.events:
+        return _LANDED
+    if fence.landing is None:
+        landing: Future[None] = Future()
+
+        def landed(error: BaseException | None) -> None:
+            if error is None:
+                landing._announce(landing._settle(SUCCEEDED, None, None))
+            else:
+                landing._abandon(error)
+
+        fence.notify(landed)
+        fence.landing = landing
+    return fence.landing  # type: ignore[no-any-return]
+
+
+# Last, because these build on Future and its methods hand out theirs.
+from anabranch.futures import adapters, links  # noqa: E402

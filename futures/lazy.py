@@ -1,0 +1,81 @@
+"""A future whose work starts only when somebody needs its value."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.failure import is_ctrl_c
+from anabranch.futures.future import Future
+
+T = TypeVar("T")
+
+
+class Lazy(Future[T]):
+    """Runs `fn(*args)` once, on the first thread that waits for it, awaits it or chains on it.
+
+    The outcome is kept, an error too.
+    """
+
+    __slots__ = ("_runner", "_unstarted")
+
+    def __init__(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
+        if not callable(fn):
+            raise TypeError(f"Lazy needs a function, got {fn!r}: Lazy.ready() wraps a value")
+        super().__init__()
+        self._unstarted = [partial(copy_context().run, fn, *args, **kwargs)]
+        self._runner: ThreadState | None = None
+
+    @staticmethod
+    def ready(value: T) -> Lazy[T]:
+        """A Lazy that has its value already."""
+        lazy = Lazy(lambda: value)
+        lazy._start()
+        return lazy
+
+    def _start(self) -> None:
+        try:
+            call = self._unstarted.pop()  # Atomic: of racing threads, one gets it.
+        except IndexError:
+            return
+        if self._state:
+            return
+        self._runner = local.thread
+        try:
+            value = call()
+        except BaseException as error:
+            self.try_set_exception(error)
+            if is_ctrl_c(error):
+                self.exception()
+                raise
+        else:
+            self.try_set_result(value)
+        finally:
+            self._runner = None
+
+    def _start_to_wait(self) -> None:
+        if self._runner is local.thread and not self._state:
+            raise RuntimeError("a Lazy cannot wait for its own value: it would hang")
+        self._start()
+
+    def wait(self, timeout: float | None = None) -> T:
+        self._start_to_wait()
+        return super().wait(timeout)
+
+    def result(self, timeout: float | None = None) -> T:
+        self._start_to_wait()
+        return super().result(timeout)
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        self._start_to_wait()
+        return super().__await__()
+
+    def _subscribe(self, listener: Any) -> Any:
+        self._start()
+        return super()._subscribe(listener)
+
+    def _stop(self) -> None:
+        self._unstarted.clear()

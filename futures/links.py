@@ -1,0 +1,278 @@
+"""Futures that a function completes: the children of `then` and `then_async`, and callbacks."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from contextvars import Context, copy_context
+from functools import partial
+from threading import get_ident
+from typing import Any, TypeVar
+
+from anabranch.devices.fence import Fence, join
+from anabranch.devices.lease import Lease
+from anabranch.devices.threads import log
+from anabranch.futures import adapters, coroutines
+from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.errors import FutureCancelled, Misuse
+from anabranch.futures.failure import is_ctrl_c
+from anabranch.futures.future import FAILED, PENDING, SUCCEEDED, Executor, Future
+from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+
+T = TypeVar("T")
+
+
+def _lease_for(parent: Future[Any]) -> Lease | None:
+    """The streams for a callback on `parent`, unless its value involves no device."""
+    fence = parent._fence
+    if parent._state == SUCCEEDED and (parent._bound or (fence and fence.events)):
+        return Lease(parent._bound or (), fence, None)
+    if fence:
+        fence.accept_hand_offs()
+    return None
+
+
+class Then(Future[T]):
+    """The child is its own entry in the parent's queue, so a link costs one object.
+
+    It refers to the parent weakly, so a chain that is dropped unfinished is freed at once.
+    """
+
+    __slots__ = ("_callback", "_context", "_parent", "_runner")
+    _is_waiter = False
+
+    def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
+        # Future.__init__, written out because this is the hottest constructor.
+        self._open = True
+        self._state = PENDING
+        self._listeners = {}
+        self._fence = None
+        self._bound = parent._bound
+        self._callback: Any = callback
+        self._context: Any = copy_context()
+        self._parent: Any = weakref.ref(parent)
+        self._runner: ThreadState | None = None
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        callback, context = self._callback, self._context
+        self._callback = self._context = self._parent = None
+        if callback is None or context is None or self._state:
+            return None
+        was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
+        self._runner = thread
+        try:
+            if source._fence is None and not source._bound:
+                settled = self._returned(context.run(callback, source), None, source, context)
+            elif lease := _lease_for(source):
+                with lease:
+                    value = context.run(callback, source)
+                settled = self._returned(value, lease.fence, source, context)
+            else:
+                settled = self._returned(context.run(callback, source), None, source, context)
+        except BaseException as error:
+            if source._state != SUCCEEDED and source._value.holds(error):
+                # Passing an error on is not reading it, and must not lengthen its traceback.
+                if not was_read:
+                    source._value.readers.discard(get_ident())
+                source._value.restore()
+                settled = self._settle(FAILED, source._value, None)
+            else:
+                settled = self._fail(error)
+            if is_ctrl_c(error):
+                thread.interrupt = error
+                if settled:
+                    self._value.silence()
+            self._runner = None
+            try:
+                return self if settled else None
+            finally:
+                del self  # The error's traceback keeps this frame.
+        self._runner = None
+        return self if settled and self._state else None
+
+    def _returned(self, value: Any, after: Fence | None, parent: Future[Any], _: Context) -> bool:
+        return self._succeed(value, after)
+
+    def _stop(self) -> None:
+        for source in self._sources():
+            source._listeners.pop(self, None)
+        self._callback = self._context = self._parent = None
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        reference = self._parent
+        parent = reference and reference()
+        return () if parent is None else (parent,)
+
+    def _is_running_on(self, thread: ThreadState) -> bool:
+        return self._runner is thread
+
+
+class ThenOn(Then[T]):
+    __slots__ = ("_executor",)
+
+    def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], executor: Executor):
+        if not callable(getattr(executor, "submit", None)):
+            raise TypeError(f"executor must be an Engine or an Executor, got {executor!r}")
+        super().__init__(parent, callback)
+        self._executor = executor
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        try:
+            if _runs_in_other_processes(self._executor):
+                job = self._executor.submit(
+                    _call_on_copy, self._callback, source.exception(), _value_or_none(source)
+                )
+                job.add_done_callback(partial(adapters.copy_outcome, self))
+            else:
+                # A partial, since an Engine would replace a future among the arguments.
+                job = self._executor.submit(partial(self._run, source))
+                job.add_done_callback(self._job_ended)
+        except Exception as error:
+            return self if self._fail(error) else None
+        return None
+
+    def _run(self, source: Future[Any]) -> None:
+        thread = local.thread
+        outer, thread.work = thread.work, self
+        try:
+            settled = Then._fire(self, source, thread)
+        finally:
+            thread.work = outer
+        self._announce(settled is not None)
+
+    def _job_ended(self, job: Any) -> None:
+        if job.cancelled():
+            self.try_set_exception(FutureCancelled("the executor dropped the callback"))
+        elif (error := job.exception()) is not None:
+            self.try_set_exception(error)
+
+
+def _runs_in_other_processes(executor: Executor) -> bool:
+    module = sys.modules.get("concurrent.futures.process")
+    return module is not None and isinstance(executor, module.ProcessPoolExecutor)
+
+
+def _value_or_none(future: Future[Any]) -> Any:
+    return future.wait() if future._state == SUCCEEDED else None
+
+
+def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, value: Any) -> Any:
+    copy: Future[Any] = Future()
+    if error is None:
+        copy.set_result(value)
+    else:
+        copy.set_exception(error)
+        copy.exception()  # Reporting it unread is the original's business.
+    return callback(copy)
+
+
+class ThenAsync(Then[T]):
+    """Listens twice: to its parent, and then to the future that the callback returned."""
+
+    __slots__ = ("_after", "_coroutine", "_following", "_loop")
+
+    def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], loop: Loop | None):
+        super().__init__(parent, callback)
+        self._loop = loop
+        self._following = False
+        self._after: Fence | None = None
+        self._coroutine: Future[Any] | None = None
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if not self._following:
+            try:
+                return Then._fire(self, source, thread)
+            finally:
+                del self
+        self._parent = self._coroutine = None
+        return self if follow(self, source, self._after) and self._state else None
+
+    def _returned(
+        self, value: Any, after: Fence | None, parent: Future[Any], context: Context
+    ) -> bool:
+        loop, self._loop = self._loop, None
+        if isinstance(value, Future):
+            inner = value
+        elif adapters.is_foreign_future(value):
+            inner = adapters.as_future(value)
+        elif not inspect.isawaitable(value):
+            raise Misuse(
+                f"a then_async callback must return a future, got {type(value).__name__}: "
+                "use then() for a plain value"
+            )
+        elif loop is None:
+            coroutines.discard(value)
+            raise RuntimeError(
+                "then_async got a coroutine, but was not called on an event loop. Call it from "
+                "async code, or return engine.submit(coroutine_function) instead."
+            )
+        else:
+            inner = self._coroutine = coroutines.Job(value, loop, parent._fence).start(context)
+        if inner is self:
+            raise RuntimeError("a then_async callback returned its own future: it would hang")
+        if inner._state:
+            return follow(self, inner, after)
+        self._following, self._after, self._parent = True, after, weakref.ref(inner)
+        inner._subscribe(self)
+        if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
+            self._parent = weakref.ref(inner)
+            self._stop()
+        return False
+
+    def _stop(self) -> None:
+        super()._stop()
+        coroutine, self._coroutine = self._coroutine, None
+        if coroutine is not None:
+            coroutine.cancel()
+
+
+def follow(future: Future[Any], inner: Future[Any], after: Fence | None) -> bool:
+    """Settle `future` as `inner` has, adding the device work `after` that led to it."""
+    if inner._state != SUCCEEDED or (after is None and not future._bound):
+        return future._take_outcome(inner)
+    return future._succeed(inner._value, join([inner._fence, after]))
+
+
+class DoneCallback:
+    __slots__ = ("_context", "callback")
+    _is_waiter = False
+
+    def __init__(self, callback: Callable[[Any], object], context: Context) -> None:
+        self.callback = callback
+        self._context = context
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        try:
+            with contextlib.ExitStack() as streams:
+                # On a failed device there are no streams to be had, yet the callback must run.
+                with contextlib.suppress(Exception):
+                    if lease := _lease_for(source):
+                        streams.enter_context(lease)
+                self._context.run(self.callback, source)
+        except BaseException as error:
+            if is_ctrl_c(error):
+                thread.interrupt = error
+            else:
+                log.error("a future's done-callback failed", exc_info=error)
+
+
+class LoopCallback(DoneCallback):
+    """A callback from `asyncio.wait`, which assumes that it is called on its own loop."""
+
+    __slots__ = ("_loop",)
+
+    def __init__(self, callback: Callable[[Any], object], context: Context, loop: Loop) -> None:
+        super().__init__(callback, context)
+        self._loop = loop
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        call_soon(self._loop, partial(self._context.run, self.callback, source))
+
+
+def done_callback(callback: Callable[[Any], object], context: Context) -> DoneCallback:
+    if getattr(callback, "__module__", None) == "asyncio.tasks" and is_asyncio(running_loop()):
+        return LoopCallback(callback, context, running_loop())
+    return DoneCallback(callback, context)

@@ -1,0 +1,68 @@
+"""The device side of completing a future: where its value lives, and when it has landed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+
+from anabranch.devices import CPU, Device, DeviceLike, device_of
+from anabranch.devices.device import backend_of
+from anabranch.devices.errors import WrongDevice
+from anabranch.devices.fence import Fence, capture, device_arrays, join
+from anabranch.devices.stream import current_lane, entered_device
+from anabranch.devices.structure import ATOMS, find_arrays
+
+# The devices that a future's value may be on. None allows any; an empty set turns all this off.
+Bound: TypeAlias = tuple[Device, ...] | None
+
+
+def parse_bound(devices: Iterable[DeviceLike]) -> tuple[Device, ...]:
+    if isinstance(devices, str | int | Device):
+        raise TypeError(f"devices must be a list, such as [{devices!r}]")
+    names = list(devices)
+    if any(str(name) == "cpu" for name in names):
+        raise WrongDevice("devices lists accelerators, such as 'cuda:0'; for none, pass []")
+    bound = sorted({Device(name) for name in names}, key=lambda device: device.index)
+    if len({device.kind for device in bound}) > 1:
+        raise WrongDevice(f"devices must be of one kind, got {_listed(bound)}")
+    for device in bound:
+        backend_of(device)
+    return tuple(device for device in bound if device is not CPU)
+
+
+def _listed(devices: Iterable[Device]) -> str:
+    return ", ".join(sorted(map(str, devices)))
+
+
+def fence_of(
+    value: object, arrays: Iterable[object] | None, bound: Bound, after: Fence | None
+) -> tuple[Fence | None, bool]:
+    """Record the work behind `value`, and tell whether host memory in it may still be filling."""
+    if bound == ():
+        return capture(()), False
+    found = device_arrays(value if arrays is None else list(arrays))
+    if bound and (strays := {d for array in found if (d := device_of(array)) and d not in bound}):
+        raise WrongDevice(
+            f"the value is on {_listed(strays)}, but this future allows only {_listed(bound)}"
+        )
+    fence = capture(found, after)
+    if arrays is not None or type(value) in ATOMS:
+        return fence, False
+    writers = [device for device in bound or (entered_device(),) if device is not CPU]
+    if not (writers or (fence and fence.events)) or not may_be_filling(value):
+        return fence, False
+    covered = fence.devices() if fence else []
+    events = [current_lane(device).record() for device in writers if device not in covered]
+    fence = join([fence, Fence(events)])
+    return fence, fence is not None and not all(event._poll() for event in fence.events)
+
+
+def may_be_filling(value: object) -> bool:
+    """Whether `value` holds host memory that a queued copy could still be writing."""
+    # A device writes asynchronously only to pinned memory, which NumPy's allocator never gives.
+    memory_of = backend_of(CPU).memory_of
+    return any(
+        not isinstance(memory_of(array), np.ndarray) for array in find_arrays(value, (np.ndarray,))
+    )
