@@ -1,0 +1,1 @@
+"""The ways in: tracing NumPy code, and reading files."""

@@ -1,0 +1,27 @@
+"""The errors of graphs and of running them."""
+
+from anabranch.devices import Error
+
+
+class GraphError(Error, ValueError):
+    """A graph is malformed, or a function cannot be turned into one."""
+
+
+class ArchiveError(Error, ValueError):
+    """A file is no `torch.export` archive that can be run."""
+
+
+class InputError(Error, ValueError, TypeError):
+    """An input is missing, extra, or not of the kind that the graph expects."""
+
+
+class EngineClosed(Error, RuntimeError):
+    """The engine was closed before or during the work."""
+
+
+class Overloaded(Error, RuntimeError):
+    """A limit on queued runs or blocked workers has been reached."""
+
+
+class MemoryLimitError(GraphError, MemoryError):
+    """A node does not fit in `memory_limit`, even with nothing running beside it."""

@@ -1,0 +1,45 @@
+"""The trace in progress, if any. Tasks and graphs record themselves when called inside one."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from types import FrameType
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from anabranch.engine.ir.graph import Graph
+    from anabranch.engine.ir.task import Task
+
+
+class Recorder(Protocol):
+    graph: Graph
+
+    def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+
+class _Recording(threading.local):
+    recorder: Recorder | None = None
+
+
+recording = _Recording()
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def users_line() -> SourceLine | None:
+    """The innermost line on the stack that is neither ours nor NumPy's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("anabranch", "numpy", "contextlib"):
+            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+        frame = frame.f_back
+    return None

@@ -1,0 +1,143 @@
+"""Any Python function as one opaque node."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+from anabranch.devices import Device, DeviceLike
+from anabranch.devices.backend import Lane
+from anabranch.devices.structure import Opaque
+from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op
+from anabranch.engine.ir.recording import recording
+from anabranch.futures import Future
+from anabranch.futures.future import ready
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TASK = "task"
+
+
+class Turnstile:
+    """Something that serves one run or call at a time, in the order of submission."""
+
+    def __init__(self) -> None:
+        self.last_turn: Future[None] = ready(None)
+        # State that a task keeps stays on one stream, so that stream's pool may reuse it freely.
+        self.lanes: dict[Device, Lane] = {}
+
+
+class Task(Opaque):
+    """A function with the options of `task`. Called outside a trace, it just runs."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        device: DeviceLike | None = None,
+        pure: bool = False,
+        ordered: bool = False,
+        mutates: Iterable[int | str] | int | str = (),
+        blocking: bool = False,
+        returns: Any = None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"a task needs a function, got {fn!r}")
+        if isinstance(fn, Task):
+            fn = fn.fn
+        functools.update_wrapper(self, fn, updated=())
+        self.fn: Callable[..., Any] = fn
+        self.name: str = getattr(fn, "__name__", type(fn).__name__)
+        self.device = None if device is None else Device(device)
+        self.pure = pure
+        self.blocking = blocking
+        self.returns = returns
+        self.turnstile = Turnstile() if ordered else None
+        writes = _argument_names(fn, [mutates] if isinstance(mutates, int | str) else mutates)
+        if pure and (ordered or writes):
+            raise ValueError(f"the task {self.name} cannot be pure, and also ordered or mutating")
+        self.op = Op(TASK, lambda xp: fn, views=EVERY_ARGUMENT, writes=writes)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if recording.recorder is not None:
+            return recording.recorder.call_task(self, args, kwargs)
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<task {self.name}>"
+
+
+def _argument_names(fn: Callable[..., Any], arguments: Iterable[int | str]) -> frozenset[str]:
+    """Each argument by position and by keyword, since a call may pass it either way."""
+    names = set(map(str, arguments))
+    try:
+        parameters = list(inspect.signature(fn).parameters.values()) if names else []
+    except ValueError:  # Some built-ins have no signature.
+        return frozenset(names)
+    known: set[str] = set()
+    for position, parameter in enumerate(parameters):
+        spellings = {parameter.name}
+        if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
+            spellings.add(str(position))
+        known |= spellings
+        if spellings & names:
+            names |= spellings
+    takes_any = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
+    if not takes_any and (unknown := names - known):
+        raise ValueError(f"mutates names the argument {unknown.pop()!r}, which {fn!r} lacks")
+    return frozenset(names)
+
+
+@overload
+def task(
+    fn: Function,
+    device: DeviceLike | None = None,
+    pure: bool = False,
+    ordered: bool = False,
+    mutates: Iterable[int | str] = (),
+    blocking: bool = False,
+    *,
+    returns: Any = None,
+) -> Function: ...
+@overload
+def task(
+    *,
+    device: DeviceLike | None = None,
+    pure: bool = False,
+    ordered: bool = False,
+    mutates: Iterable[int | str] = (),
+    blocking: bool = False,
+    returns: Any = None,
+) -> Callable[[Function], Function]: ...
+def task(
+    fn: Callable[..., Any] | None = None,
+    device: DeviceLike | None = None,
+    pure: bool = False,
+    ordered: bool = False,
+    mutates: Iterable[int | str] = (),
+    blocking: bool = False,
+    *,
+    returns: Any = None,
+) -> Any:
+    """Make `fn` one opaque node of a graph, or give it options for `Engine.submit`.
+
+    Args:
+        device: Where it runs. It gets its arrays there, with a stream current, and need not
+            synchronise.
+        pure: It has no effects, so calls may be merged or dropped.
+        ordered: It keeps state. Ordered tasks of a run keep program order, and each takes one
+            call at a time across runs, in the order of submission.
+        mutates: The positions or names of the arguments that it writes.
+        blocking: It waits on I/O, so it runs outside the budget of cores.
+        returns: An example of its result. Tracing then does not call it to find out.
+    """
+
+    def wrap(function: Callable[..., Any]) -> Task:
+        return Task(function, device, pure, ordered, mutates, blocking, returns)
+
+    return wrap if fn is None else wrap(fn)

@@ -1,0 +1,145 @@
+"""What is known of a value before it exists. At run time values are Python's own objects."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anabranch.engine.ir.sizes import Size
+
+
+@dataclass(frozen=True, slots=True)
+class Type:
+    """Any value at all. Its subclasses know more."""
+
+    def may_hold_arrays(self) -> bool:
+        return True
+
+    def __str__(self) -> str:
+        return "Any"
+
+
+ANY = Type()
+
+
+class Example(NamedTuple):
+    """A tensor as it was when traced or exported: a basis for estimates, never for results."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType(Type):
+    """An array. A dtype or shape of None is unknown."""
+
+    dtype: np.dtype[Any] | None = None
+    shape: tuple[Size, ...] | None = None
+    example: Example | None = field(default=None, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.dtype is not None:
+            object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(self.shape))
+        if self.example is None and self.dtype is not None and self.is_static:
+            object.__setattr__(self, "example", Example(self.shape, self.dtype.itemsize))  # type: ignore[arg-type]
+
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and all(type(size) is int for size in self.shape)
+
+    def __str__(self) -> str:
+        name = "Tensor" if self.dtype is None else self.dtype.name
+        if self.shape is None:
+            return name
+        return f"{name}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarType(Type):
+    """A Python bool, int, float, complex or str. An int may stand for a symbolic size."""
+
+    kind: type
+    size: Size = None
+
+    def may_hold_arrays(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return self.kind.__name__
+
+
+@dataclass(frozen=True, slots=True)
+class LiteralType(Type):
+    """One fixed value, such as None or a flag that the graph was made for. It may be omitted."""
+
+    value: Any
+
+    def may_hold_arrays(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceType(Type):
+    """A list or tuple of fixed length."""
+
+    kind: type
+    items: tuple[Type, ...]
+
+    def may_hold_arrays(self) -> bool:
+        return any(item.may_hold_arrays() for item in self.items)
+
+    def __str__(self) -> str:
+        return f"{self.kind.__name__}[{', '.join(map(str, self.items))}]"
+
+
+@dataclass(frozen=True, slots=True)
+class DictType(Type):
+    """A dict with fixed keys."""
+
+    items: tuple[tuple[Any, Type], ...]
+
+    def may_hold_arrays(self) -> bool:
+        return any(item.may_hold_arrays() for _, item in self.items)
+
+    def __str__(self) -> str:
+        return f"{{{', '.join(f'{key!r}: {item}' for key, item in self.items)}}}"
+
+
+def type_of(value: object) -> Type:
+    """The exact type of a constant or a literal."""
+    if isinstance(value, np.ndarray | np.generic):
+        return TensorType(value.dtype, value.shape)
+    if type(value) in (bool, int, float, complex, str):
+        return ScalarType(type(value))
+    if isinstance(value, list | tuple):
+        return SequenceType(type(value), tuple(map(type_of, value)))
+    if isinstance(value, dict):
+        return DictType(tuple((key, type_of(item)) for key, item in value.items()))
+    return LiteralType(None) if value is None else ANY
+
+
+def examples_in(type_: Type) -> list[tuple[TensorType, Example]] | None:
+    """Each tensor in a value of this type with its example, or None if any size is unknown."""
+    if isinstance(type_, TensorType):
+        return None if type_.example is None else [(type_, type_.example)]
+    if not type_.may_hold_arrays():
+        return []
+    if isinstance(type_, SequenceType):
+        parts = [examples_in(item) for item in type_.items]
+    elif isinstance(type_, DictType):
+        parts = [examples_in(item) for _, item in type_.items]
+    else:
+        return None
+    return None if None in parts else [tensor for part in parts for tensor in part or ()]

@@ -1,0 +1,5 @@
+"""The built-in operators. Importing a module declares its operators."""
+
+from anabranch.engine.ops import aten, numpy_ops, prim, python_ops
+
+__all__ = ["aten", "numpy_ops", "prim", "python_ops"]

@@ -1,0 +1,101 @@
+"""The graph's own operators: literals, containers, sizes, guards, transfers and control flow."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from anabranch.devices.structure import map_leaves
+from anabranch.engine.ir import nodes
+from anabranch.engine.ir.errors import GraphError, InputError
+from anabranch.engine.ir.operators import EVERY_ARGUMENT, REQUIRED, Op, declare, define
+
+GUARD = "prim.Guard"
+SIZE = "prim.Size"
+PROPERTY = "prim.Property"
+COPY = "prim.Copy"
+COPY_INTO = "prim.CopyInto"
+
+
+def _no_kernel(xp: Any) -> NoReturn:
+    raise GraphError("this operator has no kernel: the interpreter and the scheduler carry it out")
+
+
+declare(Op(nodes.CONSTANT, _no_kernel, {"name": REQUIRED}, structural=True))
+declare(Op(nodes.IF, _no_kernel, {"condition": REQUIRED}, on_host=True))
+# Arguments: the greatest number of trips, whether to start, and the carried values. The block
+# takes the trip number and the carried values, and gives whether to go on and their next values.
+declare(Op(nodes.LOOP, _no_kernel, on_host=True))
+# Moves the arrays in a value to the node's device. Those already there are passed on.
+declare(Op(nodes.TRANSFER, _no_kernel, {"value": REQUIRED}, views=("value",)))
+
+
+@define(nodes.LITERAL, structural=True)
+def _literal(xp: Any, value: Any) -> Any:
+    return value
+
+
+@define(nodes.LIST_PACK, structural=True, views=EVERY_ARGUMENT)
+def _pack_list(xp: Any, *items: Any) -> list[Any]:
+    return list(items)
+
+
+@define(nodes.TUPLE_PACK, structural=True, views=EVERY_ARGUMENT)
+def _pack_tuple(xp: Any, *items: Any, kind: Any = None) -> Any:
+    return items if kind is None else kind._make(items)
+
+
+@define(nodes.DICT_PACK, structural=True, views=EVERY_ARGUMENT)
+def _pack_dict(xp: Any, *items: Any, keys: tuple[Any, ...]) -> dict[Any, Any]:
+    return dict(zip(keys, items, strict=True))
+
+
+@define(nodes.SLICE_PACK, structural=True)
+def _pack_slice(xp: Any, *bounds: Any) -> slice:
+    return slice(*bounds)
+
+
+@define(nodes.GET_ITEM, structural=True, views=("container",))
+def _get_item(xp: Any, container: Any, key: Any) -> Any:
+    return container[key]
+
+
+@define("prim.ListUnpack", structural=True, views=("input",))
+def _unpack(xp: Any, input: Any) -> Any:
+    return input  # A node with several outputs unpacks its result.
+
+
+@define(SIZE, structural=True)
+def _size(xp: Any, array: Any, axis: int | None = None) -> int:
+    return array.size if axis is None else array.shape[axis]  # type: ignore[no-any-return]
+
+
+@define(PROPERTY, structural=True)
+def _property(xp: Any, array: Any, name: str) -> Any:
+    if name == "len":
+        return len(array)
+    if name not in ("dtype", "ndim"):
+        raise GraphError(f"{PROPERTY} reads 'dtype', 'ndim' or 'len', not {name!r}")
+    return getattr(array, name)
+
+
+@define(GUARD, structural=True, check=True)
+def _guard(xp: Any, value: Any, expected: Any, message: str) -> None:
+    if value != expected:
+        raise InputError(f"{message}: expected {expected}, got {value}")
+
+
+@define(COPY)
+def _copy(xp: Any, value: Any) -> Any:
+    return map_leaves(value, lambda item: item.copy() if isinstance(item, xp.ndarray) else item)
+
+
+@define(COPY_INTO, writes=("destination",))
+def _copy_into(xp: Any, destination: Any, source: Any) -> None:
+    if isinstance(destination, dict):
+        for key, item in destination.items():
+            _copy_into(xp, item, source[key])
+    elif isinstance(destination, list | tuple):
+        for item, written in zip(destination, source, strict=True):
+            _copy_into(xp, item, written)
+    elif destination is not source and isinstance(destination, xp.ndarray):
+        destination[...] = source

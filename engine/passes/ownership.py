@@ -1,0 +1,65 @@
+"""Who owns which memory: the caller's inputs, the graph's constants, and the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+from anabranch.devices import CPU, Device
+from anabranch.engine.ir import Graph, Node, Value, nodes
+from anabranch.engine.ops.prim import COPY
+from anabranch.engine.passes.aliases import Aliases
+
+# An input's name, then the keys and indices that lead to a part of it.
+Path: TypeAlias = tuple[Any, ...]
+
+
+def copy_constant_outputs(graph: Graph) -> Graph:
+    """Copy each output that may be a view of a constant, since the caller may write to it."""
+    constants = [node.output for node in graph.block.walk() if node.target == nodes.CONSTANT]
+    shared = Aliases(graph).views_of(constants) if constants else {}
+    pending = [graph.block._last]
+    while pending:
+        reader = pending.pop()
+        for position, value in enumerate(reader.inputs):
+            if value not in shared or not value.type.may_hold_arrays():
+                continue
+            if value.producer.target in nodes.PACKS and len(value._uses) == 1:
+                pending.append(value.producer)
+            else:
+                copy = graph.block._insert(reader, COPY, {"value": value}, [value.type])
+                copy.device = value.producer.device
+                reader.set_input(position, copy.output)
+    return graph
+
+
+def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
+    """The inputs, or parts of inputs, that the graph writes, and the device that writes each."""
+    written = aliases.surely_written()
+    homes: dict[Value, Device] = {}
+    for node in graph.block.walk() if written else ():
+        for value in node._written():
+            for storage in aliases.storages(value):
+                homes.setdefault(storage, node.device or CPU)
+
+    def parts(value: Value, path: Path) -> Iterator[tuple[Path, Device]]:
+        if value not in written:
+            return
+        if all(map(_takes_a_fixed_part, value.users)):
+            for user in value.users:
+                yield from parts(user.output, (*path, user.attributes["key"]))
+        else:
+            (storage,) = aliases.storages(value)
+            yield path, homes[storage]
+
+    return dict(part for value in graph.inputs for part in parts(value, (value.name,)))
+
+
+def _takes_a_fixed_part(node: Node) -> bool:
+    return node.target == nodes.GET_ITEM and "key" in node.attributes
+
+
+def written_constants(graph: Graph, aliases: Aliases) -> set[str]:
+    """The names of the constants that are state: the graph changes them from run to run."""
+    producers = (value.producer for value in aliases.surely_written())
+    return {node.attributes["name"] for node in producers if node.target == nodes.CONSTANT}

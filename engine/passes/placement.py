@@ -1,0 +1,170 @@
+"""Giving every node a device, and inserting the transfers between them."""
+
+from __future__ import annotations
+
+from collections import ChainMap, Counter
+from collections.abc import Hashable, Mapping, MutableMapping
+from typing import TypeAlias
+
+from anabranch.devices import CPU, Device, DeviceLike
+from anabranch.engine.ir import Block, Graph, Node, Value, nodes
+from anabranch.engine.ir.graph import copy_node
+from anabranch.engine.ops.prim import COPY_INTO
+from anabranch.engine.passes.aliases import Aliases
+
+Copies: TypeAlias = MutableMapping[Hashable, Value]
+
+
+def place(
+    graph: Graph,
+    device: DeviceLike = CPU,
+    placement: Mapping[DeviceLike, DeviceLike] | None = None,
+    output_device: DeviceLike | None = None,
+) -> Graph:
+    """Put each node on its device as `placement` maps it, or else on `device`.
+
+    A value is then transferred once to each other device that reads it, and again only after a
+    write. Memory that is written stays on the device of its first writer.
+    """
+    default = Device(device)
+    mapping = {Device(old): Device(new) for old, new in (placement or {}).items()}
+    destination = None if output_device is None else Device(output_device)
+    used = {destination or CPU}
+    for node in graph.block.walk():
+        node.device = mapping.get(node.device, node.device) if node.device else None
+        if node.op.on_host:
+            node.device = CPU
+        used.add(node.device or default)
+    if used == {CPU}:
+        for node in graph.block.walk():
+            node.device = CPU
+    else:
+        _Placer(graph, default, destination).place_block(graph.block, {})
+    return graph
+
+
+class _Placer:
+    def __init__(self, graph: Graph, default: Device, destination: Device | None) -> None:
+        self._graph = graph
+        self._default = default
+        self._destination = destination
+        self._aliases = Aliases(graph)
+        # Where a value's arrays are. Inputs and the results of tasks and blocks may be anywhere.
+        self._location: dict[Value, Device] = {}
+        self._versions: Counter[Value] = Counter()
+        self._homes: dict[Value, Device] = {}
+        for node in graph.block.walk():
+            for value in node._written():
+                for storage in self._aliases.storages(value):
+                    self._homes.setdefault(storage, node.device or default)
+
+    def _home_of(self, values: list[Value]) -> Device | None:
+        homes = (self._homes.get(s) for value in values for s in self._aliases.storages(value))
+        return next(filter(None, homes), None)
+
+    def place_block(self, block: Block, copies: Copies) -> None:
+        for node in block:
+            self._place_node(node, copies)
+        if block.owner is None and self._destination:
+            self._bring_inputs(block._last, self._destination, copies)
+
+    def _place_node(self, node: Node, copies: Copies) -> None:
+        op, written = node.op, node._written()
+        if node.task or op.on_host:
+            device = node.device or self._home_of(written) or self._default
+        elif op.structural and node._inputs:
+            located = (self._location.get(value) for value in node._inputs)
+            device = next(filter(None, located), node.device or self._default)
+        else:
+            # A view of a copy would miss later writes, and a write to a copy would be lost.
+            device = self._home_of([*written, *node.outputs]) or node.device or self._default
+        node.device = device
+
+        if node.blocks:
+            self._place_control(node, copies)
+        elif not op.structural and node.target != nodes.TRANSFER:
+            self._bring_inputs(node, device, copies)
+        self._versions.update(self._aliases.writes(node))
+        for original, given in zip(written, node._written(), strict=True):
+            self._write_back(node, original, given)
+
+        if node.task or op.waits:
+            self._pin_written_outputs(node)
+        elif not (node.blocks or op.waits) and (not op.structural or self._all_at(node, device)):
+            self._location.update(dict.fromkeys(node.outputs, device))
+
+    def _all_at(self, node: Node, device: Device) -> bool:
+        arrays = (value for value in node._inputs if value.type.may_hold_arrays())
+        return all(self._location.get(value) is device for value in arrays)
+
+    def _place_control(self, node: Node, copies: Copies) -> None:
+        conditions = {nodes.IF: ("condition",), nodes.LOOP: ("0", "1")}.get(node.target, ())
+        for position, name in enumerate(node._input_names):
+            if name in conditions:
+                node.set_input(position, self._on(node._inputs[position], CPU, node, copies))
+        # A copy from before a loop is stale from its second trip on, if the loop writes.
+        self._versions.update(self._aliases.writes(node))
+        for block in node.blocks:
+            inner: Copies = ChainMap({}, copies)
+            self.place_block(block, inner)
+            if node.target == nodes.LOOP:
+                block._last.set_input(0, self._on(block.outputs[0], CPU, block._last, inner))
+
+    def _bring_inputs(self, node: Node, device: Device, copies: Copies) -> None:
+        for position, value in enumerate(node.inputs):
+            node.set_input(position, self._on(value, device, node, copies))
+
+    def _on(self, value: Value, device: Device, reader: Node, copies: Copies) -> Value:
+        """`value` as it is on `device` at the point where `reader` runs."""
+        location, producer = self._location.get(value), value.producer
+        if location is device or not value.type.may_hold_arrays():
+            return value
+        storages = self._aliases.storages(value)
+        key = (value, device, *(self._versions[storage] for storage in storages))
+        if key not in copies:
+            if producer.target == nodes.CONSTANT and not storages:
+                copy = self._repeat(producer, device, reader, {})
+            elif producer.target in nodes.PACKS and value not in self._aliases.written:
+                # Part by part, since a part may be needed there by itself too.
+                parts = {part: self._on(part, device, reader, copies) for part in producer._inputs}
+                copy = self._repeat(producer, device, reader, parts)
+            else:
+                if location and CPU not in (location, device) and location.kind != device.kind:
+                    value = self._on(value, CPU, reader, copies)
+                copy = self._transfer(value, device, reader, reader)
+            self._location[copy] = device
+            copies[key] = copy
+        return copies[key]
+
+    def _repeat(self, node: Node, device: Device, before: Node, parts: dict[Value, Value]) -> Value:
+        twin = copy_node(node, before, parts)
+        twin.device = device
+        return twin.output
+
+    def _transfer(self, value: Value, device: Device, before: Node, blamed: Node) -> Value:
+        node = before.block._insert(before, nodes.TRANSFER, {"value": value}, [value.type])
+        node.device, node.origin, node.scope = device, blamed.origin, blamed.scope
+        return node.output
+
+    def _write_back(self, node: Node, original: Value, given: Value) -> None:
+        """A task that runs away from the memory that it writes has written to a copy."""
+        home = self._home_of([original])
+        if given is not original and home is not None and home is not node.device:
+            following = node._next
+            arguments = {
+                "destination": original,
+                "source": self._transfer(given, home, following, node),
+            }
+            copy_into = node.block._insert(following, COPY_INTO, arguments, [])
+            copy_into.device, copy_into.origin = home, node.origin
+
+    def _pin_written_outputs(self, node: Node) -> None:
+        """Move a task's result to where it will be written, before anything takes a view of it."""
+        for value in node.outputs:
+            if value in self._aliases.written and (home := self._home_of([value])):
+                uses = value.uses
+                pinned = self._transfer(value, home, node._next, node)
+                for user, position in uses:
+                    user.set_input(position, pinned)
+                self._aliases.stand_in(pinned, value)
+                self._location[pinned] = home

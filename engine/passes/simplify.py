@@ -1,0 +1,145 @@
+"""Passes that do work once, or not at all: folding, merging and dropping nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import Device
+from anabranch.engine.ir import Block, Graph, Node, Value
+from anabranch.engine.ir.nodes import CONSTANT, LITERAL, TRANSFER
+from anabranch.engine.ir.types import examples_in, type_of
+from anabranch.engine.passes.aliases import Aliases, has_effects
+
+# A result is kept as a constant if it is this small, or no larger than what it was made from.
+_SMALL_BYTES = 1 << 20
+_NUMBERS = (bool, int, float, complex, type(None))
+
+
+def drop_identities(graph: Graph) -> Graph:
+    """Remove nodes that just return an input, such as dropout outside training."""
+    for node in graph.block.walk():
+        if node.op.passes_on and (value := node.op.passes_on(node)):
+            node.output.replace_all_uses_with(value)
+            node.erase()
+    return graph
+
+
+def drop_dead_nodes(graph: Graph) -> Graph:
+    """Remove nodes that have no effects and no readers, and the constants that only they used."""
+    for node in reversed(list(graph.block.walk())):
+        if not any(value._uses for value in node.outputs) and not has_effects(node):
+            node.erase()
+    used = {node.attributes["name"] for node in graph.block.walk() if node.target == CONSTANT}
+    graph.constants = {name: array for name, array in graph.constants.items() if name in used}
+    return graph
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Compute now what depends on constants alone. Tasks and effects are left to run time."""
+    aliases = Aliases(graph)
+    known: dict[Value, Any] = {}
+    for node in graph.block.walk():
+        if aliases.reads(node) or any(map(aliases.storages, node.outputs)):
+            continue
+        if node.target == CONSTANT:
+            known[node.output] = graph.constants[node.attributes["name"]]
+        elif all(value in known for value in node._inputs) and _may_fold(node):
+            _fold(graph, node, known)
+    return graph
+
+
+def _may_fold(node: Node) -> bool:
+    is_control = node.task or node.blocks or node.target == TRANSFER
+    return not is_control and (node.op.check or not has_effects(node))
+
+
+def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
+    budget = max(_SMALL_BYTES, sum(getattr(known[value], "nbytes", 0) for value in node._inputs))
+    for value in node.outputs:
+        if any(e.size * e.itemsize > budget for _, e in examples_in(value.type) or ()):
+            return
+    arguments = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
+    args, kwargs = node.op.arrange(arguments)
+    try:
+        with np.errstate(all="raise"):
+            result = node.op.kernel_for(np)(*args, **kwargs)
+        results = [result] if len(node.outputs) == 1 else list(result) if node.outputs else []
+        pairs = list(zip(node.outputs, results, strict=True))
+    except Exception:
+        return  # The run raises it, or warns, if it gets there.
+    if any(getattr(item, "nbytes", 0) > budget for item in results):
+        return
+    known.update(pairs)
+    # A container is known to later nodes but stays a node, so that each run gets its own.
+    if node.target != LITERAL and all(isinstance(r, (np.ndarray, *_NUMBERS)) for r in results):
+        with graph.inserting_before(node), graph.on_device(node.device):
+            for value, item in pairs:
+                folded = graph.value_of(item)
+                folded.type, known[folded] = type_of(item), item
+                value.replace_all_uses_with(folded)
+                del known[value]
+        node.erase()
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Let one node serve where several pure ones have the same target and arguments."""
+    aliases = Aliases(graph)
+    # Two results that the caller gets must stay two arrays: the caller may write to one.
+    escaping = aliases.sources_of(graph.outputs)
+
+    def merge(block: Block, seen: dict[Hashable, Node]) -> None:
+        added = []
+        for node in block:
+            for nested in node.blocks:
+                merge(nested, seen)
+            if node.blocks or has_effects(node) or aliases.reads(node):
+                continue
+            if any(aliases.storages(value) for value in node.outputs):
+                continue
+            key = _identity_of(node)
+            earlier = seen.setdefault(key, node)
+            if earlier is node:
+                added.append(key)
+            elif not (_escapes(node, escaping) and _escapes(earlier, escaping)):
+                for value, twin in zip(node.outputs, earlier.outputs, strict=True):
+                    value.replace_all_uses_with(twin)
+                    if value in escaping:
+                        escaping[twin] = None
+                node.erase()
+        for key in added:
+            del seen[key]
+
+    merge(graph.block, {})
+    return graph
+
+
+def _escapes(node: Node, escaping: dict[Value, None]) -> bool:
+    return any(value in escaping and value.type.may_hold_arrays() for value in node.outputs)
+
+
+def _identity_of(node: Node) -> Hashable:
+    attributes = tuple((name, _literal_key(item)) for name, item in node.attributes.items())
+    return (
+        node.task or node.target,
+        node.device,
+        len(node.outputs),
+        *node._input_names,
+        *node._inputs,
+        *attributes,
+    )
+
+
+def _literal_key(item: Any) -> Hashable:
+    """Equal only for literals that act alike: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    if isinstance(item, list | tuple):
+        return type(item), *map(_literal_key, item)
+    if isinstance(item, slice):
+        return slice, *map(_literal_key, (item.start, item.stop, item.step))
+    if isinstance(item, np.generic):
+        return item.dtype, item.tobytes()
+    if isinstance(item, (*_NUMBERS, str, np.dtype, Device)):
+        return type(item).__name__, repr(item)
+    return id(item)
