@@ -1,0 +1,125 @@
+"""Anabranch: an async execution engine for NumPy and CuPy, built around stream-aware futures."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices import (
+    Device,
+    DeviceError,
+    Error,
+    Event,
+    RaceError,
+    Stream,
+    available_devices,
+    current_device,
+    current_stream,
+    record_stream,
+    to_device,
+    to_host,
+)
+from anabranch.futures import (
+    BrokenPromise,
+    Future,
+    FutureCancelled,
+    InvalidStateError,
+    Lazy,
+    Promise,
+    as_completed,
+    as_future,
+    collect_all,
+    collect_any,
+    gather,
+    stop_requested,
+    wait_all,
+)
+
+if TYPE_CHECKING:
+    from anabranch import testing as testing
+    from anabranch.engine.frontends.load import load
+    from anabranch.engine.frontends.tracing import on_device, trace
+    from anabranch.engine.ir import Graph
+    from anabranch.engine.ir.errors import (
+        ArchiveError,
+        EngineClosed,
+        GraphError,
+        InputError,
+        Overloaded,
+    )
+    from anabranch.engine.ir.task import task
+    from anabranch.engine.runtime.engine import Engine
+    from anabranch.engine.runtime.interpreter import interpret
+    from anabranch.engine.runtime.program import Program
+
+__all__ = [
+    "ArchiveError",
+    "BrokenPromise",
+    "Device",
+    "DeviceError",
+    "Engine",
+    "EngineClosed",
+    "Error",
+    "Event",
+    "Future",
+    "FutureCancelled",
+    "Graph",
+    "GraphError",
+    "InputError",
+    "InvalidStateError",
+    "Lazy",
+    "Overloaded",
+    "Program",
+    "Promise",
+    "RaceError",
+    "Stream",
+    "as_completed",
+    "as_future",
+    "available_devices",
+    "collect_all",
+    "collect_any",
+    "current_device",
+    "current_stream",
+    "gather",
+    "interpret",
+    "load",
+    "on_device",
+    "record_stream",
+    "stop_requested",
+    "task",
+    "to_device",
+    "to_host",
+    "trace",
+    "wait_all",
+]
+
+# Loaded at first use, so that a program that needs only futures pays for nothing else.
+_SUBMODULES = ("testing",)
+_HOMES = {
+    "ArchiveError": "engine.ir.errors",
+    "Engine": "engine.runtime.engine",
+    "EngineClosed": "engine.ir.errors",
+    "Graph": "engine.ir",
+    "GraphError": "engine.ir.errors",
+    "InputError": "engine.ir.errors",
+    "Overloaded": "engine.ir.errors",
+    "Program": "engine.runtime.program",
+    "interpret": "engine.runtime.interpreter",
+    "load": "engine.frontends.load",
+    "on_device": "engine.frontends.tracing",
+    "task": "engine.ir.task",
+    "trace": "engine.frontends.tracing",
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"anabranch.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'anabranch' has no attribute {name!r}")
+        value = globals()[name] = getattr(
+            importlib.import_module(f"anabranch.{_HOMES[name]}"), name
+        )
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_SUBMODULES]

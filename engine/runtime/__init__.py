@@ -1,0 +1,1 @@
+"""Running graphs and tasks: the interpreter, the planner, the scheduler and the engine."""

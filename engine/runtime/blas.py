@@ -1,0 +1,65 @@
+"""Sharing the cores between workers and BLAS threads.
+
+The BLAS limit is process-wide, and overlapping threadpoolctl contexts would leave it wrong, so
+one counted controller serves all engines.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import Counter
+from typing import Any
+
+from anabranch.devices.threads import after_fork
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class BlasBudget:
+    def __init__(self) -> None:
+        self._cores = usable_cores()
+        self._lock = threading.RLock()
+        self._busy: Counter[int] = Counter()  # Busy workers, by the size of their engine.
+        self._libraries: list[Any] | None = None
+        self._originals: list[tuple[Any, int]] = []
+        self._share = self._cores
+
+    def rescan(self) -> None:
+        """Look again, when next needed, for BLAS libraries that have been loaded since."""
+        self._libraries = None
+
+    def adjust(self, engine_threads: int, busy_workers: int) -> None:
+        with self._lock:
+            busy = self._busy
+            busy[engine_threads] += busy_workers
+            if not busy[engine_threads]:
+                del busy[engine_threads]
+            share = max(1, min(max(busy), self._cores) // busy.total()) if busy else self._cores
+            if share != self._share:
+                self._apply(share)
+
+    def _apply(self, share: int) -> None:
+        if self._share == self._cores:
+            if self._libraries is None:
+                from threadpoolctl import ThreadpoolController
+
+                self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+            self._originals = [(library, library.num_threads) for library in self._libraries]
+        self._share = share
+        for library, original in self._originals:
+            library.set_num_threads(original if share == self._cores else min(share, original))
+
+    def forget_workers(self) -> None:
+        self._lock = threading.RLock()
+        self._busy.clear()
+        if self._share != self._cores:
+            self._apply(self._cores)
+
+
+budget = BlasBudget()
+after_fork(budget.forget_workers)

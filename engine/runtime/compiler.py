@@ -1,0 +1,97 @@
+"""From a graph to everything that its runs share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anabranch.devices import Device, DeviceLike
+from anabranch.devices.device import backend_of
+from anabranch.engine import passes
+from anabranch.engine.ir import Graph
+from anabranch.engine.ir.nodes import CONSTANT, PACKS
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.ownership import (
+    copy_constant_outputs,
+    written_constants,
+    written_inputs,
+)
+from anabranch.engine.runtime.inputs import Signature
+from anabranch.engine.runtime.memory import Footprint
+from anabranch.engine.runtime.plan import Plan, Planner
+from anabranch.engine.runtime.support import require_runnable
+from anabranch.engine.runtime.weights import Weights, snapshot
+
+OPTIMISATIONS = (
+    passes.drop_identities,
+    passes.fold_constants,
+    passes.merge_duplicates,
+    passes.drop_dead_nodes,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    graph: Graph
+    signature: Signature
+    plan: Plan
+    weights: Weights
+    streams: Mapping[Device, int]
+    task_devices: frozenset[Device]
+    turnstiles: tuple[Turnstile, ...]  # Of its ordered tasks.
+    state: Turnstile | None  # If it writes its constants, whole runs take turns.
+    footprint: Footprint | None
+    is_host_only: bool
+
+
+def compile_graph(
+    source: Graph,
+    device: DeviceLike,
+    placement: Mapping[DeviceLike, DeviceLike] | None,
+    output_device: DeviceLike | None,
+    optimize: bool,
+    memory_limit: int | None,
+) -> Compiled:
+    require_runnable(source)
+    backend_of(Device(device))
+    graph = source.copy()
+    graph.constants = snapshot(graph.constants)
+    for rewrite in OPTIMISATIONS if optimize else ():
+        rewrite(graph)
+    copy_constant_outputs(graph)
+    passes.place(graph, device, placement, output_device)
+    devices = {node.device for node in graph.block.walk() if node.device}
+    for used in devices:
+        backend_of(used)
+    is_host_only = all(used.kind == "cpu" for used in devices)
+    if not is_host_only:
+        _drop_unread_originals(graph)
+
+    aliases = Aliases(graph)
+    state = written_constants(graph, aliases)
+    signature = Signature(graph, written_inputs(graph, aliases))
+    weights = Weights(graph.constants, state)
+    planner = Planner(aliases, weights, signature.is_dynamic, memory_limit)
+    plan = planner.plan(graph.block)
+    if planner.footprint and not signature.is_dynamic:
+        planner.footprint.measure({}, 1.0)
+    return Compiled(
+        graph,
+        signature,
+        plan,
+        weights,
+        planner.streams,
+        frozenset(planner.task_devices),
+        tuple(planner.turnstiles),
+        Turnstile() if state else None,
+        planner.footprint,
+        is_host_only,
+    )
+
+
+def _drop_unread_originals(graph: Graph) -> None:
+    """Placement repeats constants and packs where they are read. The first may be left unread."""
+    for node in reversed(list(graph.block.walk())):
+        if node.target in (CONSTANT, *PACKS) and not node.output._uses:
+            node.erase()

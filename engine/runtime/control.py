@@ -1,0 +1,52 @@
+"""Control flow, carried out by the scheduler: a block's strands run like any others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from anabranch.engine.ir import Node, nodes
+from anabranch.engine.ir.nodes import free_values
+from anabranch.engine.runtime.codegen import Call
+from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.interpreter import as_result
+from anabranch.engine.runtime.waits import Steps
+
+if TYPE_CHECKING:
+    from anabranch.engine.runtime.plan import Plan, Planner
+
+
+def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
+    """How to carry out a control-flow node, or None for any other."""
+    if not node.blocks:
+        return None
+    captured = list(dict.fromkeys(value for block in node.blocks for value in free_values(block)))
+    plans = [planner.plan(block, captured) for block in node.blocks]
+    if node.target == nodes.IF:
+        return Call(partial(run_if, plans), [*args, *captured], in_steps=True)
+    return Call(partial(run_loop, plans[0], len(node.outputs)), [*args, *captured], in_steps=True)
+
+
+def run_block(activation: Activation, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:
+    frame = Frame(plan, inputs, activation)
+    yield frame
+    return frame.results()
+
+
+def run_if(
+    plans: Sequence[Plan], activation: Activation, condition: Any, *captured: Any
+) -> Steps[Any]:
+    return as_result((yield from run_block(activation, plans[0 if condition else 1], captured)))
+
+
+def run_loop(
+    body: Plan, carried_count: int, activation: Activation, limit: Any, go_on: Any, *operands: Any
+) -> Steps[Any]:
+    carried, captured = list(operands[:carried_count]), operands[carried_count:]
+    del operands
+    trip = 0
+    while go_on and trip < limit:
+        go_on, *carried = yield from run_block(activation, body, [trip, *carried, *captured])
+        trip += 1
+    return as_result(carried)

@@ -1,0 +1,203 @@
+"""What an engine's work needs of it, and how that is wound down: at close, exit and fork."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+import time
+import weakref
+from functools import partial
+from typing import Any
+
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import after_fork, log, spawn
+from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.workers import Activity, Workers
+from anabranch.futures import Future
+from anabranch.futures.dispatch import coroutine_work, local
+from anabranch.futures.failure import Failure
+from anabranch.futures.future import FAILED
+from anabranch.futures.loops import Loop, call_soon
+
+MAX_BLOCKING_TASKS = 128
+GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
+
+_cores: weakref.WeakSet[Core] = weakref.WeakSet()
+
+
+class Work(Future[Any]):
+    """A future that an engine has given out."""
+
+    __slots__ = ()
+
+    def _describe(self, thread: threading.Thread) -> str:
+        """What `thread` is running for it."""
+        raise NotImplementedError
+
+    def _disown(self, reason: Exception) -> None:
+        """End it in a forked child, where its work does not exist."""
+        failure = Failure(reason)
+        failure.silence()
+        self._announce(self._settle(FAILED, failure, None))
+
+
+class Core(Opaque):
+    def __init__(self, threads: int, manage_blas: bool) -> None:
+        self._threads = threads
+        self._manage_blas = manage_blas
+        self.closing = False
+        self.pending: dict[Work, None] = {}  # Every future given out and not yet wound up.
+        self._start_afresh()
+        _cores.add(self)
+
+    def _start_afresh(self) -> None:
+        self.activity = Activity()
+        self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
+        self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
+        self.coroutines: dict[Future[Any], Loop] = {}
+        self._lock = threading.Lock()
+        self._loop: Loop | None = None
+        self._closed: Future[None] | None = None
+        self._give_up_at: float | None = None
+        self._swept = False
+        self._blocked_loop: Loop | None = None
+
+    def require_open(self) -> None:
+        # Work in flight may still submit its own parts, or a graceful close could not finish it.
+        if self.closing and (self._swept or not self.is_own_work()):
+            raise EngineClosed("the engine is closed")
+
+    def is_own_work(self) -> bool:
+        is_worker = local.thread.workers in (self.workers, self.blocking_workers)
+        return is_worker or coroutine_work.get() in self.coroutines
+
+    def register(self, future: Work) -> None:
+        self.pending[future] = None
+        if self._swept:  # Closed since `require_open`, and the sweep may have missed it.
+            future._abandon(EngineClosed("the engine is closed"))
+
+    def own_loop(self) -> Loop:
+        """An asyncio loop for the coroutines of submitters who have none."""
+        with self._lock:
+            if self._loop is None:
+                import asyncio
+
+                self._loop = asyncio.new_event_loop()
+                serve = partial(_serve_loop, self._loop)
+                threading.Thread(target=serve, name="anabranch-loop", daemon=True).start()
+                weakref.finalize(self, call_soon, self._loop, self._loop.stop).atexit = False
+            return self._loop
+
+    def close(self, cancel: bool, blocked_loop: Loop | None = None) -> Future[None]:
+        """Start closing, or hurry it. The future completes when the threads have ended.
+
+        Coroutines on `blocked_loop` are given up, since the caller keeps that loop from running.
+        """
+        if blocked_loop is not None and not self.is_own_work():
+            self._blocked_loop = blocked_loop
+            for future in list(self.coroutines):
+                self.abandon_if_blocked(future)
+        with self._lock:
+            self.closing = True
+            if cancel and self._give_up_at is None:
+                self._give_up_at = time.monotonic() + GRACE_SECONDS
+            is_first, closed = self._closed is None, self._closed or Future([])
+            self._closed = closed
+        if cancel:
+            self._swept = True
+            for future in list(self.pending):
+                future.cancel()
+            self.activity.wake()
+        if is_first:
+            spawn(partial(self._wind_down, closed))
+        return closed
+
+    def abandon_if_blocked(self, coroutine: Future[Any]) -> None:
+        if self._blocked_loop is not None and self.coroutines.get(coroutine) is self._blocked_loop:
+            coroutine._abandon(
+                EngineClosed("close() blocked this coroutine's loop: use async with")
+            )
+
+    def let_go(self) -> None:
+        """For an engine that was dropped unclosed. Its work goes on, and then its threads end."""
+        self.workers.stop()
+        self.blocking_workers.stop()
+
+    def _wind_down(self, closed: Future[None]) -> None:
+        try:
+            self._wait_until_idle()
+            self._swept = True
+            for future in list(self.pending):
+                future._abandon(EngineClosed("the engine closed while this waited for an input"))
+            is_idle = self._wait_until_idle()
+            threads = [*self.workers.threads, *self.blocking_workers.threads]
+            self._stop_threads()
+            for thread in threads if is_idle else ():
+                thread.join(GRACE_SECONDS)
+            if not is_idle:
+                self._report_stuck_work()
+        finally:
+            closed.set_result(None)
+
+    def _wait_until_idle(self) -> bool:
+        while True:
+            deadline = self._give_up_at
+            if self.activity.wait(None if deadline is None else deadline - time.monotonic()):
+                return True
+            if deadline is not None and time.monotonic() >= deadline:
+                return False
+
+    def _stop_threads(self) -> None:
+        self.let_go()
+        if self._loop is not None:
+            call_soon(self._loop, self._loop.stop)
+
+    def _report_stuck_work(self) -> None:
+        for workers in (self.workers, self.blocking_workers):
+            for thread, state in workers.threads.copy().items():
+                if isinstance(work := state.work, Work):
+                    what = work._describe(thread)
+                    log.warning("gave up waiting after %g s for %s", GRACE_SECONDS, what)
+
+    def _exit(self) -> None:
+        """Python 3.12 starts no thread at exit, so this does the least that is needed, here."""
+        self.closing = self._swept = True
+        with contextlib.suppress(RuntimeError):
+            for future in list(self.pending):
+                future.cancel()
+
+    def _forked(self) -> None:
+        inherited, self.pending = self.pending, {}
+        self._start_afresh()
+        for work in inherited:
+            work._disown(EngineClosed("this work stayed in the process that was forked"))
+
+
+def _serve_loop(loop: Any) -> None:
+    import asyncio
+
+    with asyncio.Runner(loop_factory=lambda: loop):
+        loop.run_forever()
+
+
+@atexit.register
+def _exit() -> None:
+    """Cancel what is left, and give running nodes a moment. Workers are daemons, so that is all."""
+    cores = [core for core in list(_cores) if core._give_up_at is None]
+    deadline = time.monotonic() + GRACE_SECONDS
+    for core in cores:
+        core._give_up_at = deadline
+        core._exit()
+    for core in cores:
+        if not core._wait_until_idle():
+            core._report_stuck_work()
+
+
+def _forked() -> None:
+    local.thread.workers = local.thread.work = None
+    for core in list(_cores):
+        core._forked()
+
+
+after_fork(_forked)

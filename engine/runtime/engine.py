@@ -1,0 +1,135 @@
+"""The engine: the public face of the workers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Awaitable, Callable, Mapping
+from types import TracebackType
+from typing import Any, TypeVar, overload
+
+from anabranch.devices import DeviceLike
+from anabranch.devices.structure import Opaque
+from anabranch.engine.ir import Graph
+from anabranch.engine.runtime import blas
+from anabranch.engine.runtime.compiler import compile_graph
+from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.jobs import Job
+from anabranch.engine.runtime.program import Program
+from anabranch.futures import Future
+from anabranch.futures.blocking import block
+from anabranch.futures.loops import running_loop
+
+T = TypeVar("T")
+
+
+def _require_count(name: str, value: int | None, least: int) -> None:
+    if value is not None and (not hasattr(value, "__index__") or value < least):
+        raise ValueError(f"{name} must be None or an integer of at least {least}, got {value!r}")
+
+
+class Engine(Opaque):
+    """Runs tasks and programs on `threads` workers, by default one per core.
+
+    With `manage_blas`, workers and BLAS threads share those cores. Use it in `with` or
+    `async with`, or call `close`. Leaving the block by an exception cancels the work.
+    """
+
+    def __init__(self, threads: int | None = None, manage_blas: bool = True) -> None:
+        _require_count("threads", threads, 1)
+        blas.budget.rescan()
+        self._core = Core(threads or blas.usable_cores(), manage_blas)
+        weakref.finalize(self, self._core.let_go).atexit = False
+
+    @property
+    def threads(self) -> int:
+        return self._core.workers.size
+
+    @overload
+    def submit(
+        self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> Future[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Return a future of `fn(*args, **kwargs)`, run in your context and on your device.
+
+        Futures among the arguments, in lists, tuples and dicts too, are waited for and arrive as
+        values; a failed one fails this future without a call. `fn` may be a task, may return a
+        future, and may be a coroutine function, which runs on your event loop if you have one.
+        """
+        core = self._core
+        if core.closing:
+            core.require_open()
+        if not callable(fn):
+            raise TypeError(f"submit needs a function, got {fn!r}")
+        return Job(core, fn, args, kwargs)
+
+    def compile(
+        self,
+        graph: Graph,
+        *,
+        device: DeviceLike = "cpu",
+        placement: Mapping[DeviceLike, DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        optimize: bool = True,
+        seed: int | None = None,
+        max_in_flight: int | None = None,
+        max_queued: int | None = None,
+        memory_limit: int | None = None,
+    ) -> Program:
+        """Plan a copy of `graph` once, for many runs.
+
+        Args:
+            device: Where the nodes that name no device run.
+            placement: Maps the devices that the graph names to real ones.
+            output_device: Where the outputs go. By default they stay where they were made.
+            optimize: Whether to fold constants, merge duplicates and drop dead nodes.
+            seed: Makes the random draws of a sequence of runs repeatable.
+            max_in_flight: Runs past this many queue. A run counts until its device work ends.
+            max_queued: Runs past this many in that queue fail at once with `Overloaded`.
+            memory_limit: The bytes of intermediates that all its runs together may hold.
+        """
+        self._core.require_open()
+        _require_count("seed", seed, 0)
+        _require_count("max_in_flight", max_in_flight, 1)
+        _require_count("max_queued", max_queued, 0)
+        _require_count("memory_limit", memory_limit, 1)
+        if max_queued is not None and max_in_flight is None:
+            max_in_flight = self.threads
+        compiled = compile_graph(graph, device, placement, output_device, optimize, memory_limit)
+        return Program(self, self._core, compiled, seed, max_in_flight, max_queued)
+
+    def close(self, cancel: bool = False) -> None:
+        """Refuse new work, finish the rest, and end every future that this engine gave out.
+
+        Work that is still waiting for somebody else's future then fails with `EngineClosed`.
+        With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
+        """
+        core, loop = self._core, running_loop()
+        try:
+            closed = core.close(cancel, blocked_loop=loop)
+            if not core.is_own_work():  # That would wait for itself.
+                block(closed, None, None)
+        except KeyboardInterrupt:
+            core.close(cancel=True)
+            raise
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close(cancel=kind is not None)
+
+    async def __aenter__(self) -> Engine:
+        return self
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            await self._core.close(cancel=kind is not None)
+        except BaseException:
+            self._core.close(cancel=True)
+            raise

@@ -1,0 +1,82 @@
+"""A run's state: a table of slots and counters per block, and a record per running strand."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import Context
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices import device_of
+from anabranch.devices.backend import Lane
+from anabranch.devices.fence import Fence, join
+from anabranch.devices.lifetime import lend
+from anabranch.devices.stream import wait_for
+from anabranch.engine.runtime.strands import Strand
+
+if TYPE_CHECKING:
+    from anabranch.engine.runtime.memory import Window
+    from anabranch.engine.runtime.plan import Plan
+    from anabranch.engine.runtime.run import Run
+
+
+class Frame:
+    """One execution of a block. Its counters are lists: whoever pops the zero was the last."""
+
+    __slots__ = ("counters", "fences", "leaves", "owner", "plan", "slots", "window")
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any], owner: Activation) -> None:
+        self.plan = plan
+        self.owner = owner  # It resumes when the last strand has finished.
+        self.slots = plan.initial_slots.copy()
+        self.slots[: len(inputs)] = inputs
+        self.counters = [counter.copy() for counter in plan.counters]
+        self.leaves = list(range(len(plan.leaves)))
+        self.fences: dict[Strand, Fence | None] = {}
+        self.window: Window | None = None
+
+    def results(self) -> list[Any]:
+        return [self.slots[slot] for slot in self.plan.result_slots]
+
+    def fence_after(self, strands: Sequence[Strand]) -> Fence | None:
+        return join(map(self.fences.get, strands)) if strands else self.owner.fence
+
+
+class Activation:
+    """A strand of one frame, from ready to finished. `fence` is the device work that it follows."""
+
+    __slots__ = ("borrowed", "context", "fence", "frame", "lane", "run", "steps", "strand")
+
+    borrowed: list[Any]  # Other streams' arrays, held until this strand's device work has ended.
+
+    def __init__(self, run: Run, frame: Frame, strand: Strand) -> None:
+        self.run = run
+        self.frame = frame
+        self.strand = strand
+        self.context: Context | None = None
+        self.steps: Any = None
+        self.fence: Fence | None = None
+        self.lane: Lane | None = None
+
+    def follow(self, fence: Fence | None) -> None:
+        """Order the rest of this strand, and all after it, behind more device work."""
+        if fence is None:
+            return
+        self.fence = join([self.fence, fence.without_arrays()])
+        if self.lane is None:
+            fence.order_current_streams()
+            return
+        fence.accept_hand_offs()
+        self.wait_on_stream(fence)
+        for array in fence.live_arrays():
+            if (device := device_of(array)) and device.kind == self.lane.device.kind:
+                lend(array, device, self.lane)
+
+    def wait_on_stream(self, fence: Fence) -> None:
+        assert self.lane is not None
+        for event in fence.events:
+            if event._source.device.kind == self.lane.device.kind:
+                wait_for(self.lane, event)
+
+    def work_so_far(self) -> Fence | None:
+        """`fence`, with what this strand has itself queued until now."""
+        return self.fence if self.lane is None else join([self.fence, Fence([self.lane.record()])])

@@ -1,0 +1,289 @@
+"""Matching a call's arguments to a graph's inputs, and checking them against their types."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from anabranch.devices import CPU, Device, device_of
+from anabranch.devices.fence import device_arrays
+from anabranch.devices.structure import find_arrays
+from anabranch.engine.ir import Graph
+from anabranch.engine.ir.errors import InputError
+from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
+from anabranch.engine.ir.types import (
+    DictType,
+    LiteralType,
+    ScalarType,
+    SequenceType,
+    TensorType,
+    Type,
+    examples_in,
+)
+from anabranch.engine.passes.ownership import Path
+
+_DLPACK_CUDA = 2
+_NUMBER_CLASSES = {int: numbers.Integral, float: numbers.Real, complex: numbers.Complex}
+
+
+class Accepted(NamedTuple):
+    values: list[Any]
+    sizes: dict[Symbol, int]
+    scale: float  # How large the inputs are beside the examples, where sizes vary.
+
+
+class Signature:
+    def __init__(self, graph: Graph, written: Mapping[Path, Device]) -> None:
+        self._types = {value.name: value.type for value in graph.inputs}
+        self._written = written
+        tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
+        self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The arguments in the order of the inputs."""
+        types = self._types
+        if len(args) == len(types) and not kwargs:
+            return list(args)
+        if len(args) > len(types):
+            self._refuse(f"got {len(args)} inputs")
+        given = dict(zip(types, args, strict=False))
+        for name in kwargs:
+            if name not in types:
+                self._refuse(f"got the unexpected input {name!r}")
+            if name in given:
+                self._refuse(f"got the input {name!r} twice")
+        given |= kwargs
+        for name, type_ in types.items():
+            if name not in given:
+                if not isinstance(type_, LiteralType):
+                    self._refuse(f"the input {name!r} is missing")
+                given[name] = type_.value
+        return [given[name] for name in types]
+
+    def _refuse(self, problem: str) -> NoReturn:
+        expected = ", ".join(f"{name}: {type_}" for name, type_ in self._types.items())
+        raise InputError(f"{problem}; expected ({expected})")
+
+    def accept(self, values: Sequence[Any]) -> Accepted:
+        """Check bound arguments, and convert those that are only read and differ harmlessly."""
+        check = _Check(self._written)
+        types = self._types.items()
+        accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
+        check.derived_sizes()
+        if self._written:
+            check.no_overlap(dict(zip(self._types, accepted, strict=True)))
+        return Accepted(accepted, check.sizes, check.scale)
+
+
+def _label(path: Path) -> str:
+    return f"input {path[0]!r}" + "".join(f"[{key!r}]" for key in path[1:])
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, np.ndarray) or device_of(value):
+        return str(TensorType(value.dtype, value.shape))
+    if isinstance(value, list | tuple):
+        return f"a {type(value).__name__} of {len(value)}"
+    if isinstance(value, Mapping):
+        return f"a dict with the keys {list(value)}"
+    return repr(value) if isinstance(value, numbers.Number | None) else type(value).__name__
+
+
+def _mismatch(path: Path, type_: Type, value: Any, detail: str = "") -> InputError:
+    return InputError(f"{_label(path)}: expected {type_}, got {_describe(value)}{detail}")
+
+
+def _plain(value: Any) -> Any:
+    """`value` as an array of NumPy or of a device, without a copy if it is an array of any kind."""
+    if device_of(value):
+        return value
+    if _is_ours(value) or not hasattr(value, "__dlpack__"):
+        return np.asarray(value)
+    kind, index = value.__dlpack_device__()
+    return (Device(int(index)).xp if kind == _DLPACK_CUDA else np).from_dlpack(value)
+
+
+class _Check:
+    def __init__(self, written: Mapping[Path, Device]) -> None:
+        self._written = written
+        self._setters: dict[Symbol, str] = {}
+        self._derived: list[tuple[Expression, int, Path, str]] = []
+        self._written_arrays: list[tuple[Path, Any]] = []
+        self.sizes: dict[Symbol, int] = {}
+        self.scale = 1.0
+
+    def value(self, value: Any, type_: Type, path: Path) -> Any:
+        accepted = self._convert(value, type_, path)
+        if self._written and path in self._written:
+            self._check_written(value, accepted, path)
+        return accepted
+
+    def _convert(self, value: Any, type_: Type, path: Path) -> Any:
+        if isinstance(type_, TensorType):
+            return self._tensor(value, type_, path)
+        if isinstance(type_, ScalarType):
+            return self._scalar(value, type_, path)
+        if isinstance(type_, LiteralType):
+            fixed = type_.value
+            if value is not fixed and not (type(value) is type(fixed) and value == fixed):
+                raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
+        elif isinstance(type_, SequenceType):
+            if not isinstance(value, list | tuple) or len(value) != len(type_.items):
+                raise _mismatch(path, type_, value)
+            items = [self.value(value[i], t, (*path, i)) for i, t in enumerate(type_.items)]
+            if any(new is not old for new, old in zip(items, value, strict=True)):
+                return getattr(type_.kind, "_make", type_.kind)(items)
+        elif isinstance(type_, DictType):
+            if not isinstance(value, Mapping) or value.keys() != dict(type_.items).keys():
+                raise _mismatch(path, type_, value)
+            parts = {key: self.value(value[key], t, (*path, key)) for key, t in type_.items}
+            if any(part is not value[key] for key, part in parts.items()):
+                return parts
+        elif not _is_ours(value) and hasattr(value, "__dlpack__"):
+            return self._as_array(value, TensorType(), path)
+        return value
+
+    def _scalar(self, value: Any, type_: ScalarType, path: Path) -> Any:
+        allowed = _NUMBER_CLASSES.get(type_.kind, type_.kind)
+        if not isinstance(value, allowed) or isinstance(value, bool) != (type_.kind is bool):
+            raise _mismatch(path, type_, value)
+        if type_.size is not None:
+            self._size(type_.size, int(value), path, "its value")  # type: ignore[call-overload]
+        return type_.kind(value)
+
+    def _tensor(self, value: Any, type_: TensorType, path: Path) -> Any:
+        array = value if type(value) is np.ndarray else self._as_array(value, type_, path)
+        dtype, shape = type_.dtype, type_.shape
+        if dtype is not None and array.dtype != dtype:
+            widens = array.dtype.kind in "biu" and dtype.kind in "iu"
+            if not np.can_cast(array.dtype, dtype, "safe" if widens else "equiv"):
+                raise _mismatch(path, type_, array, ": the dtype differs")
+            array = array.astype(dtype)
+        if shape is not None and array.shape != shape:
+            if array.ndim != len(shape):
+                raise _mismatch(path, type_, array, f": it has {array.ndim} axes, not {len(shape)}")
+            for axis, (size, actual) in enumerate(zip(shape, array.shape, strict=True)):
+                if type(size) is int and size != actual:
+                    raise _mismatch(path, type_, array, f": axis {axis} must have the size {size}")
+                self._size(size, actual, path, f"axis {axis}")
+            if type_.example:
+                self.scale = max(self.scale, array.size / max(type_.example.size, 1))
+        return array
+
+    def _as_array(self, value: Any, type_: TensorType, path: Path) -> Any:
+        if type(value).__name__ == "MaskedArray":
+            raise _mismatch(path, type_, value, " with a mask, which would be ignored")
+        try:
+            array = _plain(value)
+        except (TypeError, ValueError, BufferError, RuntimeError) as error:
+            raise _mismatch(path, type_, value, f" ({error})") from None
+        if array.dtype.kind in "OSU":
+            raise _mismatch(path, type_, value)
+        if type_.dtype is None or hasattr(value, "dtype"):
+            return array
+        # Python's numbers have no width of their own, so they need only fit.
+        ladder = "buifc"
+        wanted = {"u": "i", "V": "f"}.get(type_.dtype.kind, type_.dtype.kind)
+        if array.size and ladder.find(array.dtype.kind) > ladder.find(wanted):
+            raise _mismatch(path, type_, value, f" holding {array.dtype} values")
+        try:
+            return np.asarray(value, type_.dtype)
+        except OverflowError as error:
+            raise _mismatch(path, type_, value, f" ({error})") from None
+
+    def _size(self, size: Size, actual: int, path: Path, what: str) -> None:
+        if isinstance(size, Expression):
+            self._derived.append((size, actual, path, what))
+        elif isinstance(size, Symbol):
+            if self.sizes.setdefault(size, actual) != actual:
+                raise InputError(
+                    f"{_label(path)}: {what} is {actual}, but expected {self.sizes[size]}, "
+                    f"to match {self._setters[size]}"
+                )
+            self._setters.setdefault(size, f"{what} of {_label(path)}")
+            if not _in_range(size, actual):
+                raise InputError(f"{_label(path)}: {what} is {actual}, but expected {_range(size)}")
+
+    def derived_sizes(self) -> None:
+        for size, actual, path, what in self._derived:
+            for symbol in symbols_in(size):
+                if symbol not in self.sizes:
+                    self._solve(size, symbol, actual)
+            expected = evaluate(size, self.sizes)
+            if expected != actual:
+                ranges = ", ".join(f"{symbol} is {_range(symbol)}" for symbol in symbols_in(size))
+                wanted = f"{size}, where {ranges}" if expected is None else f"{size} = {expected}"
+                raise InputError(f"{_label(path)}: {what} is {actual}, but expected {wanted}")
+
+    def _solve(self, size: Expression, symbol: Symbol, actual: int) -> None:
+        """PyTorch derives an input's size from another only as `a * symbol + b`."""
+        at_zero, at_one = (evaluate(size, self.sizes | {symbol: n}) for n in (0, 1))
+        if at_zero is not None and at_one is not None and at_one != at_zero:
+            solution, remainder = divmod(actual - at_zero, at_one - at_zero)
+            if not remainder and _in_range(symbol, solution):
+                self.sizes[symbol] = solution
+
+    def _check_written(self, given: Any, accepted: Any, path: Path) -> None:
+        problem = f"{_label(path)} is written by the graph, so it"
+        # DLPack and subclasses of ndarray give views, unless the dtype had to change as well.
+        is_view = hasattr(given, "__dlpack__") and _overlap(accepted, _plain(given))
+        if accepted is not given and not is_view:
+            raise InputError(
+                f"{problem} cannot be converted: expected {_describe(accepted)}, "
+                f"got {_describe(given)}"
+            )
+        home = self._written[path]
+        for array in _arrays_in(accepted):
+            if (device := device_of(array) or CPU) is not home:
+                raise InputError(f"{problem} must be on {home}, but it is on {device}")
+            if device is CPU and not array.flags.writeable:
+                raise InputError(f"{problem} must be writable, but it is read-only")
+            self._written_arrays.append((path, array))
+
+    def no_overlap(self, inputs: Mapping[str, Any]) -> None:
+        leaves = [(name, array) for name, value in inputs.items() for array in _leaves(value)]
+        for path, written in self._written_arrays:
+            sharing = [name for name, array in leaves if _overlap(written, array)]
+            if len(sharing) > 1:
+                sharing.remove(path[0])
+                raise InputError(
+                    f"{_label(path)} is written by the graph, so it must not overlap "
+                    f"input {sharing[0]!r}"
+                )
+
+
+def _is_ours(value: Any) -> bool:
+    return isinstance(value, np.ndarray | np.generic) or device_of(value) is not None
+
+
+def _in_range(symbol: Symbol, size: int) -> bool:
+    return (symbol.low is None or size >= symbol.low) and (
+        symbol.high is None or size <= symbol.high
+    )
+
+
+def _range(symbol: Symbol) -> str:
+    low = symbol.low or 0
+    return f"at least {low}" if symbol.high is None else f"from {low} to {symbol.high}"
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    return [*find_arrays(value, (np.ndarray,)), *device_arrays(value)]
+
+
+def _leaves(value: Any) -> list[Any]:
+    """Like `_arrays_in`, but an array that a container holds twice counts twice."""
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return [array for part in parts for array in _leaves(part)]
+    return _arrays_in(value)
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    device = device_of(one)
+    if device is not device_of(other):
+        return False
+    return bool((device or CPU).xp.shares_memory(one, other))

@@ -1,0 +1,246 @@
+"""One call of `Engine.submit`."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+from anabranch.devices import CPU, Device, current_device, device_of, faults
+from anabranch.devices.device import accelerators, backend_of
+from anabranch.devices.fence import Fence, device_arrays, join
+from anabranch.devices.lease import Lease
+from anabranch.devices.stream import current_lane
+from anabranch.devices.structure import map_leaves
+from anabranch.devices.transfer import bring
+from anabranch.engine.ir import Task
+from anabranch.engine.ir.errors import InputError
+from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
+from anabranch.engine.runtime.core import Core, Work
+from anabranch.engine.runtime.turns import Turn, call_ordered, take_turns
+from anabranch.engine.runtime.waits import (
+    Steps,
+    Wait,
+    download,
+    finish,
+    is_deferred,
+    until,
+    unwrapped,
+)
+from anabranch.futures import Future, gather
+from anabranch.futures.dispatch import local
+from anabranch.futures.future import PENDING, SUCCEEDED
+from anabranch.futures.links import follow
+from anabranch.futures.loops import running_loop
+
+
+class Job(Work):
+    """A plain function of plain arguments is just called. Anything else runs as `_steps`."""
+
+    __slots__ = (
+        "_call",
+        "_context",
+        "_core",
+        "_inputs",
+        "_loop",
+        "_queued",
+        "_steps",
+        "_turn",
+        "_wait",
+        "_work_done",
+        "_workers",
+    )
+
+    def __init__(
+        self, core: Core, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        # Future.__init__, written out because this is on the path of every submit.
+        self._open = True
+        self._state = PENDING
+        self._listeners = {}
+        self._fence = self._bound = None
+
+        self._core = core
+        self._workers = core.workers
+        self._context: Any = copy_context()
+        self._loop = running_loop()
+        self._call: Any = (fn, args, kwargs)
+        self._steps: Steps[bool] | None = None
+        self._wait: Wait | None = None
+        self._turn: Turn | None = None
+        self._work_done: Fence | None = None
+        self._inputs: Iterable[Future[Any]] = ()
+        if kwargs or not PLAIN.issuperset(map(type, args)):
+            self._inputs = futures_in((args, kwargs))
+        if self._inputs or type(fn) is Task or accelerators():
+            self._plan_steps(fn, (args, kwargs))
+        core.register(self)
+        self._enqueue()
+
+    def _plan_steps(self, fn: Callable[..., Any], arguments: Any) -> None:
+        task = fn if isinstance(fn, Task) else None
+        device = (task and task.device) or current_device()
+        backend_of(device)
+        after = callers_work(arguments, [device])
+        if task and task.device and task.op.writes:
+            _require_written_at_home(task, task.device, *arguments)
+        if device is not CPU:
+            faults.watch(device, self)
+        if task and task.blocking:
+            self._workers = self._core.blocking_workers
+        if task and task.turnstile:
+            (self._turn,) = take_turns([task.turnstile]).values()
+        self._steps = self._run_in_steps(task, device, after)
+
+    def _enqueue(self) -> None:
+        self._queued = True
+        self._workers.post(self._advance)
+
+    def _hurry(self) -> None:
+        if hasattr(self, "_queued"):
+            self._workers.post(self._advance, urgent=True)
+
+    def _advance(self) -> None:
+        try:
+            del self._queued  # A hurried job is in the queue twice.
+        except AttributeError:
+            return
+        thread = local.thread
+        thread.work, self._wait, settled = self, None, False
+        try:
+            if not self._state and self._steps is None:
+                fn, args, kwargs = self._call
+                result = self._context.run(fn, *args, **kwargs)
+                if type(result) in PLAIN or not is_deferred(result):
+                    settled = self._succeed(result, None)
+                else:
+                    self._steps = self._finish(result, None)
+            if self._steps is not None:
+                settled = self._context.run(self._step, self._steps)
+                if settled is None:
+                    return
+        except BaseException as error:
+            settled = self._fail(unwrapped(error))
+        finally:
+            thread.work = None
+        self._wind_up()
+        if settled and self._listeners:
+            self._announce(True)
+        del self  # An error's traceback keeps this frame.
+
+    def _step(self, steps: Steps[bool]) -> Any:
+        """Run until the next wait and return None, or to the end and return whether it settled."""
+        try:
+            if self._state:
+                steps.close()
+                return False
+            try:
+                wait = self._wait = next(steps)
+            except StopIteration as end:
+                return end.value
+            wait.start(self._enqueue, self._core.activity)
+            if self._state:  # Ended from outside before there was a wait to interrupt.
+                wait.interrupt()
+            return None
+        finally:
+            del self
+
+    def _wind_up(self) -> None:
+        self._call = self._context = self._steps = self._loop = None
+        self._inputs = ()
+        work_done, self._work_done = self._work_done, None
+        if self._turn is not None:
+            self._turn.end(work_done)
+            self._turn = None
+        if work_done is not None and work_done.events:
+            activity = self._core.activity
+            activity.begin()
+            work_done.notify(lambda error: activity.end())
+        self._core.pending.pop(self, None)
+
+    def _stop(self) -> None:
+        if (wait := self._wait) is not None:
+            wait.interrupt()
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        wait = self._wait
+        return [*self._inputs, *([wait.future] if wait else [])]
+
+    def _describe(self, thread: threading.Thread) -> str:
+        fn = self._call[0] if self._call else None
+        return f"the task {getattr(fn, '__name__', fn)}"
+
+    def _run_in_steps(self, task: Task | None, device: Device, after: Fence | None) -> Steps[bool]:
+        try:
+            fn, args, kwargs = self._call
+            if self._inputs:
+                inputs = gather(self._inputs)
+                yield from until(inputs, is_own=True)
+                if inputs._state != SUCCEEDED:
+                    return self._take_outcome(inputs)
+                args, kwargs = with_values((args, kwargs))
+                after = join([after, inputs._fence])
+                if task and task.device and task.op.writes:
+                    _require_written_at_home(task, task.device, args, kwargs)
+            if self._turn is not None:
+                after = join([after, (yield from self._turn.come())])
+            if task:
+                fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
+            if task and task.device:
+                after, (args, kwargs) = yield from _via_host((args, kwargs), task.device, after)
+                fn = partial(_with_arrays_on, task.device, fn)
+
+            if device is CPU and not (after and after.events):
+                if after:
+                    after.accept_hand_offs()
+                result = fn(*args, **kwargs)
+            else:
+                lease = Lease((), after, None if device is CPU else device)
+                try:
+                    with lease:
+                        result = fn(*args, **kwargs)
+                finally:
+                    self._work_done = lease.fence
+            del fn, args, kwargs
+            if is_deferred(result):
+                return (yield from self._finish(result, self._work_done))
+            return self._succeed(result, self._work_done)
+        finally:
+            del self
+
+    def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
+        if result is self:
+            raise RuntimeError("a task returned its own future: it would hang")
+        inner = yield from finish(result, self._core, self._loop, after)
+        return follow(self, inner, after)
+
+
+def _via_host(
+    arguments: Any, device: Device, after: Fence | None
+) -> Steps[tuple[Fence | None, Any]]:
+    """Download the arrays that cannot be copied to `device` directly."""
+    if any((device_of(array) or CPU).kind != device.kind for array in device_arrays(arguments)):
+        return None, (yield from download(arguments, after))
+    return after, arguments
+
+
+def _with_arrays_on(device: Device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if device is not CPU:
+        args, kwargs = map_leaves((args, kwargs), partial(bring, lane=current_lane(device)))
+    return fn(*args, **kwargs)
+
+
+def _require_written_at_home(task: Task, device: Device, args: Any, kwargs: Any) -> None:
+    def check(item: Any) -> Any:
+        if hasattr(item, "flags") and (found := device_of(item) or CPU) is not device:
+            raise InputError(
+                f"the task {task.name} writes an array that is on {found}, but runs on {device}: "
+                "it would write to a copy"
+            )
+        return item
+
+    for name, item in task.op.name_arguments(args, kwargs).items():
+        if name in task.op.writes:
+            map_leaves(item, check)

@@ -1,0 +1,215 @@
+"""Planning a placed graph: strands, slots, and a call for every node."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import CodeType
+from typing import Any
+
+from anabranch.devices import CPU, Device
+from anabranch.engine.ir import Block, Node, Value, nodes
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.nodes import reads_of
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ir.types import TensorType, examples_in
+from anabranch.engine.ir.verify import where
+from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.runtime import control, steps
+from anabranch.engine.runtime.arguments import PLAIN
+from anabranch.engine.runtime.codegen import Call, Storage, generate
+from anabranch.engine.runtime.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
+from anabranch.engine.runtime.memory import Footprint, allocates, check_size
+from anabranch.engine.runtime.strands import Strand, cut
+from anabranch.engine.runtime.turns import call_ordered
+from anabranch.engine.runtime.weights import Weights
+
+_REUSE_BYTES = 1 << 14  # Below this, a new buffer costs less than NumPy's check for overlap.
+
+
+@dataclass(slots=True)
+class Plan:
+    """How a block runs. Immutable, and shared by all runs."""
+
+    strands: list[Strand]  # In a valid serial order.
+    roots: list[Strand]  # The first to run is last.
+    leaves: list[Strand]
+    initial_slots: list[Any]  # The inputs go into the first ones.
+    result_slots: list[int]
+    counters: list[list[int]]
+
+
+class Planner:
+    def __init__(
+        self, aliases: Aliases, weights: Weights, sizes_vary: bool, memory_limit: int | None
+    ) -> None:
+        self._aliases = aliases
+        self._weights = weights
+        self._sizes_vary = sizes_vary
+        self._memory_limit = memory_limit
+        self._code: dict[str, CodeType] = {}
+        self._kernels: dict[tuple[str, Device], Callable[..., Any]] = {}
+        self._uses_of_turnstile: dict[Turnstile, list[Node]] = defaultdict(list)
+        self.footprint: Footprint | None = None
+        self.streams: dict[Device, int] = {}  # How many each device needs.
+        self.task_devices: set[Device] = set()
+
+    @property
+    def turnstiles(self) -> list[Turnstile]:
+        return list(self._uses_of_turnstile)
+
+    def plan(self, block: Block, captured: Sequence[Value] = ()) -> Plan:
+        strands = cut(find_dependencies(block, self._aliases), self._sizes_vary)
+        if block.owner is None:
+            self._prepare_root(block, strands)
+        bound = {node.output: self._bound_value(node) for node in block if is_bound_ahead(node)}
+        strand_of = {node: strand for strand in strands for node in strand.nodes}
+        readers: dict[Value, dict[Strand, None]] = defaultdict(dict)
+        for node, strand in strand_of.items():
+            for value in reads_of(node):
+                if value not in bound and strand_of.get(value.producer) is not strand:
+                    readers[value][strand] = None
+        stored = dict.fromkeys([*block.inputs, *captured, *readers, *block.outputs])
+        slots = {value: slot for slot, value in enumerate(stored)}
+
+        counts: list[int] = []
+        for strand in strands:
+            if len(strand.after) > 1:
+                strand.join = len(counts)
+                counts.append(len(strand.after))
+        results = set(block.outputs)
+        sole_reader: dict[Value, Strand] = {}
+        releases: dict[Strand, list[tuple[int, int]]] = defaultdict(list)
+        borrows: dict[Strand, list[int]] = defaultdict(list)
+        for value, others in readers.items():
+            if value not in results and len(others) == 1:
+                (sole_reader[value],) = others
+            elif value not in results:
+                for strand in others:
+                    releases[strand].append((slots[value], len(counts)))
+                counts.append(len(others))
+            for strand in others:
+                if self._is_borrowed(value, strand_of.get(value.producer), strand):
+                    borrows[strand].append(slots[value])
+
+        storage = Storage(slots, sole_reader, bound)
+        for strand in strands:
+            strand.releases, strand.borrows = tuple(releases[strand]), tuple(borrows[strand])
+            generate(strand, list(map(self._call, strand.nodes)), storage, self._code)
+            if (device := strand.device) is not CPU:
+                self.streams[device] = max(self.streams.get(device, 0), strand.stream + 1)
+        return Plan(
+            strands,
+            [strand for strand in reversed(strands) if not strand.after],
+            [strand for strand in strands if not strand.successors],
+            [bound.get(value) for value in slots],
+            [slots[value] for value in block.outputs],
+            [list(range(count)) for count in counts],
+        )
+
+    def _prepare_root(self, block: Block, strands: list[Strand]) -> None:
+        for node in block:
+            for turnstile in turnstiles_of(node) if node.task or node.blocks else ():
+                self._uses_of_turnstile[turnstile].append(node)
+        if self._memory_limit is not None:
+            self.footprint = Footprint(block, strands, self._memory_limit)
+
+    def _bound_value(self, node: Node) -> Any:
+        if node.target == nodes.LITERAL:
+            return node.attributes["value"]
+        return self._weights.get(node.attributes["name"], node.device or CPU)
+
+    def _is_borrowed(self, value: Value, producer: Strand | None, reader: Strand) -> bool:
+        """Whether `reader` may be reading memory that belongs to another stream's pool."""
+        if reader.device is CPU or not value.type.may_hold_arrays():
+            return False
+        return (
+            producer is None
+            or (producer.device, producer.stream) != (reader.device, reader.stream)
+            or value.producer.task is not None
+            or self._aliases.is_view(value)
+        )
+
+    def _call(self, node: Node) -> Call:
+        call = self._plain_call(node)
+        if (node.task or node.blocks) and node.block.owner is None:
+            uses = [(t, self._uses_of_turnstile[t]) for t in dict.fromkeys(turnstiles_of(node))]
+            if uses:
+                first = [turnstile for turnstile, users in uses if users[0] is node]
+                last = [turnstile for turnstile, users in uses if users[-1] is node]
+                call.function = partial(steps.in_turn, first, last, call.function)
+        footprint = self.footprint
+        is_intermediate = footprint and not footprint.outputs.issuperset(node.outputs)
+        if footprint and is_intermediate and allocates(node) and not _has_exact_size(node):
+            call.inspect = partial(check_size, node, footprint.limit)
+        return call
+
+    def _plain_call(self, node: Node) -> Call:
+        args, kwargs = node.op.arrange(node.arguments)
+        device = node.device or CPU
+        if task := node.task:
+            self.task_devices.add(device)
+            if not (task.turnstile or task.blocking):
+                return Call(task.fn, args, kwargs, settle=(PLAIN, steps.settle))
+            fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
+            return Call(partial(steps.call_task, fn, task.blocking), args, kwargs, in_steps=True)
+        if call := control.call_for(node, args, self):
+            return call
+        if node.target == nodes.TRANSFER:
+            if device is CPU:
+                return Call(steps.to_host, args, in_steps=True)
+            is_tensor = isinstance(node.output.type, TensorType)
+            return Call(partial(steps.to_current_device, is_tensor), args)
+        call = Call(self._kernel(node, device), args, kwargs)
+        if node.op.random:
+            call.rng = steps.new_generator
+        if node.op.elementwise and not kwargs and not node._written():
+            call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
+        return call
+
+    def _kernel(self, node: Node, device: Device) -> Callable[..., Any]:
+        key = (node.target, device)
+        if key not in self._kernels:
+            try:
+                self._kernels[key] = node.op.kernel_for(device.xp)
+            except AttributeError as error:
+                raise GraphError(
+                    f"{where(node)} cannot run on {device}, because CuPy lacks it: "
+                    "trace it inside `with on_device('cpu'):`"
+                ) from error
+        return self._kernels[key]
+
+    def _can_take_result(self, value: Value, node: Node) -> bool:
+        """Whether `node` may write its result over `value`, if that is the value's last use."""
+        source, given, wanted = value.producer, value.type, node.output.type
+        if not (isinstance(given, TensorType) and isinstance(wanted, TensorType)):
+            return False
+        example = given.example
+        if not example or not example.shape or given.dtype is None or given.dtype != wanted.dtype:
+            return False
+        if given.is_static and example.size * example.itemsize < _REUSE_BYTES:
+            return False
+        if source.block is not node.block or source is node.block._first or source.blocks:
+            return False
+        if not (source.op.elementwise or source.op.cost) or self._aliases.is_view(value):
+            return False
+        # A task may have kept it.
+        if self._aliases.is_viewed(value) or any(user.task for user in value.users):
+            return False
+        if given.shape is not None and None not in given.shape:
+            return given.shape == wanted.shape
+        others = (other for other in node._inputs if other is not value)
+        return all(_is_scalar(other) for other in others) and not any(
+            isinstance(item, list | tuple) for item in node.attributes.values()
+        )
+
+
+def _is_scalar(value: Value) -> bool:
+    return not value.type.may_hold_arrays() or getattr(value.type, "shape", None) == ()
+
+
+def _has_exact_size(node: Node) -> bool:
+    outputs = [examples_in(value.type) for value in node.outputs]
+    return all(found is not None and all(t.is_static for t, _ in found) for found in outputs)

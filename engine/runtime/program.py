@@ -1,0 +1,273 @@
+"""A compiled graph, and how each of its runs is admitted, fed and wound up."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import faults
+from anabranch.devices.device import accelerators
+from anabranch.devices.fence import Fence, device_arrays, join
+from anabranch.devices.lease import Lease
+from anabranch.devices.lifetime import hold_until
+from anabranch.devices.pool import pool_of
+from anabranch.devices.structure import Opaque
+from anabranch.engine.ir.errors import Overloaded
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
+from anabranch.engine.runtime.compiler import Compiled
+from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.runtime.inputs import Accepted
+from anabranch.engine.runtime.interpreter import as_result
+from anabranch.engine.runtime.memory import Window
+from anabranch.engine.runtime.notes import blame, node_in_traceback
+from anabranch.engine.runtime.run import Run
+from anabranch.engine.runtime.turns import queueing, take_turns
+from anabranch.engine.runtime.waits import Steps, download, until
+from anabranch.futures import Future, gather
+from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.loops import running_loop
+
+# A blocking call that is this short runs on its caller's thread, and saves two hand-offs.
+_INLINE_SECONDS = 2e-3
+_NEVER_STOPPED = SimpleNamespace(stopped=False)
+
+
+class Program(Opaque):
+    """A graph that `Engine.compile` has made ready. Safe to call from many threads and loops.
+
+    Inputs go by position or by name. They may be futures, host arrays, device arrays or DLPack
+    tensors, and are borrowed until the run has ended.
+    """
+
+    def __init__(
+        self,
+        engine: object,
+        core: Core,
+        compiled: Compiled,
+        seed: int | None,
+        max_in_flight: int | None,
+        max_queued: int | None,
+    ) -> None:
+        self._engine = engine  # Kept alive: a dropped engine stops its threads.
+        self._core = core
+        self._compiled = compiled
+        self._seed = seed
+        self._run_numbers = itertools.count()
+        self._run_gate = None if max_in_flight is None else Gate(max_in_flight, max_queued)
+        self._memory_gate = compiled.footprint and Gate(compiled.footprint.limit)
+        self._turnstiles = [*compiled.turnstiles, *filter(None, [compiled.state])]
+        # Runs that take turns must also get their memory in that order, or a later one could
+        # hold it while waiting for an earlier one.
+        self._memory_order = Turnstile() if self._memory_gate and self._turnstiles else None
+        self._turnstiles += filter(None, [self._memory_order])
+
+        strands = compiled.plan.strands
+        self._may_run_inline = (
+            compiled.is_host_only
+            and not (self._run_gate or self._memory_gate or self._turnstiles)
+            and not any(strand.suspends for strand in strands)
+            and not any(node.op.random for strand in strands for node in strand.nodes)
+        )
+        self._fixed_seconds = sum(strand.fixed_seconds for strand in strands)
+        self._varying_seconds = sum(strand.varying_seconds for strand in strands)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Start a run and return its future at once. Cancelling the future stops the run.
+
+        A wrong input raises `InputError` here; one that arrives by a future fails the run.
+        """
+        self._core.require_open()
+        return _ProgramRun(self, self._compiled.signature.bind(args, kwargs)).start()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and block until the outputs are ready. Ctrl-C stops the run."""
+        self._core.require_open()
+        inputs = self._compiled.signature.bind(args, kwargs)
+        if self._may_run_inline and PLAIN.issuperset(map(type, inputs)) and running_loop() is None:
+            accepted = self._compiled.signature.accept(inputs)
+            if self._fixed_seconds + self._varying_seconds * accepted.scale < _INLINE_SECONDS:
+                return self._run_inline(accepted.values)
+        future = _ProgramRun(self, inputs).start()
+        try:
+            return future._result(None, "await program.run(...)")
+        finally:
+            future.cancel()
+            del future  # An error's traceback keeps this frame.
+
+    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and await the outputs. Cancelling the awaiting task stops the run."""
+        future = self.submit(*args, **kwargs)
+        try:
+            return await future
+        finally:
+            future.cancel()
+            del future
+
+    def _run_inline(self, inputs: list[Any]) -> Any:
+        plan = self._compiled.plan
+        slots = plan.initial_slots.copy()
+        slots[: len(inputs)] = inputs
+        try:
+            for strand in plan.strands:
+                strand.function(slots, SimpleNamespace(run=_NEVER_STOPPED, strand=strand))
+        except Exception as error:
+            blame(error, node_in_traceback(error))
+            raise
+        return as_result([slots[slot] for slot in plan.result_slots])
+
+    def __repr__(self) -> str:
+        return (
+            f"<Program of {self._compiled.graph!r} in {len(self._compiled.plan.strands)} strands>"
+        )
+
+
+class _ProgramRun(Run):
+    def __init__(self, program: Program, inputs: list[Any]) -> None:
+        compiled = program._compiled
+        super().__init__(program._core, not compiled.is_host_only or bool(accelerators()))
+        self._program = program
+        self._inputs: Any = inputs
+        self._accepted: Accepted | None = None
+        self._tickets: list[tuple[Gate, Future[None]]] = []
+        self._kept: list[Any] = []  # The inputs' device arrays, borrowed until the work ends.
+        self._results: Sequence[Any] = ()
+        self._random: np.random.Generator | None = None
+
+    def start(self) -> Future[Any]:
+        program, compiled, future = self._program, self._program._compiled, self.future
+        try:
+            if not PLAIN.issuperset(map(type, self._inputs)):
+                self.input_futures = futures_in(self._inputs)
+            if not self.input_futures:
+                self._accepted = compiled.signature.accept(self._inputs)
+                self._inputs = self._accepted.values
+            after = None
+            if self.tracks_devices or accelerators():  # A DLPack input may just have loaded CuPy.
+                self.tracks_devices = True
+                after = callers_work(self._inputs, compiled.task_devices)
+            self._take_place_in_line()
+        except Overloaded as refusal:
+            future.run = None
+            future._abandon(refusal)
+            return future  # type: ignore[no-any-return]
+        except BaseException:
+            future.run = None
+            raise
+        for device in compiled.streams:
+            faults.watch(device, future)
+        program._core.register(future)
+        self._begin(partial(self._steps, after))
+        return future  # type: ignore[no-any-return]
+
+    def _take_place_in_line(self) -> None:
+        program = self._program
+        if program._run_gate or program._turnstiles:
+            with queueing():  # The gate and the turnstiles must agree on the order.
+                if program._run_gate:
+                    self._tickets.append((program._run_gate, program._run_gate.enter()))
+                self.turns = take_turns(program._turnstiles)
+        self._number = next(program._run_numbers)
+
+    def seeds(self) -> np.random.Generator:
+        if self._random is None:
+            seed = self._program._seed
+            self._random = np.random.default_rng(None if seed is None else [seed, self._number])
+        return self._random
+
+    def _steps(self, after: Fence | None, root: Activation) -> Steps[None]:
+        program, compiled = self._program, self._program._compiled
+        for _, ticket in self._tickets:
+            yield from until(ticket)
+        if self.input_futures:
+            arrivals = gather(self.input_futures)
+            yield from until(arrivals, is_own=True)
+            if arrivals._state != SUCCEEDED:
+                if self.future._take_outcome(arrivals):
+                    self._settled(self.future)
+                return
+            after = self._accept_arrivals(join([after, arrivals._fence]))
+        assert self._accepted is not None
+        inputs, sizes, self.scale = self._accepted
+        self._inputs = self._accepted = None
+
+        if compiled.state:
+            after = join([after, (yield from self.turns[compiled.state].come())])
+        window = None
+        if compiled.footprint and program._memory_gate:
+            demand, limit = compiled.footprint.measure(sizes, self.scale), compiled.footprint.limit
+            window = Window(demand, limit)
+            yield from self._reserve(program._memory_gate, min(limit, sum(demand.extra)))
+        if self.tracks_devices:
+            if compiled.is_host_only:
+                inputs = yield from download(inputs, after)
+            else:
+                self._kept = device_arrays(inputs)
+                after = self._borrow_streams(after)
+            root.fence = after and after.without_arrays()
+
+        frame = Frame(compiled.plan, inputs, root)
+        frame.window = window
+        del inputs
+        yield frame
+        self._results = [as_result(frame.results())]
+
+    def _accept_arrivals(self, after: Fence | None) -> Fence | None:
+        accept, inputs = self._program._compiled.signature.accept, with_values(self._inputs)
+        self.input_futures = []
+        if after is None or not after.events:
+            self._accepted = accept(inputs)
+            return after
+        with Lease((), after, None) as lease:  # Converting a dtype launches a kernel.
+            self._accepted = accept(inputs)
+        return lease.fence
+
+    def _reserve(self, gate: Gate, weight: int) -> Steps[None]:
+        order = self._program._memory_order
+        if order:
+            yield from self.turns[order].come()
+        ticket = gate.enter(weight)
+        self._tickets.append((gate, ticket))
+        if order:
+            self.turns[order].end(None)
+        yield from until(ticket)
+
+    def _borrow_streams(self, after: Fence | None) -> Fence | None:
+        compiled = self._program._compiled
+        for device, count in compiled.streams.items():
+            self.lanes[device] = pool_of(device).take(count, after.events if after else ())
+        return join([after, compiled.weights.fence])
+
+    def _wind_up(self, root: Activation) -> None:
+        future, core = self.future, self.core
+        work = self.all_work(root.fence)
+        for device, lanes in self.lanes.items():
+            pool_of(device).give_back(lanes)
+        if kept := [*self._kept, *self._program._compiled.weights.on_devices]:
+            for event in self._events:
+                hold_until(event, kept)
+        for turn in self.turns.values():
+            turn.end(work)
+        # Before the future completes, so that its reader finds the run's place free.
+        core.activity.begin()
+        if work is None:
+            self._release(None)
+        else:
+            work.notify(self._release)
+        if self._results and future._succeed(self._results[0], work):
+            self._settled(future)
+        self._inputs = self._accepted = self.future = future.run = None
+        self._kept, self._results, self.input_futures = [], (), []
+        core.pending.pop(future, None)
+
+    def _release(self, error: BaseException | None) -> None:
+        for gate, ticket in self._tickets:
+            gate.leave(ticket)
+        self.core.activity.end()

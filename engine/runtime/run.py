@@ -1,0 +1,332 @@
+"""One run of a program. Workers drive it themselves: there is no coordinator thread.
+
+A run that has stopped still walks its remaining strands, and skips each. So it always reaches
+its end exactly once, and only after every node that had started has returned.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable
+from contextvars import copy_context
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices import CPU, Device
+from anabranch.devices.backend import Event, Lane
+from anabranch.devices.checks import Check, collector
+from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
+from anabranch.devices.lifetime import hold_until
+from anabranch.devices.stream import enter, leave
+from anabranch.engine.ir.verify import where
+from anabranch.engine.runtime.core import Core, Work
+from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.notes import blame, node_in_traceback, node_on_stack
+from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
+from anabranch.engine.runtime.waits import Wait, unwrapped
+from anabranch.futures import Future
+from anabranch.futures.dispatch import local
+from anabranch.futures.failure import Failure
+from anabranch.futures.loops import running_loop
+
+if TYPE_CHECKING:
+    from anabranch.engine.ir.task import Turnstile
+    from anabranch.engine.runtime.turns import Turn
+
+_OUTSIDE_ANY_FRAME = Strand(CPU, [])
+
+
+class RunFuture(Work):
+    __slots__ = ("run",)
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run: Run | None = run
+
+    def _stop(self) -> None:
+        if run := self.run:
+            run.stop()
+
+    def _hurry(self) -> None:
+        if run := self.run:
+            run.hurry()
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        run = self.run
+        return [*run.input_futures, *(wait.future for wait in list(run.waits))] if run else ()
+
+    def _describe(self, thread: threading.Thread) -> str:
+        node = node_on_stack(sys._current_frames().get(thread.ident or 0))
+        return where(node) if node else "a run"
+
+
+class Run:
+    """Schedules the strands of a run. A subclass says how it begins and ends."""
+
+    def __init__(self, core: Core, tracks_devices: bool) -> None:
+        self.core = core
+        self.future: Any = RunFuture(self)
+        self.loop = running_loop()
+        self.stopped = False
+        self.tracks_devices = tracks_devices
+        self.scale = 1.0
+        self.turns: dict[Turnstile, Turn] = {}
+        self.input_futures: list[Future[Any]] = []
+        self.lanes: dict[Device, list[Lane]] = {}
+        self.waits: dict[Wait, None] = {}
+        self._context = copy_context()
+        self._cheap: deque[Activation] = deque()
+        self._costly: deque[Activation] = deque()  # Worth waking another worker for.
+        self._help_is_coming = False
+        self._has_failed = False
+        self._unannounced: list[Future[Any]] = []
+        self._limited_frame: Frame | None = None
+        self._events: tuple[Event, ...] = ()
+        self._events_lock = threading.Lock()
+
+    def seeds(self) -> Any:
+        raise NotImplementedError
+
+    def _wind_up(self, root: Activation) -> None:
+        """Called once, when no node is running and none will."""
+        raise NotImplementedError
+
+    def _begin(self, steps_of: Any) -> None:
+        root = Activation(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
+        root.context, root.steps = self._context.copy(), steps_of(root)
+        self._resume(root)
+
+    # Stopping
+
+    def stop(self) -> None:
+        self.stopped = True
+        for wait in list(self.waits):
+            wait.interrupt()
+        if (frame := self._limited_frame) and frame.window:
+            for activation in frame.window.open():
+                self._resume(activation)
+
+    def _settled(self, future: Future[Any]) -> None:
+        """Callbacks run once this worker has done its part for the run: they may block."""
+        self._unannounced.append(future)
+
+    def _fail(self, error: BaseException) -> None:
+        node, error = node_in_traceback(error), unwrapped(error)
+        blame(error, node or node_in_traceback(error))
+        future = self.future
+        if future._fail(error):
+            self._has_failed = True
+            self._settled(future)
+        elif self._has_failed and not future._value.holds(error):
+            Failure(error)  # Nobody can read a second error, so this logs it.
+        self.stop()
+
+    # Driving
+
+    def hurry(self) -> None:
+        if self._cheap or self._costly:
+            self.core.workers.post(self._drive, urgent=True)
+
+    def _resume(self, activation: Activation) -> None:
+        """Queue an activation from outside `_drive`."""
+        self._costly.append(activation)
+        self.core.workers.post(self._drive)
+
+    def _drive(self) -> None:
+        """Run whatever is ready, keeping the most urgent strand and offering the others."""
+        self._help_is_coming = False
+        thread, cheap, costly = local.thread, self._cheap, self._costly
+        thread.work = self.future
+        while cheap or costly:
+            try:
+                activation = cheap.pop() if cheap else costly.pop()
+            except IndexError:
+                continue  # Another worker took it.
+            if costly and not cheap and not self._help_is_coming:
+                self._help_is_coming = True
+                self.core.workers.post(self._drive)
+            self._advance(activation)
+        thread.work = None
+        while self._unannounced:
+            try:
+                self._unannounced.pop()._announce(True)
+            except IndexError:
+                return
+
+    def _drive_blocking(self, activation: Activation) -> None:
+        thread = local.thread
+        thread.work = self.future
+        self._advance(activation)
+        thread.work = None
+        if self.stopped:
+            self._drive()
+
+    def _advance(self, activation: Activation) -> None:
+        request = None
+        try:
+            if self.stopped:
+                if activation.steps is not None:
+                    activation.steps.close()
+            elif activation.strand.device is CPU:
+                request = self._step(activation)
+            else:
+                request = self._step_on_stream(activation)
+        except BaseException as error:
+            self._fail(error)
+        if request is None:
+            self._finish(activation)
+        elif isinstance(request, Wait):
+            self._park(activation, request)
+        elif isinstance(request, Frame):
+            self._open(request)
+        elif request is self.core.workers:
+            self._resume(activation)
+        else:
+            request.post(partial(self._drive_blocking, activation))
+
+    def _step(self, activation: Activation) -> Any:
+        """Run a strand to its end and return None, or to a pause and return what it asks for."""
+        context = activation.context
+        if context is None:
+            strand, frame = activation.strand, activation.frame
+            context = activation.context = self._context.copy()
+            if self.tracks_devices and activation.lane is None:
+                activation.fence = frame.fence_after(strand.after)
+            if activation.fence is not None:
+                activation.fence.accept_hand_offs()
+            steps = context.run(strand.function, frame.slots, activation)
+            if not strand.suspends:
+                return None
+            activation.steps = steps
+        elif activation.fence is not None:
+            activation.fence.accept_hand_offs()  # It may be on another thread now.
+        return context.run(next, activation.steps, None)
+
+    def _step_on_stream(self, activation: Activation) -> Any:
+        strand, frame = activation.strand, activation.frame
+        if activation.lane is None:
+            activation.lane = self.lanes[strand.device][strand.stream]
+            activation.fence = frame.fence_after(strand.after)
+            activation.borrowed = device_arrays([frame.slots[slot] for slot in strand.borrows])
+            if activation.fence is not None:
+                activation.wait_on_stream(activation.fence)
+        enter(activation.lane)
+        collector.collect = partial(_defer_check, activation)
+        try:
+            return self._step(activation)
+        finally:
+            collector.collect = None
+            leave()
+
+    def _park(self, activation: Activation, wait: Wait) -> None:
+        def resume() -> None:
+            del self.waits[wait]
+            self._resume(activation)
+
+        self.waits[wait] = None
+        wait.start(resume, self.core.activity)
+        if self.stopped:  # It stopped before there was a wait to interrupt.
+            wait.interrupt()
+
+    def _open(self, frame: Frame) -> None:
+        if frame.window:
+            self._limited_frame = frame
+            if self.stopped:
+                frame.window.open()
+        if not frame.plan.strands:
+            self._cheap.append(frame.owner)
+        for strand in frame.plan.roots:
+            self._make_ready(frame, strand)
+
+    def _make_ready(self, frame: Frame, strand: Strand) -> None:
+        activation = Activation(self, frame, strand)
+        if frame.window is None or frame.window.admits(activation):
+            is_costly = strand.is_opaque or strand.seconds(self.scale) >= HAND_OFF_SECONDS
+            (self._costly if is_costly else self._cheap).append(activation)
+
+    # Finishing
+
+    def _finish(self, activation: Activation) -> None:
+        strand, frame = activation.strand, activation.frame
+        activation.steps = None
+        if strand is _OUTSIDE_ANY_FRAME:
+            self._limited_frame = None
+            self._wind_up(activation)
+            return
+        event = None
+        if self.tracks_devices:
+            try:
+                event = self._record(activation)
+            except Exception as error:
+                self._fail(error)
+        counters = frame.counters
+        for slot, counter in strand.releases:
+            if not counters[counter].pop():
+                frame.slots[slot] = None
+        if frame.window:
+            self._retire(frame, strand, event)
+        for successor in strand.successors:
+            if successor.join < 0 or not counters[successor.join].pop():
+                self._make_ready(frame, successor)
+        if not strand.successors and not frame.leaves.pop():
+            self._close(frame)
+
+    def _record(self, activation: Activation) -> Event | None:
+        """Leave successors an event to wait for, and hold what was borrowed until it fires."""
+        fence, lane, event = activation.fence, activation.lane, None
+        if lane is not None:
+            event = lane.record()
+            event._inherited = activation.strand.has_heir
+            if activation.borrowed:
+                hold_until(event, activation.borrowed)
+                activation.borrowed = []
+            with self._events_lock:
+                self._events = latest([*self._events, event])
+            fence = fence or Fence()
+            kind = lane.device.kind
+            unimplied = [other for other in fence.events if other._source.device.kind != kind]
+            fence = Fence([event, *unimplied], fence.hand_offs, (), None, fence.checks)
+        if activation.strand.is_opaque:
+            fence = capture((), fence)
+        activation.frame.fences[activation.strand] = fence
+        return event
+
+    def _retire(self, frame: Frame, strand: Strand, event: Event | None) -> None:
+        """A strand's memory counts until its device work has finished."""
+        window, activity = frame.window, self.core.activity
+        assert window is not None
+
+        def fired(error: BaseException | None) -> None:
+            for activation in reversed(window.retire(strand)):
+                self._resume(activation)
+            activity.end()
+
+        activity.begin()
+        if event is None:
+            fired(None)
+        else:
+            event._notify(fired)
+
+    def _close(self, frame: Frame) -> None:
+        owner = frame.owner
+        if self.tracks_devices and not self.stopped:
+            try:
+                owner.fence = frame.fence_after(frame.plan.leaves)
+            except Exception as error:
+                self._fail(error)
+        self._cheap.append(owner)
+
+    def all_work(self, after: Fence | None) -> Fence | None:
+        """`after`, with the last event of every stream that the run has used."""
+        if not self._events:
+            return after
+        after = after or Fence()
+        events = latest([*after.events, *self._events])
+        return Fence(events, after.hand_offs, (), None, after.checks)
+
+
+def _defer_check(activation: Activation, check: Check) -> None:
+    blame(check.error, node_on_stack(sys._getframe()))
+    activation.fence = join([activation.fence, Fence(checks=[check])])

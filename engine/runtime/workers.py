@@ -1,0 +1,170 @@
+"""Worker threads, and the count of work that an engine still has to do."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+
+from anabranch.devices.threads import log
+from anabranch.engine.ir.errors import Overloaded
+from anabranch.engine.runtime.blas import budget
+from anabranch.futures.dispatch import ThreadState, local
+
+MAX_BLOCKED_WORKERS = 256
+
+
+class Activity:
+    """Counts work that will end by itself: jobs, coroutines, and device work being waited for.
+
+    Work that waits for somebody else's future does not count, since that may never come. Lists
+    serve as counters here and elsewhere because append and pop are atomic without a lock, on
+    which two busy threads would take turns at the cost of a context switch each time.
+    """
+
+    def __init__(self) -> None:
+        self._tokens: list[None] = []
+        self._idle: threading.Event | None = None
+
+    def begin(self) -> None:
+        self._tokens.append(None)
+
+    def end(self) -> None:
+        self._tokens.pop()
+        if self._idle is not None and not self._tokens:
+            self._idle.set()
+
+    def wake(self) -> None:
+        if self._idle is not None:
+            self._idle.set()
+
+    def wait(self, timeout: float | None) -> bool:
+        """Sleep until idle, or until `wake`. Returns whether it is idle. For one thread only."""
+        self._idle = self._idle or threading.Event()
+        if self._tokens:
+            self._idle.wait(timeout)
+        self._idle.clear()
+        return not self._tokens
+
+
+class Workers:
+    """Up to `size` threads that run jobs, started as needed. A blocked one does not count."""
+
+    def __init__(self, size: int, name: str, activity: Activity, manage_blas: bool) -> None:
+        self.size = size
+        self._name = name
+        self._activity = activity
+        self._manage_blas = manage_blas
+        self._lock = threading.RLock()
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._signals: SimpleQueue[None] = SimpleQueue()
+        self._unfinished: list[None] = []
+        self._wanted = size  # Zero once stopped.
+        self._available = 0
+        self._blocked = 0
+        self.threads: dict[threading.Thread, ThreadState] = {}
+
+    def post(self, job: Callable[[], object], urgent: bool = False) -> None:
+        self._activity.begin()
+        self._unfinished.append(None)
+        if urgent:
+            self._jobs.appendleft(job)
+        else:
+            self._jobs.append(job)
+        self._signals.put(None)
+        if self._available < self.size:
+            self._grow()
+
+    def _grow(self) -> None:
+        with self._lock:
+            needed = min(self.size, len(self._unfinished) - self._blocked)
+            if self._available < needed:
+                self._available += 1
+                try:
+                    threading.Thread(target=self._serve, name=self._name, daemon=True).start()
+                except RuntimeError:  # The system has no thread to give.
+                    self._available -= 1
+                    raise
+
+    def _serve(self) -> None:
+        thread = self.threads[threading.current_thread()] = local.thread
+        thread.workers = self
+        jobs, signals = self._jobs, self._signals
+        while True:
+            signals.get()
+            self._count_as_busy(+1)
+            try:
+                while True:
+                    self._run_one(jobs)
+                    if self._available > self._wanted or not self._take_signal():
+                        break
+            finally:
+                self._count_as_busy(-1)
+            if self._available > self._wanted and self._retire():
+                return
+
+    def _take_signal(self) -> bool:
+        try:
+            self._signals.get_nowait()
+        except Empty:
+            return False
+        return True
+
+    def _run_one(self, jobs: deque[Callable[[], object]]) -> None:
+        try:
+            job = jobs.popleft()
+        except IndexError:
+            return  # The signal came from `stop`.
+        try:
+            job()
+        except BaseException:
+            log.exception("a worker's job failed")
+        del job
+        self._unfinished.pop()
+        self._activity.end()
+
+    def _count_as_busy(self, change: int) -> None:
+        if self._manage_blas:
+            budget.adjust(self.size, change)
+
+    def _retire(self) -> bool:
+        with self._lock:
+            if self._available <= self._wanted:
+                return False
+            # Counted out first: a job posted from here on starts a thread, or is seen below.
+            self._available -= 1
+            if self._jobs and self._available < self.size:
+                self._available += 1
+                return False
+            del self.threads[threading.current_thread()]
+            if not self._wanted:
+                self._signals.put(None)  # For the next sleeper.
+            return True
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Let a temporary thread take the calling worker's place inside the block."""
+        with self._lock:
+            if self._blocked >= MAX_BLOCKED_WORKERS:
+                raise Overloaded(
+                    f"{MAX_BLOCKED_WORKERS} workers are already blocked on futures. Do not wait: "
+                    "return the future from the task, or pass it to submit as an argument."
+                )
+            self._blocked += 1
+            self._available -= 1
+        self._count_as_busy(-1)
+        try:
+            self._grow()
+            yield
+        finally:
+            self._count_as_busy(+1)
+            with self._lock:
+                self._blocked -= 1
+                self._available += 1
+
+    def stop(self) -> None:
+        """Let the threads end once the queue is empty. A late job still gets run."""
+        self._wanted = 0
+        self._signals.put(None)

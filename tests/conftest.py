@@ -1,0 +1,43 @@
+import gc
+import logging
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import anabranch as ab
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def engine():
+    """Four workers whatever the machine, so that barriers of up to four parties are met."""
+    engine = ab.Engine(threads=4)
+    yield engine
+    engine.close(cancel=True)
+
+
+@pytest.fixture
+def logged():
+    """A function that gives the errors that Anabranch has logged during the test."""
+    records = []
+    handler = logging.Handler()
+    handler.emit = records.append
+    gc.collect()
+    logging.getLogger("anabranch").addHandler(handler)
+
+    def errors():
+        gc.collect()
+        return [
+            record.exc_info[1] if record.exc_info else record.getMessage() for record in records
+        ]
+
+    yield errors
+    logging.getLogger("anabranch").removeHandler(handler)
