@@ -1,0 +1,69 @@
+"""Timing rivals in alternation, so that drift in the machine's speed hits them alike."""
+
+import platform
+import re
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import threadpoolctl
+
+
+def machine():
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    blas = [
+        f"{found['internal_api']} {found['version']} ({found.get('architecture')} kernel, "
+        f"{found['num_threads']} threads)"
+        for found in threadpoolctl.threadpool_info()
+        if found["user_api"] == "blas"
+    ]
+    processor = model[1] if model else platform.processor()
+    return f"{processor}; Python {platform.python_version()}; NumPy {np.__version__}; {blas[0]}"
+
+
+def alternate(*rivals, rounds=9, calls=1, before=None):
+    """The median seconds per call of each rival, after one warm-up call.
+
+    `before` is called, untimed, ahead of each sample.
+    """
+    samples = [[] for _ in rivals]
+    for rival in rivals:
+        rival()
+    for _ in range(rounds):
+        for rival, times in zip(rivals, samples, strict=True):
+            if before:
+                before()
+            start = time.perf_counter()
+            for _ in range(calls):
+                rival()
+            times.append((time.perf_counter() - start) / calls)
+    return [statistics.median(times) for times in samples]
+
+
+def let_threads_go_idle():
+    """BLAS and OpenMP threads spin for a while after their work, and would slow the next rival."""
+    time.sleep(0.2)
+
+
+def duration(seconds):
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} us"
+
+
+def report(work, figure, is_met, target, detail=""):
+    verdict = "met" if is_met else "MISSED"
+    print(f"{work:<58} {figure:>9}  target {target:<8} {verdict:<6}  {detail}", flush=True)
+
+
+def report_speedup(work, ours, peer, at_least):
+    detail = f"{duration(ours)} against {duration(peer)}"
+    report(work, f"{peer / ours:.2f}x", peer / ours >= at_least, f">= {at_least}x", detail)
+
+
+def report_cost(work, ours, base, at_most, unit=duration):
+    detail = f"{unit(ours)} against {unit(base)}"
+    report(work, f"{ours / base:.2f}x", ours / base <= at_most, f"<= {at_most}x", detail)
