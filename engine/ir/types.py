@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from anabranch.devices import Device
 from anabranch.engine.ir.sizes import Size
 
 
@@ -16,6 +19,7 @@ class Type:
     """Any value at all. Its subclasses know more."""
 
     def may_hold_arrays(self) -> bool:
+        """False only where no array, and nothing else that a node could change, is inside."""
         return True
 
     def __str__(self) -> str:
@@ -23,6 +27,7 @@ class Type:
 
 
 ANY = Type()
+SCALAR_KINDS = (bool, int, float, complex, str)
 
 
 class Example(NamedTuple):
@@ -65,10 +70,14 @@ class TensorType(Type):
 
 @dataclass(frozen=True, slots=True)
 class ScalarType(Type):
-    """A Python bool, int, float, complex or str. An int may stand for a symbolic size."""
+    """A Python bool, int, float, complex or str. With a `size`, the number is symbolic."""
 
     kind: type
     size: Size = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in SCALAR_KINDS:
+            raise TypeError(f"expected bool, int, float, complex or str, got {self.kind!r}")
 
     def may_hold_arrays(self) -> bool:
         return False
@@ -92,10 +101,13 @@ class LiteralType(Type):
 
 @dataclass(frozen=True, slots=True)
 class SequenceType(Type):
-    """A list or tuple of fixed length."""
+    """A list, tuple or named tuple of fixed length."""
 
     kind: type
     items: tuple[Type, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "items", tuple(self.items))
 
     def may_hold_arrays(self) -> bool:
         return any(item.may_hold_arrays() for item in self.items)
@@ -110,6 +122,9 @@ class DictType(Type):
 
     items: tuple[tuple[Any, Type], ...]
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "items", _pairs(self.items))
+
     def may_hold_arrays(self) -> bool:
         return any(item.may_hold_arrays() for _, item in self.items)
 
@@ -117,16 +132,130 @@ class DictType(Type):
         return f"{{{', '.join(f'{key!r}: {item}' for key, item in self.items)}}}"
 
 
+@dataclass(frozen=True, slots=True)
+class ListType(Type):
+    """A list of any length."""
+
+    item: Type = ANY
+
+    def __str__(self) -> str:
+        return f"list[{self.item}, ...]"
+
+
+@dataclass(frozen=True, slots=True)
+class MappingType(Type):
+    """A dict with any keys."""
+
+    key: Type = ANY
+    value: Type = ANY
+
+    def __str__(self) -> str:
+        return f"dict[{self.key}, {self.value}]"
+
+
+@dataclass(frozen=True, slots=True)
+class OptionalType(Type):
+    """None, or a value of the type `item`. Such an input may be omitted."""
+
+    item: Type
+
+    def may_hold_arrays(self) -> bool:
+        return self.item.may_hold_arrays()
+
+    def __str__(self) -> str:
+        return f"Optional[{self.item}]"
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceType(Type):
+    """A `Device`."""
+
+    def may_hold_arrays(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return "Device"
+
+
+@dataclass(frozen=True, slots=True)
+class DTypeType(Type):
+    """A `numpy.dtype`."""
+
+    def may_hold_arrays(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return "DType"
+
+
+@dataclass(frozen=True, slots=True)
+class EnumType(Type):
+    """A member of the enumeration `kind`."""
+
+    kind: type[enum.Enum]
+
+    def may_hold_arrays(self) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return self.kind.__name__
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectType(Type):
+    """An instance of `kind` that has at least these attributes."""
+
+    kind: type = object
+    attributes: tuple[tuple[str, Type], ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "attributes", _pairs(self.attributes))
+
+    def __str__(self) -> str:
+        attributes = ", ".join(f"{name}: {item}" for name, item in self.attributes)
+        return f"{self.kind.__name__}({attributes})"
+
+
+@dataclass(frozen=True, slots=True)
+class FutureType(Type):
+    """Work that has been started, and whose value will have the type `item`."""
+
+    item: Type = ANY
+
+    def __str__(self) -> str:
+        return f"Future[{self.item}]"
+
+
+@dataclass(frozen=True, slots=True)
+class LazyType(Type):
+    """Work that starts at the first wait for its value, which has the type `item`."""
+
+    item: Type = ANY
+
+    def __str__(self) -> str:
+        return f"Lazy[{self.item}]"
+
+
+def _pairs(items: Any) -> tuple[tuple[Any, Type], ...]:
+    return tuple(items.items() if isinstance(items, Mapping) else items)
+
+
 def type_of(value: object) -> Type:
     """The exact type of a constant or a literal."""
     if isinstance(value, np.ndarray | np.generic):
         return TensorType(value.dtype, value.shape)
-    if type(value) in (bool, int, float, complex, str):
+    if type(value) in SCALAR_KINDS:
         return ScalarType(type(value))
     if isinstance(value, list | tuple):
         return SequenceType(type(value), tuple(map(type_of, value)))
     if isinstance(value, dict):
         return DictType(tuple((key, type_of(item)) for key, item in value.items()))
+    if isinstance(value, Device):
+        return DeviceType()
+    if isinstance(value, np.dtype):
+        return DTypeType()
+    if isinstance(value, enum.Enum):
+        return EnumType(type(value))
     return LiteralType(None) if value is None else ANY
 
 
@@ -136,6 +265,8 @@ def examples_in(type_: Type) -> list[tuple[TensorType, Example]] | None:
         return None if type_.example is None else [(type_, type_.example)]
     if not type_.may_hold_arrays():
         return []
+    if isinstance(type_, OptionalType):
+        return examples_in(type_.item)
     if isinstance(type_, SequenceType):
         parts = [examples_in(item) for item in type_.items]
     elif isinstance(type_, DictType):
