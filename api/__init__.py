@@ -45,6 +45,7 @@ if TYPE_CHECKING:
         InputError,
         Overloaded,
     )
+    from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
     from anabranch.engine.runtime.engine import Engine
     from anabranch.engine.runtime.interpreter import interpret
@@ -70,6 +71,7 @@ __all__ = [
     "Program",
     "Promise",
     "RaceError",
+    "Scalar",
     "Stream",
     "as_completed",
     "as_future",
@@ -102,6 +104,7 @@ _HOMES = {
     "InputError": "engine.ir.errors",
     "Overloaded": "engine.ir.errors",
     "Program": "engine.runtime.program",
+    "Scalar": "engine.ir.scalar",
     "interpret": "engine.runtime.interpreter",
     "load": "engine.frontends.load",
     "on_device": "engine.frontends.tracing",

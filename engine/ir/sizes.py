@@ -17,6 +17,9 @@ class Symbol:
     low: int | None = field(default=None, compare=False)
     high: int | None = field(default=None, compare=False)
 
+    def allows(self, size: int) -> bool:
+        return (self.low is None or size >= self.low) and (self.high is None or size <= self.high)
+
     def __str__(self) -> str:
         return self.name
 
