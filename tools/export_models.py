@@ -1,8 +1,9 @@
 """Export real models to .pt2 archives, with PyTorch's answers beside them.
 
-    python -m tools.export_models [--keep] FOLDER NAME...
+    python -m tools.export_models [--keep] FOLDER [NAME...]
 
-Each name gives NAME.pt2 and NAME.npz. The latter holds seeded inputs, as `in_<argument>`, and the
+Without names it exports all nine. Each gives NAME.pt2, NAME.core.pt2 (the same program after
+`run_decompositions()`) and NAME.npz. The last holds seeded inputs, as `in_<argument>`, and the
 eager model's outputs, as `out_<position>`. The models come from Hugging Face.
 """
 
@@ -32,22 +33,77 @@ def minilm(rng):
     return model, inputs, dict.fromkeys(inputs, axes)
 
 
-MODELS = {"minilm": minilm}
+def fixed_shape(loader, repository, inputs, part=lambda model: model):
+    """A recipe for a model that is exported at the one shape that `inputs(rng)` gives."""
+
+    def build(rng):
+        import transformers
+
+        return part(getattr(transformers, loader).from_pretrained(repository)), inputs(rng), None
+
+    return build
+
+
+def sentences(batch, **flags):
+    return lambda rng: token_batch(rng, batch, 16) | flags
+
+
+def signal(name, *shape):
+    return lambda rng: {name: rng.standard_normal(shape, np.float32)}
+
+
+IMAGE = signal("pixel_values", 1, 3, 224, 224)
+MODELS = {
+    "minilm": minilm,
+    # Its cache is a class that export cannot return.
+    "distilgpt2": fixed_shape(
+        "AutoModelForCausalLM", "distilbert/distilgpt2", sentences(1, use_cache=False)
+    ),
+    "t5": fixed_shape("T5EncoderModel", "google-t5/t5-small", sentences(2)),
+    "sst2": fixed_shape(
+        "AutoModelForSequenceClassification",
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        sentences(2),
+    ),
+    "resnet50": fixed_shape("AutoModelForImageClassification", "microsoft/resnet-50", IMAGE),
+    "dinov2": fixed_shape("AutoModel", "facebook/dinov2-small", IMAGE),
+    "vit": fixed_shape("AutoModelForImageClassification", "google/vit-base-patch16-224", IMAGE),
+    "whisper": fixed_shape(
+        "AutoModel",
+        "openai/whisper-tiny",
+        signal("input_features", 1, 80, 3000),
+        part=lambda model: model.get_encoder(),
+    ),
+    "wav2vec2": fixed_shape(
+        "AutoModelForCTC", "facebook/wav2vec2-base-960h", signal("input_values", 1, 16000)
+    ),
+}
+
+
+def save(program, path):
+    """Replace the file in one step, since a running process may have the old one mapped."""
+    import torch
+
+    unfinished = path.with_name(f"unfinished.{path.name}")
+    torch.export.save(program, unfinished)
+    unfinished.replace(path)
 
 
 def export(name, folder):
     import torch
 
     model, inputs, dynamic_shapes = MODELS[name](np.random.default_rng(0))
-    tensors = {key: torch.from_numpy(array) for key, array in inputs.items()}
-    program = torch.export.export(model.eval(), (), tensors, dynamic_shapes=dynamic_shapes)
-    torch.export.save(program, folder / f"{name}.pt2")
+    arrays = {key: item for key, item in inputs.items() if isinstance(item, np.ndarray)}
+    arguments = inputs | {key: torch.from_numpy(array) for key, array in arrays.items()}
+    program = torch.export.export(model.eval(), (), arguments, dynamic_shapes=dynamic_shapes)
+    save(program, folder / f"{name}.pt2")
+    save(program.run_decompositions(), folder / f"{name}.core.pt2")
     with torch.inference_mode():
-        outputs = torch.utils._pytree.tree_leaves(model(**tensors))
+        outputs = torch.utils._pytree.tree_leaves(model(**arguments))
     # Written last, so that its presence shows that the export was not cut short.
     np.savez(
         folder / f"{name}.npz",
-        **{f"in_{key}": array for key, array in inputs.items()},
+        **{f"in_{key}": array for key, array in arrays.items()},
         **{f"out_{position}": output.numpy() for position, output in enumerate(outputs)},
     )
 
@@ -56,11 +112,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--keep", action="store_true", help="skip models that are already there")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="+", choices=MODELS)
+    parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(MODELS)}")
     options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in MODELS]:
+        parser.error(f"there is no model {unknown[0]!r}: choose from {', '.join(MODELS)}")
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.names:
-        if not (options.keep and (options.folder / f"{name}.npz").exists()):
+    for name in options.names or MODELS:
+        files = [options.folder / f"{name}{ending}" for ending in (".pt2", ".core.pt2", ".npz")]
+        if not (options.keep and all(file.exists() for file in files)):
             export(name, options.folder)
 
 
