@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import builtins
 from typing import Any, NoReturn
 
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import nodes
 from anabranch.engine.ir.errors import GraphError, InputError
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REQUIRED, Op, declare, define
+from anabranch.futures import Lazy
 
 GUARD = "prim.Guard"
 SIZE = "prim.Size"
 PROPERTY = "prim.Property"
 COPY = "prim.Copy"
 COPY_INTO = "prim.CopyInto"
+CALL = "prim.Call"
+FORK = "prim.Fork"
+LAZY = "prim.Lazy"
+READY = "prim.Ready"
+WAIT = "prim.Wait"
+RAISE = "prim.Raise"
+APPEND = "prim.Append"
+SET_ITEM = "prim.SetItem"
+GET_ATTR = "prim.GetAttr"
+SET_ATTR = "prim.SetAttr"
+LEN = "prim.Len"
 
 
 def _no_kernel(xp: Any) -> NoReturn:
@@ -25,6 +38,14 @@ declare(Op(nodes.IF, _no_kernel, {"condition": REQUIRED}, on_host=True))
 # Arguments: the greatest number of trips, whether to start, and the carried values. The block
 # takes the trip number and the carried values, and gives whether to go on and their next values.
 declare(Op(nodes.LOOP, _no_kernel, on_host=True))
+# Its block has a parameter for each argument, and a result for each output.
+declare(Op(CALL, _no_kernel, on_host=True))
+# Their block has no parameters and one result. A fork starts it; a lazy leaves that to a wait.
+declare(Op(FORK, _no_kernel, {}, on_host=True))
+declare(Op(LAZY, _no_kernel, {}, on_host=True))
+declare(
+    Op(WAIT, _no_kernel, {"value": REQUIRED}, ("value",), structural=True, on_host=True, waits=True)
+)
 # Moves the arrays in a value to the node's device. Those already there are passed on.
 declare(Op(nodes.TRANSFER, _no_kernel, {"value": REQUIRED}, views=("value",)))
 
@@ -62,6 +83,55 @@ def _get_item(xp: Any, container: Any, key: Any) -> Any:
 @define("prim.ListUnpack", structural=True, views=("input",))
 def _unpack(xp: Any, input: Any) -> Any:
     return input  # A node with several outputs unpacks its result.
+
+
+# A structural operator that writes changes only the container, and stores `item` in it.
+@define(APPEND, structural=True, writes=("container",))
+def _append(xp: Any, container: Any, item: Any) -> None:
+    container.append(item)
+
+
+@define(SET_ITEM, structural=True, writes=("container",))
+def _set_item(xp: Any, container: Any, key: Any, item: Any) -> None:
+    if isinstance(container, xp.ndarray):
+        raise GraphError(f"{SET_ITEM} is for lists and dicts: use numpy.ndarray.__setitem__")
+    container[key] = item
+
+
+def _field(name: str) -> str:
+    # Graph text must not reach the interpreter's internals through a chain of attributes.
+    if name.startswith("__"):
+        raise GraphError(f"a graph cannot use the special attribute {name!r}")
+    return name
+
+
+@define(GET_ATTR, structural=True, views=("object",))
+def _get_attribute(xp: Any, object: Any, name: str) -> Any:
+    return getattr(object, _field(name))
+
+
+@define(SET_ATTR, structural=True, writes=("object",))
+def _set_attribute(xp: Any, object: Any, name: str, item: Any) -> None:
+    setattr(object, _field(name), item)
+
+
+@define(LEN, structural=True)
+def _length(xp: Any, container: Any) -> int:
+    return len(container)
+
+
+@define(READY, structural=True, views=("value",))
+def _ready(xp: Any, value: Any) -> Lazy[Any]:
+    return Lazy.ready(value)
+
+
+@define(RAISE, structural=True, check=True)
+def _raise(xp: Any, message: Any, kind: str = "RuntimeError") -> NoReturn:
+    """`kind` names a built-in exception. Any other becomes a RuntimeError that names it."""
+    error = getattr(builtins, kind.removeprefix("builtins."), None)
+    if isinstance(error, type) and issubclass(error, Exception):
+        raise error(message)
+    raise RuntimeError(f"{kind}: {message}")
 
 
 @define(SIZE, structural=True)

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 
 from anabranch.engine.ir import Graph, Node, Value
-from anabranch.engine.ir.nodes import CONSTANT, LOOP, reads_of
+from anabranch.engine.ir.nodes import CONSTANT, INPUT, LOOP, PACKS, TRANSFER, reads_of
+from anabranch.engine.ir.types import DictType, SequenceType, TensorType
+from anabranch.engine.ops.prim import CALL, FORK, LAZY, READY, WAIT
 
 NOTHING: frozenset[Value] = frozenset()
+
+_WRAPPERS = (*PACKS, FORK, LAZY, READY)  # Their result holds its sources, and is none of them.
 
 
 def has_effects(node: Node) -> bool:
     """Whether running `node` matters even if nothing reads its outputs."""
     if node.blocks:
-        return any(has_effects(inner) for block in node.blocks for inner in block)
+        inner = (inner for block in node.blocks for inner in block)
+        return node.target != LAZY and any(map(has_effects, inner))
     op = node.op
-    return bool((node.task and not node.task.pure) or op.check or op.random or node._written())
+    is_opaque = node.task and not node.task.pure
+    return bool(is_opaque or op.check or op.random or node.target == WAIT or node._written())
 
 
-def _closure(start: Iterable[Value], edges: dict[Value, list[Value]]) -> dict[Value, None]:
+def _closure(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> dict[Value, None]:
     reached = dict.fromkeys(start)
     pending = list(reached)
     while pending:
@@ -30,11 +37,17 @@ def _closure(start: Iterable[Value], edges: dict[Value, list[Value]]) -> dict[Va
     return reached
 
 
+def _may_change(value: Value) -> bool:
+    type_ = value.type
+    return type_.may_hold_arrays() or isinstance(type_, SequenceType | DictType)
+
+
 class Aliases:
     """A snapshot of a graph's aliasing. It errs towards sharing.
 
     Memory that some node writes is a *storage*, named by one of its values. Memory that nobody
-    writes needs no ordering, so a graph without writes costs only one walk.
+    writes needs no ordering, so a graph without writes costs only one walk. Updating a list, dict
+    or object writes that container alone, and not the arrays in it.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -42,39 +55,106 @@ class Aliases:
         self._views: dict[Value, list[Value]] = defaultdict(list)
         self._guessed: set[Value] = set()  # Outputs of tasks that tracing has not seen run.
         self._targets: list[Value] = []
+        self._updated: list[Value] = []
+        self._stored: dict[Value, set[Value]] = defaultdict(set)  # By the container given it.
         self._constants: dict[str, list[Value]] = defaultdict(list)
+        self._deferred: list[Node] = []  # Forks and lazies.
+        self._tasks: list[Node] = []
+        self._returned = graph.outputs
         for node in graph.block.walk():
             self._note(node)
-        self._storages: dict[Value, frozenset[Value]] = {}
-        self.written = _closure(self._targets, self._sources)
+        self._mutual: set[tuple[Value, Value]] = set()  # Links that were added in reverse too.
+        self.containers = self._find_containers()  # Those whose contents may change.
+        self.written = _closure(self._targets, self._sources) | self.containers
         self._link_written_constants()
+        if self.containers:  # A container is one storage with the written memory that it holds.
+            touched = self.views_of(self.written)
+            self.written |= {v: None for v in self.sources_of(self.containers) if v in touched}
+        self._storages: dict[Value, frozenset[Value]] = {}
         self._find_storages()
+        self._read_later = {value for node in self._deferred for value in reads_of(node)}
+        self._note_lazies([node for node in self._deferred if node.target == LAZY])
 
     def _note(self, node: Node) -> None:
-        self._targets += node._written()
-        if viewed := [value for value in node._viewed() if value.type.may_hold_arrays()]:
+        if written := node._written():
+            (self._updated if node.op.structural else self._targets).extend(written)
+            for item in node._inputs_named(("item",)) if node.op.structural else ():
+                self._link(written[0], [item])
+                self._stored[written[0]].add(item)
+        if viewed := node._viewed():
             for output in node.outputs:
                 self._link(output, viewed)
             if node.task and node._views is None:
                 self._guessed.update(node.outputs)
-        if node.target == CONSTANT:
+        if node.task:
+            self._tasks.append(node)
+        elif node.target == CONSTANT:
             self._constants[node.attributes["name"]].append(node.output)
-        elif node.target == LOOP:
-            (body,) = node.blocks
-            initial = node.op.arrange(node.arguments)[0][2:]
-            carried = zip(initial, body.inputs[1:], body.outputs[1:], node.outputs, strict=True)
-            for first, inside, following, final in carried:
-                self._link(inside, [following, *([first] if isinstance(first, Value) else [])])
-                self._link(final, [inside])
-        else:
-            for block in node.blocks:
-                for output, result in zip(node.outputs, block.outputs, strict=True):
-                    self._link(output, [result])
+        elif node.blocks:
+            self._note_blocks(node)
 
-    def _link(self, view: Value, sources: list[Value]) -> None:
-        self._sources.setdefault(view, []).extend(sources)
+    def _note_blocks(self, node: Node) -> None:
+        args = node.op.arrange(node.arguments)[0]
+        if node.target == LOOP:
+            (body,) = node.blocks
+            carried = zip(args[2:], body.inputs[1:], body.outputs[1:], node.outputs, strict=True)
+            for first, inside, following, final in carried:
+                self._link(inside, [following, first])
+                self._link(final, [inside])
+            return
+        if node.target == CALL:
+            for given, inside in zip(args, node.blocks[0].inputs, strict=True):
+                self._link(inside, [given])
+        elif node.target in (FORK, LAZY):
+            self._deferred.append(node)
+        for block in node.blocks:
+            for output, result in zip(node.outputs, block.outputs, strict=True):
+                self._link(output, [result])
+
+    def _link(self, view: Value, sources: Iterable[object]) -> None:
         for source in sources:
-            self._views[source].append(view)
+            if isinstance(source, Value) and _may_change(source):
+                self._sources.setdefault(view, []).append(source)
+                self._views[source].append(view)
+
+    def _find_containers(self) -> dict[Value, None]:
+        """Follow each update back to the containers that it may change.
+
+        What is stored under one name of a container can be read under any other, so those names
+        are linked both ways. That may uncover containers one level further in, and so on.
+        """
+        mutual = self._mutual
+        while True:
+            reached = dict.fromkeys((value, False) for value in self._updated)
+            pending, links = list(reached), []
+            while pending:
+                value, is_inside = pending.pop()
+                for step in self._containers_behind(value, is_inside):
+                    links.append((value, step[0]))
+                    if step not in reached:
+                        reached[step] = None
+                        pending.append(step)
+            known = len(mutual)
+            for view, source in links:
+                is_held = view.producer.target in _WRAPPERS or source in self._stored.get(view, ())
+                if not is_held and mutual.isdisjoint([(view, source), (source, view)]):
+                    mutual.add((view, source))
+                    self._link(source, [view])
+            if len(mutual) == known:
+                return {value: None for value, _ in reached}
+
+    def _containers_behind(self, value: Value, is_inside: bool) -> Iterator[tuple[Value, bool]]:
+        """`is_inside` says that the update may have been to something that `value` holds."""
+        producer, stored = value.producer, self._stored.get(value, ())
+        is_same = producer.blocks or producer.target in (INPUT, TRANSFER)
+        is_wrapper = producer.target in _WRAPPERS
+        for source in self._sources.get(value, ()):
+            if isinstance(source.type, TensorType):
+                continue
+            if is_inside:
+                yield source, True
+            elif source not in stored and (source, value) not in self._mutual and not is_wrapper:
+                yield source, not is_same
 
     def _link_written_constants(self) -> None:
         for first, *others in self._constants.values():
@@ -96,45 +176,66 @@ class Aliases:
                             pending.append(other)
         # A value that is only read, such as a tuple of buffers, touches each storage behind it
         # without joining them into one.
-        pending = list(self.written)
+        readers = self.views_of(self.written)
+        order = [view for view in self._sources if view in readers and view not in self.written]
+        # Links were made in program order, except that a block's results are linked before its
+        # nodes. So few values are visited twice.
+        queued, pending = set(order), order[::-1]
         while pending:
-            value = pending.pop()
-            for view in self._views.get(value, ()):
-                if view not in self.written and view not in self._storages:
-                    self._storages[view] = NOTHING
-                    pending.append(view)
-        self._spread()
+            view = pending.pop()
+            queued.remove(view)
+            behind = NOTHING.union(*map(self.storages, self._sources[view]))
+            if behind != self.storages(view):
+                self._storages[view] = behind
+                for later in self._views.get(view, ()):
+                    if later not in queued and later not in self.written:
+                        queued.add(later)
+                        pending.append(later)
 
-    def _spread(self) -> None:
-        # Links were made in program order, so one sweep settles all but loops.
-        changed = True
-        while changed:
-            changed = False
-            for view, sources in self._sources.items():
-                if view in self._storages and view not in self.written:
-                    behind = NOTHING.union(*map(self.storages, sources))
-                    changed |= behind != self._storages[view]
-                    self._storages[view] = behind
+    def _note_lazies(self, lazies: list[Node]) -> None:
+        """A lazy's reads and writes happen at whichever node first waits for it."""
+        self._lazies: dict[Value, None] = {}
+        self._lazily_read = self._lazily_written = NOTHING
+        read = NOTHING.union(*map(self.reads, lazies))
+        written = read & NOTHING.union(*map(self.writes, lazies))
+        self._lazily_read, self._lazily_written = read, written
+        if read:
+            self._lazies = self.views_of(node.output for node in lazies if self.reads(node))
+
+    def _may_force(self, node: Node) -> bool:
+        is_waiter = node.target == WAIT or node.task is not None
+        return is_waiter and any(value in self._lazies for value in node._inputs)
 
     def storages(self, value: Value) -> frozenset[Value]:
         return self._storages.get(value, NOTHING)
 
     def reads(self, node: Node) -> frozenset[Value]:
-        """The storages that a node or its blocks may read or write."""
+        """The storages from outside a node that it or its blocks may read or write."""
         if not self._storages:
             return NOTHING
-        return NOTHING.union(*map(self.storages, reads_of(node)))
+        found = [self.storages(value) for value in reads_of(node)]
+        for inner in (node, *(inner for block in node.blocks for inner in block.walk())):
+            if inner.target == CONSTANT and inner is not node:
+                found.append(self.storages(inner.output))
+            elif self._lazies and self._may_force(inner):
+                found.append(self._lazily_read)
+        return NOTHING.union(*found)
 
     def writes(self, node: Node) -> frozenset[Value]:
         if not self._storages:
             return NOTHING
-        nested = (self.writes(inner) for block in node.blocks for inner in block)
-        return NOTHING.union(*map(self.storages, node._written()), *nested)
+        found = [self.writes(inner) for block in node.blocks for inner in block]
+        if self._lazies and node.target == LAZY:
+            # So that no copy made before it stands in for what it will read later.
+            found.append(self.reads(node))
+        elif self._lazies and self._may_force(node):
+            found.append(self._lazily_written)
+        return NOTHING.union(*map(self.storages, node._written()), *found)
 
     def surely_written(self) -> dict[Value, None]:
         """The written values, without guessing that a task returns what it was given."""
         known = {view: s for view, s in self._sources.items() if view not in self._guessed}
-        return _closure(self._targets, known)
+        return _closure(self._targets, known) | self.containers
 
     def sources_of(self, values: Iterable[Value]) -> dict[Value, None]:
         """`values`, and all whose memory they may be views of."""
@@ -144,8 +245,20 @@ class Aliases:
         """`values`, and all that may be views of their memory."""
         return _closure(values, self._views)
 
+    def handed_out(self) -> dict[Value, None]:
+        """What others may keep and write, outputs aside: by a container, a future or a task."""
+        given = (v for node in self._tasks if has_effects(node) for v in node._inputs)
+        return self.sources_of([*self.containers, *given, *(n.output for n in self._deferred)])
+
+    @cached_property
+    def returned_unwaited(self) -> dict[Value, None]:
+        """What the outputs may hold, leaving out the futures whose values alone they hold."""
+        edges = {view: s for view, s in self._sources.items() if view.producer.target != WAIT}
+        return _closure(self._returned, edges)
+
     def is_viewed(self, value: Value) -> bool:
-        return bool(self._views.get(value))
+        """Whether its memory may still be read after the last node that names it."""
+        return bool(self._views.get(value)) or value in self._read_later
 
     def is_view(self, value: Value) -> bool:
         return value in self._sources

@@ -11,6 +11,7 @@ from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
 from anabranch.engine.ir.nodes import CONSTANT, LITERAL, TRANSFER
 from anabranch.engine.ir.types import examples_in, type_of
+from anabranch.engine.ops.prim import WAIT
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
 # A result is kept as a constant if it is this small, or no larger than what it was made from.
@@ -52,7 +53,7 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _may_fold(node: Node) -> bool:
-    is_control = node.task or node.blocks or node.target == TRANSFER
+    is_control = node.task or node.blocks or node.target in (TRANSFER, WAIT)
     return not is_control and (node.op.check or not has_effects(node))
 
 

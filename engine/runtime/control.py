@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.engine.ir import Node, nodes
 from anabranch.engine.ir.nodes import free_values
+from anabranch.engine.ops.prim import CALL, FORK, WAIT
+from anabranch.engine.runtime import forks
 from anabranch.engine.runtime.codegen import Call
+from anabranch.engine.runtime.dependencies import nodes_within, turnstiles_of
 from anabranch.engine.runtime.frames import Activation, Frame
 from anabranch.engine.runtime.interpreter import as_result
 from anabranch.engine.runtime.waits import Steps
@@ -19,19 +22,44 @@ if TYPE_CHECKING:
 
 def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
     """How to carry out a control-flow node, or None for any other."""
+    if node.target == WAIT:
+        return Call(forks.wait, args, in_steps=True)
     if not node.blocks:
         return None
     captured = list(dict.fromkeys(value for block in node.blocks for value in free_values(block)))
     plans = [planner.plan(block, captured) for block in node.blocks]
     if node.target == nodes.IF:
         return Call(partial(run_if, plans), [*args, *captured], in_steps=True)
-    return Call(partial(run_loop, plans[0], len(node.outputs)), [*args, *captured], in_steps=True)
+    if node.target == nodes.LOOP:
+        steps = partial(run_loop, plans[0], len(node.outputs))
+    elif node.target == CALL:
+        steps = partial(run_call, plans[0])
+    else:
+        begin = forks.fork if node.target == FORK else forks.defer
+        steps = partial(begin, _branch_of(node, plans[0], planner))
+    return Call(steps, [*args, *captured], in_steps=True)
+
+
+def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
+    aliases, turnstiles = planner._aliases, list(dict.fromkeys(turnstiles_of(node)))
+    return forks.Branch(
+        plan,
+        dict(planner.streams),  # Enough for its block, which has just been planned.
+        turnstiles,
+        is_random=any(inner.op.random for inner in nodes_within(node)),
+        conflicts=bool(turnstiles or aliases.reads(node)),
+        may_be_returned=node.output in aliases.returned_unwaited,
+    )
 
 
 def run_block(activation: Activation, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:
     frame = Frame(plan, inputs, activation)
     yield frame
     return frame.results()
+
+
+def run_call(plan: Plan, activation: Activation, *operands: Any) -> Steps[Any]:
+    return as_result((yield from run_block(activation, plan, operands)))
 
 
 def run_if(

@@ -11,12 +11,14 @@ from anabranch.devices import CPU, to_host
 from anabranch.devices.device import backend_of
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import Block, Graph, Node, Value, nodes
+from anabranch.engine.ops import prim
 from anabranch.engine.ops.direct_call import call_directly
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.ownership import written_constants, written_inputs
 from anabranch.engine.runtime.inputs import Signature
 from anabranch.engine.runtime.notes import blame
 from anabranch.engine.runtime.support import require_runnable
+from anabranch.futures import Future, Lazy
 
 
 def interpret(graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +67,12 @@ class _Interpreter:
                 raise
         return [values[value] for value in block.outputs]
 
+    def _defer(self, block: Block) -> Lazy[Any]:
+        later = _Interpreter(self._constants)
+        # As they are now: the next trip of a loop will replace them.
+        later._values = {value: self._values[value] for value in nodes.free_values(block)}
+        return Lazy(lambda: later.run_block(block, ())[0])
+
     def _run_node(self, node: Node) -> Any:
         arguments = {
             name: self._values[item] if isinstance(item, Value) else item
@@ -87,6 +95,14 @@ class _Interpreter:
                     go_on, *carried = self.run_block(node.blocks[0], [trip, *carried])
                     trip += 1
                 return as_result(carried)
+            case prim.CALL:
+                return as_result(self.run_block(node.blocks[0], args))
+            case prim.LAZY:
+                return self._defer(node.blocks[0])
+            case prim.FORK:
+                return self._defer(node.blocks[0]).then(Future.value)  # Chaining runs it now.
+            case prim.WAIT:
+                return args[0].wait() if isinstance(args[0], Future) else args[0]
         if node.op.random:
             kwargs["rng"] = np.random.default_rng()
         return node.op.kernel_for(np)(*args, **kwargs)

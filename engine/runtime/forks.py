@@ -1,0 +1,231 @@
+"""Forks and lazies. Each runs its block as a run of its own, so that it can fail alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from anabranch.devices import Device, faults
+from anabranch.devices.fence import Fence, device_arrays, join, latest
+from anabranch.devices.lifetime import hold_until
+from anabranch.devices.pool import pool_of
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.run import Run
+from anabranch.engine.runtime.turns import take_turns
+from anabranch.engine.runtime.waits import Steps, until
+from anabranch.futures import Future, Lazy
+from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.loops import Loop
+
+if TYPE_CHECKING:
+    from anabranch.engine.runtime.plan import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """What all runs of a fork's or a lazy's block share."""
+
+    plan: Plan
+    streams: Mapping[Device, int]
+    turnstiles: Sequence[Turnstile]
+    is_random: bool
+    # It shares written memory or an ordered task with other nodes, which must wait for its end.
+    conflicts: bool
+    may_be_returned: bool
+
+
+class _Tie:
+    """Stands among a run's waits for a branch of it, so that stopping the run stops the branch."""
+
+    def __init__(self, parent: Run, future: Future[Any], held: Frame | None) -> None:
+        self.parent = parent
+        self.future = future
+        self._held = held
+        if held is not None:  # As one more leaf, it keeps the parent from ending.
+            held.leaves.append(1)
+        parent.waits[self] = None  # type: ignore[index]
+
+    def interrupt(self) -> None:
+        self.future.cancel()
+
+    def undo(self, branch: Run) -> None:
+        parent = self.parent
+        del parent.waits[self]  # type: ignore[arg-type]
+        if self._held is not None:
+            with parent._events_lock:
+                parent._events = latest([*parent._events, *branch._events])
+            if not self._held.leaves.pop():
+                parent._close(self._held)
+                parent.core.workers.post(parent._drive)
+
+
+def _outermost(frame: Frame) -> Frame:
+    while frame.owner.frame is not None:
+        frame = frame.owner.frame
+    return frame
+
+
+class _Origin(NamedTuple):
+    """What a branch needs of the run that made it. A lazy must not keep that run alive."""
+
+    core: Core
+    tracks_devices: bool
+    loop: Loop | None
+    scale: float
+    context: Context
+
+
+class _BranchRun(Run):
+    def __init__(
+        self,
+        branch: Branch,
+        origin: _Origin,
+        captured: Sequence[Any],
+        after: Fence | None,
+        random: np.random.Generator | None,
+    ) -> None:
+        super().__init__(origin.core, origin.tracks_devices)
+        self.loop, self.scale, self._context = origin.loop, origin.scale, origin.context
+        # A failed future does not tell that the other nodes have returned. This does.
+        self.ended: Future[Fence | None] = Future([])
+        self._branch = branch
+        self._captured = captured
+        self._after = after
+        self._random = random
+        self._kept = device_arrays(captured) if self.tracks_devices else []
+        self._tie: _Tie | None = None
+        self._results: Sequence[Any] = ()
+
+    def seeds(self) -> np.random.Generator:
+        assert self._random is not None
+        return self._random
+
+    def start(self, by: Activation | None, *, holds_parent: bool = True) -> None:
+        future = self.future
+        if by is None:
+            self.turns = take_turns(self._branch.turnstiles)
+        else:
+            self._after = join([self._after, by.fence])
+            self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
+        for device in self._branch.streams:
+            faults.watch(device, future)
+        self.core.register(future)
+        if by is not None and by.run.stopped:  # It stopped before there was a tie to interrupt.
+            future.cancel()
+        self._begin(self._steps)
+
+    def _steps(self, root: Activation) -> Steps[None]:
+        after = self._after
+        for turn in self.turns.values():
+            after = join([after, (yield from turn.come())])
+        for device, count in self._branch.streams.items():
+            self.lanes[device] = pool_of(device).take(count, after.events if after else ())
+        root.fence = after
+        frame = Frame(self._branch.plan, self._captured, root)
+        self._captured = ()
+        yield frame
+        self._results = frame.results()
+
+    def _wind_up(self, root: Activation) -> None:
+        future, core = self.future, self.core
+        work = self.all_work(root.fence)
+        for device, lanes in self.lanes.items():
+            pool_of(device).give_back(lanes)
+        for event in self._events:
+            hold_until(event, [self._kept, self._branch])
+        for turn in self.turns.values():
+            turn.end(work)
+        if work is not None and work.events:
+            core.activity.begin()
+            work.notify(lambda error: core.activity.end())
+        if self._results and future._succeed(self._results[0], work):
+            self._settled(future)
+        tie, self._tie = self._tie, None
+        self.future = future.run = None
+        self._kept, self._results, self._captured = [], (), ()
+        core.pending.pop(future, None)
+        if tie is not None:
+            tie.undo(self)
+        self.ended.set_result(work and Fence(work.events, work.hand_offs))
+
+
+class _BlockLazy(Lazy[Any]):
+    """A lazy whose block runs on the engine, whoever asks for it."""
+
+    __slots__ = ("_work",)
+    _is_waiter = False
+
+    def __init__(self, make_run: Callable[[], _BranchRun]) -> None:
+        super().__init__(make_run)
+        self._unstarted = [partial(make_run)]
+        self._work: Future[Any] | None = None
+
+    def start(self, by: Activation | None) -> None:
+        try:
+            run: Any = self._unstarted.pop()()  # Atomic: of racing threads, one gets it.
+        except IndexError:
+            return
+        work = self._work = run.future
+        work._subscribe(self)
+        if self._state:  # Cancelled before there was work to stop.
+            work.cancel()
+        run.start(by)
+
+    def _start(self) -> None:
+        self.start(None)
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        self._work = None
+        return self if self._take_outcome(source) else None
+
+    def _stop(self) -> None:
+        super()._stop()
+        for work in self._sources():
+            work.cancel()
+
+    def _hurry(self) -> None:
+        for work in self._sources():
+            work._hurry()
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._work])
+
+
+def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[], _BranchRun]:
+    run = creator.run
+    # Drawn now, in program order, so that it does not matter when the block runs.
+    random = run.seeds().spawn(1)[0] if branch.is_random else None
+    origin = _Origin(run.core, run.tracks_devices, run.loop, run.scale, copy_context())
+    return partial(_BranchRun, branch, origin, captured, creator.fence, random)
+
+
+def fork(branch: Branch, activation: Activation, *captured: Any) -> Steps[Future[Any]]:
+    run = _prepare(branch, activation, captured)()
+    future: Future[Any] = run.future
+    run.start(activation, holds_parent=branch.conflicts or not branch.may_be_returned)
+    if branch.conflicts:
+        yield from until(run.ended)
+        activation.follow(run.ended.value())
+    return future
+
+
+def defer(branch: Branch, activation: Activation, *captured: Any) -> Steps[Lazy[Any]]:
+    return _BlockLazy(_prepare(branch, activation, captured))
+    yield  # Only a generator is given the activation.
+
+
+def wait(activation: Activation, value: Any) -> Steps[Any]:
+    if not isinstance(value, Future):  # A future given to a program arrives as its value.
+        return value
+    if isinstance(value, _BlockLazy):
+        value.start(activation)
+    yield from until(value)
+    activation.follow(value._fence)
+    return value.value()
