@@ -34,6 +34,7 @@ from anabranch.futures import (
 )
 
 if TYPE_CHECKING:
+    from anabranch import ir as ir
     from anabranch import testing as testing
     from anabranch.engine.frontends.load import load
     from anabranch.engine.frontends.tracing import on_device, trace
@@ -94,7 +95,7 @@ __all__ = [
 ]
 
 # Loaded at first use, so that a program that needs only futures pays for nothing else.
-_SUBMODULES = ("testing",)
+_SUBMODULES = ("ir", "testing")
 _HOMES = {
     "ArchiveError": "engine.ir.errors",
     "Engine": "engine.runtime.engine",

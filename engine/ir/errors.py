@@ -7,6 +7,15 @@ class GraphError(Error, ValueError):
     """A graph is malformed, or a function cannot be turned into one."""
 
 
+class ParseError(GraphError):
+    """A text is no graph. `line` and `column` count from 1, and are None for the whole text."""
+
+    def __init__(self, message: str, line: int | None = None, column: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+        self.column = column
+
+
 class ArchiveError(Error, ValueError):
     """A file is no `torch.export` archive that can be run."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,28 @@ from anabranch.engine.ir import nodes
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
-from anabranch.engine.ir.recording import users_line
+from anabranch.engine.ir.recording import recording, users_line
 from anabranch.engine.ir.task import Task
-from anabranch.engine.ir.types import ANY, DictType, SequenceType, Type, type_of
+from anabranch.engine.ir.type_rules import as_type, common_type, conflicts
+from anabranch.engine.ir.types import (
+    ANY,
+    DictType,
+    FutureType,
+    LazyType,
+    LiteralType,
+    OptionalType,
+    ScalarType,
+    SequenceType,
+    Type,
+    type_of,
+)
 from anabranch.engine.ir.verify import verify
+
+NO_TRIP_LIMIT = 2**63 - 1
 
 
 class Graph:
-    """A program as data. Build one by hand, or get one from `trace` or `load`.
+    """A program as data. Build one by hand, or get one from `trace`, `parse` or `load`.
 
     `constants` holds the arrays that it names.
     """
@@ -30,6 +44,7 @@ class Graph:
         self._names: dict[str, int] = {}  # Each name in use, with the last suffix tried on it.
         self._constant_names: dict[int, str] = {}
         self._device: Device | None = None
+        self._scope = ""
         self.block = Block(self, None)
         self._point = self.block._last
 
@@ -46,18 +61,19 @@ class Graph:
         """The top-level nodes, in program order."""
         return list(self.block)
 
-    def input(self, name: str, type: Type = ANY) -> Value:
-        """Add an input, which callers pass by position or as `name`."""
-        if not isinstance(name, str) or not name:
-            raise GraphError(f"an input needs a name, got {name!r}")
-        if name in self._names:
-            holder = self._value_named(name)
-            if holder is not None and holder.producer is self.block._first:
+    def input(self, name: str, type: Any = ANY) -> Value:
+        """Add an input, which callers pass by position or as `name`.
+
+        `type` is a `Type`, a NumPy dtype, or an annotation such as `int` or `list[float] | None`.
+        """
+        type_ = as_type(type)
+        if holder := self._claim_name(name):
+            if holder.producer is self.block._first:
                 raise GraphError(f"there is already an input named {name!r}")
-            if holder is not None:  # Callers depend on an input's name, and on no other.
-                holder.name = self.unique_name(name)
-            del self._names[name]
-        return self.block.add_input(type, name)
+            holder.name = self.unique_name(name)  # Callers depend on the names of inputs alone.
+        value = Value(self.block._first, name, type_)
+        self.block._first.outputs.append(value)
+        return value
 
     def call(self, target: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
         """Add a node and return its result.
@@ -97,14 +113,114 @@ class Graph:
     ) -> Node:
         """Add a node with named arguments and any number of outputs, at the insertion point."""
         packed = {key: self._pack(item) for key, item in arguments.items()}
-        node = self._point.block._insert(self._point, target, packed, outputs, name)
+        point = self._point if self._point._order > 0 else self._live_point()
+        node = point.block._insert(point, target, packed, outputs, name)
         node.device = (node.task and node.task.device) or self._device
+        node.scope = self._scope
         return node
+
+    def cond(self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+        """Add a `prim.If`. Each function is called now, to add the nodes of its branch.
+
+        Both return the same number of results: None, one, or a tuple. So does this.
+        """
+        with self._control(nodes.IF, {"condition": condition}) as node:
+            first, second = (self._fill(node.add_block(), build) for build in (if_true, if_false))
+            if len(first) != len(second):
+                raise GraphError(f"one branch has {len(first)} results, the other {len(second)}")
+        pairs = zip(first, second, strict=True)
+        return _as_result([node.add_output(common_type(a.type, b.type)) for a, b in pairs])
+
+    def loop(
+        self, body: Callable[..., Any], *carried: Any, trips: Any = None, condition: Any = True
+    ) -> Any:
+        """Add a `prim.Loop`, which runs while its condition holds, at most `trips` times.
+
+        `body(trip, *carried)` is called now, to add the nodes of one trip. It returns the next
+        condition, then the next carried values. This returns the last ones: None, one, or a tuple.
+        """
+        operands = (NO_TRIP_LIMIT if trips is None else trips, condition, *carried)
+        arguments = {str(position): item for position, item in enumerate(operands)}
+        with self._control(nodes.LOOP, arguments) as node:
+            block = node.add_block()
+            for type_ in (ScalarType(int), *(ANY for _ in carried)):
+                block.add_input(type_)
+            if (count := len(self._fill(block, body))) != len(block.inputs):
+                raise GraphError(
+                    f"a loop's body must return a condition and {len(carried)} carried values, "
+                    f"got {count} results"
+                )
+        return _as_result([node.add_output() for _ in carried])
+
+    def fork(self, body: Callable[[], Any]) -> Value:
+        """Add a `prim.Fork` of the nodes that `body` adds. `prim.Wait` gives its result."""
+        return self._defer(nodes.FORK, FutureType, body)
+
+    def lazy(self, body: Callable[[], Any]) -> Value:
+        """Add a `prim.Lazy`: like `fork`, but nothing runs until the first `prim.Wait`."""
+        return self._defer(nodes.LAZY, LazyType, body)
+
+    def _defer(self, target: str, kind: Callable[[Type], Type], body: Callable[[], Any]) -> Value:
+        with self._control(target, {}) as node:
+            (result,) = self._fill(node.add_block(), lambda: (body(),))
+        return node.add_output(kind(result.type))
+
+    @contextlib.contextmanager
+    def _control(self, target: str, arguments: Mapping[str, Any]) -> Iterator[Node]:
+        node = self.insert(target, arguments, [])
+        node.origin = users_line()
+        try:
+            yield node
+        except BaseException:
+            node.erase()
+            raise
+
+    def _fill(self, block: Block, build: Callable[..., Any]) -> tuple[Value, ...]:
+        with self.inserting_before(block):
+            built = build(*block.inputs)
+            for item in built if type(built) is tuple else () if built is None else (built,):
+                block.add_output(self.value_of(item))
+        return block.outputs
+
+    def inline(
+        self,
+        other: Graph,
+        inputs: Sequence[Any] | Mapping[str, Any] = (),
+        twins: dict[Value, Value] | None = None,
+    ) -> tuple[Value, ...]:
+        """Copy the nodes and constants of `other` to the insertion point. Returns its outputs.
+
+        `inputs` go by position or by name, and may be anything that `call` takes. Nodes without
+        a device get the current one. `twins` is filled with the copy of each value of `other`.
+        """
+        other.verify()
+        twins = {} if twins is None else twins
+        point, sources = self._live_point(), other.nodes
+        if other is self and point.block is not self.block:
+            raise GraphError("to inline a graph into one of its own blocks, inline a copy")
+        given = list(zip(other.inputs, _bind(other, inputs), strict=True))
+        for value, item in given:
+            if conflicts(value.type, found := item.type if type(item) is Value else type_of(item)):
+                raise GraphError(f"input {value.name!r}: expected {value.type}, got {found}")
+        twins.update({value: self.value_of(item) for value, item in given})
+        for source in sources:
+            top = copy_node(source, point, twins)
+            for node in (top, *(inner for block in top.blocks for inner in block.walk())):
+                node.device = node.device or self._device
+                node.scope = ".".join(filter(None, (self._scope, node.scope)))
+                if node.target == nodes.CONSTANT:
+                    name = node.attributes["name"]
+                    node.attributes["name"] = self._keep(other.constants[name], name)
+        return tuple(twins[value] for value in other.outputs)
 
     def constant(self, array: Any, name: str | None = None) -> Value:
         """A value for `array`, which is kept in `constants`."""
         if device_of(array):
             array = to_host(array)
+        key = self._keep(array, name)
+        return self.insert(nodes.CONSTANT, {"name": key}, [type_of(array)], "c").output
+
+    def _keep(self, array: Any, name: str | None) -> str:
         key = self._constant_names.get(id(array))
         if key is None or self.constants.get(key) is not array:
             key = name or "constant"
@@ -112,7 +228,7 @@ class Graph:
                 key = self.unique_name(name or "constant")
             self.constants[key] = array
             self._constant_names[id(array)] = key
-        return self.insert(nodes.CONSTANT, {"name": key}, [type_of(array)], "c").output
+        return key
 
     def value_of(self, item: Any) -> Value:
         """`item` as a value: itself, a constant, a literal, or nodes that pack its parts."""
@@ -149,16 +265,41 @@ class Graph:
         if isinstance(item, dict):
             type_ = DictType(tuple(zip(item, types, strict=True)))
         arguments = {str(position): part for position, part in enumerate(parts)} | extra
-        return self._point.block._insert(self._point, target, arguments, [type_]).output
+        point = self._live_point()
+        return point.block._insert(point, target, arguments, [type_]).output
+
+    def _live_point(self) -> Node:
+        """The node that new ones go before. If it has been erased, they go where it was."""
+        point = self._point
+        while point._order < 0 and point is not point.block._last:
+            point = point._next
+        point._require_insertable(self)
+        return point
 
     @contextlib.contextmanager
     def inserting_before(self, place: Node | Block) -> Iterator[None]:
         """Inside the block, new nodes go before a node, or at the end of a block."""
-        outer, self._point = self._point, place._last if isinstance(place, Block) else place
+        point = place._last if isinstance(place, Block) else place
+        point._require_insertable(self)
+        outer, self._point = self._point, point
         try:
             yield
         finally:
             self._point = outer
+
+    def inserting_after(self, place: Node | Block) -> contextlib.AbstractContextManager[None]:
+        """Inside the block, new nodes go after a node, or at the start of a block, in order."""
+        node = place._first if isinstance(place, Block) else place
+        return self.inserting_before(node._successor())
+
+    @contextlib.contextmanager
+    def in_scope(self, name: str) -> Iterator[None]:
+        """Inside the block, new nodes belong to the layer `name`. Nested scopes join with dots."""
+        outer, self._scope = self._scope, ".".join(filter(None, (self._scope, name)))
+        try:
+            yield
+        finally:
+            self._scope = outer
 
     @contextlib.contextmanager
     def on_device(self, device: DeviceLike | None) -> Iterator[None]:
@@ -179,12 +320,39 @@ class Graph:
         names[name] = 0
         return name
 
-    def _value_named(self, name: str) -> Value | None:
+    def _claim_name(self, name: str) -> Value | None:
+        """Reserve `name`, and return the value that has it now, if any."""
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"expected a name, got {name!r}")
+        if name in self._names:
+            return self.find_value(name)
+        self._names[name] = 0
+        return None
+
+    def find_value(self, name: str) -> Value | None:
+        """The value of that name, in any block, if there is one."""
         for node in (self.block._first, *self.block.walk()):
             for value in (*node.outputs, *(v for block in node.blocks for v in block.inputs)):
                 if value.name == name:
                     return value
         return None
+
+    def find_nodes(
+        self, target: str | Callable[..., Any] | None = None, *, scope: str = ""
+    ) -> list[Node]:
+        """The nodes, in any block, that call `target` and lie in `scope` or a scope inside it."""
+        known = op_for_function(target)
+        name = known.name if known else target
+
+        def calls(node: Node) -> bool:
+            return node.target == name or bool(node.task and target in (node.task, node.task.fn))
+
+        return [
+            node
+            for node in self.block.walk()
+            if (target is None or calls(node))
+            and (not scope or f"{node.scope}.".startswith(f"{scope}."))
+        ]
 
     def verify(self) -> None:
         """Raise `GraphError`, saying what is wrong and where, unless the graph is well formed."""
@@ -197,9 +365,40 @@ class Graph:
         copy_block(self.block, twin.block, {})
         return twin
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Inside a traced function, make this graph a part of the one being traced."""
+        recorder: Any = recording.recorder
+        if recorder is None:
+            raise GraphError(
+                "a Graph can be called only inside a trace. To run it, use "
+                "ab.interpret(graph, ...), or Engine.compile(graph) for a Program"
+            )
+        return recorder.call_graph(self, args, kwargs)
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.inputs)
         return f"<Graph ({inputs}) of {sum(1 for _ in self.block.walk())} nodes>"
+
+
+def _as_result(values: list[Value]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values) or None
+
+
+def _bind(graph: Graph, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
+    """What is given for each input of `graph`, in order."""
+    names = [value.name for value in graph.inputs]
+    if not isinstance(inputs, Mapping):
+        if len(inputs) > len(names):
+            raise GraphError(f"expected the inputs {names}, got {len(inputs)} values")
+        inputs = dict(zip(names, inputs, strict=False))
+    if unknown := inputs.keys() - set(names):
+        raise GraphError(f"expected the inputs {names}, got {unknown.pop()!r}")
+    bound = []
+    for value in graph.inputs:
+        if value.name not in inputs and not isinstance(value.type, LiteralType | OptionalType):
+            raise GraphError(f"the input {value.name!r} is missing")
+        bound.append(inputs.get(value.name, getattr(value.type, "value", None)))
+    return bound
 
 
 def copy_block(source: Block, target: Block, twins: dict[Value, Value]) -> None:

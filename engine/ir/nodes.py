@@ -28,11 +28,22 @@ GET_ITEM = "prim.GetItem"
 TRANSFER = "prim.Transfer"
 IF = "prim.If"
 LOOP = "prim.Loop"
+FORK = "prim.Fork"
+LAZY = "prim.Lazy"
+WAIT = "prim.Wait"
+CALL = "prim.Call"
+UNPACK = "prim.ListUnpack"
 
-_ORDER_GAP = 1 << 20
+# Each node has a number that grows along its block. A node that goes between two others takes
+# only a step of their gap, since the next one usually goes right after it.
+_ORDER_GAP = 1 << 32
+_ORDER_STEP = 1 << 10
+_ERASED = -1
 
 
 class Use(NamedTuple):
+    """One place where a value is read: `node.inputs[position]`."""
+
     node: Node
     position: int
 
@@ -58,19 +69,58 @@ class Value:
         return list(dict.fromkeys(node for node, _ in self._uses))
 
     def replace_all_uses_with(
-        self, other: Value, where: Callable[[Node], bool] | None = None
+        self,
+        other: Value,
+        where: Callable[[Node], bool] | None = None,
+        *,
+        after: Node | None = None,
+        dominated_by: Node | None = None,
     ) -> None:
-        """Make every user, or each one for which `where` holds, read `other` instead."""
+        """Make the users read `other` instead, the results of blocks and of the graph included.
+
+        Args:
+            where: Only the users for which this holds.
+            after: Only those that come after this node, in any block.
+            dominated_by: Only those that can read this node's outputs.
+        """
+        _require_readable(other, self.producer.block.graph)
         for node, position in list(self._uses):
-            if where is None or where(node):
+            if (
+                (where is None or where(node))
+                and (after is None or after.is_before(node))
+                and (dominated_by is None or dominated_by.dominates(node))
+            ):
                 node.set_input(position, other)
+
+    def rename(self, name: str) -> None:
+        """Give it a name that no other value has. Callers pass an input by its name."""
+        if name != self.name:
+            graph = self.producer.block.graph
+            if graph._claim_name(name) is not None:
+                raise GraphError(f"there is already a value named {name!r}")
+            self.name = name
+
+    def _require_unused(self, action: str) -> None:
+        if self._uses:
+            raise GraphError(f"cannot {action}: {self!r} is used by {self.users[0]}")
 
     def __repr__(self) -> str:
         return f"%{self.name}"
 
 
+def _require_readable(value: Value, graph: Graph) -> None:
+    if not isinstance(value, Value):
+        raise GraphError(f"expected a Value, got {type(value).__name__}")
+    if value.producer.block.graph is not graph:
+        raise GraphError(f"{value!r} belongs to another graph")
+
+
 class Node:
-    """One operation. Its named arguments are `inputs` (values) or `attributes` (literals)."""
+    """One operation. Its named arguments are `inputs` (values) or `attributes` (literals).
+
+    A graph makes its nodes. `attributes`, `device`, `scope` and `origin` may be changed in place;
+    the rest changes through methods, which keep the use lists right.
+    """
 
     __slots__ = (
         "_input_names",
@@ -130,22 +180,74 @@ class Node:
             raise GraphError(f"{self} has {len(self.outputs)} outputs, not one")
         return self.outputs[0]
 
+    @property
+    def next(self) -> Node | None:
+        """The node after it in its block, if any."""
+        last = self.block._last
+        return None if self is last or self._next is last else self._next
+
+    @property
+    def previous(self) -> Node | None:
+        """The node before it in its block, if any."""
+        first = self.block._first
+        return None if self is first or self._previous is first else self._previous
+
     def add_input(self, name: str, value: Value) -> None:
-        if value.producer.block.graph is not self.block.graph:
-            raise GraphError(f"{value!r} belongs to another graph")
+        if not isinstance(value, Value) or value.producer.block.graph is not self.block.graph:
+            _require_readable(value, self.block.graph)
         value._uses[self, len(self._inputs)] = None
         self._inputs.append(value)
         self._input_names.append(name)
 
     def set_input(self, position: int, value: Value) -> None:
+        _require_readable(value, self.block.graph)
+        position = range(len(self._inputs))[position]
         del self._inputs[position]._uses[self, position]
         self._inputs[position] = value
         value._uses[self, position] = None
+
+    def set_argument(self, name: str, item: Any) -> None:
+        """Add or replace an argument. It may be anything that `Graph.call` takes."""
+        self._require_ordinary("edit")
+        graph = self.block.graph
+        with graph.inserting_before(self):
+            item = graph._pack(item)
+        if isinstance(item, Value) and name in self._input_names:
+            self.set_input(self._input_names.index(name), item)
+        elif isinstance(item, Value):
+            self.add_input(name, item)
+            self.attributes.pop(name, None)
+        else:
+            if name in self._input_names:
+                self.remove_argument(name)
+            self.attributes[name] = item
+
+    def remove_argument(self, name: str) -> None:
+        """Remove an input or an attribute. The others keep their names."""
+        self._require_ordinary("edit")
+        if name in self.attributes:
+            del self.attributes[name]
+        elif name in self._input_names:
+            kept = [
+                pair
+                for pair in zip(self._input_names, self._inputs, strict=True)
+                if pair[0] != name
+            ]
+            self._drop_inputs()
+            for pair in kept:
+                self.add_input(*pair)
+        else:
+            raise GraphError(f"{self} has no argument {name!r}")
 
     def add_output(self, type: Type = ANY, name: str | None = None) -> Value:
         value = Value(self, self.block.graph.unique_name(name), type)
         self.outputs.append(value)
         return value
+
+    def remove_output(self, position: int) -> None:
+        """Remove an output, which must be unused."""
+        self.outputs[position]._require_unused("remove a value")
+        del self.outputs[position]
 
     def add_block(self) -> Block:
         """Add a nested block, whose nodes may read the values defined before this node."""
@@ -154,23 +256,89 @@ class Node:
         return block
 
     def is_before(self, other: Node) -> bool:
-        """Whether it comes before `other` in their common block, in constant amortised time."""
-        if other.block is not self.block:
-            raise GraphError(f"{self} and {other} are in different blocks")
-        self.block._renumber_if_needed()
-        return self._order < other._order
+        """Whether it ends before `other` begins, in program order. Constant time within a block.
+
+        So a node is neither before nor after the nodes in its own blocks.
+        """
+        self._require_present("compare")
+        other._require_present("compare")
+        if other.block is self.block:
+            return self._order < other._order
+        theirs = {node.block: node for node in other._ancestry()}
+        inner: Block | None = None
+        for mine in self._ancestry():
+            if (peer := theirs.get(mine.block)) is None:
+                inner = mine.block
+            elif peer is not mine:
+                return mine._order < peer._order
+            else:  # One node holds both, in different blocks, or is itself one of the two.
+                later = mine.blocks[mine.blocks.index(inner) + 1 :] if inner else ()
+                return any(block in theirs for block in later)
+        raise GraphError(f"{self} and {other} are in different graphs")
+
+    def dominates(self, other: Node) -> bool:
+        """Whether `other` may read its outputs: it is later in this block, or nested in such."""
+        return any(node.block is self.block and self.is_before(node) for node in other._ancestry())
+
+    def move_before(self, other: Node) -> None:
+        """Move it, with its blocks, to just before `other`, which may be in any block."""
+        self._require_ordinary("move")
+        other._require_insertable(self.block.graph)
+        if other is not self:
+            if self in other._ancestry():
+                raise GraphError(f"cannot move {self} into its own block")
+            self._unlink()
+            self.block = other.block
+            self._link_before(other)
+
+    def move_after(self, other: Node) -> None:
+        """Move it, with its blocks, to just after `other`, which may be in any block."""
+        self.move_before(other._successor())
 
     def erase(self) -> None:
-        """Remove the node, whose outputs must be unused."""
+        """Remove the node and its blocks. Its outputs must be unused."""
+        if self._order <= 0 or self is self.block._last:
+            self._require_ordinary("erase")
         for value in self.outputs:
             if value._uses:
-                raise GraphError(f"cannot erase {self}: {value!r} is used by {value.users[0]}")
-        for block in self.blocks:
-            block._last._drop_inputs()
-            for node in reversed(list(block)):
-                node.erase()
-        self._drop_inputs()
+                value._require_unused(f"erase {self}")
+        inside = [node for block in self.blocks for node in with_ends(block)]
+        for node in (self, *inside):
+            node._drop_inputs()
+            node._order = _ERASED
+        self._unlink()
+
+    def _unlink(self) -> None:
+        # It keeps `_next`, so that an iteration or an insertion point that rests on it goes on.
         self._previous._next, self._next._previous = self._next, self._previous
+
+    def _ancestry(self) -> Iterator[Node]:
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.block.owner
+
+    def _successor(self) -> Node:
+        self._require_present("put a node after")
+        if self is self.block._last:
+            raise GraphError("nothing can come after the results of a block")
+        return self._next
+
+    def _require_present(self, action: str) -> None:
+        if self._order == _ERASED:
+            raise GraphError(f"cannot {action} {self}: it has been erased")
+
+    def _require_ordinary(self, action: str) -> None:
+        self._require_present(action)
+        if self is self.block._first or self is self.block._last:
+            raise GraphError(f"cannot {action} {self}, which stands for a block's edge")
+
+    def _require_insertable(self, graph: Graph) -> None:
+        self._require_present("put a node before")
+        if self.block.graph is not graph:
+            raise GraphError(f"{self} belongs to another graph")
+        if self is self.block._first:
+            raise GraphError("nothing can come before the inputs of a block")
 
     def _drop_inputs(self) -> None:
         for position, value in enumerate(self._inputs):
@@ -185,8 +353,26 @@ class Node:
             self._order = previous._order + _ORDER_GAP
             successor._order = self._order + _ORDER_GAP
         else:
-            self._order = (previous._order + successor._order) // 2
-            self.block._is_numbered &= self._order > previous._order
+            step = min((successor._order - previous._order) // 2, _ORDER_STEP)
+            self._order = previous._order + step
+            if not step:
+                self._make_room()
+
+    def _make_room(self) -> None:
+        """Spread out the shortest run of nodes from here that is sparse enough.
+
+        This is Dietz and Sleator's rule, which keeps the amortised cost logarithmic.
+        """
+        base, last = self._previous._order, self.block._last
+        crowd, end = [self], self._next
+        while end is not last and end._order - base <= (len(crowd) + 1) ** 2:
+            crowd.append(end)
+            end = end._next
+        if end is last:
+            last._order = base + (len(crowd) + 1) * _ORDER_GAP
+        step = (end._order - base) // (len(crowd) + 1)
+        for index, node in enumerate(crowd, 1):
+            node._order = base + index * step
 
     def _inputs_named(self, names: Any) -> list[Value]:
         if not names:
@@ -209,9 +395,13 @@ class Node:
 
 
 class Block:
-    """Parameters, a list of nodes in program order, and results."""
+    """Parameters, a list of nodes in program order, and results.
 
-    __slots__ = ("_first", "_is_numbered", "_last", "graph", "owner")
+    A `prim.Input` node produces the parameters and a `prim.Output` node reads the results.
+    Iteration leaves those two out.
+    """
+
+    __slots__ = ("_first", "_last", "graph", "owner")
 
     def __init__(self, graph: Graph, owner: Node | None) -> None:
         self.graph = graph
@@ -220,7 +410,6 @@ class Block:
         self._last = Node(self, OUTPUT)
         self._first._next, self._last._previous = self._last, self._first
         self._last._order = _ORDER_GAP
-        self._is_numbered = True
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -236,12 +425,28 @@ class Block:
     def add_output(self, value: Value) -> None:
         self._last.add_input(str(len(self._last._inputs)), value)
 
+    def remove_input(self, position: int) -> None:
+        """Remove a parameter, which must be unused."""
+        self._first.remove_output(position)
+
+    def set_output(self, position: int, value: Value) -> None:
+        self._last.set_input(position, value)
+
+    def remove_output(self, position: int) -> None:
+        kept = list(self.outputs)
+        del kept[position]
+        self._last._drop_inputs()
+        for value in kept:
+            self.add_output(value)
+
     def __iter__(self) -> Iterator[Node]:
-        """Its own nodes. The current one may be erased, and others inserted before it."""
-        node = self._first._next
-        while node is not self._last:
+        """Its own nodes. Any may be erased meanwhile. Those put next to the current one are not
+        visited."""
+        node, last = self._first._next, self._last
+        while node is not last:
             following = node._next
-            yield node
+            if node._order != _ERASED:
+                yield node
             node = following
 
     def walk(self) -> Iterator[Node]:
@@ -260,21 +465,27 @@ class Block:
         name: str | None = None,
     ) -> Node:
         node = Node(self, target) if isinstance(target, str) else Node(self, target.op.name, target)
-        for argument_name, argument in arguments.items():
-            if isinstance(argument, Value):
-                node.add_input(argument_name, argument)
-            else:
-                node.attributes[argument_name] = argument
-        for type_ in outputs:
-            node.add_output(type_, name)
+        try:
+            for argument_name, argument in arguments.items():
+                if isinstance(argument, Value):
+                    node.add_input(argument_name, argument)
+                else:
+                    node.attributes[argument_name] = argument
+            for type_ in outputs:
+                node.add_output(type_, name)
+        except BaseException:
+            node._drop_inputs()  # Or a node that is in no block would count as a user.
+            raise
         node._link_before(before)
         return node
 
-    def _renumber_if_needed(self) -> None:
-        if not self._is_numbered:
-            for index, node in enumerate((*self, self._last), 1):
-                node._order = index * _ORDER_GAP
-            self._is_numbered = True
+
+def with_ends(block: Block) -> Iterator[Node]:
+    """Every node in `block` at any depth, with the input and output nodes."""
+    for node in (block._first, *block, block._last):
+        yield node
+        for nested in node.blocks:
+            yield from with_ends(nested)
 
 
 def free_values(block: Block) -> list[Value]:

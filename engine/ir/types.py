@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.devices import Device
-from anabranch.engine.ir.sizes import Size
+from anabranch.engine.ir.sizes import Expression, Size, Symbol
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Type:
 
 ANY = Type()
 SCALAR_KINDS = (bool, int, float, complex, str)
+_ONLY_INT = frozenset([int])
 
 
 class Example(NamedTuple):
@@ -43,7 +45,7 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TensorType(Type):
-    """An array. A dtype or shape of None is unknown."""
+    """An array. A dtype, shape or size of None is unknown. A name as a size is a `Symbol`."""
 
     dtype: np.dtype[Any] | None = None
     shape: tuple[Size, ...] | None = None
@@ -54,18 +56,26 @@ class TensorType(Type):
             object.__setattr__(self, "dtype", np.dtype(self.dtype))
         if self.shape is not None:
             object.__setattr__(self, "shape", tuple(self.shape))
+        if self.shape is not None and not self.is_static:
+            object.__setattr__(self, "shape", tuple(map(_as_size, self.shape)))
         if self.example is None and self.dtype is not None and self.is_static:
             object.__setattr__(self, "example", Example(self.shape, self.dtype.itemsize))  # type: ignore[arg-type]
 
     @property
     def is_static(self) -> bool:
-        return self.shape is not None and all(type(size) is int for size in self.shape)
+        return self.shape is not None and _ONLY_INT.issuperset(map(type, self.shape))
 
     def __str__(self) -> str:
         name = "Tensor" if self.dtype is None else self.dtype.name
         if self.shape is None:
             return name
         return f"{name}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+def _as_size(size: Any) -> Size:
+    if isinstance(size, str):
+        return Symbol(size, 0)
+    return size if isinstance(size, Symbol | Expression | None) else operator.index(size)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,30 +3,48 @@
 from __future__ import annotations
 
 import numbers
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from anabranch.devices import CPU, Device, device_of
+from anabranch.devices import CPU, Device, DeviceError, device_of
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
+from anabranch.engine.ir.type_rules import conflicts
 from anabranch.engine.ir.types import (
+    DeviceType,
     DictType,
+    DTypeType,
+    EnumType,
+    FutureType,
+    LazyType,
+    ListType,
     LiteralType,
+    MappingType,
+    ObjectType,
+    OptionalType,
     ScalarType,
     SequenceType,
     TensorType,
     Type,
     examples_in,
+    type_of,
 )
 from anabranch.engine.passes.ownership import Path
+from anabranch.futures import Future, Lazy
 
 _DLPACK_CUDA = 2
-_NUMBER_CLASSES = {int: numbers.Integral, float: numbers.Real, complex: numbers.Complex}
+_NUMBER_CLASSES: dict[type, Any] = {
+    bool: (bool, np.bool_),
+    int: numbers.Integral,
+    float: numbers.Real,
+    complex: numbers.Complex,
+}
 
 
 class Accepted(NamedTuple):
@@ -58,9 +76,9 @@ class Signature:
         given |= kwargs
         for name, type_ in types.items():
             if name not in given:
-                if not isinstance(type_, LiteralType):
+                if not isinstance(type_, LiteralType | OptionalType):
                     self._refuse(f"the input {name!r} is missing")
-                given[name] = type_.value
+                given[name] = type_.value if isinstance(type_, LiteralType) else None
         return [given[name] for name in types]
 
     def _refuse(self, problem: str) -> NoReturn:
@@ -78,8 +96,15 @@ class Signature:
         return Accepted(accepted, check.sizes, check.scale)
 
 
+class _Attribute(NamedTuple):
+    """A step of a path that is no key."""
+
+    name: str
+
+
 def _label(path: Path) -> str:
-    return f"input {path[0]!r}" + "".join(f"[{key!r}]" for key in path[1:])
+    steps = (f".{key.name}" if isinstance(key, _Attribute) else f"[{key!r}]" for key in path[1:])
+    return f"input {path[0]!r}{''.join(steps)}"
 
 
 def _describe(value: Any) -> str:
@@ -126,33 +151,84 @@ class _Check:
             return self._tensor(value, type_, path)
         if isinstance(type_, ScalarType):
             return self._scalar(value, type_, path)
-        if isinstance(type_, LiteralType):
-            fixed = type_.value
-            if value is not fixed and not (type(value) is type(fixed) and value == fixed):
-                raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
-        elif isinstance(type_, SequenceType):
-            if not isinstance(value, list | tuple) or len(value) != len(type_.items):
-                raise _mismatch(path, type_, value)
-            items = [self.value(value[i], t, (*path, i)) for i, t in enumerate(type_.items)]
-            if any(new is not old for new, old in zip(items, value, strict=True)):
-                return getattr(type_.kind, "_make", type_.kind)(items)
-        elif isinstance(type_, DictType):
-            if not isinstance(value, Mapping) or value.keys() != dict(type_.items).keys():
-                raise _mismatch(path, type_, value)
-            parts = {key: self.value(value[key], t, (*path, key)) for key, t in type_.items}
-            if any(part is not value[key] for key, part in parts.items()):
-                return parts
-        elif not _is_ours(value) and hasattr(value, "__dlpack__"):
-            return self._as_array(value, TensorType(), path)
+        match type_:
+            case LiteralType(fixed):
+                if not _is_same_literal(value, fixed):
+                    raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
+            case SequenceType() | ListType():
+                return self._sequence(value, type_, path)
+            case DictType() | MappingType():
+                return self._mapping(value, type_, path)
+            case OptionalType(item):
+                return None if value is None else self._convert(value, item, path)
+            case FutureType(item) | LazyType(item):
+                # A program has waited for the futures among its inputs, and passes their values.
+                if not isinstance(value, Future):
+                    return Lazy.ready(self._convert(value, item, path))
+            case ObjectType():
+                self._object(value, type_, path)
+            case EnumType(kind):
+                if not isinstance(value, kind):
+                    raise _mismatch(path, type_, value)
+            case DeviceType() | DTypeType():
+                return _device_or_dtype(value, type_, path)
+            case _ if not _is_ours(value) and hasattr(value, "__dlpack__"):
+                return self._as_array(value, TensorType(), path)
         return value
 
-    def _scalar(self, value: Any, type_: ScalarType, path: Path) -> Any:
-        allowed = _NUMBER_CLASSES.get(type_.kind, type_.kind)
-        if not isinstance(value, allowed) or isinstance(value, bool) != (type_.kind is bool):
+    def _sequence(self, value: Any, type_: SequenceType | ListType, path: Path) -> Any:
+        if not isinstance(value, list | tuple):
             raise _mismatch(path, type_, value)
+        kind: Any = list if isinstance(type_, ListType) else type_.kind
+        types = (type_.item,) * len(value) if isinstance(type_, ListType) else type_.items
+        if len(value) != len(types):
+            raise _mismatch(path, type_, value)
+        items = [self.value(value[i], t, (*path, i)) for i, t in enumerate(types)]
+        # Only a graph that may grow the list, or name the fields, can tell the kinds apart.
+        kind_matters = isinstance(type_, ListType) or hasattr(kind, "_make")
+        if any(map(operator.is_not, items, value)) or (kind_matters and type(value) is not kind):
+            return getattr(kind, "_make", kind)(items)
+        return value
+
+    def _mapping(self, value: Any, type_: DictType | MappingType, path: Path) -> Any:
+        if not isinstance(value, Mapping):
+            raise _mismatch(path, type_, value)
+        if isinstance(type_, DictType):
+            types = dict(type_.items)
+            if value.keys() != types.keys():
+                raise _mismatch(path, type_, value)
+        else:
+            types = dict.fromkeys(value, type_.value)
+            for key in value:
+                if conflicts(type_.key, type_of(key)):
+                    raise InputError(
+                        f"{_label(path)}: expected keys of the type {type_.key}, got {key!r}"
+                    )
+        parts = {key: self.value(value[key], t, (*path, key)) for key, t in types.items()}
+        return parts if any(part is not value[key] for key, part in parts.items()) else value
+
+    def _object(self, value: Any, type_: ObjectType, path: Path) -> None:
+        if not isinstance(value, type_.kind):
+            raise _mismatch(path, type_, value)
+        for name, item in type_.attributes:
+            if not hasattr(value, name):
+                raise _mismatch(path, type_, value, f" without the attribute {name!r}")
+            part, inner = getattr(value, name), (*path, _Attribute(name))
+            if self.value(part, item, inner) is not part and item.may_hold_arrays():
+                raise _mismatch(inner, item, part, ", and an attribute is never converted")
+
+    def _scalar(self, value: Any, type_: ScalarType, path: Path) -> Any:
+        kind = type_.kind
+        if type(value) is not kind:
+            is_allowed = isinstance(value, _NUMBER_CLASSES.get(kind, kind))
+            if not is_allowed or type(value) is bool:
+                raise _mismatch(path, type_, value)
+            value = kind(value)
         if type_.size is not None:
-            self._size(type_.size, int(value), path, "its value")  # type: ignore[call-overload]
-        return type_.kind(value)
+            if type(type_.size) is int and type_.size != value:
+                raise InputError(f"{_label(path)} is fixed: expected {type_.size}, got {value!r}")
+            self._size(type_.size, value, path, "its value")
+        return value
 
     def _tensor(self, value: Any, type_: TensorType, path: Path) -> Any:
         array = value if type(value) is np.ndarray else self._as_array(value, type_, path)
@@ -253,6 +329,26 @@ class _Check:
                     f"{_label(path)} is written by the graph, so it must not overlap "
                     f"input {sharing[0]!r}"
                 )
+
+
+def _is_same_literal(value: Any, fixed: Any) -> bool:
+    if value is fixed:
+        return True
+    # NaN differs from itself, yet is the value that the graph was made for.
+    return type(value) is type(fixed) and bool(
+        value == fixed or (value != value and fixed != fixed)
+    )
+
+
+def _device_or_dtype(value: Any, type_: Type, path: Path) -> Any:
+    try:
+        if isinstance(type_, DeviceType):
+            return Device(value)
+        if isinstance(value, np.dtype | type | str):  # NumPy would take None, or an array, too.
+            return np.dtype(value)
+    except (TypeError, ValueError, DeviceError) as error:
+        raise _mismatch(path, type_, value, f" ({error})") from None
+    raise _mismatch(path, type_, value)
 
 
 def _is_ours(value: Any) -> bool:
