@@ -31,11 +31,12 @@ wheel-check: setup
 	$(VENV)/bin/python tools/check_install.py
 
 models: setup-oracle
-	$(ORACLE)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) minilm
+	$(ORACLE)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) $(MODELS)
 
 oracle: setup models
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
 
+bench: MODELS := minilm
 bench: models
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(ORACLE)/bin/python -m benchmarks $(ONLY)
 

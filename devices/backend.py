@@ -70,7 +70,7 @@ class Lane(ABC):
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.pooled = False
+        self.is_users = False  # Made by `Stream(device)`.
         self.handle: Callable[[], Any] = lambda: None  # A weak reference to its Stream.
 
     @abstractmethod

@@ -21,8 +21,6 @@ class StreamPool:
         # Least recently taken first, each with the number of borrowers now queuing work on it.
         self._borrowers = {backend.new_lane(device): 0 for _ in range(POOL_STREAMS)}
         self._by_age = list(self._borrowers)
-        for lane in self._borrowers:
-            lane.pooled = True
 
     def take(self, count: int = 1, after: Iterable[Event] = ()) -> list[Lane]:
         """Borrow `count` different streams, idle ones first. They are shared when all are busy.

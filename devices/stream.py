@@ -10,6 +10,7 @@ from typing import Any
 from anabranch.devices.backend import Event, Lane
 from anabranch.devices.device import CPU, Device, DeviceLike, accelerators, backend_of
 from anabranch.devices.lifetime import note_user_lane
+from anabranch.devices.structure import Opaque
 
 
 class _Entered(threading.local):
@@ -50,7 +51,7 @@ def wait_for(lane: Lane, event: Event) -> None:
         event.synchronize()
 
 
-class Stream:
+class Stream(Opaque):
     """An ordered queue of work on one device. Different streams run concurrently.
 
     `with stream:` makes it and its device current. That belongs to the thread, so never
@@ -62,6 +63,7 @@ class Stream:
     def __init__(self, device: DeviceLike) -> None:
         device = Device(device)
         self._adopt(backend_of(device).new_lane(device))
+        self._lane.is_users = True
         note_user_lane(self._lane)
 
     def _adopt(self, lane: Lane) -> None:

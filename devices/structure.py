@@ -13,7 +13,7 @@ from anabranch.devices.backend import Array
 
 
 class Opaque:
-    """Objects that the search for arrays does not enter: futures, engines and programs."""
+    """Objects that the search for arrays does not enter, such as futures, streams and programs."""
 
     __slots__ = ()
 

@@ -11,6 +11,7 @@ from anabranch.devices import CPU, Device, DeviceLike, device_of
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import WrongDevice
 from anabranch.devices.fence import Fence, capture, device_arrays, join
+from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import ATOMS, find_arrays
 
@@ -47,7 +48,12 @@ def fence_of(
         raise WrongDevice(
             f"the value is on {_listed(strays)}, but this future allows only {_listed(bound)}"
         )
-    fence = capture(found, after)
+    # With a set of devices, callbacks get streams in any case, so the current device matters.
+    fence = capture(found, after or (Fence() if bound else None))
+    for array in found if after is None else ():
+        # The producer's stream need not be the one that allocated it.
+        if device := device_of(array):
+            lend(array, device, current_lane(device))
     if arrays is not None or type(value) in ATOMS:
         return fence, False
     writers = [device for device in bound or (entered_device(),) if device is not CPU]

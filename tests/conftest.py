@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import anabranch as ab
+from tests.rigs import rig_for
 
 settings.register_profile(
     "seeded",
@@ -41,3 +42,12 @@ def logged():
 
     yield errors
     logging.getLogger("anabranch").removeHandler(handler)
+
+
+@pytest.fixture(params=["sim", "cuda"])
+def rig(request):
+    """An accelerator, and the means to stall its streams."""
+    rig = rig_for(request.param)
+    yield rig
+    if request.param == "cuda":
+        rig.device.xp.cuda.Device(0).synchronize()

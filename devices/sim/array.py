@@ -18,13 +18,13 @@ from anabranch.devices.sim.clocks import SimLane, current_lane, machine
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.surface import require_keywords, require_name
 from anabranch.devices.stream import entered_device
-from anabranch.devices.structure import map_leaves
+from anabranch.devices.structure import Opaque, map_leaves
 
 _WRITING_METHODS = frozenset({"fill", "partition", "put", "sort"})
 _WAITING_METHODS = frozenset({"compress", "nonzero"})
 
 
-class SimArray(NDArrayOperatorsMixin):
+class SimArray(Opaque, NDArrayOperatorsMixin):
     """An array on a simulated device. Like CuPy's, it never turns into NumPy's by itself."""
 
     __slots__ = ("__weakref__", "_block", "_data", "base")

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -170,6 +171,7 @@ class SimLane(Lane):
         self.id = (device.index, number)
         self.clock: Clock = {}
         self._last_host_clock: Clock | None = None
+        _lanes[self.id] = self
 
     def tick(self) -> int:
         """Queue one operation, after all that this thread has waited for. Needs the lock."""
@@ -212,6 +214,16 @@ class SimLane(Lane):
 
     def __str__(self) -> str:
         return describe(self.id)
+
+
+_lanes: weakref.WeakValueDictionary[StreamId, SimLane] = weakref.WeakValueDictionary()
+
+
+def has_run_dry(stream: StreamId, tick: int) -> bool:
+    """Whether the user has dropped the stream, and no hold keeps its work up to `tick` pending."""
+    lane = _lanes.get(stream)
+    is_dropped = lane is None or (lane.is_users and lane.handle() is None)
+    return is_dropped and not machine.is_pending({stream: tick})
 
 
 def describe(stream: StreamId) -> str:

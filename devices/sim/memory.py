@@ -11,7 +11,15 @@ import numpy as np
 from anabranch.devices.device import Device
 from anabranch.devices.errors import RaceError
 from anabranch.devices.lifetime import release_held_memory
-from anabranch.devices.sim.clocks import Clock, SimLane, StreamId, describe, machine, merged
+from anabranch.devices.sim.clocks import (
+    Clock,
+    SimLane,
+    StreamId,
+    describe,
+    has_run_dry,
+    machine,
+    merged,
+)
 
 _GRANULE = 512  # CuPy rounds sizes up to this.
 _OVERLAP_EFFORT = 100_000
@@ -55,6 +63,7 @@ class Block:
         if writes:
             for earlier in self._earlier_use:
                 if earlier.tick > lane.clock.get(earlier.stream, 0):
+                    self._earlier_use = []  # Reported once, and not to the next owner too.
                     raise RaceError(
                         f"reuse of freed memory: {access} goes to memory that was freed before "
                         f"{earlier} had finished. Call record_stream(array, stream) before "
@@ -67,6 +76,7 @@ class Block:
                     if earlier.tick <= known:
                         break
                     if _overlap(earlier.region, region):
+                        self._log = {}
                         raise RaceError(_explain(earlier, access))
         regions = self._log.setdefault((lane.id, writes), {})
         key = (region.__array_interface__["data"][0], region.shape, region.strides)
@@ -132,4 +142,5 @@ def allocate(lane: SimLane, nbytes: int) -> Block:
         earlier_use = free[size].pop() if size in free else []
         if size in free and not free[size]:
             del free[size]
-        return Block(lane, size, earlier_use)
+        # Otherwise one careless test would fail the next one to allocate on the default stream.
+        return Block(lane, size, [a for a in earlier_use if not has_run_dry(a.stream, a.tick)])

@@ -111,7 +111,7 @@ class Planner:
 
     def _prepare_root(self, block: Block, strands: list[Strand]) -> None:
         for node in block:
-            for turnstile in turnstiles_of(node) if node.task or node.blocks else ():
+            for turnstile in turnstiles_of(node) if _may_take_turns(node) else ():
                 self._uses_of_turnstile[turnstile].append(node)
         if self._memory_limit is not None:
             self.footprint = Footprint(block, strands, self._memory_limit)
@@ -134,7 +134,7 @@ class Planner:
 
     def _call(self, node: Node) -> Call:
         call = self._plain_call(node)
-        if (node.task or node.blocks) and node.block.owner is None:
+        if _may_take_turns(node) and node.block.owner is None:
             uses = [(t, self._uses_of_turnstile[t]) for t in dict.fromkeys(turnstiles_of(node))]
             if uses:
                 first = [turnstile for turnstile, users in uses if users[0] is node]
@@ -204,6 +204,10 @@ class Planner:
         return all(_is_scalar(other) for other in others) and not any(
             isinstance(item, list | tuple) for item in node.attributes.values()
         )
+
+
+def _may_take_turns(node: Node) -> bool:
+    return bool(node.task or node.blocks or node.op.waits)
 
 
 def _is_scalar(value: Value) -> bool:

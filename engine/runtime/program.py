@@ -31,6 +31,7 @@ from anabranch.engine.runtime.notes import blame, node_in_traceback
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.turns import queueing, take_turns
 from anabranch.engine.runtime.waits import Steps, download, until
+from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import running_loop
@@ -257,17 +258,17 @@ class _ProgramRun(Run):
             turn.end(work)
         # Before the future completes, so that its reader finds the run's place free.
         core.activity.begin()
-        if work is None:
-            self._release(None)
-        else:
-            work.notify(self._release)
+        (work or Fence()).notify(partial(_release, self._tickets, core.activity))
         if self._results and future._succeed(self._results[0], work):
             self._settled(future)
         self._inputs = self._accepted = self.future = future.run = None
         self._kept, self._results, self.input_futures = [], (), []
         core.pending.pop(future, None)
 
-    def _release(self, error: BaseException | None) -> None:
-        for gate, ticket in self._tickets:
-            gate.leave(ticket)
-        self.core.activity.end()
+
+def _release(
+    tickets: list[tuple[Gate, Future[None]]], activity: Activity, error: BaseException | None
+) -> None:
+    for gate, ticket in tickets:
+        gate.leave(ticket)
+    activity.end()

@@ -1,0 +1,141 @@
+"""One way to stall streams on the simulator and on a GPU, so that one suite serves both."""
+
+import contextlib
+import functools
+import os
+import time
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.devices.pool import pool_of
+
+TIMEOUT = 10  # Seconds. Only a failing test waits this long.
+SIZE = 1 << 14
+
+# Streams that share a hardware queue wait for each other, so a stalled one would hold up others.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+
+@functools.cache
+def gpus():
+    return [device for device in ab.available_devices() if device.kind == "cuda"]
+
+
+def require_gpu():
+    if not gpus():
+        pytest.skip("needs CuPy and an NVIDIA GPU")
+
+
+def queued(*futures):
+    """Wait until their work is queued, without ordering any stream or waiting for a device."""
+    assert len(list(ab.as_completed(futures, TIMEOUT))) == len(futures)
+
+
+def until_quiet(engine):
+    """Wait until no worker has anything left to do: all work is queued on a device, or waits."""
+    workers = engine._core.workers
+    deadline = time.monotonic() + TIMEOUT
+    while workers._unfinished:
+        assert time.monotonic() < deadline
+        time.sleep(0.001)
+
+
+class Rig:
+    """`stall` keeps a stream from advancing inside the block; `lag` slows the current one."""
+
+    def full(self, value, size=SIZE):
+        """An array on the rig's device, made on the current stream."""
+        return self.device.xp.full(size, value, np.float32)
+
+    def read(self, array):
+        """The one number that fills `array`, read on the current stream."""
+        (number,) = np.unique(ab.to_host(array))
+        return number
+
+
+class SimRig(Rig):
+    device = ab.Device("sim:0")
+    other = ab.Device("sim:1")
+
+    def stall(self, stream=None):
+        return ab.testing.hold(stream or self.device)
+
+    def lag(self):
+        """The simulator needs no bad timing to see a missing event."""
+
+
+SPIN = r"""
+__device__ unsigned long long now() {
+    unsigned long long nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+extern "C" __global__ void spin(volatile int* go, unsigned long long linger) {
+    unsigned long long start = now();
+    while (go && !*go && now() - start < 8000000000ULL) {}
+    start = now();
+    while (now() - start < linger) {}
+}
+"""
+
+
+class CudaRig(Rig):
+    device = ab.Device("cuda:0")
+
+    def __init__(self):
+        import cupy
+        import cupyx
+
+        self._spin = cupy.RawKernel(SPIN, "spin")
+        self._flags = cupyx.zeros_pinned(4096, np.int32)
+        self._flags_used = 0
+        self._side = ab.Stream(self.device)
+        # Loading a kernel waits for the whole GPU, so those that tests use are loaded now.
+        self.spin(0)
+        x = self.full(1)
+        x += x
+        x += 1
+        x *= 2
+        x[...] = x
+        for result in (x + x, x + 1, x * 2, x * x, x - x, -x, x.copy(), x[::2].copy(), x.sum()):
+            ab.to_host(result)
+        staging = [cupyx.empty_pinned(SIZE, np.float32) for _ in range(64)]
+        del staging
+
+    @property
+    def other(self):
+        if len(gpus()) < 2:
+            pytest.skip("needs two GPUs")
+        return gpus()[1]
+
+    def spin(self, seconds, flag_address=0):
+        self._spin((1,), (1,), (np.uint64(flag_address), np.uint64(seconds * 1e9)))
+
+    def lag(self):
+        self.spin(0.02)
+
+    @contextlib.contextmanager
+    def stall(self, stream=None):
+        flag = self._flags[self._flags_used :][:1]
+        self._flags_used += 1
+        with stream or self._side:
+            # It lingers after its release, so that unordered work has every chance to overtake.
+            self.spin(0.02, flag.ctypes.data)
+        if stream is None:
+            event = self._side.record()
+            for lane in pool_of(self.device)._by_age:
+                lane.wait(event)
+        try:
+            yield
+        finally:
+            flag[0] = 1
+
+
+@functools.cache
+def rig_for(kind):
+    if kind == "sim":
+        return SimRig()
+    require_gpu()
+    return CudaRig()
