@@ -1,5 +1,41 @@
 """PyTorch's operators, with PyTorch's rules, written against a device's array namespace."""
 
-from anabranch.engine.ops.aten import creation, elementwise, indexing, layers, shapes
+from anabranch.engine.ops.aten import (
+    activations,
+    arranging,
+    assertions,
+    attention,
+    conversions,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    normalization,
+    padding,
+    pooling,
+    products,
+    reductions,
+    resizing,
+    sampling,
+    shapes,
+)
 
-__all__ = ["creation", "elementwise", "indexing", "layers", "shapes"]
+__all__ = [
+    "activations",
+    "arranging",
+    "assertions",
+    "attention",
+    "conversions",
+    "convolution",
+    "creation",
+    "elementwise",
+    "indexing",
+    "normalization",
+    "padding",
+    "pooling",
+    "products",
+    "reductions",
+    "resizing",
+    "sampling",
+    "shapes",
+]

@@ -1,55 +1,155 @@
-"""New tensors: ranges, fills and random draws."""
+"""New tensors: fills, ranges and windows."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ops.aten.rules import FLOAT32, aten, default_dtype
+from anabranch.engine.ir.operators import Kernel
+from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, schema
+from anabranch.engine.ops.aten.rules import (
+    FLOAT32,
+    INT64,
+    Tensor,
+    default_dtype,
+    is_integral,
+    literal,
+)
+from anabranch.engine.ops.aten.shapes import as_strided
+
+LIKE = PLACEMENT | {"memory_format": None}
 
 
-@aten("arange")
-def _arange(
-    xp: Any,
-    end: Any,
-    dtype: Any = None,
-    layout: Any = None,
-    device: Any = None,
-    pin_memory: Any = None,
-) -> Any:
-    return xp.arange(end, dtype=default_dtype(end) if dtype is None else dtype)
+def factory(overloads: str, required: str = "", **traits: Any) -> Callable[[Kernel], Kernel]:
+    """Declare a kernel whose last argument is `dtype`."""
+    parameters = schema(required, dtype=None) if required else None
+    return aten(overloads, parameters, **{"ignores": PLACEMENT, **traits})
 
 
-@aten("new_ones")
-def _new_ones(
-    xp: Any,
-    self: Any,
-    size: list[int],
-    dtype: Any = None,
-    layout: Any = None,
-    device: Any = None,
-    pin_memory: Any = None,
-) -> Any:
-    return xp.ones(size, self.dtype if dtype is None else dtype)
+def chosen(dtype: Any, default: Any = FLOAT32) -> Any:
+    return default if dtype is None else np.dtype(dtype)
 
 
-def _draw(name: str, method: str) -> None:
-    @aten(name, random=True, seconds_per_element=1e-8)
-    def kernel(
-        xp: Any,
-        size: list[int],
-        dtype: Any = None,
-        layout: Any = None,
-        device: Any = None,
-        pin_memory: Any = None,
-        *,
-        rng: Any,
-    ) -> Any:
-        dtype = FLOAT32 if dtype is None else np.dtype(dtype)
-        drawn_as = np.float64 if dtype == np.float64 else np.float32
-        return getattr(rng, method)(tuple(size), dtype=drawn_as).astype(dtype, copy=False)
+@factory("full")
+def full(xp: Any, size: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    result = xp.empty(tuple(size), chosen(dtype, default_dtype(fill_value)))
+    result[...] = literal(fill_value, result.dtype)
+    return result
 
 
-_draw("rand", "random")
-_draw("randn", "standard_normal")
+@factory("full_like", ignores=LIKE)
+def _full_like(xp: Any, self: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
+    order = "C" if 0 in self.strides else "K"
+    result = xp.empty_like(self, chosen(dtype, self.dtype), order)
+    result[...] = literal(fill_value, result.dtype)
+    return result
+
+
+@factory("new_full")
+def _new_full(xp: Any, self: Tensor, size: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+    return full(xp, size, fill_value, chosen(dtype, self.dtype))
+
+
+def _declare_filled(name: str, value: int, overload: str = "") -> None:
+    factory(overload or name, ignores=LIKE if overload else PLACEMENT)(
+        lambda xp, size, dtype=None: full(xp, size, value, chosen(dtype))
+    )
+    factory(f"{name}_like", ignores=LIKE)(
+        lambda xp, self, dtype=None: _full_like(xp, self, value, dtype)
+    )
+    factory(f"new_{name}")(
+        lambda xp, self, size, dtype=None: _new_full(xp, self, size, value, dtype)
+    )
+
+
+_declare_filled("zeros", 0)
+_declare_filled("ones", 1)
+_declare_filled("empty", 0, "empty.memory_format")  # Zeros, so that a run can be repeated.
+factory("scalar_tensor")(lambda xp, s, dtype=None: full(xp, (), s, chosen(dtype)))
+
+
+@factory("empty_strided")
+def _empty_strided(xp: Any, size: list[int], stride: list[int], dtype: Any = None) -> Tensor:
+    length = 1 + sum(max(n - 1, 0) * step for n, step in zip(size, stride, strict=True))
+    return as_strided(xp, xp.zeros(length, chosen(dtype)), size, stride)
+
+
+factory("new_empty_strided")(
+    lambda xp, self, size, stride, dtype=None: _empty_strided(
+        xp, size, stride, chosen(dtype, self.dtype)
+    )
+)
+
+
+@factory("empty_permuted")
+def _empty_permuted(xp: Any, size: Any, physical_layout: list[int], dtype: Any = None) -> Tensor:
+    stored = xp.zeros([size[dim] for dim in physical_layout], chosen(dtype))
+    return stored.transpose(np.argsort(physical_layout).tolist())
+
+
+@factory("arange.start_step")
+def _arange(xp: Any, start: Any, end: Any, step: Any = 1, dtype: Any = None) -> Tensor:
+    are_integers = all(isinstance(number, int) for number in (start, end, step))
+    dtype = chosen(dtype, INT64 if are_integers else FLOAT32)
+    if not step or (end - start) * step < 0:
+        raise ValueError(f"a range cannot go from {start} to {end} in steps of {step}")
+    if are_integers:
+        return xp.arange(start, end, step, dtype=INT64).astype(dtype, copy=False)
+    count = math.ceil((end - start) / step)
+    if is_integral(dtype):
+        start, step = int(start), int(step)
+    return (xp.arange(count, dtype=np.float64) * step + start).astype(dtype, copy=False)
+
+
+factory("arange")(lambda xp, end, dtype=None: _arange(xp, 0, end, 1, dtype))
+factory("arange.start")(lambda xp, start, end, dtype=None: _arange(xp, start, end, 1, dtype))
+
+
+@factory("linspace")
+def linspace(xp: Any, start: Any, end: Any, steps: int, dtype: Any = None) -> Tensor:
+    return xp.linspace(start, end, steps, dtype=np.float64).astype(chosen(dtype), copy=False)
+
+
+@factory("logspace")
+def _logspace(
+    xp: Any, start: Any, end: Any, steps: int, base: float = 10.0, dtype: Any = None
+) -> Tensor:
+    return (base ** linspace(xp, start, end, steps, np.float64)).astype(chosen(dtype), copy=False)
+
+
+@factory("eye.m")
+def _eye(xp: Any, n: int, m: int, dtype: Any = None) -> Tensor:
+    return (xp.arange(n)[:, None] == xp.arange(m)).astype(chosen(dtype))
+
+
+factory("eye")(lambda xp, n, dtype=None: _eye(xp, n, n, dtype))
+
+
+def _declare_triangle(name: str) -> None:
+    @factory(name)
+    def kernel(xp: Any, row: int, col: int, offset: int = 0, dtype: Any = INT64) -> Tensor:
+        return xp.asarray(np.stack(getattr(np, name)(row, offset, col)), chosen(dtype, INT64))
+
+
+_declare_triangle("tril_indices")
+_declare_triangle("triu_indices")
+
+
+def _declare_window(name: str, *coefficients: float) -> None:
+    @factory(f"{name}.periodic")
+    def kernel(xp: Any, window_length: int, periodic: bool, dtype: Any = None) -> Tensor:
+        if window_length <= 1:
+            return full(xp, (window_length,), 1, chosen(dtype))
+        angles = xp.arange(window_length) * (2 * math.pi / (window_length - (not periodic)))
+        terms = (weight * xp.cos(order * angles) for order, weight in enumerate(coefficients))
+        return sum(terms, xp.zeros(window_length)).astype(chosen(dtype))
+
+    factory(name)(lambda xp, window_length, dtype=None: kernel(xp, window_length, True, dtype))
+
+
+_declare_window("hann_window", 0.5, -0.5)
+_declare_window("hamming_window", 0.54, -0.46)
+_declare_window("blackman_window", 0.42, -0.5, 0.08)

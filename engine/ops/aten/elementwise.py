@@ -1,61 +1,284 @@
-"""Arithmetic, comparisons and activations."""
+"""Arithmetic, comparisons and mathematical functions."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
+
+from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten import special
-from anabranch.engine.ops.aten.rules import aten, promoted, tensor
+from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.pointwise import both, formulas, pointwise, ufunc
+from anabranch.engine.ops.aten.rules import (
+    BOOL,
+    FLOAT32,
+    Tensor,
+    as_dtype,
+    is_integral,
+    limits,
+    literal,
+    result_type,
+    widened,
+)
+
+_PAIR = "self other"
+_CHEAP: dict[str, Any] = {"seconds_per_element": 1e-9}
 
 
-def _scaled(name: str, ufunc: str) -> None:
-    @aten(f"{name}.Tensor", f"{name}.Scalar", elementwise=True)
-    def kernel(xp: Any, self: Any, other: Any, alpha: Any = 1, *, out: Any = None) -> Any:
-        self, other = promoted(self, other)
-        if alpha != 1:
-            other = other * other.dtype.type(alpha)
-        return tensor(getattr(xp, ufunc)(self, other, out=out))
+def _scaled(operand: Tensor, alpha: Any) -> Tensor:
+    return operand if alpha == 1 else operand * literal(alpha, operand.dtype)
 
 
-def _binary(name: str, ufunc: str, to_float: bool = False) -> None:
-    @aten(f"{name}.Tensor", f"{name}.Scalar", elementwise=True)
-    def kernel(xp: Any, self: Any, other: Any, *, out: Any = None) -> Any:
-        return tensor(getattr(xp, ufunc)(*promoted(self, other, to_float=to_float), out=out))
+@pointwise(both("add"), 2, **_CHEAP)
+def _add(xp: Any, self: Tensor, other: Tensor, alpha: Any = 1, *, out: Tensor) -> Tensor:
+    return xp.add(self, _scaled(other, alpha), out=out)
 
 
-def _floating(name: str) -> None:
-    @aten(name, elementwise=True, seconds_per_element=2e-9)
-    def kernel(xp: Any, self: Any, *, out: Any = None) -> Any:
-        return tensor(getattr(xp, name)(*promoted(self, to_float=True), out=out))
+@pointwise(both("sub subtract"), 2, **_CHEAP)
+def _subtract(xp: Any, self: Tensor, other: Tensor, alpha: Any = 1, *, out: Tensor) -> Tensor:
+    return xp.subtract(self, _scaled(other, alpha), out=out)
 
 
-_scaled("add", "add")
-_scaled("sub", "subtract")
-_binary("mul", "multiply")
-_binary("div", "divide", to_float=True)
-for _name, _ufunc in {
-    "__and__": "bitwise_and",
-    "__or__": "bitwise_or",
-    "eq": "equal",
+@pointwise(both("rsub"), 2, in_place=False, **_CHEAP)
+def _subtract_from(xp: Any, self: Tensor, other: Tensor, alpha: Any = 1, *, out: Tensor) -> Tensor:
+    return xp.subtract(other, _scaled(self, alpha), out=out)
+
+
+def _divisor(other: Tensor) -> Tensor:
+    if is_integral(other.dtype) and other.size:
+        fail_if((other == 0).any(), ZeroDivisionError("integer division by zero"))
+    return other
+
+
+@pointwise("floor_divide floor_divide.Scalar", 2, in_place=both("floor_divide_"))
+def _floor_divide(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    if xp is np or is_integral(self.dtype):
+        return xp.floor_divide(self, _divisor(other))
+    # CuPy floors the rounded quotient, which makes 1 // 0.1 ten where PyTorch has nine.
+    rest = xp.fmod(self, other)
+    quotient = xp.rint((self - rest) / other) - ((rest != 0) & ((rest < 0) != (other < 0)))
+    return xp.where(other == 0, xp.divide(self, other), quotient)
+
+
+@pointwise(both("remainder"), 2)
+def _remainder(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    if xp is np or is_integral(self.dtype):
+        return xp.remainder(self, _divisor(other))
+    rest = xp.fmod(self, other)
+    return xp.where((rest != 0) & ((rest < 0) != (other < 0)), rest + other, rest)
+
+
+@aten("div.Tensor_mode div.Scalar_mode divide.Tensor_mode divide.Scalar_mode", in_place=True)
+def _divide_rounding(xp: Any, self: Tensor, other: Any, rounding_mode: str | None) -> Tensor:
+    dtype = result_type(self, other)
+    if rounding_mode is None and is_integral(dtype):
+        dtype = FLOAT32
+    self, other = widened(as_dtype(self, dtype)), widened(as_dtype(other, dtype))
+    if rounding_mode is None:
+        result = xp.divide(self, other)
+    elif rounding_mode == "floor":
+        result = _floor_divide(xp, self, other)
+    elif rounding_mode != "trunc":
+        raise ValueError(f"the rounding mode is 'floor', 'trunc' or None, not {rounding_mode!r}")
+    elif is_integral(dtype):
+        result = (self - xp.fmod(self, _divisor(other))) // other
+    else:
+        result = xp.trunc(self / other)
+    return result.astype(dtype, copy=False)
+
+
+@pointwise("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", 2, in_place=both("pow_"))
+def _power(xp: Any, self: Tensor, exponent: Tensor, *, out: Tensor) -> Tensor:
+    is_number = isinstance(exponent, np.generic)
+    if is_number and exponent == 2:
+        return xp.multiply(self, self, out=out)
+    if is_number and exponent == 3:  # As in GELU. NumPy's power is some fifty times slower.
+        return xp.multiply(self * self, self, out=out)
+    if is_number and exponent in (0.5, -0.5):
+        return xp.sqrt(self) if exponent > 0 else 1 / xp.sqrt(self)
+    if self.dtype.kind != "i":
+        return xp.power(self, exponent, out=out)
+    if is_number and exponent < 0:
+        raise ValueError("an integer tensor cannot be raised to a negative integer power")
+    is_fraction = (exponent < 0) & (abs(self) != 1)
+    return xp.power(self, abs(exponent)) * ~is_fraction
+
+
+@pointwise("clamp clamp.Tensor clip clip.Tensor", 3, checked=True, **_CHEAP)
+def clamp(xp: Any, self: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    if min is None and max is None:
+        raise ValueError("clamp needs a minimum or a maximum")
+    self = self if min is None else xp.maximum(self, min)
+    return self if max is None else xp.minimum(self, max)
+
+
+@aten("where.self where.ScalarOther where.ScalarSelf where.Scalar", seconds_per_element=2e-9)
+def where(xp: Any, condition: Tensor, self: Any, other: Any) -> Tensor:
+    dtype = result_type(self, other)
+    choices = (widened(literal(choice, dtype)) for choice in (self, other))
+    return xp.where(condition, *choices).astype(dtype, copy=False)
+
+
+@aten(both("masked_fill"), in_place=True, seconds_per_element=2e-9)
+def _masked_fill(xp: Any, self: Tensor, mask: Tensor, value: Any) -> Tensor:
+    filled = xp.where(mask, widened(literal(value, self.dtype)), widened(self))
+    return filled.astype(self.dtype, order="C", copy=False)
+
+
+@aten("nan_to_num", in_place=True)
+def _replace_non_finite(
+    xp: Any, self: Tensor, nan: Any = None, posinf: Any = None, neginf: Any = None
+) -> Tensor:
+    if is_integral(self.dtype):
+        return self.copy("K")
+    largest, wide = float(limits(self.dtype).max), widened(self)
+    result = wide
+    for found, given, default in (
+        (xp.isnan(wide), nan, 0.0),
+        (wide == math.inf, posinf, largest),
+        (wide == -math.inf, neginf, -largest),
+    ):
+        result = xp.where(found, as_dtype(default if given is None else given, wide.dtype), result)
+    return result.astype(self.dtype, copy=False)
+
+
+@aten("abs absolute", in_place=True, widen=True)
+def _absolute(xp: Any, self: Tensor) -> Tensor:
+    return xp.abs(self)  # Not pointwise, since a complex tensor gives a real one.
+
+
+@pointwise("logit", to_float=True)
+def _logit(xp: Any, self: Tensor, eps: float | None = None) -> Tensor:
+    self = self if eps is None else clamp(xp, self, eps, 1 - eps)
+    return xp.log(self / (1 - self))
+
+
+@pointwise("isclose", 2, predicate=True, in_place=False)
+def _is_close(
+    xp: Any,
+    self: Tensor,
+    other: Tensor,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = False,
+) -> Tensor:
+    return xp.isclose(self, other, rtol, atol, equal_nan)
+
+
+def _rounding(overloads: str, name: str) -> None:
+    pointwise(overloads, **_CHEAP)(
+        lambda xp, self: self.copy("K") if is_integral(self.dtype) else getattr(xp, name)(self)
+    )
+
+
+def _logical(name: str, arguments: str) -> None:
+    def kernel(xp: Any, *operands: Tensor) -> Tensor:
+        return getattr(xp, name)(*(as_dtype(operand, BOOL) for operand in operands))
+
+    aten(name, schema(arguments), in_place=True)(kernel)
+
+
+def _times_log(xp: Any, factor: Tensor, logarithm: Tensor, argument: Tensor) -> Tensor:
+    return xp.where((factor == 0) & ~xp.isnan(argument), 0, factor * logarithm)
+
+
+def _sign(xp: Any, self: Tensor) -> Tensor:
+    return self.copy() if self.dtype == BOOL else (self > 0).astype(self.dtype) - (self < 0)
+
+
+ufunc(both("mul multiply"), "multiply", _PAIR, **_CHEAP)
+ufunc(both("div divide true_divide"), "divide", _PAIR, to_float=True, **_CHEAP)
+ufunc("neg negative", "negative", **_CHEAP)
+ufunc("bitwise_not", "invert", **_CHEAP)
+ufunc("maximum max.other", "maximum", _PAIR, in_place=False, **_CHEAP)
+ufunc("minimum min.other", "minimum", _PAIR, in_place=False, **_CHEAP)
+ufunc("clamp_min clamp_min.Tensor", "maximum", "self min", checked=True, **_CHEAP)
+ufunc("clamp_max clamp_max.Tensor", "minimum", "self max", checked=True, **_CHEAP)
+ufunc("atan2 arctan2", "arctan2", _PAIR, to_float=True)
+ufunc(both("copysign"), "copysign", _PAIR, to_float=True)
+ufunc("hypot", "hypot", _PAIR, to_float=True)
+for _name in ("gcd", "lcm"):
+    ufunc(_name, _name, _PAIR)
+for _name in ("fmax", "fmin", "logaddexp", "logaddexp2"):
+    ufunc(_name, _name, _PAIR, in_place=False)
+for _name in ("and", "or", "xor"):
+    ufunc(both(f"bitwise_{_name} __{_name}__"), f"bitwise_{_name}", _PAIR, **_CHEAP)
+    ufunc(f"bitwise_{_name}.Scalar_Tensor", f"bitwise_{_name}", _PAIR, in_place=False)
+    _logical(f"logical_{_name}", _PAIR)
+_logical("logical_not", "self")
+for _name in ("left", "right"):
+    _overloads = f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar"
+    ufunc(f"{_overloads} {both(f'__{_name[0]}shift__')}", f"{_name}_shift", _PAIR)
+ufunc(both("eq"), "equal", _PAIR, predicate=True, **_CHEAP)
+for _name, _long in {
     "ge": "greater_equal",
     "gt": "greater",
     "le": "less_equal",
     "lt": "less",
     "ne": "not_equal",
 }.items():
-    _binary(_name, _ufunc)
-for _name in ("exp", "log", "sqrt", "tanh"):
-    _floating(_name)
+    ufunc(both(f"{_name} {_long}"), _long, _PAIR, predicate=True, **_CHEAP)
+for _name in ("isfinite", "isinf", "isnan", "signbit"):
+    ufunc(_name, _name, predicate=True, in_place=False, **_CHEAP)
+for _name in ("cos", "cosh", "sin", "sinh", "tan", "tanh"):
+    ufunc(_name, _name, to_float=True)
+    ufunc(f"a{_name} arc{_name}", f"arc{_name}", to_float=True)
+for _name in ("exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "sqrt"):
+    ufunc(_name, _name, to_float=True)
+for _name in ("deg2rad", "rad2deg"):
+    ufunc(_name, _name, to_float=True)
+for _overloads, _name in {
+    "ceil": "ceil",
+    "floor": "floor",
+    "round": "rint",
+    "trunc fix": "trunc",
+}.items():
+    _rounding(_overloads, _name)
 
-
-@aten("relu", elementwise=True)
-def _relu(xp: Any, self: Any, *, out: Any = None) -> Any:
-    return tensor(xp.maximum(self, self.dtype.type(0), out=out))
-
-
-@aten("gelu", elementwise=True, seconds_per_element=2e-9)
-def _gelu(xp: Any, self: Any, approximate: str = "none", *, out: Any = None) -> Any:
-    if approximate == "none":
-        return special.gelu(xp, self, out)
-    inner = self * (0.7978845608028654 + 0.035677408136300125 * self * self)
-    return tensor((0.5 * self * (1 + xp.tanh(inner))).astype(self.dtype, copy=False))
+formulas(
+    {
+        "erf": lambda xp, self: special.erf(self),
+        "erfc": lambda xp, self: special.erfc(self),
+        "erfinv": lambda xp, self: special.erfinv(xp, self),
+        "reciprocal": lambda xp, self: 1 / self,
+        "rsqrt": lambda xp, self: 1 / xp.sqrt(self),
+        "sinc": lambda xp, self: xp.sinc(self),
+    },
+    to_float=True,
+)
+formulas(
+    {
+        "frac": lambda xp, self: self - xp.trunc(self),
+        "round.decimals": lambda xp, self, decimals: xp.around(self, decimals),
+        "sign": _sign,
+        "sgn": lambda xp, self: xp.sign(self) if self.dtype.kind == "c" else _sign(xp, self),
+        "square": lambda xp, self: self * self,
+    }
+)
+formulas(
+    {
+        "isneginf": lambda xp, self: self == -math.inf,
+        "isposinf": lambda xp, self: self == math.inf,
+    },
+    predicate=True,
+    in_place=False,
+)
+formulas({both("fmod"): lambda xp, self, other: xp.fmod(self, _divisor(other))}, 2)
+pointwise("remainder.Scalar_Tensor", 2, in_place=False)(_remainder)
+pointwise("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", 2, to_float=True, in_place=False)(
+    lambda xp, self, other: _times_log(xp, self, xp.log(other), other)
+)
+formulas(
+    {
+        "addcdiv": lambda xp, self, tensor1, tensor2, value=1: (
+            self + _scaled(tensor1, value) / tensor2
+        ),
+        "addcmul": lambda xp, self, tensor1, tensor2, value=1: (
+            self + _scaled(tensor1, value) * tensor2
+        ),
+        both("lerp"): lambda xp, self, end, weight: self + weight * (end - self),
+    },
+    3,
+)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ops.aten.rules import aten, axis, tensor
+from anabranch.engine.ops.aten.declaring import aten
+from anabranch.engine.ops.aten.rules import axis
 from anabranch.engine.ops.bounds import check_indices, checked_index
 from anabranch.engine.ops.costs import result_cost
 
@@ -37,4 +38,4 @@ def _gather(xp: Any, self: Any, dim: int, index: Any, sparse_grad: bool = False)
 @aten("index.Tensor", cost=result_cost)
 def _index(xp: Any, self: Any, indices: list[Any]) -> Any:
     parts = tuple(slice(None) if part is None else part for part in indices)
-    return tensor(self[parts if xp is np else checked_index(xp, self.shape, parts)])
+    return self[parts if xp is np else checked_index(xp, self.shape, parts)]

@@ -27,26 +27,54 @@ _POLYNOMIAL = np.array(
 _LARGEST_SQUARE = np.float32(5.6**2)  # Beyond it tanh has saturated.
 _BLOCK = 1 << 16  # Elements. The four blocks in use then stay in a 1 MB cache.
 
-_exact_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+def _native(name: str, x: Any) -> Any:
+    if device := device_of(x):
+        function = backend_of(device).special_function(name)
+        assert function is not None
+        return function(x)
+    return np.vectorize(getattr(math, name), otypes=[np.float64])(x).astype(x.dtype)
 
 
 def erf(x: Any) -> Any:
-    if device := device_of(x):
-        function = backend_of(device).special_function("erf")
-        assert function is not None
-        return function(x)
-    return _exact_erf(x).astype(x.dtype)
+    if device_of(x) or x.dtype != np.float32:
+        return _native("erf", x)
+    scaled = x * math.sqrt(2)
+    square = np.minimum(scaled * scaled, _LARGEST_SQUARE)
+    term = square * _POLYNOMIAL[0]
+    for coefficient in _POLYNOMIAL[1:-1]:
+        term += coefficient
+        term *= square
+    return np.tanh((term + _POLYNOMIAL[-1]) * scaled)
+
+
+def erfc(x: Any) -> Any:
+    return _native("erfc", x)
+
+
+def erfinv(xp: Any, x: Any) -> Any:
+    """Newton's method on erf, or on the logarithm of erfc in the tails, where erf is flat."""
+    size = abs(x.astype(np.float64))
+    tail = xp.log1p(-size)
+    root = xp.sqrt(-math.pi / 4 * xp.log1p(-size * size))
+    for _ in range(4):
+        slope, rest = 2 / math.sqrt(math.pi) * xp.exp(-root * root), erfc(root)
+        root = root + xp.where(size < 0.5, size - erf(root), (xp.log(rest) - tail) * rest) / slope
+    return xp.copysign(xp.where(size == 1, math.inf, root), x)
 
 
 def gelu(xp: Any, x: Any, out: Any = None) -> Any:
     if xp is np and x.dtype == np.float32:
-        return _gelu_in_blocks(x, out)
-    wide = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
-    result = erf(wide * math.sqrt(0.5))
+        if x.flags.c_contiguous:
+            return _gelu_in_blocks(x, out)
+        # In the order of its memory, so that the result has its layout, as in PyTorch.
+        order = np.argsort([-stride for stride in x.strides], kind="stable")
+        return _gelu_in_blocks(x.transpose(order), None).transpose(np.argsort(order))
+    result = erf(x * math.sqrt(0.5))
     result += 1
-    result *= wide
+    result *= x
     result *= 0.5
-    return result.astype(x.dtype, copy=False)
+    return result
 
 
 def _gelu_in_blocks(x: Any, out: Any) -> Any:

@@ -1,0 +1,193 @@
+"""Normalisation layers.
+
+In training mode `batch_norm` and `instance_norm` use the statistics of their input, and leave
+the running ones alone: to declare that write would make all runs in eval mode take turns.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.rules import Tensor, as_rows, axis, on_axis, widened
+
+_NORM: dict[str, Any] = {"widen": True, "seconds_per_element": 2e-9}
+_BATCH = "input weight bias running_mean running_var"
+Triple = tuple[Tensor, Tensor, Tensor]
+
+
+def _mean_square(xp: Any, rows: Tensor) -> Tensor:
+    width = max(rows.shape[1], 1)
+    if xp is np:  # As a product, this sum is several times faster than NumPy's reduction.
+        return np.einsum("ij,ij->i", rows, rows)[:, None] / width
+    return (rows * rows).sum(axis=1, keepdims=True) / width
+
+
+def _standardize(xp: Any, rows: Tensor, eps: float) -> Triple:
+    """Each row with mean 0 and variance 1, and columns of the means and the inverse deviations."""
+    width = rows.shape[1]
+    if xp is np:
+        mean = (rows @ np.full(width, 1 / max(width, 1), rows.dtype))[:, None]
+    else:
+        mean = rows.sum(axis=1, keepdims=True) / max(width, 1)
+    centred = rows - mean
+    scale = 1 / xp.sqrt(_mean_square(xp, centred) + eps)
+    centred *= scale
+    return centred, mean, scale
+
+
+def _trailing_rows(input: Tensor, normalized_shape: list[int]) -> Tensor:
+    if input.shape[input.ndim - len(normalized_shape) :] != tuple(normalized_shape):
+        raise ValueError(f"expected a shape that ends in {normalized_shape}, got {input.shape}")
+    return as_rows(input, len(normalized_shape))
+
+
+def _affine(fresh: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if weight is not None:
+        fresh *= weight
+    if bias is not None:
+        fresh += bias
+    return fresh
+
+
+def _affine_by_channel(fresh: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return _affine(fresh, *(v if v is None else on_axis(v, 1, fresh.ndim) for v in (weight, bias)))
+
+
+@aten("native_layer_norm", **_NORM)
+def _layer_norm_with_statistics(
+    xp: Any, input: Tensor, normalized_shape: list[int], weight: Tensor, bias: Tensor, eps: float
+) -> Triple:
+    rows, mean, scale = _standardize(xp, _trailing_rows(input, normalized_shape), eps)
+    kept = input.shape[: input.ndim - len(normalized_shape)] + (1,) * len(normalized_shape)
+    return _affine(rows.reshape(input.shape), weight, bias), mean.reshape(kept), scale.reshape(kept)
+
+
+@aten("layer_norm", ignores={"cudnn_enable": True}, **_NORM)
+def layer_norm(
+    xp: Any,
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor = None,
+    bias: Tensor = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    rows, _, _ = _standardize(xp, _trailing_rows(input, normalized_shape), eps)
+    return _affine(rows.reshape(input.shape), weight, bias)
+
+
+@aten("rms_norm", **_NORM)
+def _rms_norm(
+    xp: Any, input: Tensor, normalized_shape: list[int], weight: Tensor = None, eps: Any = None
+) -> Tensor:
+    rows = _trailing_rows(input, normalized_shape)
+    eps = np.finfo(input.dtype).eps if eps is None else eps
+    scaled = rows * (1 / xp.sqrt(_mean_square(xp, rows) + eps))
+    return _affine(scaled.reshape(input.shape), weight, None)
+
+
+@aten("native_group_norm", schema("input weight bias N C HxW group eps"), **_NORM)
+def _group_norm_with_statistics(
+    xp: Any, input: Tensor, weight: Any, bias: Any, *rest: Any
+) -> Triple:
+    *_, groups, eps = rest
+    batch, channels, *spatial = input.shape
+    if channels % groups:
+        raise ValueError(f"{channels} channels do not divide into {groups} groups")
+    grouped = input.reshape(batch * groups, channels // groups * math.prod(spatial))
+    rows, mean, scale = _standardize(xp, grouped, eps)
+    result = _affine_by_channel(rows.reshape(input.shape), weight, bias)
+    return result, mean.reshape(batch, groups), scale.reshape(batch, groups)
+
+
+@aten("group_norm", ignores={"cudnn_enabled": True}, **_NORM)
+def _group_norm(
+    xp: Any, input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
+    return _group_norm_with_statistics(xp, input, weight, bias, num_groups, eps)[0]
+
+
+def _batch_statistics(input: Tensor) -> tuple[Tensor, Tensor]:
+    others = (0, *range(2, input.ndim))
+    return input.mean(axis=others), input.var(axis=others)
+
+
+@aten("native_batch_norm", **_NORM)
+def _batch_norm_with_statistics(
+    xp: Any,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Triple:
+    mean, variance = _batch_statistics(input) if training else (running_mean, running_var)
+    inverse = 1 / xp.sqrt(variance + eps)
+    scale = inverse if weight is None else inverse * weight
+    shift = -mean * scale if bias is None else bias - mean * scale
+    result = _affine_by_channel(input * on_axis(scale, 1, input.ndim), None, shift)
+    saved = (mean, inverse) if training else (xp.empty(0, input.dtype), xp.empty(0, input.dtype))
+    return result.astype(input.dtype, copy=False), *saved
+
+
+aten("batch_norm", schema(f"{_BATCH} training momentum eps cudnn_enabled"), **_NORM)(
+    lambda xp, *args: _batch_norm_with_statistics(xp, *args[:-1])[0]
+)
+aten("_native_batch_norm_legit_no_training", schema(f"{_BATCH} momentum eps"), **_NORM)(
+    lambda xp, *args: _batch_norm_with_statistics(xp, *args[:5], *(False, *args[5:]))
+)
+aten(
+    "_native_batch_norm_legit.no_stats", schema("input weight bias training momentum eps"), **_NORM
+)(lambda xp, *args: _batch_norm_with_statistics(xp, *args[:3], *(None, None, *args[3:])))
+
+
+@aten("_native_batch_norm_legit_functional", schema(f"{_BATCH} training momentum eps"))
+def _batch_norm_with_update(xp: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *vectors, training, momentum, _ = args
+    wide: Any = [widened(x) if hasattr(x, "dtype") else x for x in (input, *args)]
+    results = _batch_norm_with_statistics(xp, *wide)
+    running = wide[3:5]
+    if training:
+        mean, variance = _batch_statistics(wide[0])
+        count = input.size // input.shape[1]
+        seen = (mean, variance * count / (count - 1))
+        running = [old + momentum * (new - old) for old, new in zip(running, seen, strict=True)]
+    return (
+        *(result.astype(input.dtype, copy=False) for result in results),
+        *(new.astype(vectors[2].dtype) for new in running),
+    )
+
+
+@aten(
+    "_native_batch_norm_legit",
+    schema(f"{_BATCH} training momentum eps"),
+    writes=("running_mean", "running_var"),
+)
+def _batch_norm_updating(xp: Any, *args: Any) -> tuple[Tensor, ...]:
+    *results, args[3][...], args[4][...] = _batch_norm_with_update(xp, *args)
+    return tuple(results)
+
+
+@aten("instance_norm", schema(f"{_BATCH} use_input_stats momentum eps cudnn_enabled"), **_NORM)
+def _instance_norm(xp: Any, input: Tensor, weight: Tensor, bias: Tensor, *rest: Any) -> Tensor:
+    mean, variance, use_input_stats, _, eps, _ = rest
+    if use_input_stats:
+        return _group_norm(xp, input, input.shape[1], weight, bias, eps)
+    return _batch_norm_with_statistics(xp, input, weight, bias, mean, variance, False, 0, eps)[0]
+
+
+@aten("_weight_norm_interface", **_NORM)
+def _weight_norm(xp: Any, v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    # Here -1 stands for the whole tensor, and not for the last axis.
+    others = tuple(i for i in range(v.ndim) if dim == -1 or i != axis(dim, v.ndim))
+    norm = xp.sqrt((v * v).sum(axis=others, keepdims=True))
+    return v * (g / norm), norm
+
+
+aten("_weight_norm", **_NORM)(lambda xp, v, g, dim=0: _weight_norm(xp, v, g, dim)[0])

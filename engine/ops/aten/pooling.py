@@ -1,0 +1,155 @@
+"""Pooling. A window is a box, so it is reduced one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.rules import (
+    Tensor,
+    along,
+    as_rows,
+    contiguous,
+    is_integral,
+    on_axis,
+    per_axis,
+)
+from anabranch.engine.ops.bounds import check_indices
+
+_POOL: dict[str, Any] = {"widen": True, "seconds_per_element": 4e-9}
+
+
+class _Windows(NamedTuple):
+    """The windows along one axis, as host arrays with a column for each."""
+
+    positions: Tensor  # A tap that is outside repeats one that is inside.
+    inside: Tensor
+    padded_length: Tensor
+
+
+def _windows(first: Tensor, taps: int, dilation: int, end: Any, padded_end: Any) -> _Windows:
+    positions = first + dilation * np.arange(taps)[:, None]
+    inside = (positions >= 0) & (positions < end)
+    if not inside.any(axis=0).all():
+        raise ValueError("a pooling window holds nothing but padding")
+    stand_in = positions[inside.argmax(axis=0), np.arange(len(first))]
+    length = (positions < padded_end).sum(axis=0)
+    return _Windows(np.where(inside, positions, stand_in), inside, length)
+
+
+def _sliding(
+    sizes: Sequence[int], kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+) -> list[_Windows]:
+    settings = (
+        per_axis(item, len(sizes)) for item in (kernel, stride or kernel, padding, dilation)
+    )
+    found = []
+    for size, taps, step, pad, gap in zip(sizes, *settings, strict=True):
+        room = size + 2 * pad - gap * (taps - 1) - 1
+        count = (room + (step - 1) * ceil_mode) // step + 1
+        count -= ceil_mode and (count - 1) * step >= size + pad  # None starts in the padding.
+        if count < 1:
+            raise ValueError(f"a pooling window of {taps} exceeds an axis of size {size}")
+        found.append(_windows(np.arange(count) * step - pad, taps, gap, size, size + pad))
+    return found
+
+
+def _adaptive(sizes: Sequence[int], output_size: Any) -> list[_Windows]:
+    found = []
+    for size, count in zip(sizes, per_axis(output_size, len(sizes)), strict=True):
+        first, end = np.arange(count) * size // count, -(np.arange(1, count + 1) * -size // count)
+        found.append(_windows(first, int((end - first).max(initial=1)), 1, end, end))
+    return found
+
+
+def _last_axis_first(x: Tensor, windows: list[_Windows]) -> list[tuple[int, _Windows]]:
+    return list(enumerate(windows, x.ndim - len(windows)))[::-1]
+
+
+def _largest(xp: Any, x: Tensor, windows: list[_Windows]) -> Tensor:
+    for dim, (positions, _, _) in enumerate(windows, x.ndim - len(windows)):
+        x = x.take(xp.asarray(positions), dim).max(axis=dim)
+    return x
+
+
+def _largest_with_indices(xp: Any, x: Tensor, windows: list[_Windows]) -> tuple[Tensor, Tensor]:
+    spatial = x.shape[x.ndim - len(windows) :]
+    indices = xp.broadcast_to(xp.arange(math.prod(spatial)).reshape(spatial), x.shape)
+    # In this order the first of equal values in a window wins, as in PyTorch.
+    for dim, (positions, _, _) in _last_axis_first(x, windows):
+        taps = xp.asarray(positions)
+        values, places = x.take(taps, dim), indices.take(taps, dim)
+        x, indices = values[along(dim, 0)], places[along(dim, 0)]
+        for tap in range(1, len(positions)):
+            value = values[along(dim, tap)]
+            wins = (value > x) | (value != value)
+            x, indices = xp.maximum(x, value), xp.where(wins, places[along(dim, tap)], indices)
+    return contiguous(x), contiguous(indices)
+
+
+def _average(
+    xp: Any, x: Tensor, windows: list[_Windows], count_padding: bool, divisor: int | None = None
+) -> Tensor:
+    dtype, counts = x.dtype, np.ones((), int)
+    for dim, (positions, inside, length) in enumerate(windows, x.ndim - len(windows)):
+        taps = x.take(xp.asarray(positions), dim)
+        if not inside.all():
+            taps = xp.where(on_axis(xp.asarray(inside), dim, x.ndim), taps, dtype.type(0))
+        x = taps.sum(axis=dim)
+        counts = np.multiply.outer(counts, length if count_padding else inside.sum(axis=0))
+    quotient = x / (
+        divisor or xp.asarray(counts.astype(np.float64 if is_integral(dtype) else dtype))
+    )
+    return quotient.astype(dtype, copy=False)
+
+
+def _declare_pooling(rank: int) -> None:
+    def sliding(self: Tensor, *settings: Any) -> list[_Windows]:
+        return _sliding(self.shape[-rank:], *settings)
+
+    common = schema("self kernel_size", stride=[], padding=[0] * rank)
+    maximum = common | {"dilation": [1] * rank, "ceil_mode": False}
+    aten(f"max_pool{rank}d", maximum, **_POOL)(
+        lambda xp, self, *settings: _largest(xp, self, sliding(self, *settings))
+    )
+    aten(f"max_pool{rank}d_with_indices", maximum, **_POOL)(
+        lambda xp, self, *settings: _largest_with_indices(xp, self, sliding(self, *settings))
+    )
+    aten(f"adaptive_max_pool{rank}d", **_POOL)(
+        lambda xp, self, output_size: _largest_with_indices(
+            xp, self, _adaptive(self.shape[-rank:], output_size)
+        )
+    )
+
+    mean = common | {"ceil_mode": False, "count_include_pad": True}
+    if rank > 1:
+        mean["divisor_override"] = None
+
+    @aten(f"avg_pool{rank}d", mean, **_POOL)
+    def average(xp: Any, self: Tensor, *settings: Any) -> Tensor:
+        return _average(xp, self, sliding(self, *settings[:3], 1, settings[3]), *settings[4:])
+
+    @aten(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1), **_POOL)
+    def adaptive_average(xp: Any, self: Tensor, output_size: list[int]) -> Tensor:
+        if per_axis(output_size, rank) == [1] * rank:
+            return self.mean(axis=tuple(range(self.ndim - rank, self.ndim)), keepdims=True)
+        return _average(xp, self, _adaptive(self.shape[-rank:], output_size), False)
+
+
+for _rank in (1, 2, 3):
+    _declare_pooling(_rank)
+
+
+@aten("max_unpool3d", ignores=schema("stride padding"))
+@aten("max_unpool2d")
+def _unpool(xp: Any, self: Tensor, indices: Tensor, output_size: list[int]) -> Tensor:
+    rank, size = len(output_size), math.prod(output_size)
+    check_indices(xp, indices, size, allow_negative=False)
+    rows = as_rows(self, rank)
+    result = xp.zeros((len(rows), size), self.dtype)
+    result[xp.arange(len(rows))[:, None], as_rows(indices, rank)] = rows
+    return result.reshape((*self.shape[:-rank], *output_size))

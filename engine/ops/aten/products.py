@@ -1,0 +1,169 @@
+"""Matrix products and linear layers."""
+
+from __future__ import annotations
+
+import string
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.rules import (
+    Tensor,
+    as_dtype,
+    as_rows,
+    axis,
+    contiguous,
+    is_half,
+    result_type,
+    widened,
+)
+from anabranch.engine.ops.costs import product_cost
+
+# Up to this many rows BLAS is about twice as fast with the weights as the left operand.
+_FEW_ROWS = 48
+
+
+def _product(xp: Any, left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in new memory, in float32 if a half-precision product would not do."""
+    if left.dtype != right.dtype:
+        raise TypeError(f"a matrix product needs one dtype, got {left.dtype} and {right.dtype}")
+    if left.ndim > 2 and right.ndim == 2:  # One large product, and not one for each matrix.
+        return _product(xp, as_rows(left), right).reshape(left.shape[:-1] + right.shape[1:])
+    is_plain = left.ndim == right.ndim == 2
+    # Only cuBLAS's plain product is fast in half precision and accumulates in float32.
+    if is_half(left.dtype) and (xp is np or not is_plain):
+        left, right = widened(left), widened(right)
+    if xp is np and is_plain and len(left) <= _FEW_ROWS and right.flags.f_contiguous:
+        return np.ascontiguousarray((right.T @ left.T).T)
+    return contiguous(left @ right)
+
+
+@aten("mm bmm", schema("self mat2"), cost=product_cost("self"))
+@aten("mv", schema("self vec"), cost=product_cost("self"))
+@aten("dot", schema("self tensor"))
+@aten("matmul linalg_matmul", cost=product_cost("self"))
+def matmul(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    return _product(xp, self, other).astype(self.dtype, copy=False)
+
+
+@aten("linear", cost=product_cost("input"))
+def linear(xp: Any, input: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    result = _product(xp, as_rows(input), weight.T).reshape(input.shape[:-1] + weight.shape[:-1])
+    if bias is not None:
+        result += as_dtype(bias, result.dtype)
+    return result.astype(input.dtype, copy=False)
+
+
+def _blend(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    product = widened(product)
+    if alpha != 1:
+        product *= alpha
+    if beta != 0:  # Otherwise not even a NaN in `self` counts.
+        product += widened(self) if beta == 1 else widened(self) * beta
+    return product.astype(self.dtype, copy=False)
+
+
+def _declare_blended(name: str, left: str, right: str, multiply: Any = _product) -> None:
+    def kernel(xp: Any, self: Tensor, one: Tensor, other: Tensor, beta: Any, alpha: Any) -> Tensor:
+        return _blend(self, multiply(xp, one, other), beta, alpha)
+
+    parameters = schema(f"self {left} {right}", beta=1, alpha=1)
+    aten(name, parameters, in_place=True, cost=product_cost(left))(kernel)
+
+
+@aten("outer ger")
+def _outer(xp: Any, self: Tensor, vec2: Tensor) -> Tensor:
+    dtype = result_type(self, vec2)
+    column, row = widened(as_dtype(self, dtype))[:, None], widened(as_dtype(vec2, dtype))
+    return (column * row).astype(dtype, copy=False)
+
+
+_declare_blended("addmm", "mat1", "mat2")
+_declare_blended("addmv", "mat", "vec")
+_declare_blended("addr", "vec1", "vec2", _outer)
+_declare_blended("baddbmm", "batch1", "batch2")
+_declare_blended("addbmm", "batch1", "batch2", lambda xp, a, b: _product(xp, a, b).sum(axis=0))
+
+
+@aten("bilinear", widen=True, cost=product_cost("input1"))
+def _bilinear(xp: Any, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+    outputs, left, right = weight.shape
+    partial = linear(xp, input2, weight.reshape(outputs * left, right))
+    result = (partial.reshape((*input2.shape[:-1], outputs, left)) @ input1[..., None])[..., 0]
+    return result if bias is None else result + bias
+
+
+@aten("_trilinear", ignores={"unroll_dim": 1}, widen=True, seconds_per_element=2e-8)
+def _trilinear(
+    xp: Any,
+    i1: Tensor,
+    i2: Tensor,
+    i3: Tensor,
+    expand1: list[int],
+    expand2: list[int],
+    expand3: list[int],
+    sumdim: list[int],
+) -> Tensor:
+    letters = string.ascii_letters[: i1.ndim + len(expand1)]
+    *terms, kept = (
+        "".join(letter for dim, letter in enumerate(letters) if dim not in absent)
+        for absent in (expand1, expand2, expand3, sumdim)
+    )
+    return _einsum(xp, f"{','.join(terms)}->{kept}", [i1, i2, i3])
+
+
+@aten("einsum", ignores={"path": None}, seconds_per_element=2e-8)
+def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
+    dtype = result_type(*tensors)
+    operands = [widened(as_dtype(tensor, dtype)) for tensor in tensors]
+    given, arrow, kept = equation.replace(" ", "").partition("->")
+    if arrow and "..." in given and "..." not in kept:  # PyTorch sums those axes. NumPy refuses.
+        result = xp.einsum(f"{given}->...{kept}", *operands, optimize=True)
+        result = result.sum(axis=tuple(range(result.ndim - len(kept))))
+    else:
+        result = xp.einsum(given + arrow + kept, *operands, optimize=True)
+    # With one operand the result may be a view of it.
+    return result.astype(dtype, copy=len(tensors) == 1)
+
+
+@aten("tensordot", widen=True, seconds_per_element=2e-8)
+def _tensordot(xp: Any, self: Tensor, other: Tensor, dims_self: Any, dims_other: Any) -> Tensor:
+    pairs = [axis(d, self.ndim) for d in dims_self], [axis(d, other.ndim) for d in dims_other]
+    return xp.tensordot(self, other, pairs)
+
+
+@aten("_grouped_mm", seconds_per_element=2e-8)
+def _grouped_product(
+    xp: Any,
+    self: Tensor,
+    mat2: Tensor,
+    offs: Tensor = None,
+    bias: Tensor = None,
+    out_dtype: Any = None,
+) -> Tensor:
+    """The products of a mixture of experts. `offs` says where each group ends: a host wait."""
+    if bias is not None:
+        raise ValueError("a grouped matrix product takes no bias")
+    dtype = self.dtype if out_dtype is None else out_dtype
+    if offs is None:
+        return _product(xp, self, mat2).astype(dtype, copy=False)
+    ends = offs.tolist()
+    groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+    if self.ndim == mat2.ndim == 2:
+        return xp.stack([_product(xp, self[:, part], mat2[part]) for part in groups]).astype(dtype)
+    result = xp.zeros((self.shape[-2], mat2.shape[-1]), dtype)
+    for group, part in enumerate(groups):
+        if self.ndim == 2:
+            result[part] = _product(xp, self[part], mat2[group])
+        else:
+            result[:, part] = _product(xp, self[group], mat2[:, part])
+    return result
+
+
+aten("inner", widen=True)(lambda xp, self, other: xp.inner(self, other))
+aten("kron", widen=True)(lambda xp, self, other: contiguous(xp.kron(self, other)))
+aten("linalg_cross", widen=True)(
+    lambda xp, self, other, dim=-1: contiguous(xp.cross(self, other, axis=dim))
+)
+aten("linalg_vecdot", widen=True)(lambda xp, x, y, dim=-1: (x.conj() * y).sum(axis=dim))

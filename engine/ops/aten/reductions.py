@@ -1,0 +1,247 @@
+"""Sums, extremes, moments, norms and running totals."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.rules import (
+    BOOL,
+    INT64,
+    Tensor,
+    along,
+    as_dtype,
+    axes,
+    axis,
+    contiguous,
+    floating,
+    is_integral,
+    on_axis,
+    widened,
+)
+
+Axes = tuple[int, ...]
+
+
+def _count(x: Tensor, over: Axes) -> int:
+    return math.prod(x.shape[dim] for dim in over)
+
+
+def _accumulated_as(self: Tensor, dtype: Any) -> Any:
+    return dtype if dtype is not None else INT64 if is_integral(self.dtype) else self.dtype
+
+
+def _totalling(total: Callable[[Any, Tensor, Axes, bool], Tensor]) -> Callable[..., Tensor]:
+    def kernel(xp: Any, self: Tensor, dim: Any, keepdim: bool = False, dtype: Any = None) -> Tensor:
+        dtype = _accumulated_as(self, dtype)
+        result = total(xp, widened(as_dtype(self, dtype)), axes(dim, self.ndim), keepdim)
+        return result.astype(dtype, order="C", copy=False)
+
+    return kernel
+
+
+def _sum(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
+    is_strided = over and x.strides[max(over)] != x.itemsize
+    # NumPy sums pairwise only along memory. Across it, a long float32 sum would drift.
+    is_long = xp is np and x.dtype == np.float32 and is_strided and _count(x, over) > 4096
+    return x.sum(axis=over, keepdims=keepdim, dtype=np.float64 if is_long else None)
+
+
+def _mean(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
+    if is_integral(x.dtype):
+        raise TypeError(f"a mean needs a floating-point or complex dtype, not {x.dtype}")
+    return _sum(xp, x, over, keepdim) / _count(x, over)
+
+
+def _declare_total(whole: str, by_dim: str, total: Any) -> Callable[..., Tensor]:
+    kernel = aten(by_dim)(_totalling(total))
+    aten(whole)(lambda xp, self, dtype=None: kernel(xp, self, None, False, dtype))
+    return kernel
+
+
+def _without_nan(xp: Any, x: Tensor) -> Tensor:
+    return xp.where(x != x, x.dtype.type(0), x)
+
+
+sum_ = _declare_total("sum", "sum.dim_IntList", _sum)
+mean = _declare_total("mean", "mean.dim", _mean)
+_declare_total("prod", "prod.dim_int", lambda xp, x, over, keep: x.prod(axis=over, keepdims=keep))
+_OPTIONAL = schema("self", dim=None, keepdim=False, dtype=None)
+aten("nansum", _OPTIONAL)(_totalling(lambda xp, x, *how: _sum(xp, _without_nan(xp, x), *how)))
+aten("nanmean", _OPTIONAL)(
+    _totalling(lambda xp, x, *how: _sum(xp, _without_nan(xp, x), *how) / _sum(xp, x == x, *how))
+)
+aten("count_nonzero")(lambda xp, self, dim=None: sum_(xp, as_dtype(self, BOOL), dim))
+aten("count_nonzero.dim_IntList")(lambda xp, self, dim: sum_(xp, as_dtype(self, BOOL), dim))
+aten("trace")(lambda xp, self: sum_(xp, self.diagonal(), None))
+
+
+def _declare_truth(name: str) -> None:
+    @aten(f"{name}.dims")
+    @aten(f"{name}.dim", schema("self dim", keepdim=False))
+    @aten(name, schema("self"))
+    def kernel(xp: Any, self: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        over = () if dim == [] else axes(dim, self.ndim)
+        result = getattr(as_dtype(self, BOOL), name)(axis=over, keepdims=keepdim)
+        return result.astype(np.uint8) if self.dtype == np.uint8 else result
+
+
+_declare_truth("all")
+_declare_truth("any")
+
+
+def _declare_extreme(name: str) -> Callable[..., Tensor]:
+    @aten(f"a{name}", schema("self", dim=[], keepdim=False), widen=True)
+    @aten(name, schema("self"), widen=True)
+    def value(xp: Any, self: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
+        return contiguous(getattr(self, name)(axis=axes(dim, self.ndim), keepdims=keepdim))
+
+    @aten(f"arg{name}", widen=True)
+    def index(xp: Any, self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        dim = axis(dim, self.ndim) if dim is not None and self.ndim else None
+        return getattr(self, f"arg{name}")(axis=dim, keepdims=keepdim).astype(INT64, copy=False)
+
+    aten(f"{name}.dim", widen=True)(
+        lambda xp, self, dim, keepdim=False: (
+            value(xp, self, dim, keepdim),
+            index(xp, self, dim, keepdim),
+        )
+    )
+    return value
+
+
+_largest, _smallest = _declare_extreme("max"), _declare_extreme("min")
+aten("aminmax", widen=True)(
+    lambda xp, self, dim=None, keepdim=False: (
+        _smallest(xp, self, dim, keepdim),
+        _largest(xp, self, dim, keepdim),
+    )
+)
+
+
+def _declare_spread(name: str, takes_root: bool, with_mean: bool) -> None:
+    @aten(f"{name}.correction", widen=True, seconds_per_element=3e-9)
+    def kernel(
+        xp: Any, self: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
+    ) -> Any:
+        centre = mean(xp, self, dim, True)
+        deviation = abs(self - centre) if self.dtype.kind == "c" else self - centre
+        freedom = _count(self, axes(dim, self.ndim)) - (1 if correction is None else correction)
+        spread = sum_(xp, deviation * deviation, dim, keepdim) / max(freedom, 0)
+        spread = xp.sqrt(spread) if takes_root else spread
+        return (spread, centre.reshape(spread.shape)) if with_mean else spread
+
+    aten(name, widen=True)(lambda xp, self, unbiased=True: kernel(xp, self, None, int(unbiased)))
+    aten(f"{name}.dim", widen=True)(
+        lambda xp, self, dim, unbiased=True, keepdim=False: kernel(
+            xp, self, dim, int(unbiased), keepdim
+        )
+    )
+
+
+for _name in ("var", "std", "var_mean", "std_mean"):
+    _declare_spread(_name, _name.startswith("std"), _name.endswith("mean"))
+
+
+@aten("logsumexp", widen=True, seconds_per_element=4e-9)
+def _log_sum_exp(xp: Any, self: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    self = floating(self)
+    if not self.size:
+        return xp.log(sum_(xp, self, dim, keepdim))
+    peak = _largest(xp, self, dim, True)
+    peak = xp.where(xp.isinf(peak), 0, peak)
+    total = sum_(xp, xp.exp(self - peak), dim, keepdim)
+    return xp.log(total) + peak.reshape(total.shape)
+
+
+@aten("linalg_vector_norm", seconds_per_element=2e-9)
+def vector_norm(
+    xp: Any, self: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Tensor:
+    self = self if dtype is None else as_dtype(self, dtype)
+    sizes = abs(widened(self))
+    if ord == 2:
+        result = xp.sqrt(sum_(xp, sizes * sizes, dim, keepdim))
+    elif math.isinf(ord):
+        result = (_largest if ord > 0 else _smallest)(xp, sizes, dim, keepdim)
+    elif ord == 0:
+        result = sum_(xp, sizes != 0, dim, keepdim)
+    else:
+        result = sum_(xp, sizes**ord, dim, keepdim) ** (1 / ord)
+    return result.astype(sizes.dtype if self.dtype.kind == "c" else self.dtype, copy=False)
+
+
+@aten("norm.Scalar", schema("self", p=2))
+@aten("norm.ScalarOpt_dim", schema("self p dim", keepdim=False))
+@aten("norm.ScalarOpt_dim_dtype", schema("self p dim keepdim dtype"))
+def _p_norm(xp: Any, self: Tensor, p: Any, *rest: Any) -> Tensor:
+    return vector_norm(xp, self, 2 if p is None else p, *rest)
+
+
+@aten("linalg_norm.ord_str", schema("self ord", dim=None, keepdim=False, dtype=None))
+@aten("linalg_norm")
+def _norm(
+    xp: Any,
+    self: Tensor,
+    ord: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    over = axes(dim, self.ndim)
+    if ord in (None, "fro") or len(over) != 2:
+        return _p_norm(xp, self, None if ord == "fro" else ord, dim, keepdim, dtype)
+    self = self if dtype is None else as_dtype(self, dtype)
+    return xp.linalg.norm(widened(self), ord, over, keepdim).astype(self.real.dtype, copy=False)
+
+
+def _declare_running(name: str) -> None:
+    @aten(name, in_place=True, seconds_per_element=3e-9)
+    def kernel(xp: Any, self: Tensor, dim: int, dtype: Any = None) -> Tensor:
+        dtype = _accumulated_as(self, dtype)
+        terms = xp.atleast_1d(widened(as_dtype(self, dtype)))
+        precision = np.float64 if terms.dtype == np.float32 else None  # As PyTorch's on the CPU.
+        result = getattr(terms, name)(axis=axis(dim, self.ndim), dtype=precision)
+        return result.astype(dtype, order="C", copy=False).reshape(self.shape)
+
+
+_declare_running("cumsum")
+_declare_running("cumprod")
+
+
+def scan(arrays: list[Tensor], dim: int, combine: Callable[..., list[Tensor]]) -> list[Tensor]:
+    """Running results of `combine(*earlier, *later)`, by doubling: CuPy accumulates only sums."""
+    arrays, reach = [array.copy() for array in arrays], 1
+    while reach < arrays[0].shape[dim]:
+        earlier, later = along(dim, slice(-reach)), along(dim, slice(reach, None))
+        combined = combine(*(array[part] for part in (earlier, later) for array in arrays))
+        for array, update in zip(arrays, combined, strict=True):
+            array[later] = update
+        reach *= 2
+    return arrays
+
+
+def _declare_running_extreme(name: str, beats: str) -> None:
+    @aten(name, widen=True, seconds_per_element=2e-8)
+    def kernel(xp: Any, self: Tensor, dim: int) -> tuple[Tensor, ...]:
+        def combine(old: Tensor, old_at: Tensor, new: Tensor, new_at: Tensor) -> list[Tensor]:
+            wins = getattr(xp, beats)(new, old) | (new != new)
+            return [xp.where(wins, new, old), xp.where(wins, new_at, old_at)]
+
+        x, dim = xp.atleast_1d(self), axis(dim, self.ndim)
+        places = xp.broadcast_to(on_axis(xp.arange(x.shape[dim]), dim, x.ndim), x.shape)
+        return tuple(result.reshape(self.shape) for result in scan([x, places], dim, combine))
+
+
+_declare_running_extreme("cummax", "greater_equal")
+_declare_running_extreme("cummin", "less_equal")
+
+
+@aten("logcumsumexp", widen=True, seconds_per_element=5e-8)
+def _log_cumsum_exp(xp: Any, self: Tensor, dim: int) -> Tensor:
+    (result,) = scan([xp.atleast_1d(self)], axis(dim, self.ndim), lambda a, b: [xp.logaddexp(a, b)])
+    return result.reshape(self.shape)
