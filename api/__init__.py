@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from anabranch import ir as ir
     from anabranch import testing as testing
     from anabranch.engine.frontends.load import load
-    from anabranch.engine.frontends.tracing import on_device, trace
+    from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
     from anabranch.engine.ir import Graph
     from anabranch.engine.ir.errors import (
         ArchiveError,
@@ -79,10 +79,13 @@ __all__ = [
     "available_devices",
     "collect_all",
     "collect_any",
+    "cond",
     "current_device",
     "current_stream",
+    "fork",
     "gather",
     "interpret",
+    "join",
     "load",
     "on_device",
     "record_stream",
@@ -92,6 +95,7 @@ __all__ = [
     "to_host",
     "trace",
     "wait_all",
+    "while_loop",
 ]
 
 # Loaded at first use, so that a program that needs only futures pays for nothing else.
@@ -106,11 +110,15 @@ _HOMES = {
     "Overloaded": "engine.ir.errors",
     "Program": "engine.runtime.program",
     "Scalar": "engine.ir.scalar",
+    "cond": "engine.frontends.tracing",
+    "fork": "engine.frontends.tracing",
     "interpret": "engine.runtime.interpreter",
+    "join": "engine.frontends.tracing",
     "load": "engine.frontends.load",
     "on_device": "engine.frontends.tracing",
     "task": "engine.ir.task",
     "trace": "engine.frontends.tracing",
+    "while_loop": "engine.frontends.tracing",
 }
 
 if not TYPE_CHECKING:  # A type checker would otherwise accept any name.

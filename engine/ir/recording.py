@@ -18,6 +18,8 @@ class Recorder(Protocol):
 
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 
+    def call_graph(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
 
 class _Recording(threading.local):
     recorder: Recorder | None = None
@@ -35,11 +37,16 @@ class SourceLine(NamedTuple):
 
 
 def users_line() -> SourceLine | None:
-    """The innermost line on the stack that is neither ours nor NumPy's."""
+    frame = users_frame()
+    return None if frame is None else SourceLine(frame.f_code.co_filename, frame.f_lineno)
+
+
+def users_frame() -> FrameType | None:
+    """The innermost frame on the stack that is neither ours nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package not in ("anabranch", "numpy", "contextlib"):
-            return SourceLine(frame.f_code.co_filename, frame.f_lineno)
+            return frame
         frame = frame.f_back
     return None

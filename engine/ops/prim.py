@@ -16,11 +16,7 @@ SIZE = "prim.Size"
 PROPERTY = "prim.Property"
 COPY = "prim.Copy"
 COPY_INTO = "prim.CopyInto"
-CALL = "prim.Call"
-FORK = "prim.Fork"
-LAZY = "prim.Lazy"
 READY = "prim.Ready"
-WAIT = "prim.Wait"
 RAISE = "prim.Raise"
 APPEND = "prim.Append"
 SET_ITEM = "prim.SetItem"
@@ -39,12 +35,20 @@ declare(Op(nodes.IF, _no_kernel, {"condition": REQUIRED}, on_host=True))
 # takes the trip number and the carried values, and gives whether to go on and their next values.
 declare(Op(nodes.LOOP, _no_kernel, on_host=True))
 # Its block has a parameter for each argument, and a result for each output.
-declare(Op(CALL, _no_kernel, on_host=True))
+declare(Op(nodes.CALL, _no_kernel, on_host=True))
 # Their block has no parameters and one result. A fork starts it; a lazy leaves that to a wait.
-declare(Op(FORK, _no_kernel, {}, on_host=True))
-declare(Op(LAZY, _no_kernel, {}, on_host=True))
+declare(Op(nodes.FORK, _no_kernel, {}, on_host=True))
+declare(Op(nodes.LAZY, _no_kernel, {}, on_host=True))
 declare(
-    Op(WAIT, _no_kernel, {"value": REQUIRED}, ("value",), structural=True, on_host=True, waits=True)
+    Op(
+        nodes.WAIT,
+        _no_kernel,
+        {"value": REQUIRED},
+        ("value",),
+        structural=True,
+        on_host=True,
+        waits=True,
+    )
 )
 # Moves the arrays in a value to the node's device. Those already there are passed on.
 declare(Op(nodes.TRANSFER, _no_kernel, {"value": REQUIRED}, views=("value",)))
@@ -80,7 +84,7 @@ def _get_item(xp: Any, container: Any, key: Any) -> Any:
     return container[key]
 
 
-@define("prim.ListUnpack", structural=True, views=("input",))
+@define(nodes.UNPACK, structural=True, views=("input",))
 def _unpack(xp: Any, input: Any) -> Any:
     return input  # A node with several outputs unpacks its result.
 
@@ -143,8 +147,10 @@ def _size(xp: Any, array: Any, axis: int | None = None) -> int:
 def _property(xp: Any, array: Any, name: str) -> Any:
     if name == "len":
         return len(array)
+    if name == "keys":
+        return tuple(array)
     if name not in ("dtype", "ndim"):
-        raise GraphError(f"{PROPERTY} reads 'dtype', 'ndim' or 'len', not {name!r}")
+        raise GraphError(f"{PROPERTY} reads 'dtype', 'ndim', 'len' or 'keys', not {name!r}")
     return getattr(array, name)
 
 

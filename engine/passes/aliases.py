@@ -7,9 +7,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from anabranch.engine.ir import Graph, Node, Value
-from anabranch.engine.ir.nodes import CONSTANT, INPUT, LOOP, PACKS, TRANSFER, reads_of
+from anabranch.engine.ir.nodes import (
+    CALL,
+    CONSTANT,
+    FORK,
+    INPUT,
+    LAZY,
+    LOOP,
+    PACKS,
+    TRANSFER,
+    WAIT,
+    reads_of,
+)
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
-from anabranch.engine.ops.prim import CALL, FORK, LAZY, READY, WAIT
+from anabranch.engine.ops.prim import READY
 
 NOTHING: frozenset[Value] = frozenset()
 
@@ -81,7 +92,7 @@ class Aliases:
             for item in node._inputs_named(("item",)) if node.op.structural else ():
                 self._link(written[0], [item])
                 self._stored[written[0]].add(item)
-        if viewed := node._viewed():
+        if (viewed := node._viewed()) and not (node.op.is_copy and node.op.is_copy(node)):
             for output in node.outputs:
                 self._link(output, viewed)
             if node.task and node._views is None:

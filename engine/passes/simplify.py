@@ -9,9 +9,8 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
-from anabranch.engine.ir.nodes import CONSTANT, LITERAL, TRANSFER
+from anabranch.engine.ir.nodes import CONSTANT, LITERAL, TRANSFER, WAIT
 from anabranch.engine.ir.types import examples_in, type_of
-from anabranch.engine.ops.prim import WAIT
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
 # A result is kept as a constant if it is this small, or no larger than what it was made from.

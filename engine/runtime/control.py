@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anabranch.devices import CPU
 from anabranch.engine.ir import Node, nodes
-from anabranch.engine.ir.nodes import free_values
-from anabranch.engine.ops.prim import CALL, FORK, WAIT
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
+from anabranch.engine.ir.verify import where
+from anabranch.engine.ops.numpy_devices import masked_call
 from anabranch.engine.runtime import forks
 from anabranch.engine.runtime.codegen import Call
 from anabranch.engine.runtime.dependencies import nodes_within, turnstiles_of
@@ -25,7 +28,7 @@ def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
     if node.target == WAIT:
         return Call(forks.wait, args, in_steps=True)
     if not node.blocks:
-        return None
+        return _respelled(node, planner) if node.op.respell and node.device is not CPU else None
     captured = list(dict.fromkeys(value for block in node.blocks for value in free_values(block)))
     plans = [planner.plan(block, captured) for block in node.blocks]
     if node.target == nodes.IF:
@@ -38,6 +41,23 @@ def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
         begin = forks.fork if node.target == FORK else forks.defer
         steps = partial(begin, _branch_of(node, plans[0], planner))
     return Call(steps, [*args, *captured], in_steps=True)
+
+
+def _respelled(node: Node, planner: Planner) -> Call | None:
+    """The call for a NumPy operator that a device takes in other words, if this is one."""
+    assert node.op.respell is not None and node.device is not None
+    kernel = planner._kernel(node, node.device)
+    args, kwargs = node.op.arrange(node.arguments)
+    try:
+        device_args, device_kwargs = node.op.respell(args, kwargs)
+    except GraphError as lack:
+        raise GraphError(
+            f"{where(node)} cannot run on {node.device}, because {lack}: "
+            "trace it inside `with on_device('cpu'):`"
+        ) from None
+    if "where" in device_kwargs and node.op.elementwise:
+        kernel = partial(masked_call, kernel, node.device.xp)
+    return Call(kernel, device_args, device_kwargs) if kwargs or device_kwargs else None
 
 
 def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:

@@ -6,9 +6,9 @@ from collections import defaultdict
 from weakref import WeakKeyDictionary
 
 from anabranch.engine.ir import Block, Graph, Node, Value
-from anabranch.engine.ir.nodes import CONSTANT, LITERAL, LOOP, reads_of
+from anabranch.engine.ir.nodes import CONSTANT, FORK, LAZY, LITERAL, LOOP, WAIT, reads_of
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.ops.prim import FORK, GUARD, LAZY, RAISE, WAIT
+from anabranch.engine.ops.prim import GUARD, RAISE
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
 

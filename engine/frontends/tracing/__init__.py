@@ -1,5 +1,6 @@
 """Turning NumPy code into a graph, by running it on stand-ins for its arrays."""
 
-from anabranch.engine.frontends.tracing.trace import on_device, trace
+from anabranch.engine.frontends.tracing.control import cond, fork, join, on_device, while_loop
+from anabranch.engine.frontends.tracing.trace import trace
 
-__all__ = ["on_device", "trace"]
+__all__ = ["cond", "fork", "join", "on_device", "trace", "while_loop"]

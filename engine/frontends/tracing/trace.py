@@ -1,21 +1,24 @@
-"""The entry points of tracing."""
+"""Tracing a whole function: its inputs, its call and its outputs."""
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from anabranch.devices import Device, DeviceLike, device_of, to_host
+from anabranch.devices import device_of, to_host
+from anabranch.engine.frontends.tracing.captures import Captures
 from anabranch.engine.frontends.tracing.recorder import Recorder
-from anabranch.engine.ir import Graph
+from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
+from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.recording import recording
+from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
+    ANY,
     DictType,
     Example,
     LiteralType,
@@ -24,6 +27,7 @@ from anabranch.engine.ir.types import (
     TensorType,
     Type,
 )
+from anabranch.engine.ops.prim import APPEND, SET_ITEM
 
 
 def trace(
@@ -50,17 +54,31 @@ def trace(
     if unknown := varying.keys() - given.keys():
         raise GraphError(f"dynamic names {unknown.pop()!r}, but the inputs are {list(given)}")
     graph = Graph()
-    recorder = Recorder(graph)
+    recorder = Recorder(graph, Captures(fn))
     copies = {name: _copy(example) for name, example in given.items()}
     inputs = [
         graph.input(name, _input_type(example, name, varying.get(name, [])))
         for name, example in copies.items()
     ]
     stand_ins = {value.name: recorder.stand_in(value, copies[value.name]) for value in inputs}
-    args = [stand_ins.pop(value.name) for value in inputs[: len(examples)]]
-    with recorder.active():
-        result = fn(*args, **stand_ins)
+    outlines = {name: _outline(item) for name, item in stand_ins.items()}
+    args = [stand_ins[value.name] for value in inputs[: len(examples)]]
+    # The examples may be placeholders, so a division by zero in them means nothing.
+    with recorder.inside(graph.block), np.errstate(all="ignore"):
+        try:
+            result = fn(*args, **{name: stand_ins[name] for name in named_examples})
+        except ValueError as error:
+            if isinstance(error.__cause__, GraphError):  # NumPy hides what `float(x)` has raised.
+                raise error.__cause__ from None
+            raise
+        for value in inputs:
+            _record_updates(
+                recorder, stand_ins[value.name], outlines[value.name], lambda v=value: v
+            )  # type: ignore[misc]
         graph.output(recorder.lower(result))
+    recorder.captures.refuse_lost_writes()
+    code = getattr(fn, "__code__", None)
+    recorder.captures.refuse_draws(code and SourceLine(code.co_filename, code.co_firstlineno))
     return graph
 
 
@@ -106,9 +124,29 @@ def _input_type(example: Any, path: str, axes: list[int]) -> Type:
     return LiteralType(example)
 
 
-@contextlib.contextmanager
-def on_device(device: DeviceLike) -> Iterator[None]:
-    """Place what is traced inside the block on `device`. Outside a trace it does nothing."""
-    target, recorder = Device(device), recording.recorder
-    with recorder.graph.on_device(target) if recorder else contextlib.nullcontext():
-        yield
+def _outline(item: Any) -> Any:
+    """A copy of the containers in `item`, to tell later what has changed in them."""
+    if isinstance(item, dict):
+        return {key: (part, _outline(part)) for key, part in item.items()}
+    if isinstance(item, list | tuple):
+        return {index: (part, _outline(part)) for index, part in enumerate(item)}
+    return None
+
+
+def _record_updates(recorder: Recorder, item: Any, outline: Any, find: Callable[[], Value]) -> None:
+    """Repeat on an input's lists and dicts what the function did to their stand-ins."""
+    if outline is None:
+        return
+    find = cache(find)
+    current = item if isinstance(item, dict) else dict(enumerate(item))
+    if outline.keys() - current.keys():
+        raise GraphError(f"cannot trace the removal of items from an input. {USE_A_TASK}")
+    for key, (part, inner) in outline.items():
+        _record_updates(recorder, part, inner, lambda key=key: recorder.part(find(), key, ANY))  # type: ignore[misc]
+    for key, part in current.items():
+        if key not in outline or outline[key][0] is not part:
+            arguments = {"container": find(), "item": recorder.lower(part)}
+            if key in outline or isinstance(item, dict):
+                recorder.insert(SET_ITEM, arguments | {"key": key}, [])
+            else:
+                recorder.insert(APPEND, arguments, [])

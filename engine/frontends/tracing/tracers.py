@@ -10,117 +10,151 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from anabranch.engine.ir import Value
-from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.operators import REGISTRY, op_for_function
-from anabranch.engine.ir.recording import users_line
-from anabranch.engine.ir.types import TensorType
-from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
-from anabranch.engine.ops.prim import PROPERTY, SIZE
+from anabranch.devices.structure import Opaque
+from anabranch.engine.frontends.tracing import numpy_calls
+from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
+from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
+from anabranch.engine.ir import Value, nodes
+from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.types import ANY, TensorType, Type
+from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE
 from anabranch.engine.ops.python_ops import BINARY
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.recorder import Recorder
 
-_USE_A_TASK = "Wrap that code in ab.task(...), which runs it on real values"
-
 # Methods that take the same arguments as NumPy's function of that name.
-_FUNCTION_METHODS = """all any argmax argmin argpartition argsort clip cumprod cumsum diagonal dot
-max mean min nonzero prod ravel repeat round searchsorted squeeze std sum swapaxes take trace var"""
-_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {"T": np.transpose, "real": np.real, "imag": np.imag}
-_ANSWERED_BY_ATTRIBUTE = {np.shape: "shape", np.ndim: "ndim", np.size: "size"}
+_FUNCTION_METHODS = """all any argmax argmin argpartition argsort choose cumprod cumsum diagonal dot
+max mean min nonzero prod put ravel repeat round searchsorted squeeze std sum swapaxes take trace
+var""".split()  # noqa: SIM905
+_ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
+    "T": np.transpose,
+    "mT": lambda array: np.swapaxes(array, -1, -2),
+    "real": np.real,
+    "imag": np.imag,
+    "itemsize": lambda array: array.dtype.itemsize,
+    "nbytes": lambda array: array.size * array.itemsize,
+}
 
 
-def refusal(problem: str) -> GraphError:
-    return GraphError(f"cannot trace {users_line()}: {problem}")
+class Traced(Opaque):
+    """A value that exists only at run time. It can be returned, or passed to a task.
 
+    `_type` is what the tracer may rely on. It can differ from what the graph says of the value.
+    """
 
-class Traced:
-    """A value that exists only at run time. It can be returned, or passed to a task."""
+    __slots__ = ("_basis", "_example", "_recorder", "_type", "_value")
 
-    __slots__ = ("_example", "_recorder", "_value")
-    _dtype_is_known = False
-
-    def __init__(self, recorder: Recorder, value: Value, example: Any) -> None:
+    def __init__(
+        self, recorder: Recorder, value: Value, example: Any, type_: Type, basis: Basis
+    ) -> None:
         self._recorder = recorder
         self._value = value
         self._example = example
+        self._type: Any = type_
+        self._basis = basis
 
     def _refuse_to_read(self, *args: object, **kwargs: object) -> NoReturn:
-        raise refusal(f"this needs a value that is known only at run time. {_USE_A_TASK}")
+        raise refusal(
+            "this needs a value that is known only at run time. To store it in an array, make "
+            f"that with np.zeros_like(x) or np.zeros(shape, like=x). {USE_A_TASK}"
+        )
 
-    __bool__: Any = _refuse_to_read
+    def __bool__(self) -> bool:
+        raise refusal(
+            "this branches on a value that is known only at run time. Use ab.cond(...), "
+            f"ab.while_loop(...) or np.where(...). Or: {USE_A_TASK}"
+        )
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        raise refusal(
+            "this turns a traced value into a plain array, indexes one with it, or stores it in "
+            "one. Make that array traced, as in np.asarray(table, like=x) or "
+            f"np.zeros(shape, like=x). Or: {USE_A_TASK}"
+        )
+
     __int__: Any = _refuse_to_read
     __index__: Any = _refuse_to_read
     __float__: Any = _refuse_to_read
     __complex__: Any = _refuse_to_read
-    __array__: Any = _refuse_to_read
-    __hash__ = None  # type: ignore[assignment]
+    __hash__: Any = _refuse_to_read
 
-    def __format__(self, spec: str) -> NoReturn:
+    def __format__(self, spec: str) -> str:
         self._refuse_to_read()
 
     def __repr__(self) -> str:
-        return f"<traced {self._value.type}>"
+        return f"<traced {self._type}>"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        return numpy_calls.call_ufunc(self._recorder, ufunc, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return numpy_calls.call_function(self._recorder, function, args, kwargs)
+
+    def _guarded(self, name: str) -> Any:
+        recorder = self._recorder
+        return recorder.guard(recorder.call(PROPERTY, [self, name]), f"the {name} of a value")
+
+
+class TracedFuture(Traced):
+    """A fork or a lazy. Its example is a stand-in for the value, as that is inside the block."""
+
+    __slots__ = ("_rebuild",)
+    _rebuild: Callable[[Value], Any]
+
+    def wait(self, timeout: float | None = None) -> Any:
+        recorder = self._recorder
+        node = recorder.insert(nodes.WAIT, {"value": recorder.lower(self)}, [self._type.item])
+        return self._rebuild(node.output)
+
+    result = wait
 
 
 class TracedObject(Traced):
-    """Whatever else a task returns."""
+    """Whatever else a task returns. Passed on whole, it may be anything in a later run."""
 
     __slots__ = ()
     __eq__: Any = Traced._refuse_to_read
 
+    def __len__(self) -> int:
+        return self._guarded("len")  # type: ignore[no-any-return]
 
-class _TakesPartInNumPy(Traced):
-    __slots__ = ()
+    def __getitem__(self, key: Any) -> Any:
+        return self._recorder.call(nodes.GET_ITEM, [self, key], known=NOTHING_KNOWN)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        op = op_for_function(ufunc)
-        if op is None or method != "__call__":
-            name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-            raise refusal(f"the ufunc {name} is not supported. {_USE_A_TASK}")
-        if len(kwargs.get("out", ())) == 1:
-            kwargs["out"] = kwargs["out"][0]
-        # Devices take no lists as operands.
-        operands = [_as_operand(self._recorder, item) for item in args]
-        return self._recorder.call(op.name, operands, kwargs)
+    def __iter__(self) -> Iterator[Any]:
+        if isinstance(self._example, dict):
+            return iter(self._guarded("keys"))
+        return (self[position] for position in range(len(self)))
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function in _ANSWERED_BY_ATTRIBUTE and len(args) == 1 and not kwargs:
-            return getattr(args[0], _ANSWERED_BY_ATTRIBUTE[function])
-        op = op_for_function(function)
-        if op is None:
-            name = f"{function.__module__}.{function.__name__}"
-            raise refusal(f"{name} is not supported. {_USE_A_TASK}")
-        if kwargs.get("overwrite_input") or (function is np.nan_to_num and "copy" in kwargs):
-            raise refusal(f"{function.__name__} cannot work in place here. {_USE_A_TASK}")
-        return self._recorder.call(op.name, args, kwargs)
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if isinstance(self._example, dict) and name in ("keys", "values", "items"):
+            return getattr({key: self[key] for key in self}, name)
+        if callable(getattr(self._example, name)):
+            raise refusal(f"the method {name} of a task's result is not traced. {USE_A_TASK}")
+        return self._recorder.call(GET_ATTR, [self, name], known=NOTHING_KNOWN)
 
 
-def _as_operand(recorder: Recorder, item: Any) -> Any:
-    if not isinstance(item, list | tuple):
-        return item
-    if any(isinstance(part, Traced) for part in item):
-        return recorder.call("numpy.asarray", [item])
-    return np.asarray(item)
-
-
-class TracedNumber(_TakesPartInNumPy):
+class TracedNumber(Traced):
     """A Python number. One that comes from a size or an input can be fixed by a guard."""
 
-    __slots__ = ("_dtype_is_known",)
+    __slots__ = ()
 
-    def __init__(self, recorder: Recorder, value: Value, example: Any) -> None:
-        super().__init__(recorder, value, example)
-        self._dtype_is_known = True
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._example)  # So that `isinstance` takes the branch that it would untraced.
 
     def _fixed(self) -> Any:
-        if not self._dtype_is_known:
+        if self._basis is Basis.VALUES:
             self._refuse_to_read()
         return self._recorder.guard(self, "a size or number")
 
     def __bool__(self) -> bool:
-        return bool(self._fixed())
+        if self._basis is not Basis.INPUTS:
+            return Traced.__bool__(self)
+        return not self._recorder.call("_operator.not_", [self])._fixed()
 
     def __index__(self) -> int:
         return operator.index(self._fixed())
@@ -134,20 +168,40 @@ class TracedNumber(_TakesPartInNumPy):
     def __complex__(self) -> complex:
         return complex(self._fixed())
 
+    def __hash__(self) -> int:
+        return hash(self._fixed())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._fixed(), spec)
+
+    def __str__(self) -> str:
+        return str(self._fixed())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._fixed(), digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other  # type: ignore[operator]
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self._fixed(), dtype)
 
 
 def _number_operator(target: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: TracedNumber, *other: Any) -> Any:
-        if other and isinstance(other[0], TracedArray):
-            return NotImplemented
+        operands = [*other, self] if reflected else [self, *other]
+        if other and isinstance(other[0], np.ndarray | np.generic):
+            return NotImplemented  # The array's own operator records a ufunc.
         if other and isinstance(other[0], list | tuple | str):  # Such as [x] * n.
-            function = REGISTRY[target].kernel_for(np)
-            return (
-                function(other[0], self._fixed()) if reflected else function(self._fixed(), *other)
-            )
-        return self._recorder.call(target, [*other, self] if reflected else [self, *other])
+            fixed = (self._fixed() if item is self else item for item in operands)
+            return REGISTRY[target].kernel_for(np)(*fixed)
+        result = self._recorder.call(target, operands)
+        if target == "_operator.pow" and type(operands[1]) is not int:
+            result._type = ANY  # Its values decide between an int, a float and a complex.
+        return result
 
     return method
 
@@ -162,39 +216,23 @@ for _name in ("ceil", "floor", "trunc"):
     setattr(TracedNumber, f"__{_name}__", _number_operator(f"math.{_name}"))
 
 
-class TracedArray(_TakesPartInNumPy, NDArrayOperatorsMixin):
+class TracedArray(Traced, NDArrayOperatorsMixin):
     """An array. Whatever Python learns of its shape or dtype is either certain or guarded."""
 
     __slots__ = ()
+    _type: TensorType
 
-    @property
-    def _type(self) -> TensorType:
-        assert isinstance(self._value.type, TensorType)
-        return self._value.type
-
-    @property
-    def _dtype_is_known(self) -> bool:  # type: ignore[override]
-        return self._type.dtype is not None
-
-    @property
-    def _shape_is_known(self) -> bool:
-        return self._type.is_static
-
-    def _property(self, name: str) -> Any:
-        recorder = self._recorder
-        return recorder.guard(recorder.call(PROPERTY, [self, name]), f"an array's {name}")
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._example)  # So that `isinstance` takes the branch that it would untraced.
 
     @property
     def dtype(self) -> Any:
-        return self._type.dtype if self._dtype_is_known else self._property("dtype")
-
-    @property
-    def itemsize(self) -> Any:
-        return self.dtype.itemsize
+        return self._guarded("dtype") if self._type.dtype is None else self._type.dtype
 
     @property
     def ndim(self) -> Any:
-        return self._property("ndim") if self._type.shape is None else self._example.ndim
+        return self._guarded("ndim") if self._type.shape is None else self._example.ndim
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -206,33 +244,46 @@ class TracedArray(_TakesPartInNumPy, NDArrayOperatorsMixin):
 
     @property
     def size(self) -> Any:
-        return self._example.size if self._shape_is_known else self._recorder.call(SIZE, [self])
+        return self._example.size if self._type.is_static else self._recorder.call(SIZE, [self])
 
     def __len__(self) -> int:
-        length = len(self._example)
-        return (
-            length if self._type.shape and self._type.shape[0] == length else self._property("len")
-        )
+        length, shape = len(self._example), self._type.shape
+        return length if shape and shape[0] == length else self._guarded("len")
 
     def __iter__(self) -> Iterator[Any]:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        return self._recorder.call(GET_ITEM, [self, index])
+        return numpy_calls.get_item(self._recorder, self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._recorder.call(SET_ITEM, [self, index, value])
+        numpy_calls.set_item(self._recorder, self, index, value)
+
+    def __copy__(self) -> Any:
+        return np.copy(self)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return np.copy(self)
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
+        return np.clip(self, min, max, **options)
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return np.compress(condition, self, axis)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"a traced array has no attribute {name!r}")
         if name in _ATTRIBUTES:
             return _ATTRIBUTES[name](self)
-        if name in _FUNCTION_METHODS.split():
-            return partial(getattr(np, name), self)
-        if (target := f"numpy.ndarray.{name}") in REGISTRY:
-            return lambda *args, **kwargs: self._recorder.call(target, [self, *args], kwargs)
-        raise refusal(f"the array attribute {name} is not supported. {_USE_A_TASK}")
+        if name in _FUNCTION_METHODS:
+            return partial(self._call_as_function, getattr(np, name))
+        if (target := f"numpy.ndarray.{name}") in REGISTRY and not REGISTRY[target].on_host:
+            return partial(numpy_calls.call_method, self._recorder, target, self)
+        raise refusal(f"the array attribute {name} is not supported. {USE_A_TASK}")
+
+    def _call_as_function(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return numpy_calls.call_function(self._recorder, function, (self, *args), kwargs)
 
 
 def _in_place(name: str) -> Callable[..., Any]:

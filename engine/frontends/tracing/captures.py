@@ -1,0 +1,133 @@
+"""Plain arrays that a traced function uses. It may have captured them, or just made them."""
+
+from __future__ import annotations
+
+import dis
+import gc
+import inspect
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU, to_host
+from anabranch.devices.device import backend_of
+from anabranch.engine.frontends.tracing.refusals import refusal
+from anabranch.engine.ir.recording import SourceLine, users_frame, users_line
+
+WRITES_CAPTURED = (
+    "this writes to an array that is captured, read-only or not traced. Pass it as an input, or "
+    "make it with np.zeros_like(x) or np.zeros(shape, like=x), or write it in ab.task(...)"
+)
+
+
+class _Replacement:
+    """A traced copy that has taken a plain array's place.
+
+    Writing to it is right only if nobody can look at the plain array afterwards, as in
+    `total += x`. So the plain array must die on the very line that replaced it.
+    """
+
+    def __init__(self, plain: Any, example: Any) -> None:
+        self.example = example
+        self.line = users_line()
+        self.is_sole_heir = False
+        self._plain = weakref.ref(plain, self._died) if plain.base is None else None
+
+    def _died(self, _: object) -> None:
+        self.is_sole_heir = users_line() == self.line
+
+
+class Captures:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._snapshots: dict[int, Any] = {}
+        self._replacements: dict[int, _Replacement] = {}
+        self._written: dict[_Replacement, SourceLine | None] = {}
+        self._generators = [np.random.get_bit_generator(), *_generators_of(fn)]
+        self._states = self._random_states()
+
+    def snapshot(self, array: Any) -> Any:
+        """A read-only copy. It is compared at each use, since the function may change the array."""
+        if type(array).__name__ in ("MaskedArray", "matrix"):
+            raise refusal(f"a {type(array).__name__} would lose its meaning: use ab.task(...)")
+        current, known = to_host(array), self._snapshots.get(id(array))
+        if known is None or not _is_same(known, current):
+            self.refuse_draws(users_line())
+            known = self._snapshots[id(array)] = np.array(current)
+            known.flags.writeable = False
+        return known
+
+    def replace(self, plain: Any, example: Any) -> None:
+        """Note that the traced array with this example goes on in the place of `plain`."""
+        self._replacements[id(example)] = _Replacement(plain, example)
+
+    def is_replacement(self, example: Any) -> bool:
+        return id(backend_of(CPU).memory_of(example)) in self._replacements
+
+    def note_write(self, example: Any) -> None:
+        if self._replacements and self.is_replacement(example):
+            replacement = self._replacements[id(backend_of(CPU).memory_of(example))]
+            self._written.setdefault(replacement, users_line())
+
+    def refuse_lost_writes(self) -> None:
+        for replacement, line in self._written.items():
+            if not replacement.is_sole_heir:
+                raise refusal(WRITES_CAPTURED, line)
+
+    def _random_states(self) -> list[Any]:
+        return [_comparable(generator.state) for generator in self._generators]
+
+    def allow_draws(self) -> None:
+        """Forget the draws so far: they were a task's, and it will draw again in each run."""
+        self._states = self._random_states()
+
+    def refuse_draws(self, line: SourceLine | None) -> None:
+        if self._random_states() != self._states:
+            raise refusal(
+                "random numbers were drawn while tracing this, and every run would reuse them. Draw "
+                "them in ab.task(..., ordered=True), or pass them as an input",
+                line,
+            )
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, dict):
+        return list(map(_comparable, state.values()))
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def _generators_of(fn: Callable[..., Any]) -> Iterator[Any]:
+    """The bit generators among the variables that `fn` names, and the attributes of its object."""
+    owner = getattr(fn, "__self__", fn)
+    candidates = list(getattr(owner, "__dict__", {}).values())
+    if inspect.isfunction(function := getattr(fn, "__func__", fn)):
+        candidates += map(function.__globals__.get, function.__code__.co_names)
+        candidates += (
+            item for cell in function.__closure__ or () for item in gc.get_referents(cell)
+        )
+        candidates += function.__defaults__ or ()
+    for item in candidates:
+        if type(item) is np.random.Generator:
+            yield item.bit_generator
+        elif type(item) is np.random.RandomState:
+            yield item._bit_generator
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    is_alike = one.shape == other.shape and one.dtype == other.dtype
+    return bool(is_alike and one.tobytes() == other.tobytes())
+
+
+def would_rebind_shared_name() -> bool:
+    """Whether the user's line is like `self.total += x`, which would store a stand-in there."""
+    frame: FrameType | None = users_frame()
+    if frame is None:
+        return False
+    ahead = (i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti)
+    if next(ahead).opname != "BINARY_OP":
+        return False
+    store = next(i for i in ahead if i.opname != "EXTENDED_ARG")
+    is_own_cell = store.opname == "STORE_DEREF" and store.argval in frame.f_code.co_cellvars
+    return not (store.opname.startswith("STORE_FAST") or is_own_cell)

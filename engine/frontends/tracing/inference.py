@@ -1,0 +1,87 @@
+"""What an example proves about every run. Anything else is read at run time, or guarded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from anabranch.engine.ir.operators import Op
+from anabranch.engine.ir.types import (
+    ANY,
+    DictType,
+    Example,
+    ScalarType,
+    SequenceType,
+    TensorType,
+    Type,
+)
+
+if TYPE_CHECKING:
+    from anabranch.engine.frontends.tracing.tracers import Traced
+
+NUMBERS = (bool, int, float, complex)
+
+_RANK_VARIES = {"numpy.squeeze", "numpy.cov", "numpy.corrcoef", "numpy.cross"}
+_DTYPE_VARIES = {"numpy.linalg.eig", "numpy.linalg.eigvals"}
+
+
+class Basis(IntEnum):
+    """What a number, or an array's shape, may depend on."""
+
+    INPUTS = 0  # The inputs' sizes and numbers.
+    COUNTS = 1  # How many elements passed a test, such as a mask.
+    VALUES = 2  # The contents of arrays, or what a task returned.
+
+
+class Known(NamedTuple):
+    """Which traits of a result are those of its example in every run."""
+
+    dtype: bool
+    rank: bool
+    shape: bool
+    basis: Basis = Basis.INPUTS
+
+
+NOTHING_KNOWN = Known(False, False, False)
+ALL_KNOWN = Known(True, True, True)
+
+
+def known_of(op: Op, operands: Sequence[Traced], *, is_sized: bool, is_counted: bool) -> Known:
+    """`is_sized` says that an operand serves as a size, an axis or the bound of a slice."""
+    dtype = rank = shape = True
+    basis = Basis.COUNTS if is_counted else Basis.INPUTS
+    for operand in operands:
+        type_ = operand._type
+        if type(type_) is TensorType:
+            dtype = dtype and type_.dtype is not None
+            rank = rank and type_.shape is not None
+            shape = shape and type_.shape == operand._example.shape
+            basis = max(basis, operand._basis)
+        else:
+            is_number = type(operand._example) in NUMBERS
+            dtype = dtype and (type_ is not ANY or (is_sized and op.seconds_per_element == 0))
+            rank = rank and is_number and type_ is not ANY
+            shape = shape and rank
+            basis = max(basis, min(operand._basis, Basis.COUNTS)) if is_sized else basis
+    shape = shape and not (is_sized or is_counted)
+    rank = rank and (shape or op.name not in _RANK_VARIES)
+    return Known(dtype and op.name not in _DTYPE_VARIES, rank, shape, basis)
+
+
+def type_for(example: Any, known: Known) -> Type:
+    if isinstance(example, np.ndarray | np.generic):
+        shape = example.shape if known.shape else (None,) * example.ndim if known.rank else None
+        dtype = example.dtype if known.dtype else None
+        return TensorType(dtype, shape, Example(example.shape, example.itemsize))
+    if type(example) in NUMBERS:
+        return ScalarType(type(example))
+    if known is NOTHING_KNOWN and not isinstance(example, tuple):
+        return ANY  # The next list or dict may be of another size.
+    if type(example) is dict:
+        return DictType(tuple((key, type_for(item, known)) for key, item in example.items()))
+    if type(example) in (list, tuple) or (isinstance(example, tuple) and hasattr(example, "_make")):
+        return SequenceType(type(example), tuple(type_for(item, known) for item in example))
+    return ANY

@@ -1,0 +1,16 @@
+"""Saying which line of a function cannot be traced, and what to write instead."""
+
+from __future__ import annotations
+
+import linecache
+
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.recording import SourceLine, users_line
+
+USE_A_TASK = "Wrap that code in ab.task(...), which runs it on real values"
+
+
+def refusal(problem: str, line: SourceLine | None = None) -> GraphError:
+    line = line or users_line()
+    text = linecache.getline(*line).strip() if line else ""
+    return GraphError(f"cannot trace {line}: {problem}" + f"\n    {text}" * bool(text))
