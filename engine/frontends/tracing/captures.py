@@ -86,8 +86,8 @@ class Captures:
     def refuse_draws(self, line: SourceLine | None) -> None:
         if self._random_states() != self._states:
             raise refusal(
-                "random numbers were drawn while tracing this, and every run would reuse them. Draw "
-                "them in ab.task(..., ordered=True), or pass them as an input",
+                "random numbers were drawn while tracing this, and every run would reuse them. "
+                "Draw them in ab.task(..., ordered=True), or pass them as an input",
                 line,
             )
 

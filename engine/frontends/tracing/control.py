@@ -235,7 +235,7 @@ def _like(leaf: Traced, value: Value, type_: Any) -> Traced:
 
 
 def _either(recorder: Recorder, value: Value, likely: Traced, other: Traced) -> Traced:
-    """A stand-in for `value`, which is one of the two. The example is `likely`'s where it can be."""
+    """A stand-in for `value`, which is one of the two. Its example is `likely`'s, if it may."""
     kinds = {type(likely), type(other)}
     if kinds == {TracedNumber}:
         type_ = likely._type if likely._type == other._type else ANY

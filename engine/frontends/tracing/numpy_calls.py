@@ -25,9 +25,9 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Parameters whose values have no bearing on the result's shape. A device takes no lists for them.
-_ARRAYS = _words("""A a a_max a_min append ar ar1 ar2 arr array ary b condition dst element fill_value
-fp indices m mask max min out p prepend prototype q self src test_elements v val vals values weights
-where x xi xp y""")
+_ARRAYS = _words("""A a a_max a_min append ar ar1 ar2 arr array ary b condition dst element
+fill_value fp indices m mask max min out p prepend prototype q self src test_elements v val vals
+values weights where x xi xp y""")
 _LISTS_OF_ARRAYS = _words(
     "args arrays arys choicelist choices condlist keys operands tup varargs xi"
 )

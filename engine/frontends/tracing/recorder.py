@@ -210,10 +210,10 @@ class Recorder(Opaque):
             ):  # CuPy gives an array for any of NumPy's numbers.
                 result = _with_numpy_scalars(result)
         value = self.insert(target, lowered, [type_for(result, known)]).output
-        if isinstance(result, list | tuple) and not (known.shape or known is NOTHING_KNOWN):
-            if is_sized or not known.rank or target == "numpy.unstack":
-                whole = TracedObject(self, value, result, ANY, Basis.INPUTS)
-                self.guard(self.call(LEN, [whole]), "the number of results")
+        count_varies = is_sized or not known.rank or (target == "numpy.unstack" and not known.shape)
+        if count_varies and isinstance(result, list | tuple) and known is not NOTHING_KNOWN:
+            whole = TracedObject(self, value, result, ANY, Basis.INPUTS)
+            self.guard(self.call(LEN, [whole]), "the number of results")
         for name in op.writes:  # Such as `out`, which comes back as the very same array.
             if name in arguments and examples[name] is result:
                 return arguments[name]
