@@ -35,6 +35,7 @@ from anabranch.futures import (
 
 if TYPE_CHECKING:
     from anabranch import ir as ir
+    from anabranch import passes as passes
     from anabranch import testing as testing
     from anabranch.engine.frontends.load import load
     from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
@@ -99,7 +100,7 @@ __all__ = [
 ]
 
 # Loaded at first use, so that a program that needs only futures pays for nothing else.
-_SUBMODULES = ("ir", "testing")
+_SUBMODULES = ("ir", "passes", "testing")
 _HOMES = {
     "ArchiveError": "engine.ir.errors",
     "Engine": "engine.runtime.engine",

@@ -103,7 +103,7 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
     _declare(name, writes=outs, respell=on_devices.respell_ufunc, **traits)
     if not traits["elementwise"]:
         return
-    writes = {"at": ("0",)}
+    writes: dict[str, tuple[str, ...]] = {"at": ("0",)}
     if ufunc.nin == 2:
         writes |= {"reduce": ("out", "3"), "accumulate": ("out", "3")}
         writes |= {"reduceat": ("out", "4"), "outer": ("out",)}

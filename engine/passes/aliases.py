@@ -7,18 +7,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 
 from anabranch.engine.ir import Graph, Node, Value
+from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import (
     CALL,
     CONSTANT,
     FORK,
     INPUT,
     LAZY,
+    LITERAL,
     LOOP,
     PACKS,
     TRANSFER,
     WAIT,
     reads_of,
 )
+from anabranch.engine.ir.operators import EVERY_ARGUMENT
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
 from anabranch.engine.ops.prim import READY
 
@@ -48,7 +51,8 @@ def _closure(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> dict
     return reached
 
 
-def _may_change(value: Value) -> bool:
+def may_change(value: Value) -> bool:
+    """Whether it is, or may hold, an array or a container."""
     type_ = value.type
     return type_.may_hold_arrays() or isinstance(type_, SequenceType | DictType)
 
@@ -68,12 +72,11 @@ class Aliases:
         self._targets: list[Value] = []
         self._updated: list[Value] = []
         self._stored: dict[Value, set[Value]] = defaultdict(set)  # By the container given it.
-        self._constants: dict[str, list[Value]] = defaultdict(list)
+        self._constants: dict[object, list[Value]] = defaultdict(list)
         self._deferred: list[Node] = []  # Forks and lazies.
-        self._tasks: list[Node] = []
+        self._ordered_tasks: list[Node] = []
         self._returned = graph.outputs
-        for node in graph.block.walk():
-            self._note(node)
+        self._note_all(graph)
         self._mutual: set[tuple[Value, Value]] = set()  # Links that were added in reverse too.
         self.containers = self._find_containers()  # Those whose contents may change.
         self.written = _closure(self._targets, self._sources) | self.containers
@@ -86,8 +89,24 @@ class Aliases:
         self._read_later = {value for node in self._deferred for value in reads_of(node)}
         self._note_lazies([node for node in self._deferred if node.target == LAZY])
 
+    def _note_all(self, graph: Graph) -> None:
+        # Most nodes only read. Per target: the arguments without which there is nothing to note.
+        notable: dict[str, frozenset[str] | None] = {}
+        for node in graph.block.walk():
+            if node.target not in notable:
+                op = node.op
+                is_plain = not (node.task or node.blocks or op.structural)
+                is_listed = is_plain and EVERY_ARGUMENT not in (op.views, op.writes)
+                notable[node.target] = frozenset((*op.views, *op.writes)) if is_listed else None
+            names = notable[node.target]
+            if names is None or not names.isdisjoint(node._input_names):
+                self._note(node)
+
     def _note(self, node: Node) -> None:
-        if written := node._written():
+        written = node._written()
+        if node.op.structural and node.op.writes and not written:
+            raise GraphError(f"{node} changes a literal: make it a value, with graph.value_of()")
+        if written:
             (self._updated if node.op.structural else self._targets).extend(written)
             for item in node._inputs_named(("item",)) if node.op.structural else ():
                 self._link(written[0], [item])
@@ -98,9 +117,11 @@ class Aliases:
             if node.task and node._views is None:
                 self._guessed.update(node.outputs)
         if node.task:
-            self._tasks.append(node)
+            self._ordered_tasks += [node] if node.task.turnstile else []
         elif node.target == CONSTANT:
             self._constants[node.attributes["name"]].append(node.output)
+        elif node.target == LITERAL and node.output.type.may_hold_arrays():
+            self._constants[id(node.attributes.get("value"))].append(node.output)
         elif node.blocks:
             self._note_blocks(node)
 
@@ -124,7 +145,7 @@ class Aliases:
 
     def _link(self, view: Value, sources: Iterable[object]) -> None:
         for source in sources:
-            if isinstance(source, Value) and _may_change(source):
+            if isinstance(source, Value) and may_change(source):
                 self._sources.setdefault(view, []).append(source)
                 self._views[source].append(view)
 
@@ -225,6 +246,8 @@ class Aliases:
         if not self._storages:
             return NOTHING
         found = [self.storages(value) for value in reads_of(node)]
+        if not (node.blocks or self._lazies):
+            return NOTHING.union(*found)
         for inner in (node, *(inner for block in node.blocks for inner in block.walk())):
             if inner.target == CONSTANT and inner is not node:
                 found.append(self.storages(inner.output))
@@ -257,8 +280,8 @@ class Aliases:
         return _closure(values, self._views)
 
     def handed_out(self) -> dict[Value, None]:
-        """What others may keep and write, outputs aside: by a container, a future or a task."""
-        given = (v for node in self._tasks if has_effects(node) for v in node._inputs)
+        """What others may keep and write, outputs aside: containers, futures, ordered tasks."""
+        given = (value for node in self._ordered_tasks for value in node._inputs)
         return self.sources_of([*self.containers, *given, *(n.output for n in self._deferred)])
 
     @cached_property

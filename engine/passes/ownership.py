@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from anabranch.devices import CPU, Device
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ops.prim import COPY
+from anabranch.engine.ops.prim import COPY, READY
 from anabranch.engine.passes.aliases import Aliases
 
 # An input's name, then the keys and indices that lead to a part of it.
@@ -17,8 +17,14 @@ Path: TypeAlias = tuple[Any, ...]
 def copy_constant_outputs(graph: Graph) -> Graph:
     """Copy each output that may be a view of a constant, since the caller may write to it."""
     constants = [node.output for node in graph.block.walk() if node.target == nodes.CONSTANT]
-    shared = Aliases(graph).views_of(constants) if constants else {}
-    pending = [graph.block._last]
+    if not constants:
+        return graph
+    aliases = Aliases(graph)
+    shared = aliases.views_of(constants)
+    # A copy cannot look inside a future, so what one is given is copied instead.
+    makers = dict.fromkeys(value.producer for value in aliases.returned_unwaited)
+    pending = [graph.block._last, *(node for node in makers if node.target == READY)]
+    pending += [node.blocks[0]._last for node in makers if node.target in (nodes.FORK, nodes.LAZY)]
     while pending:
         reader = pending.pop()
         for position, value in enumerate(reader.inputs):
@@ -27,7 +33,7 @@ def copy_constant_outputs(graph: Graph) -> Graph:
             if value.producer.target in nodes.PACKS and len(value._uses) == 1:
                 pending.append(value.producer)
             else:
-                copy = graph.block._insert(reader, COPY, {"value": value}, [value.type])
+                copy = reader.block._insert(reader, COPY, {"value": value}, [value.type])
                 copy.device = value.producer.device
                 reader.set_input(position, copy.output)
     return graph

@@ -54,7 +54,8 @@ class _Placer:
         self._versions: Counter[Value] = Counter()
         self._homes: dict[Value, Device] = {}
         for node in graph.block.walk():
-            for value in node._written():
+            # A list or a dict is on no device, whichever its arrays are on.
+            for value in () if node.op.structural else node._written():
                 for storage in self._aliases.storages(value):
                     self._homes.setdefault(storage, node.device or default)
 
@@ -91,7 +92,8 @@ class _Placer:
         if node.task or op.waits:
             self._pin_written_outputs(node)
         elif not (node.blocks or op.waits) and (not op.structural or self._all_at(node, device)):
-            self._location.update(dict.fromkeys(node.outputs, device))
+            settled = (value for value in node.outputs if value not in self._aliases.containers)
+            self._location.update(dict.fromkeys(settled, device))
 
     def _all_at(self, node: Node, device: Device) -> bool:
         arrays = (value for value in node._inputs if value.type.may_hold_arrays())

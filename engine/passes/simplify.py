@@ -9,9 +9,11 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
-from anabranch.engine.ir.nodes import CONSTANT, LITERAL, TRANSFER, WAIT
+from anabranch.engine.ir.nodes import CONSTANT, IF, LITERAL, TRANSFER, WAIT
 from anabranch.engine.ir.types import examples_in, type_of
-from anabranch.engine.passes.aliases import Aliases, has_effects
+from anabranch.engine.ops.prim import GET_ATTR
+from anabranch.engine.passes.aliases import Aliases, has_effects, may_change
+from anabranch.engine.passes.inlining import splice
 
 # A result is kept as a constant if it is this small, or no larger than what it was made from.
 _SMALL_BYTES = 1 << 20
@@ -30,30 +32,56 @@ def drop_identities(graph: Graph) -> Graph:
 def drop_dead_nodes(graph: Graph) -> Graph:
     """Remove nodes that have no effects and no readers, and the constants that only they used."""
     for node in reversed(list(graph.block.walk())):
-        if not any(value._uses for value in node.outputs) and not has_effects(node):
-            node.erase()
+        for value in node.outputs:
+            if value._uses:
+                break
+        else:
+            if not has_effects(node):
+                node.erase()
     used = {node.attributes["name"] for node in graph.block.walk() if node.target == CONSTANT}
     graph.constants = {name: array for name, array in graph.constants.items() if name in used}
     return graph
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Compute now what depends on constants alone. Tasks and effects are left to run time."""
+    """Compute now what depends on constants alone, and which branch such a condition takes.
+
+    Tasks and effects are left to run time.
+    """
     aliases = Aliases(graph)
+    handed_out = aliases.handed_out()  # Each run, and each trip of a loop, needs its own.
     known: dict[Value, Any] = {}
-    for node in graph.block.walk():
-        if aliases.reads(node) or any(map(aliases.storages, node.outputs)):
-            continue
-        if node.target == CONSTANT:
-            known[node.output] = graph.constants[node.attributes["name"]]
-        elif all(value in known for value in node._inputs) and _may_fold(node):
-            _fold(graph, node, known)
+
+    def fold(block: Block) -> None:
+        for node in block:
+            for nested in node.blocks:
+                fold(nested)
+            if not all(map(known.__contains__, node._inputs)):
+                continue
+            if node.target == IF:
+                _choose_branch(node, known)
+            elif aliases.written and any(map(aliases.storages, node.outputs)):
+                continue
+            elif node.target == CONSTANT:
+                known[node.output] = graph.constants[node.attributes["name"]]
+            elif _may_fold(node) and not _escapes(node, handed_out):
+                _fold(graph, node, known)
+
+    fold(graph.block)
     return graph
 
 
+def _choose_branch(node: Node, known: dict[Value, Any]) -> None:
+    condition = node.arguments["condition"]
+    condition = known[condition] if isinstance(condition, Value) else condition
+    if not isinstance(condition, np.ndarray) or condition.size == 1:
+        splice(node, node.blocks[0 if condition else 1])
+
+
 def _may_fold(node: Node) -> bool:
-    is_control = node.task or node.blocks or node.target in (TRANSFER, WAIT)
-    return not is_control and (node.op.check or not has_effects(node))
+    # An object's attribute may be another by the time of the run.
+    is_left = node.task or node.blocks or node.target in (TRANSFER, WAIT, GET_ATTR)
+    return not is_left and (node.op.check or not has_effects(node))
 
 
 def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
@@ -88,22 +116,25 @@ def merge_duplicates(graph: Graph) -> Graph:
     """Let one node serve where several pure ones have the same target and arguments."""
     aliases = Aliases(graph)
     # Two results that the caller gets must stay two arrays: the caller may write to one.
-    escaping = aliases.sources_of(graph.outputs)
+    escaping = aliases.sources_of(graph.outputs) | aliases.handed_out()
 
     def merge(block: Block, seen: dict[Hashable, Node]) -> None:
         added = []
         for node in block:
             for nested in node.blocks:
                 merge(nested, seen)
-            if node.blocks or has_effects(node) or aliases.reads(node):
-                continue
-            if any(aliases.storages(value) for value in node.outputs):
+            if node.blocks or (aliases.written and _touches_written(node, aliases)):
                 continue
             key = _identity_of(node)
             earlier = seen.setdefault(key, node)
             if earlier is node:
                 added.append(key)
-            elif not (_escapes(node, escaping) and _escapes(earlier, escaping)):
+            elif has_effects(node):
+                continue
+            # One array from outside a loop cannot stand for one of each trip either.
+            elif not _escapes(node, escaping) or (
+                earlier.block is block and not _escapes(earlier, escaping)
+            ):
                 for value, twin in zip(node.outputs, earlier.outputs, strict=True):
                     value.replace_all_uses_with(twin)
                     if value in escaping:
@@ -116,12 +147,16 @@ def merge_duplicates(graph: Graph) -> Graph:
     return graph
 
 
+def _touches_written(node: Node, aliases: Aliases) -> bool:
+    return any(map(aliases.storages, (*node._inputs, *node.outputs)))
+
+
 def _escapes(node: Node, escaping: dict[Value, None]) -> bool:
-    return any(value in escaping and value.type.may_hold_arrays() for value in node.outputs)
+    return any(value in escaping and may_change(value) for value in node.outputs)
 
 
 def _identity_of(node: Node) -> Hashable:
-    attributes = tuple((name, _literal_key(item)) for name, item in node.attributes.items())
+    attributes = [(name, _literal_key(item)) for name, item in node.attributes.items()]
     return (
         node.task or node.target,
         node.device,
@@ -134,6 +169,8 @@ def _identity_of(node: Node) -> Hashable:
 
 def _literal_key(item: Any) -> Hashable:
     """Equal only for literals that act alike: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
+    if type(item) in (int, str):
+        return item  # type: ignore[no-any-return]
     if isinstance(item, list | tuple):
         return type(item), *map(_literal_key, item)
     if isinstance(item, slice):

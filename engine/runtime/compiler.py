@@ -23,13 +23,6 @@ from anabranch.engine.runtime.plan import Plan, Planner
 from anabranch.engine.runtime.support import require_runnable
 from anabranch.engine.runtime.weights import Weights, snapshot
 
-OPTIMISATIONS = (
-    passes.drop_identities,
-    passes.fold_constants,
-    passes.merge_duplicates,
-    passes.drop_dead_nodes,
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
@@ -57,7 +50,7 @@ def compile_graph(
     backend_of(Device(device))
     graph = source.copy()
     graph.constants = snapshot(graph.constants)
-    for rewrite in OPTIMISATIONS if optimize else ():
+    for rewrite in passes.OPTIMISATIONS if optimize else ():
         rewrite(graph)
     copy_constant_outputs(graph)
     passes.place(graph, device, placement, output_device)

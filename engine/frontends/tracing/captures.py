@@ -45,7 +45,7 @@ class Captures:
         self._snapshots: dict[int, Any] = {}
         self._replacements: dict[int, _Replacement] = {}
         self._written: dict[_Replacement, SourceLine | None] = {}
-        self._generators = [np.random.get_bit_generator(), *_generators_of(fn)]
+        self._generators = [np.random.mtrand._rand._bit_generator, *_generators_of(fn)]
         self._states = self._random_states()
 
     def snapshot(self, array: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -72,9 +71,7 @@ def trace(
                 raise error.__cause__ from None
             raise
         for value in inputs:
-            _record_updates(
-                recorder, stand_ins[value.name], outlines[value.name], lambda v=value: v
-            )  # type: ignore[misc]
+            _record_updates(recorder, stand_ins[value.name], outlines[value.name], value, ())
         graph.output(recorder.lower(result))
     recorder.captures.refuse_lost_writes()
     code = getattr(fn, "__code__", None)
@@ -133,20 +130,24 @@ def _outline(item: Any) -> Any:
     return None
 
 
-def _record_updates(recorder: Recorder, item: Any, outline: Any, find: Callable[[], Value]) -> None:
+def _record_updates(
+    recorder: Recorder, item: Any, outline: Any, whole: Value, path: tuple[Any, ...]
+) -> None:
     """Repeat on an input's lists and dicts what the function did to their stand-ins."""
     if outline is None:
         return
-    find = cache(find)
     current = item if isinstance(item, dict) else dict(enumerate(item))
     if outline.keys() - current.keys():
-        raise GraphError(f"cannot trace the removal of items from an input. {USE_A_TASK}")
+        raise GraphError(f"cannot trace the removal of items from {whole.name}. {USE_A_TASK}")
     for key, (part, inner) in outline.items():
-        _record_updates(recorder, part, inner, lambda key=key: recorder.part(find(), key, ANY))  # type: ignore[misc]
-    for key, part in current.items():
-        if key not in outline or outline[key][0] is not part:
-            arguments = {"container": find(), "item": recorder.lower(part)}
-            if key in outline or isinstance(item, dict):
-                recorder.insert(SET_ITEM, arguments | {"key": key}, [])
-            else:
-                recorder.insert(APPEND, arguments, [])
+        _record_updates(recorder, part, inner, whole, (*path, key))
+    changed = [key for key in current if key not in outline or outline[key][0] is not current[key]]
+    container = whole
+    for key in path if changed else ():
+        container = recorder.part(container, key, ANY)
+    for key in changed:
+        arguments = {"container": container, "item": recorder.lower(current[key])}
+        if key in outline or isinstance(item, dict):
+            recorder.insert(SET_ITEM, arguments | {"key": key}, [])
+        else:
+            recorder.insert(APPEND, arguments, [])

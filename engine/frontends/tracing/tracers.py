@@ -124,7 +124,7 @@ class TracedObject(Traced):
 
     def __iter__(self) -> Iterator[Any]:
         if isinstance(self._example, dict):
-            return iter(self._guarded("keys"))
+            return iter(tuple(self._guarded("keys")))
         return (self[position] for position in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
@@ -181,7 +181,7 @@ class TracedNumber(Traced):
         return round(self._fixed(), digits)
 
     def __divmod__(self, other: Any) -> Any:
-        return self // other, self % other  # type: ignore[operator]
+        return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> Any:
         return other // self, other % self
