@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from functools import partial
@@ -57,7 +58,10 @@ class Job:
         if not is_asyncio(future._loop):
             import trio
 
-            trio.lowlevel.spawn_system_task(self._on_trio, awaitable, context=context)
+            try:
+                trio.lowlevel.spawn_system_task(self._on_trio, awaitable, context=context)
+            except RuntimeError:  # The loop is shutting down.
+                discard(awaitable)
             return
         import asyncio
 
@@ -65,14 +69,15 @@ class Job:
         task = future._loop.create_task(run, context=context)
         # asyncio keeps tasks weakly. A timer that never comes keeps this one, and us, exactly as
         # long as the loop is open.
-        keeper = future._loop.call_later(_NEVER, lambda *kept: None, self, task)
+        keeper = weakref.ref(future._loop.call_later(_NEVER, lambda *kept: None, self, task))
         future._interrupt = task.cancel
 
         def ended(task: Any) -> None:
             discard(awaitable)  # It has not begun if the task was cancelled before its first step.
             future._interrupt = None
             future.cancel()
-            keeper.cancel()
+            if timer := keeper():
+                timer.cancel()
 
         task.add_done_callback(ended)
 

@@ -59,13 +59,13 @@ def stop_requested() -> bool:
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
     listeners = future._listeners
-    waiting = list(listeners)
-    for listener in waiting:
-        if listener._is_waiter and listeners.pop(listener, False):
-            listener._fire(future, thread)
-    for listener in reversed(waiting):
+    callbacks = []
+    for listener in list(listeners):
         if not listener._is_waiter:
-            thread.stack.append((listener, future))
+            callbacks.append((listener, future))
+        elif listeners.pop(listener, False):
+            listener._fire(future, thread)
+    thread.stack += reversed(callbacks)
 
 
 def dispatch(future: Future[Any], only: Listener | None = None) -> None:
@@ -90,17 +90,23 @@ def drain(thread: ThreadState, base: int) -> None:
                 listener, source = stack.pop()
                 # Whoever removes the entry owns the call: the completer, a late registrant, or
                 # nobody, if it was detached.
-                if source._listeners.pop(listener, False):
+                while source._listeners.pop(listener, False):
                     thread.floor = len(stack)
-                    settled = listener._fire(source, thread)
-                    if settled is not None and settled._listeners:
-                        _schedule(settled, thread)
+                    source = listener._fire(source, thread)  # type: ignore[assignment]
+                    if source is None:
+                        break
+                    following = [*source._listeners]
+                    if len(following) != 1:
+                        if following:
+                            _schedule(source, thread)
+                        break
+                    listener = following[0]  # A plain chain has no need of the stack.
             except KeyboardInterrupt as interrupt:
                 thread.interrupt = interrupt  # The other listeners must still hear.
     finally:
         thread.depth -= 1
         thread.floor = outer_floor
-        listener = source = settled = None  # type: ignore[assignment]
+        listener = source = following = None  # type: ignore[assignment]
     if thread.interrupt is not None:
         pending, thread.interrupt = thread.interrupt, None
         raise pending

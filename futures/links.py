@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from functools import partial
+from sys import modules
 from threading import get_ident
 from typing import Any, TypeVar
 
+from anabranch.devices.device import SIM_MODULE
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
 from anabranch.devices.threads import log
@@ -43,6 +44,7 @@ class Then(Future[T]):
 
     __slots__ = ("_callback", "_context", "_parent", "_runner")
     _is_waiter = False
+    _flattens = False
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
         # Future.__init__, written out because this is the hottest constructor.
@@ -59,19 +61,24 @@ class Then(Future[T]):
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         callback, context = self._callback, self._context
         self._callback = self._context = self._parent = None
-        if callback is None or context is None or self._state:
+        if self._state:  # Only a cancel clears them, and it sets the state first.
             return None
         was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
         self._runner = thread
         try:
-            if source._fence is None and not source._bound:
-                settled = self._returned(context.run(callback, source), None, source, context)
-            elif lease := _lease_for(source):
+            after = None
+            if (source._fence is not None or source._bound) and (lease := _lease_for(source)):
                 with lease:
                     value = context.run(callback, source)
-                settled = self._returned(value, lease.fence, source, context)
+                after = lease.fence
             else:
-                settled = self._returned(context.run(callback, source), None, source, context)
+                value = context.run(callback, source)
+            if self._flattens:
+                settled = self._flatten(value, after, source, context)
+            elif SIM_MODULE in modules or "cupy" in modules:
+                settled = self._succeed(value, after)
+            else:  # What `_succeed` comes to without devices, less a call.
+                settled = self._settle(SUCCEEDED, value, None)
         except BaseException as error:
             if source._state != SUCCEEDED and source._value.holds(error):
                 # Passing an error on is not reading it, and must not lengthen its traceback.
@@ -93,8 +100,8 @@ class Then(Future[T]):
         self._runner = None
         return self if settled and self._state else None
 
-    def _returned(self, value: Any, after: Fence | None, parent: Future[Any], _: Context) -> bool:
-        return self._succeed(value, after)
+    def _flatten(self, value: Any, after: Fence | None, parent: Future[Any], _: Context) -> bool:
+        raise NotImplementedError
 
     def _stop(self) -> None:
         for source in self._sources():
@@ -151,7 +158,7 @@ class ThenOn(Then[T]):
 
 
 def _runs_in_other_processes(executor: Executor) -> bool:
-    module = sys.modules.get("concurrent.futures.process")
+    module = modules.get("concurrent.futures.process")
     return module is not None and isinstance(executor, module.ProcessPoolExecutor)
 
 
@@ -173,6 +180,7 @@ class ThenAsync(Then[T]):
     """Listens twice: to its parent, and then to the future that the callback returned."""
 
     __slots__ = ("_after", "_coroutine", "_following", "_loop")
+    _flattens = True
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], loop: Loop | None):
         super().__init__(parent, callback)
@@ -190,7 +198,7 @@ class ThenAsync(Then[T]):
         self._parent = self._coroutine = None
         return self if follow(self, source, self._after) and self._state else None
 
-    def _returned(
+    def _flatten(
         self, value: Any, after: Fence | None, parent: Future[Any], context: Context
     ) -> bool:
         loop, self._loop = self._loop, None

@@ -155,7 +155,7 @@ def _call_site() -> str:
 def log(lane: SimLane, name: str, reads: Sequence[SimArray], writes: Sequence[SimArray]) -> None:
     what = f"{name} at {_call_site()}"
     with machine.lock:
-        tick = lane.tick()
+        tick = machine.last_access[lane.id] = lane.tick()
         for array in reads:
             array._block.access(lane, tick, array._data, False, what)
         for array in writes:

@@ -24,15 +24,24 @@ Clock: TypeAlias = dict[StreamId, int]
 
 
 def advance(clock: Clock, other: Clock) -> None:
+    streams = machine.last_access
     for stream, tick in other.items():
-        if clock.get(stream, 0) < tick:
+        if clock.get(stream, 0) < tick and stream in streams:
             clock[stream] = tick
+    if len(clock) > len(streams):
+        for retired in clock.keys() - streams.keys():
+            del clock[retired]
 
 
 def merged(clock: Clock, other: Clock) -> Clock:
     """Their join, leaving both unchanged. It is `clock` itself if `other` adds nothing."""
-    news = {stream: tick for stream, tick in other.items() if clock.get(stream, 0) < tick}
-    return clock | news if news else clock
+    joined = dict(clock)
+    advance(joined, other)
+    return clock if joined == clock else joined
+
+
+def has_passed(clock: Clock, stream: StreamId, tick: int) -> bool:
+    return tick <= clock.get(stream, 0) or stream not in machine.last_access
 
 
 class Machine:
@@ -44,6 +53,21 @@ class Machine:
         self.listeners: list[tuple[SimEvent, OnFired]] = []
         self.arrivals: list[tuple[Clock, Callable[[], object]]] = []
         self.waited_for: Clock = {}  # By any thread, explicitly.
+        self.last_access: Clock = {}  # Of each stream that has not been retired.
+        self._dropped: list[StreamId] = []
+
+    def add_stream(self, lane: SimLane) -> None:
+        """Also retire the streams that are gone and were waited for, which keeps clocks short."""
+        with self.lock:
+            for _ in range(len(self._dropped)):
+                stream = self._dropped.pop(0)
+                if self.waited_for.get(stream, 0) >= self.last_access[stream]:
+                    del self.last_access[stream]
+                else:
+                    self._dropped.append(stream)
+            self.last_access.setdefault(lane.id, 0)
+        if lane.id[1]:
+            weakref.finalize(lane, self._dropped.append, lane.id).atexit = False
 
     def is_pending(self, clock: Clock) -> bool:
         return any(
@@ -172,6 +196,7 @@ class SimLane(Lane):
         self.clock: Clock = {}
         self._last_host_clock: Clock | None = None
         _lanes[self.id] = self
+        machine.add_stream(self)
 
     def tick(self) -> int:
         """Queue one operation, after all that this thread has waited for. Needs the lock."""

@@ -16,6 +16,7 @@ from anabranch.devices.sim.clocks import (
     SimLane,
     StreamId,
     describe,
+    has_passed,
     has_run_dry,
     machine,
     merged,
@@ -62,7 +63,7 @@ class Block:
         access = Access(lane.id, tick, writes, region, what)
         if writes:
             for earlier in self._earlier_use:
-                if earlier.tick > lane.clock.get(earlier.stream, 0):
+                if not has_passed(lane.clock, earlier.stream, earlier.tick):
                     self._earlier_use = []  # Reported once, and not to the next owner too.
                     raise RaceError(
                         f"reuse of freed memory: {access} goes to memory that was freed before "
@@ -71,9 +72,8 @@ class Block:
                     )
         for (stream, wrote), regions in self._log.items():
             if wrote or writes:
-                known = lane.clock.get(stream, 0)
                 for earlier in reversed(regions.values()):
-                    if earlier.tick <= known:
+                    if has_passed(lane.clock, stream, earlier.tick):
                         break
                     if _overlap(earlier.region, region):
                         self._log = {}
@@ -115,7 +115,7 @@ def _collect_freed() -> None:
         unfinished = {
             access.stream: access._replace(region=None)
             for access in sorted(last, key=lambda access: access.tick)
-            if access.tick > finished.get(access.stream, 0)
+            if not has_passed(finished, access.stream, access.tick)
         }
         if unfinished:
             _pools.setdefault(lane, {}).setdefault(size, []).append(list(unfinished.values()))

@@ -122,7 +122,7 @@ def test_a_four_gpu_graph_runs_on_one_device_or_none(rig, engine):
         result = engine.compile(graph, placement=dict.fromkeys(range(4), target))(ONES)
         assert isinstance(result, target.xp.ndarray)
         assert rig.read(result) == 32
-    with pytest.raises(ab.DeviceError, match="CuPy|there is no cuda"):
+    with pytest.raises(ab.DeviceError, match=r"CuPy|there is no cuda"):
         engine.compile(graph, placement={0: "cuda:99"})
 
 
@@ -185,7 +185,7 @@ def test_an_index_out_of_range_fails_the_run_and_what_follows_it(rig, engine, ou
     for bad in (3, -1):
         future = program.submit(np.array([0, bad]))
         for reader in (future, future.then(lambda parent: parent.value() + 1)):
-            with pytest.raises(IndexError, match="aten.embedding"):
+            with pytest.raises(IndexError, match=r"aten\.embedding"):
                 reader.result(TIMEOUT)
 
 

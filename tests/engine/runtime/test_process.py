@@ -1,0 +1,150 @@
+"""Importing, Ctrl-C, exit and fork, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
+
+PRELUDE = """
+import os, signal, sys, threading, time
+import numpy as np
+import anabranch as ab
+
+def ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+
+def ctrl_c_once_asleep():
+    main = threading.main_thread().ident
+    def watch():
+        while sys._current_frames()[main].f_code.co_name not in ("block", "_sleep"):
+            time.sleep(0.001)
+        time.sleep(0.01)
+        ctrl_c()
+    threading.Thread(target=watch, daemon=True).start()
+"""
+
+
+def run(script):
+    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def output_of(script):
+    done = run(script)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.split()
+
+
+def test_futures_need_no_more_than_numpy():
+    script = """
+        ab.Future().then(print)
+        heavy = {"anyio", "asyncio", "cupy", "lark", "ml_dtypes", "rich", "threadpoolctl", "typer"}
+        ours = ("anabranch.engine", "anabranch.devices.sim")
+        print(*[name for name in sys.modules if name in heavy or name.startswith(ours)])
+    """
+    assert output_of(script) == []
+
+
+def test_ctrl_c_interrupts_every_wait():
+    script = """
+        stream, inside = ab.Stream("sim:0"), ab.Future()
+        child = inside.then(lambda parent: ab.Future().wait())
+        with stream:
+            array = ab.Device("sim:0").xp.ones(1)
+        with ab.testing.hold(stream), stream:
+            queued = ab.Future()
+            queued.set_result(array)
+            waits = [
+                ab.Future().wait, ab.Future().result, lambda: ab.wait_all([ab.Future()]),
+                lambda: list(ab.as_completed([ab.Future()])), lambda: inside.set_result(1),
+                stream.synchronize, queued.result, lambda: ab.to_host(array),
+            ]
+            for wait in waits:
+                ctrl_c_once_asleep()
+                try:
+                    wait()
+                except KeyboardInterrupt:
+                    print("interrupted")
+        print(type(child.exception()).__name__)
+    """
+    assert output_of(script) == ["interrupted"] * 8 + ["KeyboardInterrupt"]
+
+
+def test_ctrl_c_stops_a_run_and_the_next_one_works():
+    script = """
+        started = []
+        def node(n):
+            started.append(n)
+            if len(started) == 10:
+                ctrl_c_once_asleep()
+                while not ab.stop_requested():
+                    time.sleep(0.001)
+            return n + 1
+        graph = ab.Graph()
+        value = graph.input("n")
+        for _ in range(1000):
+            value = graph.call(node, value)
+        graph.output(value)
+        with ab.Engine(threads=1) as engine:
+            program = engine.compile(graph)
+            try:
+                program(0)
+            except KeyboardInterrupt:
+                print(engine.submit(len, started).wait(), program(0))
+    """
+    assert output_of(script) == ["10", "1000"]
+
+
+@pytest.mark.parametrize("opening", ["with ab.Engine() as engine:", "if engine := ab.Engine():"])
+def test_ctrl_c_with_a_stuck_node_exits_and_names_it(opening):
+    script = f"""
+        def stuck_on_purpose():
+            ctrl_c_once_asleep()
+            threading.Event().wait()
+        graph = ab.Graph()
+        graph.output(graph.call(stuck_on_purpose))
+        {opening}
+            engine.compile(graph)()
+    """
+    stderr = run(script).stderr
+    assert "KeyboardInterrupt" in stderr
+    assert stderr.count("gave up waiting after 2 s for node %v0 (task stuck_on_purpose)") == 1
+
+
+def test_exit_does_not_wait_for_pending_work():
+    script = """
+        import asyncio
+        engine = ab.Engine(threads=1)
+        engine.submit(asyncio.sleep, 1000)
+        engine.submit(print, ab.Future())
+        engine.submit(lambda: engine.submit(print, ab.Future()).wait()).then(ab.Future.exception)
+        ab.Stream("cpu").submit(time.sleep, 1000)
+        engine.submit(print, "bye").wait()
+    """
+    assert output_of(script) == ["bye"]
+
+
+def test_a_forked_child_can_use_the_engine_and_never_waits_for_the_parents_work():
+    script = """
+        engine, stream, release = ab.Engine(threads=2), ab.Stream("cpu"), threading.Event()
+        step = ab.task(lambda x: (x or release.wait()) + 0, ordered=True)
+        graph = ab.Graph()
+        graph.output(graph.call(step, graph.input("x")))
+        program = engine.compile(graph, max_in_flight=1)
+        program(1), stream.submit(int), stream.synchronize()
+        inherited = [program.submit(0), engine.submit(release.wait)]
+        if os.fork() == 0:
+            errors = [type(future.exception()).__name__ for future in inherited]
+            stream.submit(print, *errors, program(5), engine.submit(abs, -6).wait())
+            stream.synchronize()
+            engine.close()
+            sys.exit()
+        os.wait()
+        release.set()
+        print(*ab.wait_all(inherited))
+    """
+    assert output_of(script) == ["EngineClosed", "EngineClosed", "5", "6", "1", "True"]
