@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import gc
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from anabranch.devices import Device, DeviceLike
@@ -38,6 +40,19 @@ class Compiled:
     is_host_only: bool
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects and no garbage, so collections would only rescan them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:  # Of overlapping compiles, the first one in turns it back on.
+            gc.enable()
+
+
+@_collector_paused()
 def compile_graph(
     source: Graph,
     device: DeviceLike,

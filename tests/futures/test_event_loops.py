@@ -174,9 +174,9 @@ def test_a_coroutine_callback_needs_a_loop():
 
 def test_a_blocking_wait_on_a_loops_thread_warns_and_names_the_async_form(run):
     async def main():
-        with pytest.warns(RuntimeWarning, match="await future") as caught:
-            with pytest.raises(TimeoutError):
-                ab.Future().result(0.001)
+        warns = pytest.warns(RuntimeWarning, match="await future")
+        with warns as caught, pytest.raises(TimeoutError):
+            ab.Future().result(0.001)
         assert caught[0].filename == __file__
         with warnings.catch_warnings(action="error"):
             assert done(1).wait() == 1

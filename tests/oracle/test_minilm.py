@@ -64,7 +64,8 @@ sys.modules["torch"] = sys.modules["transformers"] = None
 import numpy as np, anabranch as ab
 saved = np.load("minilm.npz")
 with ab.Engine() as engine:
-    outputs = engine.compile(ab.load("minilm.pt2"))(saved["in_input_ids"], saved["in_attention_mask"])
+    program = engine.compile(ab.load("minilm.pt2"))
+    outputs = program(saved["in_input_ids"], saved["in_attention_mask"])
 print(np.abs(outputs["last_hidden_state"] - saved["out_0"]).max())
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
