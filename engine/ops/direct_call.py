@@ -8,9 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices import CPU, Device, DeviceError, Stream, device_of, to_device, to_host
+from anabranch.devices import (
+    CPU,
+    Device,
+    DeviceError,
+    current_stream,
+    device_of,
+    to_device,
+    to_host,
+)
 from anabranch.devices.device import backend_of
 from anabranch.devices.fence import device_arrays
+from anabranch.devices.lease import Lease
 from anabranch.devices.structure import ATOMS, find_arrays, map_leaves
 from anabranch.devices.threads import spawn
 from anabranch.engine.ir import Task
@@ -34,12 +43,12 @@ def call_directly(
     def upload(item: Any) -> Any:
         return to_device(item, device) if isinstance(item, np.ndarray | np.generic) else item
 
-    with Stream(device) as stream:
+    with Lease((), None, device):
         moved = map_leaves(dict(arguments), upload)
         result = _call(task, moved)
         for name in moved.keys() & task.op.writes:
             REGISTRY[COPY_INTO].kernel_for(np)(arguments[name], to_host(moved[name]))
-        stream.synchronize()
+        current_stream(device).synchronize()
         return to_host(result), _shared_with(result, moved)
 
 

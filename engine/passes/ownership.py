@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from anabranch.devices import CPU, Device
 from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ops.prim import COPY, READY
-from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.aliases import Aliases, may_change
 
 # An input's name, then the keys and indices that lead to a part of it.
 Path: TypeAlias = tuple[Any, ...]
@@ -28,7 +28,7 @@ def copy_constant_outputs(graph: Graph) -> Graph:
     while pending:
         reader = pending.pop()
         for position, value in enumerate(reader.inputs):
-            if value not in shared or not value.type.may_hold_arrays():
+            if value not in shared or not may_change(value):
                 continue
             if value.producer.target in nodes.PACKS and len(value._uses) == 1:
                 pending.append(value.producer)

@@ -9,8 +9,9 @@ from typing import TypeAlias
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.engine.ir import Block, Graph, Node, Value, nodes
 from anabranch.engine.ir.graph import copy_node
+from anabranch.engine.ir.types import ANY
 from anabranch.engine.ops.prim import COPY_INTO
-from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.aliases import Aliases, may_change
 
 Copies: TypeAlias = MutableMapping[Hashable, Value]
 
@@ -49,6 +50,10 @@ class _Placer:
         self._default = default
         self._destination = destination
         self._aliases = Aliases(graph)
+        # A list that began empty may hold arrays by now. An input keeps its type, for callers.
+        for value in self._aliases.views_of(self._aliases.containers):
+            if may_change(value) and value.producer is not graph.block._first:
+                value.type = value.type if value.type.may_hold_arrays() else ANY
         # Where a value's arrays are. Inputs and the results of tasks and blocks may be anywhere.
         self._location: dict[Value, Device] = {}
         self._versions: Counter[Value] = Counter()
@@ -71,6 +76,7 @@ class _Placer:
 
     def _place_node(self, node: Node, copies: Copies) -> None:
         op, written = node.op, node._written()
+        storages = self._aliases.writes(node)  # Now, while its inputs are not yet copies.
         if node.task or op.on_host:
             device = node.device or self._home_of(written) or self._default
         elif op.structural and node._inputs:
@@ -85,7 +91,8 @@ class _Placer:
             self._place_control(node, copies)
         elif not op.structural and node.target != nodes.TRANSFER:
             self._bring_inputs(node, device, copies)
-        self._versions.update(self._aliases.writes(node))
+        if storages:
+            self._versions.update(storages)
         for original, given in zip(written, node._written(), strict=True):
             self._write_back(node, original, given)
 
@@ -96,7 +103,8 @@ class _Placer:
             self._location.update(dict.fromkeys(settled, device))
 
     def _all_at(self, node: Node, device: Device) -> bool:
-        arrays = (value for value in node._inputs if value.type.may_hold_arrays())
+        updated = self._aliases.containers
+        arrays = (v for v in node._inputs if v.type.may_hold_arrays() or v in updated)
         return all(self._location.get(value) is device for value in arrays)
 
     def _place_control(self, node: Node, copies: Copies) -> None:

@@ -16,7 +16,7 @@ from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir import Value, nodes
 from anabranch.engine.ir.operators import REGISTRY
-from anabranch.engine.ir.types import ANY, TensorType, Type
+from anabranch.engine.ir.types import ANY, TensorType, Type, type_of
 from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE
 from anabranch.engine.ops.python_ops import BINARY
 
@@ -93,7 +93,11 @@ class Traced(Opaque):
 
     def _guarded(self, name: str) -> Any:
         recorder = self._recorder
-        return recorder.guard(recorder.call(PROPERTY, [self, name]), f"the {name} of a value")
+        example = REGISTRY[PROPERTY].kernel_for(np)(self._example, name)
+        arguments = {"array": recorder.lower(self), "name": name}
+        value = recorder.insert(PROPERTY, arguments, [type_of(example)]).output
+        found = Traced(recorder, value, example, value.type, Basis.INPUTS)
+        return recorder.guard(found, f"the {name} of a value")
 
 
 class TracedFuture(Traced):

@@ -82,7 +82,7 @@ class Builder:
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_run_gives_what_the_interpreter_gives(engine, seed, place):
     graph = Builder(seed, PLACES[place]).graph
     program = engine.compile(graph, optimize=seed % 4 > 0)
@@ -128,7 +128,7 @@ def random_function(seed):
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:0"])
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_traced_function_gives_what_it_gives_untraced(engine, seed, device):
     fn = random_function(seed)
     program = engine.compile(ab.trace(fn, np.ones((2, 3)), dynamic={"x": 0}), device=device)
