@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from anabranch import passes as passes
     from anabranch import testing as testing
     from anabranch.engine.frontends.load import load
+    from anabranch.engine.frontends.text import parse
     from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
     from anabranch.engine.ir import Graph
     from anabranch.engine.ir.errors import (
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
         GraphError,
         InputError,
         Overloaded,
+        ParseError,
     )
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
@@ -70,6 +72,7 @@ __all__ = [
     "InvalidStateError",
     "Lazy",
     "Overloaded",
+    "ParseError",
     "Program",
     "Promise",
     "RaceError",
@@ -89,6 +92,7 @@ __all__ = [
     "join",
     "load",
     "on_device",
+    "parse",
     "record_stream",
     "stop_requested",
     "task",
@@ -109,6 +113,7 @@ _HOMES = {
     "GraphError": "engine.ir.errors",
     "InputError": "engine.ir.errors",
     "Overloaded": "engine.ir.errors",
+    "ParseError": "engine.ir.errors",
     "Program": "engine.runtime.program",
     "Scalar": "engine.ir.scalar",
     "cond": "engine.frontends.tracing",
@@ -117,6 +122,7 @@ _HOMES = {
     "join": "engine.frontends.tracing",
     "load": "engine.frontends.load",
     "on_device": "engine.frontends.tracing",
+    "parse": "engine.frontends.text",
     "task": "engine.ir.task",
     "trace": "engine.frontends.tracing",
     "while_loop": "engine.frontends.tracing",

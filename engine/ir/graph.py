@@ -61,6 +61,11 @@ class Graph:
         """The top-level nodes, in program order."""
         return list(self.block)
 
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The tasks and other Python objects that its text names, for `parse`."""
+        return _printer(self).named  # type: ignore[no-any-return]
+
     def input(self, name: str, type: Any = ANY) -> Value:
         """Add an input, which callers pass by position or as `name`.
 
@@ -375,9 +380,19 @@ class Graph:
             )
         return recorder.call_graph(self, args, kwargs)
 
+    def __str__(self) -> str:
+        """Its text, which `parse` reads back."""
+        return _printer(self).text  # type: ignore[no-any-return]
+
     def __repr__(self) -> str:
         inputs = ", ".join(f"{value.name}: {value.type}" for value in self.inputs)
         return f"<Graph ({inputs}) of {sum(1 for _ in self.block.walk())} nodes>"
+
+
+def _printer(graph: Graph) -> Any:
+    from anabranch.engine.ir.printing import Printer  # Most programs print no graph.
+
+    return Printer(graph)
 
 
 def _as_result(values: list[Value]) -> Any:

@@ -213,7 +213,7 @@ def _expect_result(node: Node, result: Type) -> None:
 def _check_constant(node: Node, args: list[Any]) -> None:
     constants, output = node.block.graph.constants, _only_output(node)
     if not isinstance(args[0], str) or args[0] not in constants:
-        raise GraphError(f"the graph has no constant named {args[0]!r}")
+        raise GraphError(f"the graph has no constant named {args[0]!r} in `constants`")
     _expect(f"the constant {args[0]!r}", output.type, type_of(constants[args[0]]))
 
 
