@@ -11,6 +11,8 @@ import numpy as np
 import anabranch.engine.ops  # noqa: F401  # Arguments are named and checked by the registry.
 from anabranch.devices import device_of, to_host
 from anabranch.engine.frontends.text.reader import GraphReader
+from anabranch.engine.frontends.text.script_lowering import Lowering
+from anabranch.engine.frontends.text.script_syntax import ScriptReader
 from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import Fault, brief, error_at, read
 from anabranch.engine.ir import Graph
@@ -21,6 +23,8 @@ MAX_CHARACTERS = 1 << 27
 
 _GAP = r"(?:\s|#.*)++"
 _HEADER = re.compile(rf"(?:{_GAP})?anabranch{_GAP}format{_GAP}([\w.]+)")
+# Outside strings and comments, only TorchScript has calls like `aten::add(` and names like `%x.1`.
+_TORCHSCRIPT_SIGNS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|#.*|(::\s*+\w++\s*+[(\[]|%\w++\.\w)')
 
 
 def parse(
@@ -51,7 +55,10 @@ def parse(
     graph, supplied = Graph(), Supplied(functions or {})
     graph.constants = {name: _on_host(array) for name, array in (constants or {}).items()}
     try:
-        read(text, "graph.lark", GraphReader(graph, supplied, has_header=bool(header)))
+        if not header and any(match[1] for match in _TORCHSCRIPT_SIGNS.finditer(text)):
+            Lowering(graph, supplied).run(read(text, "torchscript.lark", ScriptReader(supplied)))
+        else:
+            read(text, "graph.lark", GraphReader(graph, supplied, has_header=bool(header)))
     except Fault as fault:
         raise error_at(text, fault.position, fault.problem) from None
     return graph

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lark import Token
@@ -14,7 +15,7 @@ from anabranch.engine.frontends.text.syntax import Fault, brief
 from anabranch.engine.frontends.text.types import TypeReader
 from anabranch.engine.ir import Graph, Node, Task, Value
 from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import ANY, ListType, TensorType, Type
 from anabranch.engine.ir.verify import verify
@@ -156,7 +157,7 @@ class GraphReader(TypeReader):
             options = next((note.kwargs for kind, note in notes if kind == "task"), {})
             target = self._supplied.task(token, name, options)
             op = target.op
-        arguments = _named(token, op, given)
+        arguments = named_arguments(token, op, *given)
         if not self._has_header and isinstance(target, str):
             target, arguments = nativert.translate(self._graph, target, arguments, len(outputs))
         point = self._graph._point
@@ -174,16 +175,18 @@ class GraphReader(TypeReader):
             self._values[name] = node.add_output(type_, name)
 
 
-def _named(token: Token, op: Any, given: _Arguments) -> dict[str, Any]:
-    if not given.args:
-        return given.kwargs
+def named_arguments(
+    token: Token, op: Op | None, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    if not args:
+        return kwargs
     if op is None:
-        named = {str(position): item for position, item in enumerate(given.args)}
-        if twice := named.keys() & given.kwargs.keys():
+        named = {str(position): item for position, item in enumerate(args)}
+        if twice := named.keys() & kwargs.keys():
             raise Fault(token, f"the argument {twice.pop()} is given twice")
-        return named | given.kwargs
+        return named | kwargs
     try:
-        return op.name_arguments(*given)  # type: ignore[no-any-return]
+        return op.name_arguments(args, kwargs)
     except GraphError as error:
         raise Fault(token, str(error)) from None
 

@@ -26,7 +26,8 @@ _DESCRIPTIONS = {
     "STRING": "a string",
     "OPERATOR": "an operator",
     "BLOCK_LABEL": "a block",
-    "TENSOR_VALUE": "a tensor",
+    "SUFFIX": "'[]', '?'",
+    "COMPLEX": "a number",
 }
 
 _reader: ContextVar[object] = ContextVar("reader")

@@ -1,0 +1,346 @@
+"""Turning the tree of a TorchScript text into a graph."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from lark import Token
+
+from anabranch.devices import Device, DeviceError
+from anabranch.engine.frontends.text.reader import named_arguments, verify_at
+from anabranch.engine.frontends.text.script_calls import Overloads, built_in
+from anabranch.engine.frontends.text.script_syntax import Body, OneElement, Statement
+from anabranch.engine.frontends.text.supplied import Supplied
+from anabranch.engine.frontends.text.syntax import MAX_DEPTH, Fault, brief
+from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.type_rules import NONE, conflicts
+from anabranch.engine.ir.types import (
+    ANY,
+    DeviceType,
+    DTypeType,
+    ListType,
+    OptionalType,
+    ScalarType,
+    SequenceType,
+    TensorType,
+    Type,
+)
+from anabranch.engine.ops import prim
+from anabranch.engine.ops.torchscript import PREFIX, dtype_for
+
+# Placement decides the device, and no result depends on the others.
+_IGNORED_ARGUMENTS = ("device", "layout", "memory_format", "pin_memory")
+_ALWAYS_FALSE = ("requires_grad", "is_nested", "is_sparse", "is_quantized", "is_grad_enabled")
+_GIVE_THEIR_CONTAINER = ("aten::append", "aten::_set_item", "aten::add_")
+_TO = "torch.ops.aten.to.dtype_layout"
+
+
+class _Function(NamedTuple):
+    name: str
+
+
+class _Operand(NamedTuple):
+    item: Any  # A value, or the literal of a constant.
+    type: Type
+
+
+class Lowering:
+    """Constants become literals, and a branch that they rule out is left out.
+
+    That matters because PyTorch's own functions are inlined with all their options, and the
+    unused ones call operators that need not be supported.
+    """
+
+    def __init__(self, graph: Graph, supplied: Supplied) -> None:
+        self._graph = graph
+        self._supplied = supplied
+        self._overloads = Overloads()
+        self._operands: dict[str, _Operand] = {}
+        self._places: dict[Node, Token] = {}
+        self._depth = 0
+
+    def run(self, body: Body) -> None:
+        graph = self._graph
+        for token, type_ in body.parameters:
+            name = re.sub(r"(?<=.)\.[0-9]+$", "", token[1:])  # The function's own name for it.
+            name = graph.unique_name(name) if name in graph._names else name
+            self._define(token, graph.input(name, type_), type_)
+        self._finish(graph.block, body)
+        self._places[graph.block._first] = body.end
+        verify_at(graph, self._places)
+
+    def _define(self, token: Token, item: Any, type_: Type) -> None:
+        if token in self._operands:
+            raise Fault(token, f"{brief(token)} is already defined")
+        self._operands[token] = _Operand(item, type_)
+
+    def _use(self, token: Token) -> _Operand:
+        if token not in self._operands:
+            raise Fault(token, f"{brief(token)} is not defined before this")
+        return self._operands[token]
+
+    def _results(self, body: Body) -> list[Any]:
+        self._depth += 1
+        if self._depth > MAX_DEPTH:
+            raise Fault(body.end, f"blocks and forks nest more than {MAX_DEPTH} deep")
+        for statement in body.statements:
+            operands = [self._use(token) for token in statement.uses]
+            lower: Callable[..., Sequence[Any]] = _SPECIAL.get(statement.operator, Lowering._call)
+            try:
+                items = lower(self, statement, operands)
+            except GraphError as error:
+                raise Fault(statement.token, str(error)) from None
+            _expect(statement, "outputs", len(statement.outputs), len(items))
+            for (token, type_), item in zip(statement.outputs, items, strict=True):
+                self._define(token, item, type_)
+        self._depth -= 1
+        return [self._use(token).item for token in body.results]
+
+    def _finish(self, block: Block, body: Body) -> None:
+        self._places[block._last] = body.end
+        with self._graph.inserting_before(block):
+            for item in self._results(body):
+                block.add_output(self._graph.value_of(item))
+
+    def _add(self, statement: Statement, target: str | Task, /, *args: Any, **kwargs: Any) -> Node:
+        op = REGISTRY.get(target) if isinstance(target, str) else target.op
+        node = self._graph.insert(target, named_arguments(statement.token, op, args, kwargs), [])
+        self._places[node] = statement.token
+        return node
+
+    def _emit(
+        self, statement: Statement, target: str | Task, /, *args: Any, **kwargs: Any
+    ) -> list[Value]:
+        return _add_outputs(self._add(statement, target, *args, **kwargs), statement)
+
+    def _call(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        namespace, name = statement.operator.split("::")
+        items, types = [item for item, _ in operands], [type_ for _, type_ in operands]
+        results = [type_ for _, type_ in statement.outputs]
+        _expect(statement, "blocks", len(statement.blocks), 0)
+        if name in _ALWAYS_FALSE:
+            return [False]
+        if namespace in ("aten", "prim") and (target := built_in(name, types, results)):
+            if statement.operator in _GIVE_THEIR_CONTAINER:
+                self._add(statement, target, *items)
+                return items[: len(results)]
+            if name in ("min", "max") and results == [ScalarType(float)]:  # Also of an int.
+                items, target = (
+                    [self._add(statement, target, *items).add_output()],
+                    PREFIX + "float",
+                )
+            return self._emit(statement, target, *items)
+        target = self._overloads.choose(namespace, name, types)
+        if target in ("torch.ops.aten.to.prim_Device", "torch.ops.aten.to.prim_dtype"):
+            dtype, _, copy = items[-3:]
+            return self._aten(statement, _TO, self=items[0], dtype=dtype, copy=copy)
+        arguments = named_arguments(statement.token, REGISTRY.get(target), items, {})
+        return self._aten(statement, target, **(arguments | statement.attributes))
+
+    def _aten(self, statement: Statement, target: str, /, **arguments: Any) -> Sequence[Value]:
+        for name, item in arguments.items():
+            if name in _IGNORED_ARGUMENTS:
+                arguments[name] = None
+            elif name.endswith("dtype") and isinstance(item, Value):
+                converter = self._add(statement, f"{PREFIX}dtype", item)
+                arguments[name] = converter.add_output(OptionalType(DTypeType()))
+            elif name.endswith("dtype") and type(item) is int:
+                arguments[name] = dtype_for(item)
+        return self._emit(statement, target, **arguments)
+
+    def _constant(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "outputs", len(statement.outputs), 1)
+        if isinstance(name := statement.attributes.get("name"), str):
+            return [_Function(name)]
+        item, type_ = statement.attributes.get("value"), statement.outputs[0][1]
+        try:
+            if isinstance(item, OneElement) and isinstance(type_, TensorType):
+                return [self._graph.constant(np.array(item.number, type_.dtype))]
+            return [_typed(item, type_)]
+        except (TypeError, ValueError, OverflowError, DeviceError) as error:
+            raise GraphError(f"expected a constant of the type {type_}: {error}") from None
+
+    def _uninitialized(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        """A placeholder that no run reads. It has no type, so that it fits wherever it flows."""
+        node = self._add(statement, nodes.LITERAL, None)
+        return [node.add_output()]
+
+    def _cast(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "inputs", len(operands), 1)
+        item = operands[0].item
+        found = item.type if isinstance(item, Value) else NONE if item is None else ANY
+        if any(conflicts(type_, found) for _, type_ in statement.outputs):
+            return self._uninitialized(statement, [])
+        return [item]
+
+    def _identity(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "inputs", len(operands), 2)
+        for (item, type_), (other, _) in (operands, operands[::-1]):
+            is_known = not isinstance(item, Value) or not isinstance(type_, OptionalType)
+            if other is None and is_known and (type_ != ANY or not isinstance(item, Value)):
+                is_none = item is None or type_ == NONE
+                return [is_none == (statement.operator == "aten::__is__")]
+        return self._call(statement, operands)
+
+    def _not(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        if len(operands) == 1 and type(operands[0].item) is bool:
+            return [not operands[0].item]
+        return self._call(statement, operands)
+
+    def _if(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "inputs", len(operands), 1)
+        _expect(statement, "blocks", len(statement.blocks), 2)
+        if type(condition := operands[0].item) is bool:
+            return self._results(statement.blocks[0 if condition else 1])
+        return self._control(statement, operands)
+
+    def _control(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        target = statement.operator.replace("::", ".")
+        node = self._add(statement, target, *(item for item, _ in operands))
+        for body in statement.blocks:
+            block = node.add_block()
+            for token, type_ in body.parameters:
+                self._define(token, block.add_input(_general(type_), _name(token)), type_)
+            self._finish(block, body)
+        return _add_outputs(node, statement)
+
+    def _deferred(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "graphs", len(statement.blocks), 1)
+        (body,) = statement.blocks
+        _expect(statement, "inputs", len(operands), len(body.parameters))
+        node = self._add(statement, nodes.FORK if "fork" in statement.operator else nodes.LAZY)
+        outer, self._operands = self._operands, {}  # Its graph has names of its own.
+        for (token, type_), operand in zip(body.parameters, operands, strict=True):
+            self._define(token, operand.item, type_)
+        self._finish(node.add_block(), body)
+        self._operands = outer
+        return _add_outputs(node, statement)
+
+    def _call_function(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        function, *args = [item for item, _ in operands] or [None]
+        if not isinstance(function, _Function):
+            raise GraphError("expected a constant function as its first input")
+        callee = self._supplied.functions.get(function.name)
+        if callee is None:
+            raise GraphError(
+                f"TorchScript does not print the body of {function.name}: pass it in `functions`, "
+                f"as a Python function or as the graph that parse() reads from its own text"
+            )
+        if isinstance(callee, Graph):
+            return self._graph.inline(callee, args)
+        task = self._supplied.task(statement.token, function.name, {})
+        return self._emit(statement, task, *args)
+
+    def _pack(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "outputs", len(statement.outputs), 1)
+        items, type_ = [item for item, _ in operands], statement.outputs[0][1]
+        target, extra = nodes.TUPLE_PACK, {}
+        if statement.operator == "prim::ListConstruct":
+            target = nodes.LIST_PACK
+        elif statement.operator == "prim::DictConstruct":
+            target, items, extra = nodes.DICT_PACK, items[1::2], {"keys": tuple(items[::2])}
+        elif isinstance(type_, SequenceType) and type_.kind is not tuple:
+            extra = {"kind": type_.kind}  # type: ignore[dict-item]
+        return self._emit(statement, target, *items, **extra)
+
+    def _unpack(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        target = f"{PREFIX}only" if len(statement.outputs) == 1 else nodes.UNPACK
+        return self._emit(statement, target, *(item for item, _ in operands))
+
+    def _raise(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "inputs", len(operands), 2)
+        message, kind = (item for item, _ in operands)
+        if kind is None and isinstance(message, str):  # Only a failed assertion has no class.
+            message = message.removeprefix("AssertionError: ")
+        return self._emit(statement, prim.RAISE, message, kind or "AssertionError")
+
+    def _attribute(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        items = [item for item, _ in operands]
+        items.insert(1, statement.attributes.get("name"))
+        return self._emit(statement, statement.operator.replace("::", "."), *items)
+
+    def _tensor(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        _expect(statement, "inputs", min(len(operands), 1), 1)
+        (data, type_), dtype = operands[0], operands[1].item if operands[1:] else None
+        if isinstance(type_, TensorType):
+            return self._aten(statement, _TO, self=data, dtype=dtype)
+        if statement.operator == "prim::NumToTensor" and type_ == ScalarType(float):
+            dtype = np.dtype(np.float64)
+        return self._aten(statement, f"{PREFIX}tensor", data=data, dtype=dtype)
+
+
+def _with_arguments(target: str, count: int, *extra: Any) -> Callable[..., Sequence[Any]]:
+    """Lowers to `target`, which takes the first `count` inputs and then `extra`."""
+
+    def lower(self: Lowering, statement: Statement, operands: list[_Operand]) -> Any:
+        return self._emit(statement, target, *(item for item, _ in operands[:count]), *extra)
+
+    return lower
+
+
+_SPECIAL: dict[str, Callable[..., Sequence[Any]]] = {
+    "prim::Constant": Lowering._constant,
+    "prim::Uninitialized": Lowering._uninitialized,
+    "prim::unchecked_cast": Lowering._cast,
+    "prim::data": Lowering._cast,
+    "prim::If": Lowering._if,
+    "prim::Loop": Lowering._control,
+    "prim::fork": Lowering._deferred,
+    "prim::awaitable": Lowering._deferred,
+    "prim::CallFunction": Lowering._call_function,
+    "prim::RaiseException": Lowering._raise,
+    "prim::tolist": _with_arguments(f"{PREFIX}tolist", 1),
+    "aten::warn": _with_arguments(f"{PREFIX}warn", 1),
+    "aten::dim": _with_arguments(prim.PROPERTY, 1, "ndim"),
+    "aten::cpu": Lowering._cast,
+    "aten::__not__": Lowering._not,
+    **dict.fromkeys(("aten::__is__", "aten::__isnot__"), Lowering._identity),
+    **dict.fromkeys(("prim::GetAttr", "prim::SetAttr"), Lowering._attribute),
+    **dict.fromkeys(("prim::ListUnpack", "prim::TupleUnpack"), Lowering._unpack),
+    **dict.fromkeys(("aten::tensor", "aten::as_tensor", "prim::NumToTensor"), Lowering._tensor),
+    **{f"prim::{kind}Construct": Lowering._pack for kind in ("List", "Tuple", "Dict")},
+}
+
+
+def _expect(statement: Statement, what: str, found: int, expected: int) -> None:
+    if found != expected:
+        problem = f"the {what} of {brief(statement.operator)}: expected {expected}, got {found}"
+        raise Fault(statement.token, problem)
+
+
+def _name(token: Token) -> str:
+    return token[1:].replace(".", "_")
+
+
+def _general(type_: Type) -> Type:
+    """A traced tensor's dtype is that of the example, and another input gives another."""
+    return TensorType() if isinstance(type_, TensorType) else type_
+
+
+def _add_outputs(node: Node, statement: Statement) -> list[Value]:
+    return [node.add_output(_general(type_), _name(token)) for token, type_ in statement.outputs]
+
+
+def _typed(item: Any, type_: Type) -> Any:
+    """A constant's literal. Its type says whether 1 is an int, a float or True."""
+    if isinstance(type_, OptionalType):
+        return None if item is None else _typed(item, type_.item)
+    if isinstance(type_, ScalarType):
+        if isinstance(item, str) != (type_.kind is str):
+            raise TypeError(f"got {brief(repr(item))}")
+        return type_.kind(item)
+    if isinstance(type_, DeviceType):
+        return Device(item)
+    if isinstance(type_, ListType):
+        return [_typed(part, type_.item) for part in item]
+    if isinstance(type_, SequenceType):
+        parts = [_typed(*pair) for pair in zip(item, type_.items, strict=True)]
+        return getattr(type_.kind, "_make", tuple)(parts)
+    if isinstance(type_, TensorType):
+        raise TypeError("the text does not hold its elements")
+    return item

@@ -1,0 +1,190 @@
+"""TorchScript's text as a tree. A fork's body comes after its use, so no graph is built yet."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lark import Token
+
+from anabranch.engine.frontends.text import nativert
+from anabranch.engine.frontends.text.supplied import Supplied
+from anabranch.engine.frontends.text.syntax import MAX_DEPTH, Fault, brief
+from anabranch.engine.ir.type_rules import NONE
+from anabranch.engine.ir.types import (
+    ANY,
+    SCALAR_KINDS,
+    DeviceType,
+    FutureType,
+    LazyType,
+    ListType,
+    MappingType,
+    OptionalType,
+    ScalarType,
+    SequenceType,
+    TensorType,
+    Type,
+)
+
+_DEFERRED = re.compile(r"(prim::(?:fork|awaitable))_[0-9]+")
+_PLAIN: dict[str, Type] = {
+    "Tensor": TensorType(),
+    "NoneType": NONE,
+    "Device": DeviceType(),
+    **{kind.__name__: ScalarType(kind) for kind in SCALAR_KINDS},
+}
+_GENERIC: dict[tuple[str, int], Any] = {
+    ("Future", 1): FutureType,
+    ("Await", 1): LazyType,
+    ("Dict", 2): MappingType,
+}
+_WORDS = {"None": None, "True": True, "False": False, "inf": float("inf"), "nan": float("nan")}
+# PyTorch takes each octal digit from a signed char, so above 127 they come out below "0".
+_ESCAPE = re.compile(rb"\\([)-7]{3}|.)")
+_ESCAPES = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
+
+
+class OneElement(NamedTuple):
+    """A tensor constant, as `torch.jit.trace` makes of a number."""
+
+    number: Any
+
+
+@dataclass(slots=True)
+class Body:
+    """A graph or a block."""
+
+    parameters: tuple[tuple[Token, Type], ...]
+    statements: tuple[Statement, ...]
+    end: Token
+    results: tuple[Token, ...]
+
+
+@dataclass(slots=True)
+class Statement:
+    outputs: tuple[tuple[Token, Type], ...]
+    token: Token
+    operator: str
+    attributes: dict[str, Any]
+    uses: tuple[Token, ...]
+    blocks: list[Body] = field(default_factory=list)  # For a fork, the graph that it starts.
+
+
+def _unescaped(match: re.Match[bytes]) -> bytes:
+    if len(match[1]) == 1:
+        return bytes([_ESCAPES.get(match[1][0], match[1][0])])
+    high, middle, low = (digit - ord("0") for digit in match[1])
+    return bytes([(64 * high + 8 * middle + low) % 256])
+
+
+def _depth(type_: Type) -> int:
+    depth, level = -1, [type_]
+    while level:
+        depth += 1
+        level = [
+            part
+            for outer in level
+            for part in getattr(outer, "items", None)
+            or [getattr(outer, name) for name in ("item", "key", "value") if hasattr(outer, name)]
+            if isinstance(part, Type)
+        ]
+    return depth
+
+
+class ScriptReader:
+    """Each public method is the action of a rule in `torchscript.lark`."""
+
+    def __init__(self, supplied: Supplied) -> None:
+        self._supplied = supplied
+        self._deferred: list[Statement] = []  # The forks and awaitables of the current graph.
+
+    def together(self, *parts: Any) -> tuple[Any, ...]:
+        return parts
+
+    def start(self, main: tuple[Body, list[Statement]], *others: Any) -> Body:
+        """Give each fork its graph. They come in order, each followed by those of its own."""
+        waiting = main[1][::-1]
+        for label, (body, deferred) in zip(others[::2], others[1::2], strict=True):
+            if not waiting or waiting[-1].token.split() != label.split():
+                raise Fault(label, f"no node is waiting for the graph {brief(label)} here")
+            waiting.pop().blocks = [body]
+            waiting += reversed(deferred)
+        if waiting:
+            label = waiting[-1].token
+            raise Fault(label, f"the text lacks `with {brief(label)} = graph(...)`")
+        return main[0]
+
+    def graph(self, *parts: Any) -> tuple[Body, list[Statement]]:
+        deferred, self._deferred = self._deferred, []
+        return self.block(*parts), deferred
+
+    def block(self, start: Token, *parts: Any) -> Body:
+        return Body(*parts)
+
+    def node(self, outputs: Any, token: Token, attributes: Any, uses: Any, *blocks: Body) -> Any:
+        operator = "".join(token.split())
+        statement = Statement(outputs, token, operator, dict(attributes), uses, list(blocks))
+        if deferred := _DEFERRED.fullmatch(operator):
+            statement.operator = deferred[1]
+            self._deferred.append(statement)
+        return statement
+
+    def number(self, token: Token) -> int | float:
+        try:
+            return int(token) if token.lstrip("-").isdecimal() else float(token)
+        except ValueError:
+            raise Fault(token, f"{brief(token)} is too long for a number") from None
+
+    def complex(self, token: Token) -> Any:
+        return complex(token)
+
+    def string(self, token: Token) -> str:
+        try:
+            return _ESCAPE.sub(_unescaped, token[1:-1].encode()).decode()
+        except UnicodeError:
+            raise Fault(token, "this string is not UTF-8") from None
+
+    def word(self, token: Token) -> Any:
+        if token not in _WORDS:
+            raise Fault(token, f"{brief(token)} is no literal that can be read")
+        return _WORDS[token]
+
+    def list_of(self, *items: Any) -> list[Any]:
+        return list(items)
+
+    def tensor(self, number: Any) -> OneElement:
+        return OneElement(number)
+
+    def annotated(self, type_: Type, item: Any) -> Any:
+        return item
+
+    def type(self, type_: Type, *suffixes: Token) -> Type:
+        if suffixes and len(suffixes) + _depth(type_) > MAX_DEPTH:  # No brackets enclose them.
+            raise Fault(suffixes[0], f"this type nests more than {MAX_DEPTH} deep")
+        for suffix in suffixes:
+            type_ = OptionalType(type_) if suffix == "?" else ListType(type_)
+        return type_
+
+    def named_type(self, token: Token, *details: Any) -> Any:
+        if token == "NamedTuple" and all(isinstance(detail, tuple) for detail in details):
+            kind = self._supplied.named_tuple(token.value, *(name for name, _ in details))
+            return SequenceType(kind, tuple(item for _, item in details))
+        if generic := _GENERIC.get((token.value, len(details))):
+            if not all(isinstance(detail, Type) for detail in details):
+                raise Fault(token, f"expected types in {token}")
+            return generic(*details)
+        dtype = nativert.dtype_for(token) if token[0].isupper() else None
+        return _PLAIN.get(token, ANY) if dtype is None else TensorType(dtype)
+
+    def tuple_type(self, *items: Type) -> Type:
+        return SequenceType(tuple, items)
+
+    def detail(self, type_: Type) -> Type:
+        return type_
+
+    def field(self, name: Token, type_: Type) -> tuple[str, Type]:
+        return name.value, type_
+
+    def tensor_detail(self, *_: Any) -> None:
+        """Sizes, strides and the like describe the example of a trace, and bind no run."""
