@@ -258,7 +258,7 @@ class _Check:
             raise _mismatch(path, type_, value, f" ({error})") from None
         if array.dtype.kind in "OSU":
             raise _mismatch(path, type_, value)
-        if type_.dtype is None or hasattr(value, "dtype"):
+        if type_.dtype is None or hasattr(value, "dtype") or hasattr(value, "__dlpack__"):
             return array
         # Python's numbers have no width of their own, so they need only fit.
         ladder = "buifc"

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-import anabranch.engine.ops  # noqa: F401  # Arguments are named and checked by the registry.
 from anabranch.devices import device_of, to_host
 from anabranch.engine.frontends.text.reader import GraphReader
 from anabranch.engine.frontends.text.script_lowering import Lowering

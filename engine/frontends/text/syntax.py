@@ -13,7 +13,7 @@ from lark.lark import PostLex
 
 from anabranch.engine.ir.errors import ParseError
 
-MAX_DEPTH = 200
+MAX_DEPTH = 128  # Passes and the runtime recurse over nesting, a few frames for each level.
 
 _SHOWN = 60
 _DEPTH_CHANGES = {"(": 1, "[": 1, "{": 1, ")": -1, "]": -1, "}": -1, "->": -1}
@@ -93,25 +93,21 @@ def read(text: str, grammar: str, reader: object) -> Any:
     try:
         return parser.parse(text)
     except UnexpectedCharacters as error:
-        position, expected = error.pos_in_stream or 0, error.allowed
+        position, expected = error.pos_in_stream or 0, error.interactive_parser.accepts()
         found = repr(text[position : position + _SHOWN].split()[0])
         if text[position] == '"':
             found = "a string that does not end on its line"
     except UnexpectedToken as error:
-        position, expected = error.token.start_pos or 0, error.expected
+        position, expected = error.token.start_pos or 0, error.interactive_parser.accepts()
         found = repr(brief(error.token))
         if error.token.type == "$END":
             position, found = len(text.rstrip()), "the end of the text"
     finally:
         _reader.reset(outer)
-    *others, last = sorted(
-        {_describe(parser, name) for name in expected} or {_DESCRIPTIONS["$END"]}
-    )
+    *others, last = sorted({_describe(parser, name) for name in expected})
     wanted = f"{', '.join(others)} or {last}" if others else last
     raise error_at(text, position, f"expected {wanted}, got {found}")
 
 
 def _describe(parser: Lark, terminal: str) -> str:
-    if terminal == "<END-OF-FILE>":
-        terminal = "$END"
     return _DESCRIPTIONS.get(terminal) or repr(parser.get_terminal(terminal).pattern.value)

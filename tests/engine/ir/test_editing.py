@@ -333,3 +333,14 @@ def test_a_failed_branch_or_loop_leaves_no_node():
 def test_calling_a_graph_outside_a_trace_says_how_to_run_it():
     with pytest.raises(ab.GraphError, match=r"ab\.interpret.*Engine\.compile"):
         chain(np.sin)(X)
+
+
+def test_forks_and_lazies(engine):
+    graph, calls = ab.Graph(), []
+    x = graph.input("x", np.ndarray)
+    future = graph.fork(lambda: (x, graph.call(np.sin, x)))
+    unneeded = graph.lazy(lambda: graph.call(calls.append, x))
+    graph.output(graph.call("prim.Wait", future))
+    assert (str(future.type), str(unneeded.type)) == ("Future[tuple[Tensor, Any]]", "Lazy[Any]")
+    np.testing.assert_array_equal(engine.compile(graph)(X), (X, np.sin(X)))
+    assert calls == []

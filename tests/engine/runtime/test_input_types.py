@@ -114,3 +114,11 @@ def test_a_list_that_needs_no_conversion_is_the_callers_own():
 def test_what_is_no_type_is_refused(type_):
     with pytest.raises(ab.GraphError, match="type"):
         ab.Graph().input("x", type_)
+
+
+@pytest.mark.parametrize("type_", [ab.Future[int], ab.Lazy[int]])
+def test_a_future_or_its_value_can_be_waited_for(engine, type_):
+    graph = ab.Graph()
+    graph.output(graph.call("prim.Wait", graph.input("x", type_)))
+    for given in (3, engine.submit(int, "3"), ab.Lazy(int, "3")):
+        assert ab.interpret(graph, given) == engine.compile(graph)(given) == 3
