@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import warnings
 from collections.abc import Callable
@@ -43,7 +44,7 @@ FLOAT_FUNCTIONS = {
 }
 STRING_METHODS = (
     *("lower", "upper", "strip", "lstrip", "rstrip", "split", "replace", "join"),
-    *("isdigit", "isalpha", "startswith", "endswith"),
+    *("isdigit", "isalpha", "title", "capitalize", "find", "startswith", "endswith"),
 )
 
 _CODES = {name: code for code, name in DTYPE_CODES.items()}
@@ -79,7 +80,7 @@ def _on_floats(ufunc: np.ufunc) -> Callable[..., Any]:
 
 def _string_method(name: str) -> Callable[..., Any]:
     def method(text: str, *args: Any) -> Any:
-        if name.endswith("with") and len(args) == 3 and args[2] < 0:
+        if name in ("startswith", "endswith", "find") and len(args) == 3 and args[2] < 0:
             args = (*args[:2], len(text) + args[2] + 1)  # Here -1 is the end, not the last place.
         return getattr(str, name)(text, *args)
 
@@ -92,6 +93,14 @@ def _format(template: str, *items: Any) -> str:
     if len(pieces) > len(items):
         raise ValueError(f"too few arguments for the format string {template!r}")
     return first + "".join(f"{item}{piece}" for item, piece in zip(items, pieces, strict=False))
+
+
+def _is_a(value: Any, kind: str) -> bool:
+    if kind.endswith("[]"):
+        return isinstance(value, list) and all(_is_a(item, kind[:-2]) for item in value)
+    if kind == "Tensor":
+        return hasattr(value, "shape")
+    return kind == ("None" if value is None else type(value).__name__)
 
 
 def _only(container: Any) -> Any:
@@ -120,6 +129,14 @@ _READ_NO_DATA: _Table = [
     ("dtype", "code", dtype_for),
     ("dtype_code", "tensor", lambda tensor: _CODES[tensor.dtype.name]),
     ("device", "tensor", lambda tensor: device_of(tensor) or CPU),
+    ("device_kind", "device", lambda device: device.kind),
+    ("is_cuda", "tensor", lambda tensor: (device_of(tensor) or CPU).kind == "cuda"),
+    ("isinstance", "value kinds", lambda value, kinds: any(_is_a(value, kind) for kind in kinds)),
+    ("ord", "text", ord),
+    ("chr", "code", chr),
+    ("divmod", "a b", divmod),
+    ("factorial", "a", math.factorial),
+    ("gcd", "a b", math.gcd),
     ("shape", "tensor", lambda tensor: list(tensor.shape)),
     ("is_floating_point", "tensor", lambda tensor: tensor.dtype.kind in "fV"),
     ("is", "a b", operator.is_),

@@ -209,6 +209,40 @@ def strings(text: str, n: int):
     return fixed, f"{text} and {n}", "-".join([text, text.strip()]), parts, text == "a"
 
 
+@case(("Ab c", 6))
+def other_built_ins(text: str, n: int):
+    letters = [chr(ord(letter) + 1) for letter in text]
+    words = text.find("c"), text.title(), text.replace("A", "x"), "%d of %s" % (n, text)  # noqa: UP031
+    return letters, words, divmod(n, 4), math.factorial(n), math.gcd(n, 4), int("3"), float("1.5")
+
+
+@case((X, 2), (X, "a"), (X, [1]), (X, None))
+def unions(x, option: int | str | list[int] | None):
+    total: Tensor | None = None
+    for _ in range(2):
+        total = x if total is None else total + x
+    assert total is not None
+    if isinstance(option, int):
+        return total * option
+    if isinstance(option, list):
+        return total + option[0]
+    return total
+
+
+@case((X,))
+def numbers_from_tensors(x):
+    with torch.no_grad():
+        total = x.sum().item()
+    return total + 1, x * total, total > 0, max(x.size()), x.shape == [3, 4], x.is_cuda, x.dtype
+
+
+@case((np.stack([X, Y])[None],))
+def convolution(x):
+    maps = functional.conv2d(x, torch.ones(3, 2, 3, 3), padding=1)
+    pooled = functional.adaptive_avg_pool2d(functional.max_pool2d(maps, 2), [1, 1]).flatten(1)
+    return functional.normalize(pooled), functional.pad(x, [1, 1])
+
+
 @case((X, Y))
 def fork_of_an_operator(x, y):
     futures = [torch.jit.fork(torch.add, x, y * i) for i in range(3)]

@@ -44,6 +44,8 @@ _FOR_ANYTHING = {
     "__is__": f"{PREFIX}is",
     "__isnot__": f"{PREFIX}is_not",
     "_unwrap_optional": f"{PREFIX}unwrap",
+    "type": f"{PREFIX}device_kind",
+    "percentFormat": "_operator.mod",
     "len": prim.LEN,
     "wait": nodes.WAIT,
     "awaitable_wait": nodes.WAIT,
@@ -51,14 +53,14 @@ _FOR_ANYTHING = {
     "TupleIndex": nodes.GET_ITEM,
 }
 _FOR_TENSORS = {
-    **_own("device", "is_floating_point", "item"),
+    **_own("device", "is_cuda", "is_floating_point", "item"),
     "dtype": f"{PREFIX}dtype_code",
     "shape": f"{PREFIX}shape",
     "numel": prim.SIZE,
 }
 _FOR_NUMBERS = {
     **_python("add sub mul floordiv neg abs eq ne lt le gt ge"),
-    **_own("min", "max", *FLOAT_FUNCTIONS),
+    **_own("min", "max", "chr", "divmod", "factorial", "gcd", *FLOAT_FUNCTIONS),
     **{name: f"math.{name}" for name in ("ceil", "floor")},
     **{f"__{name}__": f"_operator.{name}" for name in ("xor", "lshift", "rshift")},
     **{f"__{name}__": f"_operator.{name}_" for name in ("and", "or", "not")},
@@ -70,7 +72,7 @@ _FOR_CONTAINERS = {
     **_python("eq ne lt le gt ge"),
     **_own("index", "count", "keys", "values", "items", "get", "list", "copy", "slice", "sorted"),
     **_own("sum", "any", "all", "min", "max", "extend", "update", "insert", "setdefault", "pop"),
-    **_own("remove", "clear", "reverse", "sort", *STRING_METHODS),
+    **_own("remove", "clear", "reverse", "sort", "ord", *STRING_METHODS),
     "__getitem__": nodes.GET_ITEM,
     "__contains__": f"{PREFIX}contains",
     "_set_item": prim.SET_ITEM,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from lark import Token
 from anabranch.devices import Device, DeviceError
 from anabranch.engine.frontends.text.reader import named_arguments, verify_at
 from anabranch.engine.frontends.text.script_calls import Overloads, built_in
-from anabranch.engine.frontends.text.script_syntax import Body, OneElement, Statement
+from anabranch.engine.frontends.text.script_syntax import NO_GRAD, Body, OneElement, Statement
 from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import MAX_DEPTH, Fault, brief
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
@@ -35,7 +36,12 @@ from anabranch.engine.ops.torchscript import PREFIX, dtype_for
 
 # Placement decides the device, and no result depends on the others.
 _IGNORED_ARGUMENTS = ("device", "layout", "memory_format", "pin_memory")
-_ALWAYS_FALSE = ("requires_grad", "is_nested", "is_sparse", "is_quantized", "is_grad_enabled")
+_ALWAYS = {
+    **{f"prim::{name}": False for name in ("requires_grad", "is_nested", "is_sparse")},
+    **dict.fromkeys(("prim::is_quantized", "aten::is_grad_enabled"), False),
+    "prim::layout": 0,  # Strided.
+}
+_DECIDED_AHEAD = [f"_operator.{name}" for name in ("eq", "ne", "not_", "and_", "or_")]
 _GIVE_THEIR_CONTAINER = ("aten::append", "aten::_set_item", "aten::add_")
 _TO = "torch.ops.aten.to.dtype_layout"
 
@@ -91,6 +97,8 @@ class Lowering:
         for statement in body.statements:
             operands = [self._use(token) for token in statement.uses]
             lower: Callable[..., Sequence[Any]] = _SPECIAL.get(statement.operator, Lowering._call)
+            if any(type_ is NO_GRAD for _, type_ in (*operands[:1], *statement.outputs)):
+                lower = Lowering._skip
             try:
                 items = lower(self, statement, operands)
             except GraphError as error:
@@ -123,9 +131,12 @@ class Lowering:
         items, types = [item for item, _ in operands], [type_ for _, type_ in operands]
         results = [type_ for _, type_ in statement.outputs]
         _expect(statement, "blocks", len(statement.blocks), 0)
-        if name in _ALWAYS_FALSE:
-            return [False]
+        if statement.operator in _ALWAYS:
+            return [_ALWAYS[statement.operator]]
         if namespace in ("aten", "prim") and (target := built_in(name, types, results)):
+            if target in _DECIDED_AHEAD and all(type(item) in (bool, int, str) for item in items):
+                with contextlib.suppress(TypeError):  # It is then refused with its place, below.
+                    return [REGISTRY[target].kernel_for(np)(*items)]
             if statement.operator in _GIVE_THEIR_CONTAINER:
                 self._add(statement, target, *items)
                 return items[: len(results)]
@@ -187,10 +198,12 @@ class Lowering:
                 return [is_none == (statement.operator == "aten::__is__")]
         return self._call(statement, operands)
 
-    def _not(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
-        if len(operands) == 1 and type(operands[0].item) is bool:
-            return [not operands[0].item]
-        return self._call(statement, operands)
+    def _skip(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        return [None] * len(statement.outputs)
+
+    def _is_instance(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        kinds = tuple(map(_kind_name, statement.attributes.get("types", ())))
+        return self._emit(statement, f"{PREFIX}isinstance", *(x for x, _ in operands), kinds)
 
     def _if(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
         _expect(statement, "inputs", len(operands), 1)
@@ -298,7 +311,7 @@ _SPECIAL: dict[str, Callable[..., Sequence[Any]]] = {
     "aten::warn": _with_arguments(f"{PREFIX}warn", 1),
     "aten::dim": _with_arguments(prim.PROPERTY, 1, "ndim"),
     "aten::cpu": Lowering._cast,
-    "aten::__not__": Lowering._not,
+    "prim::isinstance": Lowering._is_instance,
     **dict.fromkeys(("aten::__is__", "aten::__isnot__"), Lowering._identity),
     **dict.fromkeys(("prim::GetAttr", "prim::SetAttr"), Lowering._attribute),
     **dict.fromkeys(("prim::ListUnpack", "prim::TupleUnpack"), Lowering._unpack),
@@ -315,6 +328,14 @@ def _expect(statement: Statement, what: str, found: int, expected: int) -> None:
 
 def _name(token: Token) -> str:
     return token[1:].replace(".", "_")
+
+
+def _kind_name(type_: Type) -> str:
+    if isinstance(type_, ListType):
+        return "list" if type_.item == ANY else f"{_kind_name(type_.item)}[]"
+    if not isinstance(type_, TensorType | ScalarType) and type_ != NONE:
+        raise GraphError(f"isinstance is not supported for {type_}")
+    return str(_general(type_))
 
 
 def _general(type_: Type) -> Type:

@@ -20,6 +20,7 @@ from anabranch.engine.ir.types import (
     LazyType,
     ListType,
     MappingType,
+    ObjectType,
     OptionalType,
     ScalarType,
     SequenceType,
@@ -31,9 +32,13 @@ _DEFERRED = re.compile(r"(prim::(?:fork|awaitable))_[0-9]+")
 _PLAIN: dict[str, Type] = {
     "Tensor": TensorType(),
     "NoneType": NONE,
+    "list": ListType(),
     "Device": DeviceType(),
     **{kind.__name__: ScalarType(kind) for kind in SCALAR_KINDS},
 }
+# Nothing here keeps gradients, so this context manager has nothing to do.
+NO_GRAD = ObjectType()
+_PLAIN["__torch__.torch.autograd.grad_mode.no_grad"] = NO_GRAD
 _GENERIC: dict[tuple[str, int], Any] = {
     ("Future", 1): FutureType,
     ("Await", 1): LazyType,
@@ -129,6 +134,9 @@ class ScriptReader:
             statement.operator = deferred[1]
             self._deferred.append(statement)
         return statement
+
+    def tested_types(self, *types: Type) -> tuple[str, tuple[Type, ...]]:
+        return "types", types
 
     def number(self, token: Token) -> int | float:
         try:

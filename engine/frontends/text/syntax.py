@@ -93,12 +93,12 @@ def read(text: str, grammar: str, reader: object) -> Any:
     try:
         return parser.parse(text)
     except UnexpectedCharacters as error:
-        position, expected = error.pos_in_stream or 0, error.interactive_parser.accepts()
+        position, expected = error.pos_in_stream or 0, _acceptable(error)
         found = repr(text[position : position + _SHOWN].split()[0])
         if text[position] == '"':
             found = "a string that does not end on its line"
     except UnexpectedToken as error:
-        position, expected = error.token.start_pos or 0, error.interactive_parser.accepts()
+        position, expected = error.token.start_pos or 0, _acceptable(error)
         found = repr(brief(error.token))
         if error.token.type == "$END":
             position, found = len(text.rstrip()), "the end of the text"
@@ -107,6 +107,11 @@ def read(text: str, grammar: str, reader: object) -> Any:
     *others, last = sorted({_describe(parser, name) for name in expected})
     wanted = f"{', '.join(others)} or {last}" if others else last
     raise error_at(text, position, f"expected {wanted}, got {found}")
+
+
+def _acceptable(error: Any) -> set[str]:
+    """What may really come next. The parser's own tables merge states, and so offer too much."""
+    return set(error.interactive_parser.accepts())
 
 
 def _describe(parser: Lark, terminal: str) -> str:
