@@ -178,8 +178,20 @@ def as_array(name: str, xp: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(xp, name)(stacked(a) if isinstance(a, list | tuple) else a, *args, **kwargs)
 
 
+def lexsort(xp: Any, keys: Any) -> Any:
+    return xp.lexsort(xp.stack(keys) if isinstance(keys, list | tuple) else keys)
+
+
+def choose(xp: Any, a: Any, choices: Any, **options: Any) -> Any:
+    if isinstance(choices, list | tuple):
+        choices = xp.stack(xp.broadcast_arrays(a, *map(xp.asarray, choices))[1:])
+    return xp.choose(a, choices, **options)
+
+
 # What stands in for CuPy's function of the same name.
 KERNELS: dict[str, Callable[..., Any]] = {
+    "choose": choose,
+    "lexsort": lexsort,
     "take": take,
     "take_along_axis": take_along_axis,
     "put": put,

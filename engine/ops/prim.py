@@ -18,6 +18,7 @@ COPY = "prim.Copy"
 COPY_INTO = "prim.CopyInto"
 READY = "prim.Ready"
 RAISE = "prim.Raise"
+OBJECT_PACK = "prim.ObjectPack"
 APPEND = "prim.Append"
 SET_ITEM = "prim.SetItem"
 GET_ATTR = "prim.GetAttr"
@@ -72,6 +73,14 @@ def _pack_tuple(xp: Any, *items: Any, kind: Any = None) -> Any:
 @define(nodes.DICT_PACK, structural=True, views=EVERY_ARGUMENT)
 def _pack_dict(xp: Any, *items: Any, keys: tuple[Any, ...]) -> dict[Any, Any]:
     return dict(zip(keys, items, strict=True))
+
+
+@define(OBJECT_PACK, structural=True, views=EVERY_ARGUMENT)
+def _pack_object(xp: Any, *items: Any, kind: type, keys: tuple[str, ...]) -> Any:
+    packed: Any = object.__new__(kind)  # Its `__post_init__` has been traced, and must not run again.
+    for name, item in zip(keys, items, strict=True):
+        object.__setattr__(packed, _field(name), item)  # It may be frozen.
+    return packed
 
 
 @define(nodes.SLICE_PACK, structural=True)

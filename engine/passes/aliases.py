@@ -23,11 +23,12 @@ from anabranch.engine.ir.nodes import (
 )
 from anabranch.engine.ir.operators import EVERY_ARGUMENT
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
-from anabranch.engine.ops.prim import READY
+from anabranch.engine.ops.prim import OBJECT_PACK, READY
 
 NOTHING: frozenset[Value] = frozenset()
 
-_WRAPPERS = (*PACKS, FORK, LAZY, READY)  # Their result holds its sources, and is none of them.
+# Their result holds its sources, and is none of them.
+_WRAPPERS = (*PACKS, OBJECT_PACK, FORK, LAZY, READY)
 
 
 def has_effects(node: Node) -> bool:

@@ -7,11 +7,13 @@ from typing import Any, TypeAlias
 
 from anabranch.devices import CPU, Device
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ops.prim import COPY, READY
+from anabranch.engine.ops.prim import COPY, GET_ATTR, READY
 from anabranch.engine.passes.aliases import Aliases, may_change
 
 # An input's name, then the keys and indices that lead to a part of it.
 Path: TypeAlias = tuple[Any, ...]
+
+_NO_PART = object()
 
 
 def copy_constant_outputs(graph: Graph) -> Graph:
@@ -51,9 +53,9 @@ def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
     def parts(value: Value, path: Path) -> Iterator[tuple[Path, Device]]:
         if value not in written:
             return
-        if all(map(_takes_a_fixed_part, value.users)):
+        if all(_fixed_part(user) is not _NO_PART for user in value.users):
             for user in value.users:
-                yield from parts(user.output, (*path, user.attributes["key"]))
+                yield from parts(user.output, (*path, _fixed_part(user)))
         else:
             (storage,) = aliases.storages(value)
             yield path, homes[storage]
@@ -61,8 +63,10 @@ def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
     return dict(part for value in graph.inputs for part in parts(value, (value.name,)))
 
 
-def _takes_a_fixed_part(node: Node) -> bool:
-    return node.target == nodes.GET_ITEM and "key" in node.attributes
+def _fixed_part(node: Node) -> Any:
+    """The key or the attribute that `node` reads, if that is all it does and it never varies."""
+    name = {nodes.GET_ITEM: "key", GET_ATTR: "name"}.get(node.target, "")
+    return node.attributes.get(name, _NO_PART)
 
 
 def written_constants(graph: Graph, aliases: Aliases) -> set[str]:

@@ -245,14 +245,15 @@ def _either(recorder: Recorder, value: Value, likely: Traced, other: Traced) -> 
             return _like(likely, value, likely._type)
         return TracedObject(recorder, value, likely._example, ANY, Basis.VALUES)
     # A later write must meet whichever of the two would refuse it.
-    if type(likely) is TracedNumber or _is_guarded_from_writes(recorder, other):
+    is_alike = np.shape(likely._example) == np.shape(other._example)
+    if type(likely) is TracedNumber or (is_alike and _is_guarded_from_writes(recorder, other)):
         likely, other = other, likely
     example = type_for(likely._example, NOTHING_KNOWN)
     is_same = type(other) is TracedArray and likely._type == other._type
     type_ = likely._type if is_same else example
     if isinstance(value.type, TensorType) and not is_same:
         value.type = example
-    return TracedArray(recorder, value, likely._example, type_, max(likely._basis, Basis.INPUTS))
+    return TracedArray(recorder, value, likely._example, type_, min(likely._basis, Basis.COUNTS))
 
 
 def _is_guarded_from_writes(recorder: Recorder, leaf: Traced) -> bool:
@@ -285,6 +286,8 @@ class _Flat:
             item = recorder.stand_in(value, item)
         elif not isinstance(item, Traced):
             lowered = recorder.lower(item)
+            if isinstance(lowered, Value):
+                raise refusal(f"a {type(item).__name__} cannot cross a block: use a tuple or dict")
             if not isinstance(lowered, np.ndarray):
                 return None, item
             item = recorder.adopt(item)

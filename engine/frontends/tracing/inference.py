@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from anabranch.engine.ir.operators import Op
+from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.types import (
     ANY,
     DictType,
@@ -18,6 +19,7 @@ from anabranch.engine.ir.types import (
     TensorType,
     Type,
 )
+from anabranch.engine.ops.prim import OBJECT_PACK
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.tracers import Traced
@@ -47,6 +49,19 @@ class Known(NamedTuple):
 
 NOTHING_KNOWN = Known(False, False, False)
 ALL_KNOWN = Known(True, True, True)
+
+
+def fields_of(item: Any) -> dict[str, Any] | None:
+    """What an instance of a dataclass holds. None for anything else."""
+    if not dataclasses.is_dataclass(type(item)):
+        return None
+    names = [*(field.name for field in dataclasses.fields(item)), *getattr(item, "__dict__", ())]
+    return {name: getattr(item, name) for name in names if hasattr(item, name)}
+
+
+def with_fields(kind: type, fields: Mapping[str, Any]) -> Any:
+    pack = REGISTRY[OBJECT_PACK].kernel_for(np)
+    return pack(*fields.values(), kind=kind, keys=tuple(fields))
 
 
 def known_of(op: Op, operands: Sequence[Traced], *, is_sized: bool, is_counted: bool) -> Known:

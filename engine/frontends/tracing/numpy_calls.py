@@ -80,8 +80,8 @@ def call_function(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> 
             raise refusal(f"{function.__name__} cannot work in place here. {USE_A_TASK}")
         if name == "out":
             return recorder.writable(item)
-        if name == rest and isinstance(item, list) and function is np.einsum:
-            return item  # Subscripts.
+        if isinstance(item, list) and (function in (np.einsum, np.block) or not item):
+            return item  # Subscripts, a layout or nothing: as an array it would mean another thing.
         numbers_too = function.__name__ in _WITHOUT_NUMBERS
         if name in _LISTS_OF_ARRAYS and name != rest and isinstance(item, list | tuple):
             return [_as_array(recorder, part, numbers_too) for part in item]

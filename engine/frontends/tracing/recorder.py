@@ -22,6 +22,8 @@ from anabranch.engine.frontends.tracing.inference import (
     NUMBERS,
     Basis,
     Known,
+    fields_of,
+    with_fields,
     known_of,
     type_for,
 )
@@ -39,6 +41,7 @@ from anabranch.engine.ir.types import (
     ANY,
     DictType,
     LiteralType,
+    ObjectType,
     ScalarType,
     SequenceType,
     TensorType,
@@ -46,7 +49,7 @@ from anabranch.engine.ir.types import (
     type_of,
 )
 from anabranch.engine.ops.direct_call import call_directly
-from anabranch.engine.ops.prim import COPY, GUARD, LEN
+from anabranch.engine.ops.prim import COPY, GET_ATTR, GUARD, LEN, OBJECT_PACK
 from anabranch.futures import Future
 
 
@@ -89,6 +92,10 @@ class Recorder(Opaque):
         if isinstance(type_, DictType):
             parts = {key: self.part(value, key, item) for key, item in type_.items}
             return {key: self.stand_in(part, example[key], known) for key, part in parts.items()}
+        if isinstance(type_, ObjectType) and known is ALL_KNOWN:
+            parts = {name: self.field(value, name, item) for name, item in type_.attributes}
+            fields = {name: self.stand_in(v, getattr(example, name)) for name, v in parts.items()}
+            return with_fields(type_.kind, fields)
         if not isinstance(type_, SequenceType):
             return TracedObject(self, value, example, ANY, Basis.VALUES)
         if known is NOTHING_KNOWN and len(type_.items) > 1:  # Unpacking checks the length.
@@ -100,6 +107,9 @@ class Recorder(Opaque):
 
     def part(self, container: Value, key: Any, type_: Type) -> Value:
         return self.insert(nodes.GET_ITEM, {"container": container, "key": key}, [type_]).output
+
+    def field(self, owner: Value, name: str, type_: Type) -> Value:
+        return self.insert(GET_ATTR, {"object": owner, "name": name}, [type_]).output
 
     # From stand-ins to values
 
@@ -126,9 +136,14 @@ class Recorder(Opaque):
             return snapshot, snapshot
         if issubclass(kind, Future) and (future := control.traced_future(self, item)) is not None:
             return self.split(future, operands)
-        if find_arrays(item, (Traced,)):
-            raise refusal(f"a {kind.__name__} holds traced values: use a list, tuple or dict")
-        return item, item
+        if not find_arrays(item, (Traced,)):
+            return item, item
+        if (fields := fields_of(item)) is None:
+            raise refusal(f"a {kind.__name__} holds traced values: use a dataclass, tuple or dict")
+        lowered, examples = self.split(fields, operands)
+        arguments = {str(position): part for position, part in enumerate(lowered.values())}
+        node = self.insert(OBJECT_PACK, arguments | {"kind": kind, "keys": tuple(fields)}, [ANY])
+        return node.output, with_fields(kind, examples)
 
     def _split_container(self, item: Any, operands: list[Traced]) -> tuple[Any, Any]:
         make: Callable[[Any], Any]

@@ -12,6 +12,10 @@ from anabranch.devices import device_of, to_host
 from anabranch.engine.frontends.tracing.captures import Captures
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
+from anabranch.devices.fence import device_arrays
+from anabranch.devices.structure import find_arrays
+from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
+from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.recording import SourceLine
@@ -21,12 +25,13 @@ from anabranch.engine.ir.types import (
     DictType,
     Example,
     LiteralType,
+    ObjectType,
     ScalarType,
     SequenceType,
     TensorType,
     Type,
 )
-from anabranch.engine.ops.prim import APPEND, SET_ITEM
+from anabranch.engine.ops.prim import APPEND, SET_ATTR, SET_ITEM
 
 
 def trace(
@@ -38,9 +43,9 @@ def trace(
 ) -> Graph:
     """Record what `fn` does to arrays like `examples`, as a graph.
 
-    Inputs are named after `fn`'s parameters. They may be arrays, numbers, and lists, tuples and
-    dicts of these. Flags, strings and None are fixed at the example's value. `dynamic` maps an
-    input's name to the axes whose size may vary; the other sizes are fixed.
+    Inputs are named after `fn`'s parameters. They may be arrays, numbers, and lists, tuples,
+    dicts and dataclasses of these. Flags, strings and None are fixed at the example's value.
+    `dynamic` maps an input's name to the axes whose size may vary; the other sizes are fixed.
 
     The examples, and the arrays that `fn` captures, are copied and never written. Each task is
     called once, to learn what it returns.
@@ -89,6 +94,12 @@ def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
     return names + [f"{rest}_{index}" for index in range(count - len(names))]
 
 
+def _array_fields(example: Any) -> dict[str, Any] | None:
+    """A dataclass without arrays is a setting, and is fixed like a flag."""
+    fields = fields_of(example)
+    return fields if find_arrays(fields, (np.ndarray,)) or device_arrays(fields) else None
+
+
 def _copy(example: Any) -> Any:
     if isinstance(example, np.ndarray):
         return np.array(example)
@@ -98,6 +109,8 @@ def _copy(example: Any) -> Any:
         return {key: _copy(item) for key, item in example.items()}
     if isinstance(example, list | tuple):
         return getattr(example, "_make", type(example))(map(_copy, example))
+    if fields := _array_fields(example):
+        return with_fields(type(example), _copy(fields))
     return np.from_dlpack(example).copy() if hasattr(example, "__dlpack__") else example
 
 
@@ -116,38 +129,50 @@ def _input_type(example: Any, path: str, axes: list[int]) -> Type:
     if isinstance(example, list | tuple):
         items = (_input_type(x, f"{path}[{index}]", axes) for index, x in enumerate(example))
         return SequenceType(type(example), tuple(items))
+    if fields := _array_fields(example):
+        types = {name: _input_type(x, f"{path}.{name}", axes) for name, x in fields.items()}
+        return ObjectType(type(example), tuple(types.items()))
     if type(example) in (int, float, complex):
         return ScalarType(type(example))
     return LiteralType(example)
 
 
+def _parts(item: Any) -> dict[Any, Any] | None:
+    if isinstance(item, list | tuple):
+        return dict(enumerate(item))
+    if isinstance(item, dict):
+        return item
+    return fields_of(item) if find_arrays(item, (Traced,)) else None
+
+
 def _outline(item: Any) -> Any:
     """A copy of the containers in `item`, to tell later what has changed in them."""
-    if isinstance(item, dict):
-        return {key: (part, _outline(part)) for key, part in item.items()}
-    if isinstance(item, list | tuple):
-        return {index: (part, _outline(part)) for index, part in enumerate(item)}
-    return None
+    parts = _parts(item)
+    return None if parts is None else {key: (part, _outline(part)) for key, part in parts.items()}
 
 
 def _record_updates(
     recorder: Recorder, item: Any, outline: Any, whole: Value, path: tuple[Any, ...]
 ) -> None:
-    """Repeat on an input's lists and dicts what the function did to their stand-ins."""
+    """Repeat on an input's containers what the function did to their stand-ins."""
     if outline is None:
         return
-    current = item if isinstance(item, dict) else dict(enumerate(item))
+    current = fields_of(item) or _parts(item) or {}
     if outline.keys() - current.keys():
         raise GraphError(f"cannot trace the removal of items from {whole.name}. {USE_A_TASK}")
+    is_object = not isinstance(item, list | tuple | dict)
+    take = recorder.field if is_object else recorder.part
     for key, (part, inner) in outline.items():
-        _record_updates(recorder, part, inner, whole, (*path, key))
+        _record_updates(recorder, part, inner, whole, (*path, (take, key)))
     changed = [key for key in current if key not in outline or outline[key][0] is not current[key]]
     container = whole
-    for key in path if changed else ():
-        container = recorder.part(container, key, ANY)
+    for step, key in path if changed else ():
+        container = step(container, key, ANY)
     for key in changed:
-        arguments = {"container": container, "item": recorder.lower(current[key])}
-        if key in outline or isinstance(item, dict):
-            recorder.insert(SET_ITEM, arguments | {"key": key}, [])
+        new = recorder.lower(current[key])
+        if is_object:
+            recorder.insert(SET_ATTR, {"object": container, "name": key, "item": new}, [])
+        elif key in outline or isinstance(item, dict):
+            recorder.insert(SET_ITEM, {"container": container, "key": key, "item": new}, [])
         else:
-            recorder.insert(APPEND, arguments, [])
+            recorder.insert(APPEND, {"container": container, "item": new}, [])

@@ -263,6 +263,9 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         numpy_calls.set_item(self._recorder, self, index, value)
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._refuse_to_read() if digits is None else np.round(self, digits)
+
     def __copy__(self) -> Any:
         return np.copy(self)
 

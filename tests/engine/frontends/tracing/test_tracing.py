@@ -1,5 +1,7 @@
 """What tracing fixes, what it leaves to run time, and what it refuses."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 
@@ -198,6 +200,29 @@ def test_changes_to_an_inputs_containers_are_repeated(engine):
     np.testing.assert_equal(batch, {"x": np.ones(3), "log": [3.0], "double": np.full(3, 2.0)})
     with pytest.raises(ab.GraphError, match="removal"):
         ab.trace(lambda batch: batch.pop("x"), {"x": X})
+
+
+@dataclass
+class Layer:
+    weights: np.ndarray
+    gain: float
+    last: object = 0.0
+
+    def __post_init__(self):
+        self.weights = self.weights * 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_dataclasses_go_in_and_out(engine, device):
+    def fn(layer):
+        layer.weights *= layer.gain
+        layer.last = layer.gain + 1
+        return Layer(layer.weights + 1, 0.5)
+
+    program = engine.compile(ab.trace(fn, Layer(X, 1.0)), device=device)
+    given, untraced = ab.to_device(Layer(-X, 3.0), device), Layer(-X, 3.0)
+    np.testing.assert_equal(vars(ab.to_host(program(given))), vars(fn(untraced)))
+    np.testing.assert_equal(vars(ab.to_host(given)), vars(untraced))
 
 
 def test_a_task_is_called_once_or_not_at_all():
