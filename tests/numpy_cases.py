@@ -158,6 +158,14 @@ def writes_through_a_found_row(a):
     row *= 0
 
 
+@with_inputs(M, 2)
+def writes_through_a_traced_slice(a, count):
+    before = a * 2
+    a[:count][0] = 5
+    a[:, count:][-1] = 6
+    return before, a * 2
+
+
 @with_inputs(M, K)
 def writes_to_copies_only(a, k):
     copies = [a[k], a.astype(np.float32), np.diff(a), a.round(), np.einsum("ij,ij->ij", a, a)]

@@ -137,7 +137,7 @@ def _rounds_floats(node: Node) -> bool:
 def _is_advanced(part: Type) -> bool:
     if isinstance(part, TensorType):
         return bool(part.shape or (part.example and part.example.shape))
-    return isinstance(part, SequenceType)
+    return isinstance(part, SequenceType) and part.kind in (list, tuple)
 
 
 def _indexes_with_arrays(node: Node) -> bool:

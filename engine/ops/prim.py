@@ -77,7 +77,9 @@ def _pack_dict(xp: Any, *items: Any, keys: tuple[Any, ...]) -> dict[Any, Any]:
 
 @define(OBJECT_PACK, structural=True, views=EVERY_ARGUMENT)
 def _pack_object(xp: Any, *items: Any, kind: type, keys: tuple[str, ...]) -> Any:
-    packed: Any = object.__new__(kind)  # Its `__post_init__` has been traced, and must not run again.
+    packed: Any = object.__new__(
+        kind
+    )  # Its `__post_init__` has been traced, and must not run again.
     for name, item in zip(keys, items, strict=True):
         object.__setattr__(packed, _field(name), item)  # It may be frozen.
     return packed

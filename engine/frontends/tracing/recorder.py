@@ -23,9 +23,9 @@ from anabranch.engine.frontends.tracing.inference import (
     Basis,
     Known,
     fields_of,
-    with_fields,
     known_of,
     type_for,
+    with_fields,
 )
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import (

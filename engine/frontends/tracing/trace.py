@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import device_of, to_host
-from anabranch.engine.frontends.tracing.captures import Captures
-from anabranch.engine.frontends.tracing.recorder import Recorder
-from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
+from anabranch.engine.frontends.tracing.captures import Captures
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
+from anabranch.engine.frontends.tracing.recorder import Recorder
+from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.errors import GraphError
