@@ -26,7 +26,7 @@ def work_at(nodes):
 def measure():
     large, small = work_at(100_000), work_at(10_000)
     for name in large:
-        times = alternate(large[name], small[name], rounds=1, before=gc.collect)
+        times = alternate(large[name], small[name], rounds=3, before=gc.collect)
         report_cost(f"{name} 100,000 nodes / 10,000, time", *times, 13)
 
 

@@ -15,7 +15,9 @@ from anabranch.engine.ir.scalar import Scalar
 
 FORMAT_VERSION = 1
 ESCAPES = {"\\": "\\", '"': '"', "n": "\n", "r": "\r", "t": "\t"}
-PYTHON_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, object)}
+PYTHON_TYPES = {
+    kind.__name__: kind for kind in (bool, int, float, complex, str, bytes, slice, object)
+}
 
 _ESCAPED = {character: f"\\{letter}" for letter, character in ESCAPES.items()}
 _NAME = re.compile(r"[A-Za-z_]\w*(?:\.\w+)*", re.ASCII)

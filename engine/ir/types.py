@@ -111,7 +111,7 @@ class LiteralType(Type):
 
 @dataclass(frozen=True, slots=True)
 class SequenceType(Type):
-    """A list, tuple or named tuple of fixed length."""
+    """A list, tuple or named tuple of fixed length, or a slice with its three bounds."""
 
     kind: type
     items: tuple[Type, ...]

@@ -157,7 +157,7 @@ class TypeReader(LiteralReader):
 
     def sequence_type(self, token: Token, kind: Any, terms: tuple[_Term, ...]) -> _Term:
         items = tuple(map(self.type_of, terms))
-        return _Term(token, SequenceType(_subclass(token, kind, list, tuple), items))
+        return _Term(token, SequenceType(_subclass(token, kind, slice, list, tuple), items))
 
     def object_type(self, token: Token, kind: Any, fields: _Term) -> _Term:
         assert isinstance(fields.meaning, DictType)

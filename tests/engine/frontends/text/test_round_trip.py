@@ -133,7 +133,7 @@ def random_type(draw, depth=2):
         lambda: draw.choice([ir.Type(), ir.DeviceType(), ir.DTypeType(), ir.EnumType(Mode)]),
     ]
     branches = [
-        lambda: ir.SequenceType(draw.choice([list, tuple, Pair, Items]), parts()),
+        lambda: ir.SequenceType(draw.choice([list, tuple, slice, Pair, Items]), parts()),
         lambda: ir.DictType(dict(zip(["a", 1], parts(), strict=False))),
         lambda: ir.ObjectType(draw.choice([object, Items]), {"a b": part()}),
         lambda: ir.MappingType(part(), part()),
@@ -202,6 +202,19 @@ def test_a_traced_graph_runs_the_same(engine):
     assert type(pair) is Pair
     for found, expected in zip((y, *pair), (expected_y, *expected_pair), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+def test_traced_control_flow_and_slices_of_values():
+    def fn(x, n):
+        head = ab.fork(lambda: x[: n + 1].sum())
+        x = ab.cond(x[0] > 0, np.negative, np.square, x)
+        x = ab.while_loop(lambda x: abs(x).max() < 50, lambda x: x * 2, x)
+        return x + ab.join(head)
+
+    graph = ab.trace(fn, np.ones(4), 1)
+    assert graph.functions == {}
+    x = np.arange(-2.0, 2.0)
+    np.testing.assert_array_equal(ab.interpret(round_trip(graph), x, 2), fn(x, 2))
 
 
 def test_a_named_tuple_that_is_not_supplied_keeps_its_name_and_fields():
