@@ -81,7 +81,7 @@ def leaky_relu(xp: Any, self: Tensor, negative_slope: Any = 0.01) -> Tensor:
     return xp.where(self > 0, self, self * negative_slope)
 
 
-def _log_sigmoid(xp: Any, self: Tensor) -> Tensor:
+def log_sigmoid(xp: Any, self: Tensor) -> Tensor:
     return xp.minimum(self, 0) - xp.log1p(xp.exp(-abs(self)))
 
 
@@ -98,7 +98,7 @@ formulas(
         ),
     }
 )
-pointwise("log_sigmoid", in_place=False)(_log_sigmoid)
+pointwise("log_sigmoid", in_place=False)(log_sigmoid)
 pointwise("hardshrink", in_place=False)(
     lambda xp, self, lambd=0.5: xp.where(abs(self) <= lambd, 0, self)
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, mutation, schema
-from anabranch.engine.ops.aten.rules import BOOL, Tensor, literal
+from anabranch.engine.ops.aten.rules import BOOL, Tensor, floating, literal
 
 _MAY_ALIAS: dict[str, Any] = {"views": ("self",)}
 _OPTIONS = {"non_blocking": False, "copy": False, "memory_format": None}
@@ -64,7 +64,7 @@ mutation("zero")(lambda xp, self: copy_into(xp, self, 0))
 def _resize(xp: Any, self: Tensor, size: list[int]) -> Tensor:
     """An export reads the result from here on, so `self` may keep its shape."""
     result = xp.zeros(size, self.dtype)
-    flat = self.ravel()
+    flat = self.T.ravel() if self.flags.f_contiguous else self.ravel()
     if result.size <= self.size:
         return flat[: result.size].reshape(size)
     result.reshape(-1)[: self.size] = flat
@@ -80,4 +80,5 @@ def _complex(xp: Any, real: Tensor, imag: Tensor) -> Tensor:
 
 
 aten("polar")(lambda xp, abs, angle: _complex(xp, abs * xp.cos(angle), abs * xp.sin(angle)))
-aten("angle", widen=True)(lambda xp, self: xp.angle(self).astype(self.real.dtype, copy=False))
+# Adding zero turns -0.0, whose angle would be pi, into 0.0.
+aten("angle", widen=True)(lambda xp, self: xp.angle(floating(self) + 0))

@@ -66,7 +66,9 @@ def aten(
     return register
 
 
-def mutation(overloads: str, **traits: Any) -> Callable[[Kernel], Kernel]:
+def mutation(
+    overloads: str, parameters: Mapping[str, Any] | None = None, **traits: Any
+) -> Callable[[Kernel], Kernel]:
     """Declare a kernel that changes `self`: as the in-place form, and on a copy as the pure one."""
 
     def register(kernel: Kernel) -> Kernel:
@@ -77,9 +79,9 @@ def mutation(overloads: str, **traits: Any) -> Callable[[Kernel], Kernel]:
         def pure(xp: Any, self: Tensor, *args: Any) -> Tensor:
             return in_place(xp, self.copy("K"), *args)
 
-        parameters = parameters_of(kernel)
-        _declare(overloads.split(), pure, parameters, traits)
-        _declare(_underscored(overloads).split(), in_place, parameters, traits | _MUTATION)
+        declared = parameters or parameters_of(kernel)
+        _declare(overloads.split(), pure, declared, traits)
+        _declare(_underscored(overloads).split(), in_place, declared, traits | _MUTATION)
         return kernel
 
     return register

@@ -98,6 +98,8 @@ def _power(xp: Any, self: Tensor, exponent: Tensor, *, out: Tensor) -> Tensor:
         return xp.multiply(self * self, self, out=out)
     if is_number and exponent in (0.5, -0.5):
         return xp.sqrt(self) if exponent > 0 else 1 / xp.sqrt(self)
+    if self.dtype == BOOL:
+        return self | ~exponent
     if self.dtype.kind != "i":
         return xp.power(self, exponent, out=out)
     if is_number and exponent < 0:
@@ -142,6 +144,11 @@ def _replace_non_finite(
     ):
         result = xp.where(found, as_dtype(default if given is None else given, wide.dtype), result)
     return result.astype(self.dtype, copy=False)
+
+
+aten("square", in_place=True, widen=True)(
+    lambda xp, self: self.astype(np.int64) if self.dtype == BOOL else self * self
+)
 
 
 @aten("abs absolute", in_place=True, widen=True)
@@ -254,7 +261,6 @@ formulas(
         "round.decimals": lambda xp, self, decimals: xp.around(self, decimals),
         "sign": _sign,
         "sgn": lambda xp, self: xp.sign(self) if self.dtype.kind == "c" else _sign(xp, self),
-        "square": lambda xp, self: self * self,
     }
 )
 formulas(

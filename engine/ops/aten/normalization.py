@@ -112,7 +112,9 @@ def _group_norm(
 
 def _batch_statistics(input: Tensor) -> tuple[Tensor, Tensor]:
     others = (0, *range(2, input.ndim))
-    return input.mean(axis=others), input.var(axis=others)
+    count = max(math.prod(input.shape[dim] for dim in others), 1)
+    mean = input.sum(axis=others) / count
+    return mean, ((input - on_axis(mean, 1, input.ndim)) ** 2).sum(axis=others) / count
 
 
 @aten("native_batch_norm", **_NORM)
@@ -182,12 +184,13 @@ def _instance_norm(xp: Any, input: Tensor, weight: Tensor, bias: Tensor, *rest: 
     return _batch_norm_with_statistics(xp, input, weight, bias, mean, variance, False, 0, eps)[0]
 
 
-@aten("_weight_norm_interface", **_NORM)
+@aten("_weight_norm_interface")
 def _weight_norm(xp: Any, v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     # Here -1 stands for the whole tensor, and not for the last axis.
     others = tuple(i for i in range(v.ndim) if dim == -1 or i != axis(dim, v.ndim))
-    norm = xp.sqrt((v * v).sum(axis=others, keepdims=True))
-    return v * (g / norm), norm
+    wide = widened(v)
+    norm = xp.sqrt((wide * wide).sum(axis=others, keepdims=True))
+    return (wide * (widened(g) / norm)).astype(v.dtype, copy=False), norm
 
 
 aten("_weight_norm", **_NORM)(lambda xp, v, g, dim=0: _weight_norm(xp, v, g, dim)[0])

@@ -151,7 +151,10 @@ def _grouped_product(
     ends = offs.tolist()
     groups = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
     if self.ndim == mat2.ndim == 2:
-        return xp.stack([_product(xp, self[:, part], mat2[part]) for part in groups]).astype(dtype)
+        result = xp.empty((len(groups), len(self), mat2.shape[1]), dtype)
+        for group, part in enumerate(groups):
+            result[group] = _product(xp, self[:, part], mat2[part])
+        return result
     result = xp.zeros((self.shape[-2], mat2.shape[-1]), dtype)
     for group, part in enumerate(groups):
         if self.ndim == 2:
@@ -161,8 +164,14 @@ def _grouped_product(
     return result
 
 
+@aten("kron")
+def _kronecker(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    dtype = result_type(self, other)
+    product = xp.kron(widened(as_dtype(self, dtype)), widened(as_dtype(other, dtype)))
+    return product.astype(dtype, order="C", copy=False)
+
+
 aten("inner", widen=True)(lambda xp, self, other: xp.inner(self, other))
-aten("kron", widen=True)(lambda xp, self, other: contiguous(xp.kron(self, other)))
 aten("linalg_cross", widen=True)(
     lambda xp, self, other, dim=-1: contiguous(xp.cross(self, other, axis=dim))
 )

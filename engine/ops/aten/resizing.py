@@ -39,9 +39,12 @@ def _step(size: int, count: int, scale: float | None, align_corners: bool, dtype
 
 
 def _nearest(size: int, count: int, step: Any, align_corners: bool) -> Taps:
-    if count in (size, 2 * size):
-        return np.arange(count)[None] * size // count, None
     return (np.arange(count, dtype=FLOAT32) * np.float32(step)).astype(INT64)[None], None
+
+
+def _nearest_in_image(size: int, count: int, step: Any, align_corners: bool) -> Taps:
+    """For images alone, PyTorch ignores the scale where the size stays or doubles."""
+    return _nearest(size, count, size / count if count in (size, 2 * size) else step, False)
 
 
 def _nearest_exact(size: int, count: int, step: Any, align_corners: bool) -> Taps:
@@ -127,7 +130,9 @@ def _declare_resizing(name: str, rank: int, method: Callable[..., Taps]) -> None
 
 
 for _rank, _name in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _declare_resizing(f"upsample_nearest{_rank}d", _rank, _nearest)
+    _declare_resizing(
+        f"upsample_nearest{_rank}d", _rank, _nearest_in_image if _rank == 2 else _nearest
+    )
     _declare_resizing(f"_upsample_nearest_exact{_rank}d", _rank, _nearest_exact)
     _declare_resizing(f"upsample_{_name}{_rank}d", _rank, _linear)
 _declare_resizing("upsample_bicubic2d", 2, _bicubic)

@@ -205,7 +205,7 @@ def diagonal(xp: Any, self: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 
 
 
 @_view("unfold", "unfold_copy")
-def _unfold(xp: Any, self: Tensor, dimension: int, size: int, step: int) -> Tensor:
+def unfold(xp: Any, self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     if not self.ndim:
         return self.reshape(1)[:size]
     dim, shape, strides = axis(dimension, self.ndim), list(self.shape), list(self.strides)

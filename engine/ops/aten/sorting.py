@@ -1,0 +1,170 @@
+"""Sorting, selection by rank, searching and distinct values. NaN counts as the largest value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.rules import (
+    INT64,
+    Tensor,
+    as_dtype,
+    as_rows,
+    axis,
+    result_type,
+    widened,
+)
+
+_SORT: dict[str, Any] = {"widen": True, "seconds_per_element": 3e-8}
+Pair = tuple[Tensor, Tensor]
+
+
+def _order(x: Tensor, descending: bool) -> Tensor:
+    """The stable order along the last axis."""
+    if not x.size:
+        return x.astype(INT64)
+    if not descending:
+        return x.argsort(axis=-1, kind="stable")
+    return x.shape[-1] - 1 - x[..., ::-1].argsort(axis=-1, kind="stable")[..., ::-1]
+
+
+def _lanes(xp: Any, self: Tensor, dim: int) -> Tensor:
+    return xp.atleast_1d(self).swapaxes(axis(dim, self.ndim), -1)
+
+
+def _picked(xp: Any, self: Tensor, dim: int, places: Tensor, keepdim: bool = True) -> Pair:
+    """The values at `places` in the lanes, and those places, with the axis back where it was."""
+    pair = xp.take_along_axis(_lanes(xp, self, dim), places, -1), places
+    dim = axis(dim, self.ndim)
+    values, indices = (result.swapaxes(dim, -1).copy() for result in pair)
+    if keepdim and self.ndim:
+        return values, indices
+    return values.squeeze(dim), indices.squeeze(dim)
+
+
+@aten("sort", **_SORT)
+def _sort(xp: Any, self: Tensor, dim: int = -1, descending: bool = False) -> Pair:
+    return _picked(xp, self, dim, _order(_lanes(xp, self, dim), descending))
+
+
+aten("sort.stable", **_SORT)(
+    lambda xp, self, stable, dim=-1, descending=False: _sort(xp, self, dim, descending)
+)
+aten("argsort", **_SORT)(
+    lambda xp, self, dim=-1, descending=False: _sort(xp, self, dim, descending)[1]
+)
+aten("argsort.stable", **_SORT)(
+    lambda xp, self, stable, dim=-1, descending=False: _sort(xp, self, dim, descending)[1]
+)
+aten("msort", **_SORT)(lambda xp, self: _sort(xp, self, 0)[0])
+
+
+@aten("topk", ignores={"sorted": True}, **_SORT)
+def _top(xp: Any, self: Tensor, k: int, dim: int = -1, largest: bool = True) -> Pair:
+    lanes = _lanes(xp, self, dim)
+    size = lanes.shape[-1]
+    if not 0 <= k <= size:
+        raise IndexError(f"cannot take the top {k} of {size} elements")
+    if xp is not np or not 0 < 16 * k < size:
+        return _picked(xp, self, dim, _order(lanes, largest)[..., :k])
+    split = lanes.argpartition(size - k if largest else k - 1, axis=-1)
+    chosen = np.sort(split[..., size - k :] if largest else split[..., :k])
+    order = _order(np.take_along_axis(lanes, chosen, -1), largest)
+    return _picked(xp, self, dim, np.take_along_axis(chosen, order, -1))
+
+
+@aten("kthvalue", **_SORT)
+def _kth(xp: Any, self: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
+    lanes = _lanes(xp, self, dim)
+    if not 1 <= k <= lanes.shape[-1]:
+        raise IndexError(f"there is no element number {k} among {lanes.shape[-1]}")
+    return _picked(xp, self, dim, _order(lanes, False)[..., k - 1 : k], keepdim)
+
+
+@aten("median.dim", **_SORT)
+def _median(xp: Any, self: Tensor, dim: int, keepdim: bool = False) -> Pair:
+    """The lower of two middle values, or the first NaN."""
+    lanes = _lanes(xp, self, dim)
+    middle, is_nan = _order(lanes, False)[..., (lanes.shape[-1] - 1) // 2], lanes != lanes
+    places = xp.where(is_nan.any(axis=-1), is_nan.argmax(axis=-1), middle)
+    return _picked(xp, self, dim, places[..., None], keepdim)
+
+
+@aten("median", **_SORT)
+def _overall_median(xp: Any, self: Tensor) -> Tensor:
+    return _median(xp, self.reshape(-1), 0)[0] if self.size else xp.full((), np.nan, self.dtype)
+
+
+@aten("searchsorted.Tensor searchsorted.Scalar", seconds_per_element=2e-8)
+def _search(
+    xp: Any,
+    sorted_sequence: Tensor,
+    self: Any,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor = None,
+) -> Tensor:
+    dtype, side = result_type(sorted_sequence, self), side or ("right" if right else "left")
+    edges, values = (xp.asarray(widened(as_dtype(x, dtype))) for x in (sorted_sequence, self))
+    if sorter is not None:
+        edges = xp.take_along_axis(edges, sorter, -1)
+    if edges.ndim == 1:
+        found = xp.searchsorted(edges, values.reshape(-1), side)
+    else:
+        found = xp.empty(as_rows(values).shape, INT64)
+        for row, pair in enumerate(zip(as_rows(edges), as_rows(values), strict=True)):
+            found[row] = xp.searchsorted(*pair, side)
+    return found.astype(np.int32 if out_int32 else INT64, copy=False).reshape(values.shape)
+
+
+aten("bucketize.Tensor bucketize.Scalar", seconds_per_element=2e-8)(
+    lambda xp, self, boundaries, out_int32=False, right=False: _search(
+        xp, boundaries, self, out_int32, right
+    )
+)
+
+
+def _runs(xp: Any, items: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first item of each run of equal ones, the run of each item, and the runs' lengths."""
+    rows, starts = as_rows(items, items.ndim - 1), xp.ones(len(items), bool)
+    starts[1:] = (rows[1:] != rows[:-1]).any(axis=1)
+    first = xp.flatnonzero(starts)
+    ends = xp.concatenate([first, xp.full(1, len(items))])[1:]
+    return items[first], starts.cumsum() - 1, ends - first
+
+
+def _if_wanted(xp: Any, result: Tensor, is_wanted: bool) -> Tensor:
+    return result if is_wanted else xp.empty(0, INT64)
+
+
+@aten("unique_consecutive", data_dependent=True, widen=True)
+def _unique_consecutive(
+    xp: Any,
+    self: Tensor,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> tuple[Tensor, ...]:
+    if dim is not None:
+        values, inverse, counts = _runs(xp, self.swapaxes(dim, 0))
+        return values.swapaxes(dim, 0), inverse, counts
+    values, inverse, counts = _runs(xp, self.reshape(-1))
+    inverse = inverse.reshape(self.shape)
+    return values, _if_wanted(xp, inverse, return_inverse), _if_wanted(xp, counts, return_counts)
+
+
+@aten(
+    "_unique2",
+    schema("self", sorted=True, return_inverse=False, return_counts=False),
+    data_dependent=True,
+    **_SORT,
+)
+def _unique(xp: Any, self: Tensor, _: bool, inverts: bool, counts: bool) -> tuple[Tensor, ...]:
+    flat = self.reshape(-1)
+    order, inverse = _order(flat, False), xp.empty(self.size, INT64)
+    values, inverse[order], lengths = _runs(xp, flat[order])
+    inverse = inverse.reshape(self.shape)
+    return values, _if_wanted(xp, inverse, inverts or counts), _if_wanted(xp, lengths, counts)

@@ -1,0 +1,659 @@
+"""Arguments for ATen operators. This module needs only NumPy.
+
+Cases are listed by family. Each is tried on every overload, in-place form and copying form whose
+schema it fits, and in several variants. The number 2 in a shape is the batch: a variant empties it.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from ml_dtypes import bfloat16
+
+F16, BF16, F32, F64 = map(np.dtype, (np.float16, bfloat16, np.float32, np.float64))
+U8, I8, I32, I64, BOOL, C64 = map(np.dtype, ("u1", "i1", "i4", "i8", "?", "c8"))
+INF, NAN = math.inf, math.nan
+
+_rng = np.random.default_rng(0)
+
+
+class Case(NamedTuple):
+    args: tuple
+    kwargs: dict
+
+    def map(self, change):
+        def visit(item):
+            if isinstance(item, list):
+                return [visit(part) for part in item]
+            return item if isinstance(item, _PLAIN) else change(item)
+
+        return Case(tuple(map(visit, self.args)), {k: visit(v) for k, v in self.kwargs.items()})
+
+    def __str__(self):
+        shown = self.map(lambda array: f"{array.dtype}{list(array.shape)}")
+        return f"{shown.args} {shown.kwargs}"
+
+
+_PLAIN = (bool, int, float, complex, str, type(None), np.dtype)
+CASES = defaultdict(list)
+REFUSED = []  # Overloads with arguments that PyTorch refuses, and the error due from us.
+
+
+def case(families, /, *args, **kwargs):
+    for family in families.split():
+        CASES[family].append(Case(args, kwargs))
+
+
+def refused(error, overload, /, *args, **kwargs):
+    REFUSED.append((overload, Case(args, kwargs), error))
+
+
+def f(*shape):
+    return np.asarray(_rng.standard_normal(shape), F32)
+
+
+def unit(*shape):
+    return np.asarray(_rng.uniform(0.05, 0.95, shape), F32)
+
+
+def ints(low, high, *shape, dtype=I64):
+    return np.asarray(_rng.integers(low, high, shape), dtype)
+
+
+def mask(*shape):
+    return np.asarray(_rng.random(shape) < 0.6)
+
+
+def distinct(*shape):
+    """Values that stay distinct in every dtype, where PyTorch leaves ties open."""
+    return (_rng.permutation(math.prod(shape)) - 7).reshape(shape).astype(F32)
+
+
+def z(*shape):
+    return np.asarray(f(*shape) + 1j * f(*shape), C64)
+
+
+def a(values, dtype=None):
+    array = np.asarray(values, dtype)
+    return array.astype(F32) if dtype is None and array.dtype == F64 else array
+
+
+def variants(original):
+    """The case as it is, in the other floating-point types, in another layout, and empty."""
+
+    def retyped(dtype):
+        return original.map(lambda x: x.astype(dtype) if x.dtype == F32 else x)
+
+    yield "plain", original
+    if "float32[" in str(original):
+        for dtype in (F64, F16, BF16):
+            yield dtype.name, retyped(dtype)
+    yield "transposed", original.map(lambda x: x.copy("F"))
+    yield "empty", original.map(lambda x: x[(*(slice(0 if n == 2 else n) for n in x.shape), ...)])
+
+
+def _elementwise():
+    edges = a([0.0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 30, -120, INF, -INF, NAN])
+    unary = """abs absolute acos acosh arccos arccosh arcsin arcsinh arctan arctanh asin asinh atan
+        atanh bitwise_not ceil celu cos cosh deg2rad elu erf erfc erfinv exp exp2 expm1 fix floor
+        frac hardshrink hardsigmoid hardswish hardtanh isfinite isinf isnan isneginf isposinf
+        leaky_relu log log10 log1p log2 log_sigmoid logical_not logit mish nan_to_num neg negative
+        rad2deg reciprocal relu relu6 round rsqrt selu sgn sigmoid sign signbit silu sin sinc sinh
+        softplus softshrink sqrt square tan tanh trunc rrelu angle zero"""
+    for x in (f(2, 5) * 2, unit(3), f(), ints(-4, 5, 7), ints(0, 9, 4, dtype=U8), mask(5)):
+        case(unary + " gelu", x)
+    case(unary, edges)
+    case("abs angle conj _conj exp neg real imag sgn view_as_real", z(2, 3))
+    for families, *settings in [
+        ("elu", 0.5, 2, 1.5),
+        ("celu hardshrink softshrink leaky_relu logit", 0.3),
+        ("gelu", "tanh"),
+        ("hardtanh threshold clamp clip", -0.25, 0.75),
+        ("softplus", 2, 1),
+        ("round", 1),
+        ("clamp clip", None, 0.5),
+        ("clamp clip", 1, -1),
+        ("clamp clip", f(5), unit(2, 1)),
+    ]:
+        case(families, f(2, 5) * 2, *settings)
+    case("clamp hardtanh threshold", ints(-5, 5, 9), -2, 3)
+    case("clamp", ints(-5, 5, 9), 0.5)
+    case("clamp threshold", edges, -1, 1)
+    case("nan_to_num", edges, 1.0, 2.0, -3.0)
+    case("prelu", f(2, 3, 4), f(3))
+    case("prelu _prelu_kernel", f(2, 3), f(1))
+    case("glu", f(2, 6))
+    case("glu", f(4, 3), 0)
+
+    binary = """add sub subtract rsub mul multiply div divide true_divide floor_divide remainder
+        fmod pow maximum minimum max min fmax fmin atan2 arctan2 copysign hypot logaddexp logaddexp2
+        xlogy gcd lcm eq ne not_equal ge greater_equal gt greater le less_equal lt less isclose
+        clamp_min clamp_max logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor
+        __and__ __or__ __xor__"""
+    pairs = [
+        (f(2, 5), f(5)),
+        (f(2, 5), 0.75),
+        (unit(4), 3),
+        (2, unit(4)),
+        (f(), f()),
+        (f(4), a(1.5, F64)),
+        (f(4), ints(1, 4, 4)),
+        (f(4).astype(F16), f(4).astype(BF16)),
+        (ints(-9, 9, 2, 4), a([-3, 2, 1, 4])),
+        (ints(-9, 9, 6, dtype=I32), 2),
+        (ints(-9, 9, 6, dtype=I32), a(3)),
+        (ints(1, 9, 6), 2.5),
+        (ints(1, 9, 6), a(0.5, F64)),
+        (ints(0, 5, 6, dtype=U8), ints(1, 3, 6, dtype=I8)),
+        (3, ints(1, 4, 4)),
+        (mask(6), a([True] * 6)),
+        (mask(6), True),
+        (mask(6), 2),
+    ]
+    for pair in pairs:
+        case(binary, *pair)
+        for mode in ("floor", "trunc", None):
+            case("div divide", *pair, rounding_mode=mode)
+    with_edges = "add mul div maximum minimum fmax eq lt atan2 copysign logaddexp xlogy logical_or"
+    case(with_edges, edges[:, None], edges)
+    case("floor_divide remainder", a([1.0, -1, 7, 0]), a([0.1, 0.1, -2, 0]))
+    case("add sub rsub", f(3), f(3), 2)
+    case("add sub rsub", ints(0, 9, 3), 4, 3)
+    case("add mul eq", a([1, 44, 255], U8), 300)
+    case("mul", a([1000.0, 30000]), 1e-8)
+    case("add mul div", z(3), z(3))
+    case("mul add", f(3).astype(F64), 2j)
+    case("mul add", ints(0, 9, 3), 2j)
+    case("isclose", edges, edges + F32.type(0.01), 0.1, 0.001, True)
+    for exponent in (2, 0.5, -0.5, -1, 0):
+        case("pow", unit(4), exponent)
+    shifts = "bitwise_left_shift bitwise_right_shift __lshift__ __rshift__"
+    case(shifts, ints(-9, 99, 5), 2)
+    case(shifts, ints(-9, 99, 5), ints(0, 4, 5))
+    case("addcmul addcdiv", f(2, 3), f(3), unit(2, 1), 0.5)
+    case("addcmul addcdiv lerp", f(2, 3), f(3), unit(3))
+    case("lerp", f(2, 3), f(3), 0.25)
+    for one, other in [(f(3), f(2, 3)), (f(3), -INF), (1, ints(0, 9, 3)), (0.5, 2), (f(), mask(3))]:
+        case("where", mask(2, 3), one, other)
+    for x, value in [(f(2, 3), -INF), (f(2, 3), f()), (ints(0, 9, 2, 3), 7), (mask(2, 3), True)]:
+        case("masked_fill", x, mask(3), value)
+        case("fill full_like", x, value)
+    case("complex polar", unit(2, 3), f(3))
+    refused(OverflowError, "masked_fill.Scalar", f(3).astype(F16), mask(3), -1e9)
+    refused(OverflowError, "fill_.Scalar", a([1], U8), 256)
+    refused(OverflowError, "full", [3], 300, I8)
+    refused(OverflowError, "clamp", f(3).astype(F16), None, 1e9)
+    refused(OverflowError, "add.Tensor", a([1], I8), a([1], I8), 300)
+    refused(ZeroDivisionError, "floor_divide", a([1, 2]), a([1, 0]))
+    refused(ZeroDivisionError, "remainder.Scalar", a([1, 2]), 0)
+    refused(ValueError, "add_.Tensor", a([1, 2]), 0.5)
+    refused(ValueError, "add_.Tensor", f(3), f(2, 3))
+    refused(ValueError, "pow.Tensor_Scalar", a([1, 2]), -1)
+
+
+def _views():
+    whole = """alias detach lift_fresh lift_fresh_copy positive resolve_conj resolve_neg ravel t mT
+        numpy_T squeeze atleast_1d atleast_2d atleast_3d flatten clone contiguous conj _to_copy to
+        sym_numel numel sym_storage_offset sym_is_contiguous unbind diagonal diag diag_embed tril
+        triu trace fliplr flipud rot90 diff msort"""
+    for x in (f(2, 3), f(3, 1, 4), f(5), ints(0, 9, 3, 3), mask(3, 4)):
+        case(whole, x)
+    case("alias squeeze flatten clone t atleast_2d ravel item _local_scalar_dense is_nonzero", f())
+    case("item _local_scalar_dense _assert_async", a([3]))
+    case("item", a(True))
+    x = f(2, 3, 4)
+    for families, *settings in [
+        ("view _unsafe_view reshape", [-1, 4]),
+        ("view to _to_copy", I32),
+        ("view_as reshape_as", f(2, 12)),
+        ("expand broadcast_to", [5, -1, 3, 4]),
+        ("expand", [1, -1, 3, 4]),
+        ("expand_as", f(5, 2, 3, 4)),
+        ("transpose swapaxes swapdims movedim moveaxis", 0, -1),
+        ("movedim moveaxis", [0, 1], [-1, 0]),
+        ("permute", [-1, 0, 1]),
+        ("flatten", 1),
+        ("flatten", 0, -2),
+        ("unflatten", -1, [-1, 1, 4]),
+        ("unsqueeze squeeze unbind size sym_size tril triu diag_embed", -1),
+        ("unsqueeze tril triu diagonal", 1),
+        ("slice", -1, 1, 2**63 - 1, 2),
+        ("slice", 1, -9, -1),
+        ("slice", 1, 2, 1),
+        ("select", -2, -1),
+        ("narrow", 2, -3, 2),
+        ("split unsafe_split chunk unsafe_chunk tensor_split", 3, -1),
+        ("split chunk tensor_split", 1),
+        ("split split_with_sizes unsafe_split_with_sizes tensor_split", [1, 0, 3], 2),
+        ("diagonal diag_embed", -1, 2, 1),
+        ("diagonal", 9, 1, 2),
+        ("unfold", -1, 2, 2),
+        ("flip", [0, -1]),
+        ("roll", [5]),
+        ("roll", [1, -2], [0, -1]),
+        ("rot90", 3, [1, 2]),
+        ("repeat tile", [2, 1, 0, 3]),
+        ("repeat tile", [2, 1, 3]),
+        ("tile", [2]),
+        ("repeat_interleave", 3),
+        ("repeat_interleave", 2, -2),
+        ("repeat_interleave", a([2, 0, 3]), 1),
+        ("repeat_interleave", a([2]), 1, 6),
+        ("diff", 2, 1, f(2, 1, 4), f(2, 3, 4)),
+        ("type_as to", ints(0, 3, 1)),
+        ("type_as equal", x),
+        ("to", F32, False, True),
+        ("to", F32),
+        ("to", None, F16),
+        ("copy", ints(0, 9, 4)),
+        ("resize", [5]),
+        ("_assert_tensor_metadata", [2, 3, 4], None, F32),
+    ]:
+        case(families, x, *settings)
+    for layout in ("contiguous_format", "channels_last", "preserve_format"):
+        case("clone contiguous _to_copy sym_is_contiguous", f(2, 3, 4, 5), memory_format=layout)
+    case("sym_stride", f(3, 4), 0)
+    case("select", f(3), 1)
+    case("unsqueeze squeeze", f(), 0)
+    case("squeeze", f(1, 3, 1), [0, 1, -1])
+    case("squeeze", f(1, 3, 1), [])
+    case("_to_copy", z(3), F32)
+    case("view_as_complex", f(3, 4, 2))
+    case("as_strided", f(12), [3, 3], [1, 2], 4)
+    case("as_strided", f(3, 4), [4, 3], [1, 4])
+    case("repeat_interleave", a([1, 0, 3]))
+    case("broadcast_tensors", [f(3, 1), f(4)])
+    case("meshgrid", [f(3), f(4), f()])
+    case("meshgrid", [f(3), f(4), f(5)], "xy")
+    joins = "cat concat concatenate stack hstack vstack dstack column_stack"
+    case(joins, [f(2, 3), ints(0, 5, 2, 3)])
+    case(joins, [f(3)])
+    case(joins, [f(2, 3), f(2, 3)], -1)
+    case("cat", [f(0), f(2, 3, 4)], -2)
+    case("stack", [f(), f()])
+    case("pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle", f(2, 18, 3, 6), 3)
+    case("_assert_scalar", True, "holds")
+    case("_assert_async", a(True), "holds")
+    case("sym_constrain_range sym_constrain_range_for_size", 4, 0, 9)
+    refused(IndexError, "select.int", x, 1, 3)
+    refused(IndexError, "unsqueeze", x, 4)
+    refused(IndexError, "narrow", x, 1, 2, 2)
+    refused(IndexError, "as_strided", f(6), [3, 3], [3, 1])
+    refused(ValueError, "unfold", x, 1, 4, 1)
+    refused(ValueError, "split_with_sizes", x, [1, 1], 1)
+    refused(Exception, "_assert_async.msg", a(False), "fails")
+    refused(Exception, "_assert_scalar", False, "fails")
+    refused(Exception, "sym_constrain_range", 4, 5)
+
+
+def _creation():
+    for dtype in (None, I32, BF16, BOOL):
+        case("zeros ones empty rand randn", [3, 0, 1], dtype)
+        case("zeros ones empty rand randn", [3], dtype)
+        case("zeros_like ones_like empty_like rand_like randn_like", f(2, 3), dtype)
+        case("new_zeros new_ones new_empty", ints(0, 3, 1), [3, 4], dtype)
+        case("eye", 3, dtype)
+        case("eye tril_indices triu_indices", 3, 4, dtype=dtype)
+        case("empty_strided empty_permuted", [3, 4], [1, 0], dtype)
+        case("new_empty_strided", f(1), [3, 4], [1, 3], dtype)
+        for value in (True, 3, -2.5):
+            case("full", [3], value, dtype)
+            case("scalar_tensor", value, dtype)
+            case("new_full", f(1), [], value, dtype)
+        for bounds in [(5,), (0,), (2.5,), (2, 7), (9, -3, -4), (0, 1, 0.1)]:
+            case("arange", *bounds, dtype=dtype)
+        case("linspace", -1, 9, 5, dtype)
+    case("linspace logspace", 0.5, 2, 1)
+    case("logspace", 0, 3, 4, 2.0)
+    case("tril_indices triu_indices", 4, 3, -1)
+    for settings in [(7,), (8, False), (1, True)]:
+        case("hann_window hamming_window blackman_window", *settings)
+    for families, *args in [
+        ("randint", 5, [3]),
+        ("randint", -2, 5, [3]),
+        ("randint_like", f(2, 3), 5),
+        ("randint_like", f(2, 3), 1, 5),
+        ("randperm", 5),
+        ("normal normal_functional uniform exponential bernoulli", unit(2, 3)),
+        ("normal bernoulli", f(2, 3), unit(2, 3)),
+        ("normal", 0.5, unit(2, 3)),
+        ("normal", 0.5, 2.0, [3]),
+        ("bernoulli", f(2, 3), 0.5),
+        ("multinomial", unit(3, 5), 3),
+        ("multinomial", unit(5), 9, True),
+    ]:
+        case(families, *args)
+    dropouts = "dropout feature_dropout alpha_dropout feature_alpha_dropout native_dropout"
+    for settings in [(0.5, False), (0.0, True), (1.0, True)]:
+        case(dropouts, f(2, 3, 4), *settings)
+
+
+def _reductions():
+    families = """sum nansum mean nanmean prod amax amin max min aminmax argmax argmin all any var
+        std logsumexp count_nonzero cumsum cumprod cummax cummin logcumsumexp
+        softmax log_softmax _safe_softmax"""
+    gaps = a([[1, NAN, 3, NAN], [-INF] * 4, [0, INF, 2, 2]])
+    for x in (f(2, 3, 4), ints(-3, 4, 3, 5, dtype=I32), mask(3, 4), ints(0, 3, 4, dtype=U8), gaps):
+        for settings in [(), (-1,), (0, True), ([0, -1],), ([-1], True), (None,), ([],)]:
+            case(families, x, *settings)
+    for settings in [(), (0,), ([-1],)]:
+        case(families, f(), *settings)
+        case("var_mean std_mean", f(2, 3, 4), *settings)
+    case("var_mean std_mean", f(2, 3, 4), [0, -1], False, True)
+    case("sum mean prod", ints(1, 4, 3, 4), dtype=F64)
+    case("sum mean nansum", f(3, 4), [1], dtype=F64)
+    case("cumsum cumprod softmax log_softmax prod", f(3, 4), 1, dtype=F64)
+    case("_softmax _log_softmax", f(2, 3, 4) * 30, 1, False)
+    case("var std var_mean std_mean", f(2, 3, 4), False)
+    for correction in (0, 1.5, 9):
+        case("var std var_mean std_mean", f(2, 3, 4), [1, 2], correction=correction, keepdim=True)
+    for order in (2, 1, 0, 3, -1, INF, -INF):
+        case("linalg_vector_norm norm linalg_norm", f(2, 3, 4), order, [-1], True)
+        case("linalg_vector_norm norm linalg_norm", f(3, 4), order)
+    case("linalg_vector_norm norm linalg_norm", f(3, 4), 2, [0], False, F64)
+    case("linalg_vector_norm linalg_norm", z(3, 4))
+    case("linalg_norm", f(3, 4), "fro")
+    refused(IndexError, "sum.dim_IntList", f(3), [1])
+    refused(TypeError, "mean", a([1, 2]))
+
+    for x in (distinct(2, 3, 5), distinct(7).astype(I64), f(), a([3, NAN, -INF, 1, 2])):
+        for settings in [(), (-1,), (0, True)]:
+            case("sort argsort median", x, *settings)
+            case("topk kthvalue", x, min(x.size, 2), *settings)
+    for descending in (False, True):
+        for x in (ints(0, 3, 3, 40), mask(9), a([NAN, 1, NAN, 1])):
+            case("sort argsort", x, stable=True, descending=descending)
+        case("topk", distinct(3, 70), 3, -1, descending)
+    case("topk", f(3), 0)
+    refused(IndexError, "topk", f(3), 4)
+    edges = a([0.0, 1, 1, 3])
+    for values, right in itertools.product((a([[1.0, -1, 3], [0.5, 9, 0]]), 1), (False, True)):
+        case("searchsorted", edges, values, right=right)
+        case("bucketize", values, edges, True, right)
+    case("searchsorted", np.sort(f(3, 5)), f(3, 4), side="right")
+    case("searchsorted", a([3.0, 1, 5]), f(4) + 2, sorter=a([1, 0, 2]))
+    for x in (ints(0, 3, 2, 5), a([1.0, 1, 0, 1])):
+        case("unique_consecutive", x, True, True)
+        case("_unique2", x, True, True, True)
+    case("unique_consecutive", a([[1, 1, 3], [4, 4, 3], [0, 0, 0]]), True, True, 1)
+
+
+def _indexing():
+    x, rows = f(2, 5, 4), a([4, 0, 0, 3])
+    case("embedding", f(5, 3), ints(0, 5, 2, 4))
+    case("embedding", f(5, 3), a(1, I32), 1)
+    for source in (x, ints(1, 5, 2, 5, 4), mask(2, 5, 4)):
+        case("index_select", source, -2, rows)
+        case("gather", source, 1, ints(0, 5, 2, 7, 3))
+        case("take", source, a([[-1, 3, 7]]))
+        case("nonzero argwhere nonzero_numpy where", source)
+        case("masked_select", source, mask(5, 1))
+        case("masked_scatter", source, mask(5, 4), source.ravel()[::-1].copy())
+        repeated, other = ints(0, 5, 2, 4, 3), source[:, ::-1].copy()
+        once = np.argsort(f(2, 5, 3), 1)[:, :3].copy()
+        case("scatter", source, 1, once, other)
+        case("scatter", source, -2, once, 1)
+        case("scatter_add", source, 1, repeated, other)
+        for reduce in ("add", "multiply"):
+            case("scatter", source, 1, repeated, other, reduce)
+            case("scatter", source, 1, repeated, 3, reduce)
+        for reduce, own in itertools.product(
+            ("sum", "prod", "mean", "amax", "amin"), (True, False)
+        ):
+            case("scatter_reduce", source, 1, repeated, other, reduce, own)
+            case("index_reduce", source, 1, rows, other[:, :4], reduce, own)
+        case("index_add", source, 1, rows, other[:, :4])
+        case("index_copy", source, 1, a([3, 0, 1]), other[:, :3])
+        case("index_fill", source, 1, a([-1, 0, 0]), 1)
+    case("index_select gather", f(), 0, a(0))
+    case("index_add", x, 1, rows, f(2, 4, 4), 0.5)
+    case("index_fill", x, 2, a(1), f())
+    case("take_along_dim", x, ints(0, 5, 1, 3, 4), 1)
+    case("take_along_dim", x, a([3, 1, 1]))
+    case("nonzero", f())
+    case("nonzero_static", mask(3, 4), size=3)
+    case("nonzero_static", mask(3), size=5, fill_value=9)
+    for indices, values in [
+        ([None, a([-1, 0, 3])], f(3, 4)),
+        ([a([[0], [1]])[:1], None, a([3, 1, 0], I32)], f(5)),
+        ([None, a(1)], f()),
+        ([mask(2, 5)], f()),
+        ([mask(2, 5)], f(4)),
+        ([None, a([True, False, True, True, False]), a([0, 1, 3])], f(3)),
+    ]:
+        case("index _unsafe_index", x, indices)
+        case("index_put", x, indices, values)
+        case("index_put", x, indices, values, True)
+    case("index_put", ints(0, 9, 5), [rows], a([1, 5, 3, 4]), True)
+    case("_unsafe_masked_index", f(5), a([True, False, True]), [a([1, 7, 0])], 0.5)
+    case("select_scatter", x, f(2, 4), 1, -1)
+    case("slice_scatter", x, f(2, 3, 4), 1, 0, None, 2)
+    case("diagonal_scatter", f(3, 4), f(3), 1)
+    case("as_strided_scatter", f(12), f(3), [3], [3], 1)
+    for shape, wrap in [((3, 5), False), ((7, 3), False), ((7, 3), True), ((3, 3, 3), False)]:
+        case("fill_diagonal", f(*shape), 5, wrap)
+    case("one_hot bincount", ints(0, 4, 7))
+    case("one_hot", ints(0, 4, 2, 3), 6)
+    case("bincount", ints(0, 4, 7), f(7), 6)
+    case("histc", a([0.0, 1, 1, 3, 4, 7]), 4, 0, 4)
+    case("histc", a([0.0, 1, 1, 3, 8]), 4)
+    for pair in [(ints(0, 6, 2, 4), a([1, 3, 5])), (ints(0, 3, 5), 1), (1, a([1.0, 3, 4]))]:
+        case("isin", *pair)
+        case("isin", *pair, invert=True)
+    bags = f(6, 3), ints(0, 6, 7), a([0, 3, 3, 7])
+    for mode, last in itertools.product(range(3), (False, True)):
+        case("embedding_bag _embedding_bag _embedding_bag_forward_only", *bags, False, mode)
+        case("embedding_bag _embedding_bag", *bags, False, mode, False, None, last, 1)
+    case("embedding_bag", *bags, per_sample_weights=f(7))
+    for bad in (a([5]), a([-1])):
+        refused(IndexError, "embedding", f(5, 3), bad)
+        refused(IndexError, "index_select", f(5), 0, bad)
+        refused(IndexError, "gather", f(5), 0, bad)
+        refused(IndexError, "scatter.value", f(5), 0, bad, 1)
+        refused(IndexError, "scatter_add", f(5), 0, bad, f(1))
+        refused(IndexError, "index_add", f(5), 0, bad, f(1))
+        refused(IndexError, "index_copy_", f(5), 0, bad, f(1))
+        refused(IndexError, "one_hot", bad, 5)
+    for bad in (a([5]), a([-6])):
+        refused(IndexError, "index.Tensor", f(3, 5), [None, bad])
+        refused(IndexError, "index_put", f(5), [bad], f())
+        refused(IndexError, "index_put", f(5), [bad], f(), True)
+        refused(IndexError, "take", f(5), bad)
+    refused(ValueError, "masked_scatter", f(3), a([True] * 3), f(1))
+
+
+def _products():
+    shapes = [(4,), (3, 4), (2, 3, 4), (5, 1, 3, 4)], [(4,), (4, 5), (2, 4, 5)]
+    for left, right in itertools.product(*shapes):
+        case("matmul linalg_matmul mm bmm mv dot", f(*left), f(*right))
+    case("matmul mm", ints(-3, 4, 3, 4), ints(-3, 4, 4, 5))
+    case("mm", f(3, 2), f(2, 5))
+    for shape in [(4,), (2, 3, 4), (60, 4)]:
+        case("linear", f(*shape), f(5, 4), f(5))
+        case("linear inner", f(*shape), f(5, 4))
+    for scales in [(), (0.5, 2), (0, 1)]:
+        case("addmm", f(2, 5), f(2, 4), f(4, 5), *scales)
+        case("addmm", f(5), f(3, 4), f(4, 5), *scales)
+        case("addmv", f(3), f(3, 4), f(4), *scales)
+        case("addr", f(3, 4), f(3), f(4), *scales)
+        case("baddbmm", f(2, 3, 5), f(2, 3, 4), f(2, 4, 5), *scales)
+        case("addbmm", f(3, 5), f(2, 3, 4), f(2, 4, 5), *scales)
+    case("outer ger kron", f(3), ints(0, 4, 4))
+    case("kron linalg_cross linalg_vecdot cosine_similarity pairwise_distance", f(4, 3), f(1, 3))
+    case("bilinear", f(2, 3), f(2, 4), f(5, 3, 4), f(5))
+    case("_trilinear", f(6, 3), f(5, 3, 4), f(6, 4), [1, 3], [0], [1, 2], [2, 3])
+    case("tensordot", f(2, 3, 4), f(4, 3, 5), [1, -1], [1, 0])
+    for equation, *operands in [
+        ("bhqd, bhkd -> bhqk", (2, 3, 4, 5), (2, 3, 6, 5)),
+        ("...ij,jk", (2, 3, 4), (4, 5)),
+        ("...i,...i->i", (2, 3, 4), (3, 4)),
+        ("bi,bi->b", (3, 4), (1, 4)),
+        ("i,j,jK->Ki", (3,), (4,), (4, 5)),
+        ("ii", (3, 3)),
+        ("ij->ji", (3, 4)),
+        ("ii->i", (3, 3)),
+    ]:
+        case("einsum", equation, [f(*shape) for shape in operands])
+    case("_grouped_mm", f(16, 8), f(3, 8, 8), a([5, 5, 16], I32))
+    case("_grouped_mm", f(3, 8, 8), f(3, 8, 8))
+    case("_grouped_mm", f(3, 8, 8), f(8, 16), a([8, 8, 16], I32))
+    case("_grouped_mm", f(8, 16), f(16, 8), a([8, 16], I32))
+    for p in (2.0, 1.0, 0.0, 1.5, INF):
+        case("cdist _cdist_forward", f(2, 3, 4), f(5, 4), p, None)
+        case("pdist _pdist_forward", f(5, 4), p)
+    case("cdist _euclidean_dist", f(30, 4), f(5, 4))
+    for reduction in range(3):
+        losses = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy"
+        case(losses, unit(2, 3), unit(2, 3), reduction=reduction)
+        case("smooth_l1_loss huber_loss", f(9), f(9), reduction, 0.5)
+        case("binary_cross_entropy_with_logits", f(2, 3), unit(2, 3), unit(3), unit(3), reduction)
+        for weight in (None, unit(4)):
+            classes = "nll_loss nll_loss_nd cross_entropy_loss"
+            case(classes, f(5, 4), a([0, 3, -100, 1, 1]), weight, reduction)
+            case(classes, f(4), a(1), weight, reduction)
+            case("cross_entropy_loss", f(3, 4, 5), ints(0, 4, 3, 5), weight, reduction, 1, 0.1)
+            case("cross_entropy_loss", f(3, 4), unit(3, 4), weight, reduction, -100, 0.1)
+    refused(TypeError, "mm", f(3, 3), f(3, 3).astype(F64))
+
+
+def _transforms():
+    for x in (f(3, 4, 6), z(3, 4, 5)):
+        for settings in [(), (7, 1, "ortho"), (None, 0, "forward")]:
+            case("fft_fft fft_ifft fft_rfft fft_irfft", x, *settings)
+        for name, settings in itertools.product("2n", [(), ([3, 8],), ([-1, 5], [0, 2], "ortho")]):
+            case(f"fft_fft{name} fft_ifft{name} fft_rfft{name} fft_irfft{name}", x, *settings)
+        case("fft_fftshift fft_ifftshift", x)
+        for scaling, flag in itertools.product(range(3), (False, True)):
+            case("_fft_c2c" if x.dtype == C64 else "_fft_r2c", x, [1, 2], scaling, flag)
+    case("_fft_c2r", z(3, 4, 5), [1, 2], 2, 9)
+    case("stft", f(3, 40), 8, return_complex=True)
+    case("stft", f(40), 8, 3, 5, unit(5), True, False, True)
+
+
+def _windows():
+    for rank in (1, 2, 3):
+        sizes, kernel = (9, 8, 7)[:rank], (3, 1, 4)[:rank]
+        x, ones = f(2, 6, *sizes), [1] * rank
+        for stride, padding, dilation, groups in [(1, 0, 1, 1), (2, 1, 2, 3), (3, 2, 1, 6)]:
+            weight, settings = f(12, 6 // groups, *kernel), ([stride] * rank, [padding] * rank)
+            gaps, extra = [dilation] * rank, [stride - 1] * rank
+            case(f"conv{rank}d", x, weight, f(12), *settings, gaps, groups)
+            case(f"conv{rank}d", x, weight, None, ones, "same", gaps, groups)
+            case("convolution", x, weight, None, *settings, gaps, False, [0] * rank, groups)
+            weight = f(6, 3, *kernel)
+            case(f"conv_transpose{rank}d", x, weight, f(3 * groups), *settings, extra, groups, gaps)
+            general = (x, weight, None, *settings, gaps, True, extra, groups)
+            case("convolution", *general)
+            case("_convolution", *general, False, False, True, True)
+        case(f"conv{rank}d conv_transpose{rank}d", x[0], f(6, 6, *ones))
+        pools = f"max_pool{rank}d max_pool{rank}d_with_indices"
+        for source in (x, x[0], ints(0, 3, 3, *sizes).astype(F32)):
+            case(f"{pools} avg_pool{rank}d", source, [2] * rank)
+        for flag in (False, True):
+            case(pools, x, [3] * rank, [2] * rank, ones, [2] * rank, flag)
+            case(pools, x, [2] * rank, [2] * rank, ones, ones, flag)
+            for counts_padding in (False, True):
+                case(f"avg_pool{rank}d", x, [3] * rank, [2] * rank, ones, flag, counts_padding)
+        case(f"avg_pool{rank}d", x, [3] * rank, divisor_override=5)
+        case(f"{pools} avg_pool{rank}d", np.where(x > 2, F32.type(NAN), x), [3] * rank)
+        for output in (ones, [4, 3, 9][:rank], list(sizes)):
+            adaptive = (
+                f"adaptive_avg_pool{rank}d _adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"
+            )
+            case(adaptive, x, output)
+        for amounts in ([1, 2, 3, 0, 2, 2][: 2 * rank], [-1, 2] * rank):
+            case(f"reflection_pad{rank}d replication_pad{rank}d constant_pad_nd", x, amounts)
+            for mode in ("constant", "reflect", "replicate", "circular"):
+                case("pad", x, amounts, mode)
+        nearest = f"upsample_nearest{rank}d _upsample_nearest_exact{rank}d"
+        smooth = ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"][rank - 1]
+        smooth += " upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa" * (rank == 2)
+        targets = [[[14, 3, 7][:rank]], [ones], [[4, 13, 14][:rank], None]]
+        for size, *scales in targets + [[None, [by] * rank] for by in (2.0, 1.7, 0.6, 1.05)]:
+            case(nearest, x, size, *scales)
+            for corners in (False, True):
+                case(smooth, x, size, corners, *scales)
+        case(nearest, ints(0, 255, 1, 3, *sizes, dtype=U8), [5] * rank)
+    case("conv2d", f(3, 8, 70, 70), f(4, 8, 7, 7) / 9)  # Large enough to go in blocks.
+    case("conv1d", f(40, 8, 600), f(4, 8, 7))
+    case("constant_pad_nd", ints(0, 9, 3, 4), [1, -2, 0, 1], 7)
+    case("pad", f(3), [1, 1], "constant", -INF)
+    case("max_unpool2d", f(1, 1, 1, 3), a([[[[5, 0, 7]]]]), [3, 4])
+    case("max_unpool3d", f(1, 1, 1, 3), a([[[[5, 0, 7]]]]), [1, 3, 4], [1, 1, 1], [0, 0, 0])
+    for settings in [([3, 3], [1, 1], [0, 0], [1, 1]), ([3, 3], [2, 1], [1, 2], [2, 3])]:
+        case("im2col", f(2, 3, 7, 6), *settings)
+    case("im2col", f(3, 4, 5), [1, 1], [1, 1], [0, 0], [1, 1])
+    case("col2im", f(3, 18, 9), [7, 6], [3, 3], [2, 1], [1, 2], [2, 3])
+    case("col2im", f(9, 4), [4, 4], [3, 3], [1, 1], [0, 0], [1, 1])
+    for settings in itertools.product(range(3), range(3), (False, True)):
+        case("grid_sampler grid_sampler_2d", f(3, 4, 5, 6), f(3, 4, 3, 2), *settings)
+        case("grid_sampler grid_sampler_3d", f(1, 3, 4, 5, 6), f(1, 3, 3, 4, 3), *settings)
+    for corners in (False, True):
+        case("affine_grid_generator", f(3, 2, 3), [3, 1, 4, 5], corners)
+        case("affine_grid_generator", f(1, 3, 4), [1, 1, 3, 4, 5], corners)
+    refused(ValueError, "conv1d", f(1, 3, 4), f(1, 3, 5))
+    refused(ValueError, "conv1d", f(1, 3, 9), f(1, 4, 5))
+    refused(ValueError, "reflection_pad1d", f(1, 3), [3, 0])
+
+
+def _layers():
+    x = f(2, 6, 3, 4) + 1
+    for weight, bias in [(None, None), (f(3, 4), f(3, 4))]:
+        case("layer_norm native_layer_norm", x, [3, 4], weight, bias, 1e-3)
+        case("rms_norm", x, [3, 4], weight)
+    case("layer_norm", x.astype(BF16), [4], f(4), f(4))
+    for affine in [(None, None), (f(6), f(6))]:
+        case("group_norm", x, 3, *affine)
+        case("native_group_norm", x, *affine, 2, 6, 12, 3, 1e-5)
+        running = f(6), unit(6)
+        updating = "_native_batch_norm_legit _native_batch_norm_legit_functional"
+        case("batch_norm instance_norm", x, *affine, *running, False, 0.1, 1e-3, True)
+        case("batch_norm instance_norm", x, *affine, None, None, True, 0.1, 1e-3, True)
+        case(f"native_batch_norm {updating}", x, *affine, *running, False, 0.1, 1e-3)
+        case(updating, x, *affine, *running, True, 0.1, 1e-3)
+        case("_native_batch_norm_legit", x, *affine, True, 0.1, 1e-3)
+        case("_native_batch_norm_legit_no_training", x, *affine, *running, 0.1, 1e-3)
+    case("_weight_norm _weight_norm_interface", f(3, 4, 5), f(3, 1, 1))
+    case("_weight_norm _weight_norm_interface", f(3, 4, 5), f(1, 1, 5), 2)
+    case("_weight_norm", f(3, 4), f(), -1)
+    refused(ValueError, "layer_norm", x, [3])
+
+    attention, (q, k, v) = "scaled_dot_product_attention", (f(2, 6, n, 4) for n in (3, 5, 5))
+    for allowed in (None, mask(2, 1, 3, 5), f(3, 5), a([[True] * 5, [False] * 5, [True] * 5])):
+        case(attention, q, k, v, allowed)
+    case(attention, q, k, v, is_causal=True, scale=0.3)
+    case(attention, q, k[:, :3], v[:, :3], enable_gqa=True)
+    case(attention, q[0, 0], k[0, 0], f(5, 7))
+    case(attention, f(1, 3, 310, 4), f(1, 3, 300, 4), f(1, 3, 300, 4), mask(310, 300))
+
+    for name, gates in {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}.items():
+        is_lstm, rows = name == "lstm", 5 * gates
+        state = [f(2, 5), f(2, 5)] if is_lstm else f(2, 5)
+        case(f"{name}_cell", f(2, 3), state, f(rows, 3), f(rows, 5))
+        case(f"{name}_cell", f(2, 3), state, f(rows, 3), f(rows, 5), f(rows), f(rows))
+        shapes = [(1, 1, True, 5), (2, 2, False, 5), *[(2, 2, True, 4)] * is_lstm]
+        for layers, ways, biased, width in shapes:
+            weights = []
+            for layer, _ in itertools.product(range(layers), range(ways)):
+                weights += [f(rows, width * ways if layer else 3) / 3, f(rows, width) / 3]
+                weights += [f(rows), f(rows)] * biased + [f(width, 5) / 3] * (width != 5)
+            hidden = f(layers * ways, 3, width)
+            state = [hidden, f(layers * ways, 3, 5)] if is_lstm else hidden
+            x = f(3, 6, 3) if ways == 2 else f(6, 3, 3)
+            case(name, x, state, weights, biased, layers, 0.0, False, ways == 2, ways == 2)
+
+
+for _group in (
+    _elementwise,
+    _views,
+    _creation,
+    _reductions,
+    _indexing,
+    _products,
+    _transforms,
+    _windows,
+    _layers,
+):
+    _group()
