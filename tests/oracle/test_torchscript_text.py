@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import anabranch as ab
+from anabranch.engine.ir.operators import REGISTRY
 from tests.engine.frontends.text.comparing import round_trip
 from tools import snapshot_overloads
 
@@ -240,7 +241,8 @@ def numbers_from_tensors(x):
 def convolution(x):
     maps = functional.conv2d(x, torch.ones(3, 2, 3, 3), padding=1)
     pooled = functional.adaptive_avg_pool2d(functional.max_pool2d(maps, 2), [1, 1]).flatten(1)
-    return functional.normalize(pooled), functional.pad(x, [1, 1])
+    larger = functional.interpolate(x, scale_factor=2.0, mode="nearest")
+    return functional.normalize(pooled), functional.pad(x, [1, 1]), larger
 
 
 @case((X, Y))
@@ -339,6 +341,30 @@ def test_a_traced_function_with_scalar_constants():
         warnings.simplefilter("ignore", DeprecationWarning)
         traced = torch.jit.trace(lambda x: (x * 2 + 0.5).sum(1) / x.size(1), to_torch(X))
     assert_same(ab.interpret(ab.parse(str(traced.inlined_graph)), Y), traced(to_torch(Y)))
+
+
+def argument_types(target):
+    name, overload = target.split(".")[3:]
+    schema = getattr(getattr(torch.ops.aten, name), overload)._schema
+    types = [snapshot_overloads.spelled(str(argument.type)) for argument in schema.arguments]
+    return [type_.replace("number", "Scalar").replace("Generator?", "NoneType") for type_ in types]
+
+
+def test_each_registered_overload_is_chosen_for_its_own_types():
+    wrong, count = {}, 0
+    for target in [name for name in REGISTRY if name.startswith("torch.ops.aten.")]:
+        types = argument_types(target)
+        names = [f"%a.{index}" for index in range(len(types))]
+        parameters = ", ".join(map(" : ".join, zip(names, types, strict=True)))
+        call = f"aten::{target.split('.')[3]}({', '.join(names)})"
+        nodes = ab.parse(f"graph({parameters}): %y : Tensor = {call} return (%y)").nodes
+        chosen = nodes[-1].target if nodes else ""
+        if chosen.startswith("torch.ops."):  # The others are built-ins, such as aten::size.
+            count += 1
+            if chosen not in REGISTRY or argument_types(chosen) != types:
+                wrong[target] = chosen
+    assert wrong == {}
+    assert count > 500
 
 
 def test_the_table_of_overloads_is_up_to_date():

@@ -134,9 +134,11 @@ class Overloads:
         """The target. If it is not registered, compiling says so."""
         family = f"torch.ops.{namespace}.{name}"
         if namespace == "aten" and (rivals := _signatures().get(f"{name}/{len(types)}")):
+            # A bool or an int is a number too, so the more exact overloads come first.
+            by_exactness = sorted(rivals.items(), key=lambda rival: rival[1].count("number"))
             targets = [
                 f"{family}.{overload}"
-                for overload, wanted in rivals.items()
+                for overload, wanted in by_exactness
                 if all(map(_fits, wanted.split(), types))
             ]
         else:

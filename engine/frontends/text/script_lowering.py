@@ -210,9 +210,15 @@ class Lowering:
         _expect(statement, "blocks", len(statement.blocks), 2)
         if type(condition := operands[0].item) is bool:
             return self._results(statement.blocks[0 if condition else 1])
-        return self._control(statement, operands)
+        outputs = self._control(statement, operands)
+        # In `unknown and False`, both branches give the same constant.
+        for position, ends in enumerate(zip(*(b.results for b in statement.blocks), strict=False)):
+            one, other = (self._use(token).item for token in ends)
+            if type(one) is bool and one is other and position < len(outputs):
+                outputs[position] = one
+        return outputs
 
-    def _control(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+    def _control(self, statement: Statement, operands: list[_Operand]) -> list[Any]:
         target = statement.operator.replace("::", ".")
         node = self._add(statement, target, *(item for item, _ in operands))
         for body in statement.blocks:
