@@ -1,206 +1,195 @@
-"""Turning an archive's program into a graph."""
+"""Turning an archive's program into a graph: its inputs, its outputs and what it writes back."""
 
 from __future__ import annotations
 
-import json
-import os
-import re
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import closing
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
 
-from anabranch.engine.frontends.pt2.archive import Archive
-from anabranch.engine.frontends.pt2.schema import MAJOR_VERSION, Sizes, dtype_of
+from anabranch.engine.frontends.pt2.archive import HOW_TO_EXPORT, Archive
+from anabranch.engine.frontends.pt2.guards import Path, add_guards
+from anabranch.engine.frontends.pt2.schema import MAJOR_VERSION, Sizes, expect, only_entry
+from anabranch.engine.frontends.pt2.scope import Scope, name_in
+from anabranch.engine.frontends.pt2.trees import Tree, read_tree
+from anabranch.engine.frontends.pt2.weights import add_weights
 from anabranch.engine.ir import Graph, Value, nodes
-from anabranch.engine.ir.errors import ArchiveError
-from anabranch.engine.ir.recording import SourceLine
-from anabranch.engine.ir.types import ANY, DictType, LiteralType, ScalarType, SequenceType, Type
+from anabranch.engine.ir.errors import ArchiveError, GraphError
+from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, Type
+from anabranch.engine.ops.prim import COPY, COPY_INTO
 
-_FRAME = re.compile(r'File "([^"\n]*)", line (\d+)')
-_SEQUENCES = {"builtins.tuple": tuple, "builtins.list": list}
-_SYMBOLIC = {"as_sym_int": int, "as_sym_bool": bool, "as_sym_float": float}
-_PLAIN = {"as_int", "as_ints", "as_bool", "as_bools", "as_string", "as_strings"}
+# The reader follows the schema without checking each step. These are how a wrong step shows.
 _DAMAGE = (
+    ArithmeticError,
+    AttributeError,
     LookupError,
+    RecursionError,
+    StopIteration,
+    SyntaxError,
     TypeError,
     ValueError,
-    AttributeError,
-    SyntaxError,
-    struct.error,
-    zlib.error,
 )
+# zipfile seeks to wherever a damaged directory points, hence OSError.
+_BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, OSError)
+_STORED = ("parameter", "buffer", "tensor_constant")
 
 
-def read_program(path: str | os.PathLike[str]) -> Graph:
+def read_program(file: IO[bytes], content: Any) -> Graph:
+    """The graph of the zip `file`. Its weights are views of `content`, which has the same bytes."""
     try:
-        with closing(Archive(path)) as archive:
-            program = archive.json("models/model.json")
-            if (major := program["schema_version"]["major"]) != MAJOR_VERSION:
-                raise ArchiveError(
-                    f"its schema has the major version {major}, and only {MAJOR_VERSION} is known"
-                )
-            return _Reader(program, archive.tensors()).read()
-    except ArchiveError as error:
-        raise ArchiveError(f"cannot load {os.fspath(path)}: {error}") from error.__cause__
-    except zipfile.BadZipFile as error:
+        archive = Archive(file, content)
+        program = archive.json(f"models/{archive.program_name}.json")
+        major = expect(program["schema_version"]["major"], int)
+        if major != MAJOR_VERSION:
+            advice = "upgrade Anabranch, or export it with an older PyTorch"
+            age, advice = ("newer", advice) if major > MAJOR_VERSION else ("older", HOW_TO_EXPORT)
+            raise ArchiveError(
+                f"its schema has the major version {major}, which is {age} than the supported "
+                f"{MAJOR_VERSION}: {advice}"
+            )
+        return _Reader(archive, program).read()
+    except ArchiveError:
+        raise
+    except GraphError as error:
+        raise ArchiveError(f"its graph cannot be run: {error}") from error
+    except _BROKEN_ZIP as error:
         raise ArchiveError(
-            f"cannot load {os.fspath(path)}: it is truncated, or is no archive of "
-            f"torch.export.save ({error})"
+            f"it is a truncated or damaged zip file ({error}): copy or download it again"
         ) from error
     except _DAMAGE as error:
-        raise ArchiveError(f"cannot load {os.fspath(path)}: it is damaged ({error!r})") from error
-
-
-def _only_entry(union: dict[str, Any]) -> tuple[str, Any]:
-    (entry,) = union.items()
-    return entry
-
-
-def _keys(spec: dict[str, Any]) -> list[Any]:
-    keys = json.loads(spec["context"]) if isinstance(spec["context"], str) else None
-    if not isinstance(keys, list) or len(keys) != len(spec["children_spec"]):
-        raise ArchiveError(f"it takes or returns a {spec['type']}, whose fields it does not name")
-    return keys
+        raise ArchiveError(f"it is damaged ({error!r:.200}): copy or export it again") from error
 
 
 class _Reader:
-    def __init__(self, program: dict[str, Any], tensors: dict[str, Any]) -> None:
+    def __init__(self, archive: Archive, program: Mapping[str, Any]) -> None:
+        self._archive = archive
+        self._guards = program.get("guards_code", [])
         self._module = program["graph_module"]
-        self._source = self._module["graph"]
-        self._tensors = tensors
-        self._sizes = Sizes(program["range_constraints"])
+        self._call = self._module["module_call_graph"][0]["signature"]
         self._graph = Graph()
-        self._values: dict[str, Value] = {}
+        self._scope = Scope(self._graph, Sizes(program["range_constraints"]), self._module["graph"])
+        self._by_path: dict[Path, Value] = {}
 
     def read(self) -> Graph:
-        call = self._module["module_call_graph"][0]["signature"]
-        self._read_inputs(call)
-        for node in self._source["nodes"]:
-            self._read_node(node)
-        specs = self._module["signature"]["output_specs"]
-        if others := {kind for spec in specs for kind in spec} - {"user_output"}:
-            raise ArchiveError(
-                f"it has an output of the kind {others.pop()}, which is not supported"
-            )
-        results = map(self._argument, self._source["outputs"])
-        self._graph.output(self._assemble(json.loads(call["out_spec"])[1], results))
+        scope = self._scope
+        given, stored, types = [], {}, {}
+        specs = self._module["signature"]["input_specs"]
+        for spec, argument in zip(specs, self._module["graph"]["inputs"], strict=True):
+            kind, fields = only_entry(spec)
+            if kind in ("user_input", "constant_input"):
+                given.append(argument)
+            elif kind in _STORED:
+                qualified = stored[name_in(argument)] = expect(fields[f"{kind}_name"], str)
+                types[qualified] = scope.type_of(argument)
+            elif kind == "custom_obj":
+                raise ArchiveError(
+                    f"{fields['custom_obj_name']} is a pickled object, and nothing is unpickled: "
+                    "export the model without TorchBind objects"
+                )
+            else:
+                raise ArchiveError(f"it has an input of the kind {kind}, which is not supported")
+        self._read_inputs(given)
+        add_guards(self._graph, self._guards, self._by_path)
+        weights = add_weights(self._graph, self._archive, types)
+        scope.values |= {name: weights[qualified] for name, qualified in stored.items()}
+        self._read_outputs(scope.read(), weights)
         self._graph.verify()
         return self._graph
 
-    def _read_inputs(self, call: dict[str, Any]) -> None:
-        leaves, stored = [], {}
-        specs = self._module["signature"]["input_specs"]
-        for spec, argument in zip(specs, self._source["inputs"], strict=True):
-            kind, fields = _only_entry(spec)
-            if kind in ("user_input", "constant_input"):
-                leaves.append(argument)
-            elif kind in ("parameter", "buffer", "tensor_constant"):
-                stored[fields["arg"]["name"]] = fields[f"{kind}_name"]
-            else:
-                raise ArchiveError(f"it has an input of the kind {kind}, which is not supported")
-        positional, keywords = json.loads(call["in_spec"])[1]["children_spec"]
-        count = len(positional["children_spec"])
-        names = (call.get("forward_arg_names") or [f"arg_{i}" for i in range(count)])[:count]
-        trees = [*positional["children_spec"], *keywords["children_spec"]]
-        for_types, for_values = iter(leaves), iter(leaves)
+    def _tree(self, key: str, leaf_count: int) -> Tree:
+        tree = read_tree(self._call[key], self._module.get("treespec_namedtuple_fields", {}))
+        if tree.leaf_count != leaf_count:
+            raise ValueError(f"{key} has {tree.leaf_count} leaves for {leaf_count} values")
+        return tree
+
+    def _read_inputs(self, leaves: list[Any]) -> None:
+        positional, keywords = self._tree("in_spec", len(leaves)).children
+        count = len(positional.children)
+        names = (self._call.get("forward_arg_names") or [f"arg_{i}" for i in range(count)])[:count]
+        types = map(self._input_type, leaves)
+        trees = [*positional.children, *keywords.children]
         inputs = [
-            self._graph.input(name, self._input_type(tree, for_types))
-            for name, tree in zip([*names, *_keys(keywords)], trees, strict=True)
+            self._graph.input(name, tree.type(types))
+            for name, tree in zip([*names, *(keywords.names or ())], trees, strict=True)
         ]
-        for value, tree in zip(inputs, trees, strict=True):
-            self._take_apart(value, tree, for_values)
-        for name, qualified in stored.items():
-            self._values[name] = self._graph.constant(self._tensors[qualified], qualified)
+        remaining, taken = enumerate(leaves), {value.name for value in inputs}
+        for position, (value, tree) in enumerate(zip(inputs, trees, strict=True)):
+            # A guard names an input as `forward` does, where it may be an item of *args.
+            paths: list[Path] = [(value.name,)]
+            stem, _, index = value.name.rpartition("_")
+            if position < count and index.isdecimal() and stem not in taken:
+                paths.append((stem, int(index)))
+            self._take_apart(value, tree, paths, remaining)
 
-    def _input_type(self, tree: dict[str, Any], leaves: Iterator[dict[str, Any]]) -> Type:
-        if tree["type"] is None:
-            leaf = next(leaves)
-            name = _name_in(leaf)
-            return self._type_of(name) if name else LiteralType(self._argument(leaf))
-        items = tuple(self._input_type(child, leaves) for child in tree["children_spec"])
-        if tree["type"] in _SEQUENCES:
-            return SequenceType(_SEQUENCES[tree["type"]], items)
-        return DictType(tuple(zip(_keys(tree), items, strict=True)))
+    def _input_type(self, leaf: Mapping[str, Any]) -> Type:
+        scope = self._scope
+        return scope.type_of(leaf) if name_in(leaf) else LiteralType(scope.argument(leaf))
 
-    def _take_apart(self, value: Value, tree: dict[str, Any], leaves: Iterator[Any]) -> None:
-        parts: Any
-        if isinstance(value.type, SequenceType | DictType):
-            items = value.type.items
-            parts = items if isinstance(value.type, DictType) else enumerate(items)
-            for (key, type_), child in zip(parts, tree["children_spec"], strict=True):
-                part = self._graph.insert(nodes.GET_ITEM, {"container": value, "key": key}, [type_])
-                self._take_apart(part.output, child, leaves)
-        elif name := _name_in(next(leaves)):
-            self._values[name] = value
+    def _take_apart(
+        self, value: Value, tree: Tree, paths: list[Path], leaves: Iterator[Any]
+    ) -> None:
+        if not isinstance(value.type, SequenceType | DictType):
+            number, leaf = next(leaves)
+            self._scope.values[name_in(leaf)] = value
+            # A strict export numbers the leaves instead.
+            self._by_path.update(dict.fromkeys([*paths, ("flat_args", number)], value))
+            return
+        parts = (
+            value.type.items if isinstance(value.type, DictType) else enumerate(value.type.items)
+        )
+        for position, (key, type_) in enumerate(parts):
+            part = self._graph.insert(nodes.GET_ITEM, {"container": value, "key": key}, [type_])
+            step = tree.names[position] if tree.names else key
+            longer = [(*path, step) for path in paths]
+            self._take_apart(part.output, tree.children[position], longer, leaves)
 
-    def _assemble(self, tree: dict[str, Any], leaves: Iterator[Any]) -> Any:
-        """A foreign class, such as a transformers output, becomes a dict in field order."""
-        if tree["type"] is None:
-            return next(leaves)
-        items = [self._assemble(child, leaves) for child in tree["children_spec"]]
-        if tree["type"] in _SEQUENCES:
-            return _SEQUENCES[tree["type"]](items)
-        return dict(zip(_keys(tree), items, strict=True))
-
-    def _read_node(self, source: dict[str, Any]) -> None:
-        arguments = {
-            item["name"] or str(position): self._argument(item["arg"])
-            for position, item in enumerate(source["inputs"])
-        }
-        outputs = source["outputs"]
-        is_list = len(outputs) == 1 and "as_tensors" in outputs[0]
-        if is_list:
-            names = [tensor["name"] for tensor in outputs[0]["as_tensors"]]
-        else:
-            names = [] if outputs == [{"as_none": True}] else list(map(_name_in, outputs))
-        node = self._graph.insert(source["target"], arguments, [])
-        metadata = source.get("metadata", {})
-        if frames := _FRAME.findall(metadata.get("stack_trace", "")):
-            node.origin = SourceLine(frames[-1][0], int(frames[-1][1]))
-        innermost = metadata.get("nn_module_stack", "").rpartition(";")[2].split(",")
-        node.scope = innermost[1] if len(innermost) > 2 else ""
-        if is_list and len(names) == 1:  # One output would otherwise get the list itself.
-            parts = {"container": node.add_output(), "key": 0}
-            node = self._graph.insert(nodes.GET_ITEM, parts, [])
-        for name in names:
-            self._values[name] = node.add_output(self._type_of(name) if name else ANY, name)
-
-    def _type_of(self, name: str) -> Type:
-        if meta := self._source["tensor_values"].get(name):
-            return self._sizes.tensor_type(meta)
-        if size := self._source["sym_int_values"].get(name):
-            return ScalarType(int, self._sizes.size(size))
-        return ScalarType(bool if name in self._source["sym_bool_values"] else float)
-
-    def _argument(self, encoded: dict[str, Any]) -> Any:
-        if name := _name_in(encoded):
-            return self._values[name]
-        kind, content = _only_entry(encoded)
-        if kind in _PLAIN:
-            return content
-        if kind in _SYMBOLIC or kind == "as_optional_tensor":
-            return self._argument(content)
-        if kind == "as_float":
-            return float(content)  # Also from "Infinity" and "NaN".
-        if kind == "as_floats":
-            return list(map(float, content))
-        if kind == "as_scalar_type":
-            return dtype_of(content)
-        if kind in ("as_none", "as_device", "as_layout", "as_memory_format"):
-            return None  # Placement decides the device, and no result depends on the layout.
-        if kind in ("as_tensors", "as_sym_ints", "as_sym_bools", "as_sym_floats"):
-            return [self._argument({kind[:-1]: item}) for item in content]
-        if kind == "as_optional_tensors":
-            return list(map(self._argument, content))
-        raise ArchiveError(f"it has an argument of the kind {kind}, which is not supported")
+    def _read_outputs(self, results: list[Any], weights: Mapping[str, Value]) -> None:
+        """A decomposed program writes nothing, and returns the new state with its results."""
+        destinations: list[Value | None] = []
+        for spec in self._module["signature"]["output_specs"]:
+            kind, fields = only_entry(spec)
+            if kind == "user_output":
+                destinations.append(None)
+            elif kind == "user_input_mutation":
+                destinations.append(self._scope.values[fields["user_input_name"]])
+            elif kind in ("buffer_mutation", "parameter_mutation"):
+                destinations.append(weights[fields[kind.replace("mutation", "name")]])
+            else:
+                raise ArchiveError(
+                    f"it has an output of the kind {kind}, as a training graph does: "
+                    "export the model for inference"
+                )
+        graph, doomed = self._graph, _views_of([value for value in destinations if value])
+        results = [
+            graph.insert(COPY, {"value": result}, [result.type]).output
+            if isinstance(result, Value) and result in doomed
+            else result
+            for result in results
+        ]
+        returned = []
+        for destination, result in zip(destinations, results, strict=True):
+            if destination:
+                graph.insert(COPY_INTO, {"destination": destination, "source": result}, [])
+            else:
+                returned.append(result)
+        graph.output(self._tree("out_spec", len(returned)).assemble(iter(returned)))
 
 
-def _name_in(encoded: dict[str, Any]) -> str:
-    """The name of the value that an argument refers to, or "" for anything else."""
-    kind, content = _only_entry(encoded)
-    if kind == "as_tensor":
-        return str(content["name"])
-    return str(content.get("as_name", "")) if kind in _SYMBOLIC else ""
+def _views_of(values: list[Value]) -> set[Value]:
+    """`values`, and all that may share their memory."""
+    found, pending = set(values), list(values)
+    while pending:
+        value = pending.pop()
+        for user in value.users:
+            views: list[Value] = []
+            if user.target == nodes.OUTPUT and user.block.owner:
+                views = user.block.owner.outputs
+            elif (
+                user.target == nodes.LOOP or user.target not in REGISTRY or value in user._viewed()
+            ):
+                views = [*user.outputs, *(v for block in user.blocks for v in block.inputs)]
+            pending += [view for view in views if view not in found]
+            found.update(views)
+    return found
