@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     )
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
+    from anabranch.engine.ops.custom import register_op
     from anabranch.engine.runtime.engine import Engine
     from anabranch.engine.runtime.interpreter import interpret
     from anabranch.engine.runtime.program import Program
@@ -94,6 +95,7 @@ __all__ = [
     "on_device",
     "parse",
     "record_stream",
+    "register_op",
     "stop_requested",
     "task",
     "to_device",
@@ -123,6 +125,7 @@ _HOMES = {
     "load": "engine.frontends.load",
     "on_device": "engine.frontends.tracing",
     "parse": "engine.frontends.text",
+    "register_op": "engine.ops.custom",
     "task": "engine.ir.task",
     "trace": "engine.frontends.tracing",
     "while_loop": "engine.frontends.tracing",

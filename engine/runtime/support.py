@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from anabranch.engine.ir import Graph, Node
 from anabranch.engine.ir.errors import GraphError
@@ -23,7 +23,24 @@ def require_runnable(graph: Graph) -> None:
             unknown[node.target].append(node)
     if unknown:
         listing = "".join(f"\n  {target}{_places(users)}" for target, users in unknown.items())
-        raise GraphError(f"these operators are not supported:{listing}")
+        raise GraphError(
+            f"these operators are not supported:{listing}\n"
+            "Add each with ab.register_op. Its kernel takes the device's array namespace, then "
+            f"the arguments by name:\n{_outline(*next(iter(unknown.items())))}"
+        )
+
+
+def _outline(target: str, users: list[Node]) -> str:
+    """The start of a kernel for `target`, with the arguments that its nodes pass."""
+    passed = Counter(name for node in users for name in node.arguments)
+    required = [f"arg{n}" if n.isdecimal() else n for n in passed if passed[n] == len(users)]
+    optional = [f"{name}=..." for name in passed if passed[name] < len(users)]
+    # One that gives nothing would be dropped as dead, unless it declares what it is for.
+    options = "" if users[0].outputs else ", writes=[...]"
+    return (
+        f'  @ab.register_op("{target}"{options})\n'
+        f"  def kernel({', '.join(['xp', *required, *optional])}): ..."
+    )
 
 
 def _places(users: list[Node]) -> str:
