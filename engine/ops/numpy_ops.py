@@ -55,7 +55,7 @@ matrix_rank multi_dot norm outer pinv qr slogdet solve svd svdvals tensorinv ten
 vector_norm"""
 
 # Methods that NumPy has no function for, or whose arguments differ from the function's.
-_VIEW_METHODS = "conj conjugate reshape transpose view"
+_VIEW_METHODS = "reshape transpose view"
 _FRESH_METHODS = "copy flatten"
 _WRITING_METHODS = "fill partition sort"
 
@@ -129,9 +129,10 @@ def _takes_differences(node: Node) -> bool:
     return type(order) is int and order > 0
 
 
-def _rounds_floats(node: Node) -> bool:
+def _makes_kind(kinds: str, node: Node) -> bool:
+    """For operators that return their input where they have nothing to do to its dtype."""
     dtype = getattr(node.outputs[0].type, "dtype", None)
-    return dtype is not None and dtype.kind in "fc" and not node._written()
+    return dtype is not None and dtype.kind in kinds and not node._written()
 
 
 def _is_advanced(part: Type) -> bool:
@@ -157,7 +158,7 @@ for _name in _VIEWS.split():
 for _name in ("array", "astype", "meshgrid"):
     _declare(_name, views=EVERY_ARGUMENT, is_copy=_copies_by_default)
 for _name in ("around", "round"):
-    _declare(_name, views=EVERY_ARGUMENT, is_copy=_rounds_floats)
+    _declare(_name, views=EVERY_ARGUMENT, is_copy=partial(_makes_kind, "fc"))
 _declare("diff", views=EVERY_ARGUMENT, is_copy=_takes_differences)
 _declare("einsum", views=EVERY_ARGUMENT, is_copy=_multiplies_operands, seconds_per_element=2e-8)
 _declare("linalg.matrix_power", views=EVERY_ARGUMENT, seconds_per_element=5e-8)
@@ -172,7 +173,9 @@ for _name in _FFT.split():
 for _name in _LINALG.split():
     _declare(f"linalg.{_name}", seconds_per_element=5e-8)
 for _name in _VIEW_METHODS.split():
-    _declare_method(_name, views=("0",), seconds_per_element=1e-9 if _name[0] == "c" else 0)
+    _declare_method(_name, views=("0",), seconds_per_element=0)
+for _name in ("conj", "conjugate"):
+    _declare_method(_name, views=("0",), is_copy=partial(_makes_kind, "c"))
 _declare_method("astype", views=("0",), is_copy=_copies_by_default)
 for _name in _FRESH_METHODS.split():
     _declare_method(_name)

@@ -10,7 +10,7 @@ from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ops.prim import COPY, GET_ATTR, READY
 from anabranch.engine.passes.aliases import Aliases, may_change
 
-# An input's name, then the keys and indices that lead to a part of it.
+# An input's name, then the keys and indices that lead to a part of it. An attribute is `(name,)`.
 Path: TypeAlias = tuple[Any, ...]
 
 _NO_PART = object()
@@ -65,8 +65,9 @@ def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
 
 def _fixed_part(node: Node) -> Any:
     """The key or the attribute that `node` reads, if that is all it does and it never varies."""
-    name = {nodes.GET_ITEM: "key", GET_ATTR: "name"}.get(node.target, "")
-    return node.attributes.get(name, _NO_PART)
+    if node.target == GET_ATTR and "name" in node.attributes:
+        return (node.attributes["name"],)
+    return node.attributes.get("key", _NO_PART) if node.target == nodes.GET_ITEM else _NO_PART
 
 
 def written_constants(graph: Graph, aliases: Aliases) -> set[str]:

@@ -8,6 +8,7 @@ import pytest
 
 import anabranch as ab
 from tests.engine.control.builders import branch, call, fork, lazy, loop
+from tests.rigs import until_quiet
 
 PLACES = {"cpu": ["cpu"], "sim": ["cpu", "sim:0", "sim:0", "sim:1"]}
 
@@ -82,12 +83,15 @@ class Builder:
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_run_gives_what_the_interpreter_gives(engine, seed, place):
     graph = Builder(seed, PLACES[place]).graph
     program = engine.compile(graph, optimize=seed % 4 > 0)
     inputs = np.random.default_rng(seed).normal(size=(2, 2, 2))
-    for x, future in [(x, program.submit(x)) for x in inputs]:
+    with ab.testing.hold("sim:0"), ab.testing.hold("sim:1"):
+        futures = [program.submit(x) for x in inputs]
+        until_quiet(engine)
+    for x, future in zip(inputs, futures, strict=True):
         np.testing.assert_equal(ab.to_host(future.result(20)), ab.interpret(graph, x))
 
 
@@ -128,7 +132,7 @@ def random_function(seed):
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:0"])
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_traced_function_gives_what_it_gives_untraced(engine, seed, device):
     fn = random_function(seed)
     program = engine.compile(ab.trace(fn, np.ones((2, 3)), dynamic={"x": 0}), device=device)

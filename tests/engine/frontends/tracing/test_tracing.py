@@ -225,6 +225,24 @@ def test_dataclasses_go_in_and_out(engine, device):
     np.testing.assert_equal(vars(ab.to_host(given)), vars(untraced))
 
 
+def test_writing_a_copy_of_an_input_asks_nothing_of_the_input(engine):
+    def fn(z):
+        copies = [z[[0, 1]], z.astype(complex), z.conj(), np.diff(z), z.round(), np.copy(z)]
+        for copy in copies:
+            copy *= 2
+        return copies
+
+    read_only = np.broadcast_to(X + 1j, 3)
+    found = engine.compile(ab.trace(fn, read_only), device="sim:0")(read_only)
+    np.testing.assert_equal(ab.to_host(found), fn(read_only))
+
+
+def test_a_written_attribute_is_never_copied_to_a_device(engine):
+    graph = ab.trace(lambda layer: layer.weights.fill(0), Layer(X, 1.0))
+    with pytest.raises(ab.InputError, match="must be on sim:0"):
+        engine.compile(graph, device="sim:0")(Layer(X, 1.0))
+
+
 def test_a_task_is_called_once_or_not_at_all():
     calls = []
     noted = ab.task(lambda x: calls.append(1) or x)
