@@ -73,6 +73,7 @@ def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
 
 
 def run_block(activation: Activation, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:
+    forks.note_host_waits(activation)
     frame = Frame(plan, inputs, activation)
     yield frame
     return frame.results()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from anabranch.devices import Device, faults
-from anabranch.devices.fence import Fence, device_arrays, join, latest
+from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.engine.ir.task import Turnstile
@@ -198,8 +198,15 @@ class _BlockLazy(Lazy[Any]):
         return filter(None, [self._work])
 
 
+def note_host_waits(activation: Activation) -> None:
+    """What this thread has waited for, as in a download, must hold on whichever goes on."""
+    if activation.run.tracks_devices:
+        activation.fence = capture((), activation.fence)
+
+
 def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[], _BranchRun]:
     run = creator.run
+    note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
     origin = _Origin(run.core, run.tracks_devices, run.loop, run.scale, copy_context())
@@ -224,6 +231,7 @@ def defer(branch: Branch, activation: Activation, *captured: Any) -> Steps[Lazy[
 def wait(activation: Activation, value: Any) -> Steps[Any]:
     if not isinstance(value, Future):  # A future given to a program arrives as its value.
         return value
+    note_host_waits(activation)
     if isinstance(value, _BlockLazy):
         value.start(activation)
     yield from until(value)
