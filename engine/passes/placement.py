@@ -44,6 +44,15 @@ def place(
     return graph
 
 
+def _outermost_loop(node: Node, within: Block) -> Node | None:
+    """Of the loops that enclose `node` and lie inside `within`."""
+    found = None
+    while node.block is not within and (owner := node.block.owner):
+        node = owner
+        found = node if node.target == nodes.LOOP else found
+    return found
+
+
 class _Placer:
     def __init__(self, graph: Graph, default: Device, destination: Device | None) -> None:
         self._graph = graph
@@ -56,6 +65,7 @@ class _Placer:
                 value.type = value.type if value.type.may_hold_arrays() else ANY
         # Where a value's arrays are. Inputs and the results of tasks and blocks may be anywhere.
         self._location: dict[Value, Device] = {}
+        self._copies_in: dict[Block, Copies] = {}
         self._versions: Counter[Value] = Counter()
         self._homes: dict[Value, Device] = {}
         for node in graph.block.walk():
@@ -69,6 +79,7 @@ class _Placer:
         return next(filter(None, homes), None)
 
     def place_block(self, block: Block, copies: Copies) -> None:
+        self._copies_in[block] = copies
         for node in block:
             self._place_node(node, copies)
         if block.owner is None and self._destination:
@@ -130,6 +141,8 @@ class _Placer:
         if location is device or not value.type.may_hold_arrays():
             return value
         storages = self._aliases.storages(value)
+        if not storages and (loop := _outermost_loop(reader, producer.block)):
+            reader, copies = loop, self._copies_in[loop.block]  # Once, and not on every trip.
         key = (value, device, *(self._versions[storage] for storage in storages))
         if key not in copies:
             if producer.target == nodes.CONSTANT and not storages:

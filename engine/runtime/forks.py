@@ -36,7 +36,8 @@ class Branch:
     streams: Mapping[Device, int]
     turnstiles: Sequence[Turnstile]
     is_random: bool
-    # It shares written memory or an ordered task with other nodes, which must wait for its end.
+    # It shares written memory, an ordered task or a memory limit with other nodes, so its own node
+    # lasts until it has ended.
     conflicts: bool
     may_be_returned: bool
 

@@ -19,10 +19,6 @@ def run(request, engine):
     return lambda graph, *args: ab.to_host(engine.compile(graph, device=request.param)(*args))
 
 
-def host_task(fn, **options):
-    return ab.task(fn, device="cpu", **options)
-
-
 def fail():
     raise KeyError("inside")
 
@@ -67,6 +63,17 @@ def test_a_returned_fork_does_not_hold_up_its_run(engine):
     assert not future.done()
     release.set()
     assert future.result(PATIENCE) is True
+
+
+def test_under_a_memory_limit_a_run_outlasts_its_forks(engine):
+    started, release = threading.Event(), threading.Event()
+    g = ab.Graph()
+    g.output(fork(g, lambda: g.call(lambda: started.set() or release.wait(PATIENCE))))
+    run = engine.compile(g, memory_limit=1 << 20).submit()
+    was_done = run.then(lambda parent: parent.value().done())
+    assert started.wait(PATIENCE)
+    engine.submit(release.set)
+    assert was_done.result(PATIENCE)
 
 
 def test_a_run_finishes_the_forks_that_nobody_can_wait_for(run):

@@ -167,6 +167,15 @@ def test_placing_transfers_a_value_once_to_each_device():
     assert [node.device for node in graph.find_nodes("prim.Transfer")] == ["sim:0", "sim:1"]
 
 
+def test_what_a_loop_only_reads_is_transferred_before_it():
+    g = ab.Graph()
+    x = g.input("x")
+    loop(g, 2, lambda trip: loop(g, 2, lambda trip: g.call(np.sin, x).users))
+    (transfer,) = passes.place(g, "sim:0").find_nodes("prim.Transfer")
+    assert transfer.block is g.block
+    g.verify()
+
+
 def test_no_pass_recurses_over_a_graphs_length():
     def chain(x):
         y = x.copy()
