@@ -120,6 +120,7 @@ case("histogram", lambda a: (np.histogram(a, 4, (-2, 2)), np.histogram(a, [-9, 0
 case("several keys", lambda k: np.lexsort((-k, k % 2)), K)
 case("choose", lambda a: np.choose((a > 0).astype(int), [a, 0.0]), V)
 case("block", lambda a: np.block([[a, a], [-a, a]]), M, on_devices=False)
+case("select numbers", lambda a: np.select([a < 0, a < 1], [-1, 0.5], a), M)
 case("rounded sum", lambda a: round(a.sum(), 1), V)
 case("filters", lambda a: (np.convolve(a, [0.25, 0.5, 0.25], "same"), np.correlate(a, a)), V)
 case("curves", lambda a: (np.interp(a, [-1.0, 1.0], [0.0, 9.0]), np.polyval([1.0, 2.0], a)), V)

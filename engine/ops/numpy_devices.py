@@ -188,10 +188,21 @@ def choose(xp: Any, a: Any, choices: Any, **options: Any) -> Any:
     return xp.choose(a, choices, **options)
 
 
+def select(xp: Any, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    """CuPy's takes no number as a choice, and no array as the default."""
+    options = [*choicelist, default]
+    dtype = np.result_type(*(getattr(option, "dtype", option) for option in options))
+    result = xp.asarray(default, dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        result = xp.where(condition, choice, result)
+    return result
+
+
 # What stands in for CuPy's function of the same name.
 KERNELS: dict[str, Callable[..., Any]] = {
     "choose": choose,
     "lexsort": lexsort,
+    "select": select,
     "take": take,
     "take_along_axis": take_along_axis,
     "put": put,
