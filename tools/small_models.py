@@ -324,6 +324,21 @@ def literals():
     return Case(module(forward), [draws(3), draws(3)])
 
 
+@case
+def training():
+    def forward(self, x):
+        return self.norm(x), self.norm.running_mean * 1, self.norm.running_var * 1
+
+    model = module(forward, norm=nn.BatchNorm1d(3))
+    model.train = lambda mode=True: model  # It stays in training mode.
+    return Case(model, [draws((4, 3)) for _ in range(3)], also_decomposed=True)
+
+
+@case
+def custom_inverse():
+    return Case(module(lambda self, x: torch.linalg.inv(x)), [draws((2, 2))], also_decomposed=True)
+
+
 @torch.library.custom_op("small_models::shift", mutates_args=())
 def shift(x: torch.Tensor, by: float = 1.0) -> torch.Tensor:
     return x + by

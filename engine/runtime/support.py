@@ -9,6 +9,7 @@ from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY
 
 _PLACES_SHOWN = 3
+_DECOMPOSABLE = ("torch.ops.aten.", "torch._functorch.")
 
 
 def require_runnable(graph: Graph) -> None:
@@ -16,18 +17,31 @@ def require_runnable(graph: Graph) -> None:
         raise TypeError(
             f"expected a Graph, got {type(graph).__name__}: make one with trace() or load()"
         )
-    graph.verify()
     unknown: dict[str, list[Node]] = defaultdict(list)
     for node in graph.block.walk():
         if not node.task and node.target not in REGISTRY:
             unknown[node.target].append(node)
+        elif "0" in node._input_names or "0" in node.attributes:
+            _name_by_position(node)
+    graph.verify()
     if unknown:
         listing = "".join(f"\n  {target}{_places(users)}" for target, users in unknown.items())
+        is_pytorchs = any(target.startswith(_DECOMPOSABLE) for target in unknown)
+        hint = "Calling run_decompositions() before saving may remove PyTorch's own.\n"
         raise GraphError(
-            f"these operators are not supported:{listing}\n"
+            f"these operators are not supported:{listing}\n{hint if is_pytorchs else ''}"
             "Add each with ab.register_op. Its kernel takes the device's array namespace, then "
             f"the arguments by name:\n{_outline(*next(iter(unknown.items())))}"
         )
+
+
+def _name_by_position(node: Node) -> None:
+    """A node that was added before its operator was registered has numbers for names."""
+    if parameters := node.op.parameters:
+        # A name that is passed as well stays a number, which verifying then refuses.
+        names = {str(n): name for n, name in enumerate(parameters) if name not in node.arguments}
+        node._input_names = [names.get(name, name) for name in node._input_names]
+        node.attributes = {names.get(name, name): item for name, item in node.attributes.items()}
 
 
 def _outline(target: str, users: list[Node]) -> str:

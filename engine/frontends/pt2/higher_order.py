@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.engine.frontends.pt2.schema import ATEN, expect
 from anabranch.engine.ir import Block, Value, nodes
-from anabranch.engine.ir.types import ListType, ScalarType, TensorType, Type
+from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.types import ANY, ListType, ScalarType, TensorType, Type
 from anabranch.engine.ops.prim import APPEND, COPY, SIZE
 
 if TYPE_CHECKING:
@@ -162,10 +163,23 @@ def _functionalized(scope: Scope, arguments: Arguments, types: list[Type]) -> li
         for ending in ("_length", "_base_index"):
             if name in arguments and name.startswith("_") and name.endswith(ending):
                 arguments[name[1:].removesuffix(ending)] = written(name.removesuffix(ending))
-    own = types[: len(types) - len(copies)]
-    gives_nothing = own == [Type()]
-    node = scope.insert(target, arguments, [] if gives_nothing else own)
-    return [*_or_none(node.outputs, own), *copies]
+    return [*_call(scope, target, arguments, types[: len(types) - len(copies)]), *copies]
+
+
+def _with_effects(scope: Scope, arguments: Arguments, types: list[Type]) -> list[Any]:
+    """Its token keeps effects in order. Here their operators' declarations do that."""
+    _, target, *args = (item for name, item in arguments.items() if name.isdecimal())
+    named = {name: item for name, item in arguments.items() if not name.isdecimal()}
+    if op := REGISTRY.get(expect(target, str)):
+        named = op.name_arguments(args, named)
+    else:
+        named = {str(position): item for position, item in enumerate(args)} | named
+    return [None, *_call(scope, target, named, types[1:])]
+
+
+def _call(scope: Scope, target: str, arguments: Arguments, types: list[Type]) -> list[Any]:
+    gives_nothing = types == [ANY]
+    return _or_none(scope.insert(target, arguments, [] if gives_nothing else types).outputs, types)
 
 
 LOWERINGS: dict[str, Callable[[Scope, Arguments, list[Type]], list[Any]]] = {
@@ -176,6 +190,7 @@ LOWERINGS: dict[str, Callable[[Scope, Arguments, list[Type]], list[Any]]] = {
         "map_impl": _map,
         "scan": _scan,
         "while_loop": _while_loop,
+        "with_effects": _with_effects,
         "wrap_with_autocast": _autocast,
         "wrap_with_set_grad_enabled": _grad_mode,
     }.items()

@@ -83,6 +83,8 @@ class _Reader:
             elif kind in _STORED:
                 qualified = stored[name_in(argument)] = expect(fields[f"{kind}_name"], str)
                 types[qualified] = scope.type_of(argument)
+            elif kind == "token":
+                scope.values[name_in(argument)] = None
             elif kind == "custom_obj":
                 raise ArchiveError(
                     f"{fields['custom_obj_name']} is a pickled object, and nothing is unpickled: "
@@ -147,8 +149,10 @@ class _Reader:
 
     def _read_outputs(self, results: list[Any], weights: Mapping[str, Value]) -> None:
         """A decomposed program writes nothing, and returns the new state with its results."""
+        specs = self._module["signature"]["output_specs"]
+        results = [item for item, spec in zip(results, specs, strict=True) if "token" not in spec]
         destinations: list[Value | None] = []
-        for spec in self._module["signature"]["output_specs"]:
+        for spec in specs:
             kind, fields = only_entry(spec)
             if kind == "user_output":
                 destinations.append(None)
@@ -156,7 +160,7 @@ class _Reader:
                 destinations.append(self._scope.values[fields["user_input_name"]])
             elif kind in ("buffer_mutation", "parameter_mutation"):
                 destinations.append(weights[fields[kind.replace("mutation", "name")]])
-            else:
+            elif kind != "token":
                 raise ArchiveError(
                     f"it has an output of the kind {kind}, as a training graph does: "
                     "export the model for inference"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from anabranch.engine.frontends.pt2 import casts
 from anabranch.engine.frontends.pt2.higher_order import LOWERINGS
-from anabranch.engine.frontends.pt2.schema import Sizes, dtype_of, expect, only_entry
+from anabranch.engine.frontends.pt2.schema import ATEN, Sizes, dtype_of, expect, only_entry
 from anabranch.engine.ir import Graph, Node, nodes
 from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.recording import SourceLine
@@ -16,6 +16,9 @@ from anabranch.engine.ir.types import ANY, ScalarType, SequenceType, Type
 
 MAX_NESTING = 32
 
+_BATCH_NORM = f"{ATEN}batch_norm.default"
+_UPDATING_BATCH_NORM = f"{ATEN}_native_batch_norm_legit.default"
+_NOTHING = {"as_none": True}
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9})')
 _IN_PYTORCH = re.compile(r"(^|[/\\])torch[/\\]|^<")
 _SYMBOLIC = ("as_sym_int", "as_sym_bool", "as_sym_float")
@@ -109,10 +112,14 @@ class Scope:
                 f"it uses the control-flow operator {target}{place}, which is not supported: "
                 "express it with torch.cond, torch.while_loop or plain operators"
             )
-        if outputs == [{"as_none": True}]:
+        if outputs == [_NOTHING]:
             outputs = []
         elif len(outputs) == 1 and len(outputs[0].get("as_tensors", ())) > 1:
             outputs = _items(outputs[0])  # A node with several outputs unpacks its result.
+        if target == _BATCH_NORM and arguments["training"] and arguments["running_mean"]:
+            # It then writes its running statistics, though its schema does not say so.
+            target, outputs = _UPDATING_BATCH_NORM, [*outputs, _NOTHING, _NOTHING]
+            del arguments["cudnn_enabled"]
         types = list(map(self.type_of, outputs))
         arguments = casts.write_out(self, target, arguments, types, self._autocasts)
         node = self.insert(target, arguments, ())

@@ -44,6 +44,31 @@ def test_registered_operators_complete_an_archive_that_is_already_loaded(engine,
     assert_answers(engine.compile(graph, device=device), name)
 
 
+@pytest.mark.parametrize("registered_first", [True, False])
+def test_an_operator_behind_an_effect_token_runs(engine, registered_first):
+    check, checked = "torch.ops.aten._linalg_check_errors.default", []
+
+    def register():
+        @ab.register_op("torch.ops.aten.linalg_inv_ex.default", replace=True)
+        def invert(xp, A):
+            return xp.linalg.inv(A), xp.zeros((), np.int32)
+
+        @ab.register_op(check, effects=True, replace=True)
+        def note(xp, info, api_name, *, is_matrix):
+            checked.append((int(info), api_name, is_matrix))
+
+    REGISTRY.pop(check, None)
+    if registered_first:
+        register()
+    graph = ab.load(path_of("custom_inverse.core"))
+    if not registered_first:
+        with pytest.raises(ab.GraphError, match=r"(?s)_linalg_check_errors.*run_decompositions"):
+            engine.compile(graph)
+        register()
+    assert_answers(engine.compile(graph), "custom_inverse")
+    assert checked == [(0, "linalg.inv", True)]
+
+
 def test_the_signature_gives_names_and_defaults(engine):
     def scale(xp, x, factor=2, *, offset=0):
         return x * factor + offset
@@ -59,6 +84,16 @@ def test_the_signature_gives_names_and_defaults(engine):
     assert engine.compile(graph)(5) == [10, 15, 11]
     with pytest.raises(ab.GraphError, match="has no argument 'other'"):
         engine.compile(graph_of(lambda g, x: g.call("my.scale", x, other=1)))
+
+
+def test_positional_arguments_bind_to_an_operator_that_is_registered_later(engine):
+    graph = graph_of(lambda g, x: g.call("my.bump", x, 2))
+    ab.register_op("my.bump", lambda xp, array, by: xp.add(array, by, out=array), writes="array")
+    program, counts = engine.compile(graph), np.zeros(2)
+    program(counts)
+    assert counts.tolist() == [2, 2]
+    with pytest.raises(ab.InputError, match="must be writable"):
+        program(np.broadcast_to(0.0, 2))
 
 
 def test_a_kernel_may_take_any_arguments(engine):

@@ -106,6 +106,7 @@ def with_guard(guard):
         "(N if N < 5 else math.inf) <= 10",
         "math.trunc(math.log2(N + 3)) == 2",
         "L['count'] == N - 1",
+        "L['options']['count'] + 1 == N",
     ],
 )
 def test_a_guard_is_checked_as_python_would(engine, guard):

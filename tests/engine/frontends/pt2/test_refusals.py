@@ -135,7 +135,7 @@ def test_another_major_schema_is_refused(major, message):
     ("side", "spec", "message"),
     [
         ("input_specs", {"custom_obj": {"custom_obj_name": "queue"}}, "queue is a pickled object"),
-        ("input_specs", {"token": {}}, "input of the kind token"),
+        ("input_specs", {"novel": {}}, "input of the kind novel"),
         ("output_specs", {"loss_output": {}}, "training graph"),
     ],
 )
