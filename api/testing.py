@@ -53,6 +53,6 @@ def kernel(fn: Callable[..., Any], writes: Iterable[int | str] = ()) -> Callable
         arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         if missing := [key for key in written if key not in arguments]:
             raise TypeError(f"{name} is declared to write argument {missing[0]!r}, but got none")
-        return launch(name, fn, args, kwargs, [arguments[key] for key in written])
+        return launch(name, fn, args, kwargs, [arguments[key] for key in written], is_opaque=True)
 
     return launch_kernel

@@ -134,6 +134,9 @@ class Backend(ABC):
     @abstractmethod
     def current_lane(self, device: Device) -> Lane: ...
 
+    @abstractmethod
+    def default_lane(self, device: Device) -> Lane: ...
+
     def selected_device(self, entered: Device) -> Device:
         """The current device, given that of the innermost `with stream:`."""
         return entered

@@ -146,6 +146,9 @@ class CpuBackend(Backend):
     def current_lane(self, device: Device) -> Lane:
         return _current.lane
 
+    def default_lane(self, device: Device) -> Lane:
+        return _Current.lane
+
     def device_of(self, array: Array) -> Device:
         return CPU
 

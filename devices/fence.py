@@ -54,7 +54,8 @@ class Fence:
         return [array for reference in self.arrays if (array := reference()) is not None]
 
     def without_arrays(self) -> Fence:
-        return Fence(self.events, self.hand_offs, (), self.device, self.checks)
+        """The order alone, which says nothing of a value or of the device to work on."""
+        return Fence(self.events, self.hand_offs, (), None, self.checks)
 
     def accept_hand_offs(self) -> None:
         for hand_off in self.hand_offs:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from anabranch.devices.backend import Array, Lane
 from anabranch.devices.device import Device
@@ -16,23 +16,30 @@ class Lease:
     """Inside the block, each device has a pool stream current that already waits for `after`.
 
     Leaving it, also by an error, records on those streams, because the code may have written in
-    place whatever it returned. `fence` then stands for its work.
+    place whatever it returned. `fence` then stands for its work, and `after`'s arrays and `keep`
+    are held until that has finished.
     """
 
-    def __init__(self, devices: Iterable[Device], after: Fence | None, current: Device | None):
+    def __init__(
+        self,
+        devices: Iterable[Device],
+        after: Fence | None,
+        current: Device | None,
+        keep: Sequence[object] = (),
+    ) -> None:
         self._after = after or Fence()
         wanted = dict.fromkeys([*devices, *self._after.devices()])
         self._current = current or self._after.device or next(iter(wanted))
         wanted.pop(self._current, None)
         self._devices = [*wanted, self._current]  # The last one entered is the current one.
         self._lanes: list[Lane] = []
-        self._borrowed: list[Array] = []
+        self._borrowed: list[Array] = list(keep)
         self.fence = self._after
 
     def __enter__(self) -> Lease:
         after = self._after
         after.accept_hand_offs()
-        self._borrowed = after.live_arrays()
+        self._borrowed += after.live_arrays()
         try:
             for device in self._devices:
                 (lane,) = pool_of(device).take(after=after.events)

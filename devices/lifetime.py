@@ -42,10 +42,12 @@ def _let_go(key: object, error: BaseException | None = None) -> None:
 
 def release_held_memory() -> None:
     """Wait for the streams that memory is held back for, and let it go. For out-of-memory."""
-    _loans.collect()
-    for key, (event, _) in _held.copy().items():
-        event._sleep()
-        _let_go(key)
+    for _ in range(2):  # Letting go of an array that is also on loan starts a second hold.
+        _loans.collect()
+        for key in list(_held):
+            if event := _held.get(key, (None,))[0]:
+                event._sleep()
+                _let_go(key)
 
 
 def root_of(array: Array) -> Array:
@@ -150,7 +152,8 @@ class _Loans:
 
     def _lanes_of(self, loan: _Loan) -> Iterable[Lane]:
         if loan.to_any_user_stream:
-            return loan.lanes.union(self._user_lanes.get(loan.device, ()))
+            default = backend_of(loan.device).default_lane(loan.device)
+            return loan.lanes.union([default], self._user_lanes.get(loan.device, ()))
         return loan.lanes
 
 

@@ -61,6 +61,14 @@ def find_arrays(value: object, array_types: tuple[type[Any], ...]) -> list[Array
     return found
 
 
+def captured_by(code: object) -> list[object]:
+    """A function or a coroutine, with what its variables refer to now, whatever they do later."""
+    parts = [getattr(code, "__closure__", None) or (), gc.get_referents(code)]
+    held = [item for part in parts for item in part]
+    cells = [item for item in held if isinstance(item, types.CellType)]
+    return [code, *held, *gc.get_referents(*cells)]
+
+
 def map_leaves(value: Any, change: Callable[[Any], Any], *, in_dataclasses: bool = True) -> Any:
     """Apply `change` to what lists, tuples, dicts and dataclasses hold, plain scalars aside.
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from anabranch.devices.threads import spawn
@@ -101,10 +101,25 @@ class _Relay:
         self._deliver()
 
 
+@cache
+def _concurrent_future_class() -> Any:
+    import concurrent.futures
+
+    class ConcurrentFuture(concurrent.futures.Future[Any]):
+        source: Future[Any]
+
+        def result(self, timeout: float | None = None) -> Any:
+            super().result(timeout)
+            return self.source._finished_value()  # It is the reader's streams that matter.
+
+    return ConcurrentFuture
+
+
 def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
     import concurrent.futures
 
-    target: concurrent.futures.Future[T] = concurrent.futures.Future()
+    target = _concurrent_future_class()()
+    target.source = future
 
     def deliver() -> None:
         with contextlib.suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
@@ -123,7 +138,7 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
     relay = _Relay(deliver)
     target.add_done_callback(detach)
     future._subscribe(relay)
-    return target
+    return target  # type: ignore[no-any-return]
 
 
 def to_asyncio(future: Future[T]) -> asyncio.Future[T]:

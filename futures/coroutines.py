@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context
 from functools import partial
 from typing import Any
 
 from anabranch.devices.fence import Fence
+from anabranch.devices.lease import Lease
+from anabranch.devices.structure import captured_by
 from anabranch.futures.dispatch import coroutine_work
 from anabranch.futures.errors import BrokenPromise
 from anabranch.futures.future import Future
@@ -36,7 +38,7 @@ class _CoroutineFuture(Future[Any]):
 
 
 class Job:
-    """Runs `awaitable` on `loop`, whose current streams first wait for `after`.
+    """Runs `awaitable` on `loop`: on pool streams that follow `after`, if that names a device.
 
     Once started it must be owned by the loop alone: a loop that closes drops it, and that fails
     the future.
@@ -107,15 +109,48 @@ async def _run(
         discard(awaitable)
         return
     coroutine_work.set(future)
+    streams = _OnStreams(awaitable, after)
     try:
-        if after is not None:
-            after.order_current_streams()
-        value = await awaitable
+        value = await streams
     except (cancellation, GeneratorExit):
         raise
     except BaseException as error:
-        future.try_set_exception(error)
+        future._announce(future._fail(error, streams.fence))
     else:
-        future.try_set_result(value)
+        future._announce(future._succeed(value, streams.fence))
     finally:
         del future, awaitable
+
+
+class _OnStreams:
+    """Makes pool streams current during each step of a coroutine, and never across an await."""
+
+    def __init__(self, awaitable: Awaitable[Any], after: Fence | None) -> None:
+        self._awaitable = awaitable
+        if after is not None:
+            after.accept_hand_offs()
+        self.fence = after if after is not None and after.device is not None else None
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        steps = self._awaitable.__await__()
+        if self.fence is None:
+            return (yield from steps)
+        arguments = captured_by(self._awaitable)
+        resume: Callable[[], Any] = partial(steps.send, None)
+        while True:
+            lease = Lease((), self.fence, None, arguments)
+            try:
+                with lease:
+                    try:
+                        request = resume()
+                    except StopIteration as end:
+                        return end.value
+            finally:
+                self.fence = lease.fence
+            try:
+                resume = partial(steps.send, (yield request))
+            except GeneratorExit:
+                steps.close()
+                raise
+            except BaseException as thrown:
+                resume = partial(steps.throw, thrown)

@@ -151,9 +151,9 @@ class Future(Opaque, Generic[T]):
         self._state = SUCCEEDED if error is None else FAILED
         self._announce(True)
 
-    def _fail(self, error: BaseException) -> bool:
+    def _fail(self, error: BaseException, queued: Fence | None = None) -> bool:
         failure = Failure(error)
-        settled = self._settle(FAILED, failure, None)
+        settled = self._settle(FAILED, failure, queued)
         if not settled:
             failure.silence()
         return settled
@@ -208,7 +208,7 @@ class Future(Opaque, Generic[T]):
         if not self._state:
             block(self, timeout, "await future")
         if self._fence is not None:
-            self._fence.order_current_streams()
+            self._order_current_streams(self._fence)
         if self._state == SUCCEEDED:
             return self._value  # type: ignore[no-any-return]
         try:
@@ -249,11 +249,21 @@ class Future(Opaque, Generic[T]):
 
     def _landing(self) -> Future[None]:
         """A future for the end of this done future's device work. Only waiters may listen."""
-        return landing_of(self._fence)
+        return landing_of(self._fence if self._state == SUCCEEDED else None)
+
+    def _order_current_streams(self, fence: Fence) -> None:
+        """After a failure too: kernels that were queued before it may still use the inputs."""
+        try:
+            fence.order_current_streams()
+        except Exception:
+            if self._state == SUCCEEDED:  # Otherwise the device has failed, which is no news.
+                raise
 
     def _finished_value(self) -> T:
         try:
-            if self._fence is not None:
+            if self._fence is not None and self._state != SUCCEEDED:
+                self._order_current_streams(self._fence)
+            elif self._fence is not None:
                 self._landing().value()
                 self._fence.accept_finished()
             return self.value()

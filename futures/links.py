@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from anabranch.devices.device import SIM_MODULE
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
+from anabranch.devices.structure import captured_by
 from anabranch.devices.threads import log
 from anabranch.futures import adapters, coroutines
 from anabranch.futures.dispatch import ThreadState, local
@@ -26,11 +27,11 @@ from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 T = TypeVar("T")
 
 
-def _lease_for(parent: Future[Any]) -> Lease | None:
+def _lease_for(parent: Future[Any], callback: object) -> Lease | None:
     """The streams for a callback on `parent`, unless its value involves no device."""
     fence = parent._fence
     if parent._state == SUCCEEDED and (parent._bound or (fence and fence.events)):
-        return Lease(parent._bound or (), fence, None)
+        return Lease(parent._bound or (), fence, None, captured_by(callback))
     if fence:
         fence.accept_hand_offs()
     return None
@@ -64,10 +65,12 @@ class Then(Future[T]):
         if self._state:  # Only a cancel clears them, and it sets the state first.
             return None
         was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
-        self._runner = thread
+        self._runner, lease = thread, None
         try:
             after = None
-            if (source._fence is not None or source._bound) and (lease := _lease_for(source)):
+            if source._fence is not None or source._bound:
+                lease = _lease_for(source, callback)
+            if lease:
                 with lease:
                     value = context.run(callback, source)
                 after = lease.fence
@@ -85,9 +88,9 @@ class Then(Future[T]):
                 if not was_read:
                     source._value.readers.discard(get_ident())
                 source._value.restore()
-                settled = self._settle(FAILED, source._value, None)
+                settled = self._settle(FAILED, source._value, source._fence)
             else:
-                settled = self._fail(error)
+                settled = self._fail(error, lease and lease.fence)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
@@ -218,7 +221,9 @@ class ThenAsync(Then[T]):
                 "async code, or return engine.submit(coroutine_function) instead."
             )
         else:
-            inner = self._coroutine = coroutines.Job(value, loop, parent._fence).start(context)
+            inner = self._coroutine = coroutines.Job(value, loop, after or parent._fence).start(
+                context
+            )
         if inner is self:
             raise RuntimeError("a then_async callback returned its own future: it would hang")
         if inner._state:
@@ -257,7 +262,7 @@ class DoneCallback:
             with contextlib.ExitStack() as streams:
                 # On a failed device there are no streams to be had, yet the callback must run.
                 with contextlib.suppress(Exception):
-                    if lease := _lease_for(source):
+                    if lease := _lease_for(source, self.callback):
                         streams.enter_context(lease)
                 self._context.run(self.callback, source)
         except BaseException as error:

@@ -35,6 +35,7 @@ class CudaBackend(Backend):
     def __init__(self) -> None:
         self._lanes: weakref.WeakValueDictionary[tuple[int, int], Lane]
         self._lanes = weakref.WeakValueDictionary()
+        self._default_lanes: dict[Device, Lane] = {}
         self._per_thread = _PerThread()
 
     @cached_property
@@ -76,11 +77,19 @@ class CudaBackend(Backend):
             if device not in lanes:
                 lanes[device] = PerThreadDefaultLane(device, stream)
             return lanes[device]
+        if not stream.ptr:
+            return self.default_lane(device)
         lane = self._lanes.get((device.index, stream.ptr))
         if lane is None:
             lane = self._lanes[device.index, stream.ptr] = CudaLane(device, stream)
             note_user_lane(lane)
         return lane
+
+    def default_lane(self, device: Device) -> Lane:
+        lanes = self._default_lanes
+        return lanes.get(device) or lanes.setdefault(
+            device, CudaLane(device, cupy.cuda.Stream.null)
+        )
 
     def selected_device(self, entered: Device) -> Device:
         if entered.kind == "cuda":

@@ -80,16 +80,23 @@ class CudaLane(Lane):
                 self._stream.wait_event(event.native)
 
     def busy(self) -> bool:
-        # A failed device reads as idle here, and is reported by the next event.
-        return bool(runtime.streamQuery(self._stream.ptr) == NOT_READY)
+        # Querying a stream that is being captured would spoil the capture. A failed device reads
+        # as idle here, and is reported by the next event.
+        return self._is_capturing() or runtime.streamQuery(self._stream.ptr) == NOT_READY
+
+    def _is_capturing(self) -> bool:
+        try:
+            return bool(self._stream.ptr and self._stream.is_capturing())
+        except runtime.CUDARuntimeError:
+            return False
+
+    def unfinished_work(self) -> Event | None:
+        with self.selected():  # The null stream is that of whichever device is selected.
+            return super().unfinished_work()
 
     def backlog(self) -> Event | None:
         try:
-            with self.selected():
-                # Querying a stream that is being captured would spoil the capture.
-                if (self._stream.ptr and self._stream.is_capturing()) or not self.busy():
-                    return None
-            return self.record()
+            return None if self._is_capturing() else self.unfinished_work()
         except DeviceError:
             return None
 

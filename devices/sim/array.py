@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -59,16 +59,34 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
         method = getattr(np.ndarray, name)
         if name in ("item", "tolist", "tobytes", "dump", "dumps", "tofile"):
             return method(self.get(), *args, **kwargs)
-        writes = [self] if name in _WRITING_METHODS else []
+        writes = [self] if name in _WRITING_METHODS else out_among(name, (self, *args))
         return launch(name, method, (self, *args), kwargs, writes, waits=name in _WAITING_METHODS)
 
-    def get(self) -> Any:
-        """Copy to the host, waiting for the current stream, as CuPy's `get` does."""
-        lane = current_lane(self.device)
+    def get(
+        self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
+    ) -> Any:
+        """Copy to the host on `stream` or the current one, and wait for it."""
+        lane = stream._lane if stream else current_lane(self.device)
         log(lane, "a copy to the host", [self], [])
-        host = np.array(self._data, order="C")
+        host = np.array(self._data, order=order)
+        if out is not None and not blocking:
+            machine.on_arrival(lane, partial(np.copyto, out, host))
+            return out
         lane.synchronize(None)
-        return host
+        if out is not None:
+            out[...] = host
+        return host if out is None else out
+
+    def set(self, arr: Any, stream: Any = None) -> None:
+        if (arr.shape, arr.dtype) != (self.shape, self.dtype):
+            raise ValueError(f"set needs a host array of shape {self.shape} and dtype {self.dtype}")
+        log(
+            stream._lane if stream else current_lane(self.device),
+            "a copy from the host",
+            [],
+            [self],
+        )
+        self._data[...] = arr
 
     def __array__(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError("a device array does not convert to NumPy implicitly: use to_host()")
@@ -134,6 +152,9 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
     def __complex__(self) -> complex:
         return complex(self.get())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.get(), spec) if spec else repr(self)
+
     def __copy__(self) -> Any:
         return self.copy()
 
@@ -143,6 +164,24 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
     def __repr__(self) -> str:
         # Showing the values would be a host wait, and would hide the race being debugged.
         return f"<{self.dtype} array of shape {self.shape} on {self.device}>"
+
+
+@cache
+def _position_of_out(name: str) -> int | None:
+    function = getattr(np, name, None)
+    if isinstance(function, np.ufunc):
+        return function.nin
+    if name in ("dot", "concatenate"):  # Written in C, so they have no signature in old NumPy.
+        return 2
+    code = getattr(getattr(function, "_implementation", None), "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return names.index("out") if "out" in names else None
+
+
+def out_among(name: str, args: Sequence[Any]) -> list[SimArray]:
+    """The `out` of NumPy's function or method `name`, if it was given by position."""
+    position = _position_of_out(name)
+    return [] if position is None else [out for out in args[position:][:1] if out is not None]
 
 
 def _call_site() -> str:
@@ -184,6 +223,7 @@ def launch(
     waits: bool = False,
     reads_arguments: bool = True,
     fills_result: bool = True,
+    is_opaque: bool = False,
 ) -> Any:
     """Run a NumPy function on simulated arrays, as one operation on the current stream."""
     arrays: list[SimArray] = []
@@ -225,7 +265,9 @@ def launch(
         return fresh[-1]
 
     wrapped = map_leaves(result, wrap)
-    if fresh:  # Otherwise it wrote in place, or made a view and launched nothing.
+    if fresh or (
+        is_opaque and not writes
+    ):  # Otherwise it wrote in place, or made a view and launched nothing.
         if arrays:
             _require_current(name, lane)
         log(lane, name, () if writes else reads, fresh if fills_result else ())

@@ -46,6 +46,9 @@ class SimBackend(Backend):
     def current_lane(self, device: Device) -> Lane:
         return clocks.current_lane(device)
 
+    def default_lane(self, device: Device) -> Lane:
+        return clocks.default_lane(device)
+
     def device_of(self, array: Array) -> Device:
         device: Device = array.device
         return device
@@ -73,6 +76,10 @@ class SimBackend(Backend):
     def released(self, held: Iterable[object], event: Event) -> None:
         assert isinstance(event, SimEvent)
         with machine.lock:
+            lane = event._source
+            if lane.id[1] and not lane.is_users:
+                # Work on our own streams also holds what cannot be listed, such as closures.
+                machine.let_go = merged(machine.let_go, {lane.id: event._order})
             for thing in held:
                 block = thing._block if isinstance(thing, SimArray) else thing
                 if isinstance(block, Block):

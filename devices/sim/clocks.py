@@ -53,6 +53,7 @@ class Machine:
         self.listeners: list[tuple[SimEvent, OnFired]] = []
         self.arrivals: list[tuple[Clock, Callable[[], object]]] = []
         self.waited_for: Clock = {}  # By any thread, explicitly.
+        self.let_go: Clock = {}  # How far our own streams had got when we released memory.
         self.last_access: Clock = {}  # Of each stream that has not been retired.
         self._dropped: list[StreamId] = []
 
@@ -259,6 +260,9 @@ def describe(stream: StreamId) -> str:
 _default_lanes: dict[Device, SimLane] = {}
 
 
+def default_lane(device: Device) -> SimLane:
+    return _default_lanes.get(device) or _default_lanes.setdefault(device, SimLane(device, 0))
+
+
 def current_lane(device: Device) -> SimLane:
-    lane = host.thread.current.get(device) or _default_lanes.get(device)
-    return lane or _default_lanes.setdefault(device, SimLane(device, 0))
+    return host.thread.current.get(device) or default_lane(device)

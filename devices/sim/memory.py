@@ -19,7 +19,6 @@ from anabranch.devices.sim.clocks import (
     has_passed,
     has_run_dry,
     machine,
-    merged,
 )
 
 _GRANULE = 512  # CuPy rounds sizes up to this.
@@ -85,9 +84,8 @@ class Block:
 
     def __del__(self) -> None:
         # This can run inside any of the simulator's own steps, so it only leaves a note.
-        _freed.append(
-            (self._lane, self.size, self._log, self._earlier_use, self.finished, machine.waited_for)
-        )
+        finished = (self.finished, machine.waited_for, machine.let_go)
+        _freed.append((self._lane, self.size, self._log, self._earlier_use, finished))
 
 
 def _explain(earlier: Access, later: Access) -> str:
@@ -108,14 +106,13 @@ capacity: dict[Device, int] = {}  # Devices listed here can run out of memory.
 
 def _collect_freed() -> None:
     while _freed:
-        lane, size, log, earlier_use, finished, waited_for = _freed.popleft()
+        lane, size, log, earlier_use, finished = _freed.popleft()
         _in_use[lane.device] -= size
         last = [*earlier_use, *(next(reversed(regions.values())) for regions in log.values())]
-        finished = merged(waited_for, finished)
         unfinished = {
             access.stream: access._replace(region=None)
             for access in sorted(last, key=lambda access: access.tick)
-            if not has_passed(finished, access.stream, access.tick)
+            if not any(has_passed(clock, access.stream, access.tick) for clock in finished)
         }
         if unfinished:
             _pools.setdefault(lane, {}).setdefault(size, []).append(list(unfinished.values()))

@@ -11,7 +11,7 @@ import numpy as np
 
 from anabranch.devices.device import Device
 from anabranch.devices.errors import WrongDevice
-from anabranch.devices.sim.array import SimArray, launch
+from anabranch.devices.sim.array import SimArray, launch, out_among
 from anabranch.devices.sim.surface import SURFACE, require_keywords, require_name
 from anabranch.devices.structure import map_leaves
 
@@ -27,6 +27,8 @@ _ON_THE_HOST |= {"ndim", "promote_types", "result_type", "shape", "shares_memory
 _WAIT_FOR_THE_DEVICE = {"argwhere", "bincount", "compress", "extract", "flatnonzero", "histogram"}
 _WAIT_FOR_THE_DEVICE |= {"nanmax", "nanmin", "nonzero", "trim_zeros", "unique"}
 _GIVE_DEVICE_SCALARS = {"allclose", "array_equal", "array_equiv", "count_nonzero"}
+_NOT_SIMULATED = {"RandomState": "default_rng", "mgrid": "meshgrid", "ogrid": "meshgrid"}
+_NOT_SIMULATED |= {"c_": "column_stack", "r_": "concatenate"}
 _UFUNC_KEYWORDS = {"casting", "dtype", "out"}
 _UFUNC_METHODS = {
     "accumulate": {"add", "multiply"},
@@ -61,7 +63,11 @@ class Namespace:
             return lambda array: array.get() if isinstance(array, SimArray) else np.asarray(array)
         if path == "cupy.random.default_rng":
             return partial(Generator, self._device)
+        if path == "cupy.get_array_module":
+            return lambda *xs: next((x.device.xp for x in xs if isinstance(x, SimArray)), np)
         require_name(self._path, name)
+        if name in _NOT_SIMULATED:
+            raise AttributeError(f"{path} is not simulated: use {_NOT_SIMULATED[name]} instead")
         original: Any = np
         for part in path.split(".")[1:]:
             original = getattr(original, part)
@@ -77,15 +83,23 @@ class Namespace:
             args = map_leaves(args, lambda a: a._data if isinstance(a, SimArray) else a)
             return function(*args, **kwargs)
         if name in _UPLOAD and args:
+            kwargs.pop("blocking", None)
             args = (map_leaves(args[0], self._upload), *args[1:])
         if name in _GIVE_DEVICE_SCALARS:
             function = partial(_as_array, function)
+        if self._path == "cupy.random" and name != "randint" and "dtype" in kwargs:
+            function = partial(_as_array, function, _dtype=kwargs.pop("dtype"))
+        writes = out_among(name, args)
+        if name in _WRITE_FIRST_ARGUMENT or (name == "nan_to_num" and not kwargs.get("copy", True)):
+            writes = list(args[:1]) or [
+                kwargs[key] for key in ("dst", "a", "arr", "x") if key in kwargs
+            ]
         return launch(
             name,
             function,
             args,
             kwargs,
-            args[:1] if name in _WRITE_FIRST_ARGUMENT else (),
+            writes,
             device=self._device,
             waits=name in _WAIT_FOR_THE_DEVICE or (name == "where" and len(args) == 1),
             reads_arguments=name not in _SHAPE_ONLY,
@@ -103,8 +117,10 @@ class Namespace:
         return f"<array namespace {self.__name__}>"
 
 
-def _as_array(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return np.asarray(function(*args, **kwargs))
+def _as_array(
+    function: Callable[..., Any], /, *args: Any, _dtype: Any = None, **kwargs: Any
+) -> Any:
+    return np.asarray(function(*args, **kwargs), _dtype)
 
 
 class Ufunc:

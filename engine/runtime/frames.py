@@ -79,4 +79,6 @@ class Activation:
 
     def work_so_far(self) -> Fence | None:
         """`fence`, with what this strand has itself queued until now."""
-        return self.fence if self.lane is None else join([self.fence, Fence([self.lane.record()])])
+        if self.lane is None:
+            return self.fence and self.fence.without_arrays()
+        return join([Fence([self.lane.record()], device=self.lane.device), self.fence])

@@ -13,7 +13,7 @@ from anabranch.devices.device import accelerators, backend_of
 from anabranch.devices.fence import Fence, device_arrays, join
 from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_lane
-from anabranch.devices.structure import map_leaves
+from anabranch.devices.structure import captured_by, map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.errors import InputError
@@ -86,8 +86,8 @@ class Job(Work):
         after = callers_work(arguments, [device])
         if task and task.device and task.op.writes:
             _require_written_at_home(task, task.device, *arguments)
-        if device is not CPU:
-            faults.watch(device, self)
+        for used in {device, *(after.devices() if after else ())} - {CPU}:
+            faults.watch(used, self)
         if task and task.blocking:
             self._workers = self._core.blocking_workers
         if task and task.turnstile:
@@ -122,7 +122,7 @@ class Job(Work):
                 if settled is None:
                     return
         except BaseException as error:
-            settled = self._fail(unwrapped(error))
+            settled = self._fail(unwrapped(error), self._work_done)
         finally:
             thread.work = None
         self._wind_up()
@@ -186,6 +186,7 @@ class Job(Work):
                     _require_written_at_home(task, task.device, args, kwargs)
             if self._turn is not None:
                 after = join([after, (yield from self._turn.come())])
+            captured = captured_by(task.fn if task else fn)
             if task:
                 fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
             if task and task.device:
@@ -197,13 +198,13 @@ class Job(Work):
                     after.accept_hand_offs()
                 result = fn(*args, **kwargs)
             else:
-                lease = Lease((), after, None if device is CPU else device)
+                lease = Lease((), after, None if device is CPU else device, captured)
                 try:
                     with lease:
                         result = fn(*args, **kwargs)
                 finally:
                     self._work_done = lease.fence
-            del fn, args, kwargs
+            del fn, args, kwargs, captured
             if is_deferred(result):
                 return (yield from self._finish(result, self._work_done))
             return self._succeed(result, self._work_done)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,11 +17,11 @@ from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.ir import Block, Node, Value
 from anabranch.engine.ir.errors import MemoryLimitError
-from anabranch.engine.ir.nodes import TRANSFER, reads_of
+from anabranch.engine.ir.nodes import LOOP, TRANSFER, reads_of
 from anabranch.engine.ir.sizes import Symbol, evaluate
 from anabranch.engine.ir.types import examples_in
 from anabranch.engine.ir.verify import where
-from anabranch.engine.runtime.dependencies import is_bound_ahead, nodes_within
+from anabranch.engine.runtime.dependencies import is_bound_ahead
 from anabranch.engine.runtime.strands import Strand
 
 if TYPE_CHECKING:
@@ -32,6 +33,10 @@ class Demand(NamedTuple):
 
     live: list[int]  # Held when it starts, if all before it have finished and none after began.
     extra: list[int]  # The most that it adds while it runs.
+
+    @property
+    def serial_peak(self) -> int:
+        return max(map(operator.add, self.live, self.extra), default=0)
 
 
 def allocates(node: Node) -> bool:
@@ -60,8 +65,12 @@ def check_size(node: Node, limit: int, result: Any) -> None:
 class Footprint:
     """When each intermediate is allocated and freed, if strands run one after another."""
 
-    def __init__(self, block: Block, strands: Sequence[Strand], limit: int) -> None:
+    def __init__(
+        self, block: Block, strands: Sequence[Strand], limit: int, nested: Mapping[Block, Footprint]
+    ) -> None:
         self.limit = limit
+        self.is_outermost = block.owner is None
+        self._nested = nested
         self._strands = strands
         self.outputs = set(block.outputs)  # These are the caller's, and no intermediates.
         strand_of = {node: strand for strand in strands for node in strand.nodes}
@@ -99,18 +108,20 @@ class Footprint:
         for strand in self._strands:
             start = peak = live
             for node in strand.nodes:
-                made = {
-                    value: _bytes(value, sizes, scale)
-                    for inner in nodes_within(node)
-                    if allocates(inner)
-                    for value in inner.outputs
-                    if value not in self.outputs
-                }
+                outputs = [v for v in node.outputs if v not in self.outputs and allocates(node)]
+                made = {value: _bytes(value, sizes, scale) for value in outputs}
                 needed = sum(size or 0 for size in made.values())
+                if node.target == LOOP:  # A trip's results are made beside the last one's.
+                    needed *= 2
+                inside = (self._nested[block].measure(sizes, scale) for block in node.blocks)
+                inner_peak = max((block.serial_peak for block in inside), default=0)
+                # Only a result of unknown size makes a block ask for the whole limit.
+                is_unknown = None in made.values() or inner_peak == self.limit
+                needed += 0 if inner_peak == self.limit else inner_peak
                 if live + needed > self.limit:
                     raise _too_large(node, needed, live, self.limit)
                 # A result of unknown size may need everything, so its strand runs alone.
-                peak = self.limit if None in made.values() else max(peak, live + needed)
+                peak = self.limit if is_unknown else max(peak, live + needed)
                 for value in node.outputs:
                     held[value] = made.get(value) or 0
                     live += held[value]

@@ -39,6 +39,7 @@ class Plan:
     initial_slots: list[Any]  # The inputs go into the first ones.
     result_slots: list[int]
     counters: list[list[int]]
+    footprint: Footprint | None
 
 
 class Planner:
@@ -52,7 +53,8 @@ class Planner:
         self._code: dict[str, CodeType] = {}
         self._kernels: dict[tuple[str, Device], Callable[..., Any]] = {}
         self._uses_of_turnstile: dict[Turnstile, list[Node]] = defaultdict(list)
-        self.footprint: Footprint | None = None
+        self._footprints: dict[Block, Footprint] = {}
+        self.footprint: Footprint | None = None  # That of the whole graph.
         self.streams: dict[Device, int] = {}  # How many each device needs.
         self.task_devices: set[Device] = set()
 
@@ -62,8 +64,11 @@ class Planner:
 
     def plan(self, block: Block, captured: Sequence[Value] = ()) -> Plan:
         strands = cut(find_dependencies(block, self._aliases), self._sizes_vary)
+        if self._memory_limit is not None:
+            footprints = self._footprints
+            footprints[block] = Footprint(block, strands, self._memory_limit, footprints)
         if block.owner is None:
-            self._prepare_root(block, strands)
+            self._prepare_root(block)
         bound = {node.output: self._bound_value(node) for node in block if is_bound_ahead(node)}
         strand_of = {node: strand for strand in strands for node in strand.nodes}
         readers: dict[Value, dict[Strand, None]] = defaultdict(dict)
@@ -107,14 +112,14 @@ class Planner:
             [bound.get(value) for value in slots],
             [slots[value] for value in block.outputs],
             [list(range(count)) for count in counts],
+            self._footprints.get(block),
         )
 
-    def _prepare_root(self, block: Block, strands: list[Strand]) -> None:
+    def _prepare_root(self, block: Block) -> None:
         for node in block:
             for turnstile in turnstiles_of(node) if _may_take_turns(node) else ():
                 self._uses_of_turnstile[turnstile].append(node)
-        if self._memory_limit is not None:
-            self.footprint = Footprint(block, strands, self._memory_limit)
+        self.footprint = self._footprints.get(block)
 
     def _bound_value(self, node: Node) -> Any:
         if node.target == nodes.LITERAL:

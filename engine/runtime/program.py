@@ -26,7 +26,6 @@ from anabranch.engine.runtime.frames import Activation, Frame
 from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.runtime.inputs import Accepted
 from anabranch.engine.runtime.interpreter import as_result
-from anabranch.engine.runtime.memory import Window
 from anabranch.engine.runtime.notes import blame, node_in_traceback
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.turns import queueing, take_turns
@@ -196,16 +195,14 @@ class _ProgramRun(Run):
                 return
             after = self._accept_arrivals(join([after, arrivals._fence]))
         assert self._accepted is not None
-        inputs, sizes, self.scale = self._accepted
+        inputs, self.sizes, self.scale = self._accepted
         self._inputs = self._accepted = None
 
         if compiled.state:
             after = join([after, (yield from self.turns[compiled.state].come())])
-        window = None
         if compiled.footprint and program._memory_gate:
-            demand, limit = compiled.footprint.measure(sizes, self.scale), compiled.footprint.limit
-            window = Window(demand, limit)
-            yield from self._reserve(program._memory_gate, min(limit, sum(demand.extra)))
+            most = min(compiled.footprint.limit, sum(self.demand(compiled.footprint).extra))
+            yield from self._reserve(program._memory_gate, most)
         if self.tracks_devices:
             if compiled.is_host_only:
                 inputs = yield from download(inputs, after)
@@ -215,7 +212,6 @@ class _ProgramRun(Run):
             root.fence = after and after.without_arrays()
 
         frame = Frame(compiled.plan, inputs, root)
-        frame.window = window
         del inputs
         yield frame
         self._results = [as_result(frame.results())]
@@ -251,9 +247,8 @@ class _ProgramRun(Run):
         work = self.all_work(root.fence)
         for device, lanes in self.lanes.items():
             pool_of(device).give_back(lanes)
-        if kept := [*self._kept, *self._program._compiled.weights.on_devices]:
-            for event in self._events:
-                hold_until(event, kept)
+        for event in self._events:  # The plan holds the weights, and whatever its tasks captured.
+            hold_until(event, [*self._kept, self._program._compiled])
         for turn in self.turns.values():
             turn.end(work)
         # Before the future completes, so that its reader finds the run's place free.

@@ -9,7 +9,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,15 +20,18 @@ from anabranch.devices.checks import Check, collector
 from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.stream import enter, leave
+from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.memory import Demand, Footprint, Window
 from anabranch.engine.runtime.notes import blame, node_in_traceback, node_on_stack
 from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
 from anabranch.engine.runtime.waits import Wait, unwrapped
 from anabranch.futures import Future
 from anabranch.futures.dispatch import local
 from anabranch.futures.failure import Failure
+from anabranch.futures.future import landing_of
 from anabranch.futures.loops import running_loop
 
 if TYPE_CHECKING:
@@ -48,6 +51,7 @@ class RunFuture(Work):
     def _stop(self) -> None:
         if run := self.run:
             run.stop()
+            self._fence = run.queued_so_far()
 
     def _hurry(self) -> None:
         if run := self.run:
@@ -71,6 +75,7 @@ class Run:
         self.loop = running_loop()
         self.stopped = False
         self.tracks_devices = tracks_devices
+        self.sizes: Mapping[Symbol, int] = {}
         self.scale = 1.0
         self.turns: dict[Turnstile, Turn] = {}
         self.input_futures: list[Future[Any]] = []
@@ -82,7 +87,8 @@ class Run:
         self._help_is_coming = False
         self._has_failed = False
         self._unannounced: list[Future[Any]] = []
-        self._limited_frame: Frame | None = None
+        self._windows: dict[Window, None] = {}
+        self._demands: dict[Footprint, Demand] = {}
         self._events: tuple[Event, ...] = ()
         self._events_lock = threading.Lock()
 
@@ -104,9 +110,17 @@ class Run:
         self.stopped = True
         for wait in list(self.waits):
             wait.interrupt()
-        if (frame := self._limited_frame) and frame.window:
-            for activation in frame.window.open():
+        for window in list(self._windows):
+            for activation in window.open():
                 self._resume(activation)
+
+    def queued_so_far(self) -> Fence | None:
+        """For the reader of a run that ends early, who may go on to change its inputs."""
+        try:
+            events = [lane.record() for lanes in list(self.lanes.values()) for lane in lanes]
+        except Exception:  # The device has failed.
+            return None
+        return Fence(events) if events else None
 
     def _settled(self, future: Future[Any]) -> None:
         """Callbacks run once this worker has done its part for the run: they may block."""
@@ -116,7 +130,7 @@ class Run:
         node, error = node_in_traceback(error), unwrapped(error)
         blame(error, node or node_in_traceback(error))
         future = self.future
-        if future._fail(error):
+        if future._fail(error, self.queued_so_far()):
             self._has_failed = True
             self._settled(future)
         elif self._has_failed and not future._value.holds(error):
@@ -230,9 +244,18 @@ class Run:
         if self.stopped:  # It stopped before there was a wait to interrupt.
             wait.interrupt()
 
+    def demand(self, footprint: Footprint) -> Demand:
+        if footprint not in self._demands:
+            self._demands[footprint] = footprint.measure(self.sizes, self.scale)
+        return self._demands[footprint]
+
     def _open(self, frame: Frame) -> None:
-        if frame.window:
-            self._limited_frame = frame
+        if footprint := frame.plan.footprint:
+            # A nested block was granted only what it needs with one branch running at a time.
+            demand = self.demand(footprint)
+            room = footprint.limit if footprint.is_outermost else demand.serial_peak
+            frame.window = Window(demand, room)
+            self._windows[frame.window] = None
             if self.stopped:
                 frame.window.open()
         if not frame.plan.strands:
@@ -252,7 +275,6 @@ class Run:
         strand, frame = activation.strand, activation.frame
         activation.steps = None
         if strand is _OUTSIDE_ANY_FRAME:
-            self._limited_frame = None
             self._wind_up(activation)
             return
         event = None
@@ -316,6 +338,12 @@ class Run:
                 owner.fence = frame.fence_after(frame.plan.leaves)
             except Exception as error:
                 self._fail(error)
+        if frame.window:
+            self._windows.pop(frame.window, None)
+            if owner.frame is not None and owner.fence is not None and not self.stopped:
+                # Or a loop would run ahead of the device, holding every trip's values.
+                self._park(owner, Wait(landing_of(owner.fence), is_sure=True))
+                return
         self._cheap.append(owner)
 
     def all_work(self, after: Fence | None) -> Fence | None:

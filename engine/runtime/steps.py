@@ -15,7 +15,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.frames import Activation
-from anabranch.engine.runtime.waits import Steps, download, finish, is_deferred
+from anabranch.engine.runtime.waits import Steps, download, finish, is_deferred, landed
 
 
 def settle(activation: Activation, result: Any) -> Steps[Any]:
@@ -60,6 +60,8 @@ def in_turn(
     result = yield from steps(activation, *args, **kwargs)
     for turnstile in last_uses:
         turns[turnstile].end(activation.work_so_far())
+    if activation.frame.window:  # An ordered task's arrays are held until its stream has passed.
+        yield from landed(activation.work_so_far())
     return result
 
 

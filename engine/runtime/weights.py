@@ -28,7 +28,6 @@ class Weights:
         self._constants = constants
         self._written = written
         self._placed: dict[tuple[int, Device], Any] = {}
-        self.on_devices: list[Any] = []
         self.fence: Fence | None = None  # Every run follows the uploads.
 
     def get(self, name: str, device: Device) -> Any:
@@ -44,7 +43,6 @@ class Weights:
     def _upload(self, host: Any, device: Device) -> Any:
         with Lease((), None, device) as lease:
             array, _ = backend_of(device).upload(host, device, blocking=True)
-        self.on_devices.append(array)
         self.fence = join([self.fence, Fence(lease.fence.events)])
         for event in lease.fence.events:
             event._inherited = True  # Or the first run would keep to this stream, busy or not.

@@ -33,6 +33,8 @@ WRITES = {
     "operator": lambda array: array.__iadd__(1),
     "out": lambda array: np.negative(xp.ones(8), out=array),
     "positional out": lambda array: xp.negative(xp.ones(8), array),
+    "positional out of a function": lambda array: np.clip(xp.ones(8), 0, 1, array),
+    "set": lambda array: array.set(np.ones(8)),
     "through a view": lambda array: array.reshape(2, 4).T[1].fill(2),
     "copyto": lambda array: np.copyto(array, 3),
     "by indices": lambda array: array.__setitem__(np.array([1, 2]), 1),
@@ -70,6 +72,12 @@ def test_the_error_names_both_accesses_with_their_lines_and_streams(streams, x):
     assert message.count("test_sim.py:") == 2
     for part in ("read by sum", "write by add", *(repr(stream)[1:-1] for stream in streams)):
         assert part in message
+
+
+def test_a_kernel_that_returns_nothing_still_reads(streams, x):
+    streams[0].submit(x.fill, 1)
+    with pytest.raises(ab.RaceError, match="read-after-write"):
+        streams[1].submit(kernel(lambda array: None), x)
 
 
 def test_an_event_recorded_too_early_orders_nothing(streams, x):

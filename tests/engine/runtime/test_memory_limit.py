@@ -86,3 +86,38 @@ def test_a_cancelled_run_gives_its_memory_back_and_ordered_runs_do_not_deadlock(
     cancelled.cancel()
     gate.set_result(None)
     assert ab.wait_all([first, last], TIMEOUT) == [2 * BLOCK.size] * 2
+
+
+def chain(x):
+    for _ in range(10):
+        x = np.sort(x)
+    return x
+
+
+def test_a_block_needs_only_its_own_serial_peak(engine):
+    def choose(x):
+        return ab.cond(x.sum() > 0, lambda y: sum(chain(y + n) for n in range(6)), chain, x).sum()
+
+    program = engine.compile(ab.trace(choose, BLOCK), memory_limit=5 * MB)
+    assert program(BLOCK) == choose(BLOCK)
+
+
+@pytest.mark.parametrize("shape", ["loop", "ordered tasks"])
+def test_the_host_does_not_run_ahead_of_the_limit(engine, shape):
+    def loop(x):
+        return ab.while_loop(lambda n, y: n < 20, lambda n, y: (n + 1, y + 1), 0, x + 0)[1].sum()
+
+    def ordered_tasks(x):
+        for _ in range(20):
+            x = ab.task(lambda y: y + 1, ordered=True, returns=BLOCK)(x)
+        return x.sum()
+
+    device = ab.Device("sim:5")
+    graph = ab.trace(loop if shape == "loop" else ordered_tasks, BLOCK)
+    program = engine.compile(graph, device=device, memory_limit=5 * MB)
+    before = memory.bytes_in_use(device)
+    with ab.testing.hold(device):
+        future = program.submit(BLOCK)
+        until_quiet(engine)
+        assert memory.bytes_in_use(device) - before <= 5 * MB
+    assert float(future.result(TIMEOUT)) == 21 * BLOCK.size

@@ -1,5 +1,6 @@
 """Programs and tasks on accelerators."""
 
+import asyncio
 import threading
 
 import numpy as np
@@ -260,3 +261,46 @@ def test_a_failed_run_leaves_the_worker_as_it_was(rig):
 def test_a_function_that_cupy_lacks_is_refused_at_compile(rig, engine):
     with pytest.raises(ab.GraphError, match=r"numpy.spacing.*cannot run on"):
         engine.compile(ab.trace(np.spacing, ONES), device=rig.device)
+
+
+@pytest.mark.parametrize("through", ["submit", "graph"])
+async def test_a_coroutine_task_has_its_stream_current_in_every_step(rig, engine, through):
+    seen, array = [], rig.full(1)
+
+    @ab.task(device=rig.device, mutates=[0], returns=ONES)
+    async def double_twice(x):
+        for _ in range(2):
+            seen.append((ab.current_device(), ab.current_stream()))
+            rig.lag()
+            x *= 2
+            await asyncio.sleep(0)
+
+    if through == "submit":
+        await engine.submit(double_twice, array)
+    else:
+        await engine.compile(ab.trace(lambda x: double_twice(x), ONES)).run(array)
+    assert (rig.read(array), ab.current_device()) == (4, "cpu")
+    assert seen[0] == seen[1] != (rig.device, ab.current_stream(rig.device))
+    assert seen[0][0] is rig.device
+
+
+@pytest.mark.parametrize("through", ["submit", "graph", "then"])
+def test_after_a_failure_the_inputs_can_be_changed(rig, engine, through):
+    array, ready = rig.full(1), ab.Future()
+    ready.set_result(array)
+
+    def write_then_fail(x):
+        rig.lag()
+        x += 1
+        raise KeyError
+
+    failing = task(write_then_fail, device=rig.device, mutates=[0])
+    start = {
+        "submit": lambda: engine.submit(failing, array),
+        "graph": lambda: engine.compile(ab.trace(lambda x: failing(x), ONES)).submit(array),
+        "then": lambda: ready.then(lambda parent: write_then_fail(parent.value())),
+    }
+    with pytest.raises(KeyError):
+        start[through]().result(TIMEOUT)
+    array *= 2
+    assert rig.read(array) == 4

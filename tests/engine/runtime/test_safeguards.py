@@ -12,7 +12,7 @@ from anabranch.devices import lifetime
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.transfer import bring
-from tests.rigs import SIZE, until_quiet
+from tests.rigs import SIZE, queued, until_quiet
 
 SCENARIOS = {}
 
@@ -190,6 +190,39 @@ def a_callback_keeps_its_input(rig, engine):
         child = futures.pop().then(lambda parent: parent.value().copy())
         overwrite_freed_memory(rig, producer)
     return rig.read(child.result())
+
+
+@guards("engine.runtime.jobs", "captured_by", lambda code: [])
+def a_task_keeps_what_it_has_captured(rig, engine):
+    with ab.Stream(rig.device) as producer:
+        array = rig.full(1)
+    producer.synchronize()
+    with rig.stall():
+        future = engine.submit(ab.task(lambda: array.copy(), device=rig.device))
+        until_quiet(engine)
+        array = None
+        overwrite_freed_memory(rig, producer)
+    return rig.read(future.result())
+
+
+@guards("futures.coroutines", "captured_by", lambda code: [])
+def a_coroutine_keeps_its_arguments(rig, engine):
+    producer, go = ab.Stream(rig.device), ab.Future()
+
+    async def copy_later(array):
+        await go
+        return array.copy()
+
+    future = engine.submit(copy_later, fresh_one(rig, producer))
+    until_quiet(engine)
+    for lane in pool_of(rig.device)._by_age:
+        lane.synchronize(None)
+    with rig.stall():
+        go.set_result(None)
+        queued(future)
+        until_quiet(engine)
+        overwrite_freed_memory(rig, producer)
+    return rig.read(future.result())
 
 
 @guards("engine.runtime.run", "hold_until")
