@@ -101,7 +101,9 @@ def _elementwise():
         frac hardshrink hardsigmoid hardswish hardtanh isfinite isinf isnan isneginf isposinf
         leaky_relu log log10 log1p log2 log_sigmoid logical_not logit mish nan_to_num neg negative
         rad2deg reciprocal relu relu6 round rsqrt selu sgn sigmoid sign signbit silu sin sinc sinh
-        softplus softshrink sqrt square tan tanh trunc rrelu angle zero"""
+        softplus softshrink sqrt square tan tanh trunc rrelu angle zero lgamma
+        special_erf special_erfc special_erfinv special_exp2 special_expm1 special_log1p
+        special_logit special_sinc special_gammaln special_expit"""
     for x in (f(2, 5) * 2, unit(3), f(), ints(-4, 5, 7), ints(0, 9, 4, dtype=U8), mask(5)):
         case(unary + " gelu", x)
     case(unary, edges)
@@ -123,6 +125,8 @@ def _elementwise():
     case("clamp threshold", edges, -1, 1)
     case("nan_to_num", edges, 1.0, 2.0, -3.0)
     case("prelu", f(2, 3, 4), f(3))
+    case("rrelu_with_noise_functional", f(2, 3), f(2, 3))
+    case("ldexp", f(2, 3), ints(-3, 4, 3))
     case("prelu _prelu_kernel", f(2, 3), f(1))
     case("glu", f(2, 6))
     case("glu", f(4, 3), 0)
@@ -131,7 +135,7 @@ def _elementwise():
         fmod pow maximum minimum max min fmax fmin atan2 arctan2 copysign hypot logaddexp logaddexp2
         xlogy gcd lcm eq ne not_equal ge greater_equal gt greater le less_equal lt less isclose
         clamp_min clamp_max logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor
-        __and__ __or__ __xor__"""
+        __and__ __or__ __xor__ heaviside float_power"""
     pairs = [
         (f(2, 5), f(5)),
         (f(2, 5), 0.75),
@@ -197,7 +201,8 @@ def _views():
     whole = """alias detach lift_fresh lift_fresh_copy positive resolve_conj resolve_neg ravel t mT
         numpy_T squeeze atleast_1d atleast_2d atleast_3d flatten clone contiguous conj _to_copy to
         sym_numel numel sym_storage_offset sym_is_contiguous unbind diagonal diag diag_embed tril
-        triu trace fliplr flipud rot90 diff msort"""
+        triu trace fliplr flipud rot90 diff msort mH adjoint matrix_H linalg_diagonal diagflat
+        _shape_as_tensor _is_all_true _is_any_true"""
     for x in (f(2, 3), f(3, 1, 4), f(5), ints(0, 9, 3, 3), mask(3, 4)):
         case(whole, x)
     case("alias squeeze flatten clone t atleast_2d ravel item _local_scalar_dense is_nonzero", f())
@@ -243,7 +248,11 @@ def _views():
         ("repeat_interleave", a([2]), 1, 6),
         ("diff", 2, 1, f(2, 1, 4), f(2, 3, 4)),
         ("type_as to", ints(0, 3, 1)),
-        ("type_as equal", x),
+        ("type_as equal allclose dist", x),
+        ("allclose dist", f(3, 4)),
+        ("renorm", 2, 1, 2.5),
+        ("hsplit vsplit dsplit", 1),
+        ("hsplit vsplit dsplit", [1, 3]),
         ("to", F32, False, True),
         ("to", F32),
         ("to", None, F16),
@@ -333,7 +342,7 @@ def _creation():
 def _reductions():
     families = """sum nansum mean nanmean prod amax amin max min aminmax argmax argmin all any var
         std logsumexp count_nonzero cumsum cumprod cummax cummin logcumsumexp
-        softmax log_softmax _safe_softmax"""
+        softmax log_softmax _safe_softmax special_softmax special_log_softmax special_logsumexp"""
     gaps = a([[1, NAN, 3, NAN], [-INF] * 4, [0, INF, 2, 2]])
     for x in (f(2, 3, 4), ints(-3, 4, 3, 5, dtype=I32), mask(3, 4), ints(0, 3, 4, dtype=U8), gaps):
         for settings in [(), (-1,), (0, True), ([0, -1],), ([-1], True), (None,), ([],)]:
@@ -367,6 +376,13 @@ def _reductions():
             case("sort argsort", x, stable=True, descending=descending)
         case("topk", distinct(3, 70), 3, -1, descending)
     case("topk", f(3), 0)
+    case("mode", a([[3.0, 1, 3, 1, 0], [4, 4, 4, 0, 1], [5, 4, 3, 1, 0]]))
+    case("mode", a([[3, 1], [3, 0], [0, 0]]), 0, True)
+    for method in ("linear", "lower", "higher", "midpoint", "nearest"):
+        case("quantile", f(3, 4, 6), a([0.0, 0.3, 1]), 1, True, method)
+        case("quantile", f(3, 4), 0.6, interpolation=method)
+    case("quantile", a([[1, NAN, 3], [0, 4, 1]]), 0.25, -1)
+    case("unique_dim", ints(0, 2, 3, 9), 1, True, True, True)
     refused(IndexError, "topk", f(3), 4)
     edges = a([0.0, 1, 1, 3])
     for values, right in itertools.product((a([[1.0, -1, 3], [0.5, 9, 0]]), 1), (False, True)):
@@ -424,7 +440,7 @@ def _indexing():
         ([None, a([True, False, True, True, False]), a([0, 1, 3])], f(3)),
     ]:
         case("index _unsafe_index", x, indices)
-        case("index_put", x, indices, values)
+        case("index_put _unsafe_index_put", x, indices, values)
         case("index_put", x, indices, values, True)
     case("index_put", ints(0, 9, 5), [rows], a([1, 5, 3, 4]), True)
     case("_unsafe_masked_index", f(5), a([True, False, True]), [a([1, 7, 0])], 0.5)
@@ -505,8 +521,9 @@ def _products():
         case("pdist _pdist_forward", f(5, 4), p)
     case("cdist _euclidean_dist", f(30, 4), f(5, 4))
     for reduction in range(3):
-        losses = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy"
+        losses = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy kl_div"
         case(losses, unit(2, 3), unit(2, 3), reduction=reduction)
+        case("kl_div", f(3, 4), f(3, 4), reduction, True)
         case("smooth_l1_loss huber_loss", f(9), f(9), reduction, 0.5)
         case("binary_cross_entropy_with_logits", f(2, 3), unit(2, 3), unit(3), unit(3), reduction)
         for weight in (None, unit(4)):
@@ -518,7 +535,36 @@ def _products():
     refused(TypeError, "mm", f(3, 3), f(3, 3).astype(F64))
 
 
+def _matrices():
+    for shape in [(4, 4), (3, 4, 4)]:
+        noise = f(*shape) / 3
+        matrix = noise + 2 * np.eye(4, dtype=F32)
+        case("inverse linalg_inv linalg_inv_ex linalg_det _linalg_det linalg_slogdet", matrix)
+        case("linalg_matrix_norm", matrix)
+        case("linalg_matrix_norm", matrix, 1)
+        for flag in (False, True):
+            case("linalg_cholesky linalg_cholesky_ex", matrix @ matrix.mT, flag)
+            case("linalg_solve _linalg_solve_ex", matrix, f(5, 1, 4, 4), flag)
+            case("linalg_solve_triangular", matrix, f(4, 5), flag, True, flag)
+            case("linalg_solve_triangular", matrix, f(5, 4), flag, False)
+        case("linalg_solve", matrix, f(*shape[:-1]))
+        for power in (0, 1, 3, -1):
+            case("matrix_power linalg_matrix_power", matrix, power)
+    case("linalg_multi_dot", [f(3, 4) / 3, f(4, 5) / 3, f(5)])
+    case("_linalg_check_errors", a(0, I32), "linalg.inv", True)
+    refused(ValueError, "_linalg_check_errors", a(1, I32), "linalg.inv", True)
+    case("frobenius_norm", f(2, 3, 4), [1, 2])
+    case("vdot", f(4), f(4))
+    case("vdot", z(4), z(4))
+    case("cross", f(3, 4), f(3, 4))
+    case("block_diag", [f(3, 1), f(4), f()])
+    case("cartesian_prod", [f(3), f(4)])
+    case("embedding_renorm", f(5, 3), a([[0, 3, 3]]), 1.0, 2.0)
+
+
 def _transforms():
+    case("istft", z(3, 5, 9), 8)
+    case("istft", z(5, 9), 8, 3, 6, unit(6), True, True, None, 20)
     for x in (f(3, 4, 6), z(3, 4, 5)):
         for settings in [(), (7, 1, "ortho"), (None, 0, "forward")]:
             case("fft_fft fft_ifft fft_rfft fft_irfft", x, *settings)
@@ -580,6 +626,8 @@ def _windows():
     case("conv1d", f(40, 8, 600), f(4, 8, 7))
     case("constant_pad_nd", ints(0, 9, 3, 4), [1, -2, 0, 1], 7)
     case("pad", f(3), [1, 1], "constant", -INF)
+    case("fractional_max_pool2d", distinct(3, 1, 9, 8), [3, 2], [4, 5], unit(3, 1, 2))
+    case("fractional_max_pool3d", distinct(1, 1, 5, 7, 6), [1, 3, 2], [3, 1, 4], unit(1, 1, 3))
     case("max_unpool2d", f(1, 1, 1, 3), a([[[[5, 0, 7]]]]), [3, 4])
     case("max_unpool3d", f(1, 1, 1, 3), a([[[[5, 0, 7]]]]), [1, 3, 4], [1, 1, 1], [0, 0, 0])
     for settings in [([3, 3], [1, 1], [0, 0], [1, 1]), ([3, 3], [2, 1], [1, 2], [2, 3])]:
@@ -652,6 +700,7 @@ for _group in (
     _reductions,
     _indexing,
     _products,
+    _matrices,
     _transforms,
     _windows,
     _layers,

@@ -26,7 +26,16 @@ DEVICES = ["cpu", "sim:0", *(["cuda:0"] if "cuda:0" in map(str, ab.available_dev
 # Their values are random or not initialised.
 UNSPECIFIED = ("empty", "new_empty", "rand", "normal", "uniform", "expon", "bernoulli", "multinom")
 # In half precision PyTorch rounds after every step of these. They are held to its float32 result.
-ROUNDED_ONCE = ("_convolution", "convolution", "conv_transpose", "grid_sampler", "rnn_relu")
+ROUNDED_ONCE = (
+    "_convolution",
+    "convolution",
+    "conv_transpose",
+    "grid_sampler",
+    "rnn_relu",
+    "nll_loss",
+)
+# Their other results serve only a backward pass.
+FIRST_RESULT_ONLY = ("embedding_bag", "bag_forward_only", "_linalg_det", "_linalg_solve_ex")
 # Variants in which we depart from PyTorch on purpose.
 DEPARTURES = {
     ("_weight_norm_interface", "transposed"): "PyTorch's kernel assumes contiguous memory",
@@ -186,9 +195,15 @@ def assert_same_sharing(op, ours, theirs, our_arguments, their_arguments):
                 continue
             shares = np.shares_memory(ours, mine)
             assert not shares or name in op.views, f"it shares memory with {name}"
-            if name in op.views and "conj" not in op.name:  # PyTorch conjugates lazily.
+            if name in op.views and not (
+                ours.dtype.kind == "c" and theirs.is_conj()
+            ):  # PyTorch conjugates lazily.
                 storages = {tensor.untyped_storage().data_ptr() for tensor in (theirs, original)}
                 assert shares == (len(storages) == 1), f"sharing with {name} is {shares}"
+
+
+def is_contiguous(case):
+    return all(x.flags.c_contiguous for x in leaves(case.args) if isinstance(x, np.ndarray))
 
 
 def compare(overload, case, expected, their_arguments, device):
@@ -196,8 +211,10 @@ def compare(overload, case, expected, their_arguments, device):
     result, arguments = run_ours(overload, case, device)
     values = not overload.startswith(UNSPECIFIED)
     pairs = list(zip(leaves(result), leaves(expected), strict=True))
-    for ours, theirs in pairs[:1] if "embedding_bag" in overload else pairs:
+    for ours, theirs in pairs[:1] if family_of(overload).endswith(FIRST_RESULT_ONLY) else pairs:
         assert_same(ours, theirs, case, device, values)
+        if isinstance(ours, np.ndarray) and theirs.is_contiguous() and is_contiguous(case):
+            assert ours.flags.c_contiguous, "a view of it would be a copy, and lose writes"
         assert_same_sharing(op, ours, theirs, arguments, their_arguments)
     before = named(torch_op(overload)._schema, case)
     for name, given in arguments.items():
@@ -221,7 +238,7 @@ def test_it_gives_what_pytorch_gives(overload):
             try:
                 expected, arguments = run_torch(op, case)
                 if variant in ("float16", "bfloat16") and overload.startswith(ROUNDED_ONCE):
-                    wide = case.map(lambda array: array.astype(np.float32))
+                    wide = case.map(lambda x: x.astype("f4") if x.dtype in (F16, BF16) else x)
                     results = leaves(run_torch(op, wide)[0])
                     expected = [result.to(getattr(torch, variant)) for result in results]
             except (RuntimeError, TypeError, ValueError, IndexError):
@@ -265,7 +282,7 @@ def test_names_defaults_and_effects_are_those_of_the_schema():
         ours = [(name, list(v) if type(v) is tuple else v) for name, v in op.parameters.items()]
         theirs = [(argument.name, default_of(argument)) for argument in arguments]
         written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
-        if overload in ("detach_.default", "resize_.default"):  # They change no element.
+        if torch.Tag.inplace_view in torch_op(overload).tags:  # It changes no element.
             written = set()
         if repr(ours) != repr(theirs) or set(op.writes) != written:
             wrong[overload] = ours, theirs, written

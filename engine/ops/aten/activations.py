@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ops.aten import special
-from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.elementwise import clamp
 from anabranch.engine.ops.aten.pointwise import formulas, pointwise
 from anabranch.engine.ops.aten.rules import (
@@ -157,3 +157,6 @@ def _declare_softmax(formula: Any, overloads: str, core_overload: str = "") -> N
 _declare_softmax(softmax, "softmax.int", "_softmax")
 _declare_softmax(log_softmax, "log_softmax.int", "_log_softmax")
 _declare_softmax(_safe_softmax, "_safe_softmax")
+alias("special_expit", "sigmoid")
+alias("special_log_softmax", "log_softmax.int")
+alias("special_softmax", "softmax.int")

@@ -8,6 +8,7 @@ from typing import Any
 
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.declaring import aten
+from anabranch.engine.ops.aten.padding import with_margins
 from anabranch.engine.ops.aten.rules import (
     BOOL,
     Tensor,
@@ -19,7 +20,7 @@ from anabranch.engine.ops.aten.rules import (
     promote_types,
     widened,
 )
-from anabranch.engine.ops.aten.shapes import diagonal, unsqueeze
+from anabranch.engine.ops.aten.shapes import diagonal, meshgrid, unsqueeze
 
 
 @aten("cat concat concatenate")
@@ -168,3 +169,22 @@ def _channel_shuffle(xp: Any, self: Tensor, groups: int) -> Tensor:
     batch, channels, *spatial = self.shape
     grouped = self.reshape(batch, groups, channels // groups, *spatial)
     return grouped.swapaxes(1, 2).copy().reshape(self.shape)
+
+
+aten("diagflat")(lambda xp, self, offset=0: _embed_diagonal(xp, self.reshape(-1), offset))
+
+
+@aten("block_diag")
+def _block_diagonal(xp: Any, tensors: list[Tensor]) -> Tensor:
+    blocks = [xp.atleast_2d(tensor) for tensor in tensors]
+    width, start, bands = sum(block.shape[1] for block in blocks), 0, []
+    for block in blocks:
+        bands.append(with_margins(xp, block, [(start, width - start - block.shape[1])]))
+        start += block.shape[1]
+    return cat(xp, bands)
+
+
+@aten("cartesian_prod")
+def _cartesian_product(xp: Any, tensors: list[Tensor]) -> Tensor:
+    columns = [grid.reshape(-1, 1) for grid in meshgrid(xp, tensors)]
+    return cat(xp, columns, 1) if len(tensors) > 1 else tensors[0].copy()

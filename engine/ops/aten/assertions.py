@@ -21,6 +21,11 @@ aten("is_nonzero", on_host=True)(lambda xp, self: bool(self.item()))
 aten("equal", on_host=True)(
     lambda xp, self, other: self.shape == other.shape and bool((self == other).all())
 )
+aten("allclose", on_host=True)(
+    lambda xp, self, other, rtol=1e-5, atol=1e-8, equal_nan=False: bool(
+        xp.allclose(widened(self), widened(other), rtol, atol, equal_nan)
+    )
+)
 
 
 @aten("sym_storage_offset", on_host=True)
@@ -33,7 +38,7 @@ def _storage_offset(xp: Any, self: Tensor) -> int:
 @aten("sym_is_contiguous", structural=True)
 def _is_contiguous(xp: Any, self: Tensor, memory_format: Any = "contiguous_format") -> bool:
     if memory_format in ("channels_last", "channels_last_3d"):
-        self = xp.moveaxis(self, 1, -1)
+        self = self.transpose(0, *range(2, self.ndim), 1)
     return bool(self.flags.c_contiguous)
 
 

@@ -40,7 +40,7 @@ def attention(
     batch = np.broadcast_shapes(*(operand.shape[:-2] for operand in operands))
     scores = math.prod(batch) * length * span
     if xp is not np or not batch or scores <= _ATTENTION_BLOCK:
-        return _attend(xp, *operands).astype(dtype, copy=False)
+        return _attend(xp, *operands).astype(dtype, order="C", copy=False)
     operands = [np.broadcast_to(operand, batch + operand.shape[-2:]) for operand in operands]
     result = np.empty((*batch, length, value.shape[-1]), dtype)
     step = max(1, _ATTENTION_BLOCK // (length * span))

@@ -52,7 +52,7 @@ def _windows(
     return restrided(xp, x, (*x.shape[:2], *kernel, *counts), (*x.strides[:2], *steps))
 
 
-def _overlap_add(xp: Any, windows: Tensor, sizes: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
+def overlap_add(xp: Any, windows: Tensor, sizes: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
     """The adjoint of `_windows`: each window is added to where it would have come from."""
     rank = len(sizes)
     kernel, counts = windows.shape[2 : 2 + rank], windows.shape[2 + rank :]
@@ -112,7 +112,7 @@ def _transposed(
     windows = columns.reshape(batch, groups * weight.shape[1], *kernel, *counts)
     settings = zip(counts, kernel, stride, dilation, strict=True)
     sizes = [(n - 1) * s + d * (k - 1) + 1 for n, k, s, d in settings]
-    result = _overlap_add(xp, windows, sizes, stride, dilation)
+    result = overlap_add(xp, windows, sizes, stride, dilation)
     return with_margins(xp, result, [(-before, -after) for before, after in margins])
 
 
@@ -201,6 +201,6 @@ def _fold(xp: Any, self: Tensor, *settings: Sizes) -> Tensor:
     counts = _window_counts(sizes, kernel, stride, dilation)
     channels = self.shape[-2] // math.prod(kernel)
     windows = self.reshape(math.prod(self.shape[:-2]), channels, *kernel, *counts)
-    padded = _overlap_add(xp, windows, sizes, stride, dilation)
+    padded = overlap_add(xp, windows, sizes, stride, dilation)
     result = with_margins(xp, padded, [(-p, -p) for p in padding])
     return result if self.ndim == 3 else result[0]

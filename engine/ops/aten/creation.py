@@ -68,6 +68,7 @@ def _declare_filled(name: str, value: int, overload: str = "") -> None:
 _declare_filled("zeros", 0)
 _declare_filled("ones", 1)
 _declare_filled("empty", 0, "empty.memory_format")  # Zeros, so that a run can be repeated.
+aten("_shape_as_tensor")(lambda xp, self: xp.asarray(self.shape, INT64))
 factory("scalar_tensor")(lambda xp, s, dtype=None: full(xp, (), s, chosen(dtype)))
 
 

@@ -7,12 +7,13 @@ schema. What every kernel would otherwise repeat is added here, when it is bound
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ir.operators import REQUIRED, Kernel, Op, declare
+from anabranch.engine.ir.operators import REGISTRY, REQUIRED, Kernel, Op, declare
 from anabranch.engine.ops.aten.rules import FLOAT32, Tensor, category, is_half, widened
 
 Function = Callable[..., Any]
@@ -77,7 +78,7 @@ def mutation(
             return self
 
         def pure(xp: Any, self: Tensor, *args: Any) -> Tensor:
-            return in_place(xp, self.copy("K"), *args)
+            return in_place(xp, self.copy(), *args)
 
         declared = parameters or parameters_of(kernel)
         _declare(overloads.split(), pure, declared, traits)
@@ -85,6 +86,14 @@ def mutation(
         return kernel
 
     return register
+
+
+def alias(overload: str, original: str) -> None:
+    declare(replace(REGISTRY[_target(original)], name=_target(overload)))
+
+
+def _target(overload: str) -> str:
+    return f"torch.ops.aten.{overload}" if "." in overload else f"torch.ops.aten.{overload}.default"
 
 
 def _underscored(overloads: str) -> str:
@@ -101,8 +110,7 @@ def _declare(
     computes = traits.get("seconds_per_element") != 0 and not traits.get("structural")
     kernel_for = partial(_bind if computes else partial, kernel)
     for name in overloads:
-        target = f"torch.ops.aten.{name}" if "." in name else f"torch.ops.aten.{name}.default"
-        declare(Op(target, kernel_for, parameters, **traits))
+        declare(Op(_target(name), kernel_for, parameters, **traits))
 
 
 def _bind(kernel: Function, xp: Any) -> Function:

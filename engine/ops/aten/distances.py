@@ -154,3 +154,14 @@ def _cross_entropy(
     costs, dim = _by_class(logs, weight)
     smoothed = target * (1 - label_smoothing) + label_smoothing / self.shape[dim]
     return _reduced(xp, (costs * smoothed).sum(axis=dim), reduction)
+
+
+@aten("kl_div", **_WIDE)
+def _divergence(
+    xp: Any, self: Tensor, target: Tensor, reduction: int = 1, log_target: bool = False
+) -> Tensor:
+    if log_target:
+        return _reduced(xp, xp.exp(target) * (target - self), reduction)
+    return _reduced(
+        xp, xp.where(target == 0, 0, target * xp.log(target)) - target * self, reduction
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten import special
-from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.pointwise import both, formulas, pointwise, ufunc
 from anabranch.engine.ops.aten.rules import (
     BOOL,
@@ -288,3 +288,21 @@ formulas(
     },
     3,
 )
+formulas({"heaviside": lambda xp, self, values: xp.where(self == 0, values, self > 0)}, 2)
+formulas(
+    {"ldexp.Tensor": lambda xp, self, other: self * xp.exp2(other)},
+    2,
+    to_float=True,
+    in_place="ldexp_",
+)
+formulas({"lgamma": lambda xp, self: special.log_gamma(xp, self)}, to_float=True)
+
+
+@aten("float_power.Tensor_Tensor float_power.Tensor_Scalar float_power.Scalar")
+def _power_in_float64(xp: Any, self: Any, exponent: Any) -> Tensor:
+    return xp.power(*(as_dtype(operand, np.dtype(np.float64)) for operand in (self, exponent)))
+
+
+for _name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p", "logit", "sinc"):
+    alias(f"special_{_name}", _name)
+alias("special_gammaln", "lgamma")

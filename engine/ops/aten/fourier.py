@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.ops.aten.convolution import overlap_add
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.padding import with_margins
 from anabranch.engine.ops.aten.rules import Tensor, axes, contiguous, floating
@@ -80,11 +81,10 @@ def _short_time(
     return_complex: bool | None = None,
     align_to_window: bool | None = None,
 ) -> Tensor:
-    window = xp.ones(win_length or n_fft, self.dtype) if window is None else window
-    spare = n_fft - len(window)
-    window = with_margins(xp, window, [(spare // 2, spare - spare // 2)])
+    window = _centred(xp, window, win_length, n_fft, self.dtype)
     if align_to_window:
-        self = with_margins(xp, self, [(spare // 2, spare // 2)])
+        margin = (n_fft - (win_length or n_fft)) // 2
+        self = with_margins(xp, self, [(margin, margin)])
     frames = unfold(xp, self, -1, n_fft, hop_length or n_fft // 4) * window
     is_real = frames.dtype.kind != "c"
     name = "rfft" if (is_real if onesided is None else onesided) else "fft"
@@ -93,3 +93,38 @@ def _short_time(
     if not is_real if return_complex is None else return_complex:
         return spectra
     return xp.stack([spectra.real, spectra.imag], -1)
+
+
+@aten("istft", **_FFT)
+def _inverse_short_time(
+    xp: Any,
+    self: Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: Tensor = None,
+    center: bool = True,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    length: int | None = None,
+    return_complex: bool = False,
+) -> Tensor:
+    window = _centred(xp, window, win_length, n_fft, self.real.dtype)[:, None]
+    spectra, norm = self.reshape(-1, 1, *self.shape[-2:]), "ortho" if normalized else None
+    frames = _transform(xp, "ifft" if return_complex else "irfft", spectra, [n_fft], [2], norm)
+    hop = hop_length or n_fft // 4
+    total = n_fft + hop * (self.shape[-1] - 1)
+    signal, envelope = (
+        overlap_add(xp, parts, [total], [hop], [1])
+        for parts in (frames * window, xp.broadcast_to(window * window, (1, *frames.shape[1:])))
+    )
+    start = n_fft // 2 if center else 0
+    length = total - 2 * start if length is None else length
+    result = with_margins(xp, signal / envelope, [(-start, start + length - total)])
+    return result.reshape((*self.shape[:-2], length))
+
+
+def _centred(xp: Any, window: Tensor, length: int | None, n_fft: int, dtype: Any) -> Tensor:
+    window = xp.ones(length or n_fft, dtype) if window is None else window
+    spare = n_fft - len(window)
+    return with_margins(xp, window, [(spare // 2, spare - spare // 2)])

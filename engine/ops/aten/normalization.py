@@ -135,7 +135,7 @@ def _batch_norm_with_statistics(
     shift = -mean * scale if bias is None else bias - mean * scale
     result = _affine_by_channel(input * on_axis(scale, 1, input.ndim), None, shift)
     saved = (mean, inverse) if training else (xp.empty(0, input.dtype), xp.empty(0, input.dtype))
-    return result.astype(input.dtype, copy=False), *saved
+    return result.astype(input.dtype, order="C", copy=False), *saved
 
 
 aten("batch_norm", schema(f"{_BATCH} training momentum eps cudnn_enabled"), **_NORM)(

@@ -10,6 +10,7 @@ import numpy as np
 
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import (
+    INT64,
     Tensor,
     along,
     as_rows,
@@ -136,7 +137,8 @@ def _declare_pooling(rank: int) -> None:
     @aten(f"adaptive_avg_pool{rank}d" + f" _adaptive_avg_pool{rank}d" * (rank > 1), **_POOL)
     def adaptive_average(xp: Any, self: Tensor, output_size: list[int]) -> Tensor:
         if per_axis(output_size, rank) == [1] * rank:
-            return self.mean(axis=tuple(range(self.ndim - rank, self.ndim)), keepdims=True)
+            spatial = tuple(range(self.ndim - rank, self.ndim))
+            return contiguous(self.mean(axis=spatial, keepdims=True))
         return _average(xp, self, _adaptive(self.shape[-rank:], output_size), False)
 
 
@@ -153,3 +155,32 @@ def _unpool(xp: Any, self: Tensor, indices: Tensor, output_size: list[int]) -> T
     result = xp.zeros((len(rows), size), self.dtype)
     result[xp.arange(len(rows))[:, None], as_rows(indices, rank)] = rows
     return result.reshape((*self.shape[:-rank], *output_size))
+
+
+@aten("fractional_max_pool2d fractional_max_pool3d", **_POOL)
+def _fractional(
+    xp: Any, self: Tensor, kernel_size: list[int], output_size: list[int], random_samples: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each channel has windows of its own, placed by its samples."""
+    rank = len(output_size)
+    rows = as_rows(self, rank)
+    samples = random_samples.reshape(-1, rank)[: len(rows), :: -1 if rank == 2 else 1]
+    places = xp.zeros((len(rows), 1, 1), INT64)  # By channel, window and tap.
+    for dim, (size, taps, count) in enumerate(
+        zip(self.shape[-rank:], per_axis(kernel_size, rank), output_size, strict=True)
+    ):
+        if count + taps - 1 > size:
+            raise ValueError(f"{count} windows of {taps} do not fit an axis of size {size}")
+        step, shift = (size - taps) / max(count - 1, 1), samples[:, dim, None]
+        first = xp.floor((xp.arange(count, dtype=self.dtype) + shift) * step) - xp.floor(
+            shift * step
+        )
+        first[:, -1] = size - taps
+        new = first.astype(INT64)[:, None, :, None, None] + xp.arange(taps)
+        shape = (len(rows), places.shape[1] * count, places.shape[2] * taps)
+        places = (places[:, :, None, :, None] * size + new).reshape(shape)
+    best = xp.take_along_axis(rows[:, None], places, 2).argmax(axis=2)
+    indices = xp.take_along_axis(places, best[..., None], 2)[..., 0]
+    pair = xp.take_along_axis(rows, indices, 1), indices
+    values, indices = (result.reshape((*self.shape[:-rank], *output_size)) for result in pair)
+    return values, indices

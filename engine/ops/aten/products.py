@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.ir.operators import define
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import (
     Tensor,
@@ -124,7 +125,7 @@ def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
     else:
         result = xp.einsum(given + arrow + kept, *operands, optimize=True)
     # With one operand the result may be a view of it.
-    return result.astype(dtype, copy=len(tensors) == 1)
+    return result.astype(dtype, order="C", copy=len(tensors) == 1)
 
 
 @aten("tensordot", widen=True, seconds_per_element=2e-8)
@@ -171,8 +172,18 @@ def _kronecker(xp: Any, self: Tensor, other: Tensor) -> Tensor:
     return product.astype(dtype, order="C", copy=False)
 
 
+# What the experts of a transformers model export as, where `_grouped_mm` has no kernel.
+define("torch.ops.transformers.grouped_mm_fallback.default", seconds_per_element=2e-8)(
+    lambda xp, input, weight, offs: _grouped_product(xp, input, weight, offs)
+)
 aten("inner", widen=True)(lambda xp, self, other: xp.inner(self, other))
 aten("linalg_cross", widen=True)(
     lambda xp, self, other, dim=-1: contiguous(xp.cross(self, other, axis=dim))
 )
 aten("linalg_vecdot", widen=True)(lambda xp, x, y, dim=-1: (x.conj() * y).sum(axis=dim))
+aten("vdot", widen=True)(lambda xp, self, other: xp.vdot(self, other))
+aten("cross", widen=True)(
+    lambda xp, self, other, dim=None: contiguous(
+        xp.cross(self, other, axis=self.shape.index(3) if dim is None else dim)
+    )
+)

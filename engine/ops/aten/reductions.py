@@ -23,6 +23,7 @@ from anabranch.engine.ops.aten.rules import (
     on_axis,
     widened,
 )
+from anabranch.engine.ops.bounds import check_indices
 
 Axes = tuple[int, ...]
 
@@ -86,7 +87,7 @@ def _declare_truth(name: str) -> None:
     @aten(name, schema("self"))
     def kernel(xp: Any, self: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
         over = () if dim == [] else axes(dim, self.ndim)
-        result = getattr(as_dtype(self, BOOL), name)(axis=over, keepdims=keepdim)
+        result = contiguous(getattr(as_dtype(self, BOOL), name)(axis=over, keepdims=keepdim))
         return result.astype(np.uint8) if self.dtype == np.uint8 else result
 
 
@@ -147,7 +148,7 @@ for _name in ("var", "std", "var_mean", "std_mean"):
     _declare_spread(_name, _name.startswith("std"), _name.endswith("mean"))
 
 
-@aten("logsumexp", widen=True, seconds_per_element=4e-9)
+@aten("logsumexp special_logsumexp", widen=True, seconds_per_element=4e-9)
 def _log_sum_exp(xp: Any, self: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     self = floating(self)
     if not self.size:
@@ -245,3 +246,32 @@ _declare_running_extreme("cummin", "less_equal")
 def _log_cumsum_exp(xp: Any, self: Tensor, dim: int) -> Tensor:
     (result,) = scan([xp.atleast_1d(self)], axis(dim, self.ndim), lambda a, b: [xp.logaddexp(a, b)])
     return result.reshape(self.shape)
+
+
+aten("_is_all_true")(lambda xp, self: self.all())
+aten("_is_any_true")(lambda xp, self: self.any())
+aten("frobenius_norm.dim")(
+    lambda xp, self, dim, keepdim=False: vector_norm(xp, self, 2, dim, keepdim)
+)
+aten("dist", widen=True)(lambda xp, self, other, p=2: vector_norm(xp, self - other, p))
+aten("linalg_matrix_norm", schema("self ord", dim=[-2, -1], keepdim=False, dtype=None))(_norm)
+aten(
+    "linalg_matrix_norm.str_ord", schema("self", ord="fro", dim=[-2, -1], keepdim=False, dtype=None)
+)(_norm)
+
+
+@aten("renorm", in_place=True, widen=True)
+def _limit_norms(xp: Any, self: Tensor, p: Any, dim: int, maxnorm: Any) -> Tensor:
+    others = [i for i in range(self.ndim) if i != axis(dim, self.ndim)]
+    norms = vector_norm(xp, self, p, others, True)
+    return self * xp.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
+
+
+@aten("", in_place="embedding_renorm_", widen=True)
+def _limit_rows(
+    xp: Any, self: Tensor, indices: Tensor, max_norm: float, norm_type: float
+) -> Tensor:
+    check_indices(xp, indices, len(self))
+    result, rows = self.copy(), indices.reshape(-1)
+    result[rows] = _limit_norms(xp, self[rows], norm_type, 0, max_norm)
+    return result

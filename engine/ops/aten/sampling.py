@@ -154,6 +154,23 @@ def _random_relu(
     return leaky_relu(xp, self, slope)
 
 
+@aten("rrelu_with_noise_functional", widen=True, **_GENERATOR)
+def _random_relu_with_slopes(
+    xp: Any,
+    self: Tensor,
+    noise: Tensor,
+    lower: float = 0.125,
+    upper: float = 1 / 3,
+    training: bool = False,
+    *,
+    rng: Any,
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        return leaky_relu(xp, self, (lower + upper) / 2), noise.copy()
+    slopes = xp.where(self > 0, 1, _uniform_like(xp, self, lower, upper, rng=rng))
+    return self * slopes, slopes
+
+
 @aten("native_dropout", widen=True, **_RANDOM)
 def _drop(
     xp: Any, input: Tensor, p: float, train: bool | None, *, rng: Any, by_channel: bool = False

@@ -9,7 +9,14 @@ import numpy as np
 
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.conversions import copy_into
-from anabranch.engine.ops.aten.declaring import Function, aten, mutation, parameters_of, schema
+from anabranch.engine.ops.aten.declaring import (
+    Function,
+    alias,
+    aten,
+    mutation,
+    parameters_of,
+    schema,
+)
 from anabranch.engine.ops.aten.indexing import embedding, numpy_index, positions_along
 from anabranch.engine.ops.aten.reductions import scan
 from anabranch.engine.ops.aten.rules import (
@@ -124,6 +131,9 @@ def _index_put(
         self[...] = xp.where(mask, widened(values).reshape(()), widened(self))
     else:
         self[index] = values
+
+
+alias("_unsafe_index_put", "index_put")
 
 
 def _is_mask(part: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import Kernel
-from anabranch.engine.ops.aten.declaring import VIEW, aten, parameters_of, schema
+from anabranch.engine.ops.aten.declaring import VIEW, alias, aten, parameters_of, schema
 from anabranch.engine.ops.aten.rules import Tensor, along, axes, axis
 
 
@@ -42,9 +42,9 @@ def transpose(xp: Any, self: Tensor, dim0: int, dim1: int) -> Tensor:
     return self.swapaxes(dim0, dim1) if self.ndim else self
 
 
-_view(
-    "alias detach detach_ lift_fresh positive resolve_conj resolve_neg", "alias_copy detach_copy"
-)(lambda xp, self: self)
+_view("alias detach lift_fresh positive resolve_conj resolve_neg", "alias_copy detach_copy")(
+    lambda xp, self: self
+)
 _view("view _unsafe_view", "view_copy")(lambda xp, self, size: self.reshape(size))
 _view("reshape")(lambda xp, self, shape: self.reshape(shape))
 _view("view_as reshape_as")(lambda xp, self, other: self.reshape(other.shape))
@@ -63,6 +63,11 @@ _view("atleast_2d")(lambda xp, self: xp.atleast_2d(self))
 _view("atleast_3d")(lambda xp, self: xp.atleast_3d(self))
 _view("expand_as")(lambda xp, self, other: expand(xp, self, other.shape))
 _view("broadcast_to")(lambda xp, self, size: expand(xp, self, size))
+_view("mH adjoint matrix_H")(
+    lambda xp, self: (
+        xp.conj(self).swapaxes(-1, -2) if self.dtype.kind == "c" else self.swapaxes(-1, -2)
+    )
+)
 _view("real")(lambda xp, self: self.real)
 _view("imag")(lambda xp, self: self.imag)
 _view("conj _conj")(lambda xp, self: xp.conj(self) if self.dtype.kind == "c" else self)
@@ -163,9 +168,22 @@ def _split_evenly(xp: Any, self: Tensor, sections: int, dim: int = 0) -> list[Te
     return _cut(self, [i * each + min(i, extra) for i in range(sections + 1)], dim)
 
 
-_view("tensor_split.indices")(
-    lambda xp, self, indices, dim=0: _cut(self, [0, *indices, self.shape[dim]], dim)
-)
+@_view("tensor_split.indices")
+def _split_at(xp: Any, self: Tensor, indices: list[int], dim: int = 0) -> list[Tensor]:
+    return _cut(self, [0, *indices, self.shape[dim]], dim)
+
+
+def _declare_split_on(name: str, dim: int) -> None:
+    _view(f"{name}.int")(
+        lambda xp, self, sections: _split_evenly(xp, self, sections, min(dim, self.ndim - 1))
+    )
+    _view(f"{name}.array")(
+        lambda xp, self, indices: _split_at(xp, self, indices, min(dim, self.ndim - 1))
+    )
+
+
+for _dim, _name in enumerate(("vsplit", "hsplit", "dsplit")):
+    _declare_split_on(_name, _dim)
 _view("unbind.int", "unbind_copy.int")(
     lambda xp, self, dim=0: [select(xp, self, dim, i) for i in range(self.shape[dim])]
 )
@@ -177,7 +195,7 @@ def _broadcast_tensors(xp: Any, tensors: list[Tensor]) -> list[Tensor]:
     return [expand(xp, tensor, shape) for tensor in tensors]
 
 
-def _meshgrid(xp: Any, tensors: list[Tensor], indexing: str = "ij") -> Any:
+def meshgrid(xp: Any, tensors: list[Tensor], indexing: str = "ij") -> Any:
     order = list(range(len(tensors)))
     if indexing == "xy":
         order[:2] = order[1::-1]
@@ -186,7 +204,7 @@ def _meshgrid(xp: Any, tensors: list[Tensor], indexing: str = "ij") -> Any:
 
 
 for _overload, _names in {"meshgrid": "tensors", "meshgrid.indexing": "tensors indexing"}.items():
-    aten(_overload, schema(_names), views=("tensors",), seconds_per_element=0)(_meshgrid)
+    aten(_overload, schema(_names), views=("tensors",), seconds_per_element=0)(meshgrid)
 
 
 def restrided(xp: Any, x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
@@ -242,3 +260,15 @@ def as_strided(
         )
     flat = restrided(xp, storage, (length,), (item,))
     return restrided(xp, flat[offset:], size, [step * item for step in stride])
+
+
+aten(
+    "linalg_diagonal", schema("A", offset=0, dim1=-2, dim2=-1), views=("A",), seconds_per_element=0
+)(diagonal)
+# These change a tensor's shape in place, and none of its elements. An export reads their result
+# from there on, so a view serves.
+for _overload in ("as_strided", "detach", "squeeze", "swapaxes", "t", "unsqueeze"):
+    alias(f"{_overload}_", _overload)
+alias("squeeze_.dim", "squeeze.dim")
+alias("squeeze_.dims", "squeeze.dims")
+alias("transpose_", "transpose.int")

@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.reductions import scan
 from anabranch.engine.ops.aten.rules import (
     INT64,
     Tensor,
     as_dtype,
     as_rows,
+    axes,
     axis,
     result_type,
     widened,
@@ -168,3 +171,55 @@ def _unique(xp: Any, self: Tensor, _: bool, inverts: bool, counts: bool) -> tupl
     values, inverse[order], lengths = _runs(xp, flat[order])
     inverse = inverse.reshape(self.shape)
     return values, _if_wanted(xp, inverse, inverts or counts), _if_wanted(xp, lengths, counts)
+
+
+@aten("unique_dim", data_dependent=True, **_SORT)
+def _unique_slices(
+    xp: Any,
+    self: Tensor,
+    dim: int,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+) -> tuple[Tensor, ...]:
+    items = self.swapaxes(dim, 0)
+    order = xp.lexsort(as_rows(items, items.ndim - 1).T[::-1].copy())
+    inverse = xp.empty(len(items), INT64)
+    values, inverse[order], counts = _runs(xp, items[order])
+    return values.swapaxes(dim, 0), inverse, counts
+
+
+@aten("mode", **_SORT)
+def _most_common(xp: Any, self: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
+    """The smallest of the most common values, and the last place that has it."""
+    lanes = _lanes(xp, self, dim)
+    order = _order(lanes, False)
+    ranked, ranks = xp.take_along_axis(lanes, order, -1), xp.arange(lanes.shape[-1])
+    starts = xp.zeros(lanes.shape, INT64)
+    starts[..., 1:] = (ranked[..., 1:] != ranked[..., :-1]) * ranks[1:]
+    (starts,) = scan([starts], lanes.ndim - 1, lambda one, other: [xp.maximum(one, other)])
+    ends = (ranks - starts).argmax(axis=-1)[..., None]
+    return _picked(xp, self, dim, xp.take_along_axis(order, ends, -1), keepdim)
+
+
+@aten("quantile quantile.scalar", **_SORT)
+def _quantile(
+    xp: Any,
+    self: Tensor,
+    q: Any,
+    dim: int | None = None,
+    keepdim: bool = False,
+    interpolation: str = "linear",
+) -> Tensor:
+    lanes = self.reshape(-1) if dim is None else xp.moveaxis(xp.atleast_1d(self), dim, -1)
+    ranked, shares = xp.sort(lanes), xp.asarray(q, self.dtype)
+    fail_if(~((shares >= 0) & (shares <= 1)).all(), ValueError("a quantile lies between 0 and 1"))
+    at = shares.reshape(-1).clip(0, 1) * (lanes.shape[-1] - 1)
+    below, above = xp.floor(at), xp.ceil(at)
+    choices = {"lower": below, "higher": above, "nearest": xp.rint(at), "linear": at}
+    weight = (choices | {"midpoint": (below + above) / 2})[interpolation] - below
+    low, high = (ranked.take(rank.astype(INT64), -1) for rank in (below, above))
+    result = xp.where(xp.isnan(ranked[..., -1:]), np.nan, low + weight * (high - low))
+    over = axes(dim, self.ndim)
+    kept = [1 if i in over else n for i, n in enumerate(self.shape) if keepdim or i not in over]
+    return xp.moveaxis(result, -1, 0).copy().reshape((*shares.shape, *kept))

@@ -1,4 +1,4 @@
-"""The error function and GELU, which NumPy lacks."""
+"""The error and gamma functions and GELU, which NumPy lacks."""
 
 from __future__ import annotations
 
@@ -61,6 +61,21 @@ def erfinv(xp: Any, x: Any) -> Any:
         slope, rest = 2 / math.sqrt(math.pi) * xp.exp(-root * root), erfc(root)
         root = root + xp.where(size < 0.5, size - erf(root), (xp.log(rest) - tail) * rest) / slope
     return xp.copysign(xp.where(size == 1, math.inf, root), x)
+
+
+def log_gamma(xp: Any, x: Any) -> Any:
+    """Stirling's series ten steps further up, with the reflection formula below zero."""
+    wide = x.astype(np.float64)
+    size = xp.where(wide < 0, 1 - wide, wide)
+    far = size + 10
+    series = sum(
+        c / far ** (2 * i + 1) for i, c in enumerate((1 / 12, -1 / 360, 1 / 1260, -1 / 1680))
+    )
+    result = (far - 0.5) * xp.log(far) - far + math.log(2 * math.pi) / 2 + series
+    for step in range(10):
+        result = result - xp.log(size + step)
+    reflected = xp.log(math.pi / abs(xp.sin(math.pi * (wide - xp.rint(wide))))) - result
+    return xp.where(xp.isinf(wide), math.inf, xp.where(wide < 0, reflected, result))
 
 
 def gelu(xp: Any, x: Any, out: Any = None) -> Any:
