@@ -186,6 +186,16 @@ def _elementwise():
         case("fill full_like", x, value)
     case("complex polar", unit(2, 3), f(3))
     refused(OverflowError, "masked_fill.Scalar", f(3).astype(F16), mask(3), -1e9)
+    half = f(3).astype(F16)
+    case("where", mask(3), half, -1e9)
+    case("fill full_like", half[:1], -1e9)
+    case("scalar_tensor", -1e9, F16)
+    refused(OverflowError, "full_like", half, -1e9)
+    refused(OverflowError, "threshold", half, 0, -1e9)
+    refused(OverflowError, "hardtanh", half, -1e9, 1)
+    refused(OverflowError, "add.Tensor", half, half, 1e9)
+    refused(OverflowError, "leaky_relu", f(3), 1e300)
+    refused(OverflowError, "pow.Tensor_Scalar", a([1], U8), 300)
     refused(OverflowError, "fill_.Scalar", a([1], U8), 256)
     refused(OverflowError, "full", [3], 300, I8)
     refused(OverflowError, "clamp", f(3).astype(F16), None, 1e9)
@@ -250,6 +260,7 @@ def _views():
         ("type_as to", ints(0, 3, 1)),
         ("type_as equal allclose dist", x),
         ("allclose dist", f(3, 4)),
+        ("sum_to_size", [3, 1]),
         ("renorm", 2, 1, 2.5),
         ("hsplit vsplit dsplit", 1),
         ("hsplit vsplit dsplit", [1, 3]),

@@ -71,14 +71,19 @@ def _softplus(xp: Any, self: Tensor, beta: Any = 1, threshold: Any = 20) -> Tens
     return xp.where(scaled > threshold, self, xp.log1p(xp.exp(scaled)) / beta)
 
 
-@pointwise("hardtanh")
+@pointwise("hardtanh", checked="min_val max_val")
 def _hardtanh(xp: Any, self: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
     return clamp(xp, self, literal(min_val, self.dtype), literal(max_val, self.dtype))
 
 
+@pointwise("threshold", checked="value")
+def _threshold(xp: Any, self: Tensor, threshold: Any, value: Any) -> Tensor:
+    return xp.where(self <= threshold, literal(value, self.dtype), self)
+
+
 @pointwise("leaky_relu")
 def leaky_relu(xp: Any, self: Tensor, negative_slope: Any = 0.01) -> Tensor:
-    return xp.where(self > 0, self, self * negative_slope)
+    return xp.where(self > 0, self, self * literal(negative_slope, self.dtype))
 
 
 def log_sigmoid(xp: Any, self: Tensor) -> Tensor:
@@ -87,17 +92,14 @@ def log_sigmoid(xp: Any, self: Tensor) -> Tensor:
 
 formulas(
     {
-        "celu": lambda xp, self, alpha=1.0: _elu(xp, self, alpha, 1, 1 / alpha),
         "hardsigmoid": lambda xp, self: clamp(xp, self + 3, 0, 6) / 6,
         "hardswish": lambda xp, self: self * clamp(xp, self + 3, 0, 6) / 6,
         "mish": lambda xp, self: self * xp.tanh(_softplus(xp, self)),
         "relu6": lambda xp, self: clamp(xp, self, 0, 6),
         "selu": lambda xp, self: _elu(xp, self, 1.6732632423543772, 1.0507009873554805),
-        "threshold": lambda xp, self, threshold, value: xp.where(
-            self <= threshold, literal(value, self.dtype), self
-        ),
     }
 )
+pointwise("celu")(lambda xp, self, alpha=1.0: _elu(xp, self, alpha, 1, 1 / alpha))
 pointwise("log_sigmoid", in_place=False)(log_sigmoid)
 pointwise("hardshrink", in_place=False)(
     lambda xp, self, lambd=0.5: xp.where(abs(self) <= lambd, 0, self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, mutation, schema
-from anabranch.engine.ops.aten.rules import BOOL, Tensor, floating, literal
+from anabranch.engine.ops.aten.rules import BOOL, Tensor, filling, floating
 
 _MAY_ALIAS: dict[str, Any] = {"views": ("self",)}
 _OPTIONS = {"non_blocking": False, "copy": False, "memory_format": None}
@@ -53,7 +53,9 @@ aten("contiguous", **_MAY_ALIAS)(
 @mutation("copy")
 def copy_into(xp: Any, self: Tensor, src: Any, non_blocking: bool = False) -> None:
     is_tensor = hasattr(src, "dtype")
-    self[...] = convert(src, self.dtype, False) if is_tensor else literal(src, self.dtype)
+    self[...] = (
+        convert(src, self.dtype, False) if is_tensor else filling(src, self.dtype, self.size)
+    )
 
 
 mutation("fill.Scalar fill.Tensor")(lambda xp, self, value: copy_into(xp, self, value))

@@ -15,8 +15,8 @@ from anabranch.engine.ops.aten.rules import (
     INT64,
     Tensor,
     default_dtype,
+    filling,
     is_integral,
-    literal,
 )
 from anabranch.engine.ops.aten.shapes import as_strided
 
@@ -36,7 +36,7 @@ def chosen(dtype: Any, default: Any = FLOAT32) -> Any:
 @factory("full")
 def full(xp: Any, size: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     result = xp.empty(tuple(size), chosen(dtype, default_dtype(fill_value)))
-    result[...] = literal(fill_value, result.dtype)
+    result[...] = filling(fill_value, result.dtype, result.size)
     return result
 
 
@@ -44,7 +44,7 @@ def full(xp: Any, size: Any, fill_value: Any, dtype: Any = None) -> Tensor:
 def _full_like(xp: Any, self: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
     order = "C" if 0 in self.strides else "K"
     result = xp.empty_like(self, chosen(dtype, self.dtype), order)
-    result[...] = literal(fill_value, result.dtype)
+    result[...] = filling(fill_value, result.dtype, result.size)
     return result
 
 

@@ -16,6 +16,7 @@ from anabranch.engine.ops.aten.rules import (
     FLOAT32,
     Tensor,
     as_dtype,
+    filling,
     is_integral,
     limits,
     literal,
@@ -31,17 +32,17 @@ def _scaled(operand: Tensor, alpha: Any) -> Tensor:
     return operand if alpha == 1 else operand * literal(alpha, operand.dtype)
 
 
-@pointwise(both("add"), 2, **_CHEAP)
+@pointwise(both("add"), 2, checked="alpha", **_CHEAP)
 def _add(xp: Any, self: Tensor, other: Tensor, alpha: Any = 1, *, out: Tensor) -> Tensor:
     return xp.add(self, _scaled(other, alpha), out=out)
 
 
-@pointwise(both("sub subtract"), 2, **_CHEAP)
+@pointwise(both("sub subtract"), 2, checked="alpha", **_CHEAP)
 def _subtract(xp: Any, self: Tensor, other: Tensor, alpha: Any = 1, *, out: Tensor) -> Tensor:
     return xp.subtract(self, _scaled(other, alpha), out=out)
 
 
-@pointwise(both("rsub"), 2, in_place=False, **_CHEAP)
+@pointwise(both("rsub"), 2, checked="alpha", in_place=False, **_CHEAP)
 def _subtract_from(xp: Any, self: Tensor, other: Tensor, alpha: Any = 1, *, out: Tensor) -> Tensor:
     return xp.subtract(other, _scaled(self, alpha), out=out)
 
@@ -89,7 +90,9 @@ def _divide_rounding(xp: Any, self: Tensor, other: Any, rounding_mode: str | Non
     return result.astype(dtype, copy=False)
 
 
-@pointwise("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", 2, in_place=both("pow_"))
+@pointwise(
+    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar", 2, checked="exponent", in_place=both("pow_")
+)
 def _power(xp: Any, self: Tensor, exponent: Tensor, *, out: Tensor) -> Tensor:
     is_number = isinstance(exponent, np.generic)
     if is_number and exponent == 2:
@@ -108,7 +111,7 @@ def _power(xp: Any, self: Tensor, exponent: Tensor, *, out: Tensor) -> Tensor:
     return xp.power(self, abs(exponent)) * ~is_fraction
 
 
-@pointwise("clamp clamp.Tensor clip clip.Tensor", 3, checked=True, **_CHEAP)
+@pointwise("clamp clamp.Tensor clip clip.Tensor", 3, checked="min max", **_CHEAP)
 def clamp(xp: Any, self: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp needs a minimum or a maximum")
@@ -119,7 +122,7 @@ def clamp(xp: Any, self: Tensor, min: Any = None, max: Any = None) -> Tensor:
 @aten("where.self where.ScalarOther where.ScalarSelf where.Scalar", seconds_per_element=2e-9)
 def where(xp: Any, condition: Tensor, self: Any, other: Any) -> Tensor:
     dtype = result_type(self, other)
-    choices = (widened(literal(choice, dtype)) for choice in (self, other))
+    choices = (widened(filling(choice, dtype)) for choice in (self, other))
     return xp.where(condition, *choices).astype(dtype, copy=False)
 
 
@@ -201,8 +204,8 @@ ufunc("neg negative", "negative", **_CHEAP)
 ufunc("bitwise_not", "invert", **_CHEAP)
 ufunc("maximum max.other", "maximum", _PAIR, in_place=False, **_CHEAP)
 ufunc("minimum min.other", "minimum", _PAIR, in_place=False, **_CHEAP)
-ufunc("clamp_min clamp_min.Tensor", "maximum", "self min", checked=True, **_CHEAP)
-ufunc("clamp_max clamp_max.Tensor", "minimum", "self max", checked=True, **_CHEAP)
+ufunc("clamp_min clamp_min.Tensor", "maximum", "self min", checked="min", **_CHEAP)
+ufunc("clamp_max clamp_max.Tensor", "minimum", "self max", checked="max", **_CHEAP)
 ufunc("atan2 arctan2", "arctan2", _PAIR, to_float=True)
 ufunc(both("copysign"), "copysign", _PAIR, to_float=True)
 ufunc("hypot", "hypot", _PAIR, to_float=True)

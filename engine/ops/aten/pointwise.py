@@ -33,19 +33,21 @@ def pointwise(
     *,
     to_float: bool = False,
     predicate: bool = False,
-    checked: bool = False,
+    checked: str = "",
     in_place: bool | str = True,
     seconds_per_element: float = 2e-9,
 ) -> Callable[[Kernel], Kernel]:
     """Declare `formula(xp, *arguments)`, whose first `operands` arguments are promoted together.
 
-    `to_float` computes integers as float32, a `predicate` gives bool, and `checked` refuses a
-    number that does not fit. A formula with the keyword `out` is offered a buffer, or None.
-    It must never return an operand itself.
+    `to_float` computes integers as float32, a `predicate` gives bool, and `checked` names the
+    arguments that refuse a number that does not fit. A formula with the keyword `out` is offered
+    a buffer, or None. It must never return an operand itself.
     """
 
     def register(formula: Kernel) -> Kernel:
         takes_out = bool(formula.__code__.co_kwonlyargcount)
+        declared = parameters or parameters_of(formula)
+        guarded = [list(declared).index(name) for name in checked.split()]
 
         def kernel(xp: Any, *args: Any, out: Tensor = None) -> Tensor:
             given = args[:operands]
@@ -54,7 +56,10 @@ def pointwise(
                 dtype = result_type(*(item for item in given if item is not None))
                 if to_float and is_integral(dtype):
                     dtype = FLOAT32
-                args = (*_prepared(given, dtype, predicate, checked), *args[operands:])
+                for position in guarded:
+                    if type(args[position]) in NUMBERS and args[position] != 1:
+                        literal(args[position], dtype)
+                args = (*_prepared(given, dtype, predicate), *args[operands:])
             wanted, is_narrow = BOOL if predicate else dtype, is_half(dtype)
             if takes_out:
                 fits = out is not None and out.dtype == wanted and not is_narrow
@@ -65,7 +70,7 @@ def pointwise(
 
         aten(
             overloads,
-            parameters or parameters_of(formula),
+            declared,
             in_place=in_place,
             elementwise=True,
             seconds_per_element=seconds_per_element,
@@ -81,15 +86,12 @@ def _all_alike(operands: tuple[Any, ...]) -> bool:
     )
 
 
-def _prepared(operands: tuple[Any, ...], dtype: DType, exact: bool, checked: bool) -> list[Any]:
+def _prepared(operands: tuple[Any, ...], dtype: DType, exact: bool) -> list[Any]:
     computed = FLOAT32 if is_half(dtype) else dtype
     prepared = []
     for operand in operands:
         if operand is not None:
-            is_number = type(operand) in NUMBERS
-            if checked and is_number:
-                operand = literal(operand, dtype)
-            elif exact or (not is_number and operand.ndim):
+            if exact or (type(operand) not in NUMBERS and operand.ndim):
                 # Arithmetic keeps a scalar's full precision, so that `half * 1e-8` is not zero.
                 operand = as_dtype(operand, dtype)
             operand = as_dtype(operand, computed)

@@ -253,6 +253,15 @@ aten("_is_any_true")(lambda xp, self: self.any())
 aten("frobenius_norm.dim")(
     lambda xp, self, dim, keepdim=False: vector_norm(xp, self, 2, dim, keepdim)
 )
+
+
+@aten("sum_to_size", views=("self",))
+def _sum_to_size(xp: Any, self: Tensor, size: list[int]) -> Tensor:
+    wanted = (1,) * (self.ndim - len(size)) + tuple(size)
+    over = [dim for dim, count in enumerate(wanted) if count != self.shape[dim]]
+    return (sum_(xp, self, over) if over else self).reshape(size)
+
+
 aten("dist", widen=True)(lambda xp, self, other, p=2: vector_norm(xp, self - other, p))
 aten("linalg_matrix_norm", schema("self ord", dim=[-2, -1], keepdim=False, dtype=None))(_norm)
 aten(

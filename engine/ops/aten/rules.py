@@ -100,6 +100,13 @@ def literal(value: Any, dtype: DType) -> Any:
     return widened(Scalar(value).to(dtype))  # Exactly, and CuPy takes no bfloat16 scalar.
 
 
+def filling(value: Any, dtype: DType, count: int = 1) -> Any:
+    """A `literal` for `count` elements. A single half-precision one may overflow to infinity."""
+    if count == 1 and is_half(dtype) and type(value) in (int, float):
+        return widened(as_dtype(value, dtype))
+    return literal(value, dtype)
+
+
 def contiguous(x: Tensor) -> Tensor:
     return x if x.flags.c_contiguous else x.copy()
 
