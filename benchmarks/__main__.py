@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import machine
 
-CPU_BENCHMARKS = ["scheduling", "futures", "minilm", "compiling"]
+CPU_BENCHMARKS = ["scheduling", "futures", "minilm", "compiling", "text", "passes"]
 
 print(machine(), flush=True)
 failed = [

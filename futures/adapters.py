@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
@@ -64,6 +65,19 @@ def as_future(future: Any) -> Future[Any]:
     return adapter
 
 
+_shared: weakref.WeakKeyDictionary[Any, Future[Any]] = weakref.WeakKeyDictionary()
+
+
+def shared_adapter(foreign: Any) -> Future[Any]:
+    """One adapter for all collectors, since a callback cannot be taken off a foreign future."""
+    adapter = _shared.get(foreign) if is_foreign_future(foreign) else None
+    if adapter is None:
+        adapter = _shared[foreign] = as_future(foreign)
+        key = weakref.ref(foreign)
+        adapter.add_done_callback(lambda _: key() is not None and _shared.pop(key(), None))
+    return adapter
+
+
 def copy_outcome(target: Future[Any], foreign: Any) -> None:
     if _is_instance(foreign, "torch._C"):
         try:
@@ -78,6 +92,10 @@ def copy_outcome(target: Future[Any], foreign: Any) -> None:
         target.try_set_exception(failure)
     else:
         target.try_set_result(foreign.result())
+
+
+def _nothing() -> None:
+    pass
 
 
 class _Relay:
@@ -132,6 +150,7 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
 
     def detach(_: object) -> None:
         future._listeners.pop(relay, None)
+        relay._deliver = _nothing  # Breaks a cycle that would keep the value.
         if target.cancelled():
             target.set_running_or_notify_cancel()  # Or concurrent.futures.wait would not see it.
 
@@ -164,8 +183,12 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
         else:
             target.set_result(value)
 
+    def detach(_: object) -> None:
+        future._listeners.pop(waiter, None)
+        waiter._wake = _nothing  # Breaks a cycle that would keep the value.
+
     waiter = LoopWaiter(loop, advance)
-    target.add_done_callback(lambda _: future._listeners.pop(waiter, None))
+    target.add_done_callback(detach)
     if future.done():
         advance()
     else:

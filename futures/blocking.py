@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
@@ -60,28 +61,39 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
         raise TimeoutError("the future did not complete in time")
 
 
+def upstream(future: Future[Any]) -> Iterator[tuple[Future[Any], bool]]:
+    """`future` and the pending ones that it waits for, each with whether it cannot do without."""
+    pending, seen = [(future, True)], {future}
+    while pending and not future._state:
+        link, is_needed = pending.pop()
+        yield link, is_needed
+        for sources, needed in ((link._sources(), is_needed), (link._candidates(), False)):
+            for source in sources:
+                if not source._state and source not in seen:
+                    seen.add(source)
+                    pending.append((source, needed))
+
+
+def waiting_for_itself() -> RuntimeError:
+    return RuntimeError("a task or callback cannot wait for its own future: it would hang")
+
+
 def _untangle(future: Future[Any], thread: ThreadState) -> None:
     """Run the callbacks that this thread owes `future`, and refuse a wait on its own work.
 
     Queued work that it needs goes to the front, so that few workers are blocked at a time.
     """
-    if thread.depth:
-        drain(thread, thread.floor)
-    pending, seen = [future], {future}
-    while pending and not future._state:
-        link = pending.pop()
-        if link is thread.work or link._is_running_on(thread):
-            raise RuntimeError("a task or callback cannot wait for its own future: it would hang")
+    for link, is_needed in upstream(future):
+        if is_needed and (link is thread.work or link._is_running_on(thread)):
+            raise waiting_for_itself()
         link._hurry()
-        for source in link._sources():
-            if not source._state:
-                if source not in seen:
-                    seen.add(source)
-                    pending.append(source)
-            elif thread.depth and (entry := (cast(Listener, link), source)) in thread.stack:
+        for source in (*link._sources(), *link._candidates()) if thread.depth else ():
+            if source._state and (entry := (cast(Listener, link), source)) in thread.stack:
                 # It is queued behind the callback that is waiting, so it has to go first.
                 thread.stack.append(entry)
                 drain(thread, len(thread.stack) - 1)
+    if thread.depth and not future._state:
+        drain(thread, thread.floor)
 
 
 def _warn(message: str) -> None:

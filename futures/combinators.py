@@ -7,16 +7,16 @@ from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeVar, overload
 
 from anabranch.devices.fence import join
-from anabranch.futures.adapters import as_future
-from anabranch.futures.blocking import Deadline, block
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.adapters import shared_adapter
+from anabranch.futures.blocking import Deadline, block, upstream
+from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.future import SUCCEEDED, Future, ready
 
 T = TypeVar("T")
 
 
 def _members(futures: Iterable[Future[T]]) -> list[Future[T]]:
-    return [future if isinstance(future, Future) else as_future(future) for future in futures]
+    return [future if isinstance(future, Future) else shared_adapter(future) for future in futures]
 
 
 class _Collector(Future[Any]):
@@ -47,6 +47,13 @@ class _Collector(Future[Any]):
         members, self._members = self._members, []
         for member in members:
             member._listeners.pop(self, None)
+
+
+class _Any(_Collector):
+    __slots__ = ()
+
+    def _candidates(self) -> Iterable[Future[Any]]:
+        return self._members
 
 
 class _All(_Collector):
@@ -97,7 +104,7 @@ def collect_any(futures: Iterable[Future[T]]) -> Future[T]:
     if not members:
         return ready(None)  # type: ignore[arg-type]
     finished = [member for member in members if member._state]
-    return _Collector(members)._listen(finished[:1] or members)
+    return _Any(members)._listen(finished[:1] or members)
 
 
 @overload
@@ -140,6 +147,7 @@ class AsCompleted(Generic[T]):
     def __init__(self, members: list[Future[T]], timeout: float | None) -> None:
         self._unseen = dict.fromkeys(members)
         self._deadline = Deadline(timeout)
+        self._has_hurried = False
         self._places: deque[Future[Future[T]]] = deque(Future() for _ in self._unseen)
         self._arrivals = _Arrivals(self._places)
         for member in list(self._unseen):
@@ -156,6 +164,11 @@ class AsCompleted(Generic[T]):
     def __next__(self) -> Future[T]:
         if not self._places:
             raise StopIteration
+        if local.thread.work is not None and not self._has_hurried:
+            self._has_hurried = True
+            for member in self._unseen:
+                for link, _ in upstream(member):
+                    link._hurry()
         block(self._places[0], self._deadline.remaining(), "async for")
         return self._take()
 

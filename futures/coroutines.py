@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 from collections.abc import Awaitable, Callable, Generator
 from contextvars import Context
@@ -12,10 +13,12 @@ from typing import Any
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import captured_by
+from anabranch.futures.blocking import upstream, waiting_for_itself
 from anabranch.futures.dispatch import coroutine_work
-from anabranch.futures.errors import BrokenPromise
-from anabranch.futures.future import Future
-from anabranch.futures.loops import Loop, call_soon, is_asyncio
+from anabranch.futures.errors import BrokenPromise, FutureCancelled
+from anabranch.futures.failure import is_ctrl_c
+from anabranch.futures.future import CANCELLED, FAILED, Future
+from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 
 _NEVER = 1e9  # Seconds.
 
@@ -25,16 +28,40 @@ def discard(awaitable: Awaitable[Any]) -> None:
         awaitable.close()
 
 
-class _CoroutineFuture(Future[Any]):
-    __slots__ = ("_interrupt", "_loop")
+class CoroutineFuture(Future[Any]):
+    """`ended` completes once the coroutine has really ended, which after a cancel is later."""
 
-    def __init__(self, loop: Loop) -> None:
+    __slots__ = ("_interrupt", "_owner", "_task", "ended", "loop")
+
+    def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
-        self._loop = loop
-        self._interrupt: Callable[[], object] | None = None  # Set and called on the loop only.
+        self.loop = loop
+        self.ended: Future[None] = Future([])
+        self._owner = weakref.ref(owner) if owner else None  # The future that its user holds.
+        # These two are set on the loop only.
+        self._interrupt: Callable[[], object] | None = None
+        self._task: object = None
 
     def _stop(self) -> None:
-        call_soon(self._loop, lambda: self._interrupt and self._interrupt())
+        call_soon(self.loop, lambda: self._interrupt and self._interrupt())
+
+    def give_up(self, reason: BaseException, state: int = FAILED) -> None:
+        """For when the coroutine has ended without an outcome, or never will end."""
+        self._abandon(reason, state)
+        self.ended.try_set_result(None)
+
+    def _refuse_to_await(self, future: Future[Any]) -> None:
+        # A task that the coroutine has spawned shares its context, but may wait for it.
+        if running_loop() is self.loop and self._task is _current_task(self.loop) and self._owner:
+            owner = self._owner()
+            if any(link is owner and is_needed for link, is_needed in upstream(future)):
+                raise waiting_for_itself()
+
+
+def _current_task(loop: Loop) -> object:
+    if is_asyncio(loop):
+        return sys.modules["asyncio"].current_task()
+    return sys.modules["trio"].lowlevel.current_task()
 
 
 class Job:
@@ -44,20 +71,22 @@ class Job:
     the future.
     """
 
-    def __init__(self, awaitable: Awaitable[Any], loop: Loop, after: Fence | None) -> None:
-        self.future = _CoroutineFuture(loop)
+    def __init__(
+        self, awaitable: Awaitable[Any], loop: Loop, after: Fence | None, owner: Future[Any] | None
+    ) -> None:
+        self.future = CoroutineFuture(loop, owner)
         self._awaitable: Awaitable[Any] | None = awaitable
         self._after = after
 
     def start(self, context: Context) -> Future[Any]:
         """Callable from any thread."""
-        call_soon(self.future._loop, partial(self._spawn, context.copy()))
+        call_soon(self.future.loop, partial(self._spawn, context.copy()))
         return self.future
 
     def _spawn(self, context: Context) -> None:
         future, awaitable, self._awaitable = self.future, self._awaitable, None
         assert awaitable is not None
-        if not is_asyncio(future._loop):
+        if not is_asyncio(future.loop):
             import trio
 
             try:
@@ -68,16 +97,16 @@ class Job:
         import asyncio
 
         run = _run(future, awaitable, self._after, asyncio.CancelledError)
-        task = future._loop.create_task(run, context=context)
+        task = future.loop.create_task(run, context=context)
         # asyncio keeps tasks weakly. A timer that never comes keeps this one, and us, exactly as
         # long as the loop is open.
-        keeper = weakref.ref(future._loop.call_later(_NEVER, lambda *kept: None, self, task))
+        keeper = weakref.ref(future.loop.call_later(_NEVER, lambda *kept: None, self, task))
         future._interrupt = task.cancel
 
         def ended(task: Any) -> None:
             discard(awaitable)  # It has not begun if the task was cancelled before its first step.
             future._interrupt = None
-            future.cancel()
+            future.give_up(FutureCancelled("the coroutine was cancelled"), CANCELLED)
             if timer := keeper():
                 timer.cancel()
 
@@ -91,16 +120,16 @@ class Job:
                 self.future._interrupt = scope.cancel
                 await _run(self.future, awaitable, self._after, anyio.get_cancelled_exc_class())
         finally:
-            self.future.cancel()
+            self.future.give_up(FutureCancelled("the coroutine was cancelled"), CANCELLED)
 
     def __del__(self) -> None:
         if self._awaitable is not None:
             discard(self._awaitable)
-        self.future._abandon(BrokenPromise("the event loop closed before the coroutine finished"))
+        self.future.give_up(BrokenPromise("the event loop closed before the coroutine finished"))
 
 
 async def _run(
-    future: Future[Any],
+    future: CoroutineFuture,
     awaitable: Awaitable[Any],
     after: Fence | None,
     cancellation: type[BaseException],
@@ -109,6 +138,7 @@ async def _run(
         discard(awaitable)
         return
     coroutine_work.set(future)
+    future._task = _current_task(future.loop)
     streams = _OnStreams(awaitable, after)
     try:
         value = await streams
@@ -116,9 +146,14 @@ async def _run(
         raise
     except BaseException as error:
         future._announce(future._fail(error, streams.fence))
+        if is_ctrl_c(error) and is_asyncio(future.loop):
+            raise
     else:
         future._announce(future._succeed(value, streams.fence))
     finally:
+        future._task = None
+        if future.done() or future._fence is not None:  # With a fence, it is as good as done.
+            future.ended.try_set_result(None)
         del future, awaitable
 
 

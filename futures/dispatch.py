@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from anabranch.futures.coroutines import CoroutineFuture
     from anabranch.futures.future import Future
 
 # A callback that completes another future sees that one's callbacks run at once, as it would in
@@ -48,13 +49,13 @@ class _Local(threading.local):
 
 
 local = _Local()
-coroutine_work: ContextVar[Future[Any] | None] = ContextVar("coroutine_work", default=None)
+coroutine_work: ContextVar[CoroutineFuture | None] = ContextVar("coroutine_work", default=None)
 
 
 def stop_requested() -> bool:
     """Whether the task that calls this has been cancelled, or its run has already failed."""
     work = local.thread.work or coroutine_work.get()
-    return work is not None and work.done()
+    return work is not None and work._has_failed()
 
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
@@ -71,38 +72,48 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
 def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     """Run the listeners of `future`, which is done, or `only` one that has just been added."""
     thread = local.thread
-    base = len(thread.stack) if thread.depth else 0
+    stack = thread.stack
+    base = len(stack) if thread.depth else 0
     if only is None:
         _schedule(future, thread)
     else:
-        thread.stack.append((only, future))
+        stack.append((only, future))
     del future, only  # A callback's traceback keeps this frame, and must not keep its own future.
-    if thread.depth < MAX_NESTING and len(thread.stack) > base:
+    if thread.depth >= MAX_NESTING:  # Put off, behind whatever this callback has put off before.
+        stack[thread.floor :] = stack[base:] + stack[thread.floor : base]
+    elif len(stack) > base:
         drain(thread, base)
 
 
 def drain(thread: ThreadState, base: int) -> None:
     stack, outer_floor = thread.stack, thread.floor
+    listener: Any = None
+    source: Any = None
     thread.depth += 1
     try:
         while len(stack) > base:
             try:
-                listener, source = stack.pop()
-                # Whoever removes the entry owns the call: the completer, a late registrant, or
-                # nobody, if it was detached.
-                while source._listeners.pop(listener, False):
-                    thread.floor = len(stack)
-                    source = listener._fire(source, thread)  # type: ignore[assignment]
-                    if source is None:
-                        break
-                    following = [*source._listeners]
-                    if len(following) != 1:
-                        if following:
-                            _schedule(source, thread)
-                        break
-                    listener = following[0]  # A plain chain has no need of the stack.
+                while len(stack) > base:
+                    listener, source = stack[-1]
+                    del stack[-1]  # Not pop(): Ctrl-C can come as a call returns, and lose it.
+                    # Whoever removes the entry owns the call: the completer, a late registrant,
+                    # or nobody, if it was detached.
+                    while source._listeners.pop(listener, False):
+                        thread.floor = len(stack)
+                        source = listener._fire(source, thread)
+                        if source is None:
+                            break
+                        following = [*source._listeners]
+                        if len(following) != 1:
+                            if following:
+                                _schedule(source, thread)
+                            break
+                        listener = following[0]  # A plain chain has no need of the stack.
+                    source = None
             except KeyboardInterrupt as interrupt:
-                thread.interrupt = interrupt  # The other listeners must still hear.
+                thread.interrupt = interrupt
+                if source is not None:
+                    _recover(listener, source, interrupt, thread)
     finally:
         thread.depth -= 1
         thread.floor = outer_floor
@@ -110,3 +121,11 @@ def drain(thread: ThreadState, base: int) -> None:
     if thread.interrupt is not None:
         pending, thread.interrupt = thread.interrupt, None
         raise pending
+
+
+def _recover(listener: Any, source: Future[Any], error: BaseException, thread: ThreadState) -> None:
+    """After Ctrl-C between two steps of `drain`, see that all other listeners still hear."""
+    if listener not in source._listeners and hasattr(listener, "_end"):
+        listener._end(error)  # Its call was claimed, and may have been cut short.
+        _schedule(listener, thread)
+    _schedule(source, thread)

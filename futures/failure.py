@@ -1,12 +1,17 @@
 """A future's error, kept as it was when it was raised."""
 
 import dis
+import signal
 import threading
 from typing import NoReturn
 
 from anabranch.devices.threads import log
 
 _RAISING = {dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE", "RETURN_GENERATOR")}
+
+
+# Not by assignment, which a frozen dataclass refuses.
+_set_context = vars(BaseException)["__context__"].__set__
 
 
 class Failure:
@@ -25,7 +30,7 @@ class Failure:
 
     def restore(self) -> BaseException:
         """The error, less the frames that earlier reads added by raising it."""
-        self._error.__context__ = self._context
+        _set_context(self._error, self._context)
         return self._error.with_traceback(self._origin)
 
     def read(self) -> BaseException:
@@ -37,7 +42,7 @@ class Failure:
             raise self.read()
         finally:
             # Raising inside an `except` block has just chained the reader's own error to it.
-            self._error.__context__ = self._context
+            _set_context(self._error, self._context)
             del self  # The traceback keeps this frame, and the failure keeps the traceback.
 
     def silence(self) -> None:
@@ -57,4 +62,7 @@ def is_ctrl_c(error: BaseException) -> bool:
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    return last is not None and last.tb_frame.f_code.co_code[last.tb_lasti] not in _RAISING
+    if last is None:
+        return False
+    code, handler = last.tb_frame.f_code, signal.getsignal(signal.SIGINT)
+    return code.co_code[last.tb_lasti] not in _RAISING or code is getattr(handler, "__code__", None)

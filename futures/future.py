@@ -76,10 +76,14 @@ class Future(Opaque, Generic[T]):
         them, in place of a search. A second completion raises `InvalidStateError`, except that
         after a cancel it does nothing.
         """
-        if not self._succeed(result, None, arrays):
-            self._refuse()
-        elif self._listeners and self._state:
-            dispatch(self)
+        try:
+            if not self._succeed(result, None, arrays):
+                self._refuse()
+            elif self._listeners and self._state:
+                dispatch(self)
+        except KeyboardInterrupt:  # It may have come between settling and telling.
+            self._announce(True)
+            raise
 
     def try_set_result(self, result: T, arrays: Iterable[object] | None = None) -> bool:
         """Like `set_result`, but return False if the future is complete already."""
@@ -104,13 +108,16 @@ class Future(Opaque, Generic[T]):
         return self._abandon(FutureCancelled("the future was cancelled"), CANCELLED)
 
     def _abandon(self, reason: BaseException, state: int = FAILED) -> bool:
-        """End the future from outside. That was asked for, so it is no error to go unread."""
+        return self._announce(self._end(reason, state))
+
+    def _end(self, reason: BaseException, state: int = FAILED) -> bool:
+        """Settle the future from outside. That was asked for, so it is no error to go unread."""
         failure = Failure(reason)
         failure.silence()
         if not self._settle(state, failure, None):
             return False
         self._stop()
-        return self._announce(True)
+        return True
 
     def _device_failed(self, error: BaseException) -> None:
         if self._fail(error):
@@ -181,6 +188,9 @@ class Future(Opaque, Generic[T]):
 
     def cancelled(self) -> bool:
         return self._state == CANCELLED
+
+    def _has_failed(self) -> bool:
+        return self._state > SUCCEEDED
 
     def exception(self) -> BaseException | None:
         """The error, or None after success. Raises `InvalidStateError` while pending."""
@@ -300,7 +310,11 @@ class Future(Opaque, Generic[T]):
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Call `callback(self)` when and where `then` would. An error in it is only logged."""
-        Future._subscribe(self, links.done_callback(callback, copy_context()))
+        listener = links.done_callback(callback, copy_context())
+        if isinstance(listener, links.LoopCallback):
+            self._subscribe(listener)  # It is a waiter, so it starts a Lazy.
+        else:
+            Future._subscribe(self, listener)
 
     def remove_done_callback(self, callback: Callable[[Future[T]], object]) -> int:
         """Withdraw a callback that has not started. Returns how many times it had been added."""
@@ -321,6 +335,10 @@ class Future(Opaque, Generic[T]):
 
     def _sources(self) -> Iterable[Future[Any]]:
         """The futures that this one cannot succeed without."""
+        return ()
+
+    def _candidates(self) -> Iterable[Future[Any]]:
+        """Futures of which any one would complete it."""
         return ()
 
     def _is_running_on(self, thread: ThreadState) -> bool:

@@ -90,7 +90,7 @@ class Then(Future[T]):
                 source._value.restore()
                 settled = self._settle(FAILED, source._value, source._fence)
             else:
-                settled = self._fail(error, lease and lease.fence)
+                settled = self._fail(error, lease.fence if lease else None)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
@@ -152,6 +152,7 @@ class ThenOn(Then[T]):
         finally:
             thread.work = outer
         self._announce(settled is not None)
+        del self, settled  # An error's traceback keeps this frame.
 
     def _job_ended(self, job: Any) -> None:
         if job.cancelled():
@@ -221,9 +222,8 @@ class ThenAsync(Then[T]):
                 "async code, or return engine.submit(coroutine_function) instead."
             )
         else:
-            inner = self._coroutine = coroutines.Job(value, loop, after or parent._fence).start(
-                context
-            )
+            inner = coroutines.Job(value, loop, after or parent._fence, self).start(context)
+            self._coroutine = inner
         if inner is self:
             raise RuntimeError("a then_async callback returned its own future: it would hang")
         if inner._state:

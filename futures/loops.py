@@ -13,8 +13,9 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from anabranch.futures.dispatch import ThreadState, coroutine_work
+
 if TYPE_CHECKING:
-    from anabranch.futures.dispatch import ThreadState
     from anabranch.futures.future import Future
 
 Loop: TypeAlias = Any  # An asyncio event loop or a trio token.
@@ -103,6 +104,8 @@ def _resolve(signal: Any) -> None:
 
 def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
     """Suspend the running task until `future` is done. Being cancelled only detaches it."""
+    if (own := coroutine_work.get()) is not None:
+        own._refuse_to_await(future)
     loop = running_loop()
     if is_asyncio(loop):
         signal = loop.create_future()  # type: ignore[union-attr]

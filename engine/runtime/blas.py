@@ -11,6 +11,8 @@ import threading
 from collections import Counter
 from typing import Any
 
+from threadpoolctl import ThreadpoolController
+
 from anabranch.devices.threads import after_fork
 
 
@@ -46,8 +48,6 @@ class BlasBudget:
     def _apply(self, share: int) -> None:
         if self._share == self._cores:
             if self._libraries is None:
-                from threadpoolctl import ThreadpoolController
-
                 self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
             self._originals = [(library, library.num_threads) for library in self._libraries]
         self._share = share

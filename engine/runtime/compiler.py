@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.device import backend_of
 from anabranch.engine import passes
 from anabranch.engine.ir import Graph
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CONSTANT, PACKS
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.passes.aliases import Aliases
@@ -40,19 +39,7 @@ class Compiled:
     is_host_only: bool
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes many objects and no garbage, so collections would only rescan them all."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:  # Of overlapping compiles, the first one in turns it back on.
-            gc.enable()
-
-
-@_collector_paused()
+@collector_paused()
 def compile_graph(
     source: Graph,
     device: DeviceLike,

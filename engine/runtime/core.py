@@ -14,11 +14,12 @@ from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import after_fork, log, spawn
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.workers import Activity, Workers
-from anabranch.futures import Future
+from anabranch.futures import Future, FutureCancelled
+from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import coroutine_work, local
 from anabranch.futures.failure import Failure
-from anabranch.futures.future import FAILED
-from anabranch.futures.loops import Loop, call_soon
+from anabranch.futures.future import CANCELLED, FAILED
+from anabranch.futures.loops import Loop, call_soon, is_asyncio
 
 MAX_BLOCKING_TASKS = 128
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
@@ -35,11 +36,18 @@ class Work(Future[Any]):
         """What `thread` is running for it."""
         raise NotImplementedError
 
-    def _disown(self, reason: Exception) -> None:
-        """End it in a forked child, where its work does not exist."""
-        failure = Failure(reason)
-        failure.silence()
-        self._announce(self._settle(FAILED, failure, None))
+
+def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
+    """Pass failures on to children and collectors, and run none of the user's code."""
+    while ended:
+        future = ended.pop()
+        for listener in list(future._listeners):
+            if not future._listeners.pop(listener, False):
+                continue
+            if isinstance(listener, Future) and listener._take_outcome(future):
+                ended.append(listener)
+            elif wake_waiters and listener._is_waiter:
+                listener._fire(future, local.thread)
 
 
 class Core(Opaque):
@@ -55,12 +63,13 @@ class Core(Opaque):
         self.activity = Activity()
         self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
         self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
-        self.coroutines: dict[Future[Any], Loop] = {}
+        self.coroutines: dict[CoroutineFuture, None] = {}
         self._lock = threading.Lock()
         self._loop: Loop | None = None
         self._closed: Future[None] | None = None
         self._give_up_at: float | None = None
         self._swept = False
+        self._closer: int | None = None  # The thread that is winding the engine down.
         self._blocked_loop: Loop | None = None
 
     def require_open(self) -> None:
@@ -70,7 +79,8 @@ class Core(Opaque):
 
     def is_own_work(self) -> bool:
         is_worker = local.thread.workers in (self.workers, self.blocking_workers)
-        return is_worker or coroutine_work.get() in self.coroutines
+        is_closer = self._closer == threading.get_ident()
+        return is_worker or is_closer or coroutine_work.get() in self.coroutines
 
     def register(self, future: Work) -> None:
         self.pending[future] = None
@@ -96,27 +106,36 @@ class Core(Opaque):
         """
         if blocked_loop is not None and not self.is_own_work():
             self._blocked_loop = blocked_loop
-            for future in list(self.coroutines):
-                self.abandon_if_blocked(future)
         with self._lock:
             self.closing = True
             if cancel and self._give_up_at is None:
                 self._give_up_at = time.monotonic() + GRACE_SECONDS
             is_first, closed = self._closed is None, self._closed or Future([])
             self._closed = closed
-        if cancel:
-            self._swept = True
-            for future in list(self.pending):
-                future.cancel()
-            self.activity.wake()
-        if is_first:
+        ended = self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+        self.activity.wake()
+        if is_first:  # Before the callbacks, one of which may wait for it.
             spawn(partial(self._wind_down, closed))
+        self._announce(ended)
         return closed
 
-    def abandon_if_blocked(self, coroutine: Future[Any]) -> None:
-        if self._blocked_loop is not None and self.coroutines.get(coroutine) is self._blocked_loop:
-            coroutine._abandon(
-                EngineClosed("close() blocked this coroutine's loop: use async with")
+    def _sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
+        """End all that is pending before any callback runs, since one may wait for another."""
+        self._swept = True
+        return [work for work in list(self.pending) if work._end(error(reason), state)]
+
+    def _announce(self, ended: list[Future[Any]]) -> None:
+        for work in ended:
+            work._announce(True)
+
+    def abandon_if_blocked(self, coroutine: CoroutineFuture) -> None:
+        loop = coroutine.loop
+        has_stopped = is_asyncio(loop) and loop is not self._loop and not loop.is_running()
+        if self.closing and (loop is self._blocked_loop or has_stopped):
+            coroutine.give_up(
+                EngineClosed("the engine was closed while this coroutine's loop could not run")
             )
 
     def let_go(self) -> None:
@@ -125,11 +144,11 @@ class Core(Opaque):
         self.blocking_workers.stop()
 
     def _wind_down(self, closed: Future[None]) -> None:
+        self._closer = threading.get_ident()
         try:
             self._wait_until_idle()
-            self._swept = True
-            for future in list(self.pending):
-                future._abandon(EngineClosed("the engine closed while this waited for an input"))
+            reason = "the engine closed while this waited for an input"
+            self._announce(self._sweep(EngineClosed, reason, FAILED))
             is_idle = self._wait_until_idle()
             threads = [*self.workers.threads, *self.blocking_workers.threads]
             self._stop_threads()
@@ -138,6 +157,7 @@ class Core(Opaque):
             if not is_idle:
                 self._report_stuck_work()
         finally:
+            self._closer = None
             closed.set_result(None)
 
     def _wait_until_idle(self) -> bool:
@@ -162,16 +182,20 @@ class Core(Opaque):
 
     def _exit(self) -> None:
         """Python 3.12 starts no thread at exit, so this does the least that is needed, here."""
-        self.closing = self._swept = True
+        self.closing = True
         with contextlib.suppress(RuntimeError):
-            for future in list(self.pending):
-                future.cancel()
+            ended = self._sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
+            _end_without_callbacks(ended, wake_waiters=True)
+            for coroutine in list(self.coroutines):
+                self.abandon_if_blocked(coroutine)
 
     def _forked(self) -> None:
         inherited, self.pending = self.pending, {}
         self._start_afresh()
-        for work in inherited:
-            work._disown(EngineClosed("this work stayed in the process that was forked"))
+        failure = Failure(EngineClosed("this work stayed in the process that was forked"))
+        failure.silence()
+        ended: list[Future[Any]] = [w for w in inherited if w._settle(FAILED, failure, None)]
+        _end_without_callbacks(ended, wake_waiters=False)
 
 
 def _serve_loop(loop: Any) -> None:

@@ -24,11 +24,10 @@ class Gate:
         self._inside: dict[Future[None], int] = {}
         self._queue: OrderedDict[Future[None], int] = OrderedDict()
 
-    def enter(self, weight: int = 1) -> Future[None]:
-        """A ticket that completes on admission. Give it to `leave`, admitted or not."""
+    def enter(self, ticket: Future[None], weight: int) -> None:
+        """Complete `ticket` on admission. Give it to `leave` afterwards, admitted or not."""
         if self._process != os.getpid():  # Forked: those inside stayed behind.
             self._empty()
-        ticket: Future[None] = Future()
         with self._lock:
             must_queue = bool(self._queue) or weight > self._free
             if must_queue and self._max_queued is not None and len(self._queue) >= self._max_queued:
@@ -38,7 +37,6 @@ class Gate:
                 )
             self._queue[ticket] = weight
             self._admit()
-        return ticket
 
     def leave(self, ticket: Future[None]) -> None:
         with self._lock:

@@ -19,7 +19,7 @@ from anabranch.engine.ir import Task
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
 from anabranch.engine.runtime.core import Core, Work
-from anabranch.engine.runtime.turns import Turn, call_ordered, take_turns
+from anabranch.engine.runtime.turns import call_ordered, take_turns
 from anabranch.engine.runtime.waits import (
     Steps,
     Wait,
@@ -47,7 +47,7 @@ class Job(Work):
         "_loop",
         "_queued",
         "_steps",
-        "_turn",
+        "_turns",
         "_wait",
         "_work_done",
         "_workers",
@@ -69,15 +69,24 @@ class Job(Work):
         self._call: Any = (fn, args, kwargs)
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None
-        self._turn: Turn | None = None
+        self._turns: Any = None
         self._work_done: Fence | None = None
         self._inputs: Iterable[Future[Any]] = ()
         if kwargs or not PLAIN.issuperset(map(type, args)):
             self._inputs = futures_in((args, kwargs))
-        if self._inputs or type(fn) is Task or accelerators():
-            self._plan_steps(fn, (args, kwargs))
-        core.register(self)
-        self._enqueue()
+        is_queued = False
+        try:
+            if self._inputs or type(fn) is Task or accelerators():
+                self._plan_steps(fn, (args, kwargs))
+            core.register(self)
+            is_queued = self._queued = True
+            self._workers.post(self._advance)
+        except KeyboardInterrupt:  # A worker must still wind it up, or its turn would never end.
+            self.cancel()
+            if not is_queued:
+                self._queued = True
+            self._workers.post(self._advance)
+            raise
 
     def _plan_steps(self, fn: Callable[..., Any], arguments: Any) -> None:
         task = fn if isinstance(fn, Task) else None
@@ -91,7 +100,8 @@ class Job(Work):
         if task and task.blocking:
             self._workers = self._core.blocking_workers
         if task and task.turnstile:
-            (self._turn,) = take_turns([task.turnstile]).values()
+            self._turns = {}
+            take_turns([task.turnstile], self._turns, self)
         self._steps = self._run_in_steps(task, device, after)
 
     def _enqueue(self) -> None:
@@ -118,9 +128,15 @@ class Job(Work):
                 else:
                     self._steps = self._finish(result, None)
             if self._steps is not None:
-                settled = self._context.run(self._step, self._steps)
-                if settled is None:
+                outcome = self._context.run(self._step, self._steps)
+                if isinstance(outcome, Wait):
+                    # Outside the context, which the worker that resumes the job must enter.
+                    self._wait = outcome
+                    outcome.start(self._enqueue, self._core.activity)
+                    if self._state:  # Ended from outside before there was a wait to interrupt.
+                        outcome.interrupt()
                     return
+                settled = outcome
         except BaseException as error:
             settled = self._fail(unwrapped(error), self._work_done)
         finally:
@@ -131,19 +147,14 @@ class Job(Work):
         del self  # An error's traceback keeps this frame.
 
     def _step(self, steps: Steps[bool]) -> Any:
-        """Run until the next wait and return None, or to the end and return whether it settled."""
+        """Run to the next wait and return it, or to the end and return whether it settled."""
         try:
             if self._state:
                 steps.close()
                 return False
-            try:
-                wait = self._wait = next(steps)
-            except StopIteration as end:
-                return end.value
-            wait.start(self._enqueue, self._core.activity)
-            if self._state:  # Ended from outside before there was a wait to interrupt.
-                wait.interrupt()
-            return None
+            return next(steps)
+        except StopIteration as end:
+            return end.value
         finally:
             del self
 
@@ -151,9 +162,8 @@ class Job(Work):
         self._call = self._context = self._steps = self._loop = None
         self._inputs = ()
         work_done, self._work_done = self._work_done, None
-        if self._turn is not None:
-            self._turn.end(work_done)
-            self._turn = None
+        if self._turns:
+            self._turns.popitem()[1].end(work_done)
         if work_done is not None and work_done.events:
             activity = self._core.activity
             activity.begin()
@@ -166,7 +176,8 @@ class Job(Work):
 
     def _sources(self) -> Iterable[Future[Any]]:
         wait = self._wait
-        return [*self._inputs, *([wait.future] if wait else [])]
+        earlier = [turn._previous for turn in list((self._turns or {}).values())]
+        return [*self._inputs, *filter(None, [wait.future if wait else None, *earlier])]
 
     def _describe(self, thread: threading.Thread) -> str:
         fn = self._call[0] if self._call else None
@@ -177,15 +188,15 @@ class Job(Work):
             fn, args, kwargs = self._call
             if self._inputs:
                 inputs = gather(self._inputs)
-                yield from until(inputs, is_own=True)
+                yield from until(inputs, cancels=inputs)
                 if inputs._state != SUCCEEDED:
                     return self._take_outcome(inputs)
                 args, kwargs = with_values((args, kwargs))
                 after = join([after, inputs._fence])
                 if task and task.device and task.op.writes:
                     _require_written_at_home(task, task.device, args, kwargs)
-            if self._turn is not None:
-                after = join([after, (yield from self._turn.come())])
+            for turn in (self._turns or {}).values():
+                after = join([after, (yield from turn.come())])
             captured = captured_by(task.fn if task else fn)
             if task:
                 fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn

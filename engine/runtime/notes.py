@@ -3,6 +3,7 @@
 A generated function has one node per line, so this costs nothing until something fails.
 """
 
+import contextlib
 from types import FrameType
 
 from anabranch.engine.ir import Node
@@ -15,7 +16,8 @@ def blame(error: BaseException, node: Node | None) -> None:
     if node is not None:
         note = f"in {where(node)}, on {node.device or 'cpu'}"
         if note not in getattr(error, "__notes__", ()):  # One error object can fail many runs.
-            error.add_note(note)
+            with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
+                error.add_note(note)
 
 
 def _node_at(frame: FrameType, line: int | None) -> Node | None:

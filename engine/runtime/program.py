@@ -142,39 +142,56 @@ class _ProgramRun(Run):
         self._random: np.random.Generator | None = None
 
     def start(self) -> Future[Any]:
-        program, compiled, future = self._program, self._program._compiled, self.future
+        program, future = self._program, self.future
         try:
-            if not PLAIN.issuperset(map(type, self._inputs)):
-                self.input_futures = futures_in(self._inputs)
-            if not self.input_futures:
-                self._accepted = compiled.signature.accept(self._inputs)
-                self._inputs = self._accepted.values
-            after = None
-            if self.tracks_devices or accelerators():  # A DLPack input may just have loaded CuPy.
-                self.tracks_devices = True
-                after = callers_work(self._inputs, compiled.task_devices)
-            self._take_place_in_line()
-        except Overloaded as refusal:
-            future.run = None
-            future._abandon(refusal)
-            return future  # type: ignore[no-any-return]
+            steps = partial(self._steps, self._accept_inputs())
         except BaseException:
             future.run = None
             raise
-        for device in compiled.streams:
-            faults.watch(device, future)
-        program._core.register(future)
-        self._begin(partial(self._steps, after))
+        self._number = next(program._run_numbers)
+        try:
+            try:
+                self._take_place_in_line()
+            except Overloaded as refusal:
+                future._abandon(refusal)
+            for device in program._compiled.streams:
+                faults.watch(device, future)
+            program._core.register(future)
+            self._begin(steps)
+        except KeyboardInterrupt:  # A worker must still wind it up, or its place would stay taken.
+            future.cancel()
+            self._begin(steps)
+            raise
         return future  # type: ignore[no-any-return]
 
+    def _accept_inputs(self) -> Fence | None:
+        """Check the inputs, unless some are futures. Returns the caller's work to follow."""
+        compiled = self._program._compiled
+        if not PLAIN.issuperset(map(type, self._inputs)):
+            self.input_futures = futures_in(self._inputs)
+        if not self.input_futures:
+            self._accepted = compiled.signature.accept(self._inputs)
+            self._inputs = self._accepted.values
+        if not (self.tracks_devices or accelerators()):  # A DLPack input may have loaded CuPy.
+            return None
+        self.tracks_devices = True
+        return callers_work(self._inputs, compiled.task_devices)
+
     def _take_place_in_line(self) -> None:
-        program = self._program
-        if program._run_gate or program._turnstiles:
-            with queueing():  # The gate and the turnstiles must agree on the order.
-                if program._run_gate:
-                    self._tickets.append((program._run_gate, program._run_gate.enter()))
-                self.turns = take_turns(program._turnstiles)
-        self._number = next(program._run_numbers)
+        gate, turnstiles = self._program._run_gate, self._program._turnstiles
+        # A run that waited for its inputs inside the gate could keep out the run that makes
+        # them. Where runs take turns that hangs anyway, and the two orders must agree.
+        if turnstiles or (gate and all(source.done() for source in self.input_futures)):
+            with queueing():
+                if gate:
+                    self._enter(gate, 1)
+                take_turns(turnstiles, self.turns)
+
+    def _enter(self, gate: Gate, weight: int) -> Future[None]:
+        ticket: Future[None] = Future()
+        self._tickets.append((gate, ticket))
+        gate.enter(ticket, weight)
+        return ticket
 
     def seeds(self) -> np.random.Generator:
         if self._random is None:
@@ -188,12 +205,14 @@ class _ProgramRun(Run):
             yield from until(ticket)
         if self.input_futures:
             arrivals = gather(self.input_futures)
-            yield from until(arrivals, is_own=True)
+            yield from until(arrivals, cancels=arrivals)
             if arrivals._state != SUCCEEDED:
                 if self.future._take_outcome(arrivals):
                     self._settled(self.future)
                 return
             after = self._accept_arrivals(join([after, arrivals._fence]))
+        if program._run_gate and not self._tickets:
+            yield from until(self._enter(program._run_gate, 1))
         assert self._accepted is not None
         inputs, self.sizes, self.scale = self._accepted
         self._inputs = self._accepted = None
@@ -230,8 +249,7 @@ class _ProgramRun(Run):
         order = self._program._memory_order
         if order:
             yield from self.turns[order].come()
-        ticket = gate.enter(weight)
-        self._tickets.append((gate, ticket))
+        ticket = self._enter(gate, weight)
         if order:
             self.turns[order].end(None)
         yield from until(ticket)

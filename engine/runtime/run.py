@@ -85,7 +85,7 @@ class Run:
         self._cheap: deque[Activation] = deque()
         self._costly: deque[Activation] = deque()  # Worth waking another worker for.
         self._help_is_coming = False
-        self._has_failed = False
+        self._has_begun = self._has_failed = False
         self._unannounced: list[Future[Any]] = []
         self._windows: dict[Window, None] = {}
         self._demands: dict[Footprint, Demand] = {}
@@ -102,7 +102,10 @@ class Run:
     def _begin(self, steps_of: Any) -> None:
         root = Activation(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self._context.copy(), steps_of(root)
-        self._resume(root)
+        if not self._has_begun:  # It is called again if Ctrl-C cuts it short.
+            self._has_begun = True
+            self._costly.append(root)
+        self.core.workers.post(self._drive)
 
     # Stopping
 
@@ -187,7 +190,10 @@ class Run:
                 request = self._step(activation)
             else:
                 request = self._step_on_stream(activation)
+            if request is not None and self.tracks_devices:  # It may resume on another thread.
+                activation.fence = capture((), activation.fence)
         except BaseException as error:
+            request = None
             self._fail(error)
         if request is None:
             self._finish(activation)

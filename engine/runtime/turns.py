@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -41,10 +42,10 @@ def queueing() -> threading.RLock:
 class Turn(Future[None]):
     """Completes when its holder has had its turn, or has given it up and the last one has."""
 
-    __slots__ = ("_after", "_generation", "_previous")
+    __slots__ = ("_after", "_generation", "_holder", "_previous")
     _is_waiter = False
 
-    def __init__(self, turnstile: Turnstile) -> None:
+    def __init__(self, turnstile: Turnstile, holder: Future[Any] | None) -> None:
         super().__init__()
         last = turnstile.last_turn
         self._generation = _Queueing.generation
@@ -52,7 +53,10 @@ class Turn(Future[None]):
         is_alive = isinstance(last, Turn) and last._generation == self._generation
         self._previous: Future[None] | None = last if is_alive else None
         self._after: Fence | None = None
-        turnstile.last_turn = self
+        self._holder = weakref.ref(holder) if holder else None  # A call holds it to its own end.
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._holder() if self._holder else None])
 
     def come(self) -> Steps[Fence | None]:
         """Wait for the turn, and return the device work that the last holder left."""
@@ -87,9 +91,17 @@ class Turn(Future[None]):
         )
 
 
-def take_turns(turnstiles: Iterable[Turnstile]) -> dict[Turnstile, Turn]:
+def take_turns(
+    turnstiles: Iterable[Turnstile],
+    turns: dict[Turnstile, Turn] | None = None,
+    holder: Future[Any] | None = None,
+) -> dict[Turnstile, Turn]:
+    """Each turn is in `turns` before anyone can queue behind it, so Ctrl-C loses none."""
+    turns = {} if turns is None else turns
     with queueing():
-        return {turnstile: Turn(turnstile) for turnstile in turnstiles}
+        for turnstile in turnstiles:
+            turns[turnstile] = turnstile.last_turn = Turn(turnstile, holder)
+    return turns
 
 
 def call_ordered(turnstile: Turnstile, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

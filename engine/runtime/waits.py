@@ -16,7 +16,7 @@ from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, as_future, coroutines
 from anabranch.futures.adapters import is_foreign_future
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.future import landing_of
 from anabranch.futures.loops import Loop
 from anabranch.futures.placement import may_be_filling
@@ -29,17 +29,20 @@ Steps: TypeAlias = Generator[Any, None, T]
 class Wait:
     """A pause until `future` is done.
 
-    `is_sure` says that it will complete by itself, so a closing engine waits for it. `is_own`
-    says that it exists only for this waiter, so it is cancelled if the waiter is.
+    `is_sure` says that it will complete by itself, so a closing engine waits for it. If the
+    waiter is stopped, the pause ends at once. With `cancels`, that future is cancelled instead,
+    which must bring `future` to its end.
     """
 
-    __slots__ = ("_activity", "_is_own", "_is_sure", "_resume", "future")
+    __slots__ = ("_activity", "_cancels", "_is_sure", "_resume", "future")
     _is_waiter = True
 
-    def __init__(self, future: Future[Any], *, is_sure: bool = False, is_own: bool = False) -> None:
+    def __init__(
+        self, future: Future[Any], *, is_sure: bool = False, cancels: Future[Any] | None = None
+    ) -> None:
         self.future = future
         self._is_sure = is_sure
-        self._is_own = is_own
+        self._cancels = cancels
 
     def start(self, resume: Callable[[], object], activity: Activity) -> None:
         """Call `resume` once, from any thread, when done or interrupted. It must not block."""
@@ -50,24 +53,26 @@ class Wait:
         self.future._subscribe(self)
 
     def interrupt(self) -> None:
-        if self.future._listeners.pop(self, False):
-            if self._is_own:
-                self.future.cancel()
-            self._end()
+        if self._cancels is not None:
+            self._cancels.cancel()
+        elif self.future._listeners.pop(self, False):
+            self._finish()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
-        self._end()
+        self._finish()
 
-    def _end(self) -> None:
+    def _finish(self) -> None:
         resume, self._resume = self._resume, None
         resume()
         if self._is_sure:  # After the resumption is queued, so the engine never looks idle.
             self._activity.end()
 
 
-def until(future: Future[Any], *, is_sure: bool = False, is_own: bool = False) -> Steps[None]:
+def until(
+    future: Future[Any], *, is_sure: bool = False, cancels: Future[Any] | None = None
+) -> Steps[None]:
     if not future._state:
-        yield Wait(future, is_sure=is_sure, is_own=is_own)
+        yield Wait(future, is_sure=is_sure, cancels=cancels)
 
 
 def is_deferred(result: object) -> bool:
@@ -82,14 +87,15 @@ def finish(result: Any, core: Core, loop: Loop | None, after: Fence | None) -> S
         yield from until(future)
         return future
     loop = loop or core.own_loop()
-    job = coroutines.Job(result, loop, after)
+    job = coroutines.Job(result, loop, after, local.thread.work)
     future = job.future
-    core.coroutines[future] = loop
+    core.coroutines[future] = None
     try:
         job.start(copy_context())
         del job  # The loop must be its only owner.
         core.abandon_if_blocked(future)
-        yield from until(future, is_sure=True, is_own=True)
+        yield from until(future.ended, is_sure=True, cancels=future)
+        yield from until(future, is_sure=True)  # Its value may be host memory, still filling.
     finally:
         del core.coroutines[future]
     return future

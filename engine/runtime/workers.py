@@ -14,6 +14,7 @@ from anabranch.engine.runtime.blas import budget
 from anabranch.futures.dispatch import ThreadState, local
 
 MAX_BLOCKED_WORKERS = 256
+_ONE = (None,)
 
 
 class Activity:
@@ -25,15 +26,15 @@ class Activity:
     """
 
     def __init__(self) -> None:
-        self._tokens: list[None] = []
+        self.tokens: list[None] = []
         self._idle: threading.Event | None = None
 
     def begin(self) -> None:
-        self._tokens.append(None)
+        self.tokens.append(None)
 
     def end(self) -> None:
-        self._tokens.pop()
-        if self._idle is not None and not self._tokens:
+        self.tokens.pop()
+        if self._idle is not None and not self.tokens:
             self._idle.set()
 
     def wake(self) -> None:
@@ -43,10 +44,10 @@ class Activity:
     def wait(self, timeout: float | None) -> bool:
         """Sleep until idle, or until `wake`. Returns whether it is idle. For one thread only."""
         self._idle = self._idle or threading.Event()
-        if self._tokens:
+        if self.tokens:
             self._idle.wait(timeout)
         self._idle.clear()
-        return not self._tokens
+        return not self.tokens
 
 
 class Workers:
@@ -67,13 +68,14 @@ class Workers:
         self.threads: dict[threading.Thread, ThreadState] = {}
 
     def post(self, job: Callable[[], object], urgent: bool = False) -> None:
-        self._activity.begin()
-        self._unfinished.append(None)
-        if urgent:
-            self._jobs.appendleft(job)
-        else:
-            self._jobs.append(job)
-        self._signals.put(None)
+        enqueue = self._jobs.appendleft if urgent else self._jobs.append
+        # Ctrl-C can come after any call, so the counts go up without one.
+        self._activity.tokens += _ONE
+        self._unfinished += _ONE
+        try:
+            enqueue(job)
+        finally:
+            self._signals.put(None)
         if self._available < self.size:
             self._grow()
 
@@ -84,7 +86,7 @@ class Workers:
                 self._available += 1
                 try:
                     threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-                except RuntimeError:  # The system has no thread to give.
+                except BaseException:  # Ctrl-C, or the system has no thread to give.
                     self._available -= 1
                     raise
 
@@ -127,7 +129,10 @@ class Workers:
 
     def _count_as_busy(self, change: int) -> None:
         if self._manage_blas:
-            budget.adjust(self.size, change)
+            try:
+                budget.adjust(self.size, change)
+            except Exception:
+                log.exception("the number of BLAS threads could not be set")
 
     def _retire(self) -> bool:
         with self._lock:

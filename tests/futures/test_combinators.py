@@ -145,3 +145,10 @@ def test_cancelling_a_converted_future_only_detaches_it():
     converted.cancel()
     assert not concurrent.futures.wait([converted], TIMEOUT).not_done
     assert (future.done(), future._listeners) == (False, {})
+
+
+def test_races_against_a_foreign_future_leave_one_callback_on_it():
+    shutdown = concurrent.futures.Future()
+    for _ in range(100):
+        assert ab.collect_any([shutdown, done(1)]).value() == 1
+    assert len(shutdown._done_callbacks) == 1

@@ -1,8 +1,11 @@
 """Completing, reading and chaining. The first group is what `torch.futures` promises."""
 
+import asyncio
 import contextvars
 import copy
+import functools
 import gc
+import itertools
 import pickle
 import threading
 import traceback
@@ -445,3 +448,33 @@ async def test_whatever_needs_a_lazy_starts_it(engine):
     assert await ab.Lazy(int).then(increment) == 1
     assert await ab.gather([ab.Lazy(int)]) == [0]
     assert await engine.submit(str, ab.Lazy(int)) == "0"
+
+
+async def test_asyncio_wait_starts_a_lazy():
+    lazy = ab.Lazy(int)
+    assert await asyncio.wait([lazy], timeout=TIMEOUT) == ({lazy}, set())
+
+
+@pytest.mark.parametrize("depth", [0, 40])
+def test_completions_inside_a_callback_keep_their_order_at_any_depth(depth):
+    one, other, head = ab.Future(), ab.Future(), ab.Future()
+    first, tail = ab.collect_any([other, one]), head
+    for _ in range(depth):
+        tail = by_set_result(tail)
+    tail.add_done_callback(lambda _: (one.set_result(1), other.set_result(2)))
+    head.set_result(0)
+    assert first.value() == 1
+
+
+def test_a_long_chain_of_callbacks_that_each_wait_on_the_next_ones_child():
+    futures, seen = [ab.Future() for _ in range(2001)], []
+
+    def pass_on(following, parent):
+        child = following.then(increment)
+        following.set_result(parent.value() + 1)
+        seen.append(child.wait(TIMEOUT))
+
+    for future, following in itertools.pairwise(futures):
+        future.add_done_callback(functools.partial(pass_on, following))
+    futures[0].set_result(0)
+    assert sorted(seen) == list(range(2, 2002))

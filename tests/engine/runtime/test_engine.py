@@ -2,8 +2,10 @@
 
 import asyncio
 import contextvars
+import dataclasses
 import gc
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -340,3 +342,78 @@ def test_workers_and_blas_share_the_cores_and_the_limit_is_restored(manage_blas)
         futures = [engine.submit(observe) for engine in (one, other) for _ in range(32)]
         assert ab.wait_all(futures) == [[1] * len(before) if manage_blas else before] * 64
     assert blas_threads() == before
+
+
+def test_a_job_that_resumes_at_once_can_enter_its_context(engine):
+    assert ab.wait_all([engine.submit(ab.Lazy, time.sleep, 0) for _ in range(300)]) == [None] * 300
+
+
+def test_an_error_that_refuses_attributes_still_arrives(engine):
+    @dataclasses.dataclass(frozen=True)
+    class FrozenError(Exception):
+        pass
+
+    graph = ab.Graph()
+    graph.output(graph.call(lambda: throw(FrozenError())))
+    for future in (engine.submit(lambda: throw(FrozenError())), engine.compile(graph).submit()):
+        assert isinstance(ab.gather([future], True).wait(TIMEOUT)[0], FrozenError)
+
+
+@pytest.mark.parametrize("first", [ab.collect_any, lambda futures: next(ab.as_completed(futures))])
+def test_many_tasks_may_each_wait_for_the_first_of_their_subtasks(first):
+    with ab.Engine(threads=1) as engine:
+        start = threading.Event()
+        engine.submit(start.wait, TIMEOUT)
+        outer = [engine.submit(lambda: first([engine.submit(int)]).wait()) for _ in range(400)]
+        start.set()
+        assert ab.wait_all(outer, 60) == [0] * 400
+
+
+async def test_a_coroutine_or_an_ordered_task_cannot_wait_for_itself(engine):
+    async def selfish():
+        return await ab.gather([own])
+
+    again = ab.task(lambda nested: nested or engine.submit(again, True).wait(TIMEOUT), ordered=True)
+    own = engine.submit(selfish)
+    for future in (own, engine.submit(again, False)):
+        with pytest.raises(RuntimeError, match="its own future"):
+            await future
+
+
+async def test_a_cancelled_coroutine_keeps_its_turn_until_it_has_cleaned_up():
+    steps, started = [], ab.Future()
+
+    @ab.task(ordered=True)
+    async def call(n):
+        steps.append(("in", n))
+        try:
+            if started.try_set_result(None):
+                await ab.Future()
+        finally:
+            for _ in range(100):
+                await asyncio.sleep(0)
+            steps.append(("out", n))
+
+    async with ab.Engine() as engine:
+        first, _ = engine.submit(call, 0), engine.submit(call, 1)
+        await started
+        first.cancel()
+    assert steps == [("in", 0), ("out", 0), ("in", 1), ("out", 1)]
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_closing_ends_all_futures_before_it_runs_a_callback(cancel):
+    engine, never = ab.Engine(), ab.Future()
+    one, other = engine.submit(int, never), engine.submit(int, never)
+    child = one.then(lambda _: engine.close() or other.done())
+    engine.close(cancel)
+    assert child.value()
+
+
+def test_close_gives_up_a_coroutine_whose_loop_has_stopped():
+    async def submit():
+        return [engine.submit(asyncio.sleep, 1000)]
+
+    with asyncio.Runner() as runner, ab.Engine() as engine:
+        (future,) = runner.run(submit())
+    assert isinstance(future.exception(), ab.EngineClosed)

@@ -1,3 +1,4 @@
+import itertools
 import threading
 import weakref
 
@@ -22,12 +23,13 @@ def branches(make, count=8):
 @pytest.mark.parametrize("room", [1, 2, 3])
 def test_as_many_branches_run_at_once_as_fit_and_no_more(engine, room):
     alive, peaks = weakref.WeakValueDictionary(), []
+    calls = itertools.count()
     together = threading.Barrier(room, timeout=TIMEOUT)
 
     def make(x):
         block = np.ones_like(BLOCK)
         alive[id(block)] = block
-        if len(peaks) < room:
+        if next(calls) < room:
             together.wait()
         peaks.append(len(alive))
         return block

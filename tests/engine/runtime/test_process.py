@@ -148,3 +148,52 @@ def test_a_forked_child_can_use_the_engine_and_never_waits_for_the_parents_work(
         print(*ab.wait_all(inherited))
     """
     assert output_of(script) == ["EngineClosed", "EngineClosed", "5", "6", "1", "True"]
+
+
+def test_a_fork_runs_no_callback_twice():
+    script = """
+        engine, gate = ab.Engine(), ab.Future()
+        future = engine.submit(int, gate)
+        child = future.then(lambda parent: print("callback", flush=True))
+        if os.fork() == 0:
+            print(type(child.exception()).__name__, flush=True)
+            os._exit(0)
+        os.wait()
+        gate.set_result(1)
+        child.wait()
+    """
+    assert output_of(script) == ["EngineClosed", "callback"]
+
+
+def test_ctrl_c_at_any_moment_leaves_nothing_taken_and_no_chain_pending():
+    script = """
+        import logging, random
+        logging.disable()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: None  # An interrupt in a finalizer is lost, and retried.
+        rng, engine, step = random.Random(0), ab.Engine(), ab.task(abs, ordered=True)
+        graph = ab.Graph()
+        graph.output(graph.call(step, graph.input("x")))
+        program = engine.compile(graph, max_in_flight=1)
+        program(1), engine.submit(int).wait()
+
+        def interrupted(work):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 1e-3), 0.5)
+                while True:
+                    work()
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+
+        for _ in range(150):
+            interrupted(lambda: (program(1), engine.submit(step, 1).wait()))
+            assert program.submit(-2).wait(10) == engine.submit(step, -2).wait(10) == 2
+            tail = head = ab.Future()
+            for _ in range(2000):
+                tail = tail.then(ab.Future.value)
+            interrupted(lambda: head.done() or head.set_result(1))
+            assert tail.done() or not head.done()
+        engine.close()
+        print("closed")
+    """
+    assert output_of(script) == ["closed"]

@@ -354,3 +354,10 @@ def test_runs_queue_past_max_in_flight_and_are_refused_past_max_queued(engine):
     for n, gate in enumerate(gates):
         gate.set_result(n)
     assert (futures[2].wait(TIMEOUT), started) == (2, [0, 2])
+
+
+def test_a_run_that_waits_for_its_inputs_keeps_no_other_out(engine):
+    program, start = engine.compile(ab.trace(np.negative, WEIGHTS), max_in_flight=1), ab.Future()
+    future = program.submit(start.then_async(lambda parent: program.submit(parent.value())))
+    start.set_result(WEIGHTS)
+    assert future.wait(TIMEOUT).tolist() == WEIGHTS.tolist()
