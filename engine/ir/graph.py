@@ -266,7 +266,7 @@ class Graph:
         if not always and not any(isinstance(part, Value) for part in parts):
             return item
         types = tuple(part.type if isinstance(part, Value) else type_of(part) for part in parts)
-        type_: Type = SequenceType(type(item), types)
+        type_: Type = ANY if isinstance(item, slice) else SequenceType(type(item), types)
         if isinstance(item, dict):
             type_ = DictType(tuple(zip(item, types, strict=True)))
         arguments = {str(position): part for position, part in enumerate(parts)} | extra

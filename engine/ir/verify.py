@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import Device
 from anabranch.engine.ir import nodes
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY
@@ -36,6 +37,7 @@ def where(node: Node) -> str:
     return f"{node}{layer}, from {node.origin}" if node.origin else f"{node}{layer}"
 
 
+@collector_paused()
 def verify(graph: Graph, blame: Callable[[Node, str], Exception] | None = None) -> None:
     """Check order, scope, use lists, names, arity and types.
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from anabranch.devices import CPU, Device, DeviceError, device_of
+from anabranch.devices import CPU, Device, DeviceError, current_stream, device_of
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.ir import Graph
@@ -237,7 +238,9 @@ class _Check:
             widens = array.dtype.kind in "biu" and dtype.kind in "iu"
             if not np.can_cast(array.dtype, dtype, "safe" if widens else "equiv"):
                 raise _mismatch(path, type_, array, ": the dtype differs")
-            array = array.astype(dtype)
+            device = device_of(array)
+            with current_stream(device) if device else contextlib.nullcontext():
+                array = array.astype(dtype)
         if shape is not None and array.shape != shape:
             if array.ndim != len(shape):
                 raise _mismatch(path, type_, array, f": it has {array.ndim} axes, not {len(shape)}")
@@ -382,4 +385,7 @@ def _overlap(one: Any, other: Any) -> bool:
     device = device_of(one)
     if device is not device_of(other):
         return False
-    return bool((device or CPU).xp.shares_memory(one, other))
+    with current_stream(device or CPU):
+        xp = (device or CPU).xp
+        # Bounds first: CuPy's exact test waits for the device and builds a pointer per element.
+        return bool(xp.may_share_memory(one, other) and xp.shares_memory(one, other))

@@ -10,7 +10,7 @@ from typing import Any
 
 from anabranch.devices import CPU, Device, current_device, device_of, faults
 from anabranch.devices.device import accelerators, backend_of
-from anabranch.devices.fence import Fence, device_arrays, join
+from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_lane
 from anabranch.devices.structure import captured_by, map_leaves
@@ -26,6 +26,7 @@ from anabranch.engine.runtime.waits import (
     download,
     finish,
     is_deferred,
+    landed,
     until,
     unwrapped,
 )
@@ -201,8 +202,12 @@ class Job(Work):
             if task:
                 fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
             if task and task.device:
-                after, (args, kwargs) = yield from _via_host((args, kwargs), task.device, after)
+                # Arrays of another kind of device go by way of the host.
+                args, kwargs = yield from download((args, kwargs), after, [task.device.kind])
                 fn = partial(_with_arrays_on, task.device, fn)
+                if task.device is CPU and after and after.events:
+                    yield from landed(after)
+                    after = Fence((), after.hand_offs)
 
             if device is CPU and not (after and after.events):
                 if after:
@@ -227,15 +232,6 @@ class Job(Work):
             raise RuntimeError("a task returned its own future: it would hang")
         inner = yield from finish(result, self._core, self._loop, after)
         return follow(self, inner, after)
-
-
-def _via_host(
-    arguments: Any, device: Device, after: Fence | None
-) -> Steps[tuple[Fence | None, Any]]:
-    """Download the arrays that cannot be copied to `device` directly."""
-    if any((device_of(array) or CPU).kind != device.kind for array in device_arrays(arguments)):
-        return None, (yield from download(arguments, after))
-    return after, arguments
 
 
 def _with_arrays_on(device: Device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

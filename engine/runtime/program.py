@@ -223,9 +223,8 @@ class _ProgramRun(Run):
             most = min(compiled.footprint.limit, sum(self.demand(compiled.footprint).extra))
             yield from self._reserve(program._memory_gate, most)
         if self.tracks_devices:
-            if compiled.is_host_only:
-                inputs = yield from download(inputs, after)
-            else:
+            inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})
+            if not compiled.is_host_only:
                 self._kept = device_arrays(inputs)
                 after = self._borrow_streams(after)
             root.fence = after and after.without_arrays()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator
 from contextvars import copy_context
 from typing import Any, TypeAlias, TypeVar
 
@@ -110,14 +110,18 @@ def landed(fence: Fence | None) -> Steps[None]:
         event._acknowledge()
 
 
-def download(value: T, after: Fence | None) -> Steps[T]:
+def download(value: T, after: Fence | None, except_kinds: Collection[str] = ()) -> Steps[T]:
     """`value` with its arrays in host memory. They are ready on their devices after `after`."""
-    if arrays := device_arrays(value):
-        with Lease(filter(None, map(device_of, arrays)), after, None) as lease:
-            value = map_leaves(value, start_download)
-        del arrays
+
+    def is_wanted(item: Any) -> bool:
+        device = device_of(item)
+        return device is not None and device.kind not in except_kinds
+
+    if devices := [device_of(array) for array in device_arrays(value) if is_wanted(array)]:
+        with Lease(filter(None, devices), after, None) as lease:
+            value = map_leaves(value, lambda x: start_download(x) if is_wanted(x) else x)
         yield from landed(lease.fence)
-    elif after and after.events and may_be_filling(value):
+    elif not except_kinds and after and after.events and may_be_filling(value):
         yield from landed(after)
     return value
 

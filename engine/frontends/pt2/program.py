@@ -15,6 +15,7 @@ from anabranch.engine.frontends.pt2.scope import Scope, name_in
 from anabranch.engine.frontends.pt2.trees import Tree, read_tree
 from anabranch.engine.frontends.pt2.weights import add_weights
 from anabranch.engine.ir import Graph, Value, nodes
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.errors import ArchiveError, GraphError
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, Type
@@ -36,6 +37,7 @@ _BROKEN_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplem
 _STORED = ("parameter", "buffer", "tensor_constant")
 
 
+@collector_paused()
 def read_program(file: IO[bytes], content: Any) -> Graph:
     """The graph of the zip `file`. Its weights are views of `content`, which has the same bytes."""
     try:

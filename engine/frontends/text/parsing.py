@@ -15,6 +15,7 @@ from anabranch.engine.frontends.text.script_syntax import ScriptReader
 from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import Fault, brief, error_at, read
 from anabranch.engine.ir import Graph
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.errors import ParseError
 from anabranch.engine.ir.spelling import FORMAT_VERSION
 
@@ -26,6 +27,7 @@ _HEADER = re.compile(rf"(?:{_GAP})?anabranch{_GAP}format{_GAP}([\w.]+)")
 _TORCHSCRIPT_SIGNS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|#.*|(::\s*+\w++\s*+[(\[]|%\w++\.\w)')
 
 
+@collector_paused()
 def parse(
     text: str,
     constants: Mapping[str, Any] | None = None,

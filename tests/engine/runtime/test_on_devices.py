@@ -177,6 +177,13 @@ def test_device_inputs_are_converted_on_the_right_stream(rig, engine):
         assert (result.dtype, result.tolist()) == (np.int64, [1, 2, 3])
 
 
+def test_inputs_on_two_devices_are_each_converted_on_their_own(engine):
+    program = engine.compile(ab.trace(np.add, np.arange(3), np.arange(3)), device="sim:2")
+    ids = np.arange(3, dtype=np.int32)
+    futures = [engine.submit(ab.task(np.abs, device=f"sim:{n}"), ids) for n in range(2)]
+    assert ab.to_host(program(*futures)).tolist() == [0, 2, 4]
+
+
 @pytest.mark.parametrize("output_device", [None, "cpu"])
 def test_an_index_out_of_range_fails_the_run_and_what_follows_it(rig, engine, output_device):
     graph = ab.Graph()
