@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.engine.ir import Block, Graph, Node
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CALL
 
 
+@collector_paused()
 def inline_calls(graph: Graph) -> Graph:
     """Put the body of each `prim.Call` in its place, so that the other passes see through it."""
     for node in [node for node in graph.block.walk() if node.target == CALL]:

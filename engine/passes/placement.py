@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.engine.ir import Block, Graph, Node, Value, nodes
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.graph import copy_node
 from anabranch.engine.ir.types import ANY
 from anabranch.engine.ops.prim import COPY_INTO
@@ -16,6 +17,7 @@ from anabranch.engine.passes.aliases import Aliases, may_change
 Copies: TypeAlias = MutableMapping[Hashable, Value]
 
 
+@collector_paused()
 def place(
     graph: Graph,
     device: DeviceLike = CPU,
@@ -152,8 +154,6 @@ class _Placer:
                 parts = {part: self._on(part, device, reader, copies) for part in producer._inputs}
                 copy = self._repeat(producer, device, reader, parts)
             else:
-                if location and CPU not in (location, device) and location.kind != device.kind:
-                    value = self._on(value, CPU, reader, copies)
                 copy = self._transfer(value, device, reader, reader)
             self._location[copy] = device
             copies[key] = copy

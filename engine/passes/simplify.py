@@ -9,6 +9,7 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CONSTANT, IF, LITERAL, TRANSFER, WAIT
 from anabranch.engine.ir.types import examples_in, type_of
 from anabranch.engine.ops.prim import GET_ATTR
@@ -20,6 +21,7 @@ _SMALL_BYTES = 1 << 20
 _NUMBERS = (bool, int, float, complex, type(None))
 
 
+@collector_paused()
 def drop_identities(graph: Graph) -> Graph:
     """Remove nodes that just return an input, such as dropout outside training."""
     for node in graph.block.walk():
@@ -29,6 +31,7 @@ def drop_identities(graph: Graph) -> Graph:
     return graph
 
 
+@collector_paused()
 def drop_dead_nodes(graph: Graph) -> Graph:
     """Remove nodes that have no effects and no readers, and the constants that only they used."""
     for node in reversed(list(graph.block.walk())):
@@ -43,6 +46,7 @@ def drop_dead_nodes(graph: Graph) -> Graph:
     return graph
 
 
+@collector_paused()
 def fold_constants(graph: Graph) -> Graph:
     """Compute now what depends on constants alone, and which branch such a condition takes.
 
@@ -112,6 +116,7 @@ def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
         node.erase()
 
 
+@collector_paused()
 def merge_duplicates(graph: Graph) -> Graph:
     """Let one node serve where several pure ones have the same target and arguments."""
     aliases = Aliases(graph)

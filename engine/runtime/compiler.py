@@ -36,7 +36,6 @@ class Compiled:
     turnstiles: tuple[Turnstile, ...]  # Of its ordered tasks.
     state: Turnstile | None  # If it writes its constants, whole runs take turns.
     footprint: Footprint | None
-    is_host_only: bool
 
 
 @collector_paused()
@@ -59,15 +58,17 @@ def compile_graph(
     devices = {node.device for node in graph.block.walk() if node.device}
     for used in devices:
         backend_of(used)
-    is_host_only = all(used.kind == "cpu" for used in devices)
-    if not is_host_only:
+    accelerator_kinds = {used.kind for used in devices} - {"cpu"}
+    if accelerator_kinds:
         _drop_unread_originals(graph)
 
     aliases = Aliases(graph)
     state = written_constants(graph, aliases)
     signature = Signature(graph, written_inputs(graph, aliases))
     weights = Weights(graph.constants, state)
-    planner = Planner(aliases, weights, signature.is_dynamic, memory_limit)
+    planner = Planner(
+        aliases, weights, signature.is_dynamic, len(accelerator_kinds) > 1, memory_limit
+    )
     plan = planner.plan(graph.block)
     if planner.footprint and not signature.is_dynamic:
         planner.footprint.measure({}, 1.0)
@@ -81,7 +82,6 @@ def compile_graph(
         tuple(planner.turnstiles),
         Turnstile() if state else None,
         planner.footprint,
-        is_host_only,
     )
 
 

@@ -6,17 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from anabranch.devices import CPU
 from anabranch.engine.ir import Node, nodes
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
-from anabranch.engine.ir.verify import where
-from anabranch.engine.ops.numpy_devices import masked_call
+from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime import forks
 from anabranch.engine.runtime.codegen import Call
 from anabranch.engine.runtime.dependencies import nodes_within, turnstiles_of
 from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.interpreter import as_result
 from anabranch.engine.runtime.waits import Steps
 
 if TYPE_CHECKING:
@@ -28,7 +24,7 @@ def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
     if node.target == WAIT:
         return Call(forks.wait, args, in_steps=True)
     if not node.blocks:
-        return _respelled(node, planner) if node.op.respell and node.device is not CPU else None
+        return None
     captured = list(dict.fromkeys(value for block in node.blocks for value in free_values(block)))
     plans = [planner.plan(block, captured) for block in node.blocks]
     if node.target == nodes.IF:
@@ -41,23 +37,6 @@ def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
         begin = forks.fork if node.target == FORK else forks.defer
         steps = partial(begin, _branch_of(node, plans[0], planner))
     return Call(steps, [*args, *captured], in_steps=True)
-
-
-def _respelled(node: Node, planner: Planner) -> Call | None:
-    """The call for a NumPy operator that a device takes in other words, if this is one."""
-    assert node.op.respell is not None and node.device is not None
-    kernel = planner._kernel(node, node.device)
-    args, kwargs = node.op.arrange(node.arguments)
-    try:
-        device_args, device_kwargs = node.op.respell(args, kwargs)
-    except GraphError as lack:
-        raise GraphError(
-            f"{where(node)} cannot run on {node.device}, because {lack}: "
-            "trace it inside `with on_device('cpu'):`"
-        ) from None
-    if "where" in device_kwargs and node.op.elementwise:
-        kernel = partial(masked_call, kernel, node.device.xp)
-    return Call(kernel, device_args, device_kwargs) if kwargs or device_kwargs else None
 
 
 def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
@@ -73,7 +52,6 @@ def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
 
 
 def run_block(activation: Activation, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:
-    forks.note_host_waits(activation)
     frame = Frame(plan, inputs, activation)
     yield frame
     return frame.results()

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from anabranch.devices import Device, faults
-from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
-from anabranch.devices.lifetime import hold_until
-from anabranch.devices.pool import pool_of
+from anabranch.devices import Device
+from anabranch.devices.fence import Fence, capture, join, latest
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
@@ -97,12 +95,11 @@ class _BranchRun(Run):
         # A failed future does not tell that the other nodes have returned. This does.
         self.ended: Future[Fence | None] = Future([])
         self._branch = branch
-        self._captured = captured
+        self._captured = list(captured)
         self._after = after
         self._random = random
-        self._kept = device_arrays(captured) if self.tracks_devices else []
+        self._kept.append(branch)
         self._tie: _Tie | None = None
-        self._results: Sequence[Any] = ()
 
     def seeds(self) -> np.random.Generator:
         assert self._random is not None
@@ -115,46 +112,23 @@ class _BranchRun(Run):
         else:
             self._after = join([self._after, by.fence])
             self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
-        for device in self._branch.streams:
-            faults.watch(device, future)
-        self.core.register(future)
         if by is not None and by.run.stopped:  # It stopped before there was a tie to interrupt.
             future.cancel()
-        self._begin(self._steps)
+        self._begin(self._steps, self._branch.streams)
 
     def _steps(self, root: Activation) -> Steps[None]:
-        after = self._after
+        root.fence = self._after
         for turn in self.turns.values():
-            after = join([after, (yield from turn.come())])
-        for device, count in self._branch.streams.items():
-            self.lanes[device] = pool_of(device).take(count, after.events if after else ())
-        root.fence = after
-        frame = Frame(self._branch.plan, self._captured, root)
-        self._captured = ()
-        yield frame
-        self._results = frame.results()
+            root.fence = join([root.fence, (yield from turn.come())])
+        yield from self._run_plan(self._branch.plan, self._branch.streams, self._captured, root)
 
-    def _wind_up(self, root: Activation) -> None:
-        future, core = self.future, self.core
-        work = self.all_work(root.fence)
-        for device, lanes in self.lanes.items():
-            pool_of(device).give_back(lanes)
-        for event in self._events:
-            hold_until(event, [self._kept, self._branch])
-        for turn in self.turns.values():
-            turn.end(work)
-        if work is not None and work.events:
-            core.activity.begin()
-            work.notify(lambda error: core.activity.end())
-        if self._results and future._succeed(self._results[0], work):
-            self._settled(future)
-        tie, self._tie = self._tie, None
-        self.future = future.run = None
-        self._kept, self._results, self._captured = [], (), ()
-        core.pending.pop(future, None)
+    def _wind_up(self, root: Activation) -> Fence | None:
+        work = super()._wind_up(root)
+        tie, self._tie, self._captured = self._tie, None, []
         if tie is not None:
             tie.undo(self)
         self.ended.set_result(work and Fence(work.events, work.hand_offs))
+        return work
 
 
 class _BlockLazy(Lazy[Any]):

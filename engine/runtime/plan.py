@@ -16,6 +16,7 @@ from anabranch.engine.ir.nodes import reads_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import TensorType, examples_in
 from anabranch.engine.ir.verify import where
+from anabranch.engine.ops.numpy_devices import masked_call
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.runtime import control, steps
 from anabranch.engine.runtime.arguments import PLAIN
@@ -44,11 +45,17 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, aliases: Aliases, weights: Weights, sizes_vary: bool, memory_limit: int | None
+        self,
+        aliases: Aliases,
+        weights: Weights,
+        sizes_vary: bool,
+        mixes_back_ends: bool,
+        memory_limit: int | None,
     ) -> None:
         self._aliases = aliases
         self._weights = weights
         self._sizes_vary = sizes_vary
+        self._mixes_back_ends = mixes_back_ends
         self._memory_limit = memory_limit
         self._code: dict[str, CodeType] = {}
         self._kernels: dict[tuple[str, Device], Callable[..., Any]] = {}
@@ -163,16 +170,23 @@ class Planner:
         if call := control.call_for(node, args, self):
             return call
         if node.target == nodes.TRANSFER:
-            if device is CPU:
-                return Call(steps.to_host, args, in_steps=True)
-            is_tensor = isinstance(node.output.type, TensorType)
-            return Call(partial(steps.to_current_device, is_tensor), args)
+            return self._transfer_call(node, args)
         call = Call(self._kernel(node, device), args, kwargs)
+        if node.op.respell and device is not CPU:
+            _respell(call, node, device)
         if node.op.random:
             call.rng = steps.new_generator
-        if node.op.elementwise and not kwargs and not node._written():
+        if node.op.elementwise and not (kwargs or call.kwargs) and not node._written():
             call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
         return call
+
+    def _transfer_call(self, node: Node, args: list[Any]) -> Call:
+        if node.device is CPU:
+            return Call(steps.to_host, args, in_steps=True)
+        move = partial(steps.to_current_device, isinstance(node.output.type, TensorType))
+        if self._mixes_back_ends:
+            return Call(partial(steps.by_way_of_host, move), args, in_steps=True)
+        return Call(move, args)
 
     def _kernel(self, node: Node, device: Device) -> Callable[..., Any]:
         key = (node.target, device)
@@ -180,10 +194,7 @@ class Planner:
             try:
                 self._kernels[key] = node.op.kernel_for(device.xp)
             except AttributeError as error:
-                raise GraphError(
-                    f"{where(node)} cannot run on {device}, because CuPy lacks it: "
-                    "trace it inside `with on_device('cpu'):`"
-                ) from error
+                raise _unsupported(node, "CuPy lacks it") from error
         return self._kernels[key]
 
     def _can_take_result(self, value: Value, node: Node) -> bool:
@@ -209,6 +220,26 @@ class Planner:
         return all(_is_scalar(other) for other in others) and not any(
             isinstance(item, list | tuple) for item in node.attributes.values()
         )
+
+
+def _unsupported(node: Node, reason: object) -> GraphError:
+    return GraphError(
+        f"{where(node)} cannot run on {node.device}, because {reason}: "
+        "trace it inside `with on_device('cpu'):`"
+    )
+
+
+def _respell(call: Call, node: Node, device: Device) -> None:
+    """Put a NumPy call in the words that CuPy takes."""
+    assert node.op.respell is not None
+    try:
+        args, kwargs = node.op.respell(call.args, call.kwargs)
+    except GraphError as lack:
+        raise _unsupported(node, lack) from None
+    if "where" in kwargs and node.op.elementwise:
+        call.function = partial(masked_call, call.function, device.xp)
+    if call.kwargs or kwargs:
+        call.args, call.kwargs = args, kwargs
 
 
 def _may_take_turns(node: Node) -> bool:

@@ -3,34 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from anabranch.devices import faults
 from anabranch.devices.device import accelerators
-from anabranch.devices.fence import Fence, device_arrays, join
+from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
-from anabranch.devices.lifetime import hold_until
-from anabranch.devices.pool import pool_of
 from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
 from anabranch.engine.runtime.compiler import Compiled
 from anabranch.engine.runtime.core import Core
-from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.frames import Activation
 from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.runtime.inputs import Accepted
-from anabranch.engine.runtime.interpreter import as_result
 from anabranch.engine.runtime.notes import blame, node_in_traceback
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.turns import queueing, take_turns
 from anabranch.engine.runtime.waits import Steps, download, until
-from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import running_loop
@@ -71,8 +66,7 @@ class Program(Opaque):
 
         strands = compiled.plan.strands
         self._may_run_inline = (
-            compiled.is_host_only
-            and not (self._run_gate or self._memory_gate or self._turnstiles)
+            not (compiled.streams or self._run_gate or self._memory_gate or self._turnstiles)
             and not any(strand.suspends for strand in strands)
             and not any(node.op.random for strand in strands for node in strand.nodes)
         )
@@ -132,13 +126,10 @@ class Program(Opaque):
 class _ProgramRun(Run):
     def __init__(self, program: Program, inputs: list[Any]) -> None:
         compiled = program._compiled
-        super().__init__(program._core, not compiled.is_host_only or bool(accelerators()))
+        super().__init__(program._core, bool(compiled.streams) or bool(accelerators()))
         self._program = program
         self._inputs: Any = inputs
         self._accepted: Accepted | None = None
-        self._tickets: list[tuple[Gate, Future[None]]] = []
-        self._kept: list[Any] = []  # The inputs' device arrays, borrowed until the work ends.
-        self._results: Sequence[Any] = ()
         self._random: np.random.Generator | None = None
 
     def start(self) -> Future[Any]:
@@ -154,13 +145,10 @@ class _ProgramRun(Run):
                 self._take_place_in_line()
             except Overloaded as refusal:
                 future._abandon(refusal)
-            for device in program._compiled.streams:
-                faults.watch(device, future)
-            program._core.register(future)
-            self._begin(steps)
+            self._begin(steps, program._compiled.streams)
         except KeyboardInterrupt:  # A worker must still wind it up, or its place would stay taken.
             future.cancel()
-            self._begin(steps)
+            self._begin(steps, program._compiled.streams)
             raise
         return future  # type: ignore[no-any-return]
 
@@ -224,15 +212,10 @@ class _ProgramRun(Run):
             yield from self._reserve(program._memory_gate, most)
         if self.tracks_devices:
             inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})
-            if not compiled.is_host_only:
-                self._kept = device_arrays(inputs)
-                after = self._borrow_streams(after)
+            after = join([after, compiled.weights.fence])
             root.fence = after and after.without_arrays()
-
-        frame = Frame(compiled.plan, inputs, root)
-        del inputs
-        yield frame
-        self._results = [as_result(frame.results())]
+        self._kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
+        yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
 
     def _accept_arrivals(self, after: Fence | None) -> Fence | None:
         accept, inputs = self._program._compiled.signature.accept, with_values(self._inputs)
@@ -252,35 +235,3 @@ class _ProgramRun(Run):
         if order:
             self.turns[order].end(None)
         yield from until(ticket)
-
-    def _borrow_streams(self, after: Fence | None) -> Fence | None:
-        compiled = self._program._compiled
-        for device, count in compiled.streams.items():
-            self.lanes[device] = pool_of(device).take(count, after.events if after else ())
-        return join([after, compiled.weights.fence])
-
-    def _wind_up(self, root: Activation) -> None:
-        future, core = self.future, self.core
-        work = self.all_work(root.fence)
-        for device, lanes in self.lanes.items():
-            pool_of(device).give_back(lanes)
-        for event in self._events:  # The plan holds the weights, and whatever its tasks captured.
-            hold_until(event, [*self._kept, self._program._compiled])
-        for turn in self.turns.values():
-            turn.end(work)
-        # Before the future completes, so that its reader finds the run's place free.
-        core.activity.begin()
-        (work or Fence()).notify(partial(_release, self._tickets, core.activity))
-        if self._results and future._succeed(self._results[0], work):
-            self._settled(future)
-        self._inputs = self._accepted = self.future = future.run = None
-        self._kept, self._results, self.input_futures = [], (), []
-        core.pending.pop(future, None)
-
-
-def _release(
-    tickets: list[tuple[Gate, Future[None]]], activity: Activity, error: BaseException | None
-) -> None:
-    for gate, ticket in tickets:
-        gate.leave(ticket)
-    activity.end()

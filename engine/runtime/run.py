@@ -9,25 +9,29 @@ from __future__ import annotations
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from anabranch.devices import CPU, Device
+from anabranch.devices import CPU, Device, faults
 from anabranch.devices.backend import Event, Lane
 from anabranch.devices.checks import Check, collector
 from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
 from anabranch.devices.lifetime import hold_until
+from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.verify import where
+from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.runtime.memory import Demand, Footprint, Window
 from anabranch.engine.runtime.notes import blame, node_in_traceback, node_on_stack
 from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
-from anabranch.engine.runtime.waits import Wait, unwrapped
+from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
+from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future
 from anabranch.futures.dispatch import local
 from anabranch.futures.failure import Failure
@@ -36,6 +40,7 @@ from anabranch.futures.loops import running_loop
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.task import Turnstile
+    from anabranch.engine.runtime.plan import Plan
     from anabranch.engine.runtime.turns import Turn
 
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
@@ -67,7 +72,7 @@ class RunFuture(Work):
 
 
 class Run:
-    """Schedules the strands of a run. A subclass says how it begins and ends."""
+    """Schedules the strands of a run. A subclass says how it begins."""
 
     def __init__(self, core: Core, tracks_devices: bool) -> None:
         self.core = core
@@ -89,23 +94,65 @@ class Run:
         self._unannounced: list[Future[Any]] = []
         self._windows: dict[Window, None] = {}
         self._demands: dict[Footprint, Demand] = {}
+        self._tickets: list[tuple[Gate, Future[None]]] = []
+        self._kept: list[Any] = []  # What must outlive its device work.
+        self._results: Sequence[Any] = ()
         self._events: tuple[Event, ...] = ()
         self._events_lock = threading.Lock()
 
     def seeds(self) -> Any:
         raise NotImplementedError
 
-    def _wind_up(self, root: Activation) -> None:
-        """Called once, when no node is running and none will."""
-        raise NotImplementedError
-
-    def _begin(self, steps_of: Any) -> None:
+    def _begin(
+        self, steps_of: Callable[[Activation], Steps[None]], devices: Iterable[Device]
+    ) -> None:
+        """Hand the run to the workers. Its first steps end by calling `_run_plan`."""
+        if self._has_begun:  # It is called again if Ctrl-C cuts it short.
+            self.core.workers.post(self._drive)
+            return
+        for device in devices:
+            faults.watch(device, self.future)
+        self.core.register(self.future)
         root = Activation(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self._context.copy(), steps_of(root)
-        if not self._has_begun:  # It is called again if Ctrl-C cuts it short.
-            self._has_begun = True
-            self._costly.append(root)
+        self._has_begun = True
+        self._costly.append(root)
         self.core.workers.post(self._drive)
+
+    def _run_plan(
+        self, plan: Plan, streams: Mapping[Device, int], inputs: list[Any], root: Activation
+    ) -> Steps[None]:
+        """Run `plan` after `root.fence`. This empties `inputs`, so that they can be freed early."""
+        for device, count in streams.items():
+            self.lanes[device] = pool_of(device).take(
+                count, root.fence.events if root.fence else ()
+            )
+        if streams:
+            self._kept += device_arrays(inputs)
+        frame = Frame(plan, inputs, root)
+        inputs.clear()
+        yield frame
+        self._results = [as_result(frame.results())]
+
+    def _wind_up(self, root: Activation) -> Fence | None:
+        """Called once, when no node is running and none will. Returns all of the device work."""
+        future, core = self.future, self.core
+        work = self._all_work(root.fence)
+        for device, lanes in self.lanes.items():
+            pool_of(device).give_back(lanes)
+        for event in self._events:
+            hold_until(event, self._kept)
+        for turn in self.turns.values():
+            turn.end(work)
+        # Before the future completes, so that its reader finds the run's place free.
+        core.activity.begin()
+        (work or Fence()).notify(partial(_release, self._tickets, core.activity))
+        if self._results and future._succeed(self._results[0], work):
+            self._settled(future)
+        self.future = future.run = None
+        self._kept, self._results, self.input_futures = [], (), []
+        core.pending.pop(future, None)
+        return work
 
     # Stopping
 
@@ -352,13 +399,21 @@ class Run:
                 return
         self._cheap.append(owner)
 
-    def all_work(self, after: Fence | None) -> Fence | None:
+    def _all_work(self, after: Fence | None) -> Fence | None:
         """`after`, with the last event of every stream that the run has used."""
         if not self._events:
             return after
         after = after or Fence()
         events = latest([*after.events, *self._events])
         return Fence(events, after.hand_offs, (), None, after.checks)
+
+
+def _release(
+    tickets: list[tuple[Gate, Future[None]]], activity: Activity, error: BaseException | None
+) -> None:
+    for gate, ticket in tickets:
+        gate.leave(ticket)
+    activity.end()
 
 
 def _defer_check(activation: Activation, check: Check) -> None:

@@ -75,6 +75,12 @@ def to_current_device(is_tensor: bool, value: Any) -> Any:
     return map_leaves(value, partial(bring, lane=current_lane(entered_device())))
 
 
+def by_way_of_host(move: Callable[[Any], Any], activation: Activation, value: Any) -> Steps[Any]:
+    """For a graph with both real and simulated GPUs, between which there is no direct copy."""
+    own_kind = [activation.strand.device.kind]
+    return move((yield from download(value, activation.fence, own_kind)))
+
+
 def new_generator(activation: Activation) -> Any:
     """A generator for one draw. One that lived longer would be shared between streams."""
     seed = int(activation.run.seeds().integers(1 << 63))

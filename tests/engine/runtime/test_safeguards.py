@@ -19,7 +19,7 @@ SCENARIOS = {}
 
 def guards(module, name, stand_in=lambda *args, **kwargs: None):
     def register(scenario):
-        SCENARIOS[f"{module}.{name}"] = (scenario, f"anabranch.{module}", name, stand_in)
+        SCENARIOS[scenario.__name__] = (scenario, f"anabranch.{module}", name, stand_in)
         return scenario
 
     return register
@@ -242,7 +242,7 @@ def a_strand_keeps_what_another_stream_made(rig, engine):
     return rig.read(future.result()[1])
 
 
-@guards("engine.runtime.program", "hold_until")
+@guards("engine.runtime.run", "hold_until")
 def a_run_keeps_the_weights_of_a_dropped_program(rig, engine):
     weight = np.ones(SIZE, np.float32)
     program = traced(rig, engine, lambda x: [task(slow_copy(rig))(weight) for _ in range(2)])
