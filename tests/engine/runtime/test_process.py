@@ -14,6 +14,8 @@ import os, signal, sys, threading, time
 import numpy as np
 import anabranch as ab
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts without it.
+
 def ctrl_c():
     os.kill(os.getpid(), signal.SIGINT)
 
