@@ -41,7 +41,7 @@ bench: models
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(ORACLE)/bin/python -m benchmarks $(ONLY)
 
 gpu:
-	tools/gpu_check.sh
+	PYTHON=$(PYTHON) tools/gpu_check.sh
 
 setup: $(VENV)/installed-$(SOURCES)
 setup-oracle: $(ORACLE)/installed-$(SOURCES)

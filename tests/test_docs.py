@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", "docs/futures.md", "docs/engine.md", "docs/devices.md"]
+# The page on models needs PyTorch, so an oracle test runs it.
+TOPICS = ["futures", "engine", "devices", "tracing", "passes", "ir", "text-format"]
+PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import TensorType, examples_in
@@ -17,16 +18,19 @@ def example_shape(value: object) -> tuple[int, ...] | None:
     return None
 
 
-def product_cost(left: str, depth_axis: int = -1) -> object:
+@dataclass(frozen=True, slots=True)
+class ProductCost:
     """The cost of a matrix product: its result's size, times the depth of the argument `left`."""
 
-    def cost(node: Node) -> float | None:
-        operand, result = example_shape(node.arguments.get(left)), example_shape(node.outputs[0])
+    left: str
+    depth_axis: int = -1
+
+    def __call__(self, node: Node) -> float | None:
+        operand = example_shape(node.arguments.get(self.left))
+        result = example_shape(node.outputs[0])
         if not operand or result is None:
             return None
-        return math.prod(result) * operand[depth_axis] * _SECONDS_PER_MULTIPLY_ADD
-
-    return cost
+        return math.prod(result) * operand[self.depth_axis] * _SECONDS_PER_MULTIPLY_ADD
 
 
 def estimate(node: Node) -> tuple[float, bool]:

@@ -13,7 +13,7 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op, declare
 from anabranch.engine.ir.types import SequenceType, TensorType, Type, type_of
 from anabranch.engine.ops import numpy_devices as on_devices
-from anabranch.engine.ops.costs import product_cost
+from anabranch.engine.ops.costs import ProductCost
 
 GET_ITEM = "numpy.ndarray.__getitem__"
 SET_ITEM = "numpy.ndarray.__setitem__"
@@ -97,7 +97,7 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
     name, outs = ufunc.__name__, ("out", *map(str, range(ufunc.nin, ufunc.nargs)))
     traits: dict[str, Any] = {"elementwise": ufunc.nout == 1 and ufunc.signature is None}
     if ufunc.signature is not None:
-        traits["cost"] = product_cost("0")
+        traits["cost"] = ProductCost("0")
     elif name not in _ARITHMETIC:
         traits["seconds_per_element"] = 4e-9
     _declare(name, writes=outs, respell=on_devices.respell_ufunc, **traits)
@@ -167,7 +167,7 @@ for _name in _DATA_DEPENDENT.split():
 for _name, _first in _WRITERS.items():
     _declare(_name, writes=("0", _first))
 for _name in ("dot", "inner", "tensordot", "vdot"):
-    _declare(_name, cost=product_cost("0"))
+    _declare(_name, cost=ProductCost("0"))
 for _name in _FFT.split():
     _declare(f"fft.{_name}", seconds_per_element=1e-8)
 for _name in _LINALG.split():

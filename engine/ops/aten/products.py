@@ -19,7 +19,7 @@ from anabranch.engine.ops.aten.rules import (
     result_type,
     widened,
 )
-from anabranch.engine.ops.costs import product_cost
+from anabranch.engine.ops.costs import ProductCost
 
 # Up to this many rows BLAS is about twice as fast with the weights as the left operand.
 _FEW_ROWS = 48
@@ -40,15 +40,15 @@ def _product(xp: Any, left: Tensor, right: Tensor) -> Tensor:
     return contiguous(left @ right)
 
 
-@aten("mm bmm", schema("self mat2"), cost=product_cost("self"))
-@aten("mv", schema("self vec"), cost=product_cost("self"))
+@aten("mm bmm", schema("self mat2"), cost=ProductCost("self"))
+@aten("mv", schema("self vec"), cost=ProductCost("self"))
 @aten("dot", schema("self tensor"))
-@aten("matmul linalg_matmul", cost=product_cost("self"))
+@aten("matmul linalg_matmul", cost=ProductCost("self"))
 def matmul(xp: Any, self: Tensor, other: Tensor) -> Tensor:
     return _product(xp, self, other).astype(self.dtype, copy=False)
 
 
-@aten("linear", cost=product_cost("input"))
+@aten("linear", cost=ProductCost("input"))
 def linear(xp: Any, input: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
     result = _product(xp, as_rows(input), weight.T).reshape(input.shape[:-1] + weight.shape[:-1])
     if bias is not None:
@@ -70,7 +70,7 @@ def _declare_blended(name: str, left: str, right: str, multiply: Any = _product)
         return _blend(self, multiply(xp, one, other), beta, alpha)
 
     parameters = schema(f"self {left} {right}", beta=1, alpha=1)
-    aten(name, parameters, in_place=True, cost=product_cost(left))(kernel)
+    aten(name, parameters, in_place=True, cost=ProductCost(left))(kernel)
 
 
 @aten("outer ger")
@@ -87,7 +87,7 @@ _declare_blended("baddbmm", "batch1", "batch2")
 _declare_blended("addbmm", "batch1", "batch2", lambda xp, a, b: _product(xp, a, b).sum(axis=0))
 
 
-@aten("bilinear", widen=True, cost=product_cost("input1"))
+@aten("bilinear", widen=True, cost=ProductCost("input1"))
 def _bilinear(xp: Any, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
     outputs, left, right = weight.shape
     partial = linear(xp, input2, weight.reshape(outputs * left, right))
