@@ -41,7 +41,8 @@ def merged(clock: Clock, other: Clock) -> Clock:
 
 
 def has_passed(clock: Clock, stream: StreamId, tick: int) -> bool:
-    return tick <= clock.get(stream, 0) or stream not in machine.last_access
+    known = max(clock.get(stream, 0), machine.last_recovery)
+    return tick <= known or stream not in machine.last_access
 
 
 class Machine:
@@ -50,6 +51,7 @@ class Machine:
         self.ticks = itertools.count(1)  # One sequence for all streams, so a hold is one number.
         self.holds: list[tuple[int, int | None, int]] = []  # Device, stream or all, first tick.
         self.faults: dict[Device, BaseException] = {}
+        self.last_recovery = 0  # The tick at which a fault last ended.
         self.listeners: list[tuple[SimEvent, OnFired]] = []
         self.arrivals: list[tuple[Clock, Callable[[], object]]] = []
         self.waited_for: Clock = {}  # By any thread, explicitly.
@@ -116,6 +118,8 @@ class Machine:
             faults.report(device, error)
             yield
         finally:
+            # No event could be recorded meanwhile, so work that was cut short is in no order.
+            self.last_recovery = next(self.ticks)
             self.faults.pop(device, None)
 
     def _tell(self, is_due: Callable[[SimEvent], bool], error: BaseException | None) -> None:

@@ -96,3 +96,27 @@ def test_with_all_three_mapped_onto_cuda(engine, seed):
             rig.spin(0.001)
 
     check(engine, seed, contextlib.nullcontext(), lag, placement=placement)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_under_cancels_faults_and_closing_each_run_ends_and_gives_everything_back(seed):
+    rng, fault, engine = random.Random(seed), OSError("fault"), ab.Engine(threads=3)
+    graph = ab.trace(random_function(seed), EXAMPLE, EXAMPLE)
+    limits = {"max_in_flight": rng.choice([None, 2]), "memory_limit": rng.choice([None, 20_000])}
+    program = engine.compile(graph, **limits)
+    x, y = np.random.default_rng(seed).random((2, 4, 4))
+    expected = ab.interpret(graph, x, y)
+    with ab.testing.hold("sim:1"):
+        futures = [program.submit(engine.submit(np.copy, x), y) for _ in range(12)]
+        for future in rng.sample(futures, 4):
+            engine.submit(future.cancel)
+        if seed % 3 == 0:
+            with ab.testing.inject_fault("sim:0", fault):
+                until_quiet(engine)
+    engine.close(cancel=seed % 4 == 0)
+    assert not engine._core.pending
+    for future in futures:
+        if (error := future.exception()) is None:
+            np.testing.assert_allclose(ab.to_host(future.result(TIMEOUT)), expected)
+        else:
+            assert error is fault or isinstance(error, ab.FutureCancelled)
