@@ -1,6 +1,7 @@
 """Futures beside `torch.futures`, and submits beside `loop.run_in_executor`."""
 
 import asyncio
+import gc
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -60,6 +61,7 @@ def submits():
         ours, peer = alternate(
             lambda: runner.run(one_at_a_time(engine.submit)),
             lambda: runner.run(one_at_a_time(in_executor)),
+            rounds=21,
         )
         report_speedup("await one submit, beside run_in_executor", ours / 2000, peer / 2000, 1)
         ours, peer = alternate(
@@ -85,7 +87,9 @@ if __name__ == "__main__":
         ("a then link, in chains of 100", chains, 1.5),
         ("collect_all over 20,000, per future", collect, 1.5),
     ]:
-        ours, peer = alternate(partial(function, ab), partial(function, torch.futures), rounds=15)
+        ours, peer = alternate(
+            partial(function, ab), partial(function, torch.futures), rounds=21, before=gc.collect
+        )
         report_speedup(f"{work}, beside torch.futures", ours / MANY, peer / MANY, target)
     submits()
     pending_size()

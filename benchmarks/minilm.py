@@ -35,13 +35,13 @@ def per_call():
     module = torch.export.load(ARCHIVE).module()
     with ab.Engine() as engine, torch.inference_mode():
         program = engine.compile(ab.load(ARCHIVE))
-        for batch, length, calls in [(1, 16, 30), (8, 128, 3)]:
+        for batch, length, calls in [(1, 16, 30), (8, 128, 2)]:
             arrays = token_batch(np.random.default_rng(1), batch, length)
             ours = partial(program, **arrays)
             peer = partial(module, **{name: torch.from_numpy(a) for name, a in arrays.items()})
             difference = ours()["last_hidden_state"] - peer().last_hidden_state.numpy()
             assert np.abs(difference).max() < 2e-4
-            times = alternate(ours, peer, calls=calls, before=let_threads_go_idle)
+            times = alternate(ours, peer, rounds=21, calls=calls, before=let_threads_go_idle)
             report_speedup(f"MiniLM at {batch}x{length}, beside PyTorch", *times, 1)
 
 

@@ -62,7 +62,7 @@ class _All(_Collector):
     def __init__(self, members: list[Future[Any]], form: Literal["futures", "values", "outcomes"]):
         super().__init__(members)
         self._form = form
-        pending = dict.fromkeys(member for member in members if member._state != SUCCEEDED)
+        pending = {member: None for member in members if member._state != SUCCEEDED}
         # Popping is atomic, so exactly one thread gets the zero.
         self._countdown = list(range(len(pending)))
         if pending:
@@ -73,7 +73,7 @@ class _All(_Collector):
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         if source._state != SUCCEEDED and self._form != "outcomes":
             return super()._fire(source, thread)
-        return self if self._countdown.pop() == 0 and self._finish() else None
+        return self if not self._countdown.pop() and self._finish() else None
 
     def _finish(self) -> bool:
         members, self._members = self._members, []

@@ -74,11 +74,13 @@ def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     thread = local.thread
     stack = thread.stack
     base = len(stack) if thread.depth else 0
-    if only is None:
-        _schedule(future, thread)
+    listeners = [*future._listeners] if only is None else [only]
+    if only is not None or (len(listeners) == 1 and not listeners[0]._is_waiter):
+        stack.append((listeners[0], future))
     else:
-        stack.append((only, future))
-    del future, only  # A callback's traceback keeps this frame, and must not keep its own future.
+        _schedule(future, thread)
+    # A callback's traceback keeps this frame, and must not keep its own future.
+    del future, only, listeners
     if thread.depth >= MAX_NESTING:  # Put off, behind whatever this callback has put off before.
         stack[thread.floor :] = stack[base:] + stack[thread.floor : base]
     elif len(stack) > base:

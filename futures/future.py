@@ -77,7 +77,11 @@ class Future(Opaque, Generic[T]):
         after a cancel it does nothing.
         """
         try:
-            if not self._succeed(result, None, arrays):
+            if SIM_MODULE in modules or "cupy" in modules:
+                settled = self._succeed(result, None, arrays)
+            else:  # What `_succeed` comes to without devices, less a call.
+                settled = self._settle(SUCCEEDED, result, None)
+            if not settled:
                 self._refuse()
             elif self._listeners and self._state:
                 dispatch(self)
@@ -326,9 +330,10 @@ class Future(Opaque, Generic[T]):
 
     def _subscribe(self, listener: L) -> L:
         self._listeners[listener] = True
+        if not self._state:
+            return listener
         try:
-            if self._state:
-                dispatch(self, listener)
+            dispatch(self, listener)
             return listener
         finally:
             del listener  # Its callback's traceback may keep this frame.

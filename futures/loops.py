@@ -7,9 +7,10 @@ on the loop. Trio goes through anyio.
 from __future__ import annotations
 
 import sys
-import weakref
+import threading
 from collections import deque
 from collections.abc import Callable, Generator
+from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -54,7 +55,7 @@ def call_soon(loop: Loop, callback: Callable[[], object]) -> bool:
 class Portal:
     """Carries wake-ups to one loop, with one signal to the loop for a whole burst."""
 
-    __slots__ = ("__weakref__", "_loop", "_signalled", "_wakes")
+    __slots__ = ("_loop", "_signalled", "_wakes")
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
@@ -63,6 +64,9 @@ class Portal:
 
     def post(self, wake: Callable[[], object]) -> None:
         self._wakes.append(wake)
+        self._signal()
+
+    def _signal(self) -> None:
         if not self._signalled:
             self._signalled = True
             if not call_soon(self._loop, self._run):
@@ -70,14 +74,22 @@ class Portal:
                 self._wakes.clear()
 
     def _run(self) -> None:
-        # Cleared first: a wake-up posted from here on is either drained below or signals again.
+        # Cleared first: a wake-up posted from here on signals again, and is left for that turn,
+        # so that a busy task cannot keep the loop here.
         self._signalled = False
-        while self._wakes:
-            self._wakes.popleft()()
+        try:
+            for _ in range(len(self._wakes)):
+                self._wakes.popleft()()
+        except BaseException:  # A task that was resumed has raised SystemExit or the like.
+            self._signal()
+            raise
 
 
-# A portal keeps its loop, and so its key, for as long as any waiter keeps the portal.
-_portals: weakref.WeakValueDictionary[int, Portal] = weakref.WeakValueDictionary()
+class _Latest(threading.local):
+    portal: Portal | None = None  # A thread runs one loop at a time.
+
+
+_latest = _Latest()
 
 
 class LoopWaiter:
@@ -87,9 +99,9 @@ class LoopWaiter:
     _is_waiter = True
 
     def __init__(self, loop: Loop, wake: Callable[[], object]) -> None:
-        portal = _portals.get(id(loop))
-        if portal is None:
-            portal = _portals[id(loop)] = Portal(loop)
+        portal = _latest.portal
+        if portal is None or portal._loop is not loop:
+            portal = _latest.portal = Portal(loop)
         self._portal = portal
         self._wake = wake
 
@@ -97,9 +109,51 @@ class LoopWaiter:
         self._portal.post(self._wake)
 
 
-def _resolve(signal: Any) -> None:
-    if not signal.done():  # Its task may have been cancelled meanwhile.
-        signal.set_result(None)
+class _Suspension:
+    """What an asyncio task waits on, by the protocol of `asyncio.isfuture`.
+
+    A real future would resume the task only in the loop's next turn, which adds a tenth to the
+    time of a short round trip.
+    """
+
+    __slots__ = ("_asyncio_future_blocking", "_cancel_args", "_loop", "_resume")
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._asyncio_future_blocking = True
+        self._cancel_args: tuple[Any, ...] | None = None
+        self._resume: Callable[[], object] | None = None
+
+    def __iter__(self) -> Generator[Any, Any, None]:
+        yield self
+
+    def get_loop(self) -> Loop:
+        return self._loop
+
+    def add_done_callback(self, callback: Callable[[Any], object], *, context: Context) -> None:
+        self._resume = partial(context.run, callback, self)
+
+    def wake(self) -> None:
+        resume, self._resume = self._resume, None
+        if resume is not None:  # Otherwise its task has been cancelled.
+            resume()
+
+    def cancel(self, msg: Any = None) -> bool:
+        resume, self._resume = self._resume, None
+        if resume is not None:
+            self._cancel_args = () if msg is None else (msg,)
+            self._loop.call_soon(resume)
+        return resume is not None
+
+    def done(self) -> bool:
+        return self._resume is None
+
+    def cancelled(self) -> bool:
+        return self._cancel_args is not None
+
+    def result(self) -> None:
+        if self._cancel_args is not None:
+            raise sys.modules["asyncio"].CancelledError(*self._cancel_args)
 
 
 def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
@@ -108,8 +162,8 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
         own._refuse_to_await(future)
     loop = running_loop()
     if is_asyncio(loop):
-        signal = loop.create_future()  # type: ignore[union-attr]
-        waiter, suspension = LoopWaiter(loop, partial(_resolve, signal)), signal.__await__
+        pause = _Suspension(loop)
+        waiter, suspension = LoopWaiter(loop, pause.wake), pause.__iter__
     else:
         import anyio
         from anyio.lowlevel import current_token

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -26,7 +25,7 @@ class BlasBudget:
     def __init__(self) -> None:
         self._cores = usable_cores()
         self._lock = threading.RLock()
-        self._busy: Counter[int] = Counter()  # Busy workers, by the size of their engine.
+        self._busy: dict[int, int] = {}  # Busy workers, by the size of their engine.
         self._libraries: list[Any] | None = None
         self._originals: list[tuple[Any, int]] = []
         self._share = self._cores
@@ -38,10 +37,13 @@ class BlasBudget:
     def adjust(self, engine_threads: int, busy_workers: int) -> None:
         with self._lock:
             busy = self._busy
-            busy[engine_threads] += busy_workers
-            if not busy[engine_threads]:
-                del busy[engine_threads]
-            share = max(1, min(max(busy), self._cores) // busy.total()) if busy else self._cores
+            if count := busy.get(engine_threads, 0) + busy_workers:
+                busy[engine_threads] = count
+            else:
+                busy.pop(engine_threads, None)
+            share = self._cores
+            if busy:
+                share = min(max(busy), share) // max(sum(busy.values()), 1) or 1
             if share != self._share:
                 self._apply(share)
 
