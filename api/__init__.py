@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from anabranch import ir as ir
     from anabranch import passes as passes
     from anabranch import testing as testing
+    from anabranch.engine.cluster import Cluster
     from anabranch.engine.frontends.load import load
     from anabranch.engine.frontends.text import parse
     from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
@@ -52,13 +53,18 @@ if TYPE_CHECKING:
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
     from anabranch.engine.ops.custom import register_op
+    from anabranch.engine.passes.splitting import split
     from anabranch.engine.runtime.engine import Engine
     from anabranch.engine.runtime.interpreter import interpret
     from anabranch.engine.runtime.program import Program
+    from anabranch.engine.serving.batcher import Batcher
+    from anabranch.engine.serving.pipeline import Pipeline
 
 __all__ = [
     "ArchiveError",
+    "Batcher",
     "BrokenPromise",
+    "Cluster",
     "Device",
     "DeviceError",
     "Engine",
@@ -74,6 +80,7 @@ __all__ = [
     "Lazy",
     "Overloaded",
     "ParseError",
+    "Pipeline",
     "Program",
     "Promise",
     "RaceError",
@@ -96,6 +103,7 @@ __all__ = [
     "parse",
     "record_stream",
     "register_op",
+    "split",
     "stop_requested",
     "task",
     "to_device",
@@ -109,6 +117,8 @@ __all__ = [
 _SUBMODULES = ("ir", "passes", "testing")
 _HOMES = {
     "ArchiveError": "engine.ir.errors",
+    "Batcher": "engine.serving.batcher",
+    "Cluster": "engine.cluster",
     "Engine": "engine.runtime.engine",
     "EngineClosed": "engine.ir.errors",
     "Graph": "engine.ir",
@@ -116,6 +126,7 @@ _HOMES = {
     "InputError": "engine.ir.errors",
     "Overloaded": "engine.ir.errors",
     "ParseError": "engine.ir.errors",
+    "Pipeline": "engine.serving.pipeline",
     "Program": "engine.runtime.program",
     "Scalar": "engine.ir.scalar",
     "cond": "engine.frontends.tracing",
@@ -126,6 +137,7 @@ _HOMES = {
     "on_device": "engine.frontends.tracing",
     "parse": "engine.frontends.text",
     "register_op": "engine.ops.custom",
+    "split": "engine.passes.splitting",
     "task": "engine.ir.task",
     "trace": "engine.frontends.tracing",
     "while_loop": "engine.frontends.tracing",

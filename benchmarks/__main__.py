@@ -2,10 +2,15 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks.harness import machine
 
-CPU_BENCHMARKS = ["scheduling", "futures", "minilm", "compiling", "text", "passes"]
+CPU_BENCHMARKS = sorted(
+    path.stem
+    for path in Path(__file__).parent.glob("*.py")
+    if not path.stem.startswith(("_", "gpu", "harness"))
+)
 
 print(machine(), flush=True)
 failed = [

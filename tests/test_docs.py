@@ -9,8 +9,11 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # The page on models needs PyTorch, so an oracle test runs it.
-TOPICS = ["futures", "engine", "devices", "tracing", "passes", "ir", "text-format"]
-PAGES = ["README.md", *(f"docs/{topic}.md" for topic in TOPICS)]
+PAGES = [
+    page.relative_to(ROOT).as_posix()
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    if page.name != "models.md" and "```python" in page.read_text(encoding="utf-8")
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

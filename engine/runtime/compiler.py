@@ -21,6 +21,7 @@ from anabranch.engine.passes.ownership import (
 from anabranch.engine.runtime.inputs import Signature
 from anabranch.engine.runtime.memory import Footprint
 from anabranch.engine.runtime.plan import Plan, Planner
+from anabranch.engine.runtime.replay import replay_stretches
 from anabranch.engine.runtime.support import require_runnable
 from anabranch.engine.runtime.weights import Weights, snapshot
 
@@ -46,6 +47,8 @@ def compile_graph(
     output_device: DeviceLike | None,
     optimize: bool,
     memory_limit: int | None,
+    jit: bool,
+    capture: bool,
 ) -> Compiled:
     require_runnable(source)
     backend_of(Device(device))
@@ -61,6 +64,8 @@ def compile_graph(
     accelerator_kinds = {used.kind for used in devices} - {"cpu"}
     if accelerator_kinds:
         _drop_unread_originals(graph)
+        if capture:
+            replay_stretches(graph)
 
     aliases = Aliases(graph)
     state = written_constants(graph, aliases)

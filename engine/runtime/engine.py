@@ -76,6 +76,8 @@ class Engine(Opaque):
         max_in_flight: int | None = None,
         max_queued: int | None = None,
         memory_limit: int | None = None,
+        jit: bool = True,
+        capture: bool = False,
     ) -> Program:
         """Plan a copy of `graph` once, for many runs.
 
@@ -83,11 +85,13 @@ class Engine(Opaque):
             device: Where the nodes that name no device run.
             placement: Maps the devices that the graph names to real ones.
             output_device: Where the outputs go. By default they stay where they were made.
-            optimize: Whether to fold constants, merge duplicates and drop dead nodes.
+            optimize: Whether to simplify the graph and rewrite it for speed.
             seed: Makes the random draws of a sequence of runs repeatable.
             max_in_flight: Runs past this many queue. A run counts until its device work ends.
             max_queued: Runs past this many in that queue fail at once with `Overloaded`.
             memory_limit: The bytes of intermediates that all its runs together may hold.
+            jit: Whether fused groups become Numba kernels, where the `jit` extra is installed.
+            capture: Whether stretches of small device kernels are replayed as CUDA graphs.
         """
         self._core.require_open()
         _require_count("seed", seed, 0)
@@ -96,7 +100,9 @@ class Engine(Opaque):
         _require_count("memory_limit", memory_limit, 1)
         if max_queued is not None and max_in_flight is None:
             max_in_flight = self.threads
-        compiled = compile_graph(graph, device, placement, output_device, optimize, memory_limit)
+        compiled = compile_graph(
+            graph, device, placement, output_device, optimize, memory_limit, jit, capture
+        )
         return Program(self, self._core, compiled, seed, max_in_flight, max_queued)
 
     def close(self, cancel: bool = False) -> None:

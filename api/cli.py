@@ -1,0 +1,5 @@
+"""The `anabranch` command."""
+
+
+def main() -> None:
+    raise NotImplementedError

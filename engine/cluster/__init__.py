@@ -1,0 +1,5 @@
+"""Programs on a Dask cluster."""
+
+
+class Cluster:
+    """Programs on a Dask cluster."""

@@ -1,0 +1,1 @@
+"""What a profile recorded, as a trace, a picture and a summary."""

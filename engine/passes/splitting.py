@@ -1,0 +1,5 @@
+"""Cutting a graph into stages."""
+
+
+def split() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Many runs at once: pipelines of stages, and batches of requests."""

@@ -1,0 +1,5 @@
+"""Requests joined into batches."""
+
+
+class Batcher:
+    """Requests joined into batches."""

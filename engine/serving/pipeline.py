@@ -1,0 +1,5 @@
+"""Stages that overlap."""
+
+
+class Pipeline:
+    """Stages that overlap."""

@@ -1,0 +1,1 @@
+"""Rewrites for speed, made once the devices are known."""
