@@ -1,0 +1,46 @@
+"""What serving needs to know of a program, be it local or on a cluster."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from anabranch.engine.ir import Graph
+from anabranch.engine.ir.types import LiteralType, SequenceType, Type
+from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.ownership import written_constants, written_inputs
+from anabranch.engine.runtime.inputs import Signature
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    signature: Signature  # Binds a call's arguments, and checks them.
+    inputs: dict[str, Type]
+    output: Type  # Of what a run returns: None, the only output, or a tuple of several.
+    state: tuple[str, ...]  # What one run leaves for the next, in words.
+    written_inputs: tuple[str, ...]
+
+    @classmethod
+    def of_graph(cls, graph: Graph, signature: Signature | None = None) -> Interface:
+        aliases = Aliases(graph)
+        written = written_inputs(graph, aliases)
+        ordered = {n.task.name for n in graph.block.walk() if n.task and n.task.turnstile}
+        state = [f"writes its constant {name!r}" for name in written_constants(graph, aliases)]
+        state += [f"has the ordered task {name!r}" for name in ordered]
+        outputs = [value.type for value in graph.outputs] or [LiteralType(None)]
+        return cls(
+            signature or Signature(graph, written),
+            {value.name: value.type for value in graph.inputs},
+            outputs[0] if len(outputs) == 1 else SequenceType(tuple, tuple(outputs)),
+            tuple(sorted(state)),
+            tuple(dict.fromkeys(path[0] for path in written)),
+        )
+
+
+def interface_of(program: Any) -> Interface:
+    """A program that is not local describes itself, with a method `_interface()`."""
+    if hasattr(program, "_interface"):
+        return program._interface()  # type: ignore[no-any-return]
+    if not hasattr(program, "_compiled"):
+        raise TypeError(f"expected a program, as engine.compile(graph) returns, got {program!r}")
+    return Interface.of_graph(program._compiled.graph, program._compiled.signature)
