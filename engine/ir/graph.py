@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from anabranch.devices import Device, DeviceLike, device_of, to_host
+from anabranch.devices import Device, DeviceLike, Error, device_of, to_host
 from anabranch.engine.ir import nodes
+from anabranch.engine.ir.copying import copy_block
+from anabranch.engine.ir.copying import copy_node as copy_node
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
@@ -370,6 +373,39 @@ class Graph:
         copy_block(self.block, twin.block, {})
         return twin
 
+    def draw(
+        self, path: str | os.PathLike[str], *, scope: str = "", depth: int | None = None
+    ) -> None:
+        """Save a picture of it, coloured by device. The suffix is `.svg`, `.png` or `.dot`.
+
+        This needs the `viz` extra and, except for DOT, Graphviz's `dot` program.
+
+        Args:
+            scope: Draw only this layer.
+            depth: Layers that are this many names deep become one box each. By default a large
+                graph is folded as little as keeps it legible.
+        """
+        _drawing().save(self, path, scope, depth)
+
+    def to_dot(self, *, scope: str = "", depth: int | None = None) -> str:
+        """What `draw` gives, in Graphviz's language."""
+        return str(_drawing().render(self, "dot", scope, depth), "utf-8")
+
+    def to_svg(self, *, scope: str = "", depth: int | None = None) -> str:
+        """What `draw` gives, as an SVG document."""
+        return str(_drawing().render(self, "svg", scope, depth), "utf-8")
+
+    def to_png(self, *, scope: str = "", depth: int | None = None) -> bytes:
+        """What `draw` gives, as the bytes of a PNG file."""
+        return bytes(_drawing().render(self, "png", scope, depth))
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, str]:
+        """A notebook shows the picture, or why there is none."""
+        try:
+            return {"image/svg+xml": self.to_svg(), "text/plain": repr(self)}
+        except (ImportError, Error) as reason:
+            return {"text/plain": f"{self!r}\nNot drawn: {reason}"}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Inside a traced function, make this graph a part of the one being traced."""
         recorder: Any = recording.recorder
@@ -395,6 +431,12 @@ def _printer(graph: Graph) -> Any:
     return Printer(graph)
 
 
+def _drawing() -> Any:
+    from anabranch.engine.ir import drawing
+
+    return drawing
+
+
 def _as_result(values: list[Value]) -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None
 
@@ -414,28 +456,3 @@ def _bind(graph: Graph, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
             raise GraphError(f"the input {value.name!r} is missing")
         bound.append(inputs.get(value.name, getattr(value.type, "value", None)))
     return bound
-
-
-def copy_block(source: Block, target: Block, twins: dict[Value, Value]) -> None:
-    for value in source.inputs:
-        twins[value] = target.add_input(value.type, value.name)
-    for node in source:
-        copy_node(node, target._last, twins)
-    for value in source.outputs:
-        target.add_output(twins[value])
-
-
-def copy_node(node: Node, before: Node, twins: dict[Value, Value]) -> Node:
-    """Copy `node` to just before another. `twins` maps its inputs, and gains its outputs."""
-    twin = Node(before.block, node.target, node.task)
-    for name, value in zip(node._input_names, node._inputs, strict=True):
-        twin.add_input(name, twins[value])
-    twin.attributes.update(node.attributes)
-    twin.device, twin.origin, twin.scope = node.device, node.origin, node.scope
-    twin._views = node._views
-    twin._link_before(before)
-    for block in node.blocks:
-        copy_block(block, twin.add_block(), twins)
-    for value in node.outputs:
-        twins[value] = twin.add_output(value.type, value.name)
-    return twin

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anabranch.devices import Device
+from anabranch.engine.ir import order
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
@@ -33,12 +34,6 @@ LAZY = "prim.Lazy"
 WAIT = "prim.Wait"
 CALL = "prim.Call"
 UNPACK = "prim.ListUnpack"
-
-# Each node has a number that grows along its block. A node that goes between two others takes
-# only a step of their gap, since the next one usually goes right after it.
-_ORDER_GAP = 1 << 32
-_ORDER_STEP = 1 << 10
-_ERASED = -1
 
 
 class Use(NamedTuple):
@@ -287,9 +282,9 @@ class Node:
         if other is not self:
             if self in other._ancestry():
                 raise GraphError(f"cannot move {self} into its own block")
-            self._unlink()
+            order.unlink(self)
             self.block = other.block
-            self._link_before(other)
+            order.link(self, other)
 
     def move_after(self, other: Node) -> None:
         """Move it, with its blocks, to just after `other`, which may be in any block."""
@@ -305,12 +300,8 @@ class Node:
         inside = [node for block in self.blocks for node in with_ends(block)]
         for node in (self, *inside):
             node._drop_inputs()
-            node._order = _ERASED
-        self._unlink()
-
-    def _unlink(self) -> None:
-        # It keeps `_next`, so that an iteration or an insertion point that rests on it goes on.
-        self._previous._next, self._next._previous = self._next, self._previous
+            node._order = order.ERASED
+        order.unlink(self)
 
     def _ancestry(self) -> Iterator[Node]:
         node: Node | None = self
@@ -325,7 +316,7 @@ class Node:
         return self._next
 
     def _require_present(self, action: str) -> None:
-        if self._order == _ERASED:
+        if self._order == order.ERASED:
             raise GraphError(f"cannot {action} {self}: it has been erased")
 
     def _require_ordinary(self, action: str) -> None:
@@ -344,35 +335,6 @@ class Node:
         for position, value in enumerate(self._inputs):
             del value._uses[self, position]
         self._inputs, self._input_names = [], []
-
-    def _link_before(self, successor: Node) -> None:
-        previous = successor._previous
-        self._previous, self._next = previous, successor
-        previous._next = successor._previous = self
-        if successor is self.block._last:
-            self._order = previous._order + _ORDER_GAP
-            successor._order = self._order + _ORDER_GAP
-        else:
-            step = min((successor._order - previous._order) // 2, _ORDER_STEP)
-            self._order = previous._order + step
-            if not step:
-                self._make_room()
-
-    def _make_room(self) -> None:
-        """Spread out the shortest run of nodes from here that is sparse enough.
-
-        This is Dietz and Sleator's rule, which keeps the amortised cost logarithmic.
-        """
-        base, last = self._previous._order, self.block._last
-        crowd, end = [self], self._next
-        while end is not last and end._order - base <= (len(crowd) + 1) ** 2:
-            crowd.append(end)
-            end = end._next
-        if end is last:
-            last._order = base + (len(crowd) + 1) * _ORDER_GAP
-        step = (end._order - base) // (len(crowd) + 1)
-        for index, node in enumerate(crowd, 1):
-            node._order = base + index * step
 
     def _inputs_named(self, names: Any) -> list[Value]:
         if not names:
@@ -409,7 +371,7 @@ class Block:
         self._first = Node(self, INPUT)
         self._last = Node(self, OUTPUT)
         self._first._next, self._last._previous = self._last, self._first
-        self._last._order = _ORDER_GAP
+        self._last._order = order.GAP
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -445,7 +407,7 @@ class Block:
         node, last = self._first._next, self._last
         while node is not last:
             following = node._next
-            if node._order != _ERASED:
+            if node._order != order.ERASED:
                 yield node
             node = following
 
@@ -476,7 +438,7 @@ class Block:
         except BaseException:
             node._drop_inputs()  # Or a node that is in no block would count as a user.
             raise
-        node._link_before(before)
+        order.link(node, before)
         return node
 
 

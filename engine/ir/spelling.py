@@ -36,6 +36,13 @@ def quoted(text: str) -> str:
     return f'"{"".join(map(_escaped, text))}"'
 
 
+def printable(text: str) -> str:
+    """`text` with escapes for the characters that a terminal or a picture would not just show."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else _escaped(c) for c in text)
+
+
 def _escaped(character: str) -> str:
     if character in _ESCAPED or character.isprintable():
         return _ESCAPED.get(character, character)
