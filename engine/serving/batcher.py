@@ -1,5 +1,261 @@
-"""Requests joined into batches."""
+"""Concurrent requests, joined into batches.
+
+A request that waits for its inputs, and a batch, are each a generator that yields what it waits
+for. The engine's workers drive them, so no event loop copies arrays or has to stay alive for the
+others, and a closing engine finishes them like the rest of its work.
+"""
+
+from __future__ import annotations
+
+import numbers
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+from anabranch.devices.fence import Fence, device_arrays, join
+from anabranch.devices.lease import Lease
+from anabranch.devices.structure import Opaque
+from anabranch.engine.ir.errors import GraphError, Overloaded
+from anabranch.engine.runtime.arguments import callers_work, futures_in, with_values
+from anabranch.engine.runtime.blas import usable_cores
+from anabranch.engine.runtime.core import Core, Work
+from anabranch.engine.runtime.waits import Steps, landed, until
+from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
+from anabranch.engine.serving.batch_outputs import Splitter
+from anabranch.engine.serving.batch_queue import Batch, BatchQueue
+from anabranch.engine.serving.interface import interface_of
+from anabranch.futures import Future, gather
+from anabranch.futures.future import SUCCEEDED
+
+# For each request that a batch has decided, the call that settles it. The rest run again, alone.
+_Outcomes: TypeAlias = dict["_Request", Callable[[], bool]]
 
 
-class Batcher:
-    """Requests joined into batches."""
+class Batcher(Opaque):
+    """Joins concurrent requests along axis 0, runs `program` once, and splits the answers.
+
+    You promise that rows are independent. Safe to call from many threads and loops.
+
+    Args:
+        program: One without state, each of whose outputs has the batch axis.
+        max_size: The most rows to join. A request with more runs alone.
+        max_delay: The seconds that a request waits for company, and only while the program is
+            busy: an idle one starts at once.
+        pad: A fill value for each input whose other axes may be padded to the batch's longest.
+            Outputs are trimmed back. Without it, only requests of one shape are joined.
+        max_queued: Requests past this many, behind the oldest running batch, fail at once with
+            `Overloaded`.
+    """
+
+    def __init__(
+        self,
+        program: Any,
+        max_size: int,
+        max_delay: float,
+        pad: Mapping[str, Any] | None = None,
+        max_queued: int | None = None,
+    ) -> None:
+        _check_options(max_size, max_delay, pad, max_queued)
+        interface = interface_of(program)
+        if interface.state:
+            raise GraphError(f"cannot batch a program with state: it {interface.state[0]}")
+        if interface.written_inputs:
+            name = interface.written_inputs[0]
+            raise GraphError(f"cannot batch a program that writes its input {name!r}")
+        self._program = program
+        self._signature = interface.signature
+        self._joiner = Joiner(interface, pad or {})
+        self._splitter = Splitter(interface.output, self._joiner)
+        self._core = interface.core or Core(usable_cores(), manage_blas=False)
+        if interface.core is None:
+            weakref.finalize(self, self._core.let_go).atexit = False
+        most_rows = min([max_size, *(s.high for s in self._joiner.batch_symbols if s.high)])
+        self._queue: BatchQueue[_Request] = BatchQueue(
+            _start, most_rows, float(max_delay), max_queued, interface.runs_at_once
+        )
+        self._runs: dict[Batch[_Request], Future[Any]] = {}
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Return a future of one request's answer, at once. Cancelling it withdraws the request.
+
+        It takes the program's own arguments. A wrong one raises `InputError` here; one that
+        arrives by a future fails the request.
+        """
+        self._core.require_open()
+        inputs = self._signature.bind(args, kwargs)
+        futures = futures_in(inputs)
+        rows = None if futures else self._joiner.accept(inputs, self._splitter.pads)
+        after = callers_work(rows.values if rows else inputs, ())
+        request = _Request(self)
+        self._core.register(request)
+        steps = self._arrive(request, inputs, futures, rows, after)
+        if all(future.done() for future in futures):
+            self._drive(steps, False)
+        else:  # One may be a Lazy, which runs on the thread that first waits for it.
+            self._resume(steps, False)
+        return request
+
+    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Await one request's answer. Cancelling the awaiting task withdraws the request."""
+        request = self.submit(*args, **kwargs)
+        try:
+            return await request
+        finally:
+            request.cancel()
+            del request  # An error's traceback keeps this frame.
+
+    def _drive(self, steps: Steps[None], is_urgent: bool) -> None:
+        if wait := next(steps, None):
+            wait.start(partial(self._resume, steps, is_urgent), self._core.activity)
+
+    def _resume(self, steps: Steps[None], is_urgent: bool) -> None:
+        self._core.workers.post(partial(self._drive, steps, is_urgent), is_urgent)
+
+    def _arrive(
+        self,
+        request: _Request,
+        inputs: list[Any],
+        futures: list[Future[Any]],
+        rows: Rows | None,
+        after: Fence | None,
+    ) -> Steps[None]:
+        try:
+            if rows is None:
+                arrivals = request._arrivals = gather(futures)
+                if request.done():  # It ended before there was a wait to give up.
+                    arrivals.cancel()
+                yield from until(arrivals)
+                request._arrivals = None
+                if arrivals._state != SUCCEEDED:
+                    request._finish(request._take_outcome(arrivals))
+                    return
+                inputs = with_values(inputs)
+                with _streams_after(join([after, arrivals._fence]), inputs) as streams:
+                    rows = self._joiner.accept(inputs, self._splitter.pads)
+                after = streams.fence
+            # Inputs that are late on their device, or fail there, must not hold up a batch.
+            if after and after.events:
+                yield from landed(after)
+            request._rows, request._after = rows, after
+            self._queue.add(request, rows.group, rows.sizes[ROWS])
+        except Overloaded as refusal:
+            request._abandon(refusal)
+        except Exception as error:
+            request._finish(request._fail(error))
+        if request.done():  # It ended before it had a place to give up.
+            request._stop()
+
+    def _withdraw(self, request: _Request) -> None:
+        if (unwanted := self._queue.withdraw(request)) and (run := self._runs.get(unwanted)):
+            run.cancel()
+
+    def _serve(self, batch: Batch[_Request]) -> Steps[None]:
+        parts = {request: rows for request in self._queue.members(batch) if (rows := request._rows)}
+        outcomes: _Outcomes = {}
+        try:
+            if parts:
+                outcomes = yield from self._answer(batch, parts)
+        except Exception as error:
+            # A batch's error may be about any of its rows, so only a lone request is shown it.
+            if len(parts) == 1:
+                outcomes = {request: partial(request._fail, error) for request in parts}
+        self._runs.pop(batch, None)
+        # Before anybody hears, so that a caller's next request finds the program idle.
+        self._queue.end(batch, to_run_alone=[r for r in parts if r not in outcomes])
+        settled = [request for request, settle in outcomes.items() if settle()]
+        # One request's slow callback must not keep the others' waiters asleep.
+        for request in sorted(settled, key=_Request._has_callbacks):
+            request._finish(True)
+
+    def _answer(self, batch: Batch[_Request], parts: dict[_Request, Rows]) -> Steps[_Outcomes]:
+        requests, all_rows = list(parts), list(parts.values())
+        after = join(request._after for request in requests)
+        with _streams_after(after, [rows.values for rows in all_rows]):
+            joined = self._joiner.join(all_rows)
+            run = self._runs[batch] = self._program.submit(*joined.values.values())
+        if not self._queue.members(batch):  # They left before there was a run to cancel.
+            run.cancel()
+        yield from until(run)
+        if run._state == SUCCEEDED:
+            yield from landed(run._fence)  # A bad index on a device is reported only now.
+            self._splitter.check(run._value, joined)
+        if len(requests) == 1:
+            return {requests[0]: partial(requests[0]._take_outcome, run)}
+        if run.exception() is not None:
+            return {}
+        with _streams_after(run._fence, run._value) as streams:
+            answers = self._splitter.split(run._value, joined, all_rows)
+        return {
+            requests[position]: partial(requests[position]._succeed, answer, streams.fence)
+            for position, answer in answers.items()
+        }
+
+    def __repr__(self) -> str:
+        return f"<Batcher of {self._program!r}>"
+
+
+class _Request(Work):
+    __slots__ = ("_after", "_arrivals", "_batcher", "_rows")
+
+    def __init__(self, batcher: Batcher) -> None:
+        super().__init__()
+        self._batcher = batcher
+        self._arrivals: Future[Any] | None = None
+        self._rows: Rows | None = None
+        self._after: Fence | None = None
+
+    def _has_callbacks(self) -> bool:
+        return not all(listener._is_waiter for listener in list(self._listeners))
+
+    def _finish(self, settled: bool) -> None:
+        if settled:
+            self._let_go()
+            self._announce(True)
+
+    def _let_go(self) -> None:
+        self._rows = self._after = None
+        self._batcher._core.pending.pop(self, None)
+
+    def _stop(self) -> None:
+        if arrivals := self._arrivals:
+            arrivals.cancel()
+        self._batcher._withdraw(self)
+        self._let_go()
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._arrivals])
+
+    def _describe(self, thread: threading.Thread) -> str:
+        return "a batched request"
+
+
+def _start(batch: Batch[_Request]) -> None:
+    """No method, so that the queue does not keep a dropped batcher and its program alive."""
+    batcher = next(iter(batch.requests))._batcher
+    batcher._resume(batcher._serve(batch), True)
+
+
+def _streams_after(after: Fence | None, value: object) -> AbstractContextManager[Any]:
+    """Streams on which to read `value`, if it is on a device. `.fence` is then the work done."""
+    if after and after.events and (arrays := device_arrays(value)):
+        return Lease((), after, None, arrays)
+    if after:
+        after.accept_hand_offs()
+    return nullcontext(SimpleNamespace(fence=after))
+
+
+def _check_options(max_size: Any, max_delay: Any, pad: Any, max_queued: Any) -> None:
+    if not isinstance(max_size, numbers.Integral) or int(max_size) < 1:
+        raise ValueError(f"max_size must be an integer of at least 1, got {max_size!r}")
+    if not (isinstance(max_delay, numbers.Real) and float(max_delay) >= 0):
+        raise ValueError(f"max_delay must be a number of seconds, at least 0, got {max_delay!r}")
+    if not isinstance(pad, Mapping | None):
+        raise TypeError(f"pad must map the names of inputs to fill values, got {pad!r}")
+    if max_queued is not None and not (
+        isinstance(max_queued, numbers.Integral) and int(max_queued) >= 0
+    ):
+        raise ValueError(f"max_queued must be None or an integer of at least 0, got {max_queued!r}")

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.types import LiteralType, SequenceType, Type
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.ownership import written_constants, written_inputs
+from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.inputs import Signature
 
 
@@ -19,6 +21,8 @@ class Interface:
     output: Type  # Of what a run returns: None, the only output, or a tuple of several.
     state: tuple[str, ...]  # What one run leaves for the next, in words.
     written_inputs: tuple[str, ...]
+    core: Core | None = None  # Of the engine that runs it, if that is in this process.
+    runs_at_once: int | None = None  # More would only queue. None if that is not known.
 
     @classmethod
     def of_graph(cls, graph: Graph, signature: Signature | None = None) -> Interface:
@@ -43,4 +47,12 @@ def interface_of(program: Any) -> Interface:
         return program._interface()  # type: ignore[no-any-return]
     if not hasattr(program, "_compiled"):
         raise TypeError(f"expected a program, as engine.compile(graph) returns, got {program!r}")
-    return Interface.of_graph(program._compiled.graph, program._compiled.signature)
+    graph, core, gate = program._compiled.graph, program._core, program._run_gate
+    tasks = [node.task for node in graph.block.walk() if node.task]
+    runs_at_once = None
+    if gate:
+        runs_at_once = gate._capacity
+    elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
+        runs_at_once = max(2, core.workers.size)  # One worker can still feed a device ahead.
+    interface = Interface.of_graph(graph, program._compiled.signature)
+    return replace(interface, core=core, runs_at_once=runs_at_once)
