@@ -1,0 +1,34 @@
+"""CUDA events with timing on. Those that order work have it off, which makes them cheaper."""
+
+from __future__ import annotations
+
+import cupy
+from cupy.cuda import runtime
+
+from anabranch.devices.backend import Lane
+from anabranch.devices.cuda.lanes import CudaLane
+from anabranch.devices.timing import Stamp
+
+
+class CudaStamp(Stamp):
+    __slots__ = ("_event",)
+    is_simulated = False
+
+    def __init__(self, lane: Lane) -> None:
+        assert isinstance(lane, CudaLane)
+        with lane.selected():  # An event belongs to the device that is current when it is made.
+            native = cupy.cuda.Event(disable_timing=False)
+            native.record(lane.native)
+        self._event = native
+
+    def seconds_since(self, other: CudaStamp) -> float | None:
+        # Any status but zero: not reached yet, or never to be, since the device has failed.
+        if runtime.eventQuery(self._event.ptr) or runtime.eventQuery(other._event.ptr):
+            return None
+        try:
+            return float(cupy.cuda.get_elapsed_time(other._event, self._event)) / 1e3
+        except runtime.CUDARuntimeError:  # It has failed since the queries.
+            return None
+
+
+STAMP = CudaStamp

@@ -1,0 +1,31 @@
+"""The simulator's timestamps: the host's time when no hold keeps the stream back any more."""
+
+from __future__ import annotations
+
+import time
+
+from anabranch.devices.backend import Lane
+from anabranch.devices.sim.clocks import SimLane, machine
+from anabranch.devices.timing import Stamp
+
+
+class SimStamp(Stamp):
+    __slots__ = ("_taken_at",)
+    is_simulated = True
+
+    def __init__(self, lane: Lane) -> None:
+        assert isinstance(lane, SimLane)
+        self._taken_at: int | None = None
+        # No tick: a profile must not add order, or it could hide a race.
+        machine.on_arrival(lane, self._take)
+
+    def _take(self) -> None:
+        self._taken_at = time.perf_counter_ns()
+
+    def seconds_since(self, other: SimStamp) -> float | None:
+        if self._taken_at is None or other._taken_at is None:
+            return None
+        return (self._taken_at - other._taken_at) / 1e9
+
+
+STAMP = SimStamp

@@ -1,0 +1,42 @@
+"""Timestamps that an accelerator takes when a stream gets to them. They order nothing."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from functools import cache
+from typing import ClassVar, Self
+
+from anabranch.devices.backend import Lane
+from anabranch.devices.errors import DeviceError
+
+
+class Stamp(ABC):
+    """Each accelerator's back end has a subclass, `STAMP` in its `timing` module."""
+
+    __slots__ = ()
+    is_simulated: ClassVar[bool]
+
+    @abstractmethod
+    def __init__(self, lane: Lane) -> None: ...
+
+    @abstractmethod
+    def seconds_since(self, other: Self) -> float | None:
+        """The time from `other`, of the same device, or None unless both have been taken.
+
+        It neither blocks nor raises, and the simulator does not count it as a wait.
+        """
+
+
+@cache
+def _stamp_class(kind: str) -> type[Stamp]:
+    found: type[Stamp] = importlib.import_module(f"anabranch.devices.{kind}.timing").STAMP
+    return found
+
+
+def stamp(lane: Lane) -> Stamp | None:
+    """Queue a timestamp on `lane`. None if the device has failed, which its work will report."""
+    try:
+        return _stamp_class(lane.device.kind)(lane)
+    except DeviceError:
+        return None
