@@ -7,8 +7,10 @@ arguments with generated names, so no text from a user or a file enters the sour
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -17,7 +19,7 @@ from anabranch.engine.ops.costs import estimate
 from anabranch.engine.runtime.notes import STRAND_FILE
 from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
 
-_GLOBALS = {"__name__": __name__, "__builtins__": {"type": type}}
+_GLOBALS = {"__name__": __name__, "__builtins__": {"type": type}, "now": time.perf_counter_ns}
 
 
 @dataclass(slots=True)
@@ -57,11 +59,37 @@ def generate(
     parameters = "".join(f", b{index}" for index in range(len(writer.bound)))
     source = "\n ".join([f"def strand(slots, activation{parameters}):", *writer.lines])
     if source not in cache:
-        module = compile(source, STRAND_FILE, "exec")
-        cache[source] = next(item for item in module.co_consts if isinstance(item, CodeType))
+        cache[source] = _compile(source)
     strand.function = FunctionType(cache[source], _GLOBALS, None, tuple(writer.bound))
+    strand.function.__doc__ = source  # For `with_marks`, and for whoever debugs it.
     strand.lines = [None, None, *writer.line_nodes]
     strand.suspends = any(call.in_steps or call.settle for call in calls)
+
+
+def with_marks(strand: Strand, original: object, substitute: object) -> Callable[..., Any]:
+    """A twin of the strand's function that calls its keyword `mark` with the time of each node.
+
+    It is bound to `substitute` in place of `original`. Its lines keep their numbers, so an error
+    finds its node as usual.
+    """
+    header, *lines = str(strand.function.__doc__).split("\n ")
+    marked = None
+    for index, (line, node) in enumerate(zip(lines, strand.lines[2:], strict=True)):
+        if node is not marked and not line.startswith("if "):  # That may stop before the node.
+            lines[index], marked = f"mark(now()); {line}", node
+    source = "\n ".join([header.replace("):", ", *, mark):"), *lines])
+    bound = [
+        substitute if item is original else item for item in strand.function.__defaults__ or ()
+    ]
+    return FunctionType(_compile_twin(source), _GLOBALS, None, tuple(bound))
+
+
+def _compile(source: str) -> CodeType:
+    module = compile(source, STRAND_FILE, "exec")
+    return next(item for item in module.co_consts if isinstance(item, CodeType))
+
+
+_compile_twin = lru_cache(maxsize=64)(_compile)  # The strands of a wide graph are much alike.
 
 
 class _Writer:

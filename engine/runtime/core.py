@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import after_fork, log, spawn
@@ -20,6 +20,9 @@ from anabranch.futures.dispatch import coroutine_work, local
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import CANCELLED, FAILED
 from anabranch.futures.loops import Loop, call_soon, is_asyncio
+
+if TYPE_CHECKING:
+    from anabranch.engine.runtime.recorder import Recorder
 
 MAX_BLOCKING_TASKS = 128
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
@@ -55,6 +58,7 @@ class Core(Opaque):
         self._threads = threads
         self._manage_blas = manage_blas
         self.closing = False
+        self.recorder: Recorder | None = None  # While a profile is open.
         self.pending: dict[Work, None] = {}  # Every future given out and not yet wound up.
         self._start_afresh()
         _cores.add(self)

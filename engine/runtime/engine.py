@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, overload
 
 from anabranch.devices import DeviceLike
 from anabranch.devices.structure import Opaque
+from anabranch.engine.inspection.profile import MAX_SPANS, Profile
 from anabranch.engine.ir import Graph
 from anabranch.engine.runtime import blas
 from anabranch.engine.runtime.compiler import compile_graph
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.program import Program
+from anabranch.engine.runtime.recorder import Recorder
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
 from anabranch.futures.loops import running_loop
@@ -38,6 +42,7 @@ class Engine(Opaque):
         _require_count("threads", threads, 1)
         blas.budget.rescan()
         self._core = Core(threads or blas.usable_cores(), manage_blas)
+        self._profiling = threading.Lock()
         weakref.finalize(self, self._core.let_go).atexit = False
 
     @property
@@ -62,6 +67,8 @@ class Engine(Opaque):
             core.require_open()
         if not callable(fn):
             raise TypeError(f"submit needs a function, got {fn!r}")
+        if (recorder := core.recorder) is not None:
+            return recorder.submit(core, fn, args, kwargs)
         return Job(core, fn, args, kwargs)
 
     def compile(
@@ -104,6 +111,24 @@ class Engine(Opaque):
             graph, device, placement, output_device, optimize, memory_limit, jit, capture
         )
         return Program(self, self._core, compiled, seed, max_in_flight, max_queued)
+
+    @contextlib.contextmanager
+    def profile(self, max_spans: int = MAX_SPANS) -> Iterator[Profile]:
+        """Record the runs and functions that any thread submits inside the block, to their ends.
+
+        Leaving the block waits for nothing. Recording stops at `max_spans` nodes and transfers.
+        """
+        _require_count("max_spans", max_spans, 1)
+        core = self._core
+        recorder = Recorder(core, max_spans or MAX_SPANS)
+        if not self._profiling.acquire(blocking=False):
+            raise RuntimeError("this engine is being profiled already: use one profile at a time")
+        try:
+            core.recorder = recorder
+            yield Profile(recorder)
+        finally:
+            core.recorder = None
+            self._profiling.release()
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new work, finish the rest, and end every future that this engine gave out.

@@ -110,6 +110,7 @@ class _BranchRun(Run):
         if by is None:
             self.turns = take_turns(self._branch.turnstiles)
         else:
+            self.recorder = by.run.recorder  # A profile covers a run whole, or not at all.
             self._after = join([self._after, by.fence])
             self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
         if by is not None and by.run.stopped:  # It stopped before there was a tie to interrupt.
@@ -193,7 +194,7 @@ def fork(branch: Branch, activation: Activation, *captured: Any) -> Steps[Future
     future: Future[Any] = run.future
     run.start(activation, holds_parent=branch.conflicts or not branch.may_be_returned)
     if branch.conflicts:
-        yield from until(run.ended)
+        yield from until(run.ended, reason="a fork")
         activation.follow(run.ended.value())
     return future
 
@@ -209,6 +210,6 @@ def wait(activation: Activation, value: Any) -> Steps[Any]:
     note_host_waits(activation)
     if isinstance(value, _BlockLazy):
         value.start(activation)
-    yield from until(value)
+    yield from until(value, reason="a fork or lazy")
     activation.follow(value._fence)
     return value.value()

@@ -14,6 +14,7 @@ from anabranch.devices.stream import wait_for
 from anabranch.engine.runtime.strands import Strand
 
 if TYPE_CHECKING:
+    from anabranch.engine.inspection.records import Track
     from anabranch.engine.runtime.memory import Window
     from anabranch.engine.runtime.plan import Plan
     from anabranch.engine.runtime.run import Run
@@ -22,7 +23,21 @@ if TYPE_CHECKING:
 class Frame:
     """One execution of a block. Its counters are lists: whoever pops the zero was the last."""
 
-    __slots__ = ("counters", "fences", "leaves", "owner", "plan", "slots", "window")
+    __slots__ = (
+        "counters",
+        "fences",
+        "leaves",
+        "opened_by",
+        "owner",
+        "plan",
+        "slots",
+        "tracks",
+        "window",
+    )
+
+    # Set only in a run that is being profiled.
+    opened_by: tuple[Track, int] | None
+    tracks: dict[Strand, Track]
 
     def __init__(self, plan: Plan, inputs: Sequence[Any], owner: Activation) -> None:
         self.plan = plan

@@ -53,6 +53,7 @@ class Job(Work):
         "_work_done",
         "_workers",
     )
+    _takes_steps = False  # Whether even a plain call runs as `_steps`.
 
     def __init__(
         self, core: Core, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -77,7 +78,7 @@ class Job(Work):
             self._inputs = futures_in((args, kwargs))
         is_queued = False
         try:
-            if self._inputs or type(fn) is Task or accelerators():
+            if self._inputs or type(fn) is Task or accelerators() or self._takes_steps:
                 self._plan_steps(fn, (args, kwargs))
             core.register(self)
             is_queued = self._queued = True
@@ -189,7 +190,7 @@ class Job(Work):
             fn, args, kwargs = self._call
             if self._inputs:
                 inputs = gather(self._inputs)
-                yield from until(inputs, cancels=inputs)
+                yield from until(inputs, cancels=inputs, reason="its inputs")
                 if inputs._state != SUCCEEDED:
                     return self._take_outcome(inputs)
                 args, kwargs = with_values((args, kwargs))
@@ -201,10 +202,10 @@ class Job(Work):
             captured = captured_by(task.fn if task else fn)
             if task:
                 fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
+            fn = self._placed(task.device if task else None, fn)
             if task and task.device:
                 # Arrays of another kind of device go by way of the host.
                 args, kwargs = yield from download((args, kwargs), after, [task.device.kind])
-                fn = partial(_with_arrays_on, task.device, fn)
                 if task.device is CPU and after and after.events:
                     yield from landed(after)
                     after = Fence((), after.hand_offs)
@@ -226,6 +227,9 @@ class Job(Work):
             return self._succeed(result, self._work_done)
         finally:
             del self
+
+    def _placed(self, device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return fn if device is None else partial(_with_arrays_on, device, fn)
 
     def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
         if result is self:

@@ -110,8 +110,11 @@ class Program(Opaque):
         slots = plan.initial_slots.copy()
         slots[: len(inputs)] = inputs
         try:
-            for strand in plan.strands:
-                strand.function(slots, SimpleNamespace(run=_NEVER_STOPPED, strand=strand))
+            if (recorder := self._core.recorder) is not None:
+                recorder.run_inline(self, slots, SimpleNamespace(run=_NEVER_STOPPED))
+            else:
+                for strand in plan.strands:
+                    strand.function(slots, SimpleNamespace(run=_NEVER_STOPPED, strand=strand))
         except Exception as error:
             blame(error, node_in_traceback(error))
             raise
@@ -131,6 +134,9 @@ class _ProgramRun(Run):
         self._inputs: Any = inputs
         self._accepted: Accepted | None = None
         self._random: np.random.Generator | None = None
+
+    def program(self) -> Program:
+        return self._program
 
     def start(self) -> Future[Any]:
         program, future = self._program, self.future
@@ -190,17 +196,17 @@ class _ProgramRun(Run):
     def _steps(self, after: Fence | None, root: Activation) -> Steps[None]:
         program, compiled = self._program, self._program._compiled
         for _, ticket in self._tickets:
-            yield from until(ticket)
+            yield from until(ticket, reason="max_in_flight")
         if self.input_futures:
             arrivals = gather(self.input_futures)
-            yield from until(arrivals, cancels=arrivals)
+            yield from until(arrivals, cancels=arrivals, reason="its inputs")
             if arrivals._state != SUCCEEDED:
                 if self.future._take_outcome(arrivals):
                     self._settled(self.future)
                 return
             after = self._accept_arrivals(join([after, arrivals._fence]))
         if program._run_gate and not self._tickets:
-            yield from until(self._enter(program._run_gate, 1))
+            yield from until(self._enter(program._run_gate, 1), reason="max_in_flight")
         assert self._accepted is not None
         inputs, self.sizes, self.scale = self._accepted
         self._inputs = self._accepted = None
@@ -234,4 +240,4 @@ class _ProgramRun(Run):
         ticket = self._enter(gate, weight)
         if order:
             self.turns[order].end(None)
-        yield from until(ticket)
+        yield from until(ticket, reason="memory_limit")

@@ -41,6 +41,7 @@ from anabranch.futures.loops import running_loop
 if TYPE_CHECKING:
     from anabranch.engine.ir.task import Turnstile
     from anabranch.engine.runtime.plan import Plan
+    from anabranch.engine.runtime.program import Program
     from anabranch.engine.runtime.turns import Turn
 
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
@@ -76,6 +77,7 @@ class Run:
 
     def __init__(self, core: Core, tracks_devices: bool) -> None:
         self.core = core
+        self.recorder = core.recorder
         self.future: Any = RunFuture(self)
         self.loop = running_loop()
         self.stopped = False
@@ -103,6 +105,10 @@ class Run:
     def seeds(self) -> Any:
         raise NotImplementedError
 
+    def program(self) -> Program | None:
+        """The program, unless this runs only a block of one."""
+        return None
+
     def _begin(
         self, steps_of: Callable[[Activation], Steps[None]], devices: Iterable[Device]
     ) -> None:
@@ -110,6 +116,8 @@ class Run:
         if self._has_begun:  # It is called again if Ctrl-C cuts it short.
             self.core.workers.post(self._drive)
             return
+        if self.recorder is not None:
+            self.recorder.watch(self)
         for device in devices:
             faults.watch(device, self.future)
         self.core.register(self.future)
@@ -253,8 +261,11 @@ class Run:
         else:
             request.post(partial(self._drive_blocking, activation))
 
-    def _step(self, activation: Activation) -> Any:
-        """Run a strand to its end and return None, or to a pause and return what it asks for."""
+    def _step(self, activation: Activation, function: Callable[..., Any] | None = None) -> Any:
+        """Run a strand to its end and return None, or to a pause and return what it asks for.
+
+        A profile passes a `function` that stands in for the strand's own.
+        """
         context = activation.context
         if context is None:
             strand, frame = activation.strand, activation.frame
@@ -263,7 +274,7 @@ class Run:
                 activation.fence = frame.fence_after(strand.after)
             if activation.fence is not None:
                 activation.fence.accept_hand_offs()
-            steps = context.run(strand.function, frame.slots, activation)
+            steps = context.run(function or strand.function, frame.slots, activation)
             if not strand.suspends:
                 return None
             activation.steps = steps

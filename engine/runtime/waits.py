@@ -12,6 +12,7 @@ from anabranch.devices.fence import Fence, device_arrays
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import start_download
+from anabranch.engine.inspection.records import COROUTINE, current
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, as_future, coroutines
@@ -31,16 +32,22 @@ class Wait:
 
     `is_sure` says that it will complete by itself, so a closing engine waits for it. If the
     waiter is stopped, the pause ends at once. With `cancels`, that future is cancelled instead,
-    which must bring `future` to its end.
+    which must bring `future` to its end. `reason` is what a profile says was waited for.
     """
 
-    __slots__ = ("_activity", "_cancels", "_is_sure", "_resume", "future")
+    __slots__ = ("_activity", "_cancels", "_is_sure", "_resume", "future", "reason")
     _is_waiter = True
 
     def __init__(
-        self, future: Future[Any], *, is_sure: bool = False, cancels: Future[Any] | None = None
+        self,
+        future: Future[Any],
+        *,
+        is_sure: bool = False,
+        cancels: Future[Any] | None = None,
+        reason: str = "a future",
     ) -> None:
         self.future = future
+        self.reason = reason
         self._is_sure = is_sure
         self._cancels = cancels
 
@@ -69,10 +76,14 @@ class Wait:
 
 
 def until(
-    future: Future[Any], *, is_sure: bool = False, cancels: Future[Any] | None = None
+    future: Future[Any],
+    *,
+    is_sure: bool = False,
+    cancels: Future[Any] | None = None,
+    reason: str = "a future",
 ) -> Steps[None]:
     if not future._state:
-        yield Wait(future, is_sure=is_sure, cancels=cancels)
+        yield Wait(future, is_sure=is_sure, cancels=cancels, reason=reason)
 
 
 def is_deferred(result: object) -> bool:
@@ -94,7 +105,7 @@ def finish(result: Any, core: Core, loop: Loop | None, after: Fence | None) -> S
         job.start(copy_context())
         del job  # The loop must be its only owner.
         core.abandon_if_blocked(future)
-        yield from until(future.ended, is_sure=True, cancels=future)
+        yield from until(future.ended, is_sure=True, cancels=future, reason=COROUTINE)
         yield from until(future, is_sure=True)  # Its value may be host memory, still filling.
     finally:
         del core.coroutines[future]
@@ -104,7 +115,7 @@ def finish(result: Any, core: Core, loop: Loop | None, after: Fence | None) -> S
 def landed(fence: Fence | None) -> Steps[None]:
     """Wait for the device work behind `fence`, and raise its error."""
     landing = landing_of(fence)
-    yield from until(landing, is_sure=True)
+    yield from until(landing, is_sure=True, reason="the device")
     landing.value()
     for event in fence.events if fence else ():
         event._acknowledge()
@@ -117,9 +128,13 @@ def download(value: T, after: Fence | None, except_kinds: Collection[str] = ()) 
         device = device_of(item)
         return device is not None and device.kind not in except_kinds
 
+    def start() -> Any:
+        return map_leaves(value, lambda x: start_download(x) if is_wanted(x) else x)
+
     if devices := [device_of(array) for array in device_arrays(value) if is_wanted(array)]:
         with Lease(filter(None, devices), after, None) as lease:
-            value = map_leaves(value, lambda x: start_download(x) if is_wanted(x) else x)
+            track = current.track
+            value = start() if track is None else track.time_download(start, devices)
         yield from landed(lease.fence)
     elif not except_kinds and after and after.events and may_be_filling(value):
         yield from landed(after)

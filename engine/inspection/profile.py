@@ -1,0 +1,46 @@
+"""What `Engine.profile` gives its user."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from anabranch.engine.inspection.perfetto import write_trace
+from anabranch.engine.inspection.records import Recording
+from anabranch.engine.inspection.timeline import Timeline
+
+MAX_SPANS = 200_000
+
+
+class Profile:
+    """What ran, where and when. Each method reports what has happened so far, and never waits."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a JSON trace for https://ui.perfetto.dev, with a lane per thread and stream."""
+        with _replacing(path) as file:
+            write_trace(Timeline(self._recording), file)
+
+
+@contextlib.contextmanager
+def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once it is whole."""
+    target = Path(path).resolve()  # A link stays a link.
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        draft.replace(target)
+    except OSError as error:
+        if error.filename != str(draft):
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

@@ -1,0 +1,213 @@
+"""What a profile notes down while work runs: clock readings, and labels made of text.
+
+Nothing here refers to a graph, an array or a future, so a profile keeps none of them alive. Each
+track is written by one thread at a time, and only grows, so it can be read at any moment.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from time import perf_counter_ns as now
+from typing import Literal, NamedTuple, TypeVar
+
+from anabranch.devices import Device
+from anabranch.devices.backend import Lane
+from anabranch.devices.stream import current_lane
+from anabranch.devices.timing import Stamp, stamp
+
+T = TypeVar("T")
+
+# Reasons for a pause that the timeline tells apart. Others are only shown.
+WORKER = "a worker"
+IO_THREAD = "an I/O thread"
+TURN = "its turn"
+COROUTINE = "a coroutine"
+NESTED_BLOCK = "a nested block"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Label:
+    """One node of one program, or one submitted function."""
+
+    name: str
+    kind: Literal["node", "transfer", "job"]
+    device: str = ""
+    value: str = ""  # The name of its first output.
+    scope: str = ""
+    origin: str = ""
+    turnstile: int = 0  # Tells the calls of one ordered task from those of others.
+
+
+DOWNLOAD = Label("transfer to cpu", "transfer", "cpu")
+
+
+class Thread(NamedTuple):
+    id: int
+    name: str
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.track: Track | None = None
+        self.thread: Thread | None = None
+
+
+current = _Current()
+
+
+@dataclass(slots=True)
+class Stretch:
+    """A track's time on one thread, from `times[first]` to `times[last]`."""
+
+    thread: Thread
+    first: int
+    outer: Track | None  # The track whose node contains it, by a blocking call.
+    last: int | None = None
+    paused_for: str = ""
+
+
+class Pause(NamedTuple):
+    reason: str
+    start: int
+    end: int
+
+
+class Reading(NamedTuple):
+    """A device's timestamp, and when the host asked for it."""
+
+    stamp: Stamp
+    asked_at: int
+    device: Device
+    stream: str
+
+
+def read_clock(lane: Lane) -> Reading | None:
+    asked_at = now()
+    taken = stamp(lane)
+    return None if taken is None else Reading(taken, asked_at, lane.device, str(lane))
+
+
+class Recording:
+    """The tracks of one profile, up to its limit."""
+
+    def __init__(self, max_spans: int, threads: int) -> None:
+        self.max_spans = max_spans
+        self.threads = threads
+        self.tracks: list[Track] = []
+        self.is_full = False
+        self._spans = itertools.count(1)
+
+    def reserve(self, spans: int) -> bool:
+        # One call into C advances the count, so it needs no lock.
+        if next(itertools.islice(self._spans, spans - 1, None)) > self.max_spans:
+            self.is_full = True
+        return not self.is_full
+
+
+class Track:
+    """One execution of a strand or a job, or a run's own steps around its strands.
+
+    Each reading in `times` begins a stretch, ends one, or moves on to the next of `labels`.
+    """
+
+    __slots__ = (
+        "_paused_at",
+        "_reason",
+        "after",
+        "downloads",
+        "ended_at",
+        "follows",
+        "labels",
+        "lane",
+        "made_at",
+        "name",
+        "outcome",
+        "parent",
+        "pauses",
+        "readings",
+        "run",
+        "stretches",
+        "times",
+        "woken_at",
+    )
+
+    def __init__(
+        self,
+        name: str,
+        labels: Sequence[Label | None],
+        run: Track | None,
+        parent: tuple[Track, int] | None,
+        reason: str = WORKER,
+    ) -> None:
+        self.name = name
+        self.labels = labels
+        self.run = run  # For a strand, the track of its run.
+        self.parent = parent  # The track that made its run or opened its block, and when.
+        self.after: Sequence[Track] = ()  # The strands that come before it in its block.
+        self.follows: list[tuple[int, Track]] = []  # Those whose end it needed from a time on.
+        self.made_at = now()
+        self.ended_at: int | None = None
+        self.outcome = ""  # Empty unless it failed or was cancelled.
+        self.times: list[int] = []
+        self.stretches: list[Stretch] = []
+        self.pauses: list[Pause] = []
+        self.lane: Lane | None = None  # While it queues device work.
+        self.readings: dict[int, Reading | None] = {}  # By position in `times`.
+        self.downloads: list[tuple[Reading | None, Reading | None]] = []
+        self.woken_at: int | None = None
+        self._reason = reason
+        self._paused_at: int | None = self.made_at
+
+    def enter(self, lane: Lane | None = None) -> None:
+        """Begin a stretch on this thread, which ends the pause before it."""
+        if current.thread is None:
+            current.thread = Thread(threading.get_native_id(), threading.current_thread().name)
+        self._end_pause()
+        first = len(self.times)
+        self.lane = lane if first else None  # The first node's own reading comes next anyway.
+        self.mark(now())
+        self.lane = lane
+        self.stretches.append(Stretch(current.thread, first, current.track))
+        current.track = self
+
+    def mark(self, time: int) -> None:
+        if self.lane is not None:
+            self.readings[len(self.times)] = read_clock(self.lane)
+        self.times.append(time)
+
+    def leave(self) -> None:
+        stretch = self.stretches[-1]
+        current.track, stretch.last = stretch.outer, len(self.times)
+        self.mark(now())
+        self.lane = None
+
+    def time_download(self, start: Callable[[], T], devices: Iterable[Device | None]) -> T:
+        """Call `start`, which queues copies on the current streams of `devices`."""
+        lanes = [current_lane(device) for device in dict.fromkeys(devices) if device]
+        before = list(map(read_clock, lanes))
+        value = start()
+        self.downloads += zip(before, map(read_clock, lanes), strict=True)
+        return value
+
+    def pause(self, reason: str) -> None:
+        self.stretches[-1].paused_for = reason
+        self._reason, self._paused_at, self.woken_at = reason, now(), None
+
+    def wake(self) -> None:
+        """What it paused for has come. From here on it waits for a worker."""
+        self.woken_at = now()
+
+    def end(self) -> None:
+        self._end_pause()
+        self.ended_at = now()
+
+    def _end_pause(self) -> None:
+        start, self._paused_at = self._paused_at, None
+        if start is not None:
+            woken_at = self.woken_at or start
+            if self.woken_at:
+                self.pauses.append(Pause(self._reason, start, woken_at))
+            self.pauses.append(Pause(WORKER, woken_at, now()))
