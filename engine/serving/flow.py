@@ -1,0 +1,377 @@
+"""One pass of a source through a pipeline's stages.
+
+There is no coordinator. Whichever thread brings news (a stage's result, a new item, a place that
+the consumer has freed) moves all items on as far as they can go. If another thread is doing so,
+it leaves that one a flag. So nobody waits for a lock, and a finalizer may end the flow.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextvars import copy_context
+from typing import Any
+
+from anabranch.devices import Device, current_device
+from anabranch.devices.device import SIM_MODULE, backend_of, load_backend
+from anabranch.devices.fence import Fence
+from anabranch.devices.stream import enter, leave, wait_for
+from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.core import Core, Work
+from anabranch.engine.serving.progress import ProgressBar
+from anabranch.engine.serving.sources import AsyncSource, Signal, SyncSource
+from anabranch.engine.serving.stages import Skip, Stage, Start, carrying
+from anabranch.futures import Future
+from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.future import SUCCEEDED, landing_of
+from anabranch.futures.loops import Loop
+
+_SKIP = Skip.SKIP
+_BACK_ENDS = {"cuda": "cupy", "sim": SIM_MODULE}  # With the module that shows it is in use.
+
+
+class Item:
+    __slots__ = ("future", "is_fatal", "number", "stage")
+
+    def __init__(self, future: Future[Any], number: int | None, is_fatal: bool = False) -> None:
+        self.future = future
+        self.number = number  # Its place in the source. None if a flush has made it.
+        self.stage: Stage | None = None  # The one that `future` comes from.
+        self.is_fatal = is_fatal  # Its error ends the loop, whatever `return_exceptions` says.
+
+    def discard(self) -> None:
+        future = self.future
+        if self.stage is not None:  # A future that the source gave is not ours to cancel.
+            future.cancel()
+        if future._has_failed() and (self.stage is not None or self.is_fatal):
+            future.exception()  # The consumer has left, so it is no error to go unread.
+
+
+class _Station:
+    """The items at one stage, oldest first."""
+
+    __slots__ = ("flush", "has_all", "items", "landings", "last_fence")
+
+    def __init__(self, flush: Start | None = None) -> None:
+        self.items: deque[Item] = deque()
+        self.landings: list[Future[None]] = []  # Device work for items that have moved on.
+        self.has_all = False  # No further item will come.
+        self.flush = flush
+        self.last_fence: Fence | None = None
+
+    def load(self) -> int:
+        if self.landings:
+            self.landings = [landing for landing in self.landings if not landing._state]
+        return len(self.items) + len(self.landings)
+
+    def is_drained(self) -> bool:
+        return self.has_all and not self.items  # In this order: the source's reader sets it last.
+
+
+class _Elsewhere:
+    """Hears of device events, on a thread that must run nothing else."""
+
+    __slots__ = ("_flow",)
+    _is_waiter = True
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        self._flow.advance_elsewhere()
+
+
+class Flow(Work):
+    """It is a pending future until it is closed, which is how a closing engine reaches it."""
+
+    _is_waiter = False
+
+    def __init__(
+        self,
+        core: Core,
+        stages: Sequence[Stage],
+        loop: Loop | None,
+        return_exceptions: bool,
+        progress: ProgressBar | None,
+    ) -> None:
+        super().__init__()
+        self._core = core
+        self._stages = stages
+        self._loop = loop
+        self._return_exceptions = return_exceptions
+        self._progress = progress
+        self._context = copy_context()
+        self._device = current_device()
+        self._is_engines_own = core.is_own_work()
+
+        self._inbox = _Station()
+        self._stations = [self._inbox, *(_Station(stage.flush) for stage in stages)]
+        self._ready: deque[Item] = deque()  # These still count against the last stage.
+        self._received = self._admitted = 0
+        self._failed_at = -1  # The station that an item which will end the loop has reached.
+        self._is_finished = self._is_closed = False
+        self._changed = Signal()
+        self._moving = threading.Lock()
+        self._has_news = False
+        self._elsewhere: _Elsewhere | None = _Elsewhere(self)
+        self.source: SyncSource | AsyncSource | None = None
+
+    def start(self, items: Any) -> None:
+        core, loop = self._core, self._loop
+        _order_default_streams_after_current()
+        if hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
+            self.source = AsyncSource(core, self, items, loop or core.own_loop())
+        else:
+            self.source = SyncSource(core, self, items, self._device)
+        self.source.start()
+        core.register(self)
+        self.advance()
+
+    # The consumer's side
+
+    def take(self) -> Item | Future[None] | None:
+        """The next item, or what to wait for before asking again, or None at the end."""
+        changed, is_finished, state = self._changed.next, self._is_finished, self._state
+        if self._is_closed:
+            return None
+        try:
+            item = self._ready.popleft()
+        except IndexError:
+            if is_finished:
+                return None
+            return Item(self, None, is_fatal=True) if state else changed
+        if not item.is_fatal:
+            self._count(item)
+            self.advance()
+        return item
+
+    def has_results(self) -> bool:
+        return bool(self._ready)
+
+    def close(self) -> None:
+        """Stop the work, and let go of the results that were not taken."""
+        self._is_closed = True
+        self.cancel()
+        self.advance()
+
+    # The source's side
+
+    def receive(self, item: Any) -> None:
+        if isinstance(item, Future):
+            future = item
+        else:
+            future = Future()
+            future._succeed(item, None)
+        self._inbox.items.append(Item(future, self._received))
+        self._received += 1
+        if not future._state:
+            future._subscribe(self)
+        self.advance()
+
+    def receive_end(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._inbox.items.append(Item(_failed(error), None, is_fatal=True))
+        self._inbox.has_all = True
+        self.advance()
+
+    # Moving items on
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        self.advance()
+
+    def _stop(self) -> None:
+        if self._progress:
+            self._progress.stop()
+        self.advance()
+
+    def advance_elsewhere(self) -> None:
+        # Not on a worker of the core budget: all of those may be busy with long stages.
+        self._core.blocking_workers.post(self.advance)
+
+    def advance(self) -> None:
+        core = self._core
+        if core.closing and not self._state:
+            if not self._is_engines_own:
+                self._abandon(
+                    EngineClosed("the engine was closed before the pipeline had finished")
+                )
+            elif not core.is_own_work():  # Only its own threads may still submit.
+                self.advance_elsewhere()
+                return
+        self._has_news = True
+        while self._has_news and self._moving.acquire(blocking=False):
+            try:
+                self._has_news = False
+                if self._state:
+                    self._wind_up()
+                else:
+                    self._context.run(self._move_on_consumers_device)
+            except Exception as error:
+                self._abandon(error)
+            finally:
+                self._moving.release()
+
+    def _move_on_consumers_device(self) -> None:
+        """A function runs on its submitter's device, and any thread may be the submitter here."""
+        if current_device() is self._device:
+            self._move()
+            return
+        enter(backend_of(self._device).default_lane(self._device))
+        try:
+            self._move()
+        finally:
+            leave()
+
+    def _move(self) -> None:
+        """From the last stage back, so that each finds the room that the next one has made."""
+        stations, last = self._stations, len(self._stages)
+        self._deliver(stations[last])
+        for position in range(last, 0, -1):
+            if position <= self._failed_at:
+                return
+            stage, station = self._stages[position - 1], stations[position]
+            room = stage.depth - station.load() - (len(self._ready) if position == last else 0)
+            while (item := self._head(position - 1)) and room > 0:
+                self._leave(stations[position - 1])
+                self._enter(station, stage, stage.start, item)
+                room -= 1
+            if not station.has_all and stations[position - 1].is_drained():
+                self._finish(station, stage, room)
+        assert self.source is not None
+        self.source.allow(self._admitted + room)
+
+    def _deliver(self, station: _Station) -> None:
+        has_changed = False
+        while (item := self._head(len(self._stages))) and self._has_landed(item):
+            self._leave(station)
+            self._ready.append(item)
+            has_changed = True
+        if station.is_drained() and not self._is_finished:
+            self._is_finished = has_changed = True
+        if has_changed:
+            self._changed.fire()
+
+    def _head(self, position: int) -> Item | None:
+        """A station's oldest item, if it may move on. Those that were dropped go here."""
+        station = self._stations[position]
+        while station.items:
+            item = station.items[0]
+            if not item.future._state:
+                return None
+            if item.future._state != SUCCEEDED:
+                self._judge(item, position)
+                return item
+            if item.future._value is not _SKIP:
+                return item
+            if not self._has_landed(item):  # Nobody after us would hear of a fault in its work.
+                return None
+            if item.future._state == SUCCEEDED:
+                self._count(item)
+                self._leave(station)
+                self._has_news = True
+        return None
+
+    def _has_landed(self, item: Item) -> bool:
+        """Whether its device work has ended. A fault in that work becomes the item's error."""
+        if item.future._fence is None:
+            return True
+        landing = item.future._landing()
+        if not self._has_fired(landing):
+            return False
+        if landing._has_failed():
+            item.future = landing
+            item.is_fatal = not self._return_exceptions
+        return True
+
+    def _has_fired(self, landing: Future[None]) -> bool:
+        if not landing._state and self._elsewhere:
+            landing._listeners[self._elsewhere] = True  # First, and the state is read second.
+        return landing.done()
+
+    def _leave(self, station: _Station) -> None:
+        item = station.items.popleft()
+        if station is self._inbox:
+            self._admitted += 1
+        elif (fence := item.future._fence) is not None:
+            if station.flush:
+                station.last_fence = fence.without_arrays()
+            if not self._has_fired(landing := landing_of(fence)):
+                station.landings.append(landing)
+
+    def _enter(self, station: _Station, stage: Stage, start: Start, item: Item) -> None:
+        """An item that has failed is not worked on, but keeps its place in the line."""
+        station.items.append(item)
+        if item.future._state == SUCCEEDED:
+            try:
+                item.future = start(item.future, self._loop)
+            except Exception as error:
+                item.future = _failed(error)
+            item.stage = stage
+        item.future._subscribe(self)
+
+    def _finish(self, station: _Station, stage: Stage, room: int) -> None:
+        if station.flush:
+            if station.items or room <= 0:
+                return
+            self._enter(
+                station, stage, station.flush, Item(carrying(None, station.last_fence), None)
+            )
+        station.has_all = self._has_news = True
+
+    def _judge(self, item: Item, position: int) -> None:
+        """If a failed item will end the loop, stop what is behind it, and flush nothing."""
+        error = item.future._value.restore()
+        is_items_own = isinstance(error, Exception) and not isinstance(error, EngineClosed)
+        if self._return_exceptions and is_items_own and not item.is_fatal:
+            return
+        item.is_fatal, self._failed_at = True, position
+        assert self.source is not None
+        self.source.close()
+        for station in self._stations:
+            station.flush = None
+        for earlier in self._stations[:position]:
+            self._discard(earlier.items)
+        self._discard(self._stations[position].items, keep=item)
+
+    def _count(self, item: Item) -> None:
+        if self._progress and item.number is not None:
+            self._progress.advance()
+
+    def _wind_up(self) -> None:
+        """Called again for whatever arrives late."""
+        if self.source:
+            self.source.close()
+        for station in self._stations:
+            self._discard(station.items)
+        if self._is_closed:
+            self._discard(self._ready)
+        self._elsewhere = None
+        self._core.pending.pop(self, None)
+        self._changed.fire()
+
+    def _discard(self, items: deque[Item], keep: Item | None = None) -> None:
+        """Newest first, or cancelling one would let the next take its turn."""
+        with contextlib.suppress(IndexError):
+            while items[-1] is not keep:
+                item = items.pop()
+                item.future._listeners.pop(self, None)
+                item.discard()
+
+
+def _failed(error: BaseException) -> Future[Any]:
+    future: Future[Any] = Future()
+    future._fail(error)
+    return future
+
+
+def _order_default_streams_after_current() -> None:
+    """Other threads read the source and submit the stages, and those follow the default streams."""
+    for kind in [kind for kind, module in _BACK_ENDS.items() if sys.modules.get(module)]:
+        backend = load_backend(kind)
+        for device in (Device(f"{kind}:{index}") for index in range(backend.count())):
+            current, default = backend.current_lane(device), backend.default_lane(device)
+            if current is not default and (event := current.unfinished_work()):
+                wait_for(default, event)

@@ -1,0 +1,211 @@
+"""Reading a pipeline's source, one item for each place that has come free."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections.abc import AsyncIterable, Callable, Iterable
+from contextvars import copy_context
+from typing import Any, Protocol
+
+from anabranch.devices import CPU, Device
+from anabranch.devices.device import backend_of
+from anabranch.devices.fence import capture
+from anabranch.devices.stream import enter, leave
+from anabranch.devices.threads import log
+from anabranch.engine.runtime.core import Core
+from anabranch.futures import Future, coroutines
+from anabranch.futures.blocking import block
+from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.loops import Loop, call_soon
+
+
+class Signal:
+    """Take `next`, then look at the state, then wait for it: no change can slip in between."""
+
+    __slots__ = ("next",)
+
+    def __init__(self) -> None:
+        self.next: Future[None] = Future()
+
+    def fire(self) -> None:
+        """For one thread at a time."""
+        fired, self.next = self.next, Future()
+        fired._announce(fired._settle(SUCCEEDED, None, None))
+
+
+class Receiver(Protocol):
+    def receive(self, item: Any) -> None: ...
+
+    def receive_end(self, error: BaseException | None) -> None: ...
+
+
+class Source:
+    """A source may wait for ever, so an engine that closes does not wait for a read."""
+
+    ended: Future[None]  # The source has been let go of, and closed if it is a generator.
+
+    def __init__(self, core: Core, receiver: Receiver) -> None:
+        self._core = core
+        self._receiver: Any = receiver
+        self._allowed = self._read = 0
+        self._is_reading = self._is_closed = False
+        self._changed = Signal()
+
+    def allow(self, total: int) -> None:
+        """Let it read on, until it has read `total` items in all."""
+        if total > self._allowed:
+            self._allowed = total
+            self._changed.fire()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._changed.fire()
+            self._wind_up()
+
+    def _wind_up(self) -> None:
+        raise NotImplementedError
+
+    def _delay_the_engines_close(self) -> None:
+        activity = self._core.activity
+        activity.begin()
+        self.ended.add_done_callback(lambda _: activity.end())
+
+    def _pause(self) -> Future[None] | None:
+        """What to wait for before asking again, or None if there is room or no more need."""
+        changed = self._changed.next
+        return None if self._is_closed or self._read < self._allowed else changed
+
+    def _pass_on(self, item: Any) -> None:
+        self._is_reading = False
+        self._read += 1
+        if receiver := self._receiver:  # An engine that closes may have given the reader up.
+            receiver.receive(item)
+
+    def _end(self, error: BaseException | None) -> None:
+        self._is_reading = False
+        receiver, self._receiver = self._receiver, None  # It refers to us in turn.
+        receiver.receive_end(error)
+
+    def will_end_soon(self) -> bool:
+        """After `close`: whether only its cleanup is left."""
+        return True
+
+
+class SyncSource(Source):
+    """One thread reads it from first to last, since it may hold what belongs to a thread."""
+
+    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], device: Device):
+        super().__init__(core, receiver)
+        self.ended = Future([])
+        self._items: Any = items
+        self._thread = threading.Thread(
+            target=copy_context().run,
+            args=(self._serve, device, capture(())),
+            name="anabranch-source",
+            daemon=True,
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def _serve(self, device: Device, callers_waits: Any) -> None:
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.ended.set_result, None)
+            error = None
+            try:
+                if callers_waits:
+                    callers_waits.accept_hand_offs()
+                if device is not CPU:
+                    enter(backend_of(device).default_lane(device))
+                    cleanup.callback(leave)
+                self._read_all(cleanup)
+            except BaseException as raised:
+                error = raised
+            self._end(error)
+            del error
+
+    def _read_all(self, cleanup: contextlib.ExitStack[Any]) -> None:
+        items, self._items = self._items, None
+        iterator = iter(items)
+        if inspect.isgenerator(iterator):
+            cleanup.callback(_close_quietly, iterator.close)
+        while True:
+            while pause := self._pause():
+                block(pause, None, None)
+            self._is_reading = True  # Before the check, so `close` sees one or the other.
+            if self._is_closed:
+                return
+            try:
+                item = next(iterator)
+            except StopIteration:
+                return
+            self._pass_on(item)
+            del item
+
+    def _wind_up(self) -> None:
+        if self.will_end_soon():
+            self._delay_the_engines_close()
+
+    def will_end_soon(self) -> bool:
+        return not self._is_reading  # Nothing can interrupt a read on a thread.
+
+
+def _close_quietly(close: Callable[[], object]) -> None:
+    try:
+        close()
+    except Exception:
+        log.exception("closing a pipeline's source failed")
+
+
+class AsyncSource(Source):
+    """One task reads it from first to last, since it may hold a timeout or a task group open."""
+
+    def __init__(self, core: Core, receiver: Receiver, items: AsyncIterable[Any], loop: Loop):
+        super().__init__(core, receiver)
+        self._job = coroutines.Job(self._read_all(items), loop, capture(()), None)
+        self._reader = self._job.future
+        self.ended = self._reader.ended
+
+    def start(self) -> None:
+        self._reader.add_done_callback(lambda reader: self._end(reader.exception()))
+        self._job.start(copy_context())
+        del self._job  # The loop must be its only owner.
+
+    async def _read_all(self, items: AsyncIterable[Any]) -> None:
+        iterator = aiter(items)
+        try:
+            while True:
+                while pause := self._pause():
+                    await pause
+                if self._is_closed:
+                    return
+                self._is_reading = True
+                try:
+                    item = await anext(iterator)
+                except StopAsyncIteration:
+                    return
+                self._pass_on(item)
+                del item
+        finally:
+            self._is_reading = False
+            if inspect.isasyncgen(iterator):
+                try:
+                    await iterator.aclose()
+                except Exception:
+                    log.exception("closing a pipeline's source failed")
+
+    def _wind_up(self) -> None:
+        core, reader = self._core, self._reader
+        self._delay_the_engines_close()
+        core.coroutines[reader] = None  # So the engine gives it up if its loop cannot run.
+        self.ended.add_done_callback(lambda _: core.coroutines.pop(reader, None))
+        core.abandon_if_blocked(reader)
+        call_soon(reader.loop, self._interrupt_a_read)
+
+    def _interrupt_a_read(self) -> None:
+        """On the loop, where the read cannot end meanwhile and leave the cleanup to be hit."""
+        if self._is_reading and self._reader._interrupt:
+            self._reader._interrupt()

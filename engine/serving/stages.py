@@ -1,0 +1,189 @@
+"""Each kind of pipeline stage, as a function from an item's future to the future of its result."""
+
+from __future__ import annotations
+
+import copy
+import enum
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from types import MethodType
+from typing import Any, TypeAlias
+
+from anabranch.devices import Device
+from anabranch.devices.fence import Fence
+from anabranch.devices.structure import map_leaves
+from anabranch.engine.ir import Graph, Task
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.runtime.arguments import PLAIN, futures_in
+from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.engine import Engine
+from anabranch.engine.runtime.jobs import Job
+from anabranch.engine.runtime.program import Program, _ProgramRun
+from anabranch.engine.runtime.waits import Steps
+from anabranch.futures import Future, as_future
+from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.loops import Loop
+
+# Takes a future that has succeeded, and the loop that coroutines are to run on.
+Start: TypeAlias = Callable[[Future[Any], Loop | None], Future[Any]]
+
+
+class Skip(enum.Enum):
+    """An enumeration, so that it is still itself after a trip to another process."""
+
+    SKIP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "Pipeline.SKIP"
+
+
+@dataclass(frozen=True, slots=True)
+class WithOptions:
+    """What `Pipeline.stage` returns."""
+
+    work: Any
+    depth: int | None
+    flush: Callable[[], Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    label: str
+    depth: int
+    start: Start
+    flush: Start | None
+
+
+def prepare(
+    engine: Engine, given: Any, position: int, depth: int, placement: Mapping[Any, Any]
+) -> Stage:
+    options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
+    work, flush, core = options.work, options.flush, engine._core
+    label = f"stage {position}"
+    if isinstance(work, Graph):
+        work = engine.compile(work, placement=placement)
+    start: Start
+    if isinstance(work, Program):
+        start = partial(_run, work)
+    elif callable(getattr(work, "submit", None)):
+        start = partial(_submit, work, _takes_one_input(work))
+    elif callable(work):
+        label += f" ({getattr(work, '__name__', type(work).__name__)})"
+        work = _placed(work, placement, keeps_state=flush is not None)
+        start = partial(_call, core, work)
+    else:
+        raise TypeError(f"{label} must be a graph, a program, a task or a function, got {work!r}")
+    finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
+    return Stage(label, options.depth or depth, start, finish)
+
+
+def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:
+    """A task is copied. The copy keeps the turnstile, so it takes turns with the original."""
+    if isinstance(fn, MethodType) and isinstance(task := fn.__func__, Task):
+        writes = [name for name in task.op.writes if not name.isdecimal()]
+        method = MethodType(task.fn, fn.__self__)
+        fn = Task(method, task.device, mutates=writes, blocking=task.blocking)
+        fn.turnstile = task.turnstile
+    elif isinstance(fn, Task):
+        fn = copy.copy(fn)
+    elif keeps_state:
+        fn = Task(fn)
+    else:
+        return fn
+    if fn.device in placement:
+        fn.device = Device(placement[fn.device])
+    if keeps_state and fn.turnstile is None:
+        fn.turnstile = Turnstile()
+    return fn
+
+
+def _flusher(flush: Any, work: Any) -> Task:
+    """`flush` as one more call of the stage `work`, on the stream that its state lives on."""
+    fn = flush.fn if isinstance(flush, Task) else flush
+    flusher = Task(lambda _: fn())
+    for task in (flush, work):
+        if isinstance(task, Task):
+            flusher.device = flusher.device or task.device
+            flusher.blocking |= task.blocking
+            flusher.turnstile = task.turnstile or flusher.turnstile
+    return flusher
+
+
+class _Call(Job):
+    """Whichever thread submits it, a coroutine runs on the loop of the pipeline's consumer."""
+
+    __slots__ = ("_consumers_loop",)
+
+    def __init__(self, core: Core, fn: Any, argument: Any, loop: Loop | None) -> None:
+        self._consumers_loop = loop
+        super().__init__(core, fn, (argument,), {})
+
+    def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
+        self._loop = self._consumers_loop
+        return super()._finish(result, after)
+
+
+def _call(core: Core, fn: Any, item: Future[Any], loop: Loop | None) -> Future[Any]:
+    return _Call(core, fn, _argument(item.value(), item._fence), loop)
+
+
+def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
+    compiled, value = program._compiled, item.value()
+    count = len(compiled.graph.inputs)
+    if count != 1 and isinstance(value, Mapping):
+        inputs = compiled.signature.bind((), value)
+    elif count != 1 and isinstance(value, tuple):
+        inputs = compiled.signature.bind(value, {})
+    else:
+        inputs = compiled.signature.bind(() if value is None and not count else (value,), {})
+    inputs = [_argument(part, item._fence) for part in inputs]
+    if not compiled.task_devices:
+        return program.submit(*inputs)
+    program._core.require_open()
+    # Its tasks may be coroutines, and a run takes its loop from the thread that submits it.
+    run = _ProgramRun(program, inputs)
+    run.loop = loop
+    return run.start()
+
+
+def _takes_one_input(program: Any) -> bool:
+    if hasattr(program, "_interface"):
+        return len(program._interface().inputs) == 1
+    kinds = [parameter.kind for parameter in inspect.signature(program.submit).parameters.values()]
+    return len(kinds) == 1 and kinds[0] <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
+def _submit(program: Any, takes_one: bool, item: Future[Any], loop: Loop | None) -> Future[Any]:
+    """A program that runs elsewhere gets the future itself, which may know where its value is.
+
+    For the same reason a future that has a method `_part(key)` is asked for its value's parts.
+    """
+    value = item.value()
+    part = getattr(item, "_part", lambda key: carrying(value[key], item._fence))
+    if takes_one or not isinstance(value, tuple | Mapping):
+        return as_future(program.submit(item))
+    if isinstance(value, tuple):
+        return as_future(program.submit(*map(part, range(len(value)))))
+    return as_future(program.submit(**{name: part(name) for name in value}))
+
+
+def carrying(value: Any, fence: Fence | None) -> Future[Any]:
+    """A future of `value`, which the device work behind `fence` produces."""
+    future: Future[Any] = Future()
+    future._settle(SUCCEEDED, value, fence)
+    return future
+
+
+def _argument(value: Any, fence: Fence | None) -> Any:
+    """`value` as an argument whose reader follows `fence`, and gets the futures in it resolved."""
+    if fence is None:
+        return value
+    if type(value) in PLAIN or not futures_in(value):
+        return carrying(value, fence)
+
+    def wrap(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, Future) else carrying(leaf, fence)
+
+    return map_leaves(value, wrap, in_dataclasses=False)
