@@ -1,5 +1,156 @@
 """Cutting a graph into stages."""
 
+from __future__ import annotations
 
-def split() -> None:
-    raise NotImplementedError
+import dataclasses
+import difflib
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from anabranch.devices import CPU, Device, DeviceLike
+from anabranch.engine.ir import Graph, Node, Value, nodes
+from anabranch.engine.ir.bulk import collector_paused
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.graph import copy_node
+from anabranch.engine.ir.nodes import reads_of
+from anabranch.engine.ir.sizes import Expression, Size, symbols_in
+from anabranch.engine.ir.types import ANY, ScalarType, TensorType, Type, examples_in
+from anabranch.engine.ops.prim import COPY
+from anabranch.engine.passes.cuts import Cuts, nodes_within
+from anabranch.engine.passes.inlining import inline_calls
+from anabranch.engine.passes.simplify import drop_dead_nodes
+
+
+@collector_paused()
+def split(
+    graph: Graph, devices: Iterable[DeviceLike], at: Iterable[str] | None = None
+) -> list[Graph]:
+    """Cut `graph` into one placed graph per device, ready for a `Pipeline`.
+
+    The first takes the graph's inputs and the last gives its outputs. Each holds only its own
+    weights, and returns what later ones need, in the order of the next one's inputs.
+
+    Args:
+        at: The module path that each stage after the first begins with, such as "layers.6".
+            By default the stages are balanced by their estimated cost.
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a Graph, as from trace() or load(), got {type(graph).__name__}")
+    if isinstance(devices, str) or not isinstance(devices, Iterable):
+        raise TypeError(f"devices must be a list, such as ['cuda:0', 'cuda:1'], got {devices!r}")
+    targets = list(map(Device, devices))
+    if not targets:
+        raise ValueError("split needs at least one device")
+    graph.verify()
+    graph = drop_dead_nodes(inline_calls(graph.copy()))
+    cuts = Cuts(graph)
+    if at is None:
+        chosen = cuts.balanced(len(targets)) if len(targets) > 1 else []
+    else:
+        chosen = _before_modules(
+            graph, cuts, [at] if isinstance(at, str) else list(at), len(targets)
+        )
+    edges = itertools.pairwise([0, *chosen, len(cuts.work)])
+    return [_stage(graph, cuts, *ends, device) for ends, device in zip(edges, targets, strict=True)]
+
+
+def _before_modules(graph: Graph, cuts: Cuts, paths: Sequence[str], stages: int) -> list[int]:
+    if len(paths) != stages - 1:
+        raise ValueError(f"{stages} device(s) need {stages - 1} path(s) in `at`, got {len(paths)}")
+    starts: dict[str, int] = {}
+    position = 0
+    for node in graph.block:
+        for inner in nodes_within(node):
+            if inner.scope not in starts and inner.target != nodes.CONSTANT:
+                for path in itertools.accumulate(inner.scope.split("."), "{}.{}".format):
+                    starts.setdefault(path, position)
+        position += node not in cuts.repeated
+    starts.pop("", None)
+
+    chosen = [0]
+    for earlier, path in itertools.pairwise([None, *paths]):
+        if path not in starts:
+            raise GraphError(f"the graph has no module {path!r}: {_hint(path, starts)}")
+        cut = starts[path]
+        if cut <= chosen[-1]:
+            raise GraphError(
+                f"no work comes before the module {path!r}"
+                if earlier is None
+                else f"the module {path!r} must begin after {earlier!r}, which is before it in `at`"
+            )
+        if why := cuts.objection(cut) or (cut == len(cuts.work) and "no work is left"):
+            raise GraphError(f"cannot cut before the module {path!r}: {why}")
+        chosen.append(cut)
+    return chosen[1:]
+
+
+def _hint(path: object, paths: Collection[str]) -> str:
+    if not paths:
+        return "its nodes belong to no modules, so leave `at` out"
+    similar = difflib.get_close_matches(str(path), paths, cutoff=0)
+    return f"the most similar are {', '.join(map(repr, similar))}"
+
+
+def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Graph:
+    stage, is_last = Graph(), end == len(cuts.work)
+    inputs = cuts.crossing(start) if start else graph.inputs
+    outputs = graph.outputs if is_last else cuts.crossing(end)
+    known = {size for value in inputs for size in _sizes(value.type)}
+    twins: dict[Value, Value] = {}
+    for value in inputs:
+        type_ = _checkable(cuts.type_when_forwarded(value), known) if start else value.type
+        twins[value] = stage.input(value.name, type_)
+    for value in inputs if start else ():
+        # A program writes to an input only on that input's own device.
+        if cuts.is_written_after(value, start):
+            twins[value] = stage.insert(COPY, {"value": twins[value]}, [value.type]).output
+
+    work = cuts.work[start:end]
+    needed = _with_repeated(work, outputs, cuts.repeated)
+    for node in sorted(needed, key=lambda node: node._order):
+        copy_node(node, stage.block._last, twins)
+    stage.output(*(twins[value] for value in outputs))
+
+    for node in stage.block.walk():
+        # What was put on the host is there for a reason, and a task may have its own arrays.
+        if node.device is not CPU and not (node.task and node.task.device):
+            node.device = device
+        if node.target == nodes.CONSTANT:
+            name = node.attributes["name"]
+            stage.constants[name] = graph.constants[name]
+    return stage
+
+
+def _with_repeated(
+    work: Sequence[Node], outputs: Sequence[Value], repeated: Collection[Node]
+) -> set[Node]:
+    needed = set(work)
+    pending = [*outputs, *(value for node in work for value in reads_of(node))]
+    while pending:
+        producer = pending.pop().producer
+        if producer in repeated and producer not in needed:
+            needed.add(producer)
+            pending += producer._inputs
+    return needed
+
+
+def _sizes(type_: Type) -> Sequence[Size]:
+    if isinstance(type_, TensorType):
+        return type_.shape or ()
+    return [type_.size] if isinstance(type_, ScalarType) else []
+
+
+def _checkable(type_: Type, known: Collection[Size]) -> Type:
+    """`type_` for an input, less any size that the other inputs leave no way to work out."""
+
+    def loosen(size: Size) -> Size:
+        is_open = isinstance(size, Expression) and not all(s in known for s in symbols_in(size))
+        return None if is_open else size
+
+    if isinstance(type_, TensorType) and type_.shape:
+        return dataclasses.replace(type_, shape=tuple(map(loosen, type_.shape)))
+    if isinstance(type_, ScalarType):
+        return dataclasses.replace(type_, size=loosen(type_.size))
+    sizes = [size for tensor, _ in examples_in(type_) or () for size in _sizes(tensor)]
+    is_slice = getattr(type_, "kind", None) is slice
+    return ANY if is_slice or any(loosen(size) is not size for size in sizes) else type_

@@ -22,7 +22,7 @@ from anabranch.devices.stream import enter, leave, wait_for
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.serving.progress import ProgressBar
-from anabranch.engine.serving.sources import AsyncSource, Signal, SyncSource
+from anabranch.engine.serving.sources import AsyncSource, ListedSource, Signal, Source, SyncSource
 from anabranch.engine.serving.stages import Skip, Stage, Start, carrying
 from anabranch.futures import Future
 from anabranch.futures.dispatch import ThreadState
@@ -117,12 +117,14 @@ class Flow(Work):
         self._moving = threading.Lock()
         self._has_news = False
         self._elsewhere: _Elsewhere | None = _Elsewhere(self)
-        self.source: SyncSource | AsyncSource | None = None
+        self.source: Source | None = None
 
     def start(self, items: Any) -> None:
         core, loop = self._core, self._loop
         _order_default_streams_after_current()
-        if hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
+        if type(items) in (list, tuple, range):
+            self.source = ListedSource(core, self, items)
+        elif hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
             self.source = AsyncSource(core, self, items, loop or core.own_loop())
         else:
             self.source = SyncSource(core, self, items, self._device)

@@ -11,13 +11,13 @@ from typing import Any, Protocol
 
 from anabranch.devices import CPU, Device
 from anabranch.devices.device import backend_of
-from anabranch.devices.fence import capture
+from anabranch.devices.fence import Fence, capture
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import log
 from anabranch.engine.runtime.core import Core
 from anabranch.futures import Future, coroutines
 from anabranch.futures.blocking import block
-from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.future import SUCCEEDED, ready
 from anabranch.futures.loops import Loop, call_soon
 
 
@@ -52,6 +52,9 @@ class Source:
         self._allowed = self._read = 0
         self._is_reading = self._is_closed = False
         self._changed = Signal()
+
+    def start(self) -> None:
+        raise NotImplementedError
 
     def allow(self, total: int) -> None:
         """Let it read on, until it has read `total` items in all."""
@@ -94,6 +97,31 @@ class Source:
         return True
 
 
+class ListedSource(Source):
+    """A list, a tuple or a range cannot keep its reader waiting, so it needs no thread."""
+
+    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any]) -> None:
+        super().__init__(core, receiver)
+        self.ended = ready(None)
+        self._items = iter(items)
+        self._callers_waits = capture(())
+
+    def start(self) -> None:
+        pass
+
+    def allow(self, total: int) -> None:
+        if self._callers_waits:
+            self._callers_waits.accept_hand_offs()
+        while self._read < total and self._receiver:
+            try:
+                self._pass_on(next(self._items))
+            except StopIteration:
+                self._end(None)
+
+    def _wind_up(self) -> None:
+        self._items, self._receiver = iter(()), None
+
+
 class SyncSource(Source):
     """One thread reads it from first to last, since it may hold what belongs to a thread."""
 
@@ -111,7 +139,7 @@ class SyncSource(Source):
     def start(self) -> None:
         self._thread.start()
 
-    def _serve(self, device: Device, callers_waits: Any) -> None:
+    def _serve(self, device: Device, callers_waits: Fence | None) -> None:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.ended.set_result, None)
             error = None

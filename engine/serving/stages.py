@@ -16,6 +16,7 @@ from anabranch.devices.fence import Fence
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ir.types import TensorType
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.engine import Engine
@@ -131,8 +132,9 @@ def _call(core: Core, fn: Any, item: Future[Any], loop: Loop | None) -> Future[A
 
 def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
     compiled, value = program._compiled, item.value()
-    count = len(compiled.graph.inputs)
-    if count != 1 and isinstance(value, Mapping):
+    types = [input_.type for input_ in compiled.graph.inputs]
+    count = len(types)
+    if isinstance(value, Mapping) and (count != 1 or isinstance(types[0], TensorType)):
         inputs = compiled.signature.bind((), value)
     elif count != 1 and isinstance(value, tuple):
         inputs = compiled.signature.bind(value, {})

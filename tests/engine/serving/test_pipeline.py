@@ -6,8 +6,8 @@ import contextvars
 import gc
 import itertools
 import queue
+import sys
 import threading
-import tracemalloc
 import weakref
 
 import anyio
@@ -138,15 +138,11 @@ def test_a_stage_holds_depth_items_and_the_source_waits(engine, depth):
 
 def test_memory_does_not_grow_with_the_number_of_items(engine):
     results = ab.Pipeline(engine, [same, lambda x: x if x % 2 else SKIP]).map(itertools.count())
-    tracemalloc.start()
-    try:
-        sizes = []
-        for _ in range(2):
-            assert sum(1 for _ in itertools.islice(results, 1000)) == 1000
-            sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 30_000
+    blocks = []
+    for _ in range(2):
+        assert sum(1 for _ in itertools.islice(results, 1000)) == 1000
+        blocks.append(sys.getallocatedblocks())
+    assert blocks[1] - blocks[0] < 900
 
 
 def test_several_inputs_bind_by_position_or_name_and_one_takes_the_whole(engine):
@@ -161,6 +157,8 @@ def test_several_inputs_bind_by_position_or_name_and_one_takes_the_whole(engine)
 
     whole = ab.trace(lambda pair: pair[0] - pair[1], (a, b))
     np.testing.assert_array_equal(list(ab.Pipeline(engine, [whole]).map([(a, b)])), [a - b])
+    named = ab.Pipeline(engine, [ab.trace(lambda a: -a, a)]).map([{"a": a}])
+    np.testing.assert_array_equal(list(named), [-a])
     assert list(ab.Pipeline(engine, [len]).map([(a, b), {"a": a}])) == [2, 1]
 
 
