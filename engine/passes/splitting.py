@@ -14,7 +14,7 @@ from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.graph import copy_node
 from anabranch.engine.ir.nodes import reads_of
 from anabranch.engine.ir.sizes import Expression, Size, symbols_in
-from anabranch.engine.ir.types import ANY, ScalarType, TensorType, Type, examples_in
+from anabranch.engine.ir.types import ANY, DictType, ScalarType, SequenceType, TensorType, Type
 from anabranch.engine.ops.prim import COPY
 from anabranch.engine.passes.cuts import Cuts, nodes_within
 from anabranch.engine.passes.inlining import inline_calls
@@ -68,7 +68,7 @@ def _before_modules(graph: Graph, cuts: Cuts, paths: Sequence[str], stages: int)
     starts.pop("", None)
 
     chosen = [0]
-    for earlier, path in itertools.pairwise([None, *paths]):
+    for earlier, path in zip([None, *paths], paths, strict=False):
         if path not in starts:
             raise GraphError(f"the graph has no module {path!r}: {_hint(path, starts)}")
         cut = starts[path]
@@ -137,6 +137,9 @@ def _with_repeated(
 def _sizes(type_: Type) -> Sequence[Size]:
     if isinstance(type_, TensorType):
         return type_.shape or ()
+    if isinstance(type_, SequenceType | DictType):
+        items = type_.items if isinstance(type_, SequenceType) else dict(type_.items).values()
+        return [size for item in items for size in _sizes(item)]
     return [type_.size] if isinstance(type_, ScalarType) else []
 
 
@@ -151,6 +154,5 @@ def _checkable(type_: Type, known: Collection[Size]) -> Type:
         return dataclasses.replace(type_, shape=tuple(map(loosen, type_.shape)))
     if isinstance(type_, ScalarType):
         return dataclasses.replace(type_, size=loosen(type_.size))
-    sizes = [size for tensor, _ in examples_in(type_) or () for size in _sizes(tensor)]
-    is_slice = getattr(type_, "kind", None) is slice
-    return ANY if is_slice or any(loosen(size) is not size for size in sizes) else type_
+    is_slice = isinstance(type_, SequenceType) and type_.kind is slice
+    return ANY if is_slice or any(loosen(size) is not size for size in _sizes(type_)) else type_
