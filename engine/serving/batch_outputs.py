@@ -35,8 +35,8 @@ class Splitter:
         self._literals: set[Path] = set()
         self._declared: dict[Axis, Axis | None] = {}  # None where every request gets all of it.
         self._explanations: dict[Axis, set[Axis | int]] = {}
-        self._first_sizes: dict[Axis, int] = {}
-        self._varied: set[Axis] = set()
+        self._shortest: dict[Axis, int] = {}  # Of each input axis, over the runs seen.
+        self._longest: dict[Axis, int] = {}
 
         examples = {}
         types = dict(leaf_types(output))
@@ -102,8 +102,9 @@ class Splitter:
             if shape[:1] != (sizes[ROWS],):
                 _refuse(path, f"has no batch axis: {sizes[ROWS]} rows gave the shape {shape}")
         with self._lock:
-            first = self._first_sizes
-            self._varied.update(a for a, size in sizes.items() if first.setdefault(a, size) != size)
+            for axis, size in sizes.items():
+                self._shortest[axis] = min(size, self._shortest.get(axis, size))
+                self._longest[axis] = max(size, self._longest.get(axis, size))
             for path, shape in shapes.items():
                 for index, actual in enumerate(shape):
                     if (path, index) in self._declared:
@@ -149,7 +150,12 @@ class Splitter:
         left = self._explanations[axis]
         if axis[1] == 0:
             return own[ROWS] if left == {ROWS} else None
-        if ROWS in left or not padded <= self._varied:
+        shortest = self._shortest
+        if ROWS in left or any(shortest[source] == self._longest[source] for source in padded):
+            return None
+        # An axis cut from a padded one, as in x[:, :10], looks fixed until a request is too short.
+        may_be_cut = [source for source in padded if in_batch <= shortest[source]]
+        if left == {in_batch} and any(own[source] < shortest[source] for source in may_be_cut):
             return None
         if padded and not left:
             self._stop_padding(axis)

@@ -3,6 +3,9 @@
 import asyncio
 import contextvars
 import gc
+import os
+import subprocess
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -291,6 +294,33 @@ def test_an_answered_request_keeps_no_inputs_and_a_dropped_batcher_is_freed(engi
     dropped = weakref.ref(batcher)
     del batcher, futures
     assert dropped() is None
+
+
+def test_a_device_fault_fails_the_requests_and_the_batcher_outlives_it(engine):
+    batcher = ab.Batcher(spied(engine, double, EXAMPLE, device="sim:0")[1], 2, NEVER)
+    with ab.testing.hold("sim:0"):
+        futures = [batcher.submit(ROW) for _ in range(4)]
+        until_quiet(engine)
+        with ab.testing.inject_fault("sim:0", OSError("fell off the bus")):
+            errors = ab.gather(futures, return_exceptions=True).result(TIMEOUT)
+    assert all("fell off the bus" in str(error) for error in errors)
+    assert_same(ab.to_host(batcher.submit(ROW).result(TIMEOUT)), ROW * 2)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_does_not_wait_for_its_parents_batch():
+    script = """
+import os, numpy as np, anabranch as ab
+held, graph = ab.Future(), ab.Graph()
+graph.output(graph.call(lambda x: x if x.any() else held, graph.input("x")))
+batcher = ab.Batcher(ab.Engine().compile(graph), 8, float("inf"))
+batcher.submit(np.zeros(1))
+if not os.fork():
+    print(batcher.submit(np.ones(1)).result(10), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.]\n"
 
 
 def test_a_program_that_runs_elsewhere():

@@ -106,6 +106,16 @@ def test_an_output_that_cannot_be_trimmed_ends_the_padding(engine, logged):
     assert ["groups by shape" in message for message in logged()] == [True, True]
 
 
+@pytest.mark.parametrize("traced_length", [2, 9])
+@pytest.mark.parametrize(
+    "fn", [lambda x: x[:, :4], lambda x: x[:, ::2], lambda x: x[:, 1:], lambda x: x[:, -3:]]
+)
+def test_an_axis_that_is_cut_from_a_padded_one_gets_no_padding(engine, fn, traced_length):
+    spy, program = spied(engine, fn, np.ones((2, traced_length)), dynamic=(0, 1))
+    batcher = ab.Batcher(program, 16, NEVER, pad={"x": 0})
+    together(spy, batcher, program, *singles((1, 9), (1, 2), (1, 10), (1, 1)))
+
+
 def test_padding_keeps_a_broadcast_and_a_mismatch(engine):
     spy, program = spied(engine, np.add, EXAMPLE, EXAMPLE, dynamic=(0, 1))
     batcher = ab.Batcher(program, 16, NEVER, pad={"x": 0, "y": 0})
