@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,18 +161,20 @@ async def test_a_cancelled_request_leaves_the_queue_or_its_batch_and_harms_no_ot
 
 
 def test_a_batch_that_nobody_wants_is_stopped(engine):
-    later = []
-    spy, program = spied(engine, ab.task(lambda x: later.append(x) or x), EXAMPLE)
-    batcher = ab.Batcher(program, 2, NEVER)
-    later.clear()
-    with spy.busy(batcher, ROW) as first:
-        futures = [batcher.submit(ROW), batcher.submit(ROW)]
-        spy.next_batch()
-        for future in futures:
-            future.cancel()
-    first.result(TIMEOUT)
-    until_quiet(engine)
-    assert [len(x) for x in later] == [1]
+    started, stopped = threading.Event(), threading.Event()
+
+    def run_until_stopped(x):
+        started.set()
+        while not ab.stop_requested():
+            time.sleep(0.001)
+        stopped.set()
+
+    graph = ab.Graph()
+    graph.output(graph.call(run_until_stopped, graph.input("x")))
+    future = ab.Batcher(engine.compile(graph), 2, NEVER).submit(ROW)
+    assert started.wait(TIMEOUT)
+    future.cancel()
+    assert stopped.wait(TIMEOUT)
 
 
 def test_a_slow_callback_of_one_request_delays_no_other(engine):
