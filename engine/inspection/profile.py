@@ -14,6 +14,7 @@ from anabranch.engine.inspection.records import Recording
 from anabranch.engine.inspection.timeline import Timeline
 
 MAX_SPANS = 200_000
+_PICTURE_FORMATS = ("png", "svg", "pdf")
 
 
 class Profile:
@@ -26,6 +27,31 @@ class Profile:
         """Write a JSON trace for https://ui.perfetto.dev, with a lane per thread and stream."""
         with _replacing(path) as file:
             write_trace(Timeline(self._recording), file)
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the timeline as PNG, SVG or PDF, by the name's ending. Needs the `viz` extra."""
+        format = Path(path).suffix.lower()[1:]
+        if format not in _PICTURE_FORMATS:
+            raise ValueError(f"cannot plot to {path}: the name must end in .png, .svg or .pdf")
+        try:
+            from anabranch.engine.inspection.picture import draw
+        except ImportError as error:
+            raise ImportError(
+                "plotting a profile needs matplotlib: install Anabranch with its 'viz' extra"
+            ) from error
+        with _replacing(path) as file:
+            draw(Timeline(self._recording)).savefig(file, format=format, dpi="figure")
+
+    def summary(self, top: int | None = 10) -> str:
+        """The speed-up, the costliest nodes, the critical path, and what strands waited for.
+
+        Each table has at most `top` rows, or all of them for None.
+        """
+        if top is not None and top < 1:
+            raise ValueError(f"top must be None or at least 1, got {top!r}")
+        from anabranch.engine.inspection.summary import summarize  # Rich is slow to import.
+
+        return summarize(Timeline(self._recording), top)
 
 
 @contextlib.contextmanager

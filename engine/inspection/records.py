@@ -28,8 +28,7 @@ COROUTINE = "a coroutine"
 NESTED_BLOCK = "a nested block"
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Label:
+class Label(NamedTuple):
     """One node of one program, or one submitted function."""
 
     name: str

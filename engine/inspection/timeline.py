@@ -28,6 +28,7 @@ from anabranch.engine.inspection.records import (
 )
 
 HOST = "host"
+SIMULATED = " (simulated)"
 _OUR_THREADS = {"anabranch-worker": "worker", "anabranch-io": "I/O thread"}
 
 
@@ -209,7 +210,7 @@ class Timeline:
         group = str(begun.device)
         if begun.stamp.is_simulated:
             self.simulated.add(group)
-            group += " (simulated)"
+            group += SIMULATED
         step.label = step.label or DOWNLOAD
         row = Row(group, begun.stream)
         step.spans.append(Span(step.label, row, start, max(start, end), track, is_resumed))

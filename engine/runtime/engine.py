@@ -67,8 +67,6 @@ class Engine(Opaque):
             core.require_open()
         if not callable(fn):
             raise TypeError(f"submit needs a function, got {fn!r}")
-        if (recorder := core.recorder) is not None:
-            return recorder.submit(core, fn, args, kwargs)
         return Job(core, fn, args, kwargs)
 
     def compile(
@@ -120,7 +118,7 @@ class Engine(Opaque):
         """
         _require_count("max_spans", max_spans, 1)
         core = self._core
-        recorder = Recorder(core, max_spans or MAX_SPANS)
+        recorder = Recorder(max_spans or MAX_SPANS, self.threads)
         if not self._profiling.acquire(blocking=False):
             raise RuntimeError("this engine is being profiled already: use one profile at a time")
         try:

@@ -47,13 +47,14 @@ class Job(Work):
         "_inputs",
         "_loop",
         "_queued",
+        "_recorder",
         "_steps",
+        "_track",
         "_turns",
         "_wait",
         "_work_done",
         "_workers",
     )
-    _takes_steps = False  # Whether even a plain call runs as `_steps`.
 
     def __init__(
         self, core: Core, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -78,7 +79,9 @@ class Job(Work):
             self._inputs = futures_in((args, kwargs))
         is_queued = False
         try:
-            if self._inputs or type(fn) is Task or accelerators() or self._takes_steps:
+            if (recorder := core.recorder) is not None:
+                recorder.watch_job(self, fn)
+            if self._inputs or type(fn) is Task or recorder or accelerators():
                 self._plan_steps(fn, (args, kwargs))
             core.register(self)
             is_queued = self._queued = True

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from anabranch.engine.inspection.records import Label
+from anabranch.engine.inspection.wording import brief
 from anabranch.engine.ir import Node, Task
 from anabranch.engine.ir.nodes import TRANSFER
 from anabranch.futures import Future
@@ -29,7 +30,7 @@ def node_label(node: Node) -> Label:
 def strand_name(labels: Sequence[Label]) -> str:
     """By its first and last nodes. Value names tell apart strands that make the same calls."""
     ends = [labels[0], labels[-1]] if len(labels) > 1 else labels
-    return " .. ".join(f"{end.name} %{end.value}" if end.value else end.name for end in ends)
+    return " .. ".join(brief(end.name) + f" %{end.value}" * bool(end.value) for end in ends)
 
 
 def job_label(fn: Any) -> Label:

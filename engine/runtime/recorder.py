@@ -31,7 +31,6 @@ from anabranch.engine.inspection.records import (
 )
 from anabranch.engine.runtime import forks
 from anabranch.engine.runtime.codegen import with_marks
-from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.labels import job_label, node_label, strand_name
@@ -82,40 +81,31 @@ def _failed(error: BaseException) -> str:
 
 
 class Recorder(Recording):
-    def __init__(self, core: Core, max_spans: int) -> None:
-        super().__init__(max_spans, core.workers.size)
+    def __init__(self, max_spans: int, threads: int) -> None:
+        super().__init__(max_spans, threads)
         self._producers: weakref.WeakKeyDictionary[Future[Any], Track]
         self._producers = weakref.WeakKeyDictionary()
         self._programs: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
         self._program_numbers = itertools.count(1)
 
-    def watch(self, run: Run) -> None:
+    def watch_run(self, run: Any) -> None:
         """Record `run`, which no worker has seen yet."""
         if isinstance(run, _RecordedRun):  # Ctrl-C cut its start short, and this is the retry.
             return
         if track := self._run_track(run.program()):
             self._producers[run.future] = track
             self.note_need(track, run.input_futures)
-            vars(run)["track"] = track
-            # Changing its class spares every other run a check at each turn of each strand.
-            kind: type = type(run)
-            run.__class__ = _recorded(kind)
+            run.track = track
+            run.__class__ = _mixed(_RecordedRun, run.__class__)
 
-    def submit(self, core: Core, fn: Callable[..., Any], args: Any, kwargs: Any) -> Job:
+    def watch_job(self, job: Any, fn: Callable[..., Any]) -> None:
+        """Record `job`, which no worker has seen yet. It must then run as steps."""
         label = job_label(fn)
-        track = self._root_track(label.name, [label, None], 2)
-        if track is None:
-            return Job(core, fn, args, kwargs)
-        job = _RecordedJob.__new__(_RecordedJob)
-        job.recorder, job.track = self, track  # Before `__init__` hands it to a worker.
-        self._producers[job] = track
-        try:
-            Job.__init__(job, core, fn, args, kwargs)
-        except Exception as refusal:
-            track.outcome = _failed(refusal)
-            track.end()
-            raise
-        return job
+        if track := self._root_track(label.name, [label, None], 3):  # With its device work.
+            self._producers[job] = track
+            self.note_need(track, job._inputs)
+            job._recorder, job._track = self, track
+            job.__class__ = _mixed(_RecordedJob, job.__class__)
 
     def run_inline(self, program: Program, slots: list[Any], activation: Any) -> None:
         """The loop of `Program._run_inline`."""
@@ -260,51 +250,43 @@ class _RecordedRun(Run):
         super()._fail(error)
 
     def stop(self) -> None:
-        self._note_outcome()
+        _note_outcome(self.track, self.future)
         super().stop()
 
     def _wind_up(self, root: Activation) -> Fence | None:
-        self._note_outcome()
+        _note_outcome(self.track, self.future)
         return super()._wind_up(root)
-
-    def _note_outcome(self) -> None:
-        if (future := self.future) is not None:
-            self.track.outcome = self.track.outcome or _OUTCOMES.get(future._state, "")
-
-
-@cache
-def _recorded(kind: type) -> type[_RecordedRun]:
-    return type(kind.__name__, (_RecordedRun, kind), {})
 
 
 class _RecordedJob(Job):
     """The span of its call ends before its future completes, so a reader finds it whole."""
 
-    __slots__ = ("recorder", "track")
-    recorder: Recorder
-    track: Track
-    _takes_steps = True
+    __slots__ = ()
+    _recorder: Recorder
+    _track: Track
 
     def _plan_steps(self, fn: Callable[..., Any], arguments: Any) -> None:
-        self.recorder.note_need(self.track, self._inputs)
-        super()._plan_steps(fn, arguments)
+        try:
+            super()._plan_steps(fn, arguments)
+        except Exception as refusal:  # `submit` raises it, and no worker will see the job.
+            self._track.outcome = _failed(refusal)
+            raise
 
     def _placed(self, device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
-        track = self.track
-        placed = super()._placed(device, partial(_marked, track, fn))
-        return partial(_call_on_current_stream, track, device, placed)
+        placed = super()._placed(device, partial(_marked, self._track, fn))
+        return partial(_call_on_current_stream, self._track, device, placed)
 
     def _enqueue(self) -> None:
-        self.track.wake()
+        self._track.wake()
         super()._enqueue()
 
     def _step(self, steps: Steps[bool]) -> Any:
-        track = self.track
+        track = self._track
         track.enter()
         try:
             outcome = super()._step(steps)
             if isinstance(outcome, Wait):
-                self.recorder.note_pause(track, outcome)
+                self._recorder.note_pause(track, outcome)
             return outcome
         except BaseException as error:
             track.outcome = _failed(error)
@@ -314,13 +296,24 @@ class _RecordedJob(Job):
             del self  # An error's traceback keeps this frame.
 
     def _stop(self) -> None:
-        self.track.outcome = self.track.outcome or _OUTCOMES[self._state]
+        _note_outcome(self._track, self)
         super()._stop()
 
     def _wind_up(self) -> None:
-        self.track.outcome = self.track.outcome or _OUTCOMES.get(self._state, "")
-        self.track.end()
+        _note_outcome(self._track, self)
+        self._track.end()
         super()._wind_up()
+
+
+@cache
+def _mixed(recorded: type, kind: type) -> type:
+    """The class that a run or a job is changed to, which spares all others any further check."""
+    return type(kind.__name__, (recorded, kind), {"__slots__": ()})
+
+
+def _note_outcome(track: Track, future: Future[Any] | None) -> None:
+    if future is not None and not track.outcome:
+        track.outcome = _OUTCOMES.get(future._state, "")
 
 
 def _marked(track: Track, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -117,7 +117,7 @@ class Run:
             self.core.workers.post(self._drive)
             return
         if self.recorder is not None:
-            self.recorder.watch(self)
+            self.recorder.watch_run(self)
         for device in devices:
             faults.watch(device, self.future)
         self.core.register(self.future)

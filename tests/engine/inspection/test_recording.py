@@ -185,6 +185,14 @@ def test_a_failing_job_is_marked(engine, tmp_path):
     assert only(read(profile, tmp_path).slices, "int").args["outcome"] == "failed with ValueError"
 
 
+def test_a_job_that_is_refused_or_cancelled_is_counted(engine):
+    with engine.profile() as profile:
+        with pytest.raises(ab.InputError):
+            engine.submit(ab.task(np.negative, device="sim:0", mutates=[0]), X)
+        engine.submit(abs, ab.Future()).cancel()
+    assert "; 1 failed with InputError; 1 cancelled\n" in profile.summary()
+
+
 def test_a_cancelled_run_shows_the_node_that_is_still_running(engine, tmp_path):
     gate, graph = Gate(), ab.Graph()
     graph.output(graph.call(repr, graph.call(gate)))
