@@ -6,9 +6,10 @@ track is written by one thread at a time, and only grows, so it can be read at a
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from time import perf_counter_ns as now
 from typing import Literal, NamedTuple, TypeVar
@@ -89,21 +90,26 @@ def read_clock(lane: Lane) -> Reading | None:
     return None if taken is None else Reading(taken, asked_at, lane.device, str(lane))
 
 
-class Recording:
-    """The tracks of one profile, up to its limit."""
+class Limit:
+    """Whatever a recording grows by is reserved here first."""
 
-    def __init__(self, max_spans: int, threads: int) -> None:
+    def __init__(self, max_spans: int) -> None:
         self.max_spans = max_spans
-        self.threads = threads
-        self.tracks: list[Track] = []
-        self.is_full = False
+        self.is_reached = False
         self._spans = itertools.count(1)
 
     def reserve(self, spans: int) -> bool:
         # One call into C advances the count, so it needs no lock.
         if next(itertools.islice(self._spans, spans - 1, None)) > self.max_spans:
-            self.is_full = True
-        return not self.is_full
+            self.is_reached = True
+        return not self.is_reached
+
+
+class Recording:
+    def __init__(self, max_spans: int, threads: int) -> None:
+        self.limit = Limit(max_spans)
+        self.threads = threads
+        self.tracks: list[Track] = []
 
 
 class Track:
@@ -113,6 +119,7 @@ class Track:
     """
 
     __slots__ = (
+        "_limit",
         "_paused_at",
         "_reason",
         "after",
@@ -135,12 +142,14 @@ class Track:
 
     def __init__(
         self,
+        limit: Limit,
         name: str,
         labels: Sequence[Label | None],
         run: Track | None,
         parent: tuple[Track, int] | None,
         reason: str = WORKER,
     ) -> None:
+        self._limit = limit
         self.name = name
         self.labels = labels
         self.run = run  # For a strand, the track of its run.
@@ -182,6 +191,21 @@ class Track:
         current.track, stretch.last = stretch.outer, len(self.times)
         self.mark(now())
         self.lane = None
+
+    @contextlib.contextmanager
+    def blocked(self) -> Iterator[None]:
+        """A pause in the middle of a node, which keeps its thread."""
+        if not self._limit.reserve(2):
+            yield
+            return
+        lane = self.lane
+        self.leave()
+        self.pause("a future")
+        try:
+            yield
+        finally:
+            self.wake()
+            self.enter(lane)
 
     def time_download(self, start: Callable[[], T], devices: Iterable[Device | None]) -> T:
         """Call `start`, which queues copies on the current streams of `devices`."""

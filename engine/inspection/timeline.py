@@ -77,7 +77,7 @@ class Timeline:
 
     def __init__(self, recording: Recording) -> None:
         self.threads = recording.threads
-        self.limit_reached = recording.max_spans if recording.is_full else None
+        self.limit_reached = recording.limit.max_spans if recording.limit.is_reached else None
         self.tracks = recording.tracks.copy()
         self.simulated: set[str] = set()
         self.untimed = 0  # Device work that has not finished, or was lost to a fault.

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import after_fork, log, spawn
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.blocked import ObservedWorkers
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.coroutines import CoroutineFuture
@@ -65,8 +66,12 @@ class Core(Opaque):
 
     def _start_afresh(self) -> None:
         self.activity = Activity()
-        self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
-        self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
+        self.workers: Workers = ObservedWorkers(
+            self._threads, "anabranch-worker", self.activity, self._manage_blas
+        )
+        self.blocking_workers: Workers = ObservedWorkers(
+            MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False
+        )
         self.coroutines: dict[CoroutineFuture, None] = {}
         self._lock = threading.Lock()
         self._loop: Loop | None = None

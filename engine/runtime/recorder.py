@@ -137,7 +137,7 @@ class Recorder(Recording):
                 run.ended_at = now()
 
     def _run_track(self, program: Program | None) -> Track | None:
-        if self.is_full:
+        if self.limit.is_reached:
             return None
         if program is None:
             return self._root_track("a fork or lazy", (), 1)
@@ -148,9 +148,9 @@ class Recorder(Recording):
         return self._root_track(self._programs[program], (), 1)
 
     def _root_track(self, name: str, labels: Sequence[Label | None], spans: int) -> Track | None:
-        if not self.reserve(spans):
+        if not self.limit.reserve(spans):
             return None
-        track = Track(name, labels, None, _moment_of(current.track))
+        track = Track(self.limit, name, labels, None, _moment_of(current.track))
         self.tracks.append(track)
         return track
 
@@ -161,11 +161,13 @@ class Recorder(Recording):
         parent: tuple[Track, int] | None,
         siblings: dict[Strand, Track],
     ) -> Track | None:
-        if not self.reserve(len(strand.nodes) * (1 if strand.device is CPU else 2)):
+        if not self.limit.reserve(len(strand.nodes) * (1 if strand.device is CPU else 2)):
             return None
         twin = _twin_of(strand)
         # Only a memory limit wakes a strand that has not begun.
-        track = siblings[strand] = Track(twin.name, twin.labels, run, parent, "memory_limit")
+        track = siblings[strand] = Track(
+            self.limit, twin.name, twin.labels, run, parent, "memory_limit"
+        )
         track.after = [siblings[earlier] for earlier in strand.after if earlier in siblings]
         self.tracks.append(track)
         return track
@@ -181,6 +183,11 @@ class Recorder(Recording):
                 else:
                     unknown.update(dict.fromkeys(future._sources()))
 
+    def note_awaited(self, track: Track) -> None:
+        """Note that this thread is about to block until `track` has ended."""
+        if current.track is not None and self.limit.reserve(1):
+            current.track.follows.append((now(), track))
+
     def note_pause(self, track: Track, wait: Wait) -> None:
         track.pause(TURN if isinstance(wait.future, Turn) else wait.reason)
         self.note_need(track, [wait.future])
@@ -193,6 +200,10 @@ class _RecordedRun(Run):
     def _track_of(self, activation: Activation) -> Track | None:
         frame = activation.frame
         return self.track if frame is None else frame.tracks.get(activation.strand)
+
+    def hurry(self) -> None:
+        self.recorder.note_awaited(self.track)
+        super().hurry()
 
     def _open(self, frame: Frame) -> None:
         frame.tracks, frame.opened_by = {}, _moment_of(self._track_of(frame.owner))
@@ -211,7 +222,7 @@ class _RecordedRun(Run):
     def _step(self, activation: Activation, function: Callable[..., Any] | None = None) -> Any:
         track = self._track_of(activation)
         # A loop's node resumes after each trip, so its stretches count against the limit.
-        if track is None or (track.stretches and not self.recorder.reserve(1)):
+        if track is None or (track.stretches and not self.recorder.limit.reserve(1)):
             return super()._step(activation, function)
         if track is not self.track and activation.context is None:
             mark = track.times.append if activation.lane is None else track.mark
@@ -235,7 +246,7 @@ class _RecordedRun(Run):
     def _close(self, frame: Frame) -> None:
         if owner := self._track_of(frame.owner):
             leaves = filter(None, map(frame.tracks.get, frame.plan.leaves))
-            if not self.recorder.is_full:
+            if not self.recorder.limit.is_reached:
                 owner.follows += [(now(), leaf) for leaf in leaves]
             owner.wake()
         super()._close(frame)
@@ -275,6 +286,10 @@ class _RecordedJob(Job):
     def _placed(self, device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
         placed = super()._placed(device, partial(_marked, self._track, fn))
         return partial(_call_on_current_stream, self._track, device, placed)
+
+    def _hurry(self) -> None:
+        self._recorder.note_awaited(self._track)
+        super()._hurry()
 
     def _enqueue(self) -> None:
         self._track.wake()

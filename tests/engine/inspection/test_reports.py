@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import threading
+from functools import partial
 from xml.etree import ElementTree
 
 import numpy as np
@@ -156,13 +157,31 @@ def test_calls_of_an_ordered_task_cannot_overlap(serial, taking, ordered, possib
     assert f"{possible} possible" in profile.summary()
 
 
-def test_a_call_inside_a_job_is_not_counted_twice(serial, taking, monkeypatch):
+@pytest.mark.parametrize("is_program", [True, False])
+def test_time_blocked_on_a_future_is_a_wait_and_not_work(serial, taking, is_program):
+    child = taking(50, "child")
+    submit = serial.compile(ab.trace(child)).submit if is_program else partial(serial.submit, child)
+
+    def parent():
+        submit().result()
+        taking(20, "after")()
+
+    with serial.profile() as profile:
+        serial.submit(parent).result()
+    summary = profile.summary()
+    assert "70.0 ms of work in 70.0 ms: speed-up 1.00x reached, 1.00x possible" in summary
+    assert section(summary, "Costliest nodes")[1][:4] == ["20.0 ms", "29%", "1", "parent"]
+    assert section(summary, "Waits")[0][3].startswith("a future (50.0 ms)")
+
+
+def test_a_short_call_inside_a_job_is_not_counted_twice(serial, taking, monkeypatch):
     spend = taking(10, "spend")
     monkeypatch.setitem(REGISTRY, "test_reports.spend", None)  # So that it is forgotten again.
     ab.register_op("test_reports.spend", lambda xp, x: spend(), cost=1e-6, replace=True)
     graph = ab.Graph()
     graph.output(graph.call("test_reports.spend", graph.input("x")))
     program = serial.compile(graph)
+    program._fixed_seconds = 0.0  # So short that it runs on the job's thread.
     with serial.profile() as profile:
         serial.submit(lambda: program(X)).result()
     assert "10.0 ms of work in 10.0 ms" in profile.summary()
