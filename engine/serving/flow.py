@@ -34,10 +34,11 @@ _BACK_ENDS = {"cuda": "cupy", "sim": SIM_MODULE}  # With the module that shows i
 
 
 class Item:
-    __slots__ = ("future", "is_fatal", "number", "stage")
+    __slots__ = ("ended", "future", "is_fatal", "number", "stage")
 
     def __init__(self, future: Future[Any], number: int | None, is_fatal: bool = False) -> None:
         self.future = future
+        self.ended: Future[Any] | None = None  # Of a run whose value stays where it was made.
         self.number = number  # Its place in the source. None if a flush has made it.
         self.stage: Stage | None = None  # The one that `future` comes from.
         self.is_fatal = is_fatal  # Its error ends the loop, whatever `return_exceptions` says.
@@ -238,10 +239,10 @@ class Flow(Work):
             room = stage.depth - station.load() - (len(self._ready) if position == last else 0)
             while (item := self._head(position - 1)) and room > 0:
                 self._leave(stations[position - 1])
-                self._enter(station, stage, stage.start, item)
+                self._enter(position, stage.start, item)
                 room -= 1
             if not station.has_all and stations[position - 1].is_drained():
-                self._finish(station, stage, room)
+                self._finish(position, room)
         assert self.source is not None
         self.source.allow(self._admitted + room)
 
@@ -262,7 +263,7 @@ class Flow(Work):
         while station.items:
             item = station.items[0]
             if not item.future._state:
-                return None
+                return item if item.ended and item.ended._state else None
             if item.future._state != SUCCEEDED:
                 self._judge(item, position)
                 return item
@@ -303,24 +304,27 @@ class Flow(Work):
             if not self._has_fired(landing := landing_of(fence)):
                 station.landings.append(landing)
 
-    def _enter(self, station: _Station, stage: Stage, start: Start, item: Item) -> None:
+    def _enter(self, position: int, start: Start, item: Item) -> None:
         """An item that has failed is not worked on, but keeps its place in the line."""
-        station.items.append(item)
-        if item.future._state == SUCCEEDED:
+        stages = self._stages
+        self._stations[position].items.append(item)
+        item.ended = None
+        if not item.future._has_failed():
+            item.stage = stages[position - 1]
             try:
                 item.future = start(item.future, self._loop)
             except Exception as error:
                 item.future = _failed(error)
-            item.stage = stage
-        item.future._subscribe(self)
+            if position < len(stages) and (expect := stages[position].expect):
+                item.ended = expect(item.future)
+        (item.ended or item.future)._subscribe(self)
 
-    def _finish(self, station: _Station, stage: Stage, room: int) -> None:
+    def _finish(self, position: int, room: int) -> None:
+        station = self._stations[position]
         if station.flush:
             if station.items or room <= 0:
                 return
-            self._enter(
-                station, stage, station.flush, Item(carrying(None, station.last_fence), None)
-            )
+            self._enter(position, station.flush, Item(carrying(None, station.last_fence), None))
         station.has_all = self._has_news = True
 
     def _judge(self, item: Item, position: int) -> None:

@@ -53,10 +53,7 @@ class Pipeline(Opaque):
         _require_depth(depth)
         devices = {Device(old): Device(new) for old, new in (placement or {}).items()}
         self._engine = engine
-        self._stages = [
-            prepare(engine, stage, position, depth, devices)
-            for position, stage in enumerate(stages)
-        ]
+        self._stages = list(prepare(engine, stages, depth, devices))
         if not self._stages:
             raise ValueError("a pipeline needs at least one stage")
 

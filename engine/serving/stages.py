@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import enum
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -16,7 +16,7 @@ from anabranch.devices.fence import Fence
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.ir.types import TensorType
+from anabranch.engine.ir.types import DictType, SequenceType, TensorType
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.engine import Engine
@@ -27,7 +27,7 @@ from anabranch.futures import Future, as_future
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop
 
-# Takes a future that has succeeded, and the loop that coroutines are to run on.
+# Takes the future of an item that is ready, and the loop that coroutines are to run on.
 Start: TypeAlias = Callable[[Future[Any], Loop | None], Future[Any]]
 
 
@@ -55,29 +55,36 @@ class Stage:
     depth: int
     start: Start
     flush: Start | None
+    # Told of the future that it will be started on. It may name an earlier sign that it can start.
+    expect: Callable[[Future[Any]], Future[Any] | None] | None
 
 
 def prepare(
-    engine: Engine, given: Any, position: int, depth: int, placement: Mapping[Any, Any]
-) -> Stage:
-    options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
-    work, flush, core = options.work, options.flush, engine._core
-    label = f"stage {position}"
-    if isinstance(work, Graph):
-        work = engine.compile(work, placement=placement)
-    start: Start
-    if isinstance(work, Program):
-        start = partial(_run, work)
-    elif callable(getattr(work, "submit", None)):
-        start = partial(_submit, work, _takes_one_input(work))
-    elif callable(work):
-        label += f" ({getattr(work, '__name__', type(work).__name__)})"
-        work = _placed(work, placement, keeps_state=flush is not None)
-        start = partial(_call, core, work)
-    else:
-        raise TypeError(f"{label} must be a graph, a program, a task or a function, got {work!r}")
-    finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
-    return Stage(label, options.depth or depth, start, finish)
+    engine: Engine, stages: Iterable[Any], depth: int, placement: Mapping[Any, Any]
+) -> Iterator[Stage]:
+    core, work = engine._core, None
+    for position, given in enumerate(stages):
+        options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
+        previous, work, flush = work, options.work, options.flush
+        label, expect = f"stage {position}", None
+        if isinstance(work, Graph):
+            work = engine.compile(work, placement=placement)
+        start: Start
+        if isinstance(work, Program):
+            start = partial(_run, work)
+        elif callable(getattr(work, "submit", None)):
+            remote = _Remote(work, previous)
+            start, expect = remote.start, remote.expect
+        elif callable(work):
+            label += f" ({getattr(work, '__name__', type(work).__name__)})"
+            work = _placed(work, placement, keeps_state=flush is not None)
+            start = partial(_call, core, work)
+        else:
+            raise TypeError(
+                f"{label} must be a graph, a program, a task or a function, got {work!r}"
+            )
+        finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
+        yield Stage(label, options.depth or depth, start, finish, expect)
 
 
 def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:
@@ -150,25 +157,50 @@ def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
     return run.start()
 
 
-def _takes_one_input(program: Any) -> bool:
-    if hasattr(program, "_interface"):
-        return len(program._interface().inputs) == 1
-    kinds = [parameter.kind for parameter in inspect.signature(program.submit).parameters.values()]
-    return len(kinds) == 1 and kinds[0] <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+class _Remote:
+    """A program that is not local. It is given futures, which may know where their values are.
 
+    Between two such programs a value need not come here at all, if its future has these methods:
 
-def _submit(program: Any, takes_one: bool, item: Future[Any], loop: Loop | None) -> Future[Any]:
-    """A program that runs elsewhere gets the future itself, which may know where its value is.
-
-    For the same reason a future that has a method `_part(key)` is asked for its value's parts.
+    - `_leave_in_place()`: do not fetch the value unless somebody waits for it. Returns a future
+      that completes when the run has ended. The next program then gets the pending future.
+    - `_part(key)`: a future of `value[key]`, for a program with several inputs.
     """
-    value = item.value()
-    part = getattr(item, "_part", lambda key: carrying(value[key], item._fence))
-    if takes_one or not isinstance(value, tuple | Mapping):
-        return as_future(program.submit(item))
-    if isinstance(value, tuple):
-        return as_future(program.submit(*map(part, range(len(value)))))
-    return as_future(program.submit(**{name: part(name) for name in value}))
+
+    def __init__(self, program: Any, previous: Any) -> None:
+        self._program = program
+        if hasattr(program, "_interface"):
+            self._takes_one = len(program._interface().inputs) == 1
+        else:
+            kinds = [p.kind for p in inspect.signature(program.submit).parameters.values()]
+            self._takes_one = (
+                len(kinds) == 1 and kinds[0] <= inspect.Parameter.POSITIONAL_OR_KEYWORD
+            )
+        # The keys of the previous stage's result, where they are known without seeing it.
+        self._keys: range | list[Any] | None = None
+        match previous._interface().output if hasattr(previous, "_interface") else None:
+            case SequenceType(kind, items) if issubclass(kind, tuple):
+                self._keys = range(len(items))
+            case DictType(items):
+                self._keys = [key for key, _ in items]
+
+    def expect(self, result: Any) -> Future[Any] | None:
+        can_bind = self._takes_one or (self._keys is not None and hasattr(result, "_part"))
+        return result._leave_in_place() if can_bind and hasattr(result, "_leave_in_place") else None
+
+    def start(self, item: Future[Any], loop: Loop | None) -> Future[Any]:
+        keys = self._keys
+        if item._state:
+            value = item.value()
+            keys = list(value) if isinstance(value, Mapping) else None
+            keys = range(len(value)) if isinstance(value, tuple) else keys
+        submit = self._program.submit
+        if self._takes_one or keys is None:
+            return as_future(submit(item))
+        part = getattr(item, "_part", lambda key: carrying(item.value()[key], item._fence))
+        if isinstance(keys, range):
+            return as_future(submit(*map(part, keys)))
+        return as_future(submit(**{name: part(name) for name in keys}))
 
 
 def carrying(value: Any, fence: Fence | None) -> Future[Any]:

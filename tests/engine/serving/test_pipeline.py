@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anabranch as ab
+from anabranch.engine.serving.interface import Interface
 from anabranch.futures.loops import running_loop
 from tests.futures.test_event_loops import RUNNERS, until
 from tests.rigs import TIMEOUT, until_quiet
@@ -177,6 +178,44 @@ def test_another_kind_of_program_is_handed_futures(engine):
     assert stages[1].given == [[future] for future in stages[0].made]
     assert [[part.value() for part in call] for call in stages[2].given][-1] == [4, 1]
     assert list(ab.Pipeline(engine, stages[2:]).map([{"b": 1, "a": 3}])) == [2]
+
+
+def test_a_value_may_stay_where_it_is_between_two_such_programs(engine):
+    class Far(ab.Future):
+        """It completes only if nobody has said that its value may stay where it is."""
+
+        stays = False
+
+        def _leave_in_place(self):
+            self.stays = True
+            return self.run
+
+        def _part(self, key):
+            return far(lambda value: value[key], self)
+
+    def far(fn, *inputs):
+        future = Far()
+        future.run = engine.submit(fn, *(getattr(x, "run", x) for x in inputs))
+        return future
+
+    class Remote:
+        def __init__(self, fn, *examples):
+            self.fn, self.made = fn, []
+            self._interface = lambda: Interface.of_graph(ab.trace(fn, *examples))
+
+        def submit(self, *inputs):
+            self.made.append(far(self.fn, *inputs))
+            return self.made[-1]
+
+    class Last(Remote):
+        def submit(self, *inputs):
+            return super().submit(*inputs).run
+
+    x = np.ones(2)
+    stages = [Remote(lambda x: -x, x), Remote(lambda x: (x, x * 3), x), Last(np.subtract, x, x)]
+    results = list(ab.Pipeline(engine, stages).map([x * n for n in range(5)]))
+    np.testing.assert_array_equal(results, [x * 2 * n for n in range(5)])
+    assert [(f.stays, f.done()) for s in stages[:2] for f in s.made] == [(True, False)] * 10
 
 
 def test_coroutines_run_on_the_consumers_loop_and_in_its_context(engine, run):
