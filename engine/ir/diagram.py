@@ -10,18 +10,16 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from anabranch.devices import Device
 from anabranch.engine.ir import nodes, spelling
 from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.graph import NO_TRIP_LIMIT, Graph
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import symbols_in
 from anabranch.engine.ir.types import ScalarType, Type
-
-if TYPE_CHECKING:
-    from anabranch.engine.ir.graph import Graph
 
 MAX_BOXES = 1000
 MAX_ARROWS = 2000
@@ -85,9 +83,10 @@ class Diagram:
         }
         self._choose(graph.block, scope)
         if scope and not self._shown[graph.block]:
-            layers = dict.fromkeys(_layer(node)[:1] for node in graph.block.walk() if node.scope)
+            drawn = (n for n in graph.block.walk() if self._mentions.keys().isdisjoint(n.outputs))
+            layers = dict.fromkeys(_layer(node)[:1] for node in drawn if node.scope)
             known = short(", ".join(name for (name,) in layers), 200) or "none"
-            raise GraphError(f"no node is in the scope {scope!r}; the outermost are: {known}")
+            raise GraphError(f"the scope {scope!r} has nothing to draw; others are: {known}")
         self._depth = self._legible_depth(scope) if depth is None else depth
 
         for value in () if scope else graph.inputs:
@@ -197,6 +196,8 @@ class Diagram:
         defaults = (op and op.parameters) or {}
         words = []
         for name, item in node.arguments.items():
+            if node.target == nodes.LOOP and name == "0" and item == NO_TRIP_LIMIT:
+                continue
             if isinstance(item, Value):
                 mention = self._mentions.get(item)
                 words += [mention.text] if mention and not mention.sources else []

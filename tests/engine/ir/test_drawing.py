@@ -117,12 +117,13 @@ def test_blocks_are_frames_inside_frames():
     def trip(_, y):
         return True, graph.cond(flag, lambda: graph.call(np.sin, y), lambda: graph.call(np.cos, x))
 
-    graph.output(graph.loop(trip, x, trips=3))
+    graph.output(graph.loop(trip, x))
     picture = Picture(graph)
     loop, body, branch, sin, cos = (
         picture.frames[picture[title]] for title in ("Loop", "each trip", "If", "sin", "cos")
     )
     assert (body[:-1], branch[:-1], sin[:-1], cos[:-1]) == (loop, body, branch, branch)
+    assert picture.lines[picture["Loop"]] == ["Loop", "true"]  # It has no limit on its trips.
     assert sin == picture.frames[picture["if true"]] != cos
     assert {("x", "cos"), ("each trip", "sin"), ("end of Loop", "output")} <= picture.flow
 
@@ -151,7 +152,7 @@ def test_one_scope_is_drawn_with_what_enters_and_leaves_it():
     picture = Picture(graph, scope="layer.1")
     assert picture.flow == {(before, "sin"), ("sin", "sin"), ("sin", last)}
     assert first not in picture.titles
-    with pytest.raises(ab.GraphError, match=r"no node is in the scope 'lay'.*: layer"):
+    with pytest.raises(ab.GraphError, match=r"the scope 'lay' has nothing to draw.*: layer"):
         graph.to_dot(scope="lay")
     with pytest.raises(ValueError, match="depth must be"):
         graph.to_dot(depth=-1)
