@@ -11,7 +11,7 @@ from anabranch.devices.timing import Stamp
 
 
 class CudaStamp(Stamp):
-    __slots__ = ("_event",)
+    __slots__ = ("_device", "_event")
     is_simulated = False
 
     def __init__(self, lane: Lane) -> None:
@@ -20,14 +20,16 @@ class CudaStamp(Stamp):
             native = cupy.cuda.Event(disable_timing=False)
             native.record(lane.native)
         self._event = native
+        self._device = lane.device.index
 
     def seconds_since(self, other: CudaStamp) -> float | None:
-        # Any status but zero: not reached yet, or never to be, since the device has failed.
-        if runtime.eventQuery(self._event.ptr) or runtime.eventQuery(other._event.ptr):
-            return None
         try:
-            return float(cupy.cuda.get_elapsed_time(other._event, self._event)) / 1e3
-        except runtime.CUDARuntimeError:  # It has failed since the queries.
+            with cupy.cuda.Device(self._device):  # Else CUDA may set up a context on another.
+                # Any status but zero: not reached yet, or never to be, as the device has failed.
+                if runtime.eventQuery(self._event.ptr) or runtime.eventQuery(other._event.ptr):
+                    return None
+                return float(cupy.cuda.get_elapsed_time(other._event, self._event)) / 1e3
+        except runtime.CUDARuntimeError:
             return None
 
 

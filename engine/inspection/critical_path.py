@@ -26,7 +26,8 @@ class Overlap:
 
     @property
     def possible(self) -> float:
-        return self.work / (self.path_time or 1)
+        # A host that runs ahead of its device overlaps nodes that depend on each other.
+        return max(self.work / (self.path_time or 1), self.reached)
 
 
 def overlap_of(timeline: Timeline) -> Overlap:
@@ -53,6 +54,9 @@ def overlap_of(timeline: Timeline) -> Overlap:
             if link.spans:
                 path.append(link)
             link = longest[link][1]
+    if timeline.limit_reached:  # Runs went on past it, but their work is not known.
+        last = max((span.end for span in timeline.spans), default=0)
+        periods = [(start, min(end, last)) for start, end in periods if start < last]
     work = sum(step.cost() for step in timeline.steps if not step.is_nested)
     return Overlap(work, sum(end - start for start, end in periods), path[::-1])
 

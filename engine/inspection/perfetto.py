@@ -18,8 +18,13 @@ def write_trace(timeline: Timeline, file: IO[bytes]) -> None:
     notes = json.dumps({"notes": timeline.notes()})
     file.write(f'{{"displayTimeUnit": "ns", "otherData": {notes}, "traceEvents": ['.encode())
     for index, event in enumerate(_Trace(timeline).events()):
-        file.write(f"{',' * bool(index)}\n{json.dumps(event)}".encode())
+        file.write(f"{',' * bool(index)}\n{_encode(event)}".encode())
     file.write(b"\n]}\n")
+
+
+def _encode(event: Event) -> str:
+    # Perfetto takes a string that ends in an escaped backslash to go on, and refuses the trace.
+    return json.dumps(event).replace("\\\\", "\\u005c")
 
 
 class _Trace:
@@ -52,7 +57,10 @@ class _Trace:
 
     def _waited(self, track: Track) -> Event:
         waits = self._timeline.waits(track)
-        return {"waited_us": {reason: time / 1e3 for reason, time in waits.most_common()}}
+        found: Event = {"waited_us": {reason: time / 1e3 for reason, time in waits.most_common()}}
+        if track.after:
+            found["after"] = self._timeline.last_predecessor(track)
+        return found
 
     def _run(self, run: Track) -> Iterator[Event]:
         """An asynchronous slice, since runs overlap and belong to no thread."""

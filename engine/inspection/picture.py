@@ -91,7 +91,10 @@ class _Picture:
             is_wide = span.duration > self._length / 300
             has_failed = span.outcome.startswith("failed")
             groups[has_failed, span in nested, span.row, colour, is_wide].append(span)
-        for (has_failed, is_nested, row, colour, is_wide), spans in sorted(groups.items()):
+        # Where thin bars share a pixel, the colour that took the most time ends up on top.
+        order = sorted(groups, key=lambda key: (key[:2], sum(s.duration for s in groups[key])))
+        for key in order:
+            (has_failed, is_nested, row, colour, is_wide), spans = key, groups[key]
             thickness = _BAR_HEIGHT / 4 if is_nested else _BAR_HEIGHT
             axes.broken_barh(
                 list(map(self._extent, spans)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,9 @@ from typing import IO
 from anabranch.engine.inspection.perfetto import write_trace
 from anabranch.engine.inspection.records import Recording
 from anabranch.engine.inspection.timeline import Timeline
+from anabranch.engine.ir.bulk import collector_paused
 
-MAX_SPANS = 200_000
+MAX_SPANS = 100_000
 _PICTURE_FORMATS = ("png", "svg", "pdf")
 
 
@@ -25,7 +27,7 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON trace for https://ui.perfetto.dev, with a lane per thread and stream."""
-        with _replacing(path) as file:
+        with _replacing(path) as file, collector_paused():
             write_trace(Timeline(self._recording), file)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
@@ -39,7 +41,7 @@ class Profile:
             raise ImportError(
                 "plotting a profile needs matplotlib: install Anabranch with its 'viz' extra"
             ) from error
-        with _replacing(path) as file:
+        with _replacing(path) as file, collector_paused():
             draw(Timeline(self._recording)).savefig(file, format=format, dpi="figure")
 
     def summary(self, top: int | None = 10) -> str:
@@ -51,17 +53,24 @@ class Profile:
             raise ValueError(f"top must be None or at least 1, got {top!r}")
         from anabranch.engine.inspection.summary import summarize  # Rich is slow to import.
 
-        return summarize(Timeline(self._recording), top)
+        with collector_paused():
+            return summarize(Timeline(self._recording), top)
 
 
 @contextlib.contextmanager
 def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once it is whole."""
+    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device must stay one.
+        with Path(path).open("wb") as file:
+            yield file
+        return
     target = Path(path).resolve()  # A link stays a link.
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with draft.open("xb") as file:
             yield file
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
         if error.filename != str(draft):

@@ -34,7 +34,7 @@ def summarize(timeline: Timeline, top: int | None) -> str:
     if nodes.time:
         rows = [[*nodes.figures(label, overlap.work), *_describe(label)] for label in nodes.ranked]
         parts.append(_table("Costliest nodes", _NODE_COLUMNS, rows, top))
-        if top is not None and len(nodes.time) > max(top, len(operators.time)):
+        if len(nodes.time) >= 2 * len(operators.time):  # Else it would say much the same.
             rows = [[*operators.figures(name, overlap.work), name] for name in operators.ranked]
             parts.append(_table("Costliest operators", [*_NUMBERS[:3], "operator"], rows, top))
         parts.append(_critical_path(overlap, top))
@@ -64,7 +64,7 @@ _NODE_COLUMNS = [*_NUMBERS[:3], "node", "device", "from"]
 
 def _describe(label: Label) -> list[str]:
     name = f"{label.name} %{label.value}" if label.value else label.name
-    return [name, label.device, label.scope or PurePath(label.origin).name]
+    return [name, label.device or "-", label.scope or PurePath(label.origin).name]
 
 
 def _counts(timeline: Timeline) -> str:
@@ -93,16 +93,19 @@ def _waits(timeline: Timeline, top: int | None) -> str:
     def name_of(track: Track) -> str:
         return f"{track.run.name}: {track.name}" if track.run else track.name
 
-    times: Counter[str] = Counter()
     waits: dict[str, Counter[str]] = defaultdict(Counter)
+    predecessors: dict[str, Counter[str]] = defaultdict(Counter)
     for track in timeline.tracks:
-        times[name_of(track)] += 1
+        predecessors[name_of(track)][timeline.last_predecessor(track)] += 1
         waits[name_of(track)].update(timeline.waits(track))
     rows = []
     for name, reasons in sorted(waits.items(), key=lambda item: -item[1].total()):
         named = [f"{reason} ({duration(time)})" for reason, time in reasons.most_common(top)]
-        rows.append([duration(reasons.total()), str(times[name]), name, ", ".join(named)])
-    return _table("Waits", ["time", "times", "run, strand or function", "waited for"], rows, top)
+        ((usual, _),) = predecessors[name].most_common(1)
+        count = str(predecessors[name].total())
+        rows.append([duration(reasons.total()), count, name, usual or "-", ", ".join(named)])
+    columns = ["time", "times", "run, strand or function", "after", "waited for"]
+    return _table("Waits", columns, rows, top)
 
 
 def _table(title: str, columns: Sequence[str], rows: Sequence[list[str]], top: int | None) -> str:

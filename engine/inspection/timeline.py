@@ -26,6 +26,7 @@ from anabranch.engine.inspection.records import (
     Thread,
     Track,
 )
+from anabranch.engine.inspection.wording import short_name
 
 HOST = "host"
 SIMULATED = " (simulated)"
@@ -37,6 +38,9 @@ class Row(NamedTuple):
 
     group: str
     name: str
+
+
+_COROUTINES = Row(HOST, "coroutines")
 
 
 @dataclass(slots=True, eq=False)
@@ -98,9 +102,8 @@ class Timeline:
         _separate_overlaps(self.spans)
 
     def rows(self) -> list[Row]:
-        """The host first, and numbers in their natural order."""
-        rows = {span.row for span in self.spans}
-        return sorted(rows, key=lambda row: (row.group != HOST, row.group, *_natural(row.name)))
+        """Workers first, devices last, and numbers in their natural order."""
+        return sorted({span.row for span in self.spans}, key=_place_of)
 
     def runs(self) -> list[Track]:
         """Of programs, forks and lazies. A job's one track has labels, and a strand's a run."""
@@ -127,9 +130,10 @@ class Timeline:
     def waits(self, track: Track) -> Counter[str]:
         """What kept the track from running, in nanoseconds by reason."""
         waits: Counter[str] = Counter()
-        if (last := self.last_predecessor(track)) and track.parent:
-            ready_at = min(self.end_of(last), track.made_at)
-            waits[last.name] = ready_at - track.parent[1]
+        if track.after:  # From when its first operands were there until the last one was.
+            ends = [min(self.end_of(other), track.made_at) for other in track.after]
+            ready_at = max(ends)
+            waits[self.last_predecessor(track)] = ready_at - min(ends)
         elif track.run and track.parent:
             ready_at = track.parent[1]
         else:
@@ -144,8 +148,10 @@ class Timeline:
                 break
         return +waits
 
-    def last_predecessor(self, track: Track) -> Track | None:
-        return max(filter(self.steps_of.get, track.after), key=self.end_of, default=None)
+    def last_predecessor(self, track: Track) -> str:
+        """The node whose end let the strand start, if it has any before it in its block."""
+        last = max(track.after, key=self.end_of, default=None)
+        return short_name(label) if last and (label := last.labels[-1]) else ""
 
     def _row_of(self, thread: Thread) -> Row:
         if thread not in self._rows:
@@ -230,7 +236,7 @@ class Timeline:
                 continue
             index = bisect.bisect_right(steps, start, key=lambda step: step.start)
             if label := next(filter(None, (steps[i].label for i in range(index - 1, 0, -1))), None):
-                span = Span(label, Row(HOST, "coroutines"), start, end, track, True)
+                span = Span(label, _COROUTINES, start, end, track, True)
                 steps.insert(index, Step(start, end, label, [span]))
 
     def _link(self, track: Track) -> None:
@@ -263,8 +269,9 @@ def _last_finished(steps: Sequence[Step], time: int) -> Step:
     return steps[max(bisect.bisect_right(steps, time, key=lambda step: step.end) - 1, 0)]
 
 
-def _natural(name: str) -> tuple[str, int, str]:
-    return name.split(" ")[0], len(name), name
+def _place_of(row: Row) -> tuple[bool, str, bool, str, int, str]:
+    stem = row.name.split(" ")[0]
+    return row.group != HOST, row.group, stem != "worker", stem, len(row.name), row.name
 
 
 def _readings_of(track: Track) -> Iterable[Reading]:
@@ -301,7 +308,7 @@ def _separate_overlaps(spans: Iterable[Span]) -> None:
     """
     by_row: dict[Row, list[Span]] = defaultdict(list)
     for span in spans:
-        if span.row.group != HOST or span.row.name == "coroutines":
+        if span.row.group != HOST or span.row == _COROUTINES:
             by_row[span.row].append(span)
     for row, sharers in by_row.items():
         busy: list[tuple[int, int]] = []  # A heap of each row's end and number.

@@ -1,8 +1,13 @@
-"""What the summary and the picture both put into words."""
+"""Times and names, as the trace, the summary and the picture put them."""
 
 from __future__ import annotations
 
-from anabranch.engine.inspection.critical_path import Overlap
+from typing import TYPE_CHECKING
+
+from anabranch.engine.inspection.records import Label
+
+if TYPE_CHECKING:
+    from anabranch.engine.inspection.critical_path import Overlap
 
 _PREFIXES = ("torch.ops.", "numpy.", "prim.")
 
@@ -31,3 +36,11 @@ def brief(name: str) -> str:
         if name.startswith(prefix):
             return name.removeprefix(prefix).removesuffix(".default")
     return name
+
+
+def short_name(label: Label) -> str:
+    """The value tells apart calls of one operator. An exported model names it after that."""
+    stem = label.value.rstrip("0123456789_")
+    if len(stem) > 1 and stem in label.name:
+        return f"%{label.value}"
+    return f"{brief(label.name)} %{label.value}" if label.value else brief(label.name)

@@ -59,12 +59,12 @@ class Core(Opaque):
         self._threads = threads
         self._manage_blas = manage_blas
         self.closing = False
-        self.recorder: Recorder | None = None  # While a profile is open.
         self.pending: dict[Work, None] = {}  # Every future given out and not yet wound up.
         self._start_afresh()
         _cores.add(self)
 
     def _start_afresh(self) -> None:
+        self.recorder: Recorder | None = None  # While a profile is open.
         self.activity = Activity()
         self.workers: Workers = ObservedWorkers(
             self._threads, "anabranch-worker", self.activity, self._manage_blas
@@ -95,6 +95,12 @@ class Core(Opaque):
         self.pending[future] = None
         if self._swept:  # Closed since `require_open`, and the sweep may have missed it.
             future._abandon(EngineClosed("the engine is closed"))
+
+    def start_recording(self, recorder: Recorder) -> None:
+        with self._lock:
+            if self.recorder is not None:
+                raise RuntimeError("the engine is being profiled already: end that profile first")
+            self.recorder = recorder
 
     def own_loop(self) -> Loop:
         """An asyncio loop for the coroutines of submitters who have none."""

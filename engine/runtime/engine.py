@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from types import TracebackType
@@ -42,7 +41,6 @@ class Engine(Opaque):
         _require_count("threads", threads, 1)
         blas.budget.rescan()
         self._core = Core(threads or blas.usable_cores(), manage_blas)
-        self._profiling = threading.Lock()
         weakref.finalize(self, self._core.let_go).atexit = False
 
     @property
@@ -119,14 +117,12 @@ class Engine(Opaque):
         _require_count("max_spans", max_spans, 1)
         core = self._core
         recorder = Recorder(max_spans or MAX_SPANS, self.threads)
-        if not self._profiling.acquire(blocking=False):
-            raise RuntimeError("this engine is being profiled already: use one profile at a time")
         try:
-            core.recorder = recorder
+            core.start_recording(recorder)
             yield Profile(recorder)
         finally:
-            core.recorder = None
-            self._profiling.release()
+            if core.recorder is recorder:
+                core.recorder = None
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new work, finish the rest, and end every future that this engine gave out.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from anabranch.engine.inspection.records import Label
-from anabranch.engine.inspection.wording import brief
+from anabranch.engine.inspection.wording import short_name
 from anabranch.engine.ir import Node, Task
 from anabranch.engine.ir.nodes import TRANSFER
 from anabranch.futures import Future
@@ -28,9 +28,9 @@ def node_label(node: Node) -> Label:
 
 
 def strand_name(labels: Sequence[Label]) -> str:
-    """By its first and last nodes. Value names tell apart strands that make the same calls."""
+    """By its first and last nodes."""
     ends = [labels[0], labels[-1]] if len(labels) > 1 else labels
-    return " .. ".join(brief(end.name) + f" %{end.value}" * bool(end.value) for end in ends)
+    return " .. ".join(map(short_name, ends))
 
 
 def job_label(fn: Any) -> Label:

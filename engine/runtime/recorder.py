@@ -261,16 +261,20 @@ class _RecordedRun(Run):
         super()._fail(error)
 
     def stop(self) -> None:
-        _note_outcome(self.track, self.future)
+        self._note_outcome()
         super().stop()
 
     def _wind_up(self, root: Activation) -> Fence | None:
-        _note_outcome(self.track, self.future)
+        self._note_outcome()
         return super()._wind_up(root)
+
+    def _note_outcome(self) -> None:
+        if (future := self.future) is not None and not self.track.outcome:
+            self.track.outcome = _OUTCOMES.get(future._state, "")
 
 
 class _RecordedJob(Job):
-    """The span of its call ends before its future completes, so a reader finds it whole."""
+    """Its span and outcome are noted before its future completes, for a reader who is quick."""
 
     __slots__ = ()
     _recorder: Recorder
@@ -310,12 +314,13 @@ class _RecordedJob(Job):
             track.leave()
             del self  # An error's traceback keeps this frame.
 
-    def _stop(self) -> None:
-        _note_outcome(self._track, self)
-        super()._stop()
+    def _settle(self, state: int, value: Any, fence: Fence | None) -> bool:
+        track = self._track
+        if track.ended_at is None:
+            track.outcome, track.ended_at = track.outcome or _OUTCOMES.get(state, ""), now()
+        return super()._settle(state, value, fence)
 
     def _wind_up(self) -> None:
-        _note_outcome(self._track, self)
         self._track.end()
         super()._wind_up()
 
@@ -324,11 +329,6 @@ class _RecordedJob(Job):
 def _mixed(recorded: type, kind: type) -> type:
     """The class that a run or a job is changed to, which spares all others any further check."""
     return type(kind.__name__, (recorded, kind), {"__slots__": ()})
-
-
-def _note_outcome(track: Track, future: Future[Any] | None) -> None:
-    if future is not None and not track.outcome:
-        track.outcome = _OUTCOMES.get(future._state, "")
 
 
 def _marked(track: Track, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

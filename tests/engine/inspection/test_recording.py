@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.inspection.records import Reading
+from anabranch.engine.inspection.timeline import _align
 from tests.engine.inspection.traces import names, only, read
 from tests.rigs import TIMEOUT, queued, until_quiet
 
@@ -214,15 +216,13 @@ def test_what_was_waited_for_is_named(engine, tmp_path):
     gate, graph, source = Gate(), ab.Graph(), ab.Future()
     x = graph.input("x")
     slow = graph.call(ab.task(gate, ordered=True), x)
-    graph.output(graph.call(slice, slow, graph.call(abs, x)))
+    quick = graph.call(abs, x)
+    graph.output(graph.call(slice, slow, quick))
     program, limited = engine.compile(graph), engine.compile(graph, max_in_flight=1)
     with engine.profile() as profile:
         futures = [limited.submit(source), limited.submit(1), program.submit(1)]
         until_quiet(engine)
         source.set_result(1)
-        assert gate.entered.wait(TIMEOUT)
-        while names(read(profile, tmp_path).host).count("abs") < 2:
-            pass
         gate.open.set()
         ab.wait_all(futures)
     trace = read(profile, tmp_path)
@@ -231,6 +231,7 @@ def test_what_was_waited_for_is_named(engine, tmp_path):
     waits = {(s.name, s.args["run"]): s.args.get("waited_us") for s in trace.host}
     assert "its turn" in waits["gate", 3]
     assert f"gate %{slow.name}" in waits["slice", 3]
+    assert trace.host[-1].args["after"] in (f"gate %{slow.name}", f"abs %{quick.name}")
     assert "a worker" in waits["abs", 1]
 
 
@@ -268,6 +269,40 @@ def test_device_times_are_the_streams_and_not_the_hosts(engine, rig, tmp_path):
     work, *_ = (found for found in trace.device if found.args["run"] == 2)
     assert launch.end <= only(trace.host, "int").end <= work.start
     assert launch.args["waited_us"]["its stream"] == (work.start - launch.start) / 1e3
+
+
+def test_a_device_clock_is_set_against_the_hosts_by_its_promptest_timestamp():
+    class Stamp:
+        def __init__(self, seconds):
+            self.seconds = seconds
+
+        def seconds_since(self, other):
+            return None if None in (self.seconds, other.seconds) else self.seconds - other.seconds
+
+    # Asked for and taken at: behind a backlog, at once on another stream, and not yet.
+    times = [(1_000, 500.000_009), (2_000, 500.000_002), (3_000, None)]
+    readings = [Reading(Stamp(taken), asked, "cuda:0", "") for asked, taken in times]
+    other_gpu = Reading(Stamp(7.0), 5_000, "cuda:1", "")
+    aligned = _align([*readings, other_gpu])
+    assert aligned == {readings[0]: 9_000, readings[1]: 2_000, other_gpu: 5_000}
+
+
+def test_the_stages_of_a_pipeline_are_recorded(engine, tmp_path):
+    stages = [np.negative, engine.compile(ab.trace(np.sin, X))]
+    with engine.profile() as profile:
+        assert len(list(ab.Pipeline(engine, stages).map([X] * 5))) == 5
+    ran = names(read(profile, tmp_path).host)
+    assert ran.count("negative") == ran.count("numpy.sin") == 5
+
+
+def test_a_strand_held_back_by_the_memory_limit_says_so(engine, tmp_path):
+    big = np.ones(1 << 18)
+    graph = ab.trace(lambda x: np.sort(x).sum() + np.sin(x).sum(), big)
+    program = engine.compile(graph, memory_limit=big.nbytes * 3 // 2, optimize=False)
+    with engine.profile() as profile:
+        program(big)
+    waits = [found.args.get("waited_us", ()) for found in read(profile, tmp_path).host]
+    assert any("memory_limit" in reasons for reasons in waits)
 
 
 def test_a_jobs_transfers_and_device_work_are_recorded(engine, rig, tmp_path):

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import os
 import re
 import sys
 import threading
@@ -21,7 +22,7 @@ from tests.rigs import TIMEOUT, until_quiet
 from tools import timeline as readme_picture
 
 X = np.ones(4, np.float32)
-ODD_NAMES = ["$x^{$ & $y$", "_[bold]<b>", 'a"b\\c', "two\nlines\x1b", "名前 é", "\udc80"]
+ODD_NAMES = ["$x^{$ & $y$", "_[bold]<b>", 'a"b\\', "two\nlines\x1b", "名前 é", "\udc80"]
 
 
 @pytest.fixture
@@ -87,9 +88,10 @@ def test_the_summary_of_a_diamond_run_on_one_worker(serial, taking, runs):
     assert section(summary, "Costliest nodes")[0][1:3] == ["60%", str(runs)]
     assert section(summary, "Costliest nodes")[0][3].startswith("slow")
     assert critical(profile) == ["top", "slow", "bottom"]
-    waits = {row[2].split()[2]: row[3] for row in section(summary, "Waits") if ":" in row[2]}
-    assert waits["slow"].startswith(f"a worker ({20 * runs}.0 ms), top %")
-    assert waits["bottom"].startswith("slow %")
+    waits = {row[2].split()[2]: row[3:] for row in section(summary, "Waits") if ":" in row[2]}
+    assert waits["slow"] == ["top %v0", f"a worker ({20 * runs}.0 ms)"]
+    assert waits["bottom"][0] == "slow %v2"
+    assert waits["bottom"][1].startswith(f"slow %v2 ({60 * runs}")
 
 
 def test_work_side_by_side_counts_as_speed_up(engine, taking):
@@ -171,7 +173,7 @@ def test_time_blocked_on_a_future_is_a_wait_and_not_work(serial, taking, is_prog
     summary = profile.summary()
     assert "70.0 ms of work in 70.0 ms: speed-up 1.00x reached, 1.00x possible" in summary
     assert section(summary, "Costliest nodes")[1][:4] == ["20.0 ms", "29%", "1", "parent"]
-    assert section(summary, "Waits")[0][3].startswith("a future (50.0 ms)")
+    assert section(summary, "Waits")[0][4].startswith("a future (50.0 ms)")
 
 
 def test_a_short_call_inside_a_job_is_not_counted_twice(serial, taking, monkeypatch):
@@ -214,6 +216,7 @@ def test_names_stay_text_everywhere(serial, taking, tmp_path):
         for name in ODD_NAMES:
             serial.submit(taking(10, name)).result()
     assert names(read(profile, tmp_path).slices) == ODD_NAMES
+    assert '\\\\"' not in (tmp_path / "trace.json").read_text()  # Perfetto would misread it.
     summary = profile.summary()
     assert all(line.isprintable() for line in summary.splitlines())
     assert all(name in summary for name in ODD_NAMES if name.isprintable())
@@ -252,7 +255,8 @@ def test_a_picture_of_very_many_lanes_keeps_the_busiest(engine):
 @pytest.fixture
 def empty(engine):
     with engine.profile() as profile:
-        return profile
+        pass
+    return profile
 
 
 def test_an_empty_profile_still_reports(empty, tmp_path):
@@ -292,6 +296,15 @@ def test_saving_through_a_link_keeps_the_link(empty, tmp_path):
     (tmp_path / "latest.json").symlink_to("run.json")
     empty.save(tmp_path / "latest.json")
     assert json.loads((tmp_path / "run.json").read_bytes())["traceEvents"]
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_written_to_and_not_replaced(engine, empty, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    text = engine.submit((tmp_path / "pipe").read_bytes)
+    empty.save(tmp_path / "pipe")
+    assert json.loads(text.result(TIMEOUT))["traceEvents"]
+    assert (tmp_path / "pipe").is_fifo()
 
 
 def test_plotting_without_matplotlib_names_the_extra(empty, tmp_path, monkeypatch):
