@@ -242,17 +242,22 @@ def launch(
     host_args, host_kwargs = map_leaves((tuple(args), kwargs), unwrap)
     lane = current_lane(_device_for(name, arrays, device))
     reads = [array for array in arrays if reads_arguments and not any(array is w for w in writes)]
-    if writes:
+    capture, compute = lane.capture, partial(function, *host_args, **host_kwargs)
+    if capture:
+        capture.admit(name, function, args, host_args)
+    elif writes:
         _require_current(name, lane)
         log(lane, name, reads, writes)  # First, so that a refused write changes nothing.
     with np.errstate(all="ignore"):  # A GPU gives no floating-point warnings.
-        result = function(*host_args, **host_kwargs)
+        result = capture.rehearse(compute, writes) if capture else compute()
 
     fresh: list[SimArray] = []
+    targets: list[Any] = []  # For each array in the result, its new memory if it has any.
 
     def wrap(item: Any) -> Any:
         if not isinstance(item, np.ndarray | np.generic):
             return item
+        targets.append(None)
         for array in arrays:
             if item is array._data:
                 return array
@@ -261,13 +266,16 @@ def launch(
                 return array._view(item)
         if item.dtype.hasobject or item.dtype.kind in "SUMm":
             raise ValueError(f"{name}: devices do not support the dtype {item.dtype}")
-        fresh.append(SimArray(np.asarray(item), allocate(lane, item.nbytes)))
+        data = targets[-1] = np.asarray(item)
+        block = capture.allocate(data) if capture else allocate(lane, data.nbytes)
+        fresh.append(SimArray(data, block))
         return fresh[-1]
 
     wrapped = map_leaves(result, wrap)
-    if fresh or (
-        is_opaque and not writes
-    ):  # Otherwise it wrote in place, or made a view and launched nothing.
+    if capture:
+        if fills_result and (fresh or writes or is_opaque):
+            capture.append(lane, name, compute, reads, [*writes, *fresh], targets)
+    elif fresh or (is_opaque and not writes):  # Or else it wrote in place, or only made a view.
         if arrays:
             _require_current(name, lane)
         log(lane, name, () if writes else reads, fresh if fills_result else ())

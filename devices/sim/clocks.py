@@ -11,12 +11,15 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.devices import faults
 from anabranch.devices.backend import Event, Lane, OnFired
 from anabranch.devices.device import Device
 from anabranch.devices.threads import after_fork
+
+if TYPE_CHECKING:
+    from anabranch.devices.sim.capture import SimCapture
 
 # A stream's device and number. Clocks hold these, not streams, which can then be collected.
 StreamId: TypeAlias = tuple[int, int]
@@ -195,6 +198,8 @@ class SimEvent(Event):
 
 
 class SimLane(Lane):
+    capture: SimCapture | None = None  # What records its work, if that is not to run.
+
     def __init__(self, device: Device, number: int) -> None:
         super().__init__(device)
         self.id = (device.index, number)

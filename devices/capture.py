@@ -1,0 +1,118 @@
+"""Recording device work as a graph, which one launch then repeats."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from anabranch.devices.backend import Event, Lane
+from anabranch.devices.checks import collector
+from anabranch.devices.pool import POOL_STREAMS
+from anabranch.devices.stream import enter, leave
+
+
+class Capture(ABC):
+    """Inside the block, work given to `add` is recorded and does not run. `launch` then runs it.
+
+    A graph repeats addresses and owns no memory, so this keeps all that the work allocated. No
+    block is used twice, which is also what lets branches run side by side. The memory comes from
+    the pool of `home`, the one stream that launches the graph, so dropping it needs no event.
+    """
+
+    def __init__(self, home: Lane) -> None:
+        self.home = home
+        self.allocations = self.nbytes = self.largest = 0
+        self._memory: list[object] = []
+        # Streams that no other thread knows of: a query or a wait would spoil the capture.
+        # Each has its last event, and the least recently used comes first.
+        self._tips: dict[Lane, Event] = {}
+
+    def __enter__(self) -> Capture:
+        self._origin = self._new_branch()
+        self._begin(self._origin)
+        try:
+            self._start = self._origin.record()
+        except BaseException:
+            self._end(self._origin)
+            raise
+        return self
+
+    def add(self, work: Callable[[], object], after: Sequence[Event] = ()) -> Event:
+        """Record what `work` queues, to follow only the work behind `after`."""
+        lane = self._branch_after(after)
+        for event in after:
+            if event._source is not lane:
+                lane.wait(event)
+        # A deferred check would be made once and never again. Made at once, it is refused.
+        collect, collector.collect = collector.collect, None
+        enter(lane)
+        try:
+            self._record(work)
+        finally:
+            leave()
+            collector.collect = collect
+        event = lane.record()
+        del self._tips[lane]
+        self._tips[lane] = event
+        return event
+
+    def _branch_after(self, after: Sequence[Event]) -> Lane:
+        for event in after:
+            if self._tips[event._source] is event:
+                return event._source  # type: ignore[no-any-return]
+        if len(self._tips) == POOL_STREAMS:
+            return next(iter(self._tips))
+        lane = self._new_branch() if self._tips else self._origin
+        if lane is not self._origin:
+            lane.wait(self._start)
+        self._tips[lane] = self._start
+        return lane
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        try:
+            try:
+                self._rejoin()
+            finally:
+                self._end(self._origin)  # Whatever went wrong, or the streams would stay in use.
+        except Exception:
+            if kind is None:
+                raise
+        finally:
+            self._tips.clear()
+            del self._origin, self._start
+
+    def _rejoin(self) -> None:
+        for lane in self._tips:
+            if lane is not self._origin:
+                self._origin.wait(lane.record())
+
+    def _retain(self, memory: object, nbytes: int) -> None:
+        self._memory.append(memory)
+        self.allocations += 1
+        self.nbytes += nbytes
+        self.largest = max(self.largest, nbytes)
+
+    @abstractmethod
+    def launch(self) -> None:
+        """Queue all of the recorded work on `home`."""
+
+    @abstractmethod
+    def _new_branch(self) -> Lane: ...
+
+    @abstractmethod
+    def _begin(self, origin: Lane) -> None: ...
+
+    @abstractmethod
+    def _record(self, work: Callable[[], object]) -> None:
+        """Call `work`, passing what it allocates to `_retain`. Its branch is current."""
+
+    @abstractmethod
+    def _end(self, origin: Lane) -> None: ...
+
+
+def capture_for(home: Lane) -> Capture:
+    """A capture to be launched on `home`, which is an accelerator's stream and is current."""
+    module = importlib.import_module(f"anabranch.devices.{home.device.kind}.capture")
+    capture: Capture = module.CAPTURE(home)
+    return capture
