@@ -105,6 +105,20 @@ def test_a_branchy_graph_is_one_node_whose_kernels_stop_being_called(compiled, r
     assert (len(calls), len(replays), len(stretches(program))) == (0, 3, 1)
 
 
+def test_a_users_own_kernel_with_several_results_is_replayed(engine, register, replays):
+    def wave(x, scratch):
+        scratch[...] = x * 2
+        return np.sin(scratch), np.cos(scratch)
+
+    launch = ab.testing.kernel(wave, writes=[1])
+    graph, target = ab.Graph(), register(lambda xp, x: launch(x, xp.empty_like(x)))
+    (before,) = graph.inline(ab.trace(chain, X), [graph.input("x")])
+    graph.output(*graph.insert(target, {"x": before}, [before.type] * 2).outputs)
+    program = engine.compile(graph, device="sim:0", capture=True, optimize=False)
+    check(program, lambda x: wave(chain(x), np.empty_like(x)), X)
+    assert replays
+
+
 def test_on_the_cpu_nothing_changes(engine):
     graph = ab.trace(branchy, X)
     plain, captured = (engine.compile(graph, capture=on)._compiled.graph for on in (False, True))
