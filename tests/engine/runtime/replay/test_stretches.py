@@ -1,12 +1,8 @@
 """Stretches replayed as device graphs give what they give plainly."""
 
-import contextlib
-import copy
 import logging
 import math
-import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,84 +10,19 @@ import pytest
 import anabranch as ab
 from anabranch.devices.capture import Capture
 from anabranch.devices.device import backend_of
-from anabranch.devices.pool import POOL_STREAMS
-from anabranch.devices.sim.capture import SimCapture, _Branch
-from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.runtime import replay_recordings
-from anabranch.engine.runtime.replay_recordings import Recording, Recordings
-from tests.engine.frontends.tracing.test_numpy_cases import assert_same, on
-from tests.engine.passes.test_random_blocks import Builder
-from tests.numpy_cases import CASES
-from tests.rigs import TIMEOUT, queued, rig_for
-
-X = np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 4)
-WEIGHT = np.arange(16, dtype=np.float32).reshape(4, 4) / 16
-WARM = 2 * POOL_STREAMS + 2  # Calls after which every stream has recorded, and one has replayed.
-
-
-def chain(x, length=3):
-    for _ in range(length):
-        x = np.tanh(x * 0.5 + 1)
-    return x
-
-
-def branchy(x):
-    shared = x * WEIGHT
-    return sum(chain(shared + n) for n in range(4)) + chain(x)
-
-
-@pytest.fixture
-def replays(monkeypatch):
-    """The recording of each replay so far."""
-    seen, replay = [], Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda self, a: seen.append(self) or replay(self, a))
-    return seen
-
-
-@pytest.fixture
-def register(monkeypatch):
-    def add(kernel, **options):
-        monkeypatch.setitem(REGISTRY, "test.op", None)
-        ab.register_op("test.op", kernel, replace=True, **options)
-        return "test.op"
-
-    return add
-
-
-@pytest.fixture
-def compiled(rig, engine):
-    def compile_(function, *examples, **options):
-        is_graph = isinstance(function, ab.Graph)
-        graph = function if is_graph else ab.trace(function, *examples, **options)
-        # Unoptimised, so that the stretches are the ones that the test has written.
-        program = engine.compile(graph, device=rig.device, capture=True, optimize=False)
-        program._compiled.graph.verify()
-        return program
-
-    return compile_
-
-
-def stretches(program):
-    return [
-        node.attributes["stretch"] for node in program._compiled.graph.find_nodes("prim.Replay")
-    ]
-
-
-def check(program, function, *inputs, calls=WARM):
-    """Call it with different values each time, as a replay of stale inputs would otherwise pass."""
-    for n in range(calls):
-        given = [x + x.dtype.type(n % 3) if isinstance(x, np.ndarray) else x for x in inputs]
-        assert_same(ab.to_host(program(*copy.deepcopy(given))), function(*given))
-
-
-def around(target):
-    """A graph of one stretch, with `target` in the middle of it."""
-    graph = ab.Graph()
-    (before,) = graph.inline(
-        ab.trace(chain, X), [graph.input("x", ab.trace(abs, X).inputs[0].type)]
-    )
-    graph.output(*graph.inline(ab.trace(chain, X), [graph.call(target, before)]))
-    return graph
+from tests.engine.frontends.tracing.test_numpy_cases import assert_same
+from tests.engine.runtime.replay.helpers import (
+    WARM,
+    WEIGHT,
+    X,
+    around,
+    branchy,
+    chain,
+    check,
+    stretches,
+)
+from tests.rigs import TIMEOUT
 
 
 def test_a_branchy_graph_is_one_node_whose_kernels_stop_being_called(compiled, register, replays):
@@ -366,160 +297,3 @@ def test_a_capture_that_fails_by_chance_costs_the_run_nothing(compiled, replays,
     monkeypatch.setattr(replay_recordings, "IDLE_SECONDS", 60.0)
     check(program, branchy, X)
     assert replays
-
-
-# Concurrency
-
-
-def test_many_runs_in_flight_from_several_threads(rig, compiled, replays):
-    program = compiled(branchy, X)
-    check(program, branchy, X)
-    with rig.stall(), ThreadPoolExecutor(4) as threads:
-        futures = list(threads.map(lambda n: program.submit(X + n / 8), range(40)))
-        queued(*futures)
-    for n, future in enumerate(futures):
-        assert_same(ab.to_host(future.result(TIMEOUT)), branchy(X + n / 8))
-    assert len({recording._capture.home for recording in replays}) > 1
-
-
-def test_a_stalled_stream_holds_up_no_replay_on_another(rig, compiled, replays):
-    (stretch,) = stretches(compiled(chain, X))
-    stalled, free = ab.Stream(rig.device), ab.Stream(rig.device)
-    x = ab.to_device(X, rig.device)
-    ab.current_stream(rig.device).synchronize()
-    for stream in (stalled, free) * 3:
-        stream.submit(stretch.run, x)
-    replays.clear()
-    with rig.stall(stalled):
-        stalled.submit(stretch.run, x)
-        free.submit(stretch.run, x)
-        free.synchronize(TIMEOUT)
-    assert len(replays) == 2
-
-
-@pytest.mark.parametrize("is_locked", [True, False])
-def test_two_threads_on_one_stream_take_turns(rig, compiled, is_locked):
-    (stretch,) = stretches(compiled(chain, X))
-    stream, has_tried = ab.Stream(rig.device), threading.Event()
-
-    def run(x):
-        with stream:
-            return ab.to_host(stretch.run(ab.to_device(x, rig.device)))
-
-    run(X), run(X)
-    (recording,) = stretch.recordings.ready.values()
-    launch, lock, rivals = recording._capture.launch, recording._lock, []
-
-    class Watched:
-        def __enter__(self):
-            if not lock.acquire(blocking=False):
-                has_tried.set()
-                lock.acquire()
-
-        def __exit__(self, *exception):
-            lock.release()
-
-    def launch_after_a_rival():
-        recording._capture.launch = launch
-        rivals.append(threads.submit(run, X + 1))
-        rivals[0].add_done_callback(lambda _: has_tried.set())
-        assert has_tried.wait(TIMEOUT)
-        launch()
-
-    recording._lock = Watched() if is_locked else contextlib.nullcontext()
-    recording._capture.launch = launch_after_a_rival
-    with ThreadPoolExecutor(1) as threads:
-        assert_same(run(X), chain(X if is_locked else X + 1))
-    assert_same(rivals[0].result(), chain(X + 1))
-
-
-class OneForAllStreams(dict):
-    def get(self, at):
-        return next((kept for (key, _), kept in self.items() if key == at[0]), None)
-
-
-def share_between_streams(patch):
-    ready = OneForAllStreams()
-    patch.setattr(Recordings, "ready", property(lambda _: ready, lambda *_: None), raising=False)
-
-
-def skip_waits(is_skipped):
-    wait = _Branch.wait
-    return lambda patch: patch.setattr(
-        _Branch, "wait", lambda lane, event: is_skipped(lane, event) or wait(lane, event)
-    )
-
-
-def forget_temporaries(patch):
-    retain = Capture._retain
-    patch.setattr(SimCapture, "_retain", lambda self, _, nbytes: retain(self, None, nbytes))
-
-
-SAFEGUARDS = {
-    "a branch follows the start": skip_waits(lambda lane, event: event._order == 0),
-    "a branch follows its inputs": skip_waits(lambda lane, event: lane.number and event._order),
-    "branches rejoin": lambda patch: patch.setattr(Capture, "_rejoin", lambda self: None),
-    "temporaries are kept": forget_temporaries,
-    "each stream has its own buffers": share_between_streams,
-}
-
-
-@pytest.mark.parametrize("name", SAFEGUARDS)
-def test_the_simulator_sees_a_race_without_each_safeguard(engine, monkeypatch, name):
-    def function(x):
-        shared = chain(x)
-        return chain(x + 1), chain(shared + 1), chain(shared + 2)
-
-    def run():
-        program = engine.compile(
-            ab.trace(function, X), device="sim:4", capture=True, optimize=False
-        )
-        with ab.testing.hold("sim:4"):
-            futures = []
-            for _ in range(WARM):
-                futures.append(program.submit(X))
-                queued(futures[-1])
-        errors = [future.exception() for future in futures]
-        return {type(error) for error in errors if error}
-
-    # Streams of its own, since the races leave freed memory that is still being written.
-    monkeypatch.setattr("anabranch.devices.pool._pools", {})
-    assert not run()
-    SAFEGUARDS[name](monkeypatch)
-    assert run() == {ab.RaceError}
-
-
-# Whatever the graph
-
-
-@pytest.fixture
-def eagerly(monkeypatch):
-    """Record even what gains nothing, and keep to one stream, so that a few calls replay."""
-    monkeypatch.setattr(replay_recordings, "_is_worth_it", lambda *counts: True)
-    monkeypatch.setattr("anabranch.engine.runtime.replay._MIN_NODES", 1)
-    monkeypatch.setattr(backend_of(rig_for("sim").device), "prefers_warm_streams", True)
-    monkeypatch.setattr("anabranch.devices.pool._pools", {})
-
-
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[2]])
-def test_traced_numpy_code(rig, compiled, eagerly, name):
-    function, examples, _ = CASES[name]
-    program, untraced = compiled(function, *examples), copy.deepcopy(examples)
-    expected = function(*untraced)
-    for _ in range(5):
-        given = on(rig.device, examples)
-        assert_same(ab.to_host(program(*given)), expected)
-        assert_same(ab.to_host(given), untraced)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_random_graphs_with_blocks_views_and_writes(rig, engine, eagerly, seed):
-    devices = [[rig.device], [rig.device] * 4 + ["cpu", "sim:1"]][seed % 2]
-    graph = Builder(seed, devices).graph
-    program = engine.compile(graph, capture=True, optimize=random.Random(seed).random() < 0.5)
-    program._compiled.graph.verify()
-    inputs = np.random.default_rng(seed).random((6, 2, 2))
-    results = [program(x) for x in inputs[:3]]
-    results += ab.wait_all([program.submit(x) for x in inputs[3:]], TIMEOUT)
-    for x, found in zip(inputs, results, strict=True):
-        assert_same(ab.to_host(found), ab.interpret(graph, x))
