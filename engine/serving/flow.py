@@ -72,8 +72,8 @@ class _Station:
         return self.has_all and not self.items  # In this order: the source's reader sets it last.
 
 
-class _Elsewhere:
-    """Hears of device events, on a thread that must run nothing else."""
+class _EventListener:
+    """Hears of device events on a thread that must not block, so it passes the news on."""
 
     __slots__ = ("_flow",)
     _is_waiter = True
@@ -117,7 +117,7 @@ class Flow(Work):
         self._changed = Signal()
         self._moving = threading.Lock()
         self._has_news = False
-        self._elsewhere: _Elsewhere | None = _Elsewhere(self)
+        self._event_listener: _EventListener | None = _EventListener(self)
         self.source: Source | None = None
 
     def start(self, items: Any) -> None:
@@ -290,8 +290,8 @@ class Flow(Work):
         return True
 
     def _has_fired(self, landing: Future[None]) -> bool:
-        if not landing._state and self._elsewhere:
-            landing._listeners[self._elsewhere] = True  # First, and the state is read second.
+        if not landing._state and self._event_listener:
+            landing._listeners[self._event_listener] = True  # First, and the state is read second.
         return landing.done()
 
     def _leave(self, station: _Station) -> None:
@@ -300,7 +300,8 @@ class Flow(Work):
             self._admitted += 1
         elif (fence := item.future._fence) is not None:
             if station.flush:
-                station.last_fence = fence.without_arrays()
+                # Only the order: a flush is not to blame for the last item's errors.
+                station.last_fence = Fence(fence.events, fence.hand_offs)
             if not self._has_fired(landing := landing_of(fence)):
                 station.landings.append(landing)
 
@@ -354,7 +355,7 @@ class Flow(Work):
             self._discard(station.items)
         if self._is_closed:
             self._discard(self._ready)
-        self._elsewhere = None
+        self._event_listener = None
         self._core.pending.pop(self, None)
         self._changed.fire()
 

@@ -180,6 +180,15 @@ def test_another_kind_of_program_is_handed_futures(engine):
     assert list(ab.Pipeline(engine, stages[2:]).map([{"b": 1, "a": 3}])) == [2]
 
 
+def test_a_batcher_is_a_stage(engine):
+    row = np.ones((1, 2))
+    graph = ab.trace(lambda a, b: a - b, row, row, dynamic={"a": [0], "b": [0]})
+    batcher = ab.Batcher(engine.compile(graph), max_size=4, max_delay=0.001)
+    stages = [lambda n: (row * n, row), ab.Pipeline.stage(batcher, depth=8)]
+    results = list(ab.Pipeline(engine, stages).map(range(12)))
+    np.testing.assert_array_equal(results, [row * (n - 1) for n in range(12)])
+
+
 def test_a_value_may_stay_where_it_is_between_two_such_programs(engine):
     class Far(ab.Future):
         """It completes only if nobody has said that its value may stay where it is."""
