@@ -1,5 +1,5 @@
-"""Programs on a Dask cluster."""
+"""Programs on a Dask cluster. Dask does the transport, the membership and the retries."""
 
+from anabranch.engine.cluster.cluster import Cluster
 
-class Cluster:
-    """Programs on a Dask cluster."""
+__all__ = ["Cluster"]

@@ -1,0 +1,173 @@
+"""The part that lives in each Dask worker: its engine and its programs.
+
+All of it runs on the worker's event loop, except compiling and closing, so it needs no lock.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Reschedule, WorkerPlugin, get_worker
+
+from anabranch.devices import to_host
+from anabranch.devices.structure import map_leaves
+from anabranch.engine.cluster.depot import NAME, program_of
+from anabranch.engine.cluster.errors import RemoteError, cannot_repeat, state_lost
+from anabranch.engine.cluster.parcels import Parcel, wrap_error
+from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.engine import Engine
+from anabranch.engine.runtime.program import Program
+from anabranch.futures import Future, gather
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Marks where, among a run's inputs, the value of a future belongs."""
+
+    index: int
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """One run, as the client asks for it."""
+
+    key: str
+    number: int
+    inputs: Parcel
+    has_effects: bool
+    has_state: bool
+
+
+class Host(WorkerPlugin):  # type: ignore[misc]
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._engine: Engine | None = None
+        self._programs: dict[str, asyncio.Task[Program | RemoteError]] = {}
+        self._runs: dict[str, Future[Any]] = {}
+        worker.handlers["anabranch_unload"] = self._unload
+
+    @classmethod
+    async def of(cls, worker: Any) -> Host:
+        if NAME not in worker.plugins:
+            await worker.plugin_add(plugin=cls(worker), name=NAME)
+        return worker.plugins[NAME]  # type: ignore[no-any-return]
+
+    async def program(self, name: str) -> Program | RemoteError:
+        """It is fetched and compiled once, however many runs ask meanwhile."""
+        if name not in self._programs:
+            self._programs[name] = asyncio.create_task(self._load(name))
+        loading = self._programs[name]
+        return loading.result() if loading.done() else await asyncio.shield(loading)
+
+    async def _load(self, name: str) -> Program | RemoteError:
+        worker = self._worker
+        try:
+            reply = await worker.scheduler.anabranch_fetch(program=name, worker=worker.address)
+            if reply is None or name not in self._programs:
+                raise EngineClosed("the cluster is closed")
+        except Exception as error:  # No fault of the graph's, so the next run asks again.
+            self._programs.pop(name, None)
+            return wrap_error(error)
+        engine = self._engine = self._engine or Engine(worker.state.nthreads)
+
+        def build() -> Program | RemoteError:
+            try:
+                return reply.pop("package").open()(engine)  # type: ignore[no-any-return]
+            except BaseException as error:
+                error.add_note(f"while compiling on the worker {worker.address}")
+                return wrap_error(error)
+
+        return await asyncio.to_thread(build)
+
+    async def run(self, order: Order, sources: Sequence[Any]) -> Parcel | RemoteError:
+        name, worker = program_of(order.key), self._worker
+        if order.has_state and name not in self._programs:  # It has restarted at the same address.
+            return wrap_error(state_lost(worker.address))
+        program = await self.program(name)
+        if isinstance(program, RemoteError):
+            return copy.copy(program)  # Raising it would add to its traceback.
+        if order.has_effects and not await worker.scheduler.anabranch_begin(
+            key=order.key, worker=worker.address
+        ):
+            return wrap_error(cannot_repeat())
+        # Dask may withdraw a task and then want it again, so a stopped run must not count as done.
+        if worker.state.tasks[order.key].state == "cancelled":
+            raise Reschedule
+        try:
+            # The client numbers the runs, so that their random draws are the same on any worker.
+            program._run_numbers = iter([order.number])  # type: ignore[assignment]
+            future = self._runs[order.key] = program.submit(*_filled(order.inputs, sources))
+        except Exception as error:
+            return wrap_error(error)
+        try:
+            (outcome,) = await gather([future], return_exceptions=True)
+        except Exception as error:  # From its device.
+            return wrap_error(error)
+        finally:
+            del self._runs[order.key]
+            future.cancel()
+        if future.cancelled():
+            raise Reschedule
+        return wrap_error(outcome) if future._has_failed() else _packed(outcome)
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        """Dask only disowns a running task that nobody wants any more. This stops it."""
+        if finish in ("released", "cancelled") and (future := self._runs.get(key)):
+            future.cancel()
+
+    async def _unload(self, programs: Sequence[str]) -> None:
+        for name in programs:
+            self._programs.pop(name, None)
+        for key, future in list(self._runs.items()):
+            if program_of(key) in programs:
+                future.cancel()
+        if not self._programs and self._engine:
+            engine, self._engine = self._engine, None
+            await asyncio.to_thread(engine.close, cancel=True)
+        await asyncio.to_thread(gc.collect)  # A graph is full of cycles, and holds the weights.
+
+    async def teardown(self, worker: Any) -> None:
+        await self._unload(list(self._programs))
+
+
+def _filled(inputs: Parcel, sources: Sequence[Any]) -> Any:
+    if not sources:
+        return inputs.open()
+    values = [source.open() if isinstance(source, Parcel) else source for source in sources]
+
+    def fill(item: Any) -> Any:
+        return values[item.index] if isinstance(item, Slot) else item
+
+    return map_leaves(inputs.open(), fill, in_dataclasses=False)
+
+
+def _packed(outputs: Any) -> Parcel | RemoteError:
+    try:
+        # A copy, since a task may return its own state, and change it before this has been read.
+        return Parcel(to_host(outputs), copy=True)
+    except Exception as error:
+        error.add_note("while sending the outputs of a run from its worker")
+        return wrap_error(error)
+
+
+async def load(name: str, dask_worker: Any) -> Parcel | None:
+    """For `Client.run`. Returns the error, if compiling fails."""
+    program = await (await Host.of(dask_worker)).program(name)
+    return Parcel(program) if isinstance(program, RemoteError) else None
+
+
+async def run(order: Order, *sources: Any) -> Parcel:
+    """The Dask task of a run. It takes one of the worker's slots, and the engine's threads."""
+    outcome = await (await Host.of(get_worker())).run(order, sources)
+    if isinstance(outcome, RemoteError):
+        raise outcome
+    return outcome
+
+
+def own_address() -> str:
+    return get_worker().address  # type: ignore[no-any-return]

@@ -1,0 +1,105 @@
+"""What a worker needs to compile a graph, and what the client must know of that graph."""
+
+from __future__ import annotations
+
+import copyreg
+import inspect
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.frontends.text import parse
+from anabranch.engine.ir import Graph, Node, operators
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.operators import EVERY_ARGUMENT, REGISTRY, Op
+from anabranch.engine.ir.printing import Printer
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ops import custom, torchscript
+from anabranch.engine.runtime.engine import Engine
+from anabranch.engine.runtime.program import Program
+from anabranch.engine.runtime.weights import snapshot
+
+_compiling = threading.Lock()
+
+
+def _every_argument() -> object:
+    return operators.EVERY_ARGUMENT
+
+
+# A task may be reached through any closure or global. Its queue of calls stays behind, and the
+# marker of what it may alias is compared by identity.
+copyreg.pickle(Turnstile, lambda _: (Turnstile, ()))
+copyreg.pickle(type(EVERY_ARGUMENT), lambda _: (_every_argument, ()))  # type: ignore[arg-type, return-value]
+
+
+def _users_kernel(op: Op) -> Callable[..., Any] | None:
+    """What `register_op` made of a user's kernel, if `op` came from there."""
+    call = next(iter(getattr(op.kernel_for, "args", ())), None)
+    return call if getattr(call, "__module__", None) == custom.__name__ else None
+
+
+def has_effects(graph: Graph) -> bool:
+    """Whether a second run could be noticed. Random draws could not, since each run has a seed."""
+
+    def is_noticed(node: Node) -> bool:
+        if node.task:
+            return not node.task.pure
+        if node.op.random and (call := _users_kernel(node.op)):
+            return bool(inspect.getclosurevars(call).nonlocals["effects"])
+        return node.target == f"{torchscript.PREFIX}print"
+
+    return any(map(is_noticed, graph.block.walk()))
+
+
+def pack(graph: Graph, options: Mapping[str, Any]) -> Parcel:
+    """A parcel of a function that compiles `graph` on the engine that it is given.
+
+    The nodes go as text, since serialising their links would recurse once for each.
+    """
+    printer = Printer(graph)
+    text, functions = printer.text, printer.named
+    targets = {node.target for node in graph.block.walk() if not node.task}
+    ops = {target: REGISTRY[target] for target in targets if _users_kernel(REGISTRY[target])}
+    # Plain arrays in place of memory maps, and still one for the names of a tied weight.
+    frozen = snapshot(graph.constants)
+    plain = {id(a): a.view(np.ndarray) if isinstance(a, np.memmap) else a for a in frozen.values()}
+    constants = {name: plain[id(array)] for name, array in frozen.items()}
+    try:
+        # For a closure Dask turns to cloudpickle, and so heeds `register_pickle_by_value`.
+        return Parcel(lambda engine: _compile(engine, text, constants, functions, ops, options))
+    except TypeError as error:
+        raise GraphError(
+            f"{_culprit(functions | ops)} cannot be sent to the workers: {error}"
+        ) from None
+
+
+def _culprit(named: Mapping[str, Any]) -> str:
+    for name, item in named.items():
+        try:
+            Parcel(item)
+        except TypeError:
+            return repr(name)
+    return "a constant"
+
+
+def _compile(
+    engine: Engine,
+    text: str,
+    constants: Mapping[str, Any],
+    functions: Mapping[str, Any],
+    ops: Mapping[str, Op],
+    options: Mapping[str, Any],
+) -> Program:
+    for array in constants.values():
+        array.flags.writeable = False  # Or compiling would copy it.
+    # A program binds its kernels now, so two programs may mean different things by one name.
+    with _compiling:
+        displaced = {name: REGISTRY[name] for name in ops if name in REGISTRY}
+        REGISTRY.update(ops)
+        try:
+            return engine.compile(parse(text, constants, functions), **options)
+        finally:
+            REGISTRY.update(displaced)

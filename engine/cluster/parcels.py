@@ -1,0 +1,123 @@
+"""Values and errors in the form in which they travel.
+
+They are serialised at the two ends only. So a value that cannot travel fails its own run and not
+a whole batch of Dask's messages, and the scheduler needs none of the user's classes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+from distributed.protocol import deserialize, serialize
+from tblib import Traceback  # type: ignore[import-untyped]
+
+from anabranch.engine.cluster.errors import RemoteError
+
+_CAUSES_SENT = 10
+
+
+class Parcel:
+    """A serialised value. It borrows the value's arrays, unless it is told to `copy` them."""
+
+    def __init__(self, value: Any, copy: bool = False) -> None:
+        try:
+            self._header, frames = serialize(value, ["pickle"], "raise", iterate_collection=False)
+        except TypeError as error:  # Dask's own message holds the whole value, and not the cause.
+            raise TypeError(str(error.__cause__)) from None
+        # As arrays, since Dask sends those without copying them.
+        self._frames = [np.frombuffer(_flat(frame), np.uint8) for frame in frames]
+        if copy:
+            self._frames = [frame.copy() for frame in self._frames]
+
+    def open(self) -> Any:
+        """A value whose arrays are aligned, and that no other reader of the parcel can see."""
+        return deserialize(self._header, [frame.copy().data for frame in self._frames])
+
+    def __sizeof__(self) -> int:
+        """Dask weighs a transfer by this."""
+        return sum(frame.nbytes for frame in self._frames)
+
+
+def _flat(frame: Any) -> Any:
+    view = memoryview(frame)
+    return view if view.c_contiguous else view.tobytes("A")
+
+
+def wrap_error(error: BaseException) -> RemoteError:
+    """`error` inside one that Dask passes on whole.
+
+    Dask would shorten a long one, drop the type of one that it cannot serialise, and take
+    `SystemExit` or `CancelledError` to be meant for the worker.
+    """
+    wrapper = RemoteError(_summary(error))
+    chain = vars(wrapper)["chain"] = []
+    link: BaseException | None = error
+    while link is not None and len(chain) <= _CAUSES_SENT:
+        frames = link.__traceback__ and Traceback(link.__traceback__).as_dict()
+        chain.append((_recipe(link), _summary(link), frames, link.__cause__ is not None))
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return wrapper
+
+
+def unwrap_error(wrapper: RemoteError) -> BaseException:
+    earlier: BaseException | None = None
+    for recipe, summary, frames, has_cause in reversed(vars(wrapper).get("chain", ())):
+        try:
+            error = recipe.open()()
+        except Exception:  # Its class may be one that only the workers can import.
+            error = RemoteError(summary)
+        # Not by assignment, which a frozen dataclass refuses.
+        vars(BaseException)["__cause__" if has_cause else "__context__"].__set__(error, earlier)
+        earlier = error.with_traceback(frames and Traceback.from_dict(frames).as_traceback())
+    return earlier or wrapper
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error))[:4000].strip()
+
+
+def _recipe(error: BaseException) -> Parcel | None:
+    """A parcel of a function that makes `error` again."""
+    attributes = {name: _portable(item) for name, item in vars(error).items()}
+    with contextlib.suppress(Exception):
+        if isinstance(error, BaseExceptionGroup):
+            members = [*map(wrap_error, error.exceptions)]
+            return Parcel(partial(_group, type(error), error.message, members, attributes))
+        make, args, *state = cast(Any, error.__reduce__())
+        is_custom = state and state[0] is not vars(error)
+        recipe = Parcel(partial(_made, make, args, state[0] if is_custom else attributes))
+        if str(recipe.open()()) == str(error):  # Many a constructor takes other arguments.
+            return recipe
+    with contextlib.suppress(Exception):
+        return Parcel(partial(_likeness, type(error), [*map(_portable, error.args)], attributes))
+    return None
+
+
+def _made(make: Callable[..., BaseException], args: Any, state: Any) -> BaseException:
+    error = make(*args)
+    error.__setstate__(state)
+    return error
+
+
+def _group(kind: Any, message: str, members: list[RemoteError], attributes: Any) -> BaseException:
+    return _made(kind, (message, [*map(unwrap_error, members)]), attributes)
+
+
+def _likeness(kind: type[BaseException], args: Any, attributes: Any) -> BaseException:
+    error = kind.__new__(kind)
+    BaseException.__init__(error, *args)
+    vars(error).update(attributes)
+    return error
+
+
+def _portable(item: object) -> object:
+    try:
+        Parcel(item).open()
+    except Exception:
+        return repr(item)
+    return item

@@ -1,0 +1,150 @@
+"""A graph that has been sent to a cluster's workers."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from distributed.protocol import to_serialize
+
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import log
+from anabranch.engine.cluster import host
+from anabranch.engine.cluster.depot import program_of
+from anabranch.engine.cluster.errors import state_lost
+from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.cluster.runs import RemoteRun
+from anabranch.engine.cluster.session import Session, enrol
+from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.serving.interface import Interface
+from anabranch.futures import Future
+from anabranch.futures.failure import Failure
+from anabranch.futures.future import FAILED, SUCCEEDED
+
+
+class ClusterProgram(Opaque):
+    """What `Cluster.compile` returns. It is called as a `Program` is, from any thread or loop."""
+
+    def __init__(
+        self,
+        session: Session,
+        described: Interface,
+        package: Parcel,
+        has_effects: bool,
+        gate: Gate | None,
+        workers: list[Any],
+        resources: dict[str, float],
+    ) -> None:
+        self._session = session
+        self._described = described
+        self._name = f"anabranch_{uuid.uuid4().hex}"
+        self._has_effects = has_effects or bool(described.state)
+        self._restrictions: dict[str, Any] = {"workers": workers, "resources": resources}
+        self._run_numbers = itertools.count()
+        self._gate = gate
+        # State lives on one worker, its home. Dask keeps no order, so it gets one run at a time.
+        self._turns = Gate(1) if described.state else None
+        self._home: str | None = None
+        self._queueing = threading.Lock()
+        self._loss: Callable[[], Exception] | None = None
+        self._compiled_now: Future[None] = Future([])  # On the workers that are there already.
+        self._ready: Future[None] = Future([])  # Later than that only if it must wait for a home.
+        weakref.finalize(self, session.post, partial(session.drop, self._name)).atexit = False
+        enrol(session.programs, self._name, self)
+        session.post(lambda: session.start(self._prepare(package)))
+        if session.refusal:  # Closed or lost just now, by somebody who may have missed this.
+            self._finish_preparing(session.refusal())
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Start a run and return its future at once. Cancelling the future stops the run.
+
+        A wrong input raises `InputError` here; one that arrives by a future fails the run.
+        """
+        self._session.require_open()
+        return RemoteRun(self, self._described.signature.bind(args, kwargs)).start()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and block until the outputs have arrived. Ctrl-C stops the run."""
+        future = self.submit(*args, **kwargs)
+        try:
+            return future._result(None, "await program.run(...)")
+        finally:
+            future.cancel()
+            del future  # An error's traceback keeps this frame.
+
+    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and await the outputs. Cancelling the awaiting task stops the run."""
+        future = self.submit(*args, **kwargs)
+        try:
+            return await future
+        finally:
+            future.cancel()
+            del future
+
+    def _interface(self) -> Interface:
+        return self._described
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._described.inputs.items())
+        return f"<Program ({inputs}) on a cluster>"
+
+    # On the client's loop
+
+    async def _prepare(self, package: Parcel) -> None:
+        session = self._session
+        try:
+            await session.started
+            if session.refusal:
+                raise session.refusal()
+            await self._load(package)
+        except Exception as error:
+            session.drop(self._name)
+            self._finish_preparing(session.explain(error))
+        else:
+            self._finish_preparing(None)
+
+    def _finish_preparing(self, error: BaseException | None) -> None:
+        failure = None if error is None else Failure(error)
+        if failure:
+            failure.silence()  # `compile` raises it, or else each run does.
+        for future in (self._compiled_now, self._ready):
+            future._announce(future._settle(FAILED if failure else SUCCEEDED, failure, None))
+
+    async def _load(self, package: Parcel) -> None:
+        """Leave the package with the scheduler, and have the present workers compile it."""
+        client, restrictions = self._session.client, self._restrictions
+        able = await client.scheduler.anabranch_publish(
+            program=self._name,
+            client=client.id,
+            topic=self._session.topic,
+            package=to_serialize(package),
+            **restrictions,
+        )
+        if not able:
+            log.warning("no worker can run %r yet (%s): its runs wait for one", self, restrictions)
+            self._compiled_now.try_set_result(None)
+        if self._turns:
+            able = able[:1] or [await client.submit(host.own_address, pure=False, **restrictions)]
+            self._home, restrictions["workers"] = able[0], able
+        replies = await client.run(host.load, self._name, workers=list(able), on_error="return")
+        for worker, reply in replies.items():
+            if isinstance(reply, Parcel):
+                raise reply.open()
+            if isinstance(reply, OSError):  # It has just died.
+                self._hear_of_loss(worker)
+            elif reply is not None:
+                reply.add_note(f"on the worker {worker}, which needs anabranch installed")
+                raise reply
+
+    def _hear_of_loss(self, worker: str | None) -> None:
+        if worker is not None and worker == self._home:
+            self._loss = partial(state_lost, worker)
+            for run in self._session.pending():
+                # The value of one that has ended may have been copied to another worker.
+                if program_of(run._key) == self._name and not run._ended._state:
+                    run._give_up(state_lost(worker))

@@ -1,0 +1,311 @@
+"""The future of one run on a cluster, and its way from submission to a fetched value.
+
+A run waits on the client until it can be handed to Dask, and then for Dask to finish it. Its
+value is fetched at once, unless it has been passed to another run: then only when somebody asks.
+Once it has been submitted, only the client's loop moves it on.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import types
+import weakref
+from collections.abc import Generator, Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+import dask
+import distributed
+
+from anabranch.devices import to_host
+from anabranch.devices.structure import map_leaves
+from anabranch.engine.cluster import host
+from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.cluster.session import enrol
+from anabranch.engine.ir.errors import InputError, Overloaded
+from anabranch.engine.runtime.arguments import with_values
+from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.runtime.inputs import _is_ours, _plain
+from anabranch.futures import Future, gather
+from anabranch.futures.dispatch import Listener
+from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.loops import until_done
+
+if TYPE_CHECKING:
+    from anabranch.engine.cluster.program import ClusterProgram
+
+# Inputs go inside the task so that Dask can repeat it. Its warning advises against just that.
+_LARGE_TASKS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 1 << 62}
+
+
+class _Listeners(dict[Listener, Literal[True]]):
+    """Every way to wait for a future, or to chain on it, adds an entry here."""
+
+    __slots__ = ("run",)
+    run: weakref.ref[RemoteRun]
+
+    def __setitem__(self, listener: Listener, value: Literal[True]) -> None:
+        super().__setitem__(listener, value)
+        if run := self.run():
+            run._want()
+
+
+class RemoteRun(Future[Any]):
+    def __init__(self, program: ClusterProgram, inputs: list[Any]) -> None:
+        super().__init__()
+        self._session = program._session
+        self._program: Any = program
+        self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
+        self._inputs: Any = self._pack(inputs)
+        self._number = next(program._run_numbers)
+        self._key = f"{program._name}-{self._number}"
+        self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
+        self._sent: Future[None] = Future()
+        self._ended: Future[None] = Future()  # Dask has finished it, or it has failed.
+        self._followers: dict[RemoteRun, None] = {}
+        self._tickets: list[tuple[Gate, Future[None]]] = []
+        self._task: asyncio.Task[None] | None = None
+        self._awaited: Future[Any] | None = None
+        self._is_passed_on = self._is_wanted = False
+        self._listeners = _Listeners()
+        self._listeners.run = weakref.ref(self)
+        # Here, so that a Lazy runs on the caller's thread and not on Dask's.
+        outside = [f for f in self._feeds if isinstance(f, Future) and not self._is_peer(f)]
+        self._arrivals = gather(outside) if outside else None
+
+    # On the caller's thread
+
+    def _is_peer(self, feed: object) -> bool:
+        return isinstance(feed, RemoteRun) and feed._session.client is self._session.client
+
+    def _pack(self, inputs: list[Any]) -> Parcel:
+        def mark(item: Any) -> Any:
+            if not isinstance(item, Future | distributed.Future):
+                return item
+            self._feeds.append(item)
+            return host.Slot(len(self._feeds) - 1)
+
+        marked = map_leaves(inputs, mark, in_dataclasses=False)
+        if self._feeds:  # The worker checks them.
+            return _parcel(marked)
+        return _parcel(with_values(self._program._described.signature.accept(inputs).values))
+
+    def start(self) -> RemoteRun:
+        session, program = self._session, self._program
+        enrol(session.runs, self._key, self)
+        if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
+            self._abandon(session.refusal())
+            return self
+        for feed in filter(self._is_peer, self._feeds):
+            feed._is_passed_on = True
+        try:
+            # A run that waited for its inputs inside the gate could keep out the one that makes
+            # them. Where runs take turns that hangs anyway, and the two orders must agree.
+            if program._turns or (program._gate and all(map(_has_arrived, self._feeds))):
+                with program._queueing:
+                    for gate in filter(None, (program._gate, program._turns)):
+                        self._enter(gate)
+            session.post(self._begin)
+        except Overloaded as refusal:
+            self._abandon(refusal)
+        except KeyboardInterrupt:  # Or its place would stay taken.
+            self.cancel()
+            raise
+        return self
+
+    def _enter(self, gate: Gate) -> Future[None]:
+        ticket: Future[None] = Future()
+        self._tickets.append((gate, ticket))
+        gate.enter(ticket, 1)
+        return ticket
+
+    def _want(self) -> None:
+        if not (self._is_wanted or self._state):
+            self._is_wanted = True
+            if self._is_passed_on:
+                self._session.post(self._fetch_if_due)
+
+    def done(self) -> bool:
+        self._want()
+        return super().done()
+
+    def wait(self, timeout: float | None = None) -> Any:
+        self._refuse_to_hang(timeout)
+        return super().wait(timeout)
+
+    def _result(self, timeout: float | None, async_form: str) -> Any:
+        self._refuse_to_hang(timeout)
+        return super()._result(timeout, async_form)
+
+    def _refuse_to_hang(self, timeout: float | None) -> None:
+        if timeout is None and not self._state and self._session.is_on_loop():
+            raise RuntimeError("this wait would block the Dask client's own loop: use `await`")
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return [feed for feed in self._feeds if isinstance(feed, Future)]
+
+    def _stop(self) -> None:
+        self._session.post(self._clean_up)
+        for gate, ticket in list(self._tickets):  # Now, so that the caller finds its place free.
+            gate.leave(ticket)
+
+    # On the client's loop
+
+    def _begin(self) -> None:
+        if self._state:
+            return
+        for feed in filter(self._is_peer, self._feeds):
+            if feed._has_failed():
+                self._follow(feed)
+                return
+            feed._followers[self] = None
+        self._task = self._session.start(self._drive())
+
+    async def _drive(self) -> None:
+        try:
+            await self._program._ready
+            await self._wait_for_turn()
+            if not self._state:
+                await self._send_and_finish()
+        except Exception as error:
+            self._give_up(self._session.explain(error))
+
+    @types.coroutine
+    def _until(self, future: Future[Any]) -> Generator[Any, Any, None]:
+        if not future._state:
+            self._awaited = future
+            yield from until_done(future)
+            self._awaited = None
+
+    def _is_stalled(self) -> bool:
+        """Whether it waits for an input or a turn. If all runs do, none will ever move."""
+        return self._awaited is not None and not self._awaited._state
+
+    async def _wait_for_turn(self) -> None:
+        gate = self._program._gate
+        for _, ticket in self._tickets:
+            await self._until(ticket)
+        if arrivals := self._arrivals:
+            await self._until(arrivals)
+            if arrivals._has_failed():
+                self._follow(arrivals)
+                return
+            await arrivals  # For their device work.
+        for feed in list(filter(self._is_peer, self._feeds)):
+            await self._until(feed._ended if gate else feed._sent)
+        if gate and not self._tickets:
+            for feed in self._feeds:
+                if isinstance(feed, distributed.Future):
+                    await feed.exception()
+            await self._until(self._enter(gate))
+
+    async def _send_and_finish(self) -> None:
+        program, client = self._program, self._session.client
+        if program._loss:
+            raise program._loss()
+        order = host.Order(
+            self._key, self._number, self._inputs, program._has_effects, bool(program._turns)
+        )
+        sources = list(map(self._source, self._feeds))
+        with dask.config.set(_LARGE_TASKS_ARE_MEANT):
+            handle = self._handle = client.submit(
+                host.run, order, *sources, key=self._key, **program._restrictions
+            )
+        self._inputs = self._arrivals = None
+        del order, sources, program
+        self._sent.set_result(None)
+        await handle.exception()
+        if handle.status in ("error", "cancelled"):
+            await handle
+        self._let_go()
+        self._task = None
+        if self._ended._settle(SUCCEEDED, None, None):
+            self._session.announce(self._ended)
+        self._fetch_if_due()
+
+    def _source(self, feed: Any) -> Any:
+        """What Dask is given for a future among the inputs."""
+        if isinstance(feed, distributed.Future):
+            return feed
+        handle = feed._handle if self._is_peer(feed) else None
+        if handle is not None and (feed._state != SUCCEEDED or handle.status == "finished"):
+            return handle
+        return _parcel(feed.value())
+
+    def _fetch_if_due(self) -> None:
+        # `_is_passed_on` is read first here and second in `_want`, so no request is missed.
+        is_due = not self._is_passed_on or self._is_wanted or self._session.is_closing
+        if is_due and self._ended._state and not self._state and self._task is None:
+            self._task = self._session.start(self._fetch())
+
+    async def _fetch(self) -> None:
+        try:
+            # Dask shares one request among all who fetch, and a cancel would cancel it for all.
+            fetching = asyncio.ensure_future(self._handle.result())
+            fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
+            value = (await asyncio.shield(fetching)).open()
+        except Exception as error:
+            self._give_up(self._session.explain(error))
+            return
+        self._task = None
+        if self._settle(SUCCEEDED, value, None):
+            self._session.announce(self)
+
+    def _give_up(self, error: BaseException) -> None:
+        self._release()
+        if self._fail(error):
+            self._clean_up()
+            self._session.announce(self)
+
+    def _follow(self, failed: Future[Any]) -> None:
+        if self._take_outcome(failed):
+            self._clean_up()
+            self._session.announce(self)
+
+    def _clean_up(self) -> None:
+        """After a failure or a cancel. Its followers fail too, in a loop: chains may be long."""
+        pending = [self]
+        while pending:
+            run = pending.pop()
+            if run._task is not None:
+                run._task.cancel()
+            if run._arrivals is not None:
+                run._arrivals.cancel()
+            run._task = run._arrivals = run._inputs = run._awaited = None
+            run._release()
+            run._let_go()
+            pending += [follower for follower in run._followers if follower._take_outcome(run)]
+            run._followers = {}
+            if run._ended._take_outcome(run):
+                run._session.announce(run._ended)
+            if run is not self:
+                run._session.announce(run)
+
+    def _release(self) -> None:
+        """Dask then frees the value, or withdraws the task."""
+        handle, self._handle = self._handle, None
+        if handle is not None:
+            handle.release()
+
+    def _let_go(self) -> None:
+        """Of all that only an unfinished run needs."""
+        for feed in filter(self._is_peer, self._feeds):
+            feed._followers.pop(self, None)
+        for gate, ticket in self._tickets:
+            gate.leave(ticket)
+        self._feeds, self._tickets, self._program = [], [], None
+
+
+def _has_arrived(feed: Any) -> bool:
+    if isinstance(feed, RemoteRun) and feed._is_passed_on:
+        return feed._ended.done()
+    return feed.done()  # type: ignore[no-any-return]
+
+
+def _parcel(value: Any) -> Parcel:
+    def plain(item: Any) -> Any:  # The workers need not have the library of a DLPack tensor.
+        return _plain(item) if hasattr(type(item), "__dlpack__") and not _is_ours(item) else item
+
+    try:
+        return Parcel(to_host(map_leaves(value, plain, in_dataclasses=False)))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise InputError(f"an input cannot be sent to the workers: {error}") from None

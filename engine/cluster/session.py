@@ -1,0 +1,253 @@
+"""A Cluster's dealings with its Dask client. They happen on that client's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import distributed
+
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import spawn
+from anabranch.engine.cluster.depot import Depot
+from anabranch.engine.cluster.errors import (
+    RemoteError,
+    SchedulerLost,
+    WorkerLost,
+    cannot_repeat,
+)
+from anabranch.engine.cluster.parcels import unwrap_error
+from anabranch.engine.ir.errors import EngineClosed
+from anabranch.futures import Future, FutureCancelled, gather
+from anabranch.futures.dispatch import local
+from anabranch.futures.failure import Failure
+from anabranch.futures.future import CANCELLED, FAILED, SUCCEEDED
+from anabranch.futures.loops import running_loop
+
+if TYPE_CHECKING:
+    from anabranch.engine.cluster.program import ClusterProgram
+    from anabranch.engine.cluster.runs import RemoteRun
+
+_GONE = "the Dask client has lost its scheduler, or has been closed"
+_RESTARTED = "scheduler-restart"
+_CLOSING_POLL_SECONDS = 0.01
+
+T = TypeVar("T")
+
+
+def enrol(register: dict[str, weakref.ref[T]], name: str, item: T) -> None:
+    """Unlike Python's weak containers, a plain dict can be copied while other threads add to it."""
+    register[name] = weakref.ref(item, lambda _: register.pop(name, None))
+
+
+def _living(register: dict[str, weakref.ref[T]]) -> list[T]:
+    return [item for ref in list(register.values()) if (item := ref()) is not None]
+
+
+def _is_disconnection(error: BaseException) -> bool:
+    is_cancel = getattr(error, "reason", None) == "scheduler-connection-lost"
+    return is_cancel or isinstance(error, distributed.comm.CommClosedError)
+
+
+class Session(Opaque):
+    def __init__(self, client: Any) -> None:
+        if not isinstance(client, distributed.Client):
+            raise TypeError(f"expected a dask.distributed.Client, got {client!r}")
+        self.client = client
+        self.topic = f"anabranch-{uuid.uuid4().hex}"
+        # Weakly: a future that is not being worked on lasts only as long as somebody holds it.
+        self.runs: dict[str, weakref.ref[RemoteRun]] = {}
+        self.programs: dict[str, weakref.ref[ClusterProgram]] = {}
+        self.started: Future[None] = Future([])
+        self.is_closing = False
+        self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
+        self._closed: Future[None] = Future([])
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._announcing: dict[object, int | None] = {}  # The thread of each batch of callbacks.
+        self._closer: asyncio.Task[None] | None = None
+        if client.status in ("closing", "closed"):
+            raise SchedulerLost(_GONE)
+        self._loop = client.loop.asyncio_loop
+        self.post(lambda: self.start(self._watch()))
+
+    # From any thread
+
+    def post(self, call: Callable[[], object]) -> None:
+        """Queue `call` on the client's loop, outside the caller's context."""
+        try:
+            self._loop.call_soon_threadsafe(call, context=contextvars.Context())
+        except RuntimeError:  # The loop has closed with its client, so nothing else runs there.
+            if not self._closed._state:
+                self._complete(self._closed)
+                self._lose()
+
+    def is_on_loop(self) -> bool:
+        return running_loop() is self._loop
+
+    def is_own_work(self) -> bool:
+        return threading.get_ident() in list(self._announcing.values())
+
+    def require_open(self) -> None:
+        if self.refusal:
+            raise self.refusal()
+        # A callback may still submit its own parts, or a graceful close could not finish them.
+        if self.is_closing and not self.is_own_work():
+            raise EngineClosed("the cluster is closed")
+
+    def pending(self) -> list[RemoteRun]:
+        return [run for run in _living(self.runs) if not run._state]
+
+    def announce(self, future: Future[Any]) -> None:
+        """Wake the waiters now. Callbacks get a thread, since one that blocked would stop Dask."""
+        for listener in list(future._listeners):
+            if listener._is_waiter and future._listeners.pop(listener, False):
+                listener._fire(future, local.thread)
+        if future._listeners:
+            self._announcing[future] = None
+            spawn(partial(self._call_back, future))
+
+    def _call_back(self, future: Future[Any]) -> None:
+        self._announcing[future] = threading.get_ident()
+        try:
+            future._announce(True)
+        finally:
+            del self._announcing[future]
+
+    def close(self, cancel: bool) -> Future[None]:
+        self.is_closing = True
+        if cancel:
+            self._refuse(partial(EngineClosed, "the cluster is closed"))
+            self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
+        self.post(self._begin_closing)
+        return self._closed
+
+    def _refuse(self, refusal: Callable[[], BaseException]) -> Callable[[], BaseException]:
+        """Before a sweep. A run is entered in `runs` first and looks at this second."""
+        self.refusal = self.refusal or refusal
+        return self.refusal
+
+    def _sweep(self, error: BaseException, state: int = FAILED) -> None:
+        """End all that is pending before any callback runs, since one may wait for another."""
+        failure = Failure(error)
+        failure.silence()
+        ended = [run for run in self.pending() if run._settle(state, failure, None)]
+        if ended and not self.is_closing:
+            failure.readers.clear()  # Nobody asked for this, so it is logged if nobody reads it.
+        for run in ended:
+            run._stop()
+            self.announce(run)
+
+    def _lose(self) -> None:
+        refusal = self._refuse(partial(SchedulerLost, _GONE))
+        self._sweep(refusal())
+        for program in _living(self.programs):
+            program._finish_preparing(refusal())
+        self._complete(self.started)
+        self._complete(self._closed)  # The scheduler frees what a client leaves behind.
+
+    def _complete(self, future: Future[None]) -> None:
+        if future._settle(SUCCEEDED, None, None):
+            self.announce(future)
+
+    # On the loop
+
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task  # type: ignore[no-any-return]
+
+    async def _watch(self) -> None:
+        """Set up, then wait on a key that no task has. Dask cancels it with all the others."""
+        client = self.client
+        try:
+            if client.status != "running":
+                await client
+            await client.register_plugin(Depot())
+            client.subscribe_topic(self.topic, self._hear)
+            self._complete(self.started)
+            while True:
+                sentinel = distributed.Future(f"anabranch-{uuid.uuid4().hex}", client)
+                try:
+                    await sentinel
+                except distributed.CancelledError as error:
+                    if error.reason != _RESTARTED:
+                        break
+                    self._sweep(self.explain(error))
+                finally:
+                    sentinel.release()
+        except Exception as error:
+            error.add_note("while setting up Dask's scheduler, which needs anabranch installed")
+            cause = self.explain(error)
+            self._refuse(lambda: cause.with_traceback(None))
+        finally:
+            self._lose()
+
+    def _hear(self, event: tuple[float, dict[str, Any]]) -> None:
+        _, news = event
+        for program in _living(self.programs):
+            program._hear_of_loss(news.get("worker"))
+        for key in news.get("runs", ()):
+            if (ref := self.runs.get(key)) and (run := ref()):
+                run._give_up(cannot_repeat())
+
+    def explain(self, error: BaseException) -> BaseException:
+        """What an error that came out of Dask means to the reader of a run."""
+        if isinstance(error, RemoteError):
+            return unwrap_error(error)
+        meaning: Exception
+        if isinstance(error, distributed.KilledWorker):
+            meaning = WorkerLost("this run was under way on too many workers that died")
+        elif getattr(error, "reason", None) == _RESTARTED:
+            meaning = WorkerLost("the Dask cluster was restarted")
+        elif self.client.status != "running" or _is_disconnection(error):
+            meaning = SchedulerLost(_GONE)
+        elif isinstance(error, distributed.CancelledError):
+            meaning = FutureCancelled("Dask cancelled this run, or one of its inputs")
+        else:
+            return error
+        meaning.__cause__ = error
+        return meaning
+
+    def drop(self, program: str) -> None:
+        async def tell() -> None:
+            with contextlib.suppress(OSError, RuntimeError):  # The client is closing.
+                await self.client.scheduler.anabranch_drop(program=program)
+
+        if not self.refusal and self.client.status == "running":
+            self.start(tell())
+
+    def _begin_closing(self) -> None:
+        if self._closer is None and not self._closed._state:
+            self._closer = self.start(self._wind_down())
+
+    async def _wind_down(self) -> None:
+        try:
+            for run in self.pending():
+                run._fetch_if_due()  # Its value is about to leave the workers.
+            while not self.refusal and (
+                self._announcing or not all(run._is_stalled() for run in self.pending())
+            ):
+                await asyncio.sleep(_CLOSING_POLL_SECONDS)
+            self._refuse(partial(EngineClosed, "the cluster is closed"))
+            self._sweep(EngineClosed("the cluster closed while this waited for an input"))
+            for run in _living(self.runs):
+                run._release()
+            # A package that is still on its way would be left behind.
+            sending = [program._compiled_now for program in _living(self.programs)]
+            await gather([self.started, *sending], return_exceptions=True)
+            if not self._closed._state and self.client.status == "running":
+                with contextlib.suppress(OSError):
+                    self.client.unsubscribe_topic(self.topic)
+                    await self.client.scheduler.anabranch_close(topic=self.topic)
+        finally:
+            for task in self._tasks - {self._closer}:
+                task.cancel()
+            self._complete(self._closed)

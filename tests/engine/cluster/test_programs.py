@@ -1,0 +1,429 @@
+"""Programs on a cluster whose processes all stay alive."""
+
+import asyncio
+import collections
+import gc
+import os
+import shutil
+import threading
+import traceback
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import trio
+
+import anabranch as ab
+from anabranch.engine.ir.operators import REGISTRY
+from tests.engine.cluster.sites import PATIENCE, Door, Stamped, graph_of, until, worker_name
+from tests.engine.frontends.pt2.samples import assert_answers, assert_same, path_of
+
+X = np.arange(6.0).reshape(2, 3)
+
+
+def doubling():
+    return ab.trace(lambda x: x * 2, X, dynamic={"x": [0]})
+
+
+def test_the_test_cluster_listens_on_loopback_only(site):
+    for process in site.processes.values():
+        sockets = psutil.Process(process.pid).net_connections()
+        assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
+
+
+# Calling
+
+
+def test_a_program_is_called_as_a_local_one_is(cluster):
+    program = cluster.compile(ab.trace(lambda x, y: {"sum": x + y, "both": [x, (y,)]}, X, X))
+    expected = {"sum": X + 1, "both": [X, (np.ones_like(X),)]}
+    future = program.submit(X, y=np.ones((2, 3)).tolist())
+    assert isinstance(future, ab.Future)
+    assert_same(future.result(PATIENCE), expected)
+    assert_same(program(y=np.ones_like(X), x=X), expected)
+    assert_same(asyncio.run(program.run(X, np.ones_like(X))), expected)
+    assert_same(trio.run(program.run, X, np.ones_like(X)), expected)
+    future.value()["sum"][:] = 0  # Outputs are the caller's to change.
+
+
+def test_odd_arrays_arrive_as_they_are(cluster):
+    import ml_dtypes
+
+    echo = cluster.compile(graph_of(lambda x: x, pure=True))
+    frozen = np.broadcast_to(X, (4, 2, 3))
+    large = np.arange(3_000_000.0)  # Past the size at which Dask warns.
+    arrays = [X.T, X[:, ::2], X[:0], np.array(1), frozen, X.astype(ml_dtypes.bfloat16), large]
+    arrays += [X.astype(">f4"), np.array(["a", None]), np.zeros(2, "M8[s]"), np.zeros((0, 0))]
+    for sent, received in zip(arrays, echo(arrays), strict=True):
+        assert (received.dtype, received.shape) == (sent.dtype, sent.shape)
+        assert np.array_equal(received, sent)
+    point = collections.namedtuple("Point", "x y")(1, [2])
+    assert (type(echo(point)), echo(point), echo(None)) == (type(point), point, None)
+
+
+def test_device_arrays_and_dlpack_tensors_are_inputs(cluster, engine):
+    class Foreign:
+        __dlpack__, __dlpack_device__ = X.__dlpack__, X.__dlpack_device__
+
+    program = cluster.compile(doubling(), device="sim:1")
+    on_device = engine.compile(doubling(), device="sim:0").submit(X / 2)
+    for given in (ab.to_device(X, "sim:0"), Foreign(), on_device, ab.Lazy(Foreign)):
+        assert_same(program(given), X * 2)
+
+
+def test_wrong_inputs_are_named(cluster):
+    program = cluster.compile(doubling())
+    with pytest.raises(ab.InputError, match="'x' is missing"):
+        program.submit()
+    with pytest.raises(ab.InputError, match="input 'x'"):
+        program.submit(np.zeros(3))
+    with pytest.raises(ab.InputError, match="input 'x'"):
+        program.submit(ab.Lazy.ready(np.zeros(3))).result(PATIENCE)
+    with pytest.raises(ab.InputError, match=r"cannot be sent.*lock"):
+        cluster.compile(graph_of(id)).submit(threading.Lock())
+
+
+async def test_an_async_client(site, door):
+    async with site.connect(asynchronous=True) as client, ab.Cluster(client) as cluster:
+        program = cluster.compile(doubling())
+        assert_same(await program.run(program.submit(X)), X * 4)
+        assert_same(await asyncio.to_thread(program, X), X * 2)
+        with pytest.raises(RuntimeError, match="await"):
+            program(X)
+        with pytest.raises(ab.DeviceError):
+            await cluster.compile(doubling(), device="cuda:99").run(X)
+        held = asyncio.create_task(cluster.compile(graph_of(door.pass_through)).run(1))
+        await asyncio.to_thread(door.wait_for, 1)
+        held.cancel()
+        assert (await asyncio.to_thread(door.wait_for, 2))[1] == "stopped"
+        last = program.submit(X)
+    assert_same(last.value(), X * 2)
+
+
+def test_a_callback_may_block_on_the_cluster(cluster):
+    program = cluster.compile(doubling())
+    assert_same(program.submit(X).then(lambda f: program(f.value())).result(PATIENCE), X * 4)
+
+
+# What travels
+
+
+@pytest.mark.parametrize("name", ["layers", "dtypes", "layouts", "loop", "nested", "counter"])
+def test_workers_need_no_archive(cluster, tmp_path, name):
+    path = Path(shutil.copy(path_of(name), tmp_path))
+    graph = ab.load(path)
+    path.unlink()
+    assert_answers(cluster.compile(graph), name)
+
+
+def test_a_long_graph_travels(cluster):
+    graph = ab.Graph()
+    value = graph.input("x")
+    for _ in range(3000):  # Far deeper than any recursion.
+        value = graph.call(np.add, value, 1)
+    graph.output(value)
+    assert cluster.compile(graph, workers="a")(0) == 3000
+
+
+def test_constants_are_those_of_the_moment_of_compiling(cluster):
+    weights = np.ones(3)
+    graph = ab.Graph()
+    graph.output(graph.call(np.add, graph.input("x"), weights))
+    program = cluster.compile(graph)
+    weights[:] = 5
+    assert_same(program(X), X + 1)
+
+
+def test_each_program_keeps_the_operator_it_was_compiled_with(cluster):
+    graph = ab.Graph()
+    graph.output(graph.call("tests.shift", graph.input("x")))
+    programs = []
+    try:
+        for step in (1, 2):
+            ab.register_op("tests.shift", lambda xp, x, by=step: xp.add(x, by), replace=True)
+            programs.append(cluster.compile(graph))
+    finally:
+        del REGISTRY["tests.shift"]
+    assert [program(0) for program in programs] == [1, 2]
+
+
+def test_tasks_may_be_coroutines_and_reach_other_tasks(cluster):
+    inner = ab.task(lambda x: x + 1, ordered=True)
+
+    async def outer(x):
+        await asyncio.sleep(0)
+        return inner(x)
+
+    assert cluster.compile(graph_of(outer))(1) == 2
+
+
+def test_each_worker_gets_a_graph_once_and_only_if_it_may_run_it(site, cluster, tmp_path):
+    for names in (["a", "b"], ["b"]):
+        door = Door(tmp_path / "".join(names))
+        stamp = Stamped(door)
+        program = cluster.compile(graph_of(lambda x, _=stamp: x, pure=True), workers=names)
+        assert ab.wait_all([program.submit(n) for n in range(20)]) == list(range(20))
+        assert sorted(door.visits()) == sorted(str(site.processes[name].pid) for name in names)
+
+
+def test_a_worker_has_one_engine(site, cluster):
+    programs = [cluster.compile(doubling()) for _ in range(2)]
+
+    def engines():
+        return [item.threads for item in gc.get_objects() if isinstance(item, ab.Engine)]
+
+    assert list(site.client.run(engines).values()) == [[2], [2]]
+    del programs
+
+
+def test_what_cannot_be_compiled_is_refused(cluster):
+    lock = threading.Lock()
+
+    def locked(x):
+        return lock
+
+    def writes(x):
+        x += 1
+
+    for graph, options, error, words in [
+        (graph_of(locked), {}, ab.GraphError, "'locked' cannot be sent.*lock"),
+        (ab.trace(writes, X), {}, ab.GraphError, "writes its input 'x'"),
+        (doubling(), {"device": "cuda:99"}, ab.DeviceError, "on the worker"),
+        (doubling(), {"output_device": "sim:0"}, ValueError, "host arrays"),
+        (doubling(), {"max_queued": 1}, ValueError, "needs max_in_flight"),
+        (doubling(), {"max_in_flight": 0}, ValueError, "max_in_flight"),
+        (doubling(), {"workers": []}, ValueError, "workers"),
+        (doubling(), {"resources": "GPU"}, ValueError, "resources"),
+        (ab.trace(lambda x: np.sort(x * 2).sum(), X), {"memory_limit": 1}, MemoryError, "node"),
+        (np.sin, {}, TypeError, "expected a Graph"),
+    ]:
+        with pytest.raises(error, match=words):
+            cluster.compile(graph, **options)
+    with pytest.raises(TypeError, match="Client"):
+        ab.Cluster("127.0.0.1")
+
+
+# Where runs go
+
+
+def test_runs_spread_over_all_threads_of_all_workers(cluster, door):
+    program = cluster.compile(graph_of(door.pass_through, pure=True))
+    futures = [program.submit(n) for n in range(4)]
+    assert sorted(door.wait_for(4)) == ["a", "a", "b", "b"]
+    door.open()
+    assert ab.wait_all(futures, PATIENCE) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "name"), [({"workers": "a"}, "a"), ({"resources": {"GPU": 1}}, "b")]
+)
+def test_a_program_is_held_to_its_workers(cluster, options, name):
+    program = cluster.compile(graph_of(lambda x: worker_name()), **options)
+    assert set(ab.wait_all([program.submit(n) for n in range(8)], PATIENCE)) == {name}
+
+
+def test_a_future_goes_from_worker_to_worker(site, cluster, door, tmp_path):
+    stamps = Door(tmp_path / "stamps")
+    make = cluster.compile(graph_of(lambda x: Stamped(door.pass_through(stamps))), workers="a")
+    read = cluster.compile(graph_of(lambda x: type(x["in"][0]).__name__), workers="b")
+    made = make.submit(0)
+    answer = read.submit({"in": [made]})
+    door.open()
+    assert answer.result(PATIENCE) == "Stamped"
+    reader, client = str(site.processes["b"].pid), str(os.getpid())
+    assert stamps.visits() == [reader]
+    until(made.done)  # Asking is what fetches it.
+    assert read({"in": [made]}) == "Stamped"
+    assert stamps.visits() == [reader, client, reader]
+
+
+def test_other_futures_are_inputs_too(site, cluster, engine):
+    add = cluster.compile(ab.trace(lambda x, y: x + y, X, X))
+    later = ab.Future()
+    total = add.submit(add.submit(later, engine.submit(np.copy, X)), site.client.scatter(X))
+    later.set_result(X)
+    assert_same(total.result(PATIENCE), X * 3)
+    assert_same(engine.compile(doubling())(add.submit(X, X)), X * 4)
+
+
+def test_a_seed_gives_the_local_draws_on_any_worker(cluster, engine):
+    graph = ab.Graph()
+    graph.output(graph.call("numpy.random.random", 3))
+    local, remote = engine.compile(graph, seed=7), cluster.compile(graph, seed=7)
+    assert_same(ab.wait_all([remote.submit() for _ in range(8)]), [local() for _ in range(8)])
+    assert not np.array_equal(cluster.compile(graph)(), cluster.compile(graph)())
+
+
+def test_state_stays_on_one_worker_and_sees_runs_in_order(cluster):
+    seen = []
+    program = cluster.compile(graph_of(lambda x: seen.append(x) or seen, ordered=True))
+    first = ab.Future()
+    futures = [program.submit(first), *(program.submit(n) for n in range(1, 8))]
+    futures.pop(3).cancel()
+    first.set_result(0)
+    expected = [0, 1, 2, 4, 5, 6, 7]
+    assert ab.wait_all(futures, PATIENCE) == [expected[: n + 1] for n in range(7)]
+
+
+def test_the_limits_count_the_runs_on_all_workers(cluster, door):
+    program = cluster.compile(graph_of(door.pass_through), max_in_flight=1, max_queued=1)
+    first, second, third = (program.submit(n) for n in range(3))
+    assert isinstance(third.exception(), ab.Overloaded)
+    door.wait_for(1)
+    cluster.compile(doubling())(X)  # By now a second run would have begun.
+    assert len(door.visits()) == 1
+    second.cancel()
+    fourth, chained = program.submit(4), program.submit(first)
+    door.open()
+    assert ab.wait_all([first, fourth, chained], PATIENCE) == [0, 4, 0]
+
+
+# Errors and cancelling
+
+
+def test_an_error_keeps_its_type_its_note_and_its_frames(cluster, logged):
+    class Odd(Exception):
+        def __init__(self, code, *, held):
+            super().__init__(f"code {code}")
+            self.code, self.held = code, held
+
+    def make(kind):
+        return [
+            KeyError("k"),
+            ValueError("x" * 50_000),
+            Odd(7, held=None),
+            Odd(7, held=threading.Lock()),
+            FileNotFoundError(2, "not there", "a.txt"),
+            UnicodeDecodeError("ascii", b"\xff", 0, 1, "too high"),
+            ExceptionGroup("both", [KeyError(1), Odd(7, held=None)]),
+            SystemExit(3),
+            asyncio.CancelledError(),
+        ][kind]
+
+    def explode(kind):
+        raise make(kind) from ZeroDivisionError("the cause")
+
+    program, after = cluster.compile(graph_of(explode)), cluster.compile(graph_of(id))
+    for kind in range(9):
+        expected = make(kind)
+        with pytest.raises(type(expected), match="task explode") as caught:
+            after(after.submit(program.submit(kind)))
+        assert str(caught.value) == str(expected)
+        assert getattr(caught.value, "code", None) == getattr(expected, "code", None)
+        assert isinstance(caught.value.__cause__, ZeroDivisionError)
+        assert traceback.extract_tb(caught.tb)[-1].name == "explode"
+    assert not logged()
+
+
+def test_an_output_that_cannot_travel_fails_only_its_own_run(cluster):
+    program = cluster.compile(graph_of(lambda x: x or threading.Lock()))
+    bad, good = program.submit(0), program.submit(1)
+    with pytest.raises(TypeError, match=r"(?s)lock.*outputs"):
+        bad.result(PATIENCE)
+    assert good.result(PATIENCE) == 1
+
+
+def test_cancelling_stops_the_run_and_fails_its_followers(cluster, door):
+    held, after = cluster.compile(graph_of(door.pass_through)), cluster.compile(graph_of(id))
+    first = last = held.submit(0)
+    for _ in range(30):
+        last = after.submit(last)
+    door.wait_for(1)
+    assert first.cancel()
+    assert door.wait_for(2)[1] == "stopped"
+    with pytest.raises(ab.FutureCancelled):
+        last.result(PATIENCE)
+    assert not last.cancelled()
+
+
+def test_cancelling_a_follower_leaves_its_input_running(cluster, door):
+    first = cluster.compile(graph_of(door.pass_through)).submit(5)
+    follower = cluster.compile(graph_of(id)).submit(first)
+    door.wait_for(1)
+    follower.cancel()
+    door.open()
+    assert first.result(PATIENCE) == 5
+
+
+def test_a_failure_passes_down_a_long_chain(cluster):
+    program, start = cluster.compile(doubling()), ab.Future()
+    last = start
+    for _ in range(2000):
+        last = program.submit(last)
+    start.set_exception(KeyError("at the start"))
+    with pytest.raises(KeyError, match="at the start"):
+        last.result(PATIENCE)
+
+
+def test_cancels_at_any_moment_harm_no_other_run(cluster):
+    program = cluster.compile(graph_of(lambda x: x))
+    futures = [program.submit(n) for n in range(100)]
+    for n in range(0, 100, 2):
+        assert futures[n].result(PATIENCE) == n
+        futures[n + 1].cancel()
+
+
+# Closing
+
+
+def held_by(site):
+    """The weights, results and engine threads on the workers, and the scheduler's packages."""
+
+    def on_worker(dask_worker):
+        stamps = sum(type(item).__name__ == "Stamped" for item in gc.get_objects())
+        threads = sum(t.name.startswith("anabranch-worker") for t in threading.enumerate())
+        return stamps + threads + len(dask_worker.data)
+
+    def on_scheduler(dask_scheduler):
+        return len(dask_scheduler.plugins["anabranch"]._entries) + len(dask_scheduler.tasks)
+
+    return sum(site.client.run(on_worker).values()) + site.client.run_on_scheduler(on_scheduler)
+
+
+def test_closing_finishes_the_work_and_frees_the_workers(site, door):
+    stamp = Stamped(door)
+    with ab.Cluster(site.client) as cluster:
+        program = cluster.compile(graph_of(lambda x, _=stamp: x + 1), max_in_flight=1)
+        first = program.submit(0)
+        second = program.submit(first)
+        third = second.then_async(program.submit)
+        orphan = program.submit(program.submit(ab.Future()))
+        assert held_by(site)
+    assert [future.value() for future in (first, second, third)] == [1, 2, 3]
+    assert isinstance(orphan.exception(), ab.EngineClosed)
+    for call in (lambda: program.submit(0), lambda: cluster.compile(doubling())):
+        with pytest.raises(ab.EngineClosed):
+            call()
+    until(lambda: not held_by(site))
+    cluster.close()
+
+
+def test_an_exception_in_the_block_cancels_the_work(site, door):
+    with pytest.raises(KeyError), ab.Cluster(site.client) as cluster:
+        future = cluster.compile(graph_of(door.pass_through)).submit(0)
+        door.wait_for(1)
+        raise KeyError
+    assert future.cancelled()
+    assert door.wait_for(2)[1] == "stopped"
+
+
+def test_a_dropped_program_finishes_its_runs_and_is_freed(site, cluster, door):
+    stamp = Stamped(door)
+    assert cluster.compile(graph_of(lambda x, _=stamp: x + 1)).submit(1).result(PATIENCE) == 2
+    until(lambda: not held_by(site))
+
+
+def test_a_client_that_leaves_fails_its_futures_and_leaves_nothing(site, door):
+    with site.connect() as client:
+        cluster = ab.Cluster(client)
+        program = cluster.compile(graph_of(door.pass_through))
+        futures = [program.submit(0), program.submit(ab.Future())]
+        door.wait_for(1)
+    for future in futures:
+        with pytest.raises(ConnectionError, match="closed"):
+            future.result(PATIENCE)
+    with pytest.raises(ConnectionError):
+        program.submit(0)
+    cluster.close()
+    until(lambda: not held_by(site))
