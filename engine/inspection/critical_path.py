@@ -57,7 +57,7 @@ def overlap_of(timeline: Timeline) -> Overlap:
     if timeline.limit_reached:  # Runs went on past it, but their work is not known.
         last = max((span.end for span in timeline.spans), default=0)
         periods = [(start, min(end, last)) for start, end in periods if start < last]
-    work = sum(step.cost() for step in timeline.steps if not step.is_nested)
+    work = sum(step.work() for step in timeline.steps if not step.is_nested)
     return Overlap(work, sum(end - start for start, end in periods), path[::-1])
 
 

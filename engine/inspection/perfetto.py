@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 from anabranch.engine.inspection.critical_path import overlap_of
 from anabranch.engine.inspection.records import Track
@@ -13,13 +14,14 @@ from anabranch.engine.inspection.timeline import HOST, Row, Span, Timeline
 Event = dict[str, Any]
 
 
-def write_trace(timeline: Timeline, file: IO[bytes]) -> None:
+def write_trace(timeline: Timeline, path: Path) -> None:
     """One event a line, so that no copy of the whole text is ever held."""
     notes = json.dumps({"notes": timeline.notes()})
-    file.write(f'{{"displayTimeUnit": "ns", "otherData": {notes}, "traceEvents": ['.encode())
-    for index, event in enumerate(_Trace(timeline).events()):
-        file.write(f"{',' * bool(index)}\n{_encode(event)}".encode())
-    file.write(b"\n]}\n")
+    with path.open("w", encoding="ascii") as file:
+        file.write(f'{{"displayTimeUnit": "ns", "otherData": {notes}, "traceEvents": [')
+        for index, event in enumerate(_Trace(timeline).events()):
+            file.write(f"{',' * bool(index)}\n{_encode(event)}")
+        file.write("\n]}\n")
 
 
 def _encode(event: Event) -> str:

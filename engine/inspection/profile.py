@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import shutil
-import uuid
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import IO
 
 from anabranch.engine.inspection.perfetto import write_trace
 from anabranch.engine.inspection.records import Recording
+from anabranch.engine.inspection.safe_writing import write_all
 from anabranch.engine.inspection.timeline import Timeline
 from anabranch.engine.ir.bulk import collector_paused
 
@@ -27,8 +24,8 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a JSON trace for https://ui.perfetto.dev, with a lane per thread and stream."""
-        with _replacing(path) as file, collector_paused():
-            write_trace(Timeline(self._recording), file)
+        with collector_paused():
+            write_all({Path(path): partial(write_trace, Timeline(self._recording))})
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the timeline as PNG, SVG or PDF, by the name's ending. Needs the `viz` extra."""
@@ -41,8 +38,9 @@ class Profile:
             raise ImportError(
                 "plotting a profile needs matplotlib: install Anabranch with its 'viz' extra"
             ) from error
-        with _replacing(path) as file, collector_paused():
-            draw(Timeline(self._recording)).savefig(file, format=format, dpi="figure")
+        with collector_paused():
+            figure = draw(Timeline(self._recording))
+        write_all({Path(path): partial(figure.savefig, format=format, dpi="figure")})
 
     def summary(self, top: int | None = 10) -> str:
         """The speed-up, the costliest nodes, the critical path, and what strands waited for.
@@ -55,27 +53,3 @@ class Profile:
 
         with collector_paused():
             return summarize(Timeline(self._recording), top)
-
-
-@contextlib.contextmanager
-def _replacing(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
-    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device must stay one.
-        with Path(path).open("wb") as file:
-            yield file
-        return
-    target = Path(path).resolve()  # A link stays a link.
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as file:
-            yield file
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        if error.filename != str(draft):
-            raise
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()

@@ -1,7 +1,7 @@
 """What a profile notes down while work runs: clock readings, and labels made of text.
 
 Nothing here refers to a graph, an array or a future, so a profile keeps none of them alive. Each
-track is written by one thread at a time, and only grows, so it can be read at any moment.
+track only grows, so it can be read at any moment.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter_ns as now
 from typing import Literal, NamedTuple, TypeVar
 
@@ -52,7 +53,7 @@ class Thread(NamedTuple):
 class _Current(threading.local):
     def __init__(self) -> None:
         self.track: Track | None = None
-        self.thread: Thread | None = None
+        self.thread = Thread(threading.get_native_id(), threading.current_thread().name)
 
 
 current = _Current()
@@ -132,6 +133,7 @@ class Track:
         "name",
         "outcome",
         "parent",
+        "parts",
         "pauses",
         "readings",
         "run",
@@ -165,14 +167,13 @@ class Track:
         self.lane: Lane | None = None  # While it queues device work.
         self.readings: dict[int, Reading | None] = {}  # By position in `times`.
         self.downloads: list[tuple[Reading | None, Reading | None]] = []
+        self.parts: list[tuple[Thread, int, int]] = []  # Of its nodes, done by other threads.
         self.woken_at: int | None = None
         self._reason = reason
         self._paused_at: int | None = self.made_at
 
     def enter(self, lane: Lane | None = None) -> None:
         """Begin a stretch on this thread, which ends the pause before it."""
-        if current.thread is None:
-            current.thread = Thread(threading.get_native_id(), threading.current_thread().name)
         self._end_pause()
         first = len(self.times)
         self.lane = lane if first else None  # The first node's own reading comes next anyway.
@@ -207,6 +208,14 @@ class Track:
             self.wake()
             self.enter(lane)
 
+    def time_part(self, task: Callable[[T], object], part: T) -> None:
+        start = now()
+        try:
+            task(part)
+        finally:
+            if current.track is not self and self._limit.reserve(1):
+                self.parts.append((current.thread, start, now()))
+
     def time_download(self, start: Callable[[], T], devices: Iterable[Device | None]) -> T:
         """Call `start`, which queues copies on the current streams of `devices`."""
         lanes = [current_lane(device) for device in dict.fromkeys(devices) if device]
@@ -234,3 +243,8 @@ class Track:
             if self.woken_at:
                 self.pauses.append(Pause(self._reason, start, woken_at))
             self.pauses.append(Pause(WORKER, woken_at, now()))
+
+
+def as_parts_of_this_node(task: Callable[[T], object]) -> Callable[[T], object]:
+    """For a node that lets other threads call `task`, so that a profile shows them at work."""
+    return task if current.track is None else partial(current.track.time_part, task)

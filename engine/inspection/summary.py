@@ -45,12 +45,17 @@ def summarize(timeline: Timeline, top: int | None) -> str:
 class _Costs(Generic[Key]):
     """Time and calls by key, in the order of first appearance."""
 
-    def __init__(self, steps: Iterable[Step], key: Callable[[Label], Key]) -> None:
+    def __init__(
+        self,
+        steps: Iterable[Step],
+        key: Callable[[Label], Key],
+        time: Callable[[Step], int] = Step.work,
+    ) -> None:
         self.time: Counter[Key] = Counter()
         self._calls: Counter[Key] = Counter()
         for step in steps:
             if step.label:
-                self.time[key(step.label)] += step.cost()
+                self.time[key(step.label)] += time(step)
                 self._calls[key(step.label)] += not step.spans[0].is_resumed
         self.ranked = [found for found, _ in self.time.most_common()]
 
@@ -82,7 +87,7 @@ def _plural(count: int, noun: str) -> str:
 
 
 def _critical_path(overlap: Overlap, top: int | None) -> str:
-    costs, total = _Costs(overlap.path, lambda label: label), overlap.path_time
+    costs, total = _Costs(overlap.path, lambda label: label, Step.cost), overlap.path_time
     shown = set(costs.ranked[:top])
     in_order = sorted(costs.time, key=lambda label: label not in shown)
     rows = [[*costs.figures(label, total), *_describe(label)] for label in in_order]

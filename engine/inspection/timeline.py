@@ -70,10 +70,14 @@ class Step:
     spans: list[Span] = field(default_factory=list)
     after: list[Step] = field(default_factory=list)
     is_nested: bool = False  # Its time is also that of a node further up the stack.
+    helped: int = 0  # The time that other threads spent on parts of it.
 
     def cost(self) -> int:
         """Host and device work on a node at once, so it takes as long as the slower."""
-        return max((span.duration for span in self.spans), default=0)
+        return max(span.duration for span in self.spans) if self.spans else 0
+
+    def work(self) -> int:
+        return self.cost() + self.helped
 
 
 class Timeline:
@@ -186,6 +190,7 @@ class Timeline:
                     shown = position
         if spans := [span for step in steps[::-1] for span in step.spans][:1]:
             spans[0].outcome = spans[0].outcome or track.outcome
+        self._add_parts(track, steps)
         self._add_downloads(track, steps)
         self._add_coroutines(track, steps)
         end = max(track.ended_at or 0, *(step.end for step in steps))
@@ -220,6 +225,12 @@ class Timeline:
         step.label = step.label or DOWNLOAD
         row = Row(group, begun.stream)
         step.spans.append(Span(step.label, row, start, max(start, end), track, is_resumed))
+
+    def _add_parts(self, track: Track, steps: list[Step]) -> None:
+        for thread, start, end in track.parts.copy():
+            if (step := _step_at(steps, start)).label:
+                step.spans.append(Span(step.label, self._row_of(thread), start, end, track, True))
+                step.helped += end - start
 
     def _add_downloads(self, track: Track, steps: list[Step]) -> None:
         for begun, ended in track.downloads.copy():

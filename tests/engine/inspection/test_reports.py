@@ -190,6 +190,22 @@ def test_a_short_call_inside_a_job_is_not_counted_twice(serial, taking, monkeypa
     assert [row[0] for row in section(profile.summary(), "Costliest nodes")] == ["10.0 ms"] * 2
 
 
+def test_parts_that_other_threads_do_for_a_node_are_shown_and_counted(serial, taking, tmp_path):
+    def shared():
+        do_part = records.as_parts_of_this_node(taking(10, "part"))
+        helper = threading.Thread(target=do_part, args=[0], name="helper")
+        helper.start()
+        helper.join()
+        do_part(1)
+
+    with serial.profile() as profile:
+        serial.submit(shared).result()
+    slices = read(profile, tmp_path).slices
+    assert [(s.name, s.lane) for s in slices] == [("shared", "worker 1"), ("shared", "helper")]
+    assert section(profile.summary(), "Costliest nodes")[0][:3] == ["30.0 ms", "100%", "1"]
+    assert "Critical path, 20.0 ms" in profile.summary()
+
+
 def test_top_bounds_every_table_and_none_shows_all(serial):
     def sines(x):
         for _ in range(30):
@@ -282,10 +298,10 @@ def test_a_write_that_fails_leaves_the_old_file(empty, tmp_path, monkeypatch, me
 
 
 def test_a_bad_path_is_named_in_the_error(empty, tmp_path):
-    with pytest.raises(FileNotFoundError, match=r"missing.run\.json"):
+    with pytest.raises(OSError, match=r"missing.run\.json: its folder"):
         empty.save(tmp_path / "missing" / "run.json")
     (tmp_path / "folder").mkdir()
-    with pytest.raises(OSError, match=r": '[^']*folder'$"):
+    with pytest.raises(OSError, match="folder: Is a directory"):
         empty.save(tmp_path / "folder")
     with pytest.raises(ValueError, match=r"must end in \.png"):
         empty.plot(tmp_path / "run")
