@@ -165,7 +165,8 @@ def _colours(spans: Sequence[Span]) -> dict[str, str]:
     time: Counter[str] = Counter()
     for span in spans:
         time[span.label.name] += span.duration
-    costliest = {name for name, _ in time.most_common(len(_COLOURS))}
+    visible = time.total() / 1000
+    costliest = {name for name, spent in time.most_common(len(_COLOURS)) if spent >= visible}
     return dict(zip((name for name in time if name in costliest), _COLOURS, strict=False))
 
 
