@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 from anabranch.devices.device import Device
@@ -9,7 +10,8 @@ from anabranch.devices.threads import after_fork
 
 
 class Watcher(Protocol):
-    def _device_failed(self, error: BaseException) -> None: ...
+    def _device_failed(self, error: BaseException) -> Callable[[], object] | None:
+        """Take the error, and return what tells others of it."""
 
 
 _lock = threading.RLock()
@@ -27,9 +29,11 @@ def watch(device: Device, watcher: Watcher) -> None:
 def report(device: Device, error: BaseException) -> None:
     with _lock:
         watchers = list(_watchers.pop(device, ()))
-    # Outside the lock: a watcher runs users' callbacks, which may wait on other threads.
-    for watcher in watchers:
-        watcher._device_failed(error)
+    # All fail before any callback runs, since one may wait for another. And outside the lock,
+    # since it may wait on other threads.
+    for tell in [watcher._device_failed(error) for watcher in watchers]:
+        if tell is not None:
+            tell()
 
 
 def _new_lock() -> None:

@@ -30,7 +30,7 @@ class Fence:
     `hand_offs` tell the simulator what the producing threads had waited for.
     """
 
-    __slots__ = ("arrays", "checks", "device", "events", "hand_offs", "landing")
+    __slots__ = ("arrays", "checks", "device", "events", "hand_offs", "landings")
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Fence:
         self.arrays = arrays  # Weak: the producer may replace what its container holds.
         self.device = device
         self.checks = checks
-        self.landing: Any = None  # The futures layer caches its wait for the events here.
+        self.landings: list[Any] = []  # The futures layer caches its wait for the events here.
 
     def devices(self) -> list[Device]:
         return list(dict.fromkeys(event._source.device for event in self.events))

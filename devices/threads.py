@@ -2,12 +2,15 @@
 
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 log = logging.getLogger("anabranch")
 
+FREE_THREADED = "free-threading" in sys.version
+NAP_SECONDS = 0.05
 _IDLE_SECONDS = 5.0
 
 _jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -40,6 +43,17 @@ def _serve() -> None:
             log.exception("a background job failed")
         del job
         _idle.append(None)
+
+
+def nap(remaining: float | None) -> float:
+    """The timeout for the next try at a lock, of a wait with `remaining` seconds to go.
+
+    A sleeping thread misses a Ctrl-C that came just before it slept, or went to another thread.
+    Without a GIL it also holds up the finalizers of the objects that it made, such as a promise's.
+    """
+    must_look_up = FREE_THREADED or threading.current_thread() is threading.main_thread()
+    longest = NAP_SECONDS if must_look_up else threading.TIMEOUT_MAX
+    return longest if remaining is None else min(max(remaining, 0), longest)
 
 
 def after_fork(reset: Callable[[], object]) -> None:

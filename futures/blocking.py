@@ -8,14 +8,21 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
+from anabranch.devices.threads import nap
 from anabranch.futures.dispatch import Listener, ThreadState, drain, local
 from anabranch.futures.loops import running_loop
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
+
+
+# How many links up a returned future is searched for the one that is to take its outcome. A whole
+# search would make a queue of futures, each chained on the last, take quadratic time.
+MAX_LINKS_SEARCHED = 64
 
 
 class Deadline:
@@ -37,24 +44,27 @@ class _Sleeper:
         self.asleep.acquire()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
-        self.asleep.release()
+        if self.asleep.locked():
+            self.asleep.release()
 
 
 def block(future: Future[Any], timeout: float | None, async_form: str | None) -> None:
     """Sleep until `future` is done. `async_form` is the advice for a caller on an event loop."""
     thread = local.thread
-    if thread.depth or thread.work is not None:
+    if thread.depth or thread.lazies or thread.work is not None:
         _untangle(future, thread)
     if not future._state and (timeout is None or timeout > 0):
         if async_form and running_loop() is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
-        seconds = -1 if timeout is None else min(timeout, threading.TIMEOUT_MAX)
-        sleeper = _Sleeper()
+        sleeper, deadline = _Sleeper(), Deadline(timeout)
         try:
             future._listeners[sleeper] = True
             if not future._state:
                 with thread.workers.standing_in() if thread.workers else nullcontext():
-                    sleeper.asleep.acquire(timeout=seconds)
+                    while not sleeper.asleep.acquire(timeout=(seconds := nap(timeout))):
+                        if timeout is not None and seconds >= timeout:
+                            break
+                        timeout = deadline.remaining()
         finally:
             future._listeners.pop(sleeper, None)
     if not future._state:
@@ -72,6 +82,18 @@ def upstream(future: Future[Any]) -> Iterator[tuple[Future[Any], bool]]:
                 if not source._state and source not in seen:
                     seen.add(source)
                     pending.append((source, needed))
+
+
+def needs(future: Future[Any], other: Future[Any] | None) -> bool:
+    """Whether `future` is `other`, or cannot succeed without it, as far as a short search shows."""
+    found = [future]
+    for link in found:
+        if link is other:
+            return True
+        for source in islice(link._sources(), MAX_LINKS_SEARCHED + 1 - len(found)):
+            if not source._state:
+                found.append(source)
+    return False
 
 
 def waiting_for_itself() -> RuntimeError:

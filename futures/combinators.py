@@ -67,13 +67,21 @@ class _All(_Collector):
         self._countdown = list(range(len(pending)))
         if pending:
             self._listen(pending)
+            if form != "outcomes" and len(pending) < len(members):
+                for member in members:
+                    if member._fence is not None:
+                        self._depend_on(member._fence)
         else:
             self._finish()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         if source._state != SUCCEEDED and self._form != "outcomes":
             return super()._fire(source, thread)
-        return self if not self._countdown.pop() and self._finish() else None
+        if not self._countdown.pop():
+            return self if self._finish() else None
+        if source._fence is not None and self._form != "outcomes":
+            self._depend_on(source._fence)
+        return None
 
     def _finish(self) -> bool:
         members, self._members = self._members, []

@@ -19,7 +19,8 @@ MAX_NESTING = 16
 class Listener(Protocol):
     """An entry in a future's queue of callbacks."""
 
-    # A waiter only wakes somebody, and goes ahead of callbacks, which may be slow.
+    # A waiter only wakes somebody, and goes ahead of callbacks, which may be slow. If Ctrl-C may
+    # have cut it short, it is fired again.
     _is_waiter: bool
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
@@ -32,13 +33,14 @@ class Workers(Protocol):
 
 
 class ThreadState:
-    __slots__ = ("depth", "floor", "interrupt", "stack", "work", "workers")
+    __slots__ = ("depth", "floor", "interrupt", "lazies", "stack", "work", "workers")
 
     def __init__(self) -> None:
         self.stack: list[tuple[Listener, Future[Any]]] = []
         self.depth = 0
         self.floor = 0  # Entries above this were put off by the callback now running.
         self.interrupt: BaseException | None = None
+        self.lazies = 0  # Whose functions it is running.
         self.work: Future[Any] | None = None  # The future of the task or run being executed.
         self.workers: Workers | None = None
 
@@ -64,8 +66,13 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
     for listener in list(listeners):
         if not listener._is_waiter:
             callbacks.append((listener, future))
-        elif listeners.pop(listener, False):
+            continue
+        try:
+            if listeners.pop(listener, False):
+                listener._fire(future, thread)
+        except KeyboardInterrupt:
             listener._fire(future, thread)
+            raise
     thread.stack += reversed(callbacks)
 
 
@@ -127,7 +134,10 @@ def drain(thread: ThreadState, base: int) -> None:
 
 def _recover(listener: Any, source: Future[Any], error: BaseException, thread: ThreadState) -> None:
     """After Ctrl-C between two steps of `drain`, see that all other listeners still hear."""
-    if listener not in source._listeners and hasattr(listener, "_end"):
-        listener._end(error)  # Its call was claimed, and may have been cut short.
-        _schedule(listener, thread)
+    if listener not in source._listeners:  # Its call was claimed, and may have been cut short.
+        if hasattr(listener, "_end"):
+            listener._end(error)
+            _schedule(listener, thread)
+        elif listener._is_waiter:
+            listener._fire(source, thread)
     _schedule(source, thread)

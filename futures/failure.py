@@ -3,6 +3,7 @@
 import dis
 import signal
 import threading
+import weakref
 from typing import NoReturn
 
 from anabranch.devices.threads import log
@@ -17,7 +18,7 @@ _set_context = vars(BaseException)["__context__"].__set__
 class Failure:
     """All futures that an error passes through share one, so an unread error is logged once."""
 
-    __slots__ = ("_context", "_error", "_origin", "readers")
+    __slots__ = ("__weakref__", "_context", "_error", "_origin", "readers")
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -51,6 +52,17 @@ class Failure:
     def __del__(self) -> None:
         if not self.readers:
             log.error("a future failed and nobody read its error", exc_info=self.restore())
+
+
+_faults: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()
+
+
+def failure_of_device(error: BaseException) -> Failure:
+    """One for all the futures that a fault fails, so that reading any of them is enough."""
+    failure = _faults.get(id(error))
+    if failure is None:
+        failure = _faults[id(error)] = Failure(error)
+    return failure
 
 
 def is_ctrl_c(error: BaseException) -> bool:

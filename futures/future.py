@@ -20,11 +20,11 @@ from anabranch.devices import DeviceLike, faults
 from anabranch.devices.device import SIM_MODULE
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import spawn
+from anabranch.devices.threads import FREE_THREADED, spawn
 from anabranch.futures.blocking import Deadline, block
 from anabranch.futures.dispatch import Listener, ThreadState, dispatch
 from anabranch.futures.errors import FutureCancelled, InvalidStateError, Misuse
-from anabranch.futures.failure import Failure
+from anabranch.futures.failure import Failure, failure_of_device
 from anabranch.futures.loops import running_loop, until_done
 from anabranch.futures.placement import Bound, fence_of, parse_bound
 
@@ -37,6 +37,15 @@ U = TypeVar("U")
 L = TypeVar("L", bound=Listener)
 
 PENDING, SUCCEEDED, FAILED, CANCELLED = range(4)
+
+
+def claim_slot(name: str) -> tuple[str, ...]:
+    """The slot for an attribute that racing threads claim by deleting it.
+
+    In early releases of free-threaded 3.14 two threads can both delete one slot. Deleting from an
+    object's dictionary is atomic everywhere, so there a future has one, for these attributes.
+    """
+    return () if FREE_THREADED else (name,)
 
 
 class Executor(Protocol):
@@ -52,7 +61,15 @@ class Future(Opaque, Generic[T]):
     elsewhere fails the future with `ValueError`, and `[]` turns the search off.
     """
 
-    __slots__ = ("__weakref__", "_bound", "_fence", "_listeners", "_open", "_state", "_value")
+    __slots__ = (
+        *(claim_slot("_open") or ["__dict__"]),
+        "__weakref__",
+        "_bound",
+        "_fence",
+        "_listeners",
+        "_state",
+        "_value",
+    )
 
     _value: Any  # The value, or a Failure.
 
@@ -91,7 +108,11 @@ class Future(Opaque, Generic[T]):
 
     def try_set_result(self, result: T, arrays: Iterable[object] | None = None) -> bool:
         """Like `set_result`, but return False if the future is complete already."""
-        return self._announce(self._succeed(result, None, arrays))
+        try:
+            return self._announce(self._succeed(result, None, arrays))
+        except KeyboardInterrupt:
+            self._announce(True)
+            raise
 
     def set_exception(self, result: BaseException) -> None:
         """Complete with an error. A second completion is treated as in `set_result`."""
@@ -102,17 +123,29 @@ class Future(Opaque, Generic[T]):
         """Like `set_exception`, but return False if the future is complete already."""
         if not isinstance(result, BaseException):
             raise TypeError(f"expected an exception instance, got {result!r}")
-        return self._announce(self._fail(result))
+        try:
+            return self._announce(self._fail(result))
+        except KeyboardInterrupt:
+            self._announce(True)
+            raise
 
     def cancel(self) -> bool:
         """Fail a pending future with `FutureCancelled`, and stop the work that is its own.
 
         Its parents and inputs keep running. Returns False if it was complete already.
         """
+        if self._state:
+            return False
         return self._abandon(FutureCancelled("the future was cancelled"), CANCELLED)
 
     def _abandon(self, reason: BaseException, state: int = FAILED) -> bool:
-        return self._announce(self._end(reason, state))
+        try:
+            return self._announce(self._end(reason, state))
+        except KeyboardInterrupt:
+            if self._state == state:
+                self._stop()
+            self._announce(True)
+            raise
 
     def _end(self, reason: BaseException, state: int = FAILED) -> bool:
         """Settle the future from outside. That was asked for, so it is no error to go unread."""
@@ -123,19 +156,28 @@ class Future(Opaque, Generic[T]):
         self._stop()
         return True
 
-    def _device_failed(self, error: BaseException) -> None:
-        if self._fail(error):
-            self._stop()
-            self._announce(True)
+    def _device_failed(self, error: BaseException) -> Callable[[], object] | None:
+        if self._state or not self._settle(FAILED, failure_of_device(error), None):
+            return None
+        self._stop()
+        return partial(self._announce, True)
+
+    def _depend_on(self, fence: Fence | None) -> None:
+        """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
+        for device in fence.devices() if fence else ():
+            faults.watch(device, self)
 
     def _stop(self) -> None:
-        """Give up the work behind a future that has just been ended from outside."""
+        """Give up the work behind a future that has been ended from outside. It may be repeated."""
 
     def _settle(self, state: int, value: Any, fence: Fence | None) -> bool:
         """Take the outcome, unless there is one. The caller then sees to the listeners."""
         try:
             del self._open
         except AttributeError:
+            # Without a GIL the winner may still be between its claim and its last store.
+            while not self._state and self._fence is None:
+                time.sleep(0)
             return False
         self._value = value
         self._fence = fence
@@ -178,9 +220,6 @@ class Future(Opaque, Generic[T]):
         return settled
 
     def _refuse(self) -> None:
-        # Without a GIL the winner may still be between its claim and its last store.
-        while not self._state and self._fence is None:
-            time.sleep(0)
         if self._state != CANCELLED:
             raise InvalidStateError("a future can only be marked completed once")
 
@@ -383,7 +422,7 @@ def landing_of(fence: Fence | None) -> Future[None]:
     """A future that completes, on a thread that must not block, once `fence` has passed."""
     if fence is None or not fence.events:
         return _LANDED
-    if fence.landing is None:
+    if not fence.landings:
         landing: Future[None] = Future()
 
         def landed(error: BaseException | None) -> None:
@@ -393,8 +432,9 @@ def landing_of(fence: Fence | None) -> Future[None]:
                 landing._abandon(error)
 
         fence.notify(landed)
-        fence.landing = landing
-    return fence.landing  # type: ignore[no-any-return]
+        fence.landings.append(landing)
+    # Threads that race to make one all get the first, or one that has waited could find it pending.
+    return fence.landings[0]  # type: ignore[no-any-return]
 
 
 # Last, because these build on Future and its methods hand out theirs.

@@ -38,44 +38,67 @@ class Lazy(Future[T]):
 
     def _start(self) -> None:
         try:
-            call = self._unstarted.pop()  # Atomic: of racing threads, one gets it.
-        except IndexError:
-            return
-        if self._state:
-            return
-        self._runner = local.thread
-        try:
-            value = call()
+            try:
+                call = self._unstarted.pop()  # Atomic: of racing threads, one gets it.
+            except IndexError:
+                return
+            if self._state:
+                return
+            thread = self._runner = local.thread
+            thread.lazies += 1
+            try:
+                value = call()
+            finally:
+                thread.lazies -= 1
+                self._runner = None
+            self.try_set_result(value)
         except BaseException as error:
             self.try_set_exception(error)
             if is_ctrl_c(error):
-                self.exception()
+                if self._state:
+                    self.exception()
                 raise
-        else:
-            self.try_set_result(value)
         finally:
-            self._runner = None
+            del self  # An error's traceback keeps this frame, and those that called it.
+
+    def _is_running_on(self, thread: ThreadState) -> bool:
+        return self._runner is thread
 
     def _start_to_wait(self) -> None:
         if self._runner is local.thread and not self._state:
             raise RuntimeError("a Lazy cannot wait for its own value: it would hang")
-        self._start()
+        try:
+            self._start()
+        finally:
+            del self
 
     def wait(self, timeout: float | None = None) -> T:
-        self._start_to_wait()
-        return super().wait(timeout)
+        try:
+            self._start_to_wait()
+            return super().wait(timeout)
+        finally:
+            del self
 
     def result(self, timeout: float | None = None) -> T:
-        self._start_to_wait()
-        return super().result(timeout)
+        try:
+            self._start_to_wait()
+            return super().result(timeout)
+        finally:
+            del self
 
     def __await__(self) -> Generator[Any, Any, T]:
-        self._start_to_wait()
-        return super().__await__()
+        try:
+            self._start_to_wait()
+            return super().__await__()
+        finally:
+            del self
 
     def _subscribe(self, listener: Any) -> Any:
-        self._start()
-        return super()._subscribe(listener)
+        try:
+            self._start()
+            return super()._subscribe(listener)
+        finally:
+            del self
 
     def _stop(self) -> None:
         self._unstarted.clear()

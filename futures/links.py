@@ -12,12 +12,14 @@ from sys import modules
 from threading import get_ident
 from typing import Any, TypeVar
 
+from anabranch.devices import faults
 from anabranch.devices.device import SIM_MODULE
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import captured_by
 from anabranch.devices.threads import log
 from anabranch.futures import adapters, coroutines
+from anabranch.futures.blocking import needs
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.errors import FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
@@ -224,14 +226,21 @@ class ThenAsync(Then[T]):
         else:
             inner = coroutines.Job(value, loop, after or parent._fence, self).start(context)
             self._coroutine = inner
-        if inner is self:
-            raise RuntimeError("a then_async callback returned its own future: it would hang")
         if inner._state:
             return follow(self, inner, after)
+        if needs(inner, self):
+            raise RuntimeError(
+                "a then_async callback returned its own future, or one that waits for it: "
+                "it would hang"
+            )
+        if after is not None:
+            self._depend_on(after)
+        for device in self._bound or ():
+            faults.watch(device, self)
         self._following, self._after, self._parent = True, after, weakref.ref(inner)
         inner._subscribe(self)
         if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
-            self._parent = weakref.ref(inner)
+            inner._listeners.pop(self, None)
             self._stop()
         return False
 

@@ -64,7 +64,12 @@ class Portal:
 
     def post(self, wake: Callable[[], object]) -> None:
         self._wakes.append(wake)
-        self._signal()
+        try:
+            self._signal()
+        except KeyboardInterrupt:  # Or the loop could seem signalled, and never be again.
+            self._signalled = False
+            self._signal()
+            raise
 
     def _signal(self) -> None:
         if not self._signalled:
@@ -102,6 +107,7 @@ class LoopWaiter:
         portal = _latest.portal
         if portal is None or portal._loop is not loop:
             portal = _latest.portal = Portal(loop)
+        portal._signalled = False  # Ctrl-C may have made the loop drop the last signal.
         self._portal = portal
         self._wake = wake
 

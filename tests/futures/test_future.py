@@ -1,6 +1,7 @@
 """Completing, reading and chaining. The first group is what `torch.futures` promises."""
 
 import asyncio
+import contextlib
 import contextvars
 import copy
 import functools
@@ -193,6 +194,42 @@ def test_then_async_takes_the_inner_outcome():
         assert done(1).then_async(lambda parent: pool.submit(abs, -3)).wait(TIMEOUT) == 3
     with pytest.raises(TypeError, match="must return a future, got int"):
         done(1).then_async(increment).wait()
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda child, engine: child,
+        lambda child, engine: child.then(increment).then(increment),
+        lambda child, engine: ab.gather([ab.Future(), child]),
+        lambda child, engine: engine.submit(abs, child.then(increment)),
+    ],
+)
+def test_then_async_refuses_a_future_that_waits_for_its_own(derive, engine):
+    head = ab.Future()
+    child = head.then_async(lambda parent: derive(child, engine))
+    head.set_result(1)
+    with pytest.raises(RuntimeError, match="it would hang"):
+        child.value()
+
+
+def test_then_async_may_race_its_own_future_against_another():
+    head, other = ab.Future(), ab.Future()
+    child = head.then_async(lambda parent: ab.collect_any([child, other]))
+    head.set_result(1)
+    other.set_result(2)
+    assert child.value() == 2
+
+
+def test_then_async_does_not_search_all_of_a_long_queue(monkeypatch):
+    queue, searched = [ab.Future()], []
+    for _ in range(1000):
+        queue.append(queue[-1].then(increment))
+    sources = type(queue[-1])._sources
+    monkeypatch.setattr(type(queue[-1]), "_sources", lambda f: searched.append(f) or sources(f))
+    child = done(0).then_async(lambda parent: queue[-1])
+    queue[0].set_result(0)
+    assert (child.value(), len(searched) < 100) == (1000, True)
 
 
 def test_then_async_needs_no_second_worker():
@@ -441,6 +478,18 @@ def test_a_lazy_keeps_its_error_and_cannot_wait_for_itself():
     for _ in range(2):
         with pytest.raises(RuntimeError, match="its own value"):
             lazy.wait()
+    indirect = ab.Lazy(lambda: indirect.then(increment).wait(TIMEOUT))
+    with pytest.raises(RuntimeError, match="its own future"):
+        indirect.wait()
+
+
+@pytest.mark.parametrize("read", ["wait", "result"])
+def test_a_failed_lazy_is_freed_without_the_collector(read, no_collector):
+    lazies = [ab.Lazy(lambda: 1 / 0)]
+    alive = weakref.ref(lazies[0])
+    with contextlib.suppress(ZeroDivisionError):
+        getattr(lazies.pop(), read)()
+    assert alive() is None
 
 
 async def test_whatever_needs_a_lazy_starts_it(engine):

@@ -318,3 +318,33 @@ def test_a_fault_fails_every_pending_future_of_its_device_and_no_other(engine):
                 assert caught.value is fault
     assert not elsewhere.done()
     assert ab.to_host(program(np.ones(2))).tolist() == [-1, -1]
+
+
+def test_a_fault_fails_what_still_waits_but_already_depends_on_the_device(logged):
+    fault, never, late = ab.DeviceError("fault"), ab.Future(), ab.Future()
+    queued, declared = ab.Future(), ab.Future(devices=["sim:0"])
+    with ab.testing.hold("sim:0"):
+        queued.set_result(ab.to_device(np.ones(2), "sim:0"))
+        declared.set_result(1)
+        derived = [
+            ab.gather([queued, never]),
+            ab.collect_all([late, never]),
+            ab.gather([ab.Future(devices=["sim:0"]), queued]),
+            queued.then_async(lambda parent: never),
+            declared.then_async(lambda parent: never),
+        ]
+        late.set_result(queued.value())
+        patient, unrelated = ab.gather([queued, never], return_exceptions=True), ab.gather([never])
+        with ab.testing.inject_fault("sim:0", fault):
+            assert [future.exception() for future in derived] == [fault] * 5
+    assert set(never._listeners) == {patient, unrelated}
+    del derived
+    assert logged() == []
+
+
+def test_a_fault_ends_all_its_futures_before_it_runs_a_callback():
+    futures = [ab.Future(devices=["sim:0"]) for _ in range(2)]
+    children = [future.then(lambda _: [f.done() for f in futures]) for future in futures]
+    with ab.testing.inject_fault("sim:0", ab.DeviceError("fault")):
+        assert [child.value() for child in children] == [[True, True]] * 2
+    assert futures[0].exception() is futures[1].exception()
