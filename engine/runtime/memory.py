@@ -156,7 +156,7 @@ class Window:
         self._live = demand.live
         self._extra_before = [0, *itertools.accumulate(demand.extra)]
         self._limit = limit
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer may cancel the run at any moment.
         self._finished = [False] * len(demand.live)
         self._earliest = self._admitted = 0
         self._held_back: dict[int, Activation] = {}

@@ -27,26 +27,29 @@ class Activity:
 
     def __init__(self) -> None:
         self.tokens: list[None] = []
-        self._idle: threading.Event | None = None
+        self._is_watched = False
+        # Not an Event, whose lock would deadlock a finalizer that ends some work.
+        self._wakes: SimpleQueue[None] = SimpleQueue()
 
     def begin(self) -> None:
         self.tokens.append(None)
 
     def end(self) -> None:
         self.tokens.pop()
-        if self._idle is not None and not self.tokens:
-            self._idle.set()
+        if self._is_watched and not self.tokens:
+            self._wakes.put(None)
 
     def wake(self) -> None:
-        if self._idle is not None:
-            self._idle.set()
+        """End the current `wait`, or the next one."""
+        self._wakes.put(None)
 
     def wait(self, timeout: float | None) -> bool:
         """Sleep until idle, or until `wake`. Returns whether it is idle. For one thread only."""
-        self._idle = self._idle or threading.Event()
+        self._is_watched = True
         if self.tokens:
-            self._idle.wait(timeout)
-        self._idle.clear()
+            with contextlib.suppress(Empty):
+                self._wakes.get(timeout=None if timeout is None else max(timeout, 0))
+        self._is_watched = False
         return not self.tokens
 
 
@@ -83,16 +86,27 @@ class Workers:
         with self._lock:
             needed = min(self.size, len(self._unfinished) - self._blocked)
             if self._available < needed:
-                self._available += 1
-                try:
-                    threading.Thread(target=self._serve, name=self._name, daemon=True).start()
-                except BaseException:  # Ctrl-C, or the system has no thread to give.
-                    self._available -= 1
-                    raise
+                self._start_thread()
+
+    def _start_thread(self) -> None:
+        """It counts only once it is listed, since Ctrl-C leaves it unknown whether it started."""
+        state = ThreadState()
+        state.workers = self
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # The system has no thread to give.
+            if not self._available:
+                raise
+        else:
+            self.threads[thread] = state
+            self._available += 1
 
     def _serve(self) -> None:
-        thread = self.threads[threading.current_thread()] = local.thread
-        thread.workers = self
+        with self._lock:
+            if threading.current_thread() not in self.threads:
+                return
+            local.thread = self.threads[threading.current_thread()]
         jobs, signals = self._jobs, self._signals
         while True:
             signals.get()
