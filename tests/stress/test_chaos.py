@@ -1,0 +1,221 @@
+"""Ten thousand runs in flight, of random graphs, while all that can go wrong does."""
+
+import contextlib
+import random
+from collections import Counter
+from contextvars import ContextVar
+from functools import partial
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.devices.pool import pool_of
+from anabranch.devices.sim import memory
+from anabranch.engine.runtime import core
+from tests.stress.harness import PATIENCE, Injected, amount, in_threads, until
+
+RUNS, WAVES = 10_000, 20
+SIMS = ["sim:0", "sim:1"]
+EXAMPLE = np.zeros((3, 3))
+
+# The error that the run's fragile nodes are to raise. A run has its submitter's context.
+doom = ContextVar("doom", default=None)
+
+
+def fragile(a):
+    if (error := doom.get()) is not None:
+        raise error
+    return a * 0.75
+
+
+def blend(a, b):
+    return a * 0.5 + b
+
+
+async def later(a):
+    return a + 1
+
+
+def random_function(seed, devices):
+    ordered = ab.task(blend, ordered=True)
+
+    def function(x, y):
+        rng = random.Random(seed)
+        values = [x, y]
+        for _ in range(rng.randint(1, 6)):
+            a, b = rng.choices(values, k=2)
+            with ab.on_device(rng.choice(devices)):
+                match rng.randrange(12):
+                    case 0:
+                        made = np.tanh(a @ b)
+                    case 1:
+                        made = a + b
+                        made[0] = (b * 2)[1]
+                    case 2:
+                        made = ab.task(blend, blocking=True)(a, b)
+                    case 3:
+                        made = ordered(a, b)
+                    case 4:
+                        made = ab.task(later, returns=EXAMPLE)(a)
+                    case 5:
+                        made = ab.cond(a.sum() > 0, lambda v: v * 2, ab.task(fragile), b)
+                    case 6:
+                        _, made = ab.while_loop(lambda n, v: n < 2, lambda n, v: (n + 1, -v), 0, a)
+                    case 7:
+                        made = ab.join(ab.fork(ab.task(blend), a, b))
+                    case 8:
+                        made = ab.join(ab.Lazy(ab.task(fragile), a))
+                    case 9:
+                        made = a.T - b.mean()
+                    case _:
+                        made = ab.task(blend)(a, b)
+            values.append(made)
+        with ab.on_device(rng.choice(devices)):
+            return ab.task(fragile)(values[-1]), rng.choice(values[2:])
+
+    return function
+
+
+class Subject:
+    """A program, and the interpreter's answers for a few inputs."""
+
+    def __init__(self, engine, rng, devices):
+        seed = rng.randrange(1 << 32)
+        self.devices = set(devices)
+        self.graph = ab.trace(random_function(seed, devices), EXAMPLE, EXAMPLE)
+        self.options = {
+            "optimize": rng.random() < 0.7,
+            "max_in_flight": rng.choice([None, None, 3, 100]),
+            "memory_limit": rng.choice([None, None, 4000]),
+            "output_device": rng.choice([None, "cpu"]),
+        }
+        self.program = engine.compile(self.graph, **self.options)
+        self.inputs = np.random.default_rng(seed).standard_normal((3, 2, 3, 3))
+        on_the_host = ab.trace(random_function(seed, ["cpu"] * len(devices)), EXAMPLE, EXAMPLE)
+        self.answers = [ab.interpret(on_the_host, x, y) for x, y in self.inputs]
+
+
+class Trial:
+    """One run, and the errors that have been aimed at it."""
+
+    def __init__(self, subject, rng, start):
+        self.subject, self.case = subject, rng.randrange(len(subject.inputs))
+        self.doom = Injected() if rng.random() < 0.1 else None
+        self.start, self.was_cancelled = start, False
+        self.endings = []
+        x, y = subject.inputs[self.case]
+        token = doom.set(self.doom)
+        self.future = subject.program.submit(start.then(lambda _: x), y)
+        doom.reset(token)
+        self.future.add_done_callback(self.endings.append)
+
+    def verdict(self, storm):
+        assert self.endings == [self.future]
+        try:
+            outputs = ab.to_host(self.future.result(PATIENCE))
+        except Exception as error:
+            if error is self.doom:
+                return "failed node"
+            if isinstance(error, ab.FutureCancelled) and self.was_cancelled:
+                return "cancelled"
+            if storm.explains_by_closing(error, self.start):
+                return "shut down"
+            if error is storm.fault and "sim:0" in self.subject.devices:
+                return "device fault"
+            if isinstance(error, MemoryError) and "sim:1 is out of memory" in str(error):
+                return "out of memory"
+            error.add_note(f"{self.subject.options}\n{self.subject.graph}")
+            raise
+        assert self.doom is None and not self.was_cancelled
+        np.testing.assert_allclose(outputs, self.subject.answers[self.case], rtol=1e-9, atol=1e-9)
+        return "answer"
+
+
+@contextlib.contextmanager
+def short_of_memory(device, spare):
+    device = ab.Device(device)
+    memory.capacity[device] = memory.bytes_in_use(device) + spare
+    try:
+        yield
+    finally:
+        del memory.capacity[device]
+
+
+class Storm:
+    """The runs' inputs arrive in waves, each with its trouble, however slow the machine is."""
+
+    def __init__(self, engine, rng, cancels_at_close):
+        self.engine, self.cancels_at_close = engine, cancels_at_close
+        self.fault = ab.DeviceError("an injected fault")
+        places = [["cpu"]] * 3 + [["cpu", "sim:0"], ["cpu", "sim:1"], SIMS]
+        subjects = [Subject(engine, rng, devices) for devices in places * 4]
+        self.waves = []
+        for _ in range(WAVES):
+            start = ab.Future()
+            trials = [Trial(rng.choice(subjects), rng, start) for _ in range(RUNS // WAVES)]
+            self.waves.append((start, trials))
+        self.trials = [trial for _, trials in self.waves for trial in trials]
+        assert sum(not trial.future.done() for trial in self.trials) == RUNS
+
+    def explains_by_closing(self, error, start):
+        if self.cancels_at_close:
+            return isinstance(error, ab.FutureCancelled) and "engine was closed" in str(error)
+        # A plain close finishes all but the last wave, whose inputs never come.
+        return isinstance(error, ab.EngineClosed) and start is self.waves[-1][0]
+
+    def until_quiet(self):
+        until(lambda: not self.engine._core.workers._unfinished)
+
+    def weather(self, rng):
+        starts = [start for start, _ in self.waves]
+        for number, start in enumerate(starts[:-4]):
+            trouble = [
+                contextlib.nullcontext(),
+                ab.testing.hold(rng.choice(SIMS)),
+                short_of_memory("sim:1", rng.randrange(2048)),
+            ]
+            with trouble[number % 3]:
+                start.set_result(None)
+                self.until_quiet()
+        # A fault fails every run of its device that is in flight, so it comes late.
+        with ab.testing.hold("sim:0"):
+            starts[-4].set_result(None)
+            self.until_quiet()
+            starts[-3].set_result(None)
+            with ab.testing.inject_fault("sim:0", self.fault):
+                self.until_quiet()
+        starts[-2].set_result(None)
+        self.engine.close(self.cancels_at_close)
+        starts[-1].cancel()
+
+    def meddle(self, rng):
+        """Cancel runs and time out on them, at whatever point they have reached."""
+        for start, trials in self.waves:
+            list(ab.as_completed([start], PATIENCE * WAVES))
+            for trial in rng.sample(trials, len(trials) // 10):
+                with contextlib.suppress(Exception):
+                    trial.future.result(rng.choice([0, 1e-4, 1e-3]))
+                if rng.random() < 0.5 and trial.future.cancel():
+                    trial.was_cancelled = True
+
+
+@pytest.mark.parametrize("number", range(amount(1, 12)))
+def test_each_run_ends_with_the_interpreters_answer_or_the_error_aimed_at_it(
+    number, rng, monkeypatch, request
+):
+    monkeypatch.setattr(core, "GRACE_SECONDS", PATIENCE)  # No node is stuck, but some are slow.
+    if number % 3 == 2:
+        request.getfixturevalue("fast_switching")
+    with ab.Engine(threads=rng.randint(2, 5)) as engine:
+        storm = Storm(engine, rng, cancels_at_close=number % 2 == 1)
+        parties = (storm.weather, storm.meddle, storm.meddle)
+        in_threads(*[partial(party, random.Random(rng.random())) for party in parties])
+
+    verdicts = Counter(trial.verdict(storm) for trial in storm.trials)
+    troubles = {"failed node", "cancelled", "device fault", "out of memory", "shut down"}
+    assert verdicts.keys() == {"answer", *troubles}
+    assert verdicts["answer"] > RUNS / 3
+    assert (engine._core.pending, engine._core.activity.tokens) == ({}, [])
+    for device in SIMS:
+        assert not any(pool_of(ab.Device(device))._borrowers.values())

@@ -1,0 +1,210 @@
+"""The scheduler's hand-offs, with the engine's own threads under the test's control.
+
+Each scenario ends by closing its engine, which hangs if any count of work or threads is wrong.
+"""
+
+from functools import partial
+
+import pytest
+
+import anabranch as ab
+from tests.stress.explorer import controlled_engine, explore, sample
+from tests.stress.harness import FORM, Injected, amount
+
+SCENARIOS = []
+
+
+def scenario(threads):
+    def register(function):
+        def play(race):
+            engine = controlled_engine(threads)
+            function(race, engine)
+            race(engine.close)
+            assert race.all_threads_have_ended()
+            assert not engine._core.pending
+
+        SCENARIOS.append(pytest.param(play, id=function.__name__))
+        return function
+
+    return register
+
+
+def outcome(future):
+    try:
+        return future.wait()
+    except (Injected, ab.Error) as error:
+        return type(error)
+
+
+def diamond(left, right, join):
+    graph = ab.Graph()
+    top = graph.call(abs, graph.input("x"))
+    graph.output(graph.call(join, graph.call(left, top), graph.call(right, top)))
+    return graph
+
+
+def single(function):
+    graph = ab.Graph()
+    graph.output(graph.call(function, graph.input("x")))
+    return graph
+
+
+@scenario(threads=2)
+def jobs_from_two_threads_each_run_once(race, engine):
+    calls = []
+    race(*[lambda n=n: engine.submit(calls.append, n).wait() for n in range(2)])
+    assert sorted(calls) == [0, 1]
+
+
+@scenario(threads=1)
+def a_job_is_parked_as_its_input_arrives(race, engine):
+    source = ab.Future()
+    assert race(lambda: engine.submit(abs, source).wait(), partial(source.set_result, -1))[0] == 1
+
+
+@scenario(threads=1)
+def a_job_is_cancelled_as_it_parks(race, engine):
+    never, calls = ab.Future(), []
+    job = engine.submit(calls.append, never)
+    race(job.cancel)
+    assert (calls, never._listeners, engine._core.pending) == ([], {}, {})
+
+
+@scenario(threads=1)
+def a_worker_blocks_on_a_job_that_is_hurried(race, engine):
+    calls = []
+    race(engine.submit(lambda: engine.submit(calls.append, 1).wait()).wait)
+    assert calls == [1]
+    assert race(lambda: engine.submit(abs, -2).wait()) == [2]
+
+
+@scenario(threads=2)
+def ordered_calls_pass_over_a_cancelled_one(race, engine):
+    calls = []
+    step = ab.task(calls.append, ordered=True)
+    _, second, third = [engine.submit(step, n) for n in range(3)]
+    was_cancelled, _ = race(second.cancel, third.wait)
+    assert calls == [0, 1, 2] or (was_cancelled and calls == [0, 2])
+
+
+@scenario(threads=2)
+def the_last_branch_starts_the_join_once(race, engine):
+    calls = []
+    program = engine.compile(diamond(int, float, lambda *both: calls.append(both)))
+    race(lambda: program(-1))
+    assert calls == [(1, 1.0)]
+
+
+@scenario(threads=2)
+def a_ready_branch_is_always_offered_to_an_idle_worker(race, engine):
+    arrived = []
+
+    def meet(x):
+        arrived.append(x)
+        race.wait_until(lambda: len(arrived) == 2)
+        return x
+
+    program = engine.compile(diamond(meet, meet, max))
+    assert race(lambda: program(3)) == [3]
+
+
+@scenario(threads=2)
+def two_branches_fail(race, engine):
+    calls, error = [], Injected()
+
+    def throw(x):
+        raise error
+
+    run = engine.compile(diamond(throw, throw, lambda *both: calls.append(both))).submit(1)
+    assert race(partial(outcome, run)) == [Injected]
+    assert calls == []
+
+
+@scenario(threads=2)
+def a_run_is_cancelled_at_any_point(race, engine):
+    calls = []
+    run = engine.compile(diamond(int, ab.task(int, blocking=True), max)).submit(-1)
+    run.add_done_callback(calls.append)
+    was_cancelled, result = race(run.cancel, partial(outcome, run))
+    assert (result, calls) == (ab.FutureCancelled if was_cancelled else 1, [run])
+
+
+@scenario(threads=1)
+def a_run_is_cancelled_as_a_node_parks(race, engine):
+    never = ab.Future()
+    run = engine.compile(single(lambda x: never)).submit(1)
+    race(run.cancel)
+    assert (never._listeners, engine._core.pending) == ({}, {})
+
+
+@scenario(threads=2)
+def a_place_in_flight_passes_over_a_cancelled_run(race, engine):
+    inside = []
+
+    def alone(x):
+        inside.append(x)
+        race.let_others_go()
+        assert inside == [x]
+        return inside.pop()
+
+    program = engine.compile(single(alone), max_in_flight=1)
+    runs = [program.submit(n) for n in range(3)]
+    assert race(runs[1].cancel, runs[0].wait, runs[2].wait)[1:] == [0, 2]
+
+
+@scenario(threads=2)
+def a_cancelled_run_gives_its_memory_back(race, engine):
+    program = engine.compile(diamond(int, int, max), memory_limit=1000)
+    first, second = program.submit(1), program.submit(2)
+    assert race(first.cancel, second.wait)[1] == 2
+
+
+@scenario(threads=2)
+def a_fork_ends_with_its_cancelled_run(race, engine):
+    def forking(x):
+        ab.fork(ab.task(abs), x)
+        return ab.join(ab.fork(ab.task(abs), x))
+
+    run = engine.compile(ab.trace(forking, 1.0)).submit(-2.0)
+    was_cancelled, result = race(run.cancel, partial(outcome, run))
+    assert result == (ab.FutureCancelled if was_cancelled else 2.0)
+
+
+def submit_while_closing(race, engine, cancel):
+    def submit():
+        try:
+            return outcome(engine.submit(abs, -1))
+        except ab.EngineClosed:
+            return ab.EngineClosed
+
+    result, _ = race(submit, partial(engine.close, cancel=cancel))
+    assert result in (1, ab.EngineClosed, *[ab.FutureCancelled] * cancel)
+
+
+@scenario(threads=1)
+def a_submit_meets_a_close(race, engine):
+    submit_while_closing(race, engine, cancel=False)
+
+
+@scenario(threads=1)
+def a_submit_meets_a_close_that_cancels(race, engine):
+    submit_while_closing(race, engine, cancel=True)
+
+
+@scenario(threads=2)
+def a_close_finishes_a_chain_of_work(race, engine):
+    program = engine.compile(single(abs))
+    last = engine.submit(str, program.submit(engine.submit(int, -1)).then(ab.Future.value))
+    race(engine.close)
+    assert last.value() == "1"
+
+
+@pytest.mark.parametrize("play", SCENARIOS)
+def test_random_interleavings(play, rng):
+    sample(play, rng, amount(25, 500))
+
+
+@pytest.mark.skipif(FORM != "long", reason="thousands of schedules each")
+@pytest.mark.parametrize("play", SCENARIOS)
+def test_a_preemption_at_every_step(play):
+    assert explore(play, preemptions=1, vary_forced=False) > 100
