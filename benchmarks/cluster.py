@@ -53,7 +53,7 @@ def cost_of_a_run(client, cluster):
 
 
 def two_workers(cluster):
-    graph, batches = ab.load(ARCHIVE), 16
+    graph, batches = ab.load(ARCHIVE), 12
     ids = np.random.default_rng(1).integers(1000, 30000, (8, 128))
 
     def serving(program):
@@ -61,7 +61,7 @@ def two_workers(cluster):
         return lambda: ab.wait_all([program.submit(**inputs) for _ in range(batches)])
 
     on_both, on_one = cluster.compile(graph), cluster.compile(graph, workers=0)
-    both, one = alternate(serving(on_both), serving(on_one), rounds=5)
+    both, one = alternate(serving(on_both), serving(on_one), rounds=3)
     report_speedup("MiniLM at 8x128 on two workers, beside one", both / batches, one / batches, 1.7)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -98,7 +99,7 @@ class Cluster(Opaque):
         }
         with collector_paused():
             require_runnable(graph)
-            described = Interface.of_graph(graph)
+            described = replace(Interface.of_graph(graph), runs_at_once=max_in_flight)
             if described.written_inputs:
                 raise GraphError(
                     f"the graph writes its input {described.written_inputs[0]!r}, and a worker "

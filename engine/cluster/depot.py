@@ -26,6 +26,7 @@ class _Entry:
     topic: str  # Where its Cluster listens.
     package: Any
     workers: tuple[Any, ...]
+    has_state: bool
     holders: set[str] = field(default_factory=set)  # The workers that have fetched the package.
     runs: set[str] = field(default_factory=set)
     begun: set[str] = field(default_factory=set)
@@ -63,11 +64,12 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         package: Any,
         workers: tuple[Any, ...],
         resources: dict[str, float],
+        has_state: bool,
     ) -> list[str]:
         """Returns the workers that may run it now, those with the fewest programs first."""
         if client not in self._scheduler.clients:  # It has left, so nothing would remove this.
             return []
-        self._entries[program] = _Entry(client, topic, package, workers)
+        self._entries[program] = _Entry(client, topic, package, workers, has_state)
         able = [
             worker.address
             for worker in self._scheduler.workers.values()
@@ -81,6 +83,8 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         if entry is None:
             return None
         entry.holders.add(worker)
+        if entry.has_state:  # From now on no other worker will do, whatever its name.
+            entry.workers = ()
         return {"package": entry.package}
 
     def _begin(self, key: str, worker: str) -> bool:
@@ -146,14 +150,16 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
             self._scheduler.log_event(topic, {"runs": runs})
 
     def add_worker(self, scheduler: Any, worker: str) -> None:
-        """Dask turns a name into an address at submission. A worker that restarts has a new one."""
+        """Let a named worker that joins, or comes back, have the runs that wait for it.
+
+        At submission Dask turns a name into an address, or takes it for a host's if it is unknown.
+        """
         name = scheduler.workers[worker].name
         for entry in self._entries.values():
             if name in entry.workers:
-                tasks = filter(None, map(scheduler.tasks.get, entry.runs))
-                scheduler.set_restrictions(
-                    {task.key: {worker, *(task.worker_restrictions or ())} for task in tasks}
-                )
+                for task in filter(None, map(scheduler.tasks.get, entry.runs)):
+                    task.worker_restrictions = {worker, *(task.worker_restrictions or ())}
+                    task.host_restrictions = (task.host_restrictions or set()) - {name} or None
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         for topic in {entry.topic for entry in self._entries.values() if worker in entry.holders}:

@@ -10,6 +10,8 @@ import copy
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from distributed import Reschedule, WorkerPlugin, get_worker
@@ -22,6 +24,7 @@ from anabranch.engine.cluster.parcels import Parcel, wrap_error
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.runtime.program import Program
+from anabranch.engine.serving.stages import Skip
 from anabranch.futures import Future, gather
 
 
@@ -30,6 +33,11 @@ class Slot:
     """Marks where, among a run's inputs, the value of a future belongs."""
 
     index: int
+    path: tuple[Any, ...]  # The keys that lead to the part of it that is meant.
+
+
+class Skipped(Parcel):
+    """Of `Pipeline.SKIP`. Dask tells the client a result's type without being asked."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +121,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             future.cancel()
         if future.cancelled():
             raise Reschedule
-        return wrap_error(outcome) if future._has_failed() else _packed(outcome)
+        return wrap_error(outcome) if future._has_failed() else _packed(outcome, order)
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         """Dask only disowns a running task that nobody wants any more. This stops it."""
@@ -141,15 +149,16 @@ def _filled(inputs: Parcel, sources: Sequence[Any]) -> Any:
     values = [source.open() if isinstance(source, Parcel) else source for source in sources]
 
     def fill(item: Any) -> Any:
-        return values[item.index] if isinstance(item, Slot) else item
+        return reduce(getitem, item.path, values[item.index]) if isinstance(item, Slot) else item
 
     return map_leaves(inputs.open(), fill, in_dataclasses=False)
 
 
-def _packed(outputs: Any) -> Parcel | RemoteError:
+def _packed(outputs: Any, order: Order) -> Parcel | RemoteError:
     try:
-        # A copy, since a task may return its own state, and change it before this has been read.
-        return Parcel(to_host(outputs), copy=True)
+        kind = Skipped if outputs is Skip.SKIP else Parcel
+        # A task with effects may return its own state, and change it before this has been read.
+        return kind(to_host(outputs), copy=order.has_effects)
     except Exception as error:
         error.add_note("while sending the outputs of a run from its worker")
         return wrap_error(error)

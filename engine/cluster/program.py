@@ -123,13 +123,15 @@ class ClusterProgram(Opaque):
             client=client.id,
             topic=self._session.topic,
             package=to_serialize(package),
+            has_state=bool(self._turns),
             **restrictions,
         )
         if not able:
             log.warning("no worker can run %r yet (%s): its runs wait for one", self, restrictions)
             self._compiled_now.try_set_result(None)
         if self._turns:
-            able = able[:1] or [await client.submit(host.own_address, pure=False, **restrictions)]
+            key = f"{self._name}-home"
+            able = able[:1] or [await client.submit(host.own_address, key=key, **restrictions)]
             self._home, restrictions["workers"] = able[0], able
         replies = await client.run(host.load, self._name, workers=list(able), on_error="return")
         for worker, reply in replies.items():

@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import types
-import weakref
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import dask
 import distributed
@@ -19,14 +18,15 @@ import distributed
 from anabranch.devices import to_host
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
+from anabranch.engine.cluster.demand import OnDemand, Part
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
 from anabranch.engine.runtime.arguments import with_values
 from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.runtime.inputs import _is_ours, _plain
+from anabranch.engine.serving.stages import Skip
 from anabranch.futures import Future, gather
-from anabranch.futures.dispatch import Listener
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import until_done
 
@@ -37,19 +37,7 @@ if TYPE_CHECKING:
 _LARGE_TASKS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 1 << 62}
 
 
-class _Listeners(dict[Listener, Literal[True]]):
-    """Every way to wait for a future, or to chain on it, adds an entry here."""
-
-    __slots__ = ("run",)
-    run: weakref.ref[RemoteRun]
-
-    def __setitem__(self, listener: Listener, value: Literal[True]) -> None:
-        super().__setitem__(listener, value)
-        if run := self.run():
-            run._want()
-
-
-class RemoteRun(Future[Any]):
+class RemoteRun(OnDemand):
     def __init__(self, program: ClusterProgram, inputs: list[Any]) -> None:
         super().__init__()
         self._session = program._session
@@ -66,8 +54,6 @@ class RemoteRun(Future[Any]):
         self._task: asyncio.Task[None] | None = None
         self._awaited: Future[Any] | None = None
         self._is_passed_on = self._is_wanted = False
-        self._listeners = _Listeners()
-        self._listeners.run = weakref.ref(self)
         # Here, so that a Lazy runs on the caller's thread and not on Dask's.
         outside = [f for f in self._feeds if isinstance(f, Future) and not self._is_peer(f)]
         self._arrivals = gather(outside) if outside else None
@@ -78,13 +64,17 @@ class RemoteRun(Future[Any]):
         return isinstance(feed, RemoteRun) and feed._session.client is self._session.client
 
     def _pack(self, inputs: list[Any]) -> Parcel:
+        places: dict[Any, int] = {}
+
         def mark(item: Any) -> Any:
             if not isinstance(item, Future | distributed.Future):
                 return item
-            self._feeds.append(item)
-            return host.Slot(len(self._feeds) - 1)
+            if isinstance(item, Part) and self._is_peer(item.whole):
+                return host.Slot(places.setdefault(item.whole, len(places)), (item.key,))
+            return host.Slot(places.setdefault(item, len(places)), ())
 
         marked = map_leaves(inputs, mark, in_dataclasses=False)
+        self._feeds = list(places)
         if self._feeds:  # The worker checks them.
             return _parcel(marked)
         return _parcel(with_values(self._program._described.signature.accept(inputs).values))
@@ -124,9 +114,13 @@ class RemoteRun(Future[Any]):
             if self._is_passed_on:
                 self._session.post(self._fetch_if_due)
 
-    def done(self) -> bool:
-        self._want()
-        return super().done()
+    def _leave_in_place(self) -> Future[None]:
+        """For a pipeline: it will be passed on. Returns a future of the run's end."""
+        self._is_passed_on = True
+        return self._ended
+
+    def _part(self, key: Any) -> Part:
+        return Part(self, key)
 
     def wait(self, timeout: float | None = None) -> Any:
         self._refuse_to_hang(timeout)
@@ -218,6 +212,9 @@ class RemoteRun(Future[Any]):
             await handle
         self._let_go()
         self._task = None
+        # A pipeline must know this before it passes the future on.
+        if handle.type is host.Skipped and self._settle(SUCCEEDED, Skip.SKIP, None):
+            self._session.announce(self)
         if self._ended._settle(SUCCEEDED, None, None):
             self._session.announce(self._ended)
         self._fetch_if_due()
@@ -296,7 +293,7 @@ class RemoteRun(Future[Any]):
 
 
 def _has_arrived(feed: Any) -> bool:
-    if isinstance(feed, RemoteRun) and feed._is_passed_on:
+    if isinstance(feed, RemoteRun) and feed._is_passed_on:  # Asking would fetch it.
         return feed._ended.done()
     return feed.done()  # type: ignore[no-any-return]
 

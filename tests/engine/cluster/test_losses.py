@@ -75,7 +75,10 @@ def test_when_the_only_worker_is_killed_and_others_join(tmp_path):
         assert late.result(PATIENCE) == "b"
         assert (effect(3), pure(4), echo(fetched)) == (3, 4, "fetched")
         assert len(stamps.visits()) == 2  # Once on each worker.
+        early = cluster.compile(graph_of(lambda x: worker_name()), workers="a")
+        waiting = [early.submit(n) for n in range(6)]
         site.add_worker("a")
+        assert set(ab.wait_all(waiting, PATIENCE)) == {"a"}
         assert returning.result(PATIENCE) == 2
     assert doors["task"].visits() == ["a", "b"]  # The second was a new run.
     assert doors["op"].visits() == doors["state"].visits() == ["a"]

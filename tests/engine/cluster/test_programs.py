@@ -279,6 +279,41 @@ def test_the_limits_count_the_runs_on_all_workers(cluster, door):
     assert ab.wait_all([first, fourth, chained], PATIENCE) == [0, 4, 0]
 
 
+# Serving
+
+
+def test_a_pipeline_keeps_its_values_on_the_workers(site, cluster, engine, door):
+    first = ab.Graph()
+    x = first.input("x")
+    first.output(first.call(lambda x: Stamped(door), x), first.call(np.negative, x))
+    second = graph_of(lambda stamp, x: (int(x), worker_name()), "stamp x")
+    stages = [cluster.compile(first, workers="a"), cluster.compile(second, workers="b")]
+    results = ab.Pipeline(engine, [abs, *stages, list]).map(range(6))
+    assert list(results) == [[-n, "b"] for n in range(6)]
+    assert door.visits() == [str(site.processes["b"].pid)] * 6
+
+
+def test_a_pipeline_skips_and_fails_items_between_workers(cluster, engine):
+    def sift(x):
+        return ab.Pipeline.SKIP if x % 2 else 12 // x
+
+    stages = [cluster.compile(graph_of(fn)) for fn in (sift, lambda x: x + 1)]
+    error, *rest = ab.Pipeline(engine, stages).map(range(6), return_exceptions=True)
+    assert (type(error), rest) == (ZeroDivisionError, [7, 4])
+
+
+async def test_a_batcher_works_on_top_and_as_a_stage(cluster, engine):
+    add = cluster.compile(ab.trace(lambda x, y: x + y, X, X, dynamic={"x": [0], "y": [0]}))
+    batcher = ab.Batcher(add, max_size=8, max_delay=PATIENCE)
+    requests = [np.full((1 + n % 2, 3), float(n)) for n in range(20)]
+    answers = await asyncio.gather(*(batcher.run(x, x) for x in requests))
+    assert_same(answers, [x * 2 for x in requests])
+    assert next(add._run_numbers) < 20
+    pair = cluster.compile(ab.trace(lambda x: (x, x * 2), X, dynamic={"x": [0]}))
+    results = ab.Pipeline(engine, [pair, batcher]).map(requests[:4])
+    assert_same([y async for y in results], [x * 3 for x in requests[:4]])
+
+
 # Errors and cancelling
 
 

@@ -1,0 +1,59 @@
+"""Futures that notice when somebody wants their value, so that it need not be fetched before."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Literal
+
+from anabranch.futures import Future
+from anabranch.futures.dispatch import Listener, ThreadState
+
+
+class _Listeners(dict[Listener, Literal[True]]):
+    """Every way to wait for a future, or to chain on it, adds an entry here."""
+
+    __slots__ = ("owner",)
+    owner: weakref.ref[OnDemand]
+
+    def __setitem__(self, listener: Listener, value: Literal[True]) -> None:
+        super().__setitem__(listener, value)
+        if owner := self.owner():
+            owner._want()
+
+
+class OnDemand(Future[Any]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._listeners = _Listeners()
+        self._listeners.owner = weakref.ref(self)
+
+    def _want(self) -> None:
+        """Called any number of times, from any thread."""
+        raise NotImplementedError
+
+    def done(self) -> bool:
+        self._want()  # Or a loop that polls it would never end.
+        return super().done()
+
+
+class Part(OnDemand):
+    """A future of `whole`'s `value[key]`. A worker can take that part for itself."""
+
+    _is_waiter = False
+
+    def __init__(self, whole: Future[Any], key: Any) -> None:
+        super().__init__()
+        self.whole, self.key = whole, key
+
+    def _want(self) -> None:
+        if not self._state:
+            self.whole._subscribe(self)
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if source._has_failed():
+            return self if self._take_outcome(source) else None
+        try:
+            settled = self._succeed(source.value()[self.key], None)
+        except Exception as error:
+            settled = self._fail(error)
+        return self if settled else None
