@@ -40,7 +40,7 @@ class Skipped(Parcel):
     """Of `Pipeline.SKIP`. Dask tells the client a result's type without being asked."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass
 class Order:
     """One run, as the client asks for it."""
 

@@ -19,6 +19,7 @@ from tblib import Traceback  # type: ignore[import-untyped]
 from anabranch.engine.cluster.errors import RemoteError
 
 _CAUSES_SENT = 10
+_LARGE_FRAME = 1 << 16
 
 
 class Parcel:
@@ -29,23 +30,25 @@ class Parcel:
             self._header, frames = serialize(value, ["pickle"], "raise", iterate_collection=False)
         except TypeError as error:  # Dask's own message holds the whole value, and not the cause.
             raise TypeError(str(error.__cause__)) from None
-        # As arrays, since Dask sends those without copying them.
-        self._frames = [np.frombuffer(_flat(frame), np.uint8) for frame in frames]
-        if copy:
-            self._frames = [frame.copy() for frame in self._frames]
+        self._frames = [_kept(memoryview(frame), copy) for frame in frames]
 
     def open(self) -> Any:
         """A value whose arrays are aligned, and that no other reader of the parcel can see."""
-        return deserialize(self._header, [frame.copy().data for frame in self._frames])
+        return deserialize(
+            self._header, [np.frombuffer(f, np.uint8).copy().data for f in self._frames]
+        )
 
     def __sizeof__(self) -> int:
         """Dask weighs a transfer by this."""
-        return sum(frame.nbytes for frame in self._frames)
+        return sum(map(len, self._frames))
 
 
-def _flat(frame: Any) -> Any:
-    view = memoryview(frame)
-    return view if view.c_contiguous else view.tobytes("A")
+def _kept(frame: memoryview, copy: bool) -> Any:
+    """Dask sends an array without copying it, but at a price that only a large one repays."""
+    if frame.nbytes < _LARGE_FRAME or not frame.c_contiguous:
+        return frame.tobytes("A")
+    array = np.frombuffer(frame, np.uint8)
+    return array.copy() if copy else array
 
 
 def wrap_error(error: BaseException) -> RemoteError:

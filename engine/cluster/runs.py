@@ -40,13 +40,13 @@ _LARGE_TASKS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 1 <
 class RemoteRun(OnDemand):
     def __init__(self, program: ClusterProgram, inputs: list[Any]) -> None:
         super().__init__()
+        self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
         self._session = program._session
         self._program: Any = program
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         self._inputs: Any = self._pack(inputs)
         self._number = next(program._run_numbers)
         self._key = f"{program._name}-{self._number}"
-        self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
         self._sent: Future[None] = Future()
         self._ended: Future[None] = Future()  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
@@ -142,6 +142,10 @@ class RemoteRun(OnDemand):
         for gate, ticket in list(self._tickets):  # Now, so that the caller finds its place free.
             gate.leave(ticket)
 
+    def __del__(self) -> None:
+        if self._handle is not None:
+            self._session.release_soon(self._handle)
+
     # On the client's loop
 
     def _begin(self) -> None:
@@ -200,6 +204,7 @@ class RemoteRun(OnDemand):
             self._key, self._number, self._inputs, program._has_effects, bool(program._turns)
         )
         sources = list(map(self._source, self._feeds))
+        self._session.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(
                 host.run, order, *sources, key=self._key, **program._restrictions
@@ -236,10 +241,7 @@ class RemoteRun(OnDemand):
 
     async def _fetch(self) -> None:
         try:
-            # Dask shares one request among all who fetch, and a cancel would cancel it for all.
-            fetching = asyncio.ensure_future(self._handle.result())
-            fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
-            value = (await asyncio.shield(fetching)).open()
+            value = (await self._session.fetch(self._handle)).open()
         except Exception as error:
             self._give_up(self._session.explain(error))
             return

@@ -8,6 +8,7 @@ import contextvars
 import threading
 import uuid
 import weakref
+from collections import deque
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -38,6 +39,9 @@ if TYPE_CHECKING:
 _GONE = "the Dask client has lost its scheduler, or has been closed"
 _RESTARTED = "scheduler-restart"
 _CLOSING_POLL_SECONDS = 0.01
+_CROWD = 16  # With this many runs under way, their values are fetched together,
+_FETCH_SECONDS = 0.02  # this often at most.
+_RELEASE_SECONDS = 0.05
 
 T = TypeVar("T")
 
@@ -72,6 +76,9 @@ class Session(Opaque):
         self._tasks: set[asyncio.Task[None]] = set()
         self._announcing: dict[object, int | None] = {}  # The thread of each batch of callbacks.
         self._closer: asyncio.Task[None] | None = None
+        self._next_fetch: Any = None
+        self._spent: deque[Any] = deque()
+        self._will_release = False
         if client.status in ("closing", "closed"):
             raise SchedulerLost(_GONE)
         self._loop = client.loop.asyncio_loop
@@ -120,6 +127,17 @@ class Session(Opaque):
         finally:
             del self._announcing[future]
 
+    def release_soon(self, handle: Any) -> None:
+        """Let go of a fetched result along with the next submission, if that comes soon.
+
+        After any message Dask's client holds back the next for 10 ms. In a loop of calls, each
+        would otherwise wait that long behind the release of the last.
+        """
+        self._spent.append(handle)
+        if not self._will_release and not self.refusal:
+            self._will_release = True
+            self.post(partial(self._loop.call_later, _RELEASE_SECONDS, self._release_on_time))
+
     def close(self, cancel: bool) -> Future[None]:
         self.is_closing = True
         if cancel:
@@ -163,6 +181,30 @@ class Session(Opaque):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task  # type: ignore[no-any-return]
+
+    def release_spent(self) -> None:
+        while self._spent:
+            self._spent.popleft().release()
+
+    def _release_on_time(self) -> None:
+        self._will_release = False  # First, so that a result that comes meanwhile is not missed.
+        self.release_spent()
+
+    async def fetch(self, handle: Any) -> Any:
+        """Dask makes one request of the fetches that begin in one turn of the loop."""
+        if len(self._tasks) > _CROWD:
+            if self._next_fetch is None:
+                self._next_fetch = self._loop.create_future()
+                self._loop.call_later(_FETCH_SECONDS, self._begin_fetching)
+            await asyncio.shield(self._next_fetch)
+        # A cancel would reach that request, and so everybody who shares it.
+        fetching = asyncio.ensure_future(handle.result())
+        fetching.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return await asyncio.shield(fetching)
+
+    def _begin_fetching(self) -> None:
+        turn, self._next_fetch = self._next_fetch, None
+        turn.set_result(None)
 
     async def _watch(self) -> None:
         """Set up, then wait on a key that no task has. Dask cancels it with all the others."""
@@ -240,6 +282,7 @@ class Session(Opaque):
             self._sweep(EngineClosed("the cluster closed while this waited for an input"))
             for run in _living(self.runs):
                 run._release()
+            self.release_spent()
             # A package that is still on its way would be left behind.
             sending = [program._compiled_now for program in _living(self.programs)]
             await gather([self.started, *sending], return_exceptions=True)
