@@ -103,3 +103,5 @@ def _compile(
             return engine.compile(parse(text, constants, functions), **options)
         finally:
             REGISTRY.update(displaced)
+            for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
+                del REGISTRY[name]

@@ -127,7 +127,8 @@ class ClusterProgram(Opaque):
             **restrictions,
         )
         if not able:
-            log.warning("no worker can run %r yet (%s): its runs wait for one", self, restrictions)
+            held = "".join(f" with {key}={item}" for key, item in restrictions.items() if item)
+            log.warning("there is no worker%s yet: the runs of %r wait for one", held, self)
             self._compiled_now.try_set_result(None)
         if self._turns:
             key = f"{self._name}-home"

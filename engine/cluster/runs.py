@@ -160,7 +160,6 @@ class RemoteRun(OnDemand):
 
     async def _drive(self) -> None:
         try:
-            await self._program._ready
             await self._wait_for_turn()
             if not self._state:
                 await self._send_and_finish()
@@ -179,7 +178,12 @@ class RemoteRun(OnDemand):
         return self._awaited is not None and not self._awaited._state
 
     async def _wait_for_turn(self) -> None:
-        gate = self._program._gate
+        gate, ready = self._program._gate, self._program._ready
+        if not ready._state:
+            await gather([ready], return_exceptions=True)
+        if (error := ready.exception()) is not None:
+            self._give_up(error)
+            return
         for _, ticket in self._tickets:
             await self._until(ticket)
         if arrivals := self._arrivals:

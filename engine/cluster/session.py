@@ -39,8 +39,8 @@ if TYPE_CHECKING:
 _GONE = "the Dask client has lost its scheduler, or has been closed"
 _RESTARTED = "scheduler-restart"
 _CLOSING_POLL_SECONDS = 0.01
-_CROWD = 16  # With this many runs under way, their values are fetched together,
-_FETCH_SECONDS = 0.02  # this often at most.
+# With more runs than this under way, a finished one waits so long for others to be fetched with.
+_CROWD, _FETCH_SECONDS = 16, 0.02
 _RELEASE_SECONDS = 0.05
 
 T = TypeVar("T")

@@ -5,8 +5,10 @@ import collections
 import gc
 import os
 import shutil
+import sys
 import threading
 import traceback
+import types
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +19,7 @@ import trio
 import anabranch as ab
 from anabranch.engine.ir.operators import REGISTRY
 from tests.engine.cluster.sites import PATIENCE, Door, Stamped, graph_of, until, worker_name
-from tests.engine.frontends.pt2.samples import assert_answers, assert_same, path_of
+from tests.engine.frontends.pt2.samples import assert_answers, assert_same, calls_of, path_of
 
 X = np.arange(6.0).reshape(2, 3)
 
@@ -137,15 +139,16 @@ def test_constants_are_those_of_the_moment_of_compiling(cluster):
 
 def test_each_program_keeps_the_operator_it_was_compiled_with(cluster):
     graph = ab.Graph()
-    graph.output(graph.call("tests.shift", graph.input("x")))
+    x = graph.input("x")
+    graph.output(graph.loop(lambda trip, y: (True, graph.call("tests.shift", y)), x, trips=2))
     programs = []
     try:
         for step in (1, 2):
             ab.register_op("tests.shift", lambda xp, x, by=step: xp.add(x, by), replace=True)
-            programs.append(cluster.compile(graph))
+            programs.append(cluster.compile(graph, memory_limit=1 << 20))
     finally:
         del REGISTRY["tests.shift"]
-    assert [program(0) for program in programs] == [1, 2]
+    assert [program(0) for program in programs] == [2, 4]
 
 
 def test_tasks_may_be_coroutines_and_reach_other_tasks(cluster):
@@ -302,6 +305,15 @@ def test_a_pipeline_skips_and_fails_items_between_workers(cluster, engine):
     assert (type(error), rest) == (ZeroDivisionError, [7, 4])
 
 
+def test_a_split_model_spans_the_workers(cluster, engine):
+    graph = ab.load(path_of("layers"))
+    call = calls_of("layers")[0]
+    halves = zip(ab.split(graph, ["sim:0", "sim:1"]), "ab", strict=True)
+    stages = [cluster.compile(half, workers=name) for half, name in halves]
+    results = ab.Pipeline(engine, stages).map([call["args"][0]] * 3)
+    assert_same(list(results), [call["result"]] * 3)
+
+
 async def test_a_batcher_works_on_top_and_as_a_stage(cluster, engine):
     add = cluster.compile(ab.trace(lambda x, y: x + y, X, X, dynamic={"x": [0], "y": [0]}))
     batcher = ab.Batcher(add, max_size=8, max_delay=PATIENCE)
@@ -349,6 +361,16 @@ def test_an_error_keeps_its_type_its_note_and_its_frames(cluster, logged):
         assert isinstance(caught.value.__cause__, ZeroDivisionError)
         assert traceback.extract_tb(caught.tb)[-1].name == "explode"
     assert not logged()
+
+
+def test_an_error_of_a_class_that_only_the_workers_have_keeps_its_text(cluster):
+    def explode(x):
+        module = sys.modules["only_there"] = types.ModuleType("only_there")
+        module.Unknown = type("Unknown", (Exception,), {"__module__": "only_there"})
+        raise module.Unknown("its text")
+
+    with pytest.raises(ab.Error, match=r"(?s)Unknown: its text.*task explode"):
+        cluster.compile(graph_of(explode))(0)
 
 
 def test_an_output_that_cannot_travel_fails_only_its_own_run(cluster):
