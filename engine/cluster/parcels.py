@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from distributed.protocol import deserialize, serialize
+from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
 from tblib import Traceback  # type: ignore[import-untyped]
 
 from anabranch.engine.cluster.errors import RemoteError
@@ -41,6 +41,21 @@ class Parcel:
     def __sizeof__(self) -> int:
         """Dask weighs a transfer by this."""
         return sum(map(len, self._frames))
+
+
+def _take_apart(parcel: Parcel) -> tuple[dict[str, Any], list[Any]]:
+    return parcel._header, [memoryview(frame) for frame in parcel._frames]
+
+
+def _put_together(header: dict[str, Any], frames: list[Any]) -> Parcel:
+    parcel = Parcel.__new__(Parcel)
+    parcel._header, parcel._frames = header, [_kept(memoryview(f), False) for f in frames]
+    return parcel
+
+
+# Otherwise a worker would copy each large frame into one stream before sending it.
+dask_serialize.register(Parcel, _take_apart)
+dask_deserialize.register(Parcel, _put_together)
 
 
 def _kept(frame: memoryview, copy: bool) -> Any:
