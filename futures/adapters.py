@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from anabranch.devices.threads import spawn
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.errors import BrokenPromise, Misuse
+from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Future
 from anabranch.futures.loops import LoopWaiter, call_soon, is_asyncio, running_loop
 
@@ -144,6 +145,9 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
             try:
                 value = future._finished_value()
             except BaseException as error:
+                is_outcome = future._has_failed() and future._value.holds(error)
+                if is_ctrl_c(error) and not is_outcome:
+                    raise
                 target.set_exception(error)
             else:
                 target.set_result(value)

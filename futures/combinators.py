@@ -140,63 +140,76 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
 
 
 class _Arrivals:
+    """The reader renews `news` and then looks at `done`. Members do the reverse."""
+
     _is_waiter = False
 
-    def __init__(self, places: Iterable[Future[Any]]) -> None:
-        self._places = deque(places)
+    def __init__(self) -> None:
+        self.done: deque[Future[Any]] = deque()
+        self.news: Future[None] = Future()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        place = self._places.popleft()
-        place._settle(SUCCEEDED, source, None)
-        return place
+        self.done.append(source)
+        news = self.news
+        if not news._state:
+            news._settle(SUCCEEDED, None, None)
+        return news
 
 
 class AsCompleted(Generic[T]):
     def __init__(self, members: list[Future[T]], timeout: float | None) -> None:
+        self._arrivals = _Arrivals()
         self._unseen = dict.fromkeys(members)
         self._deadline = Deadline(timeout)
         self._has_hurried = False
-        self._places: deque[Future[Future[T]]] = deque(Future() for _ in self._unseen)
-        self._arrivals = _Arrivals(self._places)
         for member in list(self._unseen):
             member._subscribe(self._arrivals)
 
-    def _take(self) -> Future[T]:
-        member = self._places.popleft().value()
-        del self._unseen[member]
-        return member
+    def _take(self) -> Future[T] | None:
+        """A member that has finished. If there is none, the arrivals' `news` tells of the next."""
+        arrivals = self._arrivals
+        if arrivals.news._state:
+            arrivals.news = Future()
+        while arrivals.done:
+            member = arrivals.done.popleft()
+            if member in self._unseen:
+                del self._unseen[member]
+                return member
+        return None
 
     def __iter__(self) -> AsCompleted[T]:
         return self
 
     def __next__(self) -> Future[T]:
-        if not self._places:
-            raise StopIteration
         if local.thread.work is not None and not self._has_hurried:
             self._has_hurried = True
-            for member in self._unseen:
-                for link, _ in upstream(member):
+            for unseen in self._unseen:
+                for link, _ in upstream(unseen):
                     link._hurry()
-        block(self._places[0], self._deadline.remaining(), "async for")
-        return self._take()
+        while self._unseen:
+            if (member := self._take()) is not None:
+                return member
+            block(self._arrivals.news, self._deadline.remaining(), "async for")
+        raise StopIteration
 
     def __aiter__(self) -> AsCompleted[T]:
         return self
 
     async def __anext__(self) -> Future[T]:
-        if not self._places:
-            raise StopAsyncIteration
-        if (remaining := self._deadline.remaining()) is None or self._places[0].done():
-            await self._places[0]
-        else:
-            import anyio
+        while self._unseen:
+            if (member := self._take()) is not None:
+                return member
+            if (remaining := self._deadline.remaining()) is None:
+                await self._arrivals.news
+            else:
+                import anyio
 
-            with anyio.fail_after(remaining):
-                await self._places[0]
-        return self._take()
+                with anyio.fail_after(remaining):
+                    await self._arrivals.news
+        raise StopAsyncIteration
 
     def __del__(self) -> None:
-        for member in self._unseen:
+        for member in getattr(self, "_unseen", ()):  # Ctrl-C may have cut the constructor short.
             member._listeners.pop(self._arrivals, None)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
@@ -17,10 +18,12 @@ MAX_NESTING = 16
 
 
 class Listener(Protocol):
-    """An entry in a future's queue of callbacks."""
+    """An entry in a future's queue of callbacks.
 
-    # A waiter only wakes somebody, and goes ahead of callbacks, which may be slow. If Ctrl-C may
-    # have cut it short, it is fired again.
+    If Ctrl-C may have cut its call short, one that is a future fails. Any other is fired again.
+    """
+
+    # A waiter only wakes somebody, and goes ahead of callbacks, which may be slow.
     _is_waiter: bool
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
@@ -30,6 +33,9 @@ class Listener(Protocol):
 class Workers(Protocol):
     def standing_in(self) -> AbstractContextManager[None]:
         """Let another thread take the calling worker's place inside the block."""
+
+    def counted(self, work: Callable[..., object]) -> Callable[..., None]:
+        """`work`, to be called once on some other thread. A closing engine waits for that."""
 
 
 class ThreadState:
@@ -138,6 +144,6 @@ def _recover(listener: Any, source: Future[Any], error: BaseException, thread: T
         if hasattr(listener, "_end"):
             listener._end(error)
             _schedule(listener, thread)
-        elif listener._is_waiter:
-            listener._fire(source, thread)
+        elif (settled := listener._fire(source, thread)) is not None:
+            _schedule(settled, thread)
     _schedule(source, thread)

@@ -7,6 +7,7 @@ import weakref
 from typing import NoReturn
 
 from anabranch.devices.threads import log
+from anabranch.futures.errors import FutureCancelled
 
 _RAISING = {dis.opmap[name] for name in ("RAISE_VARARGS", "RERAISE", "RETURN_GENERATOR")}
 
@@ -50,8 +51,22 @@ class Failure:
         self.readers.add(0)
 
     def __del__(self) -> None:
-        if not self.readers:
+        was_read = getattr(self, "readers", True)  # Ctrl-C may have cut the constructor short.
+        if not was_read and not isinstance(self._error, FutureCancelled):
             log.error("a future failed and nobody read its error", exc_info=self.restore())
+
+
+def forget_relays(error: BaseException) -> None:
+    """If only our own code has read `error` from a future and raised it again, undo that.
+
+    Those frames hold that future, and so the error itself, which only the collector could free.
+    """
+    link = error.__traceback__
+    while link is not None and link.tb_frame.f_globals.get("__name__", "").startswith("anabranch."):
+        if link.tb_frame.f_code is Failure.throw.__code__:
+            error.with_traceback(link.tb_next)
+            return
+        link = link.tb_next
 
 
 _faults: weakref.WeakValueDictionary[int, Failure] = weakref.WeakValueDictionary()

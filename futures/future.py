@@ -22,7 +22,7 @@ from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, spawn
 from anabranch.futures.blocking import Deadline, block
-from anabranch.futures.dispatch import Listener, ThreadState, dispatch
+from anabranch.futures.dispatch import Listener, ThreadState, dispatch, local
 from anabranch.futures.errors import FutureCancelled, InvalidStateError, Misuse
 from anabranch.futures.failure import Failure, failure_of_device
 from anabranch.futures.loops import running_loop, until_done
@@ -66,6 +66,7 @@ class Future(Opaque, Generic[T]):
         "__weakref__",
         "_bound",
         "_fence",
+        "_is_filling",  # Set only on one whose value is host memory that a device is writing.
         "_listeners",
         "_state",
         "_value",
@@ -176,7 +177,7 @@ class Future(Opaque, Generic[T]):
             del self._open
         except AttributeError:
             # Without a GIL the winner may still be between its claim and its last store.
-            while not self._state and self._fence is None:
+            while not self._state and not hasattr(self, "_is_filling"):
                 time.sleep(0)
             return False
         self._value = value
@@ -195,7 +196,10 @@ class Future(Opaque, Generic[T]):
             return self._settle(SUCCEEDED, value, fence)
         if not self._settle(PENDING, value, fence):
             return False
-        fence.notify(lambda error: spawn(partial(self._publish, error)))
+        self._is_filling = True
+        workers = local.thread.workers
+        publish = workers.counted(self._publish) if workers else self._publish
+        fence.notify(lambda error: spawn(partial(publish, error)))
         return True
 
     def _publish(self, error: BaseException | None) -> None:

@@ -264,16 +264,19 @@ class DoneCallback:
 
     def __init__(self, callback: Callable[[Any], object], context: Context) -> None:
         self.callback = callback
-        self._context = context
+        self._context: Context | None = context  # Until it has been called.
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        context, self._context = self._context, None
+        if context is None:
+            return
         try:
             with contextlib.ExitStack() as streams:
                 # On a failed device there are no streams to be had, yet the callback must run.
                 with contextlib.suppress(Exception):
                     if lease := _lease_for(source, self.callback):
                         streams.enter_context(lease)
-                self._context.run(self.callback, source)
+                context.run(self.callback, source)
         except BaseException as error:
             if is_ctrl_c(error):
                 thread.interrupt = error
@@ -291,7 +294,12 @@ class LoopCallback(DoneCallback):
         self._loop = loop
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
-        call_soon(self._loop, partial(self._context.run, self.callback, source))
+        call_soon(self._loop, partial(self._call, source))
+
+    def _call(self, source: Future[Any]) -> None:
+        context, self._context = self._context, None
+        if context is not None:
+            context.run(self.callback, source)
 
 
 def done_callback(callback: Callable[[Any], object], context: Context) -> DoneCallback:

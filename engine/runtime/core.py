@@ -75,7 +75,8 @@ class Core(Opaque):
         self.coroutines: dict[CoroutineFuture, None] = {}
         self._lock = threading.Lock()
         self._loop: Loop | None = None
-        self._closed: Future[None] | None = None
+        self._closed: Future[None] = Future([])
+        self._not_wound_down = [None]
         self._give_up_at: float | None = None
         self._swept = False
         self._closer: int | None = None  # The thread that is winding the engine down.
@@ -121,20 +122,26 @@ class Core(Opaque):
         """
         if blocked_loop is not None and not self.is_own_work():
             self._blocked_loop = blocked_loop
-        with self._lock:
-            self.closing = True
-            if cancel and self._give_up_at is None:
-                self._give_up_at = time.monotonic() + GRACE_SECONDS
-            is_first, closed = self._closed is None, self._closed or Future([])
-            self._closed = closed
-        ended = self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
-        for coroutine in list(self.coroutines):
-            self.abandon_if_blocked(coroutine)
-        self.activity.wake()
-        if is_first:  # Before the callbacks, one of which may wait for it.
-            spawn(partial(self._wind_down, closed))
-        self._announce(ended)
-        return closed
+        self.closing = True
+        if cancel and self._give_up_at is None:
+            self._give_up_at = time.monotonic() + GRACE_SECONDS
+        unfinished = list(self.pending)
+        try:
+            ended = (
+                self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
+            )
+            for coroutine in list(self.coroutines):
+                self.abandon_if_blocked(coroutine)
+            self.activity.wake()
+            if self._not_wound_down:  # Before the callbacks, one of which may wait for it.
+                spawn(self._wind_down)
+            self._announce(ended)
+        except KeyboardInterrupt:  # A later close would pass over those that this one has ended.
+            for work in filter(Work.cancelled, unfinished):
+                work._stop()
+                work._announce(True)
+            raise
+        return self._closed
 
     def _sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
         """End all that is pending before any callback runs, since one may wait for another."""
@@ -158,7 +165,11 @@ class Core(Opaque):
         self.workers.stop()
         self.blocking_workers.stop()
 
-    def _wind_down(self, closed: Future[None]) -> None:
+    def _wind_down(self) -> None:
+        try:
+            self._not_wound_down.pop()  # Claimed here, where Ctrl-C cannot come in between.
+        except IndexError:
+            return
         self._closer = threading.get_ident()
         try:
             self._wait_until_idle()
@@ -173,7 +184,7 @@ class Core(Opaque):
                 self._report_stuck_work()
         finally:
             self._closer = None
-            closed.set_result(None)
+            self._closed.set_result(None)
 
     def _wait_until_idle(self) -> bool:
         while True:

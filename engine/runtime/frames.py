@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from anabranch.engine.runtime.memory import Window
     from anabranch.engine.runtime.plan import Plan
     from anabranch.engine.runtime.run import Run
+    from anabranch.engine.runtime.waits import Wait
 
 
 class Frame:
@@ -59,7 +60,7 @@ class Frame:
 class Activation:
     """A strand of one frame, from ready to finished. `fence` is the device work that it follows."""
 
-    __slots__ = ("borrowed", "context", "fence", "frame", "lane", "run", "steps", "strand")
+    __slots__ = ("borrowed", "context", "fence", "frame", "lane", "run", "steps", "strand", "wait")
 
     borrowed: list[Any]  # Other streams' arrays, held until this strand's device work has ended.
 
@@ -71,6 +72,7 @@ class Activation:
         self.steps: Any = None
         self.fence: Fence | None = None
         self.lane: Lane | None = None
+        self.wait: Wait | None = None  # While it is parked.
 
     def follow(self, fence: Fence | None) -> None:
         """Order the rest of this strand, and all after it, behind more device work."""

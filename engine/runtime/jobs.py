@@ -31,8 +31,9 @@ from anabranch.engine.runtime.waits import (
     unwrapped,
 )
 from anabranch.futures import Future, gather
+from anabranch.futures.coroutines import discard
 from anabranch.futures.dispatch import local
-from anabranch.futures.future import PENDING, SUCCEEDED
+from anabranch.futures.future import PENDING, SUCCEEDED, claim_slot
 from anabranch.futures.links import follow
 from anabranch.futures.loops import running_loop
 
@@ -41,12 +42,12 @@ class Job(Work):
     """A plain function of plain arguments is just called. Anything else runs as `_steps`."""
 
     __slots__ = (
+        *claim_slot("_queued"),
         "_call",
         "_context",
         "_core",
         "_inputs",
         "_loop",
-        "_queued",
         "_recorder",
         "_steps",
         "_track",
@@ -110,8 +111,14 @@ class Job(Work):
         self._steps = self._run_in_steps(task, device, after)
 
     def _enqueue(self) -> None:
-        self._queued = True
+        self._wait, self._queued = None, True
         self._workers.post(self._advance)
+
+    def _end_of(self, wait: Wait) -> None:
+        if self._wait is wait:
+            self._enqueue()
+        else:  # Ctrl-C came between marking it as queued and telling a worker.
+            self._hurry()
 
     def _hurry(self) -> None:
         if hasattr(self, "_queued"):
@@ -123,7 +130,7 @@ class Job(Work):
         except AttributeError:
             return
         thread = local.thread
-        thread.work, self._wait, settled = self, None, False
+        thread.work, settled = self, False
         try:
             if not self._state and self._steps is None:
                 fn, args, kwargs = self._call
@@ -132,12 +139,14 @@ class Job(Work):
                     settled = self._succeed(result, None)
                 else:
                     self._steps = self._finish(result, None)
+                    if self._state:  # Cancelled during the call, so no step will be taken.
+                        discard(result)
             if self._steps is not None:
                 outcome = self._context.run(self._step, self._steps)
                 if isinstance(outcome, Wait):
                     # Outside the context, which the worker that resumes the job must enter.
                     self._wait = outcome
-                    outcome.start(self._enqueue, self._core.activity)
+                    outcome.start(partial(self._end_of, outcome), self._core.activity)
                     if self._state:  # Ended from outside before there was a wait to interrupt.
                         outcome.interrupt()
                     return
@@ -235,10 +244,11 @@ class Job(Work):
         return fn if device is None else partial(_with_arrays_on, device, fn)
 
     def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
-        if result is self:
-            raise RuntimeError("a task returned its own future: it would hang")
-        inner = yield from finish(result, self._core, self._loop, after)
-        return follow(self, inner, after)
+        try:
+            inner = yield from finish(result, self._core, self._loop, after)
+            return follow(self, inner, after)
+        finally:
+            del self
 
 
 def _with_arrays_on(device: Device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -150,7 +150,11 @@ class _ProgramRun(Run):
             try:
                 self._take_place_in_line()
             except Overloaded as refusal:
-                future._abandon(refusal)
+                future._abandon(refusal.with_traceback(None))  # Its frames hold the inputs.
+                # It has taken nothing. Queued for the overloaded workers, refusals would pile up.
+                if self.recorder is None:
+                    future.run = None
+                    return future  # type: ignore[no-any-return]
             self._begin(steps, program._compiled.streams)
         except KeyboardInterrupt:  # A worker must still wind it up, or its place would stay taken.
             future.cancel()

@@ -34,7 +34,7 @@ from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future
 from anabranch.futures.dispatch import local
-from anabranch.futures.failure import Failure
+from anabranch.futures.failure import Failure, forget_relays
 from anabranch.futures.future import landing_of
 from anabranch.futures.loops import running_loop
 
@@ -168,6 +168,10 @@ class Run:
         self.stopped = True
         for wait in list(self.waits):
             wait.interrupt()
+        if self._windows:  # On a worker, where Ctrl-C cannot lose what they held back.
+            self.core.workers.post(self._open_windows)
+
+    def _open_windows(self) -> None:
         for window in list(self._windows):
             for activation in window.open():
                 self._resume(activation)
@@ -187,6 +191,7 @@ class Run:
     def _fail(self, error: BaseException) -> None:
         node, error = node_in_traceback(error), unwrapped(error)
         blame(error, node or node_in_traceback(error))
+        forget_relays(error)
         future = self.future
         if future._fail(error, self.queued_so_far()):
             self._has_failed = True
@@ -203,6 +208,9 @@ class Run:
 
     def _resume(self, activation: Activation) -> None:
         """Queue an activation from outside `_drive`."""
+        if activation.wait is not None:
+            del self.waits[activation.wait]
+            activation.wait = None
         self._costly.append(activation)
         self.core.workers.post(self._drive)
 
@@ -300,9 +308,12 @@ class Run:
 
     def _park(self, activation: Activation, wait: Wait) -> None:
         def resume() -> None:
-            del self.waits[wait]
-            self._resume(activation)
+            if activation.wait is wait:
+                self._resume(activation)
+            else:  # Ctrl-C came between queuing it and telling a worker.
+                self.hurry()
 
+        activation.wait = wait
         self.waits[wait] = None
         wait.start(resume, self.core.activity)
         if self.stopped:  # It stopped before there was a wait to interrupt.

@@ -17,6 +17,7 @@ from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, as_future, coroutines
 from anabranch.futures.adapters import is_foreign_future
+from anabranch.futures.blocking import needs
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.future import landing_of
 from anabranch.futures.loops import Loop
@@ -50,29 +51,42 @@ class Wait:
         self.reason = reason
         self._is_sure = is_sure
         self._cancels = cancels
+        self._resume: Callable[[], object] | None = None
 
     def start(self, resume: Callable[[], object], activity: Activity) -> None:
-        """Call `resume` once, from any thread, when done or interrupted. It must not block."""
-        self._resume: Any = resume
+        """Call `resume`, from any thread, when done or interrupted. It must not block.
+
+        If Ctrl-C cuts it short it is called again, and must then do only what is left.
+        """
         self._activity = activity
         if self._is_sure:
             activity.begin()
+        self._resume = resume
         self.future._subscribe(self)
 
     def interrupt(self) -> None:
         if self._cancels is not None:
             self._cancels.cancel()
-        elif self.future._listeners.pop(self, False):
+            return
+        try:
+            if self.future._listeners.pop(self, False):
+                self._finish()
+        except KeyboardInterrupt:
             self._finish()
+            raise
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
         self._finish()
 
     def _finish(self) -> None:
-        resume, self._resume = self._resume, None
+        if (resume := self._resume) is None:
+            return
         resume()
         if self._is_sure:  # After the resumption is queued, so the engine never looks idle.
-            self._activity.end()
+            self._is_sure = False
+            del self._activity.tokens[-1]  # Not by a call, before which Ctrl-C could come.
+        self._activity.tell_if_idle()
+        self._resume = None
 
 
 def until(
@@ -95,6 +109,10 @@ def finish(result: Any, core: Core, loop: Loop | None, after: Fence | None) -> S
     """Wait for a task's deferred result. A coroutine runs on `loop`, or on the engine's own."""
     if not inspect.iscoroutine(result):
         future = as_future(result)
+        if not future._state and needs(future, local.thread.work):
+            raise RuntimeError(
+                "a task returned its own future, or one that waits for it: it would hang"
+            )
         yield from until(future)
         return future
     loop = loop or core.own_loop()

@@ -36,6 +36,10 @@ class Activity:
 
     def end(self) -> None:
         self.tokens.pop()
+        if self._is_watched:
+            self.tell_if_idle()
+
+    def tell_if_idle(self) -> None:
         if self._is_watched and not self.tokens:
             self._wakes.put(None)
 
@@ -182,6 +186,18 @@ class Workers:
             with self._lock:
                 self._blocked -= 1
                 self._available += 1
+
+    def counted(self, work: Callable[..., object]) -> Callable[..., None]:
+        """`work`, to be called once on some other thread. A closing engine waits for that."""
+
+        def call(*args: object) -> None:
+            try:
+                work(*args)
+            finally:
+                self._activity.end()
+
+        self._activity.begin()
+        return call
 
     def stop(self) -> None:
         """Let the threads end once the queue is empty. A late job still gets run."""

@@ -301,6 +301,7 @@ def test_a_read_error_and_a_cancel_are_not_logged(logged):
     cancelled = ab.Future()
     cancelled.then(increment)
     cancelled.cancel()
+    done(1).then(lambda parent, other=cancelled: other.value())
     del cancelled
     assert logged() == []
 

@@ -53,7 +53,7 @@ def fast_switching():
 
 
 @pytest.fixture(autouse=True)
-def no_internal_errors(monkeypatch):
+def no_internal_errors():
     """Many errors go unread here, on purpose. Anything else in the log fails the test.
 
     Nothing is passed on to pytest, whose records would keep every error and its frames alive.
@@ -63,11 +63,9 @@ def no_internal_errors(monkeypatch):
     def note(record):
         if "nobody read" not in record.msg:
             complaints.append(logging.Formatter().format(record))
+        return False
 
-    handler = logging.Handler()
-    handler.emit = note
-    monkeypatch.setattr(log, "propagate", False)
-    log.addHandler(handler)
+    log.addFilter(note)
     yield
-    log.removeHandler(handler)
+    log.removeFilter(note)
     assert not complaints, "\n".join(complaints[:3])

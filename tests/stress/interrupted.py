@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
@@ -25,7 +26,14 @@ from tests.stress.harness import PATIENCE, single
 THREADS = 2
 
 
+def repeat(step, arm):
+    arm()
+    while True:
+        step()
+
+
 def workloads(engine, started):
+    """A check of the engine, and the kinds of work. Each calls its argument to order the signal."""
     x, step = np.linspace(0, 1, 20_000), ab.task(abs, ordered=True)
 
     def node(value):
@@ -52,7 +60,8 @@ def workloads(engine, started):
             tail = tail.then(ab.Future.value)
         head.set_result(1)
 
-    async def awaiting():
+    async def awaiting(arm):
+        arm()  # Only now, because asyncio's own start does not survive an interrupt.
         while True:
             await thousand_nodes.run(x)
 
@@ -66,7 +75,7 @@ def workloads(engine, started):
         assert limited.submit(-2).result(PATIENCE) == engine.submit(step, -2).result(PATIENCE) == 2
         assert np.array_equal(device.submit(x).result(PATIENCE), 2 * x)
 
-    return all_is_well, {
+    steps = {
         "a run of 1,000 nodes": lambda: thousand_nodes(x),
         "a node that polls": lambda: polling(0),
         "short calls": lambda: inline(x),
@@ -74,8 +83,9 @@ def workloads(engine, started):
         "a device": lambda: device(x),
         "a chain of callbacks": chain,
         "a wait without end": lambda: ab.Future().wait(),
-        "asyncio": lambda: asyncio.run(awaiting()),
     }
+    kinds = {name: partial(repeat, step) for name, step in steps.items()}
+    return all_is_well, kinds | {"asyncio": lambda arm: asyncio.run(awaiting(arm))}
 
 
 def interrupt(work, delay):
@@ -100,12 +110,10 @@ def interrupt(work, delay):
             sys.__unraisablehook__(unraisable)
 
     sys.unraisablehook = dropped
-    sender = threading.Thread(target=send)
+    sender = threading.Thread(target=send, daemon=True)
     sender.start()
     try:
-        orders.put(True)
-        while True:
-            work()
+        work(partial(orders.put, True))
     except KeyboardInterrupt:
         arrived = now()
     orders.put(False)

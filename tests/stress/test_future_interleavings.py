@@ -7,6 +7,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.futures import future as future_module
+from anabranch.futures import links
 from tests.stress.explorer import Stuck, explore, sample
 from tests.stress.harness import Injected, amount
 
@@ -26,19 +27,24 @@ def outcome(future):
 
 
 @scenario
-def two_completers_and_a_cancel(race):
+def two_completers_and_a_cancel(race, value=1):
     future = ab.Future()
 
     def attempt(complete):
         return complete(), future.done()
 
-    ways = [partial(future.try_set_result, 1), partial(future.try_set_exception, Injected())]
+    ways = [partial(future.try_set_result, value), partial(future.try_set_exception, Injected())]
     wins, seen_done = zip(
         *race(*[partial(attempt, way) for way in [*ways, future.cancel]]), strict=True
     )
     assert sum(wins) == 1
     assert all(seen_done), "whoever is told that it was complete must find it so"
-    assert outcome(future) == [1, Injected, ab.FutureCancelled][wins.index(True)]
+    assert outcome(future) is [value, Injected, ab.FutureCancelled][wins.index(True)]
+
+
+@scenario
+def two_completers_and_a_cancel_on_a_device(race):
+    two_completers_and_a_cancel(race, ab.Device("sim:0").xp.ones(1))
 
 
 @scenario
@@ -56,15 +62,16 @@ def a_waiter_is_woken(race):
 
 
 @scenario
-def a_timeout_detaches_one_waiter_of_two(race):
+def a_timeout_detaches_only_its_waiter(race):
     future = ab.Future()
+    child = future.then(ab.Future.value)
 
     def impatient():
         with contextlib.suppress(TimeoutError):
             return future.wait(1)
 
-    early, late, _ = race(impatient, future.result, partial(future.set_result, 1))
-    assert (early in (None, 1), late, future._listeners) == (True, 1, {})
+    seen, _ = race(impatient, partial(future.set_result, 1))
+    assert (seen in (None, 1), child.value(), future._listeners) == (True, 1, {})
 
 
 @scenario
@@ -154,8 +161,8 @@ def collect_any_takes_one_and_leaves_the_rest(race):
 def as_completed_misses_none(race):
     one, other = ab.Future(), ab.Future()
     arrivals = ab.as_completed([one, other])
-    race(partial(one.set_result, 1), other.cancel)
-    assert set(race(partial(list, arrivals))[0]) == {one, other}
+    seen, _ = race(partial(list, arrivals), lambda: (other.cancel(), one.set_result(1)))
+    assert seen == [other, one]
 
 
 @scenario
@@ -175,7 +182,7 @@ def a_dropped_promise_wakes_its_waiter(race):
 
 
 @scenario
-def two_readers_wait_for_the_device(race):
+def two_readers_wait_for_a_device(race):
     future, held = ab.Future(), contextlib.ExitStack()
     with held:
         held.enter_context(ab.testing.hold("sim:0"))
@@ -189,7 +196,10 @@ def two_readers_wait_for_the_device(race):
 
 
 @pytest.mark.parametrize("play", SCENARIOS, ids=lambda function: function.__name__)
-def test_every_interleaving(play, rng):
+def test_every_interleaving(play, rng, monkeypatch):
+    if not play.__name__.endswith("a_device"):  # Take the paths of a process that has none.
+        monkeypatch.setattr(future_module, "modules", {})
+        monkeypatch.setattr(links, "modules", {})
     assert explore(play, preemptions=amount(1, 2)) > 10
     sample(play, rng, amount(30, 1000))
 
