@@ -1,0 +1,204 @@
+"""Ctrl-C at every point of a call where Python can deliver one, each in turn.
+
+Python runs a signal's handler as a function starts, as a built-in returns, and at a backward jump.
+A profile function that raises does the same at the first two, and at a point of the test's choice.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import threading
+from functools import partial
+
+import pytest
+
+import anabranch as ab
+from tests.stress.harness import PATIENCE, Injected, single, until
+
+OURS = os.path.dirname(ab.__file__)  # noqa: PTH120
+SCENARIOS = []
+
+
+class Interrupter:
+    def __init__(self, point):
+        self._points_to_go = point
+        self.has_struck = False
+
+    def _profile(self, frame, event, argument):
+        # Python drops an exception that is raised in a finalizer.
+        is_ours = frame.f_code.co_filename.startswith(OURS) and frame.f_code.co_name != "__del__"
+        if is_ours and event in ("call", "c_return"):
+            self._points_to_go -= 1
+            if self._points_to_go < 0:
+                self.has_struck = True
+                self.place = f"{event} at {frame.f_code.co_qualname}:{frame.f_lineno}"
+                signal.default_int_handler(signal.SIGINT, frame)
+
+    def __call__(self, action):
+        """Call `action`, and require that the interrupt, if it came, came out of it."""
+        was_raised = False
+        try:
+            sys.setprofile(self._profile)
+            action()
+        except KeyboardInterrupt:
+            was_raised = True
+        finally:
+            sys.setprofile(None)
+        assert was_raised == self.has_struck
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def ends(*futures):
+    assert len(list(ab.as_completed(futures, PATIENCE))) == len(futures)
+
+
+@contextlib.contextmanager
+def engine_that_closes(threads=1):
+    """Closing hangs, or leaves a thread, if an interrupt has upset any count."""
+    engine = ab.Engine(threads, manage_blas=False)
+    yield engine
+    engine._core.close(cancel=False).wait(PATIENCE)
+    assert not engine._core.workers.threads
+
+
+def completing(way, interrupted):
+    """Whoever waits for the future, in whatever way, hears of it."""
+    future = ab.Future()
+
+    async def awaiting():
+        with contextlib.suppress(Exception):
+            await future
+
+    def blocking():
+        with contextlib.suppress(Exception):
+            future.wait()
+
+    with engine_that_closes() as engine:
+        children = [future.then(id).then(id), future.then_async(lambda parent: parent)]
+        children += [ab.gather([future]), ab.collect_any([future]), future.to_concurrent()]
+        children += [engine.submit(id, future), engine.submit(lambda: future)]
+        children += [engine.compile(single(lambda x: future)).submit(1)]
+        children += [engine.submit(awaiting), engine.submit(ab.task(blocking, blocking=True))]
+        until(lambda: len(future._listeners) == len(children))
+        arrivals, calls = ab.as_completed([future], PATIENCE), []
+        future.add_done_callback(calls.append)
+        interrupted(partial(way, future))
+        if not future.done():
+            way(future)
+        ends(*children)
+        assert (list(arrivals), len(calls) <= 1) == ([future], True)
+
+
+@scenario
+def set_result(interrupted):
+    completing(lambda future: future.set_result(1), interrupted)
+
+
+@scenario
+def try_set_result(interrupted):
+    completing(lambda future: future.try_set_result(1), interrupted)
+
+
+@scenario
+def set_exception(interrupted):
+    completing(lambda future: future.set_exception(Injected()), interrupted)
+
+
+@scenario
+def cancel(interrupted):
+    completing(ab.Future.cancel, interrupted)
+
+
+@scenario
+def starting_a_lazy(interrupted):
+    lazy = ab.Lazy(int)
+    interrupted(lazy.wait)
+    ends(lazy)
+
+
+@scenario
+def submitting_an_ordered_task(interrupted):
+    step = ab.task(abs, ordered=True)
+    with engine_that_closes() as engine:
+        interrupted(lambda: engine.submit(step, 1).wait())
+        assert engine.submit(step, -2).wait(PATIENCE) == 2
+
+
+@scenario
+def calling_a_program(interrupted):
+    with engine_that_closes() as engine:
+        graph = single(ab.task(abs, ordered=True))
+        program = engine.compile(graph, max_in_flight=1, memory_limit=1000)
+        interrupted(partial(program, 1))
+        assert program.submit(-2).wait(PATIENCE) == 2
+
+
+@scenario
+def cancelling_a_run_that_waits(interrupted):
+    never = ab.Future()
+    graph = ab.Graph()
+    x = graph.input("x")
+    graph.output(*[graph.call(lambda x: x or never, x) for _ in range(2)])
+    with engine_that_closes() as engine:
+        program = engine.compile(graph, max_in_flight=1, memory_limit=1000)
+        run = program.submit(0)
+        until(lambda: never._listeners)
+        interrupted(run.cancel)
+        run.cancel()
+        assert program.submit(1).wait(PATIENCE) == (1, 1)
+
+
+@scenario
+def cancelling_a_coroutine(interrupted):
+    started = threading.Event()
+
+    async def for_ever():
+        started.set()
+        await asyncio.Event().wait()
+
+    with engine_that_closes() as engine:
+        job = engine.submit(for_ever)
+        assert started.wait(PATIENCE)
+        until(lambda: not engine._core.workers._unfinished)
+        interrupted(job.cancel)
+        job.cancel()
+
+
+def closing(cancel, interrupted):
+    with engine_that_closes() as engine:
+        never = ab.Future()
+        children = [engine.submit(id, never).then(id) for _ in range(2)]
+        until(lambda: len(never._listeners) == 2)
+        interrupted(partial(engine.close, cancel))
+    ends(*children)
+
+
+@scenario
+def closing_an_engine(interrupted):
+    closing(False, interrupted)
+
+
+@scenario
+def closing_an_engine_and_cancelling(interrupted):
+    closing(True, interrupted)
+
+
+@pytest.mark.parametrize("play", SCENARIOS, ids=lambda function: function.__name__)
+def test_the_interrupt_is_raised_and_nothing_hangs(play):
+    for point in itertools.count():
+        interrupter = Interrupter(point)
+        try:
+            play(interrupter)
+        except BaseException as error:
+            error.add_note(f"interrupted on {getattr(interrupter, 'place', 'nothing')}")
+            raise
+        if not interrupter.has_struck:
+            break
+    assert point > 5
