@@ -9,7 +9,8 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import TensorType, examples_in
 
 CALL_SECONDS = 5e-7
-_SECONDS_PER_MULTIPLY_ADD = 2e-11
+SECONDS_PER_MULTIPLY_ADD = 2e-11
+GAIN_BESIDE_BLAS = 0.25  # BLAS spreads a product over the cores anyway, so overlap saves less.
 
 
 def example_shape(value: object) -> tuple[int, ...] | None:
@@ -30,7 +31,7 @@ class ProductCost:
         result = example_shape(node.outputs[0])
         if not operand or result is None:
             return None
-        return math.prod(result) * operand[self.depth_axis] * _SECONDS_PER_MULTIPLY_ADD
+        return math.prod(result) * operand[self.depth_axis] * SECONDS_PER_MULTIPLY_ADD
 
 
 def estimate(node: Node) -> tuple[float, bool]:
@@ -50,6 +51,12 @@ def estimate(node: Node) -> tuple[float, bool]:
             varies = varies or not type_.is_static
     seconds = op.cost(node) if op.cost else None
     return CALL_SECONDS + (largest * op.seconds_per_element if seconds is None else seconds), varies
+
+
+def host_seconds(node: Node) -> float:
+    """What the host would save by running `node` beside other work."""
+    seconds, _ = estimate(node)
+    return seconds * GAIN_BESIDE_BLAS if isinstance(node.op.cost, ProductCost) else seconds
 
 
 def result_cost(node: Node) -> float | None:

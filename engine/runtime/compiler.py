@@ -23,7 +23,11 @@ from anabranch.engine.runtime.memory import Footprint
 from anabranch.engine.runtime.plan import Plan, Planner
 from anabranch.engine.runtime.replay import replay_stretches
 from anabranch.engine.runtime.support import require_runnable
+from anabranch.engine.runtime.team import team
 from anabranch.engine.runtime.weights import Weights, snapshot
+from anabranch.engine.tuning import tune
+from anabranch.engine.tuning.kernels.resources import Resources
+from anabranch.engine.tuning.native.workshop import has_numba
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +68,11 @@ def compile_graph(
     accelerator_kinds = {used.kind for used in devices} - {"cpu"}
     if accelerator_kinds:
         _drop_unread_originals(graph)
-        if capture:
-            replay_stretches(graph)
+    # Tuned kernels and recordings keep buffers of their own, which a limit could not count.
+    if optimize and memory_limit is None:
+        tune(graph, Resources(team, jit and has_numba()))
+    if accelerator_kinds and capture and memory_limit is None:
+        replay_stretches(graph)
 
     aliases = Aliases(graph)
     state = written_constants(graph, aliases)

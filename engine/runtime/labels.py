@@ -10,6 +10,7 @@ from anabranch.engine.inspection.records import Label
 from anabranch.engine.inspection.wording import short_name
 from anabranch.engine.ir import Node, Task
 from anabranch.engine.ir.nodes import TRANSFER
+from anabranch.engine.tuning.operators import name_of
 from anabranch.futures import Future
 
 
@@ -17,7 +18,7 @@ def node_label(node: Node) -> Label:
     device, task = str(node.device or "cpu"), node.task
     is_transfer = node.target == TRANSFER
     return Label(
-        f"transfer to {device}" if is_transfer else str(task.name) if task else node.target,
+        f"transfer to {device}" if is_transfer else str(task.name) if task else name_of(node),
         "transfer" if is_transfer else "node",
         device,
         node.outputs[0].name if node.outputs else "",

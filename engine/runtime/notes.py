@@ -4,10 +4,11 @@ A generated function has one node per line, so this costs nothing until somethin
 """
 
 import contextlib
-from types import FrameType
+from types import FrameType, TracebackType
 
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.verify import where
+from anabranch.engine.tuning.kernels.routines import ROUTINE_FILE
 
 STRAND_FILE = "<anabranch strand>"
 
@@ -39,6 +40,16 @@ def node_in_traceback(error: BaseException) -> Node | None:
     traceback = error.__traceback__
     while traceback is not None:
         if node := _node_at(traceback.tb_frame, traceback.tb_lineno):
-            return node
+            return _member_in(traceback.tb_next) or node
         traceback = traceback.tb_next
     return None
+
+
+def _member_in(traceback: TracebackType | None) -> Node | None:
+    """The node that a fused one was running. A strand further in is some other program's."""
+    member = None
+    while traceback and (frame := traceback.tb_frame).f_code.co_filename != STRAND_FILE:
+        if frame.f_code.co_filename == ROUTINE_FILE:
+            member = frame.f_globals["lines"][traceback.tb_lineno]
+        traceback = traceback.tb_next
+    return member

@@ -26,6 +26,7 @@ from anabranch.engine.runtime.memory import Footprint, allocates, check_size
 from anabranch.engine.runtime.strands import Strand, cut
 from anabranch.engine.runtime.turns import call_ordered
 from anabranch.engine.runtime.weights import Weights
+from anabranch.engine.tuning.kernels.routines import fits_result
 
 _REUSE_BYTES = 1 << 14  # Below this, a new buffer costs less than NumPy's check for overlap.
 
@@ -199,27 +200,18 @@ class Planner:
 
     def _can_take_result(self, value: Value, node: Node) -> bool:
         """Whether `node` may write its result over `value`, if that is the value's last use."""
-        source, given, wanted = value.producer, value.type, node.output.type
-        if not (isinstance(given, TensorType) and isinstance(wanted, TensorType)):
+        source = value.producer
+        if not fits_result(value, node):
             return False
-        example = given.example
-        if not example or not example.shape or given.dtype is None or given.dtype != wanted.dtype:
-            return False
-        if given.is_static and example.size * example.itemsize < _REUSE_BYTES:
+        given: Any = value.type
+        if given.is_static and given.example.size * given.example.itemsize < _REUSE_BYTES:
             return False
         if source.block is not node.block or source is node.block._first or source.blocks:
             return False
         if not (source.op.elementwise or source.op.cost) or self._aliases.is_view(value):
             return False
         # A task may have kept it.
-        if self._aliases.is_viewed(value) or any(user.task for user in value.users):
-            return False
-        if given.shape is not None and None not in given.shape:
-            return given.shape == wanted.shape
-        others = (other for other in node._inputs if other is not value)
-        return all(_is_scalar(other) for other in others) and not any(
-            isinstance(item, list | tuple) for item in node.attributes.values()
-        )
+        return not (self._aliases.is_viewed(value) or any(user.task for user in value.users))
 
 
 def _unsupported(node: Node, reason: object) -> GraphError:
@@ -244,10 +236,6 @@ def _respell(call: Call, node: Node, device: Device) -> None:
 
 def _may_take_turns(node: Node) -> bool:
     return bool(node.task or node.blocks or node.op.waits)
-
-
-def _is_scalar(value: Value) -> bool:
-    return not value.type.may_hold_arrays() or getattr(value.type, "shape", None) == ()
 
 
 def _has_exact_size(node: Node) -> bool:

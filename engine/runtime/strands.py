@@ -11,11 +11,10 @@ from anabranch.devices import CPU, Device
 from anabranch.devices.pool import POOL_STREAMS
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.nodes import TRANSFER
-from anabranch.engine.ops.costs import ProductCost, estimate
+from anabranch.engine.ops.costs import GAIN_BESIDE_BLAS, ProductCost, estimate
 
 HAND_OFF_SECONDS = 5e-5  # About what it takes to wake another thread.
 _OPAQUE_SECONDS = 1e-3  # For ranking only: what a node of unknown cost is taken to need.
-_GAIN_BESIDE_BLAS = 0.25  # BLAS spreads a product over the cores anyway, so overlap saves less.
 _MAX_NODES = 1000  # Python compiles a very long function slowly.
 _WINDOW = 512  # How many strands back an implied dependency is looked for.
 
@@ -63,7 +62,7 @@ class Strand:
         self.nodes.append(node)
         seconds, varies = estimate(node)
         if self.device is CPU and isinstance(node.op.cost, ProductCost):
-            seconds *= _GAIN_BESIDE_BLAS
+            seconds *= GAIN_BESIDE_BLAS
         is_download = node.target == TRANSFER and self.device is CPU
         if node.task or node.blocks or node.op.waits or is_download:
             self.is_opaque = True

@@ -1,1 +1,30 @@
-"""Rewrites for speed, made once the devices are known."""
+"""Rewrites for speed, made once the devices are known. None changes what a graph computes."""
+
+from __future__ import annotations
+
+from anabranch.engine.ir import Graph
+from anabranch.engine.passes import drop_dead_nodes
+from anabranch.engine.tuning.attention import block_attention
+from anabranch.engine.tuning.convolutions import fold_batch_norms, put_channels_last
+from anabranch.engine.tuning.editing import Editor, is_large
+from anabranch.engine.tuning.fusion import fuse_groups, fuse_regions
+from anabranch.engine.tuning.kernels.resources import Resources
+from anabranch.engine.tuning.products import merge_siblings, own_weights, spell_as_linear
+from anabranch.engine.tuning.writes import drop_private_writes
+
+_REWRITES = (fold_batch_norms, spell_as_linear, merge_siblings)
+_HOST_KERNELS = (put_channels_last, own_weights, block_attention)
+
+
+def tune(graph: Graph, resources: Resources) -> None:
+    """Rewrite a placed graph in place."""
+    if not any(map(is_large, graph.block.walk())):
+        return
+    editor = Editor(graph, resources)
+    if drop_private_writes(editor):
+        editor = Editor(graph, resources)
+    for rewrite in (*_REWRITES, *_HOST_KERNELS):
+        if rewrite(editor):
+            drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
+    fuse_groups(editor)
+    fuse_regions(editor)

@@ -39,8 +39,8 @@ def gelu(xp: Any, self: Tensor, approximate: str = "none", *, out: Tensor = None
     inner *= self
     result = xp.tanh(inner)
     result += 1
-    result *= self
     result *= 0.5
+    result *= self
     return result
 
 

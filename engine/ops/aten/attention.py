@@ -34,7 +34,7 @@ def attention(
     length, span = query.shape[-2], key.shape[-2]
     if is_causal:
         attn_mask = xp.tri(length, span, dtype=bool)
-    bias = _mask_as_bias(xp, attn_mask, query.dtype)
+    bias = mask_as_bias(xp, attn_mask, query.dtype)
     query = query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     operands = [query, key.swapaxes(-1, -2), value, *([] if bias is None else [bias])]
     batch = np.broadcast_shapes(*(operand.shape[:-2] for operand in operands))
@@ -51,7 +51,7 @@ def attention(
     return result
 
 
-def _mask_as_bias(xp: Any, mask: Any, dtype: Any) -> Any:
+def mask_as_bias(xp: Any, mask: Any, dtype: Any) -> Any:
     if mask is None:
         return None
     mask = xp.atleast_2d(mask)

@@ -31,7 +31,7 @@ def _cost(node: Node) -> float | None:
 _LAYER: dict[str, Any] = {"widen": True, "cost": _cost}
 
 
-def _window_counts(sizes: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
+def window_counts(sizes: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
     if min(*kernel, *stride, *dilation) < 1:
         raise ValueError("kernel sizes, strides and dilations must be positive")
     settings = zip(sizes, kernel, stride, dilation, strict=True)
@@ -47,7 +47,7 @@ def _windows(
     """A view of the padded `x` with the axes (batch, channel, *tap, *position)."""
     if any(before or after for before, after in margins):
         x = with_margins(xp, x, margins)
-    counts = _window_counts(x.shape[2:], kernel, stride, dilation)
+    counts = window_counts(x.shape[2:], kernel, stride, dilation)
     steps = [a * b for by in (dilation, stride) for a, b in zip(x.strides[2:], by, strict=True)]
     return restrided(xp, x, (*x.shape[:2], *kernel, *counts), (*x.strides[:2], *steps))
 
@@ -198,7 +198,7 @@ def _unfold(
 def _fold(xp: Any, self: Tensor, *settings: Sizes) -> Tensor:
     output_size, kernel, dilation, padding, stride = (per_axis(item, 2) for item in settings)
     sizes = [n + 2 * p for n, p in zip(output_size, padding, strict=True)]
-    counts = _window_counts(sizes, kernel, stride, dilation)
+    counts = window_counts(sizes, kernel, stride, dilation)
     channels = self.shape[-2] // math.prod(kernel)
     windows = self.reshape(math.prod(self.shape[:-2]), channels, *kernel, *counts)
     padded = overlap_add(xp, windows, sizes, stride, dilation)

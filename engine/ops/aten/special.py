@@ -12,7 +12,7 @@ from anabranch.devices.device import backend_of
 
 # erf(x / sqrt 2) = tanh(x * P(x * x)), with P's coefficients from a minimax fit on |x| <= 5.6.
 # GELU is then within 7e-8 of exact, below float32's own rounding. Highest power first.
-_POLYNOMIAL = np.array(
+GELU_POLYNOMIAL = np.array(
     [
         1.8093641238059455e-09,
         -1.3364690517291e-07,
@@ -24,7 +24,7 @@ _POLYNOMIAL = np.array(
     ],
     np.float32,
 )
-_LARGEST_SQUARE = np.float32(5.6**2)  # Beyond it tanh has saturated.
+LARGEST_SQUARE = np.float32(5.6**2)  # Beyond it tanh has saturated.
 _BLOCK = 1 << 16  # Elements. The four blocks in use then stay in a 1 MB cache.
 
 
@@ -40,12 +40,12 @@ def erf(x: Any) -> Any:
     if device_of(x) or x.dtype != np.float32:
         return _native("erf", x)
     scaled = x * math.sqrt(2)
-    square = np.minimum(scaled * scaled, _LARGEST_SQUARE)
-    term = square * _POLYNOMIAL[0]
-    for coefficient in _POLYNOMIAL[1:-1]:
+    square = np.minimum(scaled * scaled, LARGEST_SQUARE)
+    term = square * GELU_POLYNOMIAL[0]
+    for coefficient in GELU_POLYNOMIAL[1:-1]:
         term += coefficient
         term *= square
-    return np.tanh((term + _POLYNOMIAL[-1]) * scaled)
+    return np.tanh((term + GELU_POLYNOMIAL[-1]) * scaled)
 
 
 def erfc(x: Any) -> Any:
@@ -87,30 +87,30 @@ def gelu(xp: Any, x: Any, out: Any = None) -> Any:
         return _gelu_in_blocks(x.transpose(order), None).transpose(np.argsort(order))
     result = erf(x * math.sqrt(0.5))
     result += 1
-    result *= x
     result *= 0.5
+    result *= x
     return result
 
 
 def _gelu_in_blocks(x: Any, out: Any) -> Any:
+    """x / (1 + exp(-2 x P)), since exp is faster than tanh. P only grows beyond the fit's range."""
     if out is None or not out.flags.c_contiguous:
         out = np.empty(x.shape, np.float32)
     source, target = x.reshape(-1), out.reshape(-1)
     squares, terms = np.empty((2, min(_BLOCK, x.size)), np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
+    first, *middle, last = -2 * GELU_POLYNOMIAL
+    with np.errstate(all="ignore"):
         for start in range(0, x.size, _BLOCK):
             block = source[start : start + _BLOCK]
             square, term = squares[: block.size], terms[: block.size]
-            np.multiply(block, block, square)
-            np.minimum(square, _LARGEST_SQUARE, out=square)
-            np.multiply(square, _POLYNOMIAL[0], term)
-            for coefficient in _POLYNOMIAL[1:-1]:
+            np.square(block, square)
+            np.multiply(square, first, term)
+            for coefficient in middle:
                 term += coefficient
                 term *= square
-            term += _POLYNOMIAL[-1]
+            term += last
             term *= block
-            np.tanh(term, term)
-            term *= 0.5
-            term += 0.5
-            np.multiply(term, block, target[start : start + _BLOCK])
+            np.exp(term, term)
+            term += 1
+            np.divide(block, term, target[start : start + _BLOCK])
     return out

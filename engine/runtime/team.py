@@ -1,0 +1,107 @@
+"""Letting idle workers help the one that runs a large node.
+
+The caller takes parts too, and waits only for those that a helper has begun. So it never waits
+for a queued job, and loses nothing when no worker is free.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar, copy_context
+from typing import Any
+
+from anabranch.engine.inspection.records import as_parts_of_this_node
+from anabranch.engine.runtime.blas import budget
+from anabranch.engine.runtime.workers import Workers
+from anabranch.futures import FutureCancelled
+from anabranch.futures.dispatch import local
+
+# After a product, OpenBLAS's threads spin for about this long on the cores that helpers need.
+_BLAS_SPIN_SECONDS = 0.1
+
+_is_part: ContextVar[bool] = ContextVar("is_part", default=False)
+
+
+class _Share:
+    def __init__(self, task: Callable[[Any], object], parts: Sequence[Any]) -> None:
+        self.task: Any = task
+        self.errors: list[BaseException] = []
+        self.ended = threading.Lock()
+        self.ended.acquire()
+        self._work = local.thread.work
+        self._context = copy_context()
+        self._waiting = list(reversed(parts))
+        self._unfinished = list(range(len(parts)))  # Whoever pops the zero was the last.
+
+    def take_parts(self) -> None:
+        if self._waiting:
+            self._context.copy().run(self._take_parts)
+
+    def _take_parts(self) -> None:
+        _is_part.set(True)
+        while True:
+            try:
+                part = self._waiting.pop()
+            except IndexError:
+                return
+            try:
+                if self._work is not None and self._work.cancelled():
+                    raise FutureCancelled("the run was cancelled")
+                if not self.errors:
+                    self.task(part)
+            except BaseException as error:
+                self.errors.append(error)
+            if not self._unfinished.pop():
+                self.ended.release()
+
+    def finish(self) -> None:
+        self.ended.acquire()
+        self.task = self._work = None  # A helper's job may stay in the queue for a long time.
+        if self.errors:
+            del self.errors[1:]
+            raise self.errors.pop()
+
+
+class WorkerTeam:
+    def __init__(self) -> None:
+        self._last_shared = -_BLAS_SPIN_SECONDS
+
+    def hands(self) -> int:
+        workers = local.thread.workers
+        if not isinstance(workers, Workers) or _is_part.get():
+            return 1
+        idle = workers.size - (len(workers._unfinished) - workers._blocked)
+        # With none idle and none queued, one may well be about to finish.
+        return 1 if idle < 0 else min(1 + max(idle, 1), workers.size)
+
+    def share(self, task: Callable[[Any], object], parts: Sequence[Any], hands: int) -> None:
+        share, helpers = _Share(as_parts_of_this_node(task), parts), min(hands, len(parts)) - 1
+        workers: Any = local.thread.workers
+        with self.without_blas_threads() if helpers else contextlib.nullcontext():
+            for _ in range(helpers):
+                workers.post(share.take_parts)
+            share.take_parts()
+            share.finish()
+        if helpers:
+            self._last_shared = time.monotonic()
+
+    def is_warm(self) -> bool:
+        return not _is_part.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS
+
+    @contextlib.contextmanager
+    def without_blas_threads(self) -> Iterator[None]:
+        workers = local.thread.workers
+        size = workers.size if isinstance(workers, Workers) and workers._manage_blas else 0
+        if size:
+            budget.adjust(size, size)
+        try:
+            yield
+        finally:
+            if size:
+                budget.adjust(size, -size)
+
+
+team = WorkerTeam()

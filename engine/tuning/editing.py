@@ -1,0 +1,147 @@
+"""What the rewrites may assume about a graph, and how they put new nodes into it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU
+from anabranch.engine.ir import Graph, Node, Value
+from anabranch.engine.ir.nodes import CONSTANT, reads_of
+from anabranch.engine.ir.types import Example, TensorType
+from anabranch.engine.passes.aliases import Aliases, has_effects
+from anabranch.engine.tuning.kernels.resources import Resources
+
+REALS = (np.dtype(np.float32), np.dtype(np.float64))
+# In elements. Below these, the preparations of a tuned kernel cost more than it saves.
+_SMALL_SIZE = 1 << 11
+_SMALL_PRODUCT = 1 << 15
+_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "tuned.", "_operator.")
+_READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
+
+
+def aten(overload: str) -> str:
+    return f"torch.ops.aten.{overload}" if "." in overload else f"torch.ops.aten.{overload}.default"
+
+
+def atens(overloads: str) -> frozenset[str]:
+    return frozenset(map(aten, overloads.split()))
+
+
+def tensor_of(item: object) -> Any:
+    """The type of a value whose dtype, rank and example sizes are known, or else None."""
+    type_ = item.type if isinstance(item, Value) else None
+    if not isinstance(type_, TensorType) or type_.dtype is None or type_.shape is None:
+        return None
+    return type_ if type_.example and len(type_.example.shape) == len(type_.shape) else None
+
+
+def is_real(item: object) -> bool:
+    type_ = tensor_of(item)
+    return type_ is not None and type_.dtype in REALS
+
+
+def is_large(node: Node) -> bool:
+    """Whether its result is worth a rewrite. On a device, each launch that is saved counts."""
+    if not node.outputs or node.op.structural or not (type_ := tensor_of(node.outputs[0])):
+        return False
+    if node.device is not CPU or not type_.is_static:
+        return True
+    if not node.op.cost or node.target.startswith("tuned."):
+        return bool(node.op.cost or type_.example.size >= _SMALL_SIZE)
+    tensors = filter(None, map(tensor_of, (*node._inputs, *node.outputs)))
+    return any(tensor.example.size >= _SMALL_PRODUCT for tensor in tensors)
+
+
+def sole_result(node: Node) -> Value | None:
+    """Its first output, if nothing reads the others."""
+    return None if any(value._uses for value in node.outputs[1:]) else node.outputs[0]
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """With the defaults filled in."""
+    return {**(node.op.parameters or {}), **node.arguments}
+
+
+def retyped(type_: Any, shape: Any, example: Any) -> TensorType:
+    return TensorType(type_.dtype, tuple(shape), Example(tuple(example), type_.dtype.itemsize))
+
+
+def with_width(type_: Any, width: int) -> TensorType:
+    return retyped(type_, (*type_.shape[:-1], width), (*type_.example.shape[:-1], width))
+
+
+class Editor:
+    """Values that a rewrite adds are never written, so one alias analysis serves them all."""
+
+    def __init__(self, graph: Graph, resources: Resources) -> None:
+        self.graph = graph
+        self.resources = resources
+        self.aliases = Aliases(graph)
+        self.matrices: dict[Any, Any] = {}  # By their weights' memory, which nodes may share.
+        self._replaced: Node | None = None
+        self._exposed = self._find_exposed()
+
+    def _find_exposed(self) -> dict[Value, None]:
+        seen = list(self.graph.outputs)
+        for node in self.graph.block.walk():
+            if node.task or node.blocks or not node.target.startswith(_BUILT_IN):
+                seen += reads_of(node)
+        return self.aliases.sources_of(seen)
+
+    @cached_property
+    def may_change_layouts(self) -> bool:
+        targets = {node.target for node in self.graph.block.walk()}
+        return not any(word in target for target in targets for word in _READS_STRIDES)
+
+    def is_exposed(self, value: Value) -> bool:
+        """Whether its memory may reach code that expects an ordinary array of its own."""
+        return value in self._exposed
+
+    def is_pure(self, node: Node) -> bool:
+        """Whether it may be moved later, and computed in another way."""
+        if node.task or node.blocks or has_effects(node):
+            return False
+        storages = self.aliases.storages
+        return not self.aliases.written or not any(map(storages, (*node._inputs, *node.outputs)))
+
+    def candidates(self, targets: frozenset[str]) -> Iterator[Node]:
+        for node in self.graph.block.walk():
+            if node.target in targets and is_large(node) and self.is_pure(node):
+                yield node
+
+    def constant(self, item: object) -> Any:
+        """The array behind an argument of a pure node, or None if it is no constant."""
+        if isinstance(item, Value) and item.producer.target == CONSTANT:
+            return self.graph.constants[item.producer.attributes["name"]]
+        return None
+
+    @contextlib.contextmanager
+    def before(self, node: Node) -> Iterator[None]:
+        """Inside the block, `add` makes nodes that errors and profiles attribute to `node`."""
+        self._replaced = node
+        with self.graph.inserting_before(node), self.graph.on_device(node.device):
+            yield
+
+    def add(self, target: str, type_: TensorType, /, *args: Any, **kwargs: Any) -> Value:
+        assert self._replaced is not None
+        for item in (*args, *kwargs.values()):
+            if isinstance(item, np.ndarray):
+                item.flags.writeable = False
+        arguments = {str(position): item for position, item in enumerate(args)} | kwargs
+        node = self.graph.insert(target, arguments, [type_], self._replaced.outputs[0].name)
+        node.origin, node.scope = self._replaced.origin, self._replaced.scope
+        return node.output
+
+    def replace(self, node: Node, value: Value) -> None:
+        """Let a new value stand for the sole result of `node`, under its name."""
+        result = node.outputs[0]
+        value.name = result.name
+        if result in self._exposed:
+            self._exposed[value] = None
+        result.replace_all_uses_with(value)
+        node.erase()

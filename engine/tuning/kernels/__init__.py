@@ -1,0 +1,1 @@
+"""What the nodes that tuning adds do at run time."""

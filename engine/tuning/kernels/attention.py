@@ -1,0 +1,117 @@
+"""Attention over blocks of heads or of queries, whose scores stay in cache, shared by workers."""
+
+from __future__ import annotations
+
+import math
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ops.aten.attention import attention, mask_as_bias
+from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
+from anabranch.engine.tuning.kernels.geometry import Block, cut, part_of
+from anabranch.engine.tuning.kernels.resources import Resources
+from anabranch.engine.tuning.native.host import AttentionKernel
+
+_BLOCK_SCORES = 1 << 18
+_COMPILED_BLOCK_SCORES = 1 << 20
+_MIN_QUERIES = 64  # BLAS repacks the keys and values for each block.
+_SHARED_SECONDS = 1.5e-4
+# If each row's exponentials add up to something in this range, none has overflowed, and those
+# that have underflowed do not count.
+_SAFE_SUMS = (1e-15, 1e15)
+
+
+_compiled = cache(AttentionKernel)
+
+
+class Attention:
+    """With `heads_last`, the result is laid out so that joining its heads copies nothing."""
+
+    name = "attention"
+
+    def __init__(self, resources: Resources, heads_last: bool) -> None:
+        self._resources = resources
+        self._heads_last = heads_last
+
+    @np.errstate(all="ignore")
+    def __call__(
+        self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
+    ) -> Any:
+        if not _is_regular(query, key, value, mask, gqa):
+            return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
+        (batch, heads, length, depth), (_, groups, span, width) = query.shape, value.shape
+        buffers, team, dtype = self._resources.buffers, self._resources.team, query.dtype
+        if self._heads_last:
+            out = buffers.empty((batch, length, heads, width), dtype).swapaxes(1, 2)
+        else:
+            out = buffers.empty((batch, heads, length, width), dtype)
+        bias = mask_as_bias(np, np.tri(length, span, dtype=bool) if is_causal else mask, dtype)
+        operands = [query, key, value, out]
+        if bias is not None:
+            bias = bias.astype(dtype, copy=False)
+            operands.append(bias.reshape((1,) * (4 - bias.ndim) + bias.shape))
+        if groups not in (1, heads):  # The heads that share keys get an axis of their own.
+            operands = [
+                x.reshape(len(x), min(x.shape[1], groups), -1, *x.shape[2:]) for x in operands
+            ]
+        rows = batch * heads * length
+        seconds = rows * span * (depth + width) * SECONDS_PER_MULTIPLY_ADD
+        hands = team.hands() if seconds > _SHARED_SECONDS else 1
+        attend: Any
+        attend, limit = self._attend, max(_BLOCK_SCORES // span, _MIN_QUERIES)
+        is_dense = all(x.strides[-1] == x.itemsize for x in operands)
+        is_dense &= bias is None or bias.shape[-1] == span
+        if self._resources.jit and is_dense and _compiled(dtype).is_ready(rows * span):
+            attend, limit = (
+                _compiled(dtype).run,
+                max(_COMPILED_BLOCK_SCORES // span, length // hands),
+            )
+        attend = partial(attend, 1 / math.sqrt(depth) if scale is None else float(scale))
+        limit = max(min(limit, -(-rows // hands)), 1)
+        if rows <= limit:
+            attend(*operands)
+            return out
+        query, key, value, target, *biases = operands
+
+        def attend_to(block: Block) -> None:
+            heads = block[: query.ndim - 2]
+            shared = part_of(key, heads), part_of(value, heads)
+            attend(query[block], *shared, target[block], *(part_of(x, block) for x in biases))
+
+        team.share(attend_to, cut(query.shape[:-1], limit, hands), hands)
+        return out
+
+    def _attend(self, scale: float, query: Any, key: Any, value: Any, out: Any, *bias: Any) -> None:
+        query, keys, dtype = query * scale, key.swapaxes(-1, -2), query.dtype
+        scores = self._resources.buffers.empty((*query.shape[:-1], keys.shape[-1]), dtype)
+        ones, limits = np.ones((scores.shape[-1], 1), dtype), np.finfo(dtype)
+        # Subtracting each row's maximum costs two passes, and is seldom needed.
+        for subtracts_maximum in (False, True):
+            np.matmul(query, keys, scores)
+            for addend in bias:
+                scores += addend
+            if subtracts_maximum:
+                scores -= np.maximum(scores.max(axis=-1, keepdims=True), limits.min)
+            np.exp(scores, scores)
+            sums = scores @ ones
+            if _SAFE_SUMS[0] < sums.min() and sums.max() < _SAFE_SUMS[1]:
+                break
+        # The floors make a row that is masked throughout give zeros, as in PyTorch.
+        np.divide(scores @ value, np.maximum(sums, limits.tiny), out)
+
+
+def _is_regular(query: Any, key: Any, value: Any, mask: Any, gqa: bool) -> bool:
+    for x in (query, key, value):
+        if type(x) is not np.ndarray or x.ndim != 4 or x.dtype != query.dtype or not x.size:
+            return False
+    batch, heads, length, depth = query.shape
+    _, groups, span, _ = key.shape
+    if key.shape != (batch, groups, span, depth) or value.shape[:3] != key.shape[:3]:
+        return False
+    if query.dtype.char not in "fd" or (groups not in (1, heads) and (heads % groups or not gqa)):
+        return False
+    sizes = () if mask is None else mask.shape[::-1]
+    full = (span, length, heads, batch)
+    return len(sizes) <= 4 and all(n in (1, m) for n, m in zip(sizes, full, strict=False))

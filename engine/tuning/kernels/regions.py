@@ -1,0 +1,102 @@
+"""Running products and the groups between them on a share of the rows at a time.
+
+Workers then meet once for a whole stretch of a model, and its intermediates stay small.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from anabranch.engine.tuning.kernels.geometry import (
+    Block,
+    Geometry,
+    cut,
+    extents,
+    is_as_planned,
+    is_row_major,
+    layouts_of,
+    line_up,
+    part_of,
+)
+from anabranch.engine.tuning.kernels.resources import Resources
+from anabranch.engine.tuning.kernels.routines import Routine
+from anabranch.engine.tuning.operators import ROW_MAP, kernel_of
+
+# BLAS repacks the weights for every call. With fewer rows than this, that takes over, and
+# threads do better to share each product's columns.
+_MIN_ROWS = 48
+_BLOCK_ROWS = 512
+_BLOCK_ELEMENTS = 1 << 18  # Of the widest intermediate. Narrow rows come in larger blocks.
+_SHARED_SECONDS = 1e-4  # By an estimate that counts products at a quarter.
+
+
+class Region:
+    def __init__(self, resources: Resources, routine: Routine) -> None:
+        self.routine = routine
+        self.seconds = routine.seconds
+        self._resources = resources
+        example = routine.result.example.shape
+        self._seconds_per_row = routine.seconds / max(math.prod(example[:-1]), 1)
+        self._width = example[-1]
+        maps = [node for node in routine.members if node.target == ROW_MAP]
+        widest = max(kernel_of(node).widest for node in maps)
+        self._block_rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS // widest)
+        depths = {node._inputs[0]: kernel_of(node).depth for node in maps}
+        # How many of each operand's axes belong to one row, and what their sizes were planned as.
+        tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
+        self._plan_for = lru_cache(32)(partial(_plan, routine, tails))
+
+    def __call__(self, *operands: Any) -> Any:
+        plan = self._plan_for(layouts_of(operands))
+        if plan is None:
+            return self.routine.run(None, None, *operands)
+        geometry, shapes = plan
+        team, rows = self._resources.team, math.prod(geometry.shape)
+        hands = team.hands() if rows * self._seconds_per_row > _SHARED_SECONDS else 1
+        if rows < _MIN_ROWS * hands:
+            hands = 1
+        if hands == 1 and rows <= self._block_rows:
+            return self.routine.run(None, None, *operands)
+        out = self._resources.buffers.empty(
+            (*geometry.shape, self._width), self.routine.result.dtype
+        )
+        given = [x.reshape(own) if own else x for x, own in zip(operands, shapes, strict=True)]
+        task = partial(self._run_block, given, shapes, out.reshape(*geometry.merged, -1))
+        team.share(
+            task, cut(geometry.merged, min(self._block_rows, -(-rows // hands)), hands), hands
+        )
+        return out
+
+    def _run_block(self, given: list[Any], shapes: list[Any], out: Any, block: Block) -> None:
+        target = out[block]
+        parts = [part_of(x, block) if own else x for x, own in zip(given, shapes, strict=True)]
+        result = self.routine.run(target, target, *parts)
+        if result is not target:
+            target[...] = result
+
+
+def _example_shape(value: Any) -> tuple[int, ...]:
+    return value.type.example.shape if value.type.may_hold_arrays() else ()
+
+
+def _plan(
+    routine: Routine, tails: Sequence[tuple[int, ...]], layouts: Sequence[Any]
+) -> tuple[Geometry, list[Any]] | None:
+    """The geometry of the rows, and the shape for each operand that differs from row to row."""
+    if not all(map(is_as_planned, layouts, routine.expected)):
+        return None
+    heads = []
+    for layout, tail in zip(layouts, tails, strict=True):
+        shape, strides = extents(layout)
+        rank = len(shape) - len(tail)
+        if shape[rank:] != tail or (len(tail) == 1 and not is_row_major(shape, strides)):
+            return None
+        heads.append((shape[:rank], strides[:rank]))
+    geometry = line_up(heads)
+    if not geometry or len(geometry.shape) != len(routine.result.shape) - 1:
+        return None
+    pairs = zip(geometry.shapes, tails, strict=True)
+    return geometry, [math.prod(head) > 1 and (*head, *tail) for head, tail in pairs]

@@ -1,0 +1,95 @@
+"""What the tuned kernels of one program share: workers, buffers and the choice to compile."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+_POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.
+_MAX_KEPT_BYTES = 1 << 28
+_MAX_KEPT_BLOCKS = 64
+_MAX_COPIED_BYTES = 1 << 30
+_ALIGNMENT = 64
+
+
+class Team(Protocol):
+    """The workers that can help the calling one with a node."""
+
+    def hands(self) -> int:
+        """How many threads would share work now, the caller included."""
+
+    def share(self, task: Callable[[T], object], parts: Sequence[T], hands: int) -> None:
+        """Call `task` on each part, on up to `hands` threads, and return when all have ended."""
+
+    def is_warm(self) -> bool:
+        """Whether work has been shared so lately that BLAS had better not wake its own threads."""
+
+    def without_blas_threads(self) -> AbstractContextManager[None]: ...
+
+
+class Buffers:
+    """Large arrays on memory that is used again, which spares the system its page faults.
+
+    A block is free only once its array and every view of that have been collected, so a caller
+    may keep a result for as long as it likes.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._loans: list[tuple[memoryview, Callable[[], Any]]] = []  # The latest is last.
+        self._kept_bytes = 0
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        if not _POOLED_BYTES <= size <= _MAX_KEPT_BYTES or dtype.kind not in "biufc":
+            return np.empty(shape, dtype)
+        with self._lock:
+            block = self._take(size)
+            # A view's base is the first array up the chain that is not itself a view of an array.
+            array = np.frombuffer(block, dtype, count)
+            self._loans.append((block, weakref.ref(array)))
+            while self._kept_bytes > _MAX_KEPT_BYTES or len(self._loans) > _MAX_KEPT_BLOCKS:
+                self._kept_bytes -= len(self._loans.pop(0)[0])
+        return array.reshape(shape)
+
+    def _take(self, size: int) -> memoryview:
+        loans = self._loans
+        for position in range(len(loans) - 1, -1, -1):  # The latest is likeliest to be in cache.
+            block, borrower = loans[position]
+            if size <= len(block) <= size + size // 2 and borrower() is None:
+                del loans[position]
+                return block
+        self._kept_bytes += size
+        return aligned_empty((size,), np.dtype(np.uint8)).data  # type: ignore[no-any-return]
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """An array that begins on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+class Resources:
+    def __init__(self, team: Team, jit: bool) -> None:
+        self.team = team
+        self.jit = jit
+        self.buffers = Buffers()
+        self._copies: list[int] = []
+
+    def may_copy(self, size: int) -> bool:
+        """Weights that are laid out anew are private memory, where the originals were mapped."""
+        if sum(self._copies) + size > _MAX_COPIED_BYTES:
+            return False
+        self._copies.append(size)
+        return True

@@ -1,0 +1,285 @@
+"""The formula of each operator that has one, for NumPy's rules and for PyTorch's."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.types import ScalarType
+from anabranch.engine.tuning.editing import REALS, aten, tensor_of
+from anabranch.engine.tuning.formulas import (
+    BOOL,
+    COMPARISONS,
+    Element,
+    Formula,
+    Sketch,
+    Unsupported,
+)
+
+
+class _Site:
+    """The node that is being lowered, as its rule sees it."""
+
+    def __init__(self, sketch: Sketch, node: Node) -> None:
+        self.node = node
+        self._sketch = sketch
+        type_ = tensor_of(node.outputs[0])
+        self.dtype, self.shape = type_.dtype, type_.shape
+
+    def real(self, item: Any) -> Any:
+        """An operand as the result's floating-point type, in which both libraries compute."""
+        _require(self.dtype in REALS)
+        return self._sketch.cast(item, self.dtype)
+
+    def compared(self, *items: Any) -> list[Element]:
+        """The libraries promote mixed operands differently, so those have no formula."""
+        dtypes = {tensor_of(value).dtype for value in self.node._inputs if tensor_of(value)}
+        dtypes |= {item.dtype for item in items if isinstance(item, np.generic)}
+        _require(len(dtypes) == 1 and dtypes <= set(REALS))
+        return [self._sketch.cast(item, *dtypes) for item in items]
+
+    def row(self, x: Any, axis: Any, keepdims: Any = True) -> Any:
+        """`x`, if the node works along its last axis."""
+        axes = list(axis) if isinstance(axis, list | tuple) else [axis]
+        _require(keepdims is True and axes in ([-1], [len(self.shape) - 1]))
+        _require(isinstance(x, Element) and x.dtype == self.dtype)
+        # A group tells rows from the columns beside them by their lengths in the example.
+        _require(
+            all(tensor_of(v).example.shape[-1:] != (1,) for v in self.node._inputs if tensor_of(v))
+        )
+        return self.real(x)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise Unsupported
+
+
+Rule = Callable[..., Any]
+_RULES: dict[str, Rule] = {}
+
+
+def _rule(numpy: str = "", torch: str = "") -> Callable[[Rule], Rule]:
+    """In `torch`, a trailing * stands for the overloads for a tensor and for a number."""
+    overloads = [
+        overload
+        for name in torch.split()
+        for overload in ([f"{name[:-1]}.Tensor", f"{name[:-1]}.Scalar"] if "*" in name else [name])
+    ]
+
+    def register(rule: Rule) -> Rule:
+        names = [*(f"numpy.{name}" for name in numpy.split()), *map(aten, overloads)]
+        _RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+_signature = cache(inspect.signature)
+
+
+def formula_of(members: Sequence[Node], operands: Sequence[Value]) -> Formula | None:
+    if not all(node.target in _RULES for node in members):
+        return None
+    sketch = Sketch()
+    try:
+        known = {v: sketch.operand(position, _dtype_of(v)) for position, v in enumerate(operands)}
+        for node in members:
+            given = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
+            args, kwargs = node.op.arrange(given)
+            site, rule = _Site(sketch, node), _RULES[node.target]
+            try:
+                _signature(rule).bind(site, *args, **kwargs)
+            except TypeError:  # It has an argument, such as `where`, that the rule does not know.
+                return None
+            result = known[node.outputs[0]] = rule(site, *args, **kwargs)
+            _require(result.dtype == site.dtype)
+    except Unsupported:
+        return None
+    return sketch.finish(result)
+
+
+def _dtype_of(value: Value) -> np.dtype[Any]:
+    if isinstance(value.type, ScalarType):
+        _require(value.type.kind in (int, float))
+        return np.dtype(float)
+    return tensor_of(value).dtype  # type: ignore[no-any-return]
+
+
+def _unary(op: str, torch: str = "") -> None:
+    _rule(op, torch or op)(lambda site, x, /: site.real(x).apply(op))
+
+
+def _binary(op: str, numpy: str, torch: str) -> None:
+    _rule(numpy, torch)(lambda site, x, y, /: site.real(x).apply(op, y))
+
+
+def _comparison(op: str, torch: str) -> None:
+    @_rule(op, f"{torch}*")
+    def compare(site: _Site, x: Any, y: Any, /) -> Element:
+        left, right = site.compared(x, y)
+        return left.apply(op, right)
+
+
+def _logic(op: str, numpy: str, torch: str) -> None:
+    @_rule(numpy, torch)
+    def combine(site: _Site, *truths: Any) -> Any:
+        _require(all(isinstance(truth, Element) and truth.dtype == BOOL for truth in truths))
+        return truths[0].apply(op, *truths[1:])
+
+
+for _op in ("ceil", "cos", "exp", "expm1", "floor", "log", "log1p", "sin", "sqrt", "tanh"):
+    _unary(_op)
+_unary("absolute", "abs")
+_unary("negative", "neg")
+_unary("rint", "round")
+_binary("add", "add", "")
+_binary("subtract", "subtract", "")
+_binary("multiply", "multiply", "mul*")
+_binary("divide", "divide", "div*")
+_binary("maximum", "maximum", "maximum clamp_min")
+_binary("minimum", "minimum", "minimum clamp_max")
+for _op, _short in zip(COMPARISONS, ("eq", "gt", "ge", "lt", "le", "ne"), strict=True):
+    _comparison(_op, _short)
+_logic("and", "bitwise_and logical_and", "bitwise_and.Tensor __and__.Tensor logical_and")
+_logic("or", "bitwise_or logical_or", "bitwise_or.Tensor __or__.Tensor logical_or")
+_logic("not", "invert logical_not", "bitwise_not logical_not")
+
+
+def _scaled(x: Any, alpha: Any) -> Any:
+    return x if alpha == 1 else x * alpha
+
+
+def _sigmoid(x: Any, numerator: Any = 1) -> Any:
+    return numerator / (1 + (-x).apply("exp"))
+
+
+@_rule("clip", "clamp clip hardtanh")
+def _clamp(site: _Site, x: Any, low: Any, high: Any, /) -> Any:
+    _require(low is not None or high is not None)
+    x = site.real(x) if low is None else site.real(x).apply("maximum", low)
+    return x if high is None else x.apply("minimum", high)
+
+
+@_rule("power", "pow.Tensor_Scalar")
+def _power(site: _Site, x: Any, exponent: Any, /) -> Any:
+    x = site.real(x)
+    _require(type(exponent) in (int, float))
+    # Unlike NumPy, PyTorch defines these two as a root, which gives NaN for minus infinity.
+    if exponent in (0.5, -0.5) and site.node.target != "numpy.power":
+        return x.apply("sqrt") if exponent > 0 else 1 / x.apply("sqrt")
+    _require(exponent in (2, 3, 4, -1))
+    square = x * x
+    return (
+        square if exponent == 2 else 1 / x if exponent < 0 else square * (x, square)[exponent > 3]
+    )
+
+
+@_rule(torch="gelu")
+def _gelu(site: _Site, x: Any, approximate: Any) -> Any:
+    x = site.real(x)
+    if approximate == "none":
+        return x.apply("gelu")
+    _require(approximate == "tanh")
+    root = math.sqrt(2 / math.pi)
+    return (((x * x * (0.044715 * root) + root) * x).apply("tanh") + 1) * 0.5 * x
+
+
+@_rule("where", "where.self where.ScalarOther where.ScalarSelf")
+def _where(site: _Site, condition: Any, x: Any, y: Any, /) -> Any:
+    _require(isinstance(condition, Element))
+    return condition.choose(site.real(x), y, site.dtype)
+
+
+@_rule("astype ndarray.astype")
+def _cast(site: _Site, x: Any, dtype: Any, /) -> Any:
+    return site.real(x)
+
+
+_rule("square", "square")(lambda site, x, /: site.real(x) * x)
+_rule("reciprocal", "reciprocal")(lambda site, x, /: 1 / site.real(x))
+_rule("isnan", "isnan")(lambda site, x, /: site.compared(x)[0].apply("not_equal", x))
+for _overloads, _formula in {
+    "add*": lambda site, x, y, alpha: site.real(x) + _scaled(site.real(y), alpha),
+    "sub*": lambda site, x, y, alpha: site.real(x) - _scaled(site.real(y), alpha),
+    "rsub*": lambda site, x, y, alpha: site.real(y) - _scaled(site.real(x), alpha),
+    "erf": lambda site, x: site.real(x).apply("erf"),
+    "hardsigmoid": lambda site, x: _clamp(site, site.real(x) + 3, 0, 6) / 6,
+    "hardswish": lambda site, x: _clamp(site, site.real(x) + 3, 0, 6) * x / 6,
+    "leaky_relu": lambda site, x, slope: _where(site, site.real(x) > 0, x, site.real(x) * slope),
+    "masked_fill*": lambda site, x, mask, value: _where(site, mask, value, x),
+    "relu": lambda site, x: site.real(x).apply("maximum", 0),
+    "relu6": lambda site, x: _clamp(site, x, 0, 6),
+    "rsqrt": lambda site, x: 1 / site.real(x).apply("sqrt"),
+    "sigmoid": lambda site, x: _sigmoid(site.real(x)),
+    "silu": lambda site, x: _sigmoid(site.real(x), site.real(x)),
+}.items():
+    _rule(torch=_overloads)(_formula)  # type: ignore[arg-type]
+
+
+def _variance(x: Any) -> Any:
+    centred = x - x.mean()
+    return (centred * centred).mean()
+
+
+def _reduction(numpy: str, torch: str, formula: Rule) -> None:
+    @_rule(numpy)
+    def in_numpy(site: _Site, x: Any, /, axis: Any = None, *, keepdims: Any = False) -> Any:
+        return formula(site.row(x, axis, keepdims))
+
+    @_rule(torch=torch)
+    def in_torch(site: _Site, x: Any, dim: Any, keepdim: Any, dtype: Any = None) -> Any:
+        return formula(site.row(x, dim, keepdim))
+
+
+_reduction("sum", "sum.dim_IntList", lambda x: x.apply("sum"))
+_reduction("max amax", "amax", lambda x: x.apply("max"))
+_reduction("min amin", "amin", lambda x: x.apply("min"))
+_reduction("mean", "mean.dim", Element.mean)
+_reduction("var", "", _variance)
+_reduction("std", "", lambda x: _variance(x).apply("sqrt"))
+
+
+@_rule(torch="_safe_softmax")
+def _safe_softmax(site: _Site, x: Any, dim: Any, dtype: Any) -> Any:
+    """A row that is masked throughout gives zeros."""
+    x = site.row(x, dim)
+    floors = np.finfo(x.dtype)
+    weights = (x - x.apply("max").apply("maximum", floors.min)).apply("exp")
+    return weights * (1 / weights.apply("sum").apply("maximum", floors.tiny))
+
+
+@_rule(torch="softmax.int _softmax")
+def _softmax(site: _Site, x: Any, dim: Any, dtype: Any) -> Any:
+    weights = (site.row(x, dim) - x.apply("max")).apply("exp")
+    return weights * (1 / weights.apply("sum"))
+
+
+@_rule(torch="log_softmax.int _log_softmax")
+def _log_softmax(site: _Site, x: Any, dim: Any, dtype: Any) -> Any:
+    shifted = site.row(x, dim) - x.apply("max")
+    return shifted - shifted.apply("exp").apply("sum").apply("log")
+
+
+def _normalized(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    _require(shape == [site.shape[-1]])
+    scaled = x * (1 / ((x * x).mean() + eps).apply("sqrt"))
+    return scaled if weight is None else scaled * weight
+
+
+@_rule(torch="layer_norm native_layer_norm")
+def _layer_norm(site: _Site, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, *_: Any) -> Any:
+    scaled = _normalized(site, site.row(x, -1) - x.mean(), shape, weight, eps)
+    return scaled if bias is None else scaled + bias
+
+
+@_rule(torch="rms_norm")
+def _rms_norm(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+    x = site.row(x, -1)
+    return _normalized(site, x, shape, weight, np.finfo(x.dtype).eps if eps is None else eps)

@@ -1,0 +1,253 @@
+"""Elementary functions that LLVM can vectorise. Only the compiling process imports this.
+
+The C library's take one element a call, which is several times slower than NumPy. These have no
+branch that survives compilation, and are within a few units in the last place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL, LARGEST_SQUARE
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+
+inlined: Any = numba.njit(
+    forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
+_intrinsic: Any = intrinsic
+
+
+@_intrinsic  # type: ignore[untyped-decorator]
+def pointer(context: Any, address: Any, kind: Any) -> Any:
+    result = numba.types.CPointer(kind.dtype)
+    return result(address, kind), lambda target, builder, _, args: builder.inttoptr(
+        args[0], target.get_value_type(result)
+    )
+
+
+@_intrinsic  # type: ignore[untyped-decorator]
+def _reinterpret(context: Any, x: Any, kind: Any) -> Any:
+    return kind.dtype(x, kind), lambda target, builder, _, args: builder.bitcast(
+        args[0], target.get_value_type(kind.dtype)
+    )
+
+
+@_intrinsic  # type: ignore[untyped-decorator]
+def accumulate(context: Any, total: Any, x: Any) -> Any:
+    """An addition that may be regrouped, so that a sum keeps a vector of partial sums."""
+    return x(x, x), lambda target, builder, _, args: builder.fadd(*args, flags=("reassoc",))
+
+
+def _emit_multiply_add(name: str, builder: Any, args: Any) -> Any:
+    kind = args[0].type
+    function = builder.module.declare_intrinsic(name, [kind], ir.FunctionType(kind, [kind] * 3))
+    return builder.call(function, args)
+
+
+def _ternary(name: str) -> Any:
+    def emit(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _emit_multiply_add(name, builder, args)
+
+    return _intrinsic(lambda context, a, b, c: (a(a, a, a), emit))
+
+
+_multiply_add = _ternary("llvm.fmuladd")  # Fused where the processor can.
+_exact_multiply_add = _ternary("llvm.fma")
+
+
+def _polynomial(real: Any, coefficients: list[Any]) -> Any:
+    """Horner's rule. The coefficients begin with the lowest power's."""
+
+    def emit(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (x,) = args
+        result, *others = (ir.Constant(x.type, float(real(c))) for c in reversed(coefficients))
+        for coefficient in others:
+            result = _emit_multiply_add("llvm.fmuladd", builder, [result, x, coefficient])
+        return result
+
+    return _intrinsic(lambda context, x: (x(x), emit))
+
+
+def _parts(number: Fraction, count: int) -> list[float]:
+    """Doubles that add up to `number`, each taking what the earlier ones left."""
+    parts: list[float] = []
+    for _ in range(count):
+        parts.append(float(number - sum(map(Fraction, parts))))
+    return parts
+
+
+def library(real: Any) -> dict[str, Callable[..., Any]]:
+    """The functions for `numpy.float32` or `numpy.float64`."""
+    limits, is_single = np.finfo(real), real is np.float32
+    bits: Any = np.int32 if is_single else np.int64
+    mantissa, bias = int(limits.nmant), int(limits.maxexp) - 1
+    zero, half, one, two, infinity, nan = map(real, (0, 0.5, 1, 2, math.inf, math.nan))
+    # Adding this leaves a rounded number in the last bits of the sum.
+    rounder = real(1.5 * 2**mantissa)
+    biased_rounder = real(rounder + bias)
+    # The first part is so short that its product with any exponent is exact.
+    ln2_high = real(round(_LN2 * 512) / 512)
+    ln2_low, log2_e = real(float(_LN2 - Fraction(float(ln2_high)))), real(float(1 / _LN2))
+    lowest, highest = real(-(bias + mantissa + 1) * float(_LN2)), real((bias + 2) * float(_LN2))
+    saturation = real((mantissa + 5) * float(_LN2))  # tanh is exactly 1 from half of this on.
+
+    def series(term: Callable[[int], float], single: int, double: int) -> Any:
+        return _polynomial(real, [term(k) for k in range(single if is_single else double)])
+
+    exp_series = series(lambda k: 1 / math.factorial(k + 2), 6, 12)
+    log_series = series(lambda k: 2 / (2 * k + 3), 4, 10)
+    sin_series = series(lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 3), 4, 8)
+    cos_series = series(lambda k: (-1) ** (k + 1) / math.factorial(2 * k + 2), 5, 8)
+
+    def define(function: Any) -> Any:
+        functions[function.__name__] = inlined(function)
+        return functions[function.__name__]
+
+    functions: dict[str, Any] = {}
+
+    @define
+    def maximum(a: Any, b: Any) -> Any:
+        return a if (a > b) | (a != a) else b
+
+    @define
+    def minimum(a: Any, b: Any) -> Any:
+        return a if (a < b) | (a != a) else b
+
+    @define
+    def power_of_two(n: Any) -> Any:
+        return _reinterpret(bits(_reinterpret(n + biased_rounder, bits) << mantissa), real)
+
+    @define
+    def split_exp(x: Any) -> Any:
+        """n and q such that exp(x) = 2**n * (1 + q)."""
+        n = _multiply_add(x, log2_e, rounder) - rounder
+        r = _multiply_add(n, -ln2_low, _multiply_add(n, -ln2_high, x))
+        return n, _multiply_add(exp_series(r) * r, r, r)
+
+    @define
+    def exp(x: Any) -> Any:
+        # Masked scores are common, and a result that underflows is slow on many processors.
+        vanishes = x < lowest
+        n, q = split_exp(zero if vanishes else highest if x > highest else x)
+        first = _multiply_add(n, half, rounder) - rounder  # In two steps, to reach both extremes.
+        result = (q + one) * power_of_two(first) * power_of_two(n - first)
+        return zero if vanishes else result
+
+    @define
+    def small_expm1(x: Any) -> Any:
+        n, q = split_exp(x)
+        scale = power_of_two(n)
+        return _multiply_add(scale, q, scale - one)
+
+    @define
+    def expm1(x: Any) -> Any:
+        near, far = small_expm1(x), exp(x) - one
+        return x if x == zero else near if abs(x) < saturation else far
+
+    @define
+    def tanh(x: Any) -> Any:
+        doubled = abs(x) * two
+        t = small_expm1(saturation if doubled > saturation else doubled)
+        return np.copysign(t / (t + two), x)
+
+    tiny, boost, boost_exponent = real(limits.tiny), real(2.0**mantissa), real(mantissa)
+    offset = bits(real(1).view(bits) - real(math.sqrt(0.5)).view(bits))
+    fraction, root_half = bits(2**mantissa - 1), real(math.sqrt(0.5)).view(bits)
+    rounder_bits = rounder.view(bits)
+
+    @define
+    def log(x: Any) -> Any:
+        is_subnormal = x < tiny
+        shifted = bits(_reinterpret(x * boost if is_subnormal else x, bits) + offset)
+        n = _reinterpret(bits((shifted >> mantissa) + rounder_bits), real) - biased_rounder
+        n = n - boost_exponent if is_subnormal else n
+        f = _reinterpret(bits((shifted & fraction) + root_half), real) - one
+        s = f / (f + two)
+        near = _multiply_add(s, _multiply_add(log_series(s * s) * s, s, -f), f)
+        result = _multiply_add(n, ln2_high, _multiply_add(n, ln2_low, near))
+        special = -infinity if x == zero else nan if x < zero else x
+        return result if (x > zero) & (x < infinity) else special
+
+    @define
+    def log1p(x: Any) -> Any:
+        u = x + one
+        result = log(u) * (x / (u - one))  # The quotient makes up for the rounding of u.
+        return x if (u == one) | (u == infinity) else result
+
+    pi_high, pi_middle, pi_low = _parts(_HALF_PI, 3)
+    quarter_turns = float(1 / _HALF_PI)
+
+    @define
+    def sine(x: Any, quarters: Any) -> Any:
+        """sin(x + quarters * pi / 2), for angles up to `LARGEST_ANGLE`."""
+        wide = np.float64(x)
+        rounded = _multiply_add(wide, quarter_turns, 1.5 * 2**52)
+        n = rounded - 1.5 * 2**52
+        rest = _exact_multiply_add(n, -pi_middle, _exact_multiply_add(n, -pi_high, wide))
+        r = real(_exact_multiply_add(n, -pi_low, rest))
+        quadrant = bits(_reinterpret(rounded, np.int64) + quarters)
+        odd = _multiply_add(cos_series(r * r), r * r, one)
+        even = _multiply_add(sin_series(r * r) * r, r * r, r)
+        result = odd if quadrant & 1 else even
+        return -result if quadrant & 2 else result
+
+    @define
+    def sin(x: Any) -> Any:
+        result = sine(x, 0)
+        return x if x == zero else result
+
+    @define
+    def cos(x: Any) -> Any:
+        return sine(x, 1)
+
+    fit = _polynomial(real, list(GELU_POLYNOMIAL[::-1]))
+    root_two, largest_square, root_of_half = map(real, (2**0.5, LARGEST_SQUARE, 0.5**0.5))
+
+    @define
+    def erf(x: Any) -> Any:
+        if not is_single:
+            return real(math.erf(x))
+        scaled = x * root_two
+        return tanh(scaled * fit(minimum(scaled * scaled, largest_square)))
+
+    @define
+    def gelu(x: Any) -> Any:
+        if not is_single:
+            return (erf(x * root_of_half) + one) * half * x
+        return x / (one + exp(-two * x * fit(x * x)))
+
+    # A maximum over floats does not vectorise unless NaN is ruled out. One over integers does.
+    largest_key, sign_shift = bits(np.iinfo(bits).max), limits.bits - 1
+
+    @define
+    def order_key(x: Any) -> Any:
+        """An integer that orders as `x` does, with NaN last."""
+        raw = _reinterpret(x, bits)
+        key = bits(raw ^ ((raw >> sign_shift) & largest_key))
+        return largest_key if x != x else key
+
+    @define
+    def from_key(key: Any) -> Any:
+        return _reinterpret(bits(key ^ ((key >> sign_shift) & largest_key)), real)
+
+    return functions
+
+
+def namespace() -> dict[str, Any]:
+    """What a generated kernel may name. A function's name ends in its type's size."""
+    names = {"np": np, "pointer": pointer, "accumulate": accumulate}
+    names |= {"inf": math.inf, "nan": math.nan}
+    for real in (np.float32, np.float64):
+        size = np.dtype(real).itemsize
+        names |= {f"{name}{size}": function for name, function in library(real).items()}
+    return names

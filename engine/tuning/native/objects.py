@@ -1,0 +1,79 @@
+"""Compiled kernels as files, and as functions that release the GIL. This needs no Numba."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import importlib.metadata
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL
+
+ENTRY = "kernel"
+_DIGEST_SIZE = 32
+_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+
+
+def _processor() -> dict[str, str]:
+    return {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+
+
+@cache
+def tile_shape() -> tuple[int, int]:
+    """The bytes in a vector register, and how many of those a product's tile has side by side."""
+    if llvm.get_host_cpu_features().get("avx512f"):
+        return 64, 4
+    if llvm.get_host_cpu_features().get("avx"):
+        return 32, 2
+    return 16, 4 if llvm.get_process_triple().startswith(("aarch64", "arm64")) else 2
+
+
+def target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(opt=3, jit=True, **_processor())
+
+
+@cache
+def _toolchain() -> str:
+    """All but its source that a kernel's code depends on."""
+    folder = Path(__file__).parent
+    files = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
+    versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
+    return repr(
+        [files, versions, GELU_POLYNOMIAL.tolist(), llvm.get_process_triple(), _processor()]
+    )
+
+
+def file_name(source: str) -> str:
+    return hashlib.sha256((_toolchain() + source).encode()).hexdigest()
+
+
+def save(path: Path, code: bytes) -> None:
+    unfinished = path.with_suffix(f".{os.getpid()}")
+    unfinished.write_bytes(hashlib.sha256(code).digest() + code)
+    unfinished.replace(path)
+
+
+def load(path: Path) -> Callable[[bytes], int] | None:
+    """None if the file is missing or damaged."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
+    if hashlib.sha256(code).digest() != digest:
+        return None
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = engine.get_function_address(ENTRY)
+    engine.detach()  # The code stays for good: a worker may be inside it when the process exits.
+    return _PROTOTYPE(address)

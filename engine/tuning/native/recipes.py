@@ -1,0 +1,30 @@
+"""The kernels that are written by hand, and what their callers must know of them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+QUERY_BLOCK = 48
+
+
+class Tiled(NamedTuple):
+    """A kernel that multiplies in tiles which suit the processor's vector registers."""
+
+    name: Literal["attention", "product"]
+    dtype: np.dtype[Any]
+
+    def _tile(self) -> tuple[int, int]:
+        from anabranch.engine.tuning.native.objects import tile_shape  # It loads LLVM.
+
+        register, vectors = tile_shape()
+        # A head has too few columns for a wider tile.
+        return register // self.dtype.itemsize, 2 if self.name == "attention" else vectors
+
+    def tile_width(self) -> int:
+        return math.prod(self._tile())
+
+    def source(self) -> str:
+        return f"kernel = {self.name}(np.{self.dtype.name}, *{self._tile()})"

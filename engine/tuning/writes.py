@@ -1,0 +1,95 @@
+"""Turning `x += y` and `relu_(x)` into pure nodes where nobody else can see the write.
+
+Writes order nodes and rule out every other rewrite. The planner reuses the buffer anyway.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.nodes import INPUT
+from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.tuning.editing import Editor, is_large, is_real, tensor_of
+
+
+def drop_private_writes(editor: Editor) -> bool:
+    aliases, changed = editor.aliases, False
+    # Whether a reshape is a view depends on the layout, which the pure form need not keep.
+    views = (v for v in aliases.written if aliases.is_view(v) and not _is_from_a_write(v))
+    written_through_views = set(map(aliases.storages, views))
+    for node in editor.graph.block.walk() if aliases.written else ():
+        written = set(node._written())
+        if len(written) != 1 or node.task or not is_large(node):
+            continue
+        (value,) = written
+        pure = _pure_form(node, value)
+        if not pure or aliases.storages(node.outputs[0]) in written_through_views:
+            continue
+        arguments = {name: item for name, item in node.arguments.items() if name != "out"}
+        if _is_private(value, node) and _keeps_type(pure, arguments, value):
+            with editor.before(node):
+                result = editor.add(pure, tensor_of(value), **arguments)
+            value.replace_all_uses_with(result, after=node)
+            editor.replace(node, result)
+            changed = True
+    return changed
+
+
+def _is_from_a_write(value: Value) -> bool:
+    return value.producer.target != INPUT and bool(value.producer._written())
+
+
+def _pure_form(node: Node, written: Value) -> str | None:
+    if node.op.elementwise:
+        keywords = [name for name in node.arguments if not name.isdecimal()]
+        is_read_too = len(node._inputs_named(["out"])) < node._inputs.count(written)
+        return node.target if keywords == ["out"] and is_read_too else None
+    name, _, overload = node.target.rpartition(".")
+    pure = REGISTRY.get(f"{name.removesuffix('_')}.{overload}") if name.endswith("_") else None
+    return pure.name if pure and pure.elementwise else None
+
+
+def _keeps_type(pure: str, arguments: dict[str, Any], written: Value) -> bool:
+    """Whether the pure form has the dtype and shape of what was written, at any sizes."""
+    wanted, samples = tensor_of(written), dict(arguments)
+    if not is_real(written) or not wanted.shape:
+        return False
+    for name, item in arguments.items():
+        if type(item) in (int, float, str, type(None)):
+            continue
+        given = tensor_of(item)
+        if not given or len(given.shape) > len(wanted.shape):
+            return False
+        pairs = () if item is written else zip(given.shape[::-1], wanted.shape[::-1], strict=False)
+        if any(size != 1 and (size is None or size != full) for size, full in pairs):
+            return False
+        samples[name] = np.ones((1,) * len(given.shape), given.dtype)
+    op = REGISTRY[pure]
+    try:
+        with np.errstate(all="ignore"):
+            return bool(op.kernel_for(np)(*op.arrange(samples)[0]).dtype == wanted.dtype)
+    except Exception:
+        return False  # The run raises it, if it gets there.
+
+
+def _is_private(value: Value, writer: Node) -> bool:
+    """Whether `value` is fresh memory that has no other name when `writer` runs."""
+    source = value.producer
+    if source.block is not writer.block or source is source.block._first:
+        return False
+    if not _only_computes(source) or not source._inputs or len(source.outputs) > 1:
+        return False
+    return all(
+        user is writer
+        or (user.block is writer.block and (writer.is_before(user) or _only_computes(user)))
+        for user in value.users
+    )
+
+
+def _only_computes(node: Node) -> bool:
+    op = node.op
+    is_special = node.task or node.blocks or op.structural or op.waits
+    return not (is_special or node.target.startswith("prim.") or node._viewed() or node._written())

@@ -1,0 +1,79 @@
+"""Workers share the parts of one node."""
+
+import threading
+import time
+
+import pytest
+from threadpoolctl import threadpool_info
+
+import anabranch as ab
+from anabranch.engine.runtime.team import team
+from tests.rigs import TIMEOUT, until_quiet
+
+
+def share(task, parts):
+    team.share(task, parts, team.hands())
+
+
+def blas_threads():
+    return {found["num_threads"] for found in threadpool_info() if found["user_api"] == "blas"}
+
+
+def test_idle_workers_take_parts_with_one_blas_thread_each(engine):
+    everyone, seen, before = threading.Barrier(4, timeout=TIMEOUT), [], blas_threads()
+
+    def part(index):
+        seen.append((index, team.hands(), blas_threads()))
+        everyone.wait()
+
+    engine.submit(share, part, range(8)).result(TIMEOUT)
+    assert sorted(seen) == [(index, 1, {1}) for index in range(8)]
+    engine.close()
+    assert blas_threads() == before
+
+
+def test_the_caller_never_waits_for_a_busy_worker():
+    release, done = threading.Event(), []
+    with ab.Engine(threads=2) as engine:
+        engine.submit(release.wait, TIMEOUT)
+        engine.submit(share, done.append, range(5)).result(TIMEOUT)
+        release.set()
+    assert done == list(range(5))
+
+
+def test_an_error_comes_once_the_other_parts_have_ended_and_no_more_begin():
+    both, callers, ended = threading.Barrier(2, timeout=TIMEOUT), [], []
+
+    def part(index):
+        both.wait()
+        if threading.current_thread() not in callers:
+            raise KeyError(index)
+        deadline = time.monotonic() + TIMEOUT
+        while len(engine._core.workers._unfinished) > 1:  # Until the helper has left.
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        ended.append(index)
+
+    def node():
+        callers.append(threading.current_thread())
+        share(part, range(6))
+
+    with ab.Engine(threads=2) as engine, pytest.raises(KeyError):
+        engine.submit(node).result(TIMEOUT)
+    assert len(ended) == 1 and not both.broken
+
+
+def test_no_part_begins_after_a_cancel(logged):
+    has_begun, is_cancelled, begun = threading.Event(), threading.Event(), []
+
+    def part(index):
+        begun.append(index)
+        has_begun.set()
+        assert is_cancelled.wait(TIMEOUT)
+
+    with ab.Engine(threads=1) as engine:
+        future = engine.submit(share, part, range(6))
+        assert has_begun.wait(TIMEOUT) and future.cancel()
+        is_cancelled.set()
+        until_quiet(engine)
+    assert begun == [0] and not logged()

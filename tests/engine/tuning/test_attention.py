@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from tests.engine.tuning.tuned import Builder, check_every_form, compiled_calls, normal, steps
+
+
+def attention(query, key, value, mask=None, **options):
+    """With its heads first moved out of the last axis, and then joined again, as in a model."""
+    b = Builder()
+    operands = [b.transpose__int(b.input(x), 1, 2) for x in (query, key, value)]
+    operands[0] = b.contiguous(operands[0])
+    mask = mask if mask is None else b.input(mask)
+    result = b.scaled_dot_product_attention(*operands, mask, **options)
+    return b.finish(b.neg(b.flatten__using_ints(b.transpose__int(result, 1, 2), 2))), *b.inputs
+
+
+def masks():
+    keep = normal(3, 1, 70, 101) > 0
+    keep[1, 0, 5] = False
+    return {
+        "none": None,
+        "truths, with a row masked throughout": keep,
+        "per key": keep[:, :, :1],
+        "per query": keep[..., :1],
+        "a matrix": normal(70, 101),
+        "per head": np.where(normal(3, 6, 70, 101) > 1, -np.inf, 0).astype("f4"),
+        "far from zero": np.full((70, 101), -80, "f4"),
+        "large": normal(70, 101) * 60,
+    }
+
+
+@pytest.mark.parametrize("mask", list(masks()))
+@pytest.mark.parametrize("groups", [6, 2, 1])
+def test_masks_and_grouped_heads(engine, mask, groups):
+    operands = normal(3, 70, 6, 20), normal(3, 101, groups, 20), normal(3, 101, groups, 37)
+    program = check_every_form(engine, *attention(*operands, masks()[mask], enable_gqa=True))
+    assert "attention" in steps(program) and "contiguous" not in steps(program)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_long_causal_sequences_are_cut_between_queries(engine, dtype):
+    graph, *inputs = attention(*normal(3, 1, 900, 1, 32, dtype=dtype), is_causal=True, scale=0.3)
+    program = check_every_form(engine, graph, *inputs)
+    with compiled_calls() as calls:
+        program.submit(*inputs).result()
+    assert sum(getattr(call, "name", "") == "attention" for call in calls) > 1
+
+
+def test_nan_spreads_as_it_does_unfused(engine):
+    query, key, value = normal(3, 2, 60, 4, 16)
+    query[0, 3, 1, 0] = key[1, 7, 2, 5] = value[0, 9, 3, 2] = np.nan
+    check_every_form(engine, *attention(query, key, value))
+
+
+def test_keys_that_broadcast_over_the_batch(engine):
+    check_every_form(engine, *attention(normal(3, 50, 4, 16), *normal(2, 1, 50, 4, 16)))

@@ -1,0 +1,69 @@
+"""Generated CUDA kernels, without a GPU: NVRTC compiles them, and the host runs their C++."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.tuning.native.cuda import DeviceKernel
+from anabranch.engine.tuning.operators import GROUP, kernel_of
+from tests.engine.tuning import formula_cases as cases
+from tests.engine.tuning.emulated_cuda import EmulatedCuPy
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+CASES = [(name, dtype) for name in (*cases.ELEMENTWISE, *cases.ROWS) for dtype in ("f4", "f8")]
+
+
+def mixed():
+    rng = np.random.default_rng(0)
+    pixels = rng.integers(0, 256, (5, 3, 8, 18), np.uint8)[..., ::-2]
+    inputs = pixels, rng.random((3, 1, 1), np.float32), 0.25, rng.random(9) > 0.5
+    return ab.trace(lambda x, m, k, on: (x.astype("f4") / 255 - m > k) & on, *inputs), inputs
+
+
+def case(name, dtype):
+    if name == "mixed":
+        return mixed()
+    return (cases.rows if name in cases.ROWS else cases.elementwise)(name, np.dtype(dtype).type)
+
+
+def run_group(graph, inputs, xp):
+    with ab.Engine() as engine:
+        tuned = engine.compile(graph, device="sim:0")._compiled.graph
+    (node,) = tuned.find_nodes(GROUP)
+    group, upstream = kernel_of(node), tuned.copy()
+    upstream.block.remove_output(0)
+    upstream.output(*upstream.find_nodes(GROUP)[0].inputs)
+    ab.passes.drop_dead_nodes(upstream)
+    operands = ab.interpret(upstream, *inputs)
+    return DeviceKernel(group.formula, group.routine.expected, xp).run(operands, None)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [*CASES, ("mixed", None)])
+def test_nvrtc_compiles_a_group(name, dtype):
+    from cupy.cuda import nvrtc
+
+    binaries = []
+
+    class Compiling(EmulatedCuPy):
+        def RawKernel(self, source, name, options):
+            program = nvrtc.createProgram(source, f"{name}.cu", [], [])
+            nvrtc.compileProgram(program, [*options, "-arch=sm_90"])
+            assert not nvrtc.getProgramLog(program).count("error")
+            binaries.append(nvrtc.getCUBIN(program))
+            return lambda *launch: None
+
+    run_group(*case(name, dtype), Compiling())
+    assert len(binaries) == 1 and b"fused" in binaries[0]
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.parametrize(("name", "dtype"), [*CASES[::2], ("norms", "f8"), ("mixed", None)])
+def test_a_kernels_source_computes_the_unfused_answer(name, dtype):
+    graph, inputs = case(name, dtype)
+    actual, expected = run_group(graph, inputs, EmulatedCuPy()), ab.interpret(graph, *inputs)
+    if name == "mixed":
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    else:
+        cases.assert_as_unfused(name, actual, expected)
