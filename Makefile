@@ -10,13 +10,16 @@ export ANABRANCH_MODELS ?= $(CACHE)/models
 SOURCES := $(shell find api devices futures engine -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test lint examples wheel-check oracle models bench gpu setup setup-oracle clean
+.PHONY: demo test stress lint examples wheel-check oracle models bench gpu setup setup-oracle clean
 
 demo: setup
 	$(VENV)/bin/python examples/digits.py
 
 test: setup
 	$(VENV)/bin/python -m pytest -q --ignore tests/oracle
+
+stress: setup
+	ANABRANCH_STRESS=long $(VENV)/bin/python -m pytest -q tests/stress
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -36,7 +39,7 @@ models: setup-oracle
 oracle: setup models
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
 
-bench: MODELS := minilm
+bench: MODELS := minilm vit whisper distilgpt2 resnet50
 bench: models
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(ORACLE)/bin/python -m benchmarks $(ONLY)
 

@@ -47,6 +47,16 @@ def let_threads_go_idle():
     time.sleep(0.2)
 
 
+def warm_up(*calls):
+    """Wait for what a busy program gets in the background: kernels, and weights laid out."""
+    from anabranch.engine.tuning.native.workshop import workshop
+
+    for _ in range(2):
+        for call in calls * 3:
+            call()
+        workshop.finish()
+
+
 def duration(seconds):
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
@@ -61,7 +71,8 @@ def report(work, figure, is_met, target, detail=""):
 
 def report_speedup(work, ours, peer, at_least):
     detail = f"{duration(ours)} against {duration(peer)}"
-    report(work, f"{peer / ours:.2f}x", peer / ours >= at_least, f">= {at_least}x", detail)
+    target = f">= {at_least}x" if at_least else "none"
+    report(work, f"{peer / ours:.2f}x", peer / ours >= at_least, target, detail)
 
 
 def report_cost(work, ours, base, at_most, unit=duration):

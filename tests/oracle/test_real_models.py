@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from tests.engine.tuning.tuned import warm_up
 from tools.export_models import MODELS, token_batch
 
 
@@ -23,6 +24,9 @@ def test_a_model_matches_pytorch(models, name, form, device):
     with ab.Engine() as engine:
         program = engine.compile(ab.load(models / f"{name}.{form}"), device=device)
         assert_close(program(**inputs), expected)
+        if (form, device) == ("pt2", "cpu"):
+            warm_up(lambda: program(**inputs))
+            assert_close(program(**inputs), expected)
 
 
 @pytest.mark.filterwarnings("ignore")
