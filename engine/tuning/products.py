@@ -33,7 +33,7 @@ _OPERANDS = {
     aten("mm"): ("self", "mat2"),
     "numpy.matmul": ("0", "1"),
 }
-_UNSCALED = ({}, {"alpha": 1, "beta": 1})
+_UNSCALED: tuple[dict[str, int], ...] = ({}, {"alpha": 1, "beta": 1})
 
 
 def spell_as_linear(editor: Editor) -> bool:
