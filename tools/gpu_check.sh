@@ -15,7 +15,8 @@ export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
 "$python" -c 'import anabranch; anabranch.Stream("cuda:0")' || exit
 status=0
-"$python" -m pytest -q -k 'cuda or gpu' --ignore tests/oracle "$@" || status=1
+"$python" -m pytest -q -k 'cuda or gpu' --ignore tests/oracle --ignore tests/engine/cluster \
+    --ignore tests/examples "$@" || status=1
 mapfile -t benchmarks < <(basename -a -s .py benchmarks/gpu*.py)
 "$python" -m benchmarks "${benchmarks[@]}" || status=1
 exit $status

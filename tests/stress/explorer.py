@@ -12,17 +12,19 @@ results once no thread has anything left to do, and then makes its assertions.
 import contextlib
 import dis
 import gc
-import os
 import sys
 import threading
 import time
 from collections import deque
+from functools import partial
+from pathlib import Path
 from queue import Empty
 
 import pytest
 
 import anabranch as ab
 from anabranch.engine.runtime import core, gate, memory, run, turns, workers
+from anabranch.engine.serving import batch_queue, sources
 from anabranch.futures import blocking, future
 from tests.stress.harness import PATIENCE
 
@@ -38,7 +40,7 @@ _SHARING = (
 )
 _STEPS = {code for name, code in dis.opmap.items() if any(part in name for part in _SHARING)}
 _STEPS -= {dis.opmap.get("PRECALL")}
-_FOLDERS = (os.path.dirname(future.__file__), os.path.dirname(run.__file__))  # noqa: PTH120
+_FOLDERS = tuple(str(Path(module.__file__).parent) for module in (future, run, sources))
 _MAX_STEPS = 1_000_000
 
 
@@ -51,9 +53,9 @@ class _Abandoned(BaseException):
 
 
 class _Thread(threading.Thread):
-    def __init__(self, schedule, target, name=None, daemon=True):
+    def __init__(self, schedule, target, args=(), name=None, daemon=True):
         super().__init__(name=name, daemon=True)
-        self.schedule, self.function = schedule, target
+        self.schedule, self.function = schedule, partial(target, *args)
         self.turn = threading.Lock()
         self.turn.acquire()
         self.can_go = lambda: True
@@ -105,6 +107,23 @@ class _Lock:
         self._holders.pop()
 
     __enter__, __exit__ = acquire, release
+
+
+class _Condition(_Lock):
+    def __init__(self, schedule):
+        super().__init__(schedule, is_reentrant=True)
+        self._notices = 0
+
+    def wait(self, timeout):
+        """It never times out, so a missing notice shows."""
+        holders, self._holders, notices = self._holders, [], self._notices
+        try:
+            self._schedule.wait_until(lambda: self._notices > notices and not self._holders)
+        finally:
+            self._holders = holders
+
+    def notify(self):
+        self._notices += 1
 
 
 class _Queue:
@@ -236,16 +255,18 @@ class Schedule:
             threading,
             Lock=lambda: _Lock(self, is_reentrant=False),
             RLock=lambda: _Lock(self, is_reentrant=True),
+            Condition=lambda: _Condition(self),
             Thread=lambda **options: _Thread(self, **options),
         )
         with pytest.MonkeyPatch.context() as patch:
-            for module in (blocking, core, gate, memory, run, workers):
+            for module in (batch_queue, blocking, core, gate, memory, run, sources, workers):
                 patch.setattr(module, "threading", threads)
             patch.setattr(future, "time", _Module(time, sleep=self._spin))
             patch.setattr(blocking, "nap", lambda remaining: remaining or -1)
             patch.setattr(workers, "SimpleQueue", lambda: _Queue(self))
             patch.setattr(turns._Queueing, "lock", threads.RLock())
             patch.setattr(core, "spawn", self.spawn)
+            patch.setattr(batch_queue, "spawn", self.spawn)
             patch.setattr(core, "GRACE_SECONDS", 1e6)
             patch.setattr(core, "_cores", set())  # At exit they would wait on our queues.
             try:

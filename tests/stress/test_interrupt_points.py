@@ -13,6 +13,7 @@ import sys
 import threading
 from functools import partial
 
+import numpy as np
 import pytest
 
 import anabranch as ab
@@ -169,6 +170,39 @@ def cancelling_a_coroutine(interrupted):
         until(lambda: not engine._core.workers._unfinished)
         interrupted(job.cancel)
         job.cancel()
+
+
+def doubling(engine):
+    graph = ab.trace(lambda x: x * 2, np.ones(2), dynamic={"x": [0]})
+    return ab.Batcher(engine.compile(graph), max_size=4, max_delay=1000)
+
+
+@scenario
+def asking_a_batcher(interrupted):
+    with engine_that_closes() as engine:
+        batcher = doubling(engine)
+        interrupted(lambda: batcher.submit(np.ones(1)).wait())
+        assert batcher.submit(np.ones(1)).wait(PATIENCE).tolist() == [2]
+
+
+@scenario
+def completing_the_input_of_a_batched_request(interrupted):
+    rows = ab.Future()
+    with engine_that_closes() as engine:
+        request = doubling(engine).submit(rows)
+        until(lambda: rows._listeners and not engine._core.workers._unfinished)
+        interrupted(partial(rows.set_result, np.ones(1)))
+        rows.try_set_result(np.ones(1))
+        ends(request)
+
+
+@scenario
+def reading_a_pipeline(interrupted):
+    with engine_that_closes() as engine:
+        pipeline = ab.Pipeline(engine, [ab.task(abs, ordered=True)])
+        with contextlib.closing(pipeline.map([-1, -2])) as results:
+            interrupted(partial(next, results))
+        assert list(pipeline.map([-3])) == [3]
 
 
 def closing(cancel, interrupted):

@@ -3,13 +3,15 @@
 Each scenario ends by closing its engine, which hangs if any count of work or threads is wrong.
 """
 
+import contextlib
 from functools import partial
 
+import numpy as np
 import pytest
 
 import anabranch as ab
 from tests.stress.explorer import controlled_engine, explore, sample
-from tests.stress.harness import FORM, Injected, amount
+from tests.stress.harness import FORM, Injected, amount, single
 
 SCENARIOS = []
 
@@ -40,12 +42,6 @@ def diamond(left, right, join):
     graph = ab.Graph()
     top = graph.call(abs, graph.input("x"))
     graph.output(graph.call(join, graph.call(left, top), graph.call(right, top)))
-    return graph
-
-
-def single(function):
-    graph = ab.Graph()
-    graph.output(graph.call(function, graph.input("x")))
     return graph
 
 
@@ -197,6 +193,45 @@ def a_close_finishes_a_chain_of_work(race, engine):
     last = engine.submit(str, program.submit(engine.submit(int, -1)).then(ab.Future.value))
     race(engine.close)
     assert last.value() == "1"
+
+
+@scenario(threads=2)
+def a_pipeline_keeps_its_order_and_loses_no_news(race, engine):
+    results = ab.Pipeline(engine, [abs, str], depth=2).map(iter([-1, -2, -3]))
+    assert race(partial(list, results)) == [["1", "2", "3"]]
+
+
+@scenario(threads=1)
+def a_pipeline_is_left_early(race, engine):
+    results = ab.Pipeline(engine, [abs], depth=2).map([-1, -2, -3, -4])
+    assert race(lambda: (next(results), results.close())) == [(1, None)]
+
+
+@scenario(threads=1)
+def a_pipeline_meets_a_close(race, engine):
+    results, seen = ab.Pipeline(engine, [abs]).map([-1, -2]), []
+
+    def consume():
+        with contextlib.suppress(ab.EngineClosed):
+            seen.extend(results)
+            seen.append("the end")
+
+    race(consume, engine.close)
+    assert seen in ([], [1], [1, 2], [1, 2, "the end"])
+
+
+@scenario(threads=2)
+def batched_requests_pass_over_a_cancelled_one(race, engine):
+    graph = ab.trace(np.negative, np.ones(2), dynamic={"x": [0]})
+    batcher = ab.Batcher(engine.compile(graph), max_size=2, max_delay=1e6)
+
+    def ask(value):
+        return batcher.submit(np.full(1, value)).wait().tolist()
+
+    answers = race(
+        partial(ask, 1.0), lambda: batcher.submit(np.ones(1)).cancel(), partial(ask, 3.0)
+    )
+    assert answers[::2] == [[-1], [-3]]
 
 
 @pytest.mark.parametrize("play", SCENARIOS)

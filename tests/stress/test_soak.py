@@ -37,6 +37,10 @@ def on_a_device(x):
         return x + ab.task(abs)(x)
 
 
+def rows(x):
+    return x + ab.task(checked)(x)
+
+
 def forking(x):
     return ab.join(ab.fork(ab.task(checked), x)) + ab.cond(x[0] > 0, abs, np.negative, x)
 
@@ -49,6 +53,7 @@ def ways_to_run(engine):
 
     step, io = ab.task(checked, ordered=True), ab.task(checked, blocking=True)
     plain = compiled(lambda x: ab.task(checked)(x) + 1)
+    pipeline = ab.Pipeline(engine, [checked, abs])
     return {
         plain: 20,
         compiled(lambda x: step(x) * ab.task(abs)(x), max_in_flight=4, memory_limit=10_000): 2,
@@ -59,6 +64,8 @@ def ways_to_run(engine):
         compiled(lambda x: ab.join(ab.Lazy(ab.task(checked), x))): 1,
         compiled(on_a_device): 1,
         compiled(on_a_device, output_device="cpu"): 1,
+        ab.Batcher(engine.compile(ab.trace(rows, GOOD, dynamic={"x": [0]})), 8, 0.001).submit: 1,
+        lambda x: engine.submit(next, pipeline.map([x, x])): 1,
         lambda x: plain(engine.submit(checked, x)): 2,
         lambda x: plain(x).then_async(lambda run: engine.submit(later, run)): 1,
         lambda x: plain(x).then(ab.Future.value, executor=engine): 1,
