@@ -72,6 +72,7 @@ class Stream(Opaque):
 
     @property
     def device(self) -> Device:
+        """The device that it belongs to."""
         return self._lane.device
 
     @property

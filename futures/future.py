@@ -234,6 +234,7 @@ class Future(Opaque, Generic[T]):
         return self._state != PENDING
 
     def cancelled(self) -> bool:
+        """Whether it was cancelled itself. The child of a cancelled future has merely failed."""
         return self._state == CANCELLED
 
     def _has_failed(self) -> bool:

@@ -23,18 +23,23 @@ class Promise(Opaque, Generic[T]):
 
     @property
     def future(self) -> Future[T]:
+        """The future to hand to readers."""
         return self._future
 
     def set_result(self, result: T, arrays: Iterable[object] | None = None) -> None:
+        """`Future.set_result`, on its future."""
         self._future.set_result(result, arrays)
 
     def try_set_result(self, result: T, arrays: Iterable[object] | None = None) -> bool:
+        """`Future.try_set_result`, on its future."""
         return self._future.try_set_result(result, arrays)
 
     def set_exception(self, result: BaseException) -> None:
+        """`Future.set_exception`, on its future."""
         self._future.set_exception(result)
 
     def try_set_exception(self, result: BaseException) -> bool:
+        """`Future.try_set_exception`, on its future."""
         return self._future.try_set_exception(result)
 
     def __del__(self) -> None:

@@ -47,7 +47,7 @@ def has_effects(graph: Graph) -> bool:
     def is_noticed(node: Node) -> bool:
         if node.task:
             return not node.task.pure
-        if node.op.random and (call := _users_kernel(node.op)):
+        if node._op.random and (call := _users_kernel(node._op)):
             return bool(inspect.getclosurevars(call).nonlocals["effects"])
         return node.target == f"{torchscript.PREFIX}print"
 

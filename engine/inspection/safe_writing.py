@@ -71,4 +71,4 @@ def _blaming(path: Path) -> Iterator[None]:
         if error.errno is None:  # It has been through here, for another file.
             raise
         reason = "its folder does not exist" if error.errno == errno.ENOENT else error.strerror
-        raise OSError(f"cannot write {path}: {reason}") from None
+        raise type(error)(f"cannot write {path}: {reason}") from None

@@ -316,7 +316,7 @@ def _operator(node: Node) -> str:
 
 def _is_written(value: Value) -> bool:
     known = (user for user in value.users if user.task or user.target in REGISTRY)
-    return any(user.op.writes and value in user._written() for user in known)
+    return any(user._op.writes and value in user._written() for user in known)
 
 
 def _is_default(item: Any, default: Any) -> bool:

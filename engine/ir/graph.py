@@ -17,7 +17,7 @@ from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
 from anabranch.engine.ir.recording import recording, users_line
-from anabranch.engine.ir.task import Task
+from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.ir.type_rules import as_type, common_type, conflicts
 from anabranch.engine.ir.types import (
     ANY,
@@ -53,10 +53,12 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Value, ...]:
+        """What callers pass, in order."""
         return self.block.inputs
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """What a run returns, in order."""
         return self.block.outputs
 
     @property
@@ -90,6 +92,7 @@ class Graph:
         becomes a task. Arguments may be values, arrays and literals, in lists, tuples and dicts.
         """
         resolved: str | Task
+        target = bound(target)
         if isinstance(target, str | Task):
             resolved = target
         elif known := op_for_function(target):

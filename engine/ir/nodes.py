@@ -56,6 +56,7 @@ class Value:
 
     @property
     def uses(self) -> list[Use]:
+        """Each place where it is read."""
         return [Use(*use) for use in self._uses]
 
     @property
@@ -154,7 +155,7 @@ class Node:
         self._order = 0
 
     @property
-    def op(self) -> Op:
+    def _op(self) -> Op:
         try:
             return self.task.op if self.task else REGISTRY[self.target]
         except KeyError:
@@ -162,6 +163,7 @@ class Node:
 
     @property
     def inputs(self) -> tuple[Value, ...]:
+        """The values among its arguments."""
         return tuple(self._inputs)
 
     @property
@@ -171,6 +173,7 @@ class Node:
 
     @property
     def output(self) -> Value:
+        """Its only output. Raises `GraphError` if it has none or several."""
         if len(self.outputs) != 1:
             raise GraphError(f"{self} has {len(self.outputs)} outputs, not one")
         return self.outputs[0]
@@ -188,6 +191,7 @@ class Node:
         return None if self is first or self._previous is first else self._previous
 
     def add_input(self, name: str, value: Value) -> None:
+        """Add `value` as the argument `name`, after the other inputs."""
         if not isinstance(value, Value) or value.producer.block.graph is not self.block.graph:
             _require_readable(value, self.block.graph)
         value._uses[self, len(self._inputs)] = None
@@ -195,6 +199,7 @@ class Node:
         self._input_names.append(name)
 
     def set_input(self, position: int, value: Value) -> None:
+        """Read `value` in place of `inputs[position]`."""
         _require_readable(value, self.block.graph)
         position = range(len(self._inputs))[position]
         del self._inputs[position]._uses[self, position]
@@ -235,6 +240,7 @@ class Node:
             raise GraphError(f"{self} has no argument {name!r}")
 
     def add_output(self, type: Type = ANY, name: str | None = None) -> Value:
+        """Add a result, named `name` or something like it that is still free."""
         value = Value(self, self.block.graph.unique_name(name), type)
         self.outputs.append(value)
         return value
@@ -342,11 +348,11 @@ class Node:
         return [v for name, v in zip(self._input_names, self._inputs, strict=True) if name in names]
 
     def _written(self) -> list[Value]:
-        return self._inputs_named(self.op.writes)
+        return self._inputs_named(self._op.writes)
 
     def _viewed(self) -> list[Value]:
         """The inputs whose memory the outputs may share."""
-        return self._inputs_named(self.op.views if self._views is None else self._views)
+        return self._inputs_named(self._op.views if self._views is None else self._views)
 
     def __str__(self) -> str:
         what = f"task {self.task.name}" if self.task else self.target
@@ -375,16 +381,20 @@ class Block:
 
     @property
     def inputs(self) -> tuple[Value, ...]:
+        """Its parameters."""
         return tuple(self._first.outputs)
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        """Its results."""
         return self._last.inputs
 
     def add_input(self, type: Type = ANY, name: str | None = None) -> Value:
+        """Add a parameter, named `name` or something like it that is still free."""
         return self._first.add_output(type, name)
 
     def add_output(self, value: Value) -> None:
+        """Add a result."""
         self._last.add_input(str(len(self._last._inputs)), value)
 
     def remove_input(self, position: int) -> None:
@@ -392,9 +402,11 @@ class Block:
         self._first.remove_output(position)
 
     def set_output(self, position: int, value: Value) -> None:
+        """Replace a result."""
         self._last.set_input(position, value)
 
     def remove_output(self, position: int) -> None:
+        """Remove a result. The later ones move up."""
         kept = list(self.outputs)
         del kept[position]
         self._last._drop_inputs()

@@ -29,6 +29,8 @@ recording = _Recording()
 
 
 class SourceLine(NamedTuple):
+    """The line of the user's code that a node came from."""
+
     file: str
     line: int
 

@@ -66,6 +66,7 @@ class Scalar:
 
     @property
     def is_boolean(self) -> bool:
+        """Whether it is a bool."""
         return self._kind is bool
 
     @property
@@ -75,14 +76,17 @@ class Scalar:
 
     @property
     def is_floating_point(self) -> bool:
+        """Whether it is a float."""
         return self._kind is float
 
     @property
     def is_complex(self) -> bool:
+        """Whether it is a complex number."""
         return self._kind is complex
 
     @property
     def is_symbolic(self) -> bool:
+        """Whether its value waits for `bind`."""
         return type(self._value) is not self._kind
 
     def bind(self, sizes: Mapping[str, int]) -> Scalar:
@@ -125,6 +129,7 @@ class Scalar:
         raise OverflowError(f"{number!r} cannot be converted to {target.dtype} without overflow")
 
     def conj(self) -> Scalar:
+        """Its complex conjugate. Any other kind is its own."""
         return Scalar(self._value.conjugate()) if self._kind is complex else self
 
     def log(self) -> Scalar:

@@ -18,6 +18,7 @@ class Symbol:
     high: int | None = field(default=None, compare=False)
 
     def allows(self, size: int) -> bool:
+        """Whether `size` is within the bounds."""
         return (self.low is None or size >= self.low) and (self.high is None or size <= self.high)
 
     def __str__(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterable
@@ -70,6 +71,17 @@ class Task(Opaque):
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"
+
+
+def bound(fn: Any) -> Any:
+    """A task's bound method as a task, which takes turns with the original. Else `fn` itself."""
+    if type(fn) is not MethodType or not isinstance(fn.__func__, Task):
+        return fn
+    task = copy.copy(fn.__func__)
+    method = task.fn = MethodType(task.fn, fn.__self__)
+    writes = frozenset(str(int(name) - 1) if name.isdecimal() else name for name in task.op.writes)
+    task.op = Op(TASK, lambda xp: method, views=EVERY_ARGUMENT, writes=writes)
+    return task
 
 
 def _argument_names(fn: Callable[..., Any], arguments: Iterable[int | str]) -> frozenset[str]:

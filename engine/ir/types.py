@@ -19,7 +19,7 @@ from anabranch.engine.ir.sizes import Expression, Size, Symbol
 class Type:
     """Any value at all. Its subclasses know more."""
 
-    def may_hold_arrays(self) -> bool:
+    def _may_hold_arrays(self) -> bool:
         """False only where no array, and nothing else that a node could change, is inside."""
         return True
 
@@ -63,6 +63,7 @@ class TensorType(Type):
 
     @property
     def is_static(self) -> bool:
+        """Whether every size is a known int."""
         return self.shape is not None and _ONLY_INT.issuperset(map(type, self.shape))
 
     def __str__(self) -> str:
@@ -89,7 +90,7 @@ class ScalarType(Type):
         if self.kind not in SCALAR_KINDS:
             raise TypeError(f"expected bool, int, float, complex or str, got {self.kind!r}")
 
-    def may_hold_arrays(self) -> bool:
+    def _may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -102,7 +103,7 @@ class LiteralType(Type):
 
     value: Any
 
-    def may_hold_arrays(self) -> bool:
+    def _may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -119,8 +120,8 @@ class SequenceType(Type):
     def __post_init__(self) -> None:
         object.__setattr__(self, "items", tuple(self.items))
 
-    def may_hold_arrays(self) -> bool:
-        return any(item.may_hold_arrays() for item in self.items)
+    def _may_hold_arrays(self) -> bool:
+        return any(item._may_hold_arrays() for item in self.items)
 
     def __str__(self) -> str:
         return f"{self.kind.__name__}[{', '.join(map(str, self.items))}]"
@@ -135,8 +136,8 @@ class DictType(Type):
     def __post_init__(self) -> None:
         object.__setattr__(self, "items", _pairs(self.items))
 
-    def may_hold_arrays(self) -> bool:
-        return any(item.may_hold_arrays() for _, item in self.items)
+    def _may_hold_arrays(self) -> bool:
+        return any(item._may_hold_arrays() for _, item in self.items)
 
     def __str__(self) -> str:
         return f"{{{', '.join(f'{key!r}: {item}' for key, item in self.items)}}}"
@@ -169,8 +170,8 @@ class OptionalType(Type):
 
     item: Type
 
-    def may_hold_arrays(self) -> bool:
-        return self.item.may_hold_arrays()
+    def _may_hold_arrays(self) -> bool:
+        return self.item._may_hold_arrays()
 
     def __str__(self) -> str:
         return f"Optional[{self.item}]"
@@ -180,7 +181,7 @@ class OptionalType(Type):
 class DeviceType(Type):
     """A `Device`."""
 
-    def may_hold_arrays(self) -> bool:
+    def _may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -191,7 +192,7 @@ class DeviceType(Type):
 class DTypeType(Type):
     """A `numpy.dtype`."""
 
-    def may_hold_arrays(self) -> bool:
+    def _may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -204,7 +205,7 @@ class EnumType(Type):
 
     kind: type[enum.Enum]
 
-    def may_hold_arrays(self) -> bool:
+    def _may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -273,7 +274,7 @@ def examples_in(type_: Type) -> list[tuple[TensorType, Example]] | None:
     """Each tensor in a value of this type with its example, or None if any size is unknown."""
     if isinstance(type_, TensorType):
         return None if type_.example is None else [(type_, type_.example)]
-    if not type_.may_hold_arrays():
+    if not type_._may_hold_arrays():
         return []
     if isinstance(type_, OptionalType):
         return examples_in(type_.item)

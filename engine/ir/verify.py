@@ -111,14 +111,14 @@ class _Verifier:
             arguments = node.arguments
             if len(arguments) != len(call) - 1:
                 raise GraphError("two arguments have the same name")
-            node.op.arrange(arguments)
+            node._op.arrange(arguments)
             self._sound_calls.add(call)
         if rule := _CONTROL_RULES.get(node.target):
-            rule(node, node.op.arrange(node.arguments)[0])
+            rule(node, node._op.arrange(node.arguments)[0])
         elif node.blocks:
             _expect_blocks(node)
         elif rule := _TYPE_RULES.get(node.target):
-            rule(node, node.op.arrange(node.arguments)[0])
+            rule(node, node._op.arrange(node.arguments)[0])
 
 
 def _why_not_visible(value: Value, reader: Node) -> str:

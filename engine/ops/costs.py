@@ -36,7 +36,7 @@ class ProductCost:
 
 def estimate(node: Node) -> tuple[float, bool]:
     """Seconds at the example sizes (infinite if unknown), and whether those sizes may vary."""
-    op = node.op
+    op = node._op
     if node.task or node.blocks:
         return math.inf, False
     if op.structural or op.seconds_per_element == 0:
@@ -56,7 +56,7 @@ def estimate(node: Node) -> tuple[float, bool]:
 def host_seconds(node: Node) -> float:
     """What the host would save by running `node` beside other work."""
     seconds, _ = estimate(node)
-    return seconds * GAIN_BESIDE_BLAS if isinstance(node.op.cost, ProductCost) else seconds
+    return seconds * GAIN_BESIDE_BLAS if isinstance(node._op.cost, ProductCost) else seconds
 
 
 def result_cost(node: Node) -> float | None:

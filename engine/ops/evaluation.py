@@ -52,7 +52,7 @@ class Evaluator:
         }
         if node.task:
             return call_directly(node.task, node.device, arguments)[0]
-        args, kwargs = node.op.arrange(arguments)
+        args, kwargs = node._op.arrange(arguments)
         match node.target:
             case nodes.CONSTANT:
                 return self._constants[args[0]]
@@ -75,6 +75,6 @@ class Evaluator:
                 return self._defer(node.blocks[0]).then(Future.value)  # Chaining runs it now.
             case nodes.WAIT:
                 return args[0].wait() if isinstance(args[0], Future) else args[0]
-        if node.op.random:
+        if node._op.random:
             kwargs["rng"] = np.random.default_rng()
-        return node.op.kernel_for(np)(*args, **kwargs)
+        return node._op.kernel_for(np)(*args, **kwargs)

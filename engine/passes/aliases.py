@@ -36,7 +36,7 @@ def has_effects(node: Node) -> bool:
     if node.blocks:
         inner = (inner for block in node.blocks for inner in block)
         return node.target != LAZY and any(map(has_effects, inner))
-    op = node.op
+    op = node._op
     is_opaque = node.task and not node.task.pure
     return bool(is_opaque or op.check or op.random or node.target == WAIT or node._written())
 
@@ -55,7 +55,7 @@ def _closure(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> dict
 def may_change(value: Value) -> bool:
     """Whether it is, or may hold, an array or a container."""
     type_ = value.type
-    return type_.may_hold_arrays() or isinstance(type_, SequenceType | DictType)
+    return type_._may_hold_arrays() or isinstance(type_, SequenceType | DictType)
 
 
 class Aliases:
@@ -95,7 +95,7 @@ class Aliases:
         notable: dict[str, frozenset[str] | None] = {}
         for node in graph.block.walk():
             if node.target not in notable:
-                op = node.op
+                op = node._op
                 is_plain = not (node.task or node.blocks or op.structural)
                 is_listed = is_plain and EVERY_ARGUMENT not in (op.views, op.writes)
                 notable[node.target] = frozenset((*op.views, *op.writes)) if is_listed else None
@@ -105,14 +105,14 @@ class Aliases:
 
     def _note(self, node: Node) -> None:
         written = node._written()
-        if node.op.structural and node.op.writes and not written:
+        if node._op.structural and node._op.writes and not written:
             raise GraphError(f"{node} changes a literal: make it a value, with graph.value_of()")
         if written:
-            (self._updated if node.op.structural else self._targets).extend(written)
-            for item in node._inputs_named(("item",)) if node.op.structural else ():
+            (self._updated if node._op.structural else self._targets).extend(written)
+            for item in node._inputs_named(("item",)) if node._op.structural else ():
                 self._link(written[0], [item])
                 self._stored[written[0]].add(item)
-        if (viewed := node._viewed()) and not (node.op.is_copy and node.op.is_copy(node)):
+        if (viewed := node._viewed()) and not (node._op.is_copy and node._op.is_copy(node)):
             for output in node.outputs:
                 self._link(output, viewed)
             if node.task and node._views is None:
@@ -121,13 +121,13 @@ class Aliases:
             self._ordered_tasks += [node] if node.task.turnstile else []
         elif node.target == CONSTANT:
             self._constants[node.attributes["name"]].append(node.output)
-        elif node.target == LITERAL and node.output.type.may_hold_arrays():
+        elif node.target == LITERAL and node.output.type._may_hold_arrays():
             self._constants[id(node.attributes.get("value"))].append(node.output)
         elif node.blocks:
             self._note_blocks(node)
 
     def _note_blocks(self, node: Node) -> None:
-        args = node.op.arrange(node.arguments)[0]
+        args = node._op.arrange(node.arguments)[0]
         if node.target == LOOP:
             (body,) = node.blocks
             carried = zip(args[2:], body.inputs[1:], body.outputs[1:], node.outputs, strict=True)

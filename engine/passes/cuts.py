@@ -135,7 +135,7 @@ class Cuts:
         unwaited: set[Value] = set()
         for node in self.work:
             is_maker = any(n.target in (nodes.FORK, nodes.LAZY, READY) for n in nodes_within(node))
-            is_holder = (node.op.structural or node.blocks) and node.target != nodes.WAIT
+            is_holder = (node._op.structural or node.blocks) and node.target != nodes.WAIT
             if is_maker or (is_holder and not unwaited.isdisjoint(reads_of(node))):
                 unwaited.update(v for v in node.outputs if not isinstance(v.type, TensorType))
         for value, (first, last) in self._spans.items():

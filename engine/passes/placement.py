@@ -35,7 +35,7 @@ def place(
     used = {destination or CPU}
     for node in graph.block.walk():
         node.device = mapping.get(node.device, node.device) if node.device else None
-        if node.op.on_host:
+        if node._op.on_host:
             node.device = CPU
         used.add(node.device or default)
     if used == {CPU}:
@@ -64,7 +64,7 @@ class _Placer:
         # A list that began empty may hold arrays by now. An input keeps its type, for callers.
         for value in self._aliases.views_of(self._aliases.containers):
             if may_change(value) and value.producer is not graph.block._first:
-                value.type = value.type if value.type.may_hold_arrays() else ANY
+                value.type = value.type if value.type._may_hold_arrays() else ANY
         # Where a value's arrays are. Inputs and the results of tasks and blocks may be anywhere.
         self._location: dict[Value, Device] = {}
         self._copies_in: dict[Block, Copies] = {}
@@ -72,7 +72,7 @@ class _Placer:
         self._homes: dict[Value, Device] = {}
         for node in graph.block.walk():
             # A list or a dict is on no device, whichever its arrays are on.
-            for value in () if node.op.structural else node._written():
+            for value in () if node._op.structural else node._written():
                 for storage in self._aliases.storages(value):
                     self._homes.setdefault(storage, node.device or default)
 
@@ -88,7 +88,7 @@ class _Placer:
             self._bring_inputs(block._last, self._destination, copies)
 
     def _place_node(self, node: Node, copies: Copies) -> None:
-        op, written = node.op, node._written()
+        op, written = node._op, node._written()
         storages = self._aliases.writes(node)  # Now, while its inputs are not yet copies.
         if node.task or op.on_host:
             device = node.device or self._home_of(written) or self._default
@@ -117,7 +117,7 @@ class _Placer:
 
     def _all_at(self, node: Node, device: Device) -> bool:
         updated = self._aliases.containers
-        arrays = (v for v in node._inputs if v.type.may_hold_arrays() or v in updated)
+        arrays = (v for v in node._inputs if v.type._may_hold_arrays() or v in updated)
         return all(self._location.get(value) is device for value in arrays)
 
     def _place_control(self, node: Node, copies: Copies) -> None:
@@ -140,7 +140,7 @@ class _Placer:
     def _on(self, value: Value, device: Device, reader: Node, copies: Copies) -> Value:
         """`value` as it is on `device` at the point where `reader` runs."""
         location, producer = self._location.get(value), value.producer
-        if location is device or not value.type.may_hold_arrays():
+        if location is device or not value.type._may_hold_arrays():
             return value
         storages = self._aliases.storages(value)
         if not storages and (loop := _outermost_loop(reader, producer.block)):

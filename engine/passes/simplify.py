@@ -25,7 +25,7 @@ _NUMBERS = (bool, int, float, complex, type(None))
 def drop_identities(graph: Graph) -> Graph:
     """Remove nodes that just return an input, such as dropout outside training."""
     for node in graph.block.walk():
-        if node.op.passes_on and (value := node.op.passes_on(node)):
+        if node._op.passes_on and (value := node._op.passes_on(node)):
             node.output.replace_all_uses_with(value)
             node.erase()
     return graph
@@ -85,7 +85,7 @@ def _choose_branch(node: Node, known: dict[Value, Any]) -> None:
 def _may_fold(node: Node) -> bool:
     # An object's attribute may be another by the time of the run.
     is_left = node.task or node.blocks or node.target in (TRANSFER, WAIT, GET_ATTR)
-    return not is_left and (node.op.check or not has_effects(node))
+    return not is_left and (node._op.check or not has_effects(node))
 
 
 def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
@@ -94,10 +94,10 @@ def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
         if any(e.size * e.itemsize > budget for _, e in examples_in(value.type) or ()):
             return
     arguments = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
-    args, kwargs = node.op.arrange(arguments)
+    args, kwargs = node._op.arrange(arguments)
     try:
         with np.errstate(all="raise"):
-            result = node.op.kernel_for(np)(*args, **kwargs)
+            result = node._op.kernel_for(np)(*args, **kwargs)
         results = [result] if len(node.outputs) == 1 else list(result) if node.outputs else []
         pairs = list(zip(node.outputs, results, strict=True))
     except Exception:

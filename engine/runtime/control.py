@@ -45,7 +45,7 @@ def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
         plan,
         dict(planner.streams),  # Enough for its block, which has just been planned.
         turnstiles,
-        is_random=any(inner.op.random for inner in nodes_within(node)),
+        is_random=any(inner._op.random for inner in nodes_within(node)),
         conflicts=bool(turnstiles or aliases.reads(node) or planner.footprint),
         may_be_returned=node.output in aliases.returned_unwaited,
     )

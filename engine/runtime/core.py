@@ -7,13 +7,13 @@ import contextlib
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import after_fork, log, spawn
 from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime.blocked import ObservedWorkers
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.coroutines import CoroutineFuture
@@ -66,15 +66,12 @@ class Core(Opaque):
     def _start_afresh(self) -> None:
         self.recorder: Recorder | None = None  # While a profile is open.
         self.activity = Activity()
-        self.workers: Workers = ObservedWorkers(
-            self._threads, "anabranch-worker", self.activity, self._manage_blas
-        )
-        self.blocking_workers: Workers = ObservedWorkers(
-            MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False
-        )
+        self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
+        self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
         self.coroutines: dict[CoroutineFuture, None] = {}
         self._lock = threading.Lock()
         self._loop: Loop | None = None
+        self._stop_loop: Callable[[], object] = lambda: None
         self._closed: Future[None] = Future([])
         self._not_wound_down = [None]
         self._give_up_at: float | None = None
@@ -112,7 +109,9 @@ class Core(Opaque):
                 self._loop = asyncio.new_event_loop()
                 serve = partial(_serve_loop, self._loop)
                 threading.Thread(target=serve, name="anabranch-loop", daemon=True).start()
-                weakref.finalize(self, call_soon, self._loop, self._loop.stop).atexit = False
+                # A finalizer acts once. A second stop would cut the loop's own cleanup short.
+                self._stop_loop = weakref.finalize(self, call_soon, self._loop, self._loop.stop)
+                self._stop_loop.atexit = False
             return self._loop
 
     def close(self, cancel: bool, blocked_loop: Loop | None = None) -> Future[None]:
@@ -177,7 +176,8 @@ class Core(Opaque):
             self._announce(self._sweep(EngineClosed, reason, FAILED))
             is_idle = self._wait_until_idle()
             threads = [*self.workers.threads, *self.blocking_workers.threads]
-            self._stop_threads()
+            self.let_go()
+            self._stop_loop()
             for thread in threads if is_idle else ():
                 thread.join(GRACE_SECONDS)
             if not is_idle:
@@ -193,11 +193,6 @@ class Core(Opaque):
                 return True
             if deadline is not None and time.monotonic() >= deadline:
                 return False
-
-    def _stop_threads(self) -> None:
-        self.let_go()
-        if self._loop is not None:
-            call_soon(self._loop, self._loop.stop)
 
     def _report_stuck_work(self) -> None:
         for workers in (self.workers, self.blocking_workers):

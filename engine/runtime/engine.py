@@ -45,6 +45,7 @@ class Engine(Opaque):
 
     @property
     def threads(self) -> int:
+        """The number of workers, without those that stand in for blocked ones."""
         return self._core.workers.size
 
     @overload

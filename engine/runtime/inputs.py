@@ -215,7 +215,7 @@ class _Check:
             if not hasattr(value, name):
                 raise _mismatch(path, type_, value, f" without the attribute {name!r}")
             part, inner = getattr(value, name), (*path, _Attribute(name))
-            if self.value(part, item, inner) is not part and item.may_hold_arrays():
+            if self.value(part, item, inner) is not part and item._may_hold_arrays():
                 raise _mismatch(inner, item, part, ", and an attribute is never converted")
 
     def _scalar(self, value: Any, type_: ScalarType, path: Path) -> Any:

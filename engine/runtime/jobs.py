@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextvars import copy_context
 from functools import partial
+from types import MethodType
 from typing import Any
 
 from anabranch.devices import CPU, Device, current_device, device_of, faults
@@ -15,8 +16,8 @@ from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_lane
 from anabranch.devices.structure import captured_by, map_leaves
 from anabranch.devices.transfer import bring
-from anabranch.engine.ir import Task
 from anabranch.engine.ir.errors import InputError
+from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.turns import call_ordered, take_turns
@@ -70,6 +71,8 @@ class Job(Work):
         self._workers = core.workers
         self._context: Any = copy_context()
         self._loop = running_loop()
+        if type(fn) is MethodType:
+            fn = bound(fn)
         self._call: Any = (fn, args, kwargs)
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None

@@ -43,8 +43,8 @@ def allocates(node: Node) -> bool:
     """False for views and bookkeeping. A task or a transfer is presumed to allocate."""
     if node.task or node.target == TRANSFER or node.blocks:
         return True
-    is_view = node._viewed() and (node.op.seconds_per_element == 0 or node._written())
-    return not (is_view or node.op.structural or is_bound_ahead(node))
+    is_view = node._viewed() and (node._op.seconds_per_element == 0 or node._written())
+    return not (is_view or node._op.structural or is_bound_ahead(node))
 
 
 def _too_large(node: Node, size: int, others: int, limit: int) -> MemoryLimitError:

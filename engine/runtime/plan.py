@@ -136,7 +136,7 @@ class Planner:
 
     def _is_borrowed(self, value: Value, producer: Strand | None, reader: Strand) -> bool:
         """Whether `reader` may be reading memory that belongs to another stream's pool."""
-        if reader.device is CPU or not value.type.may_hold_arrays():
+        if reader.device is CPU or not value.type._may_hold_arrays():
             return False
         return (
             producer is None
@@ -160,7 +160,7 @@ class Planner:
         return call
 
     def _plain_call(self, node: Node) -> Call:
-        args, kwargs = node.op.arrange(node.arguments)
+        args, kwargs = node._op.arrange(node.arguments)
         device = node.device or CPU
         if task := node.task:
             self.task_devices.add(device)
@@ -173,11 +173,11 @@ class Planner:
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
         call = Call(self._kernel(node, device), args, kwargs)
-        if node.op.respell and device is not CPU:
+        if node._op.respell and device is not CPU:
             _respell(call, node, device)
-        if node.op.random:
+        if node._op.random:
             call.rng = steps.new_generator
-        if node.op.elementwise and not (kwargs or call.kwargs) and not node._written():
+        if node._op.elementwise and not (kwargs or call.kwargs) and not node._written():
             call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
         return call
 
@@ -193,7 +193,7 @@ class Planner:
         key = (node.target, device)
         if key not in self._kernels:
             try:
-                self._kernels[key] = node.op.kernel_for(device.xp)
+                self._kernels[key] = node._op.kernel_for(device.xp)
             except AttributeError as error:
                 raise _unsupported(node, "CuPy lacks it") from error
         return self._kernels[key]
@@ -208,7 +208,7 @@ class Planner:
             return False
         if source.block is not node.block or source is node.block._first or source.blocks:
             return False
-        if not (source.op.elementwise or source.op.cost) or self._aliases.is_view(value):
+        if not (source._op.elementwise or source._op.cost) or self._aliases.is_view(value):
             return False
         # A task may have kept it.
         return not (self._aliases.is_viewed(value) or any(user.task for user in value.users))
@@ -223,19 +223,19 @@ def _unsupported(node: Node, reason: object) -> GraphError:
 
 def _respell(call: Call, node: Node, device: Device) -> None:
     """Put a NumPy call in the words that CuPy takes."""
-    assert node.op.respell is not None
+    assert node._op.respell is not None
     try:
-        args, kwargs = node.op.respell(call.args, call.kwargs)
+        args, kwargs = node._op.respell(call.args, call.kwargs)
     except GraphError as lack:
         raise _unsupported(node, lack) from None
-    if "where" in kwargs and node.op.elementwise:
+    if "where" in kwargs and node._op.elementwise:
         call.function = partial(masked_call, call.function, device.xp)
     if call.kwargs or kwargs:
         call.args, call.kwargs = args, kwargs
 
 
 def _may_take_turns(node: Node) -> bool:
-    return bool(node.task or node.blocks or node.op.waits)
+    return bool(node.task or node.blocks or node._op.waits)
 
 
 def _has_exact_size(node: Node) -> bool:

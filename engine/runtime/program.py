@@ -68,7 +68,7 @@ class Program(Opaque):
         self._may_run_inline = (
             not (compiled.streams or self._run_gate or self._memory_gate or self._turnstiles)
             and not any(strand.suspends for strand in strands)
-            and not any(node.op.random for strand in strands for node in strand.nodes)
+            and not any(node._op.random for strand in strands for node in strand.nodes)
         )
         self._fixed_seconds = sum(strand.fixed_seconds for strand in strands)
         self._varying_seconds = sum(strand.varying_seconds for strand in strands)

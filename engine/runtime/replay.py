@@ -69,8 +69,8 @@ class _Finder:
         for position, node in enumerate(block, 1):
             epoch = max((epochs.get(value, 0) for value in reads_of(node)), default=0)
             self._add(node, position, epoch)
-            on_host = node.device is CPU and not node.op.structural
-            is_slow = node.task or node.blocks or node.op.waits or on_host
+            on_host = node.device is CPU and not node._op.structural
+            is_slow = node.task or node.blocks or node._op.waits or on_host
             epochs |= dict.fromkeys(node.outputs, position if is_slow else epoch)
 
     def _add(self, node: Node, position: int, epoch: int) -> None:
@@ -108,9 +108,9 @@ class _Finder:
         if not _may_be_captured(node):
             return None
         aliases, outputs = self._aliases, node.outputs
-        holds_arrays = any(value.type.may_hold_arrays() for value in outputs)
+        holds_arrays = any(value.type._may_hold_arrays() for value in outputs)
         is_view = holds_arrays and any(map(aliases.is_view, outputs))
-        is_about_sizes = not is_view and (node.op.structural or not holds_arrays)
+        is_about_sizes = not is_view and (node._op.structural or not holds_arrays)
         if is_about_sizes and not reads_a_group:
             return None
         # A write must reach the one view or container that there is.
@@ -128,7 +128,7 @@ class _Finder:
 
 def _may_be_captured(node: Node) -> bool:
     """Whether it is worth a try. Its kernel may still refuse, and then runs plainly."""
-    op = node.op
+    op = node._op
     if node.device is CPU or node.task or node.blocks or op.waits or has_effects(node):
         return False
     if is_bound_ahead(node) or node.target == TRANSFER or isinstance(op.cost, ProductCost):
@@ -150,8 +150,8 @@ def _call(node: Node) -> Call | None:
     """None if the device cannot run it, which the planner will explain."""
     device = node.device or CPU
     try:
-        call = Call(node.op.kernel_for(device.xp), *node.op.arrange(node.arguments))
-        if node.op.respell:
+        call = Call(node._op.kernel_for(device.xp), *node._op.arrange(node.arguments))
+        if node._op.respell:
             _respell(call, node, device)
     except (AttributeError, GraphError):
         return None

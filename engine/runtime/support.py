@@ -37,7 +37,7 @@ def require_runnable(graph: Graph) -> None:
 
 def _name_by_position(node: Node) -> None:
     """A node that was added before its operator was registered has numbers for names."""
-    if parameters := node.op.parameters:
+    if parameters := node._op.parameters:
         # A name that is passed as well stays a number, which verifying then refuses.
         names = {str(n): name for n, name in enumerate(parameters) if name not in node.arguments}
         node._input_names = [names.get(name, name) for name in node._input_names]

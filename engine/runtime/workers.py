@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 
 from anabranch.devices.threads import log
+from anabranch.engine.inspection.records import current
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.runtime.blas import budget
 from anabranch.futures.dispatch import ThreadState, local
@@ -180,7 +181,9 @@ class Workers:
         self._count_as_busy(-1)
         try:
             self._grow()
-            yield
+            track = current.track  # A profile must not count the wait as work.
+            with contextlib.nullcontext() if track is None else track.blocked():
+                yield
         finally:
             self._count_as_busy(+1)
             with self._lock:

@@ -8,14 +8,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from types import MethodType
 from typing import Any, TypeAlias
 
 from anabranch.devices import Device
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import Graph, Task
-from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.core import Core
@@ -89,12 +88,8 @@ def prepare(
 
 def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:
     """A task is copied. The copy keeps the turnstile, so it takes turns with the original."""
-    if isinstance(fn, MethodType) and isinstance(task := fn.__func__, Task):
-        writes = [name for name in task.op.writes if not name.isdecimal()]
-        method = MethodType(task.fn, fn.__self__)
-        fn = Task(method, task.device, mutates=writes, blocking=task.blocking)
-        fn.turnstile = task.turnstile
-    elif isinstance(fn, Task):
+    fn = bound(fn)
+    if isinstance(fn, Task):
         fn = copy.copy(fn)
     elif keeps_state:
         fn = Task(fn)

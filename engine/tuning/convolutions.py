@@ -175,7 +175,7 @@ class _ChannelsLast:
         if node.target == aten("cat"):
             return self._concatenation(given, type_)
         is_aten = node.target.startswith("torch.ops.aten.")
-        if is_aten and node.op.elementwise and any(value in self.twins for value in node._inputs):
+        if is_aten and node._op.elementwise and any(value in self.twins for value in node._inputs):
             return self._elementwise(node, type_)
         return None
 
@@ -244,7 +244,7 @@ class _ChannelsLast:
 
     def _elementwise(self, node: Node, type_: Any) -> Value | None:
         editor, rank = self._editor, len(type_.shape)
-        tensors = [value for value in node._inputs if value.type.may_hold_arrays()]
+        tensors = [value for value in node._inputs if value.type._may_hold_arrays()]
         for value in tensors:
             known = tensor_of(value)
             if not known or (len(known.shape) not in (0, rank) and editor.constant(value) is None):

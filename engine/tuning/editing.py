@@ -47,12 +47,12 @@ def is_real(item: object) -> bool:
 
 def is_large(node: Node) -> bool:
     """Whether its result is worth a rewrite. On a device, each launch that is saved counts."""
-    if not node.outputs or node.op.structural or not (type_ := tensor_of(node.outputs[0])):
+    if not node.outputs or node._op.structural or not (type_ := tensor_of(node.outputs[0])):
         return False
     if node.device is not CPU or not type_.is_static:
         return True
-    if not node.op.cost or node.target.startswith("tuned."):
-        return bool(node.op.cost or type_.example.size >= _SMALL_SIZE)
+    if not node._op.cost or node.target.startswith("tuned."):
+        return bool(node._op.cost or type_.example.size >= _SMALL_SIZE)
     tensors = filter(None, map(tensor_of, (*node._inputs, *node.outputs)))
     return any(tensor.example.size >= _SMALL_PRODUCT for tensor in tensors)
 
@@ -64,7 +64,7 @@ def sole_result(node: Node) -> Value | None:
 
 def arguments_of(node: Node) -> dict[str, Any]:
     """With the defaults filled in."""
-    return {**(node.op.parameters or {}), **node.arguments}
+    return {**(node._op.parameters or {}), **node.arguments}
 
 
 def retyped(type_: Any, shape: Any, example: Any) -> TensorType:

@@ -144,9 +144,9 @@ def _keeps_rows_apart(node: Node) -> bool:
         return False
     if node.target in (GROUP, ROW_MAP):
         return True
-    has_keywords = node.op.parameters is None and not all(map(str.isdecimal, node.arguments))
+    has_keywords = node._op.parameters is None and not all(map(str.isdecimal, node.arguments))
     is_literal = (isinstance(item, _LITERALS) for item in node.attributes.values())
-    return node.op.elementwise and not has_keywords and all(is_literal)
+    return node._op.elementwise and not has_keywords and all(is_literal)
 
 
 def fuse_regions(editor: Editor) -> None:

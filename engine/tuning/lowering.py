@@ -92,7 +92,7 @@ def formula_of(members: Sequence[Node], operands: Sequence[Value]) -> Formula | 
         known = {v: sketch.operand(position, _dtype_of(v)) for position, v in enumerate(operands)}
         for node in members:
             given = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
-            args, kwargs = node.op.arrange(given)
+            args, kwargs = node._op.arrange(given)
             site, rule = _Site(sketch, node), _RULES[node.target]
             try:
                 _signature(rule).bind(site, *args, **kwargs)

@@ -43,7 +43,7 @@ def _is_from_a_write(value: Value) -> bool:
 
 
 def _pure_form(node: Node, written: Value) -> str | None:
-    if node.op.elementwise:
+    if node._op.elementwise:
         keywords = [name for name in node.arguments if not name.isdecimal()]
         is_read_too = len(node._inputs_named(["out"])) < node._inputs.count(written)
         return node.target if keywords == ["out"] and is_read_too else None
@@ -90,6 +90,6 @@ def _is_private(value: Value, writer: Node) -> bool:
 
 
 def _only_computes(node: Node) -> bool:
-    op = node.op
+    op = node._op
     is_special = node.task or node.blocks or op.structural or op.waits
     return not (is_special or node.target.startswith("prim.") or node._viewed() or node._written())

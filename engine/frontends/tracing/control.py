@@ -198,7 +198,7 @@ def _widen_parameters(block: Block) -> None:
         for user, position in value.uses:
             owner = user.block.owner
             if user is not user.block._last or owner is None:
-                results = [] if user.op.structural else user.outputs
+                results = [] if user._op.structural else user.outputs
             elif owner.target == nodes.LOOP:
                 results = [user.block.inputs[position], *owner.outputs[position - 1 : position]]
             else:

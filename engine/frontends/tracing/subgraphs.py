@@ -109,7 +109,7 @@ def _without_symbols(type_: Type) -> Type:
 def _stand_in(recorder: Recorder, value: Value, example: Any) -> Any:
     producer = value.producer
     if producer.target in nodes.PACKS:
-        args, _ = producer.op.arrange(producer.arguments)
+        args, _ = producer._op.arrange(producer.arguments)
         results = example.values() if isinstance(example, dict) else example
         parts = [
             _stand_in(recorder, part, result) if isinstance(part, Value) else part

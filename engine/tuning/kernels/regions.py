@@ -79,7 +79,7 @@ class Region:
 
 
 def _example_shape(value: Any) -> tuple[int, ...]:
-    return value.type.example.shape if value.type.may_hold_arrays() else ()
+    return value.type.example.shape if value.type._may_hold_arrays() else ()
 
 
 def _plan(

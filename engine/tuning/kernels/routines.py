@@ -37,11 +37,11 @@ def fits_result(value: Value, node: Node) -> bool:
 
 
 def _is_scalar(value: Value) -> bool:
-    return not value.type.may_hold_arrays() or getattr(value.type, "shape", None) == ()
+    return not value.type._may_hold_arrays() or getattr(value.type, "shape", None) == ()
 
 
 def _is_in_place(node: Node) -> bool:
-    return node.op.elementwise and not node.op.arrange(node.arguments)[1]
+    return node._op.elementwise and not node._op.arrange(node.arguments)[1]
 
 
 @lru_cache(maxsize=256)
@@ -94,9 +94,9 @@ class Routine:
 
     def _line(self, node: Node) -> str:
         device = node.device or CPU
-        args, kwargs = node.op.arrange(node.arguments)
-        if node.op.respell and device is not CPU:
-            args, kwargs = node.op.respell(args, kwargs)
+        args, kwargs = node._op.arrange(node.arguments)
+        if node._op.respell and device is not CPU:
+            args, kwargs = node._op.respell(args, kwargs)
         parts = list(map(self._name, args))
         if kwargs:
             pairs = (f"{self._name(key)}: {self._name(item)}" for key, item in kwargs.items())
@@ -107,7 +107,7 @@ class Routine:
             buffer = f"{buffer} if out is None else out"
         if buffer and (_is_in_place(node) or node.target == ROW_MAP):
             parts.append(f"out={buffer}")
-        call = f"{self._name(node.op.kernel_for(device.xp))}({', '.join(parts)})"
+        call = f"{self._name(node._op.kernel_for(device.xp))}({', '.join(parts)})"
         call += "[0]" * (len(node.outputs) > 1)
         if is_last:
             return f"return {call}"

@@ -417,3 +417,28 @@ def test_close_gives_up_a_coroutine_whose_loop_has_stopped():
     with asyncio.Runner() as runner, ab.Engine() as engine:
         (future,) = runner.run(submit())
     assert isinstance(future.exception(), ab.EngineClosed)
+
+
+class Meter:
+    @ab.task(device="sim:1", ordered=True)
+    def where(self, x):
+        return str(ab.current_device()), threading.current_thread().name
+
+    @ab.task(blocking=True, mutates=[1])
+    def clear(self, x):
+        x[:] = 0
+        return threading.current_thread().name
+
+
+def test_the_bound_method_of_a_task_keeps_its_options(engine):
+    meter = Meter()
+    assert engine.submit(meter.where, 1).result(TIMEOUT)[0] == "sim:1"
+    assert engine.submit(meter.clear, [1]).result(TIMEOUT).startswith("anabranch-io")
+
+    graph = ab.Graph()
+    x = graph.input("x")
+    graph.output(graph.call(meter.where, 1), graph.call(meter.clear, x))
+    program = engine.compile(graph)
+    assert program(np.ones(2))[0][0] == "sim:1"
+    with pytest.raises(ab.InputError, match="writ"):
+        program(np.broadcast_to(1.0, 2))
