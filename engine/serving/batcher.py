@@ -91,12 +91,16 @@ class Batcher(Opaque):
         rows = None if futures else self._joiner.accept(inputs, self._splitter.pads)
         after = callers_work(rows.values if rows else inputs, ())
         request = _Request(self)
-        self._core.register(request)
-        steps = self._arrive(request, inputs, futures, rows, after)
-        if all(future.done() for future in futures):
-            self._drive(steps, False)
-        else:  # One may be a Lazy, which runs on the thread that first waits for it.
-            self._resume(steps, False)
+        try:
+            self._core.register(request)
+            steps = self._arrive(request, inputs, futures, rows, after)
+            if all(future.done() for future in futures):
+                self._drive(steps, False)
+            else:  # One may be a Lazy, which runs on the thread that first waits for it.
+                self._resume(steps, False)
+        except KeyboardInterrupt:  # Nobody will get the future, so nobody else can withdraw it.
+            request.cancel()
+            raise
         return request
 
     async def run(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -154,6 +158,8 @@ class Batcher(Opaque):
             run.cancel()
 
     def _serve(self, batch: Batch[_Request]) -> Steps[None]:
+        if not self._queue.claim(batch):
+            return
         parts = {request: rows for request in self._queue.members(batch) if (rows := request._rows)}
         outcomes: _Outcomes = {}
         try:

@@ -205,8 +205,13 @@ class Flow(Work):
                 self.advance_elsewhere()
                 return
         self._has_news = True
-        while self._has_news and self._moving.acquire(blocking=False):
+        while self._has_news:
+            is_mine: list[bool] = []
             try:
+                # Taken and noted in one step. Ctrl-C between the two would leave it locked.
+                is_mine += map(self._moving.acquire, [False])
+                if not is_mine[0]:
+                    return
                 self._has_news = False
                 if self._state:
                     self._wind_up()
@@ -215,7 +220,8 @@ class Flow(Work):
             except Exception as error:
                 self._abandon(error)
             finally:
-                self._moving.release()
+                if is_mine and is_mine[0]:
+                    self._moving.release()
 
     def _move_on_consumers_device(self) -> None:
         """A function runs on its submitter's device, and any thread may be the submitter here."""

@@ -24,7 +24,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.runtime import core, gate, memory, run, turns, workers
-from anabranch.engine.serving import batch_queue, sources
+from anabranch.engine.serving import batch_outputs, batch_queue, sources
 from anabranch.futures import blocking, future
 from tests.stress.harness import PATIENCE
 
@@ -109,18 +109,18 @@ class _Lock:
     __enter__, __exit__ = acquire, release
 
 
-class _Condition(_Lock):
-    def __init__(self, schedule):
-        super().__init__(schedule, is_reentrant=True)
-        self._notices = 0
+class _Condition:
+    def __init__(self, schedule, lock):
+        self._schedule, self._lock, self._notices = schedule, lock, 0
 
     def wait(self, timeout):
         """It never times out, so a missing notice shows."""
-        holders, self._holders, notices = self._holders, [], self._notices
+        lock = self._lock
+        holders, lock._holders, notices = lock._holders, [], self._notices
         try:
-            self._schedule.wait_until(lambda: self._notices > notices and not self._holders)
+            self._schedule.wait_until(lambda: self._notices > notices and not lock.locked())
         finally:
-            self._holders = holders
+            lock._holders = holders
 
     def notify(self):
         self._notices += 1
@@ -255,11 +255,12 @@ class Schedule:
             threading,
             Lock=lambda: _Lock(self, is_reentrant=False),
             RLock=lambda: _Lock(self, is_reentrant=True),
-            Condition=lambda: _Condition(self),
+            Condition=lambda lock: _Condition(self, lock),
             Thread=lambda **options: _Thread(self, **options),
         )
         with pytest.MonkeyPatch.context() as patch:
-            for module in (batch_queue, blocking, core, gate, memory, run, sources, workers):
+            serving = (batch_outputs, batch_queue, sources)
+            for module in (*serving, blocking, core, gate, memory, run, workers):
                 patch.setattr(module, "threading", threads)
             patch.setattr(future, "time", _Module(time, sleep=self._spin))
             patch.setattr(blocking, "nap", lambda remaining: remaining or -1)

@@ -6,6 +6,7 @@ A profile function that raises does the same at the first two, and at a point of
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -41,6 +42,7 @@ class Interrupter:
     def __call__(self, action):
         """Call `action`, and require that the interrupt, if it came, came out of it."""
         was_raised = False
+        gc.disable()  # Or the interrupt may land in the finalizer of an earlier engine.
         try:
             sys.setprofile(self._profile)
             action()
@@ -48,6 +50,7 @@ class Interrupter:
             was_raised = True
         finally:
             sys.setprofile(None)
+            gc.enable()
         assert was_raised == self.has_struck
 
 
@@ -185,6 +188,35 @@ def asking_a_batcher(interrupted):
         assert batcher.submit(np.ones(1)).wait(PATIENCE).tolist() == [2]
 
 
+def with_a_busy_batcher(interrupted_use):
+    """A batch runs and a request waits, while `interrupted_use` changes the queue."""
+    started, release = threading.Event(), ab.Future()
+
+    def double(x):
+        started.set()
+        return release.then(lambda _: x * 2)
+
+    with engine_that_closes(threads=2) as engine:
+        batcher = ab.Batcher(engine.compile(single(double)), max_size=2, max_delay=1000)
+        running = batcher.submit(np.ones(1))
+        assert started.wait(PATIENCE)
+        waiting = batcher.submit(np.ones(1))
+        interrupted_use(batcher)
+        release.set_result(None)
+        for request in (running, waiting, batcher.submit(np.ones(1))):
+            assert request.wait(PATIENCE).tolist() == [2]
+
+
+@scenario
+def filling_a_batch_of_other_callers(interrupted):
+    with_a_busy_batcher(lambda batcher: interrupted(partial(batcher.submit, np.ones(1))))
+
+
+@scenario
+def withdrawing_a_batched_request(interrupted):
+    with_a_busy_batcher(lambda batcher: interrupted(batcher.submit(np.ones((1, 2))).cancel))
+
+
 @scenario
 def completing_the_input_of_a_batched_request(interrupted):
     rows = ab.Future()
@@ -203,6 +235,7 @@ def reading_a_pipeline(interrupted):
         with contextlib.closing(pipeline.map([-1, -2])) as results:
             interrupted(partial(next, results))
         assert list(pipeline.map([-3])) == [3]
+        until(lambda: not engine._core.pending)
 
 
 def closing(cancel, interrupted):

@@ -47,7 +47,9 @@ class Workshop:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._changed = threading.Condition()
+        # Taken directly: a condition's own `with` is Python code, which Ctrl-C can leave locked.
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._queue: list[Order] = []
         self._chores: list[Callable[[], object]] = []
         self._is_busy = False
@@ -65,20 +67,20 @@ class Workshop:
     def later(self, chore: Callable[[Order | None], object], recipe: Recipe | None) -> None:
         """Call `chore` in the background, once the kernel for `recipe` has come or has failed."""
         order = None if recipe is None else self.order_for(recipe)
-        with self._changed:
+        with self._lock:
             self._chores.append(partial(chore, order))
             self._place(order)
 
     def finish(self) -> None:
         """Get every kernel that has been wanted at all, and wait for them. For measurements."""
-        with self._changed:
+        with self._lock:
             for order in list(self._orders.values()):
                 if order.elements:
                     self._place(order)
             self._changed.wait_for(lambda: not self._is_busy)
 
     def _place(self, order: Order | None) -> None:
-        with self._changed:
+        with self._lock:
             if order and not order.is_placed:
                 order.is_placed = True
                 self._queue.append(order)
@@ -88,7 +90,7 @@ class Workshop:
 
     def _work(self) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if self._queue:
                     job, self._queue = partial(_fill, self._queue), []
                 elif self._chores:
