@@ -64,6 +64,10 @@ class Event(ABC):
     def _acknowledge(self) -> None:  # noqa: B027
         """Note that this thread has seen the event fire. Only the simulator keeps track."""
 
+    def _combine(self, other: Event) -> Event:
+        """For hand-offs: one that tells all that this and `other` do."""
+        raise NotImplementedError
+
 
 class Lane(ABC):
     """A back end's own stream. It outlives its `Stream` for as long as it has work queued."""

@@ -24,6 +24,14 @@ def latest(events: Iterable[Event]) -> tuple[Event, ...]:
     return tuple(last.values())
 
 
+def combined(hand_offs: Iterable[Event]) -> tuple[Event, ...]:
+    """One hand-off for all, or a fence that is passed on for ever would keep one per thread."""
+    whole: Event | None = None
+    for hand_off in hand_offs:
+        whole = whole._combine(hand_off) if whole else hand_off
+    return (whole,) if whole else ()
+
+
 class Fence:
     """The device work behind a value. Immutable, so futures share it.
 
@@ -112,7 +120,7 @@ def join(fences: Iterable[Fence | None]) -> Fence | None:
         return parts[0] if parts else None
     return Fence(
         latest(event for part in parts for event in part.events),
-        latest(hand_off for part in parts for hand_off in part.hand_offs),
+        combined(hand_off for part in parts for hand_off in part.hand_offs),
         list({id(array): array for part in parts for array in part.arrays}.values()),
         next((part.device for part in parts if part.device), None),
         outstanding(check for part in parts for check in part.checks),
@@ -147,9 +155,8 @@ def capture(arrays: Iterable[Array], after: Fence | None = None) -> Fence | None
     selected: Device | None = after.device or current_device()
     if selected and selected.kind == "cpu":
         selected = next(iter(devices or covered), None)
-    return Fence(
-        events, latest([*after.hand_offs, *hand_offs]), list(roots.values()), selected, after.checks
-    )
+    waits = combined([*after.hand_offs, *hand_offs])
+    return Fence(events, waits, list(roots.values()), selected, after.checks)
 
 
 _NOTHING = Fence()

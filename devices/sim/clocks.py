@@ -155,7 +155,7 @@ class HostThread:
 
     def hand_off(self) -> SimEvent | None:
         if self.clock and (self._hand_off is None or self._hand_off.clock is not self.clock):
-            self._hand_off = SimEvent(id(self), next(machine.ticks), self.clock)
+            self._hand_off = SimEvent(None, 0, self.clock)
         return self._hand_off
 
 
@@ -195,6 +195,14 @@ class SimEvent(Event):
                 thread.clock = merged(thread.clock, self.clock)
                 machine.waited_for = merged(machine.waited_for, self.clock)
             self._seen_by = thread
+
+    def _combine(self, other: Event) -> Event:
+        assert isinstance(other, SimEvent)
+        if other.clock is self.clock:
+            return self
+        with machine.lock:
+            clock = merged(self.clock, other.clock)
+        return self if clock is self.clock else SimEvent(None, 0, clock)
 
 
 class SimLane(Lane):

@@ -9,7 +9,7 @@ from typing import Any
 
 from anabranch.devices import CPU, device_of
 from anabranch.devices.device import backend_of
-from anabranch.devices.fence import Fence, capture, device_arrays, latest
+from anabranch.devices.fence import Fence, capture, combined, device_arrays, latest
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import current_lane, enter, entered_device, leave, wait_for
 from anabranch.devices.threads import after_fork
@@ -84,7 +84,7 @@ class Turn(Future[None]):
         # Only the order is passed on: the next holder is not to blame for this one's errors.
         fences = [fence for fence in (earlier, self._after) if fence]
         events = latest(event for fence in fences for event in fence.events)
-        hand_offs = latest(event for fence in fences for event in fence.hand_offs)
+        hand_offs = combined(event for fence in fences for event in fence.hand_offs)
         self._after = None
         return self._settle(
             SUCCEEDED, None, Fence(events, hand_offs) if events or hand_offs else None

@@ -215,3 +215,23 @@ def test_elements_and_reductions_stay_on_the_device(x):
 def test_the_controls_refuse_real_devices():
     with pytest.raises(ab.DeviceError, match="simulated devices only"):
         hold("cpu")
+
+
+def test_what_many_threads_waited_for_is_handed_on_as_one():
+    def write_and_wait(array, done):
+        with ab.Stream("sim:0") as stream:
+            array += 1
+            stream.synchronize()
+        done.set_result(None)
+
+    arrays = [xp.zeros(8) for _ in range(20)]
+    ab.current_stream("sim:0").synchronize()
+    futures = [ab.Future() for _ in arrays]
+    for job in zip(arrays, futures, strict=True):
+        thread = threading.Thread(target=write_and_wait, args=job)
+        thread.start()
+        thread.join()
+    joined = ab.gather(futures)
+    assert len(joined._fence.hand_offs) == 1
+    joined.wait()
+    assert [float(read(array)[0]) for array in arrays] == [2] * 20
