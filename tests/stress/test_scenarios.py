@@ -73,11 +73,14 @@ def test_a_hundred_thousand_timed_out_awaits_leave_memory_flat():
 
     with asyncio.Runner() as runner:
         runner.run(time_out(amount(9_000, 90_000)))
-        tracemalloc.start()
+        tracemalloc.start(50)
         runner.run(time_out(amount(1_000, 10_000)))
         gc.collect()
-        grown = tracemalloc.get_traced_memory()[0]
+        snapshot = tracemalloc.take_snapshot()
         tracemalloc.stop()
+    # This thread's alone: others, such as the one that builds kernels, may be at work meanwhile.
+    ours = snapshot.filter_traces([tracemalloc.Filter(True, __file__, all_frames=True)])
+    grown = sum(trace.size for trace in ours.traces)
     assert (shutdown._listeners, grown < 20_000) == ({}, True)
 
 

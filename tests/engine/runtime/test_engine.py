@@ -433,7 +433,7 @@ class Meter:
 def test_the_bound_method_of_a_task_keeps_its_options(engine):
     meter = Meter()
     assert engine.submit(meter.where, 1).result(TIMEOUT)[0] == "sim:1"
-    assert engine.submit(meter.clear, [1]).result(TIMEOUT).startswith("anabranch-io")
+    assert engine.submit(meter.clear, np.ones(1)).result(TIMEOUT).startswith("anabranch-io")
 
     graph = ab.Graph()
     x = graph.input("x")
