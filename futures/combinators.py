@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 from anabranch.devices.fence import join
 from anabranch.futures.adapters import shared_adapter
 from anabranch.futures.blocking import Deadline, block, upstream
-from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.dispatch import Tally, ThreadState, local
 from anabranch.futures.future import SUCCEEDED, Future, ready
 
 T = TypeVar("T")
@@ -56,16 +56,16 @@ class _Any(_Collector):
         return self._members
 
 
-class _All(_Collector):
-    __slots__ = ("_countdown", "_form")
+class _All(_Collector, Tally):
+    """Whoever finds no member left finishes it. Several may, and `_settle` picks one of them."""
+
+    __slots__ = ("_form", "_left")
 
     def __init__(self, members: list[Future[Any]], form: Literal["futures", "values", "outcomes"]):
         super().__init__(members)
         self._form = form
-        pending = {member: None for member in members if member._state != SUCCEEDED}
-        # Popping is atomic, so exactly one thread gets the zero.
-        self._countdown = list(range(len(pending)))
-        if pending:
+        self._left = {member: None for member in members if member._state != SUCCEEDED}
+        if pending := list(self._left):
             self._listen(pending)
             if form != "outcomes" and len(pending) < len(members):
                 for member in members:
@@ -74,25 +74,44 @@ class _All(_Collector):
         else:
             self._finish()
 
+    def _tick_off(self, source: Future[Any]) -> bool:
+        if source._state != SUCCEEDED or source._fence is not None:
+            return False
+        self._left.pop(source, None)
+        if not self._left:
+            return False
+        source._listeners.pop(self, None)
+        return True
+
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         if source._state != SUCCEEDED and self._form != "outcomes":
             return super()._fire(source, thread)
-        if not self._countdown.pop():
+        self._left.pop(source, None)
+        if not self._left:
             return self if self._finish() else None
         if source._fence is not None and self._form != "outcomes":
             self._depend_on(source._fence)
         return None
 
     def _finish(self) -> bool:
-        members, self._members = self._members, []
+        members = self._members
+        if self._state:  # Only then are they let go, so what was read above is whole.
+            return False
         value: list[Any] = members
         if self._form != "futures":
             value = [m._value if m._state == SUCCEEDED else m._value.read() for m in members]
         try:
             fence = join([member._fence for member in members if member._fence is not None])
         except Exception as error:  # Its device has failed.
-            return self._fail(error)
-        return self._settle(SUCCEEDED, value, fence)
+            settled = self._fail(error)
+        else:
+            settled = self._settle(SUCCEEDED, value, fence)
+        self._members = []
+        return settled
+
+    def _stop(self) -> None:
+        super()._stop()
+        self._left = {}
 
     def _sources(self) -> Iterable[Future[Any]]:
         return self._members

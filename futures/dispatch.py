@@ -30,6 +30,19 @@ class Listener(Protocol):
         """Hear that `source` is done. Return a future settled as a result, for the loop to run."""
 
 
+class Tally:
+    """A listener that waits for many futures, and for most of them only ticks one off."""
+
+    __slots__ = ()
+
+    def _tick_off(self, source: Future[Any]) -> bool:
+        """Hear that `source` is done, and leave it. Return False to be fired in the usual way.
+
+        Nobody has claimed the call, so it may be made twice, and on two threads at once.
+        """
+        raise NotImplementedError
+
+
 class Workers(Protocol):
     def standing_in(self) -> AbstractContextManager[None]:
         """Let another thread take the calling worker's place inside the block."""
@@ -84,11 +97,14 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
 
 def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     """Run the listeners of `future`, which is done, or `only` one that has just been added."""
+    listeners = [*future._listeners] if only is None else [only]
+    is_alone = len(listeners) == 1
+    if is_alone and isinstance(listeners[0], Tally) and listeners[0]._tick_off(future):
+        return
     thread = local.thread
     stack = thread.stack
     base = len(stack) if thread.depth else 0
-    listeners = [*future._listeners] if only is None else [only]
-    if only is not None or (len(listeners) == 1 and not listeners[0]._is_waiter):
+    if is_alone and (only is not None or not listeners[0]._is_waiter):
         stack.append((listeners[0], future))
     else:
         _schedule(future, thread)
@@ -118,12 +134,13 @@ def drain(thread: ThreadState, base: int) -> None:
                         source = listener._fire(source, thread)
                         if source is None:
                             break
-                        following = [*source._listeners]
-                        if len(following) != 1:
-                            if following:
-                                _schedule(source, thread)
+                        if not source._listeners:
                             break
-                        listener = following[0]  # A plain chain has no need of the stack.
+                        try:
+                            (listener,) = source._listeners  # A plain chain needs no stack.
+                        except (ValueError, RuntimeError):  # Several, or they have just changed.
+                            _schedule(source, thread)
+                            break
                     source = None
             except KeyboardInterrupt as interrupt:
                 thread.interrupt = interrupt
@@ -132,7 +149,7 @@ def drain(thread: ThreadState, base: int) -> None:
     finally:
         thread.depth -= 1
         thread.floor = outer_floor
-        listener = source = following = None  # type: ignore[assignment]
+        listener = source = None
     if thread.interrupt is not None:
         pending, thread.interrupt = thread.interrupt, None
         raise pending

@@ -339,9 +339,17 @@ class Future(Opaque, Generic[T]):
         yours if that has happened. Kernels that produce the value may still be running: the
         callback's current streams are ordered after them.
         """
-        if executor is None:
-            return self._subscribe(links.Then(self, callback))
-        return self._subscribe(links.ThenOn(self, callback, executor))
+        if executor is not None:
+            return self._subscribe(links.ThenOn(self, callback, executor))
+        child: links.Then[U] = links.Then(self, callback)
+        self._listeners[child] = True  # From here on it is `_subscribe`, less a call.
+        if not self._state:
+            return child
+        try:
+            dispatch(self, child)
+            return child
+        finally:
+            del child
 
     @overload
     def then_async(self, callback: Callable[[Future[T]], Awaitable[U]]) -> Future[U]: ...

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import Future
+from anabranch.futures.future import Executor, Future
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Lazy(Future[T]):
@@ -90,6 +91,15 @@ class Lazy(Future[T]):
         try:
             self._start_to_wait()
             return super().__await__()
+        finally:
+            del self
+
+    def then(
+        self, callback: Callable[[Future[T]], U], *, executor: Executor | None = None
+    ) -> Future[U]:
+        try:
+            self._start()
+            return super().then(callback, executor=executor)
         finally:
             del self
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import weakref
 from collections.abc import Callable, Iterable
 from contextvars import Context, copy_context
 from functools import partial
 from sys import modules
 from threading import get_ident
 from typing import Any, TypeVar
+from weakref import ref
 
 from anabranch.devices import faults
 from anabranch.devices.device import SIM_MODULE
@@ -58,7 +58,7 @@ class Then(Future[T]):
         self._bound = parent._bound
         self._callback: Any = callback
         self._context: Any = copy_context()
-        self._parent: Any = weakref.ref(parent)
+        self._parent: Any = ref(parent)
         self._runner: ThreadState | None = None
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
@@ -82,8 +82,15 @@ class Then(Future[T]):
                 settled = self._flatten(value, after, source, context)
             elif SIM_MODULE in modules or "cupy" in modules:
                 settled = self._succeed(value, after)
-            else:  # What `_succeed` comes to without devices, less a call.
-                settled = self._settle(SUCCEEDED, value, None)
+            else:  # What `_succeed` comes to without devices, less two calls.
+                self._runner = None
+                try:
+                    del self._open
+                except AttributeError:
+                    return None
+                self._value = value
+                self._state = SUCCEEDED
+                return self
         except BaseException as error:
             if source._state != SUCCEEDED and source._value.holds(error):
                 # Passing an error on is not reading it, and must not lengthen its traceback.
@@ -237,7 +244,7 @@ class ThenAsync(Then[T]):
             self._depend_on(after)
         for device in self._bound or ():
             faults.watch(device, self)
-        self._following, self._after, self._parent = True, after, weakref.ref(inner)
+        self._following, self._after, self._parent = True, after, ref(inner)
         inner._subscribe(self)
         if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
             inner._listeners.pop(self, None)

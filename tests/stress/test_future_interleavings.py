@@ -143,6 +143,26 @@ def the_last_member_completes_gather_once(race):
 
 
 @scenario
+def gather_is_cancelled_while_its_members_complete(race):
+    members = [ab.Future() for _ in range(3)]
+    together = ab.gather(members)
+    completions = [partial(member.set_result, index) for index, member in enumerate(members)]
+    was_cancelled, *_ = race(
+        together.cancel, completions[0], lambda: [c() for c in completions[1:]]
+    )
+    assert outcome(together) == (ab.FutureCancelled if was_cancelled else [0, 1, 2])
+    assert [member._listeners for member in members] == [{}] * 3
+
+
+@scenario
+def gather_lists_an_error_that_races_with_a_value(race):
+    one, other, error = ab.Future(), ab.Future(), Injected()
+    both = ab.gather([one, other], return_exceptions=True)
+    race(partial(one.set_result, 1), partial(other.set_exception, error))
+    assert both.value() == [1, error]
+
+
+@scenario
 def a_failed_gather_leaves_its_other_members(race):
     fails, never = ab.Future(), ab.Future()
     both, _ = race(partial(ab.gather, [fails, never]), partial(fails.set_exception, Injected()))
@@ -205,18 +225,19 @@ def test_every_interleaving(play, rng, monkeypatch):
 
 
 def test_the_explorer_finds_a_lost_callback(monkeypatch):
-    def look_and_then_register(self, listener):
+    def look_and_then_register(self, callback):
+        child = links.Then(self, callback)
         if self._state:
             future_module.dispatch(self)
-        self._listeners[listener] = True
-        return listener
+        self._listeners[child] = True
+        return child
 
     def play(race):
         future = ab.Future()
         race(lambda: future.done() or future.then(id).wait(), partial(future.set_result, 1))
 
     explore(play, preemptions=1)
-    monkeypatch.setattr(ab.Future, "_subscribe", look_and_then_register)
+    monkeypatch.setattr(ab.Future, "then", look_and_then_register)
     explore(play, preemptions=0)
     with pytest.raises(Stuck):
         explore(play, preemptions=1)
