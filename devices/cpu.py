@@ -16,7 +16,7 @@ import numpy as np
 
 from anabranch.devices.backend import Array, Backend, Event, Lane, OnFired
 from anabranch.devices.device import CPU, Device
-from anabranch.devices.threads import log
+from anabranch.devices.threads import guarded, log
 
 
 class CpuEvent(Event):
@@ -61,7 +61,7 @@ def _retire(jobs: SimpleQueue[Callable[[], object] | None], errors: list[BaseExc
 class CpuLane(Lane):
     def __init__(self) -> None:
         super().__init__(CPU)
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
         self._orders = itertools.count()
         self._errors: list[BaseException] = []
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -70,7 +70,7 @@ class CpuLane(Lane):
 
     def _enqueue(self, job: Callable[[], object]) -> None:
         if self._process != os.getpid():  # Forked: the thread and its queue stayed behind.
-            self._process, self._lock, self._thread = os.getpid(), threading.Lock(), None
+            self._process, self._lock, self._thread = os.getpid(), guarded(threading.Lock()), None
             self._jobs = SimpleQueue()
         with self._lock:
             if self._thread is None:

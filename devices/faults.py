@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from anabranch.devices.device import Device
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 
 
 class Watcher(Protocol):
@@ -14,7 +14,7 @@ class Watcher(Protocol):
         """Take the error, and return what tells others of it."""
 
 
-_lock = threading.RLock()
+_lock = guarded(threading.RLock())
 _watchers: dict[Device, weakref.WeakSet[Watcher]] = {}
 
 
@@ -38,7 +38,7 @@ def report(device: Device, error: BaseException) -> None:
 
 def _new_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = guarded(threading.RLock())
 
 
 after_fork(_new_lock)

@@ -19,7 +19,7 @@ from typing import Any
 
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.device import CPU, Device, backend_of
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 
 _RECHECK_SECONDS = 0.25
 _FEW_LANES = 16
@@ -90,7 +90,7 @@ class _Loans:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._by_memory: dict[int, _Loan] = {}
         # An array can die inside any allocation, under any lock, so its weak reference only
         # pushes to these two queues, which are re-entrant.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from anabranch.devices.backend import Event, Lane
 from anabranch.devices.device import Device, backend_of
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 
 # CUDA multiplexes streams onto eight hardware queues by default, and each stream caches memory.
 POOL_STREAMS = 8
@@ -17,7 +17,7 @@ class StreamPool:
     def __init__(self, device: Device) -> None:
         backend = backend_of(device)
         self._prefers_warm = backend.prefers_warm_streams
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         # Least recently taken first, each with the number of borrowers now queuing work on it.
         self._borrowers = {backend.new_lane(device): 0 for _ in range(POOL_STREAMS)}
         self._by_age = list(self._borrowers)

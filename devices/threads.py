@@ -1,4 +1,4 @@
-"""A cache of daemon threads, for work that sleeps and must not wait behind other work."""
+"""Thread helpers: a cache of daemon threads for work that sleeps, and waits that suit Ctrl-C."""
 
 import logging
 import os
@@ -6,6 +6,9 @@ import sys
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
+from typing import Any, TypeVar, cast
+
+L = TypeVar("L")
 
 log = logging.getLogger("anabranch")
 
@@ -54,6 +57,29 @@ def nap(remaining: float | None) -> float:
     must_look_up = FREE_THREADED or threading.current_thread() is threading.main_thread()
     longest = NAP_SECONDS if must_look_up else threading.TIMEOUT_MAX
     return longest if remaining is None else min(max(remaining, 0), longest)
+
+
+class _Guarded:
+    """A lock that is taken by a loop instead of a call, since only a call runs signal handlers."""
+
+    __slots__ = ("__exit__", "_lock", "_take", "acquire", "locked", "release")
+
+    def __init__(self, lock: Any) -> None:
+        self._lock, self._take = (lock,), type(lock).acquire
+        self.acquire, self.locked, self.release = lock.acquire, lock.locked, lock.release
+        self.__exit__ = lock.__exit__
+
+    def __enter__(self) -> None:
+        for _ in map(self._take, self._lock):
+            return
+
+
+def guarded(lock: L) -> L:
+    """`lock`, such that Ctrl-C cannot come between a `with` taking it and the block beginning.
+
+    Python 3.14 allows that, and the lock is then held for ever.
+    """
+    return cast(L, _Guarded(lock)) if sys.version_info >= (3, 14) else lock
 
 
 def after_fork(reset: Callable[[], object]) -> None:

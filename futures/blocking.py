@@ -61,7 +61,9 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
             future._listeners[sleeper] = True
             if not future._state:
                 with thread.workers.standing_in() if thread.workers else nullcontext():
-                    while not sleeper.asleep.acquire(timeout=(seconds := nap(timeout))):
+                    while True:  # With no condition, for the reason given in `drain`.
+                        if sleeper.asleep.acquire(timeout=(seconds := nap(timeout))):
+                            break
                         if timeout is not None and seconds >= timeout:
                             break
                         timeout = deadline.remaining()

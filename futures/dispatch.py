@@ -122,14 +122,20 @@ def drain(thread: ThreadState, base: int) -> None:
     source: Any = None
     thread.depth += 1
     try:
-        while len(stack) > base:
+        # Python 3.13 leaves the jump back of `while condition` outside every `try`, and Ctrl-C can
+        # come there. That of `while True` is inside.
+        while True:
             try:
-                while len(stack) > base:
+                while True:
+                    if len(stack) <= base:
+                        break
                     listener, source = stack[-1]
                     del stack[-1]  # Not pop(): Ctrl-C can come as a call returns, and lose it.
                     # Whoever removes the entry owns the call: the completer, a late registrant,
                     # or nobody, if it was detached.
-                    while source._listeners.pop(listener, False):
+                    while True:
+                        if not source._listeners.pop(listener, False):
+                            break
                         thread.floor = len(stack)
                         source = listener._fire(source, thread)
                         if source is None:
@@ -142,6 +148,7 @@ def drain(thread: ThreadState, base: int) -> None:
                             _schedule(source, thread)
                             break
                     source = None
+                break
             except KeyboardInterrupt as interrupt:
                 thread.interrupt = interrupt
                 if source is not None:

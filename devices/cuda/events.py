@@ -17,7 +17,7 @@ from anabranch.devices import faults
 from anabranch.devices.backend import Event, OnFired
 from anabranch.devices.device import Device
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.threads import log, spawn
+from anabranch.devices.threads import guarded, log, spawn
 
 NOT_READY = 600
 _CAPTURE_STATUSES = range(900, 911)  # Misuse during graph capture leaves the device healthy.
@@ -82,7 +82,7 @@ class Waiter:
     """Sleeps on one stream's events in their order, and has a thread only while there are any."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._arrivals = itertools.count()
         self._queue: list[tuple[int, int, CudaEvent, OnFired]] = []
         self._asleep_on: int | None = None

@@ -16,6 +16,7 @@ from anabranch.devices.cuda.events import NOT_READY, CudaEvent, Waiter, device_f
 from anabranch.devices.device import Device
 from anabranch.devices.errors import DeviceError
 from anabranch.devices.lifetime import release_held_memory
+from anabranch.devices.threads import guarded
 
 Plans = list[tuple[Any, Any]]
 
@@ -45,7 +46,7 @@ class CudaLane(Lane):
         super().__init__(device)
         self._stream = stream
         self.waiter = Waiter()
-        self._recording = threading.RLock()
+        self._recording = guarded(threading.RLock())
         self._recorded = 0
         # CuPy caches FFT plans per thread, and each plan has one work area, so a thread that
         # moves between streams would race with itself. The plans stay with the stream instead,

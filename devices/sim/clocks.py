@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from anabranch.devices import faults
 from anabranch.devices.backend import Event, Lane, OnFired
 from anabranch.devices.device import Device
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 
 if TYPE_CHECKING:
     from anabranch.devices.sim.capture import SimCapture
@@ -50,7 +50,7 @@ def has_passed(clock: Clock, stream: StreamId, tick: int) -> bool:
 
 class Machine:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = guarded(threading.RLock())
         self.ticks = itertools.count(1)  # One sequence for all streams, so a hold is one number.
         self.holds: list[tuple[int, int | None, int]] = []  # Device, stream or all, first tick.
         self.faults: dict[Device, BaseException] = {}
@@ -137,7 +137,7 @@ class Machine:
             callback(error)
 
     def forget_threads(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = guarded(threading.RLock())
 
 
 machine = Machine()

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices.threads import guarded
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.frontends.text import parse
 from anabranch.engine.ir import Graph, Node, operators
@@ -22,7 +23,7 @@ from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.weights import snapshot
 
-_compiling = threading.Lock()
+_compiling = guarded(threading.Lock())
 
 
 def _every_argument() -> object:

@@ -13,7 +13,7 @@ from typing import Any
 from distributed.protocol import to_serialize
 
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import log
+from anabranch.devices.threads import guarded, log
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.depot import program_of
 from anabranch.engine.cluster.errors import state_lost
@@ -50,7 +50,7 @@ class ClusterProgram(Opaque):
         # State lives on one worker, its home. Dask keeps no order, so it gets one run at a time.
         self._turns = Gate(1) if described.state else None
         self._home: str | None = None
-        self._queueing = threading.Lock()
+        self._queueing = guarded(threading.Lock())
         self._loss: Callable[[], Exception] | None = None
         self._compiled_now: Future[None] = Future([])  # On the workers that are there already.
         self._ready: Future[None] = Future([])  # Later than that only if it must wait for a home.

@@ -11,10 +11,11 @@ from functools import partial
 from typing import Any, overload
 
 from anabranch.devices.structure import find_arrays, map_leaves
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Kernel, Op, declare
 
-_registering = threading.Lock()
+_registering = guarded(threading.Lock())
 
 
 @overload

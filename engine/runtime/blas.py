@@ -12,7 +12,7 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 
 
 def usable_cores() -> int:
@@ -24,7 +24,7 @@ def usable_cores() -> int:
 class BlasBudget:
     def __init__(self) -> None:
         self._cores = usable_cores()
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._busy: dict[int, int] = {}  # Busy workers, by the size of their engine.
         self._libraries: list[Any] | None = None
         self._originals: list[tuple[Any, int]] = []
@@ -57,7 +57,7 @@ class BlasBudget:
             library.set_num_threads(original if share == self._cores else min(share, original))
 
     def forget_workers(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._busy.clear()
         if self._share != self._cores:
             self._apply(self._cores)

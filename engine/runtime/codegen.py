@@ -6,6 +6,7 @@ arguments with generated names, so no text from a user or a file enters the sour
 
 from __future__ import annotations
 
+import builtins
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -19,7 +20,8 @@ from anabranch.engine.ops.costs import estimate
 from anabranch.engine.runtime.notes import STRAND_FILE
 from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
 
-_GLOBALS = {"__name__": __name__, "__builtins__": {"type": type}, "now": time.perf_counter_ns}
+# C code that imports, as NumPy does to warn, looks for `__import__` in its caller's built-ins.
+_GLOBALS = {"__name__": __name__, "__builtins__": builtins, "now": time.perf_counter_ns}
 
 
 @dataclass(slots=True)

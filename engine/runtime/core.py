@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import after_fork, log, spawn
+from anabranch.devices.threads import after_fork, guarded, log, spawn
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
@@ -69,7 +69,7 @@ class Core(Opaque):
         self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
         self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
         self.coroutines: dict[CoroutineFuture, None] = {}
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
         self._loop: Loop | None = None
         self._stop_loop: Callable[[], object] = lambda: None
         self._closed: Future[None] = Future([])

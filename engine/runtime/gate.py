@@ -6,6 +6,7 @@ import os
 import threading
 from collections import OrderedDict
 
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.futures import Future
 from anabranch.futures.future import SUCCEEDED
@@ -19,7 +20,7 @@ class Gate:
 
     def _empty(self) -> None:
         self._process = os.getpid()
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._free = self._capacity
         self._inside: dict[Future[None], int] = {}
         self._queue: OrderedDict[Future[None], int] = OrderedDict()

@@ -15,6 +15,7 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir import Block, Node, Value
 from anabranch.engine.ir.errors import MemoryLimitError
 from anabranch.engine.ir.nodes import LOOP, TRANSFER, reads_of
@@ -156,7 +157,7 @@ class Window:
         self._live = demand.live
         self._extra_before = [0, *itertools.accumulate(demand.extra)]
         self._limit = limit
-        self._lock = threading.RLock()  # A finalizer may cancel the run at any moment.
+        self._lock = guarded(threading.RLock())  # A finalizer may cancel the run at any moment.
         self._finished = [False] * len(demand.live)
         self._earliest = self._admitted = 0
         self._held_back: dict[int, Activation] = {}

@@ -14,6 +14,7 @@ import numpy as np
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.capture import capture_for
 from anabranch.devices.device import backend_of
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.nodes import CONSTANT
 from anabranch.engine.ops.evaluation import as_result
@@ -89,7 +90,7 @@ class Recording:
 
     def __init__(self, routine: Routine, args: Sequence[Any], lane: Lane, room: int) -> None:
         self._array_type = array_type = backend_of(lane.device).array_type
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
         self.last_used = monotonic()
         values = dict(zip(routine.inputs, args, strict=True))
         varying = [value for value in values if not is_weight(value)]
@@ -156,7 +157,7 @@ class Recordings:
     def __init__(self) -> None:
         self.ready: dict[tuple[Hashable, Lane], Recording] = {}
         self._due: dict[Hashable, float] = {}  # When each key that has been seen may be recorded.
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
 
     def offer(self, key: Hashable, lane: Lane, record: Callable[[int], Recording]) -> None:
         """Keep `record(room)`, if the key has come before and has not just failed."""

@@ -12,7 +12,7 @@ from anabranch.devices import Device
 from anabranch.devices.backend import Array
 from anabranch.devices.device import backend_of
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import log
+from anabranch.devices.threads import guarded, log
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime.codegen import Call
@@ -45,7 +45,7 @@ class Stretch(Opaque):
         self._steps, self._outputs = steps, outputs
         self._refused: set[Step] = set()
         self._segments: dict[tuple[object, ...], _Segment] = {}
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
         self.run = self._arrange()
 
     def refuse(self, culprit: Step) -> None:

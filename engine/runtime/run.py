@@ -21,6 +21,7 @@ from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.evaluation import as_result
@@ -100,7 +101,7 @@ class Run:
         self._kept: list[Any] = []  # What must outlive its device work.
         self._results: Sequence[Any] = ()
         self._events: tuple[Event, ...] = ()
-        self._events_lock = threading.Lock()
+        self._events_lock = guarded(threading.Lock())
 
     def seeds(self) -> Any:
         raise NotImplementedError

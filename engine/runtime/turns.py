@@ -12,7 +12,7 @@ from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence, capture, combined, device_arrays, latest
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import current_lane, enter, entered_device, leave, wait_for
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.waits import Steps, until
 from anabranch.futures import Future
@@ -23,12 +23,12 @@ from anabranch.futures.future import SUCCEEDED
 class _Queueing:
     """One lock for all turnstiles. Two runs could otherwise each be first at one of two."""
 
-    lock = threading.RLock()
+    lock = guarded(threading.RLock())
     generation = 0
 
 
 def _forked() -> None:
-    _Queueing.lock = threading.RLock()
+    _Queueing.lock = guarded(threading.RLock())
     _Queueing.generation += 1
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 
-from anabranch.devices.threads import log
+from anabranch.devices.threads import guarded, log
 from anabranch.engine.inspection.records import current
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.runtime.blas import budget
@@ -66,7 +66,7 @@ class Workers:
         self._name = name
         self._activity = activity
         self._manage_blas = manage_blas
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._jobs: deque[Callable[[], object]] = deque()
         self._signals: SimpleQueue[None] = SimpleQueue()
         self._unfinished: list[None] = []

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from anabranch.devices.threads import log
+from anabranch.devices.threads import guarded, log
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.sizes import symbols_in
 from anabranch.engine.ir.types import LiteralType, TensorType, Type
@@ -31,7 +31,7 @@ class Splitter:
     def __init__(self, output: Type, joiner: Joiner) -> None:
         self.pads = True  # Until an output turns out to depend on the padding in another way.
         self._joiner = joiner
-        self._lock = threading.Lock()
+        self._lock = guarded(threading.Lock())
         self._literals: set[Path] = set()
         self._declared: dict[Axis, Axis | None] = {}  # None where every request gets all of it.
         self._explanations: dict[Axis, set[Axis | int]] = {}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from anabranch.devices.threads import spawn
+from anabranch.devices.threads import guarded, spawn
 from anabranch.engine.ir.errors import Overloaded
 
 R = TypeVar("R")
@@ -54,8 +54,9 @@ class BatchQueue(Generic[R]):
     def _empty(self) -> None:
         self._process = os.getpid()
         # Taken directly: a condition's own `with` is Python code, which Ctrl-C can leave locked.
-        self._lock = threading.RLock()
-        self._emptied = threading.Condition(self._lock)
+        lock = threading.RLock()
+        self._lock = guarded(lock)
+        self._emptied = threading.Condition(lock)
         # When each is due, its group and its rows. Soonest first.
         self._waiting: OrderedDict[R, tuple[float, _Group[R], int]] = OrderedDict()
         self._groups: dict[Hashable, _Group[R]] = {}

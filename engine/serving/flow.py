@@ -19,6 +19,7 @@ from anabranch.devices import Device, current_device
 from anabranch.devices.device import SIM_MODULE, backend_of, load_backend
 from anabranch.devices.fence import Fence
 from anabranch.devices.stream import enter, leave, wait_for
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.serving.progress import ProgressBar
@@ -115,7 +116,7 @@ class Flow(Work):
         self._failed_at = -1  # The station that an item which will end the loop has reached.
         self._is_finished = self._is_closed = False
         self._changed = Signal()
-        self._moving = threading.Lock()
+        self._moving = guarded(threading.Lock())
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
         self.source: Source | None = None

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import guarded
 from anabranch.engine.runtime.core import GRACE_SECONDS
 from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.serving.flow import Flow, Item
@@ -112,7 +113,7 @@ class Results(Opaque):
         self._engine = engine  # Kept alive: a dropped engine stops its threads.
         self._stages = stages
         self._unstarted = [items]
-        self._starting = threading.Lock()
+        self._starting = guarded(threading.Lock())
         self._return_exceptions = return_exceptions
         self._shows_progress = progress
         self._flow: Flow | None = None

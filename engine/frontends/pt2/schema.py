@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from anabranch.devices.threads import guarded
 from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
 from anabranch.engine.ir.types import Example, TensorType
@@ -61,7 +62,7 @@ _FUNCTIONS = {
 }
 
 # CPython 3.11 counts the depth of the trees that it builds in state that all threads share.
-_parsing = threading.Lock()
+_parsing = guarded(threading.Lock())
 
 
 def only_entry(union: Mapping[str, Any]) -> tuple[str, Any]:

@@ -11,6 +11,8 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from anabranch.devices.threads import guarded
+
 T = TypeVar("T")
 
 _POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.
@@ -43,7 +45,7 @@ class Buffers:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = guarded(threading.RLock())
         self._loans: list[tuple[memoryview, Callable[[], Any]]] = []  # The latest is last.
         self._kept_bytes = 0
 

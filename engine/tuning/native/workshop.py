@@ -15,7 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
-from anabranch.devices.threads import after_fork, log, spawn
+from anabranch.devices.threads import after_fork, guarded, log, spawn
 
 # A kernel is ordered once NumPy has done about as much for it as a few milliseconds' work.
 _ORDER_AFTER_ELEMENTS = 1 << 20
@@ -48,8 +48,9 @@ class Workshop:
 
     def _start_afresh(self) -> None:
         # Taken directly: a condition's own `with` is Python code, which Ctrl-C can leave locked.
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        lock = threading.RLock()
+        self._lock = guarded(lock)
+        self._changed = threading.Condition(lock)
         self._queue: list[Order] = []
         self._chores: list[Callable[[], object]] = []
         self._is_busy = False
