@@ -16,7 +16,7 @@ import numpy as np
 
 from anabranch.devices.backend import Array, Backend, Event, Lane, OnFired
 from anabranch.devices.device import CPU, Device
-from anabranch.devices.threads import guarded, log
+from anabranch.devices.threads import guarded, log, start_afresh
 
 
 class CpuEvent(Event):
@@ -77,7 +77,7 @@ class CpuLane(Lane):
                 self._thread = threading.Thread(
                     target=_serve, args=(self._jobs,), name="anabranch-stream", daemon=True
                 )
-                self._thread.start()
+                start_afresh(self._thread)
                 weakref.finalize(self, _retire, self._jobs, self._errors)
         self._jobs.put(job)
 

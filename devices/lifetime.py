@@ -19,7 +19,7 @@ from typing import Any
 
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.device import CPU, Device, backend_of
-from anabranch.devices.threads import after_fork, guarded
+from anabranch.devices.threads import after_fork, guarded, start_afresh
 
 _RECHECK_SECONDS = 0.25
 _FEW_LANES = 16
@@ -116,7 +116,7 @@ class _Loans:
                 self._reaper = threading.Thread(
                     target=self._reap, name="anabranch-reaper", daemon=True
                 )
-                self._reaper.start()
+                start_afresh(self._reaper)
 
     def add_user_lane(self, lane: Lane) -> None:
         with self._lock:

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextvars import Context
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar, cast
 
@@ -21,12 +22,17 @@ _jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 _idle: list[None] = []
 
 
+def start_afresh(thread: threading.Thread) -> None:
+    """Start a thread that serves everyone. Free-threaded Python would give it our context."""
+    Context().run(thread.start)
+
+
 def spawn(job: Callable[[], object]) -> None:
     """Run `job` at once on a thread of its own."""
     try:
         _idle.pop()
     except IndexError:
-        threading.Thread(target=_serve, name="anabranch-helper", daemon=True).start()
+        start_afresh(threading.Thread(target=_serve, name="anabranch-helper", daemon=True))
     _jobs.put(job)
 
 

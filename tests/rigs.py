@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import time
 
@@ -10,6 +11,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.pool import pool_of
+from anabranch.devices.threads import FREE_THREADED
 
 TIMEOUT = 10  # Seconds. Only a failing test waits this long.
 SIZE = 1 << 14
@@ -40,6 +42,15 @@ def until_quiet(engine):
     while workers._unfinished:
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def free_for_idle_threads():
+    """Without a GIL, an object that an idle thread made is freed only by a collection.
+
+    Each collection gets one step further along a chain of them.
+    """
+    for _ in range(8 if FREE_THREADED else 0):
+        gc.collect()
 
 
 class Rig:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import after_fork, guarded, log, spawn
+from anabranch.devices.threads import after_fork, guarded, log, spawn, start_afresh
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
@@ -108,7 +108,7 @@ class Core(Opaque):
 
                 self._loop = asyncio.new_event_loop()
                 serve = partial(_serve_loop, self._loop)
-                threading.Thread(target=serve, name="anabranch-loop", daemon=True).start()
+                start_afresh(threading.Thread(target=serve, name="anabranch-loop", daemon=True))
                 # A finalizer acts once. A second stop would cut the loop's own cleanup short.
                 self._stop_loop = weakref.finalize(self, call_soon, self._loop, self._loop.stop)
                 self._stop_loop.atexit = False

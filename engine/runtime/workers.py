@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 
-from anabranch.devices.threads import guarded, log
+from anabranch.devices.threads import guarded, log, start_afresh
 from anabranch.engine.inspection.records import current
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.runtime.blas import budget
@@ -99,7 +99,7 @@ class Workers:
         state.workers = self
         thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
         try:
-            thread.start()
+            start_afresh(thread)
         except RuntimeError:  # The system has no thread to give.
             if not self._available:
                 raise

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -76,6 +77,8 @@ def test_a_hundred_thousand_timed_out_awaits_leave_memory_flat():
         tracemalloc.start(50)
         runner.run(time_out(amount(1_000, 10_000)))
         gc.collect()
+        # The type cache keeps up to 4,096 of the attribute names that asyncio makes for lookups.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         snapshot = tracemalloc.take_snapshot()
         tracemalloc.stop()
     # This thread's alone: others, such as the one that builds kernels, may be at work meanwhile.

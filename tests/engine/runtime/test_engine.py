@@ -15,7 +15,7 @@ import threadpoolctl
 import anabranch as ab
 from anabranch.engine.runtime.workers import MAX_BLOCKED_WORKERS
 from tests.futures.test_future import MyError, Payload, done, failed, throw
-from tests.rigs import TIMEOUT, until_quiet
+from tests.rigs import TIMEOUT, free_for_idle_threads, until_quiet
 
 
 def meet(engine, parties, fn=None):
@@ -259,6 +259,7 @@ def test_finished_work_retains_nothing_even_without_the_collector(engine, fails)
             until_quiet(engine)
             assert (future.exception() is not None) == fails
             del future, payload
+            free_for_idle_threads()
             assert alive() is None
     finally:
         gc.enable()

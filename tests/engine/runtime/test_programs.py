@@ -135,6 +135,7 @@ def test_dead_buffers_are_reused_but_never_an_input_or_one_that_is_still_held(en
         return y * 2, z[:], z * 2, size
 
     program, x = engine.compile(ab.trace(chain, LARGE)), LARGE.copy()
+    engine.compile(ab.trace(chain, LARGE))(x)  # Starts the threads, whose memory would count.
     tracemalloc.start()
     result = program(x)
     peak = tracemalloc.get_traced_memory()[1]

@@ -12,7 +12,7 @@ from anabranch.devices import lifetime
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.transfer import bring
-from tests.rigs import SIZE, queued, until_quiet
+from tests.rigs import SIZE, free_for_idle_threads, queued, until_quiet
 
 SCENARIOS = {}
 
@@ -52,7 +52,9 @@ def fresh_one(rig, stream):
 def overwrite_freed_memory(rig, *streams):
     """Fill whatever blocks the pools of these streams, and of the pool streams, have free."""
     gc.collect()
+    free_for_idle_threads()
     lifetime._loans.collect()
+    free_for_idle_threads()  # What the loans have just let go.
     fills = []
     for lane in [*(stream._lane for stream in streams), *pool_of(rig.device)._by_age]:
         enter(lane)
