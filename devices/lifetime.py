@@ -9,6 +9,7 @@ to die, records an event on each stream that may have used it, and holds the mem
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import threading
 import weakref
@@ -19,7 +20,7 @@ from typing import Any
 
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.device import CPU, Device, backend_of
-from anabranch.devices.threads import after_fork, guarded, start_afresh
+from anabranch.devices.threads import FREE_THREADED, after_fork, guarded, start_afresh
 
 _RECHECK_SECONDS = 0.25
 _FEW_LANES = 16
@@ -48,6 +49,8 @@ def release_held_memory() -> None:
             if event := _held.get(key, (None,))[0]:
                 event._sleep()
                 _let_go(key)
+        if FREE_THREADED:  # Whatever an idle thread made would stay until that thread wakes.
+            gc.collect()
 
 
 def root_of(array: Array) -> Array:
@@ -134,21 +137,25 @@ class _Loans:
 
     def collect(self) -> None:
         with self._lock:
-            dead, self._aliased = self._aliased, []
-            while not self._dead.empty():
-                dead.append(self._dead.get())
-            by_lane: dict[Lane, list[object]] = {}
-            for loan in dead:
-                # An alias without a base, as from as_strided, can outlive its root.
-                if loan.references() > self._unshared:
-                    self._aliased.append(loan)
-                    continue
-                del self._by_memory[id(loan.memory)]
-                for lane in self._lanes_of(loan):
-                    by_lane.setdefault(lane, []).append(loan.memory)
-            for lane, memories in by_lane.items():
-                if event := lane.backlog():
-                    hold_until(event, memories)
+            # In a frame of its own, so that whoever gets the lock next finds the memory let go.
+            self._collect()
+
+    def _collect(self) -> None:
+        dead, self._aliased = self._aliased, []
+        while not self._dead.empty():
+            dead.append(self._dead.get())
+        by_lane: dict[Lane, list[object]] = {}
+        for loan in dead:
+            # An alias without a base, as from as_strided, can outlive its root.
+            if loan.references() > self._unshared:
+                self._aliased.append(loan)
+                continue
+            del self._by_memory[id(loan.memory)]
+            for lane in self._lanes_of(loan):
+                by_lane.setdefault(lane, []).append(loan.memory)
+        for lane, memories in by_lane.items():
+            if event := lane.backlog():
+                hold_until(event, memories)
 
     def _lanes_of(self, loan: _Loan) -> Iterable[Lane]:
         if loan.to_any_user_stream:

@@ -75,14 +75,15 @@ def test_a_hundred_thousand_timed_out_awaits_leave_memory_flat():
     with asyncio.Runner() as runner:
         runner.run(time_out(amount(9_000, 90_000)))
         tracemalloc.start(50)
+        line = sys._getframe().f_lineno + 1
         runner.run(time_out(amount(1_000, 10_000)))
         gc.collect()
         # The type cache keeps up to 4,096 of the attribute names that asyncio makes for lookups.
         (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         snapshot = tracemalloc.take_snapshot()
         tracemalloc.stop()
-    # This thread's alone: others, such as the one that builds kernels, may be at work meanwhile.
-    ours = snapshot.filter_traces([tracemalloc.Filter(True, __file__, all_frames=True)])
+    # That call's alone: other threads may be at work, and without a GIL the collector allocates.
+    ours = snapshot.filter_traces([tracemalloc.Filter(True, __file__, line, all_frames=True)])
     grown = sum(trace.size for trace in ours.traces)
     assert (shutdown._listeners, grown < 20_000) == ({}, True)
 
