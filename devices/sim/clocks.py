@@ -152,6 +152,7 @@ class HostThread:
         self.clock = machine.waited_for
         self.current: dict[Device, SimLane] = {}
         self._hand_off: SimEvent | None = None
+        self.mark = object()  # For events to know it by. Its own hand-off would form a cycle.
 
     def hand_off(self) -> SimEvent | None:
         if self.clock and (self._hand_off is None or self._hand_off.clock is not self.clock):
@@ -173,7 +174,7 @@ class SimEvent(Event):
     def __init__(self, source: object, order: int, clock: Clock) -> None:
         super().__init__(source, order)
         self.clock = clock
-        self._seen_by: HostThread | None = None
+        self._seen_by: object = None
 
     def _poll(self) -> bool:
         with machine.lock:
@@ -190,11 +191,11 @@ class SimEvent(Event):
 
     def _acknowledge(self) -> None:
         thread = host.thread
-        if self._seen_by is not thread and self.clock is not thread.clock:
+        if self._seen_by is not thread.mark and self.clock is not thread.clock:
             with machine.lock:
                 thread.clock = merged(thread.clock, self.clock)
                 machine.waited_for = merged(machine.waited_for, self.clock)
-            self._seen_by = thread
+            self._seen_by = thread.mark
 
     def _combine(self, other: Event) -> Event:
         assert isinstance(other, SimEvent)

@@ -1,12 +1,16 @@
 """The simulator catches each kind of race, is silent on correct code, and is as strict as CuPy."""
 
+import gc
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.devices.sim import memory
+from anabranch.devices.sim.clocks import host
 from anabranch.testing import hold, inject_fault, kernel
 
 xp = ab.Device("sim:0").xp
@@ -170,6 +174,24 @@ def test_a_fault_fails_launches_and_waits_for_as_long_as_it_lasts(streams):
                 attempt()
         assert ab.to_host(ab.Device("sim:1").xp.ones(1)) == 1
     assert ab.to_host(xp.ones(1)) == 1
+
+
+def test_a_thread_that_has_taken_its_own_hand_off_leaves_no_cycle():
+    def work():
+        stream, handed = ab.Stream("sim:0"), ab.Future()
+        stream.record().synchronize()
+        handed.set_result(None)
+        stream.record().synchronize()
+        handed.wait()
+        return weakref.ref(host.thread)
+
+    gc.disable()
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            thread = pool.submit(work).result()
+        assert thread() is None
+    finally:
+        gc.enable()
 
 
 def test_out_of_memory_first_releases_what_is_held_back(monkeypatch):

@@ -15,6 +15,7 @@ from anabranch.devices import lifetime
 from anabranch.devices.sim import memory
 from anabranch.devices.sim.clocks import SimEvent
 from anabranch.devices.threads import FREE_THREADED
+from tests.rigs import free_for_idle_threads
 from tests.stress.harness import PATIENCE, Injected, amount
 
 BATCH = 100
@@ -82,9 +83,11 @@ async def census(engine):
         while engine._core.activity.tokens or engine._core.pending:
             await asyncio.sleep(0.001)
     lifetime.release_held_memory()
+    # First, because it also empties Python's free lists, which take many runs to fill.
+    in_cycles = gc.collect()
+    free_for_idle_threads()
     return {
-        # First, because it also empties Python's free lists, which take many runs to fill.
-        "objects in cycles": gc.collect(),
+        "objects in cycles": in_cycles,
         "memory blocks": sys.getallocatedblocks(),
         "device bytes": memory.bytes_in_use(ab.Device("sim:0")),
         "events": live_events(),
