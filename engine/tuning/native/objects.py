@@ -20,8 +20,13 @@ _DIGEST_SIZE = 32
 _PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 
 
-def _processor() -> dict[str, str]:
-    return {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
+def processor() -> dict[str, str]:
+    features = llvm.get_host_cpu_features()
+    if features.get("avx512f"):
+        # LLVM uses half of each register on Intel processors, to keep their clock high. The
+        # products between these kernels have lowered it already.
+        features["prefer-256-bit"] = False
+    return {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
 
 
 @cache
@@ -38,7 +43,7 @@ def target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(opt=3, jit=True, **_processor())
+    return target.create_target_machine(opt=3, jit=True, **processor())
 
 
 @cache
@@ -47,9 +52,7 @@ def _toolchain() -> str:
     folder = Path(__file__).parent
     files = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
-    return repr(
-        [files, versions, GELU_POLYNOMIAL.tolist(), llvm.get_process_triple(), _processor()]
-    )
+    return repr([files, versions, GELU_POLYNOMIAL.tolist(), llvm.get_process_triple(), processor()])
 
 
 def file_name(source: str) -> str:

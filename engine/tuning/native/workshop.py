@@ -141,11 +141,15 @@ def _build(orders: list[Order], folder: Path) -> None:
 
     texts = [order.recipe.source() for order in orders]
     sources = {str(folder / objects.file_name(text)): text for text in texts}
+    settings = {
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+        "NUMBA_CPU_FEATURES": objects.processor()["features"],
+    }
     try:
         subprocess.run(
             [sys.executable, "-P", "-m", f"{__package__}.builder"],
             input=json.dumps(sources),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ | settings,
             capture_output=True,
             text=True,
             check=True,
