@@ -9,20 +9,32 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from anabranch.engine.inspection.records import as_parts_of_this_node
+from anabranch.engine.inspection.records import as_parts_of_this_node, current
 from anabranch.engine.runtime.blas import budget
+from anabranch.engine.runtime.crew import Crew
 from anabranch.engine.runtime.workers import Workers
-from anabranch.futures import FutureCancelled
+from anabranch.engine.tuning.kernels.resources import Buffers
+from anabranch.engine.tuning.native.boards import Board
+from anabranch.engine.tuning.native.scripts import Job
+from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.dispatch import local
 
 # After a product, OpenBLAS's threads spin for about this long on the cores that helpers need.
 _BLAS_SPIN_SECONDS = 0.1
 
 _is_part: ContextVar[bool] = ContextVar("is_part", default=False)
+
+
+def _raise_if_cancelled(work: Future[Any] | None) -> None:
+    if work is not None and work.cancelled():
+        raise FutureCancelled("the run was cancelled")
 
 
 class _Share:
@@ -48,8 +60,7 @@ class _Share:
             except IndexError:
                 return
             try:
-                if self._work is not None and self._work.cancelled():
-                    raise FutureCancelled("the run was cancelled")
+                _raise_if_cancelled(self._work)
                 if not self.errors:
                     self.task(part)
             except BaseException as error:
@@ -68,12 +79,15 @@ class _Share:
 class WorkerTeam:
     def __init__(self) -> None:
         self._last_shared = -_BLAS_SPIN_SECONDS
+        self._crews: WeakKeyDictionary[Workers, Crew] = WeakKeyDictionary()
 
     def hands(self) -> int:
         workers = local.thread.workers
         if not isinstance(workers, Workers) or _is_part.get():
             return 1
-        idle = workers.size - (len(workers._unfinished) - workers._blocked)
+        idle, crew = workers.idle(), self._crews.get(workers)
+        if crew and not crew.leading.locked():
+            idle += len(crew.seats)
         # With none idle and none queued, one may well be about to finish.
         return 1 if idle < 0 else min(1 + max(idle, 1), workers.size)
 
@@ -87,6 +101,30 @@ class WorkerTeam:
             share.finish()
         if helpers:
             self._last_shared = time.monotonic()
+
+    def perform(self, job: Job, given: Sequence[int], buffers: Buffers) -> None:
+        numbers, (_held, scratch) = (
+            array("q", given),
+            buffers.scratch(job.hands * job.scratch_bytes),
+        )
+        check = partial(_raise_if_cancelled, local.thread.work)
+        # A profile has to see each helper come and go.
+        if job.hands > 1 and current.track is None:
+            workers: Any = local.thread.workers
+            crew = self._crews.get(workers) or self._crews.setdefault(workers, Crew())
+            if crew.leading.acquire(blocking=False):
+                try:
+                    crew.lead(workers, job, numbers, scratch, check)
+                finally:
+                    crew.leading.release()
+                self._last_shared = time.monotonic()
+                return
+        board = Board()
+        board.post(job, numbers, scratch)
+        if job.hands == 1:
+            board.work(0, check, waits=False)
+        else:
+            self.share(partial(board.work, check=check, waits=False), range(job.hands), job.hands)
 
     def is_warm(self) -> bool:
         return not _is_part.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS

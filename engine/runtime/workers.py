@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -74,12 +75,18 @@ class Workers:
         self._available = 0
         self._blocked = 0
         self.threads: dict[threading.Thread, ThreadState] = {}
+        self.summons = ctypes.c_int64()  # Calls back the workers that poll in compiled code.
+
+    def idle(self) -> int:
+        """How many could take a job now. Below zero, jobs are waiting."""
+        return self.size - (len(self._unfinished) - self._blocked)
 
     def post(self, job: Callable[[], object], urgent: bool = False) -> None:
         enqueue = self._jobs.appendleft if urgent else self._jobs.append
         # Ctrl-C can come after any call, so the counts go up without one.
         self._activity.tokens += _ONE
         self._unfinished += _ONE
+        self.summons.value = 1
         try:
             enqueue(job)
         finally:
@@ -152,6 +159,15 @@ class Workers:
                 budget.adjust(self.size, change)
             except Exception:
                 log.exception("the number of BLAS threads could not be set")
+
+    @contextlib.contextmanager
+    def outside_blas(self) -> Iterator[None]:
+        """Inside the block the calling worker leaves its share of the BLAS threads to others."""
+        self._count_as_busy(-1)
+        try:
+            yield
+        finally:
+            self._count_as_busy(+1)
 
     def _retire(self) -> bool:
         with self._lock:

@@ -12,10 +12,10 @@ from anabranch.engine.ops.aten.attention import attention, mask_as_bias
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 from anabranch.engine.tuning.kernels.geometry import Block, cut, part_of
 from anabranch.engine.tuning.kernels.resources import Resources
-from anabranch.engine.tuning.native.host import AttentionKernel
+from anabranch.engine.tuning.native.attention import AttentionKernel
+from anabranch.engine.tuning.native.scripts import LEAST_PART_SECONDS
 
 _BLOCK_SCORES = 1 << 18
-_COMPILED_BLOCK_SCORES = 1 << 20
 _MIN_QUERIES = 64  # BLAS repacks the keys and values for each block.
 _SHARED_SECONDS = 1.5e-4
 # If each row's exponentials add up to something in this range, none has overflowed, and those
@@ -35,19 +35,52 @@ class Attention:
         self._resources = resources
         self._heads_last = heads_last
 
-    @np.errstate(all="ignore")
     def __call__(
         self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
     ) -> Any:
         if not _is_regular(query, key, value, mask, gqa):
-            return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
-        (batch, heads, length, depth), (_, groups, span, width) = query.shape, value.shape
-        buffers, team, dtype = self._resources.buffers, self._resources.team, query.dtype
+            with np.errstate(all="ignore"):
+                return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
+        (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
+        buffers, dtype = self._resources.buffers, query.dtype
         if self._heads_last:
             out = buffers.empty((batch, length, heads, width), dtype).swapaxes(1, 2)
         else:
             out = buffers.empty((batch, heads, length, width), dtype)
-        bias = mask_as_bias(np, np.tri(length, span, dtype=bool) if is_causal else mask, dtype)
+        scale = 1 / math.sqrt(depth) if scale is None else float(scale)
+        mask = np.tri(length, span, dtype=bool) if is_causal else mask
+        seconds = batch * heads * length * span * (depth + width) * SECONDS_PER_MULTIPLY_ADD
+        arguments = query, key, value, out, mask, scale, seconds
+        if not (self._resources.jit and self._run_compiled(*arguments)):
+            self._run_in_blocks(*arguments)
+        return out
+
+    def _run_compiled(
+        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float, seconds: float
+    ) -> bool:
+        kernel, team = _compiled(query.dtype), self._resources.team
+        if not kernel.script.is_ready(out.size // out.shape[-1] * key.shape[2]):
+            return False
+        if mask is not None and mask.dtype != bool:
+            with np.errstate(all="ignore"):
+                mask = mask.astype(query.dtype, copy=False)
+        factor, masks = np.array([scale]), () if mask is None else (np.asarray(mask),)
+        numbers = kernel.numbers(factor, query, key, value, out, *masks)
+        if numbers is None:
+            return False
+        hands = team.hands() if seconds > 4 * LEAST_PART_SECONDS else 1
+        team.perform(
+            kernel.job_for(query.shape, value.shape, hands), numbers, self._resources.buffers
+        )
+        return True
+
+    @np.errstate(all="ignore")
+    def _run_in_blocks(
+        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float, seconds: float
+    ) -> None:
+        (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
+        team, dtype = self._resources.team, query.dtype
+        bias = mask_as_bias(np, mask, dtype)
         operands = [query, key, value, out]
         if bias is not None:
             bias = bias.astype(dtype, copy=False)
@@ -57,22 +90,12 @@ class Attention:
                 x.reshape(len(x), min(x.shape[1], groups), -1, *x.shape[2:]) for x in operands
             ]
         rows = batch * heads * length
-        seconds = rows * span * (depth + width) * SECONDS_PER_MULTIPLY_ADD
         hands = team.hands() if seconds > _SHARED_SECONDS else 1
-        attend: Any
-        attend, limit = self._attend, max(_BLOCK_SCORES // span, _MIN_QUERIES)
-        is_dense = all(x.strides[-1] == x.itemsize for x in operands)
-        is_dense &= bias is None or bias.shape[-1] == span
-        if self._resources.jit and is_dense and _compiled(dtype).is_ready(rows * span):
-            attend, limit = (
-                _compiled(dtype).run,
-                max(_COMPILED_BLOCK_SCORES // span, length // hands),
-            )
-        attend = partial(attend, 1 / math.sqrt(depth) if scale is None else float(scale))
+        attend, limit = partial(self._attend, scale), max(_BLOCK_SCORES // span, _MIN_QUERIES)
         limit = max(min(limit, -(-rows // hands)), 1)
         if rows <= limit:
             attend(*operands)
-            return out
+            return
         query, key, value, target, *biases = operands
 
         def attend_to(block: Block) -> None:
@@ -81,7 +104,6 @@ class Attention:
             attend(query[block], *shared, target[block], *(part_of(x, block) for x in biases))
 
         team.share(attend_to, cut(query.shape[:-1], limit, hands), hands)
-        return out
 
     def _attend(self, scale: float, query: Any, key: Any, value: Any, out: Any, *bias: Any) -> None:
         query, keys, dtype = query * scale, key.swapaxes(-1, -2), query.dtype

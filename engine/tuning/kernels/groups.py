@@ -55,18 +55,22 @@ class Group:
         self._resources = resources
         self._dtype = routine.result.dtype
         self._seconds_per_element = routine.seconds / max(routine.result.example.size, 1)
-        self._kernel = HostKernel(formula) if formula and resources.jit else None
-        self._obeys_errstate = any(node.target.startswith("numpy.") for node in routine.members)
+        self.compiled = HostKernel(formula) if formula and resources.jit else None
+        self.obeys_errstate = any(node.target.startswith("numpy.") for node in routine.members)
         passes = formula.passes if formula else 2 * len(routine.members)
         self._plan_for = lru_cache(32)(partial(_plan, routine.expected, has_rows, passes))
+
+    def needs_numpy(self) -> bool:
+        """Only NumPy can raise for an overflow."""
+        return self.obeys_errstate and not _QUIET.issuperset(np.geterr().values())
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         plan = self._plan_for(layouts_of(operands))
         if plan is None:
             return self.routine.run(None, None, *operands)
-        kernel, team = self._kernel, self._resources.team
-        if kernel and self._obeys_errstate and not _QUIET.issuperset(np.geterr().values()):
-            kernel = None  # Only NumPy can raise for an overflow.
+        kernel, team = self.compiled, self._resources.team
+        if kernel and self.needs_numpy():
+            kernel = None
         shape, merged = plan.geometry.shape, plan.geometry.merged
         fits = out is not None and out.shape == shape and out.dtype == self._dtype
         is_in_place = fits and any(map(partial(_overlaps, out), operands))

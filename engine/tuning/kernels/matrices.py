@@ -13,14 +13,22 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
-from anabranch.engine.tuning.native.host import address_of
+from anabranch.engine.tuning.native.host import Rows, address_of
 from anabranch.engine.tuning.native.recipes import Tiled
+from anabranch.engine.tuning.native.scripts import (
+    COLUMNS,
+    FIRST_COLUMN,
+    ROWS,
+    SCRATCH,
+    Call,
+    Linear,
+)
 from anabranch.engine.tuning.native.workshop import Order, workshop
 
 _LAY_OUT_AT_USE = 3
 _MANY_ROWS = 256  # From here on, the layout of the weights makes no difference to BLAS.
 _STRIP = 32  # Columns that are copied at a time, so that both sides stay in cache.
-_TABLE = struct.Struct("9q")
+_TABLE = struct.Struct("11q")
 
 
 class BlasMatrix:
@@ -64,6 +72,7 @@ class PackedMatrix:
     def __init__(self, source: BlasMatrix, width: int, order: Order) -> None:
         assert order.function is not None
         self._function: Callable[[bytes], int] = order.function
+        self._order = order
         self._width = width
         depth, dtype = len(source.parts[0]), source.parts[0].dtype
         self.granule = step = Tiled("product", dtype).tile_width()
@@ -74,16 +83,28 @@ class PackedMatrix:
         self._address = address_of(self._panels)
 
     def multiply(self, rows: Any, out: Any, band: slice) -> None:
-        (count, depth), size = rows.shape, rows.itemsize
-        width = min(band.stop, self._width) - band.start
-        spare = np.empty((count, self.granule), rows.dtype) if width % self.granule else None
+        spare = (
+            np.empty((len(rows), self.granule), rows.dtype) if self._width % self.granule else None
+        )
         table = _TABLE.pack(
-            *(count, depth, width, self._address + band.start * depth * size),
+            *(*rows.shape, self._width, self._address),
             0 if spare is None else address_of(spare),
             *(address_of(rows), rows.strides[0]),
-            *(address_of(out) + band.start * size, out.strides[0]),
+            *(address_of(out), out.strides[0]),
+            *(band.start, band.stop - band.start),
         )
         self._function(table)
+
+    def call(self, rows: Rows, out: Rows) -> tuple[Call, int] | None:
+        """Its call in a script. Scratch memory begins with room for a tile's part of each row."""
+        _, depth, _ = self._panels.shape
+        if (rows.width, rows.itemsize) != (depth, out.itemsize):
+            return None
+        if depth > 1 and rows.column_step != rows.itemsize:
+            return None
+        table: list[Linear | int] = [ROWS, depth, self._width, self._address, SCRATCH]
+        table += [rows.start, rows.row_step, out.start, out.row_step, FIRST_COLUMN, COLUMNS]
+        return Call(self._order, table), 0
 
     def dense(self) -> Any:
         return np.hstack(self._panels)[:, : self._width]

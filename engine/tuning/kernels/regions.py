@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.engine.tuning.kernels.geometry import (
     Block,
@@ -21,8 +21,10 @@ from anabranch.engine.tuning.kernels.geometry import (
     line_up,
     part_of,
 )
+from anabranch.engine.tuning.kernels.region_scripts import Layout, RegionScripts, can_script
 from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.kernels.routines import Routine
+from anabranch.engine.tuning.native.host import as_array
 from anabranch.engine.tuning.operators import ROW_MAP, kernel_of
 
 # BLAS repacks the weights for every call. With fewer rows than this, that takes over, and
@@ -31,6 +33,12 @@ _MIN_ROWS = 48
 _BLOCK_ROWS = 512
 _BLOCK_ELEMENTS = 1 << 18  # Of the widest intermediate. Narrow rows come in larger blocks.
 _SHARED_SECONDS = 1e-4  # By an estimate that counts products at a quarter.
+
+
+class _Plan(NamedTuple):
+    geometry: Geometry  # Of the rows.
+    shapes: list[Any]  # For each operand that differs from row to row.
+    matrices: tuple[Layout, ...] | None  # If the rows of each operand are evenly spaced.
 
 
 class Region:
@@ -47,13 +55,20 @@ class Region:
         depths = {node._inputs[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
+        self._scripts = (
+            RegionScripts(resources, routine) if resources.jit and can_script(routine) else None
+        )
         self._plan_for = lru_cache(32)(partial(_plan, routine, tails))
 
     def __call__(self, *operands: Any) -> Any:
         plan = self._plan_for(layouts_of(operands))
         if plan is None:
             return self.routine.run(None, None, *operands)
-        geometry, shapes = plan
+        geometry, shapes, matrices = plan
+        if self._scripts and matrices:
+            out = self._scripts.run(matrices, (*geometry.shape, self._width), operands)
+            if out is not None:
+                return out
         team, rows = self._resources.team, math.prod(geometry.shape)
         hands = team.hands() if rows * self._seconds_per_row > _SHARED_SECONDS else 1
         if rows < _MIN_ROWS * hands:
@@ -84,8 +99,7 @@ def _example_shape(value: Any) -> tuple[int, ...]:
 
 def _plan(
     routine: Routine, tails: Sequence[tuple[int, ...]], layouts: Sequence[Any]
-) -> tuple[Geometry, list[Any]] | None:
-    """The geometry of the rows, and the shape for each operand that differs from row to row."""
+) -> _Plan | None:
     if not all(map(is_as_planned, layouts, routine.expected)):
         return None
     heads = []
@@ -99,4 +113,14 @@ def _plan(
     if not geometry or len(geometry.shape) != len(routine.result.shape) - 1:
         return None
     pairs = zip(geometry.shapes, tails, strict=True)
-    return geometry, [math.prod(head) > 1 and (*head, *tail) for head, tail in pairs]
+    shapes = [math.prod(head) > 1 and (*head, *tail) for head, tail in pairs]
+    is_flat = math.prod(geometry.merged[:-1]) == 1
+    matrices = tuple(map(_as_matrix, layouts, geometry.strides)) if is_flat else None
+    return _Plan(geometry, shapes, matrices)
+
+
+def _as_matrix(layout: Any, row_strides: tuple[int, ...]) -> Layout:
+    if type(layout) is not tuple:
+        return Layout(1, as_array(layout()).itemsize, 0, 0)
+    dtype, shape, strides = layout
+    return Layout((1, *shape)[-1], dtype.itemsize, row_strides[-1], (0, *strides)[-1])

@@ -12,6 +12,9 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from anabranch.devices.threads import guarded
+from anabranch.engine.tuning.native.host import address_of
+from anabranch.engine.tuning.native.recipes import CACHE_LINE
+from anabranch.engine.tuning.native.scripts import Job, whole_lines
 
 T = TypeVar("T")
 
@@ -19,7 +22,7 @@ _POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without 
 _MAX_KEPT_BYTES = 1 << 28
 _MAX_KEPT_BLOCKS = 64
 _MAX_COPIED_BYTES = 1 << 30
-_ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
 
 
 class Team(Protocol):
@@ -30,6 +33,9 @@ class Team(Protocol):
 
     def share(self, task: Callable[[T], object], parts: Sequence[T], hands: int) -> None:
         """Call `task` on each part, on up to `hands` threads, and return when all have ended."""
+
+    def perform(self, job: Job, given: Sequence[int], buffers: Buffers) -> None:
+        """Run a job whose script is ready, and return when all its parts have ended."""
 
     def is_warm(self) -> bool:
         """Whether work has been shared so lately that BLAS had better not wake its own threads."""
@@ -63,6 +69,11 @@ class Buffers:
                 self._kept_bytes -= len(self._loans.pop(0)[0])
         return array.reshape(shape)
 
+    def scratch(self, size: int) -> tuple[Any, int]:
+        """An array to hold on to, and the address of `size` bytes in it that begin a cache line."""
+        memory = self.empty((size + CACHE_LINE,), _BYTE)
+        return memory, whole_lines(address_of(memory))
+
     def _take(self, size: int) -> memoryview:
         loans = self._loans
         for position in range(len(loans) - 1, -1, -1):  # The latest is likeliest to be in cache.
@@ -71,14 +82,14 @@ class Buffers:
                 del loans[position]
                 return block
         self._kept_bytes += size
-        return aligned_empty((size,), np.dtype(np.uint8)).data  # type: ignore[no-any-return]
+        return aligned_empty((size,), _BYTE).data  # type: ignore[no-any-return]
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """An array that begins on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address_of(memory) % CACHE_LINE
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

@@ -84,12 +84,13 @@ class Routine:
         self._bound.append(item)
         return f"b{len(self._bound) - 1}"
 
-    def _dying(self, node: Node) -> list[Value]:
+    def dying(self, node: Node) -> list[Value]:
+        """The results of other members that `node` is the last to read."""
         read = dict.fromkeys(node._inputs)
         return [v for v in read if self._last_reader[v] is node and v not in self.inputs]
 
     def _spare_of(self, node: Node) -> Value | None:
-        dying = self._dying(node) if _is_in_place(node) else ()
+        dying = self.dying(node) if _is_in_place(node) else ()
         return next((value for value in dying if fits_result(value, node)), None)
 
     def _line(self, node: Node) -> str:
@@ -113,5 +114,5 @@ class Routine:
             return f"return {call}"
         name = self._names[node.outputs[0]] = f"v{len(self._names)}"
         return f"{name} = {call}" + "".join(
-            f"; del {self._names[value]}" for value in self._dying(node)
+            f"; del {self._names[value]}" for value in self.dying(node)
         )

@@ -29,14 +29,14 @@ class Product:
 
     def __init__(self, resources: Resources, matrix: Matrix, depth: int, example_rows: int) -> None:
         self._resources = resources
-        self._matrix = matrix
+        self.matrix = matrix
         self._seconds_per_row = matrix.depth * matrix.width * SECONDS_PER_MULTIPLY_ADD
         self.depth = depth
         self.widest = max(matrix.depth, matrix.width)
         self.seconds = example_rows * self._seconds_per_row * GAIN_BESIDE_BLAS
 
     def __call__(self, x: Any, out: Any = None) -> Any:
-        matrix, buffers = self._matrix, self._resources.buffers
+        matrix, buffers = self.matrix, self._resources.buffers
         if type(x) is not np.ndarray or x.ndim < self.depth:
             return x @ matrix.form.dense()
         head = x.shape[: x.ndim - self.depth]
@@ -59,7 +59,7 @@ class Product:
         return out
 
     def _multiply(self, form: Any, rows: Any, out: Any) -> None:
-        team, width = self._resources.team, self._matrix.width
+        team, width = self._resources.team, self.matrix.width
         is_long = len(rows) * self._seconds_per_row > _SHARED_SECONDS
         if (form.uses_blas and not team.is_warm()) or not (form.uses_blas or is_long):
             form.multiply(rows, out, slice(0, width))

@@ -17,11 +17,15 @@ import numba
 
 from anabranch.engine.tuning.native import objects
 from anabranch.engine.tuning.native.numba_attention import attention
+from anabranch.engine.tuning.native.numba_executor import executor
 from anabranch.engine.tuning.native.numba_math import namespace
 from anabranch.engine.tuning.native.numba_products import product
 
 # LLVM ends a process that loads code with a symbol that it cannot find.
-_IN_THE_C_LIBRARY = ("llvm.", "erf", "ceil", "floor", "rint", "sqrt", "fabs", "copysign")
+_IN_THE_C_LIBRARY = (
+    *("llvm.", "erf", "ceil", "floor", "rint", "sqrt", "fabs", "copysign"),
+    *("clock_gettime", "sched_yield"),
+)
 
 
 def build(source: str, names: dict[str, Any]) -> bytes:
@@ -42,7 +46,7 @@ def main() -> None:
         os.nice(10)  # Answers come first.
     # A polynomial is one long chain, so several vectors must be under way to fill the processor.
     llvm.set_option("anabranch", "-force-vector-interleave=4")
-    names = namespace() | {"attention": attention, "product": product}
+    names = namespace() | {"attention": attention, "executor": executor, "product": product}
     for path, source in json.load(sys.stdin).items():
         objects.save(Path(path), build(source, names))
 

@@ -7,7 +7,7 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from anabranch.engine.tuning.native.numba_source import (
     UNIFORM,
     Variant,
 )
-from anabranch.engine.tuning.native.recipes import QUERY_BLOCK, Tiled
+from anabranch.engine.tuning.native.scripts import ROWS, Call, Linear
 from anabranch.engine.tuning.native.workshop import Order, workshop
 
 # Partial sums are added in turn, where NumPy adds in pairs, so longer rows would lose precision.
@@ -51,8 +51,19 @@ class _Launch:
         return self.orders[overwritten]
 
 
+class Rows(NamedTuple):
+    """A matrix in a script. `start` is the address of a part's first row, and steps are bytes."""
+
+    start: Linear
+    width: int
+    itemsize: int
+    row_step: int
+    column_step: int
+
+
 class HostKernel:
     def __init__(self, formula: Formula) -> None:
+        self._formula = formula
         self.is_in_use = False
         # It learns of a huge angle only as it goes, so it must not have overwritten an operand.
         self.may_decline = any(term.op in ANGLES for term in formula.terms)
@@ -60,7 +71,7 @@ class HostKernel:
 
     def run(self, operands: Sequence[Any], out: Any) -> bool:
         """Fill `out`, which is C-contiguous and may be an operand. False if NumPy has to."""
-        arrays = [x if type(x) is np.ndarray else _as_array(x) for x in operands]
+        arrays = list(map(as_array, operands))
         arrays.append(out)
         launch = self._launch_for(tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
         if launch is None:
@@ -77,9 +88,38 @@ class HostKernel:
         table[AXES :: AXES + 1] = *addresses, 0 if scratch is None else address_of(scratch)
         return not order.function(launch.pack(*table))
 
+    def call(self, operands: Sequence[Rows], out: Rows, scratch: Linear) -> tuple[Call, int] | None:
+        """Its call in a script, and the scratch bytes that it needs. `out` may be an operand."""
+        formula, matrices = self._formula, [*operands, out]
+        if self.may_decline or (formula.has_rows and not 1 < out.width <= _MAX_ROW):
+            return None
+        steps = [x.column_step * (x.width > 1) for x in matrices]
+        if any(step % x.itemsize for step, x in zip(steps, matrices, strict=True)):
+            return None
+        kinds = tuple(map(_kind, steps, [x.itemsize for x in operands]))
+        overwritten = next((i for i, x in enumerate(operands) if x is out), None)
+        variant = Variant(formula, kinds, overwritten)
+        is_one_row = not formula.has_rows and out.width > 1
+        is_one_row &= all(x.row_step == s * out.width for s, x in zip(steps, matrices, strict=True))
+        table: list[Linear | int] = [
+            1,
+            1,
+            *([1, ROWS * out.width] if is_one_row else [ROWS, out.width]),
+        ]
+        for step, x in zip(steps, matrices, strict=True):
+            table += [x.start, 0, 0, x.row_step, step]
+        scratch_bytes = variant.scratch_rows() * out.width * SCRATCH_ITEMSIZE
+        return Call(workshop.order_for(variant), [*table, scratch]), scratch_bytes
 
-def _as_array(number: Any) -> Any:
-    return np.asarray(number, None if isinstance(number, np.generic) else float)
+
+def _kind(step: int, itemsize: int) -> int:
+    return {0: UNIFORM, itemsize: DENSE}.get(step, STRIDED)
+
+
+def as_array(operand: Any) -> Any:
+    if type(operand) is np.ndarray:
+        return operand
+    return np.asarray(operand, None if isinstance(operand, np.generic) else float)
 
 
 def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Launch | None:
@@ -92,40 +132,6 @@ def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Launch | None:
     for strides, (_, _, itemsize) in zip(geometry.strides, layouts, strict=True):
         if strides[-1] % itemsize:  # A field of a structured array.
             return None
-        kinds.append({0: UNIFORM, itemsize: DENSE}.get(strides[-1], STRIDED))
+        kinds.append(_kind(strides[-1], itemsize))
         table += [0, *((0,) * AXES + strides)[-AXES:]]
     return _Launch(formula, tuple(kinds[:-1]), [*table, 0])
-
-
-class AttentionKernel:
-    """Its table has three outer sizes; the length, span, depth and width; the addresses of the
-    scale and of scratch memory; and each operand's address and four outer strides."""
-
-    _TABLE = struct.Struct("34q")
-
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        self._recipe = Tiled("attention", dtype)
-        self._order = workshop.order_for(self._recipe)
-
-    def is_ready(self, scores: int) -> bool:
-        if self._order.function is None:
-            workshop.note_use(self._order, scores)
-        return self._order.function is not None
-
-    def run(self, scale: float, query: Any, key: Any, value: Any, out: Any, *bias: Any) -> None:
-        """The operands all have four axes or all five, and dense rows."""
-        assert self._order.function is not None
-        *outer, length, depth = query.shape
-        span, width = value.shape[-2:]
-        tile = self._recipe.tile_width()
-        wide_span, wide_width = span + -span % tile, width + -width % tile
-        count = wide_span * depth + wide_width * span + QUERY_BLOCK * (wide_span + wide_width + 1)
-        # Zeros, since stray denormal numbers in the padding would be slow to multiply.
-        scratch, factor = np.zeros(count + tile, query.dtype), np.array([scale], float)
-        start = address_of(scratch) + -address_of(scratch) % (tile * query.itemsize)
-        table = [1, *outer][-3:]
-        table += [length, span, depth, width, address_of(factor), start]
-        for x in (query, key, value, out, *bias):
-            steps = [step if n > 1 else 0 for n, step in zip(x.shape, x.strides, strict=True)]
-            table += [address_of(x), *(0, *steps)[-5:-1]]
-        self._order.function(self._TABLE.pack(*table, *(0,) * (5 * (not bias))))

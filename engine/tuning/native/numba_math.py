@@ -86,6 +86,12 @@ def _parts(number: Fraction, count: int) -> list[float]:
     return parts
 
 
+def ln2_in_parts(real: Any) -> tuple[Any, Any]:
+    """The first is so short that its product with any exponent is exact."""
+    high = Fraction(round(_LN2 * 512), 512)
+    return real(float(high)), real(float(_LN2 - high))
+
+
 def library(real: Any) -> dict[str, Callable[..., Any]]:
     """The functions for `numpy.float32` or `numpy.float64`."""
     limits, is_single = np.finfo(real), real is np.float32
@@ -95,9 +101,7 @@ def library(real: Any) -> dict[str, Callable[..., Any]]:
     # Adding this leaves a rounded number in the last bits of the sum.
     rounder = real(1.5 * 2**mantissa)
     biased_rounder = real(rounder + bias)
-    # The first part is so short that its product with any exponent is exact.
-    ln2_high = real(round(_LN2 * 512) / 512)
-    ln2_low, log2_e = real(float(_LN2 - Fraction(float(ln2_high)))), real(float(1 / _LN2))
+    (ln2_high, ln2_low), log2_e = ln2_in_parts(real), real(float(1 / _LN2))
     lowest, highest = real(-(bias + mantissa + 1) * float(_LN2)), real((bias + 2) * float(_LN2))
     saturation = real((mantissa + 5) * float(_LN2))  # tanh is exactly 1 from half of this on.
 

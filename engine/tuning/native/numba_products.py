@@ -12,15 +12,15 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from anabranch.engine.tuning.native.numba_math import inlined, pointer
+from anabranch.engine.tuning.native.numba_vectors import call, emit_prefetch, primitive, splat
+from anabranch.engine.tuning.native.recipes import CACHE_LINE, TILE_ROWS
 
-TILE_ROWS = 6
 _DEPTH_BLOCK = 384  # So much of a panel stays in the nearest caches while all rows pass it.
 _ROW_BLOCK = 22 * TILE_ROWS
 
-_INT32, _INT64, _BYTE = ir.IntType(32), ir.IntType(64), ir.IntType(8)
+_INT64 = ir.IntType(64)
 
 
 def _tile(real: Any, height: int, lanes: int, vectors: int) -> Any:
@@ -33,24 +33,21 @@ def _tile(real: Any, height: int, lanes: int, vectors: int) -> Any:
     vector = ir.VectorType(scalar, lanes)
     zeros = ir.Constant(vector, None)
 
-    def emit(target: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(builder: Any, *args: Any) -> None:
         rows, row_step, panel, panel_step, out, out_step, depth, adds, ahead, ahead_step = args
 
         def at(kind: Any, base: Any, step: Any, index: Any, offset: int = 0) -> Any:
             start = builder.add(base, builder.mul(step, index))
             return builder.inttoptr(builder.add(start, _INT64(offset)), kind.as_pointer())
 
-        def call(name: str, result: Any, *operands: Any) -> Any:
-            kind = ir.FunctionType(result, [operand.type for operand in operands])
-            function = cgutils.get_or_insert_function(builder.module, kind, name)
-            return builder.call(function, operands)
-
         places = [(row, column) for row in range(height) for column in range(vectors)]
         sums = {place: cgutils.alloca_once_value(builder, zeros) for place in places}
         starts = [at(scalar, rows, row_step, _INT64(row)) for row in range(height)]
         with cgutils.for_range(builder, depth) as loop:
-            coming = at(_BYTE, ahead, ahead_step, loop.index)
-            call("llvm.prefetch.p0", ir.VoidType(), coming, _INT32(0), _INT32(2), _INT32(1))
+            coming = builder.add(ahead, builder.mul(ahead_step, loop.index))
+            emit_prefetch(builder, coming)
+            if lanes * vectors * size > 2 * CACHE_LINE:  # With few tiles, a step skips lines.
+                emit_prefetch(builder, builder.add(coming, builder.ashr(ahead_step, _INT64(1))))
             weights = [
                 builder.load(
                     at(vector, panel, panel_step, loop.index, c * lanes * size), align=size
@@ -58,13 +55,13 @@ def _tile(real: Any, height: int, lanes: int, vectors: int) -> Any:
                 for c in range(vectors)
             ]
             for row, start in enumerate(starts):
-                element = builder.load(builder.gep(start, [loop.index]))
-                x = builder.insert_element(zeros, element, _INT32(0))
-                x = builder.shuffle_vector(x, x, ir.Constant(ir.VectorType(_INT32, lanes), None))
+                x = splat(builder, builder.load(builder.gep(start, [loop.index])), lanes)
                 for column, weight in enumerate(weights):
                     total = sums[row, column]
                     name = f"llvm.fmuladd.v{lanes}f{8 * size}"
-                    builder.store(call(name, vector, x, weight, builder.load(total)), total)
+                    builder.store(
+                        call(builder, name, vector, x, weight, builder.load(total)), total
+                    )
         targets = {
             (r, c): at(vector, out, out_step, _INT64(r), c * lanes * size) for r, c in places
         }
@@ -75,13 +72,7 @@ def _tile(real: Any, height: int, lanes: int, vectors: int) -> Any:
         for place, total in sums.items():
             builder.store(builder.load(total), targets[place], align=size)
 
-    def typed(context: Any, args: Any) -> Any:
-        def unpack(target: Any, builder: Any, signature: Any, values: Any) -> None:
-            emit(target, builder, signature, cgutils.unpack_tuple(builder, values[0]))
-
-        return numba.void(numba.types.UniTuple(numba.int64, 10)), unpack
-
-    return intrinsic(typed)
+    return primitive(numba.void(*[numba.int64] * 10), emit)
 
 
 def _strip_multiplier(real: Any, lanes: int, vectors: int) -> Any:
@@ -96,16 +87,16 @@ def _strip_multiplier(real: Any, lanes: int, vectors: int) -> Any:
             args = rows, row_step, panel, panel_step, out, out_step, depth, adds, ahead, ahead_step
             # Two tiles of four keep more sums going than one of six and one of two.
             if count >= TILE_ROWS and count != 8:
-                six(args)
+                six(*args)
                 height = TILE_ROWS
             elif count >= 4:
-                four(args)
+                four(*args)
                 height = 4
             elif count >= 2:
-                two(args)
+                two(*args)
                 height = 2
             else:
-                one(args)
+                one(*args)
                 height = 1
             count, rows, out = count - height, rows + height * row_step, out + height * out_step
             ahead += ahead_step * depth
@@ -147,10 +138,12 @@ def multiplier(real: Any, lanes: int, vectors: int) -> Any:
 
 
 def product(real: Any, lanes: int, vectors: int) -> Any:
-    multiply = multiplier(real, lanes, vectors)
+    """The kernel. Its table has the arguments of `multiplier`, and a band's start and width."""
+    multiply, size = multiplier(real, lanes, vectors), np.dtype(real).itemsize
 
     def kernel(t: Any) -> int:
-        multiply(t[0], t[1], t[2], t[3], t[4], t[5], t[6], t[7], t[8])
+        skipped, width = t[9] * size, min(t[10], t[2] - t[9])
+        multiply(t[0], t[1], width, t[3] + skipped * t[1], t[4], t[5], t[6], t[7] + skipped, t[8])
         return 0
 
     return kernel

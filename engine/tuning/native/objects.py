@@ -6,7 +6,6 @@ import ctypes
 import hashlib
 import importlib.metadata
 import os
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL
 
 ENTRY = "kernel"
 _DIGEST_SIZE = 32
-_PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 
 
 def processor() -> dict[str, str]:
@@ -65,8 +64,8 @@ def save(path: Path, code: bytes) -> None:
     unfinished.replace(path)
 
 
-def load(path: Path) -> Callable[[bytes], int] | None:
-    """None if the file is missing or damaged."""
+def load(path: Path) -> int | None:
+    """The kernel's address, or None if the file is missing or damaged."""
     try:
         content = path.read_bytes()
     except OSError:
@@ -79,4 +78,4 @@ def load(path: Path) -> Callable[[bytes], int] | None:
     engine.finalize_object()
     address = engine.get_function_address(ENTRY)
     engine.detach()  # The code stays for good: a worker may be inside it when the process exits.
-    return _PROTOTYPE(address)
+    return address  # type: ignore[no-any-return]

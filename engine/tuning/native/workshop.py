@@ -37,6 +37,7 @@ class Recipe(Protocol):
 class Order:
     recipe: Recipe
     function: Callable[[bytes], int] | None = None
+    address: int = 0  # Of the function, for other compiled code to call.
     elements: int = 0
     is_placed: bool = False
 
@@ -132,7 +133,8 @@ def _load(orders: list[Order], folder: Path) -> list[Order]:
     from anabranch.engine.tuning.native import objects  # It loads LLVM.
 
     for order in orders:
-        order.function = objects.load(folder / objects.file_name(order.recipe.source()))
+        if address := objects.load(folder / objects.file_name(order.recipe.source())):
+            order.address, order.function = address, objects.PROTOTYPE(address)
     return [order for order in orders if order.function is None]
 
 

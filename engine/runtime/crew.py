@@ -1,0 +1,50 @@
+"""Workers that stay at hand between compiled nodes.
+
+Waking a worker takes about as long as a small node. So one that has helped with a job polls for
+the next for a moment, without the GIL. It leaves at once when other work is posted.
+"""
+
+from __future__ import annotations
+
+import threading
+from array import array
+from collections.abc import Callable
+from functools import partial
+
+from anabranch.engine.runtime.workers import Workers
+from anabranch.engine.tuning.native.boards import Board
+from anabranch.engine.tuning.native.scripts import Job
+
+
+class Crew:
+    def __init__(self) -> None:
+        self.leading = threading.Lock()  # Held by the worker whose job is on the board.
+        self.seats: set[int] = set()  # Of the helpers that are here or on their way.
+        self._board = Board()
+
+    def lead(
+        self,
+        workers: Workers,
+        job: Job,
+        given: array[int],
+        scratch: int,
+        check: Callable[[], object],
+    ) -> None:
+        """The caller holds `leading`."""
+        self._board.post(job, given, scratch)
+        for seat in range(1, job.hands):
+            if seat not in self.seats:
+                self.seats.add(seat)
+                workers.post(partial(self._help, workers, seat))
+        workers.summons.value = workers.idle() < 0
+        self._board.work(0, check, waits=True)
+
+    def _help(self, workers: Workers, seat: int) -> None:
+        try:
+            with workers.outside_blas():
+                self._board.linger(seat, workers.summons)
+                # A leader who came while this one was leaving has counted on it.
+                while self.leading.locked() and self._board.linger(seat, workers.summons):
+                    pass
+        finally:
+            self.seats.remove(seat)
