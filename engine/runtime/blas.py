@@ -34,6 +34,17 @@ class BlasBudget:
         """Look again, when next needed, for BLAS libraries that have been loaded since."""
         self._libraries = None
 
+    def _loaded(self) -> list[Any]:
+        if (libraries := self._libraries) is None:
+            libraries = ThreadpoolController().select(user_api="blas").lib_controllers
+            self._libraries = libraries
+        return libraries
+
+    def kernels(self) -> set[str | None]:
+        """OpenBLAS's names for the processor that it has chosen code for. Others give None."""
+        with self._lock:
+            return {getattr(library, "architecture", None) for library in self._loaded()}
+
     def adjust(self, engine_threads: int, busy_workers: int) -> None:
         with self._lock:
             busy = self._busy
@@ -49,9 +60,7 @@ class BlasBudget:
 
     def _apply(self, share: int) -> None:
         if self._share == self._cores:
-            if self._libraries is None:
-                self._libraries = ThreadpoolController().select(user_api="blas").lib_controllers
-            self._originals = [(library, library.num_threads) for library in self._libraries]
+            self._originals = [(library, library.num_threads) for library in self._loaded()]
         self._share = share
         for library, original in self._originals:
             library.set_num_threads(original if share == self._cores else min(share, original))

@@ -22,6 +22,7 @@ from anabranch.engine.runtime.crew import Crew
 from anabranch.engine.runtime.workers import Workers
 from anabranch.engine.tuning.kernels.resources import Buffers
 from anabranch.engine.tuning.native.boards import Board
+from anabranch.engine.tuning.native.host import address_of
 from anabranch.engine.tuning.native.scripts import Job
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.dispatch import local
@@ -103,10 +104,8 @@ class WorkerTeam:
             self._last_shared = time.monotonic()
 
     def perform(self, job: Job, given: Sequence[int], buffers: Buffers) -> None:
-        numbers, (_held, scratch) = (
-            array("q", given),
-            buffers.scratch(job.hands * job.scratch_bytes),
-        )
+        memory = buffers.aligned(job.hands * job.scratch_bytes)
+        numbers, scratch = array("q", given), address_of(memory)
         check = partial(_raise_if_cancelled, local.thread.work)
         # A profile has to see each helper come and go.
         if job.hands > 1 and current.track is None:
@@ -125,6 +124,9 @@ class WorkerTeam:
             board.work(0, check, waits=False)
         else:
             self.share(partial(board.work, check=check, waits=False), range(job.hands), job.hands)
+
+    def blas_kernels(self) -> set[str | None]:
+        return budget.kernels()
 
     def is_warm(self) -> bool:
         return not _is_part.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS

@@ -22,7 +22,7 @@ Triple = tuple[Tensor, Tensor, Tensor]
 def _mean_square(xp: Any, rows: Tensor) -> Tensor:
     width = max(rows.shape[1], 1)
     if xp is np:  # As a product, this sum is several times faster than NumPy's reduction.
-        return np.einsum("ij,ij->i", rows, rows)[:, None] / width
+        return np.vecdot(rows, rows)[:, None] / width
     return (rows * rows).sum(axis=1, keepdims=True) / width
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.lib.introspect import opt_func_info
 
 from anabranch.devices import device_of
 from anabranch.devices.device import backend_of
@@ -25,6 +27,12 @@ GELU_POLYNOMIAL = np.array(
     np.float32,
 )
 LARGEST_SQUARE = np.float32(5.6**2)  # Beyond it tanh has saturated.
+# GELU(x) = x / (1 + exp(-x F)) with F = c + a1 / (s + b1 + a2 / (s + b2 + a3 / (s + b3))) and
+# s = x * x, within 7e-9 by a minimax fit. NumPy needs fewer passes for F than for P.
+_GELU_FRACTION = (
+    *(9.555456932066452, -1035.5616238677517, 134.50361157961726),
+    *(-22.72629317684629, -24.215814815373523, 1106.7055717161818, 37.671791991995526),
+)
 _BLOCK = 1 << 16  # Elements. The four blocks in use then stay in a 1 MB cache.
 
 
@@ -92,25 +100,38 @@ def gelu(xp: Any, x: Any, out: Any = None) -> Any:
     return result
 
 
+@cache
+def _gelu_steps() -> tuple[Any, ...]:
+    """The faster of exp and exp2, and the fraction's numbers for it, innermost first."""
+    targets = opt_func_info("^exp2$", "float32").get("exp2", {}).values()
+    is_vectorised = any(not target["current"].startswith("baseline") for target in targets)
+    exp, factor = (np.exp2, -1 / math.log(2)) if is_vectorised else (np.exp, -1)
+    c, a1, *inner = _GELU_FRACTION
+    # A ufunc takes an array without axes faster than a number.
+    return exp, *(np.array(n, np.float32) for n in (*inner[::-1], a1 * factor, c * factor, 1))
+
+
+@np.errstate(all="ignore")
 def _gelu_in_blocks(x: Any, out: Any) -> Any:
-    """x / (1 + exp(-2 x P)), since exp is faster than tanh. P only grows beyond the fit's range."""
     if out is None or not out.flags.c_contiguous:
         out = np.empty(x.shape, np.float32)
     source, target = x.reshape(-1), out.reshape(-1)
-    squares, terms = np.empty((2, min(_BLOCK, x.size)), np.float32)
-    first, *middle, last = -2 * GELU_POLYNOMIAL
-    with np.errstate(all="ignore"):
-        for start in range(0, x.size, _BLOCK):
-            block = source[start : start + _BLOCK]
-            square, term = squares[: block.size], terms[: block.size]
-            np.square(block, square)
-            np.multiply(square, first, term)
-            for coefficient in middle:
-                term += coefficient
-                term *= square
-            term += last
-            term *= block
-            np.exp(term, term)
-            term += 1
-            np.divide(block, term, target[start : start + _BLOCK])
+    exp, b3, a3, b2, a2, b1, a1, c, one = _gelu_steps()
+    size = -(-x.size // max(round(x.size / _BLOCK), 1)) or 1
+    squares, terms = np.empty((2, size), np.float32)
+    for start in range(0, x.size, size):
+        block = source[start : start + size]
+        square, term = squares[: block.size], terms[: block.size]
+        np.square(block, square)
+        np.add(square, b3, term)
+        for numerator, addend in ((a3, b2), (a2, b1)):
+            np.divide(numerator, term, term)
+            term += square
+            term += addend
+        np.divide(a1, term, term)
+        term += c
+        term *= block
+        exp(term, term)
+        term += one
+        np.divide(block, term, target[start : start + size])
     return out

@@ -79,12 +79,10 @@ class Attention:
         self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float, seconds: float
     ) -> None:
         (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
-        team, dtype = self._resources.team, query.dtype
-        bias = mask_as_bias(np, mask, dtype)
+        team = self._resources.team
         operands = [query, key, value, out]
-        if bias is not None:
-            bias = bias.astype(dtype, copy=False)
-            operands.append(bias.reshape((1,) * (4 - bias.ndim) + bias.shape))
+        if mask is not None:
+            operands.append(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
         if groups not in (1, heads):  # The heads that share keys get an axis of their own.
             operands = [
                 x.reshape(len(x), min(x.shape[1], groups), -1, *x.shape[2:]) for x in operands
@@ -96,24 +94,31 @@ class Attention:
         if rows <= limit:
             attend(*operands)
             return
-        query, key, value, target, *biases = operands
+        query, key, value, target, *masks = operands
 
         def attend_to(block: Block) -> None:
             heads = block[: query.ndim - 2]
             shared = part_of(key, heads), part_of(value, heads)
-            attend(query[block], *shared, target[block], *(part_of(x, block) for x in biases))
+            attend(query[block], *shared, target[block], *(part_of(x, block) for x in masks))
 
         team.share(attend_to, cut(query.shape[:-1], limit, hands), hands)
 
-    def _attend(self, scale: float, query: Any, key: Any, value: Any, out: Any, *bias: Any) -> None:
-        query, keys, dtype = query * scale, key.swapaxes(-1, -2), query.dtype
+    def _attend(
+        self, scale: float, query: Any, key: Any, value: Any, out: Any, mask: Any = None
+    ) -> None:
+        keys, dtype = key.swapaxes(-1, -2), query.dtype
+        if query.shape[-2] < _MIN_QUERIES:
+            query = query * scale
+        else:  # BLAS is faster on dense keys, which repays the copy.
+            keys = np.multiply(keys, scale, order="C")
         scores = self._resources.buffers.empty((*query.shape[:-1], keys.shape[-1]), dtype)
+        bias = mask_as_bias(np, mask, dtype)
         ones, limits = np.ones((scores.shape[-1], 1), dtype), np.finfo(dtype)
         # Subtracting each row's maximum costs two passes, and is seldom needed.
         for subtracts_maximum in (False, True):
             np.matmul(query, keys, scores)
-            for addend in bias:
-                scores += addend
+            if bias is not None:
+                scores += bias.astype(dtype, copy=False)
             if subtracts_maximum:
                 scores -= np.maximum(scores.max(axis=-1, keepdims=True), limits.min)
             np.exp(scores, scores)

@@ -50,6 +50,7 @@ class Group:
         self, resources: Resources, routine: Routine, formula: Formula | None, has_rows: bool
     ) -> None:
         self.routine = routine
+        self.formula = formula
         self.has_rows = has_rows
         self.seconds = routine.seconds
         self._resources = resources

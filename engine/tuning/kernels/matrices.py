@@ -8,13 +8,14 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
 from anabranch.engine.tuning.native.host import Rows, address_of
-from anabranch.engine.tuning.native.recipes import Tiled
+from anabranch.engine.tuning.native.recipes import MAX_TILE_BYTES, TILE_ROWS, Tiled
 from anabranch.engine.tuning.native.scripts import (
     COLUMNS,
     FIRST_COLUMN,
@@ -28,13 +29,17 @@ from anabranch.engine.tuning.native.workshop import Order, workshop
 _LAY_OUT_AT_USE = 3
 _MANY_ROWS = 256  # From here on, the layout of the weights makes no difference to BLAS.
 _STRIP = 32  # Columns that are copied at a time, so that both sides stay in cache.
+# With these kernels OpenBLAS multiplies in place, on one thread, up to so many multiply-adds.
+_IN_PLACE_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
+_IN_PLACE_LIMIT = 100**3
+_STACKED_SIZE = 1 << 16  # Smaller weights gain nothing.
 _TABLE = struct.Struct("11q")
 
 
 class BlasMatrix:
     """Matrices that stand side by side."""
 
-    uses_blas = True
+    uses_blas = has_threads = True
     granule = 16
 
     def __init__(self, parts: Sequence[Any]) -> None:
@@ -63,23 +68,71 @@ class BlasMatrix:
             result[:, first : first + _STRIP] = strip
         return result
 
+    def panels(self, width: int) -> Any:
+        """Runs of `width` columns, each contiguous. The last is padded with zeros."""
+        depth, dtype = len(self.parts[0]), self.parts[0].dtype
+        result = aligned_empty((-(-self._starts[-1] // width), depth, width), dtype)
+        result[-1] = 0
+        for first, strip in self.strips(width):
+            result[first // width, :, : strip.shape[1]] = strip
+        return result
+
+
+class StackedMatrix:
+    """Panels of `granule` columns, for one `matmul` over a stack of small products.
+
+    BLAS then packs neither operand, which for a few rows takes as long as the arithmetic.
+    """
+
+    uses_blas, has_threads = True, False
+
+    def __init__(self, source: BlasMatrix, width: int, granule: int) -> None:
+        self.granule = granule
+        self._width = width
+        self._panels = source.panels(granule)[:, None]
+        self._most_rows = _IN_PLACE_LIMIT // self._panels[0].size
+
+    def multiply(self, rows: Any, out: Any, band: slice) -> None:
+        step, stop = self.granule, min(band.stop, self._width)
+        first, end = band.start // step, stop // step
+        height = _stack_height(len(rows), self._most_rows)
+        if rest := len(rows) % height:
+            self.multiply(rows[-rest:], out[-rest:], band)
+            rows, out = rows[:-rest], out[:-rest]
+        stack = rows.reshape(-1, height, rows.shape[1])
+        if first < end:
+            tiles = out[:, first * step : end * step].reshape(-1, height, end - first, step)
+            # In this order a panel stays in cache while all rows pass it.
+            np.matmul(stack, self._panels[first:end], tiles.transpose(2, 0, 1, 3), order="C")
+        if rest := stop % step:
+            tiles = out[:, stop - rest : stop].reshape(-1, height, rest)
+            np.matmul(stack, self._panels[end, :, :, :rest], tiles)
+
+    def dense(self) -> Any:
+        return np.hstack(self._panels[:, 0])[:, : self._width]
+
+
+@lru_cache(1024)
+def _stack_height(rows: int, most: int) -> int:
+    """BLAS is slow on an odd row, and a remainder of rows has to read all the weights again."""
+    if rows <= most:
+        return rows
+    heights = range(most // 2 * 2, TILE_ROWS - 1, -2)
+    return next((n for n in heights if not rows % n), most // TILE_ROWS * TILE_ROWS)
+
 
 class PackedMatrix:
-    """Panels of `granule` columns, for the compiled kernel. The last is padded with zeros."""
+    """Panels of `granule` columns, for the compiled kernel."""
 
-    uses_blas = False
+    uses_blas = has_threads = False
 
     def __init__(self, source: BlasMatrix, width: int, order: Order) -> None:
         assert order.function is not None
         self._function: Callable[[bytes], int] = order.function
         self._order = order
         self._width = width
-        depth, dtype = len(source.parts[0]), source.parts[0].dtype
-        self.granule = step = Tiled("product", dtype).tile_width()
-        self._panels = aligned_empty((-(-width // step), depth, step), dtype)
-        self._panels[-1] = 0
-        for first, strip in source.strips(step):
-            self._panels[first // step, :, : strip.shape[1]] = strip
+        self.granule = Tiled("product", source.parts[0].dtype).tile_width()
+        self._panels = source.panels(self.granule)
         self._address = address_of(self._panels)
 
     def multiply(self, rows: Any, out: Any, band: slice) -> None:
@@ -95,16 +148,11 @@ class PackedMatrix:
         )
         self._function(table)
 
-    def call(self, rows: Rows, out: Rows) -> tuple[Call, int] | None:
+    def call(self, rows: Rows, out: Rows) -> Call:
         """Its call in a script. Scratch memory begins with room for a tile's part of each row."""
-        _, depth, _ = self._panels.shape
-        if (rows.width, rows.itemsize) != (depth, out.itemsize):
-            return None
-        if depth > 1 and rows.column_step != rows.itemsize:
-            return None
-        table: list[Linear | int] = [ROWS, depth, self._width, self._address, SCRATCH]
+        table: list[Linear | int] = [ROWS, rows.width, self._width, self._address, SCRATCH]
         table += [rows.start, rows.row_step, out.start, out.row_step, FIRST_COLUMN, COLUMNS]
-        return Call(self._order, table), 0
+        return Call(self._order, table)
 
     def dense(self) -> Any:
         return np.hstack(self._panels)[:, : self._width]
@@ -114,27 +162,49 @@ class Matrix:
     """Nodes that read the same weights share one."""
 
     def __init__(self, resources: Resources, parts: Sequence[Any]) -> None:
-        self.form: BlasMatrix | PackedMatrix = BlasMatrix(parts)
+        self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
         self.dtype = parts[0].dtype
         self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
         self._resources = resources
         self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
         # One token for each use until it is laid out. Whoever pops the zero asks for that.
-        self._countdown = [] if self._is_dense and not resources.jit else [*range(_LAY_OUT_AT_USE)]
+        self._countdown = [*range(_LAY_OUT_AT_USE)]
+
+    def can_read(self, rows: Any) -> bool:
+        """Whether `multiply` takes rows of this layout as they are."""
+        size = self.dtype.itemsize
+        is_dense = rows.column_step == size or self.depth == 1
+        return bool((rows.width, rows.itemsize) == (self.depth, size) and is_dense)
 
     def note_use(self, rows: int) -> None:
-        if self._countdown and (self._resources.jit or rows < _MANY_ROWS):
+        if not self._countdown:
+            return
+        jit, granule = self._resources.jit, self._stacked_granule
+        if jit or granule or (rows < _MANY_ROWS and not self._is_dense):
             try:
                 is_due = not self._countdown.pop()
             except IndexError:
                 return
             if is_due and self._resources.may_copy(self.depth * self.width * self.dtype.itemsize):
-                recipe = Tiled("product", self.dtype) if self._resources.jit else None
+                recipe = Tiled("product", self.dtype) if jit else None
                 workshop.later(self._lay_out, recipe)
+
+    @cached_property
+    def _stacked_granule(self) -> int:
+        """The width of the stacked form's panels, or zero if that form would be no faster."""
+        kernels = self._resources.team.blas_kernels()
+        if self.depth * self.width >= _STACKED_SIZE and kernels and kernels <= _IN_PLACE_KERNELS:
+            for size in (MAX_TILE_BYTES, MAX_TILE_BYTES // 2):
+                granule = size // self.dtype.itemsize
+                if granule <= self.width and TILE_ROWS * self.depth * granule <= _IN_PLACE_LIMIT:
+                    return granule
+        return 0
 
     def _lay_out(self, order: Order | None) -> None:
         assert isinstance(self.form, BlasMatrix)
         if order and order.function:
             self.form = PackedMatrix(self.form, self.width, order)
+        elif granule := self._stacked_granule:
+            self.form = StackedMatrix(self.form, self.width, granule)
         elif not self._is_dense:
             self.form = BlasMatrix([self.form.dense()])

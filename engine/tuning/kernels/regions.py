@@ -21,7 +21,9 @@ from anabranch.engine.tuning.kernels.geometry import (
     line_up,
     part_of,
 )
-from anabranch.engine.tuning.kernels.region_scripts import Layout, RegionScripts, can_script
+from anabranch.engine.tuning.kernels.outlines import Layout, outline_of
+from anabranch.engine.tuning.kernels.region_scripts import RegionScripts
+from anabranch.engine.tuning.kernels.region_ufuncs import RegionUfuncs
 from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.kernels.routines import Routine
 from anabranch.engine.tuning.native.host import as_array
@@ -55,9 +57,9 @@ class Region:
         depths = {node._inputs[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
-        self._scripts = (
-            RegionScripts(resources, routine) if resources.jit and can_script(routine) else None
-        )
+        outline = outline_of(routine)
+        self._scripts = RegionScripts(resources, outline) if outline and resources.jit else None
+        self._ufuncs = RegionUfuncs(resources, outline) if outline and not resources.jit else None
         self._plan_for = lru_cache(32)(partial(_plan, routine, tails))
 
     def __call__(self, *operands: Any) -> Any:
@@ -65,24 +67,28 @@ class Region:
         if plan is None:
             return self.routine.run(None, None, *operands)
         geometry, shapes, matrices = plan
+        shape = (*geometry.shape, self._width)
         if self._scripts and matrices:
-            out = self._scripts.run(matrices, (*geometry.shape, self._width), operands)
+            out = self._scripts.run(matrices, shape, operands)
             if out is not None:
                 return out
         team, rows = self._resources.team, math.prod(geometry.shape)
         hands = team.hands() if rows * self._seconds_per_row > _SHARED_SECONDS else 1
         if rows < _MIN_ROWS * hands:
             hands = 1
-        if hands == 1 and rows <= self._block_rows:
-            return self.routine.run(None, None, *operands)
-        out = self._resources.buffers.empty(
-            (*geometry.shape, self._width), self.routine.result.dtype
-        )
+        out = self._resources.buffers.empty(shape, self.routine.result.dtype)
+        limit = min(self._block_rows, -(-rows // hands))
+        if self._ufuncs and matrices and (fill := self._ufuncs.task(matrices, operands, out)):
+            if rows <= limit:
+                fill(slice(None))
+            else:
+                team.share(fill, [block for (block,) in cut((rows,), limit, hands)], hands)
+            return out
+        if rows <= limit:
+            return self.routine.run(out, out, *operands)
         given = [x.reshape(own) if own else x for x, own in zip(operands, shapes, strict=True)]
         task = partial(self._run_block, given, shapes, out.reshape(*geometry.merged, -1))
-        team.share(
-            task, cut(geometry.merged, min(self._block_rows, -(-rows // hands)), hands), hands
-        )
+        team.share(task, cut(geometry.merged, limit, hands), hands)
         return out
 
     def _run_block(self, given: list[Any], shapes: list[Any], out: Any, block: Block) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from anabranch.devices.threads import guarded
 from anabranch.engine.tuning.native.host import address_of
 from anabranch.engine.tuning.native.recipes import CACHE_LINE
-from anabranch.engine.tuning.native.scripts import Job, whole_lines
+from anabranch.engine.tuning.native.scripts import Job
 
 T = TypeVar("T")
 
@@ -37,6 +37,9 @@ class Team(Protocol):
     def perform(self, job: Job, given: Sequence[int], buffers: Buffers) -> None:
         """Run a job whose script is ready, and return when all its parts have ended."""
 
+    def blas_kernels(self) -> set[str | None]:
+        """The processors that the loaded BLAS libraries have chosen their code for."""
+
     def is_warm(self) -> bool:
         """Whether work has been shared so lately that BLAS had better not wake its own threads."""
 
@@ -58,7 +61,7 @@ class Buffers:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         count = math.prod(shape)
         size = count * dtype.itemsize
-        if not _POOLED_BYTES <= size <= _MAX_KEPT_BYTES or dtype.kind not in "biufc":
+        if not _is_pooled(size) or dtype.kind not in "biufc":
             return np.empty(shape, dtype)
         with self._lock:
             block = self._take(size)
@@ -69,10 +72,9 @@ class Buffers:
                 self._kept_bytes -= len(self._loans.pop(0)[0])
         return array.reshape(shape)
 
-    def scratch(self, size: int) -> tuple[Any, int]:
-        """An array to hold on to, and the address of `size` bytes in it that begin a cache line."""
-        memory = self.empty((size + CACHE_LINE,), _BYTE)
-        return memory, whole_lines(address_of(memory))
+    def aligned(self, size: int) -> Any:
+        """Bytes that begin on a cache line, however few."""
+        return self.empty((size,), _BYTE) if _is_pooled(size) else aligned_empty((size,), _BYTE)
 
     def _take(self, size: int) -> memoryview:
         loans = self._loans
@@ -85,12 +87,15 @@ class Buffers:
         return aligned_empty((size,), _BYTE).data  # type: ignore[no-any-return]
 
 
+def _is_pooled(size: int) -> bool:
+    return _POOLED_BYTES <= size <= _MAX_KEPT_BYTES
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
     """An array that begins on a cache line, so that no vector load straddles two."""
     size = math.prod(shape) * dtype.itemsize
     memory = np.empty(size + CACHE_LINE, np.uint8)
-    start = -address_of(memory) % CACHE_LINE
-    return memory[start : start + size].view(dtype).reshape(shape)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % CACHE_LINE)
 
 
 class Resources:

@@ -49,26 +49,23 @@ class Product:
             scattered, x = x, buffers.empty(x.shape, x.dtype)
             x[...] = scattered
         rows = x.reshape(-1, matrix.depth)
-        matrix.note_use(len(rows))
-        form = matrix.form
-        if form.uses_blas:
-            with np.errstate(all="ignore"):
-                self._multiply(form, rows, out.reshape(-1, matrix.width))
-        else:
-            self._multiply(form, rows, out.reshape(-1, matrix.width))
+        with np.errstate(all="ignore") if matrix.form.uses_blas else nullcontext():
+            self.multiply(rows, out.reshape(-1, matrix.width))
         return out
 
-    def _multiply(self, form: Any, rows: Any, out: Any) -> None:
-        team, width = self._resources.team, self.matrix.width
+    def multiply(self, rows: Any, out: Any) -> None:
+        """Both are matrices with dense rows."""
+        self.matrix.note_use(len(rows))
+        team, width, form = self._resources.team, self.matrix.width, self.matrix.form
         is_long = len(rows) * self._seconds_per_row > _SHARED_SECONDS
-        if (form.uses_blas and not team.is_warm()) or not (form.uses_blas or is_long):
+        if (form.has_threads and not team.is_warm()) or not (form.has_threads or is_long):
             form.multiply(rows, out, slice(0, width))
         elif is_long and (hands := team.hands()) > 1:
             step = -(-width // (hands * form.granule)) * form.granule
             bands = [slice(start, start + step) for start in range(0, width, step)]
             team.share(partial(form.multiply, rows, out), bands, hands)
         else:
-            with team.without_blas_threads() if form.uses_blas else nullcontext():
+            with team.without_blas_threads() if form.has_threads else nullcontext():
                 form.multiply(rows, out, slice(0, width))
 
 

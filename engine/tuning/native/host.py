@@ -26,7 +26,7 @@ from anabranch.engine.tuning.native.scripts import ROWS, Call, Linear
 from anabranch.engine.tuning.native.workshop import Order, workshop
 
 # Partial sums are added in turn, where NumPy adds in pairs, so longer rows would lose precision.
-_MAX_ROW = 1 << 16
+MAX_ROW = 1 << 16
 
 
 def address_of(array: Any) -> int:
@@ -88,16 +88,17 @@ class HostKernel:
         table[AXES :: AXES + 1] = *addresses, 0 if scratch is None else address_of(scratch)
         return not order.function(launch.pack(*table))
 
-    def call(self, operands: Sequence[Rows], out: Rows, scratch: Linear) -> tuple[Call, int] | None:
-        """Its call in a script, and the scratch bytes that it needs. `out` may be an operand."""
+    def call(
+        self, operands: Sequence[Rows], out: Rows, overwritten: int | None, scratch: Linear
+    ) -> tuple[Call, int] | None:
+        """Its call in a script, and the scratch bytes that it needs."""
         formula, matrices = self._formula, [*operands, out]
-        if self.may_decline or (formula.has_rows and not 1 < out.width <= _MAX_ROW):
+        if self.may_decline or (formula.has_rows and not 1 < out.width <= MAX_ROW):
             return None
         steps = [x.column_step * (x.width > 1) for x in matrices]
         if any(step % x.itemsize for step, x in zip(steps, matrices, strict=True)):
             return None
         kinds = tuple(map(_kind, steps, [x.itemsize for x in operands]))
-        overwritten = next((i for i, x in enumerate(operands) if x is out), None)
         variant = Variant(formula, kinds, overwritten)
         is_one_row = not formula.has_rows and out.width > 1
         is_one_row &= all(x.row_step == s * out.width for s, x in zip(steps, matrices, strict=True))
@@ -126,7 +127,7 @@ def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Launch | None:
     geometry = line_up([layout[:2] for layout in layouts], formula.has_rows)
     if not geometry or geometry.shape != layouts[-1][0] or math.prod(geometry.merged[:-AXES]) > 1:
         return None
-    if formula.has_rows and geometry.merged[-1] > _MAX_ROW:
+    if formula.has_rows and geometry.merged[-1] > MAX_ROW:
         return None
     table, kinds = list(((1,) * AXES + geometry.merged)[-AXES:]), []
     for strides, (_, _, itemsize) in zip(geometry.strides, layouts, strict=True):

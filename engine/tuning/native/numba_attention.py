@@ -158,7 +158,12 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
             mask, mask_step = locate(table, 4, head)
             pack_keys(keys, key_step, span, depth, packed_keys)
             pack_values(values, value_step, span, width, packed_values)
-            coming = locate(table, 0, head + 1), locate(table, 1, head + 1), locate(table, 2, head + 1), locate(table, 3, head + 1)
+            coming = (
+                locate(table, 0, head + 1),
+                locate(table, 1, head + 1),
+                locate(table, 2, head + 1),
+                locate(table, 3, head + 1),
+            )
             last = min(end - head * length, length)
             for first in range(max(begin - head * length, 0), last, QUERY_BLOCK):
                 count, rows = min(QUERY_BLOCK, last - first), queries + first * query_step

@@ -12,7 +12,7 @@ from tests.engine.tuning.tuned import Builder, assert_same, check_every_form, no
 def matrices(program):
     (region,) = program._compiled.graph.find_nodes("tuned.Region")
     members = region.attributes["0"].routine.members
-    return [node.attributes["0"]._matrix for node in members if node.target == "tuned.RowMap"]
+    return [node.attributes["0"].matrix for node in members if node.target == "tuned.RowMap"]
 
 
 def test_a_feed_forward_block_is_one_region(engine):
