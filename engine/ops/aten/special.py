@@ -101,14 +101,20 @@ def gelu(xp: Any, x: Any, out: Any = None) -> Any:
 
 
 @cache
-def _gelu_steps() -> tuple[Any, ...]:
-    """The faster of exp and exp2, and the fraction's numbers for it, innermost first."""
-    targets = opt_func_info("^exp2$", "float32").get("exp2", {}).values()
+def fastest_exp(dtype: np.dtype[Any]) -> tuple[Any, float]:
+    """A ufunc f and a factor with f(factor * x) = exp(x). exp2 is faster where it is vectorised."""
+    targets = opt_func_info("^exp2$", dtype.name).get("exp2", {}).values()
     is_vectorised = any(not target["current"].startswith("baseline") for target in targets)
-    exp, factor = (np.exp2, -1 / math.log(2)) if is_vectorised else (np.exp, -1)
+    return (np.exp2, 1 / math.log(2)) if is_vectorised else (np.exp, 1.0)
+
+
+@cache
+def _gelu_steps() -> tuple[Any, ...]:
+    """The exponential, and the fraction's numbers for it, innermost first."""
+    exp, factor = fastest_exp(np.dtype(np.float32))
     c, a1, *inner = _GELU_FRACTION
     # A ufunc takes an array without axes faster than a number.
-    return exp, *(np.array(n, np.float32) for n in (*inner[::-1], a1 * factor, c * factor, 1))
+    return exp, *(np.array(n, np.float32) for n in (*inner[::-1], -a1 * factor, -c * factor, 1))
 
 
 @np.errstate(all="ignore")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ops.aten.attention import attention, mask_as_bias
+from anabranch.engine.ops.aten.attention import attention
+from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 from anabranch.engine.tuning.kernels.geometry import Block, cut, part_of
-from anabranch.engine.tuning.kernels.resources import Resources
+from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
 from anabranch.engine.tuning.native.attention import AttentionKernel
 from anabranch.engine.tuning.native.scripts import LEAST_PART_SECONDS
 
@@ -20,7 +21,8 @@ _MIN_QUERIES = 64  # BLAS repacks the keys and values for each block.
 _SHARED_SECONDS = 1.5e-4
 # If each row's exponentials add up to something in this range, none has overflowed, and those
 # that have underflowed do not count.
-_SAFE_SUMS = (1e-15, 1e15)
+_SOUND_SUMS = (1e-28, 1e38)
+_MODEST_SUMS = (1e-15, 1e15)  # Such weights can multiply the values before they are normalised.
 
 
 _compiled = cache(AttentionKernel)
@@ -81,7 +83,7 @@ class Attention:
         (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
         team = self._resources.team
         operands = [query, key, value, out]
-        if mask is not None:
+        if mask is not None and not (mask.dtype == bool and mask.all()):
             operands.append(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
         if groups not in (1, heads):  # The heads that share keys get an axis of their own.
             operands = [
@@ -106,27 +108,38 @@ class Attention:
     def _attend(
         self, scale: float, query: Any, key: Any, value: Any, out: Any, mask: Any = None
     ) -> None:
-        keys, dtype = key.swapaxes(-1, -2), query.dtype
-        if query.shape[-2] < _MIN_QUERIES:
-            query = query * scale
+        (*head, length, _), (span, width), dtype = query.shape, value.shape[-2:], query.dtype
+        empty, is_additive = self._resources.buffers.empty, mask is not None and mask.dtype != bool
+        exp, factor = (np.exp, 1.0) if is_additive else fastest_exp(dtype)
+        keys, scores = key.swapaxes(-1, -2), empty((*head, length, span), dtype)
+        if length < _MIN_QUERIES:
+            np.matmul(query * (scale * factor), keys, scores)
         else:  # BLAS is faster on dense keys, which repays the copy.
-            keys = np.multiply(keys, scale, order="C")
-        scores = self._resources.buffers.empty((*query.shape[:-1], keys.shape[-1]), dtype)
-        bias = mask_as_bias(np, mask, dtype)
-        ones, limits = np.ones((scores.shape[-1], 1), dtype), np.finfo(dtype)
-        # Subtracting each row's maximum costs two passes, and is seldom needed.
-        for subtracts_maximum in (False, True):
-            np.matmul(query, keys, scores)
-            if bias is not None:
-                scores += bias.astype(dtype, copy=False)
-            if subtracts_maximum:
-                scores -= np.maximum(scores.max(axis=-1, keepdims=True), limits.min)
-            np.exp(scores, scores)
-            sums = scores @ ones
-            if _SAFE_SUMS[0] < sums.min() and sums.max() < _SAFE_SUMS[1]:
-                break
-        # The floors make a row that is masked throughout give zeros, as in PyTorch.
-        np.divide(scores @ value, np.maximum(sums, limits.tiny), out)
+            np.matmul(
+                query, np.multiply(keys, scale * factor, aligned_empty(keys.shape, dtype)), scores
+            )
+        # Subtracting each row's maximum first would cost two passes, and is seldom needed.
+        if is_additive:
+            scores += mask.astype(dtype, copy=False)
+        exp(scores, scores)
+        if mask is not None and not is_additive:
+            scores *= mask.astype(dtype)
+        sums = scores @ _ones(span, dtype)
+        least, most = np.minimum.reduce(sums, None), np.maximum.reduce(sums, None)
+        if not _SOUND_SUMS[0] < least <= most < _SOUND_SUMS[1]:
+            out[...] = attention(np, query, key, value, mask, scale=scale)
+        elif _MODEST_SUMS[0] < least <= most < _MODEST_SUMS[1]:
+            np.divide(
+                np.matmul(scores, value, aligned_empty((*head, length, width), dtype)), sums, out
+            )
+        else:
+            scores /= sums
+            np.matmul(scores, value, out)
+
+
+@lru_cache(16)
+def _ones(count: int, dtype: np.dtype[Any]) -> Any:
+    return np.ones((count, 1), dtype)
 
 
 def _is_regular(query: Any, key: Any, value: Any, mask: Any, gqa: bool) -> bool:

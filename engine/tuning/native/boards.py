@@ -13,7 +13,7 @@ from anabranch.engine.tuning.native.recipes import JOB, PART_SIZE, POSTED, SKIPP
 from anabranch.engine.tuning.native.scripts import EVERY, Job
 
 _SLICE_SECONDS = 0.02  # So often, a thread comes back from a long job to look for a cancel.
-_LINGER_NANOSECONDS = 500_000 if os.name == "posix" else 0
+_LINGER_NANOSECONDS = 2_000_000 if os.name == "posix" else 0
 _JOB = struct.Struct("7q")
 _TABLE = struct.Struct("7q")
 
