@@ -32,12 +32,16 @@ class Crew:
     ) -> None:
         """The caller holds `leading`."""
         self._board.post(job, given, scratch)
-        for seat in range(1, job.hands):
-            if seat not in self.seats:
-                self.seats.add(seat)
-                workers.post(partial(self._help, workers, seat))
-        workers.summons.value = workers.idle() < 0
-        self._board.work(0, check, waits=True)
+        _renew_summons(workers)
+        try:
+            if absent := [seat for seat in range(1, job.hands) if seat not in self.seats]:
+                self._board.open()  # Posting summons, and a helper who found no parts would leave.
+                for seat in absent:
+                    self.seats.add(seat)
+                    workers.post(partial(self._help, workers, seat))
+                _renew_summons(workers)
+        finally:
+            self._board.work(0, check, waits=True)
 
     def _help(self, workers: Workers, seat: int) -> None:
         try:
@@ -48,3 +52,10 @@ class Crew:
                     pass
         finally:
             self.seats.remove(seat)
+
+
+def _renew_summons(workers: Workers) -> None:
+    # Cleared first, or the summons of a job that is being posted just now could be lost.
+    workers.summons.value = 0
+    if workers.idle() < 0:
+        workers.summons.value = 1

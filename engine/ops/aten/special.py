@@ -33,7 +33,7 @@ _GELU_FRACTION = (
     *(9.555456932066452, -1035.5616238677517, 134.50361157961726),
     *(-22.72629317684629, -24.215814815373523, 1106.7055717161818, 37.671791991995526),
 )
-_BLOCK = 1 << 16  # Elements. The four blocks in use then stay in a 1 MB cache.
+_BLOCK = 1 << 17  # Elements, at most. The blocks in use then stay in cache.
 
 
 def _native(name: str, x: Any) -> Any:
@@ -123,7 +123,7 @@ def _gelu_in_blocks(x: Any, out: Any) -> Any:
         out = np.empty(x.shape, np.float32)
     source, target = x.reshape(-1), out.reshape(-1)
     exp, b3, a3, b2, a2, b1, a1, c, one = _gelu_steps()
-    size = -(-x.size // max(round(x.size / _BLOCK), 1)) or 1
+    size = -(-x.size // max(math.ceil(x.size / _BLOCK), 1)) or 1
     squares, terms = np.empty((2, size), np.float32)
     for start in range(0, x.size, size):
         block = source[start : start + size]

@@ -195,7 +195,7 @@ class Matrix:
         kernels = self._resources.team.blas_kernels()
         if self.depth * self.width >= _STACKED_SIZE and kernels and kernels <= _IN_PLACE_KERNELS:
             for size in (MAX_TILE_BYTES, MAX_TILE_BYTES // 2):
-                granule = size // self.dtype.itemsize
+                granule: int = size // self.dtype.itemsize
                 if granule <= self.width and TILE_ROWS * self.depth * granule <= _IN_PLACE_LIMIT:
                     return granule
         return 0

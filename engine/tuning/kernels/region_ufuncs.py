@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.tuning.kernels.groups import BLOCK_BYTES
 from anabranch.engine.tuning.kernels.outlines import Layout, Outline, Step
 from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.kernels.row_maps import Product
 from anabranch.engine.tuning.kernels.ufunc_source import extent, ufunc_function
 from anabranch.engine.tuning.native.host import MAX_ROW, as_array
 
+_BLOCK_BYTES = 1 << 19  # At most. With smaller ones, workers meet at the GIL more often.
 _Function = Callable[..., None]
 
 
@@ -31,17 +31,18 @@ class RegionUfuncs:
         """A function that fills some rows of `out`, if these layouts allow one."""
         if (functions := self._functions_for(layouts)) is None:
             return None
-        matrices = [
-            _as_matrix(as_array(x), layout) for x, layout in zip(operands, layouts, strict=True)
+        arrays = [
+            x.reshape(-1, width) if row_step else _as_row(x)
+            for x, (width, _, row_step, _) in zip(operands, layouts, strict=True)
         ]
-        return partial(self._run, functions, matrices, out.reshape(-1, out.shape[-1]))
+        return partial(self._run, functions, arrays, out.reshape(-1, out.shape[-1]))
 
     @np.errstate(all="ignore")
     def _run(
-        self, functions: Sequence[_Function], matrices: list[Any], out: Any, rows: slice
+        self, functions: Sequence[_Function], arrays: list[Any], out: Any, rows: slice
     ) -> None:
         steps, row_bytes = self._outline
-        values, out = [x if len(x) == 1 else x[rows] for x in matrices], out[rows]
+        values, out = [x if x.ndim == 1 else x[rows] for x in arrays], out[rows]
         count = len(out)
         memory = self._resources.buffers.aligned(count * row_bytes) if row_bytes else None
         for function, (_, reads, overwritten, width, dtype, offset) in zip(functions, steps):  # noqa: B905
@@ -63,10 +64,10 @@ class RegionUfuncs:
         return None if None in functions else functions  # type: ignore[return-value]
 
 
-def _as_matrix(x: Any, layout: Layout) -> Any:
-    if layout.row_step or x.size == layout.width:
-        return x.reshape(-1, layout.width)
-    return x[(0,) * (x.ndim - 1)][None]
+def _as_row(operand: Any) -> Any:
+    """An operand that is the same for all rows."""
+    x = as_array(operand)
+    return x if x.ndim == 1 else x[(0,) * (x.ndim - 1)] if x.ndim else x[None]
 
 
 def _function(step: Step, operands: Sequence[Layout]) -> _Function | None:
@@ -82,19 +83,19 @@ def _function(step: Step, operands: Sequence[Layout]) -> _Function | None:
     function = ufunc_function(kernel.formula, step.width, extents, step.overwritten)
     if kernel.formula.passes == 1:
         return function
-    return partial(_in_blocks, function, BLOCK_BYTES / (step.width * max(step.dtype.itemsize, 4)))
+    return partial(_in_blocks, function, _BLOCK_BYTES / (step.width * max(step.dtype.itemsize, 4)))
 
 
 def _multiply(product: Product, out: Any, rows: Any) -> None:
-    product.multiply(rows if len(rows) == len(out) else rows.repeat(len(out), 0), out)
+    product.multiply(rows if rows.ndim == 2 else rows[None].repeat(len(out), 0), out)
 
 
 def _in_blocks(function: _Function, block_rows: float, out: Any, *operands: Any) -> None:
-    count = min(round(len(out) / block_rows), len(out))
+    count = min(math.ceil(len(out) / block_rows), len(out))
     if count <= 1:
         function(out, *operands)
         return
     step = math.ceil(len(out) / count)
     for start in range(0, len(out), step):
         block = slice(start, start + step)
-        function(out[block], *[x if len(x) == 1 else x[block] for x in operands])
+        function(out[block], *[x if x.ndim == 1 else x[block] for x in operands])

@@ -32,7 +32,7 @@ def ufunc_function(
 ) -> Callable[..., None]:
     """`function(out, *operands)` fills a dense matrix, which may be the operand `overwritten`.
 
-    Each operand is a matrix too, of length one along an axis that its extent lacks.
+    An operand is a matrix too, or a vector if its extent has no rows.
     """
     names: dict[str, Any] = {"np": np, "special": special}
     exec(_Writer(formula, width, extents, overwritten, names).source(), names)
@@ -122,7 +122,8 @@ class _Writer:
             case "erf":
                 return f"special.erf({args[0]})"
             case "gelu":
-                return f"special.gelu(np, {args[0]}, {buffer if self._extents[index] == FULL else None})"
+                target = buffer if self._extents[index] == FULL else None  # It does not broadcast.
+                return f"special.gelu(np, {args[0]}, {target})"
             case "where":
                 return f"np.where({', '.join(args)})"
         ufunc = self._bound(index, getattr(np, _UFUNCS.get(term.op, term.op)))

@@ -47,6 +47,10 @@ class Board:
         self._end, self._execute = start + count, job.script.executor.function
         self._slice = int(count * _SLICE_SECONDS / max(job.seconds, 1e-9)) + 1
 
+    def open(self) -> None:
+        """Let others take parts already. `work` must follow."""
+        self._execute(_TABLE.pack(self._address, 0, self._end, 0, 0, 0, 0))
+
     def work(self, seat: int, check: Callable[[], object], waits: bool) -> None:
         """Take parts until none is left, and with `waits` until all have ended.
 

@@ -102,11 +102,9 @@ class HostKernel:
         variant = Variant(formula, kinds, overwritten)
         is_one_row = not formula.has_rows and out.width > 1
         is_one_row &= all(x.row_step == s * out.width for s, x in zip(steps, matrices, strict=True))
-        table: list[Linear | int] = [
-            1,
-            1,
-            *([1, ROWS * out.width] if is_one_row else [ROWS, out.width]),
-        ]
+        table: list[Linear | int] = [1, 1, ROWS, out.width]
+        if is_one_row:
+            table[2:] = 1, ROWS * out.width
         for step, x in zip(steps, matrices, strict=True):
             table += [x.start, 0, 0, x.row_step, step]
         scratch_bytes = variant.scratch_rows() * out.width * SCRATCH_ITEMSIZE

@@ -128,7 +128,7 @@ def tapered(total: int, hands: int, least: int, most: int, unit: int) -> Iterato
     """
     start = 0
     while rest := total - start:
-        share = rest if hands == 1 else max(rest // (hands + 1), least)
+        share = rest if hands == 1 else max(rest // (hands + 1), least, 1)
         length = -(-min(share, most) // unit) * unit
         length = rest if rest - length < least // 2 + 1 else length
         yield start, length

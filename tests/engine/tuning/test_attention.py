@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.engine.tuning.tuned import Builder, check_every_form, compiled_calls, normal, steps
+from anabranch.engine.tuning.native.recipes import PART_SIZE
+from tests.engine.tuning.tuned import Builder, check_every_form, normal, scripted_jobs, steps
 
 
 def attention(query, key, value, mask=None, **options):
@@ -41,9 +42,40 @@ def test_masks_and_grouped_heads(engine, mask, groups):
 def test_long_causal_sequences_are_cut_between_queries(engine, dtype):
     graph, *inputs = attention(*normal(3, 1, 900, 1, 32, dtype=dtype), is_causal=True, scale=0.3)
     program = check_every_form(engine, graph, *inputs)
-    with compiled_calls() as calls:
+    with scripted_jobs() as jobs:
         program.submit(*inputs).result()
-    assert sum(getattr(call, "name", "") == "attention" for call in calls) > 1
+    (job,) = jobs
+    assert len(job.parts) > PART_SIZE
+
+
+@pytest.mark.parametrize(
+    ("length", "span", "depth", "width"),
+    [(1, 1, 1, 1), (1, 130, 64, 64), (49, 16, 16, 33), (300, 33, 35, 15), (7, 96, 8, 130)],
+)
+def test_sizes_around_those_of_a_vector(engine, length, span, depth, width):
+    heads = 2100 // (length * width) + 1
+    operands = (
+        normal(2, *s) for s in [(length, heads, depth), (span, heads, depth), (span, heads, width)]
+    )
+    graph, *inputs = attention(*operands, normal(length, span) > -1)
+    program = check_every_form(engine, graph, *inputs)
+    with scripted_jobs() as jobs:
+        program(*inputs)
+    assert jobs
+
+
+@pytest.mark.parametrize("gain", [30, 60, 200, -45, -200])
+def test_scores_far_from_zero_with_large_values(engine, gain):
+    query, key, value = normal(3, 2, 70, 3, 16)
+    query[..., 0], key[..., 0] = 4, gain
+    keep = normal(70, 70) > -1
+    check_every_form(engine, *attention(query, key, value * np.float32(1e20), keep), tolerance=1e-4)
+
+
+def test_a_masked_key_that_is_not_finite_spoils_what_it_does_unfused(engine):
+    query, key, value = normal(3, 3, 70, 2, 16)
+    key[0, 69, 0], key[1, 3, 1], value[2, 69, 0, 0] = np.inf, np.nan, np.inf
+    check_every_form(engine, *attention(query, key, value, np.arange(70)[None] % 3 > 0))
 
 
 def test_nan_spreads_as_it_does_unfused(engine):

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.runtime.blas import budget
 from anabranch.engine.tuning.kernels import resources
-from anabranch.engine.tuning.kernels.matrices import PackedMatrix
+from anabranch.engine.tuning.kernels.matrices import PackedMatrix, StackedMatrix
 from anabranch.engine.tuning.native import objects
 from anabranch.engine.tuning.native.workshop import workshop
 from tests.engine.tuning.tuned import Builder, assert_same, check_every_form, normal, steps, warm_up
@@ -43,6 +44,30 @@ def test_the_packed_product_at_every_kind_of_edge(engine, monkeypatch, dtype, ti
                 assert_same(program.submit(given).result(), given @ weights)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(("depth", "width"), [(400, 192), (1100, 203), (2700, 70)])
+def test_the_stacked_product_at_every_kind_of_edge(engine, monkeypatch, dtype, depth, width):
+    monkeypatch.setattr(budget, "kernels", lambda: {"SkylakeX"})
+    weights = normal(depth, width, dtype=dtype)
+    graph = ab.trace(lambda x: x @ weights, normal(2, depth, dtype=dtype), dynamic={"x": [0]})
+    program = engine.compile(graph, jit=False)
+    warm_up(program, normal(2, depth, dtype=dtype))
+    assert isinstance(matrices(program)[0].form, StackedMatrix)
+    for rows in [0, 1, 5, 16, 41, 94, 131, 600]:
+        x = normal(rows, depth, dtype=dtype)
+        for given in (x, np.asfortranarray(x), x[::-2], np.broadcast_to(x[:1], x.shape)):
+            assert_same(program.submit(given).result(), given @ weights)
+
+
+@pytest.mark.parametrize("kernels", [set(), {None}, {"Haswell"}, {"SkylakeX", None}])
+def test_weights_are_stacked_only_for_a_blas_that_gains_by_it(engine, monkeypatch, kernels):
+    monkeypatch.setattr(budget, "kernels", lambda: kernels)
+    x, weights = normal(8, 400), normal(400, 192)
+    program = engine.compile(ab.trace(lambda x: x @ weights, x), jit=False)
+    warm_up(program, x)
+    assert not isinstance(matrices(program)[0].form, StackedMatrix)
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_and_infinity_reach_only_their_own_rows(engine):
     x, weights = normal(100, 300), normal(300, 150)
@@ -80,6 +105,7 @@ def test_weights_are_copied_only_once_they_are_busy_and_within_a_limit(engine, m
     first.flags.writeable = second.flags.writeable = False
     graph = b.finish(b.linear(b.linear(b.linear(b.input(normal(8, 300)), first), second), first))
     monkeypatch.setattr(resources, "_MAX_COPIED_BYTES", first.nbytes)
+    monkeypatch.setattr(budget, "kernels", lambda: {"Haswell"})
     program = engine.compile(graph, jit=False)
     expected = program(*b.inputs)
     workshop.finish()

@@ -7,6 +7,7 @@ import numpy as np
 
 import anabranch as ab
 from anabranch.engine.ir.types import type_of
+from anabranch.engine.runtime.team import team
 from anabranch.engine.tuning.editing import aten
 from anabranch.engine.tuning.native.workshop import workshop
 from anabranch.engine.tuning.operators import name_of
@@ -72,6 +73,17 @@ def compiled_calls():
     finally:
         for order, function in zip(ready, originals, strict=True):
             order.function = function
+
+
+@contextlib.contextmanager
+def scripted_jobs():
+    """A list that gains each job that is performed."""
+    jobs, perform = [], team.perform
+    team.perform = lambda job, *rest: jobs.append(job) or perform(job, *rest)
+    try:
+        yield jobs
+    finally:
+        del team.perform
 
 
 def assert_same(actual, expected, tolerance=1e-5):
