@@ -8,7 +8,7 @@ Then each member is a phase, and the threads share a product's columns.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from anabranch.engine.tuning.native.recipes import MAX_TILE_BYTES, TILE_ROWS
 from anabranch.engine.tuning.native.scripts import (
     FIRST_ROW,
     LEAST_PART_SECONDS,
+    MOST_PART_SECONDS,
     ROWS,
     SCRATCH,
     Call,
@@ -32,13 +33,12 @@ from anabranch.engine.tuning.native.scripts import (
     Script,
     given,
     tapered,
-    whole_lines,
 )
 
 # Rows in a part that goes through every member. Fewer would wait for the weights to come from
 # memory, and more would push the intermediates out of the cache, unless those are narrow.
 _LEAST_ROWS, _MOST_ROWS, _MOST_BYTES = 4 * TILE_ROWS, 16 * TILE_ROWS, 1 << 18
-_PHASED_ROWS = 160  # For each hand. With fewer, the members are phases.
+_PHASED_ROWS = 224  # Beyond two small parts for each hand. With fewer, the members are phases.
 _SECONDS_PER_ELEMENT = 5e-10  # Of a compiled group.
 # The given numbers begin with these. The operands' addresses follow.
 _ALL_ROWS, _SHARED_MEMORY, _OUT = map(given, range(3))
@@ -91,32 +91,23 @@ class RegionScripts:
     def _job(self, layouts: tuple[Layout, ...], rows: int, hands: int) -> tuple[Job, int] | None:
         """The job, and the bytes of intermediates that its threads share."""
         seconds, row_bytes = self._seconds_per_row, self._row_bytes
-        is_phased = hands > 1 and rows < _PHASED_ROWS * hands
+        is_phased = hands > 1 and rows < _PHASED_ROWS + 2 * _LEAST_ROWS * hands
         if (draft := self._draft_for(layouts, is_phased)) is None:
             return None
-        script, group_bytes = draft
         if is_phased:
-            parts, own_bytes = script.parts(self._phases(rows, hands)), rows * MAX_TILE_BYTES
+            phases = [
+                (range(index, index + 1), _pieces_of(step, rows, hands))
+                for index, step in enumerate(self._steps)
+            ]
         else:
             least = max(_LEAST_ROWS, int(LEAST_PART_SECONDS / seconds))
             most = max(_MOST_ROWS, least, _MOST_BYTES // (row_bytes + MAX_TILE_BYTES))
             pieces = [Piece(*stretch) for stretch in tapered(rows, hands, least, most, TILE_ROWS)]
-            parts = script.parts([(range(len(script.orders)), pieces)])
-            own_bytes = max(piece.rows for piece in pieces) * (row_bytes + MAX_TILE_BYTES)
-        job = Job(script, parts, hands, whole_lines(group_bytes + own_bytes), rows * seconds)
+            phases = [(range(len(self._steps)), pieces)]
+        tallest = max(piece.rows for _, pieces in phases for piece in pieces)
+        own_bytes = draft.group_bytes + tallest * (MAX_TILE_BYTES + row_bytes * (not is_phased))
+        job = draft.script.job(phases, hands, own_bytes, rows * seconds)
         return job, rows * row_bytes * is_phased
-
-    def _phases(self, rows: int, hands: int) -> Iterator[tuple[range, list[Piece]]]:
-        for index, step in enumerate(self._steps):
-            share = LEAST_PART_SECONDS / (rows * _seconds_per_row(step))
-            if isinstance(step.kernel, Product):
-                width, unit = step.width, step.kernel.matrix.form.granule
-                bands = tapered(width, hands, int(share * width), width, unit)
-                pieces = [Piece(0, rows, *band) for band in bands]
-            else:
-                stretches = tapered(rows, hands, int(share * rows / 4), rows, 1)
-                pieces = [Piece(*stretch) for stretch in stretches]
-            yield range(index, index + 1), pieces
 
     def _draft(self, layouts: Sequence[Layout], is_phased: bool) -> _Draft | None:
         """A thread's scratch memory has room for a product's last columns, then for intermediates
@@ -144,6 +135,26 @@ class RegionScripts:
             else:
                 return None
         return _Draft(Script(calls), group_bytes)
+
+
+def _pieces_of(step: Step, rows: int, hands: int) -> list[Piece]:
+    """A group is cut between rows. So is a product, but only if it has too few panels."""
+    seconds = _seconds_per_row(step)
+    if not isinstance(step.kernel, Product):
+        least = int(LEAST_PART_SECONDS / seconds / 4)  # Its rows are in other cores' caches anyway.
+        return [Piece(*stretch) for stretch in tapered(rows, hands, least, rows, 1)]
+    width, unit = step.width, step.kernel.matrix.form.granule
+    layers = math.ceil(2 * hands / math.ceil(width / unit))
+    height = min(max(math.ceil(rows / layers / TILE_ROWS) * TILE_ROWS, _LEAST_ROWS), rows)
+    least, most = (
+        math.ceil(limit / (height * seconds) * width)
+        for limit in (LEAST_PART_SECONDS, MOST_PART_SECONDS)
+    )
+    return [
+        Piece(first, min(height, rows - first), *band)
+        for band in tapered(width, hands, least, most, unit)
+        for first in range(0, rows, height)
+    ]
 
 
 def _start(offset: int | None, row_step: int, is_phased: bool) -> Linear:

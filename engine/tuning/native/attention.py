@@ -30,7 +30,6 @@ from anabranch.engine.tuning.native.scripts import (
     Script,
     given,
     tapered,
-    whole_lines,
 )
 from anabranch.engine.tuning.native.workshop import workshop
 
@@ -58,11 +57,10 @@ class AttentionKernel:
         unit = length if length < 3 * _LEAST_QUERIES else QUERY_BLOCK
         least = max(int(LEAST_PART_SECONDS / seconds), min(length, _LEAST_QUERIES))
         most = max(int(MOST_PART_SECONDS / seconds), 8 * _LEAST_QUERIES)
-        pieces = (Piece(*stretch) for stretch in tapered(rows, hands, least, most, unit))
+        pieces = [Piece(*stretch) for stretch in tapered(rows, hands, least, most, unit)]
         wide_span, wide_width = (n + MAX_TILE_BYTES // size for n in (span, width))
         count = wide_span * depth + wide_width * span + QUERY_BLOCK * (wide_span + wide_width + 1)
-        parts = self.script.parts([(range(1), pieces)])
-        return Job(self.script, parts, hands, whole_lines(count * size), rows * seconds)
+        return self.script.job([(range(1), pieces)], hands, count * size, rows * seconds)
 
     def numbers(self, scale: Any, *operands: Any) -> list[int] | None:
         """What a job is given for the query, key, value, result and mask, if the kernel can read

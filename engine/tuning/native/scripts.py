@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from anabranch.engine.tuning.native.recipes import CACHE_LINE, MAX_TABLE, PART_VARIABLES, Executor
 from anabranch.engine.tuning.native.workshop import Order, workshop
@@ -67,6 +67,9 @@ class Piece(NamedTuple):
     columns: int = EVERY
 
 
+Phase: TypeAlias = tuple[range, Sequence[Piece]]  # These calls are made for each piece.
+
+
 class Script:
     """Its code has, for each call: the kernel's address, the table's length, the number of terms,
     and the terms. A term is a place in the table, a variable and a multiple."""
@@ -101,16 +104,19 @@ class Script:
             self._is_linked = True
         return True
 
-    def parts(self, phases: Iterable[tuple[range, Iterable[Piece]]]) -> array[int]:
-        """Each phase is some calls, made for each piece once the phases before it have ended.
+    def job(self, phases: Iterable[Phase], hands: int, scratch_bytes: int, seconds: float) -> Job:
+        """For up to `hands` threads. A phase begins once those before it have ended.
 
         A part is its stretch of the code, the number of parts to wait for, and its piece.
         """
-        rows: list[tuple[int, ...]] = []
+        parts: list[tuple[int, ...]] = []
+        widest = 1
         for calls, pieces in phases:
-            head = self._starts[calls.start], self._starts[calls.stop], len(rows)
-            rows += [(*head, *piece) for piece in pieces]
-        return array("q", itertools.chain(*rows))
+            head = self._starts[calls.start], self._starts[calls.stop], len(parts)
+            parts += [(*head, *piece) for piece in pieces]
+            widest = max(widest, len(pieces))
+        numbers = array("q", itertools.chain(*parts))
+        return Job(self, numbers, min(hands, widest), whole_lines(scratch_bytes), seconds)
 
 
 class Job(NamedTuple):

@@ -13,7 +13,6 @@ from anabranch.engine.tuning.native.scripts import (
     FIRST_ROW,
     SCRATCH,
     Call,
-    Job,
     Piece,
     Script,
     given,
@@ -34,8 +33,8 @@ def job_of(part, phases, hands, seconds=1e-3):
     if not script.is_ready(1):
         workshop.finish()
     assert script.is_ready(1)
-    parts = script.parts((range(1), [Piece(index, 1) for index in phase]) for phase in phases)
-    job = Job(script, parts, hands, 64, seconds)
+    pieces = [(range(1), [Piece(index, 1) for index in phase]) for phase in phases]
+    job = script.job(pieces, hands, 50, seconds)
     return lambda: team.perform(job, [-3], Buffers())
 
 

@@ -45,7 +45,7 @@ def gated_block(rows, dtype="f4"):
 
 
 @pytest.mark.parametrize("jit", [False, True])
-@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("threads", [1, 2, 7])
 def test_any_number_of_rows_in_any_spacing(monkeypatch, threads, jit):
     graph, x, gain, offset = gated_block(100)
     filled, run = [], RegionUfuncs._run
