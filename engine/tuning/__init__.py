@@ -5,6 +5,7 @@ from __future__ import annotations
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes import drop_dead_nodes
 from anabranch.engine.tuning.attention import block_attention
+from anabranch.engine.tuning.chaining import chain_regions
 from anabranch.engine.tuning.convolutions import fold_batch_norms, put_channels_last
 from anabranch.engine.tuning.editing import Editor, is_large
 from anabranch.engine.tuning.fusion import fuse_groups, fuse_regions
@@ -28,3 +29,4 @@ def tune(graph: Graph, resources: Resources) -> None:
             drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
     fuse_groups(editor)
     fuse_regions(editor)
+    chain_regions(editor)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anabranch.engine.ops.aten.attention import attention
 from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
-from anabranch.engine.tuning.kernels.geometry import Block, cut, part_of
+from anabranch.engine.tuning.kernels.geometry import Block, Fill, cut, part_of
 from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
 from anabranch.engine.tuning.native.attention import AttentionKernel
 from anabranch.engine.tuning.native.scripts import LEAST_PART_SECONDS
@@ -19,13 +19,24 @@ from anabranch.engine.tuning.native.scripts import LEAST_PART_SECONDS
 _BLOCK_SCORES = 1 << 18
 _MIN_QUERIES = 64  # BLAS repacks the keys and values for each block.
 _SHARED_SECONDS = 1.5e-4
-# If each row's exponentials add up to something in this range, none has overflowed, and those
-# that have underflowed do not count.
-_SOUND_SUMS = (1e-28, 1e38)
-_MODEST_SUMS = (1e-15, 1e15)  # Such weights can multiply the values before they are normalised.
+_LEAST_SUM = 1e-15  # Of a row's exponentials. Above it, those that have underflowed do not count.
 
 
 _compiled = cache(AttentionKernel)
+
+
+class _Work(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+    out: Any
+    mask: Any  # With four axes, or None.
+    scale: float
+
+
+def _seconds(query: Any, value: Any) -> float:
+    (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
+    return batch * heads * length * span * (depth + width) * SECONDS_PER_MULTIPLY_ADD  # type: ignore[no-any-return]
 
 
 class Attention:
@@ -40,9 +51,24 @@ class Attention:
     def __call__(
         self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
     ) -> Any:
-        if not _is_regular(query, key, value, mask, gqa):
+        work = self._work(query, key, value, mask, is_causal, scale, gqa)
+        if work is None:
             with np.errstate(all="ignore"):
                 return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
+        if not (self._resources.jit and self._run_compiled(*work)):
+            self._run_in_blocks(*work)
+        return work.out
+
+    def start(self, *operands: Any) -> tuple[Any, Fill] | None:
+        """Room for the result, and a function to fill it. A row is a query, with all its heads."""
+        work = self._work(*operands)
+        return None if work is None else (work.out, partial(self._fill, work))
+
+    def _work(
+        self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
+    ) -> _Work | None:
+        if not _is_regular(query, key, value, mask, gqa):
+            return None
         (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
         buffers, dtype = self._resources.buffers, query.dtype
         if self._heads_last:
@@ -51,14 +77,28 @@ class Attention:
             out = buffers.empty((batch, heads, length, width), dtype)
         scale = 1 / math.sqrt(depth) if scale is None else float(scale)
         mask = np.tri(length, span, dtype=bool) if is_causal else mask
-        seconds = batch * heads * length * span * (depth + width) * SECONDS_PER_MULTIPLY_ADD
-        arguments = query, key, value, out, mask, scale, seconds
-        if not (self._resources.jit and self._run_compiled(*arguments)):
-            self._run_in_blocks(*arguments)
-        return out
+        if mask is not None:
+            mask = np.asarray(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
+        return _Work(query, key, value, out, mask, scale)
+
+    def _fill(self, work: _Work, rows: slice) -> None:
+        query, key, value, out, mask, scale = work
+        length, start = query.shape[2], rows.start
+        while start < rows.stop:  # The end of one sequence, whole ones, and the start of another.
+            sequence, first = divmod(start, length)
+            count = min(length - first, rows.stop - start)
+            sequences = slice(
+                sequence, sequence + ((rows.stop - start) // count if count == length else 1)
+            )
+            block = sequences, slice(None), slice(first, first + count)
+            masked = None if mask is None else part_of(mask, block)
+            self._run_in_blocks(
+                query[block], key[sequences], value[sequences], out[block], masked, scale
+            )
+            start += count * (sequences.stop - sequence)
 
     def _run_compiled(
-        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float, seconds: float
+        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float
     ) -> bool:
         kernel, team = _compiled(query.dtype), self._resources.team
         if not kernel.script.is_ready(out.size // out.shape[-1] * key.shape[2]):
@@ -66,11 +106,11 @@ class Attention:
         if mask is not None and mask.dtype != bool:
             with np.errstate(all="ignore"):
                 mask = mask.astype(query.dtype, copy=False)
-        factor, masks = np.array([scale]), () if mask is None else (np.asarray(mask),)
+        factor, masks = np.array([scale]), () if mask is None else (mask,)
         numbers = kernel.numbers(factor, query, key, value, out, *masks)
         if numbers is None:
             return False
-        hands = team.hands() if seconds > 4 * LEAST_PART_SECONDS else 1
+        hands = team.hands() if _seconds(query, value) > 4 * LEAST_PART_SECONDS else 1
         team.perform(
             kernel.job_for(query.shape, value.shape, hands), numbers, self._resources.buffers
         )
@@ -78,19 +118,19 @@ class Attention:
 
     @np.errstate(all="ignore")
     def _run_in_blocks(
-        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float, seconds: float
+        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float
     ) -> None:
         (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
         team = self._resources.team
         operands = [query, key, value, out]
         if mask is not None and not (mask.dtype == bool and mask.all()):
-            operands.append(mask.reshape((1,) * (4 - mask.ndim) + mask.shape))
+            operands.append(mask)
         if groups not in (1, heads):  # The heads that share keys get an axis of their own.
             operands = [
                 x.reshape(len(x), min(x.shape[1], groups), -1, *x.shape[2:]) for x in operands
             ]
         rows = batch * heads * length
-        hands = team.hands() if seconds > _SHARED_SECONDS else 1
+        hands = team.hands() if _seconds(query, value) > _SHARED_SECONDS else 1
         attend, limit = partial(self._attend, scale), max(_BLOCK_SCORES // span, _MIN_QUERIES)
         limit = max(min(limit, -(-rows // hands)), 1)
         if rows <= limit:
@@ -125,16 +165,13 @@ class Attention:
         if mask is not None and not is_additive:
             scores *= mask.astype(dtype)
         sums = scores @ _ones(span, dtype)
+        weighted = np.matmul(scores, value, aligned_empty((*head, length, width), dtype))
         least, most = np.minimum.reduce(sums, None), np.maximum.reduce(sums, None)
-        if not _SOUND_SUMS[0] < least <= most < _SOUND_SUMS[1]:
-            out[...] = attention(np, query, key, value, mask, scale=scale)
-        elif _MODEST_SUMS[0] < least <= most < _MODEST_SUMS[1]:
-            np.divide(
-                np.matmul(scores, value, aligned_empty((*head, length, width), dtype)), sums, out
-            )
+        # An infinite value gives NaN or infinity, by whether its weight has underflowed.
+        if _LEAST_SUM < least <= most < math.inf and math.isfinite(np.add.reduce(weighted, None)):
+            np.divide(weighted, sums, out)
         else:
-            scores /= sums
-            np.matmul(scores, value, out)
+            out[...] = attention(np, query, key, value, mask, scale=scale)
 
 
 @lru_cache(16)
@@ -150,7 +187,9 @@ def _is_regular(query: Any, key: Any, value: Any, mask: Any, gqa: bool) -> bool:
     _, groups, span, _ = key.shape
     if key.shape != (batch, groups, span, depth) or value.shape[:3] != key.shape[:3]:
         return False
-    if query.dtype.char not in "fd" or (groups not in (1, heads) and (heads % groups or not gqa)):
+    if query.dtype not in (np.float32, np.float64) or (
+        groups not in (1, heads) and (heads % groups or not gqa)
+    ):
         return False
     sizes = () if mask is None else mask.shape[::-1]
     full = (span, length, heads, batch)

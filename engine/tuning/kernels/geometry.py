@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from anabranch.engine.ir.types import TensorType
 
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[slice, ...]
+Fill: TypeAlias = Callable[[slice], None]  # It computes these rows of some result.
 _ALL = slice(None)
 
 

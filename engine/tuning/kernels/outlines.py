@@ -9,9 +9,12 @@ import numpy as np
 
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.tuning.kernels.groups import Group
+from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.kernels.routines import Routine
 from anabranch.engine.tuning.kernels.row_maps import Product
+from anabranch.engine.tuning.lowering import formula_of
 from anabranch.engine.tuning.native.scripts import whole_lines
+from anabranch.engine.tuning.operators import GROUP, ROW_MAP
 
 
 class Layout(NamedTuple):
@@ -42,27 +45,42 @@ class Outline(NamedTuple):
     row_bytes: int  # Of all intermediates.
 
 
-def outline_of(routine: Routine) -> Outline | None:
+def outline_of(resources: Resources, routine: Routine) -> Outline | None:
     """While the members are still in the graph. None if one is of another kind."""
-    kernels = [node.attributes.get("0") for node in routine.members]
-    if not all(
-        (isinstance(kernel, Product) and kernel.depth == 1)
-        or (isinstance(kernel, Group) and kernel.formula is not None)
-        for kernel in kernels
-    ):
-        return None
+    kernels: dict[Node, tuple[Product | Group, list[Value]]] = {}
+    for node in routine.members:
+        if (found := _kernel_and_operands(resources, node)) is None:
+            return None
+        kernels[node] = found
     results = [node.outputs[0] for node in routine.members]
     positions = {value: position for position, value in enumerate([*routine.inputs, *results])}
-    overwritten = _overwritten(routine)
+    # A group works in place on an intermediate that nothing else needs.
+    overwritten = {
+        node: value
+        for node, (kernel, _) in kernels.items()
+        if isinstance(kernel, Group)
+        for value in reversed(routine.dying(node))
+        if _row(value) == _row(node.outputs[0])
+    }
     offsets, row_bytes = _lay_out(routine, overwritten)
     steps = []
-    for node, result in zip(routine.members, results, strict=True):
-        kernel, *reads = node._op.arrange(node.arguments)[0]
-        taken = reads.index(overwritten[node]) if node in overwritten else None
-        steps.append(
-            Step(kernel, [positions[v] for v in reads], taken, *_row(result), offsets[result])
-        )
+    for (node, (kernel, operands)), result in zip(kernels.items(), results, strict=True):
+        reads = [positions[value] for value in operands]
+        taken = operands.index(overwritten[node]) if node in overwritten else None
+        steps.append(Step(kernel, reads, taken, *_row(result), offsets[result]))
     return Outline(steps, row_bytes)
+
+
+def _kernel_and_operands(
+    resources: Resources, node: Node
+) -> tuple[Product | Group, list[Value]] | None:
+    if node.target not in (GROUP, ROW_MAP):  # It was too small to be a group by itself.
+        operands = list(dict.fromkeys(node._inputs))
+        formula = formula_of([node], operands)
+        return formula and (Group(resources, Routine([node], operands), formula, False), operands)
+    kernel, *operands = node._op.arrange(node.arguments)[0]
+    is_product = isinstance(kernel, Product) and kernel.depth == 1
+    return (kernel, operands) if is_product or getattr(kernel, "formula", None) else None
 
 
 def _row(value: Any) -> tuple[int, np.dtype[Any]]:
@@ -72,17 +90,6 @@ def _row(value: Any) -> tuple[int, np.dtype[Any]]:
 def _row_bytes(value: Value) -> int:
     width, dtype = _row(value)
     return whole_lines(width * dtype.itemsize)
-
-
-def _overwritten(routine: Routine) -> dict[Node, Value]:
-    """A group works in place on an intermediate that nothing else needs."""
-    return {
-        node: value
-        for node in routine.members
-        if isinstance(node.attributes["0"], Group)
-        for value in reversed(routine.dying(node))
-        if _row(value) == _row(node.outputs[0])
-    }
 
 
 def _lay_out(

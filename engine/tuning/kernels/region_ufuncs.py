@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.tuning.kernels.geometry import Fill
 from anabranch.engine.tuning.kernels.outlines import Layout, Outline, Step
 from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.kernels.row_maps import Product
@@ -25,17 +26,18 @@ class RegionUfuncs:
         self._outline = outline
         self._functions_for = lru_cache(16)(self._functions)
 
-    def task(
-        self, layouts: tuple[Layout, ...], operands: Any, out: Any
-    ) -> Callable[[slice], None] | None:
-        """A function that fills some rows of `out`, if these layouts allow one."""
+    def start(
+        self, layouts: tuple[Layout, ...], shape: tuple[int, ...], operands: Any
+    ) -> tuple[Any, Fill] | None:
+        """Room for the result and a function to fill it, if these layouts allow one."""
         if (functions := self._functions_for(layouts)) is None:
             return None
         arrays = [
             x.reshape(-1, width) if row_step else _as_row(x)
             for x, (width, _, row_step, _) in zip(operands, layouts, strict=True)
         ]
-        return partial(self._run, functions, arrays, out.reshape(-1, out.shape[-1]))
+        out = self._resources.buffers.empty(shape, self._outline.steps[-1].dtype)
+        return out, partial(self._run, functions, arrays, out.reshape(-1, shape[-1]))
 
     @np.errstate(all="ignore")
     def _run(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from anabranch.engine.tuning.kernels.geometry import (
     Block,
+    Fill,
     Geometry,
     cut,
     extents,
@@ -57,9 +58,10 @@ class Region:
         depths = {node._inputs[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
-        outline = outline_of(routine)
+        outline = outline_of(resources, routine)
         self._scripts = RegionScripts(resources, outline) if outline and resources.jit else None
         self._ufuncs = RegionUfuncs(resources, outline) if outline and not resources.jit else None
+        self.may_start = self._ufuncs is not None
         self._plan_for = lru_cache(32)(partial(_plan, routine, tails))
 
     def __call__(self, *operands: Any) -> Any:
@@ -67,29 +69,49 @@ class Region:
         if plan is None:
             return self.routine.run(None, None, *operands)
         geometry, shapes, matrices = plan
-        shape = (*geometry.shape, self._width)
+        shape, rows = (*geometry.shape, self._width), math.prod(geometry.shape)
         if self._scripts and matrices:
             out = self._scripts.run(matrices, shape, operands)
             if out is not None:
                 return out
-        team, rows = self._resources.team, math.prod(geometry.shape)
-        hands = team.hands() if rows * self._seconds_per_row > _SHARED_SECONDS else 1
-        if rows < _MIN_ROWS * hands:
-            hands = 1
-        out = self._resources.buffers.empty(shape, self.routine.result.dtype)
-        limit = min(self._block_rows, -(-rows // hands))
-        if self._ufuncs and matrices and (fill := self._ufuncs.task(matrices, operands, out)):
-            if rows <= limit:
-                fill(slice(None))
-            else:
-                team.share(fill, [block for (block,) in cut((rows,), limit, hands)], hands)
-            return out
+        if started := self._start(plan, operands):
+            self.share(started[1], rows)
+            return started[0]
+        hands, limit = self._division(rows)
         if rows <= limit:
-            return self.routine.run(out, out, *operands)
+            return self.routine.run(None, None, *operands)
+        out = self._resources.buffers.empty(shape, self.routine.result.dtype)
         given = [x.reshape(own) if own else x for x, own in zip(operands, shapes, strict=True)]
         task = partial(self._run_block, given, shapes, out.reshape(*geometry.merged, -1))
-        team.share(task, cut(geometry.merged, limit, hands), hands)
+        self._resources.team.share(task, cut(geometry.merged, limit, hands), hands)
         return out
+
+    def start(self, *operands: Any) -> tuple[Any, Fill] | None:
+        """Room for the result, and a function to fill it, which alone reads the operands."""
+        plan = self._plan_for(layouts_of(operands))
+        return None if plan is None else self._start(plan, operands)
+
+    def _start(self, plan: _Plan, operands: Any) -> tuple[Any, Fill] | None:
+        if not (self._ufuncs and plan.matrices):
+            return None
+        return self._ufuncs.start(plan.matrices, (*plan.geometry.shape, self._width), operands)
+
+    def share(self, fill: Fill, rows: int, weight: float = 1) -> None:
+        """Have all rows filled. `weight` is the cost of that, beside this region's own."""
+        hands, limit = self._division(rows, weight)
+        if rows <= limit:
+            fill(slice(0, rows))
+        else:
+            self._resources.team.share(
+                fill, [part for (part,) in cut((rows,), limit, hands)], hands
+            )
+
+    def _division(self, rows: int, weight: float = 1) -> tuple[int, int]:
+        """The number of hands, and the most rows in a block."""
+        is_long = weight * rows * self._seconds_per_row > _SHARED_SECONDS
+        hands = self._resources.team.hands() if is_long else 1
+        hands = hands if rows >= _MIN_ROWS * hands else 1
+        return hands, min(self._block_rows, -(-rows // hands))
 
     def _run_block(self, given: list[Any], shapes: list[Any], out: Any, block: Block) -> None:
         target = out[block]

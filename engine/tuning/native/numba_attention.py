@@ -49,11 +49,11 @@ def _softmax(real: Any, lanes: int, v: Vectors) -> tuple[Any, Any]:
     """Its two passes over a row. The floors make a row that is masked throughout give zeros."""
     exp, limits, size = _exponential(real, v), np.finfo(real), np.dtype(real).itemsize
     zero, one, lowest, tiny, masked = map(real, (0, 1, limits.min, limits.tiny, -math.inf))
-    load, store, splat, add, multiply_add = v.load, v.store, v.splat, v.add, v.multiply_add
+    load, store, splat, add = v.load, v.store, v.splat, v.add
     larger, largest, total, choose_by_bytes = v.larger, v.largest, v.total, v.choose_by_bytes
 
-    def find_largest(row: int, span: int, scale: Any, mask: int, mask_kind: int) -> Any:
-        """Scales and masks the scores, and masks the rest of their last vector."""
+    def find_largest(row: int, span: int, mask: int, mask_kind: int) -> Any:
+        """Masks the scores, and the rest of their last vector."""
         whole, tops = span // lanes * lanes, splat(lowest)
         for index in range(0, whole, lanes):
             biases = splat(zero)
@@ -61,7 +61,7 @@ def _softmax(real: Any, lanes: int, v: Vectors) -> tuple[Any, Any]:
                 biases = choose_by_bytes(mask + index, biases, splat(masked))
             elif mask_kind == NUMBER_MASK:
                 biases = load(mask + index * size)
-            scores = multiply_add(load(row + index * size), splat(scale), biases)
+            scores = add(load(row + index * size), biases)
             store(row + index * size, scores)
             tops = larger(tops, scores)
         top, numbers = largest(tops), pointer(row, real)
@@ -72,7 +72,7 @@ def _softmax(real: Any, lanes: int, v: Vectors) -> tuple[Any, Any]:
                     bias = zero if pointer(mask, np.uint8)[index] else masked
                 elif mask_kind == NUMBER_MASK:
                     bias = pointer(mask, real)[index]
-                numbers[index] = score = numbers[index] * scale + bias
+                numbers[index] = score = numbers[index] + bias
                 top = score if score > top else top
             store(row + span * size, splat(masked))
         return top
@@ -157,6 +157,8 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
             out, out_step = locate(table, 3, head)
             mask, mask_step = locate(table, 4, head)
             pack_keys(keys, key_step, span, depth, packed_keys)
+            # Scaled after the product, a finite score could have overflowed.
+            scale_row(packed_keys, wide_span * depth, scale, packed_keys)
             pack_values(values, value_step, span, width, packed_values)
             coming = (
                 locate(table, 0, head + 1),
@@ -173,7 +175,7 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
                 # A loop for each pass, so that one row need not wait for the end of the last.
                 for row in range(count):
                     at, own_mask = scores + row * score_step, mask + (first + row) * mask_step
-                    factors[row] = find_largest(at, span, scale, own_mask, mask_kind)
+                    factors[row] = find_largest(at, span, own_mask, mask_kind)
                 for row in range(count):
                     factors[row] = exponentiate(scores + row * score_step, span, factors[row])
                     # The rows of a head lie too far apart for the processor to fetch ahead.

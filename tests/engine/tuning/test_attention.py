@@ -1,8 +1,21 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
+from anabranch.engine.runtime.team import team
+from anabranch.engine.tuning.kernels.attention import Attention
+from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.native.recipes import PART_SIZE
-from tests.engine.tuning.tuned import Builder, check_every_form, normal, scripted_jobs, steps
+from tests.engine.tuning.tuned import (
+    Builder,
+    assert_same,
+    check_every_form,
+    normal,
+    scripted_jobs,
+    steps,
+    warm_up,
+)
 
 
 def attention(query, key, value, mask=None, **options):
@@ -86,3 +99,23 @@ def test_nan_spreads_as_it_does_unfused(engine):
 
 def test_keys_that_broadcast_over_the_batch(engine):
     check_every_form(engine, *attention(normal(3, 50, 4, 16), *normal(2, 1, 50, 4, 16)))
+
+
+@pytest.mark.parametrize(("usual", "faint"), [(-60, -110), (-30, -110), (30, -80)])
+def test_an_infinite_value_with_a_faint_weight(engine, usual, faint):
+    query, key, value = *np.zeros((2, 2, 70, 4, 16), "f4"), normal(2, 70, 4, 16)
+    query[..., 0], key[..., 0], key[:, 3, :, 0], value[:, 3] = 4, usual, faint, np.inf
+    check_every_form(engine, *attention(query, key, value))
+
+
+def test_scores_that_are_finite_only_once_scaled(engine):
+    huge = np.full((2, 70, 4, 16), 5e18, "f4")
+    check_every_form(engine, *attention(huge, huge, normal(2, 70, 4, 16)))
+
+
+def test_operands_in_the_other_byte_order():
+    kernel, given = Attention(Resources(team, jit=True), heads_last=False), normal(3, 2, 4, 70, 16)
+    expected = kernel(*given, None, False, None, False)
+    swapped = partial(kernel, *given.astype(given.dtype.newbyteorder()), None, False, None, False)
+    warm_up(swapped)
+    assert_same(swapped().astype("f4"), expected)

@@ -1,0 +1,88 @@
+"""Attention and the regions after it, for which workers meet only once.
+
+Each link first makes room for its result, and says how to fill some rows of it. A worker then
+takes its rows through all the links.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anabranch.engine.tuning.kernels.attention import Attention
+from anabranch.engine.tuning.kernels.geometry import Fill
+from anabranch.engine.tuning.kernels.regions import Region
+from anabranch.engine.tuning.kernels.routines import Routine
+
+_ATTENTION_OPERANDS = 7
+_NOT_STARTED: tuple[Any, Fill | None] = None, None
+
+
+class JoinedAttention:
+    """Attention, and the views that join its heads. Their other operands follow its own."""
+
+    def __init__(self, attention: Attention, views: Routine) -> None:
+        self._attention = attention
+        self._join = partial(views.run, None, None)
+
+    def __call__(self, *operands: Any) -> Any:
+        heads = self._attention(*operands[:_ATTENTION_OPERANDS])
+        return self._join(heads, *operands[_ATTENTION_OPERANDS:])
+
+    def start(self, *operands: Any) -> tuple[Any, Fill] | None:
+        """None unless each row of the result is the memory of one query's heads."""
+        if (started := self._attention.start(*operands[:_ATTENTION_OPERANDS])) is None:
+            return None
+        heads, fill = started
+        joined = self._join(heads, *operands[_ATTENTION_OPERANDS:])
+        batch, count, length, width = heads.shape
+        is_dense = joined.flags.c_contiguous and heads.swapaxes(1, 2).flags.c_contiguous
+        is_in_line = is_dense and joined.shape == (batch, length, count * width)
+        return (joined, fill) if is_in_line and np.may_share_memory(joined, heads) else None
+
+
+class Link(NamedTuple):
+    kernel: JoinedAttention | Region
+    reads: list[int]  # Positions among the chain's operands, which the links' results follow.
+
+
+class Chain:
+    """Its results are those of its regions."""
+
+    def __init__(self, links: Sequence[Link], name: str, seconds: float) -> None:
+        self.name = name
+        self.seconds = seconds
+        self._links = links
+        self._regions = [kernel for kernel, _ in links if isinstance(kernel, Region)]
+
+    def __call__(self, *operands: Any) -> Any:
+        values, fills = list(operands), list[Fill]()
+        for kernel, reads in self._links:
+            given = [values[position] for position in reads]
+            out, fill = kernel.start(*given) or _NOT_STARTED
+            # If the rows do not pair up, a worker would read rows that are another's to fill.
+            if fills and (fill is None or out.shape[:-1] != values[-1].shape[:-1]):
+                self._finish(fills, values[-1])
+                fills = []
+            if fill is None:
+                out = kernel(*given)
+            else:
+                fills.append(fill)
+            values.append(out)
+        if fills:
+            self._finish(fills, values[-1])
+        results = values[-len(self._regions) :]
+        return results if len(results) > 1 else results[0]
+
+    def _finish(self, fills: Sequence[Fill], last: Any) -> None:
+        region, rows = self._regions[0], math.prod(last.shape[:-1])
+        region.share(partial(_fill_all, fills), rows, self.seconds / region.seconds)
+
+
+def _fill_all(fills: Sequence[Fill], rows: slice) -> None:
+    for fill in fills:
+        fill(rows)
