@@ -37,7 +37,7 @@ from anabranch.engine.tuning.native.scripts import (
 
 # Rows in a part that goes through every member. Fewer would wait for the weights to come from
 # memory, and more would push the intermediates out of the cache, unless those are narrow.
-_LEAST_ROWS, _MOST_ROWS, _MOST_BYTES = 4 * TILE_ROWS, 16 * TILE_ROWS, 1 << 18
+_LEAST_ROWS, _MOST_ROWS, _MOST_BYTES = 4 * TILE_ROWS, 12 * TILE_ROWS, 1 << 18
 _PHASED_ROWS = 224  # Beyond two small parts for each hand. With fewer, the members are phases.
 _SECONDS_PER_ELEMENT = 5e-10  # Of a compiled group.
 # The given numbers begin with these. The operands' addresses follow.

@@ -224,11 +224,21 @@ def library(real: Any) -> dict[str, Callable[..., Any]]:
         scaled = x * root_two
         return tanh(scaled * fit(minimum(scaled * scaled, largest_square)))
 
+    binary_fit = _polynomial(real, [-2 / math.log(2) * float(c) for c in GELU_POLYNOMIAL[::-1]])
+    binary = np.polynomial.Chebyshev.interpolate(np.exp2, 6, (-0.5, 0.5))
+    binary_series = _polynomial(real, list(binary.convert(kind=np.polynomial.Polynomial).coef))
+    top_power = real(bias + 1)
+
     @define
     def gelu(x: Any) -> Any:
         if not is_single:
             return (erf(x * root_of_half) + one) * half * x
-        return x / (one + exp(-two * x * fit(x * x)))
+        # x / (1 + 2**t). At the upper limit the power is infinite, as the true one is far beyond.
+        t = x * binary_fit(x * x)
+        t = t if t < top_power else top_power
+        t = t if t > -top_power + two else -top_power + two
+        n = (t + rounder) - rounder
+        return x / _multiply_add(binary_series(t - n), power_of_two(n), one)
 
     # A maximum over floats does not vectorise unless NaN is ruled out. One over integers does.
     largest_key, sign_shift = bits(np.iinfo(bits).max), limits.bits - 1
