@@ -109,7 +109,7 @@ def test_an_infinite_value_with_a_faint_weight(engine, usual, faint):
 
 
 def test_scores_that_are_finite_only_once_scaled(engine):
-    huge = np.full((2, 70, 4, 16), 5e18, "f4")
+    huge = np.full((2, 70, 4, 16), 2.0**62, "f4")  # A power of two, so that no score is rounded.
     check_every_form(engine, *attention(huge, huge, normal(2, 70, 4, 16)))
 
 
