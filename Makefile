@@ -52,9 +52,12 @@ setup-oracle: $(ORACLE)/installed-$(SOURCES)
 $(VENV)/installed-$(SOURCES): EXTRAS := test,lint
 $(ORACLE)/installed-$(SOURCES): EXTRAS := test,oracle
 
+# pip makes bytecode for all but editable packages. Where Python may not write any, each process
+# that a test or benchmark starts would compile the source again.
 %/installed-$(SOURCES): pyproject.toml
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
 	$*/bin/pip install $(EDITABLE) '.[$(EXTRAS)]'
+	$*/bin/python -m compileall -q build/__editable__.*
 	rm -f $*/installed-*
 	touch $@
 
