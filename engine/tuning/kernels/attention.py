@@ -79,6 +79,8 @@ class Attention:
         mask = np.tri(length, span, dtype=bool) if is_causal else mask
         if mask is not None:
             mask = np.asarray(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
+            if 0 in mask.strides:  # It was expanded, and a copy of it should not be.
+                mask = mask[tuple([slice(None if step else 1) for step in mask.strides])]
         return _Work(query, key, value, out, mask, scale)
 
     def _fill(self, work: _Work, rows: slice) -> None:
@@ -103,10 +105,7 @@ class Attention:
         kernel, team = _compiled(query.dtype), self._resources.team
         if not kernel.script.is_ready(out.size // out.shape[-1] * key.shape[2]):
             return False
-        if mask is not None and mask.dtype != bool:
-            with np.errstate(all="ignore"):
-                mask = mask.astype(query.dtype, copy=False)
-        factor, masks = np.array([scale]), () if mask is None else (mask,)
+        factor, masks = np.array([scale]), _dense_masks(mask, key.shape[2], query.dtype)
         numbers = kernel.numbers(factor, query, key, value, out, *masks)
         if numbers is None:
             return False
@@ -172,6 +171,18 @@ class Attention:
             np.divide(weighted, sums, out)
         else:
             out[...] = attention(np, query, key, value, mask, scale=scale)
+
+
+def _dense_masks(mask: Any, span: int, dtype: np.dtype[Any]) -> tuple[Any, ...]:
+    """The mask, if one is needed, as the compiled kernel reads it: with an entry for each key."""
+    if mask is None or (mask.shape[-1] == 1 and mask.dtype == bool and mask.all()):
+        return ()
+    if mask.dtype != bool:
+        with np.errstate(all="ignore"):
+            mask = mask.astype(dtype, copy=False)
+    if (mask.shape[-1], mask.strides[-1]) != (span, mask.itemsize):
+        mask = np.broadcast_to(mask, (*mask.shape[:-1], span)).copy()
+    return (mask,)
 
 
 @lru_cache(16)

@@ -36,6 +36,9 @@ def masks():
         "truths, with a row masked throughout": keep,
         "per key": keep[:, :, :1],
         "per query": keep[..., :1],
+        "one truth, expanded": np.broadcast_to(True, (3, 1, 70, 101)),
+        "numbers per query, expanded": np.broadcast_to(normal(70, 1), (3, 6, 70, 101)),
+        "transposed": normal(101, 70).T > 0,
         "a matrix": normal(70, 101),
         "per head": np.where(normal(3, 6, 70, 101) > 1, -np.inf, 0).astype("f4"),
         "far from zero": np.full((70, 101), -80, "f4"),
@@ -47,8 +50,12 @@ def masks():
 @pytest.mark.parametrize("groups", [6, 2, 1])
 def test_masks_and_grouped_heads(engine, mask, groups):
     operands = normal(3, 70, 6, 20), normal(3, 101, groups, 20), normal(3, 101, groups, 37)
-    program = check_every_form(engine, *attention(*operands, masks()[mask], enable_gqa=True))
+    graph, *inputs = attention(*operands, masks()[mask], enable_gqa=True)
+    program = check_every_form(engine, graph, *inputs)
     assert "attention" in steps(program) and "contiguous" not in steps(program)
+    with scripted_jobs() as jobs:
+        program(*inputs)
+    assert jobs
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
