@@ -7,6 +7,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import anabranch as ab
+from anabranch.engine.runtime.blas import budget
 from anabranch.engine.runtime.team import team
 from tests.rigs import TIMEOUT, until_quiet
 
@@ -30,6 +31,24 @@ def test_idle_workers_take_parts_with_one_blas_thread_each(engine):
     assert sorted(seen) == [(index, 1, {1}) for index in range(8)]
     engine.close()
     assert blas_threads() == before
+
+
+def test_the_blas_limit_holds_whichever_worker_sets_it(engine):
+    everyone, turn, seen = threading.Barrier(4, timeout=TIMEOUT), threading.Lock(), []
+
+    def look():
+        everyone.wait()
+        with turn:
+            # Unless the budget sees all as idle for a moment, it has no limit to set.
+            budget.adjust(4, -4)
+            seen.append(blas_threads())
+            budget.adjust(4, +4)
+            seen.append(blas_threads())
+        everyone.wait()
+
+    before = blas_threads()
+    ab.wait_all([engine.submit(look) for _ in range(4)], TIMEOUT)
+    assert seen == [before, {1}] * 4
 
 
 def test_the_caller_never_waits_for_a_busy_worker():
