@@ -30,7 +30,13 @@ from anabranch.futures.dispatch import local
 # After a product, OpenBLAS's threads spin for about this long on the cores that helpers need.
 _BLAS_SPIN_SECONDS = 0.1
 
-_is_part: ContextVar[bool] = ContextVar("is_part", default=False)
+_enclosing: ContextVar[_Share | None] = ContextVar("enclosing_share", default=None)
+
+
+def _current_work() -> Future[Any] | None:
+    """A helper has none of its own, but must see the cancel of the run that it helps."""
+    share = _enclosing.get()
+    return share.work if share else local.thread.work
 
 
 def _raise_if_cancelled(work: Future[Any] | None) -> None:
@@ -44,7 +50,7 @@ class _Share:
         self.errors: list[BaseException] = []
         self.ended = threading.Lock()
         self.ended.acquire()
-        self._work = local.thread.work
+        self.work: Future[Any] | None = _current_work()
         self._context = copy_context()
         self._waiting = list(reversed(parts))
         self._unfinished = list(range(len(parts)))  # Whoever pops the zero was the last.
@@ -54,14 +60,14 @@ class _Share:
             self._context.copy().run(self._take_parts)
 
     def _take_parts(self) -> None:
-        _is_part.set(True)
+        _enclosing.set(self)
         while True:
             try:
                 part = self._waiting.pop()
             except IndexError:
                 return
             try:
-                _raise_if_cancelled(self._work)
+                _raise_if_cancelled(self.work)
                 if not self.errors:
                     self.task(part)
             except BaseException as error:
@@ -71,7 +77,7 @@ class _Share:
 
     def finish(self) -> None:
         self.ended.acquire()
-        self.task = self._work = None  # A helper's job may stay in the queue for a long time.
+        self.task = self.work = None  # A helper's job may stay in the queue for a long time.
         if self.errors:
             del self.errors[1:]
             raise self.errors.pop()
@@ -84,7 +90,7 @@ class WorkerTeam:
 
     def hands(self) -> int:
         workers = local.thread.workers
-        if not isinstance(workers, Workers) or _is_part.get():
+        if not isinstance(workers, Workers) or _enclosing.get():
             return 1
         idle, crew = workers.idle(), self._crews.get(workers)
         if crew and not crew.leading.locked():
@@ -106,7 +112,7 @@ class WorkerTeam:
     def perform(self, job: Job, given: Sequence[int], buffers: Buffers) -> None:
         memory = buffers.aligned(job.hands * job.scratch_bytes)
         numbers, scratch = array("q", given), address_of(memory)
-        check = partial(_raise_if_cancelled, local.thread.work)
+        check = partial(_raise_if_cancelled, _current_work())
         # A profile has to see each helper come and go.
         if job.hands > 1 and current.track is None:
             workers: Any = local.thread.workers
@@ -129,7 +135,7 @@ class WorkerTeam:
         return budget.kernels()
 
     def is_warm(self) -> bool:
-        return not _is_part.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS
+        return not _enclosing.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS
 
     @contextlib.contextmanager
     def without_blas_threads(self) -> Iterator[None]:

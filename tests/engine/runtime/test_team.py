@@ -96,3 +96,21 @@ def test_no_part_begins_after_a_cancel(logged):
         is_cancelled.set()
         until_quiet(engine)
     assert begun == [0] and not logged()
+
+
+def test_a_helper_sees_a_cancel_in_a_nested_share(logged):
+    both_have_begun, is_cancelled, begun = threading.Barrier(3), threading.Event(), []
+
+    def part(index):
+        begun.append(index)
+        if index == 0:
+            both_have_begun.wait(TIMEOUT)
+            assert is_cancelled.wait(TIMEOUT)
+
+    with ab.Engine(threads=2) as engine:
+        future = engine.submit(team.share, lambda _: share(part, range(6)), range(2), 2)
+        both_have_begun.wait(TIMEOUT)
+        assert future.cancel()
+        is_cancelled.set()
+        until_quiet(engine)
+    assert begun == [0, 0] and not logged()
