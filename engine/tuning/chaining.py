@@ -5,6 +5,8 @@ That is for NumPy alone, where workers sleep between nodes. With compiled kernel
 
 from __future__ import annotations
 
+from collections import deque
+
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ops.costs import host_seconds
 from anabranch.engine.tuning.editing import Editor, atens, tensor_of
@@ -13,6 +15,7 @@ from anabranch.engine.tuning.kernels.routines import Routine
 from anabranch.engine.tuning.operators import ATTENTION, CHAIN, REGION, kernel_of, name_of
 
 _VIEWS = atens("view reshape _unsafe_view transpose.int permute contiguous flatten.using_ints")
+_MAX_SEARCHED_USES = 128  # For each region, so that the pass takes linear time.
 
 
 def chain_regions(editor: Editor) -> None:
@@ -42,7 +45,25 @@ def _follower(editor: Editor, region: Node, taken: set[Node]) -> list[Node]:
     if first in taken or not _may_chain(editor, first):
         return []
     heads = [tensor_of(node.output).shape[:-1] for node in (region, first)]
-    return [first] if heads[0] == heads[1] else []
+    # Any other reader would have to wait for `first`, whose operands may be waiting for it.
+    others = set(users) - {first, region.block._last}
+    return [first] if heads[0] == heads[1] and _all_wait_for(editor, first, others) else []
+
+
+def _all_wait_for(editor: Editor, source: Node, nodes: set[Node]) -> bool:
+    """False too if a short search cannot tell. A task may begin without its lazy arguments."""
+    missing, seen, waiting = set(nodes), {source}, deque([source])
+    budget = _MAX_SEARCHED_USES
+    while missing and waiting:
+        for value in waiting.popleft().outputs:
+            if (budget := budget - len(value._uses)) < 0:
+                return False
+            readers = (user for user in value.users if user is not user.block._last)
+            found = [user for user in readers if user not in seen and editor.is_pure(user)]
+            seen.update(found)
+            waiting += found
+            missing.difference_update(found)
+    return not missing
 
 
 def _attention_behind(editor: Editor, value: Value, reader: Node) -> list[Node]:
@@ -68,9 +89,10 @@ def _replace(editor: Editor, joined: list[Node], regions: list[Node]) -> None:
     steps = [(kernel_of(node), _arguments(node), node.output) for node in regions]
     if joined:
         attention, *views = joined
-        sizes = list({v: None for view in views for v in view._inputs if v.producer not in joined})
-        kernel = JoinedAttention(kernel_of(attention), Routine(views, [attention.output, *sizes]))
-        steps.insert(0, (kernel, [*_arguments(attention), *sizes], views[-1].output))
+        read = list({v: None for node in joined for v in node._inputs if v.producer not in joined})
+        routines = Routine(joined, read), Routine(views, [attention.output, *read])
+        kernel = JoinedAttention(kernel_of(attention), *routines)
+        steps.insert(0, (kernel, [*_arguments(attention), *read], views[-1].output))
     results = [result for _, _, result in steps]
     operands = [x for _, reads, _ in steps for x in reads if not _is_among(x, results)]
     places = {id(x): position for position, x in enumerate([*operands, *results])}

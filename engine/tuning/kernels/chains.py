@@ -23,15 +23,15 @@ _NOT_STARTED: tuple[Any, Fill | None] = None, None
 
 
 class JoinedAttention:
-    """Attention, and the views that join its heads. Their other operands follow its own."""
+    """Attention, and the views that join its heads. The routines' inputs follow its operands."""
 
-    def __init__(self, attention: Attention, views: Routine) -> None:
+    def __init__(self, attention: Attention, whole: Routine, views: Routine) -> None:
         self._attention = attention
+        self._whole = whole  # In a routine, an error names its own node.
         self._join = partial(views.run, None, None)
 
     def __call__(self, *operands: Any) -> Any:
-        heads = self._attention(*operands[:_ATTENTION_OPERANDS])
-        return self._join(heads, *operands[_ATTENTION_OPERANDS:])
+        return self._whole.run(None, None, *operands[_ATTENTION_OPERANDS:])
 
     def start(self, *operands: Any) -> tuple[Any, Fill] | None:
         """None unless each row of the result is the memory of one query's heads."""

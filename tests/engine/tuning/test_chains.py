@@ -1,10 +1,14 @@
 """On NumPy alone, workers meet once for an attention and the regions after it."""
 
+import threading
+
 import pytest
 
 import anabranch as ab
+from anabranch.engine.ir.types import TensorType
 from anabranch.engine.runtime.team import team
 from tests.engine.tuning.tuned import Builder, assert_same, normal, steps
+from tests.rigs import TIMEOUT
 
 
 def layer(b, x):
@@ -81,3 +85,48 @@ def test_a_link_that_cannot_start_runs_between_the_others():
     first = layer(b, attended(b, 2, 100))
     graph = b.finish(layer(b, b.add__Tensor(first, b.input(normal(100, 192)))), first)
     assert run(graph, b.inputs) == ["attention+product+add+add+product+add"]
+
+
+def test_the_next_layers_residual_does_not_end_a_chain():
+    b = Builder()
+    first = layer(b, attended(b, 2, 100))
+    mixed = b.flip(layer(b, first), [1])
+    graph = b.finish(layer(b, b.add__Tensor(first, mixed)))
+    assert run(graph, b.inputs)[0] == "attention+product+add+product+add"
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_other_readers_do_not_wait_for_the_next_regions_operands(jit):
+    was_read = threading.Event()
+
+    @ab.task(blocking=True)
+    def fetch(x):
+        assert was_read.wait(TIMEOUT)
+        return x
+
+    @ab.task(blocking=True)
+    def read(_):
+        was_read.set()
+
+    b = Builder()
+    x = b.input(normal(200, 192))
+    first, fetched = layer(b, x), b.graph.call(fetch, x)
+    fetched.type, b._known[fetched] = x.type, b.inputs[0]
+    graph = b.finish(layer(b, b.add__Tensor(first, fetched)), b.graph.call(read, first))
+    with ab.Engine(threads=2) as engine:
+        answer, _ = engine.compile(graph, jit=jit).submit(*b.inputs).result()
+    assert_same(answer, ab.interpret(graph, *b.inputs)[0])
+
+
+def test_an_error_in_a_chained_attention_names_it():
+    b = Builder()
+    graph = b.finish(layer(b, attended(b, 2, 100)))
+    for value in b._known:
+        shape = (*[None for _ in value.type.shape[1:]], value.type.shape[-1])
+        value.type = TensorType(value.type.dtype, shape, value.type.example)
+    query, key, value = b.inputs
+    with ab.Engine() as engine:
+        program = engine.compile(graph, jit=False)
+        assert steps(program) == ["attention+product+add"]
+        with pytest.raises(ValueError, match=r"in node %v0 "):
+            program(query, key, value[:, :, :60])
