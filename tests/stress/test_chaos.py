@@ -169,6 +169,13 @@ class Storm:
 
     def weather(self, rng):
         starts = [start for start, _ in self.waves]
+        try:
+            self.send_waves(starts, rng)
+        finally:  # After a failure too, or the meddlers would wait for waves that never come.
+            for start in starts:
+                start.cancel()
+
+    def send_waves(self, starts, rng):
         for number, start in enumerate(starts[:-4]):
             trouble = [
                 contextlib.nullcontext(),
@@ -187,7 +194,6 @@ class Storm:
                 self.until_quiet()
         starts[-2].set_result(None)
         self.engine.close(self.cancels_at_close)
-        starts[-1].cancel()
 
     def meddle(self, rng):
         """Cancel runs and time out on them, at whatever point they have reached."""
