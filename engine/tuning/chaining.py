@@ -9,7 +9,7 @@ from collections import deque
 
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ops.costs import host_seconds
-from anabranch.engine.tuning.editing import Editor, atens, tensor_of
+from anabranch.engine.tuning.editing import Editor, atens, operands_of, tensor_of
 from anabranch.engine.tuning.kernels.chains import Chain, JoinedAttention, Link
 from anabranch.engine.tuning.kernels.routines import Routine
 from anabranch.engine.tuning.operators import ATTENTION, CHAIN, REGION, kernel_of, name_of
@@ -89,7 +89,7 @@ def _replace(editor: Editor, joined: list[Node], regions: list[Node]) -> None:
     steps = [(kernel_of(node), _arguments(node), node.output) for node in regions]
     if joined:
         attention, *views = joined
-        read = list({v: None for node in joined for v in node._inputs if v.producer not in joined})
+        read = operands_of(joined)
         routines = Routine(joined, read), Routine(views, [attention.output, *read])
         kernel = JoinedAttention(kernel_of(attention), *routines)
         steps.insert(0, (kernel, [*_arguments(attention), *read], views[-1].output))

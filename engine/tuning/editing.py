@@ -62,6 +62,12 @@ def sole_result(node: Node) -> Value | None:
     return None if any(value._uses for value in node.outputs[1:]) else node.outputs[0]
 
 
+def operands_of(members: list[Node]) -> list[Value]:
+    """What they read from outside, each once."""
+    inside = set(members)
+    return list({v: None for node in members for v in node._inputs if v.producer not in inside})
+
+
 def arguments_of(node: Node) -> dict[str, Any]:
     """With the defaults filled in."""
     return {**(node._op.parameters or {}), **node.arguments}

@@ -15,7 +15,7 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import ScalarType
-from anabranch.engine.tuning.editing import Editor, is_large, sole_result, tensor_of
+from anabranch.engine.tuning.editing import Editor, is_large, operands_of, sole_result, tensor_of
 from anabranch.engine.tuning.kernels.groups import BLOCK_BYTES, DeviceGroup, Group, repays
 from anabranch.engine.tuning.kernels.regions import Region
 from anabranch.engine.tuning.kernels.routines import Routine
@@ -33,11 +33,6 @@ _LITERALS = (bool, int, float, str, type(None), np.generic)
 
 def _shape(value: Value) -> tuple[int, ...]:
     return tensor_of(value).example.shape  # type: ignore[no-any-return]
-
-
-def _operands(members: list[Node]) -> list[Value]:
-    inside = set(members)
-    return list({v: None for node in members for v in node._inputs if v.producer not in inside})
 
 
 def _gather(
@@ -104,10 +99,10 @@ def _replace(editor: Editor, members: list[Node], target: str, kernel: Any) -> N
 
 def fuse_groups(editor: Editor) -> None:
     def has_formula(node: Node) -> bool:
-        return formula_of([node], _operands([node])) is not None
+        return formula_of([node], operands_of([node])) is not None
 
     for members in _gather(editor, has_formula, _fits_group):
-        root, operands = members[-1], _operands(members)
+        root, operands = members[-1], operands_of(members)
         formula = formula_of(members, operands)
         assert formula is not None
         is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
@@ -152,7 +147,7 @@ def _keeps_rows_apart(node: Node) -> bool:
 def fuse_regions(editor: Editor) -> None:
     """Without a product it is a group again, one for which there is no formula."""
     for members in _gather(editor, _keeps_rows_apart, _fits_region):
-        root, operands = members[-1], _operands(members)
+        root, operands = members[-1], operands_of(members)
         if any(node.target == ROW_MAP for node in members):
             _replace(editor, members, REGION, Region(editor.resources, Routine(members, operands)))
         elif (len(members) > 1 and _may_fill_blocks(root)) or (
