@@ -139,13 +139,13 @@ def test_a_forked_child_can_use_the_engine_and_never_waits_for_the_parents_work(
         program = engine.compile(graph, max_in_flight=1)
         program(1), stream.submit(int), stream.synchronize()
         inherited = [program.submit(0), engine.submit(release.wait)]
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             errors = [type(future.exception()).__name__ for future in inherited]
             stream.submit(print, *errors, program(5), engine.submit(abs, -6).wait())
             stream.synchronize()
             engine.close()
             sys.exit()
-        os.wait()
+        os.waitpid(pid, 0)
         release.set()
         print(*ab.wait_all(inherited))
     """
@@ -157,10 +157,10 @@ def test_a_fork_runs_no_callback_twice():
         engine, gate = ab.Engine(), ab.Future()
         future = engine.submit(int, gate)
         child = future.then(lambda parent: print("callback", flush=True))
-        if os.fork() == 0:
+        if (pid := os.fork()) == 0:
             print(type(child.exception()).__name__, flush=True)
             os._exit(0)
-        os.wait()
+        os.waitpid(pid, 0)
         gate.set_result(1)
         child.wait()
     """

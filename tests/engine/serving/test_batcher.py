@@ -318,10 +318,10 @@ held, graph = ab.Future(), ab.Graph()
 graph.output(graph.call(lambda x: x if x.any() else held, graph.input("x")))
 batcher = ab.Batcher(ab.Engine().compile(graph), 8, float("inf"))
 batcher.submit(np.zeros(1))
-if not os.fork():
+if not (pid := os.fork()):
     print(batcher.submit(np.ones(1)).result(10), flush=True)
     os._exit(0)
-os.wait()
+os.waitpid(pid, 0)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[1.]\n"
 
