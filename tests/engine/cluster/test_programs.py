@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import gc
+import itertools
 import os
 import shutil
 import sys
@@ -428,7 +429,10 @@ def held_by(site):
     """The weights, results and engine threads on the workers, and the scheduler's packages."""
 
     def on_worker(dask_worker):
-        stamps = sum(type(item).__name__ == "Stamped" for item in gc.get_objects())
+        # No bytecode runs while the objects are listed, so no other thread does. The list would
+        # keep them all alive through the collection that follows an unload.
+        everything = itertools.chain.from_iterable(map(gc.get_objects, [None]))
+        stamps = sum(kind.__name__ == "Stamped" for kind in list(map(type, everything)))
         threads = sum(t.name.startswith("anabranch-worker") for t in threading.enumerate())
         return stamps + threads + len(dask_worker.data)
 
