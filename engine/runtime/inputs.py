@@ -135,7 +135,7 @@ def _plain(value: Any) -> Any:
 class _Check:
     def __init__(self, written: Mapping[Path, Device]) -> None:
         self._written = written
-        self._setters: dict[Symbol, str] = {}
+        self._setters: dict[Symbol, tuple[Path, str]] = {}
         self._derived: list[tuple[Expression, int, Path, str]] = []
         self._written_arrays: list[tuple[Path, Any]] = []
         self.sizes: dict[Symbol, int] = {}
@@ -277,12 +277,12 @@ class _Check:
         if isinstance(size, Expression):
             self._derived.append((size, actual, path, what))
         elif isinstance(size, Symbol):
+            first_path, first = self._setters.setdefault(size, (path, what))
             if self.sizes.setdefault(size, actual) != actual:
                 raise InputError(
                     f"{_label(path)}: {what} is {actual}, but expected {self.sizes[size]}, "
-                    f"to match {self._setters[size]}"
+                    f"to match {first} of {_label(first_path)}"
                 )
-            self._setters.setdefault(size, f"{what} of {_label(path)}")
             if not _in_range(size, actual):
                 raise InputError(f"{_label(path)}: {what} is {actual}, but expected {_range(size)}")
 

@@ -85,11 +85,12 @@ class Program(Opaque):
         """Run, and block until the outputs are ready. Ctrl-C stops the run."""
         self._core.require_open()
         inputs = self._compiled.signature.bind(args, kwargs)
+        accepted = None
         if self._may_run_inline and PLAIN.issuperset(map(type, inputs)) and running_loop() is None:
             accepted = self._compiled.signature.accept(inputs)
             if self._fixed_seconds + self._varying_seconds * accepted.scale < _INLINE_SECONDS:
                 return self._run_inline(accepted.values)
-        future = _ProgramRun(self, inputs).start()
+        future = _ProgramRun(self, inputs, accepted).start()
         try:
             return future._result(None, "await program.run(...)")
         finally:
@@ -127,12 +128,14 @@ class Program(Opaque):
 
 
 class _ProgramRun(Run):
-    def __init__(self, program: Program, inputs: list[Any]) -> None:
+    def __init__(
+        self, program: Program, inputs: list[Any], accepted: Accepted | None = None
+    ) -> None:
         compiled = program._compiled
         super().__init__(program._core, bool(compiled.streams) or bool(accelerators()))
         self._program = program
         self._inputs: Any = inputs
-        self._accepted: Accepted | None = None
+        self._accepted = accepted
         self._random: np.random.Generator | None = None
 
     def program(self) -> Program:
@@ -168,7 +171,7 @@ class _ProgramRun(Run):
         if not PLAIN.issuperset(map(type, self._inputs)):
             self.input_futures = futures_in(self._inputs)
         if not self.input_futures:
-            self._accepted = compiled.signature.accept(self._inputs)
+            self._accepted = self._accepted or compiled.signature.accept(self._inputs)
             self._inputs = self._accepted.values
         if not (self.tracks_devices or accelerators()):  # A DLPack input may have loaded CuPy.
             return None

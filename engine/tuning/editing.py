@@ -14,9 +14,9 @@ from anabranch.engine.ir import Graph, Node, Value
 from anabranch.engine.ir.nodes import CONSTANT, reads_of
 from anabranch.engine.ir.types import Example, TensorType
 from anabranch.engine.passes.aliases import Aliases, has_effects
+from anabranch.engine.tuning.formulas import REALS
 from anabranch.engine.tuning.kernels.resources import Resources
 
-REALS = (np.dtype(np.float32), np.dtype(np.float64))
 # In elements. Below these, the preparations of a tuned kernel cost more than it saves.
 _SMALL_SIZE = 1 << 11
 _SMALL_PRODUCT = 1 << 15

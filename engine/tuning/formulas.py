@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BOOL = np.dtype(bool)
+REALS = (np.dtype(np.float32), np.dtype(np.float64))
 REDUCTIONS = ("sum", "max", "min")
 COMPARISONS = {
     "equal": "==",

@@ -12,10 +12,11 @@ import numpy as np
 
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import ScalarType
-from anabranch.engine.tuning.editing import REALS, aten, tensor_of
+from anabranch.engine.tuning.editing import aten, tensor_of
 from anabranch.engine.tuning.formulas import (
     BOOL,
     COMPARISONS,
+    REALS,
     Element,
     Formula,
     Sketch,

@@ -122,22 +122,26 @@ def _gelu_in_blocks(x: Any, out: Any) -> Any:
     if out is None or not out.flags.c_contiguous:
         out = np.empty(x.shape, np.float32)
     source, target = x.reshape(-1), out.reshape(-1)
-    exp, b3, a3, b2, a2, b1, a1, c, one = _gelu_steps()
     size = -(-x.size // max(math.ceil(x.size / _BLOCK), 1)) or 1
-    squares, terms = np.empty((2, size), np.float32)
     for start in range(0, x.size, size):
-        block = source[start : start + size]
-        square, term = squares[: block.size], terms[: block.size]
-        np.square(block, square)
-        np.add(square, b3, term)
-        for numerator, addend in ((a3, b2), (a2, b1)):
-            np.divide(numerator, term, term)
-            term += square
-            term += addend
-        np.divide(a1, term, term)
-        term += c
-        term *= block
-        exp(term, term)
-        term += one
-        np.divide(block, term, target[start : start + size])
+        gelu_of_block(source[start : start + size], target[start : start + size])
     return out
+
+
+def gelu_of_block(x: Any, out: Any) -> Any:
+    """For float32 on the host. It overflows on the way, so the caller silences NumPy's warnings."""
+    exp, b3, a3, b2, a2, b1, a1, c, one = _gelu_steps()
+    # As one allocation: the C library would hand two back to the system after every call.
+    room = np.empty((2, *x.shape), np.float32)
+    square = np.square(x, room[0])
+    term = np.add(square, b3, room[1])
+    for numerator, addend in ((a3, b2), (a2, b1)):
+        np.divide(numerator, term, term)
+        term += square
+        term += addend
+    np.divide(a1, term, term)
+    term += c
+    term *= x
+    exp(term, term)
+    term += one
+    return np.divide(x, term, out)

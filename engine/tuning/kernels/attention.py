@@ -11,6 +11,7 @@ import numpy as np
 from anabranch.engine.ops.aten.attention import attention
 from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
+from anabranch.engine.tuning.formulas import REALS
 from anabranch.engine.tuning.kernels.geometry import Block, Fill, cut, part_of
 from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
 from anabranch.engine.tuning.native.attention import AttentionKernel
@@ -122,7 +123,7 @@ class Attention:
         (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
         team = self._resources.team
         operands = [query, key, value, out]
-        if mask is not None and not (mask.dtype == bool and mask.all()):
+        if mask is not None and not _hides_nothing(mask):
             operands.append(mask)
         if groups not in (1, heads):  # The heads that share keys get an axis of their own.
             operands = [
@@ -153,7 +154,9 @@ class Attention:
         keys, scores = key.swapaxes(-1, -2), empty((*head, length, span), dtype)
         if length < _MIN_QUERIES:
             np.matmul(query * (scale * factor), keys, scores)
-        else:  # BLAS is faster on dense keys, which repays the copy.
+            weighted = None
+        else:  # BLAS is faster on dense keys and aligned results, which repays making them.
+            weighted = aligned_empty((*head, length, width), dtype)
             np.matmul(
                 query, np.multiply(keys, scale * factor, aligned_empty(keys.shape, dtype)), scores
             )
@@ -164,8 +167,9 @@ class Attention:
         if mask is not None and not is_additive:
             scores *= mask.astype(dtype)
         sums = scores @ _ones(span, dtype)
-        weighted = np.matmul(scores, value, aligned_empty((*head, length, width), dtype))
-        least, most = np.minimum.reduce(sums, None), np.maximum.reduce(sums, None)
+        weighted = np.matmul(scores, value, weighted)
+        # These find a NaN as `min` and `max` do, with a fraction of a reduction's preparations.
+        least, most = sums.item(sums.argmin()), sums.item(sums.argmax())
         # An infinite value gives NaN or infinity, by whether its weight has underflowed.
         if _LEAST_SUM < least <= most < math.inf and math.isfinite(np.add.reduce(weighted, None)):
             np.divide(weighted, sums, out)
@@ -173,9 +177,13 @@ class Attention:
             out[...] = attention(np, query, key, value, mask, scale=scale)
 
 
+def _hides_nothing(mask: Any) -> bool:
+    return bool(mask.dtype.kind == "b" and np.count_nonzero(mask) == mask.size)
+
+
 def _dense_masks(mask: Any, span: int, dtype: np.dtype[Any]) -> tuple[Any, ...]:
     """The mask, if one is needed, as the compiled kernel reads it: with an entry for each key."""
-    if mask is None or (mask.shape[-1] == 1 and mask.dtype == bool and mask.all()):
+    if mask is None or (mask.shape[-1] == 1 and _hides_nothing(mask)):
         return ()
     if mask.dtype != bool:
         with np.errstate(all="ignore"):
@@ -198,9 +206,7 @@ def _is_regular(query: Any, key: Any, value: Any, mask: Any, gqa: bool) -> bool:
     _, groups, span, _ = key.shape
     if key.shape != (batch, groups, span, depth) or value.shape[:3] != key.shape[:3]:
         return False
-    if query.dtype not in (np.float32, np.float64) or (
-        groups not in (1, heads) and (heads % groups or not gqa)
-    ):
+    if query.dtype not in REALS or (groups not in (1, heads) and (heads % groups or not gqa)):
         return False
     sizes = () if mask is None else mask.shape[::-1]
     full = (span, length, heads, batch)

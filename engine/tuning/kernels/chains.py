@@ -15,11 +15,10 @@ import numpy as np
 
 from anabranch.engine.tuning.kernels.attention import Attention
 from anabranch.engine.tuning.kernels.geometry import Fill
-from anabranch.engine.tuning.kernels.regions import Region
+from anabranch.engine.tuning.kernels.regions import Region, are_few
 from anabranch.engine.tuning.kernels.routines import Routine
 
 _ATTENTION_OPERANDS = 7
-_NOT_STARTED: tuple[Any, Fill | None] = None, None
 
 
 class JoinedAttention:
@@ -35,6 +34,9 @@ class JoinedAttention:
 
     def start(self, *operands: Any) -> tuple[Any, Fill] | None:
         """None unless each row of the result is the memory of one query's heads."""
+        queries = np.shape(operands[0])
+        if len(queries) != 4 or are_few(queries[0] * queries[2]):
+            return None
         if (started := self._attention.start(*operands[:_ATTENTION_OPERANDS])) is None:
             return None
         heads, fill = started
@@ -51,7 +53,7 @@ class Link(NamedTuple):
 
 
 class Chain:
-    """Its results are those of its regions."""
+    """Its results are those of its regions. From a link that cannot start on, each runs alone."""
 
     def __init__(self, links: Sequence[Link], name: str, seconds: float) -> None:
         self.name = name
@@ -62,19 +64,16 @@ class Chain:
     def __call__(self, *operands: Any) -> Any:
         values, fills = list(operands), list[Fill]()
         for kernel, reads in self._links:
-            given = [values[position] for position in reads]
-            out, fill = kernel.start(*given) or _NOT_STARTED
+            started = kernel.start(*map(values.__getitem__, reads))
             # If the rows do not pair up, a worker would read rows that are another's to fill.
-            if fills and (fill is None or out.shape[:-1] != values[-1].shape[:-1]):
-                self._finish(fills, values[-1])
-                fills = []
-            if fill is None:
-                out = kernel(*given)
-            else:
-                fills.append(fill)
-            values.append(out)
+            if started is None or (fills and started[0].shape[:-1] != values[-1].shape[:-1]):
+                break
+            values.append(started[0])
+            fills.append(started[1])
         if fills:
             self._finish(fills, values[-1])
+        for kernel, reads in self._links[len(fills) :]:
+            values.append(kernel(*map(values.__getitem__, reads)))
         results = values[-len(self._regions) :]
         return results if len(results) > 1 else results[0]
 

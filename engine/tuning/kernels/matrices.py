@@ -163,6 +163,7 @@ class Matrix:
 
     def __init__(self, resources: Resources, parts: Sequence[Any]) -> None:
         self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
+        self.settled: Any = None  # The form's one array, once no other form will replace it.
         self.dtype = parts[0].dtype
         self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
         self._resources = resources
@@ -180,7 +181,9 @@ class Matrix:
         if not self._countdown:
             return
         jit, granule = self._resources.jit, self._stacked_granule
-        if jit or granule or (rows < _MANY_ROWS and not self._is_dense):
+        if self._is_dense and not (jit or granule):
+            self.settled = self.form.parts[0]  # type: ignore[union-attr]
+        elif jit or granule or rows < _MANY_ROWS:
             try:
                 is_due = not self._countdown.pop()
             except IndexError:
@@ -207,4 +210,5 @@ class Matrix:
         elif granule := self._stacked_granule:
             self.form = StackedMatrix(self.form, self.width, granule)
         elif not self._is_dense:
-            self.form = BlasMatrix([self.form.dense()])
+            self.settled = self.form.dense()
+            self.form = BlasMatrix([self.settled])

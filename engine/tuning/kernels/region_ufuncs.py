@@ -1,17 +1,22 @@
-"""A region on NumPy alone, with as little Python between its calls as can be."""
+"""A region on NumPy alone, with as little Python between its calls as can be.
+
+Each product pushes the interpreter out of the caches, so a line of Python takes several times as
+long here as in a loop. Whatever follows from the operands' layouts is therefore decided once.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from anabranch.engine.tuning.kernels.geometry import Fill
+from anabranch.engine.tuning.kernels.geometry import Fill, Shape
 from anabranch.engine.tuning.kernels.outlines import Layout, Outline, Step
-from anabranch.engine.tuning.kernels.resources import Resources
+from anabranch.engine.tuning.kernels.resources import Buffers
 from anabranch.engine.tuning.kernels.row_maps import Product
 from anabranch.engine.tuning.kernels.ufunc_source import extent, ufunc_function
 from anabranch.engine.tuning.native.host import MAX_ROW, as_array
@@ -21,49 +26,68 @@ _Function = Callable[..., None]
 
 
 class RegionUfuncs:
-    def __init__(self, resources: Resources, outline: Outline) -> None:
-        self._resources = resources
-        self._outline = outline
-        self._functions_for = lru_cache(16)(self._functions)
+    """The calls for one layout of the operands, whose ranks are `ranks`. The result has `shape`."""
 
-    def start(
-        self, layouts: tuple[Layout, ...], shape: tuple[int, ...], operands: Any
-    ) -> tuple[Any, Fill] | None:
-        """Room for the result and a function to fill it, if these layouts allow one."""
-        if (functions := self._functions_for(layouts)) is None:
-            return None
-        arrays = [
-            x.reshape(-1, width) if row_step else _as_row(x)
-            for x, (width, _, row_step, _) in zip(operands, layouts, strict=True)
-        ]
-        out = self._resources.buffers.empty(shape, self._outline.steps[-1].dtype)
-        return out, partial(self._run, functions, arrays, out.reshape(-1, shape[-1]))
+    def __init__(
+        self,
+        buffers: Buffers,
+        outline: Outline,
+        layouts: Sequence[Layout],
+        ranks: Sequence[int],
+        shape: Shape,
+    ) -> None:
+        self._buffers, self._row_bytes = buffers, outline.row_bytes
+        self._shape, self._dtype = shape, outline.steps[-1].dtype
+        self._varying = [(at, (-1, x.width)) for at, x in enumerate(layouts) if x.row_step]
+        self._uniform = [at for at, x in enumerate(layouts) if not x.row_step and ranks[at] != 1]
+        places = dict.fromkeys(map(_place, outline.steps))
+        self._scratch = [place for place in places if place[2] is not None]
+        # A call picks its arguments from the operands, the result and the places in scratch memory.
+        numbers = {place: len(layouts) + n for n, place in enumerate(self._scratch, 1)}
+        positions, layouts = list(range(len(layouts))), list(layouts)
+        result, rows = len(layouts), math.prod(shape[:-1])
+        self._calls: list[tuple[Any, Callable[[Any], Any]]] = []
+        for step in outline.steps:
+            function = _function(step, [layouts[at] for at in step.reads], rows)
+            layouts.append(step.layout)
+            positions.append(numbers.get(_place(step), result))
+            pick = itemgetter(positions[-1], *(positions[at] for at in step.reads))
+            self._calls.append((function, pick))
+        self.is_complete = all(function for function, _ in self._calls)
+
+    def run(self, operands: Any) -> Any:
+        """The result, computed on this thread."""
+        out, values = self._matrices(operands)
+        self._run(values)
+        return out
+
+    def start(self, operands: Any) -> tuple[Any, Fill]:
+        """Room for the result, and a function to fill it."""
+        out, values = self._matrices(operands)
+        return out, lambda rows: self._run([x if x.ndim == 1 else x[rows] for x in values])
+
+    def _matrices(self, operands: Any) -> tuple[Any, list[Any]]:
+        out = self._buffers.empty(self._shape, self._dtype)
+        values = [*operands, out.reshape(-1, self._shape[-1])]
+        for position, shape in self._varying:
+            values[position] = values[position].reshape(shape)
+        for position in self._uniform:
+            values[position] = _as_row(values[position])
+        return out, values
 
     @np.errstate(all="ignore")
-    def _run(
-        self, functions: Sequence[_Function], arrays: list[Any], out: Any, rows: slice
-    ) -> None:
-        steps, row_bytes = self._outline
-        values, out = [x if x.ndim == 1 else x[rows] for x in arrays], out[rows]
-        count = len(out)
-        memory = self._resources.buffers.aligned(count * row_bytes) if row_bytes else None
-        for function, (_, reads, overwritten, width, dtype, offset) in zip(functions, steps):  # noqa: B905
-            operands = [values[position] for position in reads]
-            if overwritten is not None:
-                result = operands[overwritten]
-            elif offset is None:
-                result = out
-            else:
-                result = np.ndarray((count, width), dtype, memory, count * offset)
-            function(result, *operands)
-            values.append(result)
+    def _run(self, values: list[Any]) -> None:
+        if self._scratch:
+            count = len(values[-1])
+            memory = self._buffers.aligned(count * self._row_bytes)
+            for width, dtype, offset in self._scratch:
+                values.append(np.ndarray((count, width), dtype, memory, count * offset))
+        for function, pick in self._calls:
+            function(*pick(values))
 
-    def _functions(self, given: Sequence[Layout]) -> list[_Function] | None:
-        layouts, functions = list(given), []
-        for step in self._outline.steps:
-            functions.append(_function(step, [layouts[position] for position in step.reads]))
-            layouts.append(step.layout)
-        return None if None in functions else functions  # type: ignore[return-value]
+
+def _place(step: Step) -> tuple[int, np.dtype[Any], Any]:
+    return step.width, step.dtype, step.offset
 
 
 def _as_row(operand: Any) -> Any:
@@ -72,24 +96,27 @@ def _as_row(operand: Any) -> Any:
     return x if x.ndim == 1 else x[(0,) * (x.ndim - 1)] if x.ndim else x[None]
 
 
-def _function(step: Step, operands: Sequence[Layout]) -> _Function | None:
+def _function(step: Step, operands: Sequence[Layout], rows: int) -> _Function | None:
     kernel = step.kernel
     if isinstance(kernel, Product):
         (x,) = operands
-        return partial(_multiply, kernel) if kernel.matrix.can_read(x) else None
+        if not kernel.matrix.can_read(x):
+            return None
+        return kernel.multiply if x.row_step else partial(_multiply_one_row, kernel)
     assert kernel.formula is not None
     # NumPy's own operators are called directly as it is, and their warnings are part of them.
     if kernel.obeys_errstate or (kernel.has_rows and not 1 < step.width <= MAX_ROW):
         return None
     extents = tuple(extent(x.row_step != 0, x.width > 1 or step.width == 1) for x in operands)
     function = ufunc_function(kernel.formula, step.width, extents, step.overwritten)
-    if kernel.formula.passes == 1:
+    block_rows = _BLOCK_BYTES / (step.width * max(step.dtype.itemsize, 4))
+    if kernel.formula.passes == 1 or rows <= block_rows:
         return function
-    return partial(_in_blocks, function, _BLOCK_BYTES / (step.width * max(step.dtype.itemsize, 4)))
+    return partial(_in_blocks, function, block_rows)
 
 
-def _multiply(product: Product, out: Any, rows: Any) -> None:
-    product.multiply(rows if rows.ndim == 2 else rows[None].repeat(len(out), 0), out)
+def _multiply_one_row(product: Product, out: Any, row: Any) -> None:
+    product.multiply(out, row[None].repeat(len(out), 0))
 
 
 def _in_blocks(function: _Function, block_rows: float, out: Any, *operands: Any) -> None:

@@ -6,7 +6,7 @@ Workers then meet once for a whole stretch of a model, and its intermediates sta
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from anabranch.engine.tuning.kernels.geometry import (
     Block,
     Fill,
     Geometry,
+    Shape,
     cut,
     extents,
     is_as_planned,
@@ -41,7 +42,10 @@ _SHARED_SECONDS = 1e-4  # By an estimate that counts products at a quarter.
 class _Plan(NamedTuple):
     geometry: Geometry  # Of the rows.
     shapes: list[Any]  # For each operand that differs from row to row.
+    shape: Shape  # Of the result.
+    rows: int
     matrices: tuple[Layout, ...] | None  # If the rows of each operand are evenly spaced.
+    ufuncs: RegionUfuncs | None
 
 
 class Region:
@@ -51,7 +55,6 @@ class Region:
         self._resources = resources
         example = routine.result.example.shape
         self._seconds_per_row = routine.seconds / max(math.prod(example[:-1]), 1)
-        self._width = example[-1]
         maps = [node for node in routine.members if node.target == ROW_MAP]
         widest = max(kernel_of(node).widest for node in maps)
         self._block_rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS // widest)
@@ -60,23 +63,27 @@ class Region:
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
         outline = outline_of(resources, routine)
         self._scripts = RegionScripts(resources, outline) if outline and resources.jit else None
-        self._ufuncs = RegionUfuncs(resources, outline) if outline and not resources.jit else None
-        self.may_start = self._ufuncs is not None
-        self._plan_for = lru_cache(32)(partial(_plan, routine, tails))
+        ufuncs = partial(RegionUfuncs, resources.buffers, outline) if outline else None
+        self.may_start = bool(outline) and not resources.jit
+        self._plan_for = lru_cache(32)(
+            partial(_plan, routine, tails, ufuncs if self.may_start else None)
+        )
 
     def __call__(self, *operands: Any) -> Any:
         plan = self._plan_for(layouts_of(operands))
         if plan is None:
             return self.routine.run(None, None, *operands)
-        geometry, shapes, matrices = plan
-        shape, rows = (*geometry.shape, self._width), math.prod(geometry.shape)
+        geometry, shapes, shape, rows, matrices, ufuncs = plan
+        if ufuncs:
+            if are_few(rows):
+                return ufuncs.run(operands)
+            out, fill = ufuncs.start(operands)
+            self.share(fill, rows)
+            return out
         if self._scripts and matrices:
             out = self._scripts.run(matrices, shape, operands)
             if out is not None:
                 return out
-        if started := self._start(plan, operands):
-            self.share(started[1], rows)
-            return started[0]
         hands, limit = self._division(rows)
         if rows <= limit:
             return self.routine.run(None, None, *operands)
@@ -89,12 +96,7 @@ class Region:
     def start(self, *operands: Any) -> tuple[Any, Fill] | None:
         """Room for the result, and a function to fill it, which alone reads the operands."""
         plan = self._plan_for(layouts_of(operands))
-        return None if plan is None else self._start(plan, operands)
-
-    def _start(self, plan: _Plan, operands: Any) -> tuple[Any, Fill] | None:
-        if not (self._ufuncs and plan.matrices):
-            return None
-        return self._ufuncs.start(plan.matrices, (*plan.geometry.shape, self._width), operands)
+        return plan.ufuncs.start(operands) if plan and plan.ufuncs else None
 
     def share(self, fill: Fill, rows: int, weight: float = 1) -> None:
         """Have all rows filled. `weight` is the cost of that, beside this region's own."""
@@ -121,12 +123,20 @@ class Region:
             target[...] = result
 
 
+def are_few(rows: int) -> bool:
+    """Whether no workers would share so many rows."""
+    return rows < 2 * _MIN_ROWS
+
+
 def _example_shape(value: Any) -> tuple[int, ...]:
     return value.type.example.shape if value.type._may_hold_arrays() else ()
 
 
 def _plan(
-    routine: Routine, tails: Sequence[tuple[int, ...]], layouts: Sequence[Any]
+    routine: Routine,
+    tails: Sequence[Shape],
+    ufuncs_for: Callable[..., RegionUfuncs] | None,
+    layouts: Sequence[Any],
 ) -> _Plan | None:
     if not all(map(is_as_planned, layouts, routine.expected)):
         return None
@@ -144,7 +154,11 @@ def _plan(
     shapes = [math.prod(head) > 1 and (*head, *tail) for head, tail in pairs]
     is_flat = math.prod(geometry.merged[:-1]) == 1
     matrices = tuple(map(_as_matrix, layouts, geometry.strides)) if is_flat else None
-    return _Plan(geometry, shapes, matrices)
+    shape, ufuncs = (*geometry.shape, routine.result.example.shape[-1]), None
+    if matrices and ufuncs_for:
+        ufuncs = ufuncs_for(matrices, [len(extents(layout)[0]) for layout in layouts], shape)
+        ufuncs = ufuncs if ufuncs.is_complete else None
+    return _Plan(geometry, shapes, shape, math.prod(geometry.shape), matrices, ufuncs)
 
 
 def _as_matrix(layout: Any, row_strides: tuple[int, ...]) -> Layout:

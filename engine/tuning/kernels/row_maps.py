@@ -50,13 +50,17 @@ class Product:
             x[...] = scattered
         rows = x.reshape(-1, matrix.depth)
         with np.errstate(all="ignore") if matrix.form.uses_blas else nullcontext():
-            self.multiply(rows, out.reshape(-1, matrix.width))
+            self.multiply(out.reshape(-1, matrix.width), rows)
         return out
 
-    def multiply(self, rows: Any, out: Any) -> None:
+    def multiply(self, out: Any, rows: Any) -> None:
         """Both are matrices with dense rows."""
-        self.matrix.note_use(len(rows))
-        team, width, form = self._resources.team, self.matrix.width, self.matrix.form
+        matrix, team = self.matrix, self._resources.team
+        if matrix.settled is not None and not team.is_warm():
+            np.matmul(rows, matrix.settled, out)
+            return
+        matrix.note_use(len(rows))
+        width, form = matrix.width, matrix.form
         is_long = len(rows) * self._seconds_per_row > _SHARED_SECONDS
         if (form.has_threads and not team.is_warm()) or not (form.has_threads or is_long):
             form.multiply(rows, out, slice(0, width))

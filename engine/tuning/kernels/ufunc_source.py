@@ -121,9 +121,10 @@ class _Writer:
                 return f"{args[0]} @ {self._bound(index, np.ones((self._width, 1), term.dtype))}"
             case "erf":
                 return f"special.erf({args[0]})"
+            case "gelu" if term.dtype == np.float32 and self._extents[index] == FULL:
+                return f"special.gelu_of_block({args[0]}, {buffer})"
             case "gelu":
-                target = buffer if self._extents[index] == FULL else None  # It does not broadcast.
-                return f"special.gelu(np, {args[0]}, {target})"
+                return f"special.gelu(np, {args[0]})"
             case "where":
                 return f"np.where({', '.join(args)})"
         ufunc = self._bound(index, getattr(np, _UFUNCS.get(term.op, term.op)))
