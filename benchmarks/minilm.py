@@ -67,6 +67,28 @@ def per_call():
             report_speedup(f"{work}, jit, beside ONNX Runtime", jit, in_onnx, 0.95 * (batch > 1))
 
 
+def mixed_lengths():
+    """Real texts differ in length, so nothing that was planned for one shape serves the next."""
+    rng = np.random.default_rng(1)
+    texts = [token_batch(rng, 1, int(length)) for length in rng.permutation(range(8, 129))]
+    tensors = [{name: torch.from_numpy(a) for name, a in text.items()} for text in texts]
+    module, graph = torch.export.load(ARCHIVE).module(), ab.load(ARCHIVE)
+
+    def answer_all(model, inputs):
+        return [model(**each)["last_hidden_state"] for each in inputs]
+
+    with ab.Engine() as engine, torch.inference_mode():
+        ours = [partial(answer_all, engine.compile(graph, jit=jit), texts) for jit in (False, True)]
+        peer = partial(answer_all, module, tensors)
+        warm_up(*ours)
+        for call in ours:
+            for answer, expected in zip(call(), peer(), strict=True):
+                assert np.abs(answer - expected.numpy()).max() < 2e-4
+        *times, in_torch = alternate(*ours, peer, rounds=5, before=let_threads_go_idle)
+        for name, seconds in zip(("NumPy only", "jit"), times, strict=True):
+            report_speedup(f"MiniLM at 1x8 to 1x128, {name}, beside PyTorch", seconds, in_torch, 0)
+
+
 def in_a_process(script, *sizes):
     command = [sys.executable, "-c", script, ARCHIVE, *map(str, sizes)]
     return int(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -86,5 +108,6 @@ def peak_memory():
 
 if __name__ == "__main__":
     per_call()
+    mixed_lengths()
     first_answer()
     peak_memory()

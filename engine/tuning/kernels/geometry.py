@@ -14,6 +14,7 @@ from anabranch.engine.ir.types import TensorType
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[slice, ...]
 Fill: TypeAlias = Callable[[slice], None]  # It computes these rows of some result.
+PLANS_KEPT = 256  # By each kernel. Texts come in a hundred lengths or more, and each has its own.
 _ALL = slice(None)
 
 

@@ -16,6 +16,7 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.engine.tuning.formulas import Formula
 from anabranch.engine.tuning.kernels.geometry import (
+    PLANS_KEPT,
     Block,
     Geometry,
     cut,
@@ -59,7 +60,7 @@ class Group:
         self.compiled = HostKernel(formula) if formula and resources.jit else None
         self.obeys_errstate = any(node.target.startswith("numpy.") for node in routine.members)
         passes = formula.passes if formula else 2 * len(routine.members)
-        self._plan_for = lru_cache(32)(partial(_plan, routine.expected, has_rows, passes))
+        self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine.expected, has_rows, passes))
 
     def needs_numpy(self) -> bool:
         """Only NumPy can raise for an overflow."""

@@ -13,6 +13,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
+from anabranch.engine.tuning.kernels.geometry import PLANS_KEPT
 from anabranch.engine.tuning.kernels.groups import Group
 from anabranch.engine.tuning.kernels.matrices import PackedMatrix
 from anabranch.engine.tuning.kernels.outlines import Layout, Outline, Step
@@ -66,7 +67,7 @@ class RegionScripts:
         self._seconds_per_row = sum(map(_seconds_per_row, self._steps))
         self._is_packed = False
         self._draft_for = lru_cache(16)(self._draft)
-        self._job_for = lru_cache(64)(self._job)
+        self._job_for = lru_cache(PLANS_KEPT)(self._job)
 
     def run(self, layouts: tuple[Layout, ...], shape: tuple[int, ...], operands: Any) -> Any:
         """The result, which has `shape`, or None if NumPy has to make it."""

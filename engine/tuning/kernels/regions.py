@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from anabranch.engine.tuning.kernels.geometry import (
+    PLANS_KEPT,
     Block,
     Fill,
     Geometry,
@@ -65,7 +66,7 @@ class Region:
         self._scripts = RegionScripts(resources, outline) if outline and resources.jit else None
         ufuncs = partial(RegionUfuncs, resources.buffers, outline) if outline else None
         self.may_start = bool(outline) and not resources.jit
-        self._plan_for = lru_cache(32)(
+        self._plan_for = lru_cache(PLANS_KEPT)(
             partial(_plan, routine, tails, ufuncs if self.may_start else None)
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
+from anabranch.engine.tuning.kernels.geometry import PLANS_KEPT
 from anabranch.engine.tuning.native.host import address_of
 from anabranch.engine.tuning.native.recipes import (
     MAX_TILE_BYTES,
@@ -46,8 +47,8 @@ class AttentionKernel:
         self._dtype = dtype
         table = [FIRST_ROW, ROWS, SCRATCH, *map(given, range(_HEADER + 5 * 5))]
         self.script = Script([Call(workshop.order_for(Tiled("attention", dtype)), table)])
-        self.job_for = lru_cache(64)(self._job)
-        self._numbers_for = lru_cache(64)(_numbers)
+        self.job_for = lru_cache(PLANS_KEPT)(self._job)
+        self._numbers_for = lru_cache(PLANS_KEPT)(_numbers)
 
     def _job(self, query: Sequence[int], value: Sequence[int], hands: int) -> Job:
         """For operands of these shapes."""

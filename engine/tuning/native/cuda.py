@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.engine.tuning.formulas import Formula
-from anabranch.engine.tuning.kernels.geometry import layouts_of, line_up_group
+from anabranch.engine.tuning.kernels.geometry import PLANS_KEPT, layouts_of, line_up_group
 from anabranch.engine.tuning.native.cuda_source import ENTRY, OPTIONS, WARP, source_of
 
 _THREADS = 128
@@ -30,7 +30,7 @@ class DeviceKernel:
     def __init__(self, formula: Formula, expected: Sequence[Any], xp: Any) -> None:
         self._xp = xp
         self._dtype = formula.terms[-1].dtype
-        self._launch_for = lru_cache(64)(partial(_prepare, xp, formula, expected))
+        self._launch_for = lru_cache(PLANS_KEPT)(partial(_prepare, xp, formula, expected))
 
     def run(self, operands: Sequence[Any], out: Any) -> Any:
         """The result, or None if the kernel does not suit these operands."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.engine.tuning.formulas import Formula
-from anabranch.engine.tuning.kernels.geometry import line_up
+from anabranch.engine.tuning.kernels.geometry import PLANS_KEPT, line_up
 from anabranch.engine.tuning.native.numba_source import (
     ANGLES,
     AXES,
@@ -67,7 +67,7 @@ class HostKernel:
         self.is_in_use = False
         # It learns of a huge angle only as it goes, so it must not have overwritten an operand.
         self.may_decline = any(term.op in ANGLES for term in formula.terms)
-        self._launch_for = lru_cache(64)(lambda layouts: _prepare(formula, layouts))
+        self._launch_for = lru_cache(PLANS_KEPT)(lambda layouts: _prepare(formula, layouts))
 
     def run(self, operands: Sequence[Any], out: Any) -> bool:
         """Fill `out`, which is C-contiguous and may be an operand. False if NumPy has to."""

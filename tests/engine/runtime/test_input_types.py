@@ -122,3 +122,24 @@ def test_a_future_or_its_value_can_be_waited_for(engine, type_):
     graph.output(graph.call("prim.Wait", graph.input("x", type_)))
     for given in (3, engine.submit(int, "3"), ab.Lazy(int, "3")):
         assert ab.interpret(graph, given) == engine.compile(graph)(given) == 3
+
+
+def test_a_size_that_differs_names_the_input_that_set_it(engine):
+    graph = ab.Graph()
+    x = graph.input("x", ir.TensorType("float64", (2, "n")))
+    y = graph.input("y", ir.TensorType("float64", ("n",)))
+    graph.output(graph.call("numpy.add", x, y))
+    message = "input 'y': axis 0 is 4, but expected 3, to match axis 1 of input 'x'"
+    with pytest.raises(ab.InputError, match=message):
+        engine.compile(graph)(np.ones((2, 3)), np.ones(4))
+
+
+@pytest.mark.parametrize("rows", [2, 2_000_000])
+def test_a_call_converts_its_inputs_once_on_whichever_thread_it_runs(engine, monkeypatch, rows):
+    program = engine.compile(ab.trace(np.sort, np.ones(2, np.int64), dynamic={"a": [0]}))
+    signature, checks = program._compiled.signature, []
+    accept = signature.accept
+    monkeypatch.setattr(signature, "accept", lambda values: checks.append(1) or accept(values))
+    answer = program(np.arange(rows, dtype=np.int32)[::-1])
+    np.testing.assert_array_equal(answer, np.arange(rows, dtype=np.int64), strict=True)
+    assert checks == [1]

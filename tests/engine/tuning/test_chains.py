@@ -33,7 +33,9 @@ def run(graph, inputs, threads=3):
     return steps(program)
 
 
-@pytest.mark.parametrize(("batch", "length"), [(1, 12), (1, 200), (5, 61), (40, 33), (300, 1)])
+@pytest.mark.parametrize(
+    ("batch", "length"), [(1, 12), (5, 19), (6, 16), (1, 200), (5, 61), (40, 33), (300, 1)]
+)
 @pytest.mark.parametrize("mask", ["none", "causal", "per key", "per query and head"])
 def test_rows_are_cut_anywhere_within_or_between_sequences(batch, length, mask):
     b = Builder()
@@ -80,7 +82,7 @@ def test_nothing_is_chained_past_another_reader():
     )
 
 
-def test_a_link_that_cannot_start_runs_between_the_others():
+def test_a_link_that_cannot_start_runs_after_the_others():
     b = Builder()
     first = layer(b, attended(b, 2, 100))
     graph = b.finish(layer(b, b.add__Tensor(first, b.input(normal(100, 192)))), first)

@@ -1,6 +1,7 @@
 """Regions as scripts and as ufunc calls, at row counts on each side of every change of method."""
 
 import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ir.sizes import Symbol
+from anabranch.engine.tuning.kernels import regions
 from anabranch.engine.tuning.kernels.region_ufuncs import RegionUfuncs
 from anabranch.engine.tuning.native.scripts import tapered
 from anabranch.engine.tuning.native.workshop import workshop
@@ -21,7 +23,7 @@ from tests.engine.tuning.tuned import (
     warm_up,
 )
 
-ROWS = [1, 2, 7, 48, 131, 700, 2500]
+ROWS = [1, 2, 7, 48, 95, 96, 131, 700, 2500]
 
 
 def gated_block(rows, dtype="f4"):
@@ -65,6 +67,28 @@ def test_any_number_of_rows_in_any_spacing(monkeypatch, threads, jit):
                 with scripted_jobs() as jobs:
                     assert_same(program.submit(*inputs).result(), expected)
                 assert (len(jobs), bool(filled)) == (jit, not jit)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_sizes_that_come_in_turn_are_planned_once_each(engine, monkeypatch, jit):
+    planned, plan = [], regions._plan
+    monkeypatch.setattr(regions, "_plan", lambda *args: planned.append(1) or plan(*args))
+    graph, x, gain, offset = gated_block(210)
+    program = engine.compile(graph, jit=jit)
+    for rows in [*range(1, 201)] * 2:
+        program(x[:rows], gain[:rows], offset)
+    assert len(planned) == 200
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_a_gelu_that_overflows_on_its_way_gives_no_warning(engine, rows):
+    b = Builder()
+    graph = b.finish(b.gelu(b.linear(b.input(normal(rows, 200)), normal(900, 200), normal(900))))
+    x = b.inputs[0] * 100
+    x[1, 0], x[2] = np.nan, x[2] * 1e25
+    with warnings.catch_warnings(action="error"):
+        check_every_form(engine, graph, x[:1].repeat(rows, 0))
+        check_every_form(engine, graph, x)
 
 
 def test_rows_that_a_script_cannot_read_are_left_to_the_members(engine):
