@@ -101,7 +101,7 @@ class WorkerTeam:
     def share(self, task: Callable[[Any], object], parts: Sequence[Any], hands: int) -> None:
         share, helpers = _Share(as_parts_of_this_node(task), parts), min(hands, len(parts)) - 1
         workers: Any = local.thread.workers
-        with self.without_blas_threads() if helpers else contextlib.nullcontext():
+        with self._without_blas_threads() if helpers else self.alone():
             for _ in range(helpers):
                 workers.post(share.take_parts)
             share.take_parts()
@@ -137,8 +137,13 @@ class WorkerTeam:
     def is_warm(self) -> bool:
         return not _enclosing.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS
 
+    def alone(self) -> contextlib.AbstractContextManager[None]:
+        # A BLAS thread that woke now would spin on a helper's core. The helper's jobs would then
+        # stay queued, so the next node would run alone too, and wake it again.
+        return self._without_blas_threads() if self.is_warm() else contextlib.nullcontext()
+
     @contextlib.contextmanager
-    def without_blas_threads(self) -> Iterator[None]:
+    def _without_blas_threads(self) -> Iterator[None]:
         workers = local.thread.workers
         size = workers.size if isinstance(workers, Workers) and workers._manage_blas else 0
         if size:

@@ -134,7 +134,8 @@ class Attention:
         attend, limit = partial(self._attend, scale), max(_BLOCK_SCORES // span, _MIN_QUERIES)
         limit = max(min(limit, -(-rows // hands)), 1)
         if rows <= limit:
-            attend(*operands)
+            with team.alone():
+                attend(*operands)
             return
         query, key, value, target, *masks = operands
 

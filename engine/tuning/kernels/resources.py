@@ -43,7 +43,8 @@ class Team(Protocol):
     def is_warm(self) -> bool:
         """Whether work has been shared so lately that BLAS had better not wake its own threads."""
 
-    def without_blas_threads(self) -> AbstractContextManager[None]: ...
+    def alone(self) -> AbstractContextManager[None]:
+        """For calls of BLAS that are not shared. They get its threads unless the team is warm."""
 
 
 class Buffers:

@@ -69,7 +69,7 @@ class Product:
             bands = [slice(start, start + step) for start in range(0, width, step)]
             team.share(partial(form.multiply, rows, out), bands, hands)
         else:
-            with team.without_blas_threads() if form.has_threads else nullcontext():
+            with team.alone() if form.has_threads else nullcontext():
                 form.multiply(rows, out, slice(0, width))
 
 

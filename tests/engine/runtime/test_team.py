@@ -1,5 +1,6 @@
 """Workers share the parts of one node."""
 
+import math
 import threading
 import time
 
@@ -9,6 +10,8 @@ from threadpoolctl import threadpool_info
 import anabranch as ab
 from anabranch.engine.runtime.blas import budget
 from anabranch.engine.runtime.team import team
+from anabranch.engine.tuning.kernels.attention import Attention
+from tests.engine.tuning.tuned import Builder, normal
 from tests.rigs import TIMEOUT, until_quiet
 
 
@@ -114,3 +117,18 @@ def test_a_helper_sees_a_cancel_in_a_nested_share(logged):
         is_cancelled.set()
         until_quiet(engine)
     assert begun == [0, 0] and not logged()
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+@pytest.mark.parametrize("length", [128, 1024])  # One block of scores, and several.
+def test_attention_that_runs_alone_wakes_no_blas_thread_among_helpers(monkeypatch, is_warm, length):
+    b = Builder()
+    x = b.input(normal(1, 2, length, 32))
+    graph = b.finish(b.scaled_dot_product_attention(x, x, x))
+    seen, attend, before = set(), Attention._attend, blas_threads()
+    monkeypatch.setattr(Attention, "_attend", lambda *a: seen.update(blas_threads()) or attend(*a))
+    monkeypatch.setattr(team, "hands", lambda: 1)  # As when a helper's last job is still queued.
+    monkeypatch.setattr(team, "_last_shared", math.inf if is_warm else -math.inf)
+    with ab.Engine() as engine:
+        engine.compile(graph, jit=False).submit(*b.inputs).result(TIMEOUT)
+    assert seen == ({1} if is_warm else before)
