@@ -33,7 +33,7 @@ class JoinedAttention:
         return self._whole.run(None, None, *operands[_ATTENTION_OPERANDS:])
 
     def start(self, *operands: Any) -> tuple[Any, Fill] | None:
-        """None unless each row of the result is the memory of one query's heads."""
+        """None unless there are rows to share, and each is the memory of one query's heads."""
         queries = np.shape(operands[0])
         if len(queries) != 4 or are_few(queries[0] * queries[2]):
             return None
