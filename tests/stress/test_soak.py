@@ -16,9 +16,10 @@ from anabranch.devices.sim import memory
 from anabranch.devices.sim.clocks import SimEvent
 from anabranch.devices.threads import FREE_THREADED
 from tests.rigs import free_for_idle_threads
-from tests.stress.harness import PATIENCE, Injected, amount
+from tests.stress.harness import PATIENCE, Injected, amount, single
 
 BATCH = 100
+IO_THREADS = 20  # More than a batch is likely to need at once.
 GOOD, BAD = np.ones(4), -np.ones(4)
 
 
@@ -73,6 +74,14 @@ def ways_to_run(engine):
     }
 
 
+def fill_the_io_pool(engine):
+    """Its threads start as needed and stay, and each holds over a hundred blocks of memory."""
+    everyone = threading.Barrier(IO_THREADS, timeout=PATIENCE)
+    meet = ab.task(lambda _: everyone.wait(), blocking=True)
+    program = engine.compile(single(meet))
+    ab.gather([program.submit(GOOD) for _ in range(IO_THREADS)]).result(PATIENCE)
+
+
 def live_events():
     return sum(type(thing) is SimEvent for thing in gc.get_objects())
 
@@ -121,6 +130,7 @@ def test_memory_threads_events_and_files_stay_flat(rng, no_collector):
     runs = amount(12_000, 1_000_000)
     with ab.Engine(threads=3) as engine, asyncio.Runner() as runner:
         ways = ways_to_run(engine)
+        fill_the_io_pool(engine)
         runner.run(batches(ways, 2000))
         before = runner.run(census(engine))
         runner.run(batches(ways, runs))
