@@ -141,6 +141,8 @@ class Session(Opaque):
     def close(self, cancel: bool) -> Future[None]:
         self.is_closing = True
         if cancel:
+            # Before the refusal too, with which a run would fail if its program is still loading.
+            self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
             self._refuse(partial(EngineClosed, "the cluster is closed"))
             self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
         self.post(self._begin_closing)

@@ -75,7 +75,7 @@ class Core(Opaque):
         self._closed: Future[None] = Future([])
         self._not_wound_down = [None]
         self._give_up_at: float | None = None
-        self._swept = False
+        self.is_sweeping = self._swept = False
         self._closer: int | None = None  # The thread that is winding the engine down.
         self._blocked_loop: Loop | None = None
 
@@ -144,8 +144,17 @@ class Core(Opaque):
 
     def _sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
         """End all that is pending before any callback runs, since one may wait for another."""
+
+        def end_pending() -> list[Future[Any]]:
+            unfinished = (work for work in list(self.pending) if not work.done())
+            return [work for work in unfinished if work._end(error(reason), state)]
+
+        # New parts are refused only after one pass. Work that it had yet to reach would fail with
+        # the refusal of its fork, in place of ending for this reason.
+        self.is_sweeping = True
+        ended = end_pending()
         self._swept = True
-        return [work for work in list(self.pending) if work._end(error(reason), state)]
+        return ended + end_pending()
 
     def _announce(self, ended: list[Future[Any]]) -> None:
         for work in ended:

@@ -170,7 +170,7 @@ class Batcher(Opaque):
             if len(parts) == 1:
                 outcomes = {request: partial(request._fail, error) for request in parts}
         self._runs.pop(batch, None)
-        if self._core._swept:  # The closing engine is ending every request, with its own reason.
+        if self._core.is_sweeping:  # The closing engine ends every request, with its own reason.
             parts, outcomes = {}, {}
         # Before anybody hears, so that a caller's next request finds the program idle.
         self._queue.end(batch, to_run_alone=[r for r in parts if r not in outcomes])

@@ -469,6 +469,17 @@ def test_an_exception_in_the_block_cancels_the_work(site, door):
     assert door.wait_for(2)[1] == "stopped"
 
 
+def test_a_close_cancels_its_runs_before_a_refusal_could_fail_them(site, monkeypatch):
+    cluster = ab.Cluster(site.client)
+    future = cluster.compile(doubling()).submit(ab.Future())
+    seen, refuse = [], cluster._session._refuse
+    monkeypatch.setattr(
+        cluster._session, "_refuse", lambda why: seen.append(future.cancelled()) or refuse(why)
+    )
+    cluster.close(cancel=True)
+    assert seen and all(seen)
+
+
 def test_a_dropped_program_finishes_its_runs_and_is_freed(site, cluster, door):
     stamp = Stamped(door)
     assert cluster.compile(graph_of(lambda x, _=stamp: x + 1)).submit(1).result(PATIENCE) == 2

@@ -11,6 +11,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.transfer import start_download
+from anabranch.engine.runtime.core import Work
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import future as future_module
 from tests.rigs import TIMEOUT, until_quiet
@@ -98,3 +99,41 @@ def test_an_error_from_a_fork_keeps_its_origin_and_forms_no_cycle():
         assert error() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("part", ["fork", "lazy", "submit", "run"])
+def test_work_that_starts_a_part_while_a_close_cancels_the_rest_is_cancelled_too(part):
+    is_sweeping, has_tried, hold = threading.Event(), threading.Event(), ab.Future()
+
+    class Earlier(Work):
+        """The close stays with this one until the later work has started its part, or failed to."""
+
+        def _stop(self):
+            is_sweeping.set()
+            assert has_tried.wait(TIMEOUT)
+
+    def gate(x):
+        assert is_sweeping.wait(TIMEOUT)
+        return x
+
+    def inner(x):
+        has_tried.set()
+        return hold
+
+    gated, held = (ab.task(function, returns=np.ones(1)) for function in (gate, inner))
+    parts = {
+        "fork": lambda x: ab.join(ab.fork(held, x)),
+        "lazy": lambda x: ab.join(ab.Lazy(held, x)),
+        "submit": ab.task(lambda x: engine.submit(inner, x), returns=np.ones(1)),
+        "run": ab.task(lambda x: nested.submit(x), returns=np.ones(1)),
+    }
+    with ab.Engine(threads=2) as engine:
+        nested = engine.compile(ab.trace(lambda x: held(x), np.ones(1)))
+        program = engine.compile(ab.trace(lambda x: parts[part](gated(x)), np.ones(1)))
+        engine._core.register(earlier := Earlier())
+        later = program.submit(np.ones(1))
+        later.add_done_callback(lambda _: has_tried.set())
+        engine.close(cancel=True)
+    assert earlier.cancelled() and later.cancelled()
+    assert "the engine was closed" in str(later.exception())
+    assert list(engine._core.pending) == [earlier]
