@@ -23,6 +23,7 @@ from anabranch.engine.tuning.native.host import MAX_ROW, as_array
 
 _BLOCK_BYTES = 1 << 19  # At most. With smaller ones, workers meet at the GIL more often.
 _Function = Callable[..., None]
+_Place = tuple[int, np.dtype[Any], Any]  # A step's width, dtype and offset.
 
 
 class RegionUfuncs:
@@ -42,17 +43,7 @@ class RegionUfuncs:
         self._uniform = [at for at, x in enumerate(layouts) if not x.row_step and ranks[at] != 1]
         places = dict.fromkeys(map(_place, outline.steps))
         self._scratch = [place for place in places if place[2] is not None]
-        # A call picks its arguments from the operands, the result and the places in scratch memory.
-        numbers = {place: len(layouts) + n for n, place in enumerate(self._scratch, 1)}
-        positions, layouts = list(range(len(layouts))), list(layouts)
-        result, rows = len(layouts), math.prod(shape[:-1])
-        self._calls: list[tuple[Any, Callable[[Any], Any]]] = []
-        for step in outline.steps:
-            function = _function(step, [layouts[at] for at in step.reads], rows)
-            layouts.append(step.layout)
-            positions.append(numbers.get(_place(step), result))
-            pick = itemgetter(positions[-1], *(positions[at] for at in step.reads))
-            self._calls.append((function, pick))
+        self._calls = _calls(outline.steps, layouts, self._scratch, math.prod(shape[:-1]))
         self.is_complete = all(function for function, _ in self._calls)
 
     def run(self, operands: Any) -> Any:
@@ -86,8 +77,29 @@ class RegionUfuncs:
             function(*pick(values))
 
 
-def _place(step: Step) -> tuple[int, np.dtype[Any], Any]:
+def _place(step: Step) -> _Place:
     return step.width, step.dtype, step.offset
+
+
+def _calls(
+    steps: Sequence[Step], operands: Sequence[Layout], scratch: Sequence[_Place], rows: int
+) -> list[tuple[Any, Callable[[Any], Any]]]:
+    """Each step's function, and a getter of its arguments.
+
+    That picks from a list of the operands, the region's result and the places in scratch memory.
+    """
+    result = len(operands)
+    in_scratch = {place: position for position, place in enumerate(scratch, result + 1)}
+    # As `reads` counts them: the operands, and then each step's result.
+    layouts = [*operands, *(step.layout for step in steps)]
+    positions = [*range(result), *(in_scratch.get(_place(step), result) for step in steps)]
+    return [
+        (
+            _function(step, [layouts[at] for at in step.reads], rows),
+            itemgetter(target, *(positions[at] for at in step.reads)),
+        )
+        for step, target in zip(steps, positions[result:], strict=True)
+    ]
 
 
 def _as_row(operand: Any) -> Any:

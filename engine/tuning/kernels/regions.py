@@ -64,11 +64,11 @@ class Region:
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
         outline = outline_of(resources, routine)
         self._scripts = RegionScripts(resources, outline) if outline and resources.jit else None
-        ufuncs = partial(RegionUfuncs, resources.buffers, outline) if outline else None
-        self.may_start = bool(outline) and not resources.jit
-        self._plan_for = lru_cache(PLANS_KEPT)(
-            partial(_plan, routine, tails, ufuncs if self.may_start else None)
-        )
+        ufuncs_for = None
+        if outline and not resources.jit:
+            ufuncs_for = partial(RegionUfuncs, resources.buffers, outline)
+        self.may_start = ufuncs_for is not None
+        self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine, tails, ufuncs_for))
 
     def __call__(self, *operands: Any) -> Any:
         plan = self._plan_for(layouts_of(operands))

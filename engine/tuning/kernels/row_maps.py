@@ -54,7 +54,7 @@ class Product:
         return out
 
     def multiply(self, out: Any, rows: Any) -> None:
-        """Both are matrices with dense rows."""
+        """Both are matrices with dense rows. `out` comes first, as in every step of a region."""
         matrix, team = self.matrix, self._resources.team
         if matrix.settled is not None and not team.is_warm():
             np.matmul(rows, matrix.settled, out)
