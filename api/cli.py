@@ -99,7 +99,8 @@ def _run(
 ) -> None:
     """Run a graph once, and save its outputs."""
     with _one_message():
-        from anabranch.engine.inspection import array_files, safe_writing
+        from anabranch.engine.inspection import array_files
+        from anabranch.engine.ir import safe_writing
         from anabranch.engine.runtime import overview
 
         placement = _placement(device, place)
@@ -141,8 +142,7 @@ def _show(
 ) -> None:
     """Print a graph's inputs, outputs, operators and plan, and draw it."""
     with _one_message():
-        from anabranch.engine.inspection import safe_writing
-        from anabranch.engine.ir import drawing
+        from anabranch.engine.ir import drawing, safe_writing
         from anabranch.engine.runtime import overview
 
         if not draw and (scope or depth is not None):
@@ -195,7 +195,7 @@ def _placement(device: str | None, places: list[str] | None) -> dict[Any, Any]:
 
 
 def _require_writable(targets: dict[str, Path | None], sources: dict[str, Path | None]) -> None:
-    from anabranch.engine.inspection import safe_writing
+    from anabranch.engine.ir import safe_writing
 
     taken = {role: path for role, path in sources.items() if path}
     for option, target in targets.items():

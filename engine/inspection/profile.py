@@ -8,9 +8,9 @@ from pathlib import Path
 
 from anabranch.engine.inspection.perfetto import write_trace
 from anabranch.engine.inspection.records import Recording
-from anabranch.engine.inspection.safe_writing import write_all
 from anabranch.engine.inspection.timeline import Timeline
 from anabranch.engine.ir.bulk import collector_paused
+from anabranch.engine.ir.safe_writing import write_all
 
 MAX_SPANS = 100_000
 _PICTURE_FORMATS = ("png", "svg", "pdf")

@@ -13,6 +13,7 @@ from anabranch.devices import CPU, Device
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.diagram import Box, Diagram, Frame, short, wrapped
 from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.safe_writing import write_all
 from anabranch.engine.ir.spelling import printable
 
 if TYPE_CHECKING:
@@ -47,7 +48,8 @@ def format_of(path: str | os.PathLike[str]) -> str:
 
 
 def save(graph: Graph, path: str | os.PathLike[str], scope: str, depth: int | None) -> None:
-    Path(path).write_bytes(render(graph, format_of(path), scope, depth))
+    picture = render(graph, format_of(path), scope, depth)
+    write_all({Path(path): lambda draft: draft.write_bytes(picture)})
 
 
 def render(graph: Graph, format: str, scope: str, depth: int | None) -> bytes:

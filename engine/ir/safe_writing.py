@@ -25,9 +25,10 @@ def write_all(writers: Mapping[Path, Callable[[Path], object]]) -> None:
         for path, write in writers.items():
             drafts[path] = stack.enter_context(_draft_of(path))
             write(drafts[path])
-        for path, draft in drafts.items():
+        # Copies first: they need descriptors and room, which renames do not.
+        for path in sorted(drafts, key=_is_special, reverse=True):
             with _blaming(path):
-                _put_in_place(draft, path)
+                _put_in_place(drafts[path], path)
 
 
 def _is_special(path: Path) -> bool:
