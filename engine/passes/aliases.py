@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 
 from anabranch.engine.ir import Graph, Node, Value
 from anabranch.engine.ir.errors import GraphError
@@ -77,6 +76,7 @@ class Aliases:
         self._deferred: list[Node] = []  # Forks and lazies.
         self._ordered_tasks: list[Node] = []
         self._returned = graph.outputs
+        self._unwaited: dict[Value, None] | None = None
         self._note_all(graph)
         self._mutual: set[tuple[Value, Value]] = set()  # Links that were added in reverse too.
         self.containers = self._find_containers()  # Those whose contents may change.
@@ -285,11 +285,13 @@ class Aliases:
         given = (value for node in self._ordered_tasks for value in node._inputs)
         return self.sources_of([*self.containers, *given, *(n.output for n in self._deferred)])
 
-    @cached_property
+    @property
     def returned_unwaited(self) -> dict[Value, None]:
         """What the outputs may hold, leaving out the futures whose values alone they hold."""
-        edges = {view: s for view, s in self._sources.items() if view.producer.target != WAIT}
-        return _closure(self._returned, edges)
+        if self._unwaited is None:
+            edges = {view: s for view, s in self._sources.items() if view.producer.target != WAIT}
+            self._unwaited = _closure(self._returned, edges)
+        return self._unwaited
 
     def is_viewed(self, value: Value) -> bool:
         """Whether its memory may still be read after the last node that names it."""

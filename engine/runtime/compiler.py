@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anabranch.devices import Device, DeviceLike
+from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.devices.device import backend_of
 from anabranch.engine import passes
 from anabranch.engine.ir import Graph
@@ -28,6 +28,9 @@ from anabranch.engine.runtime.weights import Weights, snapshot
 from anabranch.engine.tuning import tune
 from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.native.workshop import has_numba
+
+# Now, since a child that is forked during another thread's import can never import that module.
+backend_of(CPU)
 
 
 @dataclass(frozen=True, slots=True)

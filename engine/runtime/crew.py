@@ -37,11 +37,17 @@ class Crew:
             if absent := [seat for seat in range(1, job.hands) if seat not in self.seats]:
                 self._board.open()  # Posting summons, and a helper who found no parts would leave.
                 for seat in absent:
-                    self.seats.add(seat)
-                    workers.post(partial(self._help, workers, seat))
+                    self._invite(workers, seat)
                 _renew_summons(workers)
         finally:
             self._board.work(0, check, waits=True)
+
+    def _invite(self, workers: Workers, seat: int) -> None:
+        self.seats.add(seat)
+        try:
+            workers.post(partial(self._help, workers, seat))
+        except (RuntimeError, MemoryError):  # No thread could start, so the leader takes more.
+            self.seats.discard(seat)
 
     def _help(self, workers: Workers, seat: int) -> None:
         try:
@@ -51,7 +57,7 @@ class Crew:
                 while self.leading.locked() and self._board.linger(seat, workers.summons):
                     pass
         finally:
-            self.seats.remove(seat)
+            self.seats.discard(seat)
 
 
 def _renew_summons(workers: Workers) -> None:

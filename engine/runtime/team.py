@@ -16,11 +16,12 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from anabranch.devices.threads import after_fork
 from anabranch.engine.inspection.records import as_parts_of_this_node, current
 from anabranch.engine.runtime.blas import budget
 from anabranch.engine.runtime.crew import Crew
 from anabranch.engine.runtime.workers import Workers
-from anabranch.engine.tuning.kernels.resources import Buffers
+from anabranch.engine.tuning.kernels.buffers import Buffers
 from anabranch.engine.tuning.native.boards import Board
 from anabranch.engine.tuning.native.host import address_of
 from anabranch.engine.tuning.native.scripts import Job
@@ -102,8 +103,10 @@ class WorkerTeam:
         share, helpers = _Share(as_parts_of_this_node(task), parts), min(hands, len(parts)) - 1
         workers: Any = local.thread.workers
         with self._without_blas_threads() if helpers else self.alone():
-            for _ in range(helpers):
-                workers.post(share.take_parts)
+            # Without threads the caller takes more. Raising would leave earlier helpers at work.
+            with contextlib.suppress(RuntimeError, MemoryError):
+                for _ in range(helpers):
+                    workers.post(share.take_parts)
             share.take_parts()
             share.finish()
         if helpers:
@@ -156,3 +159,4 @@ class WorkerTeam:
 
 
 team = WorkerTeam()
+after_fork(team._crews.clear)  # Their seats and boards may be taken by threads that stayed behind.

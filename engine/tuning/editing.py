@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -91,6 +90,7 @@ class Editor:
         self.matrices: dict[Any, Any] = {}  # By their weights' memory, which nodes may share.
         self._replaced: Node | None = None
         self._exposed = self._find_exposed()
+        self._may_change_layouts: bool | None = None
 
     def _find_exposed(self) -> dict[Value, None]:
         seen = list(self.graph.outputs)
@@ -99,10 +99,13 @@ class Editor:
                 seen += reads_of(node)
         return self.aliases.sources_of(seen)
 
-    @cached_property
+    @property
     def may_change_layouts(self) -> bool:
-        targets = {node.target for node in self.graph.block.walk()}
-        return not any(word in target for target in targets for word in _READS_STRIDES)
+        if self._may_change_layouts is None:
+            targets = {node.target for node in self.graph.block.walk()}
+            reads = any(word in target for target in targets for word in _READS_STRIDES)
+            self._may_change_layouts = not reads
+        return self._may_change_layouts
 
     def is_exposed(self, value: Value) -> bool:
         """Whether its memory may reach code that expects an ordinary array of its own."""

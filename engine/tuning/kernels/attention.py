@@ -12,8 +12,9 @@ from anabranch.engine.ops.aten.attention import attention
 from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 from anabranch.engine.tuning.formulas import REALS
+from anabranch.engine.tuning.kernels.buffers import aligned_empty
 from anabranch.engine.tuning.kernels.geometry import Block, Fill, cut, part_of
-from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
+from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.native.attention import AttentionKernel
 from anabranch.engine.tuning.native.scripts import LEAST_PART_SECONDS
 

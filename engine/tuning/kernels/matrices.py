@@ -8,12 +8,13 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from anabranch.engine.tuning.kernels.resources import Resources, aligned_empty
+from anabranch.engine.tuning.kernels.buffers import aligned_empty
+from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.native.host import Rows, address_of
 from anabranch.engine.tuning.native.recipes import MAX_TILE_BYTES, TILE_ROWS, Tiled
 from anabranch.engine.tuning.native.scripts import (
@@ -170,6 +171,8 @@ class Matrix:
         self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
         # One token for each use until it is laid out. Whoever pops the zero asks for that.
         self._countdown = [*range(_LAY_OUT_AT_USE)]
+        self._is_waiting = False  # For the workshop to lay it out.
+        self._granule: int | None = None
 
     def can_read(self, rows: Any) -> bool:
         """Whether `multiply` takes rows of this layout as they are."""
@@ -179,8 +182,10 @@ class Matrix:
 
     def note_use(self, rows: int) -> None:
         if not self._countdown:
+            if self._is_waiting:
+                workshop.resume()
             return
-        jit, granule = self._resources.jit, self._stacked_granule
+        jit, granule = self._resources.jit, self._stacked_granule()
         if self._is_dense and not (jit or granule):
             self.settled = self.form.parts[0]  # type: ignore[union-attr]
         elif jit or granule or rows < _MANY_ROWS:
@@ -190,11 +195,16 @@ class Matrix:
                 return
             if is_due and self._resources.may_copy(self.depth * self.width * self.dtype.itemsize):
                 recipe = Tiled("product", self.dtype) if jit else None
+                self._is_waiting = True
                 workshop.later(self._lay_out, recipe)
 
-    @cached_property
     def _stacked_granule(self) -> int:
         """The width of the stacked form's panels, or zero if that form would be no faster."""
+        if self._granule is None:
+            self._granule = self._choose_granule()
+        return self._granule
+
+    def _choose_granule(self) -> int:
         kernels = self._resources.team.blas_kernels()
         if self.depth * self.width >= _STACKED_SIZE and kernels and kernels <= _IN_PLACE_KERNELS:
             for size in (MAX_TILE_BYTES, MAX_TILE_BYTES // 2):
@@ -204,11 +214,18 @@ class Matrix:
         return 0
 
     def _lay_out(self, order: Order | None) -> None:
-        assert isinstance(self.form, BlasMatrix)
+        # A forked child repeats the chore that was under way, which may have been all but done.
+        try:
+            if isinstance(self.form, BlasMatrix):
+                self._replace(self.form, order)
+        finally:
+            self._is_waiting = False
+
+    def _replace(self, form: BlasMatrix, order: Order | None) -> None:
         if order and order.function:
-            self.form = PackedMatrix(self.form, self.width, order)
-        elif granule := self._stacked_granule:
-            self.form = StackedMatrix(self.form, self.width, granule)
+            self.form = PackedMatrix(form, self.width, order)
+        elif granule := self._stacked_granule():
+            self.form = StackedMatrix(form, self.width, granule)
         elif not self._is_dense:
-            self.settled = self.form.dense()
+            self.settled = form.dense()
             self.form = BlasMatrix([self.settled])

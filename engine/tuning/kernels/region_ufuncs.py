@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.tuning.kernels.buffers import Buffers
 from anabranch.engine.tuning.kernels.geometry import Fill, Shape
 from anabranch.engine.tuning.kernels.outlines import Layout, Outline, Step
-from anabranch.engine.tuning.kernels.resources import Buffers
 from anabranch.engine.tuning.kernels.row_maps import Product
 from anabranch.engine.tuning.kernels.ufunc_source import extent, ufunc_function
 from anabranch.engine.tuning.native.host import MAX_ROW, as_array

@@ -1,54 +1,44 @@
-"""The process that compiles kernels with Numba. It reads a JSON object from files to sources.
+"""The program that compiles kernels with Numba. `building` starts it.
 
-Numba holds the GIL for about a second per kernel. In the process that serves, every NumPy call
-would have to wait for it meanwhile.
+It reads a line with a JSON list of sources, and prints a line for each kernel. It writes no file,
+so it may be ended at any moment. It is run by its path and imports little at first, so that it is
+tied to its parent before anything slow begins.
 """
 
 from __future__ import annotations
 
+import ctypes
+import faulthandler
 import json
 import os
+import signal
 import sys
-from pathlib import Path
-from typing import Any
+import threading
 
-import llvmlite.binding as llvm
-import numba
-
-from anabranch.engine.tuning.native import objects
-from anabranch.engine.tuning.native.numba_attention import attention
-from anabranch.engine.tuning.native.numba_executor import executor
-from anabranch.engine.tuning.native.numba_math import namespace
-from anabranch.engine.tuning.native.numba_products import product
-
-# LLVM ends a process that loads code with a symbol that it cannot find.
-_IN_THE_C_LIBRARY = (
-    *("llvm.", "erf", "ceil", "floor", "rint", "sqrt", "fabs", "copysign"),
-    *("clock_gettime", "sched_yield"),
-)
+MARK = "anabranch-kernel"
+_BUILD_SECONDS = 600
+_PR_SET_PDEATHSIG = 1
 
 
-def build(source: str, names: dict[str, Any]) -> bytes:
-    exec(source, names)
-    signature = numba.int64(numba.types.CPointer(numba.int64))
-    # Once the body is inside its wrapper, LLVM sees that the wrapper's error handling is dead.
-    compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(names["kernel"])
-    module = llvm.parse_assembly(compiled.inspect_llvm())
-    for function in module.functions:
-        if function.is_declaration and not function.name.startswith(_IN_THE_C_LIBRARY):
-            raise RuntimeError(f"a kernel calls {function.name}, which only Numba provides")
-    module.get_function(compiled.native_name).name = objects.ENTRY
-    return objects.target_machine().emit_object(module)  # type: ignore[no-any-return]
+def _exit_when_input_ends() -> None:
+    """The parent holds the pipe open for as long as it lives."""
+    os.read(0, 1)
+    os._exit(1)
 
 
 def main() -> None:
+    if sys.platform == "linux":  # This also works if a fork in C has copied the pipe.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    faulthandler.dump_traceback_later(_BUILD_SECONDS, exit=True)
+    sources = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_when_input_ends, daemon=True).start()
     if hasattr(os, "nice"):
         os.nice(10)  # Answers come first.
-    # A polynomial is one long chain, so several vectors must be under way to fill the processor.
-    llvm.set_option("anabranch", "-force-vector-interleave=4")
-    names = namespace() | {"attention": attention, "executor": executor, "product": product}
-    for path, source in json.load(sys.stdin).items():
-        objects.save(Path(path), build(source, names))
+
+    from anabranch.engine.tuning.native.numba_objects import build_all
+
+    for code in build_all(sources):
+        print(f"\n{MARK} {code.hex()} {MARK}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,10 @@
-"""Compiled kernels as files, and as functions that release the GIL. This needs no Numba."""
+"""Compiled kernels as machine code, and as functions that release the GIL. This needs no Numba."""
 
 from __future__ import annotations
 
 import ctypes
 import hashlib
 import importlib.metadata
-import os
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ import llvmlite.binding as llvm
 from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL
 
 ENTRY = "kernel"
-_DIGEST_SIZE = 32
 PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
 
 
@@ -58,21 +56,8 @@ def file_name(source: str) -> str:
     return hashlib.sha256((_toolchain() + source).encode()).hexdigest()
 
 
-def save(path: Path, code: bytes) -> None:
-    unfinished = path.with_suffix(f".{os.getpid()}")
-    unfinished.write_bytes(hashlib.sha256(code).digest() + code)
-    unfinished.replace(path)
-
-
-def load(path: Path) -> int | None:
-    """The kernel's address, or None if the file is missing or damaged."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    digest, code = content[:_DIGEST_SIZE], content[_DIGEST_SIZE:]
-    if hashlib.sha256(code).digest() != digest:
-        return None
+def load(code: bytes) -> int:
+    """The kernel's address."""
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
-import json
-import os
-import subprocess
-import sys
-import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
-from typing import Protocol
+from functools import cache
+from typing import Protocol, TypeVar
 
-from anabranch.devices.threads import after_fork, guarded, log, spawn
+from anabranch.devices.threads import after_fork, log, spawn
+from anabranch.engine.tuning.native import building
+from anabranch.engine.tuning.native.cache import KernelCache
+
+T = TypeVar("T")
 
 # A kernel is ordered once NumPy has done about as much for it as a few milliseconds' work.
 _ORDER_AFTER_ELEMENTS = 1 << 20
 _ELEMENTS_PER_CALL = 1 << 14
-_BUILD_SECONDS = 600
 
 
 @cache
@@ -43,18 +42,19 @@ class Order:
 
 
 class Workshop:
+    """Callers take no lock, which a signal handler that waits for the workers could be holding.
+
+    Orders and chores stay queued until they are done, so a forked child can go on with them.
+    """
+
     def __init__(self) -> None:
         self._orders: dict[Recipe, Order] = {}
+        self._queue: list[Order] = []
+        self._chores: deque[tuple[Callable[[Order | None], object], Order | None]] = deque()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        # Taken directly: a condition's own `with` is Python code, which Ctrl-C can leave locked.
-        lock = threading.RLock()
-        self._lock = guarded(lock)
-        self._changed = threading.Condition(lock)
-        self._queue: list[Order] = []
-        self._chores: list[Callable[[], object]] = []
-        self._is_busy = False
+        self._working = threading.Lock()
         for order in self._orders.values():
             order.is_placed = order.function is not None
 
@@ -63,103 +63,113 @@ class Workshop:
 
     def note_use(self, order: Order, elements: int) -> None:
         order.elements += elements + _ELEMENTS_PER_CALL
-        if order.elements >= _ORDER_AFTER_ELEMENTS and not order.is_placed:
+        if order.elements >= _ORDER_AFTER_ELEMENTS:
             self._place(order)
+            self.resume()
 
     def later(self, chore: Callable[[Order | None], object], recipe: Recipe | None) -> None:
         """Call `chore` in the background, once the kernel for `recipe` has come or has failed."""
         order = None if recipe is None else self.order_for(recipe)
-        with self._lock:
-            self._chores.append(partial(chore, order))
+        if order:
             self._place(order)
+        self._chores.append((chore, order))
+        self.resume()
+
+    def resume(self) -> None:
+        """See that queued work has a thread. It has none after a fork, or if none could start."""
+        if (self._queue or self._chores) and not self._working.locked():
+            with contextlib.suppress(RuntimeError, MemoryError):  # NumPy goes on meanwhile.
+                spawn(self._work)
 
     def finish(self) -> None:
         """Get every kernel that has been wanted at all, and wait for them. For measurements."""
-        with self._lock:
-            for order in list(self._orders.values()):
-                if order.elements:
-                    self._place(order)
-            self._changed.wait_for(lambda: not self._is_busy)
+        for order in list(self._orders.values()):
+            if order.elements:
+                self._place(order)
+        finished = threading.Event()
+        self._chores.append((lambda _: finished.set(), None))
+        spawn(self._work)
+        finished.wait()
 
-    def _place(self, order: Order | None) -> None:
-        with self._lock:
-            if order and not order.is_placed:
-                order.is_placed = True
-                self._queue.append(order)
-            if (self._queue or self._chores) and not self._is_busy:
-                spawn(self._work)
-                self._is_busy = True
+    def _place(self, order: Order) -> None:
+        if not order.is_placed:
+            self._queue.append(order)
+            order.is_placed = True
 
     def _work(self) -> None:
-        while True:
-            with self._lock:
-                if self._queue:
-                    job, self._queue = partial(_fill, self._queue), []
-                elif self._chores:
-                    job = self._chores.pop(0)  # type: ignore[assignment]
-                else:
-                    self._is_busy = False
-                    self._changed.notify_all()
-                    return
+        # Tested again after the release, for what came while its caller saw this thread at work.
+        while (self._queue or self._chores) and self._working.acquire(blocking=False):
             try:
-                job()
-            except Exception as error:
-                reason = getattr(error, "stderr", None) or repr(error)
-                log.warning("a faster kernel could not be made, so NumPy goes on: %s", reason)
+                while self._do_next():
+                    pass
+            finally:
+                self._working.release()
+
+    def _do_next(self) -> bool:
+        # Looked at first: the order for a chore is queued before the chore.
+        has_chore = bool(self._chores)
+        if orders := self._queue[:]:
+            _attempt(_fill, orders)
+            del self._queue[: len(orders)]
+        elif has_chore:
+            _attempt(*self._chores[0])
+            self._chores.popleft()
+        return bool(orders) or has_chore
 
 
-def cache_folder() -> Path:
-    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    return Path(os.environ.get("ANABRANCH_CACHE") or Path(base, "anabranch"), "kernels")
+def _attempt(job: Callable[[T], object], argument: T) -> None:
+    try:
+        job(argument)
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        log.warning("a faster kernel could not be made, so NumPy goes on: %s", reason)
 
 
 def _fill(orders: list[Order]) -> None:
-    folder = cache_folder()
+    kernels = KernelCache()
+    missing = [order for order in dict.fromkeys(orders) if not _load(order, kernels)]
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError:
-        pass  # A container's home is often read-only.
-    else:
-        orders = _load(orders, folder)
-    if orders and os.access(folder, os.W_OK):
-        _build(orders, folder)
-    elif orders:
-        with tempfile.TemporaryDirectory() as temporary:
-            _build(orders, Path(temporary))
+        if missing:
+            _build(missing, kernels)
+    finally:
+        kernels.trim()
 
 
-def _load(orders: list[Order], folder: Path) -> list[Order]:
-    """Fill the orders whose kernels are in `folder`, and return the others."""
-    from anabranch.engine.tuning.native import objects  # It loads LLVM.
-
-    for order in orders:
-        if address := objects.load(folder / objects.file_name(order.recipe.source())):
-            order.address, order.function = address, objects.PROTOTYPE(address)
-    return [order for order in orders if order.function is None]
+def _load(order: Order, kernels: KernelCache) -> bool:
+    if order.function is None and (code := kernels.read(_source_and_name(order)[1])):
+        _install(order, code)
+    return order.function is not None
 
 
-def _build(orders: list[Order], folder: Path) -> None:
+def _source_and_name(order: Order) -> tuple[str, str]:
+    with building.fork_held_off():  # Imports have locks, and so has LLVM.
+        from anabranch.engine.tuning.native import objects  # It loads LLVM.
+
+        source = order.recipe.source()
+        return source, objects.file_name(source)
+
+
+def _install(order: Order, code: bytes) -> None:
     from anabranch.engine.tuning.native import objects
 
-    texts = [order.recipe.source() for order in orders]
-    sources = {str(folder / objects.file_name(text)): text for text in texts}
-    settings = {
-        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        "NUMBA_CPU_FEATURES": objects.processor()["features"],
-    }
-    try:
-        subprocess.run(
-            [sys.executable, "-P", "-m", f"{__package__}.builder"],
-            input=json.dumps(sources),
-            env=os.environ | settings,
-            capture_output=True,
-            text=True,
-            check=True,
-            timeout=_BUILD_SECONDS,
-            start_new_session=True,  # Ctrl-C is meant for a run.
-        )
-    finally:
-        _load(orders, folder)
+    with building.fork_held_off():
+        order.address = objects.load(code)
+        order.function = objects.PROTOTYPE(order.address)
+
+
+def _build(orders: list[Order], kernels: KernelCache) -> None:
+    from anabranch.engine.tuning.native import objects
+
+    if (python := building.find_python()) is None:
+        log.info("there is no Python to compile kernels with, so NumPy goes on")
+        return
+    with building.fork_held_off():
+        settings = {"NUMBA_CPU_FEATURES": objects.processor()["features"]}
+    sources, names = zip(*map(_source_and_name, orders), strict=True)
+    with contextlib.closing(building.build(python, sources, settings)) as codes:
+        for order, name, code in zip(orders, names, codes, strict=False):
+            kernels.write(name, code)
+            _install(order, code)
 
 
 workshop = Workshop()

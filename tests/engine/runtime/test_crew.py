@@ -7,7 +7,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.runtime.team import team
-from anabranch.engine.tuning.kernels.resources import Buffers
+from anabranch.engine.tuning.kernels.buffers import Buffers
 from anabranch.engine.tuning.native import boards
 from anabranch.engine.tuning.native.scripts import (
     FIRST_ROW,
@@ -18,7 +18,7 @@ from anabranch.engine.tuning.native.scripts import (
     given,
 )
 from anabranch.engine.tuning.native.workshop import Order, has_numba, workshop
-from tests.engine.runtime.test_team import blas_threads
+from tests.engine.runtime.test_team import blas_threads, refuse_to_post
 from tests.rigs import TIMEOUT, until_quiet
 
 pytestmark = pytest.mark.skipif(not has_numba(), reason="needs the jit extra")
@@ -141,3 +141,18 @@ def test_no_part_of_a_long_job_begins_after_a_cancel_and_the_next_job_is_whole(l
         is_cancelled.set()
         engine.submit(perform).result(TIMEOUT)
     assert begun == [0, 0, 2, 4, 6, 8, 10] and not logged()
+
+
+def test_a_seat_whose_helper_could_not_be_started_is_offered_again(engine, monkeypatch):
+    both, done = threading.Barrier(2, timeout=TIMEOUT), []
+    alone = job_of(lambda index, _: done.append(index), [range(2)], 2)
+    together = job_of(lambda *_: both.wait(), [range(2)], 2)
+
+    def lead():
+        with monkeypatch.context() as patch:
+            patch.setattr(engine._core.workers, "post", refuse_to_post)
+            alone()
+        together()
+
+    engine.submit(lead).result(TIMEOUT)
+    assert done == [0, 2] and not both.broken

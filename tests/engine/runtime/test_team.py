@@ -132,3 +132,18 @@ def test_attention_that_runs_alone_wakes_no_blas_thread_among_helpers(monkeypatc
     with ab.Engine() as engine:
         engine.compile(graph, jit=False).submit(*b.inputs).result(TIMEOUT)
     assert seen == ({1} if is_warm else before)
+
+
+def refuse_to_post(job):
+    raise RuntimeError("can't start new thread")
+
+
+def test_the_caller_does_all_parts_if_no_helper_can_be_started(engine, monkeypatch):
+    def node():
+        with monkeypatch.context() as patch:
+            patch.setattr(engine._core.workers, "post", refuse_to_post)
+            team.share(done.append, range(5), 4)
+
+    done = []
+    engine.submit(node).result(TIMEOUT)
+    assert done == list(range(5))

@@ -58,7 +58,7 @@ def test_answers_do_not_wait_for_the_compiler_and_outlive_its_failure(
 ):
     has_begun, may_fail = threading.Event(), threading.Event()
 
-    def stuck(orders, folder):
+    def stuck(orders, kernels):
         has_begun.set()
         assert may_fail.wait(TIMEOUT)
         raise OSError("no such interpreter")
@@ -128,3 +128,30 @@ with ab.Engine() as engine:
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_frozen_application_loads_cached_kernels_and_builds_none(engine, builds, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert not runs_compiled(engine)
+    sys.frozen = False
+    assert runs_compiled(engine)
+    sys.frozen = True
+    assert runs_compiled(engine)
+
+
+def test_runs_go_on_while_no_background_thread_can_start_and_the_work_is_not_lost(
+    engine, monkeypatch
+):
+    def refuse(job):
+        raise RuntimeError("can't start new thread")
+
+    workshop.finish()
+    x, weights = normal(8, 300), normal(300, 300).T
+    program = engine.compile(ab.trace(lambda x: x @ weights, x), jit=False)
+    monkeypatch.setattr(module, "spawn", refuse)
+    for _ in range(5):
+        assert_same(program(x), x @ weights)
+    assert len(workshop._chores) == 1
+    monkeypatch.setattr(module, "spawn", lambda job: job())
+    assert_same(program(x), x @ weights)
+    assert not workshop._chores
