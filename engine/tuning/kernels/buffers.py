@@ -65,8 +65,8 @@ class Buffers:
         # The latest is likeliest to be in cache.
         for number, block, borrower in reversed(list(loans.values())):
             is_free = size <= len(block) <= most and borrower() is None
-            if is_free and loans.pop(number, None) is not None:
-                return block
+            if is_free and (loan := loans.pop(number, None)):
+                return loan[1]
         return None
 
     def _allocate(self, size: int) -> Any:
