@@ -64,6 +64,10 @@ class Event(ABC):
     def _acknowledge(self) -> None:  # noqa: B027
         """Note that this thread has seen the event fire. Only the simulator keeps track."""
 
+    def _as_hand_off(self) -> Event | None:
+        """Once fired: what tells another thread so, where the back end keeps track."""
+        return None
+
     def _combine(self, other: Event) -> Event:
         """For hand-offs: one that tells all that this and `other` do."""
         raise NotImplementedError
@@ -151,6 +155,10 @@ class Backend(ABC):
     @abstractmethod
     def memory_of(self, array: Array) -> object:
         """The allocation, shared by all views, whose release frees the array's memory."""
+
+    @abstractmethod
+    def address_of(self, array: Array) -> int:
+        """Where its first element lies in its device's memory."""
 
     @abstractmethod
     def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import itertools
 import os
@@ -16,7 +17,7 @@ import numpy as np
 
 from anabranch.devices.backend import Array, Backend, Event, Lane, OnFired
 from anabranch.devices.device import CPU, Device
-from anabranch.devices.threads import guarded, log, start_afresh
+from anabranch.devices.threads import log, start_afresh
 
 
 class CpuEvent(Event):
@@ -46,39 +47,52 @@ class CpuEvent(Event):
             callback(None)
 
 
-def _serve(jobs: SimpleQueue[Callable[[], object] | None]) -> None:
-    while job := jobs.get():
-        job()
-        del job
+def _serve(jobs: SimpleQueue[Callable[[], object] | None], serving: threading.Lock) -> None:
+    if serving.acquire(blocking=False):  # Racing submitters may each have started a thread.
+        _current.served = jobs
+        while job := jobs.get():
+            job()
+            del job
 
 
 def _retire(jobs: SimpleQueue[Callable[[], object] | None], errors: list[BaseException]) -> None:
     jobs.put(None)
-    for error in errors:
+    for error in _taken(errors):
         log.error("a job failed on a CPU stream that nobody synchronized", exc_info=error)
 
 
+def _taken(errors: list[BaseException]) -> list[BaseException]:
+    """Empty `errors`. Popping gives each to one thread only."""
+    taken = []
+    with contextlib.suppress(IndexError):
+        while True:
+            taken.append(errors.pop(0))
+    return taken
+
+
 class CpuLane(Lane):
+    """It takes no lock, so a signal handler or a finalizer may submit to it at any moment."""
+
     def __init__(self) -> None:
         super().__init__(CPU)
-        self._lock = guarded(threading.Lock())
         self._orders = itertools.count()
         self._errors: list[BaseException] = []
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._serving = threading.Lock()
+        self._has_thread = False
         self._process = os.getpid()
 
     def _enqueue(self, job: Callable[[], object]) -> None:
         if self._process != os.getpid():  # Forked: the thread and its queue stayed behind.
-            self._process, self._lock, self._thread = os.getpid(), guarded(threading.Lock()), None
-            self._jobs = SimpleQueue()
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=_serve, args=(self._jobs,), name="anabranch-stream", daemon=True
-                )
-                start_afresh(self._thread)
-                weakref.finalize(self, _retire, self._jobs, self._errors)
+            self._start_afresh()
+        if not self._has_thread:
+            serve = partial(_serve, self._jobs, self._serving)
+            start_afresh(threading.Thread(target=serve, name="anabranch-stream", daemon=True))
+            weakref.finalize(self, _retire, self._jobs, self._errors)
+            self._has_thread = True  # Only now, so that a refused start is tried again.
         self._jobs.put(job)
 
     def _attempt(self, job: Callable[[], object]) -> None:
@@ -92,7 +106,7 @@ class CpuLane(Lane):
 
     def record(self) -> Event:
         event = CpuEvent(self, next(self._orders))
-        if self._thread is None:
+        if not self._has_thread:
             event.fire()
         else:
             self._enqueue(event.fire)
@@ -105,12 +119,10 @@ class CpuLane(Lane):
         return not self.record()._poll()
 
     def synchronize(self, timeout: float | None) -> None:
-        if threading.current_thread() is self._thread:
+        if _current.served is self._jobs:
             raise RuntimeError("a job cannot synchronize its own stream: it would wait for itself")
         super().synchronize(timeout)
-        with self._lock:
-            errors = self._errors[:]
-            del self._errors[: len(errors)]
+        errors = _taken(self._errors)
         for later in errors[1:]:
             log.error("a further job failed on the same CPU stream", exc_info=later)
         if errors:
@@ -126,6 +138,7 @@ class CpuLane(Lane):
 
 class _Current(threading.local):
     lane = CpuLane()
+    served: object = None  # The queue of the stream whose thread this is.
 
 
 _current = _Current()
@@ -156,6 +169,9 @@ class CpuBackend(Backend):
         while (base := getattr(array, "base", None)) is not None:
             array = base
         return array
+
+    def address_of(self, array: Array) -> int:
+        return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
     def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
         return host, None

@@ -113,6 +113,28 @@ class Fence:
             event._notify(fired)
 
 
+class FinishedWork:
+    """Device work that is known to have finished, for whoever starts on the strength of that.
+
+    A real device needs no telling. The simulator would see no order, and report a race.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[Fence, None] = {}
+
+    def add(self, work: Fence) -> None:
+        fired = filter(None, [event._as_hand_off() for event in work.events])
+        if hand_offs := [*fired, *work.hand_offs]:
+            earlier = list(self._parts)
+            hand_offs += [hand_off for part in earlier for hand_off in part.hand_offs]
+            self._parts[Fence((), combined(hand_offs))] = None  # First, so that none is missed.
+            for part in earlier:
+                self._parts.pop(part, None)
+
+    def fence(self) -> Fence | None:
+        return join(list(self._parts)) if self._parts else None
+
+
 def join(fences: Iterable[Fence | None]) -> Fence | None:
     """One fence for all of `fences`. The first that names a device gives it."""
     parts = list(dict.fromkeys(fence for fence in fences if fence is not None))

@@ -20,7 +20,7 @@ from typing import Any
 
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.device import CPU, Device, backend_of
-from anabranch.devices.threads import FREE_THREADED, after_fork, guarded, start_afresh
+from anabranch.devices.threads import FREE_THREADED, NO_THREAD, after_fork, guarded, start_afresh
 
 _RECHECK_SECONDS = 0.25
 _FEW_LANES = 16
@@ -100,7 +100,7 @@ class _Loans:
         self._dead: SimpleQueue[_Loan] = SimpleQueue()
         self._wake: SimpleQueue[None] = SimpleQueue()
         self._aliased: list[_Loan] = []
-        self._reaper: threading.Thread | None = None
+        self._has_reaper = False
 
     def _died(self, loan: _Loan) -> None:
         self._dead.put(loan)
@@ -115,11 +115,15 @@ class _Loans:
                 loan.lanes, loan.to_any_user_stream = set(), False
             loan.lanes.add(lane)
             loan.to_any_user_stream |= to_any_user_stream
-            if self._reaper is None:
-                self._reaper = threading.Thread(
-                    target=self._reap, name="anabranch-reaper", daemon=True
+            needs_reaper, self._has_reaper = not self._has_reaper, True
+        if needs_reaper:  # Outside the lock, which a finalizer on the new thread may want.
+            try:
+                start_afresh(
+                    threading.Thread(target=self._reap, name="anabranch-reaper", daemon=True)
                 )
-                start_afresh(self._reaper)
+            except NO_THREAD:
+                self._has_reaper = False
+                self.collect()
 
     def add_user_lane(self, lane: Lane) -> None:
         with self._lock:

@@ -1,10 +1,12 @@
 """Finding and replacing the arrays inside a value."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import gc
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -74,39 +76,117 @@ def map_leaves(value: Any, change: Callable[[Any], Any], *, in_dataclasses: bool
 
     A container in which nothing changes is returned itself, so that writes to it still count.
     """
-    return _map(value, change, in_dataclasses, set())
+    leaves = Leaves(value, object, in_dataclasses=in_dataclasses)
+    return leaves.replaced([change(leaf) for leaf in leaves.found])
 
 
-def _map(
-    value: Any, change: Callable[[Any], Any], in_dataclasses: bool, enclosing: set[int]
-) -> Any:
-    if type(value) in ATOMS:
-        return value
-    keys: Any
+class _Container:
+    """What one container held when it was read, and where it was met."""
+
+    __slots__ = ("holders", "items", "keys", "original")
+
+    def __init__(self, original: Any, keys: list[Any], items: list[Any]) -> None:
+        self.original = original
+        self.keys = keys
+        self.items = items
+        self.holders: list[tuple[_Container, int]] = []
+
+
+class Leaves:
+    """The objects of one `kind` that nested containers hold, in order, and a way to replace them.
+
+    Each container is read once, in one step. So sharing and cycles cost nothing extra, and what
+    other threads do to it meanwhile or afterwards changes nothing.
+    """
+
+    __slots__ = ("_places", "_top", "found")
+
+    def __init__(self, value: Any, kind: type, *, in_dataclasses: bool = False) -> None:
+        self.found: list[Any] = []
+        self._places: list[tuple[_Container, int]] = []
+        self._top = _Container([value], [], [value])
+        seen: dict[int, _Container] = {}
+        unfinished = [(self._top, enumerate(self._top.items))]
+        while unfinished:
+            holder, items = unfinished[-1]
+            for position, item in items:
+                if type(item) in ATOMS:
+                    continue
+                if (container := seen.get(id(item))) is not None:
+                    container.holders.append((holder, position))
+                elif (container := _read(item, in_dataclasses)) is not None:
+                    seen[id(item)] = container
+                    container.holders.append((holder, position))
+                    if not ATOMS.issuperset(map(type, container.items)):
+                        unfinished.append((container, enumerate(container.items)))
+                        break
+                elif isinstance(item, kind):
+                    self.found.append(item)
+                    self._places.append((holder, position))
+            else:
+                unfinished.pop()
+
+    def replaced(self, replacements: Iterable[Any]) -> Any:
+        """The value with these in place of `found`. Only containers that lead to one are new."""
+        changed: dict[_Container, list[Any]] = {}
+        for (holder, position), old, new in zip(
+            self._places, self.found, replacements, strict=True
+        ):
+            if new is not old:
+                (changed.get(holder) or changed.setdefault(holder, [*holder.items]))[position] = new
+        if not changed:
+            return self._top.items[0]
+        containers = list(changed)
+        unmade_parts = dict.fromkeys(containers, 0)
+        for container in containers:
+            for holder, _ in container.holders:
+                if holder not in changed:
+                    changed[holder], unmade_parts[holder] = [*holder.items], 0
+                    containers.append(holder)
+                unmade_parts[holder] += 1
+        # A tuple needs its parts to exist. All else is filled last, which is how a cycle closes.
+        ready = [c for c in containers if not (isinstance(c.original, tuple) and unmade_parts[c])]
+        made = []
+        for container in ready:
+            made.append(new := _make(container, changed[container]))
+            for holder, position in container.holders:
+                changed[holder][position] = new
+                unmade_parts[holder] -= 1
+                if not unmade_parts[holder] and isinstance(holder.original, tuple):
+                    ready.append(holder)
+        for container, new in zip(ready, made, strict=True):
+            _fill(new, container.keys, changed[container])
+        return changed[self._top][0]
+
+
+def _read(value: Any, in_dataclasses: bool) -> _Container | None:
     if isinstance(value, list | tuple):
-        keys, items = (), value
-    elif isinstance(value, dict):
-        keys, items = list(value), list(value.values())
-    elif in_dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        keys = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        items = [getattr(value, key) for key in keys]
-    else:
-        return change(value)
-    if id(value) in enclosing or ATOMS.issuperset(map(type, items)):
-        return value
-    enclosing.add(id(value))
-    changed = [_map(item, change, in_dataclasses, enclosing) for item in items]
-    enclosing.remove(id(value))
-    if all(new is old for new, old in zip(changed, items, strict=True)):
-        return value
-    if isinstance(value, tuple):
-        return value._make(changed) if hasattr(value, "_make") else tuple(changed)
-    if isinstance(value, list):
-        return changed
-    rebuilt = copy.copy(value)
-    for key, item in zip(keys, changed, strict=True):
-        if isinstance(rebuilt, dict):
-            rebuilt[key] = item
-        else:
-            object.__setattr__(rebuilt, key, item)  # The dataclass may be frozen.
-    return rebuilt
+        return _Container(value, [], list(value))
+    if isinstance(value, dict):
+        # A copy takes one step, where a loop over the items could meet another thread's change.
+        entries = dict(value)
+        return _Container(value, list(entries), list(entries.values()))
+    if in_dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return _Container(value, names, [getattr(value, name) for name in names])
+    return None
+
+
+def _make(container: _Container, items: list[Any]) -> Any:
+    original = container.original
+    if isinstance(original, tuple):
+        return getattr(original, "_make", tuple)(items)
+    if isinstance(original, list):
+        return items
+    return {} if type(original) is dict else copy.copy(original)
+
+
+def _fill(made: Any, keys: list[Any], items: list[Any]) -> None:
+    if isinstance(made, dict):
+        for added in made.keys() - keys:  # Since it was read.
+            del made[added]
+        for key, item in zip(keys, items, strict=True):
+            made[key] = item
+    elif keys:
+        for key, item in zip(keys, items, strict=True):
+            object.__setattr__(made, key, item)  # The dataclass may be frozen.

@@ -17,6 +17,10 @@ FREE_THREADED = "free-threading" in sys.version
 NAP_SECONDS = 0.05
 _IDLE_SECONDS = 5.0
 
+# What a signal's handler raises between any two steps of the main thread: Ctrl-C, or `sys.exit()`.
+INTERRUPTS = (KeyboardInterrupt, SystemExit)
+NO_THREAD = (RuntimeError, MemoryError)  # What starting one raises when the system has none left.
+
 _jobs: SimpleQueue[Callable[[], object]] = SimpleQueue()
 # One token per idle thread. Whoever pops a token owes the queue a job, or is that thread leaving.
 _idle: list[None] = []
@@ -34,6 +38,14 @@ def spawn(job: Callable[[], object]) -> None:
     except IndexError:
         start_afresh(threading.Thread(target=_serve, name="anabranch-helper", daemon=True))
     _jobs.put(job)
+
+
+def spawn_or_call(job: Callable[[], object]) -> None:
+    """`spawn` for a job that must not be lost. Where no thread can be had, it runs on this one."""
+    try:
+        spawn(job)
+    except NO_THREAD:
+        job()
 
 
 def _serve() -> None:

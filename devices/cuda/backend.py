@@ -105,6 +105,9 @@ class CudaBackend(Backend):
     def memory_of(self, array: Array) -> object:
         return array.data.mem
 
+    def address_of(self, array: Array) -> int:
+        return array.data.ptr  # type: ignore[no-any-return]
+
     def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
         dtype = host.dtype.newbyteorder("=") if not host.dtype.isnative else host.dtype
         array = cupy.empty(host.shape, dtype)

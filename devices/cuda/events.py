@@ -17,7 +17,7 @@ from anabranch.devices import faults
 from anabranch.devices.backend import Event, OnFired
 from anabranch.devices.device import Device
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.threads import guarded, log, spawn
+from anabranch.devices.threads import NO_THREAD, guarded, log, spawn, spawn_or_call
 
 NOT_READY = 600
 _CAPTURE_STATUSES = range(900, 911)  # Misuse during graph capture leaves the device healthy.
@@ -29,7 +29,7 @@ def device_failed(device: Device, cause: Any) -> DeviceError:
         return DeviceError(f"{device} is capturing a CUDA graph, which forbids this: {cause}")
     message = f"{device} has failed: {cause}. CUDA recovers from this only in a new process."
     # On another thread, since ours may hold a lock and the watchers run users' callbacks.
-    spawn(partial(faults.report, device, DeviceError(message)))
+    spawn_or_call(partial(faults.report, device, DeviceError(message)))
     return DeviceError(message)
 
 
@@ -88,15 +88,18 @@ class Waiter:
         self._asleep_on: int | None = None
 
     def add(self, event: CudaEvent, callback: OnFired) -> None:
-        with self._lock:
-            if self._asleep_on is not None and event._order < self._asleep_on:
-                # The sleeper cannot be woken, and the work after this event may take for ever.
-                spawn(partial(event.block_and_call, callback))
-                return
-            heapq.heappush(self._queue, (event._order, next(self._arrivals), event, callback))
-            if self._asleep_on is None:
-                spawn(self._drain)
-                self._asleep_on = -1
+        try:
+            with self._lock:
+                if self._asleep_on is not None and event._order < self._asleep_on:
+                    # The sleeper cannot be woken, and the work after this event may take for ever.
+                    spawn(partial(event.block_and_call, callback))
+                    return
+                if self._asleep_on is None:
+                    spawn(self._drain)
+                    self._asleep_on = -1
+                heapq.heappush(self._queue, (event._order, next(self._arrivals), event, callback))
+        except NO_THREAD:
+            event.block_and_call(callback)
 
     def _drain(self) -> None:
         while True:

@@ -56,6 +56,9 @@ class SimBackend(Backend):
     def memory_of(self, array: Array) -> object:
         return array._block
 
+    def address_of(self, array: Array) -> int:
+        return array._data.__array_interface__["data"][0]  # type: ignore[no-any-return]
+
     def upload(self, host: Array, device: Device, blocking: bool) -> tuple[Array, object]:
         array = _copy_in(host, device, "a copy from the host", [])
         return array, None

@@ -197,6 +197,9 @@ class SimEvent(Event):
                 machine.waited_for = merged(machine.waited_for, self.clock)
             self._seen_by = thread.mark
 
+    def _as_hand_off(self) -> Event:
+        return SimEvent(None, 0, self.clock)
+
     def _combine(self, other: Event) -> Event:
         assert isinstance(other, SimEvent)
         if other.clock is self.clock:
