@@ -9,12 +9,13 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from anabranch.devices.threads import spawn
+from anabranch.devices.threads import spawn_or_call
+from anabranch.futures.blocking import block
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.errors import BrokenPromise, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Future
-from anabranch.futures.loops import LoopWaiter, call_soon, is_asyncio, running_loop
+from anabranch.futures.loops import LoopWaiter, call_soon, is_asyncio, keep_while_open, running_loop
 
 if TYPE_CHECKING:
     import asyncio
@@ -55,15 +56,58 @@ def as_future(future: Any) -> Future[Any]:
         return future
     if not is_foreign_future(future):
         raise Misuse(f"expected a future, got {type(future).__name__}")
-    adapter: Future[Any] = Future()
-    relay = partial(copy_outcome, adapter)
+    adapter = _Adapter(future)
     if future.done():
-        relay(future)
-    elif not _is_asyncio_future(future) or future.get_loop() is running_loop():
-        future.add_done_callback(relay)
-    elif not call_soon(future.get_loop(), partial(future.add_done_callback, relay)):
-        adapter.set_exception(BrokenPromise("the asyncio future's event loop has closed"))
+        copy_outcome(adapter, future)
+    elif not _is_asyncio_future(future):
+        future.add_done_callback(_Courier(adapter))
+    elif future.get_loop() is running_loop():
+        _listen_on_loop(_Courier(adapter), future)
+    else:
+        call_soon(future.get_loop(), partial(_listen_on_loop, _Courier(adapter), future))
     return adapter
+
+
+class _Adapter(Future[Any]):
+    __slots__ = ("foreign",)
+
+    def __init__(self, foreign: Any) -> None:
+        super().__init__()
+        self.foreign = weakref.ref(foreign)
+
+    def _has_producer(self) -> bool:
+        foreign = self.foreign()
+        is_task = hasattr(foreign, "get_coro")
+        return is_task or (_is_instance(foreign, "concurrent.futures") and foreign.running())  # type: ignore[union-attr]
+
+
+class _Courier:
+    """A foreign future's callback. Dropped uncalled, it fails the adapter, as a promise would."""
+
+    __slots__ = ("_adapter",)
+
+    def __init__(self, adapter: _Adapter) -> None:
+        self._adapter = adapter
+
+    def __call__(self, foreign: Any) -> None:
+        copy_outcome(self._adapter, foreign)
+
+    def __del__(self) -> None:
+        adapter = getattr(self, "_adapter", None)  # Ctrl-C may have cut the constructor short.
+        if adapter is None or adapter._state:
+            return
+        if (foreign := adapter.foreign()) is not None and foreign.done():
+            self(foreign)  # Its loop closed before it got to the callbacks.
+        else:
+            adapter._abandon(BrokenPromise("the future was dropped, or its event loop has closed"))
+
+
+def _listen_on_loop(courier: _Courier, foreign: Any) -> None:
+    """Somebody may hold on to the future after its loop has closed, so the loop has one too."""
+    loop, adapter = foreign.get_loop(), courier._adapter
+    foreign.add_done_callback(courier)
+    keeper = weakref.ref(keep_while_open(loop, _Courier(adapter)))
+    adapter.add_done_callback(lambda _: (timer := keeper()) and call_soon(loop, timer.cancel))
 
 
 _shared: weakref.WeakKeyDictionary[Any, Future[Any]] = weakref.WeakKeyDictionary()
@@ -112,7 +156,7 @@ class _Relay:
             self._deliver()
         else:
             # On a thread of its own, because the target runs its user's callbacks.
-            source._fence.notify(lambda error: spawn(partial(self._after_landing, source)))
+            source._fence.notify(lambda error: spawn_or_call(partial(self._after_landing, source)))
 
     def _after_landing(self, source: Future[Any]) -> None:
         with contextlib.suppress(Exception):
@@ -128,6 +172,8 @@ def _concurrent_future_class() -> Any:
         source: Future[Any]
 
         def result(self, timeout: float | None = None) -> Any:
+            if not self.done() and running_loop() is not None:
+                block(self.source, timeout, None)  # It may need a coroutine on the blocked loop.
             super().result(timeout)
             return self.source._finished_value()  # It is the reader's streams that matter.
 

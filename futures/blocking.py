@@ -6,23 +6,19 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import islice
 from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from anabranch.devices.threads import nap
-from anabranch.futures.dispatch import Listener, ThreadState, drain, local
-from anabranch.futures.loops import running_loop
+from anabranch.futures.dependencies import hurry, upstream, waiting_for_itself
+from anabranch.futures.dispatch import Listener, ThreadState, Waiter, drain, local
+from anabranch.futures.loops import Loop, running_loop
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
 
-
-# How many links up a returned future is searched for the one that is to take its outcome. A whole
-# search would make a queue of futures, each chained on the last, take quadratic time.
-MAX_LINKS_SEARCHED = 64
+_FIRST_LOOK_SECONDS = 2e-4
 
 
 class Deadline:
@@ -35,11 +31,12 @@ class Deadline:
         return None if self._end is None else self._end - time.monotonic()
 
 
-class _Sleeper:
-    __slots__ = ("asleep",)
-    _is_waiter = True
+class Sleeper(Waiter):
+    __slots__ = ("asleep", "work")
 
-    def __init__(self) -> None:
+    def __init__(self, future: Future[Any], is_endless: bool, work: Future[Any] | None) -> None:
+        self.future, self.is_endless, self.refusal = future, is_endless, None
+        self.work = work  # That of the thread that sleeps.
         self.asleep = threading.Lock()
         self.asleep.acquire()
 
@@ -51,66 +48,56 @@ class _Sleeper:
 def block(future: Future[Any], timeout: float | None, async_form: str | None) -> None:
     """Sleep until `future` is done. `async_form` is the advice for a caller on an event loop."""
     thread = local.thread
+    future._break_if_orphaned()
     if thread.depth or thread.lazies or thread.work is not None:
         _untangle(future, thread)
     if not future._state and (timeout is None or timeout > 0):
-        if async_form and running_loop() is not None:
+        loop = running_loop()
+        if async_form and loop is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
-        sleeper, deadline = _Sleeper(), Deadline(timeout)
+        sleeper, outer = Sleeper(future, timeout is None, thread.work), thread.sleeper
         try:
+            thread.sleeper = sleeper
             future._listeners[sleeper] = True
             if not future._state:
                 with thread.workers.standing_in() if thread.workers else nullcontext():
-                    while True:  # With no condition, for the reason given in `drain`.
-                        if sleeper.asleep.acquire(timeout=(seconds := nap(timeout))):
-                            break
-                        if timeout is not None and seconds >= timeout:
-                            break
-                        timeout = deadline.remaining()
+                    _sleep(sleeper, timeout, loop)
         finally:
+            thread.sleeper = outer
             future._listeners.pop(sleeper, None)
+        sleeper.raise_if_refused()
     if not future._state:
         raise TimeoutError("the future did not complete in time")
 
 
-def upstream(future: Future[Any]) -> Iterator[tuple[Future[Any], bool]]:
-    """`future` and the pending ones that it waits for, each with whether it cannot do without."""
-    pending, seen = [(future, True)], {future}
-    while pending and not future._state:
-        link, is_needed = pending.pop()
-        yield link, is_needed
-        for sources, needed in ((link._sources(), is_needed), (link._candidates(), False)):
-            for source in sources:
-                if not source._state and source not in seen:
-                    seen.add(source)
-                    pending.append((source, needed))
+def _sleep(sleeper: Sleeper, timeout: float | None, loop: Loop | None) -> None:
+    deadline, began = Deadline(timeout), time.monotonic()
+    while True:  # With no condition, for the reason given in `drain`.
+        seconds = nap(timeout)
+        if loop is not None:
+            seconds = min(seconds, _look_after_coroutines(sleeper.future, loop, began))
+        if sleeper.asleep.acquire(timeout=seconds):
+            break
+        if timeout is not None and seconds >= timeout:
+            break
+        sleeper.future._break_if_orphaned()
+        timeout = deadline.remaining()
 
 
-def needs(future: Future[Any], other: Future[Any] | None) -> bool:
-    """Whether `future` is `other`, or cannot succeed without it, as far as a short search shows."""
-    found = [future]
-    for link in found:
-        if link is other:
-            return True
-        for source in islice(link._sources(), MAX_LINKS_SEARCHED + 1 - len(found)):
-            if not source._state:
-                found.append(source)
-    return False
+def _look_after_coroutines(future: Future[Any], loop: Loop, began: float) -> float:
+    """Returns when to look again: nothing announces that the wait has come to need one."""
+    from anabranch.futures.coroutines import rescue  # It builds on Future, which builds on this.
 
-
-def waiting_for_itself() -> RuntimeError:
-    return RuntimeError("a task or callback cannot wait for its own future: it would hang")
+    blocked_for = time.monotonic() - began
+    rescue(future, loop, blocked_for)
+    return _FIRST_LOOK_SECONDS + blocked_for / 4
 
 
 def _untangle(future: Future[Any], thread: ThreadState) -> None:
-    """Run the callbacks that this thread owes `future`, and refuse a wait on its own work.
-
-    Queued work that it needs goes to the front, so that few workers are blocked at a time.
-    """
+    """Run the callbacks that this thread owes `future`, and refuse a wait on its own work."""
     for link, is_needed in upstream(future):
-        if is_needed and (link is thread.work or link._is_running_on(thread)):
+        if is_needed and (link is thread.work or link._runner is thread):
             raise waiting_for_itself()
-        link._hurry()
         for source in (*link._sources(), *link._candidates()) if thread.depth else ():
             if source._state and (entry := (cast(Listener, link), source)) in thread.stack:
                 # It is queued behind the callback that is waiting, so it has to go first.
@@ -118,6 +105,8 @@ def _untangle(future: Future[Any], thread: ThreadState) -> None:
                 drain(thread, len(thread.stack) - 1)
     if thread.depth and not future._state:
         drain(thread, thread.floor)
+    if not future._state:
+        hurry(future)
 
 
 def _warn(message: str) -> None:

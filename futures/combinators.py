@@ -8,9 +8,9 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from anabranch.devices.fence import join
 from anabranch.futures.adapters import shared_adapter
-from anabranch.futures.blocking import Deadline, block, upstream
-from anabranch.futures.dispatch import Tally, ThreadState, local
-from anabranch.futures.future import SUCCEEDED, Future, ready
+from anabranch.futures.blocking import Deadline, block
+from anabranch.futures.dispatch import Tally, ThreadState
+from anabranch.futures.future import SUCCEEDED, Future, News, ready
 
 T = TypeVar("T")
 
@@ -158,14 +158,32 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
         del values
 
 
+class _Unseen(Future[None]):
+    """It never completes. It leads from a wait for the next member to all that are left."""
+
+    __slots__ = ("_is_hurried", "members")
+
+    def __init__(self, members: list[Future[Any]]) -> None:
+        super().__init__()
+        self._is_hurried = False
+        self.members = dict.fromkeys(members)
+
+    def _hurry(self) -> None:
+        self._is_hurried = True
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return list(self.members)
+
+
 class _Arrivals:
     """The reader renews `news` and then looks at `done`. Members do the reverse."""
 
     _is_waiter = False
 
-    def __init__(self) -> None:
+    def __init__(self, members: list[Future[Any]]) -> None:
+        self.unseen = _Unseen(members)
         self.done: deque[Future[Any]] = deque()
-        self.news: Future[None] = Future()
+        self.news = News(self.unseen)
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self.done.append(source)
@@ -177,10 +195,9 @@ class _Arrivals:
 
 class AsCompleted(Generic[T]):
     def __init__(self, members: list[Future[T]], timeout: float | None) -> None:
-        self._arrivals = _Arrivals()
-        self._unseen = dict.fromkeys(members)
+        self._arrivals = _Arrivals(members)
+        self._unseen = self._arrivals.unseen.members
         self._deadline = Deadline(timeout)
-        self._has_hurried = False
         for member in list(self._unseen):
             member._subscribe(self._arrivals)
 
@@ -188,7 +205,7 @@ class AsCompleted(Generic[T]):
         """A member that has finished. If there is none, the arrivals' `news` tells of the next."""
         arrivals = self._arrivals
         if arrivals.news._state:
-            arrivals.news = Future()
+            arrivals.news = News(arrivals.unseen)
         while arrivals.done:
             member = arrivals.done.popleft()
             if member in self._unseen:
@@ -200,11 +217,6 @@ class AsCompleted(Generic[T]):
         return self
 
     def __next__(self) -> Future[T]:
-        if local.thread.work is not None and not self._has_hurried:
-            self._has_hurried = True
-            for unseen in self._unseen:
-                for link, _ in upstream(unseen):
-                    link._hurry()
         while self._unseen:
             if (member := self._take()) is not None:
                 return member

@@ -5,22 +5,25 @@ from __future__ import annotations
 import inspect
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterable
 from contextvars import Context
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import captured_by
-from anabranch.futures.blocking import upstream, waiting_for_itself
-from anabranch.futures.dispatch import coroutine_work
+from anabranch.devices.threads import after_fork
+from anabranch.futures.dependencies import hurry, upstream, wait_graph, waiting_for_itself
+from anabranch.futures.dispatch import Waiter, coroutine_work
 from anabranch.futures.errors import BrokenPromise, FutureCancelled
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import CANCELLED, FAILED, Future
-from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.loops import Loop, call_soon, is_asyncio, keep_while_open, running_loop
+from anabranch.futures.spare_loops import stand_in_for
 
-_NEVER = 1e9  # Seconds.
+_SHORT_WAIT_SECONDS = 0.1  # A wait with a shorter timeout is a poll, and simply times out.
+_PATIENCE_SECONDS = 1.0
 
 
 def discard(awaitable: Awaitable[Any]) -> None:
@@ -28,34 +31,126 @@ def discard(awaitable: Awaitable[Any]) -> None:
         awaitable.close()
 
 
-class CoroutineFuture(Future[Any]):
-    """`ended` completes once the coroutine has really ended, which after a cancel is later."""
+class Ending(Future[None]):
+    """Completes once a coroutine has really ended, which after a cancel is later."""
 
+    __slots__ = ("_is_hurried", "coroutine", "waiters")
+
+    def __init__(self, coroutine: CoroutineFuture) -> None:
+        super().__init__([])
+        self._is_hurried = False
+        self.coroutine: CoroutineFuture | None = coroutine
+        self.waiters: dict[Waiter, None] = {}
+
+    def _come(self) -> None:
+        self.coroutine = None
+        self.try_set_result(None)
+
+    def _hurry(self) -> None:
+        self._is_hurried = True
+
+    def _waiters(self) -> Iterable[Waiter]:
+        return list(self.waiters)
+
+
+class _Start(NamedTuple):
+    awaitable: Awaitable[Any]
+    after: Fence | None
+    context: Context
+
+
+# Whoever pops an entry owns its coroutine: to start it, to move it, or to discard it.
+_unstarted: dict[CoroutineFuture, _Start] = {}
+after_fork(_unstarted.clear)
+
+
+class CoroutineFuture(Future[Any]):
     __slots__ = ("_interrupt", "_owner", "_task", "ended", "loop")
 
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
         self.loop = loop
-        self.ended: Future[None] = Future([])
+        self.ended = Ending(self)
         self._owner = weakref.ref(owner) if owner else None  # The future that its user holds.
         # These two are set on the loop only.
         self._interrupt: Callable[[], object] | None = None
         self._task: object = None
 
+    def start(self, awaitable: Awaitable[Any], after: Fence | None, context: Context) -> None:
+        """Run `awaitable`, on pool streams that follow `after` if that names a device.
+
+        Callable from any thread.
+        """
+        _unstarted[self] = _Start(awaitable, after, context.copy())
+        call_soon(self.loop, _OnLoop(self).spawn)
+        if self._state:
+            self._stop()
+
+    def has_started(self) -> bool:
+        return self not in _unstarted
+
+    def move_off(self, blocked: Loop) -> None:
+        """If it has yet to start on `blocked`, start it on a loop that stands in for that."""
+        if self.loop is blocked and not self.has_started():
+            spare = stand_in_for(blocked)
+            if start := _unstarted.pop(self, None):
+                self.loop = spare
+                self.start(*start)
+
     def _stop(self) -> None:
-        call_soon(self.loop, lambda: self._interrupt and self._interrupt())
+        if start := _unstarted.pop(self, None):  # Its loop may be a long time in getting to it.
+            discard(start.awaitable)
+        if self._interrupt is None and self._task is None:
+            self.ended._come()
+        else:
+            call_soon(self.loop, lambda: self._interrupt and self._interrupt())
 
     def give_up(self, reason: BaseException, state: int = FAILED) -> None:
         """For when the coroutine has ended without an outcome, or never will end."""
         self._abandon(reason, state)
-        self.ended.try_set_result(None)
+        self.ended._come()
 
-    def _refuse_to_await(self, future: Future[Any]) -> None:
+    def _sources(self) -> Iterable[Future[Any]]:
+        return (self.ended,)
+
+    def begin_await(self, waiter: Waiter, future: Future[Any]) -> None:
         # A task that the coroutine has spawned shares its context, but may wait for it.
-        if running_loop() is self.loop and self._task is _current_task(self.loop) and self._owner:
+        is_own_task = running_loop() is self.loop and self._task is _current_task(self.loop)
+        if is_own_task and self._owner:
             owner = self._owner()
             if any(link is owner and is_needed for link, is_needed in upstream(future)):
                 raise waiting_for_itself()
+        waiter.future, waiter.is_endless = future, is_own_task
+        self.ended.waiters[waiter] = None
+        if self.ended._is_hurried:
+            hurry(future)
+
+    def end_await(self, waiter: Waiter) -> None:
+        self.ended.waiters.pop(waiter, None)
+
+
+def rescue(future: Future[Any], loop: Loop, seconds: float) -> None:
+    """See to the coroutines on `loop`, whose thread has been blocked on `future` for `seconds`."""
+    graph, stuck, has_other_hope = wait_graph([future]), set(), False
+    for link, awaited in graph.items():
+        if isinstance(link, Ending) and (coroutine := link.coroutine):
+            coroutine.move_off(loop)
+            if coroutine.loop is loop:
+                stuck.add(link)
+                continue
+        has_other_hope |= not awaited
+        # Anything may be meant to complete a plain future. But a coroutine that is moved for
+        # nothing loses the use of its loop's connections, so that is not done at once.
+        if seconds > _PATIENCE_SECONDS and not (awaited or link._has_producer()):
+            for other in list(_unstarted):
+                other.move_off(loop)
+    if not stuck or seconds < _SHORT_WAIT_SECONDS:
+        return
+    if not has_other_hope or any(link in stuck for link, needed in upstream(future) if needed):
+        raise RuntimeError(
+            "this wait would hang: it blocks the event loop on which a coroutine that it needs "
+            "has already started. Await the future instead."
+        )
 
 
 def _current_task(loop: Loop) -> object:
@@ -64,43 +159,31 @@ def _current_task(loop: Loop) -> object:
     return sys.modules["trio"].lowlevel.current_task()
 
 
-class Job:
-    """Runs `awaitable` on `loop`: on pool streams that follow `after`, if that names a device.
+class _OnLoop:
+    """The loop must be its only owner: a loop that closes drops it, and that fails the future."""
 
-    Once started it must be owned by the loop alone: a loop that closes drops it, and that fails
-    the future.
-    """
+    def __init__(self, future: CoroutineFuture) -> None:
+        self.future, self._loop = future, future.loop
 
-    def __init__(
-        self, awaitable: Awaitable[Any], loop: Loop, after: Fence | None, owner: Future[Any] | None
-    ) -> None:
-        self.future = CoroutineFuture(loop, owner)
-        self._awaitable: Awaitable[Any] | None = awaitable
-        self._after = after
-
-    def start(self, context: Context) -> Future[Any]:
-        """Callable from any thread."""
-        call_soon(self.future.loop, partial(self._spawn, context.copy()))
-        return self.future
-
-    def _spawn(self, context: Context) -> None:
-        future, awaitable, self._awaitable = self.future, self._awaitable, None
-        assert awaitable is not None
+    def spawn(self) -> None:
+        future = self.future
+        if future.loop is not self._loop or not (start := _unstarted.pop(future, None)):
+            return
+        awaitable, after, context = start
         if not is_asyncio(future.loop):
             import trio
 
             try:
-                trio.lowlevel.spawn_system_task(self._on_trio, awaitable, context=context)
+                trio.lowlevel.spawn_system_task(self._on_trio, awaitable, after, context=context)
             except RuntimeError:  # The loop is shutting down.
                 discard(awaitable)
             return
         import asyncio
 
-        run = _run(future, awaitable, self._after, asyncio.CancelledError)
+        run = _run(future, awaitable, after, asyncio.CancelledError)
         task = future.loop.create_task(run, context=context)
-        # asyncio keeps tasks weakly. A timer that never comes keeps this one, and us, exactly as
-        # long as the loop is open.
-        keeper = weakref.ref(future.loop.call_later(_NEVER, lambda *kept: None, self, task))
+        # asyncio keeps tasks weakly.
+        keeper = weakref.ref(keep_while_open(future.loop, self, task))
         future._interrupt = task.cancel
 
         def ended(task: Any) -> None:
@@ -112,20 +195,20 @@ class Job:
 
         task.add_done_callback(ended)
 
-    async def _on_trio(self, awaitable: Awaitable[Any]) -> None:
+    async def _on_trio(self, awaitable: Awaitable[Any], after: Fence | None) -> None:
         import anyio
 
         try:
             with anyio.CancelScope() as scope:
                 self.future._interrupt = scope.cancel
-                await _run(self.future, awaitable, self._after, anyio.get_cancelled_exc_class())
+                await _run(self.future, awaitable, after, anyio.get_cancelled_exc_class())
         finally:
             self.future.give_up(FutureCancelled("the coroutine was cancelled"), CANCELLED)
 
     def __del__(self) -> None:
-        if self._awaitable is not None:
-            discard(self._awaitable)
-        self.future.give_up(BrokenPromise("the event loop closed before the coroutine finished"))
+        if self.future.loop is self._loop:
+            reason = "the event loop closed before the coroutine finished"
+            self.future.give_up(BrokenPromise(reason))
 
 
 async def _run(
@@ -145,7 +228,7 @@ async def _run(
     except (cancellation, GeneratorExit):
         raise
     except BaseException as error:
-        future._announce(future._fail(error, streams.fence))
+        future._announce(future._fail_own(error, streams.fence))
         if is_ctrl_c(error) and is_asyncio(future.loop):
             raise
     else:
@@ -153,7 +236,7 @@ async def _run(
     finally:
         future._task = None
         if future.done() or future._fence is not None:  # With a fence, it is as good as done.
-            future.ended.try_set_result(None)
+            future.ended._come()
         del future, awaitable
 
 

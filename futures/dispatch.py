@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
+from anabranch.devices.threads import INTERRUPTS
+
 if TYPE_CHECKING:
     from anabranch.futures.coroutines import CoroutineFuture
     from anabranch.futures.future import Future
@@ -28,6 +30,33 @@ class Listener(Protocol):
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         """Hear that `source` is done. Return a future settled as a result, for the loop to run."""
+
+
+class Waiter:
+    """The listener of running code that has blocked on `future`, or awaits it."""
+
+    __slots__ = ("future", "is_endless", "refusal")
+    _is_waiter = True
+
+    future: Future[Any]
+    is_endless: bool  # As far as can be seen, its work goes on only once the future is done.
+    refusal: Exception | None
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        raise NotImplementedError
+
+    def refuse(self, error: Exception) -> None:
+        """Have the wait raise `error`. The future is left as it is."""
+        self.refusal = error
+        if self.future._listeners.pop(self, False):
+            self._fire(self.future, local.thread)
+
+    def raise_if_refused(self) -> None:
+        if self.refusal is not None and not self.future._state:
+            try:
+                raise self.refusal
+            finally:
+                self.refusal = None  # The traceback keeps this frame.
 
 
 class Tally:
@@ -52,7 +81,7 @@ class Workers(Protocol):
 
 
 class ThreadState:
-    __slots__ = ("depth", "floor", "interrupt", "lazies", "stack", "work", "workers")
+    __slots__ = ("depth", "floor", "interrupt", "lazies", "sleeper", "stack", "work", "workers")
 
     def __init__(self) -> None:
         self.stack: list[tuple[Listener, Future[Any]]] = []
@@ -60,6 +89,7 @@ class ThreadState:
         self.floor = 0  # Entries above this were put off by the callback now running.
         self.interrupt: BaseException | None = None
         self.lazies = 0  # Whose functions it is running.
+        self.sleeper: Waiter | None = None  # While it is blocked on a future.
         self.work: Future[Any] | None = None  # The future of the task or run being executed.
         self.workers: Workers | None = None
 
@@ -73,10 +103,17 @@ local = _Local()
 coroutine_work: ContextVar[CoroutineFuture | None] = ContextVar("coroutine_work", default=None)
 
 
+class Process:
+    is_exiting = False
+
+
 def stop_requested() -> bool:
-    """Whether the task that calls this has been cancelled, or its run has already failed."""
+    """Whether the task that calls this should stop early.
+
+    That is so once it has been cancelled, its run has failed, or the interpreter is exiting.
+    """
     work = local.thread.work or coroutine_work.get()
-    return work is not None and work._has_failed()
+    return work is not None and (work._has_failed() or Process.is_exiting)
 
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
@@ -89,7 +126,7 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
         try:
             if listeners.pop(listener, False):
                 listener._fire(future, thread)
-        except KeyboardInterrupt:
+        except INTERRUPTS:
             listener._fire(future, thread)
             raise
     thread.stack += reversed(callbacks)
@@ -149,7 +186,7 @@ def drain(thread: ThreadState, base: int) -> None:
                             break
                     source = None
                 break
-            except KeyboardInterrupt as interrupt:
+            except INTERRUPTS as interrupt:
                 thread.interrupt = interrupt
                 if source is not None:
                     _recover(listener, source, interrupt, thread)

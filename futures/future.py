@@ -11,21 +11,22 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable, Generator, Iterable
-from contextvars import copy_context
 from functools import partial
 from sys import modules
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, overload
+from weakref import ref
 
 from anabranch.devices import DeviceLike, faults
 from anabranch.devices.device import SIM_MODULE
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import FREE_THREADED, spawn
+from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
 from anabranch.futures.blocking import Deadline, block
-from anabranch.futures.dispatch import Listener, ThreadState, dispatch, local
+from anabranch.futures.contexts import callers_loop, inherited_context
+from anabranch.futures.dispatch import Listener, ThreadState, Waiter, dispatch, local
 from anabranch.futures.errors import FutureCancelled, InvalidStateError, Misuse
 from anabranch.futures.failure import Failure, failure_of_device
-from anabranch.futures.loops import running_loop, until_done
+from anabranch.futures.loops import until_done
 from anabranch.futures.placement import Bound, fence_of, parse_bound
 
 if TYPE_CHECKING:
@@ -73,6 +74,9 @@ class Future(Opaque, Generic[T]):
     )
 
     _value: Any  # The value, or a Failure.
+    # These two are slots in the subclasses that have a use for them.
+    _is_hurried = False
+    _runner: ThreadState | None = None  # The thread that is running its function.
 
     def __init__(self, devices: Iterable[DeviceLike] | None = None) -> None:
         self._open = True
@@ -103,7 +107,7 @@ class Future(Opaque, Generic[T]):
                 self._refuse()
             elif self._listeners and self._state:
                 dispatch(self)
-        except KeyboardInterrupt:  # It may have come between settling and telling.
+        except INTERRUPTS:  # It may have come between settling and telling.
             self._announce(True)
             raise
 
@@ -111,7 +115,7 @@ class Future(Opaque, Generic[T]):
         """Like `set_result`, but return False if the future is complete already."""
         try:
             return self._announce(self._succeed(result, None, arrays))
-        except KeyboardInterrupt:
+        except INTERRUPTS:
             self._announce(True)
             raise
 
@@ -126,7 +130,7 @@ class Future(Opaque, Generic[T]):
             raise TypeError(f"expected an exception instance, got {result!r}")
         try:
             return self._announce(self._fail(result))
-        except KeyboardInterrupt:
+        except INTERRUPTS:
             self._announce(True)
             raise
 
@@ -142,7 +146,7 @@ class Future(Opaque, Generic[T]):
     def _abandon(self, reason: BaseException, state: int = FAILED) -> bool:
         try:
             return self._announce(self._end(reason, state))
-        except KeyboardInterrupt:
+        except INTERRUPTS:
             if self._state == state:
                 self._stop()
             self._announce(True)
@@ -199,7 +203,7 @@ class Future(Opaque, Generic[T]):
         self._is_filling = True
         workers = local.thread.workers
         publish = workers.counted(self._publish) if workers else self._publish
-        fence.notify(lambda error: spawn(partial(publish, error)))
+        fence.notify(lambda error: spawn_or_call(partial(publish, error)))
         return True
 
     def _publish(self, error: BaseException | None) -> None:
@@ -215,6 +219,14 @@ class Future(Opaque, Generic[T]):
             failure.silence()
         return settled
 
+    def _fail_own(self, error: BaseException, queued: Fence | None = None) -> bool:
+        """Fail with what its own code has raised. After a cancel that is logged instead."""
+        if self._fail(error, queued):
+            return True
+        if self._has_failed() and not self._value.holds(error):
+            Failure(error)  # Nobody can read it, so it logs itself.
+        return False
+
     def _take_outcome(self, source: Future[Any]) -> bool:
         return self._settle(min(source._state, FAILED), source._value, source._fence)
 
@@ -222,6 +234,11 @@ class Future(Opaque, Generic[T]):
         if settled and self._listeners and self._state:
             dispatch(self)
         return settled
+
+    def _come(self) -> None:
+        """Succeed, as a future that only tells of a moment does. It may be repeated."""
+        self._settle(SUCCEEDED, None, None)
+        self._announce(True)
 
     def _refuse(self) -> None:
         if self._state != CANCELLED:
@@ -360,13 +377,14 @@ class Future(Opaque, Generic[T]):
     def then_async(self, callback: Callable[[Future[T]], Any]) -> Future[Any]:
         """Like `then`, for a callback that returns a future, whose outcome the child takes.
 
-        A coroutine function runs on the event loop that is calling `then_async`.
+        A coroutine function runs on the event loop that is calling `then_async`. A task or a
+        callback has the loop of whoever submitted or registered it.
         """
-        return self._subscribe(links.ThenAsync(self, callback, running_loop()))
+        return self._subscribe(links.ThenAsync(self, callback, callers_loop()))
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Call `callback(self)` when and where `then` would. An error in it is only logged."""
-        listener = links.done_callback(callback, copy_context())
+        listener = links.done_callback(callback, inherited_context())
         if isinstance(listener, links.LoopCallback):
             self._subscribe(listener)  # It is a waiter, so it starts a Lazy.
         else:
@@ -398,11 +416,24 @@ class Future(Opaque, Generic[T]):
         """Futures of which any one would complete it."""
         return ()
 
-    def _is_running_on(self, thread: ThreadState) -> bool:
-        return False
+    def _awaited(self) -> Iterable[Future[Any]]:
+        """Other futures that it waits for just now, and may yet do without."""
+        return ()
+
+    def _waiters(self) -> Iterable[Waiter]:
+        """The waits that its running code is in."""
+        sleeper = (runner := self._runner) and runner.sleeper
+        return (sleeper,) if sleeper else ()
+
+    def _has_producer(self) -> bool:
+        """Whether something is known to be working on it. A plain future may never complete."""
+        return type(self) is not Future
 
     def _hurry(self) -> None:
         """Hear that a worker is about to block on this future."""
+
+    def _break_if_orphaned(self) -> None:
+        """Fail, if what was to complete it has been dropped."""
 
     # Other kinds of future
 
@@ -428,6 +459,25 @@ def ready(value: T) -> Future[T]:
     return future
 
 
+class Underway(Future[T]):
+    """A future that is sure to complete, though not by any work that can be followed."""
+
+    __slots__ = ()
+
+
+class News(Future[None]):
+    """Completes at the next change in `subject`, so that a wait for it leads to that one's work."""
+
+    __slots__ = ("_subject",)
+
+    def __init__(self, subject: Future[Any]) -> None:
+        super().__init__()
+        self._subject = ref(subject)
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._subject()])
+
+
 _LANDED = ready(None)
 
 
@@ -436,7 +486,7 @@ def landing_of(fence: Fence | None) -> Future[None]:
     if fence is None or not fence.events:
         return _LANDED
     if not fence.landings:
-        landing: Future[None] = Future()
+        landing: Future[None] = Underway()
 
         def landed(error: BaseException | None) -> None:
             if error is None:

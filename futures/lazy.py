@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Executor, Future
@@ -27,7 +27,7 @@ class Lazy(Future[T]):
         if not callable(fn):
             raise TypeError(f"Lazy needs a function, got {fn!r}: Lazy.ready() wraps a value")
         super().__init__()
-        self._unstarted = [partial(copy_context().run, fn, *args, **kwargs)]
+        self._unstarted = [partial(inherited_context().run, fn, *args, **kwargs)]
         self._runner: ThreadState | None = None
 
     @staticmethod
@@ -54,16 +54,15 @@ class Lazy(Future[T]):
                 self._runner = None
             self.try_set_result(value)
         except BaseException as error:
-            self.try_set_exception(error)
-            if is_ctrl_c(error):
+            if not is_ctrl_c(error):
+                self._announce(self._fail_own(error))
+            else:
+                self.try_set_exception(error)
                 if self._state:
                     self.exception()
                 raise
         finally:
             del self  # An error's traceback keeps this frame, and those that called it.
-
-    def _is_running_on(self, thread: ThreadState) -> bool:
-        return self._runner is thread
 
     def _start_to_wait(self) -> None:
         if self._runner is local.thread and not self._state:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from sys import modules
 from threading import get_ident
@@ -19,9 +19,10 @@ from anabranch.devices.lease import Lease
 from anabranch.devices.structure import captured_by
 from anabranch.devices.threads import log
 from anabranch.futures import adapters, coroutines
-from anabranch.futures.blocking import needs
+from anabranch.futures.contexts import inherited_context
+from anabranch.futures.dependencies import hurry, needs
 from anabranch.futures.dispatch import ThreadState, local
-from anabranch.futures.errors import FutureCancelled, Misuse
+from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import FAILED, PENDING, SUCCEEDED, Executor, Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
@@ -57,7 +58,7 @@ class Then(Future[T]):
         self._fence = None
         self._bound = parent._bound
         self._callback: Any = callback
-        self._context: Any = copy_context()
+        self._context: Any = inherited_context()
         self._parent: Any = ref(parent)
         self._runner: ThreadState | None = None
 
@@ -99,7 +100,7 @@ class Then(Future[T]):
                 source._value.restore()
                 settled = self._settle(FAILED, source._value, source._fence)
             else:
-                settled = self._fail(error, lease.fence if lease else None)
+                settled = self._fail_own(error, lease.fence if lease else None)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
@@ -125,20 +126,43 @@ class Then(Future[T]):
         parent = reference and reference()
         return () if parent is None else (parent,)
 
-    def _is_running_on(self, thread: ThreadState) -> bool:
-        return self._runner is thread
+    def _subscribe(self, listener: Any) -> Any:
+        self._break_if_orphaned()
+        try:
+            return super()._subscribe(listener)
+        finally:
+            del listener  # Its callback's traceback may keep this frame.
+
+    def _break_if_orphaned(self) -> None:
+        if (reference := self._parent) is not None and reference() is None:
+            self._abandon(BrokenPromise("the future that this one follows was dropped unfinished"))
 
 
 class ThenOn(Then[T]):
-    __slots__ = ("_executor",)
+    __slots__ = ("_executor", "_is_hurried", "_job")
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], executor: Executor):
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"executor must be an Engine or an Executor, got {executor!r}")
         super().__init__(parent, callback)
         self._executor = executor
+        self._is_hurried = False
+        self._job: Future[Any] | None = None
+
+    def _hurry(self) -> None:
+        self._is_hurried = True
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._job])
+
+    def _stop(self) -> None:
+        super()._stop()
+        job, self._job = self._job, None
+        if job is not None and self._runner is None:  # Or it would keep the parent's value.
+            job.cancel()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        self._parent = None
         try:
             if _runs_in_other_processes(self._executor):
                 job = self._executor.submit(
@@ -148,6 +172,10 @@ class ThenOn(Then[T]):
             else:
                 # A partial, since an Engine would replace a future among the arguments.
                 job = self._executor.submit(partial(self._run, source))
+                if isinstance(job, Future):
+                    self._job = job
+                    if self._is_hurried:
+                        hurry(job)
                 job.add_done_callback(self._job_ended)
         except Exception as error:
             return self if self._fail(error) else None
@@ -164,6 +192,7 @@ class ThenOn(Then[T]):
         del self, settled  # An error's traceback keeps this frame.
 
     def _job_ended(self, job: Any) -> None:
+        self._job = None
         if job.cancelled():
             self.try_set_exception(FutureCancelled("the executor dropped the callback"))
         elif (error := job.exception()) is not None:
@@ -192,13 +221,13 @@ def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, v
 class ThenAsync(Then[T]):
     """Listens twice: to its parent, and then to the future that the callback returned."""
 
-    __slots__ = ("_after", "_coroutine", "_following", "_loop")
+    __slots__ = ("_after", "_coroutine", "_following", "_is_hurried", "_loop")
     _flattens = True
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], loop: Loop | None):
         super().__init__(parent, callback)
         self._loop = loop
-        self._following = False
+        self._following = self._is_hurried = False
         self._after: Fence | None = None
         self._coroutine: Future[Any] | None = None
 
@@ -231,8 +260,8 @@ class ThenAsync(Then[T]):
                 "async code, or return engine.submit(coroutine_function) instead."
             )
         else:
-            inner = coroutines.Job(value, loop, after or parent._fence, self).start(context)
-            self._coroutine = inner
+            inner = self._coroutine = coroutines.CoroutineFuture(loop, self)
+            inner.start(value, after or parent._fence, context)
         if inner._state:
             return follow(self, inner, after)
         if needs(inner, self):
@@ -249,7 +278,12 @@ class ThenAsync(Then[T]):
         if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
             inner._listeners.pop(self, None)
             self._stop()
+        elif self._is_hurried:
+            hurry(inner)
         return False
+
+    def _hurry(self) -> None:
+        self._is_hurried = True
 
     def _stop(self) -> None:
         super()._stop()

@@ -10,11 +10,15 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from functools import partial
+from sys import modules
+from types import FrameType, coroutine
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from anabranch.futures.dispatch import ThreadState, coroutine_work
+from anabranch.devices.threads import INTERRUPTS
+from anabranch.futures.dispatch import ThreadState, Waiter, coroutine_work
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
@@ -24,16 +28,27 @@ Loop: TypeAlias = Any  # An asyncio event loop or a trio token.
 
 def running_loop() -> Loop | None:
     """The event loop running on this thread. Every submit asks, so this imports nothing."""
-    events = sys.modules.get("asyncio.events")
-    if events is not None and (loop := events._get_running_loop()) is not None:
-        return loop
-    lowlevel = sys.modules.get("trio.lowlevel")
-    if lowlevel is not None:
-        try:
-            return lowlevel.current_trio_token()
-        except (RuntimeError, AttributeError):  # Not in trio, or trio is still being imported.
-            pass
-    return None
+    loop = None
+    try:
+        if "asyncio.events" in modules:
+            loop = modules["asyncio.events"]._get_running_loop()
+        is_in_trio = "trio" in modules and modules["sniffio"].thread_local.name == "trio"
+        if is_in_trio and (loop is None or _is_trio_innermost()):
+            return modules["trio"].lowlevel.current_trio_token()
+    except (RuntimeError, AttributeError, KeyError):  # Another thread is still importing it.
+        pass
+    return loop
+
+
+def _is_trio_innermost() -> bool:
+    """One loop may run inside the other, as with `trio.run` in a notebook's cell."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module in ("trio._core._run", "asyncio.base_events", "asyncio.runners"):
+            return bool(module == "trio._core._run")
+        frame = frame.f_back
+    return False
 
 
 def is_asyncio(loop: Loop) -> bool:
@@ -52,6 +67,15 @@ def call_soon(loop: Loop, callback: Callable[[], object]) -> bool:
     return True
 
 
+def is_running(loop: Loop) -> bool:
+    return bool(loop.is_running()) if is_asyncio(loop) else call_soon(loop, int)
+
+
+def keep_while_open(loop: Loop, *things: object) -> Any:
+    """A timer that never comes, by which an asyncio loop keeps `things` until it closes."""
+    return loop.call_later(1e9, lambda *kept: None, *things)
+
+
 class Portal:
     """Carries wake-ups to one loop, with one signal to the loop for a whole burst."""
 
@@ -66,7 +90,7 @@ class Portal:
         self._wakes.append(wake)
         try:
             self._signal()
-        except KeyboardInterrupt:  # Or the loop could seem signalled, and never be again.
+        except INTERRUPTS:  # Or the loop could seem signalled, and never be again.
             self._signalled = False
             self._signal()
             raise
@@ -97,11 +121,10 @@ class _Latest(threading.local):
 _latest = _Latest()
 
 
-class LoopWaiter:
+class LoopWaiter(Waiter):
     """Calls `wake` on `loop` when a future is done. Make it on that loop's thread."""
 
     __slots__ = ("_portal", "_wake")
-    _is_waiter = True
 
     def __init__(self, loop: Loop, wake: Callable[[], object]) -> None:
         portal = _latest.portal
@@ -110,6 +133,7 @@ class LoopWaiter:
         portal._signalled = False  # Ctrl-C may have made the loop drop the last signal.
         self._portal = portal
         self._wake = wake
+        self.refusal = None
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
         self._portal.post(self._wake)
@@ -159,13 +183,13 @@ class _Suspension:
 
     def result(self) -> None:
         if self._cancel_args is not None:
-            raise sys.modules["asyncio"].CancelledError(*self._cancel_args)
+            raise modules["asyncio"].CancelledError(*self._cancel_args)
 
 
 def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
     """Suspend the running task until `future` is done. Being cancelled only detaches it."""
-    if (own := coroutine_work.get()) is not None:
-        own._refuse_to_await(future)
+    future._break_if_orphaned()
+    own = coroutine_work.get()
     loop = running_loop()
     if is_asyncio(loop):
         pause = _Suspension(loop)
@@ -181,8 +205,44 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
             return event.wait().__await__()
 
     try:
+        if own is not None:
+            own.begin_await(waiter, future)
         future._listeners[waiter] = True
         if not future._state:
             yield from suspension()
     finally:
         future._listeners.pop(waiter, None)
+        if own is not None:
+            own.end_await(waiter)
+    if waiter.refusal is not None:
+        waiter.raise_if_refused()
+
+
+async def despite_cancels(future: Future[Any]) -> None:
+    """Wait until `future` is done, in a cancelled scope too. A cancel is raised afterwards."""
+    if future._state:
+        return
+    shield: AbstractContextManager[Any] = nullcontext()
+    if "anyio" in modules or not is_asyncio(running_loop()):
+        import anyio
+
+        shield = anyio.CancelScope(shield=True)
+    # asyncio's own cancels pass through any shield.
+    cancellation = getattr(modules.get("asyncio"), "CancelledError", ())
+    cancel = None
+    with shield:
+        while not future._state:
+            try:
+                await _done(future)
+            except cancellation as error:
+                cancel = error
+    if cancel is not None:
+        try:
+            raise cancel
+        finally:
+            del cancel  # The traceback keeps this frame.
+
+
+@coroutine
+def _done(future: Future[Any]) -> Generator[Any, Any, None]:
+    yield from until_done(future)

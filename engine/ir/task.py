@@ -27,6 +27,8 @@ class Turnstile:
 
     def __init__(self) -> None:
         self.last_turn: Future[None] = ready(None)
+        # Weakly, the work that has its turn, if that cannot end before the work does.
+        self.occupant: Callable[[], Future[Any] | None] | None = None
         # State that a task keeps stays on one stream, so that stream's pool may reuse it freely.
         self.lanes: dict[Device, Lane] = {}
 

@@ -3,40 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from anabranch.devices import CPU, Device
 from anabranch.devices.fence import Fence, capture, device_arrays, join
 from anabranch.devices.stream import current_lane
-from anabranch.devices.structure import ATOMS, map_leaves
+from anabranch.devices.structure import ATOMS, Leaves
 from anabranch.futures import Future
-
-T = TypeVar("T")
 
 PLAIN = ATOMS | {np.ndarray}
 
 
-def futures_in(arguments: object) -> list[Future[Any]]:
-    found = []
-
-    def note(item: Any) -> Any:
-        if isinstance(item, Future):
-            found.append(item)
-        return item
-
-    map_leaves(arguments, note, in_dataclasses=False)
-    return found
+def futures_in(arguments: object) -> Leaves:
+    """The futures that `arguments` hold now. Nothing that is put in later is looked at."""
+    return Leaves(arguments, Future)
 
 
-def with_values(arguments: T) -> T:
-    """`arguments` with each future, which has succeeded, replaced by its value."""
-
-    def replace(item: Any) -> Any:
-        return item.value() if isinstance(item, Future) else item
-
-    return map_leaves(arguments, replace, in_dataclasses=False)  # type: ignore[no-any-return]
+def with_values(futures: Leaves) -> Any:
+    """The arguments, with each of their futures, which has succeeded, replaced by its value."""
+    return futures.replaced([future.value() for future in futures.found])
 
 
 def callers_work(arguments: object, task_devices: Iterable[Device]) -> Fence | None:

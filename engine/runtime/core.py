@@ -1,32 +1,34 @@
-"""What an engine's work needs of it, and how that is wound down: at close, exit and fork."""
+"""What an engine's work needs of it, and how that is wound down at a close and a fork."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import after_fork, guarded, log, spawn, start_afresh
+from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, guarded, log, spawn
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.coroutines import CoroutineFuture
-from anabranch.futures.dispatch import coroutine_work, local
+from anabranch.futures.dispatch import Process, coroutine_work, local
 from anabranch.futures.failure import Failure
-from anabranch.futures.future import CANCELLED, FAILED
-from anabranch.futures.loops import Loop, call_soon, is_asyncio
+from anabranch.futures.future import CANCELLED, FAILED, Underway
+from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.spare_loops import start_asyncio_loop
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.recorder import Recorder
 
 MAX_BLOCKING_TASKS = 128
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
+_LOOK_SECONDS = 0.05
 
 _cores: weakref.WeakSet[Core] = weakref.WeakSet()
 
@@ -39,6 +41,18 @@ class Work(Future[Any]):
     def _describe(self, thread: threading.Thread) -> str:
         """What `thread` is running for it."""
         raise NotImplementedError
+
+    def _hear_of_closing(self) -> None:
+        """For work that would otherwise go on only if somebody asked for more."""
+
+    def _fail_own(self, error: BaseException, queued: Fence | None = None) -> bool:
+        # Work that a close has cancelled is then refused its parts. That is nothing to report.
+        fail = self._fail if isinstance(error, EngineClosed) else super()._fail_own
+        return fail(error, queued)
+
+
+def all_cores() -> list[Core]:
+    return list(_cores)
 
 
 def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
@@ -68,26 +82,43 @@ class Core(Opaque):
         self.activity = Activity()
         self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
         self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
+        self._cleaner = Workers(1, "anabranch-cleaner", self.activity, False)
+        self.pools = (self.workers, self.blocking_workers, self._cleaner)
         self.coroutines: dict[CoroutineFuture, None] = {}
+        self.readers: dict[Future[None], None] = {}  # Sources that close when a read returns.
         self._lock = guarded(threading.Lock())
-        self._loop: Loop | None = None
-        self._stop_loop: Callable[[], object] = lambda: None
-        self._closed: Future[None] = Future([])
+        self._own_loops: list[Loop] = []
+        self._stop_loops: list[Callable[[], object]] = []
+        self._closed: Future[None] = Underway([])
         self._not_wound_down = [None]
-        self._give_up_at: float | None = None
+        self.give_up_at: float | None = None
         self.is_sweeping = self._swept = False
         self._closer: int | None = None  # The thread that is winding the engine down.
         self._blocked_loop: Loop | None = None
 
     def require_open(self) -> None:
         # Work in flight may still submit its own parts, or a graceful close could not finish it.
-        if self.closing and (self._swept or not self.is_own_work()):
+        if self.closing and (self._swept or not self.may_submit()):
             raise EngineClosed("the engine is closed")
 
+    def may_submit(self) -> bool:
+        return self.is_own_work() or (Process.is_exiting and local.thread.workers is not None)
+
     def is_own_work(self) -> bool:
-        is_worker = local.thread.workers in (self.workers, self.blocking_workers)
+        is_worker = local.thread.workers in self.pools
         is_closer = self._closer == threading.get_ident()
         return is_worker or is_closer or coroutine_work.get() in self.coroutines
+
+    def post_clean_up(self, job: Callable[[], object]) -> None:
+        """Have stopped work let go of what it holds, even while every worker is busy.
+
+        `job` may be called twice, on two threads at once.
+        """
+        self.workers.post(job, urgent=True)
+        if self.workers.idle() < 0:
+            with contextlib.suppress(*NO_THREAD):
+                self._cleaner.require_thread()
+                self._cleaner.post(job)
 
     def register(self, future: Work) -> None:
         self.pending[future] = None
@@ -102,45 +133,60 @@ class Core(Opaque):
 
     def own_loop(self) -> Loop:
         """An asyncio loop for the coroutines of submitters who have none."""
-        with self._lock:
-            if self._loop is None:
-                import asyncio
+        if not self._own_loops:  # With no lock to wait for, racing threads may each start one.
+            loop = start_asyncio_loop()
+            # A finalizer acts once. A second stop would cut the loop's own cleanup short.
+            stop = weakref.finalize(self, call_soon, loop, loop.stop)
+            stop.atexit = False
+            self._stop_loops.append(stop)
+            self._own_loops.append(loop)
+        return self._own_loops[0]
 
-                self._loop = asyncio.new_event_loop()
-                serve = partial(_serve_loop, self._loop)
-                start_afresh(threading.Thread(target=serve, name="anabranch-loop", daemon=True))
-                # A finalizer acts once. A second stop would cut the loop's own cleanup short.
-                self._stop_loop = weakref.finalize(self, call_soon, self._loop, self._loop.stop)
-                self._stop_loop.atexit = False
-            return self._loop
-
-    def close(self, cancel: bool, blocked_loop: Loop | None = None) -> Future[None]:
+    def close(
+        self, cancel: bool, blocked_loop: Loop | None = None, *, may_block: bool = False
+    ) -> Future[None]:
         """Start closing, or hurry it. The future completes when the threads have ended.
 
-        Coroutines on `blocked_loop` are given up, since the caller keeps that loop from running.
+        Coroutines that have started on `blocked_loop` are given up, since the caller keeps that
+        loop from running. With `may_block`, it does the closing itself if no thread can be had.
         """
-        if blocked_loop is not None and not self.is_own_work():
+        if blocked_loop is not None:
             self._blocked_loop = blocked_loop
         self.closing = True
-        if cancel and self._give_up_at is None:
-            self._give_up_at = time.monotonic() + GRACE_SECONDS
-        unfinished = list(self.pending)
+        if cancel and self.give_up_at is None:
+            self.give_up_at = time.monotonic() + GRACE_SECONDS
+        unfinished, has_closer = list(self.pending), True
         try:
             ended = (
                 self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
             )
-            for coroutine in list(self.coroutines):
-                self.abandon_if_blocked(coroutine)
+            self.refuse_new_work()
             self.activity.wake()
-            if self._not_wound_down:  # Before the callbacks, one of which may wait for it.
-                spawn(self._wind_down)
+            try:
+                if self._not_wound_down:  # Before the callbacks, one of which may wait for it.
+                    spawn(self._wind_down)
+            except NO_THREAD:
+                has_closer = False
             self._announce(ended)
-        except KeyboardInterrupt:  # A later close would pass over those that this one has ended.
+        except INTERRUPTS:  # A later close would pass over those that this one has ended.
             for work in filter(Work.cancelled, unfinished):
                 work._stop()
                 work._announce(True)
             raise
+        if may_block and not has_closer:
+            self._blocked_loop = running_loop()
+            self._wind_down()
         return self._closed
+
+    def refuse_new_work(self) -> None:
+        self.closing = True
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+        for work in list(self.pending):
+            work._hear_of_closing()
+
+    def is_winding_down(self) -> bool:
+        return not self._not_wound_down
 
     def _sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
         """End all that is pending before any callback runs, since one may wait for another."""
@@ -162,16 +208,27 @@ class Core(Opaque):
 
     def abandon_if_blocked(self, coroutine: CoroutineFuture) -> None:
         loop = coroutine.loop
-        has_stopped = is_asyncio(loop) and loop is not self._loop and not loop.is_running()
-        if self.closing and (loop is self._blocked_loop or has_stopped):
+        if not self.closing:
+            return
+        if loop is self._blocked_loop:
+            with contextlib.suppress(Exception):  # No thread or file can be had for another loop.
+                coroutine.move_off(loop)
+        has_stopped = is_asyncio(loop) and not loop.is_running()
+        if coroutine.loop is self._blocked_loop or has_stopped:
             coroutine.give_up(
                 EngineClosed("the engine was closed while this coroutine's loop could not run")
             )
 
+    def cancel_coroutines(self) -> None:
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+            if coroutine._owner is not None:  # Otherwise it is a source, which is cleaning up.
+                coroutine.cancel()
+
     def let_go(self) -> None:
         """For an engine that was dropped unclosed. Its work goes on, and then its threads end."""
-        self.workers.stop()
-        self.blocking_workers.stop()
+        for pool in self.pools:
+            pool.stop()
 
     def _wind_down(self) -> None:
         try:
@@ -181,43 +238,45 @@ class Core(Opaque):
         self._closer = threading.get_ident()
         try:
             self._wait_until_idle()
-            reason = "the engine closed while this waited for an input"
-            self._announce(self._sweep(EngineClosed, reason, FAILED))
+            self._announce(self._sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))
             is_idle = self._wait_until_idle()
-            threads = [*self.workers.threads, *self.blocking_workers.threads]
+            threads = [thread for pool in self.pools for thread in list(pool.threads)]
             self.let_go()
-            self._stop_loop()
+            for stop in self._stop_loops:
+                stop()
             for thread in threads if is_idle else ():
-                thread.join(GRACE_SECONDS)
+                with contextlib.suppress(RuntimeError):  # It has yet to start.
+                    thread.join(GRACE_SECONDS)
             if not is_idle:
-                self._report_stuck_work()
+                self.report_stuck_work()
         finally:
             self._closer = None
             self._closed.set_result(None)
 
     def _wait_until_idle(self) -> bool:
-        while True:
-            deadline = self._give_up_at
-            if self.activity.wait(None if deadline is None else deadline - time.monotonic()):
-                return True
-            if deadline is not None and time.monotonic() >= deadline:
+        watch = StallWatch(self, GRACE_SECONDS)
+        while not self.activity.wait(_LOOK_SECONDS):
+            if (deadline := self.give_up_at) is not None and time.monotonic() >= deadline:
                 return False
+            for coroutine in list(self.coroutines):
+                self.abandon_if_blocked(coroutine)
+            watch.look()
+        return True
 
-    def _report_stuck_work(self) -> None:
-        for workers in (self.workers, self.blocking_workers):
-            for thread, state in workers.threads.copy().items():
+    def report_stuck_work(self) -> None:
+        for pool in self.pools:
+            for thread, state in pool.threads.copy().items():
                 if isinstance(work := state.work, Work):
                     what = work._describe(thread)
                     log.warning("gave up waiting after %g s for %s", GRACE_SECONDS, what)
 
-    def _exit(self) -> None:
-        """Python 3.12 starts no thread at exit, so this does the least that is needed, here."""
-        self.closing = True
-        with contextlib.suppress(RuntimeError):
-            ended = self._sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
-            _end_without_callbacks(ended, wake_waiters=True)
-            for coroutine in list(self.coroutines):
-                self.abandon_if_blocked(coroutine)
+    def cancel_at_exit(self, deadline: float) -> None:
+        """Python 3.12 may start no thread by now, so this does the least that is needed, here."""
+        self.closing, self.give_up_at = True, deadline
+        ended = self._sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
+        _end_without_callbacks(ended, wake_waiters=True)
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
 
     def _forked(self) -> None:
         inherited, self.pending = self.pending, {}
@@ -226,26 +285,6 @@ class Core(Opaque):
         failure.silence()
         ended: list[Future[Any]] = [w for w in inherited if w._settle(FAILED, failure, None)]
         _end_without_callbacks(ended, wake_waiters=False)
-
-
-def _serve_loop(loop: Any) -> None:
-    import asyncio
-
-    with asyncio.Runner(loop_factory=lambda: loop):
-        loop.run_forever()
-
-
-@atexit.register
-def _exit() -> None:
-    """Cancel what is left, and give running nodes a moment. Workers are daemons, so that is all."""
-    cores = [core for core in list(_cores) if core._give_up_at is None]
-    deadline = time.monotonic() + GRACE_SECONDS
-    for core in cores:
-        core._give_up_at = deadline
-        core._exit()
-    for core in cores:
-        if not core._wait_until_idle():
-            core._report_stuck_work()
 
 
 def _forked() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from types import TracebackType
@@ -10,17 +11,20 @@ from typing import Any, TypeVar, overload
 
 from anabranch.devices import DeviceLike
 from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.inspection.profile import MAX_SPANS, Profile
 from anabranch.engine.ir import Graph
-from anabranch.engine.runtime import blas
+from anabranch.engine.runtime import blas, exiting  # noqa: F401  # It registers itself.
 from anabranch.engine.runtime.compiler import compile_graph
-from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.core import GRACE_SECONDS, Core
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.recorder import Recorder
+from anabranch.engine.runtime.reentry import Interrupted, interrupted
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
-from anabranch.futures.loops import running_loop
+from anabranch.futures.contexts import callers_loop, context_on
+from anabranch.futures.loops import despite_cancels, running_loop
 
 T = TypeVar("T")
 
@@ -66,7 +70,7 @@ class Engine(Opaque):
             core.require_open()
         if not callable(fn):
             raise TypeError(f"submit needs a function, got {fn!r}")
-        return Job(core, fn, args, kwargs)
+        return Job(core, fn, args, kwargs, context_on(callers_loop()))
 
     def compile(
         self,
@@ -130,14 +134,21 @@ class Engine(Opaque):
 
         Work that is still waiting for somebody else's future then fails with `EngineClosed`.
         With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
+        A task, a signal handler or a finalizer may call it, and then does not wait for itself.
         """
-        core, loop = self._core, running_loop()
+        core = self._core
+        if sys.is_finalizing():  # Exit has closed it, and its threads are gone.
+            return
         try:
-            closed = core.close(cancel, blocked_loop=loop)
-            if not core.is_own_work():  # That would wait for itself.
-                block(closed, None, None)
-        except KeyboardInterrupt:
-            core.close(cancel=True)
+            broken_in_on = interrupted()
+            if core.is_own_work() or broken_in_on is Interrupted.OUR_CODE:
+                core.close(cancel)  # A wait would hold up what it waits for.
+            elif broken_in_on is Interrupted.OTHER_CODE:
+                _wait_while_work_ends(core, core.close(cancel))
+            else:
+                block(core.close(cancel, running_loop(), may_block=True), None, None)
+        except INTERRUPTS as interrupt:
+            core.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
             raise
 
     def __enter__(self) -> Engine:
@@ -154,8 +165,25 @@ class Engine(Opaque):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        core, cancel = self._core, kind is not None
+        if kind is GeneratorExit or core.is_own_work():  # It may not await, or would for itself.
+            core.close(cancel)
+            return
         try:
-            await self._core.close(cancel=kind is not None)
-        except BaseException:
-            self._core.close(cancel=True)
+            if not cancel:
+                await core.close(False, may_block=True)
+        except GeneratorExit:
+            core.close(True)
             raise
+        except BaseException:
+            await despite_cancels(core.close(True, may_block=True))
+            raise
+        await despite_cancels(core.close(cancel, may_block=True))
+
+
+def _wait_while_work_ends(core: Core, closed: Future[None]) -> None:
+    """What is left may need a lock that the interrupted code holds. It then goes on without us."""
+    unfinished = None
+    while not closed.done() and unfinished != (unfinished := len(core.pending)):
+        with contextlib.suppress(TimeoutError):
+            block(closed, GRACE_SECONDS, None)

@@ -15,12 +15,13 @@ from anabranch.devices.fence import Fence, capture, join, latest
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.turns import take_turns
 from anabranch.engine.runtime.waits import Steps, until
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.loops import Loop
+from anabranch.futures.future import News
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.plan import Plan
@@ -62,7 +63,7 @@ class _Tie:
                 parent._events = latest([*parent._events, *branch._events])
             if not self._held.leaves.pop():
                 parent._close(self._held)
-                parent.core.workers.post(parent._drive)
+                parent._post()
 
 
 def _outermost(frame: Frame) -> Frame:
@@ -76,7 +77,6 @@ class _Origin(NamedTuple):
 
     core: Core
     tracks_devices: bool
-    loop: Loop | None
     scale: float
     context: Context
 
@@ -90,10 +90,10 @@ class _BranchRun(Run):
         after: Fence | None,
         random: np.random.Generator | None,
     ) -> None:
-        super().__init__(origin.core, origin.tracks_devices)
-        self.loop, self.scale, self._context = origin.loop, origin.scale, origin.context
+        super().__init__(origin.core, origin.tracks_devices, origin.context)
+        self.scale = origin.scale
         # A failed future does not tell that the other nodes have returned. This does.
-        self.ended: Future[Fence | None] = Future([])
+        self.ended: Future[Any] = News(self.future)
         self._branch = branch
         self._captured = list(captured)
         self._after = after
@@ -107,15 +107,21 @@ class _BranchRun(Run):
 
     def start(self, by: Activation | None, *, holds_parent: bool = True) -> None:
         future = self.future
+        begin = partial(self._begin, self._steps, self._branch.streams)
+
+        def take_place() -> None:
+            take_turns(self._branch.turnstiles, self.turns, future)
+            afterwards(begin)
+
         if by is None:
-            self.turns = take_turns(self._branch.turnstiles)
-        else:
-            self.recorder = by.run.recorder  # A profile covers a run whole, or not at all.
-            self._after = join([self._after, by.fence])
-            self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
-        if by is not None and by.run.stopped:  # It stopped before there was a tie to interrupt.
+            exclusively(take_place)
+            return
+        self.recorder = by.run.recorder  # A profile covers a run whole, or not at all.
+        self._after = join([self._after, by.fence])
+        self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
+        if by.run.stopped:  # It stopped before there was a tie to interrupt.
             future.cancel()
-        self._begin(self._steps, self._branch.streams)
+        begin()
 
     def _steps(self, root: Activation) -> Steps[None]:
         root.fence = self._after
@@ -128,7 +134,7 @@ class _BranchRun(Run):
         tie, self._tie, self._captured = self._tie, None, []
         if tie is not None:
             tie.undo(self)
-        self.ended.set_result(work and Fence(work.events, work.hand_offs))
+        self.ended.set_result(work and Fence(work.events, work.hand_offs), ())
         return work
 
 
@@ -166,10 +172,6 @@ class _BlockLazy(Lazy[Any]):
         for work in self._sources():
             work.cancel()
 
-    def _hurry(self) -> None:
-        for work in self._sources():
-            work._hurry()
-
     def _sources(self) -> Iterable[Future[Any]]:
         return filter(None, [self._work])
 
@@ -185,7 +187,7 @@ def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[],
     note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
-    origin = _Origin(run.core, run.tracks_devices, run.loop, run.scale, copy_context())
+    origin = _Origin(run.core, run.tracks_devices, run.scale, copy_context())
     return partial(_BranchRun, branch, origin, captured, creator.fence, random)
 
 

@@ -3,56 +3,90 @@
 from __future__ import annotations
 
 import os
-import threading
+import weakref
 from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
 
-from anabranch.devices.threads import guarded
+from anabranch.devices.fence import FinishedWork
 from anabranch.engine.ir.errors import Overloaded
+from anabranch.engine.runtime.reentry import afterwards
 from anabranch.futures import Future
-from anabranch.futures.future import SUCCEEDED
 
 
 class Gate:
+    """Call its methods `exclusively`. Each may be repeated."""
+
     def __init__(self, capacity: int, max_queued: int | None = None) -> None:
         self._capacity = capacity
         self._max_queued = max_queued
+        self.finished = FinishedWork()  # Of those that have left.
         self._empty()
 
     def _empty(self) -> None:
         self._process = os.getpid()
-        self._lock = guarded(threading.RLock())
         self._free = self._capacity
         self._inside: dict[Future[None], int] = {}
         self._queue: OrderedDict[Future[None], int] = OrderedDict()
+        self._expected: dict[Future[None], None] = {}
 
-    def enter(self, ticket: Future[None], weight: int) -> None:
-        """Complete `ticket` on admission. Give it to `leave` afterwards, admitted or not."""
+    def expect(self, ticket: Future[None], *, enters_at_once: bool = False) -> None:
+        """Count `ticket` as queued from now on, or refuse it. Give it to `leave` in the end."""
         if self._process != os.getpid():  # Forked: those inside stayed behind.
             self._empty()
-        with self._lock:
-            must_queue = bool(self._queue) or weight > self._free
-            if must_queue and self._max_queued is not None and len(self._queue) >= self._max_queued:
-                raise Overloaded(
-                    f"{len(self._inside)} runs are in flight and {len(self._queue)} are queued, "
-                    "which is the limit"
-                )
+        # Those that are expected keep nobody from a free place: it may be making their input.
+        if not (enters_at_once and self._free):
+            self._require_room(len(self._queue) + len(self._expected))
+        self._expected[ticket] = None
+
+    def enter(self, ticket: Future[None], weight: int) -> None:
+        """Have an expected ticket complete on admission. Others may have filled the queue."""
+        if ticket in self._expected:
+            self._require_room(len(self._queue))
             self._queue[ticket] = weight
-            self._admit()
+            del self._expected[ticket]
+        self._admit()
+
+    def _require_room(self, queued: int) -> None:
+        if self._max_queued is not None and queued >= self._max_queued + self._free:
+            raise Overloaded(
+                f"{len(self._inside)} runs are in flight and {queued} are queued, "
+                "which is the limit"
+            )
 
     def leave(self, ticket: Future[None]) -> None:
-        with self._lock:
-            self._queue.pop(ticket, None)
-            self._free += self._inside.pop(ticket, 0)
-            admitted = self._admit()
-        for waiting in admitted:
-            waiting._announce(True)
+        self._expected.pop(ticket, None)
+        self._queue.pop(ticket, None)
+        if ticket in self._inside:  # With no call in between, before which Ctrl-C could come.
+            self._free += self._inside[ticket]
+            del self._inside[ticket]
+        self._admit()
 
-    def _admit(self) -> list[Future[None]]:
-        admitted = []
-        while self._queue and next(iter(self._queue.values())) <= self._free:
-            ticket, weight = self._queue.popitem(last=False)
+    def step_back(self, ticket: Future[None], renewed: Future[None]) -> None:
+        """Let others pass. `renewed` is expected in place of `ticket`."""
+        self.leave(ticket)
+        self._expected[renewed] = None
+
+    def _admit(self) -> None:
+        while self._queue:
+            ticket, weight = next(iter(self._queue.items()))
+            if weight > self._free:
+                return
+            afterwards(ticket._come)
             self._inside[ticket] = weight
             self._free -= weight
-            ticket._settle(SUCCEEDED, None, None)
-            admitted.append(ticket)
-        return admitted
+            del self._queue[ticket]
+
+
+class Ticket(Future[None]):
+    """A ticket that leads to the work that keeps it out."""
+
+    __slots__ = ("_holder", "gate")
+
+    def __init__(self, gate: Gate, holder: Future[Any]) -> None:
+        super().__init__()
+        self.gate, self._holder = gate, weakref.ref(holder)
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        inside = list(self.gate._inside) if self in self.gate._queue else ()
+        return filter(None, [other._holder() for other in inside if isinstance(other, Ticket)])

@@ -82,6 +82,13 @@ class Signature:
                 given[name] = type_.value if isinstance(type_, LiteralType) else None
         return [given[name] for name in types]
 
+    def written_in(self, values: Sequence[Any]) -> list[tuple[Any, Path]]:
+        """Each bound argument that the graph writes, with the path to the written part."""
+        if not self._written:
+            return []
+        named = dict(zip(self._types, values, strict=True))
+        return [(named[path[0]], path[1:]) for path in self._written]
+
     def _refuse(self, problem: str) -> NoReturn:
         expected = ", ".join(f"{name}: {type_}" for name, type_ in self._types.items())
         raise InputError(f"{problem}; expected ({expected})")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable
-from contextvars import copy_context
+from contextvars import Context
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -14,13 +14,15 @@ from anabranch.devices.device import accelerators, backend_of
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_lane
-from anabranch.devices.structure import captured_by, map_leaves
+from anabranch.devices.structure import Leaves, captured_by, map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.task import Task, bound
+from anabranch.engine.runtime.access import Access, enclosing
 from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
 from anabranch.engine.runtime.core import Core, Work
-from anabranch.engine.runtime.turns import call_ordered, take_turns
+from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.turns import call_ordered
 from anabranch.engine.runtime.waits import (
     Steps,
     Wait,
@@ -33,10 +35,10 @@ from anabranch.engine.runtime.waits import (
 )
 from anabranch.futures import Future, gather
 from anabranch.futures.coroutines import discard
+from anabranch.futures.dependencies import hurry
 from anabranch.futures.dispatch import local
 from anabranch.futures.future import PENDING, SUCCEEDED, claim_slot
 from anabranch.futures.links import follow
-from anabranch.futures.loops import running_loop
 
 
 class Job(Work):
@@ -47,19 +49,27 @@ class Job(Work):
         "_call",
         "_context",
         "_core",
+        "_has_begun",
         "_inputs",
-        "_loop",
+        "_is_hurried",
+        "_place",
         "_recorder",
+        "_runner",
         "_steps",
         "_track",
-        "_turns",
         "_wait",
+        "_was_called",
         "_work_done",
         "_workers",
     )
 
     def __init__(
-        self, core: Core, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        core: Core,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: Context,
     ) -> None:
         # Future.__init__, written out because this is on the path of every submit.
         self._open = True
@@ -68,32 +78,39 @@ class Job(Work):
         self._fence = self._bound = None
 
         self._core = core
-        self._workers = core.workers
-        self._context: Any = copy_context()
-        self._loop = running_loop()
+        workers = self._workers = core.workers
+        self._context: Any = context
         if type(fn) is MethodType:
             fn = bound(fn)
         self._call: Any = (fn, args, kwargs)
+        self._is_hurried = False
+        self._runner = None
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None
-        self._turns: Any = None
+        self._place: Place | None = None
         self._work_done: Fence | None = None
-        self._inputs: Iterable[Future[Any]] = ()
+        self._inputs: Leaves | None = None
         if kwargs or not PLAIN.issuperset(map(type, args)):
-            self._inputs = futures_in((args, kwargs))
+            inputs = futures_in((args, kwargs))
+            self._inputs = inputs if inputs.found else None
+        if not workers.threads:
+            workers.require_thread()
+        if (recorder := core.recorder) is not None:
+            recorder.watch_job(self, fn)
+        if self._inputs or type(fn) is Task or recorder or accelerators():
+            self._plan_steps(fn, (args, kwargs))
         is_queued = False
         try:
-            if (recorder := core.recorder) is not None:
-                recorder.watch_job(self, fn)
-            if self._inputs or type(fn) is Task or recorder or accelerators():
-                self._plan_steps(fn, (args, kwargs))
             core.register(self)
-            is_queued = self._queued = True
-            self._workers.post(self._advance)
-        except KeyboardInterrupt:  # A worker must still wind it up, or its turn would never end.
+            if self._place is None:
+                is_queued = self._queued = True
+                self._workers.post(self._advance)
+            else:
+                self._place.take(all(map(Future.done, self.inputs())), self._begin)
+        except BaseException:  # A worker must still wind it up, or its turn would never end.
             self.cancel()
             if not is_queued:
-                self._queued = True
+                self._begin(None)
             self._workers.post(self._advance)
             raise
 
@@ -104,35 +121,52 @@ class Job(Work):
         after = callers_work(arguments, [device])
         if task and task.device and task.op.writes:
             _require_written_at_home(task, task.device, *arguments)
-        for used in {device, *(after.devices() if after else ())} - {CPU}:
-            faults.watch(used, self)
         if task and task.blocking:
             self._workers = self._core.blocking_workers
-        if task and task.turnstile:
-            self._turns = {}
-            take_turns([task.turnstile], self._turns, self)
+            self._workers.require_thread()
+        for used in {device, *(after.devices() if after else ())} - {CPU}:
+            faults.watch(used, self)
+        if task and (task.turnstile or task.op.writes):
+            access = _access_of(task, *arguments).hold_for(self) if task.op.writes else None
+            if access:
+                self._context.run(enclosing.set, access)
+            self._place = Place(self, [task.turnstile] if task.turnstile else [], access)
         self._steps = self._run_in_steps(task, device, after)
+
+    def inputs(self) -> list[Future[Any]]:
+        return inputs.found if (inputs := self._inputs) else []
+
+    def _begin(self, refusal: object) -> None:
+        """If Ctrl-C cuts it short, it is called again."""
+        if not hasattr(self, "_has_begun"):
+            self._has_begun = self._queued = True
+        self._post()
 
     def _enqueue(self) -> None:
         self._wait, self._queued = None, True
-        self._workers.post(self._advance)
+        self._post()
+
+    def _post(self) -> None:
+        if hasattr(self, "_queued"):
+            self._workers.post(self._advance, self._is_hurried)
 
     def _end_of(self, wait: Wait) -> None:
         if self._wait is wait:
             self._enqueue()
         else:  # Ctrl-C came between marking it as queued and telling a worker.
-            self._hurry()
+            self._post()
 
     def _hurry(self) -> None:
-        if hasattr(self, "_queued"):
-            self._workers.post(self._advance, urgent=True)
+        if not self._is_hurried:
+            self._is_hurried = True
+            self._post()
 
     def _advance(self) -> None:
         try:
             del self._queued  # A hurried job is in the queue twice.
         except AttributeError:
             return
-        thread = local.thread
+        thread = self._runner = local.thread
         thread.work, settled = self, False
         try:
             if not self._state and self._steps is None:
@@ -147,21 +181,26 @@ class Job(Work):
             if self._steps is not None:
                 outcome = self._context.run(self._step, self._steps)
                 if isinstance(outcome, Wait):
-                    # Outside the context, which the worker that resumes the job must enter.
-                    self._wait = outcome
-                    outcome.start(partial(self._end_of, outcome), self._core.activity)
-                    if self._state:  # Ended from outside before there was a wait to interrupt.
-                        outcome.interrupt()
+                    self._park(outcome)
                     return
                 settled = outcome
         except BaseException as error:
-            settled = self._fail(unwrapped(error), self._work_done)
+            settled = self._fail_own(unwrapped(error), self._work_done)
         finally:
             thread.work = None
         self._wind_up()
         if settled and self._listeners:
             self._announce(True)
         del self  # An error's traceback keeps this frame.
+
+    def _park(self, wait: Wait) -> None:
+        """Outside the context, which the worker that resumes the job must enter."""
+        self._wait, self._runner = wait, None
+        wait.start(partial(self._end_of, wait), self._core.activity)
+        if self._state:  # Ended from outside before there was a wait to interrupt.
+            wait.interrupt()
+        elif self._is_hurried:
+            hurry(wait.future)
 
     def _step(self, steps: Steps[bool]) -> Any:
         """Run to the next wait and return it, or to the end and return whether it settled."""
@@ -176,11 +215,11 @@ class Job(Work):
             del self
 
     def _wind_up(self) -> None:
-        self._call = self._context = self._steps = self._loop = None
-        self._inputs = ()
+        self._call = self._context = self._steps = self._inputs = self._runner = None
         work_done, self._work_done = self._work_done, None
-        if self._turns:
-            self._turns.popitem()[1].end(work_done)
+        if (place := self._place) is not None:
+            self._place = None
+            place.give_up(work_done)
         if work_done is not None and work_done.events:
             activity = self._core.activity
             activity.begin()
@@ -188,13 +227,19 @@ class Job(Work):
         self._core.pending.pop(self, None)
 
     def _stop(self) -> None:
+        # A worker that takes it from here on sees the state, and reads neither of these.
+        if self._runner is None:
+            self._call = self._inputs = None
+            place = self._place
+            if place and not hasattr(self, "_was_called"):
+                place.withdraw()
         if (wait := self._wait) is not None:
             wait.interrupt()
 
     def _sources(self) -> Iterable[Future[Any]]:
-        wait = self._wait
-        earlier = [turn._previous for turn in list((self._turns or {}).values())]
-        return [*self._inputs, *filter(None, [wait.future if wait else None, *earlier])]
+        wait, place = self._wait, self._place
+        awaited = [wait.future] if wait else []
+        return [*self.inputs(), *awaited, *(place.earlier_turns() if place else ())]
 
     def _describe(self, thread: threading.Thread) -> str:
         fn = self._call[0] if self._call else None
@@ -202,18 +247,27 @@ class Job(Work):
 
     def _run_in_steps(self, task: Task | None, device: Device, after: Fence | None) -> Steps[bool]:
         try:
-            fn, args, kwargs = self._call
+            place = self._place
             if self._inputs:
-                inputs = gather(self._inputs)
-                yield from until(inputs, cancels=inputs, reason="its inputs")
+                inputs = gather(self.inputs())
+                if place:
+                    yield from place.wait_for_inputs(inputs)
+                else:
+                    yield from until(inputs, cancels=inputs, reason="its inputs")
                 if inputs._state != SUCCEEDED:
                     return self._take_outcome(inputs)
-                args, kwargs = with_values((args, kwargs))
                 after = join([after, inputs._fence])
+                del inputs  # A cancel must be able to let go of the values.
+            if place:
+                after = join([after, (yield from place.come())])
+                for turn in place.turns.values():
+                    after = join([after, (yield from turn.come(to_the_end=True))])
+            fn, args, kwargs = self._call
+            self._was_called = True
+            if self._inputs:
+                args, kwargs = with_values(self._inputs)
                 if task and task.device and task.op.writes:
                     _require_written_at_home(task, task.device, args, kwargs)
-            for turn in (self._turns or {}).values():
-                after = join([after, (yield from turn.come())])
             captured = captured_by(task.fn if task else fn)
             if task:
                 fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
@@ -248,10 +302,16 @@ class Job(Work):
 
     def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
         try:
-            inner = yield from finish(result, self._core, self._loop, after)
+            inner = yield from finish(result, self._core, after)
             return follow(self, inner, after)
         finally:
             del self
+
+
+def _access_of(task: Task, args: Any, kwargs: Any) -> Access:
+    named = task.op.name_arguments(args, kwargs)
+    written = [(value, ()) for name, value in named.items() if name in task.op.writes]
+    return Access(list(named.values()), written)
 
 
 def _with_arrays_on(device: Device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

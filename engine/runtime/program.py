@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -12,23 +13,28 @@ import numpy as np
 from anabranch.devices.device import accelerators
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease
-from anabranch.devices.structure import Opaque
+from anabranch.devices.structure import Leaves, Opaque
+from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops.evaluation import as_result
+from anabranch.engine.runtime.access import Access, enclosing, has_writers
 from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
 from anabranch.engine.runtime.compiler import Compiled
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation
-from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.runtime.gate import Gate, Ticket
 from anabranch.engine.runtime.inputs import Accepted
 from anabranch.engine.runtime.notes import blame, node_in_traceback
+from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.run import Run
-from anabranch.engine.runtime.turns import queueing, take_turns
 from anabranch.engine.runtime.waits import Steps, download, until
 from anabranch.futures import Future, gather
+from anabranch.futures.blocking import block
+from anabranch.futures.contexts import callers_loop, context_on
 from anabranch.futures.future import SUCCEEDED
-from anabranch.futures.loops import running_loop
+from anabranch.futures.loops import Loop, despite_cancels, running_loop
 
 # A blocking call that is this short runs on its caller's thread, and saves two hand-offs.
 _INLINE_SECONDS = 2e-3
@@ -78,33 +84,67 @@ class Program(Opaque):
 
         A wrong input raises `InputError` here; one that arrives by a future fails the run.
         """
+        return self._submit(self._compiled.signature.bind(args, kwargs), callers_loop())
+
+    def _submit(self, inputs: list[Any], loop: Loop | None) -> Future[Any]:
         self._core.require_open()
-        return _ProgramRun(self, self._compiled.signature.bind(args, kwargs)).start()
+        return _ProgramRun(self, inputs, loop).start()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run, and block until the outputs are ready. Ctrl-C stops the run."""
+        """Run, and block until the outputs are ready. Ctrl-C stops the run.
+
+        If the graph writes an input, this raises only once no node can write it any more.
+        """
         self._core.require_open()
-        inputs = self._compiled.signature.bind(args, kwargs)
+        signature = self._compiled.signature
+        inputs = signature.bind(args, kwargs)
         accepted = None
         if self._may_run_inline and PLAIN.issuperset(map(type, inputs)) and running_loop() is None:
-            accepted = self._compiled.signature.accept(inputs)
-            if self._fixed_seconds + self._varying_seconds * accepted.scale < _INLINE_SECONDS:
-                return self._run_inline(accepted.values)
-        future = _ProgramRun(self, inputs, accepted).start()
+            access = Access(inputs, signature.written_in(inputs))
+            try:
+                if access.start():
+                    accepted = signature.accept(inputs)
+                    seconds = self._fixed_seconds + self._varying_seconds * accepted.scale
+                    if seconds < _INLINE_SECONDS:
+                        return self._run_inline(accepted.values)
+            finally:
+                try:
+                    access.end()
+                except INTERRUPTS:  # Or later runs would wait for it for ever.
+                    access.end()
+                    raise
+        run = _ProgramRun(self, inputs, callers_loop(), accepted)
+        future, writes_ended = run.future, run.access.ended
+        del inputs, accepted
         try:
+            run.start()
+            del run
             return future._result(None, "await program.run(...)")
         finally:
             future.cancel()
             del future  # An error's traceback keeps this frame.
+            if writes_ended is not None and not writes_ended._state:
+                block(writes_ended, None, None)
 
     async def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run, and await the outputs. Cancelling the awaiting task stops the run."""
-        future = self.submit(*args, **kwargs)
+        """Run, and await the outputs. Cancelling the awaiting task stops the run.
+
+        If the graph writes an input, this raises only once no node can write it any more.
+        """
+        self._core.require_open()
+        run = _ProgramRun(self, self._compiled.signature.bind(args, kwargs), callers_loop())
+        future, writes_ended = run.start(), run.access.ended
+        del run
         try:
             return await future
+        except GeneratorExit:  # It is being thrown away, and may not await again.
+            writes_ended = None
+            raise
         finally:
             future.cancel()
             del future
+            if writes_ended is not None:
+                await despite_cancels(writes_ended)
 
     def _run_inline(self, inputs: list[Any]) -> Any:
         plan = self._compiled.plan
@@ -129,70 +169,83 @@ class Program(Opaque):
 
 class _ProgramRun(Run):
     def __init__(
-        self, program: Program, inputs: list[Any], accepted: Accepted | None = None
+        self,
+        program: Program,
+        inputs: list[Any],
+        loop: Loop | None,
+        accepted: Accepted | None = None,
     ) -> None:
-        compiled = program._compiled
-        super().__init__(program._core, bool(compiled.streams) or bool(accelerators()))
+        """This checks the inputs, unless some are futures, and has no effect."""
+        compiled, core = program._compiled, program._core
+        core.workers.require_thread()
         self._program = program
-        self._inputs: Any = inputs
-        self._accepted = accepted
         self._random: np.random.Generator | None = None
+        self._has_started = False
+        self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
+        self._accepted: Accepted | None = None
+        futures = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
+        if futures and futures.found:
+            self._arguments = futures
+        else:
+            may_be_written = has_writers()
+            self._accepted = accepted or compiled.signature.accept(inputs)
+            # A converted input is a copy, made too soon if an earlier run is still to write it.
+            if may_be_written and any(map(operator.is_not, inputs, self._accepted.values)):
+                self._arguments = futures or futures_in(inputs)
+        # Only now, since a DLPack input may have loaded CuPy.
+        tracks_devices = bool(compiled.streams) or bool(accelerators())
+        given = self._accepted.values if self._accepted else inputs
+        self._after = callers_work(given, compiled.task_devices) if tracks_devices else None
+        self.access = Access(inputs, compiled.signature.written_in(inputs))
+
+        super().__init__(core, tracks_devices, context_on(loop))
+        self.access.hold_for(self.future)
+        if compiled.task_devices:
+            self._context.run(enclosing.set, self.access)
+        self.input_futures = futures.found if futures else []
+        self._place = Place(self.future, program._turnstiles, self.access, program._run_gate)
+        self.turns = self._place.turns
 
     def program(self) -> Program:
         return self._program
 
     def start(self) -> Future[Any]:
-        program, future = self._program, self.future
+        future: Future[Any] = self.future
+        self._number = next(self._program._run_numbers)
         try:
-            steps = partial(self._steps, self._accept_inputs())
-        except BaseException:
-            future.run = None
-            raise
-        self._number = next(program._run_numbers)
-        try:
-            try:
-                self._take_place_in_line()
-            except Overloaded as refusal:
-                future._abandon(refusal.with_traceback(None))  # Its frames hold the inputs.
-                # It has taken nothing. Queued for the overloaded workers, refusals would pile up.
-                if self.recorder is None:
-                    future.run = None
-                    return future  # type: ignore[no-any-return]
-            self._begin(steps, program._compiled.streams)
-        except KeyboardInterrupt:  # A worker must still wind it up, or its place would stay taken.
+            self._place.take(all(source._state for source in self.input_futures), self._go)
+        except BaseException:  # A worker must still wind it up, or its place would stay taken.
             future.cancel()
-            self._begin(steps, program._compiled.streams)
+            self._go(None)
             raise
-        return future  # type: ignore[no-any-return]
+        return future
 
-    def _accept_inputs(self) -> Fence | None:
-        """Check the inputs, unless some are futures. Returns the caller's work to follow."""
-        compiled = self._program._compiled
-        if not PLAIN.issuperset(map(type, self._inputs)):
-            self.input_futures = futures_in(self._inputs)
-        if not self.input_futures:
-            self._accepted = self._accepted or compiled.signature.accept(self._inputs)
-            self._inputs = self._accepted.values
-        if not (self.tracks_devices or accelerators()):  # A DLPack input may have loaded CuPy.
-            return None
-        self.tracks_devices = True
-        return callers_work(self._inputs, compiled.task_devices)
+    def _go(self, refusal: Overloaded | None) -> None:
+        if refusal is not None and (future := self.future):
+            future._abandon(refusal)
+            # It has taken nothing. Queued for the overloaded workers, refusals would pile up.
+            if self.recorder is None:
+                future.run = None
+                return
+        self._begin(self._steps, self._program._compiled.streams)
 
-    def _take_place_in_line(self) -> None:
-        gate, turnstiles = self._program._run_gate, self._program._turnstiles
-        # A run that waited for its inputs inside the gate could keep out the run that makes
-        # them. Where runs take turns that hangs anyway, and the two orders must agree.
-        if turnstiles or (gate and all(source.done() for source in self.input_futures)):
-            with queueing():
-                if gate:
-                    self._enter(gate, 1)
-                take_turns(turnstiles, self.turns)
+    def stop(self) -> None:
+        self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.
+        if not self._has_started:
+            self._arguments = self._accepted = None
+            self.input_futures = []
+            self._place.withdraw()
+            for ticket in list(self._tickets):
+                exclusively(partial(ticket.gate.leave, ticket))
+        super().stop()
 
-    def _enter(self, gate: Gate, weight: int) -> Future[None]:
-        ticket: Future[None] = Future()
-        self._tickets.append((gate, ticket))
-        gate.enter(ticket, weight)
-        return ticket
+    def _wind_up(self, root: Activation) -> Fence | None:
+        self._tickets += filter(None, [self._place.ticket])
+        self._arguments = self._accepted = None
+        return super()._wind_up(root)
+
+    def _pass_on(self, work: Fence | None) -> None:
+        self._place.give_up(work)
 
     def seeds(self) -> np.random.Generator:
         if self._random is None:
@@ -200,29 +253,35 @@ class _ProgramRun(Run):
             self._random = np.random.default_rng(None if seed is None else [seed, self._number])
         return self._random
 
-    def _steps(self, after: Fence | None, root: Activation) -> Steps[None]:
+    def _steps(self, root: Activation) -> Steps[None]:
+        """While it waits it keeps the inputs in no variable, so that `stop` can let go of them."""
         program, compiled = self._program, self._program._compiled
-        for _, ticket in self._tickets:
-            yield from until(ticket, reason="max_in_flight")
+        after, self._after = self._after, None
         if self.input_futures:
             arrivals = gather(self.input_futures)
-            yield from until(arrivals, cancels=arrivals, reason="its inputs")
+            yield from self._place.wait_for_inputs(arrivals)
             if arrivals._state != SUCCEEDED:
                 if self.future._take_outcome(arrivals):
                     self._settled(self.future)
                 return
-            after = self._accept_arrivals(join([after, arrivals._fence]))
-        if program._run_gate and not self._tickets:
-            yield from until(self._enter(program._run_gate, 1), reason="max_in_flight")
-        assert self._accepted is not None
-        inputs, self.sizes, self.scale = self._accepted
-        self._inputs = self._accepted = None
+            after, self.input_futures = join([after, arrivals._fence]), []
+            del arrivals
+        after = self._accept_arguments(join([after, (yield from self._place.come())]))
+        if accepted := self._accepted:
+            self.sizes, self.scale = accepted.sizes, accepted.scale
+        del accepted
 
         if compiled.state:
-            after = join([after, (yield from self.turns[compiled.state].come())])
-        if compiled.footprint and program._memory_gate:
+            after = join([after, (yield from self.turns[compiled.state].come(to_the_end=True))])
+        if compiled.footprint and program._memory_gate and not self.stopped:
             most = min(compiled.footprint.limit, sum(self.demand(compiled.footprint).extra))
             yield from self._reserve(program._memory_gate, most)
+        self._has_started = True
+        accepted, self._accepted = self._accepted, None
+        if self.stopped or accepted is None:
+            return
+        inputs = accepted.values
+        del accepted
         if self.tracks_devices:
             inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})
             after = join([after, compiled.weights.fence])
@@ -230,9 +289,11 @@ class _ProgramRun(Run):
         self._kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
         yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
 
-    def _accept_arrivals(self, after: Fence | None) -> Fence | None:
-        accept, inputs = self._program._compiled.signature.accept, with_values(self._inputs)
-        self.input_futures = []
+    def _accept_arguments(self, after: Fence | None) -> Fence | None:
+        arguments, self._arguments = self._arguments, None
+        if arguments is None:
+            return after
+        accept, inputs = self._program._compiled.signature.accept, with_values(arguments)
         if after is None or not after.events:
             self._accepted = accept(inputs)
             return after
@@ -241,10 +302,15 @@ class _ProgramRun(Run):
         return lease.fence
 
     def _reserve(self, gate: Gate, weight: int) -> Steps[None]:
+        def enter() -> None:
+            gate.expect(ticket)
+            gate.enter(ticket, weight)
+
         order = self._program._memory_order
         if order:
             yield from self.turns[order].come()
-        ticket = self._enter(gate, weight)
+        self._tickets.append(ticket := Ticket(gate, self.future))
+        exclusively(enter)
         if order:
             self.turns[order].end(None)
         yield from until(ticket, reason="memory_limit")

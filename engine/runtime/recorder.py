@@ -103,7 +103,7 @@ class Recorder(Recording):
         label = job_label(fn)
         if track := self._root_track(label.name, [label, None], 3):  # With its device work.
             self._producers[job] = track
-            self.note_need(track, job._inputs)
+            self.note_need(track, job.inputs())
             job._recorder, job._track = self, track
             job.__class__ = _mixed(_RecordedJob, job.__class__)
 

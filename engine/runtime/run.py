@@ -10,7 +10,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextvars import copy_context
+from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,17 +27,18 @@ from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.runtime.gate import Ticket
 from anabranch.engine.runtime.memory import Demand, Footprint, Window
 from anabranch.engine.runtime.notes import blame, node_in_traceback, node_on_stack
+from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
 from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future
-from anabranch.futures.dispatch import local
-from anabranch.futures.failure import Failure, forget_relays
+from anabranch.futures.dependencies import hurry
+from anabranch.futures.dispatch import ThreadState, Waiter, local
+from anabranch.futures.failure import forget_relays
 from anabranch.futures.future import landing_of
-from anabranch.futures.loops import running_loop
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.task import Turnstile
@@ -55,6 +56,10 @@ class RunFuture(Work):
         super().__init__()
         self.run: Run | None = run
 
+    @property
+    def _is_hurried(self) -> bool:  # type: ignore[override]
+        return (run := self.run) is not None and run.is_urgent
+
     def _stop(self) -> None:
         if run := self.run:
             run.stop()
@@ -65,8 +70,14 @@ class RunFuture(Work):
             run.hurry()
 
     def _sources(self) -> Iterable[Future[Any]]:
-        run = self.run
-        return [*run.input_futures, *(wait.future for wait in list(run.waits))] if run else ()
+        if not (run := self.run):
+            return ()
+        earlier = filter(None, [turn.previous for turn in list(run.turns.values())])
+        return [*run.input_futures, *(wait.future for wait in list(run.waits)), *earlier]
+
+    def _waiters(self) -> Iterable[Waiter]:
+        threads = list(run.threads) if (run := self.run) else []
+        return filter(None, [thread.sleeper for thread in threads])
 
     def _describe(self, thread: threading.Thread) -> str:
         node = node_on_stack(sys._current_frames().get(thread.ident or 0))
@@ -76,12 +87,11 @@ class RunFuture(Work):
 class Run:
     """Schedules the strands of a run. A subclass says how it begins."""
 
-    def __init__(self, core: Core, tracks_devices: bool) -> None:
+    def __init__(self, core: Core, tracks_devices: bool, context: Context) -> None:
         self.core = core
         self.recorder = core.recorder
         self.future: Any = RunFuture(self)
-        self.loop = running_loop()
-        self.stopped = False
+        self.stopped = self.is_urgent = False
         self.tracks_devices = tracks_devices
         self.sizes: Mapping[Symbol, int] = {}
         self.scale = 1.0
@@ -89,15 +99,16 @@ class Run:
         self.input_futures: list[Future[Any]] = []
         self.lanes: dict[Device, list[Lane]] = {}
         self.waits: dict[Wait, None] = {}
-        self._context = copy_context()
+        self.threads: dict[ThreadState, None] = {}  # Those that are working on it.
+        self._context = context
         self._cheap: deque[Activation] = deque()
         self._costly: deque[Activation] = deque()  # Worth waking another worker for.
         self._help_is_coming = False
-        self._has_begun = self._has_failed = False
+        self._has_begun = False
         self._unannounced: list[Future[Any]] = []
         self._windows: dict[Window, None] = {}
         self._demands: dict[Footprint, Demand] = {}
-        self._tickets: list[tuple[Gate, Future[None]]] = []
+        self._tickets: list[Ticket] = []
         self._kept: list[Any] = []  # What must outlive its device work.
         self._results: Sequence[Any] = ()
         self._events: tuple[Event, ...] = ()
@@ -115,7 +126,7 @@ class Run:
     ) -> None:
         """Hand the run to the workers. Its first steps end by calling `_run_plan`."""
         if self._has_begun:  # It is called again if Ctrl-C cuts it short.
-            self.core.workers.post(self._drive)
+            self._post()
             return
         if self.recorder is not None:
             self.recorder.watch_run(self)
@@ -126,7 +137,7 @@ class Run:
         root.context, root.steps = self._context.copy(), steps_of(root)
         self._has_begun = True
         self._costly.append(root)
-        self.core.workers.post(self._drive)
+        self._post()
 
     def _run_plan(
         self, plan: Plan, streams: Mapping[Device, int], inputs: list[Any], root: Activation
@@ -151,17 +162,21 @@ class Run:
             pool_of(device).give_back(lanes)
         for event in self._events:
             hold_until(event, self._kept)
-        for turn in self.turns.values():
-            turn.end(work)
         # Before the future completes, so that its reader finds the run's place free.
         core.activity.begin()
-        (work or Fence()).notify(partial(_release, self._tickets, core.activity))
+        (work or Fence()).notify(partial(_release, self._tickets, work, core.activity))
         if self._results and future._succeed(self._results[0], work):
             self._settled(future)
+        # After it, so that a run which is to get this one's result is known to use that memory.
+        self._pass_on(work)
         self.future = future.run = None
         self._kept, self._results, self.input_futures = [], (), []
         core.pending.pop(future, None)
         return work
+
+    def _pass_on(self, work: Fence | None) -> None:
+        for turn in self.turns.values():
+            turn.end(work)
 
     # Stopping
 
@@ -170,7 +185,9 @@ class Run:
         for wait in list(self.waits):
             wait.interrupt()
         if self._windows:  # On a worker, where Ctrl-C cannot lose what they held back.
-            self.core.workers.post(self._open_windows)
+            self.core.post_clean_up(self._open_windows)
+        if self._cheap or self._costly:
+            self._post()
 
     def _open_windows(self) -> None:
         for window in list(self._windows):
@@ -194,18 +211,22 @@ class Run:
         blame(error, node or node_in_traceback(error))
         forget_relays(error)
         future = self.future
-        if future._fail(error, self.queued_so_far()):
-            self._has_failed = True
+        if future._fail_own(error, self.queued_so_far()):
             self._settled(future)
-        elif self._has_failed and not future._value.holds(error):
-            Failure(error)  # Nobody can read a second error, so this logs it.
         self.stop()
 
     # Driving
 
     def hurry(self) -> None:
-        if self._cheap or self._costly:
-            self.core.workers.post(self._drive, urgent=True)
+        was_urgent, self.is_urgent = self.is_urgent, True
+        if not was_urgent and (self._cheap or self._costly):
+            self._post()
+
+    def _post(self) -> None:
+        if self.stopped:
+            self.core.post_clean_up(self._drive)
+        else:
+            self.core.workers.post(self._drive, self.is_urgent)
 
     def _resume(self, activation: Activation) -> None:
         """Queue an activation from outside `_drive`."""
@@ -213,13 +234,13 @@ class Run:
             del self.waits[activation.wait]
             activation.wait = None
         self._costly.append(activation)
-        self.core.workers.post(self._drive)
+        self._post()
 
     def _drive(self) -> None:
         """Run whatever is ready, keeping the most urgent strand and offering the others."""
         self._help_is_coming = False
         thread, cheap, costly = local.thread, self._cheap, self._costly
-        thread.work = self.future
+        thread.work, self.threads[thread] = self.future, None
         while cheap or costly:
             try:
                 activation = cheap.pop() if cheap else costly.pop()
@@ -227,9 +248,10 @@ class Run:
                 continue  # Another worker took it.
             if costly and not cheap and not self._help_is_coming:
                 self._help_is_coming = True
-                self.core.workers.post(self._drive)
+                self.core.workers.post(self._drive, self.is_urgent)
             self._advance(activation)
         thread.work = None
+        del self.threads[thread]
         while self._unannounced:
             try:
                 self._unannounced.pop()._announce(True)
@@ -238,9 +260,10 @@ class Run:
 
     def _drive_blocking(self, activation: Activation) -> None:
         thread = local.thread
-        thread.work = self.future
+        thread.work, self.threads[thread] = self.future, None
         self._advance(activation)
         thread.work = None
+        del self.threads[thread]
         if self.stopped:
             self._drive()
 
@@ -268,7 +291,7 @@ class Run:
         elif request is self.core.workers:
             self._resume(activation)
         else:
-            request.post(partial(self._drive_blocking, activation))
+            request.post(partial(self._drive_blocking, activation), self.is_urgent)
 
     def _step(self, activation: Activation, function: Callable[..., Any] | None = None) -> Any:
         """Run a strand to its end and return None, or to a pause and return what it asks for.
@@ -312,13 +335,15 @@ class Run:
             if activation.wait is wait:
                 self._resume(activation)
             else:  # Ctrl-C came between queuing it and telling a worker.
-                self.hurry()
+                self._post()
 
         activation.wait = wait
         self.waits[wait] = None
         wait.start(resume, self.core.activity)
         if self.stopped:  # It stopped before there was a wait to interrupt.
             wait.interrupt()
+        elif self.is_urgent:
+            hurry(wait.future)
 
     def demand(self, footprint: Footprint) -> Demand:
         if footprint not in self._demands:
@@ -432,10 +457,12 @@ class Run:
 
 
 def _release(
-    tickets: list[tuple[Gate, Future[None]]], activity: Activity, error: BaseException | None
+    tickets: list[Ticket], work: Fence | None, activity: Activity, error: BaseException | None
 ) -> None:
-    for gate, ticket in tickets:
-        gate.leave(ticket)
+    for ticket in tickets:
+        if work is not None:
+            ticket.gate.finished.add(work)
+        exclusively(partial(ticket.gate.leave, ticket))
     activity.end()
 
 

@@ -22,7 +22,7 @@ def settle(activation: Activation, result: Any) -> Steps[Any]:
     """Finish with what a task has returned: a future, a coroutine, or other devices' arrays."""
     run = activation.run
     if is_deferred(result):
-        future = yield from finish(result, run.core, run.loop, activation.work_so_far())
+        future = yield from finish(result, run.core, activation.work_so_far())
         result = future.value()
         activation.follow(future._fence)
     elif run.tracks_devices:
@@ -37,6 +37,7 @@ def call_task(
 ) -> Steps[Any]:
     core = activation.run.core
     if blocking:
+        core.blocking_workers.require_thread()
         yield core.blocking_workers
     result = fn(*args, **kwargs)
     if blocking:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence, capture, combined, device_arrays, latest
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import current_lane, enter, entered_device, leave, wait_for
-from anabranch.devices.threads import after_fork, guarded
+from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.waits import Steps, until
 from anabranch.futures import Future
@@ -20,59 +19,67 @@ from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.future import SUCCEEDED
 
 
-class _Queueing:
-    """One lock for all turnstiles. Two runs could otherwise each be first at one of two."""
-
-    lock = guarded(threading.RLock())
+class _Process:
     generation = 0
 
 
 def _forked() -> None:
-    _Queueing.lock = guarded(threading.RLock())
-    _Queueing.generation += 1
+    _Process.generation += 1
 
 
 after_fork(_forked)
 
 
-def queueing() -> threading.RLock:
-    return _Queueing.lock
-
-
 class Turn(Future[None]):
     """Completes when its holder has had its turn, or has given it up and the last one has."""
 
-    __slots__ = ("_after", "_generation", "_holder", "_previous")
+    __slots__ = ("_after", "_generation", "_holder", "_is_hurried", "_turnstile", "previous")
     _is_waiter = False
 
     def __init__(self, turnstile: Turnstile, holder: Future[Any] | None) -> None:
         super().__init__()
         last = turnstile.last_turn
-        self._generation = _Queueing.generation
+        self._generation = _Process.generation
         # A turn that was taken before a fork would never end here.
         is_alive = isinstance(last, Turn) and last._generation == self._generation
-        self._previous: Future[None] | None = last if is_alive else None
+        self.previous: Future[None] | None = last if is_alive else None
         self._after: Fence | None = None
-        self._holder = weakref.ref(holder) if holder else None  # A call holds it to its own end.
+        self._holder = weakref.ref(holder) if holder else None
+        self._turnstile = weakref.ref(turnstile)
+        self._is_hurried = False
 
     def _sources(self) -> Iterable[Future[Any]]:
-        return filter(None, [self._holder() if self._holder else None])
+        turnstile = self._turnstile()
+        return filter(None, [turnstile.occupant() if turnstile and turnstile.occupant else None])
 
-    def come(self) -> Steps[Fence | None]:
-        """Wait for the turn, and return the device work that the last holder left."""
-        previous = self._previous
-        if previous is None:
-            return None
-        yield from until(previous)
-        return previous._fence
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return filter(None, [holder() if (holder := self._holder) else None, self.previous])
+
+    def _hurry(self) -> None:
+        self._is_hurried = True
+
+    def is_first_of_several(self) -> bool:
+        previous, turnstile = self.previous, self._turnstile()
+        is_last = turnstile is None or turnstile.last_turn is self
+        return not is_last and (previous is None or previous.done())
+
+    def come(self, *, to_the_end: bool = False) -> Steps[Fence | None]:
+        """Wait for the turn, and return the device work that the last holder left.
+
+        `to_the_end` says that it is kept until its holder's future is done.
+        """
+        if (previous := self.previous) is not None:
+            yield from until(previous)
+        if turnstile := self._turnstile():
+            turnstile.occupant = self._holder if to_the_end else None
+        return previous._fence if previous else None
 
     def end(self, after: Fence | None) -> None:
         """Pass the turn on, once it has come. Only the first call counts."""
-        previous, self._previous = self._previous, None
         if self._state or self._after is not None:
             return
-        self._after = capture((), after) or Fence()
-        if previous is None:
+        self._after, self._holder = capture((), after) or Fence(), None
+        if (previous := self.previous) is None:
             self._announce(self._pass(None))
         else:
             previous._subscribe(self)
@@ -85,23 +92,21 @@ class Turn(Future[None]):
         fences = [fence for fence in (earlier, self._after) if fence]
         events = latest(event for fence in fences for event in fence.events)
         hand_offs = combined(event for fence in fences for event in fence.hand_offs)
-        self._after = None
+        self._after = self.previous = None
         return self._settle(
             SUCCEEDED, None, Fence(events, hand_offs) if events or hand_offs else None
         )
 
 
 def take_turns(
-    turnstiles: Iterable[Turnstile],
-    turns: dict[Turnstile, Turn] | None = None,
-    holder: Future[Any] | None = None,
-) -> dict[Turnstile, Turn]:
-    """Each turn is in `turns` before anyone can queue behind it, so Ctrl-C loses none."""
-    turns = {} if turns is None else turns
-    with queueing():
-        for turnstile in turnstiles:
-            turns[turnstile] = turnstile.last_turn = Turn(turnstile, holder)
-    return turns
+    turnstiles: Iterable[Turnstile], turns: dict[Turnstile, Turn], holder: Future[Any] | None
+) -> None:
+    """Call it `exclusively`, or two runs could each be first at one of two turnstiles.
+
+    Each turn is in `turns` before anyone can queue behind it, so Ctrl-C loses none.
+    """
+    for turnstile in turnstiles:
+        turns[turnstile] = turnstile.last_turn = Turn(turnstile, holder)
 
 
 def call_ordered(turnstile: Turnstile, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

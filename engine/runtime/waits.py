@@ -11,16 +11,17 @@ from anabranch.devices import device_of
 from anabranch.devices.fence import Fence, device_arrays
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import map_leaves
+from anabranch.devices.threads import INTERRUPTS
 from anabranch.devices.transfer import start_download
 from anabranch.engine.inspection.records import COROUTINE, current
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, as_future, coroutines
 from anabranch.futures.adapters import is_foreign_future
-from anabranch.futures.blocking import needs
+from anabranch.futures.contexts import home_loop
+from anabranch.futures.dependencies import needs
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.future import landing_of
-from anabranch.futures.loops import Loop
 from anabranch.futures.placement import may_be_filling
 
 T = TypeVar("T")
@@ -67,11 +68,15 @@ class Wait:
     def interrupt(self) -> None:
         if self._cancels is not None:
             self._cancels.cancel()
-            return
+        else:
+            self.wake()
+
+    def wake(self) -> None:
+        """End the pause, whether or not `future` is done."""
         try:
             if self.future._listeners.pop(self, False):
                 self._finish()
-        except KeyboardInterrupt:
+        except INTERRUPTS:
             self._finish()
             raise
 
@@ -105,8 +110,8 @@ def is_deferred(result: object) -> bool:
     return isinstance(result, Future) or inspect.iscoroutine(result) or is_foreign_future(result)
 
 
-def finish(result: Any, core: Core, loop: Loop | None, after: Fence | None) -> Steps[Future[Any]]:
-    """Wait for a task's deferred result. A coroutine runs on `loop`, or on the engine's own."""
+def finish(result: Any, core: Core, after: Fence | None) -> Steps[Future[Any]]:
+    """Wait for a task's deferred result. A coroutine runs on its home loop, or the engine's own."""
     if not inspect.iscoroutine(result):
         future = as_future(result)
         if not future._state and needs(future, local.thread.work):
@@ -115,13 +120,15 @@ def finish(result: Any, core: Core, loop: Loop | None, after: Fence | None) -> S
             )
         yield from until(future)
         return future
-    loop = loop or core.own_loop()
-    job = coroutines.Job(result, loop, after, local.thread.work)
-    future = job.future
+    try:
+        loop = home_loop.get() or core.own_loop()
+    except BaseException:
+        coroutines.discard(result)
+        raise
+    future = coroutines.CoroutineFuture(loop, local.thread.work)
     core.coroutines[future] = None
     try:
-        job.start(copy_context())
-        del job  # The loop must be its only owner.
+        future.start(result, after, copy_context())
         core.abandon_if_blocked(future)
         yield from until(future.ended, is_sure=True, cancels=future, reason=COROUTINE)
         yield from until(future, is_sure=True)  # Its value may be host memory, still filling.

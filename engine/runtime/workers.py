@@ -5,17 +5,23 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
+from typing import Any
 
-from anabranch.devices.threads import guarded, log, start_afresh
+from anabranch.devices.threads import NO_THREAD, guarded, log, start_afresh
 from anabranch.engine.inspection.records import current
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.runtime.blas import budget
+from anabranch.futures import Future
+from anabranch.futures.blocking import Sleeper
 from anabranch.futures.dispatch import ThreadState, local
 
 MAX_BLOCKED_WORKERS = 256
+_MORE_BLOCKED_WORKERS = 64
+_HOLD_BACK_SECONDS = 0.05
 _ONE = (None,)
 
 
@@ -69,11 +75,15 @@ class Workers:
         self._manage_blas = manage_blas
         self._lock = guarded(threading.RLock())
         self._jobs: deque[Callable[[], object]] = deque()
+        self._urgent_jobs: deque[Callable[[], object]] = deque()  # The latest goes first.
         self._signals: SimpleQueue[None] = SimpleQueue()
         self._unfinished: list[None] = []
         self._wanted = size  # Zero once stopped.
         self._available = 0
         self._blocked = 0
+        self._most_blocked = MAX_BLOCKED_WORKERS  # From here on only urgent jobs start.
+        self._held_back_since: float | None = None
+        self._holding_back: list[SimpleQueue[None]] = []
         self.threads: dict[threading.Thread, ThreadState] = {}
         self.summons = ctypes.c_int64()  # Calls back the workers that poll in compiled code.
 
@@ -81,8 +91,13 @@ class Workers:
         """How many could take a job now. Below zero, jobs are waiting."""
         return self.size - (len(self._unfinished) - self._blocked)
 
+    def require_thread(self) -> None:
+        """Raise unless a job would be run. Call it before anything that a refusal must undo."""
+        if not self.threads:
+            self._grow(1)
+
     def post(self, job: Callable[[], object], urgent: bool = False) -> None:
-        enqueue = self._jobs.appendleft if urgent else self._jobs.append
+        enqueue = self._urgent_jobs.append if urgent else self._jobs.append
         # Ctrl-C can come after any call, so the counts go up without one.
         self._activity.tokens += _ONE
         self._unfinished += _ONE
@@ -91,41 +106,50 @@ class Workers:
             enqueue(job)
         finally:
             self._signals.put(None)
+            if self._holding_back:
+                self._tell_those_holding_back()
         if self._available < self.size:
-            self._grow()
+            self.try_to_grow()
 
-    def _grow(self) -> None:
-        with self._lock:
-            needed = min(self.size, len(self._unfinished) - self._blocked)
-            if self._available < needed:
-                self._start_thread()
+    def try_to_grow(self) -> None:
+        with contextlib.suppress(*NO_THREAD):  # The threads that there are will get to the jobs.
+            self._grow(0)
 
-    def _start_thread(self) -> None:
-        """It counts only once it is listed, since Ctrl-C leaves it unknown whether it started."""
-        state = ThreadState()
-        state.workers = self
-        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+    def _grow(self, at_least: int) -> None:
+        thread = None
         try:
+            with self._lock:
+                needed = min(self.size, len(self._unfinished) - self._blocked)
+                if self._available >= max(needed, at_least):
+                    return
+                state = ThreadState()
+                state.workers = self
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                self.threads[thread] = state
+                self._available += 1
+            # Outside the lock, which a finalizer on the new thread may want before it has begun.
             start_afresh(thread)
-        except RuntimeError:  # The system has no thread to give.
-            if not self._available:
-                raise
-        else:
-            self.threads[thread] = state
-            self._available += 1
+        except BaseException:  # After Ctrl-C it is not known whether it has started.
+            with self._lock:
+                if thread in self.threads and not hasattr(thread, "is_serving"):
+                    del self.threads[thread]
+                    self._available -= 1
+            raise
 
     def _serve(self) -> None:
+        thread = threading.current_thread()
         with self._lock:
-            if threading.current_thread() not in self.threads:
+            if thread not in self.threads:
                 return
-            local.thread = self.threads[threading.current_thread()]
-        jobs, signals = self._jobs, self._signals
+            local.thread = self.threads[thread]
+            thread.is_serving = True  # type: ignore[attr-defined]
+        signals = self._signals
         while True:
             signals.get()
             self._count_as_busy(+1)
             try:
                 while True:
-                    self._run_one(jobs)
+                    self._run_one()
                     if self._available > self._wanted or not self._take_signal():
                         break
             finally:
@@ -140,11 +164,16 @@ class Workers:
             return False
         return True
 
-    def _run_one(self, jobs: deque[Callable[[], object]]) -> None:
+    def _run_one(self) -> None:
         try:
-            job = jobs.popleft()
+            is_plain = not (self._urgent_jobs or self._blocked)
+            job = self._jobs.popleft() if is_plain else self._choose_job()
         except IndexError:
-            return  # The signal came from `stop`.
+            if self._jobs or self._urgent_jobs:  # Another worker took the one that it was for.
+                self._signals.put(None)
+            return  # Otherwise the signal came from `stop`.
+        if budget.thread_limits:  # Only this thread can bring them up to date.
+            self._count_as_busy(0)
         try:
             job()
         except BaseException:
@@ -152,6 +181,32 @@ class Workers:
         del job
         self._unfinished.pop()
         self._activity.end()
+
+    def _choose_job(self) -> Callable[[], object]:
+        """With many workers blocked, a job that none of them needs would only block one more.
+
+        But one may be needed in a way that cannot be seen, so more start while none wakes.
+        """
+        while not self._urgent_jobs:
+            if self._blocked < self._most_blocked or not self._jobs:
+                self._held_back_since = None
+                return self._jobs.popleft()
+            since = self._held_back_since = self._held_back_since or time.monotonic()
+            patience = _HOLD_BACK_SECONDS * self._most_blocked / MAX_BLOCKED_WORKERS
+            if (seconds := since + patience - time.monotonic()) <= 0:
+                self._most_blocked = self._blocked + _MORE_BLOCKED_WORKERS
+                continue
+            news: SimpleQueue[None] = SimpleQueue()
+            self._holding_back.append(news)  # First, and the state is read again second.
+            if not self._urgent_jobs and self._blocked >= self._most_blocked:
+                with contextlib.suppress(Empty):
+                    news.get(timeout=seconds)
+            self._holding_back.remove(news)
+        return self._urgent_jobs.pop()
+
+    def _tell_those_holding_back(self) -> None:
+        for news in list(self._holding_back):
+            news.put(None)
 
     def _count_as_busy(self, change: int) -> None:
         if self._manage_blas:
@@ -175,7 +230,7 @@ class Workers:
                 return False
             # Counted out first: a job posted from here on starts a thread, or is seen below.
             self._available -= 1
-            if self._jobs and self._available < self.size:
+            if (self._jobs or self._urgent_jobs) and self._available < self.size:
                 self._available += 1
                 return False
             del self.threads[threading.current_thread()]
@@ -186,17 +241,17 @@ class Workers:
     @contextlib.contextmanager
     def standing_in(self) -> Iterator[None]:
         """Let a temporary thread take the calling worker's place inside the block."""
+        if self._blocked >= MAX_BLOCKED_WORKERS and _waits_above() >= MAX_BLOCKED_WORKERS:
+            raise Overloaded(
+                f"{MAX_BLOCKED_WORKERS} workers are already blocked, each on the next. Do not "
+                "wait: return the future from the task, or pass it to submit as an argument."
+            )
         with self._lock:
-            if self._blocked >= MAX_BLOCKED_WORKERS:
-                raise Overloaded(
-                    f"{MAX_BLOCKED_WORKERS} workers are already blocked on futures. Do not wait: "
-                    "return the future from the task, or pass it to submit as an argument."
-                )
             self._blocked += 1
             self._available -= 1
         self._count_as_busy(-1)
         try:
-            self._grow()
+            self._find_stand_in()
             track = current.track  # A profile must not count the wait as work.
             with contextlib.nullcontext() if track is None else track.blocked():
                 yield
@@ -205,6 +260,20 @@ class Workers:
             with self._lock:
                 self._blocked -= 1
                 self._available += 1
+                if self._blocked < MAX_BLOCKED_WORKERS:
+                    self._most_blocked = MAX_BLOCKED_WORKERS
+            self._tell_those_holding_back()
+
+    def _find_stand_in(self) -> None:
+        """One must be left even with no job queued, since `post` has nobody to report to."""
+        try:
+            self._grow(1)
+        except NO_THREAD as error:
+            if not self._available:
+                raise Overloaded(
+                    "no thread can be started in place of this worker, so it must not block: "
+                    "return the future from the task, or pass it to submit as an argument"
+                ) from error
 
     def counted(self, work: Callable[..., object]) -> Callable[..., None]:
         """`work`, to be called once on some other thread. A closing engine waits for that."""
@@ -222,3 +291,21 @@ class Workers:
         """Let the threads end once the queue is empty. A late job still gets run."""
         self._wanted = 0
         self._signals.put(None)
+
+
+def _waits_above() -> int:
+    """How many workers are blocked on the calling one's work, each by way of the one before."""
+    depth, level = 0, [local.thread.work]
+    seen = set(level)
+    while True:
+        above: list[Future[Any] | None] = []
+        for future in level:
+            for listener in list(future._listeners) if future else ():
+                is_sleeper = isinstance(listener, Sleeper)
+                link: Any = getattr(listener, "work", None) if is_sleeper else listener
+                if isinstance(link, Future) and link not in seen:
+                    seen.add(link)
+                    (above if is_sleeper else level).append(link)
+        if not above:
+            return depth
+        depth, level = depth + 1, above

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX
 from typing import Generic, TypeVar
 
-from anabranch.devices.threads import guarded, spawn
+from anabranch.devices.threads import INTERRUPTS, NO_THREAD, spawn
 from anabranch.engine.ir.errors import Overloaded
+from anabranch.engine.runtime.reentry import afterwards, exclusively
 
 R = TypeVar("R")
 
@@ -30,7 +34,9 @@ class _Group(Generic[R]):
 
 
 class BatchQueue(Generic[R]):
-    """Calls `start` with each batch, under its lock. Whoever wins `claim` must then call `end`.
+    """Calls `start` with each batch and a request of it. Whoever wins `claim` must call `end`.
+
+    Call its methods `exclusively`.
 
     A batch starts when none is running. Otherwise it starts when it is full or a request is due,
     unless `most_running` are: it would only queue elsewhere, and here it can still grow.
@@ -38,7 +44,7 @@ class BatchQueue(Generic[R]):
 
     def __init__(
         self,
-        start: Callable[[Batch[R]], None],
+        start: Callable[[Batch[R], R], None],
         max_size: int,
         max_delay: float,
         max_queued: int | None,
@@ -53,10 +59,8 @@ class BatchQueue(Generic[R]):
 
     def _empty(self) -> None:
         self._process = os.getpid()
-        # Taken directly: a condition's own `with` is Python code, which Ctrl-C can leave locked.
-        lock = threading.RLock()
-        self._lock = guarded(lock)
-        self._emptied = threading.Condition(lock)
+        self._emptied: SimpleQueue[None] = SimpleQueue()
+        self._expected: dict[R, None] = {}  # Their inputs have yet to arrive.
         # When each is due, its group and its rows. Soonest first.
         self._waiting: OrderedDict[R, tuple[float, _Group[R], int]] = OrderedDict()
         self._groups: dict[Hashable, _Group[R]] = {}
@@ -65,59 +69,65 @@ class BatchQueue(Generic[R]):
         self._batch_of: dict[R, Batch[R]] = {}
         self._has_timer = False
 
-    def add(self, request: R, group: Hashable, rows: int) -> None:
+    def expect(self, request: R) -> None:
+        """Count `request` as queued from now on, or refuse it."""
         if self._process != os.getpid():  # Forked: the batches and the timer stayed behind.
             self._empty()
-        with self._lock:
-            if self._running and self._max_queued is not None:
-                # Batches that have started count too, or the limit would grow with the cores.
-                oldest = next(iter(self._running))
-                queued = len(self._waiting) + len(self._batch_of) - len(oldest.requests)
-                if queued >= self._max_queued:
-                    raise Overloaded(f"{queued} requests are queued, which is the limit")
-            try:
+        if self._max_queued is not None:
+            # Batches that have started count too, or the limit would grow with the cores.
+            served = len(next(iter(self._running)).requests) if self._running else 1
+            queued = len(self._expected) + len(self._waiting) + len(self._batch_of) - served
+            if queued >= self._max_queued:
+                raise Overloaded(f"{queued} requests are queued, which is the limit")
+        self._expected[request] = None
+
+    def add(self, request: R, group: Hashable, rows: int) -> None:
+        """For one that is expected, and has not been withdrawn."""
+        try:
+            if request in self._expected:
+                del self._expected[request]
                 self._enter(request, group, rows, time.monotonic() + self._max_delay)
                 self._start_what_may()
-            except KeyboardInterrupt:
-                self._mend()
-                raise
+        except INTERRUPTS:
+            self._mend()
+            raise
 
     def withdraw(self, request: R) -> Batch[R] | None:
         """Forget a request, wherever it is. Returns its batch if nobody wants that any more."""
-        with self._lock:
-            try:
-                if request in self._waiting:
-                    self._leave(request)
-                elif batch := self._batch_of.pop(request, None):
-                    del batch.requests[request]
-                    return None if batch.requests else batch
-            except KeyboardInterrupt:
-                self._mend()
-                raise
+        try:
+            self._expected.pop(request, None)
+            if request in self._waiting:
+                self._leave(request)
+            elif batch := self._batch_of.pop(request, None):
+                del batch.requests[request]
+                return None if batch.requests else batch
+        except INTERRUPTS:
+            self._mend()
+            raise
         return None
 
     def claim(self, batch: Batch[R]) -> bool:
         """True for one caller at most: after Ctrl-C, a batch may be started a second time."""
-        with self._lock:
-            if self._running.get(batch, True):
-                return False
-            self._running[batch] = True
-            return True
+        if self._running.get(batch, True):
+            return False
+        self._running[batch] = True
+        return True
 
-    def members(self, batch: Batch[R]) -> list[R]:
-        with self._lock:
-            return list(batch.requests)
+    def ahead_of(self, request: R) -> list[Batch[R]]:
+        """Its batch, or those that it waits behind. This alone may be called at any time."""
+        if batch := self._batch_of.get(request):
+            return [batch]
+        return list(self._running) if request in self._waiting else []
 
     def end(self, batch: Batch[R], to_run_alone: Sequence[R]) -> None:
-        with self._lock:
-            del self._running[batch]
-            for request in batch.requests:
-                del self._batch_of[request]
-            for request in reversed(to_run_alone):
-                if request in batch.requests:
-                    self._enter(request, object(), 0, -math.inf)
-                    self._waiting.move_to_end(request, last=False)
-            self._start_what_may()
+        del self._running[batch]
+        for request in batch.requests:
+            del self._batch_of[request]
+        for request in reversed(to_run_alone):
+            if request in batch.requests:
+                self._enter(request, object(), 0, -math.inf)
+                self._waiting.move_to_end(request, last=False)
+        self._start_what_may()
 
     def _mend(self) -> None:
         """Finish a change that Ctrl-C cut short, going by `_waiting` and `_running` alone."""
@@ -129,10 +139,10 @@ class BatchQueue(Generic[R]):
                 self._enter(request, group.key, rows, due)
         for batch in [batch for batch, is_claimed in self._running.items() if not is_claimed]:
             if batch.requests:
-                self._start(batch)
+                self._begin(batch)
             else:
                 del self._running[batch]
-        self._emptied.notify()
+        self._emptied.put(None)
         self._start_what_may()
 
     def _enter(self, request: R, key: Hashable, rows: int, due: float) -> None:
@@ -150,8 +160,8 @@ class BatchQueue(Generic[R]):
             self._full.pop(group, None)
         if not group.requests:
             del self._groups[group.key]
-        if not self._waiting:
-            self._emptied.notify()  # The timer has nothing left to wait for.
+        if self._has_timer and not self._waiting:
+            self._emptied.put(None)  # The timer has nothing left to wait for.
 
     def _may_start_another(self) -> bool:
         return bool(self._waiting) and len(self._running) < self._most_running
@@ -160,14 +170,17 @@ class BatchQueue(Generic[R]):
         while self._may_start_another():
             due, group, _ = next(iter(self._waiting.values()))
             if not self._running or due <= time.monotonic():
-                self._start(self._take(group))
+                self._begin(self._take(group))
             elif self._full:
-                self._start(self._take(next(iter(self._full))))
+                self._begin(self._take(next(iter(self._full))))
             else:
                 if not self._has_timer:
-                    spawn(self._keep_time)
+                    afterwards(self._start_timer)
                     self._has_timer = True
                 return
+
+    def _begin(self, batch: Batch[R]) -> None:
+        afterwards(partial(self._start, batch, next(iter(batch.requests))))
 
     def _take(self, group: _Group[R]) -> Batch[R]:
         batch: Batch[R] = Batch()
@@ -183,13 +196,19 @@ class BatchQueue(Generic[R]):
             self._leave(request)
         return batch
 
+    def _start_timer(self) -> None:
+        try:
+            spawn(self._keep_time)
+        except NO_THREAD:  # Those that wait start when a batch ends, or with the next request.
+            self._has_timer = False
+
     def _keep_time(self) -> None:
         """A thread, since no one event loop is sure to outlive the requests of the others."""
-        with self._lock:
-            try:
-                while self._may_start_another():
-                    due, _, _ = next(iter(self._waiting.values()))
-                    self._emptied.wait(min(due - time.monotonic(), threading.TIMEOUT_MAX))
-                    self._start_what_may()
-            finally:
-                self._has_timer = False
+        while (due := exclusively(self._next_due)) is not None:
+            with suppress(Empty):
+                self._emptied.get(timeout=min(max(due - time.monotonic(), 0), TIMEOUT_MAX))
+
+    def _next_due(self) -> float | None:
+        self._start_what_may()
+        self._has_timer = self._may_start_another()
+        return next(iter(self._waiting.values()))[0] if self._has_timer else None

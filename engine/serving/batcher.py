@@ -12,21 +12,26 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from anabranch.devices.fence import Fence, device_arrays, join
 from anabranch.devices.lease import Lease
-from anabranch.devices.structure import Opaque
+from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.ir.errors import GraphError, Overloaded
+from anabranch.engine.runtime.access import Access, enclosing, has_writers
 from anabranch.engine.runtime.arguments import callers_work, futures_in, with_values
 from anabranch.engine.runtime.blas import usable_cores
 from anabranch.engine.runtime.core import Core, Work
+from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.waits import Steps, landed, until
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
 from anabranch.engine.serving.batch_outputs import Splitter
 from anabranch.engine.serving.batch_queue import Batch, BatchQueue
+from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.serving.interface import interface_of
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED
@@ -77,7 +82,8 @@ class Batcher(Opaque):
         self._queue: BatchQueue[_Request] = BatchQueue(
             _start, most_rows, float(max_delay), max_queued, interface.runs_at_once
         )
-        self._runs: dict[Batch[_Request], Future[Any]] = {}
+        self._runs: dict[Batch[_Request], Driver] = {}
+        self._hurried: dict[_Request, None] = {}  # While workers wait, every batch is hurried.
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Return a future of one request's answer, at once. Cancelling it withdraws the request.
@@ -87,18 +93,18 @@ class Batcher(Opaque):
         """
         self._core.require_open()
         inputs = self._signature.bind(args, kwargs)
-        futures = futures_in(inputs)
-        rows = None if futures else self._joiner.accept(inputs, self._splitter.pads)
-        after = callers_work(rows.values if rows else inputs, ())
-        request = _Request(self)
+        self._core.workers.require_thread()
+        request = _Request(self, inputs)
+        arguments, may_be_written = futures_in(inputs), has_writers()
+        if not arguments.found:
+            request._rows = self._joiner.accept(inputs, self._splitter.pads)
+        if arguments.found or may_be_written:  # Then a converted input is copied later.
+            request._arguments = arguments
+        request._after = callers_work(request._rows.values if request._rows else inputs, ())
         try:
             self._core.register(request)
-            steps = self._arrive(request, inputs, futures, rows, after)
-            if all(future.done() for future in futures):
-                self._drive(steps, False)
-            else:  # One may be a Lazy, which runs on the thread that first waits for it.
-                self._resume(steps, False)
-        except KeyboardInterrupt:  # Nobody will get the future, so nobody else can withdraw it.
+            exclusively(partial(self._admit, request, all(map(Future.done, arguments.found))))
+        except BaseException:  # Nobody will get the future, so nobody else can withdraw it.
             request.cancel()
             raise
         return request
@@ -112,55 +118,66 @@ class Batcher(Opaque):
             request.cancel()
             del request  # An error's traceback keeps this frame.
 
-    def _drive(self, steps: Steps[None], is_urgent: bool) -> None:
-        if wait := next(steps, None):
-            wait.start(partial(self._resume, steps, is_urgent), self._core.activity)
-
-    def _resume(self, steps: Steps[None], is_urgent: bool) -> None:
-        self._core.workers.post(partial(self._drive, steps, is_urgent), is_urgent)
-
-    def _arrive(
-        self,
-        request: _Request,
-        inputs: list[Any],
-        futures: list[Future[Any]],
-        rows: Rows | None,
-        after: Fence | None,
-    ) -> Steps[None]:
+    def _admit(self, request: _Request, has_inputs: bool) -> None:
         try:
-            if rows is None:
-                arrivals = request._arrivals = gather(futures)
-                if request.done():  # It ended before there was a wait to give up.
-                    arrivals.cancel()
-                yield from until(arrivals)
-                request._arrivals = None
+            self._queue.expect(request)
+        except Overloaded as refusal:
+            # Without its frames, which hold the inputs.
+            afterwards(partial(request._abandon, refusal.with_traceback(None)))
+            return
+        driver = request._driver = Driver(self._core, self._arrive(request))
+        # One of the inputs may be a Lazy, which runs on the thread that first waits for it.
+        begin = driver.step if has_inputs else driver.post
+        afterwards(partial(request._place.take, has_inputs, lambda refusal: begin()))
+
+    def _arrive(self, request: _Request) -> Steps[None]:
+        """While it waits it keeps the inputs in no variable, so that a cancel lets go of them."""
+        try:
+            if request._futures():
+                arrivals = gather(request._futures())
+                yield from request._place.wait_for_inputs(arrivals)
                 if arrivals._state != SUCCEEDED:
                     request._finish(request._take_outcome(arrivals))
                     return
-                inputs = with_values(inputs)
-                with _streams_after(join([after, arrivals._fence]), inputs) as streams:
-                    rows = self._joiner.accept(inputs, self._splitter.pads)
-                after = streams.fence
+                request._after = join([request._after, arrivals._fence])
+                del arrivals
+            after = join([request._after, (yield from request._place.come())])
+            after = request._after = self._accept(request, after)
             # Inputs that are late on their device, or fail there, must not hold up a batch.
             if after and after.events:
                 yield from landed(after)
-            request._rows, request._after = rows, after
-            self._queue.add(request, rows.group, rows.sizes[ROWS])
-        except Overloaded as refusal:
-            request._abandon(refusal)
+            if rows := request._rows:
+                exclusively(partial(self._queue.add, request, rows.group, rows.sizes[ROWS]))
         except Exception as error:
             request._finish(request._fail(error))
+        request._driver = None
         if request.done():  # It ended before it had a place to give up.
             request._stop()
 
+    def _accept(self, request: _Request, after: Fence | None) -> Fence | None:
+        arguments, request._arguments = request._arguments, None
+        if arguments is None:
+            return after
+        inputs = with_values(arguments)
+        with _streams_after(after, inputs) as streams:
+            request._rows = self._joiner.accept(inputs, self._splitter.pads)
+        return streams.fence  # type: ignore[no-any-return]
+
     def _withdraw(self, request: _Request) -> None:
-        if (unwanted := self._queue.withdraw(request)) and (run := self._runs.get(unwanted)):
-            run.cancel()
+        if (unwanted := self._queue.withdraw(request)) and (serving := self._runs.get(unwanted)):
+            afterwards(serving.stop)
+
+    def _start(self, batch: Batch[_Request]) -> None:
+        serving = Driver(self._core, self._serve(batch), goes_first=True)
+        serving = self._runs.setdefault(batch, serving)
+        serving.is_hurried = bool(self._hurried)
+        serving.post()
 
     def _serve(self, batch: Batch[_Request]) -> Steps[None]:
-        if not self._queue.claim(batch):
+        if not exclusively(partial(self._queue.claim, batch)):
+            self._runs.pop(batch, None)
             return
-        parts = {request: rows for request in self._queue.members(batch) if (rows := request._rows)}
+        parts = {request: rows for request in list(batch.requests) if (rows := request._rows)}
         outcomes: _Outcomes = {}
         try:
             if parts:
@@ -173,7 +190,7 @@ class Batcher(Opaque):
         if self._core.is_sweeping:  # The closing engine ends every request, with its own reason.
             parts, outcomes = {}, {}
         # Before anybody hears, so that a caller's next request finds the program idle.
-        self._queue.end(batch, to_run_alone=[r for r in parts if r not in outcomes])
+        exclusively(partial(self._queue.end, batch, [r for r in parts if r not in outcomes]))
         settled = [request for request, settle in outcomes.items() if settle()]
         # One request's slow callback must not keep the others' waiters asleep.
         for request in sorted(settled, key=_Request._has_callbacks):
@@ -184,10 +201,14 @@ class Batcher(Opaque):
         after = join(request._after for request in requests)
         with _streams_after(after, [rows.values for rows in all_rows]):
             joined = self._joiner.join(all_rows)
-            run = self._runs[batch] = self._program.submit(*joined.values.values())
-        if not self._queue.members(batch):  # They left before there was a run to cancel.
+            # The run stands in its requests' place, ahead of later runs that write their inputs.
+            places = [request._access for request in requests if request._access.is_active()]
+            context = Context()
+            context.run(enclosing.set, next(iter(places), None))
+            run = context.run(self._program.submit, *joined.values.values())
+        if not batch.requests:  # They left before the batch had begun.
             run.cancel()
-        yield from until(run)
+        yield from until(run, cancels=run)
         if run._state == SUCCEEDED:
             yield from landed(run._fence)  # A bad index on a device is reported only now.
             self._splitter.check(run._value, joined)
@@ -207,14 +228,30 @@ class Batcher(Opaque):
 
 
 class _Request(Work):
-    __slots__ = ("_after", "_arrivals", "_batcher", "_rows")
+    __slots__ = (
+        "_access",
+        "_after",
+        "_arguments",
+        "_batcher",
+        "_driver",
+        "_is_hurried",
+        "_place",
+        "_rows",
+    )
 
-    def __init__(self, batcher: Batcher) -> None:
+    def __init__(self, batcher: Batcher, inputs: list[Any]) -> None:
         super().__init__()
         self._batcher = batcher
-        self._arrivals: Future[Any] | None = None
+        self._is_hurried = False
+        self._access = Access(inputs).hold_for(self)
+        self._place = Place(self, (), self._access)
+        self._driver: Driver | None = None  # Until it waits for nothing but its batch.
+        self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
         self._rows: Rows | None = None
         self._after: Fence | None = None
+
+    def _futures(self) -> list[Future[Any]]:
+        return arguments.found if (arguments := self._arguments) else []
 
     def _has_callbacks(self) -> bool:
         return not all(listener._is_waiter for listener in list(self._listeners))
@@ -225,26 +262,43 @@ class _Request(Work):
             self._announce(True)
 
     def _let_go(self) -> None:
-        self._rows = self._after = None
+        self._arguments = self._rows = self._after = None
+        self._place.give_up(None)
+        self._batcher._hurried.pop(self, None)
         self._batcher._core.pending.pop(self, None)
 
     def _stop(self) -> None:
-        if arrivals := self._arrivals:
-            arrivals.cancel()
-        self._batcher._withdraw(self)
+        if driver := self._driver:
+            driver.stop()
+        exclusively(partial(self._batcher._withdraw, self))
         self._let_go()
 
+    def _hurry(self) -> None:
+        self._is_hurried = True
+        self._batcher._hurried[self] = None
+        if self._state:
+            self._batcher._hurried.pop(self, None)
+        for driver in self._drivers():
+            driver.hurry()
+
+    def _drivers(self) -> list[Driver]:
+        batcher = self._batcher
+        serving = map(batcher._runs.get, batcher._queue.ahead_of(self))
+        return list(filter(None, [self._driver, *serving]))
+
     def _sources(self) -> Iterable[Future[Any]]:
-        return filter(None, [self._arrivals])
+        return self._futures()
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return [future for driver in self._drivers() for future in driver.awaited()]
 
     def _describe(self, thread: threading.Thread) -> str:
         return "a batched request"
 
 
-def _start(batch: Batch[_Request]) -> None:
+def _start(batch: Batch[_Request], request: _Request) -> None:
     """No method, so that the queue does not keep a dropped batcher and its program alive."""
-    batcher = next(iter(batch.requests))._batcher
-    batcher._resume(batcher._serve(batch), True)
+    request._batcher._start(batch)
 
 
 def _streams_after(after: Fence | None, value: object) -> AbstractContextManager[Any]:

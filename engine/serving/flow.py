@@ -11,23 +11,26 @@ import contextlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import copy_context
+from functools import partial
 from typing import Any
+from weakref import ref
 
 from anabranch.devices import Device, current_device
 from anabranch.devices.device import SIM_MODULE, backend_of, load_backend
 from anabranch.devices.fence import Fence
 from anabranch.devices.stream import enter, leave, wait_for
-from anabranch.devices.threads import guarded
+from anabranch.devices.threads import NO_THREAD, guarded
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.serving.progress import ProgressBar
 from anabranch.engine.serving.sources import AsyncSource, ListedSource, Signal, Source, SyncSource
 from anabranch.engine.serving.stages import Skip, Stage, Start, carrying
 from anabranch.futures import Future
+from anabranch.futures.dependencies import hurry
 from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.future import SUCCEEDED, landing_of
+from anabranch.futures.future import SUCCEEDED, News, landing_of
 from anabranch.futures.loops import Loop
 
 _SKIP = Skip.SKIP
@@ -115,7 +118,8 @@ class Flow(Work):
         self._received = self._admitted = 0
         self._failed_at = -1  # The station that an item which will end the loop has reached.
         self._is_finished = self._is_closed = False
-        self._changed = Signal()
+        self._changed = Signal(partial(_news_of, ref(self)))
+        self._is_hurried = False
         self._moving = guarded(threading.Lock())
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
@@ -123,6 +127,7 @@ class Flow(Work):
 
     def start(self, items: Any) -> None:
         core, loop = self._core, self._loop
+        core.workers.require_thread()
         _order_default_streams_after_current()
         if type(items) in (list, tuple, range):
             self.source = ListedSource(core, self, items)
@@ -193,7 +198,29 @@ class Flow(Work):
 
     def advance_elsewhere(self) -> None:
         # Not on a worker of the core budget: all of those may be busy with long stages.
-        self._core.blocking_workers.post(self.advance)
+        workers = self._core.blocking_workers
+        try:
+            workers.require_thread()
+        except NO_THREAD:
+            workers = self._core.workers
+        workers.post(self.advance, self._is_hurried)
+
+    def _hear_of_closing(self) -> None:
+        self.advance()
+
+    def _hurry(self) -> None:
+        self._is_hurried = True
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        """Of each stage the oldest item, so that hurrying them leaves them in order."""
+        awaited = list(self.source.awaited()) if self.source else []
+        for station in self._stations:
+            with contextlib.suppress(IndexError):
+                item = station.items[0]
+                is_queued = item.future._state and item.future._fence
+                awaited.append(item.future._landing() if is_queued else item.ended or item.future)
+            awaited += station.landings
+        return awaited
 
     def advance(self) -> None:
         core = self._core
@@ -202,7 +229,7 @@ class Flow(Work):
                 self._abandon(
                     EngineClosed("the engine was closed before the pipeline had finished")
                 )
-            elif not core.is_own_work():  # Only its own threads may still submit.
+            elif not core.may_submit():  # Only its own threads may still submit.
                 self.advance_elsewhere()
                 return
         self._has_news = True
@@ -252,6 +279,8 @@ class Flow(Work):
                 self._finish(position, room)
         assert self.source is not None
         self.source.allow(self._admitted + room)
+        for future in self._awaited() if self._is_hurried else ():
+            hurry(future)
 
     def _deliver(self, station: _Station) -> None:
         has_changed = False
@@ -373,6 +402,11 @@ class Flow(Work):
                 item = items.pop()
                 item.future._listeners.pop(self, None)
                 item.discard()
+
+
+def _news_of(flow: Callable[[], Future[Any] | None]) -> Future[None]:
+    """Weakly, or the flow and its signal would form a cycle."""
+    return News(subject) if (subject := flow()) else Future()
 
 
 def _failed(error: BaseException) -> Future[Any]:

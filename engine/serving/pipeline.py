@@ -18,7 +18,7 @@ from anabranch.engine.serving.progress import ProgressBar
 from anabranch.engine.serving.stages import Skip, Stage, WithOptions, prepare
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
-from anabranch.futures.loops import Loop, is_asyncio, running_loop
+from anabranch.futures.loops import Loop, despite_cancels, is_asyncio, running_loop
 
 
 def _require_depth(depth: Any) -> None:
@@ -186,7 +186,7 @@ class Results(Opaque):
     async def aclose(self) -> None:
         """`close` for async code."""
         if cleanup := self._stop():
-            await cleanup
+            await despite_cancels(cleanup)
 
     def _stop(self) -> Future[None] | None:
         """Returns the end of the source's cleanup, where that is worth waiting for."""

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import threading
 from collections.abc import AsyncIterable, Callable, Iterable
-from contextvars import copy_context
 from typing import Any, Protocol
 
 from anabranch.devices import CPU, Device
@@ -14,25 +13,32 @@ from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence, capture
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import log
+from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import Core
-from anabranch.futures import Future, coroutines
+from anabranch.futures import BrokenPromise, Future, FutureCancelled
 from anabranch.futures.blocking import block
-from anabranch.futures.future import SUCCEEDED, ready
+from anabranch.futures.contexts import context_on
+from anabranch.futures.coroutines import CoroutineFuture
+from anabranch.futures.dispatch import local
+from anabranch.futures.future import ready
 from anabranch.futures.loops import Loop, call_soon
+
+_ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
 
 
 class Signal:
     """Take `next`, then look at the state, then wait for it: no change can slip in between."""
 
-    __slots__ = ("next",)
+    __slots__ = ("_make", "next")
 
-    def __init__(self) -> None:
-        self.next: Future[None] = Future()
+    def __init__(self, make: Callable[[], Future[None]] = Future) -> None:
+        self._make = make
+        self.next = make()
 
     def fire(self) -> None:
         """For one thread at a time."""
-        fired, self.next = self.next, Future()
-        fired._announce(fired._settle(SUCCEEDED, None, None))
+        fired, self.next = self.next, self._make()
+        fired._come()
 
 
 class Receiver(Protocol):
@@ -87,8 +93,13 @@ class Source:
         if receiver := self._receiver:  # An engine that closes may have given the reader up.
             receiver.receive(item)
 
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [self.ended] if self._is_reading else []
+
     def _end(self, error: BaseException | None) -> None:
         self._is_reading = False
+        if self._is_closed and isinstance(error, Exception) and not isinstance(error, _ENDINGS):
+            log.error("a pipeline's source failed after it was left", exc_info=error)
         receiver, self._receiver = self._receiver, None  # It refers to us in turn.
         receiver.receive_end(error)
 
@@ -122,24 +133,43 @@ class ListedSource(Source):
         self._items, self._receiver = iter(()), None
 
 
+class _Reading(Future[None]):
+    """The end of a source's thread, which leads to whatever that is blocked on."""
+
+    __slots__ = ("_runner",)
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self._runner = None
+
+
 class SyncSource(Source):
     """One thread reads it from first to last, since it may hold what belongs to a thread."""
 
     def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], device: Device):
         super().__init__(core, receiver)
-        self.ended = Future([])
+        self.ended = _Reading()
         self._items: Any = items
+        # For a task's pipeline, the source is a part of that task, whose waits are hurried.
+        work = local.thread.work and self.ended
         self._thread = threading.Thread(
-            target=copy_context().run,
-            args=(self._serve, device, capture(())),
+            target=context_on(None).run,
+            args=(self._serve, device, capture(()), work),
             name="anabranch-source",
             daemon=True,
         )
 
     def start(self) -> None:
-        self._thread.start()
+        try:
+            self._thread.start()
+        except Exception:
+            self._receiver = None
+            self.ended.set_result(None)
+            raise
 
-    def _serve(self, device: Device, callers_waits: Fence | None) -> None:
+    def _serve(self, device: Device, callers_waits: Fence | None, work: Future[Any] | None) -> None:
+        thread = self.ended._runner = local.thread
+        thread.work = work
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.ended.set_result, None)
             error = None
@@ -176,6 +206,9 @@ class SyncSource(Source):
     def _wind_up(self) -> None:
         if self.will_end_soon():
             self._delay_the_engines_close()
+        else:
+            self._core.readers[self.ended] = None
+            self.ended.add_done_callback(self._core.readers.pop)
 
     def will_end_soon(self) -> bool:
         return not self._is_reading  # Nothing can interrupt a read on a thread.
@@ -193,14 +226,17 @@ class AsyncSource(Source):
 
     def __init__(self, core: Core, receiver: Receiver, items: AsyncIterable[Any], loop: Loop):
         super().__init__(core, receiver)
-        self._job = coroutines.Job(self._read_all(items), loop, capture(()), None)
-        self._reader = self._job.future
+        self._items: Any = items
+        self._reader = CoroutineFuture(loop, None)
         self.ended = self._reader.ended
 
     def start(self) -> None:
-        self._reader.add_done_callback(lambda reader: self._end(reader.exception()))
-        self._job.start(copy_context())
-        del self._job  # The loop must be its only owner.
+        reader, items, self._items = self._reader, self._items, None
+        reader.add_done_callback(lambda reader: self._end(reader.exception()))
+        reader.start(self._read_all(items), capture(()), context_on(reader.loop))
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [self.ended] if self._read < self._allowed else []
 
     async def _read_all(self, items: AsyncIterable[Any]) -> None:
         iterator = aiter(items)

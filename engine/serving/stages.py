@@ -20,9 +20,9 @@ from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.runtime.jobs import Job
-from anabranch.engine.runtime.program import Program, _ProgramRun
-from anabranch.engine.runtime.waits import Steps
+from anabranch.engine.runtime.program import Program
 from anabranch.futures import Future, as_future
+from anabranch.futures.contexts import context_on
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop
 
@@ -114,22 +114,8 @@ def _flusher(flush: Any, work: Any) -> Task:
     return flusher
 
 
-class _Call(Job):
-    """Whichever thread submits it, a coroutine runs on the loop of the pipeline's consumer."""
-
-    __slots__ = ("_consumers_loop",)
-
-    def __init__(self, core: Core, fn: Any, argument: Any, loop: Loop | None) -> None:
-        self._consumers_loop = loop
-        super().__init__(core, fn, (argument,), {})
-
-    def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
-        self._loop = self._consumers_loop
-        return super()._finish(result, after)
-
-
 def _call(core: Core, fn: Any, item: Future[Any], loop: Loop | None) -> Future[Any]:
-    return _Call(core, fn, _argument(item.value(), item._fence), loop)
+    return Job(core, fn, (_argument(item.value(), item._fence),), {}, context_on(loop))
 
 
 def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
@@ -143,13 +129,7 @@ def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
     else:
         inputs = compiled.signature.bind(() if value is None and not count else (value,), {})
     inputs = [_argument(part, item._fence) for part in inputs]
-    if not compiled.task_devices:
-        return program.submit(*inputs)
-    program._core.require_open()
-    # Its tasks may be coroutines, and a run takes its loop from the thread that submits it.
-    run = _ProgramRun(program, inputs)
-    run.loop = loop
-    return run.start()
+    return program._submit(inputs, loop)
 
 
 class _Remote:
@@ -209,7 +189,7 @@ def _argument(value: Any, fence: Fence | None) -> Any:
     """`value` as an argument whose reader follows `fence`, and gets the futures in it resolved."""
     if fence is None:
         return value
-    if type(value) in PLAIN or not futures_in(value):
+    if type(value) in PLAIN or not futures_in(value).found:
         return carrying(value, fence)
 
     def wrap(leaf: Any) -> Any:

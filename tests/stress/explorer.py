@@ -23,7 +23,7 @@ from queue import Empty
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import core, gate, memory, run, turns, workers
+from anabranch.engine.runtime import core, memory, places, reentry, run, workers
 from anabranch.engine.serving import batch_outputs, batch_queue, sources
 from anabranch.futures import blocking, future
 from tests.stress.harness import PATIENCE
@@ -107,23 +107,6 @@ class _Lock:
         self._holders.pop()
 
     __enter__, __exit__ = acquire, release
-
-
-class _Condition:
-    def __init__(self, schedule, lock):
-        self._schedule, self._lock, self._notices = schedule, lock, 0
-
-    def wait(self, timeout):
-        """It never times out, so a missing notice shows."""
-        lock = self._lock
-        holders, lock._holders, notices = lock._holders, [], self._notices
-        try:
-            self._schedule.wait_until(lambda: self._notices > notices and not lock.locked())
-        finally:
-            lock._holders = holders
-
-    def notify(self):
-        self._notices += 1
 
 
 class _Queue:
@@ -255,17 +238,18 @@ class Schedule:
             threading,
             Lock=lambda: _Lock(self, is_reentrant=False),
             RLock=lambda: _Lock(self, is_reentrant=True),
-            Condition=lambda lock: _Condition(self, lock),
             Thread=lambda **options: _Thread(self, **options),
         )
         with pytest.MonkeyPatch.context() as patch:
-            serving = (batch_outputs, batch_queue, sources)
-            for module in (*serving, blocking, core, gate, memory, run, workers):
+            for module in (batch_outputs, sources, blocking, core, memory, run, workers):
                 patch.setattr(module, "threading", threads)
             patch.setattr(future, "time", _Module(time, sleep=self._spin))
             patch.setattr(blocking, "nap", lambda remaining: remaining or -1)
             patch.setattr(workers, "SimpleQueue", lambda: _Queue(self))
-            patch.setattr(turns._Queueing, "lock", threads.RLock())
+            patch.setattr(batch_queue, "SimpleQueue", lambda: _Queue(self))
+            patch.setattr(reentry._Section, "lock", threads.RLock())
+            patch.setattr(places, "spawn", lambda watch: None)  # It goes by the clock.
+            patch.setattr(places._Watch, "no_thread", [None])
             patch.setattr(core, "spawn", self.spawn)
             patch.setattr(batch_queue, "spawn", self.spawn)
             patch.setattr(core, "GRACE_SECONDS", 1e6)

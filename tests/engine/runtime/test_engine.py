@@ -117,7 +117,7 @@ async def test_a_coroutine_runs_on_its_submitters_loop(engine):
         return asyncio.get_running_loop()
 
     assert await engine.submit(loop) is asyncio.get_running_loop()
-    assert await engine.submit(lambda: engine.submit(loop)) is not asyncio.get_running_loop()
+    assert await engine.submit(lambda: engine.submit(loop)) is asyncio.get_running_loop()
 
 
 def test_blocking_tasks_run_outside_the_budget_of_cores():
@@ -305,11 +305,18 @@ def test_a_task_may_close_its_own_engine(engine):
 
 
 async def test_async_with_lets_coroutines_finish_and_plain_with_does_not_deadlock():
+    async def start_and_stay():
+        started.set_result(None)
+        await asyncio.Event().wait()
+
     async with ab.Engine() as engine:
         finished = engine.submit(asyncio.sleep, 0.01, "slept")
     with ab.Engine() as engine:
-        blocked = engine.submit(asyncio.sleep, 0.01)
-    assert finished.value() == "slept"
+        started = ab.Future()
+        blocked = engine.submit(start_and_stay)
+        await started
+        moved = engine.submit(asyncio.sleep, 0.01, "slept")
+    assert finished.value() == moved.value() == "slept"
     assert isinstance(blocked.exception(), ab.EngineClosed)
     await asyncio.sleep(0)
 

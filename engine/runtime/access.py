@@ -1,0 +1,365 @@
+"""Keeping runs that write memory, and those that use the same memory, in order of submission.
+
+While no run writes, a reader only leaves its name in `_Table.unlisted`, and takes no lock. It does
+that first and looks for writers second. A writer does the reverse, so one of them sees the other.
+"""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left, insort
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from operator import attrgetter
+from typing import Any
+from weakref import ref
+
+from anabranch.devices import CPU
+from anabranch.devices.fence import Fence, FinishedWork, join
+from anabranch.devices.threads import after_fork
+from anabranch.engine.runtime.reentry import afterwards, exclusively
+from anabranch.engine.runtime.regions import Layout, Region, RegionIndex
+from anabranch.engine.runtime.uses import Uses
+from anabranch.futures import Future
+from anabranch.futures.future import News, Underway
+
+_MAX_NESTING = 256
+_FUTURES_LOOKED_AT = 256  # Of those that runs wait for, the oldest, each time that one starts.
+_WAITING, _ACTIVE, _ON_DEVICE, _OVER = range(4)
+
+# A run that a task starts is a part of the run that the task is in, and shares that one's place.
+enclosing: ContextVar[Access | None] = ContextVar("enclosing_access", default=None)
+
+_numbers = itertools.count()
+_order = attrgetter("order")
+_finished_reads, _finished_writes = FinishedWork(), FinishedWork()
+
+
+class _Users(Region):
+    """A region and the accesses to it. Those that have yet to end on the host are in order."""
+
+    __slots__ = ("device_reads", "device_write", "key", "readers", "writers")
+
+    def __init__(self, layout: Layout, owner: Callable[[], object]) -> None:
+        super().__init__(layout, owner)
+        self.key = (layout, id(owner()))
+        self.readers: list[Access] = []
+        self.writers: list[Access] = []
+        self.device_write: Access | None = None  # The last, which has followed all before it.
+        self.device_reads: dict[Access, None] = {}
+
+
+class _Table:
+    unlisted: dict[Access, None]
+    writers: dict[Access, None]
+    awaited: OrderedDict[Future[Any], dict[Access, None]]
+    regions: dict[tuple[Layout, int], _Users]
+    index: RegionIndex
+
+
+def _start_afresh() -> None:
+    _Table.unlisted, _Table.writers, _Table.awaited = {}, {}, OrderedDict()
+    _Table.regions, _Table.index = {}, RegionIndex()
+
+
+_start_afresh()
+after_fork(_start_afresh)
+
+
+def has_writers() -> bool:
+    return bool(_Table.writers)
+
+
+class Access:
+    """One run's use of its inputs. `written` has values, each with the path to a written part."""
+
+    # Defaults, since most accesses end without ever being listed.
+    _state = _WAITING
+    _is_placed = _is_listed = False
+    _uses: Any = None
+    _regions: dict[_Users, bool]
+    _overtakers: Sequence[Access] = ()
+    _work: Fence | None = None
+    _change: Future[None] | None = None
+    _holder: Callable[[], Future[Any] | None] | None = None
+    order: tuple[int, ...] = ()
+    blocker: Future[None] | None = None  # Completes when it is worth trying to start again.
+    after: Fence | None = None  # Once started: the device work that it must follow.
+    ended: Future[None] | None = None  # Of a writer: completes when its device work has ended.
+
+    def __init__(
+        self, read: Sequence[Any], written: Iterable[tuple[Any, Sequence[Any]]] = ()
+    ) -> None:
+        self._read = read
+        outer = enclosing.get()
+        is_nested = outer and outer._state == _ACTIVE and len(outer.order) < _MAX_NESTING
+        self._prefix = outer.order if outer and is_nested else ()
+        for value, path in written:
+            self.ended = self.ended or Underway()
+            self._uses = self._uses or Uses()
+            self._uses.add(value, path)
+
+    def hold_for(self, holder: Future[Any]) -> Access:
+        """For work that goes on after its caller has returned."""
+        self._holder = ref(holder)
+        self._note_reads()
+        return self
+
+    def _note_reads(self) -> None:
+        self._uses = self._uses or Uses()
+        for value in self._read:
+            self._uses.add(value, None)
+        self._read = ()
+
+    def _note_arrivals(self) -> None:
+        for future in list(self._uses.futures) if self._uses else ():
+            self._uses.add_arrival(future)
+
+    # Starting
+
+    def enter_unlisted(self, is_ready: bool) -> bool:
+        """Take its place and, if `is_ready`, start. False if that must be done `exclusively`."""
+        if self.ended is not None or _Table.writers or self._is_listed:
+            return False
+        self.order = self.order or (*self._prefix, next(_numbers))
+        if is_ready:
+            if self._uses is not None:
+                self._note_arrivals()
+            self._state, self.after = _ACTIVE, _finished_writes.fence()
+        _Table.unlisted[self] = None
+        if _Table.writers:
+            return False
+        self._is_placed = True
+        return True
+
+    def enter(self, is_ready: bool) -> bool:
+        """The same, `exclusively`. Returns whether it has started, and sets `blocker` if not."""
+        if self._state == _OVER:
+            return True
+        if self._state == _ACTIVE:  # It went ahead too soon, and may have been seen to.
+            self._state = _WAITING
+            self._tell()
+        if self.ended is not None:
+            _Table.writers[self] = None
+        if not self._is_placed:
+            self.step_aside()
+            self.order, self._is_placed = (*self._prefix, next(_numbers)), True
+        if not self._is_listed:
+            _Table.unlisted[self] = None
+        if _Table.writers or self._is_listed:
+            _list_all(self)
+        elif is_ready:
+            self._note_arrivals()
+        if not is_ready:
+            return False
+        blocker, fences = self._look_around() if _Table.writers else (None, [])
+        if blocker is not None:
+            holder = blocker._holder and blocker._holder()
+            blocker._change = blocker._change or (News(holder) if holder else Underway())
+            self.blocker = blocker._change
+            return False
+        fences += [_finished_writes.fence(), _finished_reads.fence() if self.ended else None]
+        self._state, self.blocker, self.after = _ACTIVE, None, join(fences)
+        self._overtakers = ()
+        return True
+
+    def start(self) -> bool:
+        """Try to start, now that all inputs have arrived."""
+        return self.enter_unlisted(True) or bool(exclusively(partial(self.enter, True)))
+
+    def is_active(self) -> bool:
+        return self._state == _ACTIVE
+
+    def is_in_the_way(self) -> bool:
+        return bool((change := self._change) and change._listeners)
+
+    def _look_around(self) -> tuple[Access | None, list[Fence | None]]:
+        """The last access that it must wait for, and the device work of those that have ended."""
+        blocker = next((other for other in self._overtakers if other._state == _ACTIVE), None)
+        ended: list[Access] = []
+        for region, other, writes in self._neighbours():
+            for line in (other.writers, other.readers) if writes else (other.writers,):
+                rival = self._last_before(line) if line else None
+                is_later = rival and (blocker is None or blocker.order < rival.order)
+                if is_later and region.shares_memory(other):
+                    blocker = rival
+            on_device = [other.device_write, *(other.device_reads if writes else ())]
+            if any(on_device) and region.shares_memory(other):
+                ended += filter(None, on_device)
+        return blocker, [access._work for access in ended]
+
+    def _neighbours(self) -> Iterator[tuple[_Users, _Users, bool]]:
+        for region, writes in self._regions.items():
+            for other in _Table.index.near(region):
+                yield region, other, writes
+
+    def _last_before(self, line: list[Access]) -> Access | None:
+        for position in range(bisect_left(line, self.order, key=_order) - 1, -1, -1):
+            earlier = line[position]
+            if earlier.order != self.order[: len(earlier.order)]:  # Or this is a part of it.
+                return earlier
+        return None
+
+    def _find_overtakers(self) -> None:
+        """Later ones may have started before this one's memory was known."""
+        self._overtakers = [
+            later
+            for region, other, writes in self._neighbours()
+            for line in ((other.writers, other.readers) if writes else (other.writers,))
+            for later in line[bisect_left(line, self.order, key=_order) :]
+            if later._state == _ACTIVE and region.shares_memory(other)
+        ]
+
+    # Ending
+
+    def step_aside(self) -> None:
+        """`exclusively`: let later ones pass. The next `enter` puts it behind them."""
+        self._is_placed = False
+        _Table.unlisted.pop(self, None)
+        if self._is_listed:
+            for region, writes in list(self._regions.items()):
+                self._uses.found.append((region.owner, region.layout, writes))
+                self._leave(region)
+            self._forget_futures()
+            self._is_listed = False
+        self._tell()
+
+    def end(self, work: Fence | None = None) -> None:
+        """No node is running and none will. Later runs follow `work` on the device."""
+        if work is None or self._state != _ACTIVE:
+            self._land(None, None)
+        elif not work.events:
+            self._land(work, None)
+        else:
+            self._work = Fence(work.events, work.hand_offs)  # Its errors are its own.
+            self._state = _ON_DEVICE
+            if self._is_listed:
+                exclusively(self._list)
+            self._work.notify(partial(self._land, self._work))
+
+    def _land(self, work: Fence | None, error: BaseException | None) -> None:
+        if work is not None:
+            (_finished_reads if self.ended is None else _finished_writes).add(work)
+        self._state = _OVER  # First, and `_is_listed` is read second. `_list` does the reverse.
+        if self._is_listed or self.ended is not None:
+            exclusively(self._forget)
+        else:
+            _Table.unlisted.pop(self, None)
+            self._uses, self._read = self._uses and Uses(), ()
+
+    # The table. All of this runs `exclusively`, and may be repeated.
+
+    def _list(self) -> None:
+        """Bring the table up to date with this access."""
+        if not self._is_listed:
+            self._regions = {}
+            self._is_listed = True
+        if self._state == _OVER:
+            self._forget()
+            return
+        self._note_reads()
+        uses = self._uses
+        while uses.unsearched:
+            uses.search(uses.unsearched[-1], False)
+            uses.unsearched.pop()
+        may_be_late = self._state == _WAITING and uses.found and (uses.futures or self._prefix)
+        while uses.found:
+            owner, layout, writes = uses.found[0]
+            if (memory := owner()) is not None:
+                self._join(_region_of(layout or Layout.of(memory), owner), writes)
+            del uses.found[0]
+        if may_be_late:
+            self._find_overtakers()
+        if self._state == _ON_DEVICE:
+            self._leave_to_the_device()
+
+    def _leave_to_the_device(self) -> None:
+        for region, writes in list(self._regions.items()):
+            # Uploads are staged, so the host's memory is free as soon as the nodes have returned.
+            if region.layout.device is CPU:
+                self._leave(region)
+            elif not _remove(region.writers if writes else region.readers, self):
+                continue
+            elif writes:
+                region.device_write, region.device_reads = self, {}
+            else:
+                region.device_reads[self] = None
+        self._tell()
+
+    def _forget(self) -> None:
+        self.step_aside()
+        self._uses, self._read, self._overtakers = Uses(), (), ()
+        if self.ended is not None:
+            _Table.writers.pop(self, None)
+            afterwards(self.ended._come)
+
+    def _join(self, region: _Users, writes: bool) -> None:
+        writes = self._regions[region] = writes or self._regions.get(region, False)
+        _remove(region.readers, self)
+        _remove(region.writers, self)
+        insort(region.writers if writes else region.readers, self, key=_order)
+
+    def _leave(self, region: _Users) -> None:
+        _remove(region.readers, self)
+        _remove(region.writers, self)
+        region.device_reads.pop(self, None)
+        if region.device_write is self:
+            region.device_write = None
+        if not (region.readers or region.writers or region.device_write or region.device_reads):
+            if _Table.regions.get(region.key) is region:
+                del _Table.regions[region.key]
+            _Table.index.discard(region)
+        del self._regions[region]
+
+    def _forget_futures(self) -> None:
+        for future in self._uses.futures if self._uses else ():
+            if (accesses := _Table.awaited.get(future)) is not None:
+                accesses.pop(self, None)
+                if not accesses:
+                    del _Table.awaited[future]
+
+    def _tell(self) -> None:
+        if self._change is not None:
+            afterwards(self._change._come)
+            self._change = None
+
+
+def _list_all(newcomer: Access) -> None:
+    """List every access, with all the memory that has arrived for it by now."""
+    for access in list(_Table.unlisted):
+        if access._state == _WAITING and (uses := access._uses):
+            for future in list(uses.futures):
+                _Table.awaited.setdefault(future, {})[access] = None
+                uses.add_arrival(future)
+        access._list()
+        if access._state == _OVER:
+            access._forget()
+        _Table.unlisted.pop(access, None)
+    oldest = itertools.islice(_Table.awaited, _FUTURES_LOOKED_AT)
+    arrived = [future for future in (*newcomer._uses.futures, *oldest) if future._state]
+    for future in arrived:
+        for access in _Table.awaited.get(future, ()):
+            access._uses.add_arrival(future)
+    for access in sorted({a for f in arrived for a in _Table.awaited.get(f, ())}, key=_order):
+        access._list()
+    for future in arrived:
+        _Table.awaited.pop(future, None)
+
+
+def _region_of(layout: Layout, owner: Callable[[], object]) -> _Users:
+    region = _Table.regions.get((layout, id(owner())))
+    if region is None or region.owner() is None:
+        region = _Users(layout, owner)
+        _Table.regions[region.key] = region
+    _Table.index.add(region)
+    return region
+
+
+def _remove(line: list[Access], access: Access) -> bool:
+    position = bisect_left(line, access.order, key=_order)
+    is_there = position < len(line) and line[position] is access
+    if is_there:
+        del line[position]
+    return is_there

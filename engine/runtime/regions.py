@@ -1,0 +1,109 @@
+"""The memory that arrays cover, and an index that finds the regions which overlap one."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anabranch.devices import CPU, Device, device_of
+from anabranch.devices.device import backend_of
+
+_OVERLAP_EFFORT = 10_000
+_low = attrgetter("low")
+
+
+class Layout(NamedTuple):
+    """Where an array's elements lie. A container is one byte, at its identity, on no device."""
+
+    device: Device | None
+    address: int
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    itemsize: int = 1
+
+    @classmethod
+    def of(cls, array: Any) -> Layout:
+        device = device_of(array) or CPU
+        address = backend_of(device).address_of(array)
+        return cls(device, address, array.shape, array.strides, array.itemsize)
+
+
+class Region:
+    """`owner` gives what keeps the memory allocated, or None once its address may be reused."""
+
+    __slots__ = ("_stand_in", "high", "layout", "low", "owner")
+
+    def __init__(self, layout: Layout, owner: Callable[[], object]) -> None:
+        self.layout, self.owner = layout, owner
+        reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]
+        self.low = layout.address + sum(reach for reach in reaches if reach < 0)
+        self.high = layout.address + sum(reach for reach in reaches if reach > 0) + layout.itemsize
+        self._stand_in: Any = None
+
+    def shares_memory(self, other: Region) -> bool:
+        """For two whose bounds overlap. They may still interleave, as a matrix's columns do."""
+        if self.owner() is None or other.owner() is None:
+            return False
+        try:
+            return self is other or bool(
+                np.shares_memory(self._as_array(), other._as_array(), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+            )
+        except np.exceptions.TooHardError:
+            return True
+
+    def _as_array(self) -> Any:
+        """An array at the same addresses, which may be a device's. It must never be read."""
+        if self._stand_in is None:
+            _, address, shape, strides, itemsize = self.layout
+            interface: dict[str, Any] = {
+                "data": (address, True),
+                "shape": shape,
+                "strides": strides,
+            }
+            interface |= {"typestr": f"|V{itemsize}", "version": 3}
+            self._stand_in = np.asarray(SimpleNamespace(__array_interface__=interface))
+        return self._stand_in
+
+
+class RegionIndex:
+    """Regions of about one length share a sorted list, in which those near an address are close."""
+
+    def __init__(self) -> None:
+        self._lists: dict[tuple[Device | None, int], list[Any]] = {}
+
+    def add(self, region: Region) -> None:
+        if self._position_of(region) is None:
+            insort(self._lists.setdefault(_class_of(region), []), region, key=_low)
+
+    def discard(self, region: Region) -> None:
+        if (position := self._position_of(region)) is not None:
+            regions = self._lists[_class_of(region)]
+            del regions[position]
+            if not regions:
+                del self._lists[_class_of(region)]
+
+    def _position_of(self, region: Region) -> int | None:
+        regions = self._lists.get(_class_of(region), [])
+        for position in range(bisect_left(regions, region.low, key=_low), len(regions)):
+            if regions[position] is region:
+                return position
+            if regions[position].low != region.low:
+                break
+        return None
+
+    def near(self, region: Region) -> Iterator[Any]:
+        """Those whose bounds overlap its own, itself included."""
+        for (device, bits), regions in self._lists.items():
+            if device is region.layout.device:
+                first = bisect_left(regions, region.low - (1 << bits), key=_low)
+                end = bisect_left(regions, region.high, key=_low)
+                yield from (other for other in regions[first:end] if other.high > region.low)
+
+
+def _class_of(region: Region) -> tuple[Device | None, int]:
+    return region.layout.device, (region.high - region.low).bit_length()

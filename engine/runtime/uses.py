@@ -1,0 +1,97 @@
+"""Which memory a run's inputs let it read and write."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+from weakref import ref
+
+import numpy as np
+
+from anabranch.devices.device import accelerators
+from anabranch.devices.structure import ATOMS, Leaves, find_arrays
+from anabranch.engine.runtime.inputs import _plain
+from anabranch.engine.runtime.regions import Layout
+from anabranch.futures import Future
+from anabranch.futures.future import SUCCEEDED
+
+# The keys and attributes that lead to the written part of a value. None if it is only read.
+Written: TypeAlias = Sequence[Any] | None
+# What keeps some memory allocated, its layout if that is not the owner's, and if it is written.
+Use: TypeAlias = tuple[Callable[[], Any], Layout | None, bool]
+
+
+class Uses:
+    """It refers to arrays weakly, so that they can be freed early."""
+
+    __slots__ = ("found", "futures", "unsearched")
+
+    def __init__(self) -> None:
+        self.found: deque[Use] = deque()
+        self.futures: dict[Future[Any], list[Written]] = {}
+        self.unsearched: list[object] = []  # Objects that are read. A search can be long.
+
+    def add(self, value: Any, path: Written) -> None:
+        if type(value) is np.ndarray and not path:
+            self._add_array(value, path is not None)
+            return
+        whole, writes = value, path is not None
+        while path and not isinstance(value, Future):
+            value, path = _part_of(value, path[0]), path[1:]
+        if type(value) in ATOMS:
+            return
+        types = _array_types()
+        for leaf in Leaves(value, object).found:
+            if isinstance(leaf, types):
+                self._add_array(leaf, writes)
+            elif isinstance(leaf, Future):
+                self.futures.setdefault(leaf, []).append(path)
+            elif hasattr(type(leaf), "__dlpack__") or isinstance(leaf, bytearray | memoryview):
+                with contextlib.suppress(Exception):  # The check of the inputs reports it.
+                    self._add_view_of(leaf, writes)
+            elif writes:
+                self.search(leaf, True)
+            elif not isinstance(leaf, np.generic):
+                self.unsearched.append(leaf)
+        # A list, a dict or an object is memory too. A reader names only the outermost one.
+        if not isinstance(value, (*types, Future, np.generic, tuple)):
+            self.found += [(_always, Layout(None, id(part)), writes) for part in (whole, value)]
+
+    def add_arrival(self, future: Future[Any]) -> None:
+        for path in list(self.futures.get(future, ())) if future._state == SUCCEEDED else ():
+            self.add(future._value, path)
+
+    def search(self, value: object, writes: bool) -> None:
+        for array in find_arrays(value, _array_types()):
+            self._add_array(array, writes)
+
+    def _add_array(self, array: Any, writes: bool) -> None:
+        if not array.size:
+            return
+        if hasattr(array.base, "strides") and not isinstance(array.base, memoryview | np.generic):
+            self.found.append((ref(array.base), Layout.of(array), writes))
+        else:
+            self.found.append((ref(array), None, writes))
+
+    def _add_view_of(self, tensor: Any, writes: bool) -> None:
+        array = _plain(tensor)
+        self.found.append((lambda: array, None, writes))
+
+
+def _array_types() -> tuple[type[Any], ...]:
+    return (np.ndarray, *(backend.array_type for backend in accelerators()))
+
+
+def _part_of(value: Any, step: Any) -> Any:
+    """If there is no such part, the check of the inputs says so."""
+    try:
+        is_attribute = type(step) is tuple and not isinstance(value, dict)
+        return getattr(value, step[0]) if is_attribute else value[step]
+    except Exception:
+        return None
+
+
+def _always() -> bool:
+    return True

@@ -1,0 +1,63 @@
+"""Running a generator that yields what it waits for, on an engine's workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.waits import Steps, Wait
+from anabranch.futures import Future
+from anabranch.futures.dependencies import hurry
+
+
+class Driver:
+    """Its methods may be repeated, and called from any thread: each step is still taken once."""
+
+    def __init__(self, core: Core, steps: Steps[None], *, goes_first: bool = False) -> None:
+        self._core = core
+        self._steps = steps
+        self._goes_first = goes_first
+        self._due = [None]
+        self._wait: Wait | None = None
+        self.is_hurried = self._is_stopped = False
+
+    def step(self) -> None:
+        try:
+            self._due.pop()
+        except IndexError:
+            return
+        if wait := next(self._steps, None):
+            self._wait = wait
+            wait.start(partial(self._resume, wait), self._core.activity)
+            if self._is_stopped:  # Before there was a wait to interrupt.
+                wait.interrupt()
+            elif self.is_hurried:
+                hurry(wait.future)
+
+    def _resume(self, wait: Wait) -> None:
+        if self._wait is wait:
+            self._wait, self._due = None, [None]
+        self.post()
+
+    def post(self) -> None:
+        if self._due and self._is_stopped:
+            self._core.post_clean_up(self.step)
+        elif self._due:
+            self._core.workers.post(self.step, self._goes_first or self.is_hurried)
+
+    def hurry(self) -> None:
+        if not self.is_hurried:
+            self.is_hurried = True
+            self.post()
+
+    def stop(self) -> None:
+        """Cut its waits short, so that the steps come to their end."""
+        self._is_stopped = True
+        if wait := self._wait:
+            wait.interrupt()
+        self.post()
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [wait.future] if (wait := self._wait) else []
