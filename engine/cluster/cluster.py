@@ -20,9 +20,12 @@ from anabranch.engine.runtime.support import require_runnable
 from anabranch.engine.serving.interface import Interface
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
+from anabranch.futures.loops import running_loop
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram
+
+_CLEAN_UP_SECONDS = 10.0  # A cancelled task is held no longer, should a worker fail to answer.
 
 
 class Cluster(Opaque):
@@ -35,9 +38,11 @@ class Cluster(Opaque):
     def __init__(self, client: Any) -> None:
         if find_spec("distributed") is None:
             raise ImportError("Cluster needs Dask: pip install 'anabranch[cluster]'")
+        from anabranch.engine.cluster import exits
         from anabranch.engine.cluster.session import Session
 
         self._session = Session(client)
+        exits.watch(self._session)
 
     def compile(
         self,
@@ -109,8 +114,8 @@ class Cluster(Opaque):
         gate = None if max_in_flight is None else Gate(max_in_flight, max_queued)
         program = ClusterProgram(session, described, parcel, has_effects, gate, *restrictions)
         if not session.is_on_loop():
-            block(program._compiled_now, None, None)
-            program._compiled_now.value()
+            block(program._ready, None, None)
+            program._ready.value()
         return program
 
     def close(self, cancel: bool = False) -> Future[None]:
@@ -143,11 +148,26 @@ class Cluster(Opaque):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        if kind is not None:
+            await self._cancel_and_wait()
+            return
         try:
-            await self._session.close(cancel=kind is not None)
-        except BaseException:
+            await self._session.close(cancel=False)
+        except GeneratorExit:  # It may not await any more.
             self._session.close(cancel=True)
             raise
+        except BaseException:
+            await self._cancel_and_wait()
+            raise
+
+    async def _cancel_and_wait(self) -> None:
+        closed = self._session.close(cancel=True)
+        if running_loop() is not None:  # Otherwise the collector is closing the coroutine.
+            import anyio
+
+            # Inside a cancelled scope, an unshielded wait would end at once.
+            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
+                await closed
 
 
 def _names(workers: str | int | Iterable[str | int] | None) -> list[str | int]:

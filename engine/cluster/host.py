@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import gc
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -15,11 +16,13 @@ from operator import getitem
 from typing import Any
 
 from distributed import Reschedule, WorkerPlugin, get_worker
+from distributed.protocol import to_serialize
 
 from anabranch.devices import to_host
 from anabranch.devices.structure import map_leaves
-from anabranch.engine.cluster.depot import NAME, program_of
+from anabranch.engine.cluster.depot import CLOSED, ELSEWHERE, GRANTED, LOST, NAME, program_of
 from anabranch.engine.cluster.errors import RemoteError, cannot_repeat, state_lost
+from anabranch.engine.cluster.package import Package
 from anabranch.engine.cluster.parcels import Parcel, wrap_error
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.engine import Engine
@@ -48,16 +51,26 @@ class Order:
     number: int
     inputs: Parcel
     has_effects: bool
-    has_state: bool
+    topic: str  # Where its Cluster listens.
+
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    program: Program
+    package: Package | None  # Kept only if it has state, which may have to move.
 
 
 class Host(WorkerPlugin):  # type: ignore[misc]
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._engine: Engine | None = None
-        self._programs: dict[str, asyncio.Task[Program | RemoteError]] = {}
+        self._programs: dict[str, asyncio.Task[_Loaded | RemoteError | None]] = {}
         self._runs: dict[str, Future[Any]] = {}
-        worker.handlers["anabranch_unload"] = self._unload
+        worker.handlers.update(
+            anabranch_running=self._running,
+            anabranch_save=self._save,
+            anabranch_unload=self._unload,
+        )
 
     @classmethod
     async def of(cls, worker: Any) -> Host:
@@ -65,44 +78,56 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             await worker.plugin_add(plugin=cls(worker), name=NAME)
         return worker.plugins[NAME]  # type: ignore[no-any-return]
 
-    async def program(self, name: str) -> Program | RemoteError:
-        """It is fetched and compiled once, however many runs ask meanwhile."""
+    async def program(self, name: str) -> _Loaded | RemoteError | None:
+        """It is fetched and compiled once, however many runs ask meanwhile.
+
+        None if it has state, and this worker is not the place for that.
+        """
         if name not in self._programs:
             self._programs[name] = asyncio.create_task(self._load(name))
         loading = self._programs[name]
         return loading.result() if loading.done() else await asyncio.shield(loading)
 
-    async def _load(self, name: str) -> Program | RemoteError:
+    async def _load(self, name: str) -> _Loaded | RemoteError | None:
         worker = self._worker
-        try:
-            reply = await worker.scheduler.anabranch_fetch(program=name, worker=worker.address)
-            if reply is None or name not in self._programs:
-                raise EngineClosed("the cluster is closed")
-        except Exception as error:  # No fault of the graph's, so the next run asks again.
-            self._programs.pop(name, None)
-            return wrap_error(error)
-        engine = self._engine = self._engine or Engine(worker.state.nthreads)
 
-        def build() -> Program | RemoteError:
+        def build(engine: Engine) -> _Loaded | RemoteError:
             try:
-                return reply.pop("package").open()(engine)  # type: ignore[no-any-return]
+                package = reply.pop("package").open()()
+                return _Loaded(package.compile(engine), package if reply["has_state"] else None)
             except BaseException as error:
                 error.add_note(f"while compiling on the worker {worker.address}")
                 return wrap_error(error)
 
-        return await asyncio.to_thread(build)
+        try:
+            reply = await worker.scheduler.anabranch_fetch(program=name, worker=worker.address)
+            if reply["answer"] == CLOSED or name not in self._programs:
+                raise EngineClosed("the cluster is closed")
+            if reply["answer"] == LOST:
+                raise state_lost(worker.address)
+            if reply["answer"] == ELSEWHERE:
+                del self._programs[name]
+                return None
+            self._engine = self._engine or Engine(worker.state.nthreads)
+            return await asyncio.to_thread(build, self._engine)
+        except Exception as error:  # No fault of the graph's, so the next run asks again.
+            self._programs.pop(name, None)
+            return wrap_error(error)
 
     async def run(self, order: Order, sources: Sequence[Any]) -> Parcel | RemoteError:
-        name, worker = program_of(order.key), self._worker
-        if order.has_state and name not in self._programs:  # It has restarted at the same address.
-            return wrap_error(state_lost(worker.address))
-        program = await self.program(name)
-        if isinstance(program, RemoteError):
-            return copy.copy(program)  # Raising it would add to its traceback.
-        if order.has_effects and not await worker.scheduler.anabranch_begin(
-            key=order.key, worker=worker.address
-        ):
-            return wrap_error(cannot_repeat())
+        worker = self._worker
+        loaded = await self.program(program_of(order.key))
+        if loaded is None:
+            raise Reschedule
+        if isinstance(loaded, RemoteError):
+            return copy.copy(loaded)  # Raising it would add to its traceback.
+        program = loaded.program
+        if order.has_effects:
+            answer = await worker.scheduler.anabranch_begin(key=order.key, worker=worker.address)
+            if answer == ELSEWHERE:
+                raise Reschedule
+            if answer != GRANTED:
+                return wrap_error(cannot_repeat())
         # Dask may withdraw a task and then want it again, so a stopped run must not count as done.
         if worker.state.tasks[order.key].state == "cancelled":
             raise Reschedule
@@ -121,12 +146,35 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             future.cancel()
         if future.cancelled():
             raise Reschedule
-        return wrap_error(outcome) if future._has_failed() else _packed(outcome, order)
+        if not future._has_failed():
+            return _packed(outcome, order)
+        wrapper = wrap_error(outcome)
+        # A cancel may be on its way here. Dask would then drop the error, and nobody would log it.
+        worker.log_event(order.topic, {"failed": order.key, "error": pickle.dumps(wrapper)})
+        return wrapper
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         """Dask only disowns a running task that nobody wants any more. This stops it."""
         if finish in ("released", "cancelled") and (future := self._runs.get(key)):
             future.cancel()
+
+    def _running(self) -> list[str]:
+        return list(self._runs)
+
+    async def _save(self, programs: Sequence[str]) -> dict[str, Any]:
+        """Packages that hold the present state of `programs`, and why any is missing."""
+        packages, errors = dict[str, Any](), []
+        for name in programs:
+            loaded = await asyncio.shield(self._programs[name]) if name in self._programs else None
+            if not (isinstance(loaded, _Loaded) and loaded.package):  # It has never run here.
+                packages[name] = None
+                continue
+            try:
+                parcel = await asyncio.to_thread(loaded.package.with_state_of, loaded.program)
+                packages[name] = to_serialize(parcel)
+            except Exception as error:
+                errors.append(str(error))
+        return {"packages": packages, "errors": errors}
 
     async def _unload(self, programs: Sequence[str]) -> None:
         for name in programs:
@@ -176,7 +224,3 @@ async def run(order: Order, *sources: Any) -> Parcel:
     if isinstance(outcome, RemoteError):
         raise outcome
     return outcome
-
-
-def own_address() -> str:
-    return get_worker().address  # type: ignore[no-any-return]

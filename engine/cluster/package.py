@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
+import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
+from anabranch.devices import to_host
 from anabranch.devices.threads import guarded
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.frontends.text import parse
@@ -56,7 +61,7 @@ def has_effects(graph: Graph) -> bool:
 
 
 def pack(graph: Graph, options: Mapping[str, Any]) -> Parcel:
-    """A parcel of a function that compiles `graph` on the engine that it is given.
+    """A parcel of a function that returns the `Package` of `graph`.
 
     The nodes go as text, since serialising their links would recurse once for each.
     """
@@ -68,13 +73,7 @@ def pack(graph: Graph, options: Mapping[str, Any]) -> Parcel:
     frozen = snapshot(graph.constants)
     plain = {id(a): a.view(np.ndarray) if isinstance(a, np.memmap) else a for a in frozen.values()}
     constants = {name: plain[id(array)] for name, array in frozen.items()}
-    try:
-        # For a closure Dask turns to cloudpickle, and so heeds `register_pickle_by_value`.
-        return Parcel(lambda engine: _compile(engine, text, constants, functions, ops, options))
-    except TypeError as error:
-        raise GraphError(
-            f"{_culprit(functions | ops)} cannot be sent to the workers: {error}"
-        ) from None
+    return Package(text, constants, functions, ops, options).parcel()
 
 
 def _culprit(named: Mapping[str, Any]) -> str:
@@ -86,23 +85,73 @@ def _culprit(named: Mapping[str, Any]) -> str:
     return "a constant"
 
 
-def _compile(
-    engine: Engine,
-    text: str,
-    constants: Mapping[str, Any],
-    functions: Mapping[str, Any],
-    ops: Mapping[str, Op],
-    options: Mapping[str, Any],
-) -> Program:
-    for array in constants.values():
-        array.flags.writeable = False  # Or compiling would copy it.
-    # A program binds its kernels now, so two programs may mean different things by one name.
-    with _compiling:
-        displaced = {name: REGISTRY[name] for name in ops if name in REGISTRY}
-        REGISTRY.update(ops)
+@dataclass(frozen=True, slots=True)
+class Package:
+    text: str
+    constants: Mapping[str, Any]
+    functions: Mapping[str, Any]
+    ops: Mapping[str, Op]
+    options: Mapping[str, Any]
+
+    def parcel(self) -> Parcel:
         try:
-            return engine.compile(parse(text, constants, functions), **options)
-        finally:
-            REGISTRY.update(displaced)
-            for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
-                del REGISTRY[name]
+            # For a closure Dask turns to cloudpickle, and so heeds `register_pickle_by_value`.
+            return Parcel(lambda: self)
+        except TypeError as error:
+            culprit = _culprit({**self.functions, **self.ops})
+            raise GraphError(f"{culprit} cannot be sent to the workers: {error}") from None
+
+    def compile(self, engine: Engine) -> Program:
+        for array in self.constants.values():
+            array.flags.writeable = False  # Or compiling would copy it.
+        ops = self.ops
+        # A program binds its kernels now, so two programs may mean different things by one name.
+        with _compiling:
+            displaced = {name: REGISTRY[name] for name in ops if name in REGISTRY}
+            REGISTRY.update(ops)
+            try:
+                graph = parse(self.text, self.constants, self.functions)
+                return engine.compile(graph, **self.options)
+            finally:
+                REGISTRY.update(displaced)
+                for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
+                    del REGISTRY[name]
+
+    def with_state_of(self, program: Program) -> Parcel:
+        """A parcel that compiles to `program` as its runs have left it. No more may be submitted.
+
+        The functions are the very objects that it calls, so they bring what they have captured.
+        """
+        weights = program._compiled.weights
+        for turnstile in program._turnstiles:
+            turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
+        if weights.fence:
+            weights.fence.order_current_streams()
+        written = {id(weights._constants[name]): name for name in weights._written}
+        current = {
+            id(self.constants[written[host]]): np.array(to_host(array))
+            for (host, _), array in weights._placed.items()
+            if host in written
+        }
+        constants = {name: current.get(id(array), array) for name, array in self.constants.items()}
+        tasks = [node.task for node in program._compiled.graph.block.walk() if node.task]
+        with _compiling, contextlib.ExitStack() as stack:
+            for task in tasks:
+                if task.turnstile:
+                    stack.enter_context(_sent_whole(task.fn))
+            return replace(self, constants=constants).parcel()
+
+
+@contextlib.contextmanager
+def _sent_whole(fn: Any) -> Iterator[None]:
+    """A module's own function would go by name, and leave behind the state in its globals."""
+    module = sys.modules.get(fn.__module__) if inspect.isfunction(fn) else None
+    goes_by_name = module and getattr(module, fn.__name__, None) is fn
+    if not goes_by_name or fn.__module__ in cloudpickle.list_registry_pickle_by_value():
+        yield
+        return
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        yield
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)

@@ -14,6 +14,8 @@ from typing import Any, cast
 
 import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
+from distributed.protocol.compression import decompress
+from distributed.protocol.serialize import Serialized, merge_and_deserialize
 from tblib import Traceback  # type: ignore[import-untyped]
 
 from anabranch.engine.cluster.errors import RemoteError
@@ -56,6 +58,14 @@ def _put_together(header: dict[str, Any], frames: list[Any]) -> Parcel:
 # Otherwise a worker would copy each large frame into one stream before sending it.
 dask_serialize.register(Parcel, _take_apart)
 dask_deserialize.register(Parcel, _put_together)
+
+
+def received(item: Any) -> Parcel:
+    """The parcel in a message to the scheduler, which Dask leaves in the form that it came in."""
+    if not isinstance(item, Serialized):  # From a worker in the same process.
+        return cast(Parcel, getattr(item, "data", item))
+    frames = decompress(item.header, item.frames) if "compression" in item.header else item.frames
+    return cast(Parcel, merge_and_deserialize(item.header, frames))
 
 
 def _kept(frame: memoryview, copy: bool) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import threading
 import uuid
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 from distributed.protocol import to_serialize
 
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import guarded, log
+from anabranch.devices.threads import log
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.depot import program_of
 from anabranch.engine.cluster.errors import state_lost
@@ -47,16 +46,15 @@ class ClusterProgram(Opaque):
         self._restrictions: dict[str, Any] = {"workers": workers, "resources": resources}
         self._run_numbers = itertools.count()
         self._gate = gate
-        # State lives on one worker, its home. Dask keeps no order, so it gets one run at a time.
+        # Dask keeps no order, so the worker with the state gets one run at a time.
         self._turns = Gate(1) if described.state else None
-        self._home: str | None = None
-        self._queueing = guarded(threading.Lock())
         self._loss: Callable[[], Exception] | None = None
-        self._compiled_now: Future[None] = Future([])  # On the workers that are there already.
-        self._ready: Future[None] = Future([])  # Later than that only if it must wait for a home.
+        self._ready: Future[None] = Future([])  # Compiled on the workers that are there already.
+        self._is_posted = False
         weakref.finalize(self, session.post, partial(session.drop, self._name)).atexit = False
         enrol(session.programs, self._name, self)
         session.post(lambda: session.start(self._prepare(package)))
+        self._is_posted = True
         if session.refusal:  # Closed or lost just now, by somebody who may have missed this.
             self._finish_preparing(session.refusal())
 
@@ -112,8 +110,7 @@ class ClusterProgram(Opaque):
         failure = None if error is None else Failure(error)
         if failure:
             failure.silence()  # `compile` raises it, or else each run does.
-        for future in (self._compiled_now, self._ready):
-            future._announce(future._settle(FAILED if failure else SUCCEEDED, failure, None))
+        self._ready._announce(self._ready._settle(FAILED if failure else SUCCEEDED, failure, None))
 
     async def _load(self, package: Parcel) -> None:
         """Leave the package with the scheduler, and have the present workers compile it."""
@@ -129,25 +126,19 @@ class ClusterProgram(Opaque):
         if not able:
             held = "".join(f" with {key}={item}" for key, item in restrictions.items() if item)
             log.warning("there is no worker%s yet: the runs of %r wait for one", held, self)
-            self._compiled_now.try_set_result(None)
-        if self._turns:
-            key = f"{self._name}-home"
-            able = able[:1] or [await client.submit(host.own_address, key=key, **restrictions)]
-            self._home, restrictions["workers"] = able[0], able
-        replies = await client.run(host.load, self._name, workers=list(able), on_error="return")
+            return
+        workers = list(able[:1] if self._turns else able)
+        replies = await client.run(host.load, self._name, workers=workers, on_error="return")
         for worker, reply in replies.items():
             if isinstance(reply, Parcel):
                 raise reply.open()
-            if isinstance(reply, OSError):  # It has just died.
-                self._hear_of_loss(worker)
-            elif reply is not None:
+            if reply is not None and not isinstance(reply, OSError):  # Or it has just gone.
                 reply.add_note(f"on the worker {worker}, which needs anabranch installed")
                 raise reply
 
-    def _hear_of_loss(self, worker: str | None) -> None:
-        if worker is not None and worker == self._home:
-            self._loss = partial(state_lost, worker)
-            for run in self._session.pending():
-                # The value of one that has ended may have been copied to another worker.
-                if program_of(run._key) == self._name and not run._ended._state:
-                    run._give_up(state_lost(worker))
+    def _lose_state(self, worker: str) -> None:
+        self._loss = partial(state_lost, worker)
+        for run in self._session.pending():
+            # The value of one that has ended may have been copied to another worker.
+            if program_of(run._key) == self._name and not run._ended._state:
+                run._give_up(state_lost(worker))

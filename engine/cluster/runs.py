@@ -45,23 +45,36 @@ class RemoteRun(OnDemand):
         self._program: Any = program
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         self._inputs: Any = self._pack(inputs)
-        self._number = next(program._run_numbers)
-        self._key = f"{program._name}-{self._number}"
         self._sent: Future[None] = Future()
         self._ended: Future[None] = Future()  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
-        self._tickets: list[tuple[Gate, Future[None]]] = []
+        self._tickets: dict[Gate, Future[None]] = {
+            gate: Future() for gate in (program._gate, program._turns) if gate
+        }
+        self._to_enter = dict(self._tickets)
         self._task: asyncio.Task[None] | None = None
         self._awaited: Future[Any] | None = None
-        self._is_passed_on = self._is_wanted = False
+        self._is_passed_on = self._is_wanted = self._is_posted = self._is_saved = False
         # Here, so that a Lazy runs on the caller's thread and not on Dask's.
         outside = [f for f in self._feeds if isinstance(f, Future) and not self._is_peer(f)]
         self._arrivals = gather(outside) if outside else None
+        # If it waits only for earlier runs, of which the same holds, it can wait for no later one.
+        self._is_in_order: bool = all(map(self._comes_in_order, self._feeds))
+        self._number = next(program._run_numbers)  # Last: a call that raises takes no draws.
+        self._key = f"{program._name}-{self._number}"
 
     # On the caller's thread
 
     def _is_peer(self, feed: object) -> bool:
         return isinstance(feed, RemoteRun) and feed._session.client is self._session.client
+
+    def _has_arrived(self, feed: Any) -> bool:
+        if self._is_peer(feed):  # Asking it would fetch its value.
+            return bool(feed._ended._state or feed._state)
+        return feed.done()  # type: ignore[no-any-return]
+
+    def _comes_in_order(self, feed: Any) -> bool:
+        return self._has_arrived(feed) or (self._is_peer(feed) and feed._is_in_order)
 
     def _pack(self, inputs: list[Any]) -> Parcel:
         places: dict[Any, int] = {}
@@ -80,33 +93,45 @@ class RemoteRun(OnDemand):
         return _parcel(with_values(self._program._described.signature.accept(inputs).values))
 
     def start(self) -> RemoteRun:
-        session, program = self._session, self._program
-        enrol(session.runs, self._key, self)
-        if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
-            self._abandon(session.refusal())
-            return self
-        for feed in filter(self._is_peer, self._feeds):
-            feed._is_passed_on = True
+        session = self._session
+        gate, turns, feeds = self._program._gate, self._program._turns, self._feeds
+        tickets, arrivals = self._tickets, self._arrivals  # A close may take them at any moment.
         try:
-            # A run that waited for its inputs inside the gate could keep out the one that makes
-            # them. Where runs take turns that hangs anyway, and the two orders must agree.
-            if program._turns or (program._gate and all(map(_has_arrived, self._feeds))):
-                with program._queueing:
-                    for gate in filter(None, (program._gate, program._turns)):
-                        self._enter(gate)
+            enrol(session.runs, self._key, self)
+            if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
+                self._abandon(session.refusal())
+                return self
+            # A run that waited for its inputs inside a gate could keep out the one that makes them.
+            if gate and all(map(self._has_arrived, feeds)):
+                self._enter(gate)
+            elif gate:
+                gate.expect(tickets[gate])
+            others = (f for f in feeds if self._is_peer(f) or not isinstance(f, Future))
+            if turns and self._is_in_order:
+                self._enter(turns)
+            elif turns and arrivals and all(map(self._comes_in_order, others)):
+                # Not left to the loop, or a run submitted after they came could get ahead.
+                arrivals.add_done_callback(lambda _: self._enter(turns))
+            for feed in filter(self._is_peer, feeds):
+                feed._is_passed_on = True
             session.post(self._begin)
+            self._is_posted = True
         except Overloaded as refusal:
-            self._abandon(refusal)
-        except KeyboardInterrupt:  # Or its place would stay taken.
+            self._abandon(refusal.with_traceback(None))  # Its frames hold the inputs.
+        except BaseException:  # Or its place would stay taken, and it might still run.
             self.cancel()
             raise
+        finally:
+            if self._state:
+                _leave(tickets)
         return self
 
-    def _enter(self, gate: Gate) -> Future[None]:
-        ticket: Future[None] = Future()
-        self._tickets.append((gate, ticket))
-        gate.enter(ticket, 1)
-        return ticket
+    def _enter(self, gate: Gate) -> None:
+        """From any thread. Only the first call for a gate counts."""
+        if (ticket := self._to_enter.pop(gate, None)) is not None:
+            gate.enter(ticket, 1)
+            if self._state:  # Ended meanwhile, by somebody who found no place to give up.
+                gate.leave(ticket)
 
     def _want(self) -> None:
         if not (self._is_wanted or self._state):
@@ -139,8 +164,9 @@ class RemoteRun(OnDemand):
 
     def _stop(self) -> None:
         self._session.post(self._clean_up)
-        for gate, ticket in list(self._tickets):  # Now, so that the caller finds its place free.
-            gate.leave(ticket)
+        # Now, so that the caller finds its place free and its arrays let go.
+        self._inputs = None
+        _leave(self._tickets)
 
     def __del__(self) -> None:
         if self._handle is not None:
@@ -174,39 +200,67 @@ class RemoteRun(OnDemand):
             self._awaited = None
 
     def _is_stalled(self) -> bool:
-        """Whether it waits for an input or a turn. If all runs do, none will ever move."""
-        return self._awaited is not None and not self._awaited._state
+        """Whether it waits for an input or a turn. If all runs do, none will ever move.
+
+        So does one whose `submit` has been interrupted, perhaps by the handler that is closing.
+        """
+        return not self._is_posted or (self._awaited is not None and not self._awaited._state)
+
+    def _is_left_in_place(self) -> bool:
+        """Whether it has ended, and nobody has asked for its value."""
+        return bool(self._ended._state) and self._task is None and not self._is_due()
 
     async def _wait_for_turn(self) -> None:
-        gate, ready = self._program._gate, self._program._ready
+        gate, turns, ready = self._program._gate, self._program._turns, self._program._ready
         if not ready._state:
             await gather([ready], return_exceptions=True)
         if (error := ready.exception()) is not None:
             self._give_up(error)
             return
-        for _, ticket in self._tickets:
-            await self._until(ticket)
         if arrivals := self._arrivals:
             await self._until(arrivals)
             if arrivals._has_failed():
                 self._follow(arrivals)
                 return
             await arrivals  # For their device work.
-        for feed in list(filter(self._is_peer, self._feeds)):
-            await self._until(feed._ended if gate else feed._sent)
-        if gate and not self._tickets:
-            for feed in self._feeds:
-                if isinstance(feed, distributed.Future):
-                    await feed.exception()
-            await self._until(self._enter(gate))
+        for feed in self._feeds:
+            if self._is_peer(feed):
+                await self._until(feed._ended if self._to_enter else feed._sent)
+            elif isinstance(feed, distributed.Future) and not feed.done():
+                await self._until_dask_ends(feed)
+        for entered in self._tickets:
+            self._enter(entered)
+        # Turns let in one run at a time, so beside them the gate only counts. A wait for both
+        # would hang if two runs had entered them in opposite orders.
+        if turns or gate:
+            await self._until(self._tickets[turns or gate])
+
+    async def _until_dask_ends(self, feed: Any) -> None:
+        """Here and not in Dask, where a close could not tell it from a run that is under way."""
+        ended: Future[None] = Future()
+
+        async def watch() -> None:
+            try:
+                await feed.exception()
+            finally:
+                ended.set_result(None)
+
+        # It may be another client's, with another loop.
+        watching = asyncio.run_coroutine_threadsafe(watch(), feed.client.loop.asyncio_loop)
+        try:
+            await self._until(ended)
+        finally:
+            watching.cancel()
 
     async def _send_and_finish(self) -> None:
         program, client = self._program, self._session.client
         if program._loss:
             raise program._loss()
         order = host.Order(
-            self._key, self._number, self._inputs, program._has_effects, bool(program._turns)
+            self._key, self._number, self._inputs, program._has_effects, self._session.topic
         )
+        if self._state:  # Cancelled just now, so its inputs may have gone.
+            return
         sources = list(map(self._source, self._feeds))
         self._session.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
@@ -237,15 +291,28 @@ class RemoteRun(OnDemand):
             return handle
         return _parcel(feed.value())
 
-    def _fetch_if_due(self) -> None:
+    def _is_due(self) -> bool:
         # `_is_passed_on` is read first here and second in `_want`, so no request is missed.
-        is_due = not self._is_passed_on or self._is_wanted or self._session.is_closing
-        if is_due and self._ended._state and not self._state and self._task is None:
+        return not self._is_passed_on or self._is_wanted or self._session.is_closing
+
+    def _fetch_if_due(self) -> None:
+        if self._is_due() and self._ended._state and not self._state and self._task is None:
             self._task = self._session.start(self._fetch())
 
+    def _hear_of_saving(self) -> None:
+        """The scheduler has its value now. Dask's own fetch would wait for a worker to hold it."""
+        self._is_saved = True
+        if self._ended._state and self._task is not None:
+            self._task.cancel()
+            self._task = None
+        self._fetch_if_due()
+
     async def _fetch(self) -> None:
+        session, parcel = self._session, None
         try:
-            value = (await self._session.fetch(self._handle)).open()
+            if self._is_saved:
+                parcel = (await session.client.scheduler.anabranch_result(key=self._key))["result"]
+            value = (parcel or await session.fetch(self._handle)).open()
         except Exception as error:
             self._give_up(self._session.explain(error))
             return
@@ -274,6 +341,8 @@ class RemoteRun(OnDemand):
             if run._arrivals is not None:
                 run._arrivals.cancel()
             run._task = run._arrivals = run._inputs = run._awaited = None
+            if run._handle is not None and not run._ended._state:
+                run._session.note_withdrawn(run._key)
             run._release()
             run._let_go()
             pending += [follower for follower in run._followers if follower._take_outcome(run)]
@@ -293,15 +362,13 @@ class RemoteRun(OnDemand):
         """Of all that only an unfinished run needs."""
         for feed in filter(self._is_peer, self._feeds):
             feed._followers.pop(self, None)
-        for gate, ticket in self._tickets:
-            gate.leave(ticket)
-        self._feeds, self._tickets, self._program = [], [], None
+        _leave(self._tickets)
+        self._feeds, self._tickets, self._to_enter, self._program = [], {}, {}, None
 
 
-def _has_arrived(feed: Any) -> bool:
-    if isinstance(feed, RemoteRun) and feed._is_passed_on:  # Asking would fetch it.
-        return feed._ended.done()
-    return feed.done()  # type: ignore[no-any-return]
+def _leave(tickets: dict[Gate, Future[None]]) -> None:
+    for gate, ticket in tickets.items():
+        gate.leave(ticket)
 
 
 def _parcel(value: Any) -> Parcel:

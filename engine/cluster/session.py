@@ -5,18 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import pickle
+import sys
 import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import distributed
 
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import spawn
+from anabranch.devices.threads import log, spawn
 from anabranch.engine.cluster.depot import Depot
 from anabranch.engine.cluster.errors import (
     RemoteError,
@@ -27,6 +29,7 @@ from anabranch.engine.cluster.errors import (
 from anabranch.engine.cluster.parcels import unwrap_error
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.futures import Future, FutureCancelled, gather
+from anabranch.futures.blocking import block, upstream
 from anabranch.futures.dispatch import local
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import CANCELLED, FAILED, SUCCEEDED
@@ -38,7 +41,8 @@ if TYPE_CHECKING:
 
 _GONE = "the Dask client has lost its scheduler, or has been closed"
 _RESTARTED = "scheduler-restart"
-_CLOSING_POLL_SECONDS = 0.01
+POLL_SECONDS = 0.01
+_WITHDRAWN_REMEMBERED = 4096  # An error can cross a cancel only within milliseconds.
 # With more runs than this under way, a finished one waits so long for others to be fetched with.
 _CROWD, _FETCH_SECONDS = 16, 0.02
 _RELEASE_SECONDS = 0.05
@@ -53,6 +57,14 @@ def enrol(register: dict[str, weakref.ref[T]], name: str, item: T) -> None:
 
 def _living(register: dict[str, weakref.ref[T]]) -> list[T]:
     return [item for ref in list(register.values()) if (item := ref()) is not None]
+
+
+def _blocking(thread: int | None) -> Future[Any] | None:
+    """The future that `thread` is blocked on."""
+    frame = sys._current_frames().get(thread or 0)
+    while frame is not None and frame.f_code is not block.__code__:
+        frame = frame.f_back
+    return frame.f_locals.get("future") if frame else None
 
 
 def _is_disconnection(error: BaseException) -> bool:
@@ -79,6 +91,7 @@ class Session(Opaque):
         self._next_fetch: Any = None
         self._spent: deque[Any] = deque()
         self._will_release = False
+        self._withdrawn: dict[str, None] = {}  # The latest runs that were taken back from Dask.
         if client.status in ("closing", "closed"):
             raise SchedulerLost(_GONE)
         self._loop = client.loop.asyncio_loop
@@ -118,14 +131,24 @@ class Session(Opaque):
                 listener._fire(future, local.thread)
         if future._listeners:
             self._announcing[future] = None
+            self._spawn_callbacks(future)
+
+    def _spawn_callbacks(self, future: Future[Any]) -> None:
+        try:
             spawn(partial(self._call_back, future))
+        except (RuntimeError, MemoryError):  # No thread is to be had.
+            if self._loop.is_running() and threading.main_thread().is_alive():
+                retry = partial(self._spawn_callbacks, future)
+                self.post(partial(self._loop.call_later, POLL_SECONDS, retry))
+            else:  # Nor will there be a later chance.
+                self._call_back(future)
 
     def _call_back(self, future: Future[Any]) -> None:
         self._announcing[future] = threading.get_ident()
         try:
             future._announce(True)
         finally:
-            del self._announcing[future]
+            self._announcing.pop(future, None)
 
     def release_soon(self, handle: Any) -> None:
         """Let go of a fetched result along with the next submission, if that comes soon.
@@ -184,6 +207,22 @@ class Session(Opaque):
         task.add_done_callback(self._tasks.discard)
         return task  # type: ignore[no-any-return]
 
+    def note_withdrawn(self, key: str) -> None:
+        self._withdrawn[key] = None
+        if len(self._withdrawn) > _WITHDRAWN_REMEMBERED:
+            del self._withdrawn[next(iter(self._withdrawn))]
+
+    def is_at_rest(self) -> bool:
+        """Whether no run and no callback can move until somebody else completes a future."""
+        # Callbacks first: one that ends meanwhile has submitted its runs by then.
+        for thread in list(self._announcing.values()):
+            awaited = _blocking(thread)
+            if awaited is None or not any(
+                getattr(link, "_session", None) is self for link, _ in upstream(awaited)
+            ):
+                return False
+        return all(run._is_stalled() or run._is_left_in_place() for run in self.pending())
+
     def release_spent(self) -> None:
         while self._spent:
             self._spent.popleft().release()
@@ -236,11 +275,23 @@ class Session(Opaque):
 
     def _hear(self, event: tuple[float, dict[str, Any]]) -> None:
         _, news = event
-        for program in _living(self.programs):
-            program._hear_of_loss(news.get("worker"))
-        for key in news.get("runs", ()):
-            if (ref := self.runs.get(key)) and (run := ref()):
-                run._give_up(cannot_repeat())
+        if (ref := self.programs.get(news.get("program", ""))) and (program := ref()):
+            program._lose_state(news["worker"])
+        for run in self._runs_among(news.get("runs", ())):
+            run._give_up(cannot_repeat())
+        for run in self._runs_among(news.get("saved", ())):
+            run._hear_of_saving()
+        if key := news.get("failed"):
+            # A run that has just been cancelled may not have been taken back yet.
+            is_unheard = key in self._withdrawn or any(
+                run._state and run._handle is not None for run in self._runs_among([key])
+            )
+            if is_unheard:
+                error = unwrap_error(pickle.loads(news["error"]))
+                log.error("a run failed after it had been cancelled", exc_info=error)
+
+    def _runs_among(self, keys: Iterable[str]) -> list[RemoteRun]:
+        return [run for key in keys if (ref := self.runs.get(key)) and (run := ref())]
 
     def explain(self, error: BaseException) -> BaseException:
         """What an error that came out of Dask means to the reader of a run."""
@@ -276,17 +327,15 @@ class Session(Opaque):
         try:
             for run in self.pending():
                 run._fetch_if_due()  # Its value is about to leave the workers.
-            while not self.refusal and (
-                self._announcing or not all(run._is_stalled() for run in self.pending())
-            ):
-                await asyncio.sleep(_CLOSING_POLL_SECONDS)
+            while not (self.refusal or self.is_at_rest()):
+                await asyncio.sleep(POLL_SECONDS)
             self._refuse(partial(EngineClosed, "the cluster is closed"))
             self._sweep(EngineClosed("the cluster closed while this waited for an input"))
             for run in _living(self.runs):
                 run._release()
             self.release_spent()
             # A package that is still on its way would be left behind.
-            sending = [program._compiled_now for program in _living(self.programs)]
+            sending = [program._ready for program in _living(self.programs) if program._is_posted]
             await gather([self.started, *sending], return_exceptions=True)
             if not self._closed._state and self.client.status == "running":
                 with contextlib.suppress(OSError):

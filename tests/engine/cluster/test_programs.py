@@ -10,14 +10,17 @@ import sys
 import threading
 import traceback
 import types
+import weakref
 from pathlib import Path
 
+import distributed
 import numpy as np
 import psutil
 import pytest
 import trio
 
 import anabranch as ab
+from anabranch.devices.threads import spawn
 from anabranch.engine.ir.operators import REGISTRY
 from tests.engine.cluster.sites import PATIENCE, Door, Stamped, graph_of, until, worker_name
 from tests.engine.frontends.pt2.samples import assert_answers, assert_same, calls_of, path_of
@@ -259,15 +262,33 @@ def test_a_seed_gives_the_local_draws_on_any_worker(cluster, engine):
     assert not np.array_equal(cluster.compile(graph)(), cluster.compile(graph)())
 
 
-def test_state_stays_on_one_worker_and_sees_runs_in_order(cluster):
+def test_state_stays_on_one_worker_and_sees_runs_in_order(cluster, door):
     seen = []
     program = cluster.compile(graph_of(lambda x: seen.append(x) or seen, ordered=True))
-    first = ab.Future()
+    first = cluster.compile(graph_of(door.pass_through)).submit(0)
     futures = [program.submit(first), *(program.submit(n) for n in range(1, 8))]
     futures.pop(3).cancel()
-    first.set_result(0)
+    door.open()
     expected = [0, 1, 2, 4, 5, 6, 7]
     assert ab.wait_all(futures, PATIENCE) == [expected[: n + 1] for n in range(7)]
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_run_with_state_takes_its_turn_when_its_input_arrives(cluster, limit):
+    seen = []
+    graph = graph_of(lambda x: seen.append(x) or len(seen), ordered=True)
+    program, echo = cluster.compile(graph, max_in_flight=limit), cluster.compile(graph_of(abs))
+    loaded = ab.Future()
+    later = loaded.then_async(lambda done: program.submit(done.value()))
+    needs_later = program.submit(echo.submit(later))
+    loaded.set_result(0)
+    assert needs_later.result(PATIENCE) == 2
+
+    given = ab.Future()
+    waiting = program.submit(given)
+    assert program(0) == 3
+    given.set_result(0)
+    assert (program(0), waiting.result(PATIENCE)) == (5, 4)
 
 
 def test_the_limits_count_the_runs_on_all_workers(cluster, door):
@@ -278,9 +299,68 @@ def test_the_limits_count_the_runs_on_all_workers(cluster, door):
     cluster.compile(doubling())(X)  # By now a second run would have begun.
     assert len(door.visits()) == 1
     second.cancel()
-    fourth, chained = program.submit(4), program.submit(first)
+    chained = program.submit(first)
+    assert isinstance(program.submit(4).exception(), ab.Overloaded)
     door.open()
-    assert ab.wait_all([first, fourth, chained], PATIENCE) == [0, 4, 0]
+    assert ab.wait_all([first, chained], PATIENCE) == [0, 0]
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_run_whose_input_is_pending_counts_as_queued(site, cluster, ordered):
+    program = cluster.compile(graph_of(abs, ordered=ordered), max_in_flight=1, max_queued=2)
+    given, dasks = ab.Future(), distributed.Future("never-made", site.client)
+    waiting = [program.submit(given), program.submit(dasks)]
+    for pending in (given, dasks, waiting[0]):
+        assert isinstance(program.submit(pending).exception(), ab.Overloaded)
+    assert program(-1) == 1  # They keep out no run that can begin.
+    waiting.pop().cancel()
+    waiting.append(program.submit(given))
+    given.set_result(-2)
+    assert ab.wait_all(waiting, PATIENCE) == [2, 2]
+
+
+async def test_a_cancelled_run_gives_up_its_place_and_its_inputs_at_once(site):
+    async with site.connect(asynchronous=True) as client, ab.Cluster(client) as cluster:
+        program = cluster.compile(graph_of(len), max_in_flight=1, max_queued=1)
+        large = np.zeros(100_000)
+        first, second, held = program.submit([]), program.submit(large), weakref.ref(large)
+        del large
+        # Nothing is awaited, so the client's loop gets no turn.
+        assert held() is not None
+        second.cancel()
+        assert held() is None
+        assert await ab.gather([first, program.submit([1])]) == [0, 1]
+
+
+def test_a_submit_that_raises_has_had_no_effect(cluster, door, monkeypatch):
+    graph = graph_of(door.sign, ordered=True)
+    program = cluster.compile(graph, max_in_flight=1, max_queued=0)
+    post = cluster._session.post
+
+    def fail_once(call):
+        monkeypatch.setattr(cluster._session, "post", post)
+        raise MemoryError
+
+    monkeypatch.setattr(cluster._session, "post", fail_once)
+    with pytest.raises(MemoryError):
+        program.submit("refused")
+    program.submit("accepted").result(PATIENCE)
+    assert door.visits() == ["accepted"]
+
+
+def test_a_callback_waits_for_a_thread_when_there_is_none(cluster, monkeypatch):
+    refusals = [RuntimeError("can't start new thread")] * 2
+
+    def scarce(job):
+        if refusals:
+            raise refusals.pop()
+        spawn(job)
+
+    monkeypatch.setattr("anabranch.engine.cluster.session.spawn", scarce)
+    given = ab.Future()
+    child = cluster.compile(graph_of(abs)).submit(given).then(lambda done: done.value() + 1)
+    given.set_result(-1)
+    assert (child.result(PATIENCE), refusals) == (2, [])
 
 
 # Serving
@@ -393,6 +473,26 @@ def test_cancelling_stops_the_run_and_fails_its_followers(cluster, door):
     with pytest.raises(ab.FutureCancelled):
         last.result(PATIENCE)
     assert not last.cancelled()
+
+
+async def test_an_error_that_crosses_a_cancel_is_logged(site, door, logged):
+    def roll_back(x):
+        raise OSError(door.pass_through(x))
+
+    def has_failed(dask_scheduler):
+        return any(task.state == "erred" for task in dask_scheduler.tasks.values())
+
+    async with site.connect(asynchronous=True) as client, ab.Cluster(client) as cluster:
+        program = cluster.compile(graph_of(roll_back))
+        future = program.submit("unheard")
+        await asyncio.to_thread(door.wait_for, 1)
+        future.cancel()  # The client's loop is held up, so the worker cannot hear of it yet.
+        door.open()
+        until(lambda: site.client.run_on_scheduler(has_failed))
+        with pytest.raises(OSError, match="heard"):
+            await program.run("heard")
+        await asyncio.to_thread(until, logged)
+    assert [(type(error), str(error)) for error in logged()] == [(OSError, "unheard")]
 
 
 def test_cancelling_a_follower_leaves_its_input_running(cluster, door):

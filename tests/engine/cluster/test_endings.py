@@ -1,0 +1,175 @@
+"""A close, an exit or a fork, whatever is going on at the time."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import anyio
+import distributed
+import pytest
+
+import anabranch as ab
+from anabranch.engine.runtime.gate import Gate
+from tests.engine.cluster.sites import PATIENCE, graph_of, until
+
+
+@pytest.mark.parametrize("limit", [None, 1])
+def test_a_close_ends_a_run_whose_dask_input_never_comes(site, cluster, limit):
+    never = site.client.submit(abs, 1, workers="absent", pure=False)
+    program = cluster.compile(graph_of(abs), max_in_flight=limit)
+    futures = [program.submit(never)]
+    futures.append(program.submit(futures[0]))
+    cluster.close()
+    assert [type(future.exception()) for future in futures] == [ab.EngineClosed] * 2
+
+
+def test_a_pending_dask_input_is_waited_for(site, cluster):
+    with site.connect() as other:
+        for client in (site.client, other):
+            gate = distributed.Event(client=client)
+            given = client.submit(lambda gate: gate.wait() and -1, gate)
+            future = cluster.compile(graph_of(abs)).submit(given)
+            gate.set()
+            assert future.result(PATIENCE) == 1
+
+
+def test_a_close_ends_a_run_that_a_callback_waits_for(cluster):
+    program, given, entered = cluster.compile(graph_of(abs)), ab.Future(), threading.Event()
+
+    def wait(_):
+        orphan = program.submit(ab.Future())
+        entered.set()
+        return ab.wait_all([orphan])
+
+    child = program.submit(given).then(wait)
+    given.set_result(0)
+    assert entered.wait(PATIENCE)
+    cluster.close()
+    with pytest.raises(ab.EngineClosed):
+        child.result(PATIENCE)
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Arranges that the next call of a method is first interrupted by a signal handler."""
+    previous = signal.getsignal(signal.SIGUSR1)
+
+    def arrange(owner, name, handler):
+        method, signals = getattr(owner, name), [signal.SIGUSR1]
+
+        def interrupted(*args):
+            if signals and threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signals.pop())
+            return method(*args)
+
+        signal.signal(signal.SIGUSR1, lambda *_: handler())
+        monkeypatch.setattr(owner, name, interrupted)
+
+    yield arrange
+    signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_signal_handler_may_submit_and_cancel_inside_a_submit(cluster, interrupt):
+    program = cluster.compile(graph_of(abs, ordered=True), max_in_flight=1)
+    doomed, inner = program.submit(ab.Future()), []
+    interrupt(Gate, "enter", lambda: inner.append(doomed.cancel() and program.submit(-2)))
+    assert ab.wait_all([program.submit(-1), *inner], PATIENCE) == [1, 2]
+
+
+@pytest.mark.parametrize("call", ["submit", "compile"])
+def test_a_signal_handler_may_close_inside_a_call(cluster, interrupt, call):
+    program = cluster.compile(graph_of(abs, ordered=True))
+    earlier = program.submit(-1)
+    interrupt(cluster._session, "post", cluster.close)
+    with pytest.raises(ab.EngineClosed):
+        program(0) if call == "submit" else cluster.compile(graph_of(abs))
+    assert earlier.value() == 1
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("is_cancelled_inside", [True, False])
+def test_a_block_that_is_left_in_a_cancelled_scope_cleans_up(
+    site, door, backend, is_cancelled_inside
+):
+    async def main():
+        with anyio.CancelScope() as scope:
+            async with ab.Cluster(site.client) as cluster:
+                future = cluster.compile(graph_of(door.pass_through)).submit(0)
+                door.wait_for(1)
+                scope.cancel()
+                if is_cancelled_inside:
+                    await future
+        assert scope.cancelled_caught and future.cancelled()
+        assert cluster._session._closed.done()
+
+    anyio.run(main, backend=backend)
+    assert door.wait_for(2)[1] == "stopped"
+
+
+EXITING = """
+import atexit, pathlib, sys, threading, time
+from distributed import Client
+import anabranch as ab
+
+address, folder, ending = sys.argv[1], pathlib.Path(sys.argv[2]), sys.argv[3]
+
+def save(name):
+    while not (folder / "exiting").exists() and not ab.stop_requested():
+        time.sleep(0.005)
+    if not ab.stop_requested():
+        (folder / str(name)).touch()
+    return name
+
+def load():
+    while not (folder / "4").exists():
+        time.sleep(0.005)
+    return "loaded"
+
+graph = ab.Graph()
+graph.output(graph.call(ab.task(save, ordered=True), graph.input("x")))
+client = Client(address)
+atexit.register(lambda: print(type(orphan.exception()).__name__))
+program = ab.Cluster(client).compile(graph)
+orphan = program.submit(ab.Future())
+for n in range(5):
+    last = program.submit(n)
+if ending == "error":
+    raise KeyError
+engine = ab.Engine()
+program.submit(engine.submit(load))
+program.submit(client.submit(lambda: load() and "dask"))
+last.then(lambda _: program.submit("chained"))
+threading._register_atexit((folder / "exiting").touch)
+"""
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "saved", "orphan"),
+    [
+        ("normal", 0, [*"01234", "chained", "dask", "exiting", "loaded"], "EngineClosed"),
+        ("error", 1, [], "FutureCancelled"),
+    ],
+)
+def test_accepted_runs_finish_at_a_normal_exit(site, tmp_path, ending, status, saved, orphan):
+    command = [sys.executable, "-c", EXITING, site.client.scheduler.address, tmp_path, ending]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (process.returncode, process.stdout.strip()) == (status, orphan), process.stderr
+    assert sorted(os.listdir(tmp_path)) == saved
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_never_waits_for_the_parents_cluster(cluster):
+    program, given = cluster.compile(graph_of(abs)), ab.Future()
+    future = program.submit(given)
+    if not (child := os.fork()):
+        status = 1
+        try:
+            cluster.close()
+            status = int(not isinstance(future.exception(), ab.EngineClosed))
+        finally:
+            os._exit(status)
+    assert until(lambda: (ended := os.waitpid(child, os.WNOHANG))[0] and ended)[1] == 0
+    given.set_result(-1)
+    assert future.result(PATIENCE) == 1
