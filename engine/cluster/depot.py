@@ -71,7 +71,7 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
     async def start(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._entries: dict[str, _Entry] = {}
-        self._unloading: set[asyncio.Task[None]] = set()
+        self._unloading: dict[asyncio.Task[None], str] = {}  # With the worker that is asked.
         scheduler.handlers.update(
             anabranch_publish=self._publish,
             anabranch_fetch=self._fetch,
@@ -155,17 +155,17 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
     async def _close(self, topic: str) -> None:
         self._remove([name for name, entry in self._entries.items() if entry.topic == topic])
         self._scheduler._broker.truncate(topic)  # Its events may hold errors.
-        await asyncio.gather(*self._unloading)
+        await asyncio.gather(*self._unloading, return_exceptions=True)
 
     def _remove(self, programs: list[str]) -> None:
         holders = {worker for name in programs for worker in self._entries.pop(name).holders}
-        if holders:
-            message = {"op": "anabranch_unload", "programs": programs}
+        message = {"op": "anabranch_unload", "programs": programs}
+        for worker in holders:
             task = asyncio.create_task(
-                self._scheduler.broadcast(msg=message, workers=holders, on_error="ignore")
+                self._scheduler.broadcast(msg=message, workers=[worker], on_error="ignore")
             )
-            self._unloading.add(task)
-            task.add_done_callback(self._unloading.discard)
+            self._unloading[task] = worker
+            task.add_done_callback(self._unloading.pop)
 
     # What a retirement calls
 
@@ -180,6 +180,9 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
 
     def has_begun(self, key: str) -> bool:
         return key in self._entries[program_of(key)].begun
+
+    def has_result(self, key: str) -> bool:
+        return key in self._entries[program_of(key)].results
 
     def living_on(self, worker: str) -> list[str]:
         entries = self._entries.items()
@@ -293,6 +296,9 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
                     task.host_restrictions = (task.host_restrictions or set()) - {name} or None
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        for task, asked in self._unloading.items():
+            if asked == worker:  # A close would wait until Dask gave up trying to connect.
+                task.cancel()
         for name, entry in self._entries.items():
             entry.holders.discard(worker)
             if entry.home == worker:

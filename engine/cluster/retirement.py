@@ -69,12 +69,19 @@ class Retirement:
             try:
                 free = await asyncio.gather(*(self._vacate(w, may_stay, stimulus) for w in before))
                 going = [w for w, is_free in zip(before, free, strict=True) if is_free or is_final]
-                retired = await self._dasks_own([worker.address for worker in going], **options)
-                for worker in going if remove and not may_stay else ():
-                    # Dask found no worker for its results. If it resumed, it would begin a run
-                    # just before it is closed.
-                    is_needless = is_final or all(map(self._depot.owns, worker.has_what))
-                    if self._is_present(worker) and is_needless:
+                addresses = [worker.address for worker in going]
+                if may_stay or not remove:
+                    retired = await self._dasks_own(addresses, **options)
+                    return retired
+                # It only copies. Whether the worker goes is decided below.
+                retired = await self._dasks_own(addresses, remove=False, stimulus_id=stimulus)
+                # It has told the worker its status again, which one that is closing takes amiss.
+                await asyncio.sleep(2 * _POLL_SECONDS)
+                for worker in filter(self._is_present, going):
+                    # Dask refuses if no worker can take the results. But the scheduler has ours,
+                    # and a worker that resumed would begin a run just before it is closed.
+                    is_copied = worker.address in retired
+                    if is_final or is_copied or all(map(self._depot.owns, worker.has_what)):
                         retired[worker.address] = worker.identity()
                         await scheduler.remove_worker(
                             worker.address, expected=True, close=close_workers, stimulus_id=stimulus
@@ -136,7 +143,7 @@ class Retirement:
         keys = [
             task.key
             for task in filter(depot.owns, worker.has_what)
-            if not task.who_has & scheduler.running
+            if not (task.who_has & scheduler.running or depot.has_result(task.key))
             and (task.key in unrepeatable or not scheduler.running)
         ]
         while keys:

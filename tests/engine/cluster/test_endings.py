@@ -156,7 +156,7 @@ def test_accepted_runs_finish_at_a_normal_exit(site, tmp_path, ending, status, s
     command = [sys.executable, "-c", EXITING, site.client.scheduler.address, tmp_path, ending]
     process = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert (process.returncode, process.stdout.strip()) == (status, orphan), process.stderr
-    assert sorted(os.listdir(tmp_path)) == saved
+    assert sorted(path.name for path in tmp_path.iterdir()) == saved
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

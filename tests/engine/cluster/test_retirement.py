@@ -175,6 +175,24 @@ def test_results_and_state_outlast_the_last_worker(local, door, way):
     assert door.visits() == ["once", "0"]
 
 
+def test_state_waits_for_its_named_worker_to_be_started_again(local, door):
+    # As a job queue does, the specification knows the worker only by the name of its group.
+    spec = {**local.dask.new_spec, "options": {**local.dask.new_spec["options"], "name": "job-0"}}
+
+    def specify(entries):
+        local.dask.worker_spec = {0: local.dask.worker_spec[0], **entries}
+        local.dask.sync(local.dask._correct_state)
+
+    specify({"job": spec})
+    program = local.compile(tallying(door), workers="job-0")
+    assert tally_of(program.submit(1)) == ([1], "job-0")
+    specify({})
+    waiting = program.submit(3)
+    until(lambda: local.dask.scheduler.unrunnable)
+    specify({"job": spec})
+    assert tally_of(waiting) == ([1, 3], "job-0")
+
+
 def test_workers_that_leave_together_lose_nothing(local, door):
     local.scale_up(2)
     held = local.compile(graph_of(door.pass_through))
