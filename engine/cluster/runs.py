@@ -53,7 +53,7 @@ class RemoteRun(OnDemand):
         }
         self._to_enter = dict(self._tickets)
         self._task: asyncio.Task[None] | None = None
-        self._awaited: Future[Any] | None = None
+        self._blocker: Future[Any] | None = None
         self._is_passed_on = self._is_wanted = self._is_posted = self._is_saved = False
         # Here, so that a Lazy runs on the caller's thread and not on Dask's.
         outside = [f for f in self._feeds if isinstance(f, Future) and not self._is_peer(f)]
@@ -195,16 +195,16 @@ class RemoteRun(OnDemand):
     @types.coroutine
     def _until(self, future: Future[Any]) -> Generator[Any, Any, None]:
         if not future._state:
-            self._awaited = future
+            self._blocker = future
             yield from until_done(future)
-            self._awaited = None
+            self._blocker = None
 
     def _is_stalled(self) -> bool:
         """Whether it waits for an input or a turn. If all runs do, none will ever move.
 
         So does one whose `submit` has been interrupted, perhaps by the handler that is closing.
         """
-        return not self._is_posted or (self._awaited is not None and not self._awaited._state)
+        return not self._is_posted or (self._blocker is not None and not self._blocker._state)
 
     def _is_left_in_place(self) -> bool:
         """Whether it has ended, and nobody has asked for its value."""
@@ -340,7 +340,7 @@ class RemoteRun(OnDemand):
                 run._task.cancel()
             if run._arrivals is not None:
                 run._arrivals.cancel()
-            run._task = run._arrivals = run._inputs = run._awaited = None
+            run._task = run._arrivals = run._inputs = run._blocker = None
             if run._handle is not None and not run._ended._state:
                 run._session.note_withdrawn(run._key)
             run._release()
