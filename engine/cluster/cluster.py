@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
@@ -16,16 +17,15 @@ from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.runtime.engine import _require_count
 from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.runtime.reentry import Interrupted, interrupted
 from anabranch.engine.runtime.support import require_runnable
 from anabranch.engine.serving.interface import Interface
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
-from anabranch.futures.loops import running_loop
+from anabranch.futures.loops import despite_cancels
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram
-
-_CLEAN_UP_SECONDS = 10.0  # A cancelled task is held no longer, should a worker fail to answer.
 
 
 class Cluster(Opaque):
@@ -127,7 +127,8 @@ class Cluster(Opaque):
         session = self._session
         try:
             closed = session.close(cancel)
-            if not (session.is_on_loop() or session.is_own_work()):  # That would wait for itself.
+            is_in_the_way = session.is_on_loop() or session.is_own_work() or sys.is_finalizing()
+            if not (is_in_the_way or interrupted() is Interrupted.OUR_CODE):  # It would hang.
                 block(closed, None, None)
         except KeyboardInterrupt:
             session.close(cancel=True)
@@ -148,26 +149,20 @@ class Cluster(Opaque):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if kind is not None:
-            await self._cancel_and_wait()
+        session = self._session
+        if kind is GeneratorExit:  # It may not await any more.
+            session.close(cancel=True)
             return
         try:
-            await self._session.close(cancel=False)
-        except GeneratorExit:  # It may not await any more.
-            self._session.close(cancel=True)
+            if kind is None:
+                await session.close(cancel=False)
+        except GeneratorExit:
+            session.close(cancel=True)
             raise
         except BaseException:
-            await self._cancel_and_wait()
+            await despite_cancels(session.close(cancel=True))
             raise
-
-    async def _cancel_and_wait(self) -> None:
-        closed = self._session.close(cancel=True)
-        if running_loop() is not None:  # Otherwise the collector is closing the coroutine.
-            import anyio
-
-            # Inside a cancelled scope, an unshielded wait would end at once.
-            with anyio.move_on_after(_CLEAN_UP_SECONDS, shield=True):
-                await closed
+        await despite_cancels(session.close(cancel=kind is not None))
 
 
 def _names(workers: str | int | Iterable[str | int] | None) -> list[str | int]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
-import sys
 import threading
 import time
 import weakref
@@ -20,8 +19,9 @@ from anabranch.devices.threads import after_fork
 from anabranch.engine.cluster.session import POLL_SECONDS, Session
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import Work, _end_without_callbacks
+from anabranch.engine.runtime.exiting import _is_normal
 from anabranch.futures import Future
-from anabranch.futures.blocking import upstream
+from anabranch.futures.dependencies import upstream
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import FAILED, SUCCEEDED
 
@@ -71,14 +71,13 @@ async def _finish(session: Session, is_last_chance: bool) -> None:
 
 
 def _exit(is_last_chance: bool) -> None:
-    has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     sessions = [session for session in list(_sessions) if not session.refusal]
     try:
         for session in sessions:
             loop = session._loop
             if not loop.is_running():
                 session._lose()
-            elif has_failed:
+            elif not _is_normal():
                 session.close(cancel=True)
             elif session.pending() or session._announcing:
                 finished = asyncio.run_coroutine_threadsafe(_finish(session, is_last_chance), loop)

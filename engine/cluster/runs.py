@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import types
 from collections.abc import Generator, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask
@@ -22,9 +23,10 @@ from anabranch.engine.cluster.demand import OnDemand, Part
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
-from anabranch.engine.runtime.arguments import with_values
+from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.runtime.inputs import _is_ours, _plain
+from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.serving.stages import Skip
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED
@@ -90,48 +92,57 @@ class RemoteRun(OnDemand):
         self._feeds = list(places)
         if self._feeds:  # The worker checks them.
             return _parcel(marked)
-        return _parcel(with_values(self._program._described.signature.accept(inputs).values))
+        accepted = self._program._described.signature.accept(inputs).values
+        return _parcel(with_values(futures_in(accepted)))
 
     def start(self) -> RemoteRun:
-        session = self._session
-        gate, turns, feeds = self._program._gate, self._program._turns, self._feeds
-        tickets, arrivals = self._tickets, self._arrivals  # A close may take them at any moment.
+        session, gate, turns = self._session, self._program._gate, self._program._turns
+        has_inputs = all(map(self._has_arrived, self._feeds))
         try:
             enrol(session.runs, self._key, self)
             if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
                 self._abandon(session.refusal())
-                return self
-            # A run that waited for its inputs inside a gate could keep out the one that makes them.
-            if gate and all(map(self._has_arrived, feeds)):
-                self._enter(gate)
-            elif gate:
-                gate.expect(tickets[gate])
-            others = (f for f in feeds if self._is_peer(f) or not isinstance(f, Future))
-            if turns and self._is_in_order:
-                self._enter(turns)
-            elif turns and arrivals and all(map(self._comes_in_order, others)):
-                # Not left to the loop, or a run submitted after they came could get ahead.
-                arrivals.add_done_callback(lambda _: self._enter(turns))
-            for feed in filter(self._is_peer, feeds):
-                feed._is_passed_on = True
-            session.post(self._begin)
-            self._is_posted = True
-        except Overloaded as refusal:
-            self._abandon(refusal.with_traceback(None))  # Its frames hold the inputs.
+            elif gate or turns:
+                exclusively(partial(self._take_place, gate, turns, has_inputs))
+            else:
+                self._set_off(None)
         except BaseException:  # Or its place would stay taken, and it might still run.
             self.cancel()
             raise
-        finally:
-            if self._state:
-                _leave(tickets)
         return self
+
+    def _take_place(self, gate: Gate | None, turns: Gate | None, has_inputs: bool) -> None:
+        tickets = self._tickets
+        if self._state:  # Ended by somebody who found no place to give up.
+            return
+        try:
+            # A run that waited for its inputs inside a gate could keep out the one that makes them.
+            for entered, enters in ((gate, has_inputs), (turns, self._is_in_order)):
+                if entered:
+                    entered.expect(tickets[entered], enters_at_once=enters)
+                    if enters:
+                        entered.enter(self._to_enter.pop(entered, tickets[entered]), 1)
+        except Overloaded as refusal:
+            afterwards(partial(self._abandon, refusal.with_traceback(None)))  # Frames hold inputs.
+        else:
+            afterwards(partial(self._set_off, turns))
+
+    def _set_off(self, turns: Gate | None) -> None:
+        others = (f for f in self._feeds if self._is_peer(f) or not isinstance(f, Future))
+        arrivals = self._arrivals
+        if turns and arrivals and all(map(self._comes_in_order, others)):
+            # Not left to the loop, or a run submitted after they came could get ahead.
+            arrivals.add_done_callback(lambda _: self._enter(turns))
+        for feed in filter(self._is_peer, self._feeds):
+            feed._is_passed_on = True
+        self._session.post(self._begin)
+        self._is_posted = True
 
     def _enter(self, gate: Gate) -> None:
         """From any thread. Only the first call for a gate counts."""
-        if (ticket := self._to_enter.pop(gate, None)) is not None:
-            gate.enter(ticket, 1)
-            if self._state:  # Ended meanwhile, by somebody who found no place to give up.
-                gate.leave(ticket)
+        if (ticket := self._to_enter.get(gate)) is not None:
+            exclusively(partial(gate.enter, ticket, 1))
+            self._to_enter.pop(gate, None)
 
     def _want(self) -> None:
         if not (self._is_wanted or self._state):
@@ -162,6 +173,9 @@ class RemoteRun(OnDemand):
     def _sources(self) -> Iterable[Future[Any]]:
         return [feed for feed in self._feeds if isinstance(feed, Future)]
 
+    def _has_producer(self) -> bool:
+        return not self._is_stalled()
+
     def _stop(self) -> None:
         self._session.post(self._clean_up)
         # Now, so that the caller finds its place free and its arrays let go.
@@ -175,7 +189,7 @@ class RemoteRun(OnDemand):
     # On the client's loop
 
     def _begin(self) -> None:
-        if self._state:
+        if self._state or self._task or self._ended._state:  # Ctrl-C may have it posted twice.
             return
         for feed in filter(self._is_peer, self._feeds):
             if feed._has_failed():
@@ -368,7 +382,7 @@ class RemoteRun(OnDemand):
 
 def _leave(tickets: dict[Gate, Future[None]]) -> None:
     for gate, ticket in tickets.items():
-        gate.leave(ticket)
+        exclusively(partial(gate.leave, ticket))
 
 
 def _parcel(value: Any) -> Parcel:

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import contextvars
 import pickle
-import sys
 import threading
 import uuid
 import weakref
@@ -29,8 +28,8 @@ from anabranch.engine.cluster.errors import (
 from anabranch.engine.cluster.parcels import unwrap_error
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.futures import Future, FutureCancelled, gather
-from anabranch.futures.blocking import block, upstream
-from anabranch.futures.dispatch import local
+from anabranch.futures.dependencies import wait_graph
+from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import CANCELLED, FAILED, SUCCEEDED
 from anabranch.futures.loops import running_loop
@@ -59,14 +58,6 @@ def _living(register: dict[str, weakref.ref[T]]) -> list[T]:
     return [item for ref in list(register.values()) if (item := ref()) is not None]
 
 
-def _blocking(thread: int | None) -> Future[Any] | None:
-    """The future that `thread` is blocked on."""
-    frame = sys._current_frames().get(thread or 0)
-    while frame is not None and frame.f_code is not block.__code__:
-        frame = frame.f_back
-    return frame.f_locals.get("future") if frame else None
-
-
 def _is_disconnection(error: BaseException) -> bool:
     is_cancel = getattr(error, "reason", None) == "scheduler-connection-lost"
     return is_cancel or isinstance(error, distributed.comm.CommClosedError)
@@ -86,7 +77,7 @@ class Session(Opaque):
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
         self._closed: Future[None] = Future([])
         self._tasks: set[asyncio.Task[None]] = set()
-        self._announcing: dict[object, int | None] = {}  # The thread of each batch of callbacks.
+        self._announcing: dict[object, ThreadState | None] = {}  # Who runs each batch of callbacks.
         self._closer: asyncio.Task[None] | None = None
         self._next_fetch: Any = None
         self._spent: deque[Any] = deque()
@@ -112,7 +103,7 @@ class Session(Opaque):
         return running_loop() is self._loop
 
     def is_own_work(self) -> bool:
-        return threading.get_ident() in list(self._announcing.values())
+        return local.thread in list(self._announcing.values())
 
     def require_open(self) -> None:
         if self.refusal:
@@ -144,7 +135,7 @@ class Session(Opaque):
                 self._call_back(future)
 
     def _call_back(self, future: Future[Any]) -> None:
-        self._announcing[future] = threading.get_ident()
+        self._announcing[future] = local.thread
         try:
             future._announce(True)
         finally:
@@ -216,10 +207,9 @@ class Session(Opaque):
         """Whether no run and no callback can move until somebody else completes a future."""
         # Callbacks first: one that ends meanwhile has submitted its runs by then.
         for thread in list(self._announcing.values()):
-            awaited = _blocking(thread)
-            if awaited is None or not any(
-                getattr(link, "_session", None) is self for link, _ in upstream(awaited)
-            ):
+            sleeper = thread.sleeper if thread else None
+            links = wait_graph([sleeper.future] if sleeper else [])
+            if not any(getattr(link, "_session", None) is self for link in links):
                 return False
         return all(run._is_stalled() or run._is_left_in_place() for run in self.pending())
 

@@ -1,5 +1,6 @@
 """A close, an exit or a fork, whatever is going on at the time."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -82,10 +83,14 @@ def test_a_signal_handler_may_submit_and_cancel_inside_a_submit(cluster, interru
 def test_a_signal_handler_may_close_inside_a_call(cluster, interrupt, call):
     program = cluster.compile(graph_of(abs, ordered=True))
     earlier = program.submit(-1)
-    interrupt(cluster._session, "post", cluster.close)
-    with pytest.raises(ab.EngineClosed):
+    closes = []
+    interrupt(cluster._session, "post", lambda: closes.append(cluster.close()))
+    with contextlib.suppress(ab.EngineClosed):  # It races with the close, which cannot wait for it.
         program(0) if call == "submit" else cluster.compile(graph_of(abs))
+    closes[0].result(PATIENCE)
     assert earlier.value() == 1
+    with pytest.raises(ab.EngineClosed):
+        program.submit(0)
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])

@@ -307,7 +307,7 @@ def test_the_limits_count_the_runs_on_all_workers(cluster, door):
 
 @pytest.mark.parametrize("ordered", [False, True])
 def test_a_run_whose_input_is_pending_counts_as_queued(site, cluster, ordered):
-    program = cluster.compile(graph_of(abs, ordered=ordered), max_in_flight=1, max_queued=2)
+    program = cluster.compile(graph_of(abs, ordered=ordered), max_in_flight=1, max_queued=1)
     given, dasks = ab.Future(), distributed.Future("never-made", site.client)
     waiting = [program.submit(given), program.submit(dasks)]
     for pending in (given, dasks, waiting[0]):

@@ -283,6 +283,16 @@ def test_state_moves_only_once_a_cancelled_run_has_returned(local, door):
     assert program("next") == ["cancelled", "next"]
 
 
+def test_a_worker_logs_an_error_that_is_raised_after_a_cancel(local, door, logged):
+    def roll_back(x):
+        raise OSError(door.pass_through(x))
+
+    future = local.compile(graph_of(roll_back)).submit("too late")
+    door.wait_for(1)
+    future.cancel()
+    assert list(map(str, until(logged))) == ["too late"]
+
+
 def test_dasks_retries_neither_repeat_an_effect_nor_hide_its_error(local, door):
     program = local.compile(graph_of(lambda x: door.sign(x) or 1 / 0))
     with pytest.raises(ZeroDivisionError):
