@@ -20,7 +20,7 @@ home_loop: ContextVar[Loop | None] = ContextVar("home_loop", default=None)
 def callers_loop() -> Loop | None:
     """The loop that this code runs on or, in a task or a callback, that it has inherited."""
     loop = running_loop()
-    if loop is None or _is_in_callback():
+    if loop is None or (local.thread.depth and _is_in_callback()):
         loop = home_loop.get()
         return loop if loop is not None and is_running(loop) else None
     return loop
@@ -29,7 +29,9 @@ def callers_loop() -> Loop | None:
 def inherited_context() -> Context:
     """A copy of this context for a callback, which may be called on any thread."""
     loop = running_loop()
-    return copy_context() if loop is None or _is_in_callback() else context_on(loop)
+    if loop is None or (local.thread.depth and _is_in_callback()):
+        return copy_context()
+    return context_on(loop)
 
 
 def context_on(loop: Loop | None) -> Context:
@@ -38,15 +40,16 @@ def context_on(loop: Loop | None) -> Context:
     if loop is not home_loop.get():
         context.run(home_loop.set, loop)
     # anyio notes its library here. On another thread that would pass for a running loop.
-    marker = getattr(modules.get("sniffio"), "current_async_library_cvar", None)
-    if marker is not None and marker.get() is not None:
-        context.run(marker.set, None)
+    if "sniffio" in modules:
+        marker = getattr(modules["sniffio"], "current_async_library_cvar", None)
+        if marker is not None and marker.get() is not None:
+            context.run(marker.set, None)
     return context
 
 
 def _is_in_callback() -> bool:
     """Then the running loop is only that of whichever thread happened to complete the future."""
-    frame: FrameType | None = sys._getframe() if local.thread.depth else None
+    frame: FrameType | None = sys._getframe()
     # A callback may itself start a loop, whose coroutines are on their own.
     while frame is not None and not frame.f_code.co_flags & inspect.CO_COROUTINE:
         if frame.f_code is drain.__code__:

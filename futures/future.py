@@ -38,6 +38,7 @@ U = TypeVar("U")
 L = TypeVar("L", bound=Listener)
 
 PENDING, SUCCEEDED, FAILED, CANCELLED = range(4)
+_new = object.__new__
 
 
 def claim_slot(name: str) -> tuple[str, ...]:
@@ -358,7 +359,8 @@ class Future(Opaque, Generic[T]):
         """
         if executor is not None:
             return self._subscribe(links.ThenOn(self, callback, executor))
-        child: links.Then[U] = links.Then(self, callback)
+        child: links.Then[U] = _new(links.Then)  # Calling the class would go by way of C.
+        links.Then.__init__(child, self, callback)
         self._listeners[child] = True  # From here on it is `_subscribe`, less a call.
         if not self._state:
             return child

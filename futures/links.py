@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import partial
 from sys import modules
 from threading import get_ident
@@ -58,7 +58,13 @@ class Then(Future[T]):
         self._fence = None
         self._bound = parent._bound
         self._callback: Any = callback
-        self._context: Any = inherited_context()
+        try:  # Whether a loop may be running, asked without the two calls that it takes to be sure.
+            is_on_loop = ("asyncio" in modules and modules["asyncio"]._get_running_loop()) or (
+                "trio" in modules and modules["sniffio"].thread_local.name
+            )
+        except (AttributeError, KeyError):  # Another thread is still importing it.
+            is_on_loop = False
+        self._context: Any = inherited_context() if is_on_loop else copy_context()
         self._parent: Any = ref(parent)
         self._runner: ThreadState | None = None
 

@@ -84,6 +84,7 @@ class Access:
     _work: Fence | None = None
     _change: Future[None] | None = None
     _holder: Callable[[], Future[Any] | None] | None = None
+    _prefix: tuple[int, ...] = ()
     order: tuple[int, ...] = ()
     blocker: Future[None] | None = None  # Completes when it is worth trying to start again.
     after: Fence | None = None  # Once started: the device work that it must follow.
@@ -94,8 +95,8 @@ class Access:
     ) -> None:
         self._read = read
         outer = enclosing.get()
-        is_nested = outer and outer._state == _ACTIVE and len(outer.order) < _MAX_NESTING
-        self._prefix = outer.order if outer and is_nested else ()
+        if outer is not None and outer._state == _ACTIVE and len(outer.order) < _MAX_NESTING:
+            self._prefix = outer.order
         for value, path in written:
             self.ended = self.ended or Underway()
             self._uses = self._uses or Uses()
@@ -109,12 +110,11 @@ class Access:
 
     def _note_reads(self) -> None:
         self._uses = self._uses or Uses()
-        for value in self._read:
-            self._uses.add(value, None)
+        self._uses.add_reads(self._read)
         self._read = ()
 
     def _note_arrivals(self) -> None:
-        for future in list(self._uses.futures) if self._uses else ():
+        for future in list(self._uses.futures):
             self._uses.add_arrival(future)
 
     # Starting
@@ -125,11 +125,11 @@ class Access:
             return False
         self.order = self.order or (*self._prefix, next(_numbers))
         if is_ready:
-            if self._uses is not None:
+            if self._uses is not None and self._uses.futures:
                 self._note_arrivals()
             self._state, self.after = _ACTIVE, _finished_writes.fence()
         _Table.unlisted[self] = None
-        if _Table.writers:
+        if _Table.writers or self._is_listed:
             return False
         self._is_placed = True
         return True
@@ -148,13 +148,14 @@ class Access:
             self.order, self._is_placed = (*self._prefix, next(_numbers)), True
         if not self._is_listed:
             _Table.unlisted[self] = None
-        if _Table.writers or self._is_listed:
+        is_alone = len(_Table.unlisted) == 1 and not (_Table.regions or _Table.awaited)
+        if self._is_listed or (_Table.writers and not is_alone):
             _list_all(self)
-        elif is_ready:
+        elif is_ready and self._uses:
             self._note_arrivals()
         if not is_ready:
             return False
-        blocker, fences = self._look_around() if _Table.writers else (None, [])
+        blocker, fences = self._look_around() if self._is_listed else (None, [])
         if blocker is not None:
             holder = blocker._holder and blocker._holder()
             blocker._change = blocker._change or (News(holder) if holder else Underway())
@@ -247,7 +248,9 @@ class Access:
             exclusively(self._forget)
         else:
             _Table.unlisted.pop(self, None)
-            self._uses, self._read = self._uses and Uses(), ()
+            self._read = ()
+            if self._uses is not None and (self._uses.futures or self._uses.unsearched):
+                self._uses = Uses()  # A context may keep this access for a long time.
 
     # The table. All of this runs `exclusively`, and may be repeated.
 
@@ -268,7 +271,9 @@ class Access:
         while uses.found:
             owner, layout, writes = uses.found[0]
             if (memory := owner()) is not None:
-                self._join(_region_of(layout or Layout.of(memory), owner), writes)
+                layout = layout or Layout.of(memory)
+                if 0 not in layout.shape:
+                    self._join(_region_of(layout, owner), writes)
             del uses.found[0]
         if may_be_late:
             self._find_overtakers()
@@ -296,9 +301,11 @@ class Access:
             afterwards(self.ended._come)
 
     def _join(self, region: _Users, writes: bool) -> None:
-        writes = self._regions[region] = writes or self._regions.get(region, False)
-        _remove(region.readers, self)
-        _remove(region.writers, self)
+        if region in self._regions:
+            writes |= self._regions[region]
+            _remove(region.readers, self)
+            _remove(region.writers, self)
+        self._regions[region] = writes
         insort(region.writers if writes else region.readers, self, key=_order)
 
     def _leave(self, region: _Users) -> None:
@@ -337,6 +344,8 @@ def _list_all(newcomer: Access) -> None:
         if access._state == _OVER:
             access._forget()
         _Table.unlisted.pop(access, None)
+    if not _Table.awaited:
+        return
     oldest = itertools.islice(_Table.awaited, _FUTURES_LOOKED_AT)
     arrived = [future for future in (*newcomer._uses.futures, *oldest) if future._state]
     for future in arrived:
@@ -352,8 +361,8 @@ def _region_of(layout: Layout, owner: Callable[[], object]) -> _Users:
     region = _Table.regions.get((layout, id(owner())))
     if region is None or region.owner() is None:
         region = _Users(layout, owner)
+        _Table.index.add(region)
         _Table.regions[region.key] = region
-    _Table.index.add(region)
     return region
 
 

@@ -102,7 +102,9 @@ class Core(Opaque):
             raise EngineClosed("the engine is closed")
 
     def may_submit(self) -> bool:
-        return self.is_own_work() or (Process.is_exiting and local.thread.workers is not None)
+        if Process.is_exiting and (local.thread.workers or not threading.current_thread().daemon):
+            return True  # Exit waits for these threads, and they may need this engine.
+        return self.is_own_work()
 
     def is_own_work(self) -> bool:
         is_worker = local.thread.workers in self.pools

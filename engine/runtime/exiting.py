@@ -56,9 +56,11 @@ def _is_busy(core: Core) -> bool:
     return bool(core.activity.tokens) and core.give_up_at is None
 
 
-def _before_exit_handlers() -> None:
+def before_exit_handlers() -> None:
     """Tasks may need what those remove, and a child of `multiprocessing` runs none of them."""
-    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    # Any other thread that exit waits for may be a server, for which the program goes on.
+    pools = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+    others = set(threading.enumerate()) - {threading.main_thread(), *pools}
     if _is_normal() and all(thread.daemon for thread in others):
         _finish_accepted_work()
 
@@ -90,5 +92,5 @@ def _cancel_the_rest() -> None:
 
 atexit.register(_at_exit)
 with contextlib.suppress(RuntimeError):  # That moment has passed.
-    threading._register_atexit(_before_exit_handlers)  # type: ignore[attr-defined]
+    threading._register_atexit(before_exit_handlers)  # type: ignore[attr-defined]
 after_fork(lambda: setattr(Process, "is_exiting", False))

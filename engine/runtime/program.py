@@ -213,7 +213,8 @@ class _ProgramRun(Run):
         future: Future[Any] = self.future
         self._number = next(self._program._run_numbers)
         try:
-            self._place.take(all(source._state for source in self.input_futures), self._go)
+            has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
+            self._place.take(has_inputs, self._go)
         except BaseException:  # A worker must still wind it up, or its place would stay taken.
             future.cancel()
             self._go(None)
@@ -240,7 +241,8 @@ class _ProgramRun(Run):
         super().stop()
 
     def _wind_up(self, root: Activation) -> Fence | None:
-        self._tickets += filter(None, [self._place.ticket])
+        if ticket := self._place.ticket:
+            self._tickets.append(ticket)
         self._arguments = self._accepted = None
         return super()._wind_up(root)
 
@@ -266,7 +268,12 @@ class _ProgramRun(Run):
                 return
             after, self.input_futures = join([after, arrivals._fence]), []
             del arrivals
-        after = self._accept_arguments(join([after, (yield from self._place.come())]))
+        if self._place.ticket or not self.access.is_active():
+            after = join([after, (yield from self._place.come())])
+        elif self.access.after:
+            after = join([after, self.access.after])
+        if self._arguments:
+            after = self._accept_arguments(after)
         if accepted := self._accepted:
             self.sizes, self.scale = accepted.sizes, accepted.scale
         del accepted

@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, array: Any) -> Layout:
-        device = device_of(array) or CPU
+        device = CPU if type(array) is np.ndarray else device_of(array) or CPU
         address = backend_of(device).address_of(array)
         return cls(device, address, array.shape, array.strides, array.itemsize)
 
@@ -40,9 +40,12 @@ class Region:
 
     def __init__(self, layout: Layout, owner: Callable[[], object]) -> None:
         self.layout, self.owner = layout, owner
-        reaches = [(n - 1) * step for n, step in zip(layout.shape, layout.strides, strict=True)]
-        self.low = layout.address + sum(reach for reach in reaches if reach < 0)
-        self.high = layout.address + sum(reach for reach in reaches if reach > 0) + layout.itemsize
+        self.low, self.high = layout.address, layout.address + layout.itemsize
+        for count, step in zip(layout.shape, layout.strides, strict=True):
+            if step < 0:
+                self.low += (count - 1) * step
+            else:
+                self.high += (count - 1) * step
         self._stand_in: Any = None
 
     def shares_memory(self, other: Region) -> bool:
@@ -77,8 +80,7 @@ class RegionIndex:
         self._lists: dict[tuple[Device | None, int], list[Any]] = {}
 
     def add(self, region: Region) -> None:
-        if self._position_of(region) is None:
-            insort(self._lists.setdefault(_class_of(region), []), region, key=_low)
+        insort(self._lists.setdefault(_class_of(region), []), region, key=_low)
 
     def discard(self, region: Region) -> None:
         if (position := self._position_of(region)) is not None:
@@ -102,7 +104,9 @@ class RegionIndex:
             if device is region.layout.device:
                 first = bisect_left(regions, region.low - (1 << bits), key=_low)
                 end = bisect_left(regions, region.high, key=_low)
-                yield from (other for other in regions[first:end] if other.high > region.low)
+                for other in regions[first:end]:
+                    if other.high > region.low:
+                        yield other
 
 
 def _class_of(region: Region) -> tuple[Device | None, int]:

@@ -163,8 +163,9 @@ class Run:
         for event in self._events:
             hold_until(event, self._kept)
         # Before the future completes, so that its reader finds the run's place free.
-        core.activity.begin()
-        (work or Fence()).notify(partial(_release, self._tickets, work, core.activity))
+        if work is not None or self._tickets:
+            core.activity.begin()
+            (work or Fence()).notify(partial(_release, self._tickets, work, core.activity))
         if self._results and future._succeed(self._results[0], work):
             self._settled(future)
         # After it, so that a run which is to get this one's result is known to use that memory.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 from weakref import ref
@@ -29,9 +28,16 @@ class Uses:
     __slots__ = ("found", "futures", "unsearched")
 
     def __init__(self) -> None:
-        self.found: deque[Use] = deque()
+        self.found: list[Use] = []
         self.futures: dict[Future[Any], list[Written]] = {}
         self.unsearched: list[object] = []  # Objects that are read. A search can be long.
+
+    def add_reads(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if type(value) is np.ndarray and value.base is None:  # As `add` would, less two calls.
+                self.found.append((ref(value), None, False))
+            else:
+                self.add(value, None)
 
     def add(self, value: Any, path: Written) -> None:
         if type(value) is np.ndarray and not path:
@@ -68,10 +74,9 @@ class Uses:
             self._add_array(array, writes)
 
     def _add_array(self, array: Any, writes: bool) -> None:
-        if not array.size:
-            return
-        if hasattr(array.base, "strides") and not isinstance(array.base, memoryview | np.generic):
-            self.found.append((ref(array.base), Layout.of(array), writes))
+        base = array.base
+        if base is not None and isinstance(base, (np.ndarray, type(array))):
+            self.found.append((ref(base), Layout.of(array), writes))
         else:
             self.found.append((ref(array), None, writes))
 
