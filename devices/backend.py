@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from anabranch.devices.device import Device
@@ -16,13 +16,14 @@ OnFired: TypeAlias = Callable[[BaseException | None], object]
 class Event(ABC):
     """A point in a stream's work. `Stream.record()` makes one."""
 
-    __slots__ = ("_inherited", "_order", "_source")
+    __slots__ = ("_fired", "_inherited", "_order", "_source")
 
     def __init__(self, source: Any, order: int) -> None:
         self._source = source
         # Of two events with one source, that with the greater order implies the other.
         self._order = order
         self._inherited = False
+        self._fired = False  # As far as has been seen. After a fault there is no asking.
 
     def query(self) -> bool:
         """Whether the work before the event has finished. Raises if the device has failed."""
@@ -61,6 +62,13 @@ class Event(ABC):
     def _notify(self, callback: OnFired) -> None:
         """Call back once fired, with the device's error if any. The callback must not block."""
 
+    def _has_passed(self) -> bool:
+        """`_poll`, except that on a failed device it has not."""
+        try:
+            return self._poll()
+        except Exception:
+            return False
+
     def _acknowledge(self) -> None:  # noqa: B027
         """Note that this thread has seen the event fire. Only the simulator keeps track."""
 
@@ -96,6 +104,10 @@ class Lane(ABC):
         """An event after the work queued so far, or None if that has certainly finished."""
         return self.record() if self.busy() else None
 
+    def is_abandoned(self) -> bool:
+        """Whether the user has dropped the stream and its work has finished, for good."""
+        return self.is_users and self.handle() is None and not self.busy()
+
     def backlog(self) -> Event | None:
         """`unfinished_work` for our own threads: it is safe at any time, and never raises."""
         return self.unfinished_work()
@@ -127,6 +139,9 @@ class Backend(ABC):
     # A real pool caches memory per stream, so reusing a stream is cheaper than spreading out.
     prefers_warm_streams = True
 
+    def __init__(self) -> None:
+        self.devices_in_use: dict[Device, None] = {}
+
     @abstractmethod
     def count(self) -> int: ...
 
@@ -144,6 +159,11 @@ class Backend(ABC):
 
     @abstractmethod
     def default_lane(self, device: Device) -> Lane: ...
+
+    def current_work(self) -> Sequence[Event]:
+        """Events after the unfinished work of this thread's current streams. It never raises."""
+        lanes = map(self.current_lane, list(self.devices_in_use))
+        return [event for lane in lanes if (event := lane.backlog())]
 
     def selected_device(self, entered: Device) -> Device:
         """The current device, given that of the innermost `with stream:`."""

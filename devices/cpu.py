@@ -16,16 +16,15 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.backend import Array, Backend, Event, Lane, OnFired
-from anabranch.devices.device import CPU, Device
+from anabranch.devices.device import CPU, Device, own_streams
 from anabranch.devices.threads import log, start_afresh
 
 
 class CpuEvent(Event):
-    __slots__ = ("_fired", "_listeners")
+    __slots__ = ("_listeners",)
 
     def __init__(self, lane: Lane, order: int) -> None:
         super().__init__(lane, order)
-        self._fired = False
         self._listeners: list[OnFired] = []
 
     def _poll(self) -> bool:
@@ -77,12 +76,14 @@ class CpuLane(Lane):
         super().__init__(CPU)
         self._orders = itertools.count()
         self._errors: list[BaseException] = []
+        self.submitted = 0
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._serving = threading.Lock()
         self._has_thread = False
+        self._unfinished: list[None] = []
         self._process = os.getpid()
 
     def _enqueue(self, job: Callable[[], object]) -> None:
@@ -100,8 +101,13 @@ class CpuLane(Lane):
             job()
         except BaseException as error:
             self._errors.append(error)
+        self._unfinished.pop()
 
     def submit(self, job: Callable[[], object]) -> None:
+        own_streams[:] = [None]
+        self._enqueue(int)  # First, since it raises if there is no thread to be had.
+        self.submitted += 1
+        self._unfinished.append(None)
         self._enqueue(partial(contextvars.copy_context().run, self._attempt, job))
 
     def record(self) -> Event:
@@ -116,7 +122,7 @@ class CpuLane(Lane):
         self.submit(event.synchronize)
 
     def busy(self) -> bool:
-        return not self.record()._poll()
+        return bool(self._unfinished) and self._process == os.getpid()
 
     def synchronize(self, timeout: float | None) -> None:
         if _current.served is self._jobs:
@@ -142,6 +148,17 @@ class _Current(threading.local):
 
 
 _current = _Current()
+
+
+def host_work() -> Event | None:
+    """An event after the jobs of the current CPU stream, unless it is idle or this is one."""
+    lane = _current.lane
+    return None if _current.served is lane._jobs else lane.unfinished_work()
+
+
+def host_jobs() -> int:
+    """How many jobs the current CPU stream has been given."""
+    return _current.lane.submitted
 
 
 class CpuBackend(Backend):

@@ -18,6 +18,9 @@ SIM_MODULE = "anabranch.devices.sim"
 _NAME = re.compile(r"(cpu|cuda|sim)(?::([0-9]{1,4}))?")
 _backends: dict[str, Backend] = {}
 
+# Not empty once the simulator or a CPU stream is in use. A list is the quickest thing to ask.
+own_streams: list[None] = []
+
 
 class Device:
     """A place where arrays live: `"cpu"`, `"cuda:1"` or `"sim:0"`. An int means that GPU.
@@ -98,6 +101,7 @@ def backend_of(device: Device) -> Backend:
     if device._usable is None:
         backend = load_backend(device.kind)
         backend.require(device)
+        backend.devices_in_use[device] = None
         device._usable = backend
     return device._usable
 
@@ -109,6 +113,11 @@ def accelerators() -> list[Backend]:
     if modules.get("cupy") is not None:
         found.append(load_backend("cuda"))
     return found
+
+
+def has_streams() -> bool:
+    """Whether any stream may have work. The hottest paths write this out."""
+    return bool(own_streams) or "cupy" in sys.modules
 
 
 def device_of(value: object) -> Device | None:

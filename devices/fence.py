@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from anabranch.devices.backend import Array, Event, OnFired
+from anabranch.devices import faults
+from anabranch.devices.backend import Array, Event, Lane, OnFired
 from anabranch.devices.checks import Check, outstanding
-from anabranch.devices.device import Device, accelerators, device_of
-from anabranch.devices.lifetime import lend, root_of
+from anabranch.devices.device import CPU, Device, accelerators
+from anabranch.devices.holdings import Held, Noted
 from anabranch.devices.stream import current_device, current_lane, wait_for
 from anabranch.devices.structure import ATOMS, find_arrays
+
+_FEW = 24
 
 
 def latest(events: Iterable[Event]) -> tuple[Event, ...]:
@@ -35,58 +37,116 @@ def combined(hand_offs: Iterable[Event]) -> tuple[Event, ...]:
 class Fence:
     """The device work behind a value. Immutable, so futures share it.
 
-    `hand_offs` tell the simulator what the producing threads had waited for.
+    Args:
+        hand_offs: Tell the simulator what the producing threads had waited for.
+        device: Where code that takes the value runs, unless its arrays say otherwise.
+        scope: Devices whose memory the work has touched, perhaps from another device's stream.
+        recorded: Devices whose events stand for all that the producer has queued there. By
+            default, all that it has events of.
     """
 
-    __slots__ = ("arrays", "checks", "device", "events", "hand_offs", "landings")
+    __slots__ = (
+        "arrays",
+        "checks",
+        "device",
+        "events",
+        "hand_offs",
+        "landings",
+        "recorded",
+        "scope",
+    )
 
     def __init__(
         self,
         events: Sequence[Event] = (),
         hand_offs: Sequence[Event] = (),
-        arrays: Sequence[weakref.ref[Array]] = (),
+        *,
+        arrays: Sequence[Held | Noted] = (),
         device: Device | None = None,
         checks: Sequence[Check] = (),
+        scope: frozenset[Device] = frozenset(),
+        recorded: Sequence[Device] | None = None,
     ) -> None:
         self.events = events
         self.hand_offs = hand_offs
-        self.arrays = arrays  # Weak: the producer may replace what its container holds.
+        self.arrays = arrays
         self.device = device
         self.checks = checks
+        self.scope = scope
+        self.recorded = recorded
         self.landings: list[Any] = []  # The futures layer caches its wait for the events here.
+
+    def but(self, **changes: Any) -> Fence:
+        names = ("events", "hand_offs", "arrays", "device", "checks", "scope", "recorded")
+        return Fence(**{name: getattr(self, name) for name in names} | changes)
+
+    def with_scope(self, devices: Iterable[Device]) -> Fence:
+        scope = self.scope.union(devices)
+        return self if len(scope) == len(self.scope) else self.but(scope=scope)
+
+    def without_arrays(self) -> Fence:
+        """The order and its checks, which say nothing of a value or of the device to work on."""
+        scope = self.scope.union(self.homes()) if self.arrays else self.scope
+        return Fence(self.events, self.hand_offs, checks=self.checks, scope=scope)
+
+    def order_only(self, later: Sequence[Event] = ()) -> Fence:
+        """For whoever must come after this work and `later`, but is not to blame for its errors."""
+        scope = self.scope.union(self.homes())
+        return Fence(latest([*self.events, *later]), self.hand_offs, scope=scope)
 
     def devices(self) -> list[Device]:
         return list(dict.fromkeys(event._source.device for event in self.events))
 
-    def live_arrays(self) -> list[Array]:
-        return [array for reference in self.arrays if (array := reference()) is not None]
+    def homes(self) -> list[Device]:
+        """The devices that its arrays lie on."""
+        return list(dict.fromkeys(device for group in self.arrays for device in group.devices))
 
-    def without_arrays(self) -> Fence:
-        """The order alone, which says nothing of a value or of the device to work on."""
-        return Fence(self.events, self.hand_offs, (), None, self.checks)
+    def live_arrays(self) -> list[Array]:
+        return [array for group in self.arrays for array in list(group.held().arrays.values())]
+
+    def on_host(self) -> Fence | None:
+        """Its work on CPU streams, if that is unfinished. Only the host can wait for it."""
+        events = [e for e in self.events if e._source.device is CPU and not e._fired]
+        return Fence(events) if events else None
+
+    def verdict(self) -> Fence | None:
+        """What must pass before its checks are known to have, unless that is known already."""
+        checks = outstanding(self.checks) if self.checks else ()
+        return Fence(latest(check.event for check in checks), checks=checks) if checks else None
+
+    def raise_if_faulted(self) -> None:
+        for event in self.events:
+            event._poll()
 
     def accept_hand_offs(self) -> None:
         for hand_off in self.hand_offs:
             hand_off._acknowledge()
 
+    def order(self, lane: Lane) -> None:
+        """Make `lane` wait for all the work that may touch its device's memory."""
+        device = lane.device
+        is_touched = device in self.scope or device in self.homes()
+        for event in self.events:
+            source = event._source.device
+            if source is device or (is_touched and source.kind == device.kind):
+                wait_for(lane, event)
+
     def order_current_streams(self) -> None:
         """Make this thread's current streams wait, and keep the memory safe for their reads."""
         self.accept_hand_offs()
-        for event in self.events:
-            wait_for(current_lane(event._source.device), event)
-        self._lend(to_any_user_stream=False)
+        for device in self.scope.union(self.devices(), self.homes()):
+            if device is not CPU and device not in faults.failed:
+                self.order(current_lane(device))
+        for group in self.arrays:
+            group.lend(to_any_user_stream=False)
 
     def accept_finished(self) -> None:
         """After the events have fired: make the value safe on whichever stream reads it."""
         self.accept_hand_offs()
         for event in self.events:
             event._acknowledge()
-        self._lend(to_any_user_stream=True)
-
-    def _lend(self, to_any_user_stream: bool) -> None:
-        for array in self.live_arrays():
-            if device := device_of(array):
-                lend(array, device, current_lane(device), to_any_user_stream=to_any_user_stream)
+        for group in self.arrays:
+            group.lend(to_any_user_stream=True)
 
     def notify(self, callback: OnFired) -> None:
         """Call back once, after the last event or at the first fault. It must not block."""
@@ -140,12 +200,22 @@ def join(fences: Iterable[Fence | None]) -> Fence | None:
     parts = list(dict.fromkeys(fence for fence in fences if fence is not None))
     if len(parts) < 2:
         return parts[0] if parts else None
+    events = latest(event for part in parts for event in part.events)
+    hand_offs = [hand_off for part in parts for hand_off in part.hand_offs]
+    # Or a fence that is passed on for ever would keep an event of each stream that it has met.
+    if len(events) > _FEW and (passed := {event for event in events if event._has_passed()}):
+        hand_offs += filter(None, [event._as_hand_off() for event in passed])
+        events = tuple(event for event in events if event not in passed)
+    groups = list(dict.fromkeys(group for part in parts for group in part.arrays))
+    if len(groups) > _FEW:
+        groups = [Noted([array for group in groups for array in group.held().arrays.values()])]
     return Fence(
-        latest(event for part in parts for event in part.events),
-        combined(hand_off for part in parts for hand_off in part.hand_offs),
-        list({id(array): array for part in parts for array in part.arrays}.values()),
-        next((part.device for part in parts if part.device), None),
-        outstanding(check for part in parts for check in part.checks),
+        events,
+        combined(hand_offs),
+        arrays=groups,
+        device=next((part.device for part in parts if part.device), None),
+        checks=outstanding(check for part in parts for check in part.checks),
+        scope=frozenset().union(*(part.scope for part in parts)),
     )
 
 
@@ -156,29 +226,28 @@ def device_arrays(value: object) -> list[Array]:
     return find_arrays(value, tuple(backend.array_type for backend in backends))
 
 
-def capture(arrays: Iterable[Array], after: Fence | None = None) -> Fence | None:
+def capture(arrays: Sequence[Array], after: Fence | None = None) -> Fence | None:
     """The fence of `arrays`, as produced by this thread's current streams.
 
     `after` is what has been recorded already: the devices that it covers get no second event.
     """
     hand_offs = [event for backend in accelerators() if (event := backend.hand_off())]
-    roots: dict[int, weakref.ref[Array]] = {}
-    devices: dict[Device, None] = {}
-    for array in arrays:
-        if device := device_of(array):
-            devices[device] = None
-            roots[id(root_of(array))] = weakref.ref(root_of(array))
-    if after is None:
-        if not devices:
-            return Fence((), hand_offs) if hand_offs else None
-        after = _NOTHING
-    covered = after.devices()
-    events = [*after.events, *(current_lane(d).record() for d in devices if d not in covered)]
-    selected: Device | None = after.device or current_device()
-    if selected and selected.kind == "cpu":
-        selected = next(iter(devices or covered), None)
-    waits = combined([*after.hand_offs, *hand_offs])
-    return Fence(events, waits, list(roots.values()), selected, after.checks)
+    if after is None and not arrays:
+        return Fence((), hand_offs) if hand_offs else None
+    selected = current_device() if after is None or after is UNSTARTED else after.device
+    after = after or UNSTARTED
+    groups = [Noted(arrays)] if arrays else []
+    homes = groups[0].devices if groups else ()
+    covered = after.devices() if after.recorded is None else after.recorded
+    events = [current_lane(device).record() for device in homes if device not in covered]
+    return Fence(
+        latest([*after.events, *events]) if events else after.events,
+        combined([*after.hand_offs, *hand_offs]),
+        arrays=groups,
+        device=next(iter(homes), None) if selected in (None, CPU) else selected,
+        checks=after.checks,
+        scope=after.scope,
+    )
 
 
-_NOTHING = Fence()
+UNSTARTED = Fence()  # As `after`: nothing came before, and the current device counts.

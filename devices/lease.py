@@ -1,76 +1,269 @@
-"""Pool streams made current for the length of one callback or task."""
+"""The one rule by which code is ordered on streams: on its way in, and on its way out."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
 
-from anabranch.devices.backend import Array, Lane
-from anabranch.devices.device import Device
-from anabranch.devices.fence import Fence
+from anabranch.devices import faults
+from anabranch.devices.backend import Event, Lane
+from anabranch.devices.cpu import host_jobs, host_work
+from anabranch.devices.device import CPU, Device, accelerators, backend_of
+from anabranch.devices.fence import Fence, join, latest
+from anabranch.devices.holdings import Held, held_by
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
-from anabranch.devices.stream import enter, leave, wait_for
+from anabranch.devices.stream import (
+    current_device,
+    current_lane,
+    enter,
+    entered_device,
+    leave,
+    wait_for,
+)
+
+# How many objects are searched for the arrays that code can read. Most code has no device, and
+# must not pay for a large `self`.
+MAX_SEARCHED, MAX_SEARCHED_WITHOUT_DEVICE = 20_000, 256
+
+
+class _Latest(threading.local):
+    state: list[Any] | None = None
+    origin = Fence()
+
+
+_latest = _Latest()
+
+
+def origin_here(code: object = None) -> Fence:
+    """This thread's current device, and the work on its current streams, for `code` to follow.
+
+    It covers every device in use, since it is not yet known where the inputs will lie.
+    """
+    backends = accelerators()
+    if code is not None and not all(backend.devices_in_use for backend in backends):
+        held_by([code], MAX_SEARCHED_WITHOUT_DEVICE, in_code=True)  # It may bring one into use.
+    device = entered_device()
+    state: list[Any] = [host_work()]
+    for backend in backends:
+        device = backend.selected_device(device)
+        state += (backend.current_work(), backend.hand_off())
+    state.append(device)
+    if state != _latest.state:  # Mostly nothing has changed, and many callbacks share one.
+        events = filter(None, [state[0], *chain.from_iterable(state[1:-1:2])])
+        origin = Fence([*events], [*filter(None, state[2:-1:2])], device=device)
+        _latest.origin, _latest.state = origin, state
+    return _latest.origin
+
+
+def with_origin(
+    after: Fence | None, origin: Fence | None, devices: Iterable[Device] = ()
+) -> Fence | None:
+    """`after`, and the work of `origin` on `devices` and on those that the arrays lie on."""
+    if origin is None:
+        return after
+    concerned = {*devices, *(after.homes() if after else ())}
+    events = [event for event in origin.events if event._source.device in concerned]
+    return join([after, Fence(events, origin.hand_offs)]) if events or origin.hand_offs else after
+
+
+def is_on_host(after: Fence | None, origin: Fence | None, code: object) -> bool:
+    """Whether `code` has nothing to do with a device, and so may be called with no lease."""
+    if after and (after.events or after.arrays):
+        return False
+    if held_by([code], MAX_SEARCHED_WITHOUT_DEVICE, in_code=True):
+        return False
+    for fence in filter(None, (after, origin)):
+        fence.accept_hand_offs()
+    return True
 
 
 class Lease:
-    """Inside the block, each device has a pool stream current that already waits for `after`.
+    """Inside the block, code is ordered after its inputs and after whoever started it.
 
-    Leaving it, also by an error, records on those streams, because the code may have written in
-    place whatever it returned. `fence` then stands for its work, and `after`'s arrays and `keep`
-    are held until that has finished.
+    Each device that it needs has a pool stream current. One that it can merely reach, through a
+    closure or `self`, keeps its current stream, and that waits as well. Leaving the block, also by
+    an error, sets `fence` to all the work that was queued, and holds what the code could read
+    until that has finished. It may be entered again, as for each step of a coroutine.
+
+    Args:
+        after: The work behind the inputs, and their arrays.
+        origin: From `origin_here`. Its work on a CPU stream is the caller's to wait for.
+        code: What is to be called.
+        device: Where it must run. Otherwise that is where its arrays lie, or else `default`, or
+            else where its input was made.
+        devices: Further ones that it needs.
+        lane: A stream to use on its device, in place of the pool's.
+        state_lanes: For code with state: the one stream that it uses on each device that it has
+            ever needed. It may keep any array and drop it in a later call, which is safe only if
+            it is known in advance which stream that call will read it on.
     """
 
     def __init__(
         self,
-        devices: Iterable[Device],
         after: Fence | None,
-        current: Device | None,
-        keep: Sequence[object] = (),
+        *,
+        origin: Fence | None = None,
+        code: Iterable[object] = (),
+        device: Device | None = None,
+        default: Device | None = None,
+        devices: Iterable[Device] = (),
+        lane: Lane | None = None,
+        state_lanes: dict[Device, Lane] | None = None,
     ) -> None:
-        self._after = after or Fence()
-        wanted = dict.fromkeys([*devices, *self._after.devices()])
-        self._current = current or self._after.device or next(iter(wanted))
-        wanted.pop(self._current, None)
-        self._devices = [*wanted, self._current]  # The last one entered is the current one.
-        self._lanes: list[Lane] = []
-        self._borrowed: list[Array] = list(keep)
-        self.fence = self._after
+        after = after or Fence()
+        self._inputs = [group.held() for group in after.arrays]
+        homes = list(dict.fromkeys(home for held in self._inputs for home in held.devices))
+        needed = [*devices] if device else [*homes, *devices]
+        if device is None and len(homes) != 1 and default is not CPU:
+            device = default
+        if device is None and (choices := homes or needed):
+            device = after.device if after.device in choices else choices[0]
+        # A device that is only handed down is not handed on, or no chain would ever leave it.
+        self._is_handed_down = device is None and after.device not in faults.failed
+        self.device = (after.device if self._is_handed_down else device) or CPU
+        needed = [other for other in dict.fromkeys(needed) if other is not self.device]
+        # The last one entered is the current one.
+        self.devices = needed if self.device is CPU else [*needed, self.device]
+        self.code = list(code)
+        self.fence = (with_origin(after, origin, self.devices) or after).with_scope(homes)
+        self.reaches_a_device = bool(self.devices)
+        self.origin = origin
+        self.has_state = state_lanes is not None
+        self._own_lanes = {lane.device: lane} if lane else {}
+        if state_lanes is not None:
+            for new in set(self.devices) - state_lanes.keys():
+                state_lanes[new] = backend_of(new).new_lane(new)
+            self._own_lanes = state_lanes
+        self._entered: list[tuple[Lane, bool]] = []  # Each with whether it is the pool's.
+        self._reached: list[Held] = []
+        self._host_jobs = 0
+        self._depth = 0
 
     def __enter__(self) -> Lease:
-        after = self._after
-        after.accept_hand_offs()
-        self._borrowed += after.live_arrays()
-        try:
-            for device in self._devices:
-                (lane,) = pool_of(device).take(after=after.events)
-                try:
-                    enter(lane)
-                except BaseException:
-                    pool_of(device).give_back([lane])
-                    raise
-                self._lanes.append(lane)
-                for event in after.events:
-                    if event._source.device.kind == device.kind:
-                        wait_for(lane, event)
-        except BaseException:
-            self._leave_streams()
-            raise
+        """Raises the error of a device that it needs, or that had yet to make its input."""
+        if not self._depth:
+            try:
+                self._open()
+            except BaseException:
+                self._leave_streams()
+                raise
+        self._depth += 1
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def _open(self) -> None:
+        self.fence.raise_if_faulted()
+        for device in self.devices:
+            faults.raise_if_failed(device)
+        self._reached = self._search()
+        others = self._other_devices()
+        self.reaches_a_device |= bool(others)
+        after = self.fence = with_origin(self.fence, self.origin, others) or self.fence
+        after.accept_hand_offs()
+        self._host_jobs = host_jobs()
+        outer = current_device() if self._own_lanes and self.device is CPU else None
+        for device in others:
+            if device in self._own_lanes:
+                self._enter(device, after)
+            after.order(current_lane(device))
+        if outer is not None and self._entered:
+            self._keep_current(outer)
+        for device in self.devices:
+            self._enter(device, after)
+            for event in after.events:
+                if event._source.device.kind == device.kind:
+                    wait_for(current_lane(device), event)
+        for group in self._inputs if self.has_state else ():
+            group.lend(to_any_user_stream=False)
+
+    def _enter(self, device: Device, after: Fence) -> None:
+        own = self._own_lanes.get(device)
+        lane = own or pool_of(device).take(after=after.events)[0]
         try:
-            events = [lane.record() for lane in self._lanes]
-            if self._borrowed:
-                for event in events:
-                    hold_until(event, self._borrowed)
-            after = self._after
-            self.fence = Fence(events, after.hand_offs, (), self._current, after.checks)
+            enter(lane)
+        except BaseException:
+            pool_of(device).give_back([] if own else [lane])
+            raise
+        self._entered.append((lane, not own))
+
+    def _keep_current(self, device: Device) -> None:
+        enter(lane := current_lane(device))
+        self._entered.append((lane, False))
+
+    def _search(self) -> list[Held]:
+        limit = MAX_SEARCHED if self.reaches_a_device else MAX_SEARCHED_WITHOUT_DEVICE
+        return held_by(self.code, limit, in_code=True) if self.code else []
+
+    def _other_devices(self) -> list[Device]:
+        """Those that it does not need, and goes on without if they have failed."""
+        reached = [device for held in self._reached for device in held.devices]
+        others = dict.fromkeys([*reached, *self._own_lanes])
+        return [d for d in others if d not in self.devices and d not in faults.failed]
+
+    def __exit__(self, kind: object = None, *exception: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        try:
+            self._close(has_failed=kind is not None)
         finally:
-            self._borrowed = []
+            self._reached = []
             self._leave_streams()
 
+    def _close(self, has_failed: bool) -> None:
+        if self.reaches_a_device or self.has_state:  # It may have stored new ones.
+            self._reached += self._search()
+        after, others = self.fence, self._other_devices()
+        # Whatever it returned, since it may have written in place.
+        own = [lane.record() for lane, _ in self._entered if lane.device in self.devices]
+        held = [*self._inputs, *self._reached]
+        for event in own if held else ():
+            hold_until(event, held)
+        for event in filter(None, [current_lane(device).backlog() for device in others]):
+            hold_until(event, [array for group in held for array in list(group.arrays.values())])
+            own.append(event)
+        if host_jobs() != self._host_jobs and (host_event := host_work()):
+            if has_failed:  # No reader of an error waits for a stream.
+                host_event.synchronize()
+            else:
+                own.append(host_event)
+        reached = {device for group in self._reached for device in group.devices}
+        is_its_own = self.device is not CPU and (not self._is_handed_down or self.device in reached)
+        self.fence = Fence(
+            latest([*own, *filter(self._is_still_needed, after.events)]),
+            after.hand_offs,
+            device=self.device if is_its_own else None,
+            checks=after.checks,
+            scope=after.scope.union(self.devices, others),
+            recorded=self.devices,
+        )
+
+    def _is_still_needed(self, event: Event) -> bool:
+        """Its own events come later, but do not tell of a fault on another device."""
+        device = event._source.device
+        if not any(own.kind == device.kind for own in self.devices):
+            return True
+        return device not in self.devices and not event._has_passed()
+
+    def for_steps(self, variables: Iterable[object]) -> Lease | None:
+        """For a coroutine that starts with these: itself, unless no step needs it."""
+        self.fence.accept_hand_offs()
+        self.code += variables
+        return self if self.reaches_a_device or self.fence.events or self._search() else None
+
+    def so_far(self) -> Fence:
+        """`fence`, from any thread, while the block may still be running."""
+        try:
+            events = [lane.record() for lane, _ in list(self._entered) if lane.device is not CPU]
+        except Exception:  # The device has failed.
+            events = []
+        return self.fence.order_only(events)
+
     def _leave_streams(self) -> None:
-        while self._lanes:
-            lane = self._lanes.pop()
+        while self._entered:
+            lane, is_borrowed = self._entered.pop()
             leave()
-            pool_of(lane.device).give_back([lane])
+            if is_borrowed:
+                pool_of(lane.device).give_back([lane])

@@ -69,10 +69,11 @@ def note_user_lane(lane: Lane) -> None:
 
 
 class _Loan(weakref.ref[Any]):
-    __slots__ = ("device", "lanes", "memory", "to_any_user_stream")
+    __slots__ = ("device", "lanes", "memory", "prune_at", "to_any_user_stream")
     device: Device
     lanes: set[Lane]
     memory: object
+    prune_at: int
     to_any_user_stream: bool
 
     def references(self) -> int:
@@ -112,7 +113,10 @@ class _Loans:
             if loan is None:
                 loan = self._by_memory[id(memory)] = _Loan(root, self._died)
                 loan.memory, loan.device = memory, lane.device
-                loan.lanes, loan.to_any_user_stream = set(), False
+                loan.lanes, loan.prune_at, loan.to_any_user_stream = set(), _FEW_LANES, False
+            if len(loan.lanes) >= loan.prune_at:
+                loan.lanes = {kept for kept in loan.lanes if not kept.is_abandoned()}
+                loan.prune_at = max(_FEW_LANES, 2 * len(loan.lanes))
             loan.lanes.add(lane)
             loan.to_any_user_stream |= to_any_user_stream
             needs_reaper, self._has_reaper = not self._has_reaper, True
@@ -129,7 +133,7 @@ class _Loans:
         with self._lock:
             lanes = self._user_lanes.setdefault(lane.device, [])
             if len(lanes) >= self._prune_at:
-                lanes[:] = [kept for kept in lanes if kept.handle() or kept.busy()]
+                lanes[:] = [kept for kept in lanes if not kept.is_abandoned()]
                 self._prune_at = max(_FEW_LANES, 2 * len(lanes))
             lanes.append(lane)
 

@@ -22,7 +22,7 @@ class Opaque:
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
-_NOT_ENTERED = (
+NOT_ENTERED = (
     Opaque,
     type,
     np.generic,
@@ -56,19 +56,11 @@ def find_arrays(value: object, array_types: tuple[type[Any], ...]) -> list[Array
         seen[id(item)] = item
         if issubclass(kind, array_types):
             found.append(item)
-        elif not issubclass(kind, _NOT_ENTERED):
+        elif not issubclass(kind, NOT_ENTERED):
             # The collector's view covers slots too, runs none of the object's own code, and is
             # a snapshot, so another thread may change the container meanwhile.
             pending += gc.get_referents(item)
     return found
-
-
-def captured_by(code: object) -> list[object]:
-    """A function or a coroutine, with what its variables refer to now, whatever they do later."""
-    parts = [getattr(code, "__closure__", None) or (), gc.get_referents(code)]
-    held = [item for part in parts for item in part]
-    cells = [item for item in held if isinstance(item, types.CellType)]
-    return [code, *held, *gc.get_referents(*cells)]
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any], *, in_dataclasses: bool = True) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.backend import Array, Lane
+from anabranch.devices.cpu import host_work
 from anabranch.devices.device import CPU, Device, DeviceLike, backend_of, device_of
 from anabranch.devices.errors import WrongDevice
 from anabranch.devices.fence import device_arrays
@@ -29,6 +30,7 @@ def to_device(x: Any, device: DeviceLike) -> Any:
     if target is CPU:
         return to_host(x)
     lane = current_lane(target)
+    _follow_host_stream()
 
     def move(array: Any) -> Any:
         source = device_of(array)
@@ -61,7 +63,13 @@ def to_host(x: Any) -> Any:
         current_lane(device).synchronize(None)
         return backend_of(device).download(array, blocking=True)
 
+    _follow_host_stream()
     return map_leaves(x, fetch)
+
+
+def _follow_host_stream() -> None:
+    if event := host_work():
+        event.synchronize()
 
 
 def record_stream(x: Any, stream: Stream) -> None:

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from anabranch.devices.fence import join
+from anabranch.devices.fence import Fence, join
 from anabranch.futures.adapters import shared_adapter
 from anabranch.futures.blocking import Deadline, block
 from anabranch.futures.dispatch import Tally, ThreadState
-from anabranch.futures.future import SUCCEEDED, Future, News, ready
+from anabranch.futures.future import SUCCEEDED, Future, News, landing_of, ready
 
 T = TypeVar("T")
 
@@ -97,17 +97,19 @@ class _All(_Collector, Tally):
         members = self._members
         if self._state:  # Only then are they let go, so what was read above is whole.
             return False
+        try:
+            settled = self._succeed_with(members)
+        except Exception as error:  # Its device has failed.
+            settled = self._fail(error)
+        self._members = []
+        return settled
+
+    def _succeed_with(self, members: list[Future[Any]]) -> bool:
         value: list[Any] = members
         if self._form != "futures":
             value = [m._value if m._state == SUCCEEDED else m._value.read() for m in members]
-        try:
-            fence = join([member._fence for member in members if member._fence is not None])
-        except Exception as error:  # Its device has failed.
-            settled = self._fail(error)
-        else:
-            settled = self._settle(SUCCEEDED, value, fence)
-        self._members = []
-        return settled
+        fence = join([member._fence for member in members if member._fence is not None])
+        return self._settle(SUCCEEDED, value, fence)
 
     def _stop(self) -> None:
         super()._stop()
@@ -115,6 +117,61 @@ class _All(_Collector, Tally):
 
     def _sources(self) -> Iterable[Future[Any]]:
         return self._members
+
+
+class _Outcomes(_All):
+    """A member whose device fails after the list was made has its entry replaced by that error."""
+
+    __slots__ = ("_on_device", "_passed")
+
+    def _succeed_with(self, members: list[Future[Any]]) -> bool:
+        self._on_device = {n: m for n, m in enumerate(members) if m._fence is not None}
+        fences = [member._fence for member in self._on_device.values()]
+        self._passed = _All([*map(landing_of, fences)], "outcomes") if fences else ready([])
+        settled = super()._succeed_with(members)
+        if settled:
+            self._note_faults()
+            self._depend_on(self._fence)
+        return settled
+
+    def _device_failed(self, error: BaseException) -> None:
+        self._note_faults()
+
+    def _note_faults(self) -> None:
+        members = self._on_device
+        faults = {n: error for n, m in members.items() if (error := _fault_of(m._fence))}
+        for position, error in faults.items():
+            if members[position]._state == SUCCEEDED:
+                self._value[position] = error
+        if faults:
+            self._on_device = members = {n: m for n, m in members.items() if n not in faults}
+            self._fence = join([member._fence for member in members.values()])
+
+    def _landing(self) -> Future[Any]:
+        return self._passed if self._state == SUCCEEDED else super()._landing()
+
+    def _order_current_streams(self, fence: Fence) -> None:
+        if self._state == SUCCEEDED:
+            self._note_faults()
+        super()._order_current_streams(self._fence or Fence())
+
+    def _finished_value(self) -> Any:
+        if self._state == SUCCEEDED:
+            self._note_faults()
+        try:
+            return super()._finished_value()
+        finally:
+            del self
+
+
+def _fault_of(fence: Fence | None) -> BaseException | None:
+    try:
+        if fence is not None:
+            fence.raise_if_faulted()
+            return landing_of(fence).exception() if landing_of(fence).done() else None
+    except Exception as error:
+        return error
+    return None
 
 
 def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
@@ -144,7 +201,8 @@ def gather(
 ) -> Future[list[T | BaseException]]: ...
 def gather(futures: Iterable[Future[Any]], return_exceptions: bool = False) -> Future[Any]:
     """A future of the values, in order. It fails as soon as one does, or else lists the errors."""
-    return _All(_members(futures), "outcomes" if return_exceptions else "values")
+    members = _members(futures)
+    return _Outcomes(members, "outcomes") if return_exceptions else _All(members, "values")
 
 
 def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:

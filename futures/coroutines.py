@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import inspect
+import gc
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
-from functools import partial
 from typing import Any, NamedTuple
 
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
-from anabranch.devices.structure import captured_by
 from anabranch.devices.threads import after_fork
 from anabranch.futures.dependencies import hurry, upstream, wait_graph, waiting_for_itself
 from anabranch.futures.dispatch import Waiter, coroutine_work
@@ -21,14 +19,10 @@ from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import CANCELLED, FAILED, Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, keep_while_open, running_loop
 from anabranch.futures.spare_loops import stand_in_for
+from anabranch.futures.stepping import OnStreams, discard
 
 _SHORT_WAIT_SECONDS = 0.1  # A wait with a shorter timeout is a poll, and simply times out.
 _PATIENCE_SECONDS = 1.0
-
-
-def discard(awaitable: Awaitable[Any]) -> None:
-    if inspect.iscoroutine(awaitable):
-        awaitable.close()
 
 
 class Ending(Future[None]):
@@ -55,7 +49,7 @@ class Ending(Future[None]):
 
 class _Start(NamedTuple):
     awaitable: Awaitable[Any]
-    after: Fence | None
+    lease: Lease | None
     context: Context
 
 
@@ -65,23 +59,25 @@ after_fork(_unstarted.clear)
 
 
 class CoroutineFuture(Future[Any]):
-    __slots__ = ("_interrupt", "_owner", "_task", "ended", "loop")
+    __slots__ = ("_interrupt", "_lease", "_owner", "_task", "ended", "loop")
 
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
         self.loop = loop
         self.ended = Ending(self)
+        self._lease: Lease | None = None
         self._owner = weakref.ref(owner) if owner else None  # The future that its user holds.
         # These two are set on the loop only.
         self._interrupt: Callable[[], object] | None = None
         self._task: object = None
 
-    def start(self, awaitable: Awaitable[Any], after: Fence | None, context: Context) -> None:
-        """Run `awaitable`, on pool streams that follow `after` if that names a device.
+    def start(self, awaitable: Awaitable[Any], lease: Lease | None, context: Context) -> None:
+        """Run `awaitable`, with each step inside `lease`, which has been entered once.
 
         Callable from any thread.
         """
-        _unstarted[self] = _Start(awaitable, after, context.copy())
+        self._lease = lease
+        _unstarted[self] = _Start(awaitable, lease, context.copy())
         call_soon(self.loop, _OnLoop(self).spawn)
         if self._state:
             self._stop()
@@ -107,8 +103,12 @@ class CoroutineFuture(Future[Any]):
 
     def give_up(self, reason: BaseException, state: int = FAILED) -> None:
         """For when the coroutine has ended without an outcome, or never will end."""
-        self._abandon(reason, state)
-        self.ended._come()
+        if not self.ended._state:  # Otherwise it has an outcome, which may be withheld.
+            self._abandon(reason, state)
+            self.ended._come()
+
+    def _queued_so_far(self) -> Fence | None:
+        return lease.so_far() if (lease := self._lease) else None
 
     def _sources(self) -> Iterable[Future[Any]]:
         return (self.ended,)
@@ -169,18 +169,18 @@ class _OnLoop:
         future = self.future
         if future.loop is not self._loop or not (start := _unstarted.pop(future, None)):
             return
-        awaitable, after, context = start
+        awaitable, lease, context = start
         if not is_asyncio(future.loop):
             import trio
 
             try:
-                trio.lowlevel.spawn_system_task(self._on_trio, awaitable, after, context=context)
+                trio.lowlevel.spawn_system_task(self._on_trio, awaitable, lease, context=context)
             except RuntimeError:  # The loop is shutting down.
                 discard(awaitable)
             return
         import asyncio
 
-        run = _run(future, awaitable, after, asyncio.CancelledError)
+        run = _run(future, awaitable, lease, asyncio.CancelledError)
         task = future.loop.create_task(run, context=context)
         # asyncio keeps tasks weakly.
         keeper = weakref.ref(keep_while_open(future.loop, self, task))
@@ -195,13 +195,13 @@ class _OnLoop:
 
         task.add_done_callback(ended)
 
-    async def _on_trio(self, awaitable: Awaitable[Any], after: Fence | None) -> None:
+    async def _on_trio(self, awaitable: Awaitable[Any], lease: Lease | None) -> None:
         import anyio
 
         try:
             with anyio.CancelScope() as scope:
                 self.future._interrupt = scope.cancel
-                await _run(self.future, awaitable, after, anyio.get_cancelled_exc_class())
+                await _run(self.future, awaitable, lease, anyio.get_cancelled_exc_class())
         finally:
             self.future.give_up(FutureCancelled("the coroutine was cancelled"), CANCELLED)
 
@@ -214,7 +214,7 @@ class _OnLoop:
 async def _run(
     future: CoroutineFuture,
     awaitable: Awaitable[Any],
-    after: Fence | None,
+    lease: Lease | None,
     cancellation: type[BaseException],
 ) -> None:
     if future.done():
@@ -222,53 +222,20 @@ async def _run(
         return
     coroutine_work.set(future)
     future._task = _current_task(future.loop)
-    streams = _OnStreams(awaitable, after)
+    if lease is not None:
+        lease = lease.for_steps(gc.get_referents(awaitable))
     try:
-        value = await streams
+        value = await OnStreams(awaitable, lease, future.loop)
     except (cancellation, GeneratorExit):
         raise
     except BaseException as error:
-        future._announce(future._fail_own(error, streams.fence))
+        future._announce(future._fail_own(error, lease.fence if lease else None))
         if is_ctrl_c(error) and is_asyncio(future.loop):
             raise
     else:
-        future._announce(future._succeed(value, streams.fence))
+        future._announce(future._succeed(value, lease.fence if lease else None))
     finally:
-        future._task = None
-        if future.done() or future._fence is not None:  # With a fence, it is as good as done.
+        future._task = future._lease = None
+        if not hasattr(future, "_open"):
             future.ended._come()
-        del future, awaitable
-
-
-class _OnStreams:
-    """Makes pool streams current during each step of a coroutine, and never across an await."""
-
-    def __init__(self, awaitable: Awaitable[Any], after: Fence | None) -> None:
-        self._awaitable = awaitable
-        if after is not None:
-            after.accept_hand_offs()
-        self.fence = after if after is not None and after.device is not None else None
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        steps = self._awaitable.__await__()
-        if self.fence is None:
-            return (yield from steps)
-        arguments = captured_by(self._awaitable)
-        resume: Callable[[], Any] = partial(steps.send, None)
-        while True:
-            lease = Lease((), self.fence, None, arguments)
-            try:
-                with lease:
-                    try:
-                        request = resume()
-                    except StopIteration as end:
-                        return end.value
-            finally:
-                self.fence = lease.fence
-            try:
-                resume = partial(steps.send, (yield request))
-            except GeneratorExit:
-                steps.close()
-                raise
-            except BaseException as thrown:
-                resume = partial(steps.throw, thrown)
+        del future, awaitable, lease

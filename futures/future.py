@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, Typ
 from weakref import ref
 
 from anabranch.devices import DeviceLike, faults
-from anabranch.devices.device import SIM_MODULE
-from anabranch.devices.fence import Fence
+from anabranch.devices.device import own_streams
+from anabranch.devices.fence import Fence, join
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
 from anabranch.futures.blocking import Deadline, block
@@ -68,13 +68,14 @@ class Future(Opaque, Generic[T]):
         "__weakref__",
         "_bound",
         "_fence",
-        "_is_filling",  # Set only on one whose value is host memory that a device is writing.
+        *claim_slot("_is_withheld"),  # Set while its value has come, but may not be seen yet.
         "_listeners",
         "_state",
         "_value",
     )
 
     _value: Any  # The value, or a Failure.
+    _is_unchecked = False  # Whether it may succeed before its device's checks are known.
     # These two are slots in the subclasses that have a use for them.
     _is_hurried = False
     _runner: ThreadState | None = None  # The thread that is running its function.
@@ -100,7 +101,7 @@ class Future(Opaque, Generic[T]):
         after a cancel it does nothing.
         """
         try:
-            if SIM_MODULE in modules or "cupy" in modules:
+            if own_streams or "cupy" in modules:
                 settled = self._succeed(result, None, arrays)
             else:  # What `_succeed` comes to without devices, less a call.
                 settled = self._settle(SUCCEEDED, result, None)
@@ -157,21 +158,32 @@ class Future(Opaque, Generic[T]):
         """Settle the future from outside. That was asked for, so it is no error to go unread."""
         failure = Failure(reason)
         failure.silence()
-        if not self._settle(state, failure, None):
-            return False
+        return self._cut_short(state, failure)
+
+    def _device_failed(self, error: BaseException) -> Callable[[], object] | None:
+        if self._state or not self._cut_short(FAILED, failure_of_device(error)):
+            return None
+        return partial(self._announce, True)
+
+    def _cut_short(self, state: int, failure: Failure) -> bool:
+        if not self._settle(state, failure, self._queued_so_far()):
+            fence = self._fence
+            if self._state or not self._publish(state, failure, fence and fence.order_only()):
+                return False
         self._stop()
         return True
 
-    def _device_failed(self, error: BaseException) -> Callable[[], object] | None:
-        if self._state or not self._settle(FAILED, failure_of_device(error), None):
-            return None
-        self._stop()
-        return partial(self._announce, True)
+    def _queued_so_far(self) -> Fence | None:
+        """For the reader of work that ends early, who may go on to change its inputs."""
+        return None
 
     def _depend_on(self, fence: Fence | None) -> None:
         """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
-        for device in fence.devices() if fence else ():
+        for device in fence.homes() if fence else ():
             faults.watch(device, self)
+        for event in fence.events if fence else ():
+            if not event._fired:
+                faults.watch(event._source.device, self, until=event)
 
     def _stop(self) -> None:
         """Give up the work behind a future that has been ended from outside. It may be repeated."""
@@ -182,7 +194,7 @@ class Future(Opaque, Generic[T]):
             del self._open
         except AttributeError:
             # Without a GIL the winner may still be between its claim and its last store.
-            while not self._state and not hasattr(self, "_is_filling"):
+            while not self._state and not hasattr(self, "_is_withheld"):
                 time.sleep(0)
             return False
         self._value = value
@@ -191,27 +203,52 @@ class Future(Opaque, Generic[T]):
         return True
 
     def _succeed(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
-        if SIM_MODULE not in modules and "cupy" not in modules:
+        if not own_streams and "cupy" not in modules:
             return self._settle(SUCCEEDED, value, None)
         try:
-            fence, host_memory_is_filling = fence_of(value, arrays, self._bound, after)
+            fence, unfinished = fence_of(value, arrays, self._bound, after)
+            if fence and fence.checks and not self._is_unchecked:
+                unfinished, fence = join([fence.verdict(), unfinished]), fence.but(checks=())
+            has_passed = not unfinished or all(event._poll() for event in unfinished.events)
         except Exception as error:
-            return self._fail(error)
-        if fence is None or not host_memory_is_filling:
+            return self._fail(error, after and after.order_only())
+        if unfinished is None:
             return self._settle(SUCCEEDED, value, fence)
         if not self._settle(PENDING, value, fence):
             return False
-        self._is_filling = True
-        workers = local.thread.workers
-        publish = workers.counted(self._publish) if workers else self._publish
-        fence.notify(lambda error: spawn_or_call(partial(publish, error)))
+        self._is_withheld = True
+        if has_passed:
+            unfinished.notify(self._end_withholding)
+        else:
+            workers = local.thread.workers
+
+            def release(error: BaseException | None) -> None:
+                self._announce(self._end_withholding(error))
+
+            counted = workers.counted(release) if workers else release
+            unfinished.notify(lambda error: spawn_or_call(partial(counted, error)))
         return True
 
-    def _publish(self, error: BaseException | None) -> None:
-        if error is not None:
-            self._value, self._fence = Failure(error), None
-        self._state = SUCCEEDED if error is None else FAILED
-        self._announce(True)
+    def _end_withholding(self, error: BaseException | None) -> bool:
+        """The host memory of a withheld value has been written, and its checks are known."""
+        fence = self._fence
+        if error is None:
+            return self._publish(SUCCEEDED, self._value, fence)
+        failure = failure_of_device(error)
+        if self._state:  # It was cancelled meanwhile, so nobody can read this.
+            return False
+        return self._publish(FAILED, failure, fence and fence.order_only())
+
+    def _publish(self, state: int, value: Any, fence: Fence | None) -> bool:
+        """`_settle` for one whose value has been withheld."""
+        try:
+            del self._is_withheld
+        except AttributeError:
+            return False
+        self._value = value
+        self._fence = fence
+        self._state = state
+        return True
 
     def _fail(self, error: BaseException, queued: Fence | None = None) -> bool:
         failure = Failure(error)
@@ -228,8 +265,9 @@ class Future(Opaque, Generic[T]):
             Failure(error)  # Nobody can read it, so it logs itself.
         return False
 
-    def _take_outcome(self, source: Future[Any]) -> bool:
-        return self._settle(min(source._state, FAILED), source._value, source._fence)
+    def _take_outcome(self, source: Future[Any], after: Fence | None = None) -> bool:
+        fence = source._fence if after is None else join([source._fence, after.but(checks=())])
+        return self._settle(min(source._state, FAILED), source._value, fence)
 
     def _announce(self, settled: bool) -> bool:
         if settled and self._listeners and self._state:
@@ -259,17 +297,26 @@ class Future(Opaque, Generic[T]):
         return self._state > SUCCEEDED
 
     def exception(self) -> BaseException | None:
-        """The error, or None after success. Raises `InvalidStateError` while pending."""
+        """The error, or None after success. Raises `InvalidStateError` while pending.
+
+        Your current streams are ordered after the kernels that the failed work had queued.
+        """
         if not self._state:
             raise InvalidStateError("the future is still pending, so it has no exception yet")
-        return None if self._state == SUCCEEDED else self._value.read()
+        if self._state == SUCCEEDED:
+            return None
+        if self._fence is not None:
+            self._order_current_streams(self._fence)
+        return self._value.read()  # type: ignore[no-any-return]
 
     def value(self) -> T:
-        """Return the value or raise the error, without blocking or ordering any stream."""
+        """Return the value or raise the error, without blocking. A value orders no stream."""
         if self._state == SUCCEEDED:
             return self._value  # type: ignore[no-any-return]
         if not self._state:
             raise InvalidStateError("the future is still pending: wait() for it, or await it")
+        if self._fence is not None:
+            self._order_current_streams(self._fence)
         try:
             self._value.throw()
         finally:
@@ -283,9 +330,9 @@ class Future(Opaque, Generic[T]):
         """
         if not self._state:
             block(self, timeout, "await future")
-        if self._fence is not None:
-            self._order_current_streams(self._fence)
         if self._state == SUCCEEDED:
+            if self._fence is not None:
+                self._order_current_streams(self._fence)
             return self._value  # type: ignore[no-any-return]
         try:
             return self.value()
@@ -331,15 +378,14 @@ class Future(Opaque, Generic[T]):
         """After a failure too: kernels that were queued before it may still use the inputs."""
         try:
             fence.order_current_streams()
+            fence.raise_if_faulted()
         except Exception:
             if self._state == SUCCEEDED:  # Otherwise the device has failed, which is no news.
                 raise
 
     def _finished_value(self) -> T:
         try:
-            if self._fence is not None and self._state != SUCCEEDED:
-                self._order_current_streams(self._fence)
-            elif self._fence is not None:
+            if self._fence is not None and self._state == SUCCEEDED:
                 self._landing().value()
                 self._fence.accept_finished()
             return self.value()
@@ -426,6 +472,10 @@ class Future(Opaque, Generic[T]):
         """The waits that its running code is in."""
         sleeper = (runner := self._runner) and runner.sleeper
         return (sleeper,) if sleeper else ()
+
+    def _for_device_run(self) -> Future[Any]:
+        """What a run on a device may take in its place, so as to queue its kernels sooner."""
+        return self
 
     def _has_producer(self) -> bool:
         """Whether something is known to be working on it. A plain future may never complete."""

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
 
+from anabranch.devices import faults
+from anabranch.devices.device import has_streams
+from anabranch.devices.fence import Fence
+from anabranch.devices.holdings import held_by
+from anabranch.devices.lease import Lease, origin_here
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import Executor, Future
+from anabranch.futures.future import Executor, Future, landing_of
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -21,7 +28,7 @@ class Lazy(Future[T]):
     The outcome is kept, an error too.
     """
 
-    __slots__ = ("_runner", "_unstarted")
+    __slots__ = ("_lease", "_runner", "_unstarted")
 
     def __init__(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
@@ -29,12 +36,21 @@ class Lazy(Future[T]):
         super().__init__()
         self._unstarted = [partial(inherited_context().run, fn, *args, **kwargs)]
         self._runner: ThreadState | None = None
+        self._lease: Lease | None = None
+        if has_streams():
+            inputs = Fence(arrays=held_by([args, kwargs], math.inf, in_code=False))
+            origin = origin_here(fn)
+            self._lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
+            for device in self._lease.devices:
+                faults.watch(device, self)
 
     @staticmethod
     def ready(value: T) -> Lazy[T]:
         """A Lazy that has its value already."""
-        lazy = Lazy(lambda: value)
-        lazy._start()
+        lazy: Lazy[T] = Lazy.__new__(Lazy)
+        Future.__init__(lazy)
+        lazy._unstarted, lazy._lease, lazy._runner = [], None, None
+        lazy.set_result(value)
         return lazy
 
     def _start(self) -> None:
@@ -48,21 +64,31 @@ class Lazy(Future[T]):
             thread = self._runner = local.thread
             thread.lazies += 1
             try:
-                value = call()
+                if lease := self._lease:
+                    landing_of(lease.origin and lease.origin.on_host()).wait()
+                with lease or contextlib.nullcontext():
+                    value = call()
             finally:
                 thread.lazies -= 1
                 self._runner = None
-            self.try_set_result(value)
+            self._announce(self._succeed(value, self._work_done()))
         except BaseException as error:
             if not is_ctrl_c(error):
-                self._announce(self._fail_own(error))
+                self._announce(self._fail_own(error, self._work_done()))
             else:
-                self.try_set_exception(error)
+                self._announce(self._fail(error, self._work_done()))
                 if self._state:
                     self.exception()
                 raise
         finally:
             del self  # An error's traceback keeps this frame, and those that called it.
+
+    def _work_done(self) -> Fence | None:
+        lease, self._lease = self._lease, None
+        return lease.fence if lease else None
+
+    def _queued_so_far(self) -> Fence | None:
+        return lease.so_far() if (lease := self._lease) else None
 
     def _start_to_wait(self) -> None:
         if self._runner is local.thread and not self._state:
@@ -111,3 +137,4 @@ class Lazy(Future[T]):
 
     def _stop(self) -> None:
         self._unstarted.clear()
+        self._lease = None

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 from weakref import ref
 
 from anabranch.devices import faults
-from anabranch.devices.device import SIM_MODULE
+from anabranch.devices.device import has_streams, own_streams
 from anabranch.devices.fence import Fence, join
-from anabranch.devices.lease import Lease
-from anabranch.devices.structure import captured_by
-from anabranch.devices.threads import log
+from anabranch.devices.lease import Lease, is_on_host, origin_here
+from anabranch.devices.threads import log, spawn_or_call
 from anabranch.futures import adapters, coroutines
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dependencies import hurry, needs
@@ -26,18 +25,35 @@ from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import FAILED, PENDING, SUCCEEDED, Executor, Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.stepping import discard
 
 T = TypeVar("T")
 
 
-def _lease_for(parent: Future[Any], callback: object) -> Lease | None:
-    """The streams for a callback on `parent`, unless its value involves no device."""
-    fence = parent._fence
-    if parent._state == SUCCEEDED and (parent._bound or (fence and fence.events)):
-        return Lease(parent._bound or (), fence, None, captured_by(callback))
-    if fence:
-        fence.accept_hand_offs()
-    return None
+def _is_put_off(listener: Any, source: Future[Any], origin: Fence | None) -> bool:
+    """Behind a CPU stream, a callback is called again once that has got there."""
+    if unfinished := origin and origin.on_host():
+        workers, again = local.thread.workers, partial(Future._subscribe, source, listener)
+        resume = workers.counted(again) if workers else again
+        unfinished.notify(lambda error: spawn_or_call(resume))
+    return bool(unfinished)
+
+
+def _lease_for(parent: Future[Any], callback: object, origin: Fence | None) -> Lease:
+    is_off = parent._bound == ()
+    return Lease(
+        parent._fence,
+        origin=origin,
+        code=() if is_off else [callback],
+        devices=parent._bound or (),
+    )
+
+
+def _failed_with(fault: BaseException) -> Future[Any]:
+    """In place of a parent that had succeeded, but whose device has failed since."""
+    stand_in: Future[Any] = Future()
+    stand_in._device_failed(fault)
+    return stand_in
 
 
 class Then(Future[T]):
@@ -46,9 +62,10 @@ class Then(Future[T]):
     It refers to the parent weakly, so a chain that is dropped unfinished is freed at once.
     """
 
-    __slots__ = ("_callback", "_context", "_parent", "_runner")
+    __slots__ = ("_callback", "_context", "_lease", "_origin", "_parent", "_runner")
     _is_waiter = False
     _flattens = False
+    _lease: Lease | None  # Unset until its callback has needed one.
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
         # Future.__init__, written out because this is the hottest constructor.
@@ -67,28 +84,32 @@ class Then(Future[T]):
         self._context: Any = inherited_context() if is_on_loop else copy_context()
         self._parent: Any = ref(parent)
         self._runner: ThreadState | None = None
+        self._origin = origin_here(callback) if own_streams or "cupy" in modules else None
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        origin = self._origin
+        if origin is not None and _is_put_off(self, source, origin):
+            return None
         callback, context = self._callback, self._context
         self._callback = self._context = self._parent = None
         if self._state:  # Only a cancel clears them, and it sets the state first.
             return None
-        was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
         self._runner, lease = thread, None
+        was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
         try:
-            after = None
-            if source._fence is not None or source._bound:
-                lease = _lease_for(source, callback)
-            if lease:
-                with lease:
-                    value = context.run(callback, source)
-                after = lease.fence
-            else:
+            if origin is None and source._fence is None and not source._bound:
                 value = context.run(callback, source)
+            else:
+                source, lease = self._enter_streams(source, callback)
+                with contextlib.ExitStack() as streams:
+                    if lease:
+                        streams.push(lease)
+                    value = context.run(callback, source)
             if self._flattens:
-                settled = self._flatten(value, after, source, context)
-            elif SIM_MODULE in modules or "cupy" in modules:
-                settled = self._succeed(value, after)
+                settled = self._flatten(value, lease, context)
+            elif own_streams or "cupy" in modules:
+                settled = self._succeed(value, lease.fence if lease else None)
+                self._lease = None
             else:  # What `_succeed` comes to without devices, less two calls.
                 self._runner = None
                 try:
@@ -99,14 +120,15 @@ class Then(Future[T]):
                 self._state = SUCCEEDED
                 return self
         except BaseException as error:
+            queued, self._lease = lease.fence if lease else source._fence, None
             if source._state != SUCCEEDED and source._value.holds(error):
                 # Passing an error on is not reading it, and must not lengthen its traceback.
                 if not was_read:
                     source._value.readers.discard(get_ident())
                 source._value.restore()
-                settled = self._settle(FAILED, source._value, source._fence)
+                settled = self._settle(FAILED, source._value, queued)
             else:
-                settled = self._fail_own(error, lease.fence if lease else None)
+                settled = self._fail_own(error, queued)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
@@ -119,13 +141,33 @@ class Then(Future[T]):
         self._runner = None
         return self if settled and self._state else None
 
-    def _flatten(self, value: Any, after: Fence | None, parent: Future[Any], _: Context) -> bool:
+    def _enter_streams(
+        self, parent: Future[Any], callback: object
+    ) -> tuple[Future[Any], Lease | None]:
+        """On a failed device there are none to be had. The callback is then given that error."""
+        origin, self._origin = self._origin, None
+        try:
+            if not parent._bound and is_on_host(parent._fence, origin, callback):
+                return parent, None
+            lease = _lease_for(parent, callback, origin).__enter__()
+        except Exception as fault:
+            return parent if parent._has_failed() else _failed_with(fault), None
+        self._lease = lease
+        for device in lease.devices:
+            faults.watch(device, self)
+        return parent, lease
+
+    def _queued_so_far(self) -> Fence | None:
+        lease: Lease | None = getattr(self, "_lease", None)
+        return lease.so_far() if lease else None
+
+    def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         raise NotImplementedError
 
     def _stop(self) -> None:
         for source in self._sources():
             source._listeners.pop(self, None)
-        self._callback = self._context = self._parent = None
+        self._callback = self._context = self._parent = self._origin = self._lease = None
 
     def _sources(self) -> Iterable[Future[Any]]:
         reference = self._parent
@@ -168,6 +210,8 @@ class ThenOn(Then[T]):
             job.cancel()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if _is_put_off(self, source, self._origin):
+            return None
         self._parent = None
         try:
             if _runs_in_other_processes(self._executor):
@@ -243,13 +287,12 @@ class ThenAsync(Then[T]):
                 return Then._fire(self, source, thread)
             finally:
                 del self
-        self._parent = self._coroutine = None
+        self._parent = self._coroutine = self._lease = None
         return self if follow(self, source, self._after) and self._state else None
 
-    def _flatten(
-        self, value: Any, after: Fence | None, parent: Future[Any], context: Context
-    ) -> bool:
+    def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         loop, self._loop = self._loop, None
+        after = lease.fence if lease else None
         if isinstance(value, Future):
             inner = value
         elif adapters.is_foreign_future(value):
@@ -260,22 +303,24 @@ class ThenAsync(Then[T]):
                 "use then() for a plain value"
             )
         elif loop is None:
-            coroutines.discard(value)
+            discard(value)
             raise RuntimeError(
                 "then_async got a coroutine, but was not called on an event loop. Call it from "
                 "async code, or return engine.submit(coroutine_function) instead."
             )
         else:
             inner = self._coroutine = coroutines.CoroutineFuture(loop, self)
-            inner.start(value, after or parent._fence, context)
+            inner.start(value, lease, context)
         if inner._state:
+            self._lease = None
             return follow(self, inner, after)
         if needs(inner, self):
             raise RuntimeError(
                 "a then_async callback returned its own future, or one that waits for it: "
                 "it would hang"
             )
-        if after is not None:
+        if lease and inner is not self._coroutine:
+            faults.forget(self)
             self._depend_on(after)
         for device in self._bound or ():
             faults.watch(device, self)
@@ -300,20 +345,26 @@ class ThenAsync(Then[T]):
 
 def follow(future: Future[Any], inner: Future[Any], after: Fence | None) -> bool:
     """Settle `future` as `inner` has, adding the device work `after` that led to it."""
+    if after is not None and not after.events:
+        after = after.but(device=None) if after.hand_offs else None
     if inner._state != SUCCEEDED or (after is None and not future._bound):
-        return future._take_outcome(inner)
-    return future._succeed(inner._value, join([inner._fence, after]))
+        return future._take_outcome(inner, after)
+    work = join([inner._fence, after and after.without_arrays()])
+    return future._succeed(inner._value, work and work.but(recorded=None))
 
 
 class DoneCallback:
-    __slots__ = ("_context", "callback")
+    __slots__ = ("_context", "_origin", "callback")
     _is_waiter = False
 
     def __init__(self, callback: Callable[[Any], object], context: Context) -> None:
         self.callback = callback
         self._context: Context | None = context  # Until it has been called.
+        self._origin = origin_here(callback) if has_streams() else None
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        if _is_put_off(self, source, self._origin):
+            return
         context, self._context = self._context, None
         if context is None:
             return
@@ -321,8 +372,8 @@ class DoneCallback:
             with contextlib.ExitStack() as streams:
                 # On a failed device there are no streams to be had, yet the callback must run.
                 with contextlib.suppress(Exception):
-                    if lease := _lease_for(source, self.callback):
-                        streams.enter_context(lease)
+                    if self._origin or source._fence or source._bound:
+                        streams.enter_context(_lease_for(source, self.callback, self._origin))
                 context.run(self.callback, source)
         except BaseException as error:
             if is_ctrl_c(error):

@@ -8,9 +8,10 @@ from typing import TypeAlias
 import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceLike, device_of
+from anabranch.devices.cpu import host_work
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import WrongDevice
-from anabranch.devices.fence import Fence, capture, device_arrays, join
+from anabranch.devices.fence import UNSTARTED, Fence, capture, device_arrays, join
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import ATOMS, find_arrays
@@ -39,30 +40,42 @@ def _listed(devices: Iterable[Device]) -> str:
 
 def fence_of(
     value: object, arrays: Iterable[object] | None, bound: Bound, after: Fence | None
-) -> tuple[Fence | None, bool]:
-    """Record the work behind `value`, and tell whether host memory in it may still be filling."""
+) -> tuple[Fence | None, Fence | None]:
+    """Record the work behind `value`. Also returns what must pass before host code may see it."""
     if bound == ():
-        return capture(()), False
+        return capture(()), None
     found = device_arrays(value if arrays is None else list(arrays))
     if bound and (strays := {d for array in found if (d := device_of(array)) and d not in bound}):
         raise WrongDevice(
             f"the value is on {_listed(strays)}, but this future allows only {_listed(bound)}"
         )
     # With a set of devices, callbacks get streams in any case, so the current device matters.
-    fence = capture(found, after or (Fence() if bound else None))
-    for array in found if after is None else ():
+    fence = capture(found, after or (UNSTARTED if bound else None))
+    for array in found if after is None or after.recorded is not None else ():
         # The producer's stream need not be the one that allocated it.
-        if device := device_of(array):
+        if (device := device_of(array)) and not (after and device in (after.recorded or ())):
             lend(array, device, current_lane(device))
+    if fence and not (fence.events or fence.hand_offs or fence.arrays or fence.checks or bound):
+        fence = None
+    unfinished = fence.on_host() if fence else None
     if arrays is not None or type(value) in ATOMS:
-        return fence, False
+        return fence, unfinished
     writers = [device for device in bound or (entered_device(),) if device is not CPU]
-    if not (writers or (fence and fence.events)) or not may_be_filling(value):
-        return fence, False
-    covered = fence.devices() if fence else []
-    events = [current_lane(device).record() for device in writers if device not in covered]
-    fence = join([fence, Fence(events)])
-    return fence, fence is not None and not all(event._poll() for event in fence.events)
+    host_event = host_work() if after is None else None
+    if not (writers or host_event or (fence and fence.events)):
+        return fence, None
+    on_host = find_arrays(value, (np.ndarray,))
+    if fence and on_host and not found and not bound:
+        fence = fence.but(device=None)  # What takes it runs where it lies.
+    if host_event and on_host:
+        unfinished = Fence([host_event])
+    if may_be_filling(on_host):
+        covered = fence.devices() if fence else []
+        events = [current_lane(device).record() for device in writers if device not in covered]
+        fence = join([fence, Fence(events)])
+        if fence and not all(event._poll() for event in fence.events):
+            unfinished = join([unfinished, Fence(fence.events)])
+    return fence, unfinished
 
 
 def may_be_filling(value: object) -> bool:

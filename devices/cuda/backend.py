@@ -33,6 +33,7 @@ class CudaBackend(Backend):
     array_type = cupy.ndarray
 
     def __init__(self) -> None:
+        super().__init__()
         self._lanes: weakref.WeakValueDictionary[tuple[int, int], Lane]
         self._lanes = weakref.WeakValueDictionary()
         self._default_lanes: dict[Device, Lane] = {}
@@ -81,7 +82,8 @@ class CudaBackend(Backend):
             return self.default_lane(device)
         lane = self._lanes.get((device.index, stream.ptr))
         if lane is None:
-            lane = self._lanes[device.index, stream.ptr] = CudaLane(device, stream)
+            lane = self._lanes[device.index, stream.ptr] = foreign = CudaLane(device, stream)
+            foreign.is_foreign = True
             note_user_lane(lane)
         return lane
 

@@ -28,18 +28,18 @@ def device_failed(device: Device, cause: Any) -> DeviceError:
     if cause.status in _CAPTURE_STATUSES:
         return DeviceError(f"{device} is capturing a CUDA graph, which forbids this: {cause}")
     message = f"{device} has failed: {cause}. CUDA recovers from this only in a new process."
+    faults.failed.setdefault(device, DeviceError(message))
     # On another thread, since ours may hold a lock and the watchers run users' callbacks.
     spawn_or_call(partial(faults.report, device, DeviceError(message)))
     return DeviceError(message)
 
 
 class CudaEvent(Event):
-    __slots__ = ("_fired", "native")
+    __slots__ = ("native",)
 
     def __init__(self, lane: Any, order: int, native: Any) -> None:
         super().__init__(lane, order)
         self.native = native
-        self._fired = False
 
     def _poll(self) -> bool:
         if not self._fired:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -42,6 +43,8 @@ def _swap_fft_plans(incoming: Plans) -> Plans:
 
 
 class CudaLane(Lane):
+    is_foreign = False
+
     def __init__(self, device: Device, stream: Any) -> None:
         super().__init__(device)
         self._stream = stream
@@ -84,6 +87,12 @@ class CudaLane(Lane):
         # Querying a stream that is being captured would spoil the capture. A failed device reads
         # as idle here, and is reported by the next event.
         return self._is_capturing() or runtime.streamQuery(self._stream.ptr) == NOT_READY
+
+    def is_abandoned(self) -> bool:
+        # A stream that the user made through CuPy has no handle. Its last references are then
+        # ours, and the argument's.
+        is_dropped = self.handle() is None and sys.getrefcount(self._stream) <= 2
+        return super().is_abandoned() or (self.is_foreign and is_dropped and not self.busy())
 
     def _is_capturing(self) -> bool:
         try:

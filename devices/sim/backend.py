@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -48,6 +48,14 @@ class SimBackend(Backend):
 
     def default_lane(self, device: Device) -> Lane:
         return clocks.default_lane(device)
+
+    def current_work(self) -> Sequence[Event]:
+        """Every submit and `then` asks, and mostly nothing has changed."""
+        thread = clocks.host.thread
+        state = (machine.changes, *thread.current.values())
+        if state != thread.last_work[0]:
+            thread.last_work = (state, super().current_work())
+        return thread.last_work[1]
 
     def device_of(self, array: Array) -> Device:
         device: Device = array.device

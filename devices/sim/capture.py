@@ -17,6 +17,7 @@ from anabranch.devices.backend import Event, Lane, OnFired
 from anabranch.devices.capture import Capture
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import DeviceError, RaceError
+from anabranch.devices.faults import raise_if_failed
 from anabranch.devices.sim.array import SimArray, log
 from anabranch.devices.sim.clocks import SimLane, machine
 from anabranch.devices.sim.memory import Block, allocate
@@ -143,7 +144,7 @@ class SimCapture(Capture):
         return _Branch(self, self._branch_count - 1)
 
     def _begin(self, origin: Lane) -> None:
-        machine.check_health(origin.device)
+        raise_if_failed(origin.device)
 
     def _record(self, work: Callable[[], object]) -> None:
         work()

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.devices import faults
@@ -53,7 +53,7 @@ class Machine:
         self.lock = guarded(threading.RLock())
         self.ticks = itertools.count(1)  # One sequence for all streams, so a hold is one number.
         self.holds: list[tuple[int, int | None, int]] = []  # Device, stream or all, first tick.
-        self.faults: dict[Device, BaseException] = {}
+        self.changes = 0  # To the streams' clocks.
         self.last_recovery = 0  # The tick at which a fault last ended.
         self.listeners: list[tuple[SimEvent, OnFired]] = []
         self.arrivals: list[tuple[Clock, Callable[[], object]]] = []
@@ -82,15 +82,12 @@ class Machine:
             for (device, number), tick in clock.items()
         )
 
-    def check_health(self, device: Device) -> None:
-        if self.faults and (error := self.faults.get(device)):
-            raise error.with_traceback(None)
-
     def on_arrival(self, lane: SimLane, write: Callable[[], object]) -> None:
         """Write to host memory once `lane` has got this far, as an asynchronous copy does."""
         with self.lock:
-            if self.is_pending(lane.clock):
-                self.arrivals.append((dict(lane.clock), write))
+            clock = {**lane.clock, lane.id: next(self.ticks)}  # A hold keeps this back too.
+            if self.is_pending(clock):
+                self.arrivals.append((clock, write))
             else:
                 write()
 
@@ -115,7 +112,7 @@ class Machine:
 
     @contextlib.contextmanager
     def fault(self, device: Device, error: BaseException) -> Iterator[None]:
-        self.faults[device] = error
+        faults.failed[device] = error
         try:
             self._tell(lambda event: event._source.device is device, error)
             faults.report(device, error)
@@ -123,13 +120,14 @@ class Machine:
         finally:
             # No event could be recorded meanwhile, so work that was cut short is in no order.
             self.last_recovery = next(self.ticks)
-            self.faults.pop(device, None)
+            faults.failed.pop(device, None)
 
     def _tell(self, is_due: Callable[[SimEvent], bool], error: BaseException | None) -> None:
         with self.lock:
             listeners, self.listeners, due = self.listeners, [], []
             for event, callback in listeners:
                 if is_due(event):
+                    event._fired = error is None
                     due.append(callback)
                 else:
                     self.listeners.append((event, callback))
@@ -152,6 +150,7 @@ class HostThread:
         self.clock = machine.waited_for
         self.current: dict[Device, SimLane] = {}
         self._hand_off: SimEvent | None = None
+        self.last_work: tuple[object, Sequence[Event]] = (None, ())
         self.mark = object()  # For events to know it by. Its own hand-off would form a cycle.
 
     def hand_off(self) -> SimEvent | None:
@@ -177,16 +176,19 @@ class SimEvent(Event):
         self._seen_by: object = None
 
     def _poll(self) -> bool:
-        with machine.lock:
-            machine.check_health(self._source.device)
-            return not machine.is_pending(self.clock)
+        if not self._fired:
+            with machine.lock:
+                faults.raise_if_failed(self._source.device)
+                self._fired = not machine.is_pending(self.clock)
+        return self._fired
 
     def _notify(self, callback: OnFired) -> None:
         with machine.lock:
-            error = machine.faults.get(self._source.device)
+            error = None if self._fired else faults.failed.get(self._source.device)
             if error is None and machine.is_pending(self.clock):
                 machine.listeners.append((self, callback))
                 return
+            self._fired = error is None
         callback(error)
 
     def _acknowledge(self) -> None:
@@ -222,10 +224,11 @@ class SimLane(Lane):
 
     def tick(self) -> int:
         """Queue one operation, after all that this thread has waited for. Needs the lock."""
-        machine.check_health(self.device)
+        faults.raise_if_failed(self.device)
         if host.thread.clock is not self._last_host_clock:
             self._last_host_clock = host.thread.clock
             advance(self.clock, host.thread.clock)
+        machine.changes += 1
         tick = self.clock[self.id] = next(machine.ticks)
         return tick
 
@@ -236,12 +239,15 @@ class SimLane(Lane):
     def unfinished_work(self) -> Event | None:
         # No tick: the thread that asks may be one of ours, and must not order the user's work.
         with machine.lock:
-            return SimEvent(self, self.clock.get(self.id, 0), dict(self.clock))
+            event = SimEvent(self, self.clock.get(self.id, 0), dict(self.clock))
+            event._fired = not machine.is_pending(self.clock)  # On a GPU there would be none.
+            return event if self.clock else None
 
     def wait(self, event: Event) -> None:
         assert isinstance(event, SimEvent)
         with machine.lock:
-            machine.check_health(self.device)
+            faults.raise_if_failed(self.device)
+            machine.changes += 1
             advance(self.clock, event.clock)
 
     def busy(self) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from anabranch.devices.device import Device
 from anabranch.devices.errors import RaceError
+from anabranch.devices.faults import raise_if_failed
 from anabranch.devices.lifetime import release_held_memory
 from anabranch.devices.sim.clocks import (
     Clock,
@@ -77,6 +78,8 @@ class Block:
                     if _overlap(earlier.region, region):
                         self._log = {}
                         raise RaceError(_explain(earlier, access))
+        if len(self._log) > 2 * len(machine.last_access):  # Many of its streams have retired.
+            self._log = {key: r for key, r in self._log.items() if key[0] in machine.last_access}
         regions = self._log.setdefault((lane.id, writes), {})
         key = (region.__array_interface__["data"][0], region.shape, region.strides)
         regions.pop(key, None)
@@ -132,7 +135,7 @@ def allocate(lane: SimLane, nbytes: int) -> Block:
         if (used := bytes_in_use(lane.device)) + size > limit:
             raise MemoryError(f"{lane.device} is out of memory: {size} bytes wanted, {used} in use")
     with machine.lock:
-        machine.check_health(lane.device)
+        raise_if_failed(lane.device)
         _collect_freed()
         _in_use[lane.device] += size
         free = _pools.get(lane, {})

@@ -43,7 +43,7 @@ def call_directly(
     def upload(item: Any) -> Any:
         return to_device(item, device) if isinstance(item, np.ndarray | np.generic) else item
 
-    with Lease((), None, device):
+    with Lease(None, device=device):
         moved = map_leaves(dict(arguments), upload)
         result = _call(task, moved)
         for name in moved.keys() & task.op.writes:

@@ -234,7 +234,7 @@ class Access:
         elif not work.events:
             self._land(work, None)
         else:
-            self._work = Fence(work.events, work.hand_offs)  # Its errors are its own.
+            self._work = work.order_only()
             self._state = _ON_DEVICE
             if self._is_listed:
                 exclusively(self._list)

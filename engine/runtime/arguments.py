@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
 from typing import Any
 
 import numpy as np
 
-from anabranch.devices import CPU, Device
-from anabranch.devices.fence import Fence, capture, device_arrays, join
-from anabranch.devices.stream import current_lane
+from anabranch.devices.fence import Fence
+from anabranch.devices.holdings import held_by
 from anabranch.devices.structure import ATOMS, Leaves
 from anabranch.futures import Future
 
@@ -26,14 +25,6 @@ def with_values(futures: Leaves) -> Any:
     return futures.replaced([future.value() for future in futures.found])
 
 
-def callers_work(arguments: object, task_devices: Iterable[Device]) -> Fence | None:
-    """The work on this thread's current streams that a submission must follow.
-
-    That is the streams of its arrays, and those of its tasks' devices, because a task may read
-    arrays that it has captured.
-    """
-    fence = capture(device_arrays(arguments))
-    covered = fence.devices() if fence else []
-    lanes = [current_lane(d) for d in task_devices if d is not CPU and d not in covered]
-    events = [event for lane in lanes if (event := lane.unfinished_work())]
-    return join([fence, Fence(events)]) if events else fence
+def arrays_of(arguments: object) -> Fence:
+    """The device arrays that `arguments` hold. Their work is on their submitter's streams."""
+    return Fence(arrays=held_by([arguments], math.inf, in_code=False))

@@ -35,6 +35,7 @@ class Call:
     rng: Callable[[Any], Any] | None = None  # Makes the kernel's generator from the activation.
     # A generator for a result whose type is not in the set. It takes the activation and result.
     settle: tuple[frozenset[type], Callable[..., Any]] | None = None
+    on_streams: Callable[..., Any] | None = None  # A generator, for a run that tracks devices.
     inspect: Callable[[Any], None] | None = None  # Gets each output.
     spare: list[Value] = field(default_factory=list)  # Operands that could take the result.
 
@@ -188,6 +189,11 @@ class _Writer:
             if self._last_use[value] == position and value not in self._storage.slots:
                 parts.append(f"out={self._registers[value]}")
                 break
+        given, with_activation = ", ".join(parts), ", ".join(["activation", *parts])
         if call.in_steps:
-            return f"yield from {self._bind(call.function)}({', '.join(['activation', *parts])})"
-        return f"{self._bind(call.function)}({', '.join(parts)})"
+            return f"yield from {self._bind(call.function)}({with_activation})"
+        plain = f"{self._bind(call.function)}({given})"
+        if call.on_streams is None:
+            return plain
+        in_steps = f"yield from {self._bind(call.on_streams)}({with_activation})"
+        return f"({in_steps}) if activation.run.tracks_devices else {plain}"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anabranch.devices.fence import Fence
 from anabranch.engine.ir import Node, nodes
 from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
 from anabranch.engine.ops.evaluation import as_result
@@ -13,10 +15,13 @@ from anabranch.engine.runtime import forks
 from anabranch.engine.runtime.codegen import Call
 from anabranch.engine.runtime.dependencies import nodes_within, turnstiles_of
 from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.waits import Steps
+from anabranch.engine.runtime.waits import Steps, landed
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.plan import Plan, Planner
+
+# Each trip that the device has yet to make holds its values.
+MAX_TRIPS_AHEAD = 16
 
 
 def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
@@ -73,7 +78,12 @@ def run_loop(
     carried, captured = list(operands[:carried_count]), operands[carried_count:]
     del operands
     trip = 0
+    ahead: deque[Fence] = deque()
     while go_on and trip < limit:
         go_on, *carried = yield from run_block(activation, body, [trip, *carried, *captured])
         trip += 1
+        if (fence := activation.fence) is not None and fence.events:
+            ahead.append(fence)
+            if len(ahead) >= MAX_TRIPS_AHEAD:
+                yield from landed(ahead.popleft())
     return as_result(carried)

@@ -17,7 +17,7 @@ from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.coroutines import CoroutineFuture
-from anabranch.futures.dispatch import Process, coroutine_work, local
+from anabranch.futures.dispatch import Process, ThreadState, coroutine_work, local
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import CANCELLED, FAILED, Underway
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
@@ -49,6 +49,16 @@ class Work(Future[Any]):
         # Work that a close has cancelled is then refused its parts. That is nothing to report.
         fail = self._fail if isinstance(error, EngineClosed) else super()._fail_own
         return fail(error, queued)
+
+
+class _Forgetter:
+    _is_waiter = True
+
+    def __init__(self, pending: dict[Work, None]) -> None:
+        self._pending = pending
+
+    def _fire(self, source: Any, thread: ThreadState) -> None:
+        self._pending.pop(source, None)
 
 
 def all_cores() -> list[Core]:
@@ -126,6 +136,14 @@ class Core(Opaque):
         self.pending[future] = None
         if self._swept:  # Closed since `require_open`, and the sweep may have missed it.
             future._abandon(EngineClosed("the engine is closed"))
+
+    def forget_once_done(self, work: Work) -> None:
+        """For work that has ended, but whose value may be withheld. A close must still find it."""
+        pending = self.pending
+        if not work._state:
+            work._listeners[_Forgetter(pending)] = True
+        if work._state:
+            pending.pop(work, None)
 
     def start_recording(self, recorder: Recorder) -> None:
         with self._lock:

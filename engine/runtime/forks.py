@@ -76,7 +76,7 @@ class _Origin(NamedTuple):
     """What a branch needs of the run that made it. A lazy must not keep that run alive."""
 
     core: Core
-    tracks_devices: bool
+    streams: Fence | None
     scale: float
     context: Context
 
@@ -90,13 +90,13 @@ class _BranchRun(Run):
         after: Fence | None,
         random: np.random.Generator | None,
     ) -> None:
-        super().__init__(origin.core, origin.tracks_devices, origin.context)
+        super().__init__(origin.core, origin.streams, origin.context)
         self.scale = origin.scale
         # A failed future does not tell that the other nodes have returned. This does.
         self.ended: Future[Any] = News(self.future)
         self._branch = branch
         self._captured = list(captured)
-        self._after = after
+        self._begins_after = after
         self._random = random
         self._kept.append(branch)
         self._tie: _Tie | None = None
@@ -117,14 +117,14 @@ class _BranchRun(Run):
             exclusively(take_place)
             return
         self.recorder = by.run.recorder  # A profile covers a run whole, or not at all.
-        self._after = join([self._after, by.fence])
+        self._begins_after = join([self._begins_after, by.fence])
         self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
         if by.run.stopped:  # It stopped before there was a tie to interrupt.
             future.cancel()
         begin()
 
     def _steps(self, root: Activation) -> Steps[None]:
-        root.fence = self._after
+        root.fence = self._begins_after
         for turn in self.turns.values():
             root.fence = join([root.fence, (yield from turn.come())])
         yield from self._run_plan(self._branch.plan, self._branch.streams, self._captured, root)
@@ -134,7 +134,7 @@ class _BranchRun(Run):
         tie, self._tie, self._captured = self._tie, None, []
         if tie is not None:
             tie.undo(self)
-        self.ended.set_result(work and Fence(work.events, work.hand_offs), ())
+        self.ended.set_result(work and work.order_only(), ())
         return work
 
 
@@ -187,7 +187,7 @@ def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[],
     note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
-    origin = _Origin(run.core, run.tracks_devices, run.scale, copy_context())
+    origin = _Origin(run.core, run.origin, run.scale, copy_context())
     return partial(_BranchRun, branch, origin, captured, creator.fence, random)
 
 
@@ -212,6 +212,8 @@ def wait(activation: Activation, value: Any) -> Steps[Any]:
     note_host_waits(activation)
     if isinstance(value, _BlockLazy):
         value.start(activation)
+    if activation.run.lanes:
+        value = value._for_device_run()
     yield from until(value, reason="a fork or lazy")
     activation.follow(value._fence)
     return value.value()

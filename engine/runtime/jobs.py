@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import partial
+from sys import modules
 from types import MethodType
 from typing import Any
 
-from anabranch.devices import CPU, Device, current_device, device_of, faults
-from anabranch.devices.device import accelerators, backend_of
+from anabranch.devices import CPU, Device, device_of, faults
+from anabranch.devices.device import backend_of, has_streams, own_streams
 from anabranch.devices.fence import Fence, join
-from anabranch.devices.lease import Lease
+from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.stream import current_lane
-from anabranch.devices.structure import Leaves, captured_by, map_leaves
+from anabranch.devices.structure import Leaves, map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.runtime.access import Access, enclosing
-from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
+from anabranch.engine.runtime.arguments import PLAIN, arrays_of, futures_in, with_values
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
-from anabranch.engine.runtime.turns import call_ordered
 from anabranch.engine.runtime.waits import (
     Steps,
     Wait,
@@ -34,11 +35,11 @@ from anabranch.engine.runtime.waits import (
     unwrapped,
 )
 from anabranch.futures import Future, gather
-from anabranch.futures.coroutines import discard
 from anabranch.futures.dependencies import hurry
 from anabranch.futures.dispatch import local
 from anabranch.futures.future import PENDING, SUCCEEDED, claim_slot
 from anabranch.futures.links import follow
+from anabranch.futures.stepping import discard
 
 
 class Job(Work):
@@ -49,9 +50,11 @@ class Job(Work):
         "_call",
         "_context",
         "_core",
+        "_given",
         "_has_begun",
         "_inputs",
         "_is_hurried",
+        "_lease",
         "_place",
         "_recorder",
         "_runner",
@@ -59,7 +62,6 @@ class Job(Work):
         "_track",
         "_wait",
         "_was_called",
-        "_work_done",
         "_workers",
     )
 
@@ -70,6 +72,7 @@ class Job(Work):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         context: Context,
+        origin: Fence | None = None,
     ) -> None:
         # Future.__init__, written out because this is on the path of every submit.
         self._open = True
@@ -88,7 +91,7 @@ class Job(Work):
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None
         self._place: Place | None = None
-        self._work_done: Fence | None = None
+        self._lease: Lease | None = None
         self._inputs: Leaves | None = None
         if kwargs or not PLAIN.issuperset(map(type, args)):
             inputs = futures_in((args, kwargs))
@@ -97,8 +100,8 @@ class Job(Work):
             workers.require_thread()
         if (recorder := core.recorder) is not None:
             recorder.watch_job(self, fn)
-        if self._inputs or type(fn) is Task or recorder or accelerators():
-            self._plan_steps(fn, (args, kwargs))
+        if self._inputs or type(fn) is Task or recorder or own_streams or "cupy" in modules:
+            self._plan_steps(fn, (args, kwargs), origin)
         is_queued = False
         try:
             core.register(self)
@@ -114,24 +117,27 @@ class Job(Work):
             self._workers.post(self._advance)
             raise
 
-    def _plan_steps(self, fn: Callable[..., Any], arguments: Any) -> None:
+    def _plan_steps(self, fn: Callable[..., Any], arguments: Any, origin: Fence | None) -> None:
+        self._given: Fence | None = None
         task = fn if isinstance(fn, Task) else None
-        device = (task and task.device) or current_device()
-        backend_of(device)
-        after = callers_work(arguments, [device])
-        if task and task.device and task.op.writes:
-            _require_written_at_home(task, task.device, *arguments)
+        home = task.device if task else None
+        backend_of(home or CPU)
+        if task and home and task.op.writes:
+            _require_written_at_home(task, home, *arguments)
         if task and task.blocking:
             self._workers = self._core.blocking_workers
             self._workers.require_thread()
-        for used in {device, *(after.devices() if after else ())} - {CPU}:
-            faults.watch(used, self)
+        if has_streams():
+            given = self._given = arrays_of(arguments)
+            origin = origin or origin_here(task.fn if task else fn)
+            for used in {*given.homes(), home or origin.device or CPU} - {CPU}:
+                faults.watch(used, self)
         if task and (task.turnstile or task.op.writes):
             access = _access_of(task, *arguments).hold_for(self) if task.op.writes else None
             if access:
                 self._context.run(enclosing.set, access)
             self._place = Place(self, [task.turnstile] if task.turnstile else [], access)
-        self._steps = self._run_in_steps(task, device, after)
+        self._steps = self._run_in_steps(task, origin)
 
     def inputs(self) -> list[Future[Any]]:
         return inputs.found if (inputs := self._inputs) else []
@@ -175,7 +181,7 @@ class Job(Work):
                 if type(result) in PLAIN or not is_deferred(result):
                     settled = self._succeed(result, None)
                 else:
-                    self._steps = self._finish(result, None)
+                    self._steps = self._finish(result)
                     if self._state:  # Cancelled during the call, so no step will be taken.
                         discard(result)
             if self._steps is not None:
@@ -185,7 +191,7 @@ class Job(Work):
                     return
                 settled = outcome
         except BaseException as error:
-            settled = self._fail_own(unwrapped(error), self._work_done)
+            settled = self._fail_own(unwrapped(error), self._work_done())
         finally:
             thread.work = None
         self._wind_up()
@@ -216,7 +222,10 @@ class Job(Work):
 
     def _wind_up(self) -> None:
         self._call = self._context = self._steps = self._inputs = self._runner = None
-        work_done, self._work_done = self._work_done, None
+        work_done = None
+        if self._lease is not None:  # A future that it has returned may have added to it.
+            work_done = join(f.order_only() for f in (self._lease.fence, self._fence) if f)
+            self._lease = None
         if (place := self._place) is not None:
             self._place = None
             place.give_up(work_done)
@@ -224,12 +233,21 @@ class Job(Work):
             activity = self._core.activity
             activity.begin()
             work_done.notify(lambda error: activity.end())
-        self._core.pending.pop(self, None)
+        if self._state:
+            self._core.pending.pop(self, None)
+        else:
+            self._core.forget_once_done(self)
+
+    def _work_done(self) -> Fence | None:
+        return lease.fence if (lease := self._lease) else None
+
+    def _queued_so_far(self) -> Fence | None:
+        return lease.so_far() if (lease := self._lease) else None
 
     def _stop(self) -> None:
         # A worker that takes it from here on sees the state, and reads neither of these.
         if self._runner is None:
-            self._call = self._inputs = None
+            self._call = self._inputs = self._given = None
             place = self._place
             if place and not hasattr(self, "_was_called"):
                 place.withdraw()
@@ -245,9 +263,9 @@ class Job(Work):
         fn = self._call[0] if self._call else None
         return f"the task {getattr(fn, '__name__', fn)}"
 
-    def _run_in_steps(self, task: Task | None, device: Device, after: Fence | None) -> Steps[bool]:
+    def _run_in_steps(self, task: Task | None, origin: Fence | None) -> Steps[bool]:
         try:
-            place = self._place
+            place, after = self._place, None
             if self._inputs:
                 inputs = gather(self.inputs())
                 if place:
@@ -256,54 +274,69 @@ class Job(Work):
                     yield from until(inputs, cancels=inputs, reason="its inputs")
                 if inputs._state != SUCCEEDED:
                     return self._take_outcome(inputs)
-                after = join([after, inputs._fence])
+                after = inputs._fence
                 del inputs  # A cancel must be able to let go of the values.
             if place:
                 after = join([after, (yield from place.come())])
                 for turn in place.turns.values():
                     after = join([after, (yield from turn.come(to_the_end=True))])
+            if origin and (on_host := origin.on_host()):
+                yield from landed(on_host)
+            after, self._given = join([self._given, after]), None
             fn, args, kwargs = self._call
             self._was_called = True
             if self._inputs:
                 args, kwargs = with_values(self._inputs)
                 if task and task.device and task.op.writes:
                     _require_written_at_home(task, task.device, args, kwargs)
-            captured = captured_by(task.fn if task else fn)
-            if task:
-                fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
-            fn = self._placed(task.device if task else None, fn)
-            if task and task.device:
-                # Arrays of another kind of device go by way of the host.
-                args, kwargs = yield from download((args, kwargs), after, [task.device.kind])
-                if task.device is CPU and after and after.events:
-                    yield from landed(after)
-                    after = Fence((), after.hand_offs)
-
-            if device is CPU and not (after and after.events):
-                if after:
-                    after.accept_hand_offs()
-                result = fn(*args, **kwargs)
+            fn, home = (task.fn, task.device) if task else (fn, None)
+            call = self._placed(home, fn)
+            if not has_streams():
+                result = call(*args, **kwargs)
             else:
-                lease = Lease((), after, None if device is CPU else device, captured)
-                try:
-                    with lease:
-                        result = fn(*args, **kwargs)
-                finally:
-                    self._work_done = lease.fence
-            del fn, args, kwargs, captured
+                code = [fn]
+                if home is not None:
+                    # Arrays of another kind of device go by way of the host.
+                    after = with_origin(after, origin)
+                    args, kwargs = yield from download((args, kwargs), after, [home.kind])
+                    if home is CPU and after and after.events:
+                        yield from landed(after)
+                        after = Fence((), after.hand_offs)
+                    if after and after.arrays:  # Those that objects hold are not moved.
+                        leaves = Leaves((args, kwargs), object, in_dataclasses=True).found
+                        code += [leaf for leaf in leaves if not device_of(leaf)]
+                lease = self._lease = Lease(
+                    after,
+                    origin=origin,
+                    code=code,
+                    device=home,
+                    default=origin.device if origin else None,
+                    state_lanes=task.turnstile.lanes if task and task.turnstile else None,
+                )
+                del code, after
+                faults.forget(self)  # Its inputs have decided which devices it needs.
+                for device in lease.devices:
+                    faults.watch(device, self)
+                with lease:
+                    result = call(*args, **kwargs)
+            del fn, call, args, kwargs
             if is_deferred(result):
-                return (yield from self._finish(result, self._work_done))
-            return self._succeed(result, self._work_done)
+                return (yield from self._finish(result))
+            return self._succeed(result, self._work_done())
         finally:
             del self
 
     def _placed(self, device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
         return fn if device is None else partial(_with_arrays_on, device, fn)
 
-    def _finish(self, result: Any, after: Fence | None) -> Steps[bool]:
+    def _finish(self, result: Any) -> Steps[bool]:
         try:
-            inner = yield from finish(result, self._core, after)
-            return follow(self, inner, after)
+            lease = self._lease
+            if lease and not inspect.iscoroutine(result):
+                faults.forget(self)
+                self._depend_on(lease.fence)
+            inner = yield from finish(result, self._core, lease)
+            return follow(self, inner, self._work_done())
         finally:
             del self
 

@@ -24,7 +24,6 @@ from anabranch.engine.runtime.codegen import Call, Storage, generate
 from anabranch.engine.runtime.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
 from anabranch.engine.runtime.memory import Footprint, allocates, check_size
 from anabranch.engine.runtime.strands import Strand, cut
-from anabranch.engine.runtime.turns import call_ordered
 from anabranch.engine.runtime.weights import Weights
 from anabranch.engine.tuning.kernels.routines import fits_result
 
@@ -62,6 +61,8 @@ class Planner:
         self._kernels: dict[tuple[str, Device], Callable[..., Any]] = {}
         self._uses_of_turnstile: dict[Turnstile, list[Node]] = defaultdict(list)
         self._footprints: dict[Block, Footprint] = {}
+        # With an accelerator: the values whose memory may outlast a run that fails.
+        self._lasting: dict[Value, None] | None = None
         self.footprint: Footprint | None = None  # That of the whole graph.
         self.streams: dict[Device, int] = {}  # How many each device needs.
         self.task_devices: set[Device] = set()
@@ -128,6 +129,9 @@ class Planner:
             for turnstile in turnstiles_of(node) if _may_take_turns(node) else ():
                 self._uses_of_turnstile[turnstile].append(node)
         self.footprint = self._footprints.get(block)
+        if any(node.device not in (None, CPU) for node in block.walk()):
+            constants = [node.output for node in block.walk() if node.target == nodes.CONSTANT]
+            self._lasting = self._aliases.views_of([*block.inputs, *constants])
 
     def _bound_value(self, node: Node) -> Any:
         if node.target == nodes.LITERAL:
@@ -164,10 +168,10 @@ class Planner:
         device = node.device or CPU
         if task := node.task:
             self.task_devices.add(device)
-            if not (task.turnstile or task.blocking):
-                return Call(task.fn, args, kwargs, settle=(PLAIN, steps.settle))
-            fn = partial(call_ordered, task.turnstile, task.fn) if task.turnstile else task.fn
-            return Call(partial(steps.call_task, fn, task.blocking), args, kwargs, in_steps=True)
+            in_steps = partial(steps.call_task, task)
+            if task.turnstile or task.blocking or device is not CPU:
+                return Call(in_steps, args, kwargs, in_steps=True)
+            return Call(task.fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
         if call := control.call_for(node, args, self):
             return call
         if node.target == nodes.TRANSFER:
@@ -179,7 +183,16 @@ class Planner:
             call.rng = steps.new_generator
         if node._op.elementwise and not (kwargs or call.kwargs) and not node._written():
             call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
+        if self._has_lasting_effect(node):
+            call.function, call.in_steps = partial(steps.call_checked, call.function), True
         return call
+
+    def _has_lasting_effect(self, node: Node) -> bool:
+        """Whether it must not act on a value that is yet to pass a device's check."""
+        if self._lasting is None:
+            return False
+        is_users = not node.target.startswith(("torch.ops.aten.", "numpy."))
+        return (node._op.random and is_users) or any(v in self._lasting for v in node._written())
 
     def _transfer_call(self, node: Node, args: list[Any]) -> Call:
         if node.device is CPU:

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.device import accelerators
+from anabranch.devices import CPU, faults
+from anabranch.devices.cpu import host_work
+from anabranch.devices.device import has_streams, own_streams
 from anabranch.devices.fence import Fence, join
-from anabranch.devices.lease import Lease
+from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime.access import Access, enclosing, has_writers
-from anabranch.engine.runtime.arguments import PLAIN, callers_work, futures_in, with_values
+from anabranch.engine.runtime.arguments import PLAIN, arrays_of, futures_in, with_values
 from anabranch.engine.runtime.compiler import Compiled
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation
@@ -29,7 +31,7 @@ from anabranch.engine.runtime.notes import blame, node_in_traceback
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.run import Run
-from anabranch.engine.runtime.waits import Steps, download, until
+from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import callers_loop, context_on
@@ -86,9 +88,11 @@ class Program(Opaque):
         """
         return self._submit(self._compiled.signature.bind(args, kwargs), callers_loop())
 
-    def _submit(self, inputs: list[Any], loop: Loop | None) -> Future[Any]:
+    def _submit(
+        self, inputs: list[Any], loop: Loop | None, origin: Fence | None = None
+    ) -> Future[Any]:
         self._core.require_open()
-        return _ProgramRun(self, inputs, loop).start()
+        return _ProgramRun(self, inputs, loop, None, origin).start()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run, and block until the outputs are ready. Ctrl-C stops the run.
@@ -99,7 +103,8 @@ class Program(Opaque):
         signature = self._compiled.signature
         inputs = signature.bind(args, kwargs)
         accepted = None
-        if self._may_run_inline and PLAIN.issuperset(map(type, inputs)) and running_loop() is None:
+        is_plain = self._may_run_inline and PLAIN.issuperset(map(type, inputs))
+        if is_plain and running_loop() is None and not (own_streams and host_work()):
             access = Access(inputs, signature.written_in(inputs))
             try:
                 if access.start():
@@ -174,6 +179,7 @@ class _ProgramRun(Run):
         inputs: list[Any],
         loop: Loop | None,
         accepted: Accepted | None = None,
+        origin: Fence | None = None,
     ) -> None:
         """This checks the inputs, unless some are futures, and has no effect."""
         compiled, core = program._compiled, program._core
@@ -185,20 +191,25 @@ class _ProgramRun(Run):
         self._accepted: Accepted | None = None
         futures = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
         if futures and futures.found:
+            if compiled.streams:
+                inputs = futures.replaced([future._for_device_run() for future in futures.found])
+                futures = futures_in(inputs)
             self._arguments = futures
         else:
-            may_be_written = has_writers()
+            may_be_written = has_writers() or bool(own_streams and host_work())
             self._accepted = accepted or compiled.signature.accept(inputs)
-            # A converted input is a copy, made too soon if an earlier run is still to write it.
+            # A converted input is a copy, made too soon if earlier work is still to write it.
             if may_be_written and any(map(operator.is_not, inputs, self._accepted.values)):
                 self._arguments = futures or futures_in(inputs)
-        # Only now, since a DLPack input may have loaded CuPy.
-        tracks_devices = bool(compiled.streams) or bool(accelerators())
-        given = self._accepted.values if self._accepted else inputs
-        self._after = callers_work(given, compiled.task_devices) if tracks_devices else None
+        self._given = None
+        if (
+            compiled.streams or has_streams()
+        ):  # Only now, since a DLPack input may have loaded CuPy.
+            self._given = arrays_of(self._accepted.values if self._accepted else inputs)
+            origin = origin or origin_here()
         self.access = Access(inputs, compiled.signature.written_in(inputs))
 
-        super().__init__(core, tracks_devices, context_on(loop))
+        super().__init__(core, origin, context_on(loop))
         self.access.hold_for(self.future)
         if compiled.task_devices:
             self._context.run(enclosing.set, self.access)
@@ -233,7 +244,7 @@ class _ProgramRun(Run):
     def stop(self) -> None:
         self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.
         if not self._has_started:
-            self._arguments = self._accepted = None
+            self._arguments = self._accepted = self._given = None
             self.input_futures = []
             self._place.withdraw()
             for ticket in list(self._tickets):
@@ -258,7 +269,7 @@ class _ProgramRun(Run):
     def _steps(self, root: Activation) -> Steps[None]:
         """While it waits it keeps the inputs in no variable, so that `stop` can let go of them."""
         program, compiled = self._program, self._program._compiled
-        after, self._after = self._after, None
+        after = None
         if self.input_futures:
             arrivals = gather(self.input_futures)
             yield from self._place.wait_for_inputs(arrivals)
@@ -266,12 +277,18 @@ class _ProgramRun(Run):
                 if self.future._take_outcome(arrivals):
                     self._settled(self.future)
                 return
-            after, self.input_futures = join([after, arrivals._fence]), []
+            after, self.input_futures = arrivals._fence, []
             del arrivals
         if self._place.ticket or not self.access.is_active():
             after = join([after, (yield from self._place.come())])
         elif self.access.after:
             after = join([after, self.access.after])
+        if origin := self.origin:
+            yield from landed(origin.on_host())
+            after, self._given = join([self._given, after]), None
+            after = with_origin(after, origin, compiled.task_devices - {CPU})
+            for device in after.homes() if after else ():
+                faults.watch(device, self.future)
         if self._arguments:
             after = self._accept_arguments(after)
         if accepted := self._accepted:
@@ -301,10 +318,10 @@ class _ProgramRun(Run):
         if arguments is None:
             return after
         accept, inputs = self._program._compiled.signature.accept, with_values(arguments)
-        if after is None or not after.events:
+        if after is None or not after.arrays:
             self._accepted = accept(inputs)
             return after
-        with Lease((), after, None) as lease:  # Converting a dtype launches a kernel.
+        with Lease(after) as lease:  # Converting a dtype launches a kernel.
             self._accepted = accept(inputs)
         return lease.fence
 

@@ -280,9 +280,9 @@ class _RecordedJob(Job):
     _recorder: Recorder
     _track: Track
 
-    def _plan_steps(self, fn: Callable[..., Any], arguments: Any) -> None:
+    def _plan_steps(self, fn: Callable[..., Any], arguments: Any, origin: Fence | None) -> None:
         try:
-            super()._plan_steps(fn, arguments)
+            super()._plan_steps(fn, arguments, origin)
         except Exception as refusal:  # `submit` raises it, and no worker will see the job.
             self._track.outcome = _failed(refusal)
             raise

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context
@@ -49,12 +50,30 @@ if TYPE_CHECKING:
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
 
 
+class Unchecked(Future[Any]):
+    """A run's outcome as soon as its kernels are queued, with the checks that it has yet to pass.
+
+    Only other runs take it, since they keep such a value from the host and inherit its checks.
+    """
+
+    __slots__ = ("_checked",)
+    _is_unchecked = True
+
+    def __init__(self, checked: Future[Any]) -> None:
+        super().__init__()
+        self._checked = weakref.ref(checked)
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._checked()])
+
+
 class RunFuture(Work):
-    __slots__ = ("run",)
+    __slots__ = ("run", "unchecked")
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run: Run | None = run
+        self.unchecked: Unchecked | None = None
 
     @property
     def _is_hurried(self) -> bool:  # type: ignore[override]
@@ -63,7 +82,20 @@ class RunFuture(Work):
     def _stop(self) -> None:
         if run := self.run:
             run.stop()
-            self._fence = run.queued_so_far()
+
+    def _queued_so_far(self) -> Fence | None:
+        return run.queued_so_far() if (run := self.run) else None
+
+    def _for_device_run(self) -> Future[Any]:
+        unchecked = self.unchecked
+        return self if unchecked is None or self._state else unchecked
+
+    def _announce(self, settled: bool) -> bool:
+        if settled and self._state and (unchecked := self.unchecked):
+            unchecked._take_outcome(self)
+            unchecked._announce(True)
+            self.unchecked = None
+        return super()._announce(settled)
 
     def _hurry(self) -> None:
         if run := self.run:
@@ -87,12 +119,13 @@ class RunFuture(Work):
 class Run:
     """Schedules the strands of a run. A subclass says how it begins."""
 
-    def __init__(self, core: Core, tracks_devices: bool, context: Context) -> None:
+    def __init__(self, core: Core, origin: Fence | None, context: Context) -> None:
         self.core = core
         self.recorder = core.recorder
         self.future: Any = RunFuture(self)
         self.stopped = self.is_urgent = False
-        self.tracks_devices = tracks_devices
+        self.origin = origin
+        self.tracks_devices = origin is not None
         self.sizes: Mapping[Symbol, int] = {}
         self.scale = 1.0
         self.turns: dict[Turnstile, Turn] = {}
@@ -112,6 +145,7 @@ class Run:
         self._kept: list[Any] = []  # What must outlive its device work.
         self._results: Sequence[Any] = ()
         self._events: tuple[Event, ...] = ()
+        self._after: Fence | None = None  # The device work that it began behind.
         self._events_lock = guarded(threading.Lock())
 
     def seeds(self) -> Any:
@@ -132,6 +166,7 @@ class Run:
             self.recorder.watch_run(self)
         for device in devices:
             faults.watch(device, self.future)
+            self.future.unchecked = self.future.unchecked or Unchecked(self.future)
         self.core.register(self.future)
         root = Activation(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self._context.copy(), steps_of(root)
@@ -143,6 +178,7 @@ class Run:
         self, plan: Plan, streams: Mapping[Device, int], inputs: list[Any], root: Activation
     ) -> Steps[None]:
         """Run `plan` after `root.fence`. This empties `inputs`, so that they can be freed early."""
+        self._after = root.fence
         for device, count in streams.items():
             self.lanes[device] = pool_of(device).take(
                 count, root.fence.events if root.fence else ()
@@ -168,12 +204,21 @@ class Run:
             (work or Fence()).notify(partial(_release, self._tickets, work, core.activity))
         if self._results and future._succeed(self._results[0], work):
             self._settled(future)
+            unchecked = future.unchecked
+            if unchecked and not future._state and unchecked._succeed(self._results[0], work):
+                self._settled(unchecked)
         # After it, so that a run which is to get this one's result is known to use that memory.
         self._pass_on(work)
         self.future = future.run = None
         self._kept, self._results, self.input_futures = [], (), []
-        core.pending.pop(future, None)
+        core.forget_once_done(future)
         return work
+
+    def note_work(self, fence: Fence) -> None:
+        """Hear of work that a task has queued on streams other than the run's."""
+        with self._events_lock:
+            self._events = latest([*self._events, *fence.events])
+            self._after = (self._after or Fence()).with_scope(fence.scope)
 
     def _pass_on(self, work: Fence | None) -> None:
         for turn in self.turns.values():
@@ -201,7 +246,9 @@ class Run:
             events = [lane.record() for lanes in list(self.lanes.values()) for lane in lanes]
         except Exception:  # The device has failed.
             return None
-        return Fence(events) if events else None
+        before = self._after or Fence()
+        events += self._events
+        return before.with_scope(self.lanes).order_only(events) if events else None
 
     def _settled(self, future: Future[Any]) -> None:
         """Callbacks run once this worker has done its part for the run: they may block."""
@@ -282,7 +329,10 @@ class Run:
                 activation.fence = capture((), activation.fence)
         except BaseException as error:
             request = None
-            self._fail(error)
+            # A value that has failed its check is wrong, and may well have caused this.
+            checks = activation.fence.checks if activation.fence else ()
+            failed = (check.error for check in checks if check.event._has_passed() and check.failed)
+            self._fail(next(failed, error))
         if request is None:
             self._finish(activation)
         elif isinstance(request, Wait):
@@ -411,7 +461,7 @@ class Run:
             fence = fence or Fence()
             kind = lane.device.kind
             unimplied = [other for other in fence.events if other._source.device.kind != kind]
-            fence = Fence([event, *unimplied], fence.hand_offs, (), None, fence.checks)
+            fence = fence.without_arrays().but(events=[event, *unimplied])
         if activation.strand.is_opaque:
             fence = capture((), fence)
         activation.frame.fences[activation.strand] = fence
@@ -452,9 +502,12 @@ class Run:
         """`after`, with the last event of every stream that the run has used."""
         if not self._events:
             return after
-        after = after or Fence()
-        events = latest([*after.events, *self._events])
-        return Fence(events, after.hand_offs, (), None, after.checks)
+        after, before = (after or Fence()).without_arrays(), self._after or Fence()
+        # Its own events come later, but do not tell of a fault on another device.
+        foreign = [e for e in before.events if e._source.device not in self.lanes]
+        unfinished = [event for event in foreign if not event._has_passed()]
+        events = latest([*after.events, *unfinished, *self._events])
+        return after.but(events=events, scope=after.scope.union(before.scope, self.lanes))
 
 
 def _release(

@@ -9,40 +9,96 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import device_of
-from anabranch.devices.fence import capture, device_arrays
+from anabranch.devices.checks import Check, collector
+from anabranch.devices.fence import Fence, capture, device_arrays, join
+from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
-from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ir.task import Task, Turnstile
+from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.frames import Activation
 from anabranch.engine.runtime.waits import Steps, download, finish, is_deferred, landed
+from anabranch.futures.future import SUCCEEDED, landing_of
 
 
-def settle(activation: Activation, result: Any) -> Steps[Any]:
-    """Finish with what a task has returned: a future, a coroutine, or other devices' arrays."""
-    run = activation.run
+def settle(activation: Activation, result: Any, lease: Lease | None = None) -> Steps[Any]:
+    """Finish with what a task has returned: a future, a coroutine, or other streams' arrays."""
     if is_deferred(result):
-        future = yield from finish(result, run.core, activation.work_so_far())
-        result = future.value()
-        activation.follow(future._fence)
-    elif run.tracks_devices:
-        own = activation.strand.device
-        if strays := [array for array in device_arrays(result) if device_of(array) is not own]:
-            activation.follow(capture(strays))
+        future = yield from finish(result, activation.run.core, lease)
+        _follow(activation, lease, future._fence)
+        return future._value if future._state == SUCCEEDED else future._value.throw()
+    if lease is not None:
+        own = None if lease.has_state else activation.strand.device
+        strays = [array for array in device_arrays(result) if device_of(array) is not own]
+        _follow(activation, lease, capture(strays, lease.fence) if strays else None)
     return result
 
 
-def call_task(
-    fn: Callable[..., Any], blocking: bool, activation: Activation, /, *args: Any, **kwargs: Any
+def _follow(activation: Activation, lease: Lease | None, more: Fence | None) -> None:
+    work = join([lease.fence if lease and lease.reaches_a_device else None, more])
+    if work is not None:
+        activation.run.note_work(work)
+        activation.follow(work)
+
+
+def call_task(task: Task, activation: Activation, /, *args: Any, **kwargs: Any) -> Steps[Any]:
+    run, lease = activation.run, None
+    yield from checked(activation)
+    if task.blocking:
+        run.core.blocking_workers.require_thread()
+        yield run.core.blocking_workers
+    if not run.tracks_devices:
+        result = task.fn(*args, **kwargs)
+    else:
+        after, state_lanes = activation.fence, None
+        if task.turnstile:
+            after = join([activation.work_so_far(), arrays_of((args, kwargs))])
+            state_lanes = task.turnstile.lanes
+        lease = Lease(
+            after,
+            origin=run.origin,
+            code=[task.fn],
+            device=activation.strand.device,
+            lane=activation.lane,
+            state_lanes=state_lanes,
+        )
+        del after
+        try:
+            with lease:
+                result = task.fn(*args, **kwargs)
+        finally:
+            if lease.reaches_a_device:
+                run.note_work(lease.fence)
+        yield from landed(lease.fence.on_host())
+    if task.blocking:
+        yield run.core.workers
+    return (yield from settle(activation, result, lease))
+
+
+def checked(activation: Activation) -> Steps[None]:
+    """Wait until the checks behind this point have passed, and raise the error of one that fails.
+
+    Without that, a wrong value would reach what no later error can take back.
+    """
+    if activation.fence is not None and (verdict := activation.fence.verdict()):
+        yield from landed(verdict)
+
+
+def call_checked(
+    kernel: Callable[..., Any], activation: Activation, /, *args: Any, **kwargs: Any
 ) -> Steps[Any]:
-    core = activation.run.core
-    if blocking:
-        core.blocking_workers.require_thread()
-        yield core.blocking_workers
-    result = fn(*args, **kwargs)
-    if blocking:
-        yield core.workers
-    return (yield from settle(activation, result))
+    """For a node that writes the caller's arrays or the program's state."""
+
+    def wait_for_verdict(check: Check) -> None:
+        landing_of(Fence([check.event], checks=[check])).wait()
+
+    yield from checked(activation)
+    outer, collector.collect = collector.collect, wait_for_verdict
+    try:
+        return kernel(*args, **kwargs)
+    finally:
+        collector.collect = outer
 
 
 def in_turn(

@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from anabranch.devices import CPU, device_of
-from anabranch.devices.device import backend_of
-from anabranch.devices.fence import Fence, capture, combined, device_arrays, latest
-from anabranch.devices.lifetime import lend
-from anabranch.devices.stream import current_lane, enter, entered_device, leave, wait_for
+from anabranch.devices.fence import Fence, capture, join
 from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.waits import Steps, until
@@ -88,13 +84,10 @@ class Turn(Future[None]):
         return self if self._pass(source._fence) else None
 
     def _pass(self, earlier: Fence | None) -> bool:
-        # Only the order is passed on: the next holder is not to blame for this one's errors.
-        fences = [fence for fence in (earlier, self._after) if fence]
-        events = latest(event for fence in fences for event in fence.events)
-        hand_offs = combined(event for fence in fences for event in fence.hand_offs)
+        work = join(fence.order_only() for fence in (earlier, self._after) if fence)
         self._after = self.previous = None
         return self._settle(
-            SUCCEEDED, None, Fence(events, hand_offs) if events or hand_offs else None
+            SUCCEEDED, None, work if work and (work.events or work.hand_offs) else None
         )
 
 
@@ -107,29 +100,3 @@ def take_turns(
     """
     for turnstile in turnstiles:
         turns[turnstile] = turnstile.last_turn = Turn(turnstile, holder)
-
-
-def call_ordered(turnstile: Turnstile, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call an ordered task on the one stream that all its calls on the current device use.
-
-    The task may keep any array as state and drop it in a later call. That is safe only if it is
-    known in advance which stream that call will read it on.
-    """
-    device = entered_device()
-    if device is CPU:
-        return fn(*args, **kwargs)
-    if device not in turnstile.lanes:
-        turnstile.lanes[device] = backend_of(device).new_lane(device)
-    own, outer = turnstile.lanes[device], current_lane(device)
-    wait_for(own, outer.record())
-    for array in device_arrays((args, kwargs)):
-        lend(array, device_of(array) or device, own)
-    enter(own)
-    try:
-        result = fn(*args, **kwargs)
-    finally:
-        leave()
-        wait_for(outer, own.record())
-    for array in device_arrays(result):
-        lend(array, device_of(array) or device, outer)
-    return result

@@ -23,6 +23,7 @@ from anabranch.futures.dependencies import needs
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.future import landing_of
 from anabranch.futures.placement import may_be_filling
+from anabranch.futures.stepping import discard
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ def is_deferred(result: object) -> bool:
     return isinstance(result, Future) or inspect.iscoroutine(result) or is_foreign_future(result)
 
 
-def finish(result: Any, core: Core, after: Fence | None) -> Steps[Future[Any]]:
+def finish(result: Any, core: Core, lease: Lease | None) -> Steps[Future[Any]]:
     """Wait for a task's deferred result. A coroutine runs on its home loop, or the engine's own."""
     if not inspect.iscoroutine(result):
         future = as_future(result)
@@ -123,12 +124,12 @@ def finish(result: Any, core: Core, after: Fence | None) -> Steps[Future[Any]]:
     try:
         loop = home_loop.get() or core.own_loop()
     except BaseException:
-        coroutines.discard(result)
+        discard(result)
         raise
     future = coroutines.CoroutineFuture(loop, local.thread.work)
     core.coroutines[future] = None
     try:
-        future.start(result, after, copy_context())
+        future.start(result, lease, copy_context())
         core.abandon_if_blocked(future)
         yield from until(future.ended, is_sure=True, cancels=future, reason=COROUTINE)
         yield from until(future, is_sure=True)  # Its value may be host memory, still filling.
@@ -157,7 +158,8 @@ def download(value: T, after: Fence | None, except_kinds: Collection[str] = ()) 
         return map_leaves(value, lambda x: start_download(x) if is_wanted(x) else x)
 
     if devices := [device_of(array) for array in device_arrays(value) if is_wanted(array)]:
-        with Lease(filter(None, devices), after, None) as lease:
+        homes = list(filter(None, devices))
+        with Lease(after, device=homes[0], devices=homes) as lease:
             track = current.track
             value = start() if track is None else track.time_download(start, devices)
         yield from landed(lease.fence)

@@ -41,7 +41,7 @@ class Weights:
         return self._placed[key]
 
     def _upload(self, host: Any, device: Device) -> Any:
-        with Lease((), None, device) as lease:
+        with Lease(None, device=device) as lease:
             array, _ = backend_of(device).upload(host, device, blocking=True)
         self.fence = join([self.fence, Fence(lease.fence.events)])
         for event in lease.fence.events:

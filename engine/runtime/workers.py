@@ -251,9 +251,9 @@ class Workers:
             self._available -= 1
         self._count_as_busy(-1)
         try:
-            self._find_stand_in()
             track = current.track  # A profile must not count the wait as work.
             with contextlib.nullcontext() if track is None else track.blocked():
+                self._find_stand_in()
                 yield
         finally:
             self._count_as_busy(+1)

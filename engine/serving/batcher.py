@@ -17,12 +17,15 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
-from anabranch.devices.fence import Fence, device_arrays, join
-from anabranch.devices.lease import Lease
+from anabranch.devices import faults
+from anabranch.devices.cpu import host_work
+from anabranch.devices.device import has_streams
+from anabranch.devices.fence import Fence, join
+from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.ir.errors import GraphError, Overloaded
 from anabranch.engine.runtime.access import Access, enclosing, has_writers
-from anabranch.engine.runtime.arguments import callers_work, futures_in, with_values
+from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
 from anabranch.engine.runtime.blas import usable_cores
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
@@ -95,12 +98,14 @@ class Batcher(Opaque):
         inputs = self._signature.bind(args, kwargs)
         self._core.workers.require_thread()
         request = _Request(self, inputs)
-        arguments, may_be_written = futures_in(inputs), has_writers()
+        arguments, may_be_written = futures_in(inputs), has_writers() or bool(host_work())
         if not arguments.found:
             request._rows = self._joiner.accept(inputs, self._splitter.pads)
         if arguments.found or may_be_written:  # Then a converted input is copied later.
             request._arguments = arguments
-        request._after = callers_work(request._rows.values if request._rows else inputs, ())
+        if has_streams():
+            request._after = arrays_of(request._rows.values if request._rows else inputs)
+            request._origin = origin_here()
         try:
             self._core.register(request)
             exclusively(partial(self._admit, request, all(map(Future.done, arguments.found))))
@@ -142,7 +147,11 @@ class Batcher(Opaque):
                 request._after = join([request._after, arrivals._fence])
                 del arrivals
             after = join([request._after, (yield from request._place.come())])
-            after = request._after = self._accept(request, after)
+            if origin := request._origin:
+                yield from landed(origin.on_host())
+            after = request._after = self._accept(request, with_origin(after, origin))
+            for device in after.homes() if after else ():
+                faults.watch(device, request)
             # Inputs that are late on their device, or fail there, must not hold up a batch.
             if after and after.events:
                 yield from landed(after)
@@ -235,6 +244,7 @@ class _Request(Work):
         "_batcher",
         "_driver",
         "_is_hurried",
+        "_origin",
         "_place",
         "_rows",
     )
@@ -249,6 +259,7 @@ class _Request(Work):
         self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
         self._rows: Rows | None = None
         self._after: Fence | None = None
+        self._origin: Fence | None = None
 
     def _futures(self) -> list[Future[Any]]:
         return arguments.found if (arguments := self._arguments) else []
@@ -265,7 +276,7 @@ class _Request(Work):
         self._arguments = self._rows = self._after = None
         self._place.give_up(None)
         self._batcher._hurried.pop(self, None)
-        self._batcher._core.pending.pop(self, None)
+        self._batcher._core.forget_once_done(self)
 
     def _stop(self) -> None:
         if driver := self._driver:
@@ -303,8 +314,8 @@ def _start(batch: Batch[_Request], request: _Request) -> None:
 
 def _streams_after(after: Fence | None, value: object) -> AbstractContextManager[Any]:
     """Streams on which to read `value`, if it is on a device. `.fence` is then the work done."""
-    if after and after.events and (arrays := device_arrays(value)):
-        return Lease((), after, None, arrays)
+    if after and (arrays := arrays_of(value)).arrays:
+        return Lease(join([after.without_arrays(), arrays]))
     if after:
         after.accept_hand_offs()
     return nullcontext(SimpleNamespace(fence=after))

@@ -8,7 +8,6 @@ it leaves that one a flag. So nobody waits for a lock, and a finalizer may end t
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -17,24 +16,23 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-from anabranch.devices import Device, current_device
-from anabranch.devices.device import SIM_MODULE, backend_of, load_backend
+from anabranch.devices import Device
+from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
-from anabranch.devices.stream import enter, leave, wait_for
+from anabranch.devices.lease import origin_here
 from anabranch.devices.threads import NO_THREAD, guarded
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.serving.progress import ProgressBar
 from anabranch.engine.serving.sources import AsyncSource, ListedSource, Signal, Source, SyncSource
-from anabranch.engine.serving.stages import Skip, Stage, Start, carrying
+from anabranch.engine.serving.stages import Consumer, Skip, Stage, Start
 from anabranch.futures import Future
 from anabranch.futures.dependencies import hurry
 from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.future import SUCCEEDED, News, landing_of
+from anabranch.futures.future import SUCCEEDED, News, landing_of, ready
 from anabranch.futures.loops import Loop
 
 _SKIP = Skip.SKIP
-_BACK_ENDS = {"cuda": "cupy", "sim": SIM_MODULE}  # With the module that shows it is in use.
 
 
 class Item:
@@ -52,20 +50,20 @@ class Item:
         if self.stage is not None:  # A future that the source gave is not ours to cancel.
             future.cancel()
         if future._has_failed() and (self.stage is not None or self.is_fatal):
-            future.exception()  # The consumer has left, so it is no error to go unread.
+            future._value.silence()  # The consumer has left, so it is no error to go unread.
 
 
 class _Station:
     """The items at one stage, oldest first."""
 
-    __slots__ = ("flush", "has_all", "items", "landings", "last_fence")
+    __slots__ = ("device", "flush", "has_all", "items", "landings")
 
     def __init__(self, flush: Start | None = None) -> None:
         self.items: deque[Item] = deque()
         self.landings: list[Future[None]] = []  # Device work for items that have moved on.
         self.has_all = False  # No further item will come.
         self.flush = flush
-        self.last_fence: Fence | None = None
+        self.device: Device | None = None  # Where the last item's arrays lay.
 
     def load(self) -> int:
         if self.landings:
@@ -105,11 +103,10 @@ class Flow(Work):
         super().__init__()
         self._core = core
         self._stages = stages
-        self._loop = loop
+        self._consumer = Consumer(loop, origin_here() if has_streams() else None)
         self._return_exceptions = return_exceptions
         self._progress = progress
         self._context = copy_context()
-        self._device = current_device()
         self._is_engines_own = core.is_own_work()
 
         self._inbox = _Station()
@@ -126,15 +123,14 @@ class Flow(Work):
         self.source: Source | None = None
 
     def start(self, items: Any) -> None:
-        core, loop = self._core, self._loop
+        core, (loop, origin) = self._core, self._consumer
         core.workers.require_thread()
-        _order_default_streams_after_current()
         if type(items) in (list, tuple, range):
-            self.source = ListedSource(core, self, items)
+            self.source = ListedSource(core, self, items, origin)
         elif hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
-            self.source = AsyncSource(core, self, items, loop or core.own_loop())
+            self.source = AsyncSource(core, self, items, origin, loop or core.own_loop())
         else:
-            self.source = SyncSource(core, self, items, self._device)
+            self.source = SyncSource(core, self, items, origin)
         self.source.start()
         core.register(self)
         self.advance()
@@ -168,12 +164,12 @@ class Flow(Work):
 
     # The source's side
 
-    def receive(self, item: Any) -> None:
+    def receive(self, item: Any, after: Fence | None) -> None:
         if isinstance(item, Future):
             future = item
         else:
             future = Future()
-            future._succeed(item, None)
+            future._succeed(item, after)
         self._inbox.items.append(Item(future, self._received))
         self._received += 1
         if not future._state:
@@ -244,23 +240,12 @@ class Flow(Work):
                 if self._state:
                     self._wind_up()
                 else:
-                    self._context.run(self._move_on_consumers_device)
+                    self._context.run(self._move)
             except Exception as error:
                 self._abandon(error)
             finally:
                 if is_mine and is_mine[0]:
                     self._moving.release()
-
-    def _move_on_consumers_device(self) -> None:
-        """A function runs on its submitter's device, and any thread may be the submitter here."""
-        if current_device() is self._device:
-            self._move()
-            return
-        enter(backend_of(self._device).default_lane(self._device))
-        try:
-            self._move()
-        finally:
-            leave()
 
     def _move(self) -> None:
         """From the last stage back, so that each finds the room that the next one has made."""
@@ -273,7 +258,7 @@ class Flow(Work):
             room = stage.depth - station.load() - (len(self._ready) if position == last else 0)
             while (item := self._head(position - 1)) and room > 0:
                 self._leave(stations[position - 1])
-                self._enter(position, stage.start, item)
+                self._enter(position, stage.start, item, self._consumer)
                 room -= 1
             if not station.has_all and stations[position - 1].is_drained():
                 self._finish(position, room)
@@ -334,22 +319,20 @@ class Flow(Work):
         item = station.items.popleft()
         if station is self._inbox:
             self._admitted += 1
-        elif (fence := item.future._fence) is not None:
-            if station.flush:
-                # Only the order: a flush is not to blame for the last item's errors.
-                station.last_fence = Fence(fence.events, fence.hand_offs)
-            if not self._has_fired(landing := landing_of(fence)):
-                station.landings.append(landing)
+        elif not self._has_fired(landing := landing_of(item.future._for_device_run()._fence)):
+            station.landings.append(landing)
 
-    def _enter(self, position: int, start: Start, item: Item) -> None:
+    def _enter(self, position: int, start: Start, item: Item, consumer: Consumer) -> None:
         """An item that has failed is not worked on, but keeps its place in the line."""
         stages = self._stages
         self._stations[position].items.append(item)
         item.ended = None
         if not item.future._has_failed():
             item.stage = stages[position - 1]
+            if len(homes := item.future._fence.homes() if item.future._fence else []) == 1:
+                self._stations[position].device = homes[0]
             try:
-                item.future = start(item.future, self._loop)
+                item.future = start(item.future, consumer)
             except Exception as error:
                 item.future = _failed(error)
             if position < len(stages) and (expect := stages[position].expect):
@@ -361,7 +344,10 @@ class Flow(Work):
         if station.flush:
             if station.items or room <= 0:
                 return
-            self._enter(position, station.flush, Item(carrying(None, station.last_fence), None))
+            loop, origin = self._consumer
+            if station.device is not None:  # It is one more call, and runs where the last did.
+                origin = (origin or Fence()).but(device=station.device)
+            self._enter(position, station.flush, Item(ready(None), None), Consumer(loop, origin))
         station.has_all = self._has_news = True
 
     def _judge(self, item: Item, position: int) -> None:
@@ -413,13 +399,3 @@ def _failed(error: BaseException) -> Future[Any]:
     future: Future[Any] = Future()
     future._fail(error)
     return future
-
-
-def _order_default_streams_after_current() -> None:
-    """Other threads read the source and submit the stages, and those follow the default streams."""
-    for kind in [kind for kind, module in _BACK_ENDS.items() if sys.modules.get(module)]:
-        backend = load_backend(kind)
-        for device in (Device(f"{kind}:{index}") for index in range(backend.count())):
-            current, default = backend.current_lane(device), backend.default_lane(device)
-            if current is not default and (event := current.unfinished_work()):
-                wait_for(default, event)

@@ -8,19 +8,21 @@ import threading
 from collections.abc import AsyncIterable, Callable, Iterable
 from typing import Any, Protocol
 
-from anabranch.devices import CPU, Device
+from anabranch.devices import CPU
 from anabranch.devices.device import backend_of
-from anabranch.devices.fence import Fence, capture
+from anabranch.devices.fence import Fence
+from anabranch.devices.lease import with_origin
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import log
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.core import Core
 from anabranch.futures import BrokenPromise, Future, FutureCancelled
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import context_on
 from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import local
-from anabranch.futures.future import ready
+from anabranch.futures.future import landing_of, ready
 from anabranch.futures.loops import Loop, call_soon
 
 _ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
@@ -42,7 +44,7 @@ class Signal:
 
 
 class Receiver(Protocol):
-    def receive(self, item: Any) -> None: ...
+    def receive(self, item: Any, after: Fence | None) -> None: ...
 
     def receive_end(self, error: BaseException | None) -> None: ...
 
@@ -87,11 +89,11 @@ class Source:
         changed = self._changed.next
         return None if self._is_closed or self._read < self._allowed else changed
 
-    def _pass_on(self, item: Any) -> None:
+    def _pass_on(self, item: Any, after: Fence | None = None) -> None:
         self._is_reading = False
         self._read += 1
         if receiver := self._receiver:  # An engine that closes may have given the reader up.
-            receiver.receive(item)
+            receiver.receive(item, after)
 
     def awaited(self) -> Iterable[Future[Any]]:
         return [self.ended] if self._is_reading else []
@@ -111,23 +113,26 @@ class Source:
 class ListedSource(Source):
     """A list, a tuple or a range cannot keep its reader waiting, so it needs no thread."""
 
-    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any]) -> None:
+    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], origin: Fence | None):
         super().__init__(core, receiver)
         self.ended = ready(None)
         self._items = iter(items)
-        self._callers_waits = capture(())
+        self._origin = origin
 
     def start(self) -> None:
         pass
 
     def allow(self, total: int) -> None:
-        if self._callers_waits:
-            self._callers_waits.accept_hand_offs()
         while self._read < total and self._receiver:
             try:
-                self._pass_on(next(self._items))
+                item = next(self._items)
             except StopIteration:
                 self._end(None)
+                continue
+            # Any thread may be the reader, but the consumer's streams have made the items.
+            given = arrays_of(item) if self._origin else None
+            after = with_origin(given, self._origin)
+            self._pass_on(item, after and after.but(arrays=(), recorded=after.homes()))
 
     def _wind_up(self) -> None:
         self._items, self._receiver = iter(()), None
@@ -146,7 +151,7 @@ class _Reading(Future[None]):
 class SyncSource(Source):
     """One thread reads it from first to last, since it may hold what belongs to a thread."""
 
-    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], device: Device):
+    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], origin: Fence | None):
         super().__init__(core, receiver)
         self.ended = _Reading()
         self._items: Any = items
@@ -154,7 +159,7 @@ class SyncSource(Source):
         work = local.thread.work and self.ended
         self._thread = threading.Thread(
             target=context_on(None).run,
-            args=(self._serve, device, capture(()), work),
+            args=(self._serve, origin, work),
             name="anabranch-source",
             daemon=True,
         )
@@ -167,16 +172,15 @@ class SyncSource(Source):
             self.ended.set_result(None)
             raise
 
-    def _serve(self, device: Device, callers_waits: Fence | None, work: Future[Any] | None) -> None:
+    def _serve(self, origin: Fence | None, work: Future[Any] | None) -> None:
         thread = self.ended._runner = local.thread
         thread.work = work
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.ended.set_result, None)
             error = None
             try:
-                if callers_waits:
-                    callers_waits.accept_hand_offs()
-                if device is not CPU:
+                _follow(origin)
+                if (device := origin and origin.device) and device is not CPU:
                     enter(backend_of(device).default_lane(device))
                     cleanup.callback(leave)
                 self._read_all(cleanup)
@@ -214,6 +218,13 @@ class SyncSource(Source):
         return not self._is_reading  # Nothing can interrupt a read on a thread.
 
 
+def _follow(origin: Fence | None) -> None:
+    """A source works on the default streams, and may read whatever its consumer has made."""
+    if origin is not None:
+        landing_of(origin.on_host()).wait()
+        origin.order_current_streams()
+
+
 def _close_quietly(close: Callable[[], object]) -> None:
     try:
         close()
@@ -224,8 +235,16 @@ def _close_quietly(close: Callable[[], object]) -> None:
 class AsyncSource(Source):
     """One task reads it from first to last, since it may hold a timeout or a task group open."""
 
-    def __init__(self, core: Core, receiver: Receiver, items: AsyncIterable[Any], loop: Loop):
+    def __init__(
+        self,
+        core: Core,
+        receiver: Receiver,
+        items: AsyncIterable[Any],
+        origin: Fence | None,
+        loop: Loop,
+    ):
         super().__init__(core, receiver)
+        self._origin = origin
         self._items: Any = items
         self._reader = CoroutineFuture(loop, None)
         self.ended = self._reader.ended
@@ -233,7 +252,7 @@ class AsyncSource(Source):
     def start(self) -> None:
         reader, items, self._items = self._reader, self._items, None
         reader.add_done_callback(lambda reader: self._end(reader.exception()))
-        reader.start(self._read_all(items), capture(()), context_on(reader.loop))
+        reader.start(self._read_all(items), None, context_on(reader.loop))
 
     def awaited(self) -> Iterable[Future[Any]]:
         return [self.ended] if self._read < self._allowed else []
@@ -241,6 +260,9 @@ class AsyncSource(Source):
     async def _read_all(self, items: AsyncIterable[Any]) -> None:
         iterator = aiter(items)
         try:
+            if origin := self._origin:
+                await landing_of(origin.on_host())
+                origin.order_current_streams()
             while True:
                 while pause := self._pause():
                     await pause

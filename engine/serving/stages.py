@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from anabranch.devices import Device
 from anabranch.devices.fence import Fence
@@ -26,8 +26,16 @@ from anabranch.futures.contexts import context_on
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop
 
-# Takes the future of an item that is ready, and the loop that coroutines are to run on.
-Start: TypeAlias = Callable[[Future[Any], Loop | None], Future[Any]]
+
+class Consumer(NamedTuple):
+    """What the stages inherit from the loop over a pipeline, whichever thread starts them."""
+
+    loop: Loop | None
+    origin: Fence | None
+
+
+# Takes the future of an item that is ready.
+Start: TypeAlias = Callable[[Future[Any], Consumer], Future[Any]]
 
 
 class Skip(enum.Enum):
@@ -71,6 +79,7 @@ def prepare(
         start: Start
         if isinstance(work, Program):
             start = partial(_run, work)
+            expect = _once_queued if work._compiled.streams else None
         elif callable(getattr(work, "submit", None)):
             remote = _Remote(work, previous)
             start, expect = remote.start, remote.expect
@@ -114,11 +123,18 @@ def _flusher(flush: Any, work: Any) -> Task:
     return flusher
 
 
-def _call(core: Core, fn: Any, item: Future[Any], loop: Loop | None) -> Future[Any]:
-    return Job(core, fn, (_argument(item.value(), item._fence),), {}, context_on(loop))
+def _call(core: Core, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
+    argument = _argument(item.value(), item._fence)
+    return Job(core, fn, (argument,), {}, context_on(consumer.loop), consumer.origin)
 
 
-def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
+def _once_queued(result: Future[Any]) -> Future[Any] | None:
+    """A run on a device need not wait for the checks of the run before it."""
+    return None if (unchecked := result._for_device_run()) is result else unchecked
+
+
+def _run(program: Program, item: Future[Any], consumer: Consumer) -> Future[Any]:
+    item = item._for_device_run()
     compiled, value = program._compiled, item.value()
     types = [input_.type for input_ in compiled.graph.inputs]
     count = len(types)
@@ -129,7 +145,7 @@ def _run(program: Program, item: Future[Any], loop: Loop | None) -> Future[Any]:
     else:
         inputs = compiled.signature.bind(() if value is None and not count else (value,), {})
     inputs = [_argument(part, item._fence) for part in inputs]
-    return program._submit(inputs, loop)
+    return program._submit(inputs, *consumer)
 
 
 class _Remote:
@@ -163,7 +179,7 @@ class _Remote:
         can_bind = self._takes_one or (self._keys is not None and hasattr(result, "_part"))
         return result._leave_in_place() if can_bind and hasattr(result, "_leave_in_place") else None
 
-    def start(self, item: Future[Any], loop: Loop | None) -> Future[Any]:
+    def start(self, item: Future[Any], consumer: Consumer) -> Future[Any]:
         keys = self._keys
         if item._state:
             value = item.value()

@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import importlib
+from typing import ClassVar
 
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.devices import lifetime
+from anabranch.devices.fence import Fence
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.transfer import bring
@@ -94,7 +96,7 @@ def a_callback_follows_its_parent(rig, engine):
     return rig.read(future.then(lambda parent: parent.value().copy()).result())
 
 
-@guards("engine.runtime.jobs", "callers_work")
+@guards("engine.runtime.jobs", "origin_here", lambda code: Fence())
 def a_task_follows_the_callers_stream(rig, engine):
     with ab.Stream(rig.device) as stream:
         array, _ = late_one(rig, stream)
@@ -102,7 +104,7 @@ def a_task_follows_the_callers_stream(rig, engine):
     return rig.read(future.result())
 
 
-@guards("engine.runtime.program", "callers_work")
+@guards("engine.runtime.program", "origin_here", Fence)
 def a_run_follows_the_callers_stream(rig, engine):
     program = traced(rig, engine, lambda x: x * x)
     with ab.Stream(rig.device) as stream:
@@ -134,7 +136,7 @@ def a_host_node_follows_its_download(rig, engine):
     return future.result()[0]
 
 
-@guards("engine.runtime.turns", "wait_for")
+@guards("devices.lease", "wait_for")
 def an_ordered_task_follows_its_inputs(rig, engine):
     _, future = late_one(rig, ab.Stream(rig.device))
     return rig.read(engine.submit(ab.task(lambda x: x.copy(), ordered=True), future).result())
@@ -160,7 +162,7 @@ def read_late_then_free(rig, borrow):
         return rig.read(copy)
 
 
-@guards("devices.fence", "lend")
+@guards("devices.holdings", "lend")
 def wait_keeps_the_memory(rig, engine):
     def borrow(future, producer, consumer):
         with consumer:
@@ -194,7 +196,7 @@ def a_callback_keeps_its_input(rig, engine):
     return rig.read(child.result())
 
 
-@guards("engine.runtime.jobs", "captured_by", lambda code: [])
+@guards("devices.lease", "held_by", lambda *args, **kwargs: [])
 def a_task_keeps_what_it_has_captured(rig, engine):
     with ab.Stream(rig.device) as producer:
         array = rig.full(1)
@@ -207,7 +209,7 @@ def a_task_keeps_what_it_has_captured(rig, engine):
     return rig.read(future.result())
 
 
-@guards("futures.coroutines", "captured_by", lambda code: [])
+@guards("devices.lease", "hold_until")
 def a_coroutine_keeps_its_arguments(rig, engine):
     producer, go = ab.Stream(rig.device), ab.Future()
 
@@ -256,13 +258,16 @@ def a_run_keeps_the_weights_of_a_dropped_program(rig, engine):
     return np.prod([rig.read(output) for output in future.result()])
 
 
-@guards("engine.runtime.turns", "lend")
+@guards("devices.holdings", "lend")
 def an_ordered_task_may_keep_its_input_until_a_later_call(rig, engine):
-    producer, kept = ab.Stream(rig.device), []
+    producer = ab.Stream(rig.device)
+
+    class Hidden:  # The search for what a task can read enters no class.
+        kept: ClassVar = []
 
     @ab.task(device=rig.device, ordered=True)
     def delay(array):
-        previous, kept[:] = kept[:], [array]
+        previous, Hidden.kept[:] = Hidden.kept[:], [array]
         return slow_copy(rig)(previous[0]) if previous else None
 
     engine.submit(delay, fresh_one(rig, producer)).result()
