@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import gc
 import types
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -91,7 +93,7 @@ class Leaves:
     other threads do to it meanwhile or afterwards changes nothing.
     """
 
-    __slots__ = ("_places", "_top", "found")
+    __slots__ = ("_places", "_top", "found", "mutable")
 
     def __init__(self, value: Any, kind: type, *, in_dataclasses: bool = False) -> None:
         self.found: list[Any] = []
@@ -117,6 +119,8 @@ class Leaves:
                     self._places.append((holder, position))
             else:
                 unfinished.pop()
+        # The identities of the containers that could be changed.
+        self.mutable = [key for key, part in seen.items() if not isinstance(part.original, tuple)]
 
     def replaced(self, replacements: Iterable[Any]) -> Any:
         """The value with these in place of `found`. Only containers that lead to one are new."""
@@ -155,9 +159,11 @@ def _read(value: Any, in_dataclasses: bool) -> _Container | None:
     if isinstance(value, list | tuple):
         return _Container(value, [], list(value))
     if isinstance(value, dict):
-        # A copy takes one step, where a loop over the items could meet another thread's change.
-        entries = dict(value)
-        return _Container(value, list(entries), list(entries.values()))
+        while True:
+            # In one step, with none of its own code. A change just before that is noticed.
+            with contextlib.suppress(RuntimeError):
+                parts = list(chain(iter(dict.keys(value)), iter(dict.values(value))))
+                return _Container(value, parts[: len(parts) // 2], parts[len(parts) // 2 :])
     if in_dataclasses and dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return _Container(value, names, [getattr(value, name) for name in names])

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.blocking import block
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.errors import BrokenPromise, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Future
@@ -70,15 +70,14 @@ def as_future(future: Any) -> Future[Any]:
 
 class _Adapter(Future[Any]):
     __slots__ = ("foreign",)
+    _is_foreign = True
 
     def __init__(self, foreign: Any) -> None:
         super().__init__()
         self.foreign = weakref.ref(foreign)
 
     def _has_producer(self) -> bool:
-        foreign = self.foreign()
-        is_task = hasattr(foreign, "get_coro")
-        return is_task or (_is_instance(foreign, "concurrent.futures") and foreign.running())  # type: ignore[union-attr]
+        return False
 
 
 class _Courier:
@@ -172,8 +171,8 @@ def _concurrent_future_class() -> Any:
         source: Future[Any]
 
         def result(self, timeout: float | None = None) -> Any:
-            if not self.done() and running_loop() is not None:
-                block(self.source, timeout, None)  # It may need a coroutine on the blocked loop.
+            if not self.done() and (local.thread.work or running_loop()):
+                block(self.source, timeout, None)  # So that what it needs can go on.
             super().result(timeout)
             return self.source._finished_value()  # It is the reader's streams that matter.
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from anabranch.devices.threads import nap
 from anabranch.futures.dependencies import hurry, upstream, waiting_for_itself
-from anabranch.futures.dispatch import Listener, ThreadState, Waiter, drain, local
+from anabranch.futures.dispatch import Listener, ThreadState, Waiter, drain, local, note_wait
 from anabranch.futures.loops import Loop, running_loop
 
 if TYPE_CHECKING:
@@ -55,15 +55,16 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
         loop = running_loop()
         if async_form and loop is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
-        sleeper, outer = Sleeper(future, timeout is None, thread.work), thread.sleeper
+        sleeper = Sleeper(future, timeout is None and thread.work is not None, thread.work)
+        lists = note_wait(sleeper, thread)
         try:
-            thread.sleeper = sleeper
             future._listeners[sleeper] = True
             if not future._state:
                 with thread.workers.standing_in() if thread.workers else nullcontext():
                     _sleep(sleeper, timeout, loop)
         finally:
-            thread.sleeper = outer
+            for waiters in lists:
+                waiters.pop(sleeper, None)
             future._listeners.pop(sleeper, None)
         sleeper.raise_if_refused()
     if not future._state:
@@ -80,7 +81,6 @@ def _sleep(sleeper: Sleeper, timeout: float | None, loop: Loop | None) -> None:
             break
         if timeout is not None and seconds >= timeout:
             break
-        sleeper.future._break_if_orphaned()
         timeout = deadline.remaining()
 
 

@@ -11,10 +11,14 @@ from contextvars import Context, ContextVar, copy_context
 from sys import modules
 from types import FrameType
 
+from anabranch.devices.threads import after_fork
 from anabranch.futures.dispatch import drain, local
 from anabranch.futures.loops import Loop, is_running, running_loop
 
 home_loop: ContextVar[Loop | None] = ContextVar("home_loop", default=None)
+# Whether the work was submitted by a task or a callback, and not on that loop itself.
+is_handed_down: ContextVar[bool] = ContextVar("is_handed_down", default=False)
+after_fork(lambda: home_loop.set(None))
 
 
 def callers_loop() -> Loop | None:
@@ -39,6 +43,8 @@ def context_on(loop: Loop | None) -> Context:
     context = copy_context()
     if loop is not home_loop.get():
         context.run(home_loop.set, loop)
+    elif loop is not None and running_loop() is None:
+        context.run(is_handed_down.set, True)
     # anyio notes its library here. On another thread that would pass for a running loop.
     if "sniffio" in modules:
         marker = getattr(modules["sniffio"], "current_async_library_cvar", None)

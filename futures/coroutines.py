@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.threads import after_fork
-from anabranch.futures.dependencies import hurry, upstream, wait_graph, waiting_for_itself
+from anabranch.futures.contexts import home_loop, is_handed_down
+from anabranch.futures.dependencies import upstream, wait_graph, waiting_for_itself
 from anabranch.futures.dispatch import Waiter, coroutine_work
 from anabranch.futures.errors import BrokenPromise, FutureCancelled
 from anabranch.futures.failure import is_ctrl_c
@@ -23,6 +25,10 @@ from anabranch.futures.stepping import OnStreams, discard
 
 _SHORT_WAIT_SECONDS = 0.1  # A wait with a shorter timeout is a poll, and simply times out.
 _PATIENCE_SECONDS = 1.0
+
+
+_live: dict[Ending, None] = {}
+after_fork(_live.clear)
 
 
 class Ending(Future[None]):
@@ -38,6 +44,7 @@ class Ending(Future[None]):
 
     def _come(self) -> None:
         self.coroutine = None
+        _live.pop(self, None)
         self.try_set_result(None)
 
     def _hurry(self) -> None:
@@ -76,7 +83,7 @@ class CoroutineFuture(Future[Any]):
 
         Callable from any thread.
         """
-        self._lease = lease
+        self._lease, _live[self.ended] = lease, None
         _unstarted[self] = _Start(awaitable, lease, context.copy())
         call_soon(self.loop, _OnLoop(self).spawn)
         if self._state:
@@ -91,6 +98,7 @@ class CoroutineFuture(Future[Any]):
             spare = stand_in_for(blocked)
             if start := _unstarted.pop(self, None):
                 self.loop = spare
+                start.context.run(home_loop.set, spare)
                 self.start(*start)
 
     def _stop(self) -> None:
@@ -113,25 +121,27 @@ class CoroutineFuture(Future[Any]):
     def _sources(self) -> Iterable[Future[Any]]:
         return (self.ended,)
 
-    def begin_await(self, waiter: Waiter, future: Future[Any]) -> None:
+    def check_await(self, future: Future[Any]) -> bool:
+        """Refuse a wait for itself. Returns whether it is the coroutine's own task that waits."""
         # A task that the coroutine has spawned shares its context, but may wait for it.
         is_own_task = running_loop() is self.loop and self._task is _current_task(self.loop)
         if is_own_task and self._owner:
             owner = self._owner()
             if any(link is owner and is_needed for link, is_needed in upstream(future)):
                 raise waiting_for_itself()
-        waiter.future, waiter.is_endless = future, is_own_task
-        self.ended.waiters[waiter] = None
-        if self.ended._is_hurried:
-            hurry(future)
+        return is_own_task
 
-    def end_await(self, waiter: Waiter) -> None:
-        self.ended.waiters.pop(waiter, None)
+
+class _Rescue:
+    not_before = 0.0
 
 
 def rescue(future: Future[Any], loop: Loop, seconds: float) -> None:
     """See to the coroutines on `loop`, whose thread has been blocked on `future` for `seconds`."""
-    graph, stuck, has_other_hope = wait_graph([future]), set(), False
+    if not _live or time.monotonic() < _Rescue.not_before:
+        return
+    began = time.thread_time()
+    graph, stuck, has_other_hope, is_unknown = wait_graph([future]), set(), False, False
     for link, awaited in graph.items():
         if isinstance(link, Ending) and (coroutine := link.coroutine):
             coroutine.move_off(loop)
@@ -139,11 +149,14 @@ def rescue(future: Future[Any], loop: Loop, seconds: float) -> None:
                 stuck.add(link)
                 continue
         has_other_hope |= not awaited
-        # Anything may be meant to complete a plain future. But a coroutine that is moved for
-        # nothing loses the use of its loop's connections, so that is not done at once.
-        if seconds > _PATIENCE_SECONDS and not (awaited or link._has_producer()):
-            for other in list(_unstarted):
-                other.move_off(loop)
+        is_unknown |= not (awaited or link._has_producer())
+    # A wait may need a coroutine in a way that cannot be seen. But one that is moved for nothing
+    # loses the use of its loop's connections, so that is not done at once.
+    for other, start in list(_unstarted.items()) if seconds > _PATIENCE_SECONDS else ():
+        if is_unknown or start.context.get(is_handed_down):
+            other.move_off(loop)
+    # Or a loop of waits, each for the next of many futures, would take quadratic time.
+    _Rescue.not_before = time.monotonic() + 10 * (time.thread_time() - began)
     if not stuck or seconds < _SHORT_WAIT_SECONDS:
         return
     if not has_other_hope or any(link in stuck for link, needed in upstream(future) if needed):

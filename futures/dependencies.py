@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
+
+Graph: TypeAlias = "dict[Future[Any], list[Future[Any]]]"
 
 # How many links up a returned future is searched for the one that is to take its outcome. A whole
 # search would make a queue of futures, each chained on the last, take quadratic time.
@@ -54,15 +56,48 @@ def awaited_by(link: Future[Any]) -> list[Future[Any]]:
     return [future for future in awaited if not future._state]
 
 
-def wait_graph(futures: Iterable[Future[Any]]) -> dict[Future[Any], list[Future[Any]]]:
+def until_wound_up(work: Future[Any] | None) -> list[Future[Any]]:
+    """What a wait for the end of `work` leads to. Its code may run on after a cancel."""
+    if work is None:
+        return []
+    return awaited_by(work) if work._state else [work]
+
+
+def wait_graph(futures: Iterable[Future[Any]]) -> Graph:
     """`awaited_by` for those of `futures` that are pending, and for all that they lead to."""
-    graph: dict[Future[Any], list[Future[Any]]] = {}
+    graph: Graph = {}
     unvisited = [future for future in futures if not future._state]
     while unvisited:
         if (link := unvisited.pop()) not in graph:
             graph[link] = awaited_by(link)
             unvisited += graph[link]
     return graph
+
+
+def cycles_in(graph: Graph) -> dict[Future[Any], Future[Any]]:
+    """For each future, one that stands for all that it waits for and that wait for it in turn."""
+    finished, seen = [], set()
+    needed_by: Graph = {link: [] for link in graph}
+    for root in graph:
+        path = [] if root in seen else [(root, iter(graph[root]))]
+        seen.add(root)
+        while path:
+            link, awaited = path[-1]
+            if (future := next(awaited, None)) is None:
+                finished.append(path.pop()[0])
+                continue
+            needed_by[future].append(link)
+            if future not in seen:
+                seen.add(future)
+                path.append((future, iter(graph[future])))
+    cycle_of: dict[Future[Any], Future[Any]] = {}
+    for root in reversed(finished):  # Kosaraju's algorithm.
+        unvisited = [root]
+        while unvisited:
+            if (link := unvisited.pop()) not in cycle_of:
+                cycle_of[link] = root
+                unvisited += needed_by[link]
+    return cycle_of
 
 
 def hurry(future: Future[Any]) -> None:

@@ -59,6 +59,16 @@ class Waiter:
                 self.refusal = None  # The traceback keeps this frame.
 
 
+def note_wait(waiter: Waiter, thread: ThreadState) -> list[dict[Waiter, None]]:
+    """List a wait with the work that it is a part of. Take it out of the lists when it ends."""
+    lists = [thread.waiters] if thread.work or thread.depth or thread.lazies else []
+    if (coroutine := coroutine_work.get()) is not None and thread.work is None:
+        lists.append(coroutine.ended.waiters)
+    for waiters in lists:
+        waiters[waiter] = None
+    return lists
+
+
 class Tally:
     """A listener that waits for many futures, and for most of them only ticks one off."""
 
@@ -81,7 +91,17 @@ class Workers(Protocol):
 
 
 class ThreadState:
-    __slots__ = ("depth", "floor", "interrupt", "lazies", "sleeper", "stack", "work", "workers")
+    __slots__ = (
+        "depth",
+        "floor",
+        "ident",
+        "interrupt",
+        "lazies",
+        "stack",
+        "waiters",
+        "work",
+        "workers",
+    )
 
     def __init__(self) -> None:
         self.stack: list[tuple[Listener, Future[Any]]] = []
@@ -89,7 +109,10 @@ class ThreadState:
         self.floor = 0  # Entries above this were put off by the callback now running.
         self.interrupt: BaseException | None = None
         self.lazies = 0  # Whose functions it is running.
-        self.sleeper: Waiter | None = None  # While it is blocked on a future.
+        self.ident = threading.get_ident()
+        self.waiters: dict[
+            Waiter, None
+        ] = {}  # Its own wait, or those on a loop that its work runs.
         self.work: Future[Any] | None = None  # The future of the task or run being executed.
         self.workers: Workers | None = None
 

@@ -23,6 +23,7 @@ from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
 from anabranch.futures.blocking import Deadline, block
 from anabranch.futures.contexts import callers_loop, inherited_context
+from anabranch.futures.dependencies import until_wound_up
 from anabranch.futures.dispatch import Listener, ThreadState, Waiter, dispatch, local
 from anabranch.futures.errors import FutureCancelled, InvalidStateError, Misuse
 from anabranch.futures.failure import Failure, failure_of_device
@@ -76,6 +77,8 @@ class Future(Opaque, Generic[T]):
 
     _value: Any  # The value, or a Failure.
     _is_unchecked = False  # Whether it may succeed before its device's checks are known.
+    _is_foreign = False  # Whether another library is to complete it.
+    _is_in_line = False  # Whether it completes when earlier work has had its turn.
     # These two are slots in the subclasses that have a use for them.
     _is_hurried = False
     _runner: ThreadState | None = None  # The thread that is running its function.
@@ -468,24 +471,27 @@ class Future(Opaque, Generic[T]):
         """Other futures that it waits for just now, and may yet do without."""
         return ()
 
+    def _threads(self) -> Iterable[ThreadState]:
+        """Those that are running its code."""
+        return filter(None, [self._runner])
+
     def _waiters(self) -> Iterable[Waiter]:
         """The waits that its running code is in."""
-        sleeper = (runner := self._runner) and runner.sleeper
-        return (sleeper,) if sleeper else ()
+        return [waiter for thread in self._threads() for waiter in list(thread.waiters)]
 
     def _for_device_run(self) -> Future[Any]:
         """What a run on a device may take in its place, so as to queue its kernels sooner."""
         return self
 
     def _has_producer(self) -> bool:
-        """Whether something is known to be working on it. A plain future may never complete."""
-        return type(self) is not Future
+        """Whether something is known to be working on it. A user's own may never complete."""
+        return type(self) is not Future and type(self).__module__.startswith("anabranch.")
 
     def _hurry(self) -> None:
         """Hear that a worker is about to block on this future."""
 
     def _break_if_orphaned(self) -> None:
-        """Fail, if what was to complete it has been dropped."""
+        """Fail, now or later, if what was to complete it has been dropped."""
 
     # Other kinds of future
 
@@ -527,7 +533,7 @@ class News(Future[None]):
         self._subject = ref(subject)
 
     def _awaited(self) -> Iterable[Future[Any]]:
-        return filter(None, [self._subject()])
+        return until_wound_up(self._subject())
 
 
 _LANDED = ready(None)

@@ -62,7 +62,7 @@ class Then(Future[T]):
     It refers to the parent weakly, so a chain that is dropped unfinished is freed at once.
     """
 
-    __slots__ = ("_callback", "_context", "_lease", "_origin", "_parent", "_runner")
+    __slots__ = ("_callback", "_context", "_lease", "_origin", "_parent", "_runner", "_watch")
     _is_waiter = False
     _flattens = False
     _lease: Lease | None  # Unset until its callback has needed one.
@@ -182,8 +182,17 @@ class Then(Future[T]):
             del listener  # Its callback's traceback may keep this frame.
 
     def _break_if_orphaned(self) -> None:
-        if (reference := self._parent) is not None and reference() is None:
+        if (reference := self._parent) is None:
+            return
+        if (parent := reference()) is None:
             self._abandon(BrokenPromise("the future that this one follows was dropped unfinished"))
+        else:
+            self._watch = ref(parent, partial(_parent_died, ref(self)))
+
+
+def _parent_died(child: Callable[[], Future[Any] | None], parent: object) -> None:
+    if (orphan := child()) and not orphan._state:
+        orphan._break_if_orphaned()
 
 
 class ThenOn(Then[T]):
@@ -326,6 +335,8 @@ class ThenAsync(Then[T]):
             faults.watch(device, self)
         self._following, self._after, self._parent = True, after, ref(inner)
         inner._subscribe(self)
+        if hasattr(self, "_watch"):
+            self._break_if_orphaned()
         if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
             inner._listeners.pop(self, None)
             self._stop()

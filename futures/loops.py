@@ -18,7 +18,8 @@ from types import FrameType, coroutine
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.devices.threads import INTERRUPTS
-from anabranch.futures.dispatch import ThreadState, Waiter, coroutine_work
+from anabranch.futures.dependencies import hurry
+from anabranch.futures.dispatch import ThreadState, Waiter, coroutine_work, local, note_wait
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
@@ -204,16 +205,20 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
         def suspension() -> Generator[Any, Any, None]:
             return event.wait().__await__()
 
+    thread, lists = local.thread, []
     try:
-        if own is not None:
-            own.begin_await(waiter, future)
+        if own is not None or thread.work is not None:
+            waiter.future, waiter.is_endless = future, bool(own and own.check_await(future))
+            lists = note_wait(waiter, thread)
+            if own is None or own.ended._is_hurried:
+                hurry(future)
         future._listeners[waiter] = True
         if not future._state:
             yield from suspension()
     finally:
         future._listeners.pop(waiter, None)
-        if own is not None:
-            own.end_await(waiter)
+        for waiters in lists:
+            waiters.pop(waiter, None)
     if waiter.refusal is not None:
         waiter.raise_if_refused()
 

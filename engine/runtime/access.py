@@ -23,10 +23,11 @@ from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.regions import Layout, Region, RegionIndex
 from anabranch.engine.runtime.uses import Uses
 from anabranch.futures import Future
-from anabranch.futures.future import News, Underway
+from anabranch.futures.dependencies import until_wound_up
+from anabranch.futures.dispatch import ThreadState
 
 _MAX_NESTING = 256
-_FUTURES_LOOKED_AT = 256  # Of those that runs wait for, the oldest, each time that one starts.
+_FUTURES_LOOKED_AT = 8  # The oldest that runs wait for may be done, and yet to say so.
 _WAITING, _ACTIVE, _ON_DEVICE, _OVER = range(4)
 
 # A run that a task starts is a part of the run that the task is in, and shares that one's place.
@@ -84,27 +85,33 @@ class Access:
     _work: Fence | None = None
     _change: Future[None] | None = None
     _holder: Callable[[], Future[Any] | None] | None = None
-    _prefix: tuple[int, ...] = ()
+    _wholes: Sequence[Access] = ()  # Those that it is a part of, and so does not wait for.
+    _prefix: tuple[int, ...] = ()  # The place of the one that it stands in.
+    _returned: Sequence[Future[Any]] = ()
+    blocked_by: Access | None = None
+    uses_a_pool = False  # Whether it has been found to wait for calls on a pool's threads.
     order: tuple[int, ...] = ()
     blocker: Future[None] | None = None  # Completes when it is worth trying to start again.
     after: Fence | None = None  # Once started: the device work that it must follow.
-    ended: Future[None] | None = None  # Of a writer: completes when its device work has ended.
+    ended: _Change | None = None  # Of a writer: completes when its device work has ended.
 
     def __init__(
         self, read: Sequence[Any], written: Iterable[tuple[Any, Sequence[Any]]] = ()
     ) -> None:
         self._read = read
         outer = enclosing.get()
-        if outer is not None and outer._state == _ACTIVE and len(outer.order) < _MAX_NESTING:
-            self._prefix = outer.order
+        if outer is not None:
+            self._wholes = [a for a in (outer, *outer._wholes) if a._state == _ACTIVE]
         for value, path in written:
-            self.ended = self.ended or Underway()
+            self.ended = self.ended or _Change(None)
             self._uses = self._uses or Uses()
             self._uses.add(value, path)
 
     def hold_for(self, holder: Future[Any]) -> Access:
         """For work that goes on after its caller has returned."""
         self._holder = ref(holder)
+        if self.ended is not None:
+            self.ended.holder = self._holder
         self._note_reads()
         return self
 
@@ -153,17 +160,18 @@ class Access:
             _list_all(self)
         elif is_ready and self._uses:
             self._note_arrivals()
+        if self._is_listed and self._wholes and not self._prefix:
+            self._stand_in([whole for whole in self._wholes if self._shares_memory(whole)])
         if not is_ready:
             return False
         blocker, fences = self._look_around() if self._is_listed else (None, [])
         if blocker is not None:
-            holder = blocker._holder and blocker._holder()
-            blocker._change = blocker._change or (News(holder) if holder else Underway())
-            self.blocker = blocker._change
+            blocker._change = blocker._change or _Change(blocker._holder)
+            self.blocker, self.blocked_by = blocker._change, blocker
             return False
         fences += [_finished_writes.fence(), _finished_reads.fence() if self.ended else None]
         self._state, self.blocker, self.after = _ACTIVE, None, join(fences)
-        self._overtakers = ()
+        self._overtakers, self.blocked_by = (), None
         return True
 
     def start(self) -> bool:
@@ -173,12 +181,37 @@ class Access:
     def is_active(self) -> bool:
         return self._state == _ACTIVE
 
-    def is_in_the_way(self) -> bool:
-        return bool((change := self._change) and change._listeners)
+    def is_part(self) -> bool:
+        return any(whole._state == _ACTIVE for whole in self._wholes)
+
+    def go_ahead(self, whole: Access | None) -> None:
+        """`exclusively`, for one that is needed by what it waits for, or is a part of `whole`."""
+        if whole is None and self._prefix:  # It has its whole's place, and that was not enough.
+            whole = self.blocked_by
+        self._wholes = [*self._wholes, *filter(None, [whole])]
+        self._stand_in([other for other in self._wholes if other._state == _ACTIVE])
+
+    def _stand_in(self, wholes: list[Access]) -> None:
+        """Take the place of the first of them: those that wait for that wait for this too."""
+        first = min(map(_order, wholes), default=())
+        if first and len(first) < _MAX_NESTING and self._state == _WAITING:
+            self.step_aside()
+            self._prefix, self._is_placed = first, True
+            self.order = (*first, next(_numbers))
+            _Table.unlisted[self] = None
+            _list_all(self)
+
+    def _shares_memory(self, other: Access) -> bool:
+        return other._is_listed and any(
+            near in other._regions and region.shares_memory(near)
+            for region, near, _ in self._neighbours()
+        )
 
     def _look_around(self) -> tuple[Access | None, list[Fence | None]]:
         """The last access that it must wait for, and the device work of those that have ended."""
-        blocker = next((other for other in self._overtakers if other._state == _ACTIVE), None)
+        blocker = next(
+            (a for a in self._overtakers if a.is_active() and a not in self._wholes), None
+        )
         ended: list[Access] = []
         for region, other, writes in self._neighbours():
             for line in (other.writers, other.readers) if writes else (other.writers,):
@@ -199,7 +232,7 @@ class Access:
     def _last_before(self, line: list[Access]) -> Access | None:
         for position in range(bisect_left(line, self.order, key=_order) - 1, -1, -1):
             earlier = line[position]
-            if earlier.order != self.order[: len(earlier.order)]:  # Or this is a part of it.
+            if earlier not in self._wholes:
                 return earlier
         return None
 
@@ -215,6 +248,11 @@ class Access:
 
     # Ending
 
+    def last_until(self, future: Future[Any]) -> None:
+        """A task that writes has returned `future`, whose work a cancel does not stop."""
+        if future._has_producer() or future._is_foreign:
+            self._returned = [*(f for f in self._returned if not f._state), future]
+
     def step_aside(self) -> None:
         """`exclusively`: let later ones pass. The next `enter` puts it behind them."""
         self._is_placed = False
@@ -229,7 +267,9 @@ class Access:
 
     def end(self, work: Fence | None = None) -> None:
         """No node is running and none will. Later runs follow `work` on the device."""
-        if work is None or self._state != _ACTIVE:
+        if self._returned and (unfinished := [f for f in self._returned if not f._state]):
+            unfinished[0].add_done_callback(lambda future: self.end(join([work, future._fence])))
+        elif work is None or self._state != _ACTIVE:
             self._land(None, None)
         elif not work.events:
             self._land(work, None)
@@ -237,7 +277,7 @@ class Access:
             self._work = work.order_only()
             self._state = _ON_DEVICE
             if self._is_listed:
-                exclusively(self._list)
+                exclusively(self._hand_over)
             self._work.notify(partial(self._land, self._work))
 
     def _land(self, work: Fence | None, error: BaseException | None) -> None:
@@ -245,10 +285,10 @@ class Access:
             (_finished_reads if self.ended is None else _finished_writes).add(work)
         self._state = _OVER  # First, and `_is_listed` is read second. `_list` does the reverse.
         if self._is_listed or self.ended is not None:
-            exclusively(self._forget)
+            exclusively(self._hand_over)
         else:
             _Table.unlisted.pop(self, None)
-            self._read = ()
+            self._read = self._wholes = ()
             if self._uses is not None and (self._uses.futures or self._uses.unsearched):
                 self._uses = Uses()  # A context may keep this access for a long time.
 
@@ -280,6 +320,15 @@ class Access:
         if self._state == _ON_DEVICE:
             self._leave_to_the_device()
 
+    def _hand_over(self) -> None:
+        """Its result may be its input, which the runs that take it must not lose to later ones."""
+        if self._holder and (holder := self._holder()) and holder._state:
+            _list_arrivals([holder])
+        if self._state == _OVER:
+            self._forget()
+        else:
+            self._list()
+
     def _leave_to_the_device(self) -> None:
         for region, writes in list(self._regions.items()):
             # Uploads are staged, so the host's memory is free as soon as the nodes have returned.
@@ -295,7 +344,8 @@ class Access:
 
     def _forget(self) -> None:
         self.step_aside()
-        self._uses, self._read, self._overtakers = Uses(), (), ()
+        self._uses, self.blocked_by = Uses(), None
+        self._read = self._overtakers = self._wholes = self._returned = ()
         if self.ended is not None:
             _Table.writers.pop(self, None)
             afterwards(self.ended._come)
@@ -326,6 +376,7 @@ class Access:
                 accesses.pop(self, None)
                 if not accesses:
                     del _Table.awaited[future]
+                    future._listeners.pop(_ARRIVALS, None)
 
     def _tell(self) -> None:
         if self._change is not None:
@@ -338,23 +389,54 @@ def _list_all(newcomer: Access) -> None:
     for access in list(_Table.unlisted):
         if access._state == _WAITING and (uses := access._uses):
             for future in list(uses.futures):
-                _Table.awaited.setdefault(future, {})[access] = None
+                if not future._state:
+                    _Table.awaited.setdefault(future, {})[access] = None
+                    future._listeners[_ARRIVALS] = True
+                elif future in _Table.awaited:
+                    _list_arrivals([future])  # Those that were earlier go first.
                 uses.add_arrival(future)
         access._list()
         if access._state == _OVER:
             access._forget()
         _Table.unlisted.pop(access, None)
-    if not _Table.awaited:
-        return
-    oldest = itertools.islice(_Table.awaited, _FUTURES_LOOKED_AT)
-    arrived = [future for future in (*newcomer._uses.futures, *oldest) if future._state]
+    if _Table.awaited:
+        oldest = itertools.islice(_Table.awaited, _FUTURES_LOOKED_AT)
+        _list_arrivals([*newcomer._uses.futures, *oldest])
+
+
+def _list_arrivals(futures: list[Future[Any]]) -> None:
+    arrived = [future for future in futures if future._state and future in _Table.awaited]
     for future in arrived:
-        for access in _Table.awaited.get(future, ()):
+        for access in _Table.awaited[future]:
             access._uses.add_arrival(future)
-    for access in sorted({a for f in arrived for a in _Table.awaited.get(f, ())}, key=_order):
+    for access in sorted({a for future in arrived for a in _Table.awaited[future]}, key=_order):
         access._list()
     for future in arrived:
         _Table.awaited.pop(future, None)
+
+
+class _Arrivals:
+    _is_waiter = True
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        exclusively(partial(_list_arrivals, [source]))
+
+
+_ARRIVALS = _Arrivals()
+
+
+class _Change(Future[None]):
+    """Completes when an access has ended or has moved."""
+
+    __slots__ = ("holder",)
+    _is_in_line = True
+
+    def __init__(self, holder: Callable[[], Future[Any] | None] | None) -> None:
+        super().__init__()
+        self.holder = holder
+
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return until_wound_up(self.holder() if self.holder else None)
 
 
 def _region_of(layout: Layout, owner: Callable[[], object]) -> _Users:

@@ -13,6 +13,7 @@ from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, guarded, log, spawn
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.reentry import put_off
 from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.runtime.workers import Activity, Workers
 from anabranch.futures import Future, FutureCancelled
@@ -44,6 +45,9 @@ class Work(Future[Any]):
 
     def _hear_of_closing(self) -> None:
         """For work that would otherwise go on only if somebody asked for more."""
+
+    def _hear_of_exit(self) -> None:
+        """The same, while other threads may still be asking."""
 
     def _fail_own(self, error: BaseException, queued: Fence | None = None) -> bool:
         # Work that a close has cancelled is then refused its parts. That is nothing to report.
@@ -96,6 +100,7 @@ class Core(Opaque):
         self.pools = (self.workers, self.blocking_workers, self._cleaner)
         self.coroutines: dict[CoroutineFuture, None] = {}
         self.readers: dict[Future[None], None] = {}  # Sources that close when a read returns.
+        self.sources: dict[Future[None], None] = {}  # Those of its own tasks' pipelines.
         self._lock = guarded(threading.Lock())
         self._own_loops: list[Loop] = []
         self._stop_loops: list[Callable[[], object]] = []
@@ -112,14 +117,16 @@ class Core(Opaque):
             raise EngineClosed("the engine is closed")
 
     def may_submit(self) -> bool:
-        if Process.is_exiting and (local.thread.workers or not threading.current_thread().daemon):
+        is_awaited = local.thread.workers or local.thread.depth  # A worker, or a callback.
+        if Process.is_exiting and (is_awaited or not threading.current_thread().daemon):
             return True  # Exit waits for these threads, and they may need this engine.
         return self.is_own_work()
 
     def is_own_work(self) -> bool:
         is_worker = local.thread.workers in self.pools
         is_closer = self._closer == threading.get_ident()
-        return is_worker or is_closer or coroutine_work.get() in self.coroutines
+        is_source = local.thread.work in self.sources
+        return is_worker or is_closer or is_source or coroutine_work.get() in self.coroutines
 
     def post_clean_up(self, job: Callable[[], object]) -> None:
         """Have stopped work let go of what it holds, even while every worker is busy.
@@ -212,7 +219,7 @@ class Core(Opaque):
         """End all that is pending before any callback runs, since one may wait for another."""
 
         def end_pending() -> list[Future[Any]]:
-            unfinished = (work for work in list(self.pending) if not work.done())
+            unfinished = (work for work in list(self.pending) if not work._state)
             return [work for work in unfinished if work._end(error(reason), state)]
 
         # New parts are refused only after one pass. Work that it had yet to reach would fail with
@@ -228,7 +235,7 @@ class Core(Opaque):
 
     def abandon_if_blocked(self, coroutine: CoroutineFuture) -> None:
         loop = coroutine.loop
-        if not self.closing:
+        if not (self.closing or Process.is_exiting):
             return
         if loop is self._blocked_loop:
             with contextlib.suppress(Exception):  # No thread or file can be had for another loop.
@@ -275,7 +282,9 @@ class Core(Opaque):
 
     def _wait_until_idle(self) -> bool:
         watch = StallWatch(self, GRACE_SECONDS)
-        while not self.activity.wait(_LOOK_SECONDS):
+        while put_off or not self.activity.wait(_LOOK_SECONDS):
+            if put_off:  # Its thread may be in a signal handler, which does not wait for us.
+                time.sleep(_LOOK_SECONDS / 10)
             if (deadline := self.give_up_at) is not None and time.monotonic() >= deadline:
                 return False
             for coroutine in list(self.coroutines):

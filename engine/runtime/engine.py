@@ -20,7 +20,7 @@ from anabranch.engine.runtime.core import GRACE_SECONDS, Core
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.recorder import Recorder
-from anabranch.engine.runtime.reentry import Interrupted, interrupted
+from anabranch.engine.runtime.reentry import Interrupted, has_a_handlers_arguments, interrupted
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import callers_loop, context_on
@@ -144,9 +144,10 @@ class Engine(Opaque):
             if core.is_own_work() or broken_in_on is Interrupted.OUR_CODE:
                 core.close(cancel)  # A wait would hold up what it waits for.
             elif broken_in_on is Interrupted.OTHER_CODE:
-                _wait_while_work_ends(core, core.close(cancel))
+                _wait_until_closed(core, core.close(cancel), lambda: True)
             else:
-                block(core.close(cancel, running_loop(), may_block=True), None, None)
+                closed = core.close(cancel, running_loop(), may_block=True)
+                _wait_until_closed(core, closed, has_a_handlers_arguments)
         except INTERRUPTS as interrupt:
             core.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
             raise
@@ -181,9 +182,13 @@ class Engine(Opaque):
         await despite_cancels(core.close(cancel, may_block=True))
 
 
-def _wait_while_work_ends(core: Core, closed: Future[None]) -> None:
+def _wait_until_closed(core: Core, closed: Future[None], has_broken_in: Callable[[], bool]) -> None:
     """What is left may need a lock that the interrupted code holds. It then goes on without us."""
     unfinished = None
-    while not closed.done() and unfinished != (unfinished := len(core.pending)):
+    while not closed.done():
+        if unfinished == (unfinished := len(core.pending)):
+            if not has_broken_in():
+                block(closed, None, None)
+            return
         with contextlib.suppress(TimeoutError):
             block(closed, GRACE_SECONDS, None)

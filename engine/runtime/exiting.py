@@ -7,18 +7,20 @@ import contextlib
 import sys
 import threading
 import time
+from collections.abc import Callable
 
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import NO_THREAD, after_fork
 from anabranch.engine.runtime import core as cores
-from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.stalls import StallWatch
 from anabranch.futures.dispatch import Process
 
 _LONGEST_PAUSE_SECONDS = 0.02
+_IDLE_IN_A_POOL = ("concurrent.futures.thread", "_worker")
 
 
 class _Exit:
     was_interrupted = False
+    thread: threading.Thread | None = None  # While it waits for other threads, and then for work.
 
 
 def _is_normal() -> bool:
@@ -31,18 +33,23 @@ def _finish_accepted_work() -> None:
     """All engines together, since the work of one may start work on another."""
     engines = [core for core in cores.all_cores() if core.give_up_at is None]
     reopened = [core for core in engines if not core.closing]
+    accepted = [work for core in engines for work in list(core.pending)]
     watches = [StallWatch(core, cores.GRACE_SECONDS) for core in engines]
-    Process.is_exiting, pause, was_idle = True, 1e-4, False
+
+    def is_any_left() -> bool:
+        while accepted and accepted[-1]._state:
+            accepted.pop()
+        return bool(accepted)
+
+    Process.is_exiting = True
     try:
+        for work in accepted:
+            work._hear_of_exit()
+        # Any thread may be helping that work. After it, a daemon must not keep the exit waiting.
+        _wait_while_busy(watches, is_any_left)
         for core in reopened:
             core.refuse_new_work()
-        # Twice in a row: work may have passed to an engine that has been looked at already.
-        while not ((is_idle := not any(map(_is_busy, engines))) and was_idle):
-            for watch in watches:
-                watch.core.cancel_coroutines()
-                watch.look()
-            was_idle, pause = is_idle, min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            time.sleep(pause)
+        _wait_while_busy(watches, lambda: True)
     except BaseException:
         _Exit.was_interrupted = True
         raise
@@ -52,20 +59,52 @@ def _finish_accepted_work() -> None:
             core.closing = core.is_winding_down()
 
 
-def _is_busy(core: Core) -> bool:
-    return bool(core.activity.tokens) and core.give_up_at is None
+def _wait_while_busy(watches: list[StallWatch], goes_on: Callable[[], bool]) -> None:
+    pause, was_idle = 1e-4, False
+    while goes_on() and not _Exit.was_interrupted:
+        is_idle = not any(w.core.activity.tokens and w.core.give_up_at is None for w in watches)
+        if is_idle and was_idle:  # Twice: work may have passed to an engine that was looked at.
+            return
+        for watch in watches:
+            watch.core.cancel_coroutines()
+            watch.look()
+        was_idle, pause = is_idle, min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        time.sleep(pause)
+
+
+def _threads_at_work() -> list[threading.Thread]:
+    """Those that the exit waits for, less the idle ones of pools. The program goes on for them."""
+    frames, excepted = sys._current_frames(), (threading.main_thread(), threading.current_thread())
+    return [
+        thread
+        for thread in threading.enumerate()
+        if not (thread.daemon or thread in excepted) and (frame := frames.get(thread.ident or 0))
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) != _IDLE_IN_A_POOL
+    ]
 
 
 def before_exit_handlers() -> None:
     """Tasks may need what those remove, and a child of `multiprocessing` runs none of them."""
-    # Any other thread that exit waits for may be a server, for which the program goes on.
-    pools = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
-    others = set(threading.enumerate()) - {threading.main_thread(), *pools}
-    if _is_normal() and all(thread.daemon for thread in others):
+    if not _is_normal() or _Exit.thread is not None:
+        return
+    if not _threads_at_work():
         _finish_accepted_work()
+        return
+    with contextlib.suppress(*NO_THREAD):  # Then it is left to the exit handler.
+        thread = threading.Thread(target=_finish_after_threads, name="anabranch-exit", daemon=False)
+        thread.start()
+        _Exit.thread = thread
+
+
+def _finish_after_threads() -> None:
+    while (threads := _threads_at_work()) and not _Exit.was_interrupted:
+        threads[0].join(10 * _LONGEST_PAUSE_SECONDS)
+    _finish_accepted_work()
+    _Exit.thread = None
 
 
 def _at_exit() -> None:
+    _Exit.was_interrupted |= _Exit.thread is not None  # Ctrl-C has ended the wait for it.
     try:
         if _is_normal():
             _finish_accepted_work()

@@ -107,6 +107,7 @@ class _BranchRun(Run):
 
     def start(self, by: Activation | None, *, holds_parent: bool = True) -> None:
         future = self.future
+        self.core.register(future)
         begin = partial(self._begin, self._steps, self._branch.streams)
 
         def take_place() -> None:

@@ -12,6 +12,7 @@ from anabranch.devices.fence import FinishedWork
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.runtime.reentry import afterwards
 from anabranch.futures import Future
+from anabranch.futures.dependencies import until_wound_up
 
 
 class Gate:
@@ -82,6 +83,7 @@ class Ticket(Future[None]):
     """A ticket that leads to the work that keeps it out."""
 
     __slots__ = ("_holder", "gate")
+    _is_in_line = True
 
     def __init__(self, gate: Gate, holder: Future[Any]) -> None:
         super().__init__()
@@ -89,4 +91,5 @@ class Ticket(Future[None]):
 
     def _awaited(self) -> Iterable[Future[Any]]:
         inside = list(self.gate._inside) if self in self.gate._queue else ()
-        return filter(None, [other._holder() for other in inside if isinstance(other, Ticket)])
+        holders = [other._holder() for other in inside if isinstance(other, Ticket)]
+        return [future for holder in holders for future in until_wound_up(holder)]

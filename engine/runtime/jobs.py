@@ -139,6 +139,11 @@ class Job(Work):
             self._place = Place(self, [task.turnstile] if task.turnstile else [], access)
         self._steps = self._run_in_steps(task, origin)
 
+    def done(self) -> bool:
+        if place := self._place:
+            place.is_polled = True
+        return self._state != PENDING
+
     def inputs(self) -> list[Future[Any]]:
         return inputs.found if (inputs := self._inputs) else []
 
@@ -331,11 +336,11 @@ class Job(Work):
 
     def _finish(self, result: Any) -> Steps[bool]:
         try:
-            lease = self._lease
+            lease, place = self._lease, self._place
             if lease and not inspect.iscoroutine(result):
                 faults.forget(self)
                 self._depend_on(lease.fence)
-            inner = yield from finish(result, self._core, lease)
+            inner = yield from finish(result, self._core, lease, place.access if place else None)
             return follow(self, inner, self._work_done())
         finally:
             del self

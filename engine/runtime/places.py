@@ -1,42 +1,41 @@
-"""A run's or a call's place in the order of submission, and when it has to give that up.
+"""A run's or a call's place in the order of submission.
 
 It takes its place at once, so that the order does not depend on how soon its inputs come. But those
-may depend on later work, which would then wait for it for ever. So a thread looks for that, for as
-long as any place is held by work that waits.
+may depend on later work, and it then has to give that place up.
 """
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import ref
 
 from anabranch.devices.fence import Fence, join
-from anabranch.devices.threads import NO_THREAD, after_fork, log, spawn
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.runtime.access import Access, has_writers
+from anabranch.engine.runtime.access import Access
+from anabranch.engine.runtime.deadlocks import Watched, keep_watch
 from anabranch.engine.runtime.gate import Gate, Ticket
 from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.turns import Turn, take_turns
 from anabranch.engine.runtime.waits import Steps, Wait, until
 from anabranch.futures import Future
-from anabranch.futures.dependencies import wait_graph
 
-# How long later work is held up for a future of which nobody can tell what it depends on.
-PATIENCE_SECONDS = 1.0
-_FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 5e-4, 0.05
+_numbers = itertools.count()
 SHARED_MEMORY = "memory that an earlier run uses"
 
 
 class Place:
-    _wait: Wait | None = None  # While it waits, and holds its place.
-    _must_step_aside = _has_stepped_aside = False
-    _in_the_way_since: float | None = None
-    _has_inputs = False
+    wait: Wait | None = None  # While it waits, and holds its place.
+    _next_move: Callable[[], object] | None = None
+    _has_stepped_aside = False
+    in_the_way_since: float | None = None
+    has_inputs = is_polled = is_from_a_pool = False
+    number = 0
     ticket: Ticket | None = None
 
     def __init__(
@@ -46,7 +45,7 @@ class Place:
         access: Access | None,
         gate: Gate | None = None,
     ) -> None:
-        self._holder = ref(holder)
+        self.holder = ref(holder)
         self._turnstiles = turnstiles
         self._gate = gate
         self.access = access
@@ -54,7 +53,7 @@ class Place:
 
     def take(self, has_inputs: bool, begin: Callable[[Overloaded | None], object]) -> None:
         """Then call `begin`, with the refusal if there is one. That may be repeated."""
-        self._has_inputs = has_inputs
+        self.has_inputs = has_inputs
         is_free = not (self._turnstiles or self._gate)
         if is_free and (self.access is None or self.access.enter_unlisted(has_inputs)):
             begin(None)
@@ -62,28 +61,36 @@ class Place:
             exclusively(partial(self._take, begin))
 
     def _take(self, begin: Callable[[Overloaded | None], object]) -> None:
-        if self._gate and (holder := self._holder()):
+        self.is_from_a_pool = threading.current_thread() in _pool_threads()
+        may_start = self._join_memory()
+        if self._gate and (holder := self.holder()):
             self.ticket = Ticket(self._gate, holder)
-            is_unhindered = self._has_inputs and not has_writers()
             try:
-                self._gate.expect(self.ticket, enters_at_once=is_unhindered)
+                self._gate.expect(self.ticket, enters_at_once=may_start)
             except Overloaded as refusal:
                 # Without its frames, which hold the inputs.
                 afterwards(partial(begin, refusal.with_traceback(None)))
                 return
-        self._join()
+        self._join_queues(may_start)
         afterwards(partial(begin, None))
 
-    def _join(self) -> None:
-        self._has_stepped_aside = False
-        take_turns(self._turnstiles, self.turns, self._holder())
-        may_start = self.access.enter(self._has_inputs) if self.access else self._has_inputs
+    def _join_memory(self) -> bool:
+        self._has_stepped_aside, self.number = False, next(_numbers)
+        return self.access.enter(self.has_inputs) if self.access else self.has_inputs
+
+    def _join_queues(self, may_start: bool) -> None:
+        take_turns(self._turnstiles, self.turns, self.holder())
         # A run that waited inside the gate could keep out the one that it waits for. But where
         # runs take turns, the two orders must agree.
         if self.ticket and (may_start or self._turnstiles):
             self.ticket.gate.enter(self.ticket, 1)
         if self._turnstiles or not may_start:
-            _Watch.places[self] = None
+            Watched.places[self] = None
+            if Watched.waiting and Watched.no_thread:
+                afterwards(keep_watch)
+
+    def _join(self) -> None:
+        self._join_queues(self._join_memory())
 
     def wait_for_inputs(self, inputs: Future[Any]) -> Steps[None]:
         """`inputs` is a collector of its own, which is cancelled if its holder is stopped."""
@@ -91,12 +98,12 @@ class Place:
 
     def come(self) -> Steps[Fence | None]:
         """With its inputs there: wait for its memory and the gate. Returns the work to follow."""
-        self._has_inputs, access = True, self.access
+        self.has_inputs, access = True, self.access
         if self._has_stepped_aside:
             exclusively(self._join)
         while access and not (access.is_active() or access.start()):
             assert access.blocker is not None
-            _Watch.places[self] = None
+            Watched.places[self] = None
             yield from self._hold_until(access.blocker, None, SHARED_MEMORY)
             if self._has_stepped_aside:
                 exclusively(self._join)
@@ -112,29 +119,49 @@ class Place:
     ) -> Steps[None]:
         try:
             while not future._state:
-                wait, self._must_step_aside = Wait(future, cancels=cancels, reason=reason), False
+                wait, self._next_move = Wait(future, cancels=cancels, reason=reason), None
                 if not self._has_stepped_aside:
-                    self._wait = wait
-                    _watch(self, is_needed=bool(self._turnstiles) or cancels is None)
+                    self.wait = wait
+                    Watched.waiting[self] = bool(self._turnstiles) or cancels is None
+                    if Watched.waiting[self]:
+                        keep_watch()
                 yield wait
-                self._wait = None
-                if future._state or not self._must_step_aside:
+                self.wait, move, self._next_move = None, self._next_move, None
+                if future._state or move is None:
                     return
-                self._step_aside()
+                move()
+                if cancels is None:
+                    return
         finally:
-            self._wait = self._in_the_way_since = None
-            _Watch.waiting.pop(self, None)
+            self.wait = self.in_the_way_since = self._next_move = None
+            Watched.waiting.pop(self, None)
+
+    def step_aside(self) -> bool:
+        """From any thread: have it let later work pass, and take a new place when it can start."""
+        return self._make(self._step_aside)
+
+    def go_ahead(self, whole: Access | None = None) -> bool:
+        """From any thread: have it pass the work that it waits for, which is waiting for it."""
+        assert self.access is not None
+        return self._make(partial(exclusively, partial(self.access.go_ahead, whole)))
+
+    def _make(self, move: Callable[[], object]) -> bool:
+        """Its own steps do that, so that nothing else changes its place meanwhile."""
+        if wait := self.wait:
+            self._next_move = move
+            wait.wake()
+        return wait is not None
 
     def _step_aside(self) -> None:
         def leave() -> None:
             if self.access:
                 self.access.step_aside()
-            if (ticket := self.ticket) and (holder := self._holder()):
+            if (ticket := self.ticket) and (holder := self.holder()):
                 self.ticket = Ticket(ticket.gate, holder)
                 ticket.gate.step_back(ticket, self.ticket)
 
         self._has_stepped_aside = True
-        _Watch.waiting.pop(self, None)
+        Watched.waiting.pop(self, None)
         exclusively(leave)
         while self.turns:
             self.turns.popitem()[1].end(None)
@@ -151,99 +178,12 @@ class Place:
 
     def give_up(self, work: Fence | None) -> None:
         """Its nodes have returned, and have queued `work`. The gate is left once that has ended."""
-        _Watch.places.pop(self, None)
+        Watched.places.pop(self, None)
         for turn in self.turns.values():
             turn.end(work)
         if self.access:
             self.access.end(work)
 
-    def _is_first_in_the_way(self) -> bool:
-        is_first = any(turn.is_first_of_several() for turn in list(self.turns.values()))
-        return is_first or bool(self.access and self.access.is_in_the_way())
 
-
-class _Watch:
-    places: dict[Place, None] = {}  # noqa: RUF012  # Those that may be held up.
-    waiting: dict[Place, bool] = {}  # noqa: RUF012  # Each with whether it needs the thread.
-    no_thread = [None]  # noqa: RUF012  # Whoever pops it starts the thread, or is that thread.
-
-
-def _forked() -> None:
-    _Watch.places, _Watch.waiting, _Watch.no_thread = {}, {}, [None]
-
-
-after_fork(_forked)
-
-
-def _watch(place: Place, is_needed: bool) -> None:
-    _Watch.waiting[place] = is_needed
-    if is_needed and _claim_thread():
-        try:
-            spawn(_keep_watch)
-        except NO_THREAD:
-            _Watch.no_thread.append(None)  # For the next that has to wait.
-
-
-def _claim_thread() -> bool:
-    with contextlib.suppress(IndexError):
-        return _Watch.no_thread.pop() is None
-    return False
-
-
-def _keep_watch() -> None:
-    pause = _FIRST_LOOK_SECONDS
-    while True:
-        time.sleep(pause)
-        began = time.monotonic()
-        if not any(list(_Watch.waiting.values())):
-            _Watch.no_thread.append(None)  # First, so that one which waits from now on is seen.
-            if not (any(list(_Watch.waiting.values())) and _claim_thread()):
-                return
-        pause = _FIRST_LOOK_SECONDS if _look() else min(2 * pause, _LATER_LOOK_SECONDS)
-        pause = max(pause, 20 * (time.monotonic() - began))
-
-
-def _look() -> bool:
-    """Have those step aside that may be waiting for what they hold up. Returns whether any did."""
-    waiting = {place._holder(): place for place in list(_Watch.waiting)}
-    first = [place for place in waiting.values() if place._is_first_in_the_way()]
-    held_up = wait_graph(_wanted(waiting) if first else ())
-    now, found = time.monotonic(), []
-    for holder, place in waiting.items():
-        since = place._in_the_way_since
-        place._in_the_way_since = (since or now) if holder in held_up else None
-    for place in first:
-        if (since := place._in_the_way_since) is None or (wait := place._wait) is None:
-            continue
-        graph = wait_graph([wait.future])
-        is_unknown = any(not (awaited or link._has_producer()) for link, awaited in graph.items())
-        if place._holder() in graph:
-            found.append((place, wait))
-        elif is_unknown and not place._has_inputs and now - since > PATIENCE_SECONDS:
-            log.warning(
-                "a run or call is giving up its place to later ones, which have waited %g s for "
-                "its input. To keep the order, submit it once that input has arrived.",
-                PATIENCE_SECONDS,
-            )
-            found.append((place, wait))
-    for place, wait in found:
-        place._must_step_aside = True
-        wait.wake()
-    return bool(found)
-
-
-def _wanted(waiting: dict[Future[Any] | None, Place]) -> Iterable[Future[Any]]:
-    """Work that has its inputs, and whose result something could be meant to go on from.
-
-    A collector that also waits for earlier work is no such thing.
-    """
-    without_inputs = {holder for holder, place in waiting.items() if not place._has_inputs}
-    verdicts: dict[object, bool] = {}
-    for place in list(_Watch.places):
-        if place._has_inputs and (holder := place._holder()):
-            for listener in list(holder._listeners):
-                if listener not in verdicts:
-                    sources = listener._sources() if isinstance(listener, Future) else ()
-                    verdicts[listener] = without_inputs.isdisjoint(sources)
-                if verdicts[listener]:
-                    yield holder
+def _pool_threads() -> Container[object]:
+    return getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())

@@ -169,7 +169,7 @@ class Planner:
         if task := node.task:
             self.task_devices.add(device)
             in_steps = partial(steps.call_task, task)
-            if task.turnstile or task.blocking or device is not CPU:
+            if task.turnstile or task.blocking or task.op.writes or device is not CPU:
                 return Call(in_steps, args, kwargs, in_steps=True)
             return Call(task.fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
         if call := control.call_for(node, args, self):

@@ -214,7 +214,9 @@ class _ProgramRun(Run):
         if compiled.task_devices:
             self._context.run(enclosing.set, self.access)
         self.input_futures = futures.found if futures else []
-        self._place = Place(self.future, program._turnstiles, self.access, program._run_gate)
+        self.place = self._place = Place(
+            self.future, program._turnstiles, self.access, program._run_gate
+        )
         self.turns = self._place.turns
 
     def program(self) -> Program:
@@ -224,6 +226,7 @@ class _ProgramRun(Run):
         future: Future[Any] = self.future
         self._number = next(self._program._run_numbers)
         try:
+            self.core.register(self.future)
             has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
             self._place.take(has_inputs, self._go)
         except BaseException:  # A worker must still wind it up, or its place would stay taken.
@@ -235,9 +238,10 @@ class _ProgramRun(Run):
     def _go(self, refusal: Overloaded | None) -> None:
         if refusal is not None and (future := self.future):
             future._abandon(refusal)
-            # It has taken nothing. Queued for the overloaded workers, refusals would pile up.
+            # It holds nothing now. Queued for the overloaded workers, refusals would pile up.
             if self.recorder is None:
                 future.run = None
+                self.core.pending.pop(future, None)
                 return
         self._begin(self._steps, self._program._compiled.streams)
 

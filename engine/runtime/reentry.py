@@ -7,6 +7,7 @@ A change that interrupts another on the same thread is put off until that one is
 from __future__ import annotations
 
 import enum
+import inspect
 import signal
 import sys
 import threading
@@ -32,6 +33,7 @@ class _Owed(threading.local):
 
 
 _owed = _Owed()
+put_off: dict[Callable[[], object], None] = {}  # Work that was accepted may be among these.
 
 
 def exclusively(change: Callable[[], T]) -> T | None:
@@ -39,7 +41,8 @@ def exclusively(change: Callable[[], T]) -> T | None:
     try:
         with _Section.lock:
             if _Section.entered_by is not None:
-                afterwards(partial(exclusively, change))
+                put_off[change] = None
+                afterwards(partial(_make_up_for, change))
                 return None
             try:
                 _Section.entered_by = threading.get_ident()
@@ -52,6 +55,11 @@ def exclusively(change: Callable[[], T]) -> T | None:
         except INTERRUPTS:
             _catch_up()
             raise
+
+
+def _make_up_for(change: Callable[[], object]) -> None:
+    exclusively(change)
+    put_off.pop(change, None)
 
 
 def afterwards(call: Callable[[], object]) -> None:
@@ -78,6 +86,7 @@ def _catch_up() -> None:
 
 def _forked() -> None:
     _Section.lock, _Section.entered_by = guarded(threading.RLock()), None
+    put_off.clear()
 
 
 after_fork(_forked)
@@ -94,7 +103,17 @@ class Interrupted(enum.Enum):
 # These call none of the user's code, so any that runs above them has broken in.
 _NEVER_CALLING_OUT = {
     *("threads", "dispatch", "future", "workers", "core", "waits"),
-    *("reentry", "gate", "access", "regions", "places", "turns", "flow", "batch_queue"),
+    *(
+        "reentry",
+        "gate",
+        "access",
+        "regions",
+        "places",
+        "turns",
+        "deadlocks",
+        "flow",
+        "batch_queue",
+    ),
 }
 
 
@@ -112,6 +131,25 @@ def interrupted() -> Interrupted:
                 return Interrupted.OUR_CODE
         frame = caller
     return Interrupted.OTHER_CODE if is_handler and not is_asleep else Interrupted.NOTHING
+
+
+def has_a_handlers_arguments() -> bool:
+    """Whether a caller was given the frame that it broke in on, or a dead weak reference.
+
+    This finds what `interrupted` cannot. But it keeps the callers' variables alive, so it is asked
+    only when a wait is getting nowhere.
+    """
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED and not _module_of(frame):
+            names, rest, _, variables = inspect.getargvalues(frame)
+            given = [*map(variables.get, names), *variables.get(rest or "", ())]
+            for argument in given:
+                is_dead = isinstance(argument, weakref.ref) and argument() is None
+                if is_dead or (argument is frame.f_back and argument is not None):
+                    return True
+        frame = frame.f_back
+    return False
 
 
 def _module_of(frame: FrameType) -> str:

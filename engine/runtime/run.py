@@ -37,12 +37,13 @@ from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future
 from anabranch.futures.dependencies import hurry
-from anabranch.futures.dispatch import ThreadState, Waiter, local
+from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import forget_relays
 from anabranch.futures.future import landing_of
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.task import Turnstile
+    from anabranch.engine.runtime.places import Place
     from anabranch.engine.runtime.plan import Plan
     from anabranch.engine.runtime.program import Program
     from anabranch.engine.runtime.turns import Turn
@@ -107,13 +108,27 @@ class RunFuture(Work):
         earlier = filter(None, [turn.previous for turn in list(run.turns.values())])
         return [*run.input_futures, *(wait.future for wait in list(run.waits)), *earlier]
 
-    def _waiters(self) -> Iterable[Waiter]:
-        threads = list(run.threads) if (run := self.run) else []
-        return filter(None, [thread.sleeper for thread in threads])
+    def _threads(self) -> Iterable[ThreadState]:
+        return list(run.threads) if (run := self.run) else []
+
+    def done(self) -> bool:
+        if (run := self.run) and run.place:
+            run.place.is_polled = True
+        return super().done()
 
     def _describe(self, thread: threading.Thread) -> str:
         node = node_on_stack(sys._current_frames().get(thread.ident or 0))
         return where(node) if node else "a run"
+
+
+class _Summons(weakref.ref["Run"]):
+    """A job in the workers' queue. It may stay there long after its run has ended."""
+
+    __slots__ = ()
+
+    def __call__(self) -> None:
+        if (run := super().__call__()) is not None:
+            run._drive()
 
 
 class Run:
@@ -128,6 +143,7 @@ class Run:
         self.tracks_devices = origin is not None
         self.sizes: Mapping[Symbol, int] = {}
         self.scale = 1.0
+        self.place: Place | None = None
         self.turns: dict[Turnstile, Turn] = {}
         self.input_futures: list[Future[Any]] = []
         self.lanes: dict[Device, list[Lane]] = {}
@@ -136,6 +152,7 @@ class Run:
         self._context = context
         self._cheap: deque[Activation] = deque()
         self._costly: deque[Activation] = deque()  # Worth waking another worker for.
+        self._summons = _Summons(self)
         self._help_is_coming = False
         self._has_begun = False
         self._unannounced: list[Future[Any]] = []
@@ -167,7 +184,6 @@ class Run:
         for device in devices:
             faults.watch(device, self.future)
             self.future.unchecked = self.future.unchecked or Unchecked(self.future)
-        self.core.register(self.future)
         root = Activation(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self._context.copy(), steps_of(root)
         self._has_begun = True
@@ -272,9 +288,9 @@ class Run:
 
     def _post(self) -> None:
         if self.stopped:
-            self.core.post_clean_up(self._drive)
+            self.core.post_clean_up(self._summons)
         else:
-            self.core.workers.post(self._drive, self.is_urgent)
+            self.core.workers.post(self._summons, self.is_urgent)
 
     def _resume(self, activation: Activation) -> None:
         """Queue an activation from outside `_drive`."""
@@ -296,7 +312,7 @@ class Run:
                 continue  # Another worker took it.
             if costly and not cheap and not self._help_is_coming:
                 self._help_is_coming = True
-                self.core.workers.post(self._drive, self.is_urgent)
+                self.core.workers.post(self._summons, self.is_urgent)
             self._advance(activation)
         thread.work = None
         del self.threads[thread]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime import deadlocks
 from anabranch.futures import Future
 from anabranch.futures.coroutines import Ending
 from anabranch.futures.dependencies import wait_graph
@@ -28,27 +29,31 @@ class StallWatch:
         self._since = 0.0
 
     def look(self) -> None:
-        waiters = _stalled_waiters(self.core)
-        awaited, now = {waiter.future for waiter in waiters}, time.monotonic()
+        core = self.core
+        if core.activity.in_line and deadlocks.look(closing=core.pending):
+            return
+        waiters, awaited = _stalled(core)
         if awaited != self._awaited:
-            self._awaited, self._since = awaited, now
-        elif waiters and now - self._since >= self._patience:
-            _end_stall(self.core, waiters)
+            self._awaited, self._since = awaited, time.monotonic()
+        elif awaited and time.monotonic() - self._since >= self._patience:
+            _end_stall(core, waiters, awaited)
 
 
-def _stalled_waiters(core: Core) -> list[Waiter]:
-    """The waits of its running code, if all of that waits on futures and nothing else goes on."""
-    threads = [state for pool in core.pools for state in list(pool.threads.values())]
-    sleepers = list(filter(None, [state.sleeper for state in threads]))
-    awaiting = list(filter(None, [list(c.ended.waiters) for c in list(core.coroutines)]))
-    if len(sleepers) + len(awaiting) < len(core.activity.tokens):
-        return []
-    return [*sleepers, *(waiter for waiters in awaiting for waiter in waiters)]
+def _stalled(core: Core) -> tuple[list[Waiter], set[Future[Any]]]:
+    """If all its work waits on futures: the waits of its running code, and all those futures."""
+    threads = [state.waiters for pool in core.pools for state in list(pool.threads.values())]
+    coroutines = [coroutine.ended.waiters for coroutine in list(core.coroutines)]
+    blocked = list(filter(None, map(list, [*threads, *coroutines])))
+    in_line = list(core.activity.in_line.values())
+    if len(blocked) + len(in_line) < len(core.activity.tokens):
+        return [], set()
+    waiters = [waiter for waiters in blocked for waiter in waiters]
+    return waiters, {*in_line, *(waiter.future for waiter in waiters)}
 
 
-def _end_stall(core: Core, waiters: list[Waiter]) -> None:
+def _end_stall(core: Core, waiters: list[Waiter], futures: set[Future[Any]]) -> None:
     """Fail as little as may do: those who wait for what fails can then go on, or fail in turn."""
-    graph = wait_graph(waiter.future for waiter in waiters)
+    graph = wait_graph(futures)
     needed_by = defaultdict(list)
     for link, awaited in graph.items():
         link._break_if_orphaned()
@@ -58,6 +63,8 @@ def _end_stall(core: Core, waiters: list[Waiter]) -> None:
             needed_by[future].append(link)
     ends = [link for link, awaited in graph.items() if not awaited]
     if any(link._state for link in graph) or any(end._has_producer() for end in ends):
+        return
+    if any(future._is_foreign for future in futures):  # As with any call into another library.
         return
     parked: list[Future[Any]] = []
     unvisited = ends or list(graph)  # With no end, they all wait for each other.
@@ -73,5 +80,5 @@ def _end_stall(core: Core, waiters: list[Waiter]) -> None:
     for work in [work for work in parked if work._end(EngineClosed(WAITED_FOR_INPUT))]:
         work._announce(True)
     for waiter in () if parked else waiters:
-        if waiter.is_endless and waiter.future in hopeless:
+        if waiter.is_endless and waiter.future in hopeless and not any(e._is_foreign for e in ends):
             waiter.refuse(EngineClosed("the engine closed while its work waited for this future"))

@@ -16,16 +16,21 @@ from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.task import Task, Turnstile
+from anabranch.engine.runtime.access import enclosing
 from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.frames import Activation
 from anabranch.engine.runtime.waits import Steps, download, finish, is_deferred, landed
 from anabranch.futures.future import SUCCEEDED, landing_of
 
 
-def settle(activation: Activation, result: Any, lease: Lease | None = None) -> Steps[Any]:
+def settle(
+    activation: Activation, result: Any, lease: Lease | None = None, writes: bool = False
+) -> Steps[Any]:
     """Finish with what a task has returned: a future, a coroutine, or other streams' arrays."""
     if is_deferred(result):
-        future = yield from finish(result, activation.run.core, lease)
+        future = yield from finish(
+            result, activation.run.core, lease, enclosing.get() if writes else None
+        )
         _follow(activation, lease, future._fence)
         return future._value if future._state == SUCCEEDED else future._value.throw()
     if lease is not None:
@@ -73,7 +78,7 @@ def call_task(task: Task, activation: Activation, /, *args: Any, **kwargs: Any) 
         yield from landed(lease.fence.on_host())
     if task.blocking:
         yield run.core.workers
-    return (yield from settle(activation, result, lease))
+    return (yield from settle(activation, result, lease, bool(task.op.writes)))
 
 
 def checked(activation: Activation) -> Steps[None]:

@@ -11,6 +11,7 @@ from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.waits import Steps, until
 from anabranch.futures import Future
+from anabranch.futures.dependencies import until_wound_up
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.future import SUCCEEDED
 
@@ -31,6 +32,7 @@ class Turn(Future[None]):
 
     __slots__ = ("_after", "_generation", "_holder", "_is_hurried", "_turnstile", "previous")
     _is_waiter = False
+    _is_in_line = True
 
     def __init__(self, turnstile: Turnstile, holder: Future[Any] | None) -> None:
         super().__init__()
@@ -49,15 +51,11 @@ class Turn(Future[None]):
         return filter(None, [turnstile.occupant() if turnstile and turnstile.occupant else None])
 
     def _awaited(self) -> Iterable[Future[Any]]:
-        return filter(None, [holder() if (holder := self._holder) else None, self.previous])
+        holder = self._holder
+        return [*until_wound_up(holder() if holder else None), *filter(None, [self.previous])]
 
     def _hurry(self) -> None:
         self._is_hurried = True
-
-    def is_first_of_several(self) -> bool:
-        previous, turnstile = self.previous, self._turnstile()
-        is_last = turnstile is None or turnstile.last_turn is self
-        return not is_last and (previous is None or previous.done())
 
     def come(self, *, to_the_end: bool = False) -> Steps[Fence | None]:
         """Wait for the turn, and return the device work that the last holder left.

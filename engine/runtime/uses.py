@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 from weakref import ref
@@ -49,21 +48,23 @@ class Uses:
         if type(value) in ATOMS:
             return
         types = _array_types()
-        for leaf in Leaves(value, object).found:
+        leaves = Leaves(value, object)
+        objects = list(leaves.mutable)
+        for leaf in leaves.found:
             if isinstance(leaf, types):
                 self._add_array(leaf, writes)
             elif isinstance(leaf, Future):
                 self.futures.setdefault(leaf, []).append(path)
-            elif hasattr(type(leaf), "__dlpack__") or isinstance(leaf, bytearray | memoryview):
-                with contextlib.suppress(Exception):  # The check of the inputs reports it.
-                    self._add_view_of(leaf, writes)
-            elif writes:
-                self.search(leaf, True)
-            elif not isinstance(leaf, np.generic):
-                self.unsearched.append(leaf)
-        # A list, a dict or an object is memory too. A reader names only the outermost one.
-        if not isinstance(value, (*types, Future, np.generic, tuple)):
-            self.found += [(_always, Layout(None, id(part)), writes) for part in (whole, value)]
+            elif not isinstance(leaf, np.generic) and not self._add_view_of(leaf, writes):
+                objects.append(id(leaf))
+                if writes:
+                    self.search(leaf, True)
+                else:
+                    self.unsearched.append(leaf)
+        # A list, a dict or an object is memory too. A reader may know only the one around it.
+        if objects and whole is not value:
+            objects.append(id(whole))
+        self.found += [(_always, Layout(None, identity), writes) for identity in objects]
 
     def add_arrival(self, future: Future[Any]) -> None:
         for path in list(self.futures.get(future, ())) if future._state == SUCCEEDED else ():
@@ -80,9 +81,15 @@ class Uses:
         else:
             self.found.append((ref(array), None, writes))
 
-    def _add_view_of(self, tensor: Any, writes: bool) -> None:
-        array = _plain(tensor)
+    def _add_view_of(self, value: Any, writes: bool) -> bool:
+        """For another library's tensor, or a buffer."""
+        try:
+            is_tensor = hasattr(type(value), "__dlpack__")
+            array = _plain(value) if is_tensor else np.asarray(memoryview(value))
+        except Exception:  # It is neither, or else the check of the inputs reports it.
+            return False
         self.found.append((lambda: array, None, writes))
+        return True
 
 
 def _array_types() -> tuple[type[Any], ...]:

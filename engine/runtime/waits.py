@@ -14,6 +14,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.devices.transfer import start_download
 from anabranch.engine.inspection.records import COROUTINE, current
+from anabranch.engine.runtime.access import Access
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, as_future, coroutines
@@ -33,7 +34,8 @@ Steps: TypeAlias = Generator[Any, None, T]
 class Wait:
     """A pause until `future` is done.
 
-    `is_sure` says that it will complete by itself, so a closing engine waits for it. If the
+    `is_sure` says that it will complete by itself, so a closing engine waits for it, as it does
+    for a place in line. If the
     waiter is stopped, the pause ends at once. With `cancels`, that future is cancelled instead,
     which must bring `future` to its end. `reason` is what a profile says was waited for.
     """
@@ -51,7 +53,7 @@ class Wait:
     ) -> None:
         self.future = future
         self.reason = reason
-        self._is_sure = is_sure
+        self._is_sure = is_sure or future._is_in_line
         self._cancels = cancels
         self._resume: Callable[[], object] | None = None
 
@@ -63,6 +65,8 @@ class Wait:
         self._activity = activity
         if self._is_sure:
             activity.begin()
+            if self.future._is_in_line:
+                activity.in_line[self] = self.future
         self._resume = resume
         self.future._subscribe(self)
 
@@ -87,6 +91,7 @@ class Wait:
     def _finish(self) -> None:
         if (resume := self._resume) is None:
             return
+        self._activity.in_line.pop(self, None)
         resume()
         if self._is_sure:  # After the resumption is queued, so the engine never looks idle.
             self._is_sure = False
@@ -111,7 +116,9 @@ def is_deferred(result: object) -> bool:
     return isinstance(result, Future) or inspect.iscoroutine(result) or is_foreign_future(result)
 
 
-def finish(result: Any, core: Core, lease: Lease | None) -> Steps[Future[Any]]:
+def finish(
+    result: Any, core: Core, lease: Lease | None, writer: Access | None = None
+) -> Steps[Future[Any]]:
     """Wait for a task's deferred result. A coroutine runs on its home loop, or the engine's own."""
     if not inspect.iscoroutine(result):
         future = as_future(result)
@@ -119,6 +126,8 @@ def finish(result: Any, core: Core, lease: Lease | None) -> Steps[Future[Any]]:
             raise RuntimeError(
                 "a task returned its own future, or one that waits for it: it would hang"
             )
+        if writer is not None:
+            writer.last_until(future)
         yield from until(future)
         return future
     try:

@@ -35,6 +35,7 @@ class Activity:
 
     def __init__(self) -> None:
         self.tokens: list[None] = []
+        self.in_line: dict[object, Future[Any]] = {}  # The waits among them for earlier work.
         self._is_watched = False
         # Not an Event, whose lock would deadlock a finalizer that ends some work.
         self._wakes: SimpleQueue[None] = SimpleQueue()
@@ -142,6 +143,7 @@ class Workers:
             if thread not in self.threads:
                 return
             local.thread = self.threads[thread]
+            local.thread.ident = threading.get_ident()
             thread.is_serving = True  # type: ignore[attr-defined]
         signals = self._signals
         while True:

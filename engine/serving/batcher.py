@@ -159,9 +159,10 @@ class Batcher(Opaque):
                 exclusively(partial(self._queue.add, request, rows.group, rows.sizes[ROWS]))
         except Exception as error:
             request._finish(request._fail(error))
-        request._driver = None
-        if request.done():  # It ended before it had a place to give up.
-            request._stop()
+        finally:
+            request._driver = None
+            if request.done():  # It ended before it had a place to give up.
+                request._stop()
 
     def _accept(self, request: _Request, after: Fence | None) -> Fence | None:
         arguments, request._arguments = request._arguments, None

@@ -107,7 +107,8 @@ class Flow(Work):
         self._return_exceptions = return_exceptions
         self._progress = progress
         self._context = copy_context()
-        self._is_engines_own = core.is_own_work()
+        self._is_engines_own = core.may_submit()
+        self._reader = threading.current_thread()  # The last to have asked for an item.
 
         self._inbox = _Station()
         self._stations = [self._inbox, *(_Station(stage.flush) for stage in stages)]
@@ -140,6 +141,7 @@ class Flow(Work):
     def take(self) -> Item | Future[None] | None:
         """The next item, or what to wait for before asking again, or None at the end."""
         changed, is_finished, state = self._changed.next, self._is_finished, self._state
+        self._reader = threading.current_thread()
         if self._is_closed:
             return None
         try:
@@ -203,6 +205,10 @@ class Flow(Work):
 
     def _hear_of_closing(self) -> None:
         self.advance()
+
+    def _hear_of_exit(self) -> None:
+        if self._reader is threading.main_thread() or not self._reader.is_alive():
+            self._abandon(EngineClosed("the interpreter exited before the pipeline had finished"))
 
     def _hurry(self) -> None:
         self._is_hurried = True

@@ -157,6 +157,7 @@ class SyncSource(Source):
         self._items: Any = items
         # For a task's pipeline, the source is a part of that task, whose waits are hurried.
         work = local.thread.work and self.ended
+        self._is_engines_own = core.is_own_work()
         self._thread = threading.Thread(
             target=context_on(None).run,
             args=(self._serve, origin, work),
@@ -175,6 +176,9 @@ class SyncSource(Source):
     def _serve(self, origin: Fence | None, work: Future[Any] | None) -> None:
         thread = self.ended._runner = local.thread
         thread.work = work
+        if self._is_engines_own:
+            self._core.sources[self.ended] = None
+            self.ended.add_done_callback(self._core.sources.pop)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.ended.set_result, None)
             error = None

@@ -23,7 +23,7 @@ from queue import Empty
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import core, memory, places, reentry, run, workers
+from anabranch.engine.runtime import core, deadlocks, memory, reentry, run, workers
 from anabranch.engine.serving import batch_outputs, batch_queue, sources
 from anabranch.futures import blocking, future
 from tests.stress.harness import PATIENCE
@@ -248,8 +248,8 @@ class Schedule:
             patch.setattr(workers, "SimpleQueue", lambda: _Queue(self))
             patch.setattr(batch_queue, "SimpleQueue", lambda: _Queue(self))
             patch.setattr(reentry._Section, "lock", threads.RLock())
-            patch.setattr(places, "spawn", lambda watch: None)  # It goes by the clock.
-            patch.setattr(places._Watch, "no_thread", [None])
+            patch.setattr(deadlocks, "spawn", lambda watch: None)  # It goes by the clock.
+            patch.setattr(deadlocks.Watched, "no_thread", [None])
             patch.setattr(core, "spawn", self.spawn)
             patch.setattr(batch_queue, "spawn", self.spawn)
             patch.setattr(core, "GRACE_SECONDS", 1e6)

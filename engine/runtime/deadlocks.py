@@ -1,0 +1,165 @@
+"""Finding the places that hold up what they wait for, and having them give way.
+
+A thread looks for that, for as long as any place is held by work that waits.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices.threads import NO_THREAD, after_fork, log, spawn
+from anabranch.futures import Future
+from anabranch.futures.dependencies import Graph, cycles_in, wait_graph
+
+if TYPE_CHECKING:
+    from anabranch.engine.runtime.places import Place
+
+# How long later work is held up for something of which nobody can tell what it depends on.
+PATIENCE_SECONDS = 1.0
+_FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 5e-4, 0.05
+_POOL_WAITS = ("concurrent.futures._base", "concurrent.futures.thread")
+_WAITS = (*_POOL_WAITS, "threading", "queue")
+
+
+class Watched:
+    places: dict[Place, None]  # Those that may be held up.
+    waiting: dict[Place, bool]  # Each with whether it needs the thread.
+    no_thread: list[None]  # Whoever pops its item starts the thread, or is that thread.
+
+
+def _start_afresh() -> None:
+    Watched.places, Watched.waiting, Watched.no_thread = {}, {}, [None]
+
+
+_start_afresh()
+after_fork(_start_afresh)
+
+
+def keep_watch() -> None:
+    """Where no thread can be had, the next work that has to wait tries again."""
+    if Watched.waiting and _claim_thread():
+        try:
+            spawn(_watch)
+        except NO_THREAD:
+            Watched.no_thread.append(None)
+
+
+def _claim_thread() -> bool:
+    with contextlib.suppress(IndexError):
+        return Watched.no_thread.pop() is None
+    return False
+
+
+def _watch() -> None:
+    pause = _FIRST_LOOK_SECONDS
+    while True:
+        time.sleep(pause)
+        began = time.thread_time()
+        if not any(list(Watched.waiting.values())):
+            Watched.no_thread.append(None)  # First, so that one which waits from now on is seen.
+            if not (any(list(Watched.waiting.values())) and _claim_thread()):
+                return
+        pause = _FIRST_LOOK_SECONDS if look() else min(2 * pause, _LATER_LOOK_SECONDS)
+        pause = max(pause, 10 * (time.thread_time() - began))
+
+
+def look(closing: Collection[Future[Any]] = ()) -> bool:
+    """Returns whether any place gives way. `closing` is the work of an engine that is closing."""
+    waiting = {place: wait.future for place in list(Watched.waiting) if (wait := place.wait)}
+    lacking = {place.holder() for place in waiting if not place.has_inputs}
+    held_up = wait_graph(_wanted(lacking, closing) if waiting else ())
+    for place in waiting:
+        if place.holder() not in held_up:
+            place.in_the_way_since = None
+    suspects = {place: future for place, future in waiting.items() if place.holder() in held_up}
+    if not suspects:
+        return False
+    return _break_cycles(suspects, held_up) or _end_patience(suspects, held_up, closing)
+
+
+def _wanted(lacking: set[Future[Any] | None], closing: Collection[Future[Any]]) -> Iterable[Any]:
+    """Work that has its inputs, and whose result something could be meant to go on from.
+
+    A collector that also waits for earlier work is no such thing.
+    """
+    verdicts: dict[object, bool] = {}
+    for place in list(Watched.places):
+        if place.has_inputs and (holder := place.holder()):
+            if place.is_polled or holder in closing:
+                yield holder
+            for listener in list(holder._listeners):
+                if listener not in verdicts:
+                    sources = listener._sources() if isinstance(listener, Future) else ()
+                    verdicts[listener] = lacking.isdisjoint(sources)
+                if verdicts[listener]:
+                    yield holder
+
+
+def _break_cycles(suspects: dict[Place, Future[Any]], graph: Graph) -> bool:
+    cycle_of, members = cycles_in(graph), defaultdict(list)
+    for place, future in suspects.items():
+        if future in cycle_of and cycle_of[future] is cycle_of.get(place.holder()):  # type: ignore[arg-type]
+            members[cycle_of[future]].append(place)
+    for places in members.values():
+        lacking = [place for place in places if not place.has_inputs]
+        parts = [place for place in places if place.access and place.access.is_part()]
+        # Letting a part of some running work go first disturbs the order of the rest least.
+        if parts and not lacking:
+            parts[0].go_ahead()
+        else:
+            for place in lacking or [min(places, key=lambda place: place.number)]:
+                place.step_aside()
+    return bool(members)
+
+
+def _end_patience(
+    suspects: dict[Place, Future[Any]], graph: Graph, closing: Collection[Future[Any]]
+) -> bool:
+    now, frames = time.monotonic(), sys._current_frames()
+    needed_by, unknown = defaultdict(list), []
+    for link, awaited in graph.items():
+        for future in () if link._is_in_line else awaited:
+            needed_by[future].append(link)
+        if not (awaited or link._has_producer()) or _is_in(link, frames, _WAITS):
+            unknown.append(link)
+    may_need_anything = set()
+    while unknown:
+        if (link := unknown.pop()) not in may_need_anything:
+            may_need_anything.add(link)
+            unknown += needed_by[link]
+    late, found = 0, False
+    for place, future in suspects.items():
+        is_overdue = now - (since := place.in_the_way_since or now) > PATIENCE_SECONDS
+        place.in_the_way_since = since
+        if not place.has_inputs and future in may_need_anything:
+            if is_overdue or place.holder() in closing:
+                late += place.holder() not in closing
+                found |= place.step_aside()
+        elif place.access and (outer := place.access.blocked_by) and place.is_from_a_pool:
+            is_waiting = any(_is_in(link, frames, _POOL_WAITS) for link in graph[future])
+            if is_waiting and outer.is_active() and (is_overdue or outer.uses_a_pool):
+                outer.uses_a_pool = found = True
+                place.go_ahead(outer)
+    if late:
+        log.warning(
+            "%d runs or calls are giving up their places to later ones, which have waited %g s for "
+            "their inputs. To keep the order, submit each once its input has arrived.",
+            *(late, PATIENCE_SECONDS),
+        )
+    return found
+
+
+def _is_in(link: Future[Any], frames: dict[int, FrameType], modules: tuple[str, ...]) -> bool:
+    """Whether its running code waits for another thread, by way of one of these modules."""
+    for frame in (frames.get(thread.ident) for thread in link._threads() if not thread.waiters):
+        while frame is not None and (name := frame.f_globals.get("__name__")) in _WAITS:
+            if name in modules:
+                return True
+            frame = frame.f_back
+    return False
