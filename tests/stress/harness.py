@@ -5,6 +5,7 @@ import threading
 import time
 
 import anabranch as ab
+from anabranch.engine.runtime import access
 
 FORM = os.environ.get("ANABRANCH_STRESS") or "short"
 if FORM not in ("short", "long"):
@@ -27,6 +28,12 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def forget_other_accesses(patch):
+    """The table of memory in use is the process's, and other tests may have left work in it."""
+    for name in access._Table.__annotations__:
+        patch.setattr(access._Table, name, type(getattr(access._Table, name))())
 
 
 def single(function):

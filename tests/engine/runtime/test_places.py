@@ -1,0 +1,107 @@
+"""Work keeps its place while it waits for an input, but never waits for later work."""
+
+import concurrent.futures
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.runtime import places
+from tests.engine.runtime.kinds import Door, submitter, until, writer
+from tests.rigs import TIMEOUT
+
+
+@pytest.fixture(params=["ordered task", "ordered run", "limited run", "state", "written input"])
+def line(request, engine):
+    """`line(x)` submits work that takes turns. Each gives the digits of all `x` so far."""
+    number = np.zeros(1)
+
+    def append(number, digit):
+        number[0] = 10 * number[0] + digit
+        return int(number[0])
+
+    if request.param == "written input":
+        write = writer("run", engine, append)
+        return lambda x: write(number, x)
+    if request.param == "state":
+        graph = ab.Graph()
+        step = ab.task(append, mutates=[0])
+        graph.output(graph.call(step, graph.constant(number), graph.input("x")))
+        return engine.compile(graph).submit
+    if request.param == "limited run":
+        return submitter("ordered run", engine, lambda x: append(number, x), max_in_flight=1)
+    return submitter(request.param, engine, lambda x: append(number, x))
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """`looks()` returns once the places have been looked over a few more times."""
+    counted, look = [], places._look
+    monkeypatch.setattr(places, "_look", lambda: (look(), counted.append(None))[0])
+    monkeypatch.setattr(places, "_LATER_LOOK_SECONDS", 1e-3)
+
+    def wait():
+        counted.clear()
+        until(lambda: len(counted) > 3)
+
+    return wait
+
+
+@pytest.mark.parametrize("maker", ["task", "run", "callback"])
+def test_a_place_is_kept_for_an_input_that_is_being_made(engine, line, looks, monkeypatch, maker):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0)
+    door = Door()
+    late = submitter("run" if maker == "run" else "task", engine, door)(1)
+    first, second = line(late.then(ab.Future.value) if maker == "callback" else late), line(2)
+    second.then(id)
+    looks()
+    door.open()
+    assert ab.wait_all([first, second], TIMEOUT) == [1, 12]
+
+
+@pytest.mark.parametrize("way", ["blocks", "returns", "chains", "awaits"])
+def test_work_whose_input_needs_later_work_lets_that_go_first(engine, line, monkeypatch, way):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", float("inf"))
+    go = ab.Future()
+
+    async def awaiting(_):
+        return await line(1)
+
+    late = {
+        "blocks": lambda: engine.submit(lambda _: line(1).wait(TIMEOUT), go),
+        "returns": lambda: engine.submit(lambda _: line(1), go),
+        "chains": lambda: go.then_async(lambda _: line(1)),
+        "awaits": lambda: engine.submit(awaiting, go),
+    }[way]()
+    first = line(late)
+    go.set_result(None)
+    assert first.wait(TIMEOUT) == 11
+    assert line(3).wait(TIMEOUT) == 113
+
+
+@pytest.mark.parametrize("make", [ab.Future, concurrent.futures.Future])
+def test_an_input_of_unknown_origin_holds_up_a_waiter_only_so_long(line, monkeypatch, caplog, make):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0.001)
+    late = make()
+    first = line(ab.as_future(late))
+    assert line(1).wait(TIMEOUT) == 1
+    late.set_result(2)
+    assert first.wait(TIMEOUT) == 12
+    assert "giving up its place" in caplog.text
+
+
+def test_a_place_is_kept_while_nobody_waits_for_the_later_work_alone(line, looks, monkeypatch):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0)
+    late = ab.Future()
+    both = ab.gather([line(late), line(2)])
+    looks()
+    late.set_result(1)
+    assert both.wait(TIMEOUT) == [1, 12]
+
+
+def test_work_that_has_stepped_aside_can_be_cancelled(line, monkeypatch):
+    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0.001)
+    first = line(ab.Future())
+    assert line(1).wait(TIMEOUT) == 1
+    assert first.cancel()
+    assert line(2).wait(TIMEOUT) == 12
