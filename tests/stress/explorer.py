@@ -26,7 +26,7 @@ import anabranch as ab
 from anabranch.engine.runtime import core, deadlocks, memory, reentry, run, workers
 from anabranch.engine.serving import batch_outputs, batch_queue, sources
 from anabranch.futures import blocking, future
-from tests.stress.harness import PATIENCE
+from tests.stress.harness import PATIENCE, forget_other_accesses
 
 _SHARING = (
     "ATTR",
@@ -250,6 +250,7 @@ class Schedule:
             patch.setattr(reentry._Section, "lock", threads.RLock())
             patch.setattr(deadlocks, "spawn", lambda watch: None)  # It goes by the clock.
             patch.setattr(deadlocks.Watched, "no_thread", [None])
+            forget_other_accesses(patch)  # They would add steps.
             patch.setattr(core, "spawn", self.spawn)
             patch.setattr(batch_queue, "spawn", self.spawn)
             patch.setattr(core, "GRACE_SECONDS", 1e6)

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.runtime import access
 from tests.stress.harness import PATIENCE, Injected, single, until
 
 OURS = os.path.dirname(ab.__file__)  # noqa: PTH120
@@ -157,6 +158,46 @@ def cancelling_a_run_that_waits(interrupted):
         interrupted(run.cancel)
         run.cancel()
         assert program.submit(1).wait(PATIENCE) == (1, 1)
+
+
+def writing(call, interrupted):
+    """A writer that kept its place would hold up the next for ever."""
+
+    def add(x):
+        x += 1
+
+    x, others = np.zeros(2), set(access._Table.writers)
+    with engine_that_closes() as engine:
+        program = engine.compile(ab.trace(add, x), jit=False)
+        interrupted(partial(call, program, x))
+        program.submit(x).wait(PATIENCE)
+        assert x.tolist() in ([1, 1], [2, 2])
+    assert others.issuperset(access._Table.writers)
+
+
+@scenario
+def calling_a_writer_inline(interrupted):
+    writing(ab.Program.__call__, interrupted)
+
+
+@scenario
+def submitting_a_writer(interrupted):
+    writing(ab.Program.submit, interrupted)
+
+
+@scenario
+def cancelling_a_queued_run(interrupted):
+    release, x = ab.Future(), np.zeros(2)
+    with engine_that_closes() as engine:
+        graph = single(ab.task(lambda x: release, mutates=[0]))
+        program = engine.compile(graph, max_in_flight=1, max_queued=1)
+        first, queued = program.submit(x), program.submit(x)
+        until(lambda: release._listeners and not engine._core.workers._unfinished)
+        interrupted(queued.cancel)
+        queued.cancel()
+        last = program.submit(x)
+        release.set_result(1)
+        assert ab.wait_all([first, last], PATIENCE) == [1, 1]
 
 
 @scenario

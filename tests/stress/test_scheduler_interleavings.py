@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.runtime import access
 from tests.stress.explorer import controlled_engine, explore, sample
 from tests.stress.harness import FORM, Injected, amount, single
 
@@ -24,6 +25,7 @@ def scenario(threads):
             race(engine.close)
             assert race.all_threads_have_ended()
             assert not engine._core.pending
+            assert not (access._Table.writers or access._Table.regions or access._Table.unlisted)
 
         SCENARIOS.append(pytest.param(play, id=function.__name__))
         return function
@@ -164,6 +166,63 @@ def a_fork_ends_with_its_cancelled_run(race, engine):
     run = engine.compile(ab.trace(forking, 1.0)).submit(-2.0)
     was_cancelled, result = race(run.cancel, partial(outcome, run))
     assert result == (ab.FutureCancelled if was_cancelled else 2.0)
+
+
+def in_two_steps(race, engine, **limits):
+    """A program that appends a digit to each of two numbers, and lets others go in between."""
+
+    def append(numbers, digit):
+        for position in range(2):
+            numbers[position] = 10 * numbers[position] + digit
+            race.let_others_go()
+
+    graph = ab.Graph()
+    graph.output(graph.call(ab.task(append, mutates=[0]), graph.input("x"), graph.input("digit")))
+    return engine.compile(graph, **limits)
+
+
+@scenario(threads=2)
+def a_reader_that_takes_no_lock_meets_a_writer(race, engine):
+    def read(numbers):
+        first = numbers[0]
+        race.let_others_go()
+        return first, numbers[1]
+
+    x, writing, reading = np.zeros(2), in_two_steps(race, engine), engine.compile(single(read))
+    seen, _ = race(lambda: reading.submit(x).wait(), lambda: writing.submit(x, 1).wait())
+    assert seen in [(0, 0), (1, 1)]
+
+
+@scenario(threads=1)
+def an_inline_reader_meets_a_writer(race, engine):
+    x, writing = np.zeros(2), in_two_steps(race, engine)
+    reading = engine.compile(ab.trace(np.copy, x), jit=False)
+    seen, _ = race(lambda: reading(x).tolist(), lambda: writing.submit(x, 1).wait())
+    assert seen in [[0, 0], [1, 1]]
+
+
+@scenario(threads=2)
+def two_writers_take_turns(race, engine):
+    x, writing = np.zeros(2), in_two_steps(race, engine)
+    race(partial(writing, x, 1), partial(writing, x[::-1], 2))
+    assert x.tolist() in [[12, 12], [21, 21]]
+
+
+@scenario(threads=2)
+def a_cancel_withdraws_a_queued_writer(race, engine):
+    x, writing = np.zeros(2), in_two_steps(race, engine, max_in_flight=1)
+    _, second, third = [writing.submit(x, digit) for digit in (1, 2, 3)]
+    was_cancelled, _ = race(second.cancel, third.wait)
+    assert x.tolist() == [123, 123] or (was_cancelled and x.tolist() == [13, 13])
+
+
+@scenario(threads=1)
+def a_cancel_withdraws_a_queued_run_as_its_input_arrives(race, engine):
+    program, late = engine.compile(single(abs), max_in_flight=1, max_queued=0), ab.Future()
+    run = program.submit(late)
+    was_cancelled, _ = race(run.cancel, partial(late.set_result, -1))
+    assert outcome(run) == (ab.FutureCancelled if was_cancelled else 1)
+    assert race(partial(program, -2)) == [2]
 
 
 def submit_while_closing(race, engine, cancel):
