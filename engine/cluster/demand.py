@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from anabranch.futures import Future
@@ -21,6 +22,25 @@ class _Listeners(dict[Listener, Literal[True]]):
             owner._want()
 
 
+class Interest(Future[None]):
+    """Listens for work that goes on from a value where it lies.
+
+    A run gives up its place only to later ones that somebody listens to.
+    """
+
+    _is_waiter = True
+
+    def __init__(self, inputs: Iterable[Future[Any]] = ()) -> None:
+        super().__init__()
+        self._inputs = inputs
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return self._inputs
+
+    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+        pass
+
+
 class OnDemand(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
@@ -30,6 +50,9 @@ class OnDemand(Future[Any]):
     def _want(self) -> None:
         """Called any number of times, from any thread."""
         raise NotImplementedError
+
+    def _note(self, interest: Interest) -> None:
+        dict.__setitem__(self._listeners, interest, True)
 
     def done(self) -> bool:
         self._want()  # Or a loop that polls it would never end.
@@ -44,6 +67,9 @@ class Part(OnDemand):
     def __init__(self, whole: Future[Any], key: Any) -> None:
         super().__init__()
         self.whole, self.key = whole, key
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return (self.whole,)
 
     def _want(self) -> None:
         if not self._state:

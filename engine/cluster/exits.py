@@ -5,9 +5,12 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import sys
 import threading
 import time
 import weakref
+from collections.abc import Callable
+from concurrent.futures import wait
 from functools import partial
 from typing import Any
 
@@ -16,15 +19,16 @@ import distributed
 from dask.utils import parse_timedelta
 
 from anabranch.devices.threads import after_fork
+from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import POLL_SECONDS, Session
 from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime.core import Work, _end_without_callbacks
-from anabranch.engine.runtime.exiting import _is_normal
+from anabranch.engine.runtime.core import _end_without_callbacks, all_cores
+from anabranch.engine.runtime.exiting import _is_busy, _is_normal, before_exit_handlers
 from anabranch.futures import Future
-from anabranch.futures.dependencies import upstream
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import FAILED, SUCCEEDED
 
+_EXITED = "the interpreter exited before this run could begin"
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -32,57 +36,104 @@ def watch(session: Session) -> None:
     _sessions.add(session)
 
 
-def _is_fed_by_an_engine(session: Session) -> bool:
-    """Whether an input is being made in this process. Engines finish their work at exit too."""
-    return any(
-        isinstance(link, Work) and all(source._state for source in link._sources())
-        for run in session.pending()
-        if run._arrivals is not None
-        for link, _ in upstream(run._arrivals)
-    )
+def _is_alone() -> bool:
+    """Otherwise the program goes on in another thread, and engines are not told of the exit yet."""
+    pools = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+    others = set(threading.enumerate()) - {threading.main_thread(), *pools}
+    return all(thread.daemon for thread in others)
 
 
-def _is_fed_by_dask(session: Session) -> bool:
-    feeds = (feed for run in session.pending() for feed in run._feeds)
-    return any(isinstance(feed, distributed.Future) and not feed.done() for feed in feeds)
+def _is_up_to_dask(run: RemoteRun) -> bool:
+    is_fed = any(isinstance(feed, distributed.Future) and not feed.done() for feed in run._feeds)
+    return is_fed or not (run._is_stalled() or run._is_left_in_place())
 
 
-async def _finish(session: Session, is_last_chance: bool) -> None:
-    client, was_busy_at = session.client, time.monotonic()
-    # Workers may be starting. If none comes, exit still must.
+def _is_moving(session: Session) -> bool:
+    return not session.is_at_rest() or any(map(_is_up_to_dask, session.pending()))
+
+
+def _end_the_rest(session: Session) -> bool:
+    runs = [run for run in session.pending() if not run._is_left_in_place()]
+    for run in runs:
+        run._give_up(EngineClosed(_EXITED))
+    return bool(runs)
+
+
+async def _give_up_without_workers(session: Session) -> None:
+    """Workers may be starting. If none comes, exit still must, whoever waits for the runs."""
+    client, since = session.client, dict[RemoteRun, float]()
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-    rests = 0
-    # Twice running, since an input may be on its way from the thread that has just made it.
-    while not session.refusal and rests < 2 and time.monotonic() < was_busy_at + patience:
-        is_fed = _is_fed_by_an_engine(session)
-        is_moving = is_fed or _is_fed_by_dask(session) or not session.is_at_rest()
-        rests = 0 if is_moving else rests + 1
-        if is_fed or session._announcing:
-            was_busy_at = time.monotonic()
-        elif is_moving and session.started._state:
+    while not session.refusal:
+        if since and session.started._state:
             with contextlib.suppress(OSError):  # The session hears of that by itself.
                 if await client.scheduler.anabranch_is_busy(client=client.id):
-                    was_busy_at = time.monotonic()
+                    since.clear()
+        now, runs = time.monotonic(), session.pending()
+        since = {run: since.get(run, now) for run in runs if _is_up_to_dask(run)}
+        overdue = {run for run in since if now > since[run] + patience}
+        # The runs in line behind these would each wait as long.
+        unserved = {run._program for run in overdue if not run._is_stalled()} - {None}
+        for run in runs:
+            if run in overdue or run._program in unserved:
+                run._give_up(EngineClosed(_EXITED))
         await asyncio.sleep(POLL_SECONDS)
-    if is_last_chance or time.monotonic() >= was_busy_at + patience:
-        for run in session.pending():
-            if not run._is_left_in_place():
-                run._give_up(EngineClosed("the interpreter exited before this run could begin"))
+
+
+def _on_each_loop(sessions: list[Session], call: Callable[[Session], bool]) -> bool:
+    """Returns whether any call returned True."""
+
+    async def ask(session: Session) -> bool:
+        return call(session)
+
+    is_any = False
+    for session in sessions:
+        if session._loop.is_running() and not session.refusal:
+            answer = asyncio.run_coroutine_threadsafe(ask(session), session._loop)
+            while session._loop.is_running() and not wait([answer], POLL_SECONDS).done:
+                pass
+            is_any |= answer.done() and not answer.cancelled() and answer.result()
+    return is_any
+
+
+def _finish(sessions: list[Session], is_last_chance: bool) -> None:
+    """Engines and clusters together, since the work of each may feed or start the other's."""
+    guards = [
+        asyncio.run_coroutine_threadsafe(_give_up_without_workers(session), session._loop)
+        for session in sessions
+    ]
+    try:
+        before_exit_handlers()
+        rests = 0
+        # Twice running, since an input may be on its way from the thread that has just made it.
+        while rests < 2:
+            time.sleep(POLL_SECONDS)
+            is_alone = _is_alone()
+            if is_alone and any(map(_is_busy, all_cores())):
+                before_exit_handlers()
+                rests = 0
+            else:
+                rests = 0 if _on_each_loop(sessions, _is_moving) else rests + 1
+            may_clear = rests == 2 and (is_alone or is_last_chance)
+            if may_clear and _on_each_loop(sessions, lambda s: s.clear_the_way(_EXITED)):
+                rests = 0
+        if is_last_chance:
+            _on_each_loop(sessions, _end_the_rest)
+    finally:
+        for guard in guards:
+            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                guard.cancel()
 
 
 def _exit(is_last_chance: bool) -> None:
     sessions = [session for session in list(_sessions) if not session.refusal]
     try:
         for session in sessions:
-            loop = session._loop
-            if not loop.is_running():
+            if not session._loop.is_running():
                 session._lose()
             elif not _is_normal():
                 session.close(cancel=True)
-            elif session.pending() or session._announcing:
-                finished = asyncio.run_coroutine_threadsafe(_finish(session, is_last_chance), loop)
-                while loop.is_running() and not finished.done():
-                    time.sleep(POLL_SECONDS)
+        if going_on := [session for session in sessions if not session.refusal]:
+            _finish(going_on, is_last_chance)
     except KeyboardInterrupt:
         for session in sessions:
             session.close(cancel=True)

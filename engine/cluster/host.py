@@ -25,6 +25,7 @@ from anabranch.engine.cluster.errors import RemoteError, cannot_repeat, state_lo
 from anabranch.engine.cluster.package import Package
 from anabranch.engine.cluster.parcels import Parcel, wrap_error
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.core import _cores
 from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.serving.stages import Skip
@@ -108,7 +109,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             if reply["answer"] == ELSEWHERE:
                 del self._programs[name]
                 return None
-            self._engine = self._engine or Engine(worker.state.nthreads)
+            self._engine = self._engine or _new_engine(worker.state.nthreads)
             return await asyncio.to_thread(build, self._engine)
         except Exception as error:  # No fault of the graph's, so the next run asks again.
             self._programs.pop(name, None)
@@ -189,6 +190,13 @@ class Host(WorkerPlugin):  # type: ignore[misc]
 
     async def teardown(self, worker: Any) -> None:
         await self._unload(list(self._programs))
+
+
+def _new_engine(threads: int) -> Engine:
+    """Only its worker ends it. In a client's process, an exit would have it refuse runs."""
+    engine = Engine(threads)
+    _cores.discard(engine._core)
+    return engine
 
 
 def _filled(inputs: Parcel, sources: Sequence[Any]) -> Any:

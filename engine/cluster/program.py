@@ -19,6 +19,7 @@ from anabranch.engine.cluster.errors import state_lost
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import Session, enrol
+from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.serving.interface import Interface
 from anabranch.futures import Future
@@ -47,7 +48,7 @@ class ClusterProgram(Opaque):
         self._run_numbers = itertools.count()
         self._gate = gate
         # Dask keeps no order, so the worker with the state gets one run at a time.
-        self._turns = Gate(1) if described.state else None
+        self._turnstiles = [Turnstile()] if described.state else []
         self._loss: Callable[[], Exception] | None = None
         self._ready: Future[None] = Future([])  # Compiled on the workers that are there already.
         self._is_posted = False
@@ -120,14 +121,14 @@ class ClusterProgram(Opaque):
             client=client.id,
             topic=self._session.topic,
             package=to_serialize(package),
-            has_state=bool(self._turns),
+            has_state=bool(self._turnstiles),
             **restrictions,
         )
         if not able:
             held = "".join(f" with {key}={item}" for key, item in restrictions.items() if item)
             log.warning("there is no worker%s yet: the runs of %r wait for one", held, self)
             return
-        workers = list(able[:1] if self._turns else able)
+        workers = list(able[:1] if self._turnstiles else able)
         replies = await client.run(host.load, self._name, workers=workers, on_error="return")
         for worker, reply in replies.items():
             if isinstance(reply, Parcel):

@@ -8,9 +8,9 @@ Once it has been submitted, only the client's loop moves it on.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import types
 from collections.abc import Generator, Iterable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask
@@ -19,17 +19,17 @@ import distributed
 from anabranch.devices import to_host
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
-from anabranch.engine.cluster.demand import OnDemand, Part
+from anabranch.engine.cluster.demand import Interest, OnDemand, Part
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
 from anabranch.engine.runtime.arguments import futures_in, with_values
-from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.runtime.inputs import _is_ours, _plain
-from anabranch.engine.runtime.reentry import afterwards, exclusively
+from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.waits import Steps
 from anabranch.engine.serving.stages import Skip
 from anabranch.futures import Future, gather
-from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.future import SUCCEEDED, News
 from anabranch.futures.loops import until_done
 
 if TYPE_CHECKING:
@@ -47,21 +47,18 @@ class RemoteRun(OnDemand):
         self._program: Any = program
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         self._inputs: Any = self._pack(inputs)
-        self._sent: Future[None] = Future()
-        self._ended: Future[None] = Future()  # Dask has finished it, or it has failed.
+        self._sent = News(self)
+        self._ended = News(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
-        self._tickets: dict[Gate, Future[None]] = {
-            gate: Future() for gate in (program._gate, program._turns) if gate
-        }
-        self._to_enter = dict(self._tickets)
+        self._interest: Interest | None = None
+        self._place = Place(self, program._turnstiles, None, program._gate)
         self._task: asyncio.Task[None] | None = None
         self._blocker: Future[Any] | None = None
+        self._woken: Future[None] | None = None  # Ends the wait for `_blocker`, perhaps early.
         self._is_passed_on = self._is_wanted = self._is_posted = self._is_saved = False
         # Here, so that a Lazy runs on the caller's thread and not on Dask's.
         outside = [f for f in self._feeds if isinstance(f, Future) and not self._is_peer(f)]
         self._arrivals = gather(outside) if outside else None
-        # If it waits only for earlier runs, of which the same holds, it can wait for no later one.
-        self._is_in_order: bool = all(map(self._comes_in_order, self._feeds))
         self._number = next(program._run_numbers)  # Last: a call that raises takes no draws.
         self._key = f"{program._name}-{self._number}"
 
@@ -74,9 +71,6 @@ class RemoteRun(OnDemand):
         if self._is_peer(feed):  # Asking it would fetch its value.
             return bool(feed._ended._state or feed._state)
         return feed.done()  # type: ignore[no-any-return]
-
-    def _comes_in_order(self, feed: Any) -> bool:
-        return self._has_arrived(feed) or (self._is_peer(feed) and feed._is_in_order)
 
     def _pack(self, inputs: list[Any]) -> Parcel:
         places: dict[Any, int] = {}
@@ -96,53 +90,26 @@ class RemoteRun(OnDemand):
         return _parcel(with_values(futures_in(accepted)))
 
     def start(self) -> RemoteRun:
-        session, gate, turns = self._session, self._program._gate, self._program._turns
-        has_inputs = all(map(self._has_arrived, self._feeds))
+        session = self._session
         try:
             enrol(session.runs, self._key, self)
             if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
                 self._abandon(session.refusal())
-            elif gate or turns:
-                exclusively(partial(self._take_place, gate, turns, has_inputs))
             else:
-                self._set_off(None)
+                self._place.take(all(map(self._has_arrived, self._feeds)), self._set_off)
         except BaseException:  # Or its place would stay taken, and it might still run.
             self.cancel()
             raise
         return self
 
-    def _take_place(self, gate: Gate | None, turns: Gate | None, has_inputs: bool) -> None:
-        tickets = self._tickets
-        if self._state:  # Ended by somebody who found no place to give up.
+    def _set_off(self, refusal: Overloaded | None) -> None:
+        if refusal is not None:
+            self._abandon(refusal)
             return
-        try:
-            # A run that waited for its inputs inside a gate could keep out the one that makes them.
-            for entered, enters in ((gate, has_inputs), (turns, self._is_in_order)):
-                if entered:
-                    entered.expect(tickets[entered], enters_at_once=enters)
-                    if enters:
-                        entered.enter(self._to_enter.pop(entered, tickets[entered]), 1)
-        except Overloaded as refusal:
-            afterwards(partial(self._abandon, refusal.with_traceback(None)))  # Frames hold inputs.
-        else:
-            afterwards(partial(self._set_off, turns))
-
-    def _set_off(self, turns: Gate | None) -> None:
-        others = (f for f in self._feeds if self._is_peer(f) or not isinstance(f, Future))
-        arrivals = self._arrivals
-        if turns and arrivals and all(map(self._comes_in_order, others)):
-            # Not left to the loop, or a run submitted after they came could get ahead.
-            arrivals.add_done_callback(lambda _: self._enter(turns))
         for feed in filter(self._is_peer, self._feeds):
             feed._is_passed_on = True
         self._session.post(self._begin)
         self._is_posted = True
-
-    def _enter(self, gate: Gate) -> None:
-        """From any thread. Only the first call for a gate counts."""
-        if (ticket := self._to_enter.get(gate)) is not None:
-            exclusively(partial(gate.enter, ticket, 1))
-            self._to_enter.pop(gate, None)
 
     def _want(self) -> None:
         if not (self._is_wanted or self._state):
@@ -153,6 +120,7 @@ class RemoteRun(OnDemand):
     def _leave_in_place(self) -> Future[None]:
         """For a pipeline: it will be passed on. Returns a future of the run's end."""
         self._is_passed_on = True
+        self._note(Interest())
         return self._ended
 
     def _part(self, key: Any) -> Part:
@@ -173,6 +141,9 @@ class RemoteRun(OnDemand):
     def _sources(self) -> Iterable[Future[Any]]:
         return [feed for feed in self._feeds if isinstance(feed, Future)]
 
+    def _awaited(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._blocker, *self._place.earlier_turns()])
+
     def _has_producer(self) -> bool:
         return not self._is_stalled()
 
@@ -180,7 +151,7 @@ class RemoteRun(OnDemand):
         self._session.post(self._clean_up)
         # Now, so that the caller finds its place free and its arrays let go.
         self._inputs = None
-        _leave(self._tickets)
+        self._place.withdraw()
 
     def __del__(self) -> None:
         if self._handle is not None:
@@ -189,6 +160,8 @@ class RemoteRun(OnDemand):
     # On the client's loop
 
     def _begin(self) -> None:
+        if self._state:  # Ended by somebody who may have found no place to give up.
+            self._let_go()
         if self._state or self._task or self._ended._state:  # Ctrl-C may have it posted twice.
             return
         for feed in filter(self._is_peer, self._feeds):
@@ -196,6 +169,9 @@ class RemoteRun(OnDemand):
                 self._follow(feed)
                 return
             feed._followers[self] = None
+            if not feed._ended._state:
+                self._interest = self._interest or Interest(self._sources())
+                feed._note(self._interest)
         self._task = self._session.start(self._drive())
 
     async def _drive(self) -> None:
@@ -207,47 +183,62 @@ class RemoteRun(OnDemand):
             self._give_up(self._session.explain(error))
 
     @types.coroutine
-    def _until(self, future: Future[Any]) -> Generator[Any, Any, None]:
-        if not future._state:
-            self._blocker = future
-            yield from until_done(future)
-            self._blocker = None
+    def _go_through(self, steps: Steps[Any]) -> Generator[Any, Any, None]:
+        with contextlib.closing(steps):
+            for wait in steps:
+                self._blocker, woken = wait.future, Future[None]()
+                self._woken = woken
+                try:
+                    wait.start(woken._come, self._session.activity)
+                    yield from until_done(woken)
+                finally:
+                    wait.wake()  # Or an input that never comes would keep it.
+                    self._blocker = self._woken = None
+
+    async def _wait_for_input(self, future: Future[Any]) -> None:
+        await self._go_through(self._place.wait_for_inputs(future))
 
     def _is_stalled(self) -> bool:
         """Whether it waits for an input or a turn. If all runs do, none will ever move.
 
         So does one whose `submit` has been interrupted, perhaps by the handler that is closing.
         """
-        return not self._is_posted or (self._blocker is not None and not self._blocker._state)
+        awaited = (self._blocker, self._woken)
+        return not self._is_posted or all(future and not future._state for future in awaited)
+
+    def _step_aside(self) -> None:
+        """Let later runs go first. It takes a new place when its inputs have arrived."""
+        if wait := self._place._wait:
+            self._place._must_step_aside = True
+            wait.wake()
 
     def _is_left_in_place(self) -> bool:
         """Whether it has ended, and nobody has asked for its value."""
         return bool(self._ended._state) and self._task is None and not self._is_due()
 
     async def _wait_for_turn(self) -> None:
-        gate, turns, ready = self._program._gate, self._program._turns, self._program._ready
+        place, ready = self._place, self._program._ready
         if not ready._state:
             await gather([ready], return_exceptions=True)
         if (error := ready.exception()) is not None:
             self._give_up(error)
             return
         if arrivals := self._arrivals:
-            await self._until(arrivals)
+            await self._wait_for_input(arrivals)
             if arrivals._has_failed():
                 self._follow(arrivals)
                 return
             await arrivals  # For their device work.
+        # Dask can wait for a peer, unless that would take a place in flight which others could use.
+        is_early = place.ticket is None or bool(place.turns)
         for feed in self._feeds:
             if self._is_peer(feed):
-                await self._until(feed._ended if self._to_enter else feed._sent)
+                await self._wait_for_input(feed._sent if is_early else feed._ended)
             elif isinstance(feed, distributed.Future) and not feed.done():
                 await self._until_dask_ends(feed)
-        for entered in self._tickets:
-            self._enter(entered)
-        # Turns let in one run at a time, so beside them the gate only counts. A wait for both
-        # would hang if two runs had entered them in opposite orders.
-        if turns or gate:
-            await self._until(self._tickets[turns or gate])
+        await self._go_through(place.come())
+        for turn in list(place.turns.values()):
+            await self._go_through(turn.come())
 
     async def _until_dask_ends(self, feed: Any) -> None:
         """Here and not in Dask, where a close could not tell it from a run that is under way."""
@@ -262,7 +253,7 @@ class RemoteRun(OnDemand):
         # It may be another client's, with another loop.
         watching = asyncio.run_coroutine_threadsafe(watch(), feed.client.loop.asyncio_loop)
         try:
-            await self._until(ended)
+            await self._wait_for_input(ended)
         finally:
             watching.cancel()
 
@@ -340,6 +331,11 @@ class RemoteRun(OnDemand):
             self._clean_up()
             self._session.announce(self)
 
+    def _cut_short(self, reason: BaseException) -> None:
+        """For a close or an exit. That was asked for, so it is no error to go unread."""
+        if self._end(reason):
+            self._session.announce(self)
+
     def _follow(self, failed: Future[Any]) -> None:
         if self._take_outcome(failed):
             self._clean_up()
@@ -376,13 +372,11 @@ class RemoteRun(OnDemand):
         """Of all that only an unfinished run needs."""
         for feed in filter(self._is_peer, self._feeds):
             feed._followers.pop(self, None)
-        _leave(self._tickets)
-        self._feeds, self._tickets, self._to_enter, self._program = [], {}, {}, None
-
-
-def _leave(tickets: dict[Gate, Future[None]]) -> None:
-    for gate, ticket in tickets.items():
-        exclusively(partial(gate.leave, ticket))
+            if self._interest:
+                feed._listeners.pop(self._interest, None)
+        self._place.withdraw()
+        self._place.give_up(None)
+        self._feeds, self._interest, self._program = [], None, None
 
 
 def _parcel(value: Any) -> Parcel:

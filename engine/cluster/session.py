@@ -9,7 +9,7 @@ import pickle
 import threading
 import uuid
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -27,6 +27,7 @@ from anabranch.engine.cluster.errors import (
 )
 from anabranch.engine.cluster.parcels import unwrap_error
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, FutureCancelled, gather
 from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import ThreadState, local
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from anabranch.engine.cluster.runs import RemoteRun
 
 _GONE = "the Dask client has lost its scheduler, or has been closed"
+_NO_INPUT = "the cluster closed while this waited for an input"
 _RESTARTED = "scheduler-restart"
 POLL_SECONDS = 0.01
 _WITHDRAWN_REMEMBERED = 4096  # An error can cross a cancel only within milliseconds.
@@ -74,6 +76,7 @@ class Session(Opaque):
         self.programs: dict[str, weakref.ref[ClusterProgram]] = {}
         self.started: Future[None] = Future([])
         self.is_closing = False
+        self.activity = Activity()  # A `Wait` reports to one. Nothing here reads it.
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
         self._closed: Future[None] = Future([])
         self._tasks: set[asyncio.Task[None]] = set()
@@ -213,6 +216,34 @@ class Session(Opaque):
                 return False
         return all(run._is_stalled() or run._is_left_in_place() for run in self.pending())
 
+    def clear_the_way(self, reason: str) -> bool:
+        """At rest: let runs go on that only wait for a turn. Returns whether any may now.
+
+        Those that hold them up fail. Stepping aside, they might still run, and out of order.
+        """
+        stalled = {run: run._blocker for run in self.pending() if run._blocker is not None}
+        held_up: list[Future[Any]] = [run for run in stalled if run._place._has_inputs]
+        if not held_up:
+            return False
+        needed_by = defaultdict(list)
+        for link, awaited in wait_graph(stalled.values()).items():
+            for future in awaited:
+                needed_by[future].append(link)
+        may_come = set(held_up)
+        while held_up:
+            found = set(needed_by[held_up.pop()]) - may_come
+            may_come |= found
+            held_up += found
+        holders = [run for run in stalled if run._place.turns and not run._place._has_inputs]
+        hopeless = [run for run in holders if stalled[run] not in may_come]
+        for run in hopeless:
+            run._cut_short(EngineClosed(reason))
+        first = [run for run in holders if not hopeless and run._place._is_first_in_the_way()]
+        waiting_for_later = [run for run in first if run in wait_graph([stalled[run]])]
+        for run in waiting_for_later:
+            run._step_aside()
+        return bool(hopeless or waiting_for_later)
+
     def release_spent(self) -> None:
         while self._spent:
             self._spent.popleft().release()
@@ -317,10 +348,10 @@ class Session(Opaque):
         try:
             for run in self.pending():
                 run._fetch_if_due()  # Its value is about to leave the workers.
-            while not (self.refusal or self.is_at_rest()):
+            while not self.refusal and (not self.is_at_rest() or self.clear_the_way(_NO_INPUT)):
                 await asyncio.sleep(POLL_SECONDS)
             self._refuse(partial(EngineClosed, "the cluster is closed"))
-            self._sweep(EngineClosed("the cluster closed while this waited for an input"))
+            self._sweep(EngineClosed(_NO_INPUT))
             for run in _living(self.runs):
                 run._release()
             self.release_spent()

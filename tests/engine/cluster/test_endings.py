@@ -164,6 +164,53 @@ def test_accepted_runs_finish_at_a_normal_exit(site, tmp_path, ending, status, s
     assert sorted(path.name for path in tmp_path.iterdir()) == saved
 
 
+FEEDING = """
+import asyncio, sys, time
+import dask
+from distributed import Client, LocalCluster
+import anabranch as ab
+
+address, path = sys.argv[1:]
+
+def save(name):
+    with open(path, "a") as file:
+        print(name, file=file)
+
+def read(name):
+    while not ab.stop_requested():
+        time.sleep(0.005)
+    return name
+
+def graph_of(task):
+    graph = ab.Graph()
+    graph.output(graph.call(task, graph.input("x")))
+    return graph
+
+options = dict(processes=False, host="127.0.0.1", protocol="tcp://", dashboard_address=None)
+options["scheduler_kwargs"] = dict(dashboard=False, dashboard_address="127.0.0.1:0")
+client = Client(address or LocalCluster(n_workers=1, **options))
+cluster, engine = ab.Cluster(client), ab.Engine(4)
+program = cluster.compile(graph_of(ab.task(save, ordered=True)))
+nowhere = cluster.compile(graph_of(abs), workers="absent")
+first = program.submit(engine.submit(read, "first"))
+program.submit(engine.submit(asyncio.sleep, 1000))
+second = program.submit(engine.submit(lambda _: read("second"), first))
+program.submit(ab.Future())
+program.submit("third")
+engine.submit(lambda: nowhere(0))
+dask.config.set({"distributed.comm.timeouts.connect": "0.5s"})
+"""
+
+
+@pytest.mark.parametrize("has_own_workers", [False, True])
+def test_an_exit_stops_the_engine_work_that_feeds_runs(site, tmp_path, has_own_workers):
+    address = "" if has_own_workers else site.client.scheduler.address
+    command = [sys.executable, "-c", FEEDING, address, tmp_path / "saved"]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert process.returncode == 0, process.stderr
+    assert (tmp_path / "saved").read_text().split() == ["first", "second", "third"], process.stderr
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_never_waits_for_the_parents_cluster(cluster):
     program, given = cluster.compile(graph_of(abs)), ab.Future()

@@ -273,24 +273,6 @@ def test_state_stays_on_one_worker_and_sees_runs_in_order(cluster, door):
     assert ab.wait_all(futures, PATIENCE) == [expected[: n + 1] for n in range(7)]
 
 
-@pytest.mark.parametrize("limit", [None, 1])
-def test_a_run_with_state_takes_its_turn_when_its_input_arrives(cluster, limit):
-    seen = []
-    graph = graph_of(lambda x: seen.append(x) or len(seen), ordered=True)
-    program, echo = cluster.compile(graph, max_in_flight=limit), cluster.compile(graph_of(abs))
-    loaded = ab.Future()
-    later = loaded.then_async(lambda done: program.submit(done.value()))
-    needs_later = program.submit(echo.submit(later))
-    loaded.set_result(0)
-    assert needs_later.result(PATIENCE) == 2
-
-    given = ab.Future()
-    waiting = program.submit(given)
-    assert program(0) == 3
-    given.set_result(0)
-    assert (program(0), waiting.result(PATIENCE)) == (5, 4)
-
-
 def test_the_limits_count_the_runs_on_all_workers(cluster, door):
     program = cluster.compile(graph_of(door.pass_through), max_in_flight=1, max_queued=1)
     first, second, third = (program.submit(n) for n in range(3))
@@ -305,9 +287,8 @@ def test_the_limits_count_the_runs_on_all_workers(cluster, door):
     assert ab.wait_all([first, chained], PATIENCE) == [0, 0]
 
 
-@pytest.mark.parametrize("ordered", [False, True])
-def test_a_run_whose_input_is_pending_counts_as_queued(site, cluster, ordered):
-    program = cluster.compile(graph_of(abs, ordered=ordered), max_in_flight=1, max_queued=1)
+def test_a_run_whose_input_is_pending_counts_as_queued(site, cluster):
+    program = cluster.compile(graph_of(abs), max_in_flight=1, max_queued=1)
     given, dasks = ab.Future(), distributed.Future("never-made", site.client)
     waiting = [program.submit(given), program.submit(dasks)]
     for pending in (given, dasks, waiting[0]):
