@@ -104,7 +104,8 @@ class Cluster(Opaque):
         }
         with collector_paused():
             require_runnable(graph)
-            described = replace(Interface.of_graph(graph), runs_at_once=max_in_flight)
+            described = Interface.of_graph(graph)
+            described = replace(described, runs_at_once=max_in_flight, core=session.core)
             if described.written_inputs:
                 raise GraphError(
                     f"the graph writes its input {described.written_inputs[0]!r}, and a worker "

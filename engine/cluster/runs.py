@@ -11,25 +11,27 @@ import asyncio
 import contextlib
 import types
 from collections.abc import Generator, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import dask
 import distributed
 
-from anabranch.devices import to_host
+from anabranch.devices import device_of, to_host
+from anabranch.devices.fence import join
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
-from anabranch.engine.runtime.arguments import futures_in, with_values
+from anabranch.engine.runtime.access import Access, _finished_reads, has_writers
+from anabranch.engine.runtime.arguments import callers_work, futures_in, with_values
 from anabranch.engine.runtime.inputs import _is_ours, _plain
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.waits import Steps
 from anabranch.engine.serving.stages import Skip
 from anabranch.futures import Future, gather
-from anabranch.futures.future import SUCCEEDED, News
+from anabranch.futures.future import SUCCEEDED, News, landing_of
 from anabranch.futures.loops import until_done
 
 if TYPE_CHECKING:
@@ -37,6 +39,8 @@ if TYPE_CHECKING:
 
 # Inputs go inside the task so that Dask can repeat it. Its warning advises against just that.
 _LARGE_TASKS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 1 << 62}
+
+T = TypeVar("T")
 
 
 class RemoteRun(OnDemand):
@@ -46,12 +50,16 @@ class RemoteRun(OnDemand):
         self._session = program._session
         self._program: Any = program
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
-        self._inputs: Any = self._pack(inputs)
+        marked, may_be_written = self._mark(inputs), has_writers()
+        self._inputs: Any = self._pack(marked, is_trial=may_be_written)
+        # A parcel may hold copies, made too soon if an earlier run is still to write the arrays.
+        self._unpacked = marked if may_be_written or has_writers() else None
+        self._after = None if self._unpacked is None else callers_work(marked, ())
         self._sent = News(self)
         self._ended = News(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
         self._interest: Interest | None = None
-        self._place = Place(self, program._turnstiles, None, program._gate)
+        self._place = Place(self, program._turnstiles, Access(inputs).hold_for(self), program._gate)
         self._task: asyncio.Task[None] | None = None
         self._blocker: Future[Any] | None = None
         self._woken: Future[None] | None = None  # Ends the wait for `_blocker`, perhaps early.
@@ -72,7 +80,7 @@ class RemoteRun(OnDemand):
             return bool(feed._ended._state or feed._state)
         return feed.done()  # type: ignore[no-any-return]
 
-    def _pack(self, inputs: list[Any]) -> Parcel:
+    def _mark(self, inputs: list[Any]) -> list[Any]:
         places: dict[Any, int] = {}
 
         def mark(item: Any) -> Any:
@@ -84,10 +92,13 @@ class RemoteRun(OnDemand):
 
         marked = map_leaves(inputs, mark, in_dataclasses=False)
         self._feeds = list(places)
+        return marked if self._feeds else inputs
+
+    def _pack(self, marked: list[Any], is_trial: bool = False) -> Parcel:
         if self._feeds:  # The worker checks them.
-            return _parcel(marked)
-        accepted = self._program._described.signature.accept(inputs).values
-        return _parcel(with_values(futures_in(accepted)))
+            return _parcel(marked, is_trial)
+        accepted = self._program._described.signature.accept(marked).values
+        return _parcel(with_values(futures_in(accepted)), is_trial)
 
     def start(self) -> RemoteRun:
         session = self._session
@@ -150,7 +161,7 @@ class RemoteRun(OnDemand):
     def _stop(self) -> None:
         self._session.post(self._clean_up)
         # Now, so that the caller finds its place free and its arrays let go.
-        self._inputs = None
+        self._inputs = self._unpacked = None
         self._place.withdraw()
 
     def __del__(self) -> None:
@@ -183,13 +194,17 @@ class RemoteRun(OnDemand):
             self._give_up(self._session.explain(error))
 
     @types.coroutine
-    def _go_through(self, steps: Steps[Any]) -> Generator[Any, Any, None]:
+    def _go_through(self, steps: Steps[T]) -> Generator[Any, Any, T]:
         with contextlib.closing(steps):
-            for wait in steps:
+            while True:
+                try:
+                    wait = next(steps)
+                except StopIteration as end:
+                    return end.value  # type: ignore[no-any-return]
                 self._blocker, woken = wait.future, Future[None]()
                 self._woken = woken
                 try:
-                    wait.start(woken._come, self._session.activity)
+                    wait.start(woken._come, self._session.core.activity)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -205,6 +220,10 @@ class RemoteRun(OnDemand):
         """
         awaited = (self._blocker, self._woken)
         return not self._is_posted or all(future and not future._state for future in awaited)
+
+    def _waits_for_memory(self) -> bool:
+        access = self._place.access
+        return bool(access and self._blocker and self._blocker is access.blocker)
 
     def _step_aside(self) -> None:
         """Let later runs go first. It takes a new place when its inputs have arrived."""
@@ -236,7 +255,10 @@ class RemoteRun(OnDemand):
                 await self._wait_for_input(feed._sent if is_early else feed._ended)
             elif isinstance(feed, distributed.Future) and not feed.done():
                 await self._until_dask_ends(feed)
-        await self._go_through(place.come())
+        writes = join([self._after, (await self._go_through(place.come()))])
+        if writes and (arrivals or self._unpacked is not None):
+            await landing_of(writes)
+            writes.accept_finished()
         for turn in list(place.turns.values()):
             await self._go_through(turn.come())
 
@@ -261,19 +283,24 @@ class RemoteRun(OnDemand):
         program, client = self._program, self._session.client
         if program._loss:
             raise program._loss()
-        order = host.Order(
-            self._key, self._number, self._inputs, program._has_effects, self._session.topic
-        )
+        inputs, unpacked = self._inputs, self._unpacked
         if self._state:  # Cancelled just now, so its inputs may have gone.
             return
+        if unpacked is not None:
+            inputs = self._pack(unpacked)
+        order = host.Order(
+            self._key, self._number, inputs, program._has_effects, self._session.topic
+        )
         sources = list(map(self._source, self._feeds))
+        if reads := callers_work([unpacked, self._arrivals and self._arrivals.value()], ()):
+            _finished_reads.add(reads)  # The copies have ended. Later writers' streams must know.
         self._session.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(
                 host.run, order, *sources, key=self._key, **program._restrictions
             )
-        self._inputs = self._arrivals = None
-        del order, sources, program
+        self._inputs = self._unpacked = self._arrivals = None
+        del inputs, unpacked, order, sources, program
         self._sent.set_result(None)
         await handle.exception()
         if handle.status in ("error", "cancelled"):
@@ -350,7 +377,7 @@ class RemoteRun(OnDemand):
                 run._task.cancel()
             if run._arrivals is not None:
                 run._arrivals.cancel()
-            run._task = run._arrivals = run._inputs = run._blocker = None
+            run._task = run._arrivals = run._inputs = run._unpacked = run._blocker = None
             if run._handle is not None and not run._ended._state:
                 run._session.note_withdrawn(run._key)
             run._release()
@@ -379,8 +406,13 @@ class RemoteRun(OnDemand):
         self._feeds, self._interest, self._program = [], None, None
 
 
-def _parcel(value: Any) -> Parcel:
-    def plain(item: Any) -> Any:  # The workers need not have the library of a DLPack tensor.
+def _parcel(value: Any, is_trial: bool = False) -> Parcel:
+    """A trial only finds what cannot be sent. It reads no device, where a run may be writing."""
+
+    def plain(item: Any) -> Any:
+        if is_trial and device_of(item):
+            return None
+        # The workers need not have the library of a DLPack tensor.
         return _plain(item) if hasattr(type(item), "__dlpack__") and not _is_ours(item) else item
 
     try:

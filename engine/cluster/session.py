@@ -27,7 +27,8 @@ from anabranch.engine.cluster.errors import (
 )
 from anabranch.engine.cluster.parcels import unwrap_error
 from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime.workers import Activity
+from anabranch.engine.runtime.blas import usable_cores
+from anabranch.engine.runtime.core import Core
 from anabranch.futures import Future, FutureCancelled, gather
 from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import ThreadState, local
@@ -65,6 +66,20 @@ def _is_disconnection(error: BaseException) -> bool:
     return is_cancel or isinstance(error, distributed.comm.CommClosedError)
 
 
+class _Batching(Core):
+    """Serves the batchers of a cluster's programs, whose requests end with the cluster's runs."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(usable_cores(), manage_blas=False)
+        self._session = weakref.ref(session)
+        weakref.finalize(session, self.let_go).atexit = False
+
+    def require_open(self) -> None:
+        if session := self._session():
+            session.require_open()
+        super().require_open()
+
+
 class Session(Opaque):
     def __init__(self, client: Any) -> None:
         if not isinstance(client, distributed.Client):
@@ -76,7 +91,7 @@ class Session(Opaque):
         self.programs: dict[str, weakref.ref[ClusterProgram]] = {}
         self.started: Future[None] = Future([])
         self.is_closing = False
-        self.activity = Activity()  # A `Wait` reports to one. Nothing here reads it.
+        self.core = _Batching(self)
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
         self._closed: Future[None] = Future([])
         self._tasks: set[asyncio.Task[None]] = set()
@@ -106,7 +121,7 @@ class Session(Opaque):
         return running_loop() is self._loop
 
     def is_own_work(self) -> bool:
-        return local.thread in list(self._announcing.values())
+        return local.thread in list(self._announcing.values()) or self.core.is_own_work()
 
     def require_open(self) -> None:
         if self.refusal:
@@ -158,6 +173,7 @@ class Session(Opaque):
     def close(self, cancel: bool) -> Future[None]:
         self.is_closing = True
         if cancel:
+            self._end_requests(FutureCancelled, "the cluster was closed", CANCELLED)
             # Before the refusal too, with which a run would fail if its program is still loading.
             self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
             self._refuse(partial(EngineClosed, "the cluster is closed"))
@@ -181,8 +197,14 @@ class Session(Opaque):
             run._stop()
             self.announce(run)
 
+    def _end_requests(self, error: type[Exception], reason: str, state: int = FAILED) -> None:
+        for request in self.core._sweep(error, reason, state):
+            self.announce(request)
+        self.core.let_go()
+
     def _lose(self) -> None:
         refusal = self._refuse(partial(SchedulerLost, _GONE))
+        self._end_requests(SchedulerLost, _GONE)
         self._sweep(refusal())
         for program in _living(self.programs):
             program._finish_preparing(refusal())
@@ -208,13 +230,21 @@ class Session(Opaque):
 
     def is_at_rest(self) -> bool:
         """Whether no run and no callback can move until somebody else completes a future."""
-        # Callbacks first: one that ends meanwhile has submitted its runs by then.
-        for thread in list(self._announcing.values()):
+        # Callbacks and batches first: one that ends meanwhile has submitted its runs by then.
+        core = self.core
+        batching = [t for pool in core.pools for t in list(pool.threads.values()) if t.sleeper]
+        if len(batching) < len(core.activity.tokens):
+            return False
+        for thread in [*list(self._announcing.values()), *batching]:
             sleeper = thread.sleeper if thread else None
             links = wait_graph([sleeper.future] if sleeper else [])
-            if not any(getattr(link, "_session", None) is self for link in links):
+            if not any(getattr(x, "_session", None) is self or x in core.pending for x in links):
                 return False
-        return all(run._is_stalled() or run._is_left_in_place() for run in self.pending())
+        runs = self.pending()
+        writers = wait_graph(filter(None, [r._blocker for r in runs if r._waits_for_memory()]))
+        if any(not awaited and link._has_producer() for link, awaited in writers.items()):
+            return False
+        return all(run._is_stalled() or run._is_left_in_place() for run in runs)
 
     def clear_the_way(self, reason: str) -> bool:
         """At rest: let runs go on that only wait for a turn. Returns whether any may now.
@@ -234,7 +264,8 @@ class Session(Opaque):
             found = set(needed_by[held_up.pop()]) - may_come
             may_come |= found
             held_up += found
-        holders = [run for run in stalled if run._place.turns and not run._place._has_inputs]
+        without_inputs = [run for run in stalled if not run._place._has_inputs]
+        holders = [r for r in without_inputs if r._place.turns or r._place._is_first_in_the_way()]
         hopeless = [run for run in holders if stalled[run] not in may_come]
         for run in hopeless:
             run._cut_short(EngineClosed(reason))
@@ -351,6 +382,7 @@ class Session(Opaque):
             while not self.refusal and (not self.is_at_rest() or self.clear_the_way(_NO_INPUT)):
                 await asyncio.sleep(POLL_SECONDS)
             self._refuse(partial(EngineClosed, "the cluster is closed"))
+            self._end_requests(EngineClosed, _NO_INPUT)
             self._sweep(EngineClosed(_NO_INPUT))
             for run in _living(self.runs):
                 run._release()

@@ -9,6 +9,7 @@ import threading
 
 import anyio
 import distributed
+import numpy as np
 import pytest
 
 import anabranch as ab
@@ -50,6 +51,33 @@ def test_a_close_ends_a_run_that_a_callback_waits_for(cluster):
     cluster.close()
     with pytest.raises(ab.EngineClosed):
         child.result(PATIENCE)
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_close_treats_batched_requests_as_runs(cluster, door, cancel):
+    x = np.ones((2, 1))
+    held = ab.task(door.pass_through, returns=x)
+    program = cluster.compile(
+        ab.trace(lambda x: x + held(np.ones((2, 1))).max(), x, dynamic={"x": [0]})
+    )
+    batcher = ab.Batcher(program, max_size=4, max_delay=PATIENCE)
+    requests = [batcher.submit(x) for _ in range(6)]
+    orphan = batcher.submit(ab.Future())
+    child = requests[-1].then(lambda done: batcher.submit(done.value()).result())
+    blocked = requests[0].then(lambda _: orphan.result())
+    closed = cluster._session.close(cancel)
+    with pytest.raises(ab.EngineClosed):
+        batcher.submit(x)
+    door.open()
+    closed.result(PATIENCE)
+    if cancel:
+        assert all(request.cancelled() for request in [*requests, orphan])
+    else:
+        assert [future.value()[0, 0] for future in [*requests, child]] == [2] * 6 + [3]
+        assert isinstance(orphan.exception(), ab.EngineClosed)
+    for future in (child, blocked) if cancel else (blocked,):
+        with pytest.raises((ab.EngineClosed, ab.FutureCancelled)):
+            future.result(PATIENCE)
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
-"""Runs with state keep the order of submission, and give up a place only as local runs do."""
+"""Runs keep the order of submission, and give up a place only as local runs do."""
 
 import threading
 
 import distributed
+import numpy as np
 import pytest
 
 import anabranch as ab
@@ -116,3 +117,35 @@ def test_a_close_finishes_the_runs_behind_one_whose_input_never_comes(cluster, p
     assert [type(orphan.exception()) for orphan in orphans] == [ab.EngineClosed] * 2
     assert second.value() == [0, [0]]
     assert needs_later.value() == [0, [0], 1, [0, [0], 1]]
+
+
+def add(total, x):
+    total += x
+
+
+@pytest.mark.parametrize("size", [3, 100_000], ids=["copied", "borrowed"])
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_a_run_reads_an_array_between_the_local_runs_that_write_it(
+    cluster, engine, patient, size, device
+):
+    ones, late = np.ones(size), ab.Future()
+    adding = engine.compile(ab.trace(add, ones, ones), device=device)
+    peak = cluster.compile(ab.trace(lambda x: x.max(), ones))
+    total = ab.to_device(np.zeros(size), device)
+    peaks = [peak.submit(total)]
+    for x in (late, ones):
+        adding.submit(total, x)
+        peaks += [peak.submit(total), peak.submit(ab.Lazy.ready(total))]
+    late.set_result(ones)
+    assert ab.wait_all(peaks, PATIENCE) == [0, 1, 1, 2, 2]
+
+
+def test_a_close_waits_for_the_writer_of_an_input(cluster, engine, patient):
+    ones, total = np.ones(3), np.zeros(3)
+    adding = engine.compile(ab.trace(add, ones, ones))
+    peak = cluster.compile(ab.trace(lambda x, y: (x + y).max(), ones, ones))
+    orphan = peak.submit(total, ab.Future())
+    adding.submit(total, ones)
+    last = peak.submit(total, ones)
+    cluster.close()
+    assert (type(orphan.exception()), last.value()) == (ab.EngineClosed, 2)
