@@ -26,7 +26,7 @@ from anabranch.devices.stream import (
 
 # How many objects are searched for the arrays that code can read. Most code has no device, and
 # must not pay for a large `self`.
-MAX_SEARCHED, MAX_SEARCHED_WITHOUT_DEVICE = 20_000, 256
+MAX_SEARCHED, MAX_SEARCHED_WITHOUT_DEVICE = 4096, 256
 
 
 class _Latest(threading.local):
@@ -139,6 +139,8 @@ class Lease:
             self._own_lanes = state_lanes
         self._entered: list[tuple[Lane, bool]] = []  # Each with whether it is the pool's.
         self._reached: list[Held] = []
+        self._others: dict[Device, Lane] = {}  # The current streams of the other devices.
+        self._outer: dict[Device, Lane] | None = None
         self._host_jobs = 0
         self._depth = 0
 
@@ -150,6 +152,7 @@ class Lease:
             except BaseException:
                 self._leave_streams()
                 raise
+            self._outer = note_streams_in(self._others)
         self._depth += 1
         return self
 
@@ -167,7 +170,7 @@ class Lease:
         for device in others:
             if device in self._own_lanes:
                 self._enter(device, after)
-            after.order(current_lane(device))
+            after.order(self._others.setdefault(device, current_lane(device)))
         if outer is not None and self._entered:
             self._keep_current(outer)
         for device in self.devices:
@@ -199,7 +202,7 @@ class Lease:
     def _other_devices(self) -> list[Device]:
         """Those that it does not need, and goes on without if they have failed."""
         reached = [device for held in self._reached for device in held.devices]
-        others = dict.fromkeys([*reached, *self._own_lanes])
+        others = dict.fromkeys([*reached, *self._own_lanes, *self._others])
         return [d for d in others if d not in self.devices and d not in faults.failed]
 
     def __exit__(self, kind: object = None, *exception: object) -> None:
@@ -209,13 +212,15 @@ class Lease:
         try:
             self._close(has_failed=kind is not None)
         finally:
-            self._reached = []
+            note_streams_in(self._outer)
+            self._reached, self._others, self._outer = [], {}, None
             self._leave_streams()
 
     def _close(self, has_failed: bool) -> None:
-        if self.reaches_a_device or self.has_state:  # It may have stored new ones.
+        if self._reached or self.has_state:  # It may have stored new ones.
             self._reached += self._search()
         after, others = self.fence, self._other_devices()
+        self.reaches_a_device |= bool(others)
         # Whatever it returned, since it may have written in place.
         own = [lane.record() for lane, _ in self._entered if lane.device in self.devices]
         held = [*self._inputs, *self._reached]
@@ -257,9 +262,10 @@ class Lease:
         """`fence`, from any thread, while the block may still be running."""
         try:
             events = [lane.record() for lane, _ in list(self._entered) if lane.device is not CPU]
+            events += filter(None, [lane.backlog() for lane in list(self._others.values())])
         except Exception:  # The device has failed.
             events = []
-        return self.fence.order_only(events)
+        return self.fence.with_scope(event._source.device for event in events).order_only(events)
 
     def _leave_streams(self) -> None:
         while self._entered:

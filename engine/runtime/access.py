@@ -236,14 +236,17 @@ class Access:
                 return earlier
         return None
 
-    def _find_overtakers(self) -> None:
-        """Later ones may have started before this one's memory was known."""
+    def _note_overtakers(self, region: _Users, writes: bool) -> None:
+        """Later ones may have started on it before this one was known to use it."""
         self._overtakers = [
-            later
-            for region, other, writes in self._neighbours()
-            for line in ((other.writers, other.readers) if writes else (other.writers,))
-            for later in line[bisect_left(line, self.order, key=_order) :]
-            if later._state == _ACTIVE and region.shares_memory(other)
+            *self._overtakers,
+            *(
+                later
+                for other in _Table.index.near(region)
+                for line in ((other.writers, other.readers) if writes else (other.writers,))
+                for later in line[bisect_left(line, self.order, key=_order) :]
+                if later._state == _ACTIVE and region.shares_memory(other)
+            ),
         ]
 
     # Ending
@@ -307,16 +310,14 @@ class Access:
         while uses.unsearched:
             uses.search(uses.unsearched[-1], False)
             uses.unsearched.pop()
-        may_be_late = self._state == _WAITING and uses.found and (uses.futures or self._prefix)
+        may_be_late = self._state == _WAITING and (uses.futures or self._prefix)
         while uses.found:
             owner, layout, writes = uses.found[0]
             if (memory := owner()) is not None:
                 layout = layout or Layout.of(memory)
                 if 0 not in layout.shape:
-                    self._join(_region_of(layout, owner), writes)
+                    self._join(_region_of(layout, owner), writes, bool(may_be_late))
             del uses.found[0]
-        if may_be_late:
-            self._find_overtakers()
         if self._state == _ON_DEVICE:
             self._leave_to_the_device()
 
@@ -350,7 +351,9 @@ class Access:
             _Table.writers.pop(self, None)
             afterwards(self.ended._come)
 
-    def _join(self, region: _Users, writes: bool) -> None:
+    def _join(self, region: _Users, writes: bool, may_be_late: bool) -> None:
+        if may_be_late and (region not in self._regions or writes > self._regions[region]):
+            self._note_overtakers(region, writes)
         if region in self._regions:
             writes |= self._regions[region]
             _remove(region.readers, self)

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
 # How long later work is held up for something of which nobody can tell what it depends on.
 PATIENCE_SECONDS = 1.0
 _FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 5e-4, 0.05
-_POOL_WAITS = ("concurrent.futures._base", "concurrent.futures.thread")
-_WAITS = (*_POOL_WAITS, "threading", "queue")
 
 
 class Watched:
@@ -123,10 +121,13 @@ def _end_patience(
 ) -> bool:
     now, frames = time.monotonic(), sys._current_frames()
     needed_by, unknown = defaultdict(list), []
+    is_pool_held_up = any(p.is_from_a_pool and p.holder() in graph for p in list(Watched.places))
     for link, awaited in graph.items():
         for future in () if link._is_in_line else awaited:
             needed_by[future].append(link)
-        if not (awaited or link._has_producer()) or _is_in(link, frames, _WAITS):
+        if not (awaited or link._has_producer()) or (
+            is_pool_held_up and _awaits_pool(link, frames)
+        ):
             unknown.append(link)
     may_need_anything = set()
     while unknown:
@@ -142,7 +143,7 @@ def _end_patience(
                 late += place.holder() not in closing
                 found |= place.step_aside()
         elif place.access and (outer := place.access.blocked_by) and place.is_from_a_pool:
-            is_waiting = any(_is_in(link, frames, _POOL_WAITS) for link in graph[future])
+            is_waiting = any(_awaits_pool(link, frames) for link in graph[future])
             if is_waiting and outer.is_active() and (is_overdue or outer.uses_a_pool):
                 outer.uses_a_pool = found = True
                 place.go_ahead(outer)
@@ -155,11 +156,11 @@ def _end_patience(
     return found
 
 
-def _is_in(link: Future[Any], frames: dict[int, FrameType], modules: tuple[str, ...]) -> bool:
-    """Whether its running code waits for another thread, by way of one of these modules."""
+def _awaits_pool(link: Future[Any], frames: dict[int, FrameType]) -> bool:
+    """Whether its running code is waiting for the work of a `ThreadPoolExecutor`."""
     for frame in (frames.get(thread.ident) for thread in link._threads() if not thread.waiters):
-        while frame is not None and (name := frame.f_globals.get("__name__")) in _WAITS:
-            if name in modules:
-                return True
+        while frame is not None and frame.f_globals.get("__name__") == "threading":
             frame = frame.f_back
+        if frame is not None and str(frame.f_globals.get("__name__")).startswith("concurrent."):
+            return True
     return False

@@ -7,9 +7,8 @@ may depend on later work, and it then has to give that place up.
 from __future__ import annotations
 
 import itertools
-import sys
 import threading
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import ref
@@ -61,7 +60,7 @@ class Place:
             exclusively(partial(self._take, begin))
 
     def _take(self, begin: Callable[[Overloaded | None], object]) -> None:
-        self.is_from_a_pool = threading.current_thread() in _pool_threads()
+        self.is_from_a_pool = _is_in_a_pool()
         may_start = self._join_memory()
         if self._gate and (holder := self.holder()):
             self.ticket = Ticket(self._gate, holder)
@@ -185,5 +184,6 @@ class Place:
             self.access.end(work)
 
 
-def _pool_threads() -> Container[object]:
-    return getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
+def _is_in_a_pool() -> bool:
+    target = getattr(threading.current_thread(), "_target", None)
+    return getattr(target, "__module__", None) == "concurrent.futures.thread"

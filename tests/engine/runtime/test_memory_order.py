@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import access, places
+from anabranch.engine.runtime import access, deadlocks
 from tests.engine.runtime.kinds import Door, submitter, until, writer
 from tests.futures.test_future import MyError, done
 from tests.rigs import TIMEOUT, queued, until_quiet
@@ -26,7 +26,7 @@ VIEWS = [
 
 @pytest.fixture(autouse=True)
 def alone_and_patient(monkeypatch):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", float("inf"))
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", float("inf"))
     forget_other_accesses(monkeypatch)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import places
+from anabranch.engine.runtime import deadlocks
 from tests.engine.runtime.kinds import Door, submitter, until, writer
 from tests.rigs import TIMEOUT
 
@@ -36,9 +36,11 @@ def line(request, engine):
 @pytest.fixture
 def looks(monkeypatch):
     """`looks()` returns once the places have been looked over a few more times."""
-    counted, look = [], places._look
-    monkeypatch.setattr(places, "_look", lambda: (look(), counted.append(None))[0])
-    monkeypatch.setattr(places, "_LATER_LOOK_SECONDS", 1e-3)
+    counted, look = [], deadlocks.look
+    monkeypatch.setattr(
+        deadlocks, "look", lambda **options: (look(**options), counted.append(None))[0]
+    )
+    monkeypatch.setattr(deadlocks, "_LATER_LOOK_SECONDS", 1e-3)
 
     def wait():
         counted.clear()
@@ -49,7 +51,7 @@ def looks(monkeypatch):
 
 @pytest.mark.parametrize("maker", ["task", "run", "callback"])
 def test_a_place_is_kept_for_an_input_that_is_being_made(engine, line, looks, monkeypatch, maker):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
     door = Door()
     late = submitter("run" if maker == "run" else "task", engine, door)(1)
     first, second = line(late.then(ab.Future.value) if maker == "callback" else late), line(2)
@@ -61,7 +63,7 @@ def test_a_place_is_kept_for_an_input_that_is_being_made(engine, line, looks, mo
 
 @pytest.mark.parametrize("way", ["blocks", "returns", "chains", "awaits"])
 def test_work_whose_input_needs_later_work_lets_that_go_first(engine, line, monkeypatch, way):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", float("inf"))
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", float("inf"))
     go = ab.Future()
 
     async def awaiting(_):
@@ -81,7 +83,7 @@ def test_work_whose_input_needs_later_work_lets_that_go_first(engine, line, monk
 
 @pytest.mark.parametrize("make", [ab.Future, concurrent.futures.Future])
 def test_an_input_of_unknown_origin_holds_up_a_waiter_only_so_long(line, monkeypatch, caplog, make):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
     late = make()
     first = line(ab.as_future(late))
     assert line(1).wait(TIMEOUT) == 1
@@ -91,7 +93,7 @@ def test_an_input_of_unknown_origin_holds_up_a_waiter_only_so_long(line, monkeyp
 
 
 def test_a_place_is_kept_while_nobody_waits_for_the_later_work_alone(line, looks, monkeypatch):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
     late = ab.Future()
     both = ab.gather([line(late), line(2)])
     looks()
@@ -100,7 +102,7 @@ def test_a_place_is_kept_while_nobody_waits_for_the_later_work_alone(line, looks
 
 
 def test_work_that_has_stepped_aside_can_be_cancelled(line, monkeypatch):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
     first = line(ab.Future())
     assert line(1).wait(TIMEOUT) == 1
     assert first.cancel()
