@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from anabranch.devices.device import Device
 from anabranch.devices.errors import WrongDevice
+from anabranch.devices.sim import indexing
 from anabranch.devices.sim.clocks import SimLane, current_lane, machine
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.surface import require_keywords, require_name
@@ -56,7 +57,7 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
 
     def _call_method(self, name: str, *args: Any, **kwargs: Any) -> Any:
         require_keywords("ndarray", name, kwargs)
-        method = getattr(np.ndarray, name)
+        method = indexing.METHODS.get(name) or getattr(np.ndarray, name)
         if name in ("item", "tolist", "tobytes", "dump", "dumps", "tofile"):
             return method(self.get(), *args, **kwargs)
         writes = [self] if name in _WRITING_METHODS else out_among(name, (self, *args))
@@ -116,7 +117,7 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
         if view is not None:
             return view
         index, has_mask = self._on_device(index)
-        return launch("indexing", operator.getitem, (self, index), waits=has_mask)
+        return launch("indexing", indexing.get_item, (self, index), waits=has_mask)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         target, has_mask = self._basic_view(index), False
@@ -124,7 +125,9 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
             target, (index, has_mask) = self, self._on_device(index)
         else:
             index = ...
-        launch("assignment", operator.setitem, (target, index, value), {}, [target], waits=has_mask)
+        launch(
+            "assignment", indexing.set_item, (target, index, value), {}, [target], waits=has_mask
+        )
 
     def _on_device(self, index: Any) -> tuple[Any, bool]:
         """CuPy uploads host indices. It waits to count a mask's true elements."""

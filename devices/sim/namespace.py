@@ -11,6 +11,7 @@ import numpy as np
 
 from anabranch.devices.device import Device
 from anabranch.devices.errors import WrongDevice
+from anabranch.devices.sim import indexing
 from anabranch.devices.sim.array import SimArray, launch, out_among
 from anabranch.devices.sim.surface import SURFACE, require_keywords, require_name
 from anabranch.devices.structure import map_leaves
@@ -74,7 +75,7 @@ class Namespace:
         if isinstance(original, np.ufunc) and not original.signature:
             return Ufunc(original, self._device)
         if callable(original) and not inspect.isclass(original):
-            return partial(self._call, name, original)
+            return partial(self._call, name, indexing.FUNCTIONS.get(name, original))
         return original
 
     def _call(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +146,8 @@ class Ufunc:
         def call(*args: Any, **kwargs: Any) -> Any:
             writes = args[:1] if method == "at" else ()
             function = getattr(self._ufunc, method)
+            if method == "at":
+                function = partial(indexing.at, self._ufunc)
             return launch(f"{self.__name__}.{method}", function, args, kwargs, writes)
 
         return call
