@@ -1,0 +1,122 @@
+"""What is held while a device is behind is bounded, and the host runs ahead within that bound."""
+
+import gc
+import threading
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.testing import hold
+from tests.rigs import TIMEOUT, queued
+
+X = np.ones(4)
+TRIPS_AHEAD = 16
+xp = ab.Device("sim:0").xp
+
+
+def add_one(x):
+    return x + 1
+
+
+def bytes_kept_by(action):
+    gc.collect()
+    tracemalloc.start()
+    try:
+        kept = action()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], kept
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_loop_runs_only_so_far_ahead_of_its_device():
+    made, alive, began = [], [], threading.Event()
+
+    def trip(x):
+        y = x + 1
+        made.append(weakref.ref(y))
+        alive.append(sum(array() is not None for array in made))
+        if len(made) == 2:
+            began.set()
+        return y
+
+    step = ab.task(trip, returns=X)
+
+    def loop(x):
+        return ab.while_loop(lambda i, x: i < 100, lambda i, x: (i + 1, step(x)), 0, x)[1]
+
+    with ab.Engine(1) as engine:
+        program = engine.compile(ab.trace(loop, X), device="sim:0")
+        with hold("sim:0"):
+            run = program.submit(X)
+            assert began.wait(TIMEOUT)
+            for _ in range(200):  # The only worker gets every chance to go on.
+                queued(engine.submit(int))
+            assert len(made) <= TRIPS_AHEAD + 1
+        assert ab.to_host(run.result(TIMEOUT)).tolist() == [101] * 4
+    assert max(alive) <= 2 * TRIPS_AHEAD
+
+
+FANS = {
+    "callbacks": lambda engine, shards, i: shards.then(lambda done: done.value()[i] + 1),
+    "tasks": lambda engine, shards, i: engine.submit(lambda all_: all_[i] + 1, shards),
+}
+
+
+@pytest.mark.parametrize("take", FANS.values(), ids=FANS)
+def test_fan_out_holds_memory_in_proportion_to_the_shards(engine, take):
+    def cost(count):
+        def fan_out():
+            parts = [take(engine, shards, i) for i in range(count)]
+            queued(*parts)
+            return parts
+
+        with hold("sim:0"):
+            shards = engine.submit(ab.task(lambda: [xp.ones(1) for _ in range(count)], "sim:0"))
+            queued(shards)
+            size, parts = bytes_kept_by(fan_out)
+        assert ab.to_host(ab.gather(parts).result(TIMEOUT)[-1]).tolist() == [2]
+        return size / count
+
+    assert cost(400) < 1.5 * cost(50)
+
+
+@pytest.mark.parametrize("read", [ab.Future.wait, ab.Future.result])
+def test_a_future_keeps_nothing_for_each_stream_that_once_read_it(engine, read):
+    future = engine.submit(ab.task(add_one, "sim:0"), X)
+
+    def read_on_new_streams():
+        for _ in range(400):
+            with ab.Stream("sim:0") as stream:
+                read(future, TIMEOUT)
+            stream.synchronize(TIMEOUT)
+
+    read_on_new_streams()
+    assert bytes_kept_by(read_on_new_streams)[0] < 400 * 50
+
+
+LINKS = {
+    "then": lambda engine, tail: tail.then(lambda parent: parent.value() + 1),
+    "then on the engine": lambda engine, tail: tail.then(
+        lambda parent: parent.value() + 1, executor=engine
+    ),
+    "then_async": lambda engine, tail: tail.then_async(lambda done: engine.submit(add_one, done)),
+    "a function": lambda engine, tail: engine.submit(add_one, tail),
+    "a task on another device": lambda engine, tail: engine.submit(ab.task(add_one, "sim:1"), tail),
+    "a run": lambda engine, tail: engine.compile(ab.trace(add_one, X), device="sim:0").submit(tail),
+    "a lazy": lambda engine, tail: ab.Lazy(lambda: tail.wait() + 1),
+    "gather": lambda engine, tail: ab.gather([tail]).then(lambda done: done.value()[0] + 1),
+}
+
+
+@pytest.mark.parametrize("link", LINKS.values(), ids=LINKS)
+def test_a_chain_on_a_held_device_is_queued_without_a_host_wait(engine, link):
+    with hold("sim:0"):
+        tail = engine.submit(ab.task(add_one, "sim:0"), X)
+        for _ in range(40):
+            tail = link(engine, tail)
+        queued(tail)
+    assert ab.to_host(tail.result(TIMEOUT)).tolist() == [42] * 4

@@ -1,0 +1,65 @@
+"""Each way in, by each layout of devices, by each outcome, by each way of reading.
+
+The kind of input and of capture take turns, so that every way in, layout and outcome meets every
+pair of them. The oracle is the same code, run serially on the CPU.
+"""
+
+import itertools
+
+import pytest
+
+from tests.streams import work
+from tests.streams.scenes import LAYOUTS, Bench, Case, Scene
+from tests.streams.ways_in import INPUTS, WAYS_IN
+from tests.streams.ways_of_reading import WAYS_OF_LOOPING, WAYS_OF_READING
+
+PAIRS = [
+    pytest.param(way, layout, id=f"{way_name}, {layout_name}")
+    for way_name, way in WAYS_IN.items()
+    for layout_name, layout in LAYOUTS.items()
+    if way.is_placed or layout.source == layout.home
+]
+
+
+def inputs_for(way, outcome):
+    needs_its_own_future = outcome == "cancel" and way.is_inline and way.is_callback
+    if outcome == "late error in the input" or needs_its_own_future:
+        return INPUTS[2:]
+    return INPUTS[1:] if way.is_callback else INPUTS
+
+
+def cases(way, layout):
+    for turn, outcome in enumerate(way.outcomes):
+        variants = list(itertools.product(inputs_for(way, outcome), work.CAPTURES))
+        readings = list(WAYS_OF_LOOPING if way.is_pipeline else WAYS_OF_READING)
+        for n in range(max(len(readings), len(variants))):
+            variant = variants[(n * 5 + turn) % len(variants)]  # 5 shares no factor with them.
+            yield Case(way, layout, outcome, readings[n % len(readings)], *variant)
+
+
+@pytest.fixture
+def bench():
+    bench = Bench()
+    yield bench
+    bench.close()
+    work.scenes.clear()
+
+
+def mismatch(bench, case):
+    try:
+        error, found = Scene(bench, case).play()
+    except Exception as failure:
+        if isinstance(failure, TimeoutError):
+            bench.patience = 0.1  # The test has failed, so the other hangs need only be named.
+        return repr(failure)
+    expected_error, expected = work.serially(case)
+    if (error and type(error)) is not expected_error:
+        return f"got {error!r}, and not {expected_error}"
+    return None if found == expected else f"found {found}, and not {expected}"
+
+
+@pytest.mark.parametrize(("way", "layout"), PAIRS)
+def test_a_reader_finds_what_serial_code_would_leave(bench, way, layout):
+    failures = [f"{case}: {why}" for case in cases(way, layout) if (why := mismatch(bench, case))]
+    if failures:
+        pytest.fail("\n".join([f"{len(failures)} cases failed:", *failures]), pytrace=False)
