@@ -18,6 +18,7 @@ from tests.streams.ways_in import Way
 from tests.streams.ways_of_reading import WAYS_OF_LOOPING, WAYS_OF_READING, look
 
 DEVICES = ("cpu", "sim:0", "sim:1")
+ROLES = ("submitter", "producer", "reader")
 _numbers = itertools.count()
 
 
@@ -53,13 +54,13 @@ class Case(NamedTuple):
 
 
 class Bench:
-    """What cases share: an engine, threads, a running loop of each library, and small programs."""
+    """What cases share: an engine, streams, threads, a running loop of each library, and small programs."""
 
     def __init__(self):
         self.patience = TIMEOUT
         self.engine = ab.Engine(1)  # With one worker, an empty task shows that all before it ran.
         self.threads = futures.ThreadPoolExecutor(4)
-        self.cpu_streams = {role: ab.Stream("cpu") for role in ("submitter", "producer", "reader")}
+        self.renew_streams()
         row = np.ones(work.SIZE)
         lookup, copy = ab.trace(work.look_up, row, np.arange(work.SIZE)), ab.trace(np.copy, row)
         self.lookups = {device: self.engine.compile(lookup, device=device) for device in DEVICES}
@@ -72,6 +73,9 @@ class Bench:
         ]
         for thread in self._loops:
             thread.start()
+
+    def renew_streams(self):
+        self.streams = {role: {device: ab.Stream(device) for device in DEVICES} for role in ROLES}
 
     async def _serve_asyncio(self):
         loop = asyncio.get_running_loop()
@@ -126,8 +130,7 @@ class Scene:
         # The last device is the current one. That is never the code's own, if there is another.
         devices = sorted(set(case.layout), key=lambda device: device != self.home)
         self._streams = {
-            role: {device: on_cpu if device == "cpu" else ab.Stream(device) for device in devices}
-            for role, on_cpu in bench.cpu_streams.items()
+            role: {device: bench.streams[role][device] for device in devices} for role in ROLES
         }
         # Whether the code can be called only once the streams have been let go.
         self._is_held_back = (

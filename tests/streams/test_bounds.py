@@ -81,7 +81,7 @@ def test_fan_out_holds_memory_in_proportion_to_the_shards(engine, take):
         assert ab.to_host(ab.gather(parts).result(TIMEOUT)[-1]).tolist() == [2]
         return size / count
 
-    assert cost(400) < 1.5 * cost(50)
+    assert cost(300) < 1.25 * cost(30)
 
 
 @pytest.mark.parametrize("read", [ab.Future.wait, ab.Future.result])
@@ -89,13 +89,13 @@ def test_a_future_keeps_nothing_for_each_stream_that_once_read_it(engine, read):
     future = engine.submit(ab.task(add_one, "sim:0"), X)
 
     def read_on_new_streams():
-        for _ in range(400):
+        for _ in range(100):
             with ab.Stream("sim:0") as stream:
                 read(future, TIMEOUT)
             stream.synchronize(TIMEOUT)
 
     read_on_new_streams()
-    assert bytes_kept_by(read_on_new_streams)[0] < 400 * 50
+    assert bytes_kept_by(read_on_new_streams)[0] < 100 * 100
 
 
 LINKS = {

@@ -27,7 +27,7 @@ def drain(engine):
 
 
 def look_up(index):
-    return np.take(TABLE, index)
+    return np.take(np.asarray(TABLE, like=index), index)
 
 
 def compiled(engine, function, *examples, device="sim:0", **options):

@@ -49,6 +49,7 @@ def mismatch(bench, case):
     try:
         error, found = Scene(bench, case).play()
     except Exception as failure:
+        bench.renew_streams()  # What it left on them must not fail the next case.
         if isinstance(failure, TimeoutError):
             bench.patience = 0.1  # The test has failed, so the other hangs need only be named.
         return repr(failure)
