@@ -150,7 +150,7 @@ class Scene:
         for event in seen.events:
             event.synchronize(self.patience)
         copies = seen.copies or self.touched  # A failed device can be read only afterwards.
-        return seen.error, [ab.to_host(array).tolist() for array in copies]
+        return seen.error, [array.tolist() for array in copies]
 
     def _hold(self):
         holds, go = contextlib.ExitStack(), threading.Event()
@@ -209,7 +209,9 @@ class Scene:
 
     def _written(self, role, device, fill):
         with self._streams[role][device] as stream:
-            array = ab.Device(device).xp.zeros(work.SIZE)
+            if device != "cpu":
+                return stream.device.xp.full(work.SIZE, float(fill))
+        array = np.zeros(work.SIZE)
         stream.submit(array.fill, fill)
         return array
 

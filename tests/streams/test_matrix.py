@@ -1,23 +1,31 @@
 """Each way in, by each layout of devices, by each outcome, by each way of reading.
 
-The kind of input and of capture take turns, so that every way in, layout and outcome meets every
-pair of them. The oracle is the same code, run serially on the CPU.
+The oracle is the same code, run serially on the CPU. The kinds of input and of capture take turns.
+A simulated kernel is slow, so the layouts with a device take turns too: each way in, outcome and
+way of reading meets the CPU stream and at least one of them. ANABRANCH_STRESS=long tries them all.
 """
 
 import itertools
 
 import pytest
 
+from tests.rigs import TIMEOUT
 from tests.streams import work
 from tests.streams.scenes import LAYOUTS, Bench, Case, Scene
 from tests.streams.ways_in import INPUTS, WAYS_IN
 from tests.streams.ways_of_reading import WAYS_OF_LOOPING, WAYS_OF_READING
+from tests.stress.harness import amount
+
+
+def fits(way, layout):
+    return way.is_placed or layout.source == layout.home
+
 
 PAIRS = [
     pytest.param(way, layout, id=f"{way_name}, {layout_name}")
     for way_name, way in WAYS_IN.items()
     for layout_name, layout in LAYOUTS.items()
-    if way.is_placed or layout.source == layout.home
+    if fits(way, layout)
 ]
 
 
@@ -28,21 +36,26 @@ def inputs_for(way, outcome):
     return INPUTS[1:] if way.is_callback else INPUTS
 
 
+def has_its_turn(way, layout, turn):
+    rivals = [other for other in LAYOUTS.values() if fits(way, other) and other.home != "cpu"]
+    return layout not in rivals or amount(rivals[turn % len(rivals)], layout) == layout
+
+
 def cases(way, layout):
-    for turn, outcome in enumerate(way.outcomes):
+    for turn, outcome in enumerate(way.outcomes, list(WAYS_IN.values()).index(way)):
         variants = list(itertools.product(inputs_for(way, outcome), work.CAPTURES))
         readings = list(WAYS_OF_LOOPING if way.is_pipeline else WAYS_OF_READING)
         for n in range(max(len(readings), len(variants))):
             variant = variants[(n * 5 + turn) % len(variants)]  # 5 shares no factor with them.
-            yield Case(way, layout, outcome, readings[n % len(readings)], *variant)
+            if has_its_turn(way, layout, n + turn):
+                yield Case(way, layout, outcome, readings[n % len(readings)], *variant)
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def bench():
     bench = Bench()
     yield bench
     bench.close()
-    work.scenes.clear()
 
 
 def mismatch(bench, case):
@@ -61,6 +74,8 @@ def mismatch(bench, case):
 
 @pytest.mark.parametrize(("way", "layout"), PAIRS)
 def test_a_reader_finds_what_serial_code_would_leave(bench, way, layout):
+    bench.patience = TIMEOUT
     failures = [f"{case}: {why}" for case in cases(way, layout) if (why := mismatch(bench, case))]
+    work.scenes.clear()
     if failures:
         pytest.fail("\n".join([f"{len(failures)} cases failed:", *failures]), pytrace=False)

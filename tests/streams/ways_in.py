@@ -98,14 +98,16 @@ def pipeline(is_placed, flushes):
 
         def keep(x):
             kept.append(x)
-            return ab.Pipeline.SKIP
+
+        def drop_kept(value):  # A flush would wait for the device behind its own stage's SKIP.
+            return ab.Pipeline.SKIP if value is None else value
 
         def flush():
             return code(kept.pop()) if kept else ab.Pipeline.SKIP
 
         stage = keep if flushes else code
         stage = ab.task(stage, scene.home) if is_placed else stage
-        return [ab.Pipeline.stage(stage, flush=flush if flushes else None)]
+        return [ab.Pipeline.stage(stage, flush=flush), drop_kept] if flushes else [stage]
 
     outcomes = tuple(outcome for outcome in OUTCOMES if outcome != "cancel")
     return Way(start, is_placed, is_pipeline=True, late_error="returned", outcomes=outcomes)
