@@ -49,12 +49,17 @@ class Case(NamedTuple):
     def writes_input(self):
         return self.way.has_state and self.layout.source == self.layout.home
 
+    @property
+    def waits_itself(self):
+        """A lazy is given a future as it is, so no input array tells which device is current."""
+        return self.way.is_lazy and self.input != "an array"
+
     def __str__(self):
         return f"{self.outcome}, read by {self.reading}, from {self.input} and {self.capture}"
 
 
 class Bench:
-    """What cases share: an engine, streams, threads, a running loop of each library, and small programs."""
+    """What cases share: an engine, streams, threads, running loops and small programs."""
 
     def __init__(self):
         self.patience = TIMEOUT
@@ -316,7 +321,7 @@ class Scene:
         elif self.case.way.is_callback:
             raise AssertionError("a callback got no future")
         self._was_called = True
-        if not self.case.way.is_lazy or self.case.input == "an array":
+        if not self.case.waits_itself:
             assert ab.current_device() == self.home, f"{ab.current_device()} is current"
         return x
 

@@ -46,9 +46,12 @@ def compute(case, x, state, weights):
 
 def body(number, x, state, weights):
     scene = scenes[number]
-    with scene.running():
+    with scene.running(), contextlib.ExitStack() as stack:
         with scene.queuing():
-            y = compute(scene.case, scene.received(x), state, weights)
+            x = scene.received(x)
+            if scene.case.waits_itself:
+                stack.enter_context(beside(x))
+            y = compute(scene.case, x, state, weights)
             del state, weights
         return scene.end(y)
 
