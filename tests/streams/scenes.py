@@ -146,7 +146,7 @@ class Scene:
 
     def play(self):
         """Return the error that the reader got, and what it found in the arrays."""
-        work.scenes[self.number] = self
+        work.Scenes.by_number[self.number] = self
         try:
             self._hold()
             seen = self._loop() if self.case.way.is_pipeline else self._submit_and_read()

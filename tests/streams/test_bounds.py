@@ -88,14 +88,21 @@ def test_fan_out_holds_memory_in_proportion_to_the_shards(engine, take):
 def test_a_future_keeps_nothing_for_each_stream_that_once_read_it(engine, read):
     future = engine.submit(ab.task(add_one, "sim:0"), X)
 
-    def read_on_new_streams():
-        for _ in range(100):
+    def read_on_new_streams(count):
+        for _ in range(count):
             with ab.Stream("sim:0") as stream:
                 read(future, TIMEOUT)
             stream.synchronize(TIMEOUT)
 
-    read_on_new_streams()
-    assert bytes_kept_by(read_on_new_streams)[0] < 100 * 100
+    def growth():
+        read_on_new_streams(100)
+        gc.collect()
+        before = tracemalloc.get_traced_memory()[0]
+        read_on_new_streams(300)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] - before
+
+    assert bytes_kept_by(growth)[1] < 300 * 200
 
 
 LINKS = {

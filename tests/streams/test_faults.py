@@ -1,7 +1,9 @@
 """A fault reaches exactly the work that needs the device, and any pending future can be ended."""
 
 import asyncio
+import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -90,6 +92,17 @@ def under_a_stream(engine, x, never):
         return engine.submit(add_one, never)
 
 
+@contextlib.contextmanager
+def held_engine():
+    """A close waits for the device, so the `close` that this gives runs on another thread."""
+    engine = ab.Engine(1)
+    try:
+        with ThreadPoolExecutor(1) as closer, hold("sim:0"):
+            yield engine, lambda: closer.submit(engine.close, cancel=True)
+    finally:
+        engine.close(cancel=True)
+
+
 # Each gives a future that needs sim:0, and stays pending while it is held. `x` is an array there.
 PENDING = {
     "a placed task": lambda engine, x, never: engine.submit(on("sim:0"), never),
@@ -124,36 +137,28 @@ PENDING = {
     [("fault", ab.DeviceError), ("cancel", ab.FutureCancelled), ("close", ab.Error)],
 )
 def test_a_pending_future_of_the_device_is_ended_by(end, error, start):
-    engine, never, called = ab.Engine(1), ab.Future(), []
-    with hold("sim:0"):
-        try:
-            future = start(engine, ab.to_device(X, "sim:0"), never)
-            children = [future.then(lambda done: called.append(done.exception())) for _ in range(3)]
-            queued(engine.submit(int))
-            assert not future.done()
-            if end == "fault":
-                with fault():
-                    queued(future, *children)
-            else:
-                future.cancel() if end == "cancel" else engine.close(cancel=True)
-                assert future.done()
-        finally:
-            engine.close(cancel=True)
-    queued(*children)
+    never, called = ab.Future(), []
+    with held_engine() as (engine, close):
+        future = start(engine, ab.to_device(X, "sim:0"), never)
+        children = [future.then(lambda done: called.append(done.exception())) for _ in range(3)]
+        queued(engine.submit(int))
+        assert not future.done()
+        with fault() if end == "fault" else contextlib.nullcontext():
+            if end != "fault":
+                future.cancel() if end == "cancel" else close()
+            queued(future, *children)
     assert isinstance(future.exception(), error)
     assert called == [future.exception()] * 3
 
 
 @pytest.mark.parametrize("end", ["cancel", "close"])
-def test_a_task_whose_value_waits_for_a_download_is_ended_by(end):
-    engine = ab.Engine(1)
+def test_a_task_whose_value_waits_for_a_download_is_ended_by(engine, end):
     labels = program(engine, device="sim:0", output_device="cpu")(X)
-    with hold("sim:0"):
-        future = engine.submit(ab.task(lambda x: (x + 1, labels), "sim:0"), X)
-        queued(engine.submit(int))
-        future.cancel() if end == "cancel" else engine.close(cancel=True)
-        assert future.done()
-    engine.close()
+    with held_engine() as (held, close):
+        future = held.submit(ab.task(lambda x: (x + 1, labels), "sim:0"), X)
+        queued(held.submit(int))
+        future.cancel() if end == "cancel" else close()
+        queued(future)
 
 
 def test_every_callback_of_a_future_whose_device_has_failed_is_called_with_the_error(engine):

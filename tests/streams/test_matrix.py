@@ -76,6 +76,6 @@ def mismatch(bench, case):
 def test_a_reader_finds_what_serial_code_would_leave(bench, way, layout):
     bench.patience = TIMEOUT
     failures = [f"{case}: {why}" for case in cases(way, layout) if (why := mismatch(bench, case))]
-    work.scenes.clear()
+    work.Scenes.by_number.clear()
     if failures:
         pytest.fail("\n".join([f"{len(failures)} cases failed:", *failures]), pytrace=False)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 import anabranch as ab
-from tests.streams.work import beside, device_of, scenes
+from tests.streams.work import Scenes, beside, device_of
 
 
 class Seen(NamedTuple):
@@ -25,7 +25,7 @@ def look(number, touched, read):
         raise
     except Exception as caught:
         error, arrays = caught, touched
-    scene, copies, events = scenes[number], [], []
+    scene, copies, events = Scenes.by_number[number], [], []
     if isinstance(error, ab.DeviceError | ab.RaceError):
         return Seen(error, copies, events)
     scene.follow_submitter_if_never_called()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from typing import ClassVar
 
 import numpy as np
 import trio
@@ -12,8 +13,11 @@ SIZE = 4
 INPUT, STATE, WEIGHTS = 3, 5, 7  # What is written into each array just before the submit.
 BAD_INDEX = np.array([0, 1, 2, SIZE])
 
-# The code finds its scene by number, so that its closure leads only to what it means to capture.
-scenes = {}
+
+class Scenes:
+    """Code finds its scene here. No search for captured arrays enters a class."""
+
+    by_number: ClassVar = {}
 
 
 def device_of(array):
@@ -45,7 +49,7 @@ def compute(case, x, state, weights):
 
 
 def body(number, x, state, weights):
-    scene = scenes[number]
+    scene = Scenes.by_number[number]
     with scene.running(), contextlib.ExitStack() as stack:
         with scene.queuing():
             x = scene.received(x)
@@ -79,7 +83,7 @@ async def in_nursery(*helpers):
 
 async def async_body(number, x, captured):
     """`body`, with its writes in helpers that give way to the loop first."""
-    scene = scenes[number]
+    scene = Scenes.by_number[number]
     case = scene.case
     sleep = trio.sleep if case.way.loop == "trio" else asyncio.sleep
 
