@@ -68,8 +68,9 @@ def awaiting(loop, adapt=lambda future: future):
             with scene.as_reader():
                 return scene.look(partial(unwrapped, outcome))
 
-        if scene.case.way.is_lazy and scene.case.outcome.startswith("late"):
-            scene.until_done(future)  # It waits for a verdict, which must not block the loop.
+        case = scene.case
+        if case.way.is_lazy and (case.outcome.startswith("late") or case.layout.source == "cpu"):
+            scene.until_done(future)  # It waits on the host, which must not block the loop.
         seen = scene.bench.start_on(loop, reader)
         scene.until_finished(future)
         return seen.result(scene.patience)
