@@ -19,7 +19,7 @@ test: setup
 	$(VENV)/bin/python -m pytest -q --ignore tests/oracle
 
 stress: setup
-	ANABRANCH_STRESS=long $(VENV)/bin/python -m pytest -q tests/stress
+	ANABRANCH_STRESS=long $(VENV)/bin/python -m pytest -q tests/stress tests/streams
 
 lint: setup
 	$(VENV)/bin/ruff check .

@@ -76,7 +76,6 @@ class CpuLane(Lane):
         super().__init__(CPU)
         self._orders = itertools.count()
         self._errors: list[BaseException] = []
-        self.submitted = 0
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -106,9 +105,10 @@ class CpuLane(Lane):
     def submit(self, job: Callable[[], object]) -> None:
         own_streams[:] = [None]
         self._enqueue(int)  # First, since it raises if there is no thread to be had.
-        self.submitted += 1
         self._unfinished.append(None)
         self._enqueue(partial(contextvars.copy_context().run, self._attempt, job))
+        if self is _current.lane and _current.served is not self._jobs:
+            _current.jobs, _current.last_job = _current.jobs + 1, self.record()
 
     def record(self) -> Event:
         event = CpuEvent(self, next(self._orders))
@@ -144,6 +144,8 @@ class CpuLane(Lane):
 
 class _Current(threading.local):
     lane = CpuLane()
+    jobs = 0  # That this thread has given to its current stream, with an event after the last.
+    last_job: Event | None = None
     served: object = None  # The queue of the stream whose thread this is.
 
 
@@ -151,14 +153,19 @@ _current = _Current()
 
 
 def host_work() -> Event | None:
-    """An event after the jobs of the current CPU stream, unless it is idle or this is one."""
-    lane = _current.lane
-    return None if _current.served is lane._jobs else lane.unfinished_work()
+    """An event after the jobs of the current CPU stream, unless it is idle or this is one.
+
+    All threads share the default stream, so of that one only this thread's own jobs count.
+    """
+    lane, last = _current.lane, _current.last_job
+    if lane is not _Current.lane:
+        return None if _current.served is lane._jobs else lane.unfinished_work()
+    return last if last and last._source is lane and lane.busy() and not last._fired else None
 
 
 def host_jobs() -> int:
-    """How many jobs the current CPU stream has been given."""
-    return _current.lane.submitted
+    """How many jobs this thread has given to its current CPU stream."""
+    return _current.jobs
 
 
 class CpuBackend(Backend):

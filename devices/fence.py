@@ -10,10 +10,10 @@ from anabranch.devices.backend import Array, Event, Lane, OnFired
 from anabranch.devices.checks import Check, outstanding
 from anabranch.devices.device import CPU, Device, accelerators
 from anabranch.devices.holdings import Held, Noted
-from anabranch.devices.stream import current_device, current_lane, wait_for
+from anabranch.devices.stream import current_device, current_lane, lane_for_arrays, wait_for
 from anabranch.devices.structure import ATOMS, find_arrays
 
-_FEW = 24
+_FEW, _FEW_CHECKS = 24, 4
 
 
 def latest(events: Iterable[Event]) -> tuple[Event, ...]:
@@ -24,6 +24,10 @@ def latest(events: Iterable[Event]) -> tuple[Event, ...]:
         if rival is None or rival._order < event._order:
             last[event._source] = event
     return tuple(last.values())
+
+
+def _events_of(checks: Iterable[Check]) -> tuple[Event, ...]:
+    return latest(event for check in checks for event in check.events)
 
 
 def combined(hand_offs: Iterable[Event]) -> tuple[Event, ...]:
@@ -112,7 +116,10 @@ class Fence:
     def verdict(self) -> Fence | None:
         """What must pass before its checks are known to have, unless that is known already."""
         checks = outstanding(self.checks) if self.checks else ()
-        return Fence(latest(check.event for check in checks), checks=checks) if checks else None
+        return Fence(_events_of(checks), checks=checks) if checks else None
+
+    def has_passed(self) -> bool:
+        return all(event._has_passed() for event in self.events)
 
     def raise_if_faulted(self) -> None:
         for event in self.events:
@@ -136,7 +143,7 @@ class Fence:
         self.accept_hand_offs()
         for device in self.scope.union(self.devices(), self.homes()):
             if device is not CPU and device not in faults.failed:
-                self.order(current_lane(device))
+                self.order(lane_for_arrays(device))
         for group in self.arrays:
             group.lend(to_any_user_stream=False)
 
@@ -162,7 +169,7 @@ class Fence:
             if error is None:
                 if remaining.pop():
                     return
-                error = next((check.error for check in checks if check.failed), None)
+                error = next(filter(None, [check.verdict() for check in checks]), None)
             try:
                 tell = once.pop()
             except IndexError:
@@ -209,12 +216,13 @@ def join(fences: Iterable[Fence | None]) -> Fence | None:
     groups = list(dict.fromkeys(group for part in parts for group in part.arrays))
     if len(groups) > _FEW:
         groups = [Noted([array for group in groups for array in group.held().arrays.values()])]
+    checks = outstanding(check for part in parts for check in part.checks)
     return Fence(
         events,
         combined(hand_offs),
         arrays=groups,
         device=next((part.device for part in parts if part.device), None),
-        checks=outstanding(check for part in parts for check in part.checks),
+        checks=[Check(checks, _events_of(checks))] if len(checks) > _FEW_CHECKS else checks,
         scope=frozenset().union(*(part.scope for part in parts)),
     )
 

@@ -1,44 +1,29 @@
-"""The device arrays that a value holds or a function can read, in groups that readers share.
-
-Sharing keeps n readers of n arrays from holding n squared references.
-"""
+"""Groups of device arrays that their readers share, so that n readers of n arrays cost n."""
 
 from __future__ import annotations
 
-import gc
-import types
+import operator
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
 
-from anabranch.devices.backend import Array, Lane
-from anabranch.devices.device import Device, accelerators, backend_of, device_of
+from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.device import Device, backend_of, device_of
 from anabranch.devices.lifetime import lend, root_of
-from anabranch.devices.stream import current_lane
-from anabranch.devices.structure import ATOMS, NOT_ENTERED, Opaque
+from anabranch.devices.stream import current_lane, lane_for_arrays
 
-_LARGE = 32
-# Through these the whole process can be reached, and they hold no data of the user's.
-_PLUMBING = {"logging", "threading", "asyncio", "_asyncio", "uvloop", "trio", "concurrent"}
+_LANES_REMEMBERED = 32
 
 
 class Held:
     """Arrays that stay alive for as long as it does."""
 
-    __slots__ = ("__weakref__", "arrays", "devices")
+    __slots__ = ("__weakref__", "_passed", "arrays", "devices")
 
     def __init__(self, arrays: Sequence[Array] = ()) -> None:
-        self.arrays: dict[int, Array] = {}
-        self.devices: tuple[Device, ...] = ()
-        self.add(arrays)
-
-    def add(self, arrays: Sequence[Array]) -> None:
-        new = dict(zip(map(id, arrays), arrays, strict=True))
-        if fresh := [new[key] for key in new.keys() - self.arrays.keys()]:
-            self.devices = _devices_of(fresh if self.arrays else arrays, self.devices)
-            self.arrays |= new
+        self._passed: dict[Lane, Event] = {}
+        self.arrays = dict(zip(map(id, arrays), arrays, strict=True))
+        self.devices = devices_of(arrays)
 
     def held(self) -> Held:
         return self
@@ -47,6 +32,64 @@ class Held:
         for array in list(self.arrays.values()):
             if device := device_of(array):
                 lend(array, device, current_lane(device), to_any_user_stream=to_any_user_stream)
+
+    def note_hold(self, event: Event) -> None:
+        """Hear that it is held until `event`, on a stream that is not the pool's."""
+        self._passed[event._source] = event
+
+    def __del__(self) -> None:
+        for lane, event in getattr(self, "_passed", {}).items():
+            backend_of(lane.device).released(self.arrays.values(), event)
+
+
+class _Store(Held):
+    """All that the readers of one large container have found in it."""
+
+    __slots__ = ()
+
+
+class _Share(Held):
+    """It holds a whole store, but stands only for the devices of what its own reader found."""
+
+    __slots__ = ("_store",)
+
+    def __init__(self, store: _Store, devices: tuple[Device, ...]) -> None:
+        self._store, self.arrays, self.devices = store, store.arrays, devices
+
+    def note_hold(self, event: Event) -> None:
+        self._store.note_hold(event)
+
+
+_stores: weakref.WeakValueDictionary[int, _Store] = weakref.WeakValueDictionary()
+
+
+# What each of the latest containers held. It outlives the store, which goes whenever no reader
+# is under way, and spares the next reader from asking every array for its device.
+_contents: deque[tuple[int, list[weakref.ref[Array]], tuple[Device, ...]]] = deque(maxlen=8)
+
+
+def share_again(container: object, items: Collection[object]) -> Held | None:
+    """The arrays of a large container, if its `items` are those that it had when last shared."""
+    for key, references, devices in list(_contents):
+        if key == id(container) and len(references) == len(items):
+            arrays = list(items)
+            if all(map(operator.is_, map(operator.call, references), arrays)):
+                return _share(container, arrays, devices)
+    return None
+
+
+def share(container: object, arrays: Sequence[Array]) -> Held:
+    devices = devices_of(arrays)
+    _contents.appendleft((id(container), list(map(weakref.ref, arrays)), devices))
+    return _share(container, arrays, devices)
+
+
+def _share(container: object, arrays: Sequence[Array], devices: tuple[Device, ...]) -> Held:
+    store = _stores.get(id(container))
+    if store is None or len(store.arrays) > 2 * len(arrays):  # Most have left the container.
+        store = _stores[id(container)] = _Store()
+    store.arrays.update(zip(map(id, arrays), arrays, strict=True))
+    return _Share(store, devices)
 
 
 class Noted:
@@ -59,7 +102,7 @@ class Noted:
         self._references = list(map(weakref.ref, roots.values()))
         self._held: weakref.ref[Held] | None = None
         self._lent_to: list[tuple[weakref.ref[Lane], bool]] = []
-        self.devices = _devices_of(arrays, ())
+        self.devices = devices_of(arrays)
 
     def held(self) -> Held:
         """Those that are still alive."""
@@ -70,92 +113,14 @@ class Noted:
 
     def lend(self, to_any_user_stream: bool) -> None:
         """Keep them from reuse under this thread's current streams."""
-        loans = [(weakref.ref(current_lane(d)), to_any_user_stream) for d in self.devices]
+        loans = [(weakref.ref(lane_for_arrays(d)), to_any_user_stream) for d in self.devices]
         if not all(loan in self._lent_to for loan in loans):
             self.held().lend(to_any_user_stream)
-            self._lent_to = [*self._lent_to[-_LARGE:], *loans]
+            self._lent_to = [*self._lent_to[-_LANES_REMEMBERED:], *loans]
 
 
-def _devices_of(arrays: Iterable[Array], known: tuple[Device, ...]) -> tuple[Device, ...]:
-    devices = tuple(dict.fromkeys([*known, *filter(None, map(device_of, arrays))]))
+def devices_of(arrays: Iterable[Array]) -> tuple[Device, ...]:
+    devices = tuple(dict.fromkeys(filter(None, map(device_of, arrays))))
     for device in devices:
         backend_of(device)  # It counts as in use from now on.
     return devices
-
-
-# For each large container, by its identity, what its readers are holding of it.
-_shared: weakref.WeakValueDictionary[int, Held] = weakref.WeakValueDictionary()
-
-
-def held_by(values: Iterable[object], limit: float, *, in_code: bool) -> list[Held]:
-    """The device arrays among the `limit` objects that are nearest to `values`.
-
-    With `in_code`, a function leads to its closure, its defaults, its `self`, and the globals that
-    it names, for as long as the search stays in the first function's module.
-    """
-    array_types = tuple([backend.array_type for backend in accelerators()])
-    groups: list[Held] = []
-    loose, pending = [], deque(values if array_types else ())
-    seen: dict[int, object] = {}  # Holds what it has seen, so that no id is reused meanwhile.
-    module = None
-    while pending and limit > 0:
-        item = pending.popleft()
-        kind: Any = type(item)
-        if kind in ATOMS or id(item) in seen:
-            continue
-        seen[id(item)], limit = item, limit - 1
-        if issubclass(kind, array_types):
-            loose.append(item)
-        elif in_code and isinstance(item, types.MethodType):
-            pending += (item.__self__, item.__func__)
-        elif in_code and isinstance(item, types.FunctionType):
-            pending += (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__)
-            if not (item.__module__ or "").startswith("anabranch."):
-                module = item.__globals__ if module is None else module
-                if item.__globals__ is module:
-                    pending += map(module.get, _names_in(item.__code__))
-        elif _is_entered(kind) and not _is_long_and_other(item, limit, array_types):
-            # The collector's view covers slots too, runs none of the object's own code, and is
-            # a snapshot, so another thread may change the container meanwhile.
-            parts = gc.get_referents(item)
-            if len(parts) >= _LARGE:
-                kinds = set(map(type, parts)) - ATOMS
-                if kinds and kinds.issubset(array_types):
-                    groups.append(_share(item, [p for p in parts if type(p) in kinds]))
-                    continue
-                if all(issubclass(k, Opaque) and not issubclass(k, array_types) for k in kinds):
-                    continue
-            pending += parts
-    return [Held(loose), *groups] if loose else groups
-
-
-def _share(container: object, arrays: list[Array]) -> Held:
-    held = _shared.get(id(container))
-    if held is None or len(held.arrays) > 2 * len(arrays):  # Most have left the container.
-        held = _shared[id(container)] = Held()
-    held.add(arrays)
-    return held
-
-
-def _is_long_and_other(item: Any, limit: float, array_types: tuple[type[Any], ...]) -> bool:
-    """Whether it is past the limit, and its first item is no array. Reading it would be slow."""
-    if type(item) not in (list, tuple, set, deque, dict) or len(item) <= limit:
-        return False
-    try:
-        return not isinstance(
-            next(iter(item.values() if type(item) is dict else item)), array_types
-        )
-    except (RuntimeError, StopIteration):  # Another thread has just changed it.
-        return False
-
-
-@lru_cache(maxsize=1024)
-def _is_entered(kind: type) -> bool:
-    is_plumbing = str(kind.__module__).partition(".")[0] in _PLUMBING
-    return not issubclass(kind, NOT_ENTERED) and (not is_plumbing or "Queue" in kind.__name__)
-
-
-@lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    inner = (_names_in(item) for item in code.co_consts if isinstance(item, types.CodeType))
-    return (*code.co_names, *(name for names in inner for name in names))

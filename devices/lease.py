@@ -12,15 +12,17 @@ from anabranch.devices.backend import Event, Lane
 from anabranch.devices.cpu import host_jobs, host_work
 from anabranch.devices.device import CPU, Device, accelerators, backend_of
 from anabranch.devices.fence import Fence, join, latest
-from anabranch.devices.holdings import Held, held_by
+from anabranch.devices.holdings import Held
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
+from anabranch.devices.reach import Reach
 from anabranch.devices.stream import (
     current_device,
     current_lane,
     enter,
     entered_device,
     leave,
+    note_streams_in,
     wait_for,
 )
 
@@ -44,7 +46,7 @@ def origin_here(code: object = None) -> Fence:
     """
     backends = accelerators()
     if code is not None and not all(backend.devices_in_use for backend in backends):
-        held_by([code], MAX_SEARCHED_WITHOUT_DEVICE, in_code=True)  # It may bring one into use.
+        Reach([code], MAX_SEARCHED_WITHOUT_DEVICE)  # It may bring one into use.
     device = entered_device()
     state: list[Any] = [host_work()]
     for backend in backends:
@@ -69,11 +71,17 @@ def with_origin(
     return join([after, Fence(events, origin.hand_offs)]) if events or origin.hand_offs else after
 
 
+def host_work_since(jobs: int) -> Fence | None:
+    """What code that had no lease has queued on the CPU stream. `jobs` is from `host_jobs`."""
+    event = host_work() if host_jobs() != jobs else None
+    return Fence([event], recorded=()) if event else None
+
+
 def is_on_host(after: Fence | None, origin: Fence | None, code: object) -> bool:
     """Whether `code` has nothing to do with a device, and so may be called with no lease."""
     if after and (after.events or after.arrays):
         return False
-    if held_by([code], MAX_SEARCHED_WITHOUT_DEVICE, in_code=True):
+    if Reach([code], MAX_SEARCHED_WITHOUT_DEVICE).groups:
         return False
     for fence in filter(None, (after, origin)):
         fence.accept_hand_offs()
@@ -139,10 +147,18 @@ class Lease:
             self._own_lanes = state_lanes
         self._entered: list[tuple[Lane, bool]] = []  # Each with whether it is the pool's.
         self._reached: list[Held] = []
+        self._named: set[Device] = set()
+        self._is_stepping = False
+        self.searches = True  # Otherwise it goes by what it found when it was last entered.
         self._others: dict[Device, Lane] = {}  # The current streams of the other devices.
         self._outer: dict[Device, Lane] | None = None
         self._host_jobs = 0
         self._depth = 0
+
+    def follow(self, origin: Fence) -> None:
+        """Before it is entered: come after a second thread's streams too."""
+        self.origin = join([self.origin, origin])
+        self.fence = with_origin(self.fence, origin, self.devices) or self.fence
 
     def __enter__(self) -> Lease:
         """Raises the error of a device that it needs, or that had yet to make its input."""
@@ -160,17 +176,21 @@ class Lease:
         self.fence.raise_if_faulted()
         for device in self.devices:
             faults.raise_if_failed(device)
-        self._reached = self._search()
+        if self.searches:
+            self._reached, self._named = self._search()
         others = self._other_devices()
-        self.reaches_a_device |= bool(others)
-        after = self.fence = with_origin(self.fence, self.origin, others) or self.fence
+        self.reaches_a_device |= bool(self._named.intersection(others))
+        self.fence = with_origin(self.fence, self.origin, self._named) or self.fence
+        after = with_origin(self.fence, self.origin, others) or self.fence
         after.accept_hand_offs()
         self._host_jobs = host_jobs()
         outer = current_device() if self._own_lanes and self.device is CPU else None
         for device in others:
             if device in self._own_lanes:
                 self._enter(device, after)
-            after.order(self._others.setdefault(device, current_lane(device)))
+            after.order(lane := current_lane(device))
+            if device in self._named or device in self._own_lanes:
+                self._others[device] = lane
         if outer is not None and self._entered:
             self._keep_current(outer)
         for device in self.devices:
@@ -195,9 +215,12 @@ class Lease:
         enter(lane := current_lane(device))
         self._entered.append((lane, False))
 
-    def _search(self) -> list[Held]:
+    def _search(self) -> tuple[list[Held], set[Device]]:
+        if not self.code:
+            return [], set()
         limit = MAX_SEARCHED if self.reaches_a_device else MAX_SEARCHED_WITHOUT_DEVICE
-        return held_by(self.code, limit, in_code=True) if self.code else []
+        reach = Reach(self.code, limit)
+        return reach.groups, reach.named
 
     def _other_devices(self) -> list[Device]:
         """Those that it does not need, and goes on without if they have failed."""
@@ -213,35 +236,43 @@ class Lease:
             self._close(has_failed=kind is not None)
         finally:
             note_streams_in(self._outer)
-            self._reached, self._others, self._outer = [], {}, None
+            self._others, self._outer = {}, None
+            if not self._is_stepping:
+                self._reached = []
             self._leave_streams()
 
     def _close(self, has_failed: bool) -> None:
-        if self._reached or self.has_state:  # It may have stored new ones.
-            self._reached += self._search()
+        if (self._reached or self.has_state) and not self._is_stepping:  # It may have new ones.
+            groups, named = self._search()
+            self._reached, self._named = [*self._reached, *groups], self._named | named
         after, others = self.fence, self._other_devices()
-        self.reaches_a_device |= bool(others)
+        used = [device for device in others if device in self._named or device in self._others]
+        self.reaches_a_device |= bool(used)
         # Whatever it returned, since it may have written in place.
         own = [lane.record() for lane, _ in self._entered if lane.device in self.devices]
         held = [*self._inputs, *self._reached]
-        for event in own if held else ():
-            hold_until(event, held)
-        for event in filter(None, [current_lane(device).backlog() for device in others]):
-            hold_until(event, [array for group in held for array in list(group.arrays.values())])
-            own.append(event)
+        for event in own:
+            hold_until(event, held)  # Even for nothing, so that it is seen to fire before a fault.
+        for device in others:
+            if backlog := current_lane(device).backlog():
+                for group in held:
+                    group.note_hold(backlog)
+                hold_until(backlog, held)
+                own += [backlog] if device in used else []
         if host_jobs() != self._host_jobs and (host_event := host_work()):
             if has_failed:  # No reader of an error waits for a stream.
                 host_event.synchronize()
             else:
                 own.append(host_event)
-        reached = {device for group in self._reached for device in group.devices}
-        is_its_own = self.device is not CPU and (not self._is_handed_down or self.device in reached)
+        is_its_own = self.device is not CPU and (
+            not self._is_handed_down or self.device in self._named
+        )
         self.fence = Fence(
             latest([*own, *filter(self._is_still_needed, after.events)]),
             after.hand_offs,
             device=self.device if is_its_own else None,
             checks=after.checks,
-            scope=after.scope.union(self.devices, others),
+            scope=after.scope.union(self.devices, used),
             recorded=self.devices,
         )
 
@@ -252,11 +283,29 @@ class Lease:
             return True
         return device not in self.devices and not event._has_passed()
 
-    def for_steps(self, variables: Iterable[object]) -> Lease | None:
-        """For a coroutine that starts with these: itself, unless no step needs it."""
+    def begin_steps(self, variables: Iterable[object]) -> bool:
+        """For a coroutine that starts with these. Returns whether its steps need streams."""
         self.fence.accept_hand_offs()
         self.code += variables
-        return self if self.reaches_a_device or self.fence.events or self._search() else None
+        self._is_stepping = True
+        return bool(self.reaches_a_device or self.fence.events or self._search()[0])
+
+    def cover(self, lanes: dict[Device, Lane]) -> None:
+        """Add the work on `lanes`, which code that needed no streams at first has come to use."""
+        with self:
+            self._others |= lanes
+
+    def reached_arrays(self) -> set[int]:
+        return {key for group in self._reached for key in list(group.arrays)}
+
+    def watch_for(self, watcher: faults.Watcher) -> None:
+        """Have `watcher` fail with the devices that the code uses, and with no others."""
+        faults.forget(watcher)
+        for device in (*self.devices, *self._named):
+            faults.watch(device, watcher)
+        for event in self.fence.events:
+            if not event._fired:
+                faults.watch(event._source.device, watcher, until=event)
 
     def so_far(self) -> Fence:
         """`fence`, from any thread, while the block may still be running."""

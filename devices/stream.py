@@ -16,6 +16,7 @@ from anabranch.devices.structure import Opaque
 class _Entered(threading.local):
     def __init__(self) -> None:
         self.stack: list[tuple[Lane, Any, object]] = []
+        self.used: dict[Device, Lane] | None = None
 
 
 _entered = _Entered()
@@ -29,6 +30,20 @@ def enter(lane: Lane, keep_alive: object = None) -> None:
 def leave() -> None:
     lane, token, _ = _entered.stack.pop()
     lane.leave(token)
+
+
+def note_streams_in(used: dict[Device, Lane] | None) -> dict[Device, Lane] | None:
+    """Have `used` collect the streams that this thread gets arrays on. Returns what did before."""
+    outer, _entered.used = _entered.used, used
+    return outer
+
+
+def lane_for_arrays(device: Device) -> Lane:
+    """`current_lane`, for a thread that is about to have arrays there, and may queue kernels."""
+    lane = current_lane(device)
+    if _entered.used is not None and not lane.is_users:
+        _entered.used[device] = lane
+    return lane
 
 
 def entered_device() -> Device:

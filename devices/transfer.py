@@ -13,7 +13,7 @@ from anabranch.devices.errors import WrongDevice
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.lifetime import hold_until, lend
 from anabranch.devices.pool import pool_of
-from anabranch.devices.stream import Stream, current_lane, enter, leave, wait_for
+from anabranch.devices.stream import Stream, current_lane, enter, lane_for_arrays, leave, wait_for
 from anabranch.devices.structure import find_arrays, map_leaves
 
 
@@ -29,7 +29,7 @@ def to_device(x: Any, device: DeviceLike) -> Any:
         x = np.asarray(x)
     if target is CPU:
         return to_host(x)
-    lane = current_lane(target)
+    lane = lane_for_arrays(target)
     _follow_host_stream()
 
     def move(array: Any) -> Any:

@@ -173,8 +173,16 @@ def _concurrent_future_class() -> Any:
         def result(self, timeout: float | None = None) -> Any:
             if not self.done() and (local.thread.work or running_loop()):
                 block(self.source, timeout, None)  # So that what it needs can go on.
-            super().result(timeout)
-            return self.source._finished_value()  # It is the reader's streams that matter.
+            try:
+                super().exception(timeout)
+                return self.source._finished_value()  # It is the reader's streams that matter.
+            finally:
+                del self  # An error's traceback keeps this frame.
+
+        def exception(self, timeout: float | None = None) -> BaseException | None:
+            if (error := super().exception(timeout)) is not None:
+                self.source.exception()
+            return error
 
     return ConcurrentFuture
 

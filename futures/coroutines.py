@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import gc
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
-from anabranch.devices.threads import after_fork
+from anabranch.devices.threads import after_fork, guarded
 from anabranch.futures.contexts import home_loop, is_handed_down
 from anabranch.futures.dependencies import upstream, wait_graph, waiting_for_itself
 from anabranch.futures.dispatch import Waiter, coroutine_work
@@ -65,6 +65,20 @@ _unstarted: dict[CoroutineFuture, _Start] = {}
 after_fork(_unstarted.clear)
 
 
+class _Moves:
+    """A closer and the worker that starts a coroutine can both try to move it."""
+
+    lock: ClassVar[threading.RLock]
+
+    @classmethod
+    def reset(cls) -> None:
+        cls.lock = guarded(threading.RLock())
+
+
+_Moves.reset()
+after_fork(_Moves.reset)
+
+
 class CoroutineFuture(Future[Any]):
     __slots__ = ("_interrupt", "_lease", "_owner", "_task", "ended", "loop")
 
@@ -84,8 +98,9 @@ class CoroutineFuture(Future[Any]):
         Callable from any thread.
         """
         self._lease, _live[self.ended] = lease, None
+        loop, spawn = self.loop, _OnLoop(self).spawn  # From the next line on, it can be moved.
         _unstarted[self] = _Start(awaitable, lease, context.copy())
-        call_soon(self.loop, _OnLoop(self).spawn)
+        call_soon(loop, spawn)
         if self._state:
             self._stop()
 
@@ -94,12 +109,13 @@ class CoroutineFuture(Future[Any]):
 
     def move_off(self, blocked: Loop) -> None:
         """If it has yet to start on `blocked`, start it on a loop that stands in for that."""
-        if self.loop is blocked and not self.has_started():
-            spare = stand_in_for(blocked)
-            if start := _unstarted.pop(self, None):
-                self.loop = spare
-                start.context.run(home_loop.set, spare)
-                self.start(*start)
+        with _Moves.lock:
+            if self.loop is blocked and not self.has_started():
+                spare = stand_in_for(blocked)
+                if start := _unstarted.pop(self, None):
+                    self.loop = spare
+                    start.context.run(home_loop.set, spare)
+                    self.start(*start)
 
     def _stop(self) -> None:
         if start := _unstarted.pop(self, None):  # Its loop may be a long time in getting to it.
@@ -235,8 +251,6 @@ async def _run(
         return
     coroutine_work.set(future)
     future._task = _current_task(future.loop)
-    if lease is not None:
-        lease = lease.for_steps(gc.get_referents(awaitable))
     try:
         value = await OnStreams(awaitable, lease, future.loop)
     except (cancellation, GeneratorExit):

@@ -237,9 +237,7 @@ class Future(Opaque, Generic[T]):
         fence = self._fence
         if error is None:
             return self._publish(SUCCEEDED, self._value, fence)
-        failure = failure_of_device(error)
-        if self._state:  # It was cancelled meanwhile, so nobody can read this.
-            return False
+        failure = failure_of_device(error)  # After a cancel it logs itself.
         return self._publish(FAILED, failure, fence and fence.order_only())
 
     def _publish(self, state: int, value: Any, fence: Fence | None) -> bool:
@@ -391,6 +389,8 @@ class Future(Opaque, Generic[T]):
             if self._fence is not None and self._state == SUCCEEDED:
                 self._landing().value()
                 self._fence.accept_finished()
+            elif self._fence is not None and self._fence.has_passed():
+                self._fence.accept_finished()  # Otherwise only the current streams are ordered.
             return self.value()
         finally:
             del self

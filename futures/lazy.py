@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
@@ -11,12 +10,13 @@ from typing import Any, TypeVar
 from anabranch.devices import faults
 from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
-from anabranch.devices.holdings import held_by
 from anabranch.devices.lease import Lease, origin_here
+from anabranch.devices.reach import held_by
+from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import Executor, Future, landing_of
+from anabranch.futures.future import Executor, Future
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -38,7 +38,7 @@ class Lazy(Future[T]):
         self._runner: ThreadState | None = None
         self._lease: Lease | None = None
         if has_streams():
-            inputs = Fence(arrays=held_by([args, kwargs], math.inf, in_code=False))
+            inputs = Fence(arrays=held_by((args, kwargs)))
             origin = origin_here(fn)
             self._lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
             for device in self._lease.devices:
@@ -55,6 +55,8 @@ class Lazy(Future[T]):
 
     def _start(self) -> None:
         try:
+            if self._is_put_off():
+                return
             try:
                 call = self._unstarted.pop()  # Atomic: of racing threads, one gets it.
             except IndexError:
@@ -65,7 +67,9 @@ class Lazy(Future[T]):
             thread.lazies += 1
             try:
                 if lease := self._lease:
-                    landing_of(lease.origin and lease.origin.on_host()).wait()
+                    lease.follow(
+                        origin_here()
+                    )  # Plain code would run after all that its reader did.
                 with lease or contextlib.nullcontext():
                     value = call()
             finally:
@@ -82,6 +86,13 @@ class Lazy(Future[T]):
                 raise
         finally:
             del self  # An error's traceback keeps this frame, and those that called it.
+
+    def _is_put_off(self) -> bool:
+        """Behind a CPU stream it starts once that has got there, and blocks no event loop."""
+        origin = lease.origin if (lease := self._lease) else None
+        if unfinished := origin and origin.on_host():
+            unfinished.notify(lambda error: spawn_or_call(self._start))
+        return bool(unfinished)
 
     def _work_done(self) -> Fence | None:
         lease, self._lease = self._lease, None

@@ -12,18 +12,19 @@ from threading import get_ident
 from typing import Any, TypeVar
 from weakref import ref
 
-from anabranch.devices import faults
+from anabranch.devices import CPU, current_stream, faults
+from anabranch.devices.cpu import host_jobs
 from anabranch.devices.device import has_streams, own_streams
 from anabranch.devices.fence import Fence, join
-from anabranch.devices.lease import Lease, is_on_host, origin_here
+from anabranch.devices.lease import Lease, host_work_since, is_on_host, origin_here
 from anabranch.devices.threads import log, spawn_or_call
 from anabranch.futures import adapters, coroutines
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dependencies import hurry, needs
-from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.dispatch import ThreadState, dispatch, local
 from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import FAILED, PENDING, SUCCEEDED, Executor, Future
+from anabranch.futures.future import FAILED, PENDING, SUCCEEDED, Executor, Future, landing_of
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 from anabranch.futures.stepping import discard
 
@@ -33,20 +34,21 @@ T = TypeVar("T")
 def _is_put_off(listener: Any, source: Future[Any], origin: Fence | None) -> bool:
     """Behind a CPU stream, a callback is called again once that has got there."""
     if unfinished := origin and origin.on_host():
-        workers, again = local.thread.workers, partial(Future._subscribe, source, listener)
+        source._listeners[listener] = True  # It can still be withdrawn.
+        workers, again = local.thread.workers, partial(dispatch, source, listener)
         resume = workers.counted(again) if workers else again
         unfinished.notify(lambda error: spawn_or_call(resume))
     return bool(unfinished)
 
 
+def _needs_lease(parent: Future[Any], callback: object, origin: Fence | None) -> bool:
+    if parent._bound is not None:
+        return bool(parent._bound)
+    return bool(origin or parent._fence) and not is_on_host(parent._fence, origin, callback)
+
+
 def _lease_for(parent: Future[Any], callback: object, origin: Fence | None) -> Lease:
-    is_off = parent._bound == ()
-    return Lease(
-        parent._fence,
-        origin=origin,
-        code=() if is_off else [callback],
-        devices=parent._bound or (),
-    )
+    return Lease(parent._fence, origin=origin, code=[callback], devices=parent._bound or ())
 
 
 def _failed_with(fault: BaseException) -> Future[Any]:
@@ -84,7 +86,8 @@ class Then(Future[T]):
         self._context: Any = inherited_context() if is_on_loop else copy_context()
         self._parent: Any = ref(parent)
         self._runner: ThreadState | None = None
-        self._origin = origin_here(callback) if own_streams or "cupy" in modules else None
+        has_origin = (own_streams or "cupy" in modules) and parent._bound != ()
+        self._origin = origin_here(callback) if has_origin else None
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         origin = self._origin
@@ -95,20 +98,23 @@ class Then(Future[T]):
         if self._state:  # Only a cancel clears them, and it sets the state first.
             return None
         self._runner, lease = thread, None
+        jobs = host_jobs() if own_streams else 0
         was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
         try:
             if origin is None and source._fence is None and not source._bound:
                 value = context.run(callback, source)
             else:
                 source, lease = self._enter_streams(source, callback)
-                with contextlib.ExitStack() as streams:
-                    if lease:
-                        streams.push(lease)
+                if lease is None:
                     value = context.run(callback, source)
+                else:
+                    with contextlib.ExitStack() as streams:
+                        streams.push(lease)
+                        value = context.run(callback, source)
             if self._flattens:
                 settled = self._flatten(value, lease, context)
             elif own_streams or "cupy" in modules:
-                settled = self._succeed(value, lease.fence if lease else None)
+                settled = self._succeed(value, lease.fence if lease else host_work_since(jobs))
                 self._lease = None
             else:  # What `_succeed` comes to without devices, less two calls.
                 self._runner = None
@@ -147,14 +153,13 @@ class Then(Future[T]):
         """On a failed device there are none to be had. The callback is then given that error."""
         origin, self._origin = self._origin, None
         try:
-            if not parent._bound and is_on_host(parent._fence, origin, callback):
+            if not _needs_lease(parent, callback, origin):
                 return parent, None
             lease = _lease_for(parent, callback, origin).__enter__()
         except Exception as fault:
             return parent if parent._has_failed() else _failed_with(fault), None
         self._lease = lease
-        for device in lease.devices:
-            faults.watch(device, self)
+        lease.watch_for(self)
         return parent, lease
 
     def _queued_so_far(self) -> Fence | None:
@@ -219,8 +224,6 @@ class ThenOn(Then[T]):
             job.cancel()
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        if _is_put_off(self, source, self._origin):
-            return None
         self._parent = None
         try:
             if _runs_in_other_processes(self._executor):
@@ -229,8 +232,10 @@ class ThenOn(Then[T]):
                 )
                 job.add_done_callback(partial(adapters.copy_outcome, self))
             else:
-                # A partial, since an Engine would replace a future among the arguments.
-                job = self._executor.submit(partial(self._run, source))
+                # A partial, since an Engine would replace a future among the arguments. From
+                # the CPU, or a fault of this thread's device would drop the call.
+                with current_stream(CPU) if has_streams() else contextlib.nullcontext():
+                    job = self._executor.submit(partial(self._run, source))
                 if isinstance(job, Future):
                     self._job = job
                     if self._is_hurried:
@@ -242,6 +247,8 @@ class ThenOn(Then[T]):
 
     def _run(self, source: Future[Any]) -> None:
         thread = local.thread
+        if origin := self._origin:
+            landing_of(origin.on_host()).wait()
         outer, thread.work = thread.work, self
         try:
             settled = Then._fire(self, source, thread)
@@ -380,11 +387,13 @@ class DoneCallback:
         if context is None:
             return
         try:
+            if not _needs_lease(source, self.callback, self._origin):
+                context.run(self.callback, source)
+                return
             with contextlib.ExitStack() as streams:
                 # On a failed device there are no streams to be had, yet the callback must run.
                 with contextlib.suppress(Exception):
-                    if self._origin or source._fence or source._bound:
-                        streams.enter_context(_lease_for(source, self.callback, self._origin))
+                    streams.enter_context(_lease_for(source, self.callback, self._origin))
                 context.run(self.callback, source)
         except BaseException as error:
             if is_ctrl_c(error):

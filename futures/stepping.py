@@ -7,15 +7,24 @@ thread, so each step simply follows the one before, whoever took that.
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
+from anabranch.devices import Device
+from anabranch.devices.backend import Lane
+from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
-from anabranch.futures.loops import Loop, is_asyncio
+from anabranch.devices.stream import note_streams_in
+from anabranch.futures.future import landing_of
+from anabranch.futures.loops import Loop, is_asyncio, until_done
+
+MAX_STEPS_AHEAD = 16
 
 # Under trio: the lease of the coroutine that a task descends from, and that one's own task.
 _lineage: ContextVar[tuple[Lease, object] | None] = ContextVar("lineage", default=None)
@@ -27,10 +36,16 @@ def discard(awaitable: Awaitable[Any]) -> None:
 
 
 class OnStreams:
-    def __init__(self, awaitable: Awaitable[Any], lease: Lease | None, loop: Loop) -> None:
+    def __init__(
+        self, awaitable: Awaitable[Any], lease: Lease | None, loop: Loop, *, is_helper: bool = False
+    ) -> None:
         self._awaitable = awaitable
         self._lease = lease
         self._loop = loop
+        self._is_helper = is_helper
+        self._met: dict[Device, Lane] = {}
+        self._reached: set[int] = set()
+        self._ahead: deque[Fence] = deque()
 
     def __await__(self) -> Generator[Any, Any, Any]:
         steps, lease = self._awaitable.__await__(), self._lease
@@ -38,20 +53,44 @@ class OnStreams:
             _lineage.set(None)
         if lease is None:
             return (yield from steps)
+        has_streams = self._is_helper or lease.begin_steps(gc.get_referents(self._awaitable))
+        take_step = self._step_on_streams if has_streams else self._plain_step
         resume: Callable[[], Any] = partial(steps.send, None)
-        while True:
-            with _entered(lease), self._adopting_tasks(lease):
+        try:
+            while True:
                 try:
-                    request = resume()
+                    request = take_step(resume, lease)
                 except StopIteration as end:
                     return end.value
-            try:
-                resume = partial(steps.send, (yield request))
-            except GeneratorExit:
-                steps.close()
-                raise
-            except BaseException as thrown:
-                resume = partial(steps.throw, thrown)
+                try:
+                    resume = partial(steps.send, (yield request))
+                    if len(self._ahead) >= MAX_STEPS_AHEAD:
+                        yield from until_done(landing_of(self._ahead.popleft()))
+                except GeneratorExit:
+                    steps.close()
+                    raise
+                except BaseException as thrown:
+                    resume = partial(steps.throw, thrown)
+        finally:
+            if self._met:
+                with contextlib.suppress(Exception):
+                    lease.cover(self._met)
+
+    def _plain_step(self, resume: Callable[[], Any], lease: Lease) -> Any:
+        outer = note_streams_in(self._met)
+        try:
+            return resume()
+        finally:
+            note_streams_in(outer)
+
+    def _step_on_streams(self, resume: Callable[[], Any], lease: Lease) -> Any:
+        with _entered(lease, searches=not self._is_helper), self._adopting_tasks(lease):
+            request = resume()
+        # Each step holds what it could read. If that keeps changing, the device must keep up.
+        if not self._is_helper and (reached := lease.reached_arrays()) != self._reached:
+            self._reached = reached
+            self._ahead.append(lease.fence.order_only())
+        return request
 
     @contextlib.contextmanager
     def _adopting_tasks(self, lease: Lease) -> Iterator[None]:
@@ -74,9 +113,9 @@ class OnStreams:
 
 
 @contextlib.contextmanager
-def _entered(lease: Lease) -> Iterator[None]:
+def _entered(lease: Lease, searches: bool) -> Iterator[None]:
     """On a failed device there are no streams to be had, yet the clean-up must run."""
-    has_streams = False
+    has_streams, lease.searches = False, searches
     with contextlib.suppress(Exception):
         has_streams = bool(lease.__enter__())
     try:
@@ -89,7 +128,7 @@ def _entered(lease: Lease) -> Iterator[None]:
 
 def _make_task(outer: Any, lease: Lease, loop: Loop, coroutine: Any, **options: Any) -> Any:
     async def stepped() -> Any:
-        return await OnStreams(coroutine, lease, loop)
+        return await OnStreams(coroutine, lease, loop, is_helper=True)
 
     if not inspect.iscoroutine(coroutine) or getattr(outer, "func", None) is _make_task:
         wrapped = coroutine
@@ -116,7 +155,7 @@ def _instrument() -> Any:
             lease, ancestor = task.context.get(_lineage) or (None, task)
             if lease and task is not ancestor:
                 self._steps[task] = step = contextlib.ExitStack()
-                step.enter_context(_entered(lease))
+                step.enter_context(_entered(lease, searches=False))
 
         def after_task_step(self, task: Any) -> None:
             if step := self._steps.pop(task, None):

@@ -91,10 +91,13 @@ class SimBackend(Backend):
             if lane.id[1] and not lane.is_users:
                 # Work on our own streams also holds what cannot be listed, such as closures.
                 machine.let_go = merged(machine.let_go, {lane.id: event._order})
+            before = after = None
             for thing in held:
-                block = thing._block if isinstance(thing, SimArray) else thing
-                if isinstance(block, Block):
-                    block.finished = merged(event.clock, block.finished)
+                block = thing._block if type(thing) is SimArray else thing
+                if type(block) is Block:
+                    if after is None or block.finished is not before:  # A group shares one clock.
+                        before, after = block.finished, merged(event.clock, block.finished)
+                    block.finished = after
 
     def hand_off(self) -> Event | None:
         return clocks.host.thread.hand_off()

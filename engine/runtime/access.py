@@ -73,6 +73,12 @@ def has_writers() -> bool:
     return bool(_Table.writers)
 
 
+def follow_finished_writes() -> None:
+    """Tell the simulator that this thread has seen a writer's device work end."""
+    if finished := _finished_writes.fence():
+        finished.accept_hand_offs()
+
+
 class Access:
     """One run's use of its inputs. `written` has values, each with the path to a written part."""
 

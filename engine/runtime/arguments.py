@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices.fence import Fence
-from anabranch.devices.holdings import held_by
+from anabranch.devices.reach import held_by
 from anabranch.devices.structure import ATOMS, Leaves
 from anabranch.futures import Future
 
@@ -27,4 +26,4 @@ def with_values(futures: Leaves) -> Any:
 
 def arrays_of(arguments: object) -> Fence:
     """The device arrays that `arguments` hold. Their work is on their submitter's streams."""
-    return Fence(arrays=held_by([arguments], math.inf, in_code=False))
+    return Fence(arrays=held_by(arguments))

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from anabranch.devices.fence import Fence
 from anabranch.engine.ir import Node, nodes
 from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
 from anabranch.engine.ops.evaluation import as_result
@@ -78,7 +76,7 @@ def run_loop(
     carried, captured = list(operands[:carried_count]), operands[carried_count:]
     del operands
     trip = 0
-    ahead: deque[Fence] = deque()
+    ahead = activation.run.trips_ahead
     while go_on and trip < limit:
         go_on, *carried = yield from run_block(activation, body, [trip, *carried, *captured])
         trip += 1

@@ -146,8 +146,9 @@ class _BlockLazy(Lazy[Any]):
     _is_waiter = False
 
     def __init__(self, make_run: Callable[[], _BranchRun]) -> None:
-        super().__init__(make_run)
+        Future.__init__(self)  # Its run orders its own streams.
         self._unstarted = [partial(make_run)]
+        self._lease = self._runner = None
         self._work: Future[Any] | None = None
 
     def start(self, by: Activation | None) -> None:
@@ -167,6 +168,9 @@ class _BlockLazy(Lazy[Any]):
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self._work = None
         return self if self._take_outcome(source) else None
+
+    def _queued_so_far(self) -> Fence | None:
+        return work._queued_so_far() if (work := self._work) else None
 
     def _stop(self) -> None:
         super()._stop()

@@ -14,7 +14,7 @@ from typing import Any
 from anabranch.devices import CPU, Device, device_of, faults
 from anabranch.devices.device import backend_of, has_streams, own_streams
 from anabranch.devices.fence import Fence, join
-from anabranch.devices.lease import Lease, origin_here, with_origin
+from anabranch.devices.lease import Lease, host_work_since, origin_here, with_origin
 from anabranch.devices.stream import current_lane
 from anabranch.devices.structure import Leaves, map_leaves
 from anabranch.devices.transfer import bring
@@ -130,7 +130,9 @@ class Job(Work):
         if has_streams():
             given = self._given = arrays_of(arguments)
             origin = origin or origin_here(task.fn if task else fn)
-            for used in {*given.homes(), home or origin.device or CPU} - {CPU}:
+            is_decided = not (self._inputs or given.arrays)  # Otherwise they may lie elsewhere.
+            device = home or (origin.device if is_decided else None) or CPU
+            for used in {*given.homes(), device} - {CPU}:
                 faults.watch(used, self)
         if task and (task.turnstile or task.op.writes):
             access = _access_of(task, *arguments).hold_for(self) if task.op.writes else None
@@ -184,7 +186,7 @@ class Job(Work):
                 fn, args, kwargs = self._call
                 result = self._context.run(fn, *args, **kwargs)
                 if type(result) in PLAIN or not is_deferred(result):
-                    settled = self._succeed(result, None)
+                    settled = self._succeed(result, host_work_since(0) if own_streams else None)
                 else:
                     self._steps = self._finish(result)
                     if self._state:  # Cancelled during the call, so no step will be taken.
@@ -226,7 +228,7 @@ class Job(Work):
             del self
 
     def _wind_up(self) -> None:
-        self._call = self._context = self._steps = self._inputs = self._runner = None
+        self._call = self._context = self._steps = self._inputs = self._runner = self._given = None
         work_done = None
         if self._lease is not None:  # A future that it has returned may have added to it.
             work_done = join(f.order_only() for f in (self._lease.fence, self._fence) if f)
@@ -319,10 +321,8 @@ class Job(Work):
                     state_lanes=task.turnstile.lanes if task and task.turnstile else None,
                 )
                 del code, after
-                faults.forget(self)  # Its inputs have decided which devices it needs.
-                for device in lease.devices:
-                    faults.watch(device, self)
                 with lease:
+                    lease.watch_for(self)
                     result = call(*args, **kwargs)
             del fn, call, args, kwargs
             if is_deferred(result):

@@ -12,7 +12,7 @@ from typing import Any
 from anabranch.devices import CPU, Device
 from anabranch.engine.ir import Block, Node, Value, nodes
 from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.nodes import reads_of
+from anabranch.engine.ir.nodes import free_values, reads_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import TensorType, examples_in
 from anabranch.engine.ir.verify import where
@@ -130,8 +130,13 @@ class Planner:
                 self._uses_of_turnstile[turnstile].append(node)
         self.footprint = self._footprints.get(block)
         if any(node.device not in (None, CPU) for node in block.walk()):
-            constants = [node.output for node in block.walk() if node.target == nodes.CONSTANT]
-            self._lasting = self._aliases.views_of([*block.inputs, *constants])
+            kept = [*block.inputs, *self._aliases.handed_out()]
+            for node in block.walk():
+                if node.task or node.target == nodes.CONSTANT:
+                    kept += node.outputs
+                elif node.target in (nodes.FORK, nodes.LAZY):  # It fails alone.
+                    kept += self._aliases.sources_of(free_values(node.blocks[0]))
+            self._lasting = self._aliases.views_of(kept)
 
     def _bound_value(self, node: Node) -> Any:
         if node.target == nodes.LITERAL:

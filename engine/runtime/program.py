@@ -20,7 +20,7 @@ from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops.evaluation import as_result
-from anabranch.engine.runtime.access import Access, enclosing, has_writers
+from anabranch.engine.runtime.access import Access, enclosing, follow_finished_writes, has_writers
 from anabranch.engine.runtime.arguments import PLAIN, arrays_of, futures_in, with_values
 from anabranch.engine.runtime.compiler import Compiled
 from anabranch.engine.runtime.core import Core
@@ -128,8 +128,9 @@ class Program(Opaque):
         finally:
             future.cancel()
             del future  # An error's traceback keeps this frame.
-            if writes_ended is not None and not writes_ended._state:
+            if writes_ended is not None:
                 block(writes_ended, None, None)
+                follow_finished_writes()
 
     async def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run, and await the outputs. Cancelling the awaiting task stops the run.
@@ -150,6 +151,7 @@ class Program(Opaque):
             del future
             if writes_ended is not None:
                 await despite_cancels(writes_ended)
+                follow_finished_writes()
 
     def _run_inline(self, inputs: list[Any]) -> Any:
         plan = self._compiled.plan

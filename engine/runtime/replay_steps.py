@@ -85,7 +85,7 @@ class Routine:
         collect: Callable[[Check], None] | None = collector.collect
 
         def defer(check: Check) -> None:
-            assert collect is not None
+            assert collect is not None and check.error is not None
             blame(check.error, step.node)
             collect(check)
 

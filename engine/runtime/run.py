@@ -19,6 +19,7 @@ from anabranch.devices import CPU, Device, faults
 from anabranch.devices.backend import Event, Lane
 from anabranch.devices.checks import Check, collector
 from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
+from anabranch.devices.lease import Lease
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
@@ -57,15 +58,29 @@ class Unchecked(Future[Any]):
     Only other runs take it, since they keep such a value from the host and inherit its checks.
     """
 
-    __slots__ = ("_checked",)
+    __slots__ = ("_checked", "_not_cancelled")
     _is_unchecked = True
 
     def __init__(self, checked: Future[Any]) -> None:
         super().__init__()
         self._checked = weakref.ref(checked)
+        self._not_cancelled: Check | None = None
 
     def _sources(self) -> Iterable[Future[Any]]:
         return filter(None, [self._checked()])
+
+    def offer(self, value: Any, work: Fence | None) -> bool:
+        if work and (verdict := work.verdict()):
+            self._not_cancelled = Check((), verdict.events)
+            work = work.but(checks=[*verdict.checks, self._not_cancelled])
+        return self._succeed(value, work)
+
+    def follow(self, checked: Future[Any]) -> None:
+        """Its takers fail too if the run is cancelled before its verdict."""
+        if not self._take_outcome(checked) and checked._has_failed() and self._not_cancelled:
+            self._not_cancelled.error = checked._value.restore()
+            self._not_cancelled.failure = checked._value
+        self._announce(True)
 
 
 class RunFuture(Work):
@@ -93,8 +108,7 @@ class RunFuture(Work):
 
     def _announce(self, settled: bool) -> bool:
         if settled and self._state and (unchecked := self.unchecked):
-            unchecked._take_outcome(self)
-            unchecked._announce(True)
+            unchecked.follow(self)
             self.unchecked = None
         return super()._announce(settled)
 
@@ -147,6 +161,8 @@ class Run:
         self.turns: dict[Turnstile, Turn] = {}
         self.input_futures: list[Future[Any]] = []
         self.lanes: dict[Device, list[Lane]] = {}
+        self.leases: dict[Lease, None] = {}  # Of the tasks that are under way.
+        self.trips_ahead: deque[Fence] = deque()  # Of its loops, for the device to catch up with.
         self.waits: dict[Wait, None] = {}
         self.threads: dict[ThreadState, None] = {}  # Those that are working on it.
         self._context = context
@@ -221,7 +237,7 @@ class Run:
         if self._results and future._succeed(self._results[0], work):
             self._settled(future)
             unchecked = future.unchecked
-            if unchecked and not future._state and unchecked._succeed(self._results[0], work):
+            if unchecked and not future._state and unchecked.offer(self._results[0], work):
                 self._settled(unchecked)
         # After it, so that a run which is to get this one's result is known to use that memory.
         self._pass_on(work)
@@ -262,9 +278,11 @@ class Run:
             events = [lane.record() for lanes in list(self.lanes.values()) for lane in lanes]
         except Exception:  # The device has failed.
             return None
-        before = self._after or Fence()
-        events += self._events
-        return before.with_scope(self.lanes).order_only(events) if events else None
+        # Tasks first: one that ends meanwhile has added its work to the run's own by then.
+        in_tasks = [lease.so_far() for lease in list(self.leases)]
+        own = (self._after or Fence()).with_scope(self.lanes).order_only([*events, *self._events])
+        work = join([own, *in_tasks])
+        return work if work and work.events else None
 
     def _settled(self, future: Future[Any]) -> None:
         """Callbacks run once this worker has done its part for the run: they may block."""
@@ -347,8 +365,8 @@ class Run:
             request = None
             # A value that has failed its check is wrong, and may well have caused this.
             checks = activation.fence.checks if activation.fence else ()
-            failed = (check.error for check in checks if check.event._has_passed() and check.failed)
-            self._fail(next(failed, error))
+            known = [check.verdict() for check in checks if Fence(check.events).has_passed()]
+            self._fail(next(filter(None, known), error))
         if request is None:
             self._finish(activation)
         elif isinstance(request, Wait):
@@ -537,5 +555,6 @@ def _release(
 
 
 def _defer_check(activation: Activation, check: Check) -> None:
+    assert check.error is not None
     blame(check.error, node_on_stack(sys._getframe()))
     activation.fence = join([activation.fence, Fence(checks=[check])])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -48,37 +49,41 @@ def _follow(activation: Activation, lease: Lease | None, more: Fence | None) -> 
 
 
 def call_task(task: Task, activation: Activation, /, *args: Any, **kwargs: Any) -> Steps[Any]:
-    run, lease = activation.run, None
+    run = activation.run
     yield from checked(activation)
     if task.blocking:
         run.core.blocking_workers.require_thread()
         yield run.core.blocking_workers
-    if not run.tracks_devices:
-        result = task.fn(*args, **kwargs)
-    else:
-        after, state_lanes = activation.fence, None
-        if task.turnstile:
-            after = join([activation.work_so_far(), arrays_of((args, kwargs))])
-            state_lanes = task.turnstile.lanes
-        lease = Lease(
-            after,
-            origin=run.origin,
-            code=[task.fn],
-            device=activation.strand.device,
-            lane=activation.lane,
-            state_lanes=state_lanes,
-        )
-        del after
-        try:
-            with lease:
-                result = task.fn(*args, **kwargs)
-        finally:
+    lease = _lease_for(task, activation, (args, kwargs)) if run.tracks_devices else None
+    try:
+        if lease:
+            run.leases[lease] = None
+        with lease or contextlib.nullcontext():
+            result = task.fn(*args, **kwargs)
+        if lease:
+            yield from landed(lease.fence.on_host())
+        if task.blocking:
+            yield run.core.workers
+        return (yield from settle(activation, result, lease, bool(task.op.writes)))
+    finally:
+        if lease:
             if lease.reaches_a_device:
                 run.note_work(lease.fence)
-        yield from landed(lease.fence.on_host())
-    if task.blocking:
-        yield run.core.workers
-    return (yield from settle(activation, result, lease, bool(task.op.writes)))
+            del run.leases[lease]
+
+
+def _lease_for(task: Task, activation: Activation, arguments: object) -> Lease:
+    after, turnstile = activation.fence, task.turnstile
+    if turnstile:  # It leaves the strand's stream for its own.
+        after = join([activation.work_so_far(), arrays_of(arguments)])
+    return Lease(
+        after,
+        origin=activation.run.origin,
+        code=[task.fn],
+        device=activation.strand.device,
+        lane=activation.lane,
+        state_lanes=turnstile.lanes if turnstile else None,
+    )
 
 
 def checked(activation: Activation) -> Steps[None]:
@@ -96,7 +101,7 @@ def call_checked(
     """For a node that writes the caller's arrays or the program's state."""
 
     def wait_for_verdict(check: Check) -> None:
-        landing_of(Fence([check.event], checks=[check])).wait()
+        landing_of(Fence(check.events, checks=[check])).wait()
 
     yield from checked(activation)
     outer, collector.collect = collector.collect, wait_for_verdict

@@ -29,6 +29,7 @@ from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_value
 from anabranch.engine.runtime.blas import usable_cores
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.waits import Steps, landed, until
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
@@ -215,7 +216,14 @@ class Batcher(Opaque):
             places = [request._access for request in requests if request._access.is_active()]
             context = Context()
             context.run(enclosing.set, next(iter(places), None))
-            run = context.run(self._program.submit, *joined.values.values())
+            inputs = list(joined.values.values())
+            if isinstance(self._program, Program) and has_streams():  # Its tasks follow them all.
+                origin = join([origin_here(), *(request._origin for request in requests)])
+                run = context.run(self._program._submit, inputs, None, origin)
+            else:
+                run = context.run(self._program.submit, *inputs)
+        for request in list(batch.requests):
+            request._run = run
         if not batch.requests:  # They left before the batch had begun.
             run.cancel()
         yield from until(run, cancels=run)
@@ -248,6 +256,7 @@ class _Request(Work):
         "_origin",
         "_place",
         "_rows",
+        "_run",
     )
 
     def __init__(self, batcher: Batcher, inputs: list[Any]) -> None:
@@ -261,6 +270,7 @@ class _Request(Work):
         self._rows: Rows | None = None
         self._after: Fence | None = None
         self._origin: Fence | None = None
+        self._run: Future[Any] | None = None
 
     def _futures(self) -> list[Future[Any]]:
         return arguments.found if (arguments := self._arguments) else []
@@ -274,7 +284,7 @@ class _Request(Work):
             self._announce(True)
 
     def _let_go(self) -> None:
-        self._arguments = self._rows = self._after = None
+        self._arguments = self._rows = self._after = self._origin = self._run = None
         self._place.give_up(None)
         self._batcher._hurried.pop(self, None)
         self._batcher._core.forget_once_done(self)
@@ -292,6 +302,12 @@ class _Request(Work):
             self._batcher._hurried.pop(self, None)
         for driver in self._drivers():
             driver.hurry()
+
+    def _queued_so_far(self) -> Fence | None:
+        """That of its batch, whose run may be reading its inputs."""
+        run = self._run
+        work = run and (run._fence or run._queued_so_far())
+        return work.order_only() if work else None
 
     def _drivers(self) -> list[Driver]:
         batcher = self._batcher

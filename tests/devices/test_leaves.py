@@ -88,3 +88,15 @@ def test_a_copy_has_what_the_container_held_when_it_was_read(mapping):
     items.insert(0, Mark())
     entries["c"] = entries.pop("b")
     assert leaves.replaced([7, 8]) == ([7, 1], {"a": 8, "b": 1})
+
+
+def test_a_dict_is_read_without_running_any_code_of_its_keys():
+    class Key:
+        def __hash__(self):
+            calls.append(self)
+            return 0
+
+    calls = []
+    cache = OrderedDict({Key(): (leaf := Key())})
+    calls.clear()
+    assert (Leaves(cache, Key).found, calls) == ([leaf], [])

@@ -1,5 +1,6 @@
 """A blocking wait on a loop's thread, as in a notebook's cell, starves no coroutine."""
 
+import queue
 import threading
 
 import anyio
@@ -116,3 +117,21 @@ def test_a_coroutine_may_itself_block_on_another(engine, run):
         return await nest(3)
 
     assert run(main) == 3
+
+
+@on_every_loop
+def test_a_coroutine_that_a_needed_task_waits_for_unseen_is_moved_too(engine, run, monkeypatch):
+    def job():
+        rows = queue.Queue()
+
+        async def fetch():
+            rows.put(7)
+
+        engine.submit(fetch)
+        return rows.get(timeout=TIMEOUT)
+
+    async def main():
+        assert engine.submit(job).result(TIMEOUT) == 7
+
+    monkeypatch.setattr(coroutines, "_PATIENCE_SECONDS", 0.001)
+    run(main)

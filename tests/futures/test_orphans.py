@@ -108,3 +108,18 @@ def test_a_coroutine_that_a_closing_loop_never_started_fails(new_loop):
     gc.collect()
     with pytest.raises(ENDINGS):
         child.wait(TIMEOUT)
+
+
+@pytest.mark.parametrize("waiter", ["task", "coroutine", "argument"])
+def test_a_wait_that_is_under_way_hears_that_the_parent_was_dropped(engine, waiter):
+    async def awaited():
+        return await child
+
+    parents = [ab.Future()]
+    child = parents[0].then(id)
+    work = {"task": [lambda: child.wait()], "coroutine": [awaited], "argument": [id, child]}
+    future = engine.submit(*work[waiter])
+    until(lambda: child._listeners)
+    parents.clear()
+    with pytest.raises(ab.BrokenPromise):
+        future.wait(TIMEOUT)

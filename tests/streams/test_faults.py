@@ -88,8 +88,8 @@ async def wait_for_ever(x):
 
 
 def under_a_stream(engine, x, never):
-    with ab.Stream("sim:0"):
-        return engine.submit(add_one, never)
+    with ab.Stream("sim:0"):  # With a future for an input, its device would still be open.
+        return engine.submit(wait_for_ever, None)
 
 
 @contextlib.contextmanager
@@ -106,7 +106,7 @@ def held_engine():
 # Each gives a future that needs sim:0, and stays pending while it is held. `x` is an array there.
 PENDING = {
     "a placed task": lambda engine, x, never: engine.submit(on("sim:0"), never),
-    "a function under a stream": under_a_stream,
+    "a coroutine under a stream": under_a_stream,
     "a function of an array": lambda engine, x, never: engine.submit(np.add, x, never),
     "a function of a future": lambda engine, x, never: engine.submit(
         np.add, engine.submit(add_one, x), never

@@ -5,7 +5,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.testing import hold
-from tests.rigs import TIMEOUT, queued
+from tests.rigs import TIMEOUT, queued, until_quiet
 
 TABLE = np.arange(10.0, 14.0)
 GOOD, BAD = np.array([1]), np.array([6])  # The bad one wraps round to a wrong value of 12.
@@ -210,3 +210,46 @@ def test_it_fails_only_its_own_request_of_a_batch(engine, device):
     outcomes = ab.gather(requests, return_exceptions=True).result(TIMEOUT)
     assert isinstance(outcomes.pop(2), IndexError)
     assert [listed(row) for row in outcomes] == [[11]] * 3
+
+
+def wrong_row(graph):
+    table = np.arange(4.0)[:, None]
+    return graph.call("torch.ops.aten.embedding.default", table, graph.input("ids"))
+
+
+def test_a_forks_wrong_row_does_not_reach_memory_that_its_run_returns(engine):
+    graph = ab.Graph()
+    total = graph.call("torch.ops.aten.mul.Tensor", graph.input("x"), 0.0)
+    ids, table = graph.input("ids"), np.arange(4.0)[:, None]
+
+    def add_row():
+        row = graph.call("torch.ops.aten.embedding.default", table, ids)
+        return graph.call("torch.ops.aten.add_.Tensor", total, row)
+
+    graph.fork(add_row)
+    graph.output(graph.call("torch.ops.aten.add.Tensor", total, 0.0))
+    result = engine.compile(graph, device="sim:0")(np.ones((1, 1)), np.array([-1]))
+    assert ab.to_host(result).item() == 0
+
+
+def test_a_wrong_row_does_not_reach_state_that_a_task_returned(engine):
+    total, graph = ab.to_device(np.zeros((1, 1)), "sim:0"), ab.Graph()
+    row = wrong_row(graph)
+    graph.output(graph.call("torch.ops.aten.add_.Tensor", graph.call(ab.task(lambda: total)), row))
+    with pytest.raises(IndexError):
+        engine.compile(graph, device="sim:0")(np.array([-1]))
+    assert ab.to_host(total).item() == 0
+
+
+def test_cancelling_a_run_before_its_verdict_fails_the_run_that_went_ahead(engine):
+    graph = ab.Graph()
+    graph.output(wrong_row(graph))
+    first = engine.compile(graph, device="sim:0")
+    second = engine.compile(ab.trace(lambda x: x + 1, np.ones((1, 1))), device="sim:0")
+    with hold("sim:0"):
+        checked = first.submit(np.array([1]))
+        ahead = second.submit(checked)
+        until_quiet(engine)
+        assert checked.cancel()
+    with pytest.raises(ab.FutureCancelled):
+        ahead.result(TIMEOUT)

@@ -43,6 +43,20 @@ def unwrapped(outcome):
     return outcome
 
 
+@contextlib.contextmanager
+def as_reader_of(scene, outcome):
+    """An error orders the streams that were current as it was raised. The reader's follow."""
+    devices = ("sim:0", "sim:1") if isinstance(outcome, Exception) else ()
+    current = {}
+    for device in devices:
+        with contextlib.suppress(ab.DeviceError):
+            current[device] = ab.current_stream(device).record()
+    with scene.as_reader():
+        for device, event in current.items():
+            ab.current_stream(device).wait(event)
+        yield
+
+
 def wait(scene, future, pick=lambda value: value):
     scene.until_done(future)
     return scene.look(lambda: pick(future.wait(scene.patience)))
@@ -65,12 +79,12 @@ def awaiting(loop, adapt=lambda future: future):
                 outcome = await adapt(future)
             except Exception as error:
                 outcome = error
-            with scene.as_reader():
+            with as_reader_of(scene, outcome):
                 return scene.look(partial(unwrapped, outcome))
 
         case = scene.case
         if case.way.is_lazy and (case.outcome.startswith("late") or case.layout.source == "cpu"):
-            scene.until_done(future)  # It waits on the host, which must not block the loop.
+            scene.until_done(future)  # Its function waits on the host, which would block the loop.
         seen = scene.bench.start_on(loop, reader)
         scene.until_finished(future)
         return seen.result(scene.patience)
@@ -153,7 +167,7 @@ def looping(return_exceptions=False, has_later_stage=False):
                 except Exception as error:
                     assert not return_exceptions, f"{error!r} was raised, and not yielded"
                     outcome = error
-                with scene.as_reader():
+                with as_reader_of(scene, outcome):
                     return seen.pop() if seen else inspect(partial(unwrapped, outcome))
 
     return read

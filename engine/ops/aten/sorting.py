@@ -19,6 +19,7 @@ from anabranch.engine.ops.aten.rules import (
     result_type,
     widened,
 )
+from anabranch.engine.ops.bounds import check_indices
 
 _SORT: dict[str, Any] = {"widen": True, "seconds_per_element": 3e-8}
 Pair = tuple[Tensor, Tensor]
@@ -113,6 +114,7 @@ def _search(
     dtype, side = result_type(sorted_sequence, self), side or ("right" if right else "left")
     edges, values = (xp.asarray(widened(as_dtype(x, dtype))) for x in (sorted_sequence, self))
     if sorter is not None:
+        check_indices(xp, sorter, edges.shape[-1], allow_negative=False)
         edges = xp.take_along_axis(edges, sorter, -1)
     if edges.ndim == 1:
         found = xp.searchsorted(edges, values.reshape(-1), side)

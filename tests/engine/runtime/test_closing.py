@@ -1,13 +1,17 @@
 """A close ends work whose input never comes, and waits for running work in a cancelled scope."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import signal
+import threading
+import weakref
 
 import anyio
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import core
+from anabranch.engine.runtime import core, stalls
 from tests.engine.runtime.kinds import (
     KINDS,
     Door,
@@ -20,6 +24,7 @@ from tests.engine.runtime.kinds import (
 )
 from tests.rigs import TIMEOUT
 
+FOREIGN = concurrent.futures.Future()  # Nothing completes it.
 WAITERS = ["task", "blocking task", "run", "coroutine"]
 
 
@@ -145,3 +150,62 @@ async def test_leaving_the_block_waits_for_running_work_through_repeated_cancels
     while task.cancel():
         await asyncio.sleep(0.001)
     assert (task.cancelled(), work.has_returned) == (True, True)
+
+
+class Reply(ab.Future):
+    pass
+
+
+@pytest.mark.parametrize("never", [Reply, lambda: ab.as_future(FOREIGN)])
+@pytest.mark.parametrize("wait", ["wait", "concurrent", "own loop"])
+def test_a_close_ends_work_on_any_outside_future_however_it_is_waited_for(impatient, never, wait):
+    async def awaited():
+        return await parked
+
+    ways = {
+        "wait": lambda: parked.wait(),
+        "concurrent": lambda: parked.to_concurrent().result(),
+        "own loop": lambda: asyncio.run(awaited()),
+    }
+    engine = ab.Engine(2)
+    parked = engine.submit(abs, never())
+    waiter = engine.submit(ways[wait])
+    in_thread(engine.close).wait(TIMEOUT)
+    assert isinstance(waiter.exception(), ab.EngineClosed)
+
+
+def test_a_close_waits_for_a_task_that_waits_for_another_librarys_future(impatient, monkeypatch):
+    stalls_seen, end_stall = [], stalls._end_stall
+    monkeypatch.setattr(stalls, "_end_stall", lambda *args: stalls_seen.append(end_stall(*args)))
+    engine, foreign = ab.Engine(1), concurrent.futures.Future()
+    waiter = engine.submit(lambda: ab.as_future(foreign).wait())
+    closed = in_thread(engine.close)
+    until(lambda: stalls_seen)
+    foreign.set_result(1)
+    closed.wait(TIMEOUT)
+    assert waiter.value() == 1
+
+
+@pytest.mark.parametrize("caller", ["one-shot handler", "weak reference"])
+def test_a_close_that_has_broken_in_does_not_wait_for_the_lock_beneath_it(monkeypatch, caller):
+    def handler(number, frame):
+        signal.signal(number, previous)
+        engine.close()
+
+    def job():
+        with lock:
+            return 1
+
+    monkeypatch.setattr("anabranch.engine.runtime.engine.GRACE_SECONDS", 0.01)
+    engine, lock = ab.Engine(1), threading.Lock()
+    with lock:
+        future = engine.submit(job)
+        if caller == "one-shot handler":
+            previous = signal.signal(signal.SIGTERM, handler)
+            signal.raise_signal(signal.SIGTERM)
+        else:
+            owners = [Reply()]
+            reference = weakref.ref(owners[0], lambda _: engine.close())
+            owners.clear()
+            assert reference() is None
+    assert engine._core.closing and future.wait(TIMEOUT) == 1

@@ -146,3 +146,52 @@ def test_the_exit_cancels_coroutines_closes_pipelines_and_leaves_what_cannot_sta
         engine.submit(say, ab.Future()).add_done_callback(lambda _: say("callback"))
     """
     assert sorted(output_of(script)) == ["async_source", "coroutine", "source"]
+
+
+READERS = {
+    "a pool's thread": "ThreadPoolExecutor().submit(read, engine)",
+    "a thread": "threading.Thread(target=read, args=[engine]).start()",
+    "another engine": "engine.submit(lambda other: until_exit() or read(other), ab.Engine(1))",
+    "a task's thread": "engine.submit(lambda: until_exit() or in_thread(lambda: read(engine)))",
+}
+
+
+@pytest.mark.parametrize("reader", READERS.values(), ids=READERS)
+def test_what_the_exit_waits_for_may_go_on_using_engines(reader):
+    script = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        def in_thread(function):
+            (thread := threading.Thread(target=function)).start()
+            thread.join()
+        def read(engine):
+            while not threading._SHUTTING_DOWN:
+                time.sleep(0.001)
+            say(sum(ab.Pipeline(engine, [abs]).map(engine.submit(abs, n) for n in range(20))))
+        engine.submit(ab.task(say, ordered=True), ab.Future())
+        {reader}
+    """
+    done = run(script)
+    assert (done.stdout.split(), done.stderr) == (["190"], "")
+
+
+def test_the_exit_finishes_the_work_behind_one_whose_input_never_comes():
+    script = """
+        step = ab.task(say, ordered=True)
+        engine.submit(step, ab.Future())
+        engine.submit(step, "saved")
+    """
+    assert run(script).stdout.split() == ["saved"]
+
+
+def test_a_child_that_a_task_forks_has_no_loop_of_its_parents():
+    script = """
+        def fork():
+            if (pid := os.fork()) == 0:
+                say(ab.Engine(1).submit(asyncio.sleep, 0, "slept").result(10))
+                os._exit(0)
+            os.waitpid(pid, 0)
+        async def main():
+            await engine.submit(fork)
+        asyncio.run(main())
+    """
+    assert run(script).stdout.split() == ["slept"]

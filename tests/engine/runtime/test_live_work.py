@@ -85,7 +85,7 @@ def test_a_cancel_frees_the_inputs_while_every_worker_is_busy(engine, kind, arri
         until(lambda: is_freed(reference))
 
 
-@pytest.mark.parametrize("kind", ["run", "ordered run"])
+@pytest.mark.parametrize("kind", LIMITED)
 def test_a_run_whose_input_fails_frees_its_place(engine, kind):
     submit = submitter(kind, engine, same, **LIMITED[kind])
     for _ in range(10):

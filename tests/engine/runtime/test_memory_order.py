@@ -1,15 +1,17 @@
 """Runs that write memory, and runs that use the same memory, keep the order of submission."""
 
+import array
 import contextlib
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.engine.runtime import access, deadlocks
-from tests.engine.runtime.kinds import Door, submitter, until, writer
+from tests.engine.runtime.kinds import Door, in_thread, submitter, until, writer
 from tests.futures.test_future import MyError, done
 from tests.rigs import TIMEOUT, queued, until_quiet
 from tests.stress.harness import forget_other_accesses
@@ -263,3 +265,100 @@ def test_on_a_held_device_later_runs_queue_behind_an_event(engine):
         futures = [program.submit(x, 1.0) for program in (write, read, write, read)]
         queued(*futures)
     assert [ab.to_host(future.result(TIMEOUT))[0] for future in futures[1::2]] == [2, 4]
+
+
+def add_one(x, y=None):
+    x += 1
+    return x
+
+
+def test_a_close_waits_for_a_run_that_another_engines_writer_holds_up(engine):
+    x, door = np.zeros(1), Door()
+    writer("task", engine, lambda x, _: add_one(door(x)))(x)
+    other = ab.Engine(1)
+    total = submitter("run", other, np.sum)(x)
+    closed = in_thread(other.close)
+    until(lambda: other._core.closing)
+    door.open()
+    closed.wait(TIMEOUT)
+    assert total.value() == 1
+
+
+def test_a_nested_run_keeps_its_own_place_for_memory_that_its_parent_does_not_use(engine):
+    x, door, late = np.zeros(1), Door(), ab.Future()
+    total, inner = submitter("run", engine, np.sum), ab.Future()
+    outer = submitter("run", engine, lambda y: inner.set_result([total(door(x))]))(np.ones(1))
+    door.await_caller()
+    writer("run", engine, add_one)(x, late)
+    door.open()
+    outer.wait(TIMEOUT)
+    until_quiet(engine)
+    late.set_result(None)
+    assert inner.value()[0].wait(TIMEOUT) == 1
+
+
+def test_two_writers_may_each_run_a_program_on_the_others_array(engine):
+    arrays, both = [np.ones(1), np.ones(1)], threading.Barrier(2, timeout=TIMEOUT)
+    size = submitter("run", engine, len)
+
+    def relax(mine, other):
+        both.wait()
+        mine += size(arrays[other]).wait(TIMEOUT)
+
+    ab.wait_all([writer("task", engine, relax)(arrays[n], 1 - n) for n in range(2)], TIMEOUT)
+    assert arrays == [2, 2]
+
+
+def test_a_writer_may_run_programs_on_its_array_from_a_pool(engine, monkeypatch):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
+    double = engine.compile(ab.trace(lambda row: row * 2, np.ones(2)))
+
+    def fill(matrix, _):
+        with ThreadPoolExecutor(2) as pool:
+            matrix[:] = list(pool.map(double, matrix))
+
+    writer("task", engine, fill)(matrix := np.ones((5, 2))).wait(TIMEOUT)
+    assert matrix.sum() == 20
+
+
+def test_a_writers_result_is_read_before_a_later_writer_however_many_others_wait(engine):
+    x, late, never = np.zeros(1), ab.Future(), [ab.Future() for _ in range(300)]
+    total, add = submitter("run", engine, np.sum), writer("run", engine, add_one)
+    for future in never:
+        total(future)
+    between = total(add(x, late))
+    last = add(x)
+    until_quiet(engine)
+    late.set_result(None)
+    assert (between.wait(TIMEOUT), last.wait(TIMEOUT)[0]) == (1, 2)
+
+
+@pytest.mark.parametrize("memory", ["buffer", "inner list"])
+def test_memory_that_is_no_array_is_ordered_too(engine, memory):
+    items, late = array.array("d", [0]) if memory == "buffer" else [0.0], ab.Future()
+    written = np.frombuffer(items) if memory == "buffer" else items
+    writer("task", engine, lambda x, y: x.__setitem__(0, y))(written, late)
+    first = submitter("run", engine, lambda given: given["items"][0])({"items": items})
+    until_quiet(engine)
+    late.set_result(1.0)
+    assert first.wait(TIMEOUT) == 1
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_cancelled_writer_lasts_as_long_as_the_work_that_it_returned(engine, kind):
+    x, door = np.zeros(1), Door()
+    run = writer(kind, engine, lambda x, _: engine.submit(lambda: add_one(door(x))))(x)
+    door.await_caller()
+    until(lambda: len(engine._core.workers._unfinished) == 1)
+    run.cancel()
+    total = submitter("run", engine, np.sum)(x)
+    until(lambda: len(engine._core.workers._unfinished) == 1)
+    door.open()
+    assert total.wait(TIMEOUT) == 1
+
+
+def test_an_unrelated_writer_keeps_no_run_from_a_free_place(engine):
+    read = submitter("run", engine, np.sum, max_in_flight=1, max_queued=0)
+    read(ab.Future())
+    writer("run", engine, add_one)(np.zeros(1), ab.Future())
+    assert read(np.ones(1)).wait(TIMEOUT) == 1

@@ -1,13 +1,15 @@
 """Work keeps its place while it waits for an input, but never waits for later work."""
 
+import asyncio
 import concurrent.futures
+from functools import partial
 
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.engine.runtime import deadlocks
-from tests.engine.runtime.kinds import Door, submitter, until, writer
+from tests.engine.runtime.kinds import Door, in_thread, submitter, until, writer
 from tests.rigs import TIMEOUT
 
 
@@ -107,3 +109,69 @@ def test_work_that_has_stepped_aside_can_be_cancelled(line, monkeypatch):
     assert line(1).wait(TIMEOUT) == 1
     assert first.cancel()
     assert line(2).wait(TIMEOUT) == 12
+
+
+def through_a_pool(call):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(call).result()
+
+
+async def awaited(start):
+    return await start()
+
+
+async def through_a_thread(start):
+    return await asyncio.to_thread(lambda: start().result())
+
+
+@pytest.mark.parametrize("way", ["own loop", "to_thread", "pool", "concurrent"])
+def test_a_place_is_given_up_however_its_input_waits_for_a_later_one(
+    engine, line, monkeypatch, way
+):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001 if way == "pool" else float("inf"))
+    go, later = ab.Future(), partial(line, 1)
+    make = {
+        "own loop": lambda _: asyncio.run(awaited(later)),
+        "to_thread": lambda _: through_a_thread(later),
+        "pool": lambda _: through_a_pool(lambda: later().result()),
+        "concurrent": lambda _: later().to_concurrent().result(),
+    }[way]
+    second = line(engine.submit(make, go))
+    go.set_result(None)
+    assert second.wait(TIMEOUT) == 11
+
+
+def test_work_that_is_only_polled_is_not_held_up_for_ever(line, monkeypatch):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
+    promise = ab.Promise()
+    second, first = line(promise.future), line(1)
+    until(first.done)
+    promise.set_result(2)
+    assert second.wait(TIMEOUT) == 12
+
+
+def test_many_places_give_way_in_a_few_looks(engine, monkeypatch):
+    moves, look = [], deadlocks.look
+    monkeypatch.setattr(deadlocks, "look", lambda **options: moves.append(look(**options)))
+    step, go = submitter("ordered run", engine, lambda x: x + 1), ab.Future()
+    seconds = [step(go.then_async(lambda _: step(0))) for _ in range(200)]
+    go.set_result(None)
+    assert ab.wait_all(seconds, TIMEOUT) == [2] * 200
+    assert sum(moves) < 50
+
+
+def test_a_close_finishes_the_work_behind_one_whose_input_never_comes(engine, line):
+    stranded, ready = line(ab.Future()), [line(1), line(2)]
+    engine.close()
+    assert [future.value() for future in ready] == [1, 12]
+    assert isinstance(stranded.exception(), ab.EngineClosed)
+
+
+def test_a_close_lets_a_place_give_way(engine, line):
+    door = Door()
+    second = line(engine.submit(door).then_async(lambda _: line(1)))
+    closed = in_thread(engine.close)
+    until(lambda: engine._core.closing)
+    door.open()
+    closed.wait(TIMEOUT)
+    assert second.value() == 11

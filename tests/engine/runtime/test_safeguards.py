@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+from types import SimpleNamespace
 from typing import ClassVar
 
 import numpy as np
@@ -196,7 +197,7 @@ def a_callback_keeps_its_input(rig, engine):
     return rig.read(child.result())
 
 
-@guards("devices.lease", "held_by", lambda *args, **kwargs: [])
+@guards("devices.lease", "Reach", lambda *args: SimpleNamespace(groups=[], named=set()))
 def a_task_keeps_what_it_has_captured(rig, engine):
     with ab.Stream(rig.device) as producer:
         array = rig.full(1)
