@@ -23,14 +23,15 @@ class _Listeners(dict[Listener, Literal[True]]):
 
 
 class Interest(Future[None]):
-    """Listens for work that goes on from a value where it lies.
+    """Listens for a run that goes on from a value where it lies.
 
-    A run gives up its place only to later ones that somebody listens to.
+    A run gives up its place only to later ones that are wanted. `Place.is_polled` cannot say that
+    for a listener which needs the earlier run too, and so would gain nothing.
     """
 
     _is_waiter = True
 
-    def __init__(self, inputs: Iterable[Future[Any]] = ()) -> None:
+    def __init__(self, inputs: Iterable[Future[Any]]) -> None:
         super().__init__()
         self._inputs = inputs
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
-import sys
 import threading
 import time
 import weakref
@@ -23,12 +22,14 @@ from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import POLL_SECONDS, Session
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import _end_without_callbacks, all_cores
-from anabranch.engine.runtime.exiting import _is_busy, _is_normal, before_exit_handlers
+from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
 from anabranch.futures import Future
+from anabranch.futures.dispatch import Process
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import FAILED, SUCCEEDED
 
 _EXITED = "the interpreter exited before this run could begin"
+_IDLE_POLL_SECONDS = 0.2
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
@@ -36,11 +37,8 @@ def watch(session: Session) -> None:
     _sessions.add(session)
 
 
-def _is_alone() -> bool:
-    """Otherwise the program goes on in another thread, and engines are not told of the exit yet."""
-    pools = getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", ())
-    others = set(threading.enumerate()) - {threading.main_thread(), *pools}
-    return all(thread.daemon for thread in others)
+def _is_any_engine_busy() -> bool:
+    return any(core.activity.tokens and core.give_up_at is None for core in all_cores())
 
 
 def _is_up_to_dask(run: RemoteRun) -> bool:
@@ -79,6 +77,13 @@ async def _give_up_without_workers(session: Session) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
+async def _guard_the_engines_exit(session: Session) -> None:
+    """They finish their work when the other threads have ended, and it may wait for a run."""
+    while not (Process.is_exiting or session.refusal):
+        await asyncio.sleep(_IDLE_POLL_SECONDS)
+    await _give_up_without_workers(session)
+
+
 def _on_each_loop(sessions: list[Session], call: Callable[[Session], bool]) -> bool:
     """Returns whether any call returned True."""
 
@@ -102,22 +107,25 @@ def _finish(sessions: list[Session], is_last_chance: bool) -> None:
         for session in sessions
     ]
     try:
-        before_exit_handlers()
-        rests = 0
+        rests, is_alone = 0, False
         # Twice running, since an input may be on its way from the thread that has just made it.
         while rests < 2:
-            time.sleep(POLL_SECONDS)
-            is_alone = _is_alone()
-            if is_alone and any(map(_is_busy, all_cores())):
-                before_exit_handlers()
+            # While the program goes on in another thread, engines are not told of the exit. Once
+            # it has ended, a pool's thread that Dask wakes must not seem to revive it.
+            was_alone, is_alone = is_alone, is_alone or not threads_at_work()
+            if is_alone and (not was_alone or _is_any_engine_busy()):
+                finish_accepted_work()
                 rests = 0
             else:
+                time.sleep(POLL_SECONDS)
                 rests = 0 if _on_each_loop(sessions, _is_moving) else rests + 1
             may_clear = rests == 2 and (is_alone or is_last_chance)
             if may_clear and _on_each_loop(sessions, lambda s: s.clear_the_way(_EXITED)):
                 rests = 0
         if is_last_chance:
             _on_each_loop(sessions, _end_the_rest)
+        elif not is_alone:
+            _on_each_loop(sessions, lambda s: bool(s.start(_guard_the_engines_exit(s))))
     finally:
         for guard in guards:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
@@ -130,7 +138,7 @@ def _exit(is_last_chance: bool) -> None:
         for session in sessions:
             if not session._loop.is_running():
                 session._lose()
-            elif not _is_normal():
+            elif not is_normal():
                 session.close(cancel=True)
         if going_on := [session for session in sessions if not session.refusal]:
             _finish(going_on, is_last_chance)

@@ -16,8 +16,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import dask
 import distributed
 
-from anabranch.devices import device_of, to_host
-from anabranch.devices.fence import join
+from anabranch.devices import CPU, device_of, to_host
+from anabranch.devices.cpu import host_work
+from anabranch.devices.device import has_streams
+from anabranch.devices.fence import Fence, join
+from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part
@@ -25,7 +28,7 @@ from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
 from anabranch.engine.runtime.access import Access, _finished_reads, has_writers
-from anabranch.engine.runtime.arguments import callers_work, futures_in, with_values
+from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
 from anabranch.engine.runtime.inputs import _is_ours, _plain
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.waits import Steps
@@ -50,11 +53,11 @@ class RemoteRun(OnDemand):
         self._session = program._session
         self._program: Any = program
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
-        marked, may_be_written = self._mark(inputs), has_writers()
+        marked, may_be_written = self._mark(inputs), has_writers() or bool(host_work())
         self._inputs: Any = self._pack(marked, is_trial=may_be_written)
-        # A parcel may hold copies, made too soon if an earlier run is still to write the arrays.
+        # A parcel may hold copies, made too soon if earlier work is still to write the arrays.
         self._unpacked = marked if may_be_written or has_writers() else None
-        self._after = None if self._unpacked is None else callers_work(marked, ())
+        self._after = None if self._unpacked is None else _work_here(marked)
         self._sent = News(self)
         self._ended = News(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
@@ -78,7 +81,8 @@ class RemoteRun(OnDemand):
     def _has_arrived(self, feed: Any) -> bool:
         if self._is_peer(feed):  # Asking it would fetch its value.
             return bool(feed._ended._state or feed._state)
-        return feed.done()  # type: ignore[no-any-return]
+        # Nor may this count as a poll, for which earlier work would give up its place.
+        return bool(feed._state if isinstance(feed, Future) else feed.done())
 
     def _mark(self, inputs: list[Any]) -> list[Any]:
         places: dict[Any, int] = {}
@@ -130,12 +134,15 @@ class RemoteRun(OnDemand):
 
     def _leave_in_place(self) -> Future[None]:
         """For a pipeline: it will be passed on. Returns a future of the run's end."""
-        self._is_passed_on = True
-        self._note(Interest())
+        self._is_passed_on = self._place.is_polled = True
         return self._ended
 
     def _part(self, key: Any) -> Part:
         return Part(self, key)
+
+    def done(self) -> bool:
+        self._place.is_polled = True
+        return super().done()
 
     def wait(self, timeout: float | None = None) -> Any:
         self._refuse_to_hang(timeout)
@@ -204,7 +211,7 @@ class RemoteRun(OnDemand):
                 self._blocker, woken = wait.future, Future[None]()
                 self._woken = woken
                 try:
-                    wait.start(woken._come, self._session.core.activity)
+                    wait.start(woken._come, self._session.activity)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -224,12 +231,6 @@ class RemoteRun(OnDemand):
     def _waits_for_memory(self) -> bool:
         access = self._place.access
         return bool(access and self._blocker and self._blocker is access.blocker)
-
-    def _step_aside(self) -> None:
-        """Let later runs go first. It takes a new place when its inputs have arrived."""
-        if wait := self._place._wait:
-            self._place._must_step_aside = True
-            wait.wake()
 
     def _is_left_in_place(self) -> bool:
         """Whether it has ended, and nobody has asked for its value."""
@@ -292,7 +293,7 @@ class RemoteRun(OnDemand):
             self._key, self._number, inputs, program._has_effects, self._session.topic
         )
         sources = list(map(self._source, self._feeds))
-        if reads := callers_work([unpacked, self._arrivals and self._arrivals.value()], ()):
+        if reads := _work_here([unpacked, self._arrivals and self._arrivals.value()]):
             _finished_reads.add(reads)  # The copies have ended. Later writers' streams must know.
         self._session.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
@@ -358,7 +359,7 @@ class RemoteRun(OnDemand):
             self._clean_up()
             self._session.announce(self)
 
-    def _cut_short(self, reason: BaseException) -> None:
+    def _turn_away(self, reason: BaseException) -> None:
         """For a close or an exit. That was asked for, so it is no error to go unread."""
         if self._end(reason):
             self._session.announce(self)
@@ -404,6 +405,11 @@ class RemoteRun(OnDemand):
         self._place.withdraw()
         self._place.give_up(None)
         self._feeds, self._interest, self._program = [], None, None
+
+
+def _work_here(value: object) -> Fence | None:
+    """The work on this thread's current streams that may touch the arrays of `value`."""
+    return with_origin(arrays_of(value), origin_here(), [CPU]) if has_streams() else None
 
 
 def _parcel(value: Any, is_trial: bool = False) -> Parcel:

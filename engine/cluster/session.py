@@ -27,8 +27,10 @@ from anabranch.engine.cluster.errors import (
 )
 from anabranch.engine.cluster.parcels import unwrap_error
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime import deadlocks
 from anabranch.engine.runtime.blas import usable_cores
 from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future, FutureCancelled, gather
 from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import ThreadState, local
@@ -92,6 +94,8 @@ class Session(Opaque):
         self.started: Future[None] = Future([])
         self.is_closing = False
         self.core = _Batching(self)
+        # For the waits of runs. An exit would wait for the core's, and has no way to end these.
+        self.activity = Activity()
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
         self._closed: Future[None] = Future([])
         self._tasks: set[asyncio.Task[None]] = set()
@@ -232,16 +236,17 @@ class Session(Opaque):
         """Whether no run and no callback can move until somebody else completes a future."""
         # Callbacks and batches first: one that ends meanwhile has submitted its runs by then.
         core = self.core
-        batching = [t for pool in core.pools for t in list(pool.threads.values()) if t.sleeper]
-        if len(batching) < len(core.activity.tokens):
+        batching = [t for pool in core.pools for t in list(pool.threads.values()) if t.waiters]
+        in_line = list(core.activity.in_line.values())
+        if len(batching) + len(in_line) < len(core.activity.tokens):
             return False
         for thread in [*list(self._announcing.values()), *batching]:
-            sleeper = thread.sleeper if thread else None
-            links = wait_graph([sleeper.future] if sleeper else [])
+            links = wait_graph([waiter.future for waiter in list(thread.waiters)] if thread else [])
             if not any(getattr(x, "_session", None) is self or x in core.pending for x in links):
                 return False
         runs = self.pending()
-        writers = wait_graph(filter(None, [r._blocker for r in runs if r._waits_for_memory()]))
+        in_line += filter(None, [run._blocker for run in runs if run._waits_for_memory()])
+        writers = wait_graph(in_line)
         if any(not awaited and link._has_producer() for link, awaited in writers.items()):
             return False
         return all(run._is_stalled() or run._is_left_in_place() for run in runs)
@@ -252,11 +257,11 @@ class Session(Opaque):
         Those that hold them up fail. Stepping aside, they might still run, and out of order.
         """
         stalled = {run: run._blocker for run in self.pending() if run._blocker is not None}
-        held_up: list[Future[Any]] = [run for run in stalled if run._place._has_inputs]
+        held_up: list[Future[Any]] = [run for run in stalled if run._place.has_inputs]
         if not held_up:
             return False
-        needed_by = defaultdict(list)
-        for link, awaited in wait_graph(stalled.values()).items():
+        in_the_way, needed_by = wait_graph(held_up), defaultdict(list)
+        for link, awaited in in_the_way.items():
             for future in awaited:
                 needed_by[future].append(link)
         may_come = set(held_up)
@@ -264,16 +269,11 @@ class Session(Opaque):
             found = set(needed_by[held_up.pop()]) - may_come
             may_come |= found
             held_up += found
-        without_inputs = [run for run in stalled if not run._place._has_inputs]
-        holders = [r for r in without_inputs if r._place.turns or r._place._is_first_in_the_way()]
+        holders = [run for run in stalled if run in in_the_way and not run._place.has_inputs]
         hopeless = [run for run in holders if stalled[run] not in may_come]
         for run in hopeless:
-            run._cut_short(EngineClosed(reason))
-        first = [run for run in holders if not hopeless and run._place._is_first_in_the_way()]
-        waiting_for_later = [run for run in first if run in wait_graph([stalled[run]])]
-        for run in waiting_for_later:
-            run._step_aside()
-        return bool(hopeless or waiting_for_later)
+            run._turn_away(EngineClosed(reason))
+        return bool(hopeless) or deadlocks.look(closing=stalled)
 
     def release_spent(self) -> None:
         while self._spent:

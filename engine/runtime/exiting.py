@@ -23,13 +23,13 @@ class _Exit:
     thread: threading.Thread | None = None  # While it waits for other threads, and then for work.
 
 
-def _is_normal() -> bool:
+def is_normal() -> bool:
     # An error that ends a script is left here. At a prompt it is only the latest of many.
     has_failed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
     return not (has_failed or _Exit.was_interrupted)
 
 
-def _finish_accepted_work() -> None:
+def finish_accepted_work() -> None:
     """All engines together, since the work of one may start work on another."""
     engines = [core for core in cores.all_cores() if core.give_up_at is None]
     reopened = [core for core in engines if not core.closing]
@@ -72,7 +72,7 @@ def _wait_while_busy(watches: list[StallWatch], goes_on: Callable[[], bool]) -> 
         time.sleep(pause)
 
 
-def _threads_at_work() -> list[threading.Thread]:
+def threads_at_work() -> list[threading.Thread]:
     """Those that the exit waits for, less the idle ones of pools. The program goes on for them."""
     frames, excepted = sys._current_frames(), (threading.main_thread(), threading.current_thread())
     return [
@@ -85,10 +85,10 @@ def _threads_at_work() -> list[threading.Thread]:
 
 def before_exit_handlers() -> None:
     """Tasks may need what those remove, and a child of `multiprocessing` runs none of them."""
-    if not _is_normal() or _Exit.thread is not None:
+    if not is_normal() or _Exit.thread is not None:
         return
-    if not _threads_at_work():
-        _finish_accepted_work()
+    if not threads_at_work():
+        finish_accepted_work()
         return
     with contextlib.suppress(*NO_THREAD):  # Then it is left to the exit handler.
         thread = threading.Thread(target=_finish_after_threads, name="anabranch-exit", daemon=False)
@@ -97,17 +97,17 @@ def before_exit_handlers() -> None:
 
 
 def _finish_after_threads() -> None:
-    while (threads := _threads_at_work()) and not _Exit.was_interrupted:
+    while (threads := threads_at_work()) and not _Exit.was_interrupted:
         threads[0].join(10 * _LONGEST_PAUSE_SECONDS)
-    _finish_accepted_work()
+    finish_accepted_work()
     _Exit.thread = None
 
 
 def _at_exit() -> None:
     _Exit.was_interrupted |= _Exit.thread is not None  # Ctrl-C has ended the wait for it.
     try:
-        if _is_normal():
-            _finish_accepted_work()
+        if is_normal():
+            finish_accepted_work()
     finally:
         _cancel_the_rest()
 

@@ -239,6 +239,31 @@ def test_an_exit_stops_the_engine_work_that_feeds_runs(site, tmp_path, has_own_w
     assert (tmp_path / "saved").read_text().split() == ["first", "second", "third"], process.stderr
 
 
+OUTLIVING = """
+import sys, threading
+import dask
+from distributed import Client
+import anabranch as ab
+
+def serve():
+    threading.main_thread().join()
+    engine.submit(lambda: nowhere(0)).add_done_callback(lambda f: print(repr(f.exception())))
+
+graph = ab.Graph()
+graph.output(graph.call(ab.task(abs), graph.input("x")))
+engine, nowhere = ab.Engine(1), ab.Cluster(Client(sys.argv[1])).compile(graph, workers="absent")
+dask.config.set({"distributed.comm.timeouts.connect": "0.5s"})
+threading.Thread(target=serve).start()
+"""
+
+
+def test_an_exit_gives_up_on_a_run_that_was_started_after_the_main_thread_ended(site):
+    command = [sys.executable, "-c", OUTLIVING, site.client.scheduler.address]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert process.returncode == 0, process.stderr
+    assert "EngineClosed('the interpreter exited" in process.stdout, process.stderr
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_never_waits_for_the_parents_cluster(cluster):
     program, given = cluster.compile(graph_of(abs)), ab.Future()

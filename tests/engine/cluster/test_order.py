@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import places
+from anabranch.engine.runtime import deadlocks
 from tests.engine.cluster.sites import PATIENCE, graph_of, until
 
 
@@ -27,17 +27,18 @@ def program(cluster, request):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
 
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(places, "PATIENCE_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 2 * PATIENCE)
 
 
 def test_inputs_that_come_late_keep_their_places(cluster, engine, program, impatient, logged):
     echo, loaded = cluster.compile(echoing()), threading.Event()
-    late = engine.submit(lambda: loaded.wait(PATIENCE) and 0)
+    # It polls, since a task that waits on an event might need anything, and would lose its place.
+    late = engine.submit(lambda: until(loaded.is_set) and 0)
     inputs = [late, echo.submit(late.then(lambda _: 1)), engine.submit(abs, 2), echo.submit(3), 4]
     last = [program.submit(x) for x in inputs][-1]
     with pytest.raises(TimeoutError):
@@ -82,6 +83,23 @@ def test_a_foreign_input_holds_up_nobody_for_long(
     assert ["giving up its place" in message for message in logged()] == [True]
 
 
+def test_a_poll_counts_as_a_wait(program, impatient, logged):
+    given = ab.Future()
+    waiting, later = program.submit(given), program.submit(0)
+    until(later.done)
+    given.set_result(1)
+    assert (waiting.result(PATIENCE), len(logged())) == ([0, 1], 1)
+
+
+def test_a_run_that_needs_both_moves_neither(cluster, program, impatient, logged):
+    given = ab.Future()
+    both = cluster.compile(echoing()).submit([program.submit(given), program.submit(1)])
+    with pytest.raises(TimeoutError):
+        both.result(0.2)
+    given.set_result(0)
+    assert (both.result(PATIENCE), logged()) == ([[0], [0, 1]], [])
+
+
 def test_a_run_that_ends_while_it_waits_passes_its_turn_on(program, patient):
     failing, late = ab.Future(), ab.Future()
     _, cancelled, failed, last = map(program.submit, (late, ab.Future(), failing, 1))
@@ -90,7 +108,7 @@ def test_a_run_that_ends_while_it_waits_passes_its_turn_on(program, patient):
     late.set_result(0)
     assert last.result(PATIENCE) == [0, 1]
     assert isinstance(failed.exception(), KeyError)
-    until(lambda: not (places._Watch.places or places._Watch.waiting))
+    until(lambda: not (deadlocks.Watched.places or deadlocks.Watched.waiting))
 
 
 def test_the_limits_are_those_of_a_local_program(cluster, engine, patient):
