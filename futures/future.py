@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Awaitable, Callable, Generator, Iterable
+from contextvars import copy_context
 from functools import partial
 from sys import modules
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, TypeVar, overload
@@ -19,6 +20,7 @@ from weakref import ref
 from anabranch.devices import DeviceLike, faults
 from anabranch.devices.device import own_streams
 from anabranch.devices.fence import Fence, join
+from anabranch.devices.lease import origin_here
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
 from anabranch.futures.blocking import Deadline, block
@@ -408,8 +410,24 @@ class Future(Opaque, Generic[T]):
         """
         if executor is not None:
             return self._subscribe(links.ThenOn(self, callback, executor))
-        child: links.Then[U] = _new(links.Then)  # Calling the class would go by way of C.
-        links.Then.__init__(child, self, callback)
+        # Its constructor, written out because calls would be a fifth of the cost of a link.
+        child: links.Then[U] = _new(links.Then)
+        child._open = True
+        child._state = PENDING
+        child._listeners = {}
+        child._fence = child._runner = child._origin = None
+        child._bound = self._bound
+        child._callback = callback
+        child._parent = ref(self)
+        try:
+            is_on_loop = ("asyncio" in modules and modules["asyncio"]._get_running_loop()) or (
+                "trio" in modules and modules["sniffio"].thread_local.name
+            )
+        except (AttributeError, KeyError):  # Another thread is still importing it.
+            is_on_loop = False
+        child._context = inherited_context() if is_on_loop else copy_context()
+        if (own_streams or "cupy" in modules) and self._bound != ():
+            child._origin = origin_here(callback)
         self._listeners[child] = True  # From here on it is `_subscribe`, less a call.
         if not self._state:
             return child

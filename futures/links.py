@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
-from contextvars import Context, copy_context
+from contextvars import Context
 from functools import partial
 from sys import modules
 from threading import get_ident
@@ -70,24 +70,13 @@ class Then(Future[T]):
     _lease: Lease | None  # Unset until its callback has needed one.
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
-        # Future.__init__, written out because this is the hottest constructor.
-        self._open = True
-        self._state = PENDING
-        self._listeners = {}
-        self._fence = None
+        super().__init__()
         self._bound = parent._bound
         self._callback: Any = callback
-        try:  # Whether a loop may be running, asked without the two calls that it takes to be sure.
-            is_on_loop = ("asyncio" in modules and modules["asyncio"]._get_running_loop()) or (
-                "trio" in modules and modules["sniffio"].thread_local.name
-            )
-        except (AttributeError, KeyError):  # Another thread is still importing it.
-            is_on_loop = False
-        self._context: Any = inherited_context() if is_on_loop else copy_context()
+        self._context: Any = inherited_context()
         self._parent: Any = ref(parent)
         self._runner: ThreadState | None = None
-        has_origin = (own_streams or "cupy" in modules) and parent._bound != ()
-        self._origin = origin_here(callback) if has_origin else None
+        self._origin = origin_here(callback) if has_streams() and self._bound != () else None
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         origin = self._origin
