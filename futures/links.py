@@ -24,7 +24,7 @@ from anabranch.futures.dependencies import hurry, needs
 from anabranch.futures.dispatch import ThreadState, dispatch, local
 from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import FAILED, PENDING, SUCCEEDED, Executor, Future, landing_of
+from anabranch.futures.future import FAILED, SUCCEEDED, Executor, Future, landing_of
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 from anabranch.futures.stepping import discard
 
