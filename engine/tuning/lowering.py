@@ -144,8 +144,8 @@ _binary("add", "add", "")
 _binary("subtract", "subtract", "")
 _binary("multiply", "multiply", "mul*")
 _binary("divide", "divide", "div*")
-_binary("maximum", "maximum", "maximum clamp_min")
-_binary("minimum", "minimum", "minimum clamp_max")
+_binary("maximum", "maximum", "maximum")
+_binary("minimum", "minimum", "minimum")
 for _op, _short in zip(COMPARISONS, ("eq", "gt", "ge", "lt", "le", "ne"), strict=True):
     _comparison(_op, _short)
 _logic("and", "bitwise_and logical_and", "bitwise_and.Tensor __and__.Tensor logical_and")
@@ -161,9 +161,21 @@ def _sigmoid(x: Any, numerator: Any = 1) -> Any:
     return numerator / (1 + (-x).apply("exp"))
 
 
-@_rule("clip", "clamp clip hardtanh")
+@_rule(torch="clamp clip hardtanh")
 def _clamp(site: _Site, x: Any, low: Any, high: Any, /) -> Any:
+    """Of two zeros, `maximum` and `minimum` give the second. So `x` keeps its sign."""
     _require(low is not None or high is not None)
+    x = site.real(x) if low is None else site.real(low).apply("maximum", x)
+    return x if high is None else site.real(high).apply("minimum", x)
+
+
+@_rule("clip")
+def _clip(site: _Site, x: Any, low: Any, high: Any, /) -> Any:
+    """NumPy keeps the sign of a zero only between two single numbers."""
+    _require(low is not None or high is not None)
+    bounds = [tensor_of(v) for v in list(site.node.arguments.values())[1:] if isinstance(v, Value)]
+    if low is not None and high is not None and all(not b or b.example.size == 1 for b in bounds):
+        return _clamp(site, x, low, high)
     x = site.real(x) if low is None else site.real(x).apply("maximum", low)
     return x if high is None else x.apply("minimum", high)
 
@@ -210,12 +222,14 @@ for _overloads, _formula in {
     "add*": lambda site, x, y, alpha: site.real(x) + _scaled(site.real(y), alpha),
     "sub*": lambda site, x, y, alpha: site.real(x) - _scaled(site.real(y), alpha),
     "rsub*": lambda site, x, y, alpha: site.real(y) - _scaled(site.real(x), alpha),
+    "clamp_max": lambda site, x, high: _clamp(site, x, None, high),
+    "clamp_min": lambda site, x, low: _clamp(site, x, low, None),
     "erf": lambda site, x: site.real(x).apply("erf"),
     "hardsigmoid": lambda site, x: _clamp(site, site.real(x) + 3, 0, 6) / 6,
     "hardswish": lambda site, x: _clamp(site, site.real(x) + 3, 0, 6) * x / 6,
     "leaky_relu": lambda site, x, slope: _where(site, site.real(x) > 0, x, site.real(x) * slope),
     "masked_fill*": lambda site, x, mask, value: _where(site, mask, value, x),
-    "relu": lambda site, x: site.real(x).apply("maximum", 0),
+    "relu": lambda site, x: _clamp(site, x, 0, None),
     "relu6": lambda site, x: _clamp(site, x, 0, 6),
     "rsqrt": lambda site, x: 1 / site.real(x).apply("sqrt"),
     "sigmoid": lambda site, x: _sigmoid(site.real(x)),
@@ -276,7 +290,9 @@ def _normalized(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
 
 @_rule(torch="layer_norm native_layer_norm")
 def _layer_norm(site: _Site, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, *_: Any) -> Any:
-    scaled = _normalized(site, site.row(x, -1) - x.mean(), shape, weight, eps)
+    centred = site.row(x, -1) - x.mean()
+    # The second mean is the rounding of the first, which may exceed the row's spread.
+    scaled = _normalized(site, centred - centred.mean(), shape, weight, eps)
     return scaled if bias is None else scaled + bias
 
 

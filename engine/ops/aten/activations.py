@@ -24,7 +24,7 @@ from anabranch.engine.ops.aten.rules import (
 
 @pointwise("relu", seconds_per_element=1e-9)
 def relu(xp: Any, self: Tensor, *, out: Tensor = None) -> Tensor:
-    return xp.maximum(self, self.dtype.type(0), out=out)
+    return xp.maximum(self.dtype.type(0), self, out=out)  # In this order, -0.0 stays.
 
 
 @pointwise("gelu")

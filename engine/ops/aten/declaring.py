@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import REGISTRY, REQUIRED, Kernel, Op, declare
-from anabranch.engine.ops.aten.rules import FLOAT32, Tensor, category, is_half, widened
+from anabranch.engine.ops.aten.rules import FLOAT32, Tensor, category, is_half, promoted, widened
 
 Function = Callable[..., Any]
 
@@ -40,6 +40,7 @@ def aten(
     parameters: Mapping[str, Any] | None = None,
     *,
     ignores: Mapping[str, Any] | None = None,
+    promote: int = 0,
     widen: bool = False,
     in_place: bool | str = False,
     **traits: Any,
@@ -47,14 +48,17 @@ def aten(
     """Declare a kernel for each `torch.ops.aten.<overload>`. A bare name means `.default`.
 
     `parameters` replaces the kernel's own names and defaults. `ignores` are further arguments,
-    which it does not get. With `widen` it sees half-precision tensors as float32, as PyTorch's
-    kernels do. `in_place` adds the form with a trailing underscore, or the overloads named.
+    which it does not get. Its first `promote` arguments get one dtype. With `widen` it sees
+    half-precision tensors as float32, as PyTorch's kernels do. `in_place` adds the form with a
+    trailing underscore, or the overloads named.
     """
 
     def register(kernel: Kernel) -> Kernel:
         taken = parameters_of(kernel) if parameters is None else parameters
         declared = {**taken, **ignores} if ignores else taken
         function: Function = _in_float32(kernel) if widen else kernel
+        if promote:
+            function = _promoting(promote, function)
         if ignores:
             function = _given_only(len(taken), function)
         _declare(overloads.split(), function, declared, traits)
@@ -134,6 +138,10 @@ def _as_tensor(result: Any) -> Any:
 
 def _given_only(count: int, kernel: Function) -> Function:
     return lambda xp, *args, **kwargs: kernel(xp, *args[:count], **kwargs)
+
+
+def _promoting(count: int, kernel: Function) -> Function:
+    return lambda xp, *args: kernel(xp, *promoted(*args[:count]), *args[count:])
 
 
 def _in_float32(kernel: Function) -> Function:

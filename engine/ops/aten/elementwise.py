@@ -115,8 +115,19 @@ def _power(xp: Any, self: Tensor, exponent: Tensor, *, out: Tensor) -> Tensor:
 def clamp(xp: Any, self: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp needs a minimum or a maximum")
-    self = self if min is None else xp.maximum(self, min)
-    return self if max is None else xp.minimum(self, max)
+    # Of two zeros these give the second, and PyTorch keeps the sign of `self`.
+    self = self if min is None else xp.maximum(min, self)
+    return self if max is None else xp.minimum(max, self)
+
+
+@pointwise("clamp_min clamp_min.Tensor", 2, checked="min", **_CHEAP)
+def _clamp_below(xp: Any, self: Tensor, min: Any, *, out: Tensor) -> Tensor:
+    return xp.maximum(min, self, out=out)
+
+
+@pointwise("clamp_max clamp_max.Tensor", 2, checked="max", **_CHEAP)
+def _clamp_above(xp: Any, self: Tensor, max: Any, *, out: Tensor) -> Tensor:
+    return xp.minimum(max, self, out=out)
 
 
 @aten("where.self where.ScalarOther where.ScalarSelf where.Scalar", seconds_per_element=2e-9)
@@ -204,8 +215,6 @@ ufunc("neg negative", "negative", **_CHEAP)
 ufunc("bitwise_not", "invert", **_CHEAP)
 ufunc("maximum max.other", "maximum", _PAIR, in_place=False, **_CHEAP)
 ufunc("minimum min.other", "minimum", _PAIR, in_place=False, **_CHEAP)
-ufunc("clamp_min clamp_min.Tensor", "maximum", "self min", checked="min", **_CHEAP)
-ufunc("clamp_max clamp_max.Tensor", "minimum", "self max", checked="max", **_CHEAP)
 ufunc("atan2 arctan2", "arctan2", _PAIR, to_float=True)
 ufunc(both("copysign"), "copysign", _PAIR, to_float=True)
 ufunc("hypot", "hypot", _PAIR, to_float=True)

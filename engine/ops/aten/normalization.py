@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.reductions import centred, row_sums, sum_
 from anabranch.engine.ops.aten.rules import Tensor, as_rows, axis, on_axis, widened
 
 _NORM: dict[str, Any] = {"widen": True, "seconds_per_element": 2e-9}
@@ -19,24 +20,22 @@ _BATCH = "input weight bias running_mean running_var"
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
-def _mean_square(xp: Any, rows: Tensor) -> Tensor:
+def _row_means(xp: Any, rows: Tensor, squared: bool = False) -> Tensor:
     width = max(rows.shape[1], 1)
-    if xp is np:  # As a product, this sum is several times faster than NumPy's reduction.
-        return np.vecdot(rows, rows)[:, None] / width
-    return (rows * rows).sum(axis=1, keepdims=True) / width
+    if xp is np:
+        return row_sums(rows, squared) / width
+    return (rows * rows if squared else rows).sum(axis=1, keepdims=True) / width
 
 
 def _standardize(xp: Any, rows: Tensor, eps: float) -> Triple:
     """Each row with mean 0 and variance 1, and columns of the means and the inverse deviations."""
-    width = rows.shape[1]
-    if xp is np:
-        mean = (rows @ np.full(width, 1 / max(width, 1), rows.dtype))[:, None]
-    else:
-        mean = rows.sum(axis=1, keepdims=True) / max(width, 1)
-    centred = rows - mean
-    scale = 1 / xp.sqrt(_mean_square(xp, centred) + eps)
-    centred *= scale
-    return centred, mean, scale
+    mean = _row_means(xp, rows)
+    result = rows - mean
+    rounding = _row_means(xp, result)  # Of the first mean. It may exceed the row's spread.
+    result -= rounding
+    scale = 1 / xp.sqrt(_row_means(xp, result, squared=True) + eps)
+    result *= scale
+    return result, mean + rounding, scale
 
 
 def _trailing_rows(input: Tensor, normalized_shape: list[int]) -> Tensor:
@@ -85,7 +84,7 @@ def _rms_norm(
 ) -> Tensor:
     rows = _trailing_rows(input, normalized_shape)
     eps = np.finfo(input.dtype).eps if eps is None else eps
-    scaled = rows * (1 / xp.sqrt(_mean_square(xp, rows) + eps))
+    scaled = rows * (1 / xp.sqrt(_row_means(xp, rows, squared=True) + eps))
     return _affine(scaled.reshape(input.shape), weight, None)
 
 
@@ -110,11 +109,12 @@ def _group_norm(
     return _group_norm_with_statistics(xp, input, weight, bias, num_groups, eps)[0]
 
 
-def _batch_statistics(input: Tensor) -> tuple[Tensor, Tensor]:
+def _batch_statistics(xp: Any, input: Tensor) -> Triple:
+    """The input less its channels' means, those means, and the variances."""
     others = (0, *range(2, input.ndim))
     count = max(math.prod(input.shape[dim] for dim in others), 1)
-    mean = input.sum(axis=others) / count
-    return mean, ((input - on_axis(mean, 1, input.ndim)) ** 2).sum(axis=others) / count
+    deviation, mean = centred(xp, input, others)
+    return deviation, mean.reshape(-1), sum_(xp, deviation * deviation, others) / count
 
 
 @aten("native_batch_norm", **_NORM)
@@ -129,11 +129,15 @@ def _batch_norm_with_statistics(
     momentum: float,
     eps: float,
 ) -> Triple:
-    mean, variance = _batch_statistics(input) if training else (running_mean, running_var)
+    x, mean, variance = (
+        _batch_statistics(xp, input) if training else (input, running_mean, running_var)
+    )
     inverse = 1 / xp.sqrt(variance + eps)
     scale = inverse if weight is None else inverse * weight
-    shift = -mean * scale if bias is None else bias - mean * scale
-    result = _affine_by_channel(input * on_axis(scale, 1, input.ndim), None, shift)
+    shift = bias
+    if not training:
+        shift = -mean * scale if bias is None else bias - mean * scale
+    result = _affine_by_channel(x * on_axis(scale, 1, input.ndim), None, shift)
     saved = (mean, inverse) if training else (xp.empty(0, input.dtype), xp.empty(0, input.dtype))
     return result.astype(input.dtype, order="C", copy=False), *saved
 
@@ -156,7 +160,7 @@ def _batch_norm_with_update(xp: Any, input: Tensor, *args: Any) -> tuple[Tensor,
     results = _batch_norm_with_statistics(xp, *wide)
     running = wide[3:5]
     if training:
-        mean, variance = _batch_statistics(wide[0])
+        _, mean, variance = _batch_statistics(xp, wide[0])
         count = input.size // input.shape[1]
         seen = (mean, variance * count / (count - 1))
         running = [old + momentum * (new - old) for old, new in zip(running, seen, strict=True)]

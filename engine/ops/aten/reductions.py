@@ -26,6 +26,7 @@ from anabranch.engine.ops.aten.rules import (
 from anabranch.engine.ops.bounds import check_indices
 
 Axes = tuple[int, ...]
+DOT_BLOCK = 1024  # BLAS adds in turn to a few partial sums, so a longer dot product would drift.
 
 
 def _count(x: Tensor, over: Axes) -> int:
@@ -46,10 +47,31 @@ def _totalling(total: Callable[[Any, Tensor, Axes, bool], Tensor]) -> Callable[.
 
 
 def _sum(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
-    is_strided = over and x.strides[max(over)] != x.itemsize
-    # NumPy sums pairwise only along memory. Across it, a long float32 sum would drift.
-    is_long = xp is np and x.dtype == np.float32 and is_strided and _count(x, over) > 4096
+    is_long = xp is np and x.dtype == np.float32 and _added_in_turn(x, over) > 4096
     return x.sum(axis=over, keepdims=keepdim, dtype=np.float64 if is_long else None)
+
+
+def _added_in_turn(x: Tensor, over: Axes) -> int:
+    """NumPy sums pairwise only along memory. Across it, a long float32 sum would drift."""
+    run = 1
+    for dim in sorted(over, key=x.strides.__getitem__):
+        if x.strides[dim] == run * x.itemsize:
+            run *= x.shape[dim]
+    return _count(x, over) // max(run, 1)
+
+
+def row_sums(rows: Tensor, squared: bool = False) -> Tensor:
+    """A column of sums, on the host. As products, they are several times faster than `sum`."""
+
+    def total(x: Tensor) -> Tensor:
+        return np.vecdot(x, x) if squared else x @ np.ones(x.shape[-1], x.dtype)
+
+    count, rest = divmod(rows.shape[-1], DOT_BLOCK)
+    if rows.shape[-1] <= DOT_BLOCK:
+        return total(rows)[..., None]
+    blocks = rows[..., rest:].reshape(*rows.shape[:-1], count, DOT_BLOCK)
+    sums = total(blocks).sum(axis=-1, dtype=np.float64) + total(rows[..., :rest])
+    return sums[..., None].astype(rows.dtype, copy=False)
 
 
 def _mean(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
@@ -124,13 +146,22 @@ aten("aminmax", widen=True)(
 )
 
 
+def centred(xp: Any, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
+    """`x` less its mean, and that mean, with its axes kept."""
+    centre = mean(xp, x, dim, True)
+    deviation = x - centre
+    rounding = mean(xp, deviation, dim, True)  # Of the first mean. It may exceed the spread.
+    deviation -= rounding
+    return deviation, xp.where(xp.isfinite(rounding), centre + rounding, centre)
+
+
 def _declare_spread(name: str, takes_root: bool, with_mean: bool) -> None:
     @aten(f"{name}.correction", widen=True, seconds_per_element=3e-9)
     def kernel(
         xp: Any, self: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
     ) -> Any:
-        centre = mean(xp, self, dim, True)
-        deviation = abs(self - centre) if self.dtype.kind == "c" else self - centre
+        deviation, centre = centred(xp, self, dim)
+        deviation = abs(deviation) if self.dtype.kind == "c" else deviation
         freedom = _count(self, axes(dim, self.ndim)) - (1 if correction is None else correction)
         spread = sum_(xp, deviation * deviation, dim, keepdim) / max(freedom, 0)
         spread = xp.sqrt(spread) if takes_root else spread
@@ -262,7 +293,7 @@ def _sum_to_size(xp: Any, self: Tensor, size: list[int]) -> Tensor:
     return (sum_(xp, self, over) if over else self).reshape(size)
 
 
-aten("dist", widen=True)(lambda xp, self, other, p=2: vector_norm(xp, self - other, p))
+aten("dist", promote=2, widen=True)(lambda xp, self, other, p=2: vector_norm(xp, self - other, p))
 aten("linalg_matrix_norm", schema("self ord", dim=[-2, -1], keepdim=False, dtype=None))(_norm)
 aten(
     "linalg_matrix_norm.str_ord", schema("self", ord="fro", dim=[-2, -1], keepdim=False, dtype=None)

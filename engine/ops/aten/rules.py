@@ -93,6 +93,11 @@ def as_dtype(operand: Any, dtype: DType) -> Any:
         return np.asarray(operand).astype(dtype)[()]
 
 
+def promoted(*tensors: Tensor) -> list[Tensor]:
+    dtype = result_type(*tensors)
+    return [as_dtype(tensor, dtype) for tensor in tensors]
+
+
 def literal(value: Any, dtype: DType) -> Any:
     """A value to store in a tensor of `dtype`. A number that does not fit raises OverflowError."""
     if type(value) not in NUMBERS:

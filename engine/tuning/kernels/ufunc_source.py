@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ops.aten import special
+from anabranch.engine.ops.aten.reductions import DOT_BLOCK, row_sums
 from anabranch.engine.tuning.formulas import REDUCTIONS, Formula
 
 _UFUNCS = {"and": "logical_and", "or": "logical_or", "not": "logical_not"}
@@ -34,7 +35,7 @@ def ufunc_function(
 
     An operand is a matrix too, or a vector if its extent has no rows.
     """
-    names: dict[str, Any] = {"np": np, "special": special}
+    names: dict[str, Any] = {"np": np, "special": special, "row_sums": row_sums}
     exec(_Writer(formula, width, extents, overwritten, names).source(), names)
     return names.pop("function")  # type: ignore[no-any-return]
 
@@ -115,6 +116,8 @@ class _Writer:
                 return self._bound(index, np.array(self._width, term.dtype))
             case "cast":
                 return f"{args[0]}.astype({self._bound(index, term.dtype)})"
+            case "sum" if self._width > DOT_BLOCK:
+                return f"row_sums({args[0]}, squared={len(args) == 2})"
             case "sum" if len(args) == 2:
                 return f"np.vecdot({args[0]}, {args[1]}, keepdims=True)"
             case "sum":  # As a product, it is several times faster than NumPy's reduction.

@@ -25,6 +25,11 @@ OPTIONS = ("--fmad=false",)
 _HELPERS = """\
 template <typename T> __device__ T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <typename T> __device__ T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <typename T> __device__ void add_exactly(T& total, T& lost, T x) {
+  const T result = total + x, taken = result - total;
+  lost += (total - (result - taken)) + (x - taken);
+  total = result;
+}
 template <typename T> __device__ T gelu(T x) {
   return (erf(x * T(0.7071067811865476)) + T(1)) * T(0.5) * x;
 }"""
@@ -79,11 +84,17 @@ def source_of(formula: Formula, rank: int, is_array: Sequence[bool]) -> str:
         if term.op in REDUCTIONS:
             total, combine = f"t{goal}", _COMBINE[term.op].format
             others = f"__shfl_xor_sync(0xffffffffu, {total}, gap)"
-            lines += [
-                f"{_type(term.dtype)} {total} = {_number(_START[term.op], term.dtype)};",
-                *(loop, *compute(goal), f"{total} = {combine(total, f't{term.args[0]}')};", "}"),
-                f"for (int gap = {WARP // 2}; gap; gap /= 2) {total} = {combine(total, others)};",
-            ]
+            kind, x, lost = _type(term.dtype), f"t{term.args[0]}", f"lost{goal}"
+            lines.append(f"{kind} {total} = {_number(_START[term.op], term.dtype)};")
+            if term.op == "sum":  # What rounding lost is NaN once the total is infinite.
+                lines += [f"{kind} {lost} = 0;", loop, *compute(goal)]
+                lines += [f"add_exactly({total}, {lost}, {x});", "}"]
+                lines.append(f"if ({lost} == {lost}) {total} += {lost};")
+            else:
+                lines += [loop, *compute(goal), f"{total} = {combine(total, x)};", "}"]
+            lines.append(
+                f"for (int gap = {WARP // 2}; gap; gap /= 2) {total} = {combine(total, others)};"
+            )
     if formula.has_rows:
         lines += [loop, *compute(len(terms) - 1), f"out[item * n{last} + {index}] = {result};", "}"]
     else:

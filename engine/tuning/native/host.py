@@ -25,7 +25,7 @@ from anabranch.engine.tuning.native.numba_source import (
 from anabranch.engine.tuning.native.scripts import ROWS, Call, Linear
 from anabranch.engine.tuning.native.workshop import Order, workshop
 
-# Partial sums are added in turn, where NumPy adds in pairs, so longer rows would lose precision.
+# A kernel goes over a row several times, which gains little once the row has left the cache.
 MAX_ROW = 1 << 16
 
 

@@ -128,6 +128,13 @@ def library(real: Any) -> dict[str, Callable[..., Any]]:
         return a if (a < b) | (a != a) else b
 
     @define
+    def add_exactly(total: Any, lost: Any, x: Any) -> Any:
+        """The new total, and all that rounding has lost so far: NaN once the total is infinite."""
+        result = total + x
+        taken = result - total
+        return result, lost + ((total - (result - taken)) + (x - taken))
+
+    @define
     def power_of_two(n: Any) -> Any:
         return _reinterpret(bits(_reinterpret(n + biased_rounder, bits) << mantissa), real)
 

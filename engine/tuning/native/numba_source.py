@@ -18,6 +18,9 @@ UNIFORM, DENSE, STRIDED = range(3)  # How an operand runs along a row.
 LARGEST_ANGLE = 1e12
 ANGLES = ("sin", "cos")
 SCRATCH_ITEMSIZE = 8
+# A sum goes by blocks, so that each partial sum takes about 16 elements, as in NumPy. A loop
+# over dense operands keeps vectors of partial sums, and one over strided operands may keep one.
+_DENSE_BLOCK, _STRIDED_BLOCK = 512, 16
 _FROM_NUMPY = ("absolute", "ceil", "floor", "negative", "rint", "sqrt")
 
 
@@ -98,27 +101,45 @@ class _Writer:
                 self._compute(4, index)
         term = self._terms[goal]
         size, x, total = term.dtype.itemsize, f"t{term.args[0]}", f"total{goal}"
-        sign = "-" * (term.op == "min")
         if term.op == "sum":
-            self._emit(4, f"{total} = np.{term.dtype.name}(0)")
+            zero, block = f"np.{term.dtype.name}(0)", self._block(needed)
+            part, lost = f"part{goal}", f"lost{goal}"
+            self._emit(4, f"{total} = {lost} = {zero}")
+            self._emit(4, "start = 0")
+            self._emit(4, "while start < width:")
+            self._emit(5, f"{part} = {zero}")
+            self._emit(5, f"for n in range(min({block}, width - start)):")
+            self._emit(6, "c = start + n")
+            self._write_element(6, goal, needed)
+            self._emit(6, f"{part} = accumulate({part}, {x})")
+            self._emit(5, f"{total}, {lost} = add_exactly{size}({total}, {lost}, {part})")
+            self._emit(5, f"start += {block}")
+            self._emit(4, f"t{goal} = {total} + {lost} if {lost} == {lost} else {total}")
         elif term.op in REDUCTIONS:
+            sign = "-" * (term.op == "min")
             self._emit(4, f"{total} = order_key{size}(np.{term.dtype.name}(-inf))")
-        self._emit(4, "for c in range(width):")
-        for index in filter(self._varies.__getitem__, needed):
-            if self._computed_in.get(index, goal) != goal:
-                self._emit(5, f"t{index} = {_loaded(f's{index}[c]', self._terms[index])}")
-                continue
-            self._compute(5, index)
-            if index in self.saved:
-                self._emit(5, f"s{index}[c] = t{index}")
-        if term.op == "sum":
-            self._emit(5, f"{total} = accumulate({total}, {x})")
-            self._emit(4, f"t{goal} = {total}")
-        elif term.op in REDUCTIONS:
+            self._emit(4, "for c in range(width):")
+            self._write_element(5, goal, needed)
             self._emit(5, f"{total} = max({total}, order_key{size}({sign}{x}))")
             self._emit(4, f"t{goal} = {sign}from_key{size}({total})")
         else:
+            self._emit(4, "for c in range(width):")
+            self._write_element(5, goal, needed)
             self._emit(5, f"p{target}[c] = {x}")
+
+    def _block(self, needed: list[int]) -> int:
+        terms = map(self._terms.__getitem__, needed)
+        kinds = [self._variant.kinds[term.detail] for term in terms if term.op == "operand"]
+        return _STRIDED_BLOCK if STRIDED in kinds else _DENSE_BLOCK
+
+    def _write_element(self, depth: int, goal: int, needed: list[int]) -> None:
+        for index in filter(self._varies.__getitem__, needed):
+            if self._computed_in.get(index, goal) != goal:
+                self._emit(depth, f"t{index} = {_loaded(f's{index}[c]', self._terms[index])}")
+                continue
+            self._compute(depth, index)
+            if index in self.saved:
+                self._emit(depth, f"s{index}[c] = t{index}")
 
     def _compute(self, depth: int, index: int) -> None:
         term = self._terms[index]

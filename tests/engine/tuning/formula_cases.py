@@ -32,6 +32,10 @@ NUMPY = {
         *(x + y, x - y, x * y, x / y, x * y + x, 2 / x, x**3, np.power(x, 4), np.power(x, -1)),
         *(np.maximum(x, y), np.minimum(x, y), np.clip(x, -1, y), x + np.inf),
     ],
+    "zeros": lambda x, y: [
+        *(np.clip(x, 0.0, 1), np.clip(x, -1, -0.0), np.clip(x, y * 0, 1), np.clip(x, 0, None)),
+        *(np.maximum(x, 0), np.maximum(0, x), np.minimum(x, y * 0), x + 0, 0 - x, x * -0.0),
+    ],
     "rounding and logic": lambda x, y: [
         *(f(x) for f in (np.ceil, np.floor, np.rint, np.negative, np.square, np.reciprocal)),
         np.where((x < y) & ~(x >= 1), x, y),
@@ -49,6 +53,7 @@ ATEN = {
     "scaled": lambda b, x, y: [
         *(b.add__Tensor(x, y, 2), b.sub__Tensor(x, y, 0.5), b.rsub__Scalar(x, 1, 3)),
         *(b.pow__Tensor_Scalar(x, power) for power in (0.5, -0.5, 2, 3.0)),
+        *(b.clamp(x, 0, 1), b.clamp_min(x, 0), b.clamp_max(x, 0)),
         *(b.clamp(x, None, 1), b.masked_fill__Scalar(x, b.gt__Tensor(x, y), -np.inf)),
     ],
 }
@@ -118,3 +123,5 @@ def assert_as_unfused(name, actual, expected):
     floor = 4 * eps if name == "activations" else 64 * eps if name in ROWS else 0
     tiny = 2 * np.finfo(expected.dtype).smallest_subnormal
     np.testing.assert_allclose(actual, expected, rtol=(32 if floor else 5) * eps, atol=floor + tiny)
+    zeros = (actual == 0) & (expected == 0)
+    np.testing.assert_array_equal(np.signbit(actual[zeros]), np.signbit(expected[zeros]))

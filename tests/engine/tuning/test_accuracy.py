@@ -1,0 +1,70 @@
+"""Sums and norms of rows whose mean is far larger than their spread."""
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.tuning.kernels.groups import Group
+from anabranch.engine.tuning.kernels.ufunc_source import FULL, ufunc_function
+from tests.engine.tuning.tuned import Builder, compiled_calls, normal, warm_up
+
+LONG = 60_001
+
+
+def centred(x):
+    return x - x.mean(-1, keepdims=True)
+
+
+def standardized(x, axes=-1):
+    x = x.astype(np.float64)
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5)
+
+
+def offset_rows(width):
+    """The first is constant."""
+    spreads = np.float32([0, 1e-3, 1, 1])[:, None]
+    return normal(8, 4, width) * spreads + np.float32([1e6 / 3, 100, 4e4, 0])[:, None]
+
+
+@pytest.mark.parametrize(("dtype", "step"), [(np.float32, 1), (np.float32, 2), (np.float64, -1)])
+def test_a_compiled_sum_is_within_a_few_roundings(engine, dtype, step):
+    x = np.full((4, LONG * abs(step)), 1e4 / 3, dtype)[:, ::step]
+    x[1] += normal(LONG)
+    x[2, 700] = np.inf
+    with np.errstate(invalid="ignore"):
+        program, expected = engine.compile(ab.trace(centred, x)), centred(x)
+        warm_up(program, x)
+        with compiled_calls() as calls:
+            result = program(x)
+    assert calls
+    np.testing.assert_allclose(result, expected, rtol=0, atol=6 * np.spacing(x[0, 0]))
+
+
+@pytest.mark.parametrize("width", [300, LONG])
+def test_a_layer_norm_in_every_form(engine, monkeypatch, width):
+    x, b = offset_rows(width), Builder()
+    graph = b.finish(b.neg(b.layer_norm(b.input(x), [width])))
+    program, groups, call = engine.compile(graph), [], Group.__call__
+    monkeypatch.setattr(Group, "__call__", lambda *a, **k: groups.append(a[0]) or call(*a, **k))
+    warm_up(program, x)
+    with compiled_calls() as calls:
+        compiled = program(x)
+    assert calls
+    by_ufuncs = np.empty_like(x)
+    function = ufunc_function(groups[0].formula, width, (FULL,), None)
+    function(by_ufuncs.reshape(-1, width), x.reshape(-1, width))
+    for result in (ab.interpret(graph, x), compiled, by_ufuncs):
+        np.testing.assert_allclose(result, -standardized(x), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("width", [3, 300, 5000])
+def test_the_other_norms_and_the_variance(width, order):
+    x, b = offset_rows(width).copy(order), Builder()
+    given, settings = b.input(x), (None, None, None, None, True, 0.1, 1e-5, False)
+    norms = b.group_norm(given, 4), b.instance_norm(given, *settings)
+    graph = b.finish(*norms, b.batch_norm(given, *settings), b.var__correction(given, [-1], 0))
+    *norms, variance = ab.interpret(graph, x)
+    for result, axes in zip(norms, (-1, -1, (0, 2)), strict=True):
+        np.testing.assert_allclose(result, standardized(x, axes), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(variance, x.astype(np.float64).var(-1), rtol=1e-4)
