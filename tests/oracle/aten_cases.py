@@ -474,6 +474,11 @@ def _indexing():
         case("embedding_bag _embedding_bag _embedding_bag_forward_only", *bags, False, mode)
         case("embedding_bag _embedding_bag", *bags, False, mode, False, None, last, 1)
     case("embedding_bag", *bags, per_sample_weights=f(7))
+    for mode, padding in itertools.product(range(3), (-1, -6, None)):
+        ids = a([0, 5, 2, 5, 0, 1, 5])
+        case("embedding_bag", bags[0], ids, a([0, 3, 4]), False, mode, False, None, False, padding)
+    settings = False, 0, False, None, False, -7
+    refused(IndexError, "embedding_bag.padding_idx", *bags, *settings)
     for bad in (a([5]), a([-1])):
         refused(IndexError, "embedding", f(5, 3), bad)
         refused(IndexError, "index_select", f(5), 0, bad)
@@ -632,6 +637,8 @@ def _windows():
             case(nearest, x, size, *scales)
             for corners in (False, True):
                 case(smooth, x, size, corners, *scales)
+                if rank == 2:
+                    case(smooth, ints(0, 256, 1, 3, *sizes, dtype=U8), size, corners, *scales)
         case(nearest, ints(0, 255, 1, 3, *sizes, dtype=U8), [5] * rank)
     case("conv2d", f(3, 8, 70, 70), f(4, 8, 7, 7) / 9)  # Large enough to go in blocks.
     case("conv1d", f(40, 8, 600), f(4, 8, 7))
@@ -704,6 +711,29 @@ def _layers():
             case(name, x, state, weights, biased, layers, 0.0, False, ways == 2, ways == 2)
 
 
+def _mixed_operands():
+    """Integers, differing dtypes and broadcasting, where an operator is mostly given none."""
+    x, whole = f(2, 3), ints(-4, 5, 2, 3)
+    losses = "l1_loss mse_loss smooth_l1_loss huber_loss kl_div binary_cross_entropy_with_logits"
+    for other in (whole, unit(2, 3).astype(F16), unit(2, 3).astype(F64)):
+        case(f"pairwise_distance cosine_similarity dist {losses}", x, other)
+        case("pairwise_distance cosine_similarity dist l1_loss mse_loss", other, x)
+        case("addr", other, f(2), f(3))
+    for dtype in (I64, I32, U8):
+        left, right, added = (ints(0, 9, 3, 3, dtype=dtype) for _ in range(3))
+        case("pairwise_distance", left, right)
+        for beta, alpha in [(2.0, 1.5), (0.5, 2)]:
+            case("addmm", added, left, right, beta, alpha)
+            case("addmv", added[0], left, right[0], beta, alpha)
+            case("addbmm baddbmm", added, left[None], right[None], beta, alpha)
+        for equation in ("ii", "ij", "ij->i", "ii->i", "...j->j"):
+            case("einsum", equation, [left * 20])
+    case("masked_scatter", f(3), mask(4, 3), f(12))
+    case("masked_scatter", f(4, 1), mask(3), f(12))
+    case("tensordot", f(2, 1, 4), f(3, 1, 5), [1, 2], [0, 1])
+    case("einsum", "ij,jk->ik", [f(4, 1), f(3, 5)])
+
+
 for _group in (
     _elementwise,
     _views,
@@ -715,5 +745,6 @@ for _group in (
     _transforms,
     _windows,
     _layers,
+    _mixed_operands,
 ):
     _group()

@@ -10,11 +10,12 @@ from anabranch.engine.ops.aten.activations import log_sigmoid, log_softmax
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.indexing import gather
 from anabranch.engine.ops.aten.reductions import mean, sum_, vector_norm
-from anabranch.engine.ops.aten.rules import Tensor, on_axis
+from anabranch.engine.ops.aten.rules import Tensor, as_dtype, floating, on_axis, widened
 
 _NONE, _MEAN, _SUM = range(3)
 _BLOCK = 1 << 22  # Differences held at a time.
 _WIDE: dict[str, Any] = {"widen": True, "seconds_per_element": 4e-9}
+_PAIR: dict[str, Any] = {"promote": 2, **_WIDE}
 
 
 @aten("_cdist_forward", schema("x1 x2 p compute_mode"), widen=True, seconds_per_element=2e-8)
@@ -41,14 +42,14 @@ def _distances_within(xp: Any, self: Tensor, p: float = 2.0) -> Tensor:
     return _distances(xp, self, self, p, 2)[pairs]
 
 
-aten("pairwise_distance", **_WIDE)(
+aten("pairwise_distance", **_PAIR)(
     lambda xp, x1, x2, p=2.0, eps=1e-6, keepdim=False: vector_norm(
-        xp, x1 - x2 + eps, p, -1, keepdim
+        xp, floating(x1 - x2) + eps, p, -1, keepdim
     )
 )
 
 
-@aten("cosine_similarity", **_WIDE)
+@aten("cosine_similarity", **_PAIR)
 def _cosine(xp: Any, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
     one, other = (
         x / xp.maximum(vector_norm(xp, x, 2, dim, True), eps) for x in xp.broadcast_arrays(x1, x2)
@@ -62,7 +63,7 @@ def _reduced(xp: Any, losses: Tensor, reduction: int) -> Tensor:
     )
 
 
-@aten("smooth_l1_loss", **_WIDE)
+@aten("smooth_l1_loss", **_PAIR)
 def _smooth_l1(
     xp: Any, self: Tensor, target: Tensor, reduction: int = 1, beta: Any = 1.0
 ) -> Tensor:
@@ -72,13 +73,13 @@ def _smooth_l1(
 
 aten("huber_loss", **_WIDE)(
     lambda xp, self, target, reduction=1, delta=1.0: (
-        _smooth_l1(xp, self, target, reduction, delta) * delta
+        _smooth_l1(xp, self, as_dtype(target, self.dtype), reduction, delta) * delta
     )
 )
-aten("l1_loss", **_WIDE)(
+aten("l1_loss", **_PAIR)(
     lambda xp, self, target, reduction=1: _reduced(xp, abs(self - target), reduction)
 )
-aten("mse_loss", **_WIDE)(
+aten("mse_loss", **_PAIR)(
     lambda xp, self, target, reduction=1: _reduced(xp, (self - target) ** 2, reduction)
 )
 
@@ -92,7 +93,7 @@ def _binary_entropy(
     return _reduced(xp, losses if weight is None else losses * weight, reduction)
 
 
-@aten("binary_cross_entropy_with_logits", **_WIDE)
+@aten("binary_cross_entropy_with_logits", seconds_per_element=4e-9)
 def _binary_entropy_of_logits(
     xp: Any,
     self: Tensor,
@@ -101,9 +102,11 @@ def _binary_entropy_of_logits(
     pos_weight: Tensor = None,
     reduction: int = 1,
 ) -> Tensor:
-    positive = target if pos_weight is None else target * pos_weight
+    dtype, self, target = target.dtype, widened(self), widened(target)
+    positive = target if pos_weight is None else target * widened(pos_weight)
     losses = (target - 1) * log_sigmoid(xp, -self) - positive * log_sigmoid(xp, self)
-    return _reduced(xp, losses if weight is None else losses * weight, reduction)
+    losses = losses if weight is None else losses * widened(weight)
+    return _reduced(xp, losses, reduction).astype(dtype, copy=False)
 
 
 def _by_class(log_probabilities: Tensor, weight: Tensor) -> tuple[Tensor, int]:
@@ -156,7 +159,7 @@ def _cross_entropy(
     return _reduced(xp, (costs * smoothed).sum(axis=dim), reduction)
 
 
-@aten("kl_div", **_WIDE)
+@aten("kl_div", **_PAIR)
 def _divergence(
     xp: Any, self: Tensor, target: Tensor, reduction: int = 1, log_target: bool = False
 ) -> Tensor:

@@ -10,12 +10,15 @@ import numpy as np
 from anabranch.engine.ir.operators import define
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import (
+    INT64,
     Tensor,
     as_dtype,
     as_rows,
     axis,
     contiguous,
     is_half,
+    is_integral,
+    literal,
     result_type,
     widened,
 )
@@ -58,6 +61,8 @@ def linear(xp: Any, input: Tensor, weight: Tensor, bias: Tensor = None) -> Tenso
 
 def _blend(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     product = widened(product)
+    if is_integral(product.dtype):  # PyTorch drops their fractions.
+        beta, alpha = literal(beta, product.dtype), literal(alpha, product.dtype)
     if alpha != 1:
         product *= alpha
     if beta != 0:  # Otherwise not even a NaN in `self` counts.
@@ -65,12 +70,14 @@ def _blend(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     return product.astype(self.dtype, copy=False)
 
 
-def _declare_blended(name: str, left: str, right: str, multiply: Any = _product) -> None:
+def _declare_blended(
+    name: str, left: str, right: str, multiply: Any = _product, promote: int = 0
+) -> None:
     def kernel(xp: Any, self: Tensor, one: Tensor, other: Tensor, beta: Any, alpha: Any) -> Tensor:
         return _blend(self, multiply(xp, one, other), beta, alpha)
 
     parameters = schema(f"self {left} {right}", beta=1, alpha=1)
-    aten(name, parameters, in_place=True, cost=ProductCost(left))(kernel)
+    aten(name, parameters, promote=promote, in_place=True, cost=ProductCost(left))(kernel)
 
 
 @aten("outer ger")
@@ -82,7 +89,7 @@ def _outer(xp: Any, self: Tensor, vec2: Tensor) -> Tensor:
 
 _declare_blended("addmm", "mat1", "mat2")
 _declare_blended("addmv", "mat", "vec")
-_declare_blended("addr", "vec1", "vec2", _outer)
+_declare_blended("addr", "vec1", "vec2", _outer, promote=3)
 _declare_blended("baddbmm", "batch1", "batch2")
 _declare_blended("addbmm", "batch1", "batch2", lambda xp, a, b: _product(xp, a, b).sum(axis=0))
 
@@ -119,6 +126,11 @@ def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
     dtype = result_type(*tensors)
     operands = [widened(as_dtype(tensor, dtype)) for tensor in tensors]
     given, arrow, kept = equation.replace(" ", "").partition("->")
+    if len(tensors) == 1 and is_integral(dtype):
+        letters = given.replace("...", "")
+        is_summed = set(given) - set(kept) if arrow else len(set(letters)) < len(letters)
+        if is_summed:  # PyTorch calls `sum`, which widens.
+            dtype, operands = INT64, [as_dtype(tensors[0], INT64)]
     if arrow and "..." in given and "..." not in kept:  # PyTorch sums those axes. NumPy refuses.
         result = xp.einsum(f"{given}->...{kept}", *operands, optimize=True)
         result = result.sum(axis=tuple(range(result.ndim - len(kept))))
@@ -131,6 +143,11 @@ def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
 @aten("tensordot", widen=True, seconds_per_element=2e-8)
 def _tensordot(xp: Any, self: Tensor, other: Tensor, dims_self: Any, dims_other: Any) -> Tensor:
     pairs = [axis(d, self.ndim) for d in dims_self], [axis(d, other.ndim) for d in dims_other]
+    for left, right in zip(*pairs, strict=True):  # An axis of size 1 broadcasts.
+        if self.shape[left] == 1 != other.shape[right]:
+            other = other.sum(axis=right, keepdims=True, dtype=other.dtype)
+        elif other.shape[right] == 1 != self.shape[left]:
+            self = self.sum(axis=left, keepdims=True, dtype=self.dtype)
     return xp.tensordot(self, other, pairs)
 
 

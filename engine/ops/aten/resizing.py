@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ops.aten.declaring import aten, schema
-from anabranch.engine.ops.aten.rules import FLOAT32, INT64, Tensor, floating, is_integral, on_axis
+from anabranch.engine.ops.aten.rules import FLOAT32, INT64, Tensor, is_integral, on_axis
 
 _RESIZE: dict[str, Any] = {"widen": True, "seconds_per_element": 8e-9}
 _SCALES = {1: "scales", 2: "scales_h scales_w", 3: "scales_d scales_h scales_w"}
@@ -91,24 +91,47 @@ def _resize(
     align_corners: bool,
     scales: Sequence[float | None],
 ) -> Tensor:
-    dtype, precision = x.dtype, FLOAT32 if is_integral(x.dtype) else x.dtype
+    precision = FLOAT32 if is_integral(x.dtype) else x.dtype
+    if x.dtype == np.uint8 and method not in (_nearest, _nearest_in_image, _nearest_exact):
+        precision = np.dtype(np.float64)
     if x.ndim != len(output_size) + 2 or min(*output_size, *x.shape[2:]) < 1:
         raise ValueError(f"cannot resize a tensor of shape {x.shape} to {list(output_size)}")
     for dim in reversed(range(2, x.ndim)):
         size, count = x.shape[dim], output_size[dim - 2]
         step = _step(size, count, scales[dim - 2], align_corners, precision)
         positions, weights = method(size, count, step, align_corners)
-        positions = xp.asarray(positions.clip(0, size - 1))
+        positions = positions.clip(0, size - 1)
         if weights is None:
-            x = x.take(positions[0], dim)
-            continue
-        source, weights = floating(x), on_axis(xp.asarray(weights.astype(precision)), dim, x.ndim)
-        x = source.take(positions[0], dim) * weights[0]
-        for tap in range(1, len(positions)):
-            x += source.take(positions[tap], dim) * weights[tap]
-    if x.dtype != dtype:  # An image of bytes.
-        x = xp.rint(x).clip(np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+            x = x.take(xp.asarray(positions[0]), dim)
+        elif x.dtype == np.uint8:
+            x = x.copy() if size == count else _mix_bytes(xp, x, dim, positions, weights)
+        elif is_integral(x.dtype):
+            raise TypeError(f"only floats and uint8 can be interpolated, not {x.dtype}")
+        else:
+            x = _mix(xp, x, dim, positions, weights.astype(precision))
     return x
+
+
+def _mix(xp: Any, x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
+    positions, weights = xp.asarray(positions), on_axis(xp.asarray(weights), dim, x.ndim)
+    result = x.take(positions[0], dim) * weights[0]
+    for tap in range(1, len(positions)):
+        result += x.take(positions[tap], dim) * weights[tap]
+    return result
+
+
+def _mix_bytes(xp: Any, x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
+    """As PyTorch does it: with 16-bit weights, and rounding to bytes after each axis."""
+    weights, largest = weights.copy(), weights[0].max()
+    for tap in range(1, len(positions)):  # Taps beyond an edge join the edge's before rounding.
+        joined = weights[tap - 1] * (positions[tap] == positions[tap - 1])
+        weights[tap - 1] -= joined
+        weights[tap] += joined
+        largest = max(largest, weights[tap].max())
+    bits = next((n for n in range(22) if int(0.5 + largest * 2 ** (n + 1)) >= 1 << 15), 22)
+    whole = (weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
+    total = _mix(xp, x, dim, positions, whole) + (1 << bits - 1)
+    return (total >> bits).clip(0, 255).astype(np.uint8)
 
 
 def _declare_resizing(name: str, rank: int, method: Callable[..., Taps]) -> None:

@@ -178,14 +178,15 @@ def _index_add(xp: Any, self: Tensor, dim: int, index: Tensor, source: Any, alph
     _index_reduce(xp, self, dim, index, scaled, "sum")
 
 
-@mutation("masked_scatter", **_SCATTER)
-def _masked_scatter(xp: Any, self: Tensor, mask: Tensor, source: Tensor) -> None:
-    mask = xp.broadcast_to(mask, self.shape)
+@aten("masked_scatter", in_place=True, **_SCATTER)
+def _masked_scatter(xp: Any, self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    self, mask = xp.broadcast_arrays(self, mask)
     fail_if(mask.sum() > source.size, ValueError("the mask picks more than the source holds"))
-    if source.size and self.size:
-        ranks = xp.maximum(mask.reshape(-1).cumsum() - 1, 0)
-        taken = source.reshape(-1).take(xp.minimum(ranks, source.size - 1)).reshape(self.shape)
-        self[...] = xp.where(mask, widened(taken), widened(self))
+    if not (source.size and self.size):
+        return self.copy()
+    ranks = xp.maximum(mask.reshape(-1).cumsum() - 1, 0)
+    taken = source.reshape(-1).take(xp.minimum(ranks, source.size - 1)).reshape(self.shape)
+    return xp.where(mask, widened(taken), widened(self)).astype(self.dtype, order="C", copy=False)
 
 
 def _declare_view_scatter(name: str, view: Function) -> None:
@@ -227,9 +228,6 @@ _BAGS = schema(
 
 @aten("embedding_bag", _BAGS, widen=True, **_SCATTER)
 @aten(
-    "embedding_bag.padding_idx", schema(" ".join([*_BAGS, "padding_idx"])), widen=True, **_SCATTER
-)
-@aten(
     "_embedding_bag _embedding_bag_forward_only",
     _BAGS | {"padding_idx": -1},
     widen=True,
@@ -250,6 +248,19 @@ def _embedding_bag(
     result = xp.zeros((count + 1, weight.shape[1]), weight.dtype)
     _reduce_into(xp, result, bags, rows, ("sum", "mean", "amax")[mode], include_self=False)
     return result[:count], bags, xp.zeros(count, INT64), xp.zeros(count, INT64)
+
+
+@aten(
+    "embedding_bag.padding_idx", schema(" ".join([*_BAGS, "padding_idx"])), widen=True, **_SCATTER
+)
+def _padded_bags(xp: Any, weight: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    """Here a negative index counts from the end. In the other forms, -1 stands for none."""
+    *others, padding = args
+    if padding is not None:
+        if not -len(weight) <= padding < len(weight):
+            raise IndexError(f"padding_idx {padding} is out of range for {len(weight)} embeddings")
+        padding %= len(weight)
+    return _embedding_bag(xp, weight, *others, padding)
 
 
 @aten("bincount", data_dependent=True)
