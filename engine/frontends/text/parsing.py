@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,9 @@ _GAP = r"(?:\s|#.*)++"
 _HEADER = re.compile(rf"(?:{_GAP})?anabranch{_GAP}format{_GAP}([\w.]+)")
 # Outside strings and comments, only TorchScript has calls like `aten::add(` and names like `%x.1`.
 _TORCHSCRIPT_SIGNS = re.compile(r'"(?:[^"\\\n]|\\.)*+"?|#.*|(::\s*+\w++\s*+[(\[]|%\w++\.\w)')
+
+# Both grammars take these types. They are lists there, and arrays without axes here.
+_TORCHSCRIPT_LISTS = re.compile(r"%\w++ : (?:Tensor|bool)\[\]")
 
 
 @collector_paused()
@@ -53,16 +57,38 @@ def parse(
     if header and header[1] != str(FORMAT_VERSION):
         problem = f"this release reads format {FORMAT_VERSION}, not {brief(header[1])}"
         raise error_at(text, header.start(1), problem)
-    graph, supplied = Graph(), Supplied(functions or {})
-    graph.constants = {name: _on_host(array) for name, array in (constants or {}).items()}
-    try:
-        if not header and any(match[1] for match in _TORCHSCRIPT_SIGNS.finditer(text)):
-            Lowering(graph, supplied).run(read(text, "torchscript.lark", ScriptReader(supplied)))
+    arrays = {name: _on_host(array) for name, array in (constants or {}).items()}
+    errors = []
+    for read_into in [partial(_read_ours, has_header=True)] if header else _readers_for(text):
+        graph = Graph()
+        graph.constants = dict(arrays)
+        try:
+            read_into(graph, text, Supplied(functions or {}))
+        except Fault as fault:
+            errors.append(error_at(text, fault.position, fault.problem))
+        except ParseError as error:
+            errors.append(error)
         else:
-            read(text, "graph.lark", GraphReader(graph, supplied, has_header=bool(header)))
-    except Fault as fault:
-        raise error_at(text, fault.position, fault.problem) from None
-    return graph
+            return graph
+    # The format that got furthest is the one that was meant.
+    raise max(errors, key=lambda error: (error.line, error.column))
+
+
+def _readers_for(text: str) -> list[Callable[[Graph, str, Supplied], None]]:
+    """The formats that a text without a header may have, the likeliest first."""
+    if any(match[1] for match in _TORCHSCRIPT_SIGNS.finditer(text)):
+        return [_read_torchscript]
+    if _TORCHSCRIPT_LISTS.search(text):
+        return [_read_torchscript, _read_ours]
+    return [_read_ours, _read_torchscript]
+
+
+def _read_ours(graph: Graph, text: str, supplied: Supplied, has_header: bool = False) -> None:
+    read(text, "graph.lark", GraphReader(graph, supplied, has_header))
+
+
+def _read_torchscript(graph: Graph, text: str, supplied: Supplied) -> None:
+    Lowering(graph, supplied).run(read(text, "torchscript.lark", ScriptReader(supplied)))
 
 
 def _on_host(array: Any) -> Any:

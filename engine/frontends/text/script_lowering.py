@@ -13,7 +13,14 @@ from lark import Token
 from anabranch.devices import Device, DeviceError
 from anabranch.engine.frontends.text.reader import named_arguments, verify_at
 from anabranch.engine.frontends.text.script_calls import Overloads, built_in
-from anabranch.engine.frontends.text.script_syntax import NO_GRAD, Body, OneElement, Statement
+from anabranch.engine.frontends.text.script_syntax import (
+    NO_GRAD,
+    UNTYPED,
+    Body,
+    OneElement,
+    Statement,
+)
+from anabranch.engine.frontends.text.script_types import INT, literal_type, output_type
 from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import MAX_DEPTH, Fault, brief
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
@@ -73,6 +80,7 @@ class Lowering:
     def run(self, body: Body) -> None:
         graph = self._graph
         for token, type_ in body.parameters:
+            type_ = TensorType() if type_ is UNTYPED else type_
             name = re.sub(r"(?<=.)\.[0-9]+$", "", token[1:])  # The function's own name for it.
             name = graph.unique_name(name) if name in graph._names else name
             self._define(token, graph.input(name, type_), type_)
@@ -104,10 +112,22 @@ class Lowering:
             except GraphError as error:
                 raise Fault(statement.token, str(error)) from None
             _expect(statement, "outputs", len(statement.outputs), len(items))
-            for (token, type_), item in zip(statement.outputs, items, strict=True):
-                self._define(token, item, type_)
+            for position, (token, type_) in enumerate(statement.outputs):
+                if type_ is UNTYPED:
+                    type_ = self._inferred(statement, operands, position)
+                self._define(token, items[position], type_)
         self._depth -= 1
         return [self._use(token).item for token in body.results]
+
+    def _inferred(self, statement: Statement, operands: list[_Operand], position: int) -> Type:
+        if statement.operator == "prim::Constant":
+            return literal_type(statement.attributes.get("value"))
+        if statement.operator == "prim::If":  # A branch that was left out has defined nothing.
+            ends = [end for body in statement.blocks for end in body.results[position:][:1]]
+            types = {_general(self._operands[end].type) for end in ends if end in self._operands}
+            return types.pop() if len(types) == 1 else ANY
+        name = statement.operator.partition("::")[2]
+        return output_type(name, [type_ for _, type_ in operands], position)
 
     def _finish(self, block: Block, body: Body) -> None:
         self._places[block._last] = body.end
@@ -130,6 +150,8 @@ class Lowering:
         namespace, name = statement.operator.split("::")
         items, types = [item for item, _ in operands], [type_ for _, type_ in operands]
         results = [type_ for _, type_ in statement.outputs]
+        if statement.blocks and namespace != "aten":  # Compiling says that it is not supported.
+            return self._control(statement, operands, f"torch.ops.{namespace}.{name}")
         _expect(statement, "blocks", len(statement.blocks), 0)
         if statement.operator in _ALWAYS:
             return [_ALWAYS[statement.operator]]
@@ -169,6 +191,9 @@ class Lowering:
         if isinstance(name := statement.attributes.get("name"), str):
             return [_Function(name)]
         item, type_ = statement.attributes.get("value"), statement.outputs[0][1]
+        type_ = literal_type(item) if type_ is UNTYPED else type_
+        if item is None and isinstance(type_, TensorType):  # PyTorch's undefined tensor.
+            return [None]
         try:
             if isinstance(item, OneElement) and isinstance(type_, TensorType):
                 return [self._graph.constant(np.array(item.number, type_.dtype))]
@@ -218,13 +243,19 @@ class Lowering:
                 outputs[position] = one
         return outputs
 
-    def _control(self, statement: Statement, operands: list[_Operand]) -> list[Any]:
-        target = statement.operator.replace("::", ".")
+    def _control(
+        self, statement: Statement, operands: list[_Operand], target: str = ""
+    ) -> list[Any]:
+        target = target or statement.operator.replace("::", ".")
+        carried = dict(enumerate([INT, *(type_ for _, type_ in operands[2:])]))
         node = self._add(statement, target, *(item for item, _ in operands))
         for body in statement.blocks:
             block = node.add_block()
-            for token, type_ in body.parameters:
-                self._define(token, block.add_input(_general(type_), _name(token)), type_)
+            for position, (token, type_) in enumerate(body.parameters):
+                value = block.add_input(_general(type_), _name(token))
+                self._define(
+                    token, value, carried.get(position, ANY) if type_ is UNTYPED else type_
+                )
             self._finish(block, body)
         return _add_outputs(node, statement)
 
@@ -235,7 +266,7 @@ class Lowering:
         node = self._add(statement, nodes.FORK if "fork" in statement.operator else nodes.LAZY)
         outer, self._operands = self._operands, {}  # Its graph has names of its own.
         for (token, type_), operand in zip(body.parameters, operands, strict=True):
-            self._define(token, operand.item, type_)
+            self._define(token, operand.item, operand.type if type_ is UNTYPED else type_)
         self._finish(node.add_block(), body)
         self._operands = outer
         return _add_outputs(node, statement)
@@ -307,6 +338,7 @@ _SPECIAL: dict[str, Callable[..., Sequence[Any]]] = {
     "prim::Uninitialized": Lowering._uninitialized,
     "prim::unchecked_cast": Lowering._cast,
     "prim::data": Lowering._cast,
+    "prim::profile": Lowering._cast,
     "prim::If": Lowering._if,
     "prim::Loop": Lowering._control,
     "prim::fork": Lowering._deferred,
@@ -346,7 +378,7 @@ def _kind_name(type_: Type) -> str:
 
 def _general(type_: Type) -> Type:
     """A traced tensor's dtype is that of the example, and another input gives another."""
-    return TensorType() if isinstance(type_, TensorType) else type_
+    return TensorType() if isinstance(type_, TensorType) else ANY if type_ is UNTYPED else type_
 
 
 def _add_outputs(node: Node, statement: Statement) -> list[Value]:

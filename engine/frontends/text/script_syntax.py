@@ -39,6 +39,7 @@ _PLAIN: dict[str, Type] = {
 # Nothing here keeps gradients, so this context manager has nothing to do.
 NO_GRAD = ObjectType()
 _PLAIN["__torch__.torch.autograd.grad_mode.no_grad"] = NO_GRAD
+UNTYPED = Type()  # Told from `ANY` by its identity.
 _GENERIC: dict[tuple[str, int], Any] = {
     ("Future", 1): FutureType,
     ("Await", 1): LazyType,
@@ -126,6 +127,9 @@ class ScriptReader:
 
     def block(self, start: Token, *parts: Any) -> Body:
         return Body(*parts)
+
+    def definition(self, token: Token, type_: Type = UNTYPED) -> tuple[Token, Type]:
+        return token, type_
 
     def node(self, outputs: Any, token: Token, attributes: Any, uses: Any, *blocks: Body) -> Any:
         operator = "".join(token.split())

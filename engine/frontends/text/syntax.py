@@ -27,6 +27,7 @@ _DESCRIPTIONS = {
     "OPERATOR": "an operator",
     "BLOCK_LABEL": "a block",
     "SUFFIX": "'[]', '?'",
+    "_SCOPE": "a scope",
     "COMPLEX": "a number",
 }
 

@@ -127,7 +127,7 @@ FAULTS = [
     (body("%y = ^prim.If(%x) { block(): return(%x) }"), "expected blocks"),
     (body("foo() { block(%y): return() } ^foo(%y)"), "%y is used outside its block"),
     (scripted("%y : int = aten::add(%x.1, ^%z)"), "%z is not defined"),
-    (scripted("%y ^= aten::add(%x.1)"), "expected ':', got '='"),
+    (scripted("%y : ^= aten::add(%x.1)"), "expected '(' or a name, got '='"),
     (scripted('%y : int = ^prim::Constant[value="a"]()'), "a constant of the type int"),
     (scripted("%y : Tensor = prim::Constant[value=^<Tensor>]()"), "got '<Tensor>]()'"),
     (scripted("%y : int = ^prim::If(%x.1)"), "the blocks of prim::If: expected 2, got 0"),
