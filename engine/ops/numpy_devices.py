@@ -58,6 +58,8 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
     if not any(p.kind is p.VAR_POSITIONAL for p in parameters):
         required = [p for p in parameters if p.default is p.empty or p.kind is p.POSITIONAL_ONLY]
         required = [p for p in required if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        if path == "reshape":  # Before NumPy 2.4 its shape has a default, for an older spelling.
+            required = list(parameters[:2])
         if parameters and path != "arange":  # Its first argument is the start or the stop.
             optional = (p.name for p in parameters[len(required) :])
             kwargs |= dict(zip(optional, args[len(required) :], strict=False))
