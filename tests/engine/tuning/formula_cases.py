@@ -63,6 +63,8 @@ ELEMENTWISE = [*NUMPY, *ATEN]
 def elementwise(name, dtype):
     """One group, whose result has a slice for each function. Also its inputs."""
     x, y = (np.broadcast_to(awkward(dtype, seed), (16, 75, WIDTH)) for seed in (0, 1))
+    if name == "zeros":  # In older versions, the layout decides which zero `np.clip` gives.
+        x, y = x.copy(), y.copy()
     inputs = np.arange(16, dtype=dtype)[:, None, None], x, y
     if name in ATEN:
         b = Builder()
