@@ -97,7 +97,7 @@ def in_a_process(script, *sizes):
 def first_answer():
     rivals = (partial(in_a_process, script, 1, 16, 1) for script in (OURS, TORCH))
     times = alternate(*rivals, rounds=3)
-    report_speedup("process start to a first MiniLM answer, beside PyTorch", *times, 6)
+    report_speedup("process start to a first MiniLM answer, beside PyTorch", *times, 8)
 
 
 def peak_memory():

@@ -135,7 +135,8 @@ class Host(WorkerPlugin):  # type: ignore[misc]
         try:
             # The client numbers the runs, so that their random draws are the same on any worker.
             program._run_numbers = iter([order.number])  # type: ignore[assignment]
-            future = self._runs[order.key] = program.submit(*_filled(order.inputs, sources))
+            args, kwargs = program._compiled.signature.unbind(_filled(order.inputs, sources))
+            future = self._runs[order.key] = program.submit(*args, **kwargs)
         except Exception as error:
             return wrap_error(error)
         try:

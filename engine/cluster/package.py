@@ -22,7 +22,6 @@ from anabranch.engine.ir import Graph, Node, operators
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REGISTRY, Op
 from anabranch.engine.ir.printing import Printer
-from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops import custom, torchscript
 from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.runtime.program import Program
@@ -35,9 +34,7 @@ def _every_argument() -> object:
     return operators.EVERY_ARGUMENT
 
 
-# A task may be reached through any closure or global. Its queue of calls stays behind, and the
-# marker of what it may alias is compared by identity.
-copyreg.pickle(Turnstile, lambda _: (Turnstile, ()))
+# The marker of what an operator may alias is compared by identity.
 copyreg.pickle(type(EVERY_ARGUMENT), lambda _: (_every_argument, ()))  # type: ignore[arg-type, return-value]
 
 
@@ -63,7 +60,7 @@ def has_effects(graph: Graph) -> bool:
 def pack(graph: Graph, options: Mapping[str, Any]) -> Parcel:
     """A parcel of a function that returns the `Package` of `graph`.
 
-    The nodes go as text, since serialising their links would recurse once for each.
+    The nodes go as text, which is read only once the user's operators are registered.
     """
     printer = Printer(graph)
     text, functions = printer.text, printer.named

@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from distributed.protocol import to_serialize
 
@@ -23,6 +23,7 @@ from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.gate import Gate
 from anabranch.engine.serving.interface import Interface
 from anabranch.futures import Future
+from anabranch.futures.errors import Misuse
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import FAILED, SUCCEEDED
 
@@ -84,6 +85,12 @@ class ClusterProgram(Opaque):
         finally:
             future.cancel()
             del future
+
+    def __reduce__(self) -> NoReturn:
+        raise Misuse(
+            "a program cannot be pickled or copied, since it belongs to its cluster: "
+            "send or copy its graph, and compile that"
+        )
 
     def _interface(self) -> Interface:
         return self._described

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -33,26 +32,35 @@ def load(
     path: str | os.PathLike[str] | IO[bytes],
     constants: Mapping[str, Any] | None = None,
     functions: Mapping[str, Any] | None = None,
+    *,
+    mmap: bool = False,
 ) -> Graph:
     """Read a `torch.export` archive (`.pt2`), without PyTorch, or graph text in UTF-8.
 
-    Nothing in the file is unpickled, imported or evaluated. Given a path, an archive's weights are
-    mapped, not copied, so do not overwrite the file while the graph is in use. A binary file object
-    is read into memory, from its start. `constants` and `functions` serve text, as in `parse`.
+    Nothing in the file is unpickled, imported or evaluated. An archive's weights are checked
+    against their checksums and read into memory, so the file may then change or go. A binary file
+    object is read from its start. `constants` and `functions` serve text, as in `parse`.
+
+    Args:
+        mmap: Given a path, map the weights, so that processes share one copy. Replace such a
+            file only by renaming another over it: writing to it changes or kills the process.
     """
     is_path = isinstance(path, str | os.PathLike)
     if not is_path and (isinstance(path, io.TextIOBase) or not hasattr(path, "read")):
         raise TypeError(f"expected a path or a binary file object, got {type(path).__name__}")
+    if mmap and not is_path:
+        raise TypeError("mmap=True needs a path, since a file object cannot be mapped")
     name = path if is_path else getattr(path, "name", "the file")
     try:
-        with _opened(path) as (file, content):
-            if not _is_zip(content[:4]):
-                return _read_text(content, constants, functions)
+        with _opened(path) as file:
+            file.seek(0)
+            if not _is_zip(start := file.read(64)):
+                return _read_text(file, start, constants, functions)
             if constants or functions:
                 raise TypeError(
                     "constants and functions are for graph text: an archive has its own"
                 )
-            return read_program(file, content)
+            return read_program(file, mmap and not isinstance(file, io.BytesIO))
     except ArchiveError as error:
         raise ArchiveError(f"cannot load {name}: {error}") from error.__cause__
     except ParseError as error:
@@ -61,46 +69,43 @@ def load(
 
 
 @contextlib.contextmanager
-def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[tuple[IO[bytes], Any]]:
-    """A file that can seek, and a buffer with the same bytes that outlives it."""
-    if not isinstance(source, str | os.PathLike):
-        yield _in_memory(source)
-        return
-    with Path(source).open("rb") as file:
-        if os.fstat(file.fileno()).st_size:
-            yield file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        else:  # Empty, or a pipe: neither can be mapped.
-            yield _in_memory(file)
-
-
-def _in_memory(stream: IO[bytes]) -> tuple[IO[bytes], bytes]:
-    if hasattr(stream, "seekable") and stream.seekable():
-        stream.seek(0)
-    content = stream.read()
-    return io.BytesIO(content), content
+def _opened(source: str | os.PathLike[str] | IO[bytes]) -> Iterator[IO[bytes]]:
+    """A file that can seek."""
+    if isinstance(source, str | os.PathLike):
+        with Path(source).open("rb") as file:
+            yield file if file.seekable() else io.BytesIO(file.read())
+    elif isinstance(getattr(source, "raw", source), io.BytesIO | io.FileIO):
+        yield source if source.seekable() else io.BytesIO(source.read())
+    else:  # Seeking may be slow in it, as in a download or a compressed stream.
+        if hasattr(source, "seekable") and source.seekable():
+            source.seek(0)
+        yield io.BytesIO(source.read())
 
 
 def _is_zip(start: bytes) -> bool:
-    return start[:2] == b"PK" and start[2:] in b"\x03\x04\x05\x06"
+    return start[:2] == b"PK" and start[2:4] in b"\x03\x04\x05\x06"
 
 
 def _read_text(
-    content: Any, constants: Mapping[str, Any] | None, functions: Mapping[str, Any] | None
+    file: IO[bytes],
+    start: bytes,
+    constants: Mapping[str, Any] | None,
+    functions: Mapping[str, Any] | None,
 ) -> Graph:
     from anabranch.engine.frontends import text  # Its parser is slow to import.
 
-    start = content[:64]
     if not start:
         raise ArchiveError("it is empty: copy or export it again")
     for pattern, what in _OTHER_FORMATS.items():
         if re.match(pattern, start, re.DOTALL):
             raise ArchiveError(f"it is {what}")
-    if len(content) > text.MAX_CHARACTERS:
+    if file.seek(0, io.SEEK_END) > text.MAX_CHARACTERS:
         raise ArchiveError(
             f"it is no .pt2 archive, and is past the limit of {text.MAX_CHARACTERS:,} bytes "
             f"for graph text: {HOW_TO_EXPORT}"
         )
-    if _GRAPH_TEXT.search(content):
+    file.seek(0)
+    if _GRAPH_TEXT.search(content := file.read()):
         with contextlib.suppress(UnicodeDecodeError):
             return text.parse(str(content, "utf-8-sig"), constants, functions)
     raise ArchiveError(

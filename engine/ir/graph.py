@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import Device, DeviceLike, Error, device_of, to_host
-from anabranch.engine.ir import nodes
+from anabranch.engine.ir import nodes, pickling
 from anabranch.engine.ir.copying import copy_block
 from anabranch.engine.ir.copying import copy_node as copy_node
 from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
 from anabranch.engine.ir.recording import recording, users_line
@@ -39,13 +40,14 @@ NO_TRIP_LIMIT = 2**63 - 1
 class Graph:
     """A program as data. Build one by hand, or get one from `trace`, `parse` or `load`.
 
-    `constants` holds the arrays that it names.
+    `constants` holds the arrays that it names. It can be pickled if its tasks' functions can.
     """
 
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
         self._names: dict[str, int] = {}  # Each name in use, with the last suffix tried on it.
         self._constant_names: dict[int, str] = {}
+        self._by_keyword: set[Value] = set()  # The inputs that were exported by keyword.
         self._device: Device | None = None
         self._scope = ""
         self.block = Block(self, None)
@@ -373,8 +375,20 @@ class Graph:
         """An independent graph. The constants' arrays and the tasks are shared."""
         twin = Graph()
         twin.constants = dict(self.constants)
-        copy_block(self.block, twin.block, {})
+        twins: dict[Value, Value] = {}
+        copy_block(self.block, twin.block, twins)
+        twin._by_keyword = {twins[value] for value in self._by_keyword if value in twins}
         return twin
+
+    def __copy__(self) -> Graph:
+        return self.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.flatten(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Graph.__init__(self)
+        pickling.restore(self, state)
 
     def draw(
         self, path: str | os.PathLike[str], *, scope: str = "", depth: int | None = None
@@ -450,6 +464,8 @@ def _bind(graph: Graph, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
     if not isinstance(inputs, Mapping):
         if len(inputs) > len(names):
             raise GraphError(f"expected the inputs {names}, got {len(inputs)} values")
+        if problem := possible_swap(lookalikes(graph), len(inputs), ()):
+            raise GraphError(problem)
         inputs = dict(zip(names, inputs, strict=False))
     if unknown := inputs.keys() - set(names):
         raise GraphError(f"expected the inputs {names}, got {unknown.pop()!r}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -99,6 +101,9 @@ class Value:
     def _require_unused(self, action: str) -> None:
         if self._uses:
             raise GraphError(f"cannot {action}: {self!r} is used by {self.users[0]}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _output_at, (self.producer, self.producer.outputs.index(self))
 
     def __repr__(self) -> str:
         return f"%{self.name}"
@@ -354,6 +359,12 @@ class Node:
         """The inputs whose memory the outputs may share."""
         return self._inputs_named(self._op.views if self._views is None else self._views)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A part of a graph is copied as its place in a copy of the whole."""
+        self._require_present("copy")
+        graph = self.block.graph
+        return _node_at, (graph, operator.indexOf(with_ends(graph.block), self))
+
     def __str__(self) -> str:
         what = f"task {self.task.name}" if self.task else self.target
         return f"node %{self.outputs[0].name} ({what})" if self.outputs else f"node ({what})"
@@ -423,6 +434,9 @@ class Block:
                 yield node
             node = following
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._first, "block")
+
     def walk(self) -> Iterator[Node]:
         """Its nodes and those nested in them, each before its blocks."""
         for node in self:
@@ -460,6 +474,14 @@ def with_ends(block: Block) -> Iterator[Node]:
         yield node
         for nested in node.blocks:
             yield from with_ends(nested)
+
+
+def _node_at(graph: Graph, position: int) -> Node:
+    return next(itertools.islice(with_ends(graph.block), position, None))
+
+
+def _output_at(node: Node, position: int) -> Value:
+    return node.outputs[position]
 
 
 def free_values(block: Block) -> list[Value]:

@@ -44,6 +44,7 @@ class Printer(Speller):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
+        self._by_keyword = graph._by_keyword
         self._bounds: dict[str, tuple[int | None, int | None]] = {}
         self._dtypes: dict[np.dtype[Any], str] = {}
         self._lines = [f"anabranch format {FORMAT_VERSION}"]
@@ -66,12 +67,11 @@ class Printer(Speller):
         lines.append(f"{inner}return({', '.join(map(_value, block.outputs))})")
 
     def _definitions(self, values: Iterable[Value]) -> str:
-        return ", ".join(
-            _value(value)
-            if type(value.type) is Type
-            else f"{_value(value)}: {self._type(value.type)}"
-            for value in values
-        )
+        return ", ".join(map(self._definition, values))
+
+    def _definition(self, value: Value) -> str:
+        type_ = "" if type(value.type) is Type else f": {self._type(value.type)}"
+        return f"{_value(value)}{type_}{' @keyword' if value in self._by_keyword else ''}"
 
     def _arguments(self, node: Node) -> str:
         """By position as far as that keeps the order of the inputs, and of the attributes."""

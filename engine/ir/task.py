@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+import operator
+import sys
+from collections.abc import Callable, Collection, Iterable
 from types import MethodType
 from typing import Any, TypeVar, overload
 
@@ -31,6 +33,9 @@ class Turnstile:
         self.occupant: Callable[[], Future[Any] | None] | None = None
         # State that a task keeps stays on one stream, so that stream's pool may reuse it freely.
         self.lanes: dict[Device, Lane] = {}
+
+    def __reduce__(self) -> tuple[type[Turnstile], tuple[()]]:
+        return Turnstile, ()  # The queue of calls stays behind.
 
 
 class Task(Opaque):
@@ -73,6 +78,62 @@ class Task(Opaque):
 
     def __repr__(self) -> str:
         return f"<task {self.name}>"
+
+    def __getstate__(self) -> tuple[dict[str, Any], Collection[str]]:
+        derived = ("op", "_finder", "__wrapped__", "__annotations__")
+        return {key: item for key, item in vars(self).items() if key not in derived}, self.op.writes
+
+    def __setstate__(self, state: tuple[dict[str, Any], Collection[str]]) -> None:
+        fields, writes = state
+        vars(self).update(fields)
+        fn = self.fn
+        # A pickled method is looked up by name, which finds the task that decorates it.
+        if type(fn) is MethodType and isinstance(original := fn.__func__, Task):
+            fn = self.fn = MethodType(original.fn, fn.__self__)
+        self.__wrapped__ = fn
+        self.op = Op(TASK, lambda xp: fn, views=EVERY_ARGUMENT, writes=writes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Task:
+        # A function is never copied, so those who share its state must share its turns too.
+        if (fn := copy.deepcopy(self.fn, memo)) is self.fn:
+            return self
+        if id(self) not in memo:  # The function's object may hold this task.
+            twin = memo[id(self)] = copy.copy(self)
+            fields, writes = self.__getstate__()
+            twin.__setstate__((copy.deepcopy(fields, memo) | {"fn": fn}, writes))
+        return memo[id(self)]  # type: ignore[no-any-return]
+
+    @property
+    def _finder(self) -> Callable[[], Task]:
+        """A function that gives this task, and that can be imported wherever the task can."""
+
+        def find() -> Task:
+            return self
+
+        find.__module__, find.__qualname__ = (
+            self.__module__,
+            f"{vars(self)['__qualname__']}._finder",
+        )
+        return vars(self).setdefault("_finder", find)  # type: ignore[no-any-return]
+
+
+class _ByName:
+    """Unpickles as the task. `pickle` stores the name of its finder, and `cloudpickle` stores
+    the task itself if the other process could not import it."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (self._task._finder,)
+
+
+def for_pickle(task: Task) -> object:
+    """A decorator takes its function's name, under which `pickle` would look for that function."""
+    found: object = sys.modules.get(task.__module__)
+    for name in getattr(task, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return _ByName(task) if found is task else task
 
 
 def bound(fn: Any) -> Any:

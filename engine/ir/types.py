@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -25,6 +25,12 @@ class Type:
 
     def __str__(self) -> str:
         return "Any"
+
+    def __deepcopy__(self, memo: object) -> Type:
+        return self
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return "ANY" if self is ANY else object.__reduce_ex__(self, protocol)  # Compared with `is`.
 
 
 ANY = Type()

@@ -100,6 +100,8 @@ def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Gr
     for value in inputs:
         type_ = _checkable(cuts.type_when_forwarded(value), known) if start else value.type
         twins[value] = stage.input(value.name, type_)
+    if not start:
+        stage._by_keyword = {twins[value] for value in inputs if value in graph._by_keyword}
     for value in inputs if start else ():
         # A program writes to an input only on that input's own device.
         if cuts.is_written_after(value, start):

@@ -15,6 +15,7 @@ from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.errors import InputError
+from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
 from anabranch.engine.ir.type_rules import conflicts
 from anabranch.engine.ir.types import (
@@ -57,6 +58,7 @@ class Accepted(NamedTuple):
 class Signature:
     def __init__(self, graph: Graph, written: Mapping[Path, Device]) -> None:
         self._types = {value.name: value.type for value in graph.inputs}
+        self._lookalikes = lookalikes(graph)
         self._written = written
         tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
         self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
@@ -64,6 +66,8 @@ class Signature:
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments in the order of the inputs."""
         types = self._types
+        if self._lookalikes and (problem := possible_swap(self._lookalikes, len(args), kwargs)):
+            self._refuse(problem)
         if len(args) == len(types) and not kwargs:
             return list(args)
         if len(args) > len(types):
@@ -81,6 +85,11 @@ class Signature:
                     self._refuse(f"the input {name!r} is missing")
                 given[name] = type_.value if isinstance(type_, LiteralType) else None
         return [given[name] for name in types]
+
+    def unbind(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        """Arguments that `bind` turns into `values`."""
+        count = min(self._lookalikes, default=len(values))
+        return values[:count], dict(zip(list(self._types)[count:], values[count:], strict=True))
 
     def written_in(self, values: Sequence[Any]) -> list[tuple[Any, Path]]:
         """Each bound argument that the graph writes, with the path to the written part."""

@@ -6,7 +6,7 @@ import itertools
 import operator
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import callers_loop, context_on
+from anabranch.futures.errors import Misuse
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop, despite_cancels, running_loop
 
@@ -152,6 +153,12 @@ class Program(Opaque):
             if writes_ended is not None:
                 await despite_cancels(writes_ended)
                 follow_finished_writes()
+
+    def __reduce__(self) -> NoReturn:
+        raise Misuse(
+            "a program cannot be pickled or copied, since it belongs to its engine: "
+            "send or copy its graph, and compile that"
+        )
 
     def _run_inline(self, inputs: list[Any]) -> Any:
         plan = self._compiled.plan

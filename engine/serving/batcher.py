@@ -221,7 +221,8 @@ class Batcher(Opaque):
                 origin = join([origin_here(), *(request._origin for request in requests)])
                 run = context.run(self._program._submit, inputs, None, origin)
             else:
-                run = context.run(self._program.submit, *inputs)
+                args, kwargs = self._signature.unbind(inputs)
+                run = context.run(self._program.submit, *args, **kwargs)
         for request in list(batch.requests):
             request._run = run
         if not batch.requests:  # They left before the batch had begun.

@@ -27,7 +27,9 @@ class Held:
 
     def submit(self, input_ids, attention_mask):
         self.shapes.append(input_ids.shape)
-        return self._program.submit(self.go.then(lambda _: input_ids), attention_mask)
+        return self._program.submit(
+            self.go.then(lambda _: input_ids), attention_mask=attention_mask
+        )
 
 
 @pytest.mark.parametrize(

@@ -65,7 +65,7 @@ import numpy as np, anabranch as ab
 saved = np.load("minilm.npz")
 with ab.Engine() as engine:
     program = engine.compile(ab.load("minilm.pt2"))
-    outputs = program(saved["in_input_ids"], saved["in_attention_mask"])
+    outputs = program(saved["in_input_ids"], attention_mask=saved["in_attention_mask"])
 print(np.abs(outputs["last_hidden_state"] - saved["out_0"]).max())
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -109,6 +109,6 @@ def test_wrong_inputs_are_named(engine, graph):
     ):
         program(too_long, too_long)
     with pytest.raises(ab.InputError, match=r"'attention_mask': axis 1 is 3, but expected 4"):
-        program(ids, ids[:, :3])
+        program(ids, attention_mask=ids[:, :3])
     with pytest.raises(IndexError, match=r"embeddings\.word_embeddings"):
-        program(-ids, ids)
+        program(-ids, attention_mask=ids)

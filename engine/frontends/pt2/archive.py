@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import json
+import io
+import mmap
 import re
 import struct
 import zipfile
+from collections.abc import Iterator
 from typing import IO, Any
 
 import numpy as np
 
+from anabranch.engine.frontends.pt2.budget import Budget
 from anabranch.engine.ir.errors import ArchiveError
 
 HOW_TO_EXPORT = (
@@ -22,8 +25,10 @@ MAX_EXPANDED_BYTES, MAX_EXPANSION = 256 << 20, 100
 # The same for one JSON entry, whose objects take many times the memory of its text.
 MAX_JSON_BYTES, MAX_JSON_EXPANSION = 32 << 20, 200
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # It ends with the lengths of a name and an extra field.
+_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of a name and an extra field.
 _ALIGNMENT = 16
+_CACHE_LINE = 64
+_CHUNK = 1 << 18  # It stays in the cache while it is read, checked and copied.
 _ENCRYPTED = 1
 # The top folder is named after the file as it was called when it was saved.
 _PROGRAM = re.compile(r"(|.*/)models/([^./][^/]*)\.json")
@@ -39,17 +44,19 @@ _OTHER_ZIPS = {
 
 
 class Archive:
-    """`content` holds the same bytes as `file`, and the weights become views of it."""
+    """With `mapped`, the weights become views of the file itself where they can."""
 
-    def __init__(self, file: IO[bytes], content: Any) -> None:
-        self._content = content
+    def __init__(self, file: IO[bytes], mapped: bool) -> None:
+        self._size = file.seek(0, io.SEEK_END)
+        self._mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if mapped else None
+        self.budget = Budget(self._size)
         self._zip = zipfile.ZipFile(file)
         # Some Windows tools write their own separator.
         self._entries = {info.filename.replace("\\", "/"): info for info in self._zip.infolist()}
         self._root, self.program_name = self._find_program()
         expanded = sum(info.file_size for info in self._entries.values())
-        _limit("it", expanded, len(content), MAX_EXPANDED_BYTES, MAX_EXPANSION)
-        if "byteorder" in self and self._read(self._entry("byteorder")).strip() != b"little":
+        _limit("it", expanded, self._size, MAX_EXPANDED_BYTES, MAX_EXPANSION)
+        if "byteorder" in self and self._text("byteorder").strip() != "little":
             raise ArchiveError("its weights are not little-endian: export it on such a machine")
 
     def _find_program(self) -> tuple[str, str]:
@@ -70,21 +77,27 @@ class Archive:
         return self._root + name in self._entries
 
     def json(self, name: str) -> Any:
+        return self.budget.parse_json(self._text(name))
+
+    def _text(self, name: str) -> str:
         info = self._entry(name)
-        stored = min(info.compress_size, len(self._content))
+        stored = min(info.compress_size, self._size)
         _limit(f"its entry {name}", info.file_size, stored, MAX_JSON_BYTES, MAX_JSON_EXPANSION)
-        return json.loads(self._read(info))
+        self.budget.spend(2 * info.file_size)
+        return str(self._read(info).data, "utf-8-sig")
 
     def payload(self, name: str) -> np.ndarray[Any, Any]:
-        """An entry's bytes, read-only. They are copied only if another tool has zipped them."""
+        """An entry's bytes, read-only, which have matched their checksum."""
         info = self._entry(name)
-        magic, *lengths = _LOCAL_HEADER.unpack_from(self._content, info.header_offset)
+        if self._mapping is None or info.compress_type != zipfile.ZIP_STORED:
+            return self._read(info)
+        lengths = _LOCAL_HEADER.unpack_from(self._mapping, info.header_offset)
         start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        if info.compress_type != zipfile.ZIP_STORED or start % _ALIGNMENT:
-            return np.frombuffer(self._read(info), np.uint8)
-        if magic != b"PK\x03\x04" or info.file_size != info.compress_size:
-            raise zipfile.BadZipFile(f"the header of {name} is wrong")
-        return np.frombuffer(self._content, np.uint8, info.file_size, start)
+        if start % _ALIGNMENT:  # Another tool has zipped it again.
+            return self._read(info)
+        for _ in self._chunks(info):  # Not through the mapping, which would make it all resident.
+            pass
+        return np.frombuffer(self._mapping, np.uint8, info.file_size, start)
 
     def _entry(self, name: str) -> zipfile.ZipInfo:
         if name not in self:
@@ -97,9 +110,24 @@ class Archive:
             raise ArchiveError("it is compressed by an unusual method: zip it again with deflate")
         return info
 
-    def _read(self, info: zipfile.ZipInfo) -> bytes:
+    def _read(self, info: zipfile.ZipInfo) -> np.ndarray[Any, Any]:
+        room = np.empty(info.file_size + _CACHE_LINE, np.uint8)
+        start = end = -room.ctypes.data % _CACHE_LINE
+        for chunk in self._chunks(info):
+            room.data[end : end + len(chunk)] = chunk
+            end += len(chunk)
+        room.flags.writeable = False
+        return room[start:end]
+
+    def _chunks(self, info: zipfile.ZipInfo) -> Iterator[bytes]:
+        """`zipfile` compares the checksum once it has read the last of them."""
         with self._zip.open(info) as entry:
-            return entry.read(info.file_size)
+            left = info.file_size
+            while chunk := entry.read(min(left, _CHUNK)):
+                left -= len(chunk)
+                yield chunk
+        if left:
+            raise zipfile.BadZipFile(f"{info.filename} is shorter than it claims")
 
 
 def _limit(what: str, expanded: int, stored: int, allowance: int, ratio: int) -> None:

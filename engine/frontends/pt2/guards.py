@@ -12,6 +12,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from anabranch.engine.frontends.pt2.budget import CHARACTER, NODE, Budget
 from anabranch.engine.frontends.pt2.schema import parse_expression
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.errors import ArchiveError
@@ -72,12 +73,15 @@ _ABOUT_LAYOUT = (".stride()", ".storage_offset()")
 Path = tuple[Any, ...]
 
 
-def add_guards(graph: Graph, guards: list[str], inputs: Mapping[Path, Value]) -> None:
+def add_guards(
+    graph: Graph, guards: list[str], inputs: Mapping[Path, Value], budget: Budget
+) -> None:
     """`inputs` has each leaf under every path by which a guard may name it."""
-    translator = _Translator(graph, inputs)
+    translator = _Translator(graph, inputs, budget)
     for text in dict.fromkeys(guards):
         if any(phrase in text for phrase in _ABOUT_LAYOUT):
             continue
+        budget.spend(NODE + CHARACTER * len(text))
         try:
             translator.require(parse_expression(text))
         except SyntaxError as error:
@@ -88,9 +92,10 @@ def add_guards(graph: Graph, guards: list[str], inputs: Mapping[Path, Value]) ->
 
 
 class _Translator:
-    def __init__(self, graph: Graph, inputs: Mapping[Path, Value]) -> None:
+    def __init__(self, graph: Graph, inputs: Mapping[Path, Value], budget: Budget) -> None:
         self._graph = graph
         self._inputs = inputs
+        self._budget = budget
         self._sizes: dict[Size, Value] = {}
 
     def require(self, guard: ast.expr) -> None:
@@ -153,6 +158,7 @@ class _Translator:
         return functools.reduce(functools.partial(self._call, target), map(self._number, operands))
 
     def _call(self, target: str, *operands: Any) -> Value:
+        self._budget.spend(NODE)
         arguments = REGISTRY[target].name_arguments(operands, {})
         kind = _KINDS.get(target.rpartition(".")[2])
         if kind is None:

@@ -38,10 +38,10 @@ _STORED = ("parameter", "buffer", "tensor_constant")
 
 
 @collector_paused()
-def read_program(file: IO[bytes], content: Any) -> Graph:
-    """The graph of the zip `file`. Its weights are views of `content`, which has the same bytes."""
+def read_program(file: IO[bytes], mapped: bool) -> Graph:
+    """The graph of the zip `file`. Unless that is `mapped`, the graph does not depend on it."""
     try:
-        archive = Archive(file, content)
+        archive = Archive(file, mapped)
         program = archive.json(f"models/{archive.program_name}.json")
         major = expect(program["schema_version"]["major"], int)
         if major != MAJOR_VERSION:
@@ -54,6 +54,8 @@ def read_program(file: IO[bytes], content: Any) -> Graph:
         return _Reader(archive, program).read()
     except ArchiveError:
         raise
+    except MemoryError:
+        pass  # Its traceback holds all that was read, so it must go before anything is made.
     except GraphError as error:
         raise ArchiveError(f"its graph cannot be run: {error}") from error
     except _BROKEN_ZIP as error:
@@ -62,6 +64,9 @@ def read_program(file: IO[bytes], content: Any) -> Graph:
         ) from error
     except _DAMAGE as error:
         raise ArchiveError(f"it is damaged ({error!r:.200}): copy or export it again") from error
+    raise ArchiveError(
+        "it needs more memory than this process may have: raise the limit, or load a smaller model"
+    )
 
 
 class _Reader:
@@ -71,7 +76,8 @@ class _Reader:
         self._module = program["graph_module"]
         self._call = self._module["module_call_graph"][0]["signature"]
         self._graph = Graph()
-        self._scope = Scope(self._graph, Sizes(program["range_constraints"]), self._module["graph"])
+        sizes = Sizes(program["range_constraints"], archive.budget)
+        self._scope = Scope(self._graph, sizes, archive.budget, self._module["graph"])
         self._by_path: dict[Path, Value] = {}
 
     def read(self) -> Graph:
@@ -95,7 +101,7 @@ class _Reader:
             else:
                 raise ArchiveError(f"it has an input of the kind {kind}, which is not supported")
         self._read_inputs(given)
-        add_guards(self._graph, self._guards, self._by_path)
+        add_guards(self._graph, self._guards, self._by_path, self._archive.budget)
         weights = add_weights(self._graph, self._archive, types)
         scope.values |= {name: weights[qualified] for name, qualified in stored.items()}
         self._read_outputs(scope.read(), weights)
@@ -103,7 +109,8 @@ class _Reader:
         return self._graph
 
     def _tree(self, key: str, leaf_count: int) -> Tree:
-        tree = read_tree(self._call[key], self._module.get("treespec_namedtuple_fields", {}))
+        named_tuples = self._module.get("treespec_namedtuple_fields", {})
+        tree = read_tree(self._call[key], named_tuples, self._archive.budget)
         if tree.leaf_count != leaf_count:
             raise ValueError(f"{key} has {tree.leaf_count} leaves for {leaf_count} values")
         return tree
@@ -118,6 +125,7 @@ class _Reader:
             self._graph.input(name, tree.type(types))
             for name, tree in zip([*names, *(keywords.names or ())], trees, strict=True)
         ]
+        self._graph._by_keyword.update(inputs[count:])
         remaining, taken = enumerate(leaves), {value.name for value in inputs}
         for position, (value, tree) in enumerate(zip(inputs, trees, strict=True)):
             # A guard names an input as `forward` does, where it may be an item of *args.

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anabranch.devices.threads import guarded
+from anabranch.engine.frontends.pt2.budget import CHARACTER, ITEM, Budget
 from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
 from anabranch.engine.ir.types import Example, TensorType
@@ -110,7 +111,8 @@ def dtype_of(code: int) -> np.dtype[Any]:
 class Sizes:
     """Reads sizes, with the ranges of their symbols."""
 
-    def __init__(self, ranges: Mapping[str, Any]) -> None:
+    def __init__(self, ranges: Mapping[str, Any], budget: Budget) -> None:
+        self._budget = budget
         self._ranges = ranges
         self._parsed: dict[str, Size] = {}
 
@@ -119,6 +121,7 @@ class Sizes:
             return expect(encoded["as_int"], int)
         text = encoded["as_expr"]["expr_str"]
         if text not in self._parsed:
+            self._budget.spend(CHARACTER * len(text))
             is_modelled = text.count("(") <= _MAX_MODELLED_CALLS
             self._parsed[text] = self._convert(_parse_size(text)) if is_modelled else None
         return self._parsed[text]
@@ -153,6 +156,7 @@ class Sizes:
         return Symbol(name, 0 if low == 2 else low, high)
 
     def tensor_type(self, meta: Mapping[str, Any]) -> TensorType:
+        self._budget.spend(ITEM * len(meta["sizes"]))
         dtype = dtype_of(meta["dtype"])
         hints = [size["as_int"] if "as_int" in size else _hint(size) for size in meta["sizes"]]
         example = None if None in hints else Example(tuple(map(natural, hints)), dtype.itemsize)

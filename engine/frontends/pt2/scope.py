@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anabranch.engine.frontends.pt2 import casts
+from anabranch.engine.frontends.pt2.budget import ITEM, NODE, Budget
 from anabranch.engine.frontends.pt2.higher_order import LOWERINGS
 from anabranch.engine.frontends.pt2.schema import ATEN, Sizes, dtype_of, expect, only_entry
 from anabranch.engine.ir import Graph, Node, nodes
@@ -55,11 +56,17 @@ class Scope:
     """One graph of the archive, with names of its own. Its nodes go to the insertion point."""
 
     def __init__(
-        self, graph: Graph, sizes: Sizes, source: Mapping[str, Any], outer: Scope | None = None
+        self,
+        graph: Graph,
+        sizes: Sizes,
+        budget: Budget,
+        source: Mapping[str, Any],
+        outer: Scope | None = None,
     ) -> None:
         self.graph = graph
         self.values: dict[str, Any] = {}
         self._sizes = sizes
+        self._budget = budget
         self._source = source
         self._depth: int = outer._depth + 1 if outer else 0
         self._autocasts: bool = outer._autocasts if outer else False
@@ -74,15 +81,18 @@ class Scope:
         origin, layer = self._origin, self._layer
         for node in expect(self._source["nodes"], list):
             metadata = node.get("metadata", {})
-            self._origin = _origin(metadata.get("stack_trace", "")) or origin
-            self._layer = _layer(metadata.get("nn_module_stack", "")) or layer
+            trace, modules = (metadata.get(key, "") for key in ("stack_trace", "nn_module_stack"))
+            self._budget.spend(len(trace) + len(modules))
+            self._origin = _origin(trace) or origin
+            self._layer = _layer(modules) or layer
             self._read_node(node)
         return [self.argument(result) for result in self._source["outputs"]]
 
     def inline(
         self, subgraph: Subgraph, operands: Sequence[Any], autocasts: bool | None = None
     ) -> list[Any]:
-        inner = Scope(self.graph, self._sizes, subgraph.source, self)
+        self._budget.spend(NODE + ITEM * len(operands))
+        inner = Scope(self.graph, self._sizes, self._budget, subgraph.source, self)
         if autocasts is not None:
             inner._autocasts = autocasts
         inner.values.update(zip(map(name_in, subgraph.source["inputs"]), operands, strict=True))
@@ -91,6 +101,7 @@ class Scope:
     def insert(
         self, target: str, arguments: Mapping[str, Any], outputs: Iterable[Type] = (ANY,)
     ) -> Node:
+        self._budget.spend(NODE)
         node = self.graph.insert(target, arguments, outputs)
         node.origin, node.scope = self._origin, self._layer
         return node
@@ -134,6 +145,7 @@ class Scope:
             self._bind(item, self.insert(nodes.GET_ITEM, arguments, [self.type_of(item)]).output)
 
     def type_of(self, encoded: Mapping[str, Any]) -> Type:
+        self._budget.spend(ITEM)
         (kind,), name = encoded, name_in(encoded)
         if kind in _LISTS:
             return SequenceType(list, tuple(map(self.type_of, _items(encoded))))
@@ -146,6 +158,7 @@ class Scope:
         return ScalarType(bool if kind == "as_sym_bool" else float)
 
     def argument(self, encoded: Mapping[str, Any]) -> Any:
+        self._budget.spend(ITEM)
         if name := name_in(encoded):
             return self.values[name]
         kind, content = only_entry(encoded)

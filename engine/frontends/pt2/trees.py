@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from anabranch.engine.frontends.pt2.budget import ITEM, Budget
+from anabranch.engine.frontends.pt2.schema import expect
 from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.types import DictType, SequenceType, Type
 
@@ -48,7 +49,7 @@ class Tree(NamedTuple):
         return 1 if self.kind is None else sum(child.leaf_count for child in self.children)
 
 
-def read_tree(text: str, named_tuples: Mapping[str, Any]) -> Tree:
+def read_tree(text: str, named_tuples: Mapping[str, Any], budget: Budget) -> Tree:
     def read(spec: Mapping[str, Any], depth: int) -> Tree:
         if spec["type"] is None:
             return Tree()
@@ -57,26 +58,29 @@ def read_tree(text: str, named_tuples: Mapping[str, Any]) -> Tree:
         children = tuple(read(child, depth + 1) for child in spec["children_spec"])
         if spec["type"] == "collections.namedtuple":
             known = named_tuples.get(spec["context"])
+            budget.spend(ITEM * len(known["field_names"]) if known else 0)
             return Tree(tuple, children, known and tuple(known["field_names"]))
-        names = _names(spec["type"], spec["context"], len(children))
+        names = _names(spec["type"], spec["context"], len(children), budget)
         if names is None:
             return Tree(list if spec["type"] in _LISTS else tuple, children)
         if len(set(names)) != len(children):
             raise ValueError(f"a {spec['type']} has {len(children)} items under the keys {names}")
         return Tree(dict, children, names)
 
-    _, root = json.loads(text)
+    _, root = budget.parse_json(text)
     return read(root, 0)
 
 
-def _names(kind: str, context: Any, count: int) -> tuple[Any, ...] | None:
+def _names(kind: str, context: Any, count: int, budget: Budget) -> tuple[Any, ...] | None:
     if kind == "collections.defaultdict":
         return tuple(map(_key, context["dict_context"]))
     if kind in _DICTS:
-        return tuple(map(_key, json.loads(context)))
+        return tuple(map(_key, budget.parse_json(context)))
     try:
-        context = json.loads(context)
-    except (TypeError, ValueError):  # A class may record its context in any way that it likes.
+        context = budget.parse_json(expect(context, str))
+    except ArchiveError:
+        raise
+    except ValueError:  # A class may record its context in any way that it likes.
         return None
     match context:
         case [list(present), list()]:  # A dataclass: its fields, then those that were None.

@@ -33,6 +33,7 @@ _TASK_OPTIONS = {"device", "pure", "ordered", "mutates", "blocking"}
 class _Definition(NamedTuple):
     token: Token
     type: Type
+    by_keyword: bool = False
 
 
 class _Arguments(NamedTuple):
@@ -70,6 +71,9 @@ class GraphReader(TypeReader):
     def list_definition(self, token: Token) -> _Definition:
         return _Definition(token, ListType(TensorType()))
 
+    def by_keyword(self, definition: _Definition) -> _Definition:
+        return definition._replace(by_keyword=True)
+
     def _new_name(self, token: Token) -> str:
         name = text_of(token)
         if not name or name in self._values:
@@ -84,18 +88,20 @@ class GraphReader(TypeReader):
 
     def graph_head(self, *definitions: _Definition) -> None:
         graph = self._graph
-        for token, type_ in definitions:
+        for token, type_, by_keyword in definitions:
             name = self._new_name(token)
             if not self._has_header and name in graph.constants:  # NativeRT's weights are inputs.
                 graph._constant_names[id(graph.constants[name])] = name
                 self._values[name] = graph.constant(graph.constants[name])
             else:
                 self._values[name] = graph.input(name, type_)
+                if by_keyword:
+                    graph._by_keyword.add(self._values[name])
 
     def block_head(self, *definitions: _Definition) -> None:
         block = self._open[-1][0].add_block()
         self._graph._point = block._last
-        for token, type_ in definitions:
+        for token, type_, _ in definitions:
             name = self._new_name(token)
             self._values[name] = block.add_input(type_, name)
 
@@ -170,9 +176,9 @@ class GraphReader(TypeReader):
 
     def node(self, *_: Any) -> None:
         node, outputs = self._open.pop()
-        for token, type_ in outputs:
-            name = self._new_name(token)
-            self._values[name] = node.add_output(type_, name)
+        for output in outputs:
+            name = self._new_name(output.token)
+            self._values[name] = node.add_output(output.type, name)
 
 
 def named_arguments(

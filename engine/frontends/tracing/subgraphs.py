@@ -13,6 +13,7 @@ from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
 from anabranch.engine.ir.graph import _bind
+from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
@@ -37,13 +38,15 @@ def call_graph(
     names = [value.name for value in graph.inputs]
     if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
         raise refusal(f"the graph takes the inputs {names}, each once")
+    if problem := possible_swap(lookalikes(graph), len(args), kwargs):
+        raise refusal(problem)
     given = _bind(graph, dict(zip(names, args, strict=False)) | dict(kwargs))
     sizes: dict[Symbol, Any] = {}
     for value, item in zip(graph.inputs, given, strict=True):
         _require(item, value.type, f"the graph's input {value.name!r}", sizes)
     lowered, examples = recorder.split(given, [])
     twins: dict[Value, Value] = {}
-    outputs = recorder.graph.inline(graph, lowered, twins)
+    outputs = recorder.graph.inline(graph, dict(zip(names, lowered, strict=True)), twins)
     for original, twin in twins.items():
         if original.producer is not graph.block._first:
             twin.type = _without_symbols(twin.type)

@@ -44,7 +44,7 @@ class Resources:
         self._copies: list[int] = []
 
     def may_copy(self, size: int) -> bool:
-        """Weights that are laid out anew are private memory, where the originals were mapped."""
+        """Weights that are laid out anew take memory beside the originals."""
         if sum(self._copies) + size > _MAX_COPIED_BYTES:
             return False
         self._copies.append(size)

@@ -41,6 +41,19 @@ def test_the_test_cluster_listens_on_loopback_only(site):
 # Calling
 
 
+def test_inputs_that_go_by_name_reach_the_worker_and_a_batch(cluster):
+    program = cluster.compile(
+        ab.parse(
+            "graph(%x: float64[n, 3] @keyword, %y: float64[n, 3] @keyword):"
+            "%z: float64[n, 3] = torch.ops.aten.sub.Tensor(%x, %y) return(%z)"
+        )
+    )
+    for target in (program, ab.Batcher(program, max_size=2, max_delay=0)):
+        assert_same(target.submit(y=X, x=X * 3).result(PATIENCE), X * 2)
+        with pytest.raises(ab.InputError, match="exported by keyword"):
+            target.submit(X, X)
+
+
 def test_a_program_is_called_as_a_local_one_is(cluster):
     program = cluster.compile(ab.trace(lambda x, y: {"sum": x + y, "both": [x, (y,)]}, X, X))
     expected = {"sum": X + 1, "both": [X, (np.ones_like(X),)]}

@@ -47,8 +47,10 @@ def test_an_archive_that_was_zipped_again_loads(tmp_path, rename, method):
     litter = {"archive/": "", "__MACOSX/archive/models/._model.json": "\0", ".DS_Store": "\0"}
     path = tmp_path / "renamed.zip"
     path.write_bytes(zipped(litter | entries, method).getvalue())
-    assert_loads(path, "layouts")
-    assert all(array.flags.aligned for array in ab.load(path).constants.values())
+    for mmap in (False, True):
+        graph = ab.load(path, mmap=mmap)
+        assert_answers(partial(ab.interpret, graph), "layouts")
+        assert all(array.flags.aligned for array in graph.constants.values())
 
 
 def test_a_file_object_loads_from_its_start_and_may_then_be_reused():
@@ -106,7 +108,38 @@ def test_the_work_of_loading_grows_linearly():
     assert calls_to_load(400) < 10 * calls_to_load(40)
 
 
-def test_weights_are_mapped_and_not_copied_by_loading_or_compiling(engine, tmp_path):
+@pytest.mark.parametrize("change", ["zeroed", "truncated", "deleted"])
+def test_a_loaded_model_does_not_depend_on_its_file(engine, tmp_path, change):
+    path = tmp_path / "model.pt2"
+    size = path.write_bytes(path_of("layouts").read_bytes())
+    graph = ab.load(path)
+    program = engine.compile(graph)
+    if change == "deleted":
+        path.unlink()
+    else:
+        path.write_bytes(bytes(size if change == "zeroed" else 0))
+    assert_answers(program, "layouts")
+    assert_answers(engine.compile(graph), "layouts")
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_weight_that_fails_its_checksum_is_refused(tmp_path, mmap):
+    content = bytearray(path_of("layers").read_bytes())
+    weights = [data for name, data in entries_of("layers").items() if "/weight_" in name]
+    content[content.index(max(weights, key=len))] ^= 1
+    (path := tmp_path / "model.pt2").write_bytes(content)
+    with pytest.raises(ab.ArchiveError, match=r"damaged.*CRC.*weight_\d+.*download it again"):
+        ab.load(path, mmap=mmap)
+
+
+def test_only_a_path_can_be_mapped():
+    assert_answers(partial(ab.interpret, ab.load(path_of("layouts"), mmap=True)), "layouts")
+    with pytest.raises(TypeError, match="needs a path"):
+        ab.load(io.BytesIO(path_of("layouts").read_bytes()), mmap=True)
+
+
+@pytest.mark.parametrize(("mmap", "copies"), [(False, 1), (True, 0)])
+def test_loading_and_compiling_copy_the_weights_once_or_map_them(engine, tmp_path, mmap, copies):
     rows = 2 << 20
     entries = entries_of("automatic_sizes")
     for name in (PROGRAM, WEIGHTS):
@@ -121,11 +154,11 @@ def test_weights_are_mapped_and_not_copied_by_loading_or_compiling(engine, tmp_p
     engine.compile(ab.load(path_of("automatic_sizes")))  # Imports are not to be counted.
     tracemalloc.start()
     try:
-        graph = ab.load(path)
+        graph = ab.load(path, mmap=mmap)
         engine.compile(graph)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
     small = ab.load(path_of("automatic_sizes")).constants["linear.weight"]
     np.testing.assert_array_equal(graph.constants["linear.weight"][-2:], small)
-    assert peak < path.stat().st_size / 10
+    assert peak < path.stat().st_size * (copies + 0.1)

@@ -1,0 +1,58 @@
+"""Inputs that were exported by keyword, whose order in the graph is not the model's own.
+
+An archive lists them as its exporter happened to pass them, and does not record the order of
+`forward`. So one may go by position only where no other could have been meant.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, TensorType, Type
+
+if TYPE_CHECKING:
+    from anabranch.engine.ir.graph import Graph
+
+# By position: an input's name, and the names of those that could be taken for it.
+Lookalikes = Mapping[int, tuple[str, list[str]]]
+
+
+def lookalikes(graph: Graph) -> Lookalikes:
+    keywords = {i: value for i, value in enumerate(graph.inputs) if value in graph._by_keyword}
+    found = {}
+    for position, value in keywords.items():
+        others = (other for other in keywords.values() if other is not value)
+        if names := [other.name for other in others if not _differ(value.type, other.type)]:
+            found[position] = (value.name, names)
+    return found
+
+
+def possible_swap(alike: Lookalikes, count: int, named: Collection[str]) -> str | None:
+    """What is wrong, if anything, with giving `count` inputs by position and these by name."""
+    for position, (name, others) in alike.items():
+        if position < count and (unnamed := [other for other in others if other not in named]):
+            return (
+                f"the inputs {name!r} and {unnamed[0]!r} were exported by keyword, so their order "
+                f"is unknown and they could be swapped: pass them by name, as in {name}=..."
+            )
+    return None
+
+
+def _differ(one: Type, other: Type) -> bool:
+    """Whether no argument fits both. Dtypes do not tell, since arguments may be converted."""
+    match one, other:
+        case TensorType(_, tuple(first)), TensorType(_, tuple(second)):
+            pairs = zip(first, second, strict=False)
+            return len(first) != len(second) or any(
+                type(a) is type(b) is int and a != b for a, b in pairs
+            )
+        case (LiteralType(), TensorType(_, shape)) | (TensorType(_, shape), LiteralType()):
+            return bool(shape)
+        case (DictType(), TensorType()) | (TensorType(), DictType()):
+            return True
+        case (LiteralType(), DictType() | SequenceType()):
+            return True
+        case (DictType() | SequenceType(), LiteralType()):
+            return True
+    return False

@@ -1,0 +1,73 @@
+"""A graph as flat rows of plain data, for `pickle` and `copy`.
+
+Left to themselves, those would follow the links between nodes, and recurse once for each.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from anabranch.engine.ir import order
+from anabranch.engine.ir.bulk import collector_paused
+from anabranch.engine.ir.nodes import Block, Node, Value, with_ends
+from anabranch.engine.ir.task import for_pickle
+
+if TYPE_CHECKING:
+    from anabranch.engine.ir.graph import Graph
+
+
+@collector_paused()
+def flatten(graph: Graph) -> dict[str, Any]:
+    """Blocks and values go by number, so a graph that is being edited need not be well formed."""
+    everything = list(with_ends(graph.block))
+    blocks = {graph.block: 0}
+    for node in everything:
+        blocks.update({block: len(blocks) + i for i, block in enumerate(node.blocks)})
+    values = {v: i for i, v in enumerate(v for node in everything for v in node.outputs)}
+    tasks = {node.task: for_pickle(node.task) for node in everything if node.task}
+    rows = [
+        (
+            blocks[node.block],
+            node.target,
+            node.task and tasks[node.task],
+            node.attributes,
+            (node.device, node.origin, node.scope, node._views),
+            len(node.blocks),
+            [(value.name, value.type) for value in node.outputs],
+            [(name, values[v]) for name, v in zip(node._input_names, node._inputs, strict=True)],
+        )
+        for node in everything
+    ]
+    by_keyword = [values[value] for value in graph.inputs if value in graph._by_keyword]
+    return {"rows": rows, "constants": graph.constants, "by_keyword": by_keyword}
+
+
+@collector_paused()
+def restore(graph: Graph, state: dict[str, Any]) -> None:
+    """Fill an empty graph with what `flatten` gave."""
+    blocks, rows = [graph.block], state["rows"]
+    ends = {number: position for position, (number, *_) in enumerate(rows)}
+    begun: set[Block] = set()
+    values: list[Value] = []
+    made = []
+    for position, (number, target, task, attributes, notes, nested, outputs, _) in enumerate(rows):
+        block = blocks[number]
+        if block not in begun:
+            begun.add(block)
+            node = block._first
+        elif position == ends[number]:
+            node = block._last
+        else:
+            node = Node(block, target, task)
+            order.link(node, block._last)
+        node.attributes.update(attributes)
+        node.device, node.origin, node.scope, node._views = notes
+        blocks += [node.add_block() for _ in range(nested)]
+        values += [node.add_output(type_, name) for name, type_ in outputs]
+        made.append(node)
+    for node, (*_, inputs) in zip(made, rows, strict=True):
+        for name, number in inputs:
+            node.add_input(name, values[number])
+    graph.constants = dict(state["constants"])
+    graph._constant_names = {id(array): name for name, array in graph.constants.items()}
+    graph._by_keyword = {values[number] for number in state["by_keyword"]}
