@@ -73,9 +73,9 @@ print(np.abs(outputs["last_hidden_state"] - saved["out_0"]).max())
     assert float(printed) < TOLERANCE
 
 
-def test_weights_are_mapped_and_not_copied(engine, models):
+def test_mapped_weights_are_not_copied(engine, models):
     tracemalloc.start()
-    graph = ab.load(models / "minilm.pt2")
+    graph = ab.load(models / "minilm.pt2", mmap=True)
     engine.compile(graph)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -107,7 +107,7 @@ def test_wrong_inputs_are_named(engine, graph):
     with pytest.raises(
         ab.InputError, match=r"'input_ids': axis 1 is 513, but expected from 1 to 512"
     ):
-        program(too_long, too_long)
+        program(too_long, attention_mask=too_long)
     with pytest.raises(ab.InputError, match=r"'attention_mask': axis 1 is 3, but expected 4"):
         program(ids, attention_mask=ids[:, :3])
     with pytest.raises(IndexError, match=r"embeddings\.word_embeddings"):
