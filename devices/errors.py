@@ -5,6 +5,10 @@ class Error(Exception):
     """Base class of the errors that Anabranch itself raises."""
 
 
+class InputError(Error, ValueError, TypeError):
+    """An input is missing, extra, or not of the kind that the graph expects."""
+
+
 class DeviceError(Error, RuntimeError):
     """A device is unknown, unavailable or has failed."""
 

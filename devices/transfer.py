@@ -9,12 +9,13 @@ import numpy as np
 from anabranch.devices.backend import Array, Lane
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import CPU, Device, DeviceLike, backend_of, device_of
-from anabranch.devices.errors import WrongDevice
+from anabranch.devices.errors import InputError, WrongDevice
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.lifetime import hold_until, lend
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import Stream, current_lane, enter, lane_for_arrays, leave, wait_for
 from anabranch.devices.structure import find_arrays, map_leaves
+from anabranch.devices.subclasses import lost_meaning
 
 
 def to_device(x: Any, device: DeviceLike) -> Any:
@@ -97,6 +98,8 @@ def bring(array: Any, lane: Lane) -> Any:
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject or array.dtype.kind in "SUMm":
             raise TypeError(f"an array of dtype {array.dtype} cannot be moved to {target}")
+        if loss := lost_meaning(array):
+            raise InputError(f"on {target}, {loss}")
         moved, staging = backend.upload(array, target, blocking=False)
         hold_until(lane.record(), (moved, staging))
         return moved

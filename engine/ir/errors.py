@@ -1,6 +1,7 @@
 """The errors of graphs and of running them."""
 
 from anabranch.devices import Error
+from anabranch.devices.errors import InputError as InputError
 
 
 class GraphError(Error, ValueError):
@@ -18,10 +19,6 @@ class ParseError(GraphError):
 
 class ArchiveError(Error, ValueError):
     """A file is no `torch.export` archive that can be run."""
-
-
-class InputError(Error, ValueError, TypeError):
-    """An input is missing, extra, or not of the kind that the graph expects."""
 
 
 class EngineClosed(Error, RuntimeError):

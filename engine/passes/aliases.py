@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from anabranch.engine.ir import Graph, Node, Value
 from anabranch.engine.ir.errors import GraphError
@@ -11,6 +12,7 @@ from anabranch.engine.ir.nodes import (
     CALL,
     CONSTANT,
     FORK,
+    GET_ITEM,
     INPUT,
     LAZY,
     LITERAL,
@@ -22,12 +24,17 @@ from anabranch.engine.ir.nodes import (
 )
 from anabranch.engine.ir.operators import EVERY_ARGUMENT
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
-from anabranch.engine.ops.prim import OBJECT_PACK, READY
+from anabranch.engine.ops.prim import GET_ATTR, LEN, OBJECT_PACK, PROPERTY, READY
+
+# An input's name, then the keys and indices that lead to a part of it. An attribute is `(name,)`.
+Path: TypeAlias = tuple[Any, ...]
 
 NOTHING: frozenset[Value] = frozenset()
 
 # Their result holds its sources, and is none of them.
 _WRAPPERS = (*PACKS, OBJECT_PACK, FORK, LAZY, READY)
+_LOOKS = (LEN, PROPERTY)  # They give no part of what they read.
+_NO_PART = object()
 
 
 def has_effects(node: Node) -> bool:
@@ -51,6 +58,34 @@ def _closure(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> dict
     return reached
 
 
+def input_parts(graph: Graph) -> dict[Value, Path]:
+    """The inputs, and the parts of those that nodes do nothing with but take apart."""
+    paths: dict[Value, Path] = {}
+    level: dict[Path, list[Value]] = {(value.name,): [value] for value in graph.inputs}
+    while level:
+        outer, level = level, defaultdict(list)
+        for path, values in outer.items():
+            paths.update(dict.fromkeys(values, path))
+            users = [user for value in values for user in value.users if user.target not in _LOOKS]
+            if all(_fixed_part(user) is not _NO_PART for user in users):
+                for user in users:
+                    level[(*path, _fixed_part(user))].append(user.output)
+    return paths
+
+
+def _fixed_part(node: Node) -> Any:
+    """The key or the attribute that `node` reads, if that is all it does and it never varies."""
+    if node.target == GET_ATTR and "name" in node.attributes:
+        return (node.attributes["name"],)
+    if node.target != GET_ITEM or isinstance(node._inputs[0].type, TensorType):
+        return _NO_PART
+    key = node.attributes.get("key", _NO_PART)
+    items = getattr(node._inputs[0].type, "items", ())
+    if type(key) is int and key < 0 and not isinstance(node._inputs[0].type, DictType):
+        return key + len(items) if items else _NO_PART  # One part must have one path.
+    return key if isinstance(key, Hashable) and not isinstance(key, slice) else _NO_PART
+
+
 def may_change(value: Value) -> bool:
     """Whether it is, or may hold, an array or a container."""
     type_ = value.type
@@ -63,9 +98,13 @@ class Aliases:
     Memory that some node writes is a *storage*, named by one of its values. Memory that nobody
     writes needs no ordering, so a graph without writes costs only one walk. Updating a list, dict
     or object writes that container alone, and not the arrays in it.
+
+    With `parts_apart`, the parts of an input that is only taken apart count as inputs of their own.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, *, parts_apart: bool = False) -> None:
+        self._parts = input_parts(graph) if parts_apart else {}
+        self._first_reads: dict[Path, Value] = {}
         self._sources: dict[Value, list[Value]] = {}
         self._views: dict[Value, list[Value]] = defaultdict(list)
         self._guessed: set[Value] = set()  # Outputs of tasks that tracing has not seen run.
@@ -104,6 +143,10 @@ class Aliases:
                 self._note(node)
 
     def _note(self, node: Node) -> None:
+        if node.outputs and (path := self._parts.get(node.outputs[0])):
+            first = self._first_reads.setdefault(path, node.output)
+            self._link(node.output, [] if first is node.output else [first])
+            return
         written = node._written()
         if node._op.structural and node._op.writes and not written:
             raise GraphError(f"{node} changes a literal: make it a value, with graph.value_of()")

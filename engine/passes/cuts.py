@@ -15,7 +15,15 @@ from collections.abc import Iterator, Sequence
 from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import reads_of
-from anabranch.engine.ir.types import ANY, FutureType, LazyType, TensorType, Type, examples_in
+from anabranch.engine.ir.types import (
+    ANY,
+    FutureType,
+    LazyType,
+    ScalarType,
+    TensorType,
+    Type,
+    examples_in,
+)
 from anabranch.engine.ops.costs import CALL_SECONDS, estimate
 from anabranch.engine.ops.prim import GET_ATTR, READY
 from anabranch.engine.passes.aliases import NOTHING, Aliases, has_effects
@@ -69,6 +77,7 @@ class Cuts:
         self._last_write: dict[Value, int] = {}  # By storage.
         for position, node in enumerate(self.work):
             self._last_write.update(dict.fromkeys(aliases.writes(node), position))
+        self._unsure = _typed_by_example(graph)
         self._barriers = [
             *self._memory_barriers(graph),
             *self._future_barriers(),
@@ -79,9 +88,10 @@ class Cuts:
         return [value for value, (first, last) in self._spans.items() if first <= cut <= last]
 
     def type_when_forwarded(self, value: Value) -> Type:
-        """A list that has been appended to no longer has the type that it began with."""
+        """A stage converts and checks its inputs, so it is told only what holds in every run."""
+        # A list that has been appended to no longer has the type that it began with.
         is_updated = self._aliases.storages(value) and not isinstance(value.type, TensorType)
-        return ANY if is_updated else value.type
+        return ANY if is_updated or value in self._unsure else value.type
 
     def is_written_after(self, value: Value, cut: int) -> bool:
         storages = self._aliases.storages(value)
@@ -175,6 +185,22 @@ class Cuts:
         if cut is not None:
             reason = f"it has at most {most}. Before {self.work[cut]}, {self.objection(cut)}"
         return f"cannot cut the graph into {stages} stages: {reason}"
+
+
+def _typed_by_example(graph: Graph) -> set[Value]:
+    """The values whose Python type may be another than the example's, as a task's result may."""
+    unsure: set[Value] = set()
+    for node in graph.block:
+        is_open = node.task or node.blocks or node._op.on_host or node.target == "_operator.pow"
+        if is_open or not unsure.isdisjoint(node._inputs):
+            unsure.update(value for value in node.outputs if not _is_fixed(value.type))
+    return unsure
+
+
+def _is_fixed(type_: Type) -> bool:
+    if isinstance(type_, TensorType):
+        return type_.dtype is not None
+    return isinstance(type_, ScalarType) and type_.size is not None
 
 
 def _totals(count: int, spans: Iterator[tuple[int, int, int]]) -> list[int]:

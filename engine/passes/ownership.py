@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any, TypeAlias
-
 from anabranch.devices import CPU, Device
-from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ops.prim import COPY, GET_ATTR, READY
-from anabranch.engine.passes.aliases import Aliases, may_change
-
-# An input's name, then the keys and indices that lead to a part of it. An attribute is `(name,)`.
-Path: TypeAlias = tuple[Any, ...]
-
-_NO_PART = object()
+from anabranch.engine.ir import Graph, Value, nodes
+from anabranch.engine.ops.prim import COPY, READY
+from anabranch.engine.passes.aliases import Aliases, input_parts, may_change
+from anabranch.engine.passes.aliases import Path as Path
 
 
 def copy_constant_outputs(graph: Graph) -> Graph:
@@ -43,31 +36,21 @@ def copy_constant_outputs(graph: Graph) -> Graph:
 
 def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
     """The inputs, or parts of inputs, that the graph writes, and the device that writes each."""
+    if not aliases.written:
+        return {}
+    aliases = Aliases(graph, parts_apart=True)
     written = aliases.surely_written()
     homes: dict[Value, Device] = {}
-    for node in graph.block.walk() if written else ():
+    for node in graph.block.walk():
         for value in node._written():
             for storage in aliases.storages(value):
                 homes.setdefault(storage, node.device or CPU)
-
-    def parts(value: Value, path: Path) -> Iterator[tuple[Path, Device]]:
-        if value not in written:
-            return
-        if all(_fixed_part(user) is not _NO_PART for user in value.users):
-            for user in value.users:
-                yield from parts(user.output, (*path, _fixed_part(user)))
-        else:
-            (storage,) = aliases.storages(value)
-            yield path, homes[storage]
-
-    return dict(part for value in graph.inputs for part in parts(value, (value.name,)))
-
-
-def _fixed_part(node: Node) -> Any:
-    """The key or the attribute that `node` reads, if that is all it does and it never varies."""
-    if node.target == GET_ATTR and "name" in node.attributes:
-        return (node.attributes["name"],)
-    return node.attributes.get("key", _NO_PART) if node.target == nodes.GET_ITEM else _NO_PART
+    return {
+        path: homes[storage]
+        for value, path in input_parts(graph).items()
+        if value in written
+        for storage in aliases.storages(value)
+    }
 
 
 def written_constants(graph: Graph, aliases: Aliases) -> set[str]:

@@ -13,6 +13,7 @@ from anabranch.engine.ir.graph import copy_node
 from anabranch.engine.ir.types import ANY
 from anabranch.engine.ops.prim import COPY_INTO
 from anabranch.engine.passes.aliases import Aliases, may_change
+from anabranch.engine.passes.slices import only_sliced, slice_key
 
 Copies: TypeAlias = MutableMapping[Hashable, Value]
 
@@ -60,7 +61,7 @@ class _Placer:
         self._graph = graph
         self._default = default
         self._destination = destination
-        self._aliases = Aliases(graph)
+        self._aliases = Aliases(graph, parts_apart=True)
         # A list that began empty may hold arrays by now. An input keeps its type, for callers.
         for value in self._aliases.views_of(self._aliases.containers):
             if may_change(value) and value.producer is not graph.block._first:
@@ -69,6 +70,12 @@ class _Placer:
         self._location: dict[Value, Device] = {}
         self._copies_in: dict[Block, Copies] = {}
         self._versions: Counter[Value] = Counter()
+        # A weight is moved once for all runs, and what is written has a home.
+        self._only_sliced = {
+            value
+            for value in only_sliced(graph)
+            if value.producer.target != nodes.CONSTANT and not self._aliases.storages(value)
+        }
         self._homes: dict[Value, Device] = {}
         for node in graph.block.walk():
             # A list or a dict is on no device, whichever its arrays are on.
@@ -88,6 +95,9 @@ class _Placer:
             self._bring_inputs(block._last, self._destination, copies)
 
     def _place_node(self, node: Node, copies: Copies) -> None:
+        if self._is_taken_first(node):
+            self._slice_then_transfer(node)
+            return
         op, written = node._op, node._written()
         storages = self._aliases.writes(node)  # Now, while its inputs are not yet copies.
         if node.task or op.on_host:
@@ -114,6 +124,27 @@ class _Placer:
         elif not (node.blocks or op.waits) and (not op.structural or self._all_at(node, device)):
             settled = (value for value in node.outputs if value not in self._aliases.containers)
             self._location.update(dict.fromkeys(settled, device))
+
+    def _is_taken_first(self, node: Node) -> bool:
+        """Whether it is a slice that is better taken wherever its array lies, and then moved."""
+        if not node._inputs or (whole := node._inputs[0]) not in self._only_sliced:
+            return False
+        is_there = self._location.get(whole) is (node.device or self._default)
+        return not is_there and slice_key(node) is not None
+
+    def _slice_then_transfer(self, node: Node) -> None:
+        device, old = node.device or self._default, node.output
+        arguments = {"container": node._inputs[0], "key": slice_key(node)}
+        taken = node.block._insert(node, nodes.GET_ITEM, arguments, [old.type])
+        taken.device, taken.origin, taken.scope = device, node.origin, node.scope
+        new = taken.output
+        if old in self._only_sliced:
+            self._only_sliced.add(new)
+        else:
+            new = self._transfer(new, device, node, node)
+            self._location[new] = device
+        old.replace_all_uses_with(new)
+        node.erase()
 
     def _all_at(self, node: Node, device: Device) -> bool:
         updated = self._aliases.containers

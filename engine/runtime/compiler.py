@@ -79,7 +79,7 @@ def compile_graph(
 
     aliases = Aliases(graph)
     state = written_constants(graph, aliases)
-    signature = Signature(graph, written_inputs(graph, aliases))
+    signature = Signature(source, written_inputs(graph, aliases))
     weights = Weights(graph.constants, state)
     planner = Planner(
         aliases, weights, signature.is_dynamic, len(accelerator_kinds) > 1, memory_limit

@@ -6,13 +6,14 @@ import contextlib
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceError, current_stream, device_of
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
+from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
@@ -38,6 +39,8 @@ from anabranch.engine.ir.types import (
     type_of,
 )
 from anabranch.engine.passes.ownership import Path
+from anabranch.engine.runtime.regions import Layout, Region, RegionIndex
+from anabranch.engine.runtime.widening import Bounds, Widening
 from anabranch.futures import Future, Lazy
 
 _DLPACK_CUDA = 2
@@ -47,6 +50,9 @@ _NUMBER_CLASSES: dict[type, Any] = {
     float: numbers.Real,
     complex: numbers.Complex,
 }
+
+
+_Widened: TypeAlias = tuple[Path, Any, TensorType]  # With the array as it was given.
 
 
 class Accepted(NamedTuple):
@@ -60,6 +66,8 @@ class Signature:
         self._types = {value.name: value.type for value in graph.inputs}
         self._lookalikes = lookalikes(graph)
         self._written = written
+        self.writes = bool(written)
+        self._widening = Widening(graph)
         tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
         self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
 
@@ -108,9 +116,36 @@ class Signature:
         types = self._types.items()
         accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
         check.derived_sizes()
+        if check.widened:
+            self._check_widening(check.widened, dict(zip(self._types, accepted, strict=True)))
         if self._written:
             check.no_overlap(dict(zip(self._types, accepted, strict=True)))
         return Accepted(accepted, check.sizes, check.scale)
+
+    def _check_widening(self, widened: Sequence[_Widened], inputs: Mapping[str, Any]) -> None:
+        numbers: dict[Path, int] = {(name,): n for name, n in inputs.items() if type(n) is int}
+        objection = self._widening.objection
+        # The dtypes alone mostly settle it. Reading the values would wait for their device.
+        if not objection({path: Bounds.of_dtype(a.dtype) for path, a, _ in widened}, numbers):
+            return
+        bounds = {path: _bounds_of(array) for path, array, _ in widened}
+        if why := objection(bounds, numbers):
+            alone = (item for item in widened if objection({item[0]: bounds[item[0]]}, numbers))
+            path, array, type_ = next(alone, widened[0])
+            raise _mismatch(
+                path,
+                type_,
+                array,
+                f": it is not widened, since {why}. Trace or export with {array.dtype}, or "
+                f"convert it with astype({str(type_.dtype)!r}) if that is what you mean",
+            )
+
+
+def _bounds_of(array: Any) -> Bounds:
+    if not array.size:
+        return Bounds(array.dtype, 0, 0)
+    with current_stream(device_of(array) or CPU):
+        return Bounds(array.dtype, int(array.min()), int(array.max()))
 
 
 class _Attribute(NamedTuple):
@@ -148,6 +183,13 @@ def _plain(value: Any) -> Any:
     return (Device(int(index)).xp if kind == _DLPACK_CUDA else np).from_dlpack(value)
 
 
+def _lost_meaning_in(value: Any) -> str | None:
+    """NumPy makes one plain array of a list of rows, whatever they were."""
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], numbers.Number):
+        return next(filter(None, map(_lost_meaning_in, value)), None)
+    return lost_meaning(value)
+
+
 class _Check:
     def __init__(self, written: Mapping[Path, Device]) -> None:
         self._written = written
@@ -156,6 +198,7 @@ class _Check:
         self._written_arrays: list[tuple[Path, Any]] = []
         self.sizes: dict[Symbol, int] = {}
         self.scale = 1.0
+        self.widened: list[_Widened] = []
 
     def value(self, value: Any, type_: Type, path: Path) -> Any:
         accepted = self._convert(value, type_, path)
@@ -222,7 +265,9 @@ class _Check:
                         f"{_label(path)}: expected keys of the type {type_.key}, got {key!r}"
                     )
         parts = {key: self.value(value[key], t, (*path, key)) for key, t in types.items()}
-        return parts if any(part is not value[key] for key, part in parts.items()) else value
+        if all(part is value[key] for key, part in parts.items()):
+            return value
+        return {key: parts[key] for key in value}  # In the caller's order, which may be read.
 
     def _object(self, value: Any, type_: ObjectType, path: Path) -> None:
         if not isinstance(value, type_.kind):
@@ -240,6 +285,8 @@ class _Check:
             is_allowed = isinstance(value, _NUMBER_CLASSES.get(kind, kind))
             if not is_allowed or type(value) is bool:
                 raise _mismatch(path, type_, value)
+            if isinstance(value, numbers.Integral) and kind is not int and abs(int(value)) > 2**53:
+                raise _mismatch(path, type_, value, f", which would be rounded: pass {type_}(x)")
             value = kind(value)
         if type_.size is not None:
             if type(type_.size) is int and type_.size != value:
@@ -254,6 +301,8 @@ class _Check:
             widens = array.dtype.kind in "biu" and dtype.kind in "iu"
             if not np.can_cast(array.dtype, dtype, "safe" if widens else "equiv"):
                 raise _mismatch(path, type_, array, ": the dtype differs")
+            if not np.can_cast(array.dtype, dtype, "equiv"):
+                self.widened.append((path, array, type_))
             device = device_of(array)
             with current_stream(device) if device else contextlib.nullcontext():
                 array = array.astype(dtype)
@@ -266,11 +315,13 @@ class _Check:
                 self._size(size, actual, path, f"axis {axis}")
             if type_.example:
                 self.scale = max(self.scale, array.size / max(type_.example.size, 1))
+        if array is not value and isinstance(value, np.generic) and path not in self._written:
+            return array[()]  # It stays a scalar, which is what a task or the caller would get.
         return array
 
     def _as_array(self, value: Any, type_: TensorType, path: Path) -> Any:
-        if type(value).__name__ == "MaskedArray":
-            raise _mismatch(path, type_, value, " with a mask, which would be ignored")
+        if loss := _lost_meaning_in(value):
+            raise _mismatch(path, type_, value, f": {loss}")
         try:
             array = _plain(value)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
@@ -284,6 +335,8 @@ class _Check:
         wanted = {"u": "i", "V": "f"}.get(type_.dtype.kind, type_.dtype.kind)
         if array.size and ladder.find(array.dtype.kind) > ladder.find(wanted):
             raise _mismatch(path, type_, value, f" holding {array.dtype} values")
+        if array.size and array.dtype.kind == "b" and wanted == "i":
+            return array  # It may be a mask, so it is widened only as an array of bools would be.
         try:
             return np.asarray(value, type_.dtype)
         except OverflowError as error:
@@ -324,8 +377,9 @@ class _Check:
     def _check_written(self, given: Any, accepted: Any, path: Path) -> None:
         problem = f"{_label(path)} is written by the graph, so it"
         # DLPack and subclasses of ndarray give views, unless the dtype had to change as well.
-        is_view = hasattr(given, "__dlpack__") and _overlap(accepted, _plain(given))
-        if accepted is not given and not is_view:
+        if accepted is not given and not (
+            hasattr(given, "__dlpack__") and _overlap(accepted, _plain(given))
+        ):
             raise InputError(
                 f"{problem} cannot be converted: expected {_describe(accepted)}, "
                 f"got {_describe(given)}"
@@ -339,15 +393,27 @@ class _Check:
             self._written_arrays.append((path, array))
 
     def no_overlap(self, inputs: Mapping[str, Any]) -> None:
-        leaves = [(name, array) for name, value in inputs.items() for array in _leaves(value)]
+        index = RegionIndex()
+        names: dict[Region, str] = {}
+        for name, value in inputs.items():
+            for array in _leaves(value):
+                if array.size:
+                    names[region := _region_of(array)] = name
+                    index.add(region)
         for path, written in self._written_arrays:
-            sharing = [name for name, array in leaves if _overlap(written, array)]
+            region = _region_of(written)
+            near = index.near(region) if written.size else ()
+            sharing = [names[other] for other in near if region.shares_memory(other, exactly=True)]
             if len(sharing) > 1:
                 sharing.remove(path[0])
                 raise InputError(
                     f"{_label(path)} is written by the graph, so it must not overlap "
                     f"input {sharing[0]!r}"
                 )
+
+
+def _region_of(array: Any) -> Region:
+    return Region(Layout.of(array), lambda: array)
 
 
 def _is_same_literal(value: Any, fixed: Any) -> bool:
@@ -386,6 +452,8 @@ def _range(symbol: Symbol) -> str:
 
 
 def _arrays_in(value: Any) -> list[Any]:
+    if type(value) is np.ndarray:
+        return [value]
     return [*find_arrays(value, (np.ndarray,)), *device_arrays(value)]
 
 

@@ -48,13 +48,19 @@ class Region:
                 self.high += (count - 1) * step
         self._stand_in: Any = None
 
-    def shares_memory(self, other: Region) -> bool:
-        """For two whose bounds overlap. They may still interleave, as a matrix's columns do."""
+    def shares_memory(self, other: Region, *, exactly: bool = False) -> bool:
+        """For two whose bounds overlap. They may still interleave, as a matrix's columns do.
+
+        Unless it is asked `exactly`, a pair that is too hard to tell counts as shared.
+        """
         if self.owner() is None or other.owner() is None:
             return False
+        if self is other or self.layout == other.layout:
+            return True
+        effort = -1 if exactly else _OVERLAP_EFFORT
         try:
-            return self is other or bool(
-                np.shares_memory(self._as_array(), other._as_array(), max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+            return bool(
+                np.shares_memory(self._as_array(), other._as_array(), max_work=effort)  # type: ignore[arg-type]
             )
         except np.exceptions.TooHardError:
             return True

@@ -21,9 +21,10 @@ from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import origin_here
 from anabranch.devices.threads import NO_THREAD, guarded
-from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.ir.errors import EngineClosed, InputError
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.serving.progress import ProgressBar
+from anabranch.engine.serving.snapshots import Snapshots
 from anabranch.engine.serving.sources import AsyncSource, ListedSource, Signal, Source, SyncSource
 from anabranch.engine.serving.stages import Consumer, Skip, Stage, Start
 from anabranch.futures import Future
@@ -122,6 +123,7 @@ class Flow(Work):
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
         self.source: Source | None = None
+        self.snapshots = Snapshots(any(stage.may_write for stage in stages))
 
     def start(self, items: Any) -> None:
         core, (loop, origin) = self._core, self._consumer
@@ -148,12 +150,22 @@ class Flow(Work):
             item = self._ready.popleft()
         except IndexError:
             if is_finished:
-                return None
+                return self._finish_with(self._received)
             return Item(self, None, is_fatal=True) if state else changed
         if not item.is_fatal:
+            if item.number is not None and (refusal := self._finish_with(item.number)):
+                return refusal
             self._count(item)
             self.advance()
         return item
+
+    def _finish_with(self, number: int) -> Item | None:
+        """The stages are done with the items up to `number`. Returns a refusal, if there is one."""
+        try:
+            self.snapshots.finish(number)
+        except InputError as error:
+            return Item(_failed(error), None, is_fatal=True)
+        return None
 
     def has_results(self) -> bool:
         return bool(self._ready)

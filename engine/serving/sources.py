@@ -17,6 +17,7 @@ from anabranch.devices.threads import log
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.core import Core
+from anabranch.engine.serving.snapshots import Snapshots
 from anabranch.futures import BrokenPromise, Future, FutureCancelled
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import context_on
@@ -44,6 +45,8 @@ class Signal:
 
 
 class Receiver(Protocol):
+    snapshots: Snapshots
+
     def receive(self, item: Any, after: Fence | None) -> None: ...
 
     def receive_end(self, error: BaseException | None) -> None: ...
@@ -195,7 +198,7 @@ class SyncSource(Source):
 
     def _read_all(self, cleanup: contextlib.ExitStack[Any]) -> None:
         items, self._items = self._items, None
-        iterator = iter(items)
+        iterator, snapshots = iter(items), self._receiver.snapshots
         if inspect.isgenerator(iterator):
             cleanup.callback(_close_quietly, iterator.close)
         while True:
@@ -204,12 +207,16 @@ class SyncSource(Source):
             self._is_reading = True  # Before the check, so `close` sees one or the other.
             if self._is_closed:
                 return
+            box: list[Any] = []
+            snapshots.begin_read()
             try:
-                item = next(iterator)
+                box.append(next(iterator))
             except StopIteration:
                 return
+            finally:
+                item = snapshots.end_read(box)
             self._pass_on(item)
-            del item
+            del item, box
 
     def _wind_up(self) -> None:
         if self.will_end_soon():
@@ -262,7 +269,7 @@ class AsyncSource(Source):
         return [self.ended] if self._read < self._allowed else []
 
     async def _read_all(self, items: AsyncIterable[Any]) -> None:
-        iterator = aiter(items)
+        iterator, snapshots = aiter(items), self._receiver.snapshots
         try:
             if origin := self._origin:
                 await landing_of(origin.on_host())
@@ -273,12 +280,16 @@ class AsyncSource(Source):
                 if self._is_closed:
                     return
                 self._is_reading = True
+                box: list[Any] = []
+                snapshots.begin_read()
                 try:
-                    item = await anext(iterator)
+                    box.append(await anext(iterator))
                 except StopAsyncIteration:
                     return
+                finally:
+                    item = snapshots.end_read(box)
                 self._pass_on(item)
-                del item
+                del item, box
         finally:
             self._is_reading = False
             if inspect.isasyncgen(iterator):

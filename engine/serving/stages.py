@@ -64,6 +64,7 @@ class Stage:
     flush: Start | None
     # Told of the future that it will be started on. It may name an earlier sign that it can start.
     expect: Callable[[Future[Any]], Future[Any] | None] | None
+    may_write: bool  # To its item. A plain function does not say.
 
 
 def prepare(
@@ -77,9 +78,11 @@ def prepare(
         if isinstance(work, Graph):
             work = engine.compile(work, placement=placement)
         start: Start
+        may_write = bool(work.op.writes) if isinstance(work, Task) else True
         if isinstance(work, Program):
             start = partial(_run, work)
             expect = _once_queued if work._compiled.streams else None
+            may_write = work._compiled.signature.writes
         elif callable(getattr(work, "submit", None)):
             remote = _Remote(work, previous)
             start, expect = remote.start, remote.expect
@@ -92,7 +95,7 @@ def prepare(
                 f"{label} must be a graph, a program, a task or a function, got {work!r}"
             )
         finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
-        yield Stage(label, options.depth or depth, start, finish, expect)
+        yield Stage(label, options.depth or depth, start, finish, expect, may_write)
 
 
 def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:

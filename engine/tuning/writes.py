@@ -9,33 +9,68 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir import Block, Node, Value
 from anabranch.engine.ir.nodes import INPUT
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.tuning.editing import Editor, is_large, is_real, tensor_of
 
 
 def drop_private_writes(editor: Editor) -> bool:
-    aliases, changed = editor.aliases, False
+    aliases = editor.aliases
     # Whether a reshape is a view depends on the layout, which the pure form need not keep.
     views = (v for v in aliases.written if aliases.is_view(v) and not _is_from_a_write(v))
     written_through_views = set(map(aliases.storages, views))
-    for node in editor.graph.block.walk() if aliases.written else ():
+    # A node is pointed at a value's successor only when its turn comes. Telling every later user
+    # at each write would take n squared steps for n writes to one array.
+    successors: dict[Value, Value] = {}
+    shared: set[Value] = set()  # Read in a nested block, or perhaps given another name by now.
+
+    def visit(block: Block) -> None:
+        for node in [*block, block._last]:
+            for position, value in enumerate(node.inputs):
+                if value in successors:
+                    node.set_input(position, _latest(value, successors))
+            for inner in node.blocks:
+                visit(inner)
+            if node is block._last or not drop(node):
+                is_reader = node is not block._last and _only_computes(node)
+                shared.update(() if is_reader else node._inputs)
+
+    def drop(node: Node) -> bool:
         written = set(node._written())
         if len(written) != 1 or node.task or not is_large(node):
-            continue
+            return False
         (value,) = written
         pure = _pure_form(node, value)
         if not pure or aliases.storages(node.outputs[0]) in written_through_views:
-            continue
+            return False
         arguments = {name: item for name, item in node.arguments.items() if name != "out"}
-        if _is_private(value, node) and _keeps_type(pure, arguments, value):
-            with editor.before(node):
-                result = editor.add(pure, tensor_of(value), **arguments)
-            value.replace_all_uses_with(result, after=node)
-            editor.replace(node, result)
-            changed = True
-    return changed
+        is_private = value not in shared and _is_fresh(value, node.block)
+        if not (is_private and _keeps_type(pure, arguments, value)):
+            return False
+        with editor.before(node):
+            result = successors[value] = editor.add(pure, tensor_of(value), **arguments)
+        if node.outputs[0] in shared:
+            shared.add(result)
+        editor.replace(node, result)
+        return True
+
+    if aliases.written:
+        for node in editor.graph.block.walk():
+            for block in node.blocks:
+                for reader in (*block, block._last):
+                    shared.update(v for v in reader._inputs if v.producer.block is not block)
+        visit(editor.graph.block)
+    return bool(successors)
+
+
+def _latest(value: Value, successors: dict[Value, Value]) -> Value:
+    passed = []
+    while value in successors:
+        passed.append(value)
+        value = successors[value]
+    successors.update(dict.fromkeys(passed, value))
+    return value
 
 
 def _is_from_a_write(value: Value) -> bool:
@@ -75,18 +110,12 @@ def _keeps_type(pure: str, arguments: dict[str, Any], written: Value) -> bool:
         return False  # The run raises it, if it gets there.
 
 
-def _is_private(value: Value, writer: Node) -> bool:
-    """Whether `value` is fresh memory that has no other name when `writer` runs."""
+def _is_fresh(value: Value, block: Block) -> bool:
+    """Whether a node of `block` has made it in new memory."""
     source = value.producer
-    if source.block is not writer.block or source is source.block._first:
+    if source.block is not block or source is block._first:
         return False
-    if not _only_computes(source) or not source._inputs or len(source.outputs) > 1:
-        return False
-    return all(
-        user is writer
-        or (user.block is writer.block and (writer.is_before(user) or _only_computes(user)))
-        for user in value.users
-    )
+    return _only_computes(source) and bool(source._inputs) and len(source.outputs) == 1
 
 
 def _only_computes(node: Node) -> bool:

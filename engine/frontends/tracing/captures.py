@@ -14,6 +14,7 @@ import numpy as np
 
 from anabranch.devices import CPU, to_host
 from anabranch.devices.device import backend_of
+from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.ir.recording import SourceLine, users_frame, users_line
 
@@ -50,8 +51,8 @@ class Captures:
 
     def snapshot(self, array: Any) -> Any:
         """A read-only copy. It is compared at each use, since the function may change the array."""
-        if type(array).__name__ in ("MaskedArray", "matrix"):
-            raise refusal(f"a {type(array).__name__} would lose its meaning: use ab.task(...)")
+        if loss := lost_meaning(array):
+            raise refusal(f"{loss}, or use ab.task(...)")
         current, known = to_host(array), self._snapshots.get(id(array))
         if known is None or not _is_same(known, current):
             self.refuse_draws(users_line())

@@ -27,6 +27,7 @@ from anabranch.engine.frontends.tracing.inference import (
     type_for,
     with_fields,
 )
+from anabranch.engine.frontends.tracing.input_dicts import InputDict, dict_for
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import (
     Traced,
@@ -91,7 +92,8 @@ class Recorder(Opaque):
             return TracedNumber(self, value, example, type_ if known.dtype else ANY, basis)
         if isinstance(type_, DictType):
             parts = {key: self.part(value, key, item) for key, item in type_.items}
-            return {key: self.stand_in(part, example[key], known) for key, part in parts.items()}
+            by_key = {key: self.stand_in(part, example[key], known) for key, part in parts.items()}
+            return dict_for(self, value, by_key)
         if isinstance(type_, ObjectType) and known is ALL_KNOWN:
             parts = {name: self.field(value, name, item) for name, item in type_.attributes}
             fields = {name: self.stand_in(v, getattr(example, name)) for name, v in parts.items()}
@@ -147,6 +149,8 @@ class Recorder(Opaque):
 
     def _split_container(self, item: Any, operands: list[Traced]) -> tuple[Any, Any]:
         make: Callable[[Any], Any]
+        if isinstance(item, InputDict):  # Whoever gets it whole sees its order.
+            item.fix_order()
         if isinstance(item, dict):
             parts, make = list(item.values()), lambda new: dict(zip(item, new, strict=True))
         elif isinstance(item, slice):

@@ -11,6 +11,7 @@ import numpy as np
 from anabranch.devices import device_of, to_host
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
+from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.frontends.tracing.captures import Captures
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
 from anabranch.engine.frontends.tracing.recorder import Recorder
@@ -18,7 +19,7 @@ from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
@@ -102,6 +103,8 @@ def _array_fields(example: Any) -> dict[str, Any] | None:
 
 def _copy(example: Any) -> Any:
     if isinstance(example, np.ndarray):
+        if loss := lost_meaning(example):
+            raise GraphError(f"cannot trace with this example, at {users_line()}: {loss}")
         return np.array(example)
     if device_of(example):
         return to_host(example)

@@ -16,6 +16,7 @@ from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir import Value, nodes
 from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.recording import recording
 from anabranch.engine.ir.types import ANY, TensorType, Type, type_of
 from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE
 from anabranch.engine.ops.python_ops import BINARY
@@ -232,7 +233,16 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> Any:
-        return self._guarded("dtype") if self._type.dtype is None else self._type.dtype
+        dtype, recorder = self._type.dtype, self._recorder
+        if dtype is None:
+            return self._guarded("dtype")
+        is_readable = (
+            recording.recorder is recorder and self._value.producer.block in recorder.blocks
+        )
+        if dtype.kind in "iu" and is_readable:
+            # Nothing reads this node. It tells that a narrower input must not be widened.
+            recorder.insert(PROPERTY, {"array": self._value, "name": "dtype"}, [type_of(dtype)])
+        return dtype
 
     @property
     def ndim(self) -> Any:

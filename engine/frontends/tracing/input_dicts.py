@@ -1,0 +1,67 @@
+"""The stand-in for a dict among the inputs, which notices when its order is used."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from anabranch.engine.frontends.tracing.inference import Basis
+from anabranch.engine.frontends.tracing.tracers import Traced
+from anabranch.engine.ir import Value, nodes
+from anabranch.engine.ir.recording import recording
+from anabranch.engine.ir.types import ANY
+from anabranch.engine.ops.prim import GET_ATTR, PROPERTY
+
+if TYPE_CHECKING:
+    from anabranch.engine.frontends.tracing.recorder import Recorder
+
+
+class InputDict(dict[Any, Any]):
+    """A function that only looks up keys takes them in any order. One that iterates is guarded."""
+
+    __slots__ = ("_unguarded",)
+    _unguarded: Traced | None
+
+    def fix_order(self) -> None:
+        whole: Traced | None = getattr(self, "_unguarded", None)
+        if whole is None or recording.recorder is not whole._recorder:
+            return
+        recorder = whole._recorder
+        keys = recorder.insert(PROPERTY, {"array": whole._value, "name": "keys"}, [ANY]).output
+        recorder.guard(
+            Traced(recorder, keys, whole._example, ANY, Basis.INPUTS),
+            "pass the dict's keys in the example's order, which the function uses: that order",
+        )
+        if keys.producer.block is recorder.graph.block:  # A branch's guard may never run.
+            self._unguarded = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.fix_order()
+        return dict, (list(dict.items(self)),)
+
+
+def _using_order(name: str) -> Callable[..., Any]:
+    def method(self: InputDict) -> Any:
+        # The tracer looks through its inputs for reasons of its own.
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "anabranch":
+            self.fix_order()
+        return getattr(dict, name)(self)
+
+    return method
+
+
+for _name in ("__iter__", "__reversed__", "items", "keys", "popitem", "values"):
+    setattr(InputDict, _name, _using_order(_name))
+
+
+def dict_for(recorder: Recorder, value: Value, items: dict[Any, Any]) -> dict[Any, Any]:
+    """The stand-in for the dict `value`, given those for its items."""
+    whole = value
+    while whole.producer.target in (nodes.GET_ITEM, GET_ATTR):
+        whole = whole.producer._inputs[0]
+    if len(items) < 2 or whole.producer is not recorder.graph.block._first:
+        return items
+    stand_in = InputDict(items)
+    stand_in._unguarded = Traced(recorder, value, tuple(items), ANY, Basis.INPUTS)
+    return stand_in

@@ -1,0 +1,227 @@
+"""An input means to a program what it means to the plain function, or it is refused."""
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.devices import device_of
+from anabranch.engine.ir.nodes import Node
+from anabranch.engine.runtime.regions import Region
+
+TABLE = np.array([10.0, 20.0, 30.0])
+MASK = np.array([False, False, True])
+MASKED = np.ma.masked_greater([1.0, 3.0, 999.0], 100)
+
+
+def look_up(which):
+    return np.asarray(TABLE, like=which)[which]
+
+
+@pytest.mark.parametrize(
+    ("fn", "given", "cause"),
+    [
+        (look_up, MASK, "mask for indices"),
+        (look_up, MASK.tolist(), "mask for indices"),
+        (lambda a: look_up(a[::-1].copy()), MASK, "mask for indices"),
+        (lambda a: np.ones((3, 3), like=a)[:, a], MASK, "mask for indices"),
+        (lambda a: ~a, MASK, "invert"),
+        (lambda a: a + a, MASK, "wrap round in bool"),
+        (lambda a: a / np.iinfo(a.dtype).max, np.int32([1, 2, 3]), "its dtype"),
+        (lambda a: a[1:].itemsize * 1.0 * a, np.int32([1, 2, 3]), "its dtype"),
+        (lambda a: a.view(np.float64), np.int32([1, 2, 3]), "view"),
+        (lambda a: a + 100, np.uint8([1, 2, 200]), "wrap round in uint8"),
+        (lambda a: (a - 2) / 2, np.uint8([1, 2, 3]), "wrap round in uint8"),
+        (lambda a: a * a, np.int32([1, 2, 100_000]), "wrap round in int32"),
+        (lambda a: a << 7, np.int8([1, 2, 3]), "left_shift"),
+        (ab.task(lambda a: a.itemsize), np.int8([1, 2, 3]), "the task"),
+    ],
+)
+def test_widening_that_would_change_a_value_is_refused(engine, fn, given, cause):
+    graph = ab.trace(lambda a: fn(a), np.arange(3))
+    for call in engine.compile(graph), lambda a: ab.interpret(graph, a):
+        with pytest.raises(ab.InputError, match=f"{cause}.*astype"):
+            call(given)
+
+
+@pytest.mark.parametrize(
+    ("fn", "given"),
+    [
+        (look_up, np.uint8([2, 0, 1])),
+        (lambda a: look_up(a * 2 - a), np.int32([2, 0, 1])),
+        (lambda a: a * TABLE, MASK),
+        (lambda a: a.sum() + (a > 0), MASK),
+        (lambda a: a * a + 100, np.uint8([1, 2, 3])),
+        (lambda a: a * np.arange(3), np.int8([127, 127, 127])),
+    ],
+)
+def test_harmless_widening_gives_the_plain_values(engine, fn, given):
+    program = engine.compile(ab.trace(fn, np.arange(3)))
+    np.testing.assert_array_equal(program(given), fn(given))
+
+
+def test_widening_is_judged_for_each_part_and_survives_graph_text(engine):
+    def fn(parts, step):
+        return parts["ids"] + step, parts["image"] / np.iinfo(parts["image"].dtype).max
+
+    wide, narrow = np.arange(3), np.arange(3, dtype=np.int8)
+    graph = ab.trace(fn, {"ids": wide, "image": wide}, 1)
+    program = engine.compile(ab.parse(str(graph)))
+    assert program({"ids": narrow, "image": wide}, 5)[0].tolist() == [5, 6, 7]
+    with pytest.raises(ab.InputError, match=r"\['ids'\].*wrap round"):
+        program({"ids": narrow, "image": wide}, 126)
+    with pytest.raises(ab.InputError, match=r"\['image'\].*its dtype"):
+        program({"ids": narrow, "image": narrow}, 5)
+
+
+def test_an_int_that_a_float_would_round_is_refused(engine):
+    with pytest.raises(ab.InputError, match="rounded"):
+        engine.compile(ab.trace(lambda n: n % 2, 1.0))(2**53 + 1)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda d: np.concatenate(list(d.values())),
+        lambda d: d[next(iter(d))],
+        lambda d: d[next(reversed(d))],
+        lambda d: next(iter({**d}.values())),
+        lambda d: next(iter(d.copy().values())),
+        ab.task(lambda d: next(iter(d.values()))),
+    ],
+)
+def test_a_dict_whose_order_is_used_must_keep_it(engine, fn):
+    example = {"a": np.zeros(1), "b": np.ones(1)}
+    program = engine.compile(ab.trace(lambda nest: fn(nest[0]), [example]))
+    np.testing.assert_array_equal(program([example]), fn(example))
+    for b in example["b"], [1.0]:
+        with pytest.raises(ab.InputError, match=r"order.*test_input_meaning\.py"):
+            program([{"b": b, "a": example["a"]}])
+
+
+def test_a_dict_that_is_read_by_key_may_come_in_any_order(engine):
+    program = engine.compile(ab.trace(lambda d: d["a"] - d["b"], {"a": TABLE, "b": TABLE}))
+    assert program({"b": TABLE, "a": TABLE * 2}).tolist() == TABLE.tolist()
+
+
+class Reversed(np.ndarray):
+    def __getitem__(self, key):
+        return np.asarray(self)[::-1][key]
+
+
+class Labelled(np.ndarray):
+    def __array_finalize__(self, source):
+        self.label = "metres"
+
+
+@pytest.mark.parametrize("given", [MASKED, TABLE.view(Reversed), TABLE.view(np.matrix)])
+def test_a_subclass_with_a_meaning_of_its_own_is_refused(engine, given):
+    plain = np.asarray(given)
+    for call in (
+        lambda: ab.trace(np.sum, given),
+        lambda: ab.trace(lambda x: x + given, plain),
+        lambda: engine.compile(ab.trace(np.sum, plain))(given),
+        lambda: engine.compile(ab.trace(np.sum, plain[None]))([given]),
+        lambda: ab.to_device({"x": given}, "sim:0"),
+        lambda: engine.submit(ab.task(np.sum, "sim:0"), given).wait(),
+    ):
+        with pytest.raises((ab.InputError, ab.GraphError), match=r"would lose its \w+: pass"):
+            call()
+
+
+def test_a_subclass_that_computes_as_an_array_does_is_accepted(engine, tmp_path):
+    mapped = np.memmap(tmp_path / "table", float, "w+", shape=3)
+    mapped[:] = TABLE
+    for given in mapped, TABLE.view(Labelled):
+        assert ab.to_host(engine.compile(ab.trace(np.sum, given), device="sim:0")(given)) == 60
+
+
+def test_nested_shards_are_written_on_their_own_devices(engine):
+    def step(state):
+        for number, (name, shard) in enumerate(state["shards"].items()):
+            with ab.on_device(f"sim:{number}"):
+                shard[1:] += state["gain"][1:] * len(name)
+
+    def make(first, second):
+        shards = {"a": ab.to_device(np.zeros(2), first), "bb": ab.to_device(np.zeros(2), second)}
+        return {"shards": shards, "gain": np.ones(2)}
+
+    program = engine.compile(ab.trace(step, make("cpu", "cpu")))
+    program(state := make("sim:0", "sim:1"))
+    assert [ab.to_host(shard).tolist() for shard in state["shards"].values()] == [[0, 1], [0, 2]]
+    with pytest.raises(ab.InputError, match=r"\['bb'\] is written.*must be on sim:1"):
+        program(make("sim:0", "sim:0"))
+
+
+@pytest.mark.parametrize("home", ["cpu", "sim:0", "sim:1"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda v, n: v[n] * 2,
+        lambda v, n: v[:, 3],
+        lambda v, n: v[1:][n : n + 2, ::2] + v[0, 0],
+        lambda v, n: v[..., None, -1].sum(),
+    ],
+)
+def test_only_the_slices_of_an_array_are_moved(engine, fn, home):
+    volume = np.arange(40_000.0).reshape(200, 200)
+    program = engine.compile(ab.trace(fn, volume, 1), device="sim:0", memory_limit=50_000)
+    result = program(ab.to_device(volume, home), 5)
+    assert device_of(result) is ab.Device("sim:0")
+    np.testing.assert_array_equal(ab.to_host(result), fn(volume, 5))
+
+
+def test_slices_that_add_up_to_the_array_share_one_transfer():
+    graph = ab.passes.place(ab.trace(lambda x: x[1:] - x[:-1], np.ones(9)), "sim:0")
+    assert sum(node.target == "prim.Transfer" for node in graph.block) == 1
+
+
+@pytest.mark.parametrize("later", [0.5, True, np.float32(2), np.ones(2)])
+@pytest.mark.parametrize("first", [1, np.float64(1)])
+def test_a_cut_changes_no_type(engine, first, later):
+    pick = ab.task(lambda x: later if x[0] else first)
+    name = ab.task(lambda x: type(x).__name__)
+    graph = ab.trace(lambda x: name(pick(x)), np.zeros(1))
+    stages = ab.split(graph, ["cpu", "cpu"])
+    assert list(ab.Pipeline(engine, stages).map([np.ones(1)])) == [type(later).__name__]
+
+
+def test_a_numpy_scalar_crosses_a_cut_as_a_scalar(engine):
+    name = ab.task(lambda x: type(x).__name__)
+    stages = ab.split(ab.trace(lambda x: name(x.sum()), TABLE), ["cpu", "cpu"])
+    assert list(ab.Pipeline(engine, stages).map([TABLE])) == ["float64"]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(1) or method(*a, **k))
+    return calls
+
+
+def test_compiling_updates_in_place_takes_linear_work(engine, monkeypatch):
+    def fn(x):
+        total = x + 1
+        for _ in range(200):
+            total += x
+        return total
+
+    x = np.ones(4096, np.float32)
+    graph, calls = ab.trace(fn, x), count_calls(monkeypatch, Node, "set_input")
+    program = engine.compile(graph)
+    assert len(calls) < 10 * 200
+    assert not any(node._written() for node in program._compiled.graph.block)
+    np.testing.assert_array_equal(program(x), fn(x))
+
+
+def test_checking_written_inputs_for_overlap_takes_linear_work(engine, monkeypatch):
+    def decay(arrays):
+        for array in arrays:
+            array *= 0.5
+
+    rows = list(np.ones((100, 4)))
+    program = engine.compile(ab.trace(decay, rows))
+    calls = count_calls(monkeypatch, Region, "shares_memory")
+    program(rows)
+    assert len(calls) < 5 * 100
+    assert np.sum(rows) == 200
+    with pytest.raises(ab.InputError, match="must not overlap"):
+        program([*rows[1:], rows[50][::-1]])
