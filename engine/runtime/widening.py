@@ -30,6 +30,7 @@ _ARITHMETIC: dict[str, Callable[..., int]] = {
     "negative": operator.neg,
     "neg": operator.neg,
 }
+_SIZES = ("dim", "numel", "size", "sym_numel", "sym_size", "sym_stride")
 _INDEXING = "__getitem__ __setitem__ at index index_put index_put_ _unsafe_index delete insert"
 # These give some elements of their first argument. Any other argument only says which.
 _SELECTING = """__getitem__ amax amin clone copy flatten gather index index_select max min repeat
@@ -203,7 +204,7 @@ def _term(item: Any) -> tuple[str | None, Bounds | None]:
 def _kind_of(node: Node, name: str, is_aten: bool) -> _Kind:
     if node.target == PROPERTY:
         return _Kind.DEPENDS if node.attributes.get("name") == "dtype" else _Kind.FORGETS
-    if node.target in (SIZE, LEN, GUARD, nodes.IF):
+    if node.target in (SIZE, LEN, GUARD, nodes.IF) or (is_aten and name in _SIZES):
         return _Kind.FORGETS
     reinterprets = node.target in ("numpy.ndarray.view", "torch.ops.aten.view.dtype")
     is_built_in = is_aten or node.target.startswith(("numpy.", "prim."))

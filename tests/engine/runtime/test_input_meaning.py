@@ -73,6 +73,18 @@ def test_widening_is_judged_for_each_part_and_survives_graph_text(engine):
         program({"ids": narrow, "image": narrow}, 5)
 
 
+def test_pytorchs_operators_take_narrow_ids_and_no_mask_for_indices(engine):
+    graph = ab.Graph()
+    ids = graph.input("ids", ab.ir.TensorType("int64", ("n",)))
+    count = graph.call("torch.ops.aten.sym_size.int", ids, 0)
+    rows = graph.call("torch.ops.aten.index.Tensor", TABLE, [ids])
+    graph.output(rows, graph.call("torch.ops.aten.arange.default", count))
+    program = engine.compile(graph)
+    assert program(np.int32([2, 0]))[0].tolist() == [30, 10]
+    with pytest.raises(ab.InputError, match="mask for indices"):
+        program(MASK.astype(np.uint8))
+
+
 def test_an_int_that_a_float_would_round_is_refused(engine):
     with pytest.raises(ab.InputError, match="rounded"):
         engine.compile(ab.trace(lambda n: n % 2, 1.0))(2**53 + 1)
