@@ -393,13 +393,14 @@ class _Check:
             self._written_arrays.append((path, array))
 
     def no_overlap(self, inputs: Mapping[str, Any]) -> None:
+        leaves = [(name, array) for name, value in inputs.items() for array in _leaves(value)]
+        owners = {id(a) for _, a in leaves if type(a) is np.ndarray and a.flags.owndata}
+        if len(owners) == len(leaves):  # Each has an allocation of its own.
+            return
         index = RegionIndex()
-        names: dict[Region, str] = {}
-        for name, value in inputs.items():
-            for array in _leaves(value):
-                if array.size:
-                    names[region := _region_of(array)] = name
-                    index.add(region)
+        names = {_region_of(array): name for name, array in leaves if array.size}
+        for region in names:
+            index.add(region)
         for path, written in self._written_arrays:
             region = _region_of(written)
             near = index.near(region) if written.size else ()
