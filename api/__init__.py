@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from anabranch.engine.frontends.load import load
     from anabranch.engine.frontends.text import parse
     from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
+    from anabranch.engine.inspection.profile import Profile
     from anabranch.engine.ir import Graph
     from anabranch.engine.ir.errors import (
         ArchiveError,
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
         InputError,
         Overloaded,
         ParseError,
+        StateError,
     )
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
@@ -81,10 +83,12 @@ __all__ = [
     "Overloaded",
     "ParseError",
     "Pipeline",
+    "Profile",
     "Program",
     "Promise",
     "RaceError",
     "Scalar",
+    "StateError",
     "Stream",
     "as_completed",
     "as_future",
@@ -127,8 +131,10 @@ _HOMES = {
     "Overloaded": "engine.ir.errors",
     "ParseError": "engine.ir.errors",
     "Pipeline": "engine.serving.pipeline",
+    "Profile": "engine.inspection.profile",
     "Program": "engine.runtime.program",
     "Scalar": "engine.ir.scalar",
+    "StateError": "engine.ir.errors",
     "cond": "engine.frontends.tracing",
     "fork": "engine.frontends.tracing",
     "interpret": "engine.runtime.interpreter",

@@ -10,13 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import anabranch as ab
-from anabranch.engine.inspection.profile import Profile
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = (ab, ab.ir, ab.passes, ab.testing)
 # Users get these from a method, and never call the class.
-RETURNED = (Profile,)
-MADE_FOR_USERS = (*RETURNED, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
+MADE_FOR_USERS = (ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
 PROTOCOLS = ("__call__", "__iter__", "__await__", "__enter__", "__aenter__")
 UNSHOWN_BASES = ("object", "ABC", "Generic", "Opaque", "tuple")
 LEAD = """# API reference
@@ -66,8 +64,6 @@ def entries():
     seen = []
     for module in MODULES:
         named = {name: getattr(module, name) for name in module.__all__}
-        if module is ab:
-            named |= {kind.__name__: kind for kind in RETURNED}
         for name, item in sorted(named.items(), key=lambda pair: pair[0].lower()):
             if not inspect.isclass(item):
                 yield Entry(

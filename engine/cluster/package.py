@@ -122,6 +122,7 @@ class Package:
         weights = program._compiled.weights
         for turnstile in program._turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
+        program._compiled.buffers.require_whole()
         if weights.fence:
             weights.fence.order_current_streams()
         written = {id(weights._constants[name]): name for name in weights._written}

@@ -21,6 +21,10 @@ class ArchiveError(Error, ValueError):
     """A file is no `torch.export` archive that can be run."""
 
 
+class StateError(Error, RuntimeError):
+    """A run that failed or was cancelled left the state half written. `reset()` clears this."""
+
+
 class EngineClosed(Error, RuntimeError):
     """The engine was closed before or during the work."""
 

@@ -12,6 +12,7 @@ from anabranch.engine.ir import Graph
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CONSTANT, PACKS
 from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ir.types import TensorType, examples_in
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.ownership import (
     copy_constant_outputs,
@@ -22,6 +23,7 @@ from anabranch.engine.runtime.inputs import Signature
 from anabranch.engine.runtime.memory import Footprint
 from anabranch.engine.runtime.plan import Plan, Planner
 from anabranch.engine.runtime.replay import replay_stretches
+from anabranch.engine.runtime.state import State
 from anabranch.engine.runtime.support import require_runnable
 from anabranch.engine.runtime.team import team
 from anabranch.engine.runtime.weights import Weights, snapshot
@@ -36,6 +38,7 @@ backend_of(CPU)
 @dataclass(frozen=True, slots=True)
 class Compiled:
     graph: Graph
+    outline: Graph | None  # For a batcher to read: tuning hides the operators in kernels.
     signature: Signature
     plan: Plan
     weights: Weights
@@ -43,6 +46,7 @@ class Compiled:
     task_devices: frozenset[Device]
     turnstiles: tuple[Turnstile, ...]  # Of its ordered tasks.
     state: Turnstile | None  # If it writes its constants, whole runs take turns.
+    buffers: State
     footprint: Footprint | None
 
 
@@ -89,6 +93,7 @@ def compile_graph(
         planner.footprint.measure({}, 1.0)
     return Compiled(
         graph,
+        outline_of(source) if _may_have_rows(source) else None,
         signature,
         plan,
         weights,
@@ -96,7 +101,22 @@ def compile_graph(
         frozenset(planner.task_devices),
         tuple(planner.turnstiles),
         Turnstile() if state else None,
+        planner.state,
         planner.footprint,
+    )
+
+
+def outline_of(graph: Graph) -> Graph:
+    """A copy that keeps no weights alive. Of the constants it has only the single numbers."""
+    outline = graph.copy()
+    outline.constants = snapshot({name: a for name, a in graph.constants.items() if a.size == 1})
+    return outline
+
+
+def _may_have_rows(graph: Graph) -> bool:
+    tensors = (pair[0] for value in graph.inputs for pair in examples_in(value.type) or ())
+    return any(tensor.shape and type(tensor.shape[0]) is not int for tensor in tensors) or any(
+        isinstance(value.type, TensorType) and not value.type.example for value in graph.inputs
     )
 
 

@@ -23,6 +23,7 @@ from anabranch.engine.runtime.arguments import PLAIN
 from anabranch.engine.runtime.codegen import Call, Storage, generate
 from anabranch.engine.runtime.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
 from anabranch.engine.runtime.memory import Footprint, allocates, check_size
+from anabranch.engine.runtime.state import State
 from anabranch.engine.runtime.strands import Strand, cut
 from anabranch.engine.runtime.weights import Weights
 from anabranch.engine.tuning.kernels.routines import fits_result
@@ -63,6 +64,8 @@ class Planner:
         self._footprints: dict[Block, Footprint] = {}
         # With an accelerator: the values whose memory may outlast a run that fails.
         self._lasting: dict[Value, None] | None = None
+        self._state_in: dict[Value, list[Node]] = defaultdict(list)  # The constants, by storage.
+        self.state = State()
         self.footprint: Footprint | None = None  # That of the whole graph.
         self.streams: dict[Device, int] = {}  # How many each device needs.
         self.task_devices: set[Device] = set()
@@ -128,6 +131,14 @@ class Planner:
         for node in block:
             for turnstile in turnstiles_of(node) if _may_take_turns(node) else ():
                 self._uses_of_turnstile[turnstile].append(node)
+        for value in self._aliases.written:
+            source = value.producer
+            if (
+                source.target == nodes.CONSTANT
+                and source.attributes["name"] in self._weights._written
+            ):
+                for storage in self._aliases.storages(value):
+                    self._state_in[storage].append(source)
         self.footprint = self._footprints.get(block)
         if any(node.device not in (None, CPU) for node in block.walk()):
             kept = [*block.inputs, *self._aliases.handed_out()]
@@ -156,6 +167,10 @@ class Planner:
 
     def _call(self, node: Node) -> Call:
         call = self._plain_call(node)
+        if node.block.owner is None and self._state_written_by(node):
+            self.state.writers.append(node)
+            if node.target not in (nodes.FORK, nodes.LAZY):  # Those return before they have run.
+                call.function = self.state.count(node, call.function, call.in_steps)
         if _may_take_turns(node) and node.block.owner is None:
             uses = [(t, self._uses_of_turnstile[t]) for t in dict.fromkeys(turnstiles_of(node))]
             if uses:
@@ -168,6 +183,14 @@ class Planner:
             call.inspect = partial(check_size, node, footprint.limit)
         return call
 
+    def _state_written_by(self, node: Node) -> list[Any]:
+        storages = self._aliases.writes(node) if self._state_in else ()
+        return [self._bound_value(c) for s in storages for c in self._state_in.get(s, ())]
+
+    def _watched(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
+        arrays = self._state_written_by(node)
+        return self.state.watch(node, arrays, function) if arrays else function
+
     def _plain_call(self, node: Node) -> Call:
         args, kwargs = node._op.arrange(node.arguments)
         device = node.device or CPU
@@ -175,7 +198,7 @@ class Planner:
             self.task_devices.add(device)
             in_steps = partial(steps.call_task, task)
             if task.turnstile or task.blocking or task.op.writes or device is not CPU:
-                return Call(in_steps, args, kwargs, in_steps=True)
+                return Call(self._watched(node, in_steps), args, kwargs, in_steps=True)
             return Call(task.fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
         if call := control.call_for(node, args, self):
             return call
@@ -188,6 +211,7 @@ class Planner:
             call.rng = steps.new_generator
         if node._op.elementwise and not (kwargs or call.kwargs) and not node._written():
             call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
+        call.function = self._watched(node, call.function)
         if self._has_lasting_effect(node):
             call.function, call.in_steps = partial(steps.call_checked, call.function), True
         return call

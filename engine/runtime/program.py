@@ -31,6 +31,7 @@ from anabranch.engine.runtime.notes import blame, node_in_traceback
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.run import Run
+from anabranch.engine.runtime.state import ended_before, half_written
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
@@ -65,6 +66,9 @@ class Program(Opaque):
         self._compiled = compiled
         self._seed = seed
         self._run_numbers = itertools.count()
+        self._resets = 0
+        # Of a run that left an ordered task out of step: the resets before it, and how it ended.
+        self._out_of_step: tuple[int, str] | None = None
         self._run_gate = None if max_in_flight is None else Gate(max_in_flight, max_queued)
         self._memory_gate = compiled.footprint and Gate(compiled.footprint.limit)
         self._turnstiles = [*compiled.turnstiles, *filter(None, [compiled.state])]
@@ -160,6 +164,13 @@ class Program(Opaque):
             "send or copy its graph, and compile that"
         )
 
+    def reset(self) -> None:
+        """Let the runs submitted from now on start from the initial state. This never waits.
+
+        It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
+        """
+        self._resets += 1
+
     def _run_inline(self, inputs: list[Any]) -> Any:
         plan = self._compiled.plan
         slots = plan.initial_slots.copy()
@@ -195,7 +206,9 @@ class _ProgramRun(Run):
         core.workers.require_thread()
         self._program = program
         self._random: np.random.Generator | None = None
-        self._has_started = False
+        self._resets = program._resets
+        self._passed: list[Turnstile] = []  # Of the ordered tasks that it has finished with.
+        self._has_started = self._holds_state = False
         self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
         self._accepted: Accepted | None = None
         futures = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
@@ -268,7 +281,33 @@ class _ProgramRun(Run):
         if ticket := self._place.ticket:
             self._tickets.append(ticket)
         self._arguments = self._accepted = None
+        if self._program._turnstiles:
+            self._leave_state()
         return super()._wind_up(root)
+
+    def _leave_state(self) -> None:
+        """Before the turns are passed on, so that the next run finds the outcome."""
+        program, compiled = self._program, self._program._compiled
+        ending = "was cancelled" if self.future.cancelled() else "failed"
+        missed, has_advanced = None, bool(self._passed)
+        if self._holds_state:
+            missed = compiled.buffers.end_run(None if self._results else ending)
+            has_advanced |= missed is None
+        if self._results or not has_advanced:
+            return
+        if left := set(compiled.turnstiles).difference(self._passed):
+            tasks = (node for node in compiled.graph.block.walk() if node.task)
+            missed = next(node for node in tasks if node.task and node.task.turnstile in left)
+        if missed and not (program._out_of_step and program._out_of_step[0] >= self._resets):
+            program._out_of_step = self._resets, ended_before(ending, missed)
+
+    def require_whole_state(self) -> None:
+        if (damage := self._program._out_of_step) and damage[0] >= self._resets:
+            raise half_written(damage[1])
+
+    def pass_turn(self, turnstile: Turnstile, work: Fence | None) -> None:
+        self._passed.append(turnstile)
+        super().pass_turn(turnstile, work)
 
     def _pass_on(self, work: Fence | None) -> None:
         self._place.give_up(work)
@@ -310,6 +349,8 @@ class _ProgramRun(Run):
 
         if compiled.state:
             after = join([after, (yield from self.turns[compiled.state].come(to_the_end=True))])
+            if not self.stopped:  # Or its wait was cut short, and the turn is still another's.
+                after = self._take_state(after)
         if compiled.footprint and program._memory_gate and not self.stopped:
             most = min(compiled.footprint.limit, sum(self.demand(compiled.footprint).extra))
             yield from self._reserve(program._memory_gate, most)
@@ -325,6 +366,18 @@ class _ProgramRun(Run):
             root.fence = after and after.without_arrays()
         self._kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
         yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
+
+    def _take_state(self, after: Fence | None) -> Fence | None:
+        compiled = self._program._compiled
+        if self._resets > compiled.buffers.resets:
+            after = compiled.weights.restore(join([after, compiled.weights.fence]))
+            if after:  # Even if it stops now, the next run must follow the copies.
+                self.note_work(after)
+            compiled.buffers.note_reset(self._resets)
+        compiled.buffers.require_whole()
+        self.require_whole_state()
+        self._holds_state = True
+        return after
 
     def _accept_arguments(self, after: Fence | None) -> Fence | None:
         arguments, self._arguments = self._arguments, None

@@ -188,6 +188,13 @@ class Run:
         """The program, unless this runs only a block of one."""
         return None
 
+    def require_whole_state(self) -> None:
+        """Called when its turn at an ordered task has come."""
+
+    def pass_turn(self, turnstile: Turnstile, work: Fence | None) -> None:
+        """Its last call of an ordered task has returned."""
+        self.turns[turnstile].end(work)
+
     def _begin(
         self, steps_of: Callable[[Activation], Steps[None]], devices: Iterable[Device]
     ) -> None:

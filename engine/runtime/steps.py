@@ -124,9 +124,10 @@ def in_turn(
     turns = activation.run.turns
     for turnstile in first_uses:
         activation.follow((yield from turns[turnstile].come()))
+        activation.run.require_whole_state()
     result = yield from steps(activation, *args, **kwargs)
     for turnstile in last_uses:
-        turns[turnstile].end(activation.work_so_far())
+        activation.run.pass_turn(turnstile, activation.work_so_far())
     if activation.frame.window:  # An ordered task's arrays are held until its stream has passed.
         yield from landed(activation.work_so_far())
     return result

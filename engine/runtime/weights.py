@@ -40,6 +40,19 @@ class Weights:
                 self._placed[key] = np.array(host) if name in self._written else host
         return self._placed[key]
 
+    def restore(self, after: Fence | None) -> Fence | None:
+        """Give the written ones their first values, in place, since the plan is bound to them."""
+        initial = {id(self._constants[name]): self._constants[name] for name in self._written}
+        for (key, device), array in self._placed.items():
+            if key in initial and device is not CPU:
+                with Lease(after, device=device) as lease:
+                    fresh, _ = backend_of(device).upload(initial[key], device, blocking=True)
+                    array[...] = fresh
+                after = join([after, Fence(lease.fence.events)])
+            elif key in initial:
+                array[...] = initial[key]
+        return after
+
     def _upload(self, host: Any, device: Device) -> Any:
         with Lease(None, device=device) as lease:
             array, _ = backend_of(device).upload(host, device, blocking=True)

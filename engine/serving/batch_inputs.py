@@ -60,8 +60,8 @@ class Joiner:
                 f"cannot batch a program none of whose inputs may vary along axis 0: {inputs}. "
                 "Trace or export it with that axis dynamic"
             )
-        self._pad = dict(pad)
-        for name, fill in self._pad.items():
+        self.pad = dict(pad)
+        for name, fill in self.pad.items():
             self._check_fill(name, fill, batched)
 
         self.declared: dict[Axis, Size] = {
@@ -72,8 +72,7 @@ class Joiner:
         leading = (self.declared.get((path, 0)) for path in batched)
         self.batch_symbols = {size for size in leading if isinstance(size, Symbol)}
         for (path, axis), size in self.declared.items():
-            is_batch_axis = axis == 0 and path not in self._shared
-            if not is_batch_axis and self.batch_symbols.intersection(symbols_in(size)):
+            if not self.is_rows((path, axis)) and self.batch_symbols.intersection(symbols_in(size)):
                 raise GraphError(
                     f"cannot batch: axis {axis} of {label('input', path)} depends on the number "
                     f"of rows, in {self._types[path]}"
@@ -92,9 +91,12 @@ class Joiner:
             if dtype is not None and not _fits(fill, dtype):
                 raise InputError(f"pad gives {name!r} the value {fill!r}, which is no {dtype}")
 
+    def is_rows(self, axis: Axis) -> bool:
+        return axis[1] == 0 and axis[0] not in self._shared
+
     def may_pad(self, axis: Axis) -> bool:
         path, index = axis
-        return index > 0 and path[0] in self._pad and path not in self._shared
+        return index > 0 and path[0] in self.pad and path not in self._shared
 
     def example_sizes(self) -> dict[Axis, int]:
         """The sizes that the graph was traced or exported with, if it says."""
@@ -163,7 +165,7 @@ class Joiner:
             shape = (sizes[ROWS], *(sizes[path, axis] for axis in range(1, array.ndim)))
             with on_its_device(array):
                 parts = [rows.joined[path] for rows in requests]
-                joined[path] = _stack(parts, shape, self._pad.get(path[0]))
+                joined[path] = _stack(parts, shape, self.pad.get(path[0]))
         return Rows(rebuild(first.values, joined), joined, sizes, first.group)
 
 

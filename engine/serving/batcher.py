@@ -24,6 +24,7 @@ from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.ir.errors import GraphError, Overloaded
+from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime.access import Access, enclosing, has_writers
 from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
 from anabranch.engine.runtime.blas import usable_cores
@@ -31,9 +32,12 @@ from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.reentry import afterwards, exclusively
-from anabranch.engine.runtime.waits import Steps, landed, until
+from anabranch.engine.runtime.waits import Steps, download, landed, until
+from anabranch.engine.serving.batch_axes import Axes
+from anabranch.engine.serving.batch_checks import Checks
+from anabranch.engine.serving.batch_hazards import mixes_rows, reads_padding
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
-from anabranch.engine.serving.batch_outputs import Splitter
+from anabranch.engine.serving.batch_outputs import Splitter, output_label
 from anabranch.engine.serving.batch_queue import Batch, BatchQueue
 from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.serving.interface import interface_of
@@ -42,12 +46,16 @@ from anabranch.futures.future import SUCCEEDED
 
 # For each request that a batch has decided, the call that settles it. The rest run again, alone.
 _Outcomes: TypeAlias = dict["_Request", Callable[[], bool]]
+# By position in a batch: the first request with the same inputs, and its run alone.
+_Singles: TypeAlias = dict[int, tuple[int, Future[Any]]]
 
 
 class Batcher(Opaque):
     """Joins concurrent requests along axis 0, runs `program` once, and splits the answers.
 
-    You promise that rows are independent. Safe to call from many threads and loops.
+    Each request gets the answer that it would get alone. Where the graph shows that other rows or
+    padding could change it, or an early batch differs from single runs, requests run apart.
+    Safe to call from many threads and loops.
 
     Args:
         program: One without state, each of whose outputs has the batch axis.
@@ -78,11 +86,19 @@ class Batcher(Opaque):
         self._program = program
         self._signature = interface.signature
         self._joiner = Joiner(interface, pad or {})
-        self._splitter = Splitter(interface.output, self._joiner)
+        graph = interface.outline
+        axes = Axes(graph, self._joiner) if graph else None
+        self._checks = Checks(graph)
+        self._splitter = Splitter(interface.output, self._joiner, self._checks, axes)
+        if graph and axes and (node := mixes_rows(graph, axes)):
+            self._checks.stop_joining(f"{where(node)} works across rows")
+        elif graph and axes and (node := reads_padding(graph, axes, self._joiner)):
+            self._checks.stop_padding(f"the padding could change the result of {where(node)}")
         self._core = interface.core or Core(usable_cores(), manage_blas=False)
         if interface.core is None:
             weakref.finalize(self, self._core.let_go).atexit = False
         most_rows = min([max_size, *(s.high for s in self._joiner.batch_symbols if s.high)])
+        self._most_rows = most_rows
         self._queue: BatchQueue[_Request] = BatchQueue(
             _start, most_rows, float(max_delay), max_queued, interface.runs_at_once
         )
@@ -101,7 +117,7 @@ class Batcher(Opaque):
         request = _Request(self, inputs)
         arguments, may_be_written = futures_in(inputs), has_writers() or bool(host_work())
         if not arguments.found:
-            request._rows = self._joiner.accept(inputs, self._splitter.pads)
+            request._rows = self._joiner.accept(inputs, self._checks.pads)
         if arguments.found or may_be_written:  # Then a converted input is copied later.
             request._arguments = arguments
         if has_streams():
@@ -157,7 +173,10 @@ class Batcher(Opaque):
             if after and after.events:
                 yield from landed(after)
             if rows := request._rows:
-                exclusively(partial(self._queue.add, request, rows.group, rows.sizes[ROWS]))
+                group, room = rows.group, rows.sizes[ROWS]
+                if not self._checks.joins:  # It fills a batch, so it waits for no company.
+                    room = self._most_rows + 1
+                exclusively(partial(self._queue.add, request, group, room))
         except Exception as error:
             request._finish(request._fail(error))
         finally:
@@ -171,7 +190,7 @@ class Batcher(Opaque):
             return after
         inputs = with_values(arguments)
         with _streams_after(after, inputs) as streams:
-            request._rows = self._joiner.accept(inputs, self._splitter.pads)
+            request._rows = self._joiner.accept(inputs, self._checks.pads)
         return streams.fence  # type: ignore[no-any-return]
 
     def _withdraw(self, request: _Request) -> None:
@@ -209,6 +228,38 @@ class Batcher(Opaque):
 
     def _answer(self, batch: Batch[_Request], parts: dict[_Request, Rows]) -> Steps[_Outcomes]:
         requests, all_rows = list(parts), list(parts.values())
+        if len(requests) > 1 and not self._checks.allow(all_rows):
+            return {}
+        run, joined = yield from self._run(batch, parts)
+        if len(requests) == 1:
+            return {requests[0]: partial(requests[0]._take_outcome, run)}
+        if run.exception() is not None:
+            return {}
+        is_on_trial = self._checks.are_due(all_rows)
+        chosen = self._splitter.in_doubt(run._value, joined, all_rows)
+        chosen = list(range(len(requests))) if is_on_trial else chosen
+        singles = yield from self._run_singly(batch, parts, chosen)
+        with _streams_after(run._fence, run._value) as streams:
+            answers = self._splitter.split(run._value, joined, all_rows)
+        if singles and not (yield from self._compare(answers, streams.fence, singles, all_rows)):
+            answers = {}
+        if not self._checks.allow(all_rows):
+            answers = {}
+        outcomes: _Outcomes = {
+            requests[position]: partial(requests[position]._succeed, answer, streams.fence)
+            for position, answer in answers.items()
+            if position in singles or position not in chosen
+        }
+        for position, (source, single) in singles.items():
+            if position == source:
+                outcomes[requests[position]] = partial(requests[position]._take_outcome, single)
+        return outcomes
+
+    def _run(
+        self, batch: Batch[_Request], parts: dict[_Request, Rows]
+    ) -> Steps[tuple[Future[Any], Rows]]:
+        """Run these requests of `batch` together. Returns the finished run, and its inputs."""
+        requests, all_rows = list(parts), list(parts.values())
         after = join(request._after for request in requests)
         with _streams_after(after, [rows.values for rows in all_rows]):
             joined = self._joiner.join(all_rows)
@@ -224,23 +275,54 @@ class Batcher(Opaque):
                 args, kwargs = self._signature.unbind(inputs)
                 run = context.run(self._program.submit, *args, **kwargs)
         for request in list(batch.requests):
-            request._run = run
+            if request in parts:
+                request._run = run
         if not batch.requests:  # They left before the batch had begun.
             run.cancel()
         yield from until(run, cancels=run)
         if run._state == SUCCEEDED:
             yield from landed(run._fence)  # A bad index on a device is reported only now.
             self._splitter.check(run._value, joined)
-        if len(requests) == 1:
-            return {requests[0]: partial(requests[0]._take_outcome, run)}
-        if run.exception() is not None:
-            return {}
-        with _streams_after(run._fence, run._value) as streams:
-            answers = self._splitter.split(run._value, joined, all_rows)
-        return {
-            requests[position]: partial(requests[position]._succeed, answer, streams.fence)
-            for position, answer in answers.items()
-        }
+        return run, joined
+
+    def _run_singly(
+        self, batch: Batch[_Request], parts: dict[_Request, Rows], positions: list[int]
+    ) -> Steps[_Singles]:
+        """One after another, so that the batch takes up no more of the program than it did."""
+        requests, singles = list(parts), _Singles()
+        by_content: dict[object, tuple[int, Future[Any]]] = {}
+        for position in positions:
+            request, rows = requests[position], parts[requests[position]]
+            if request.done():
+                continue
+            arrays = yield from download(list(rows.joined.values()), request._after)
+            content = tuple((array.shape, array.tobytes()) for array in arrays)
+            if content not in by_content:
+                try:
+                    single, _ = yield from self._run(batch, {request: rows})
+                except Exception:  # It meets this error again, in a batch of its own.
+                    continue
+                if request.done():  # Its caller may have changed the inputs since.
+                    continue
+                by_content[content] = position, single
+            singles[position] = by_content[content]
+        return singles
+
+    def _compare(
+        self, answers: dict[int, Any], fence: Fence | None, singles: _Singles, all_rows: list[Rows]
+    ) -> Steps[bool]:
+        """Whether the batch has given these requests what they got alone."""
+        if any(p not in answers or run._state != SUCCEEDED for p, (_, run) in singles.items()):
+            return False
+        fences = [fence, *(run._fence for _, run in singles.values())]
+        both = [answers[p] for p in singles], [run._value for _, run in singles.values()]
+        path = self._checks.difference(*(yield from download(both, join(fences))))
+        if path is None:
+            sources = {source for source, _ in singles.values()}
+            self._checks.note_agreement([all_rows[position] for position in sources], all_rows)
+        else:
+            self._checks.note_difference(all_rows, output_label(path))
+        return path is None
 
     def __repr__(self) -> str:
         return f"<Batcher of {self._program!r}>"

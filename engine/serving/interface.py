@@ -10,6 +10,7 @@ from anabranch.engine.ir import Graph
 from anabranch.engine.ir.types import LiteralType, SequenceType, Type
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.ownership import written_constants, written_inputs
+from anabranch.engine.runtime.compiler import outline_of
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.inputs import Signature
 
@@ -21,6 +22,7 @@ class Interface:
     output: Type  # Of what a run returns: None, the only output, or a tuple of several.
     state: tuple[str, ...]  # What one run leaves for the next, in words.
     written_inputs: tuple[str, ...]
+    outline: Graph | None = None  # The graph as it was written, without its weights.
     core: Core | None = None  # Of the engine that runs it, if that is in this process.
     runs_at_once: int | None = None  # More would only queue. None if that is not known.
 
@@ -38,6 +40,7 @@ class Interface:
             outputs[0] if len(outputs) == 1 else SequenceType(tuple, tuple(outputs)),
             tuple(sorted(state)),
             tuple(dict.fromkeys(path[0] for path in written)),
+            None if signature else outline_of(graph),
         )
 
 
@@ -55,4 +58,6 @@ def interface_of(program: Any) -> Interface:
     elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
         runs_at_once = max(2, core.workers.size)  # One worker can still feed a device ahead.
     interface = Interface.of_graph(graph, program._compiled.signature)
-    return replace(interface, core=core, runs_at_once=runs_at_once)
+    return replace(
+        interface, outline=program._compiled.outline, core=core, runs_at_once=runs_at_once
+    )

@@ -61,4 +61,4 @@ def test_requests_of_different_lengths_and_a_bad_one(
             with pytest.raises(IndexError):
                 futures[-1].result()
         else:
-            assert program.shapes == [shapes[0], batch]
+            assert program.shapes == [shapes[0], batch, *shapes[1:], (1, 5)]  # With its checks.

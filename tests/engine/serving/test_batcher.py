@@ -20,6 +20,8 @@ from anabranch.engine.serving.interface import Interface
 from tests.engine.serving.batching import NEVER, Spy, assert_same, numbered, results, spied
 from tests.rigs import TIMEOUT, until_quiet
 
+pytestmark = pytest.mark.usefixtures("past_the_checks")
+
 ROW = np.ones((1, 3))
 EXAMPLE = np.ones((2, 3))
 
@@ -339,6 +341,7 @@ def test_a_program_that_runs_elsewhere():
 
     with ThreadPoolExecutor(2) as threads:
         batcher, requests = ab.Batcher(Remote(), 8, NEVER, {"x": 0}), numbered((1, 2), (2, 5))
+        batcher.submit(requests[0]).result(TIMEOUT)  # It shows how long that one's answer is.
         with spy.busy(batcher, ROW):
             futures = [batcher.submit(x) for x in requests]
         assert_same(results(futures), [x * 2 for x in requests])

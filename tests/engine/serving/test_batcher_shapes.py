@@ -13,6 +13,8 @@ from anabranch.engine.ir.types import TensorType
 from tests.engine.serving.batching import NEVER, Spy, assert_same, numbered, results, spied
 from tests.rigs import TIMEOUT, until_quiet
 
+pytestmark = pytest.mark.usefixtures("past_the_checks")
+
 ARCHIVES = Path(__file__).parents[1] / "frontends" / "pt2" / "archives"
 EXAMPLE = np.ones((2, 3))
 Pair = namedtuple("Pair", "left right")
@@ -30,6 +32,12 @@ def together(spy, batcher, program, first, *requests):
     answers, batches = ab.to_host(results(futures)), list(spy.shapes)
     assert_same(answers, [ab.to_host(program(*inputs)) for inputs in requests])
     return batches
+
+
+def show_lengths(batcher, requests):
+    """The spy is a task, past which only a run can tell how long an output is."""
+    for inputs in requests:
+        batcher.submit(*inputs).result(TIMEOUT)
 
 
 def singles(*shapes):
@@ -59,6 +67,7 @@ def test_each_input_is_padded_with_its_own_value(engine):
     )
     batcher = ab.Batcher(program, 16, NEVER, pad={"x": 0, "y": -np.inf})
     requests = [(x, -x) for x in numbered((1, 3), (1, 2), (2, 7), (1, 1))]
+    show_lengths(batcher, requests)
     assert together(spy, batcher, program, *requests) == [(4, 7)]
 
 
@@ -66,6 +75,7 @@ def test_several_axes_are_padded_and_trimmed_wherever_they_end_up(engine):
     spy, program = spied(engine, lambda x: x.swapaxes(1, 2), np.ones((2, 3, 4)), dynamic=(0, 1, 2))
     batcher = ab.Batcher(program, 16, NEVER, pad={"x": 0})
     requests = singles((1, 3, 4), (1, 2, 6), (2, 6, 1), (1, 5, 5))
+    show_lengths(batcher, requests)
     assert together(spy, batcher, program, *requests) == [(4, 6, 6)]
 
 
@@ -80,6 +90,7 @@ def test_an_axis_whose_length_merely_matches_is_not_trimmed(engine):
         spied(engine, pooled_and_not, EXAMPLE, dynamic=(0, 1)),
     ]:
         batcher = ab.Batcher(program, 16, NEVER, pad={"x": 0})
+        show_lengths(batcher, requests)
         assert together(spy, batcher, program, *requests) == [(3, 5)]
 
 
@@ -173,6 +184,7 @@ def test_a_graph_without_types_groups_by_dtype_and_rank(engine):
     program = engine.compile(graph)
     batcher = ab.Batcher(program, 8, NEVER, pad={"x": 0})
     requests = [*singles((1, 4), (1, 2), (2, 3), (5,)), (np.ones((1, 2), np.int8),)]
+    show_lengths(batcher, requests)
     assert together(spy, batcher, program, *requests) == [(3, 3), (5,), (1, 2)]
     with pytest.raises(ab.InputError, match="no array with that axis"):
         batcher.submit(3.0)
@@ -273,6 +285,7 @@ def test_device_inputs_from_many_streams_and_outputs_of_their_own(rig, engine, o
         output_device=output_device,
     )  # fmt: skip
     batcher, requests = ab.Batcher(program, 4, NEVER, {"x": 0}), numbered((1, 2), (2, 5), (1, 4))
+    show_lengths(batcher, [(ab.to_device(x, rig.device),) for x in requests])
     upload = ab.task(lambda x: x + 0, device=rig.device)
     with spy.busy(batcher, EXAMPLE):
         futures = [batcher.submit(engine.submit(upload, requests[0]))]
