@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.devices.device import backend_of
 from anabranch.engine import passes
-from anabranch.engine.ir import Graph
+from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CONSTANT, PACKS
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.ir.types import TensorType, examples_in
+from anabranch.engine.ir.types import ANY, examples_in
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.ownership import (
     copy_constant_outputs,
@@ -93,7 +93,7 @@ def compile_graph(
         planner.footprint.measure({}, 1.0)
     return Compiled(
         graph,
-        outline_of(source) if _may_have_rows(source) else None,
+        outline_of(source) if any(map(_may_have_rows, source.inputs)) else None,
         signature,
         plan,
         weights,
@@ -113,11 +113,11 @@ def outline_of(graph: Graph) -> Graph:
     return outline
 
 
-def _may_have_rows(graph: Graph) -> bool:
-    tensors = (pair[0] for value in graph.inputs for pair in examples_in(value.type) or ())
-    return any(tensor.shape and type(tensor.shape[0]) is not int for tensor in tensors) or any(
-        isinstance(value.type, TensorType) and not value.type.example for value in graph.inputs
-    )
+def _may_have_rows(value: Value) -> bool:
+    """Whether its type shows a first axis that may vary. Other graphs are spared the copy."""
+    if (tensors := examples_in(value.type)) is None:
+        return value.type != ANY
+    return any(tensor.shape and type(tensor.shape[0]) is not int for tensor, _ in tensors)
 
 
 def _drop_unread_originals(graph: Graph) -> None:

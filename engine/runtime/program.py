@@ -310,6 +310,8 @@ class _ProgramRun(Run):
         super().pass_turn(turnstile, work)
 
     def _pass_on(self, work: Fence | None) -> None:
+        if self._holds_state:
+            self._program._compiled.buffers.follow(work)
         self._place.give_up(work)
 
     def seeds(self) -> np.random.Generator:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from anabranch.devices import CPU
+from anabranch.devices import CPU, faults
+from anabranch.devices.fence import Fence
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.errors import StateError
 from anabranch.engine.ir.verify import where
@@ -23,6 +25,8 @@ class State:
         self.resets = 0  # How many of the program's have been carried out.
         self._small: dict[int, Any] = {}  # The arrays whose writes can be undone.
         self._damage: str | None = None
+        self._device_writers: list[Node] = []
+        self._queued: _QueuedWrites | None = None  # The last run's, which follow all earlier ones.
         self._saved: dict[int, Any] = {}
         self._lasting: dict[object, None] = {}  # This run's writes that cannot be undone.
         self._finished: set[Node] = set()
@@ -35,6 +39,8 @@ class State:
             added = {id(array): array for array in arrays} | self._small
             if sum(array.nbytes for array in added.values()) <= _UNDO_BYTES:
                 self._small = added
+        else:
+            self._device_writers.append(node)
         can_undo = all(id(array) in self._small for array in arrays)
         checks_first = node.target.startswith(("torch.ops.aten.", "numpy."))
 
@@ -85,12 +91,28 @@ class State:
         self._saved, self._lasting, self._finished = {}, {}, set()
         return missed
 
+    def follow(self, work: Fence | None) -> None:
+        """A run has only queued its writes, and the device may yet fail among them."""
+        if work and self._device_writers:
+            self._queued = _QueuedWrites(self)
+            for event in work.events:
+                faults.watch(event._source.device, self._queued, event)
+
     def require_whole(self) -> None:
         if self._damage:
             raise half_written(self._damage)
 
     def note_reset(self, resets: int) -> None:
-        self.resets, self._damage = resets, None
+        self.resets, self._damage, self._queued = resets, None, None
+
+
+class _QueuedWrites:
+    def __init__(self, state: State) -> None:
+        self._state = weakref.ref(state)
+
+    def _device_failed(self, error: BaseException) -> None:
+        if state := self._state():
+            state._damage = ended_before("lost its device", state._device_writers[-1])
 
 
 def ended_before(ending: str, node: Node) -> str:

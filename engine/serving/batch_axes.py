@@ -135,6 +135,27 @@ class Axes:
         lengths = [shape[index] for index in indices if shape]
         return frozenset().union(*(item for item in lengths if isinstance(item, frozenset)))
 
+    def keeps_rows_apart(self, node: Node) -> bool:
+        """Whether each row of its result surely comes from that row of its operands alone."""
+        name, rows = operation(node), frozenset([ROWS])
+        if not name or len(node.outputs) != 1 or node.output in self._suggested:
+            return False
+        given = [self._shape_of(value) for value in (node.output, *node.inputs)]
+        shapes = [shape for shape in given if shape is not None and None not in shape]
+        if len(shapes) < len(given) or ROWS in self.worked_along(node):
+            return False
+        if any(isinstance(n, frozenset) and ROWS in n for shape in shapes for n in shape[1:]):
+            return False
+        result, *read = shapes
+        with_rows = [shape for shape in read if shape[:1] == (rows,)]
+        if result[:1] != (rows,):
+            return not with_rows
+        if works_by_element(node):
+            return all(len(s) < len(result) or s[0] in (1, rows) for s in read)
+        if name == "matmul":
+            return with_rows == [self._shape_of(subject(node))] and len(read[-1]) <= 2
+        return name in _ALONG and len(read) == 1 and _axes_of(node, len(read[0])) is not None
+
     def _shape_of(self, item: Any) -> Shape | None:
         if isinstance(item, Value):
             return self.shapes.get(item, None if item.type._may_hold_arrays() else ())

@@ -33,7 +33,8 @@ class _Extent(NamedTuple):
 
 
 class Checks:
-    def __init__(self, graph: Graph | None) -> None:
+    def __init__(self, graph: Graph | None, trusts_rows: bool) -> None:
+        self._trusts_rows = trusts_rows
         self.joins = self.pads = True
         self._lock = guarded(threading.Lock())
         self._agreed: dict[Hashable, _Extent] = {}
@@ -61,7 +62,7 @@ class Checks:
         for axis, (_, low, high) in _extents(requests).items():
             agreed, lowest, highest = self._agreed.get((mode, axis), (0, low, high))
             is_new = high >= 2 * highest if axis == ROWS else low < lowest or high > highest
-            if agreed < ENOUGH or is_new:
+            if (agreed < ENOUGH or is_new) and not (axis == ROWS and self._trusts_rows):
                 return True
         return False
 

@@ -34,6 +34,16 @@ def mixes_rows(graph: Graph, axes: Axes) -> Node | None:
     return next((node for node in _feeding(graph) if ROWS in axes.worked_along(node)), None)
 
 
+def proves_rows_apart(graph: Graph, axes: Axes) -> bool:
+    """Whether every node is of a kind that cannot mix rows, so that no run need show it."""
+    return all(
+        node.target in (nodes.CONSTANT, nodes.LITERAL, *nodes.PACKS)
+        or not axes.paths.keys().isdisjoint(node.outputs)
+        or (axes.keeps_rows_apart(node) and not node._op.random and not node._written())
+        for node in graph.block
+    )
+
+
 def reads_padding(graph: Graph, axes: Axes, joiner: Joiner) -> Node | None:
     for node in _feeding(graph):
         name = operation(node)

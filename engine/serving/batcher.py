@@ -35,7 +35,7 @@ from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
-from anabranch.engine.serving.batch_hazards import mixes_rows, reads_padding
+from anabranch.engine.serving.batch_hazards import mixes_rows, proves_rows_apart, reads_padding
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
 from anabranch.engine.serving.batch_outputs import Splitter, output_label
 from anabranch.engine.serving.batch_queue import Batch, BatchQueue
@@ -88,7 +88,7 @@ class Batcher(Opaque):
         self._joiner = Joiner(interface, pad or {})
         graph = interface.outline
         axes = Axes(graph, self._joiner) if graph else None
-        self._checks = Checks(graph)
+        self._checks = Checks(graph, bool(graph and axes and proves_rows_apart(graph, axes)))
         self._splitter = Splitter(interface.output, self._joiner, self._checks, axes)
         if graph and axes and (node := mixes_rows(graph, axes)):
             self._checks.stop_joining(f"{where(node)} works across rows")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, until_quiet
 
 SMALL, LARGE = 4, 100_000
 
@@ -96,6 +96,24 @@ def test_a_write_that_refuses_its_index_does_no_harm(engine):
     with pytest.raises(IndexError):
         program(LARGE)
     assert program(0) == 1
+
+
+def test_a_device_fault_counts_only_while_writes_are_queued(engine):
+    program = engine.compile(counters(SMALL, pause_before=0)[0], device="sim:0")
+    assert totals(program) == [1, 1]
+    until_quiet(engine)
+    with ab.testing.inject_fault("sim:0", OSError("fell off the bus")):
+        pass
+    assert totals(program) == [2, 2]
+    with ab.testing.hold("sim:0"):
+        program.submit(1.0).wait(TIMEOUT)
+        until_quiet(engine)
+        with ab.testing.inject_fault("sim:0", OSError("fell off the bus")):
+            pass
+    with pytest.raises(ab.StateError, match="lost its device"):
+        program(1.0)
+    program.reset()
+    assert totals(program) == [1, 1]
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim:0"])

@@ -88,6 +88,22 @@ def test_an_exports_symbols_show_which_axis_an_operator_works_along(engine, logg
     assert len(logged()) == (dim == 0)
 
 
+@pytest.mark.parametrize(
+    ("fn", "is_proven"),
+    [
+        (lambda x: np.tanh(x @ np.ones((3, 4))) - x.max(1, keepdims=True), True),
+        (lambda x: x + np.ones((2, 3)), False),
+        (lambda x: x / x.shape[0], False),
+        (lambda x: x + x.sum(1)[:, None].T.sum(1), False),
+        (lambda x: np.einsum("ij,kj->ij", x, x), False),
+        (lambda x: ab.task(np.copy)(x), False),
+    ],
+)
+def test_only_a_graph_that_cannot_mix_rows_goes_unchecked(engine, logged, fn, is_proven):
+    program = engine.compile(ab.trace(fn, EXAMPLE, dynamic={"x": [0]}))
+    assert ab.Batcher(program, 8, 0)._checks._trusts_rows == is_proven
+
+
 def test_a_log_may_look_at_a_whole_batch(engine):
     def logging(x):
         ab.task(lambda largest: None)(x.max())
