@@ -118,5 +118,7 @@ def test_under_cancels_faults_and_closing_each_run_ends_and_gives_everything_bac
     for future in futures:
         if (error := future.exception()) is None:
             np.testing.assert_allclose(ab.to_host(future.result(TIMEOUT)), expected)
+        elif isinstance(error, ab.StateError):  # An earlier run ended between two ordered tasks.
+            assert len(program._compiled.turnstiles) > 1
         else:
             assert error is fault or isinstance(error, ab.FutureCancelled)
