@@ -9,12 +9,15 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
+    from anabranch.engine.ir.errors import GraphError
     from anabranch.engine.ir.graph import Graph
     from anabranch.engine.ir.task import Task
 
 
 class Recorder(Protocol):
     graph: Graph
+
+    def note_refusal(self, error: GraphError) -> None: ...
 
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 import operator
@@ -145,6 +146,13 @@ def bound(fn: Any) -> Any:
     writes = frozenset(str(int(name) - 1) if name.isdecimal() else name for name in task.op.writes)
     task.op = Op(TASK, lambda xp: method, views=EVERY_ARGUMENT, writes=writes)
     return task
+
+
+def writing(task: Task, names: Iterable[str]) -> Task:
+    """A task like this one, and taking turns with it, that also writes these arguments."""
+    twin = copy.copy(task)
+    twin.op = dataclasses.replace(task.op, writes=frozenset([*task.op.writes, *names]))
+    return twin
 
 
 def _argument_names(fn: Callable[..., Any], arguments: Iterable[int | str]) -> frozenset[str]:

@@ -108,6 +108,8 @@ class LiteralType(Type):
     """One fixed value, such as None or a flag that the graph was made for. It may be omitted."""
 
     value: Any
+    # For an object that can change: the attributes that a trace read, and its `contents` then.
+    held: tuple[frozenset[str], Any] | None = field(default=None, compare=False, repr=False)
 
     def _may_hold_arrays(self) -> bool:
         return False

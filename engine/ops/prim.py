@@ -24,6 +24,7 @@ SET_ITEM = "prim.SetItem"
 GET_ATTR = "prim.GetAttr"
 SET_ATTR = "prim.SetAttr"
 LEN = "prim.Len"
+IS = "prim.Is"
 
 
 def _no_kernel(xp: Any) -> NoReturn:
@@ -135,6 +136,11 @@ def _length(xp: Any, container: Any) -> int:
     return len(container)
 
 
+@define(IS, structural=True)
+def _is(xp: Any, value: Any, other: Any) -> bool:
+    return value is other
+
+
 @define(READY, structural=True, views=("value",))
 def _ready(xp: Any, value: Any) -> Lazy[Any]:
     return Lazy.ready(value)
@@ -160,8 +166,10 @@ def _property(xp: Any, array: Any, name: str) -> Any:
         return len(array)
     if name == "keys":
         return tuple(array)
+    if name == "kind":  # The same on every device.
+        return "array" if hasattr(array, "dtype") else type(array).__name__
     if name not in ("dtype", "ndim"):
-        raise GraphError(f"{PROPERTY} reads 'dtype', 'ndim', 'len' or 'keys', not {name!r}")
+        raise GraphError(f"{PROPERTY} reads 'dtype', 'ndim', 'len', 'keys' or 'kind', not {name!r}")
     return getattr(array, name)
 
 

@@ -15,6 +15,7 @@ from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.ir import Graph
+from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
@@ -215,6 +216,11 @@ class _Check:
             case LiteralType(fixed):
                 if not _is_same_literal(value, fixed):
                     raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
+                if type_.held and contents(value, type_.held[0]) != type_.held[1]:
+                    raise InputError(
+                        f"{_label(path)} has changed since it was traced, and the graph holds its "
+                        "old values. Trace again, or pass what changes as arrays or numbers"
+                    )
             case SequenceType() | ListType():
                 return self._sequence(value, type_, path)
             case DictType() | MappingType():

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import dis
-import gc
-import inspect
 import weakref
-from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -42,12 +39,10 @@ class _Replacement:
 
 
 class Captures:
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self) -> None:
         self._snapshots: dict[int, Any] = {}
         self._replacements: dict[int, _Replacement] = {}
         self._written: dict[_Replacement, SourceLine | None] = {}
-        self._generators = [np.random.mtrand._rand._bit_generator, *_generators_of(fn)]
-        self._states = self._random_states()
 
     def snapshot(self, array: Any) -> Any:
         """A read-only copy. It is compared at each use, since the function may change the array."""
@@ -55,7 +50,6 @@ class Captures:
             raise refusal(f"{loss}, or use ab.task(...)")
         current, known = to_host(array), self._snapshots.get(id(array))
         if known is None or not _is_same(known, current):
-            self.refuse_draws(users_line())
             known = self._snapshots[id(array)] = np.array(current)
             known.flags.writeable = False
         return known
@@ -76,44 +70,6 @@ class Captures:
         for replacement, line in self._written.items():
             if not replacement.is_sole_heir:
                 raise refusal(WRITES_CAPTURED, line)
-
-    def _random_states(self) -> list[Any]:
-        return [_comparable(generator.state) for generator in self._generators]
-
-    def allow_draws(self) -> None:
-        """Forget the draws so far: they were a task's, and it will draw again in each run."""
-        self._states = self._random_states()
-
-    def refuse_draws(self, line: SourceLine | None) -> None:
-        if self._random_states() != self._states:
-            raise refusal(
-                "random numbers were drawn while tracing this, and every run would reuse them. "
-                "Draw them in ab.task(..., ordered=True), or pass them as an input",
-                line,
-            )
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, dict):
-        return list(map(_comparable, state.values()))
-    return state.tobytes() if isinstance(state, np.ndarray) else state
-
-
-def _generators_of(fn: Callable[..., Any]) -> Iterator[Any]:
-    """The bit generators among the variables that `fn` names, and the attributes of its object."""
-    owner = getattr(fn, "__self__", fn)
-    candidates = list(getattr(owner, "__dict__", {}).values())
-    if inspect.isfunction(function := getattr(fn, "__func__", fn)):
-        candidates += map(function.__globals__.get, function.__code__.co_names)
-        candidates += (
-            item for cell in function.__closure__ or () for item in gc.get_referents(cell)
-        )
-        candidates += function.__defaults__ or ()
-    for item in candidates:
-        if type(item) is np.random.Generator:
-            yield item.bit_generator
-        elif type(item) is np.random.RandomState:
-            yield item._bit_generator
 
 
 def _is_same(one: Any, other: Any) -> bool:

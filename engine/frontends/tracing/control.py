@@ -63,7 +63,7 @@ def cond(pred: Any, if_true: Callable[..., T], if_false: Callable[..., T], *oper
     node = recorder.insert(nodes.IF, {"condition": _condition(recorder, pred)}, [])
     results = []
     for branch in (if_true, if_false):
-        with recorder.inside(*recorder.blocks, node.add_block()):
+        with recorder.inside(*recorder.blocks, node.add_block()), recorder.watch.block(branch):
             results.append(_Flat(recorder, branch(*operands)))
             results[-1].end_block()
     first, second = results
@@ -135,7 +135,8 @@ def traced_future(recorder: Recorder, future: Future[Any]) -> TracedFuture | Non
         node = recorder.insert(nodes.LAZY, {}, [])
     call = calls.pop()
     body = partial(*call.args, **call.keywords)
-    traced = _record_deferred(recorder, node, recorder.blocks[:depth], body)
+    with recorder.watch.block(body):
+        traced = _record_deferred(recorder, node, recorder.blocks[:depth], body)
     recorder.lazies[future] = traced
     calls.append(traced.wait)
     return traced
@@ -169,7 +170,7 @@ def _record_loop(recorder: Recorder, test: Any, body: Any, carried: Any) -> tupl
     block.add_input(ScalarType(int))
     # The body is traced once for all trips, so it may rely on nothing that the first one has.
     parameters = [_uncertain(leaf, block.add_input) for leaf in initial.leaves]
-    with recorder.inside(*recorder.blocks, block):
+    with recorder.inside(*recorder.blocks, block), recorder.watch.block(test, body):
         given = initial.rebuild(iter(parameters))
         following = _Flat(recorder, _next_carried(given, body(*given)))
         initial.require_like(following, "the body of ab.while_loop changes what is carried")

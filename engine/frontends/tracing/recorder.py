@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,9 +35,13 @@ from anabranch.engine.frontends.tracing.tracers import (
     TracedNumber,
     TracedObject,
 )
+from anabranch.engine.frontends.tracing.watch import DATA_ERRORS, Watch
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
+from anabranch.engine.ir.contents import contents
+from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import recording, users_line
+from anabranch.engine.ir.task import writing
 from anabranch.engine.ir.types import (
     ANY,
     DictType,
@@ -50,14 +54,21 @@ from anabranch.engine.ir.types import (
     type_of,
 )
 from anabranch.engine.ops.direct_call import call_directly
-from anabranch.engine.ops.prim import COPY, GET_ATTR, GUARD, LEN, OBJECT_PACK
+from anabranch.engine.ops.prim import COPY, GET_ATTR, GUARD, LEN, OBJECT_PACK, SIZE
 from anabranch.futures import Future
+
+_NEW_BUFFERS = {f"numpy.{name}{like}" for name in ("empty", "zeros") for like in ("", "_like")}
 
 
 class Recorder(Opaque):
-    def __init__(self, graph: Graph, captures: Captures) -> None:
+    def __init__(self, graph: Graph, watch: Watch, earlier: Recorder | None = None) -> None:
         self.graph = graph
-        self.captures = captures
+        self.watch = watch
+        self.captures = Captures()
+        self.guarded: set[Value] = set()
+        # A second trace of a function takes the outcomes of its tasks from the first.
+        self._outcomes: list[Any] = []
+        self._earlier_outcomes = earlier and iter(earlier._outcomes)
         self.blocks = [graph.block]  # Those whose values can be read now, outermost first.
         self.lazies: dict[Future[Any], Any] = {}
 
@@ -77,6 +88,9 @@ class Recorder(Opaque):
         node = self.graph.insert(target, arguments, types)
         node.origin = users_line()
         return node
+
+    def note_refusal(self, error: GraphError) -> None:
+        self.watch.note_refusal(error)
 
     # From values to stand-ins
 
@@ -125,6 +139,8 @@ class Recorder(Opaque):
         if kind in ATOMS:
             return item, item
         if issubclass(kind, Traced):
+            if item._is_settled():
+                return item._example, item._example
             if item._recorder is not self or recording.recorder is not self:
                 raise refusal("a traced value is used outside the trace or thread that made it")
             if item._value.producer.block not in self.blocks:
@@ -208,6 +224,8 @@ class Recorder(Opaque):
     ) -> Any:
         """Record an operator, and return stand-ins for its result."""
         op = REGISTRY[target]
+        if target != SIZE:
+            self.watch.before_call(None if known is NOTHING_KNOWN else DATA_ERRORS)
         arguments = op.name_arguments(args, kwargs or {})
         lowered, examples, operands = self._split_arguments(op, arguments)
         example_args, example_kwargs = op.arrange(examples)
@@ -239,12 +257,22 @@ class Recorder(Opaque):
         return self.stand_in(value, result, known)
 
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.watch.before_call(None)
         arguments = task.op.name_arguments(args, kwargs)
         lowered, examples, _ = self._split_arguments(task.op, arguments)
         views = None
         if task.returns is None:
-            with self.untraced():
-                result, views = call_directly(task, task.device or self.graph._device, examples)
+            if self._earlier_outcomes is None:
+                self._outcomes.append(self._run_task(task, lowered, examples))
+            result, views, written = next(self._earlier_outcomes or reversed(self._outcomes))
+            if written and task.pure:
+                raise refusal(
+                    f"the pure task {task.name} writes its argument {written[0]}: declare that "
+                    "with ab.task(..., mutates=[...]) in place of pure=True"
+                )
+            if written:
+                task = writing(task, written)
+                self._note_writes(task.op, examples)
         else:
             result = map_leaves(task.returns, lambda x: x.copy() if type(x) is np.ndarray else x)
         # A task is free to return another shape or dtype next time.
@@ -252,23 +280,58 @@ class Recorder(Opaque):
         node._views = views
         return self.stand_in(node.output, result, NOTHING_KNOWN)
 
+    def _run_task(self, task: Task, lowered: Mapping[str, Any], examples: Mapping[str, Any]) -> Any:
+        """Its result, the arguments which that views, and those that it wrote without saying so."""
+        # A pure task may still fill a cache on an object that it is given.
+        read = _array_contents if task.pure else contents
+        before = {
+            name: read(item)
+            for name, item in examples.items()
+            if name not in task.op.writes and item is not lowered[name]
+        }
+        fixed = [item for name, item in examples.items() if item is lowered[name]]
+        with self.untraced([task], fixed):
+            result, views = call_directly(task, task.device or self.graph._device, examples)
+
+        def is_written(name: str) -> bool:
+            # What a task puts in a new buffer may happen to be the zeros that were there.
+            given = lowered[name]
+            is_new = type(given) is Value and given.producer.target in _NEW_BUFFERS
+            if is_new and not task.pure and (result is None or result is examples[name]):
+                return True
+            return bool(read(examples[name]) != before[name])
+
+        declared = [examples[name] for name in examples.keys() & task.op.writes]
+        written = [x for x in before if is_written(x) and not _overlap(examples[x], declared)]
+        return result, views, written
+
     def call_graph(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self.watch.before_call(None)
         return subgraphs.call_graph(self, graph, args, kwargs)
 
     @contextlib.contextmanager
-    def untraced(self) -> Iterator[None]:
-        """For running tasks on examples. Unlike the traced function, they may draw at random."""
-        self.captures.refuse_draws(users_line())
-        with _recording_by(None):
+    def untraced(self, tasks: Iterable[Task | None], given: Sequence[Any] = ()) -> Iterator[None]:
+        """For running these tasks on examples. They may keep state in what they are `given`."""
+        ordered = [task.fn for task in tasks if task and task.turnstile]
+        with self.watch.tasks(ordered and [*ordered, *given]), _recording_by(None):
             yield
-        self.captures.allow_draws()
 
     def guard(self, traced: Traced, what: str) -> Any:
         """Let Python have the example's value, and make any run with another one fail."""
         message = f"{what} was fixed when the function was traced, at {users_line()}"
         arguments = {"value": self.lower(traced), "expected": traced._example, "message": message}
         self.insert(GUARD, arguments, [])
+        self.guarded.add(traced._value)
         return traced._example
+
+
+def _array_contents(item: Any) -> Any:
+    return contents(item if type(item) in (np.ndarray, list, tuple) else None)
+
+
+def _overlap(one: Any, other: Any) -> bool:
+    firsts, seconds = (find_arrays(item, (np.ndarray,)) for item in (one, other))
+    return any(np.may_share_memory(first, second) for first in firsts for second in seconds)
 
 
 def _with_numpy_scalars(result: Any) -> Any:

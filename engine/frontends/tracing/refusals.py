@@ -5,12 +5,15 @@ from __future__ import annotations
 import linecache
 
 from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.recording import SourceLine, users_line
+from anabranch.engine.ir.recording import SourceLine, recording, users_line
 
 USE_A_TASK = "Wrap that code in ab.task(...), which runs it on real values"
 
 
-def refusal(problem: str, line: SourceLine | None = None) -> GraphError:
+def refusal(problem: str, line: SourceLine | None = None, *, is_noted: bool = True) -> GraphError:
     line = line or users_line()
     text = linecache.getline(*line).strip() if line else ""
-    return GraphError(f"cannot trace {line}: {problem}" + f"\n    {text}" * bool(text))
+    error = GraphError(f"cannot trace {line}: {problem}" + f"\n    {text}" * bool(text))
+    if is_noted and recording.recorder is not None:
+        recording.recorder.note_refusal(error)
+    return error

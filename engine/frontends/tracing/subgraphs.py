@@ -12,6 +12,7 @@ from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, NUMBERS,
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
+from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.graph import _bind
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.sizes import Symbol
@@ -57,7 +58,7 @@ def call_graph(
         for name, array in graph.constants.items()
     }
     evaluator = Evaluator(constants, lambda error, node: error.add_note(f"in {where(node)}"))
-    with recorder.untraced():
+    with recorder.untraced(node.task for node in graph.block.walk()):
         results = evaluator.run_block(graph.block, examples)
     pairs = zip(outputs, results, strict=True)
     return as_result([_stand_in(recorder, value, result) for value, result in pairs])
@@ -76,6 +77,7 @@ def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> Non
         _require(item, type_.item, what, sizes)
     elif isinstance(type_, LiteralType):
         expect(item is type_.value or item == type_.value)
+        expect(not type_.held or contents(item, type_.held[0]) == type_.held[1])
     elif isinstance(type_, SequenceType | DictType):
         parts = dict(type_.items if isinstance(type_, DictType) else enumerate(type_.items))
         expect(len(item) == len(parts))

@@ -12,14 +12,16 @@ from anabranch.devices import device_of, to_host
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
-from anabranch.engine.frontends.tracing.captures import Captures
+from anabranch.engine.frontends.tracing.frozen import Review
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
+from anabranch.engine.frontends.tracing.state import State
 from anabranch.engine.frontends.tracing.tracers import Traced
+from anabranch.engine.frontends.tracing.watch import Watch
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.ir.recording import SourceLine, users_line
+from anabranch.engine.ir.recording import users_line
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
@@ -58,8 +60,68 @@ def trace(
     }
     if unknown := varying.keys() - given.keys():
         raise GraphError(f"dynamic names {unknown.pop()!r}, but the inputs are {list(given)}")
-    graph = Graph()
-    recorder = Recorder(graph, Captures(fn))
+    state = _state_of(fn, given)
+    recorder = Recorder(Graph(), Watch(state))
+
+    def trace_again() -> Recorder:
+        second = Recorder(Graph(), Watch(State()), recorder)
+        try:
+            _record(second, fn, given, len(examples), varying)
+        finally:
+            second.watch.state.replace(_real)
+        return second
+
+    try:
+        try:
+            _record(recorder, fn, given, len(examples), varying)
+        finally:
+            for change in reversed(recorder.watch.task_changes):
+                change.undo()
+        review = Review(recorder)
+        review.check(trace_again)
+    except BaseException:  # What a stand-in has replaced is put back, and not the example's value.
+        for change in state.changes():
+            if find_arrays(change.new, (Traced,)):
+                change.undo()
+        raise
+    finally:
+        state.replace(_real)
+    review.pin_objects()
+    return recorder.graph
+
+
+def _state_of(fn: Callable[..., Any], given: Mapping[str, Any]) -> State:
+    state = State()
+    state.add_generators()
+    if not inspect.isbuiltin(fn):
+        state.add(fn)
+    for name, example in given.items():
+        for item in _fixed_objects(example):
+            state.add(item, f"={name}")
+    return state
+
+
+def _fixed_objects(example: Any) -> list[Any]:
+    """The parts of an example that the function gets as they are, and not as copies."""
+    parts = _array_fields(example) or example
+    if isinstance(parts, list | tuple | dict):
+        items = parts.values() if isinstance(parts, dict) else parts
+        return [found for item in items for found in _fixed_objects(item)]
+    return [] if hasattr(example, "__dlpack__") or device_of(example) else [example]
+
+
+def _real(item: Any) -> Any:
+    return item._example if issubclass(type(item), Traced) else item
+
+
+def _record(
+    recorder: Recorder,
+    fn: Callable[..., Any],
+    given: Mapping[str, Any],
+    positional: int,
+    varying: Mapping[str, list[int]],
+) -> None:
+    graph = recorder.graph
     copies = {name: _copy(example) for name, example in given.items()}
     inputs = [
         graph.input(name, _input_type(example, name, varying.get(name, [])))
@@ -67,11 +129,12 @@ def trace(
     ]
     stand_ins = {value.name: recorder.stand_in(value, copies[value.name]) for value in inputs}
     outlines = {name: _outline(item) for name, item in stand_ins.items()}
-    args = [stand_ins[value.name] for value in inputs[: len(examples)]]
+    args = [stand_ins[value.name] for value in inputs[:positional]]
+    kwargs = {name: stand_ins[name] for name in list(given)[positional:]}
     # The examples may be placeholders, so a division by zero in them means nothing.
     with recorder.inside(graph.block), np.errstate(all="ignore"):
         try:
-            result = fn(*args, **{name: stand_ins[name] for name in named_examples})
+            result = recorder.watch.run(fn, args, kwargs)
         except ValueError as error:
             if isinstance(error.__cause__, GraphError):  # NumPy hides what `float(x)` has raised.
                 raise error.__cause__ from None
@@ -80,9 +143,6 @@ def trace(
             _record_updates(recorder, stand_ins[value.name], outlines[value.name], value, ())
         graph.output(recorder.lower(result))
     recorder.captures.refuse_lost_writes()
-    code = getattr(fn, "__code__", None)
-    recorder.captures.refuse_draws(code and SourceLine(code.co_filename, code.co_firstlineno))
-    return graph
 
 
 def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:

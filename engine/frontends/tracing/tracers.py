@@ -55,6 +55,10 @@ class Traced(Opaque):
         self._type: Any = type_
         self._basis = basis
 
+    def _is_settled(self) -> bool:
+        """A number that a guard has fixed may outlive its trace, as the key of an `lru_cache`."""
+        return recording.recorder is not self._recorder and self._value in self._recorder.guarded
+
     def _refuse_to_read(self, *args: object, **kwargs: object) -> NoReturn:
         raise refusal(
             "this needs a value that is known only at run time. To store it in an array, make "
@@ -109,6 +113,7 @@ class TracedFuture(Traced):
 
     def wait(self, timeout: float | None = None) -> Any:
         recorder = self._recorder
+        recorder.watch.before_call(None)
         node = recorder.insert(nodes.WAIT, {"value": recorder.lower(self)}, [self._type.item])
         return self._rebuild(node.output)
 
@@ -152,6 +157,8 @@ class TracedNumber(Traced):
         return type(self._example)  # So that `isinstance` takes the branch that it would untraced.
 
     def _fixed(self) -> Any:
+        if self._is_settled():
+            return self._example
         if self._basis is Basis.VALUES:
             self._refuse_to_read()
         return self._recorder.guard(self, "a size or number")
@@ -198,6 +205,9 @@ class TracedNumber(Traced):
 def _number_operator(target: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: TracedNumber, *other: Any) -> Any:
         operands = [*other, self] if reflected else [self, *other]
+        if self._is_settled():
+            plain = (self._example if item is self else item for item in operands)
+            return REGISTRY[target].kernel_for(np)(*plain)
         if other and isinstance(other[0], np.ndarray | np.generic):
             return NotImplemented  # The array's own operator records a ufunc.
         if other and isinstance(other[0], list | tuple | str):  # Such as [x] * n.
@@ -281,6 +291,13 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
 
     def __deepcopy__(self, memo: object) -> Any:
         return np.copy(self)
+
+    def __pow__(self, other: Any) -> Any:
+        # An array squares for the int 2, which gives bools another dtype than `power` does.
+        is_mask = type(self._example) is np.ndarray and self._example.dtype == bool
+        if is_mask and isinstance(other, int) and not isinstance(other, bool) and other == 2:
+            return np.square(self)
+        return np.power(self, other)
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
         return np.clip(self, min, max, **options)

@@ -1,0 +1,159 @@
+"""What a running frame's instructions say: what it would catch, and what it is testing."""
+
+from __future__ import annotations
+
+import bisect
+import dis
+import functools
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+from anabranch.engine.ir.contents import attributes_of
+
+UNKNOWN: Any = object()
+
+_FILLERS = ("EXTENDED_ARG", "PRECALL", "NOP", "NOT_TAKEN", "PUSH_NULL")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "STORE_FAST_LOAD_FAST")
+
+
+@functools.lru_cache(maxsize=1024)
+def _listing(code: CodeType) -> tuple[list[dis.Instruction], list[int], list[Any]]:
+    listing: Any = dis.Bytecode(code)
+    kept = [item for item in listing if item.opname not in _FILLERS]
+    return kept, [item.offset for item in kept], listing.exception_entries
+
+
+def instructions(code: CodeType) -> list[dis.Instruction]:
+    return _listing(code)[0]
+
+
+def index_at(code: CodeType, offset: int) -> int:
+    """That of the instruction that is running. Python 3.11 may make a call from its PRECALL."""
+    offsets = _listing(code)[1]
+    if dis.opname[code.co_code[offset]] in _FILLERS:
+        return bisect.bisect_left(offsets, offset)
+    return bisect.bisect_right(offsets, offset) - 1
+
+
+def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
+    return instructions(code)[index_at(code, offset)]
+
+
+def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
+    """The value of the expression that ends at an instruction, and the index before it, or -1.
+
+    No code is run for this: `results` has what calls have returned, by their instruction's index.
+    """
+    if index < 0:
+        return UNKNOWN, -1
+    item = instructions(frame.f_code)[index]
+    if item.opname in _CONSTANTS:
+        return item.argval, index - 1
+    if item.opname.startswith(_VARIABLES):
+        is_pair = type(item.argval) is tuple
+        name = item.argval[-1] if is_pair else item.argval
+        spaces = (frame.f_locals, frame.f_globals, frame.f_builtins)
+        value = next((space[name] for space in spaces if name in space), UNKNOWN)
+        return value, -1 if is_pair else index - 1
+    if item.opname.startswith("STORE_"):  # As in `(name := value)`, after a copy.
+        return operand(frame, index - 2, results)
+    if item.opname == "BUILD_TUPLE":
+        parts, index = [], index - 1
+        for _ in range(item.argval):
+            part, index = operand(frame, index, results)
+            parts.append(part)
+        return tuple(parts), index
+    if item.opname == "LOAD_ATTR":
+        owner, before = operand(frame, index - 1, results)
+        found = attributes_of(owner).get(
+            item.argval, inspect.getattr_static(owner, item.argval, UNKNOWN)
+        )
+        return results.get(index, found), before
+    if item.opname == "BINARY_SUBSCR" or item.argrepr == "[]":
+        key, before = operand(frame, index - 1, results)
+        owner, before = operand(frame, before, results)
+        if type(owner) is dict and type(key) in (str, int):
+            return owner.get(key, UNKNOWN), before
+        if type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
+            return owner[key], before
+    return results.get(index, UNKNOWN), _index_before(frame.f_code, item.offset)
+
+
+@functools.lru_cache(maxsize=1024)
+def _index_before(code: CodeType, end: int) -> int:
+    """Going back from its end, an expression has begun once it has left one value on the stack."""
+    depth = 0
+    for item in reversed([item for item in dis.get_instructions(code) if item.offset <= end]):
+        depth += dis.stack_effect(item.opcode, item.arg, jump=False)
+        if depth >= 1:
+            return bisect.bisect_left(_listing(code)[1], item.offset) - 1
+        if item.is_jump_target:
+            break
+    return -1
+
+
+def caught_by(frame: FrameType) -> Iterator[Any]:
+    """The classes that clauses around the current instruction catch and do not raise again."""
+    code, offset = frame.f_code, frame.f_lasti
+    listed, _, entries = _listing(code)
+    for _ in entries:
+        entry = next((entry for entry in entries if entry.start <= offset < entry.end), None)
+        if entry is None:
+            return
+        offset = entry.target
+        start = index_at(code, offset)
+        if listed[start].opname == "PUSH_EXC_INFO":
+            yield from _clauses(frame, start + 1)
+
+
+def _clauses(frame: FrameType, index: int) -> Iterator[Any]:
+    listed = instructions(frame.f_code)
+    while listed[index].opname != "POP_TOP":
+        while listed[index].opname.startswith(("LOAD_", "BUILD_TUPLE")):
+            index += 1
+        if listed[index].opname != "CHECK_EXC_MATCH":
+            return  # It is a `finally` or a `with`, or there are no more clauses.
+        if not _raises_again(listed, index):
+            kinds = operand(frame, index - 1, {})[0]
+            for kind in kinds if type(kinds) is tuple else [kinds]:
+                yield kind if isinstance(kind, type) else BaseException
+        index = index_at(frame.f_code, listed[index + 1].argval)
+    if not _raises_again(listed, index):
+        yield BaseException
+
+
+def _raises_again(listed: list[dis.Instruction], start: int) -> bool:
+    for index in range(start, len(listed)):
+        item = listed[index]
+        if item.opname == "RAISE_VARARGS":
+            is_named = listed[index - 1].argval == listed[start + 2].argval
+            return item.arg == 0 or (item.arg == 1 and is_named)
+        if item.opname == "POP_EXCEPT":
+            break
+    return False
+
+
+def may_return_true(code: CodeType) -> bool:
+    listed = instructions(code)
+    return any(
+        (item.opname == "RETURN_CONST" and item.argval)
+        or (item.opname == "RETURN_VALUE" and (last.opname not in _CONSTANTS or last.argval))
+        for last, item in itertools.pairwise(listed)
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def tests_in(code: CodeType) -> dict[int, int]:
+    """The instructions that may test an object without asking it, as offsets with their indices."""
+    asks_type = not {"type", "isinstance"}.isdisjoint(code.co_names)
+    return {
+        item.offset: index
+        for index, item in enumerate(instructions(code))
+        if item.opname == "IS_OP"
+        or (item.opname.startswith("POP_JUMP") and item.opname.endswith("_NONE"))
+        or (item.opname == "CALL" and asks_type)
+    }
