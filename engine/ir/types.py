@@ -109,7 +109,9 @@ class LiteralType(Type):
 
     value: Any
     # For an object that can change: the attributes that a trace read, and its `contents` then.
-    held: tuple[frozenset[str], Any] | None = field(default=None, compare=False, repr=False)
+    _held: tuple[frozenset[str], Any] | None = field(
+        default=None, init=False, compare=False, repr=False
+    )
 
     def _may_hold_arrays(self) -> bool:
         return False

@@ -216,7 +216,7 @@ class _Check:
             case LiteralType(fixed):
                 if not _is_same_literal(value, fixed):
                     raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
-                if type_.held and contents(value, type_.held[0]) != type_.held[1]:
+                if type_._held and contents(value, type_._held[0]) != type_._held[1]:
                     raise InputError(
                         f"{_label(path)} has changed since it was traced, and the graph holds its "
                         "old values. Trace again, or pass what changes as arrays or numbers"

@@ -55,9 +55,13 @@ def _functions_in(source: str) -> dict[tuple[str, int], list[Any]]:
     return found
 
 
+def _functions_of(code: CodeType) -> dict[tuple[str, int], list[Any]]:
+    """Those of its file, by name and first line."""
+    return _functions_in("".join(linecache.getlines(code.co_filename)))
+
+
 def _definition(code: CodeType) -> Any:
-    source = "".join(linecache.getlines(code.co_filename))
-    candidates = _functions_in(source).get((code.co_name, code.co_firstlineno), [])
+    candidates = _functions_of(code).get((code.co_name, code.co_firstlineno), [])
     if len(candidates) > 1:  # Lambdas on one line.
         ends = {(line, column) for _, line, _, column in code.co_positions() if column}
         for node in sorted(candidates, key=lambda node: -node.col_offset):
@@ -119,7 +123,7 @@ class _Search:
     def __init__(self, flow: Flow, marked: set[Any]) -> None:
         self._flow = flow
         self._marked = marked
-        self._first: SourceLine | None = None
+        self._lines: list[SourceLine] = []
         self._reaches = False
 
     def run(self) -> SourceLine | None:
@@ -132,7 +136,9 @@ class _Search:
                     self._statement(ast.copy_location(ast.Return(node.body), node.body), False)
                 else:
                     self._block(node.body, False)
-        return self._first if self._reaches else None
+        if not (self._reaches and self._lines):
+            return None
+        return min(self._lines, key=lambda line: "site-packages" in line.file)
 
     def _names(self, node: ast.AST) -> list[Any]:
         if isinstance(node, ast.Attribute):
@@ -155,7 +161,7 @@ class _Search:
             for part in ast.iter_child_nodes(target):
                 self._mark(part)
         else:
-            self._marked.update(self._names(target)[:1])
+            self._marked.update(name for name in self._names(target) if str(name)[0] != "=")
 
     def _passes_items(self, value: ast.AST, aliases: list[Any]) -> bool:
         """If `value` names a dict of which only some items are marked, mark those of `aliases`."""
@@ -177,6 +183,8 @@ class _Search:
 
     def _statement(self, node: Any, is_decided: bool) -> None:
         """`is_decided` says that a marked value decides whether it runs."""
+        if isinstance(node, _FUNCTIONS) and self._encloses(node):
+            self._mark(ast.Name(getattr(node, "name", "")))
         if isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.Assert)):
             return
         is_alias = isinstance(node, ast.Assign) and len(node.targets) == 1 and not is_decided
@@ -210,6 +218,20 @@ class _Search:
                 (self._code.co_filename, line) in self._flow.effects for line in lines
             )
 
+    def _encloses(self, function: Any) -> bool:
+        """Whether a function that did not run here, such as a task's, uses a marked variable."""
+        return function not in self._flow.definitions.values() and any(
+            isinstance(part, ast.Name) and (self._code, part.id) in self._marked
+            for part in ast.walk(function)
+        )
+
+    def _mark_attributes_set_by(self, name: Any) -> None:
+        """For a call in a branch that the example did not take."""
+        for (defined, _), functions in _functions_of(self._code).items():
+            for part in ast.walk(functions[0]) if defined == name else ():
+                if isinstance(part, ast.Attribute) and isinstance(part.ctx, ast.Store):
+                    self._mark(part)
+
     def _is_input(self, node: Any) -> bool:
         code = self._code
         is_parameter = getattr(node, "id", None) in code.co_varnames[: code.co_argcount]
@@ -219,15 +241,16 @@ class _Search:
 
     def _reads(self, node: Any, is_decided: bool) -> bool:
         if isinstance(node, ast.Lambda):
-            return False
+            return self._encloses(node)
         if isinstance(getattr(node, "ctx", None), ast.Store):
             return isinstance(node, ast.Subscript) and self._reads(node.slice, is_decided)
         file = self._code.co_filename
         end = (file, getattr(node, "end_lineno", 0), getattr(node, "end_col_offset", 0))
-        key = getattr(node.slice, "value", None) if isinstance(node, ast.Subscript) else None
-        if type(key) is str and (names := self._names(node.value)):
+        owner, key = _item_read_by(node)
+        if type(key) is str and (names := self._names(owner)):
             found = any(name in self._marked or (name, key) in self._marked for name in names)
-            found |= any(self._reads(part, is_decided) for part in ast.iter_child_nodes(node.value))
+            rest = [*ast.iter_child_nodes(owner), *getattr(node, "args", ())]
+            found |= any(self._reads(part, is_decided) for part in rest)
         elif isinstance(node, ast.Call):
             found = self._call(node, self._flow.callees.get(end, []), is_decided)
         else:
@@ -235,8 +258,8 @@ class _Search:
             names = self._names(node)
             found = any(parts) or any({name, (name, ...)} & self._marked for name in names)
         found |= end in self._marked
-        if found and self._first is None and hasattr(node, "lineno"):
-            self._first = SourceLine(file, node.lineno)
+        if found and hasattr(node, "lineno"):
+            self._lines.append(SourceLine(file, node.lineno))
         if found and isinstance(node, ast.NamedExpr | ast.comprehension):
             self._mark(node.target)
         if found and isinstance(node, ast.Yield | ast.YieldFrom):
@@ -248,6 +271,8 @@ class _Search:
         name = getattr(node.func, "attr", getattr(node.func, "id", None))
         if name in _LOGS and not callees:
             return False
+        if is_decided:
+            self._mark_attributes_set_by(name)
         given = [*enumerate(node.args), *((item.arg, item.value) for item in node.keywords)]
         spelled = {f".{item.value!s}" for item in node.args if isinstance(item, ast.Constant)}
         if name in ("getattr", "hasattr") and spelled & self._marked:
@@ -268,6 +293,16 @@ class _Search:
         # What the user's own function makes of its arguments is found by following them in it.
         is_followed = any(callee.co_name == name for callee in callees)
         return self._reads(node.func, is_decided) or (bool(marked) and not is_followed)
+
+
+def _item_read_by(node: ast.AST) -> tuple[Any, Any]:
+    """The dict and the constant key of `d["key"]` or `d.get("key")`."""
+    match node:
+        case ast.Subscript(owner, ast.Constant(key)):
+            return owner, key
+        case ast.Call(ast.Attribute(owner, "get" | "setdefault"), [ast.Constant(key), *_]):
+            return owner, key
+    return None, None
 
 
 def _parameters(code: CodeType, keys: list[Any]) -> Iterator[str]:

@@ -18,12 +18,15 @@ from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.state import (
     MISSING,
     UNNAMED,
+    Attributes,
     Change,
     Data,
     Draws,
     Elements,
+    Global,
     Position,
 )
+from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.frontends.tracing.watch import DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
 from anabranch.engine.ir.contents import contents
@@ -60,6 +63,18 @@ class Review:
     def _is_hidden(self, change: Change) -> bool:
         return UNNAMED in change.names or self.flow.may_miss(change.names)
 
+    def _is_constant(self, item: Any) -> bool:
+        """Whether it is like `np.asarray(table, like=x)`: traced, and yet the same in every run."""
+        if not issubclass(type(item), Traced):
+            return False
+        pending = [item._value.producer]
+        for node in pending:
+            if node.task or not node.target.startswith(("numpy.", nodes.CONSTANT)):
+                return False
+            sources = {x.producer for x in node.arguments.values() if type(x) is Value}
+            pending += sources.difference(pending)
+        return not any(node._written() for node in self._recorder.graph.block.walk())
+
     def check(self, trace_again: Callable[[], Recorder]) -> None:
         """Refuse what feeds the result, unless a second trace shows that it was only a cache."""
         watch = self._watch
@@ -79,6 +94,16 @@ class Review:
                     "often it runs. Return the value from it, or carry it through the loop",
                     line or self._start,
                 )
+        for change in watch.task_changes:
+            # A container may be just passed to the task. What is rebound is read by value.
+            if isinstance(change.place, Attributes | Global) and (
+                line := self._line_fed_by(change)
+            ):
+                raise refusal(
+                    f"an ordered task changes {change}, and every run would read the value that it "
+                    "has now. Return it from the task",
+                    line,
+                )
         # Each with its line, and whether it is known to feed the result.
         suspects: list[tuple[Any, SourceLine | None, bool]] = []
         for change in watch.draws:
@@ -89,6 +114,8 @@ class Review:
             if (line := self.flow.from_site(site)) or self.flow.lacks_source(site):
                 suspects.append((site, site.line, bool(line) and not _seeds_afresh(site)))
         for change in self._changes:
+            if _fills_a_cache(change) and self._is_constant(change.new):
+                continue
             line = self._line_fed_by(change)
             if line and type(change.place) is Position:
                 raise self._refusal(change, line)
@@ -153,7 +180,8 @@ class Review:
             return type_
         read = _NamesRead(self.flow, {name for change in self._changes for name in change.names})
         held = contents(type_.value, read)
-        return LiteralType(type_.value, (frozenset(read.found), held))
+        object.__setattr__(type_, "_held", (frozenset(read.found), held))
+        return type_
 
 
 class _NamesRead:

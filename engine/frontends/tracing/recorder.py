@@ -223,9 +223,25 @@ class Recorder(Opaque):
         known: Known | None = None,
     ) -> Any:
         """Record an operator, and return stand-ins for its result."""
+        is_watched = self.watch.pause()
+        try:
+            if target != SIZE:
+                self.watch.before_call(None if known is NOTHING_KNOWN else DATA_ERRORS)
+            return self._call(target, args, kwargs, is_sized, is_counted, known)
+        finally:
+            if is_watched:
+                self.watch.resume()
+
+    def _call(
+        self,
+        target: str,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        is_sized: bool,
+        is_counted: bool,
+        known: Known | None,
+    ) -> Any:
         op = REGISTRY[target]
-        if target != SIZE:
-            self.watch.before_call(None if known is NOTHING_KNOWN else DATA_ERRORS)
         arguments = op.name_arguments(args, kwargs or {})
         lowered, examples, operands = self._split_arguments(op, arguments)
         example_args, example_kwargs = op.arrange(examples)

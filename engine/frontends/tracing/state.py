@@ -30,6 +30,7 @@ _OURS = ("anabranch", "numpy")
 _NOT_ENTERED = frozenset(
     {"anabranch", "asyncio", "concurrent", "logging", "threading", "weakref", "_pytest", "typing"}
 )
+_LONGEST_ENTERED = 10_000  # The items of a longer container are compared, and not looked into.
 _LARGEST_COPY = 1 << 26  # Bytes. Of a larger array only a sample is compared.
 
 
@@ -131,7 +132,7 @@ class Elements(Place):
         (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
 
     def is_same(self, one: Any, other: Any) -> bool:
-        return len(one) == len(other) and all(map(operator.is_, one, other))
+        return _are_identical(one, other)
 
 
 class Data(Place):
@@ -271,9 +272,9 @@ class State:
 
     def _note(self, place: Place) -> None:
         self.places.append(place)
-        for key, part in place.before.items():
+        for key, part in place.before.items() if len(place.before) <= _LONGEST_ENTERED else ():
             if isinstance(place, Elements):
-                self._meet(part, [id(place.owner)])
+                self._meet(part if len(part) <= _LONGEST_ENTERED else (), [id(place.owner)])
             elif isinstance(place, Items | Attributes) and type(part) not in ATOMS:
                 self._meet([part], place.names(key) or [id(place.owner)])
 
@@ -350,6 +351,8 @@ class State:
         found = []
         for place in self.places if places is None else places:
             before, now = place.before, place.read()
+            if _are_identical(before, now) and _are_identical(before.values(), now.values()):
+                continue
             for key in {**before, **now}:
                 old, new = before.get(key, MISSING), now.get(key, MISSING)
                 if not place.is_same(old, new):
@@ -389,9 +392,9 @@ class State:
         stored = State()
         stored._seen = dict(self._seen)
         holders = (p for p in self.places if isinstance(p, Items | Attributes | Elements))
-        changed = {found.place: None for found in self.changes(holders)}
-        for place in changed:
-            stored._meet(place.read().values(), [])
+        found = self.changes(holders)
+        changed = {each.place: None for each in found}
+        stored._meet([each.new for each in found], [])
         stored._walk()
         for place in [*changed, *stored.places]:
             if isinstance(place, Items | Attributes | Elements):
@@ -401,6 +404,10 @@ class State:
                         place.write(key, MISSING)
                     if new_key is not key or not place.is_same(old, new):
                         place.write(new_key, new)
+
+
+def _are_identical(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
 def _is_appended_to(file: io.IOBase) -> bool:

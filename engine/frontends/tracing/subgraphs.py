@@ -77,7 +77,7 @@ def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> Non
         _require(item, type_.item, what, sizes)
     elif isinstance(type_, LiteralType):
         expect(item is type_.value or item == type_.value)
-        expect(not type_.held or contents(item, type_.held[0]) == type_.held[1])
+        expect(not type_._held or contents(item, type_._held[0]) == type_._held[1])
     elif isinstance(type_, SequenceType | DictType):
         parts = dict(type_.items if isinstance(type_, DictType) else enumerate(type_.items))
         expect(len(item) == len(parts))

@@ -78,6 +78,16 @@ class Watch:
             if self.refused is not None:
                 raise self.refused
 
+    def pause(self) -> bool:
+        """For work that runs nothing of the user's: watching is slow. False if it was not on."""
+        is_on = bool(sys.getprofile() == self._on_event)
+        if is_on:
+            sys.setprofile(None)
+        return is_on
+
+    def resume(self) -> None:
+        sys.setprofile(self._on_event)
+
     # Errors
 
     def before_call(self, errors: tuple[type[BaseException], ...] | None) -> None:
@@ -152,15 +162,16 @@ class Watch:
         """For running tasks on examples. Unlike the traced function, they may draw at random."""
         self._note_draws()
         outer, self._states, self._in_task = self._states, [], True
+        was_on = not ordered and self.pause()
         try:
             if ordered:
                 with self._changes_in(ordered, self.task_changes):
                     yield
             else:
-                sys.setprofile(None)
                 yield
         finally:
-            sys.setprofile(self._on_event if self._root else None)
+            if was_on:
+                self.resume()
             self._states, self._in_task = outer, False
             for place in self._generators():
                 place.before = place.read()

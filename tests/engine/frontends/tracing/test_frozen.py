@@ -141,6 +141,20 @@ class Stateful:
     def takes(self, x):
         return x * self.queue.get()
 
+    def through_a_task(self, x):
+        self.count += 1
+        count = self.count
+        return ab.task(lambda y: y * count)(x)
+
+    def resets(self, x):
+        self.count += 1
+        if self.count == 5:
+            self._reset()
+        return x * self.gain
+
+    def _reset(self):
+        self.gain = 0.0
+
     def in_a_branch(self, x):
         y = ab.cond(x[0] > 0, lambda: setattr(self, "count", 1), lambda: None)
         return y, self.count
@@ -291,6 +305,12 @@ class Harmless:
             return y / self.cache.setdefault("by", np.full(3, 2.0))
 
         return ab.while_loop(lambda y: y[0] > 0.1, body, x)
+
+    def caches_a_traced_table(self, x):
+        if self.table is None:
+            self.table = np.asarray(X, like=x)
+        self.settings["calls"] = self.settings.get("calls", 0) + 1
+        return x * self.table * self.settings.get("gain")
 
     def keeps_the_last(self, x):
         self.last = x * 2
@@ -539,6 +559,8 @@ def test_an_ordered_method_forgets_the_example():
 
     total = Total()
     assert ab.interpret(ab.trace(lambda x: total.add(x), X), X) == 2
+    with pytest.raises(ab.GraphError, match=REFUSAL + ".*`value`.*Return it"):
+        ab.trace(lambda x: total.add(x) + total.value, X)
 
 
 def test_a_mask_squared_has_numpys_dtype():
