@@ -6,6 +6,7 @@ import enum
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,12 +54,24 @@ class Review:
     def flow(self) -> Flow:
         if self._flow is None:  # Most traces need no source parsed.
             everything = self._recorder.graph.block.walk()
-            effects = {node.origin for node in everything if node.task or node._op.writes}
+            effects = {node.origin for node in everything if node.task or node._written()}
             self._flow = Flow(self._watch.callers, effects)
         return self._flow
 
     def _line_fed_by(self, change: Change) -> SourceLine | None:
         return self.flow.from_names(change.names, change.item)
+
+    def _task_that_reads(self, change: Change) -> SourceLine | None:
+        """Runs repeat a task, and not the assignment that the function made for it."""
+        if not isinstance(change.place, Attributes | Global):
+            return None
+        if not any(_uses(code, "STORE_", change.key) for code in self._watch.callers):
+            return None
+        for node in self._recorder.graph.block.walk():
+            code = getattr(node.task and node.task.fn, "__code__", None)
+            if code and _uses(code, "LOAD_", change.key) and not _uses(code, "STORE_", change.key):
+                return node.origin
+        return None
 
     def _is_hidden(self, change: Change) -> bool:
         return UNNAMED in change.names or self.flow.may_miss(change.names)
@@ -116,7 +129,7 @@ class Review:
         for change in self._changes:
             if _fills_a_cache(change) and self._is_constant(change.new):
                 continue
-            line = self._line_fed_by(change)
+            line = self._line_fed_by(change) or self._task_that_reads(change)
             if line and type(change.place) is Position:
                 raise self._refusal(change, line)
             if line or self._is_hidden(change):
@@ -203,6 +216,11 @@ class _NamesRead:
         return self._answers[name]
 
 
+def _uses(code: CodeType, verb: str, name: str) -> bool:
+    kinds = [verb + kind for kind in ("ATTR", "DEREF", "GLOBAL")]
+    return any(item.opname in kinds and item.argval == name for item in instructions(code))
+
+
 def _fills_a_cache(change: Change) -> bool:
     """As opposed to setting a flag or a count."""
     if isinstance(change.place, Position | Elements | Data) or type(change.new) is bool:
@@ -250,5 +268,5 @@ def _outline(graph: Graph) -> Iterator[Any]:
 
 
 def _is_needed(node: Any, needed: set[Value]) -> bool:
-    has_effects = node.task or node.blocks or node._op.writes
+    has_effects = node.task or node.blocks or node._written()
     return node.target != GUARD and bool(has_effects or not needed.isdisjoint(node.outputs))

@@ -256,8 +256,10 @@ class Watch:
                     self.refused = self.refused or error
             return step
 
-        frame.f_trace, frame.f_trace_opcodes = step, True
+        # Only this order brings the events in both Python 3.12 and 3.13.
+        frame.f_trace_opcodes = True
         sys.settrace(outer if is_debugged else lambda *event: None)
+        frame.f_trace = step
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
         if frame in self._results:

@@ -146,6 +146,10 @@ class Stateful:
         count = self.count
         return ab.task(lambda y: y * count)(x)
 
+    def for_a_task(self, x):
+        self.count += 1
+        return ab.task(lambda y: y * self.count)(x)
+
     def resets(self, x):
         self.count += 1
         if self.count == 5:
@@ -279,7 +283,7 @@ class Harmless:
             LOG.warning("call %d of %s, %s", self.calls, type(x).__name__, uuid.uuid4())
         if random.random() < 0.5:
             print(datetime.datetime.now(), x.shape, file=self.stream)
-        self.log.append((self.calls, x.sum(), {"x": [x]}))
+        self.log.append((self.calls, x.sum() * 2, {"x": [x]}))
         self.spy(x)
         return self.log.append(1) or x * 2
 
