@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import copy
 import gc
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -23,7 +22,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster.depot import CLOSED, ELSEWHERE, GRANTED, LOST, NAME, program_of
 from anabranch.engine.cluster.errors import RemoteError, cannot_repeat, state_lost
 from anabranch.engine.cluster.package import Package
-from anabranch.engine.cluster.parcels import Parcel, wrap_error
+from anabranch.engine.cluster.parcels import Parcel, error_as_bytes, wrap_error
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.core import _cores
 from anabranch.engine.runtime.engine import Engine
@@ -152,7 +151,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             return _packed(outcome, order)
         wrapper = wrap_error(outcome)
         # A cancel may be on its way here. Dask would then drop the error, and nobody would log it.
-        worker.log_event(order.topic, {"failed": order.key, "error": pickle.dumps(wrapper)})
+        worker.log_event(order.topic, {"failed": order.key, "error": error_as_bytes(wrapper)})
         return wrapper
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:

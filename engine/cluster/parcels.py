@@ -13,7 +13,14 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
-from distributed.protocol import dask_deserialize, dask_serialize, deserialize, serialize
+from distributed.protocol import (
+    dask_deserialize,
+    dask_serialize,
+    deserialize,
+    deserialize_bytes,
+    serialize,
+    serialize_bytes,
+)
 from distributed.protocol.compression import decompress
 from distributed.protocol.serialize import Serialized, merge_and_deserialize
 from tblib import Traceback  # type: ignore[import-untyped]
@@ -103,6 +110,15 @@ def unwrap_error(wrapper: RemoteError) -> BaseException:
         vars(BaseException)["__cause__" if has_cause else "__context__"].__set__(error, earlier)
         earlier = error.with_traceback(frames and Traceback.from_dict(frames).as_traceback())
     return earlier or wrapper
+
+
+def error_as_bytes(wrapper: RemoteError) -> bytes:
+    """For one of Dask's events, which carry only plain data."""
+    return bytes(serialize_bytes(wrapper, serializers=["pickle"], on_error="raise"))
+
+
+def error_from_bytes(data: bytes) -> BaseException:
+    return unwrap_error(deserialize_bytes(data))
 
 
 def _summary(error: BaseException) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import pickle
 import threading
 import uuid
 import weakref
@@ -25,7 +24,7 @@ from anabranch.engine.cluster.errors import (
     WorkerLost,
     cannot_repeat,
 )
-from anabranch.engine.cluster.parcels import unwrap_error
+from anabranch.engine.cluster.parcels import error_from_bytes, unwrap_error
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime import deadlocks
 from anabranch.engine.runtime.blas import usable_cores
@@ -339,7 +338,7 @@ class Session(Opaque):
                 run._state and run._handle is not None for run in self._runs_among([key])
             )
             if is_unheard:
-                error = unwrap_error(pickle.loads(news["error"]))
+                error = error_from_bytes(news["error"])
                 log.error("a run failed after it had been cancelled", exc_info=error)
 
     def _runs_among(self, keys: Iterable[str]) -> list[RemoteRun]:
