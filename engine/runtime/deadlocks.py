@@ -134,25 +134,27 @@ def _end_patience(
         if (link := unknown.pop()) not in may_need_anything:
             may_need_anything.add(link)
             unknown += needed_by[link]
-    is_late = found = False
+    found, giving_way = False, []
     for place, future in suspects.items():
         is_overdue = now - (since := place.in_the_way_since or now) > PATIENCE_SECONDS
         place.in_the_way_since = since
         if not place.has_inputs and future in may_need_anything:
             if is_overdue or place.holder() in closing:
-                is_late |= place.holder() not in closing
-                found |= place.step_aside()
+                giving_way.append(place)
         elif place.access and (outer := place.access.blocked_by) and place.is_from_a_pool:
             is_waiting = any(_awaits_pool(link, frames) for link in graph[future])
             if is_waiting and outer.is_active() and (is_overdue or outer.uses_a_pool):
                 outer.uses_a_pool = found = True
                 place.go_ahead(outer)
-    if is_late:
+    # Before they do, since the process may end as soon as the later work has.
+    if any(place.holder() not in closing for place in giving_way):
         log.warning(
             "work is giving up its place to later work, which has waited %g s for its input. To "
             "keep the order, submit it once that input has arrived.",
             PATIENCE_SECONDS,
         )
+    for place in giving_way:
+        found |= place.step_aside()
     return found
 
 
