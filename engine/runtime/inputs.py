@@ -100,6 +100,11 @@ class Signature:
         count = min(self._lookalikes, default=len(values))
         return values[:count], dict(zip(list(self._types)[count:], values[count:], strict=True))
 
+    def written_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        """The arguments that the graph writes, of a call that has not been checked."""
+        named = {**dict(zip(self._types, args, strict=False)), **kwargs}
+        return [named[path[0]] for path in self._written if path[0] in named]
+
     def written_in(self, values: Sequence[Any]) -> list[tuple[Any, Path]]:
         """Each bound argument that the graph writes, with the path to the written part."""
         if not self._written:

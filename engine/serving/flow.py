@@ -123,7 +123,9 @@ class Flow(Work):
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
         self.source: Source | None = None
-        self.snapshots = Snapshots(any(stage.may_write for stage in stages))
+        self.snapshots = Snapshots(
+            any(stage.may_write for stage in stages), stages[0].state_in if stages else None
+        )
 
     def start(self, items: Any) -> None:
         core, (loop, origin) = self._core, self._consumer

@@ -67,7 +67,10 @@ class _Loan:
 class Snapshots:
     """The reader calls `begin_read` and `end_read`, and the consumer `finish`."""
 
-    def __init__(self, may_write_on_devices: bool) -> None:
+    def __init__(
+        self, may_write_on_devices: bool, state_in: Callable[[Any], list[Any]] | None
+    ) -> None:
+        self._state_in = state_in
         self._may_write_on_devices = may_write_on_devices
         self._lock = guarded(threading.Lock())
         self._loans: list[_Loan] = []
@@ -86,7 +89,9 @@ class Snapshots:
             return box.pop() if box else None
         with self._lock:
             self._is_reading = False
-            item = self._part(box, 0, False, {}) if box else None
+            # Runs take turns on memory that they write, which a copy would hide from them.
+            state = self._state_in(box[0]) if box and self._state_in else []
+            item = self._part(box, 0, False, {id(part): part for part in state}) if box else None
             self._settle()
             return item
 

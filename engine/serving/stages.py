@@ -65,6 +65,7 @@ class Stage:
     # Told of the future that it will be started on. It may name an earlier sign that it can start.
     expect: Callable[[Future[Any]], Future[Any] | None] | None
     may_write: bool  # To its item. A plain function does not say.
+    state_in: Callable[[Any], list[Any]] | None  # The parts of an item that its graph writes.
 
 
 def prepare(
@@ -74,7 +75,7 @@ def prepare(
     for position, given in enumerate(stages):
         options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
         previous, work, flush = work, options.work, options.flush
-        label, expect = f"stage {position}", None
+        label, expect, state_in = f"stage {position}", None, None
         if isinstance(work, Graph):
             work = engine.compile(work, placement=placement)
         start: Start
@@ -82,7 +83,8 @@ def prepare(
         if isinstance(work, Program):
             start = partial(_run, work)
             expect = _once_queued if work._compiled.streams else None
-            may_write = work._compiled.signature.writes
+            if may_write := work._compiled.signature.writes:
+                state_in = partial(_written_parts, work)
         elif callable(getattr(work, "submit", None)):
             remote = _Remote(work, previous)
             start, expect = remote.start, remote.expect
@@ -95,7 +97,7 @@ def prepare(
                 f"{label} must be a graph, a program, a task or a function, got {work!r}"
             )
         finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
-        yield Stage(label, options.depth or depth, start, finish, expect, may_write)
+        yield Stage(label, options.depth or depth, start, finish, expect, may_write, state_in)
 
 
 def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:
@@ -136,17 +138,23 @@ def _once_queued(result: Future[Any]) -> Future[Any] | None:
     return None if (unchecked := result._for_device_run()) is result else unchecked
 
 
-def _run(program: Program, item: Future[Any], consumer: Consumer) -> Future[Any]:
-    item = item._for_device_run()
-    compiled, value = program._compiled, item.value()
-    types = [input_.type for input_ in compiled.graph.inputs]
+def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    types = [input_.type for input_ in program._compiled.graph.inputs]
     count = len(types)
     if isinstance(value, Mapping) and (count != 1 or isinstance(types[0], TensorType)):
-        inputs = compiled.signature.bind((), value)
-    elif count != 1 and isinstance(value, tuple):
-        inputs = compiled.signature.bind(value, {})
-    else:
-        inputs = compiled.signature.bind(() if value is None and not count else (value,), {})
+        return (), value
+    if count != 1 and isinstance(value, tuple):
+        return value, {}
+    return () if value is None and not count else (value,), {}
+
+
+def _written_parts(program: Program, value: Any) -> list[Any]:
+    return program._compiled.signature.written_among(*_arguments(program, value))
+
+
+def _run(program: Program, item: Future[Any], consumer: Consumer) -> Future[Any]:
+    item = item._for_device_run()
+    inputs = program._compiled.signature.bind(*_arguments(program, item.value()))
     inputs = [_argument(part, item._fence) for part in inputs]
     return program._submit(inputs, *consumer)
 

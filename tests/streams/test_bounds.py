@@ -2,9 +2,11 @@
 
 import asyncio
 import gc
+import multiprocessing
 import threading
 import tracemalloc
 import weakref
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,9 +87,9 @@ def test_fan_out_holds_memory_in_proportion_to_the_shards(engine, take):
     assert cost(300) < 1.25 * cost(30)
 
 
-@pytest.mark.parametrize("read", [ab.Future.wait, ab.Future.result])
-def test_a_future_keeps_nothing_for_each_stream_that_once_read_it(engine, read):
-    future = engine.submit(ab.task(add_one, "sim:0"), X)
+def growth_by_readers(read):
+    with ab.Engine() as engine:
+        future = engine.submit(ab.task(add_one, "sim:0"), X)
 
     def read_on_new_streams(count):
         for _ in range(count):
@@ -103,8 +105,14 @@ def test_a_future_keeps_nothing_for_each_stream_that_once_read_it(engine, read):
         gc.collect()
         return tracemalloc.get_traced_memory()[0] - before
 
-    # Lists of streams are pruned when they have doubled, and earlier tests decide when that is.
-    assert any(bytes_kept_by(growth)[1] < 300 * 200 for _ in range(10))
+    return bytes_kept_by(growth)[1]
+
+
+@pytest.mark.parametrize("read", [ab.Future.wait, ab.Future.result])
+def test_a_future_keeps_nothing_for_each_stream_that_once_read_it(read):
+    # In a new process, since the simulator's clocks grow with the streams that other tests left.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(growth_by_readers, read).result() < 300 * 200
 
 
 LINKS = {

@@ -133,3 +133,21 @@ def test_items_may_share_a_list_that_stages_add_to(engine):
     log = []
     read_ahead(engine, lambda number: (number, log), lambda item: item[1].append(item[0]))
     assert log == list(range(COUNT))
+
+
+@pytest.mark.parametrize("pack", [lambda x, total: (x, total), dict])
+def test_state_that_comes_with_every_item_is_shared(engine, pack):
+    def step(x, total):
+        total += x
+        return total * 1
+
+    x, total = np.zeros(1), np.zeros(1)
+
+    def source():
+        for number in range(20):
+            x[:] = number
+            yield pack(x=x, total=total)
+
+    sums = ab.Pipeline(engine, [ab.trace(step, np.zeros(1), np.zeros(1))]).map(source())
+    assert [float(y[0]) for y in sums] == np.cumsum(range(20)).tolist()
+    assert total == 190
