@@ -45,7 +45,8 @@ def origin_here(code: object = None) -> Fence:
     It covers every device in use, since it is not yet known where the inputs will lie.
     """
     backends = accelerators()
-    if code is not None and not all(backend.devices_in_use for backend in backends):
+    # No generator: Python drops a Ctrl-C that comes while it closes an unfinished one.
+    if code is not None and [backend for backend in backends if not backend.devices_in_use]:
         Reach([code], MAX_SEARCHED_WITHOUT_DEVICE)  # It may bring one into use.
     device = entered_device()
     state: list[Any] = [host_work()]
