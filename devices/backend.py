@@ -5,9 +5,12 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.devices.device import Device
+
+if TYPE_CHECKING:
+    from anabranch.devices.holdings import Group
 
 Array: TypeAlias = Any
 OnFired: TypeAlias = Callable[[BaseException | None], object]
@@ -191,6 +194,10 @@ class Backend(ABC):
     @abstractmethod
     def copy_across(self, array: Array, device: Device) -> Array:
         """Copy a C-contiguous array of this back end to another of its devices."""
+
+    def foreign_in(self, value: object) -> Group | None:
+        """The other libraries' arrays on its devices that `value` holds."""
+        return None
 
     def released(self, held: Iterable[object], event: Event) -> None:  # noqa: B027
         """Hear that `event` has fired, and so these arrays or allocations are being let go."""

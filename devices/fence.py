@@ -9,7 +9,7 @@ from anabranch.devices import faults
 from anabranch.devices.backend import Array, Event, Lane, OnFired
 from anabranch.devices.checks import Check, outstanding
 from anabranch.devices.device import CPU, Device, accelerators
-from anabranch.devices.holdings import Held, Noted
+from anabranch.devices.holdings import Group, Held, Noted
 from anabranch.devices.stream import current_device, current_lane, lane_for_arrays, wait_for
 from anabranch.devices.structure import ATOMS, find_arrays
 
@@ -65,7 +65,7 @@ class Fence:
         events: Sequence[Event] = (),
         hand_offs: Sequence[Event] = (),
         *,
-        arrays: Sequence[Held | Noted] = (),
+        arrays: Sequence[Group] = (),
         device: Device | None = None,
         checks: Sequence[Check] = (),
         scope: frozenset[Device] = frozenset(),
@@ -106,7 +106,7 @@ class Fence:
         return list(dict.fromkeys(device for group in self.arrays for device in group.devices))
 
     def live_arrays(self) -> list[Array]:
-        return [array for group in self.arrays for array in list(group.held().arrays.values())]
+        return [array for group in self.arrays for array in group.alive()]
 
     def on_host(self) -> Fence | None:
         """Its work on CPU streams, if that is unfinished. Only the host can wait for it."""
@@ -145,6 +145,8 @@ class Fence:
             if device is not CPU and device not in faults.failed:
                 self.order(lane_for_arrays(device))
         for group in self.arrays:
+            for lane in group.library_lanes():
+                self.order(lane)
             group.lend(to_any_user_stream=False)
 
     def accept_finished(self) -> None:
@@ -215,7 +217,8 @@ def join(fences: Iterable[Fence | None]) -> Fence | None:
         events = tuple(event for event in events if event not in passed)
     groups = list(dict.fromkeys(group for part in parts for group in part.arrays))
     if len(groups) > _FEW:
-        groups = [Noted([array for group in groups for array in group.held().arrays.values()])]
+        foreign = [group for group in groups if not isinstance(group, Held | Noted)]
+        groups = [Noted([array for group in groups for array in group.alive()]), *foreign]
     checks = outstanding(check for part in parts for check in part.checks)
     return Fence(
         events,
@@ -234,20 +237,23 @@ def device_arrays(value: object) -> list[Array]:
     return find_arrays(value, tuple(backend.array_type for backend in backends))
 
 
-def capture(arrays: Sequence[Array], after: Fence | None = None) -> Fence | None:
-    """The fence of `arrays`, as produced by this thread's current streams.
+def capture(
+    arrays: Sequence[Array], after: Fence | None = None, foreign: Group | None = None
+) -> Fence | None:
+    """The fence of `arrays` and `foreign` ones, as produced by this thread's current streams.
 
     `after` is what has been recorded already: the devices that it covers get no second event.
     """
     hand_offs = [event for backend in accelerators() if (event := backend.hand_off())]
-    if after is None and not arrays:
+    if after is None and not (arrays or foreign):
         return Fence((), hand_offs) if hand_offs else None
     selected = current_device() if after is None or after is UNSTARTED else after.device
     after = after or UNSTARTED
-    groups = [Noted(arrays)] if arrays else []
-    homes = groups[0].devices if groups else ()
+    groups = [group for group in (Noted(arrays) if arrays else None, foreign) if group]
+    homes = dict.fromkeys([device for group in groups for device in group.devices])
     covered = after.devices() if after.recorded is None else after.recorded
     events = [current_lane(device).record() for device in homes if device not in covered]
+    events += foreign.library_work() if foreign else ()
     return Fence(
         latest([*after.events, *events]) if events else after.events,
         combined([*after.hand_offs, *hand_offs]),

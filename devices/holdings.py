@@ -2,121 +2,189 @@
 
 from __future__ import annotations
 
-import operator
+import copy
+import ctypes
 import weakref
-from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.device import Device, backend_of, device_of
 from anabranch.devices.lifetime import lend, root_of
 from anabranch.devices.stream import current_lane, lane_for_arrays
 
-_LANES_REMEMBERED = 32
+LARGE = 32
+_LANES_REMEMBERED, _CONTAINERS_REMEMBERED = 128, 16
 
 
-class Held:
-    """Arrays that stay alive for as long as it does."""
+class Group:
+    """Arrays that a value holds, or that code can read."""
 
-    __slots__ = ("__weakref__", "_passed", "arrays", "devices")
+    __slots__ = ()
+    devices: tuple[Device, ...]
 
-    def __init__(self, arrays: Sequence[Array] = ()) -> None:
-        self._passed: dict[Lane, Event] = {}
-        self.arrays = dict(zip(map(id, arrays), arrays, strict=True))
-        self.devices = devices_of(arrays)
+    def alive(self) -> list[Array]:
+        """Those that are arrays of a back end."""
+        return []
 
-    def held(self) -> Held:
+    def identities(self) -> Iterable[Hashable]:
+        """They change whenever its arrays do."""
+        return ()
+
+    def for_reader(self) -> Group:
+        """What a reader keeps until its kernels have finished."""
         return self
 
+    def borrow(self) -> None:
+        """For a reader whose streams are current, if keeping the group does not keep them."""
+
     def lend(self, to_any_user_stream: bool) -> None:
-        for array in list(self.arrays.values()):
+        """Keep them from reuse under this thread's current streams."""
+
+    def note_hold(self, event: Event) -> None:
+        """Hear that it is kept until `event`, on a stream that is not the pool's."""
+
+    def library_lanes(self) -> Iterable[Lane]:
+        """For another library's arrays: the streams on which this thread would use them."""
+        return ()
+
+    def library_work(self) -> Sequence[Event]:
+        """For another library's arrays: what this thread has queued there."""
+        return ()
+
+
+class Held(Group):
+    """Arrays that stay alive for as long as it does."""
+
+    __slots__ = ("__weakref__", "_arrays", "_passed", "devices")
+
+    def __init__(self, arrays: Sequence[Array]) -> None:
+        self._passed: dict[Lane, Event] = {}
+        self._arrays = dict(zip(map(id, arrays), arrays, strict=True))
+        self.devices = devices_of(arrays)
+
+    def alive(self) -> list[Array]:
+        return list(self._arrays.values())
+
+    def identities(self) -> Iterable[Hashable]:
+        return self._arrays
+
+    def lend(self, to_any_user_stream: bool) -> None:
+        for array in self._arrays.values():
             if device := device_of(array):
                 lend(array, device, current_lane(device), to_any_user_stream=to_any_user_stream)
 
     def note_hold(self, event: Event) -> None:
-        """Hear that it is held until `event`, on a stream that is not the pool's."""
         self._passed[event._source] = event
 
     def __del__(self) -> None:
         for lane, event in getattr(self, "_passed", {}).items():
-            backend_of(lane.device).released(self.arrays.values(), event)
+            backend_of(lane.device).released(self._arrays.values(), event)
 
 
-class _Store(Held):
-    """All that the readers of one large container have found in it."""
+class Noted(Group):
+    """Arrays that are referred to weakly: the producer may replace what its container holds.
 
-    __slots__ = ()
+    A reader holds a few. Many are lent once to each stream, which serves all its later readers.
+    """
 
-
-class _Share(Held):
-    """It holds a whole store, but stands only for the devices of what its own reader found."""
-
-    __slots__ = ("_store",)
-
-    def __init__(self, store: _Store, devices: tuple[Device, ...]) -> None:
-        self._store, self.arrays, self.devices = store, store.arrays, devices
-
-    def note_hold(self, event: Event) -> None:
-        self._store.note_hold(event)
-
-
-_stores: weakref.WeakValueDictionary[int, _Store] = weakref.WeakValueDictionary()
-
-
-# What each of the latest containers held. It outlives the store, which goes whenever no reader
-# is under way, and spares the next reader from asking every array for its device.
-_contents: deque[tuple[int, list[weakref.ref[Array]], tuple[Device, ...]]] = deque(maxlen=8)
-
-
-def share_again(container: object, items: Collection[object]) -> Held | None:
-    """The arrays of a large container, if its `items` are those that it had when last shared."""
-    for key, references, devices in list(_contents):
-        if key == id(container) and len(references) == len(items):
-            arrays = list(items)
-            if all(map(operator.is_, map(operator.call, references), arrays)):
-                return _share(container, arrays, devices)
-    return None
-
-
-def share(container: object, arrays: Sequence[Array]) -> Held:
-    devices = devices_of(arrays)
-    _contents.appendleft((id(container), list(map(weakref.ref, arrays)), devices))
-    return _share(container, arrays, devices)
-
-
-def _share(container: object, arrays: Sequence[Array], devices: tuple[Device, ...]) -> Held:
-    store = _stores.get(id(container))
-    if store is None or len(store.arrays) > 2 * len(arrays):  # Most have left the container.
-        store = _stores[id(container)] = _Store()
-    store.arrays.update(zip(map(id, arrays), arrays, strict=True))
-    return _Share(store, devices)
-
-
-class Noted:
-    """Arrays that are referred to weakly: the producer may replace what its container holds."""
-
-    __slots__ = ("_held", "_lent_to", "_references", "devices")
+    __slots__ = ("_held", "_lent", "_references", "devices")
 
     def __init__(self, arrays: Sequence[Array]) -> None:
-        roots = {id(root): root for root in map(root_of, arrays)}
-        self._references = list(map(weakref.ref, roots.values()))
+        self._references: list[weakref.ref[Array]] = []
         self._held: weakref.ref[Held] | None = None
-        self._lent_to: list[tuple[weakref.ref[Lane], bool]] = []
+        self._lent: dict[tuple[weakref.ref[Lane], bool], int] = {}  # How many, from the first on.
         self.devices = devices_of(arrays)
+        self._add(arrays)
 
-    def held(self) -> Held:
-        """Those that are still alive."""
+    def _add(self, arrays: Sequence[Array]) -> None:
+        roots = {id(root): root for root in map(root_of, arrays)}
+        self._references += list(map(weakref.ref, roots.values()))
+
+    def alive(self) -> list[Array]:
+        return [array for ref in self._references if (array := ref()) is not None]
+
+    def identities(self) -> Iterable[Hashable]:
+        return [(id(self._references), len(self._references))]
+
+    def for_reader(self) -> Group:
+        if len(self._references) >= LARGE:
+            return self
         if self._held is None or (held := self._held()) is None:
-            held = Held([array for ref in self._references if (array := ref()) is not None])
+            held = Held(self.alive())
             self._held = weakref.ref(held)
         return held
 
+    def borrow(self) -> None:
+        for device in self.devices:
+            self._lend_to(current_lane(device), False)
+
     def lend(self, to_any_user_stream: bool) -> None:
-        """Keep them from reuse under this thread's current streams."""
-        loans = [(weakref.ref(lane_for_arrays(d)), to_any_user_stream) for d in self.devices]
-        if not all(loan in self._lent_to for loan in loans):
-            self.held().lend(to_any_user_stream)
-            self._lent_to = [*self._lent_to[-_LANES_REMEMBERED:], *loans]
+        for device in self.devices:
+            self._lend_to(lane_for_arrays(device), to_any_user_stream)
+
+    def _lend_to(self, lane: Lane, to_any_user_stream: bool) -> None:
+        key, count = (weakref.ref(lane), to_any_user_stream), len(self._references)
+        for reference in self._references[self._lent.get(key, 0) : count]:
+            if device_of(array := reference()) is lane.device:
+                lend(array, lane.device, lane, to_any_user_stream=to_any_user_stream)
+        if len(self._lent) > _LANES_REMEMBERED:
+            self._lent.clear()
+        self._lent[key] = count
+
+
+class _Contents:
+    """The arrays that a large container has been seen to hold."""
+
+    def __init__(self) -> None:
+        self.noted = Noted([])
+        self.homes: dict[int, Device | None] = {}  # By identity, of those that are still alive.
+        self.watches: list[weakref.ref[Array]] = []
+        # Where its items lay, how many arrays were alive then, and the group that stood for them.
+        self.last: tuple[bytes, int, Noted] | None = None
+
+    def add(self, arrays: Sequence[Array]) -> None:
+        self.noted._add(arrays)  # First, since another reader takes `homes` to mean that.
+        self.homes.update(zip(map(id, arrays), map(device_of, arrays), strict=True))
+        self.watches += [weakref.ref(a, partial(self.homes.pop, id(a))) for a in arrays]
+
+
+_contents: OrderedDict[int, _Contents] = OrderedDict()
+
+
+def _addresses_in(items: tuple[object, ...]) -> bytes:
+    """The tuple's own pointers. Comparing these is quicker by far than any loop over its items."""
+    return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
+
+
+def share_again(container: object, items: Iterable[object]) -> Group | None:
+    """The arrays of a large container, if its `items` are those that it had when last shared."""
+    if (contents := _contents.get(id(container))) and (last := contents.last):
+        addresses, alive, group = last
+        # An array that has died may have left its address to another.
+        if _addresses_in(tuple(items)) == addresses and len(contents.homes) == alive:
+            return group
+    return None
+
+
+def share(container: object, arrays: Sequence[Array], items: tuple[object, ...] | None) -> Group:
+    """`items` is all that it holds, for `share_again`, if that is just these arrays and None."""
+    by_identity = dict(zip(map(id, arrays), arrays, strict=True))
+    contents = _contents.pop(id(container), None) or _Contents()
+    new = by_identity.keys() - contents.homes.keys()
+    if len(contents.watches) + len(new) >= 2 * len(by_identity):  # Half have left the container.
+        contents, new = _Contents(), set(by_identity)
+    contents.add([by_identity[identity] for identity in new])
+    group = copy.copy(contents.noted)
+    group.devices = tuple(filter(None, dict.fromkeys(map(contents.homes.get, by_identity))))
+    for device in group.devices:
+        backend_of(device)  # It counts as in use from now on.
+    contents.last = (_addresses_in(items), len(contents.homes), group) if items else None
+    _contents[id(container)] = contents
+    if len(_contents) > _CONTAINERS_REMEMBERED:
+        _contents.popitem(last=False)
+    return group
 
 
 def devices_of(arrays: Iterable[Array]) -> tuple[Device, ...]:

@@ -12,7 +12,7 @@ from anabranch.devices.backend import Event, Lane
 from anabranch.devices.cpu import host_jobs, host_work
 from anabranch.devices.device import CPU, Device, accelerators, backend_of
 from anabranch.devices.fence import Fence, join, latest
-from anabranch.devices.holdings import Held
+from anabranch.devices.holdings import Group
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.reach import Reach
@@ -123,7 +123,7 @@ class Lease:
         state_lanes: dict[Device, Lane] | None = None,
     ) -> None:
         after = after or Fence()
-        self._inputs = [group.held() for group in after.arrays]
+        self._inputs = [group.for_reader() for group in after.arrays]
         homes = list(dict.fromkeys(home for held in self._inputs for home in held.devices))
         needed = [*devices] if device else [*homes, *devices]
         if device is None and len(homes) != 1 and default is not CPU:
@@ -147,7 +147,7 @@ class Lease:
                 state_lanes[new] = backend_of(new).new_lane(new)
             self._own_lanes = state_lanes
         self._entered: list[tuple[Lane, bool]] = []  # Each with whether it is the pool's.
-        self._reached: list[Held] = []
+        self._reached: list[Group] = []
         self._named: set[Device] = set()
         self._is_stepping = False
         self.searches = True  # Otherwise it goes by what it found when it was last entered.
@@ -199,6 +199,10 @@ class Lease:
             for event in after.events:
                 if event._source.device.kind == device.kind:
                     wait_for(current_lane(device), event)
+        for group in (*self._inputs, *self._reached):
+            group.borrow()
+            for lane in group.library_lanes():
+                after.order(lane)
         for group in self._inputs if self.has_state else ():
             group.lend(to_any_user_stream=False)
 
@@ -216,7 +220,7 @@ class Lease:
         enter(lane := current_lane(device))
         self._entered.append((lane, False))
 
-    def _search(self) -> tuple[list[Held], set[Device]]:
+    def _search(self) -> tuple[list[Group], set[Device]]:
         if not self.code:
             return [], set()
         limit = MAX_SEARCHED if self.reaches_a_device else MAX_SEARCHED_WITHOUT_DEVICE
@@ -245,6 +249,8 @@ class Lease:
     def _close(self, has_failed: bool) -> None:
         if (self._reached or self.has_state) and not self._is_stepping:  # It may have new ones.
             groups, named = self._search()
+            for group in groups:
+                group.borrow()
             self._reached, self._named = [*self._reached, *groups], self._named | named
         after, others = self.fence, self._other_devices()
         used = [device for device in others if device in self._named or device in self._others]
@@ -252,6 +258,7 @@ class Lease:
         # Whatever it returned, since it may have written in place.
         own = [lane.record() for lane, _ in self._entered if lane.device in self.devices]
         held = [*self._inputs, *self._reached]
+        own += [event for group in held for event in group.library_work()]
         for event in own:
             hold_until(event, held)  # Even for nothing, so that it is seen to fire before a fault.
         for device in others:
@@ -296,8 +303,8 @@ class Lease:
         with self:
             self._others |= lanes
 
-    def reached_arrays(self) -> set[int]:
-        return {key for group in self._reached for key in list(group.arrays)}
+    def reached_arrays(self) -> set[object]:
+        return {key for group in self._reached for key in group.identities()}
 
     def watch_for(self, watcher: faults.Watcher) -> None:
         """Have `watcher` fail with the devices that the code uses, and with no others."""

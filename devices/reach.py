@@ -12,19 +12,18 @@ from functools import lru_cache
 from typing import Any
 
 from anabranch.devices.device import Device, accelerators
-from anabranch.devices.holdings import Held, devices_of, share, share_again
+from anabranch.devices.holdings import LARGE, Group, Held, devices_of, share, share_again
 from anabranch.devices.structure import ATOMS, NOT_ENTERED, Opaque
 
-_LARGE = 32
 _CONTAINERS = (list, tuple, set, deque, dict)
 # Through these the whole process can be reached, and they hold no data of the user's.
 _PLUMBING = {"logging", "threading", "asyncio", "_asyncio", "uvloop", "trio", "concurrent"}
 # Objects with these are read by code that names none of their attributes.
 _HOOKS = ("__getattr__", "__getitem__", "__iter__", "__dataclass_fields__", "__matmul__")
-_LIBRARIES = (sys.prefix, sys.base_prefix, "<frozen")
+LIBRARIES = (sys.prefix, sys.base_prefix, "<frozen")
 
 
-def held_by(value: object) -> list[Held]:
+def held_by(value: object) -> list[Group]:
     """The device arrays in `value`, through containers and attributes."""
     return Reach([value], math.inf, in_code=False).groups
 
@@ -38,7 +37,7 @@ class Reach:
     """
 
     def __init__(self, roots: Iterable[object], limit: float, *, in_code: bool = True) -> None:
-        self.groups: list[Held] = []
+        self.groups: list[Group] = []
         self.named: set[Device] = set()
         self._types = tuple([backend.array_type for backend in accelerators()])
         self._limit, self._in_code = limit, in_code
@@ -87,7 +86,7 @@ class Reach:
         if (function.__module__ or "").startswith("anabranch."):
             return
         self._module = self._module or function.__module__
-        if function.__module__ != self._module and code.co_filename.startswith(_LIBRARIES):
+        if function.__module__ != self._module and code.co_filename.startswith(LIBRARIES):
             return
         names = _names_in(code)
         self._pending += map(function.__globals__.get, names)
@@ -108,7 +107,8 @@ class Reach:
                 self._unnamed.setdefault(name, []).append(part)
 
     def _enter_container(self, item: Any) -> None:
-        if type(item) in _CONTAINERS and len(item) >= _LARGE:
+        snapshot = None
+        if type(item) in _CONTAINERS and len(item) >= LARGE:
             items = item.values() if type(item) is dict else item
             try:
                 if group := share_again(item, items):
@@ -117,16 +117,21 @@ class Reach:
                 first = next(iter(items), None)
                 if len(item) > self._limit and not isinstance(first, self._types):
                     return  # It is past the limit, and reading it would be slow.
+                snapshot = tuple(items)
             except RuntimeError:  # Another thread has just changed it.
                 pass
         # The collector's view covers slots too, runs none of the object's own code, and is a
         # snapshot, so another thread may change the container meanwhile.
         parts = gc.get_referents(item)
-        if len(parts) >= _LARGE:
+        if len(parts) >= LARGE:
             kinds = set(map(type, parts)) - ATOMS
             if kinds and kinds.issubset(self._types):
-                in_order = reversed(parts) if type(item) in (list, tuple) else parts
-                self.groups.append(share(item, [p for p in in_order if type(p) in kinds]))
+                # With other items, an array could later take the address of one of those.
+                if snapshot and set(map(type, snapshot)) - {types.NoneType} == kinds:
+                    parts = list(snapshot)
+                else:
+                    snapshot = None
+                self.groups.append(share(item, [p for p in parts if type(p) in kinds], snapshot))
                 return
             if all(issubclass(k, Opaque) and not issubclass(k, self._types) for k in kinds):
                 return

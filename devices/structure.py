@@ -43,12 +43,17 @@ NOT_ENTERED = (
 )
 
 
-def find_arrays(value: object, array_types: tuple[type[Any], ...]) -> list[Array]:
-    """Every array of these types that `value` holds, through containers and attributes."""
+def find_arrays(
+    value: object, array_types: tuple[type[Any], ...], seen: dict[int, object] | None = None
+) -> list[Array]:
+    """Every array of these types that `value` holds, through containers and attributes.
+
+    `seen` gets the objects that were met. It holds them, so that no id is reused meanwhile.
+    """
     if isinstance(value, array_types):
         return [value]
     found = []
-    seen: dict[int, object] = {}  # Holds what it has seen, so that no id is reused meanwhile.
+    seen = {} if seen is None else seen
     pending = [value]
     while pending:
         item = pending.pop()

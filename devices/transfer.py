@@ -11,6 +11,7 @@ from anabranch.devices.cpu import host_work
 from anabranch.devices.device import CPU, Device, DeviceLike, backend_of, device_of
 from anabranch.devices.errors import InputError, WrongDevice
 from anabranch.devices.fence import device_arrays
+from anabranch.devices.foreign import as_array
 from anabranch.devices.lifetime import hold_until, lend
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import Stream, current_lane, enter, lane_for_arrays, leave, wait_for
@@ -27,7 +28,7 @@ def to_device(x: Any, device: DeviceLike) -> Any:
     """
     target = Device(device)
     if not isinstance(x, np.ndarray) and not device_arrays(x) and not find_arrays(x, (np.ndarray,)):
-        x = np.asarray(x)
+        x = as_array(x)
     if target is CPU:
         return to_host(x)
     lane = lane_for_arrays(target)

@@ -11,6 +11,7 @@ from contextvars import Context, ContextVar, copy_context
 from sys import modules
 from types import FrameType
 
+from anabranch.devices.pytorch import with_modes
 from anabranch.devices.threads import after_fork
 from anabranch.futures.dispatch import drain, local
 from anabranch.futures.loops import Loop, is_running, running_loop
@@ -36,6 +37,12 @@ def inherited_context() -> Context:
     if loop is None or (local.thread.depth and _is_in_callback()):
         return copy_context()
     return context_on(loop)
+
+
+def context_for_work(loop: Loop | None) -> Context:
+    """`context_on`, with the state that PyTorch keeps for each thread, such as `no_grad`."""
+    context = context_on(loop)
+    return with_modes(context) if "torch" in modules else context
 
 
 def context_on(loop: Loop | None) -> Context:

@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import Context
+from types import FrameType
 from typing import Any, ClassVar, NamedTuple
 
 from anabranch.devices.fence import Fence
@@ -53,6 +54,14 @@ class Ending(Future[None]):
     def _waiters(self) -> Iterable[Waiter]:
         return list(self.waiters)
 
+    def frames(self) -> list[FrameType]:
+        """Those that the coroutine is suspended in, outermost first."""
+        found, inner = [], (coroutine := self.coroutine) and coroutine._awaitable
+        while frame := getattr(inner, "cr_frame", None):
+            found.append(frame)
+            inner = getattr(inner, "cr_await", None)
+        return found
+
 
 class _Start(NamedTuple):
     awaitable: Awaitable[Any]
@@ -80,7 +89,7 @@ after_fork(_Moves.reset)
 
 
 class CoroutineFuture(Future[Any]):
-    __slots__ = ("_interrupt", "_lease", "_owner", "_task", "ended", "loop")
+    __slots__ = ("_awaitable", "_interrupt", "_lease", "_owner", "_task", "ended", "loop")
 
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
@@ -88,7 +97,8 @@ class CoroutineFuture(Future[Any]):
         self.ended = Ending(self)
         self._lease: Lease | None = None
         self._owner = weakref.ref(owner) if owner else None  # The future that its user holds.
-        # These two are set on the loop only.
+        # These three are set on the loop only.
+        self._awaitable: object = None
         self._interrupt: Callable[[], object] | None = None
         self._task: object = None
 
@@ -133,6 +143,11 @@ class CoroutineFuture(Future[Any]):
 
     def _queued_so_far(self) -> Fence | None:
         return lease.so_far() if (lease := self._lease) else None
+
+    def _cover(self, work: Fence | None) -> None:
+        super()._cover(work)
+        if self._owner and (owner := self._owner()):
+            owner._cover(work)
 
     def _sources(self) -> Iterable[Future[Any]]:
         return (self.ended,)
@@ -250,7 +265,7 @@ async def _run(
         discard(awaitable)
         return
     coroutine_work.set(future)
-    future._task = _current_task(future.loop)
+    future._task, future._awaitable = _current_task(future.loop), awaitable
     try:
         value = await OnStreams(awaitable, lease, future.loop)
     except (cancellation, GeneratorExit):
@@ -262,7 +277,9 @@ async def _run(
     else:
         future._announce(future._succeed(value, lease.fence if lease else None))
     finally:
-        future._task = future._lease = None
+        future._task = future._lease = future._awaitable = None
+        if lease:
+            future._cover(lease.fence)
         if not hasattr(future, "_open"):
             future.ended._come()
         del future, awaitable, lease

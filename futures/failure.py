@@ -6,6 +6,7 @@ import threading
 import weakref
 from typing import NoReturn
 
+from anabranch.devices.fence import Fence
 from anabranch.devices.threads import log
 from anabranch.futures.errors import FutureCancelled
 
@@ -19,12 +20,14 @@ _set_context = vars(BaseException)["__context__"].__set__
 class Failure:
     """All futures that an error passes through share one, so an unread error is logged once."""
 
-    __slots__ = ("__weakref__", "_context", "_error", "_origin", "readers")
+    __slots__ = ("__weakref__", "_context", "_error", "_origin", "later_work", "readers")
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
         self._origin = error.__traceback__
         self._context = error.__context__
+        # What the code behind it went on to queue, after its future had ended.
+        self.later_work: Fence | None = None
         self.readers: set[int] = set()
 
     def holds(self, error: BaseException) -> bool:

@@ -21,6 +21,7 @@ from anabranch.devices import DeviceLike, faults
 from anabranch.devices.device import own_streams
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import origin_here
+from anabranch.devices.pytorch import unwatched, watch_for_cuda
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
 from anabranch.futures.blocking import Deadline, block
@@ -106,7 +107,7 @@ class Future(Opaque, Generic[T]):
         after a cancel it does nothing.
         """
         try:
-            if own_streams or "cupy" in modules:
+            if own_streams or "cupy" in modules or (unwatched and "torch" in modules):
                 settled = self._succeed(result, None, arrays)
             else:  # What `_succeed` comes to without devices, less a call.
                 settled = self._settle(SUCCEEDED, result, None)
@@ -182,6 +183,11 @@ class Future(Opaque, Generic[T]):
         """For the reader of work that ends early, who may go on to change its inputs."""
         return None
 
+    def _cover(self, work: Fence | None) -> None:
+        """Its code has ended. If a cancel or a fault came first, readers now follow `work` too."""
+        if work and work.events and self._has_failed() and work is not self._fence:
+            self._value.later_work = join([self._value.later_work, work.order_only()])
+
     def _depend_on(self, fence: Fence | None) -> None:
         """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
         for device in fence.homes() if fence else ():
@@ -208,6 +214,8 @@ class Future(Opaque, Generic[T]):
         return True
 
     def _succeed(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
+        if unwatched and "torch" in modules:
+            watch_for_cuda()
         if not own_streams and "cupy" not in modules:
             return self._settle(SUCCEEDED, value, None)
         try:
@@ -308,8 +316,7 @@ class Future(Opaque, Generic[T]):
             raise InvalidStateError("the future is still pending, so it has no exception yet")
         if self._state == SUCCEEDED:
             return None
-        if self._fence is not None:
-            self._order_current_streams(self._fence)
+        self._follow_failed_work()
         return self._value.read()  # type: ignore[no-any-return]
 
     def value(self) -> T:
@@ -318,8 +325,7 @@ class Future(Opaque, Generic[T]):
             return self._value  # type: ignore[no-any-return]
         if not self._state:
             raise InvalidStateError("the future is still pending: wait() for it, or await it")
-        if self._fence is not None:
-            self._order_current_streams(self._fence)
+        self._follow_failed_work()
         try:
             self._value.throw()
         finally:
@@ -376,6 +382,11 @@ class Future(Opaque, Generic[T]):
     def _landing(self) -> Future[None]:
         """A future for the end of this done future's device work. Only waiters may listen."""
         return landing_of(self._fence if self._state == SUCCEEDED else None)
+
+    def _follow_failed_work(self) -> None:
+        for fence in (self._fence, self._value.later_work):
+            if fence is not None:
+                self._order_current_streams(fence)
 
     def _order_current_streams(self, fence: Fence) -> None:
         """After a failure too: kernels that were queued before it may still use the inputs."""

@@ -124,6 +124,7 @@ class Then(Future[T]):
                 settled = self._settle(FAILED, source._value, queued)
             else:
                 settled = self._fail_own(error, queued)
+            self._cover(queued)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
@@ -134,6 +135,8 @@ class Then(Future[T]):
             finally:
                 del self  # The error's traceback keeps this frame.
         self._runner = None
+        if lease and not settled:
+            self._cover(lease.fence)
         return self if settled and self._state else None
 
     def _enter_streams(

@@ -12,6 +12,8 @@ from anabranch.devices.cpu import host_work
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import WrongDevice
 from anabranch.devices.fence import UNSTARTED, Fence, capture, device_arrays, join
+from anabranch.devices.foreign import foreign_in
+from anabranch.devices.holdings import devices_of
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import ATOMS, find_arrays
@@ -44,13 +46,14 @@ def fence_of(
     """Record the work behind `value`. Also returns what must pass before host code may see it."""
     if bound == ():
         return capture(()), None
-    found = device_arrays(value if arrays is None else list(arrays))
-    if bound and (strays := {d for array in found if (d := device_of(array)) and d not in bound}):
+    searched = value if arrays is None else list(arrays)
+    found, foreign = device_arrays(searched), foreign_in(searched)
+    if bound and (strays := {*devices_of(found), *(foreign.devices if foreign else ())} - {*bound}):
         raise WrongDevice(
             f"the value is on {_listed(strays)}, but this future allows only {_listed(bound)}"
         )
     # With a set of devices, callbacks get streams in any case, so the current device matters.
-    fence = capture(found, after or (UNSTARTED if bound else None))
+    fence = capture(found, after or (UNSTARTED if bound else None), foreign)
     for array in found if after is None or after.recorded is not None else ():
         # The producer's stream need not be the one that allocated it.
         if (device := device_of(array)) and not (after and device in (after.recorded or ())):
@@ -65,7 +68,7 @@ def fence_of(
     if not (writers or host_event or (fence and fence.events)):
         return fence, None
     on_host = find_arrays(value, (np.ndarray,))
-    if fence and on_host and not found and not bound:
+    if fence and on_host and not (found or foreign or bound):
         fence = fence.but(device=None)  # What takes it runs where it lies.
     if host_event and on_host:
         unfinished = Fence([host_event])

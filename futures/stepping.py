@@ -20,6 +20,7 @@ from anabranch.devices import Device
 from anabranch.devices.backend import Lane
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
+from anabranch.devices.pytorch import inherited_modes
 from anabranch.devices.stream import note_streams_in
 from anabranch.futures.future import landing_of
 from anabranch.futures.loops import Loop, is_asyncio, until_done
@@ -44,22 +45,27 @@ class OnStreams:
         self._loop = loop
         self._is_helper = is_helper
         self._met: dict[Device, Lane] = {}
-        self._reached: set[int] = set()
+        self._reached: set[object] = set()
         self._ahead: deque[Fence] = deque()
 
     def __await__(self) -> Generator[Any, Any, Any]:
         steps, lease = self._awaitable.__await__(), self._lease
         if _lineage.get() is not None:  # It was submitted by such a task, and is none of them.
             _lineage.set(None)
-        if lease is None:
+        modes = inherited_modes.get()
+        if lease is None and modes is None:
             return (yield from steps)
-        has_streams = self._is_helper or lease.begin_steps(gc.get_referents(self._awaitable))
-        take_step = self._step_on_streams if has_streams else self._plain_step
+        if lease and (self._is_helper or lease.begin_steps(gc.get_referents(self._awaitable))):
+            take_step: Callable[..., Any] = partial(self._step_on_streams, lease)
+        else:
+            take_step = self._plain_step
+        if modes:
+            take_step = partial(modes.call, take_step)
         resume: Callable[[], Any] = partial(steps.send, None)
         try:
             while True:
                 try:
-                    request = take_step(resume, lease)
+                    request = take_step(resume)
                 except StopIteration as end:
                     return end.value
                 try:
@@ -72,18 +78,18 @@ class OnStreams:
                 except BaseException as thrown:
                     resume = partial(steps.throw, thrown)
         finally:
-            if self._met:
+            if lease and self._met:
                 with contextlib.suppress(Exception):
                     lease.cover(self._met)
 
-    def _plain_step(self, resume: Callable[[], Any], lease: Lease) -> Any:
+    def _plain_step(self, resume: Callable[[], Any]) -> Any:
         outer = note_streams_in(self._met)
         try:
             return resume()
         finally:
             note_streams_in(outer)
 
-    def _step_on_streams(self, resume: Callable[[], Any], lease: Lease) -> Any:
+    def _step_on_streams(self, lease: Lease, resume: Callable[[], Any]) -> Any:
         with _entered(lease, searches=not self._is_helper), self._adopting_tasks(lease):
             request = resume()
         # Each step holds what it could read. If that keeps changing, the device must keep up.

@@ -15,9 +15,11 @@ import numpy as np
 from cupy.cuda import runtime
 
 from anabranch.devices.backend import Array, Backend, Lane
+from anabranch.devices.cuda.foreign import foreign_in
 from anabranch.devices.cuda.lanes import CudaLane, PerThreadDefaultLane
 from anabranch.devices.device import CPU, Device
 from anabranch.devices.errors import DeviceError
+from anabranch.devices.holdings import Group
 from anabranch.devices.lifetime import note_user_lane
 
 _NO_DEVICE = 100
@@ -29,6 +31,11 @@ class _PerThread(threading.local):
         self.default_lanes: dict[Device, Lane] = {}
 
 
+class _Handle(int):
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, int(self)
+
+
 class CudaBackend(Backend):
     array_type = cupy.ndarray
 
@@ -36,6 +43,8 @@ class CudaBackend(Backend):
         super().__init__()
         self._lanes: weakref.WeakValueDictionary[tuple[int, int], Lane]
         self._lanes = weakref.WeakValueDictionary()
+        # Apart from those, since nothing of ours keeps these streams from being destroyed.
+        self._borrowed_lanes = self._lanes.copy()
         self._default_lanes: dict[Device, Lane] = {}
         self._per_thread = _PerThread()
 
@@ -86,6 +95,23 @@ class CudaBackend(Backend):
             foreign.is_foreign = True
             note_user_lane(lane)
         return lane
+
+    def lane_at(self, device: Device, pointer: int) -> Lane:
+        """The stream with this handle, which may be another library's."""
+        if pointer in (runtime.streamDefault, runtime.streamLegacy):
+            return self.default_lane(device)
+        if pointer == runtime.streamPerThread:
+            return PerThreadDefaultLane(device, cupy.cuda.Stream.ptds)
+        if (current := self.current_lane(device)).native.ptr == pointer:
+            return current
+        key = (device.index, pointer)
+        if lane := self._lanes.get(key) or self._borrowed_lanes.get(key):
+            return lane
+        lane = CudaLane(device, cupy.cuda.Stream.from_external(_Handle(pointer)))
+        return self._borrowed_lanes.setdefault(key, lane)
+
+    def foreign_in(self, value: object) -> Group | None:
+        return foreign_in(value, self)
 
     def default_lane(self, device: Device) -> Lane:
         lanes = self._default_lanes

@@ -20,6 +20,7 @@ from anabranch.devices import CPU, device_of, to_host
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, join
+from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
@@ -29,7 +30,6 @@ from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
 from anabranch.engine.runtime.access import Access, _finished_reads, has_writers
 from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
-from anabranch.engine.runtime.inputs import _is_ours, _plain
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.waits import Steps
 from anabranch.engine.serving.stages import Skip
@@ -419,7 +419,7 @@ def _parcel(value: Any, is_trial: bool = False) -> Parcel:
         if is_trial and device_of(item):
             return None
         # The workers need not have the library of a DLPack tensor.
-        return _plain(item) if hasattr(type(item), "__dlpack__") and not _is_ours(item) else item
+        return as_array(item) if is_foreign(item) else item
 
     try:
         return Parcel(to_host(map_leaves(value, plain, in_dataclasses=False)))

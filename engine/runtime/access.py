@@ -184,6 +184,14 @@ class Access:
         """Try to start, now that all inputs have arrived."""
         return self.enter_unlisted(True) or bool(exclusively(partial(self.enter, True)))
 
+    def start_within(self, whole: Access) -> None:
+        """`exclusively`, for a reader that `whole` has started, and that may outlast it."""
+        self.order, self._is_placed, self._state = (*whole.order, next(_numbers)), True, _ACTIVE
+        self._note_arrivals()
+        _Table.unlisted[self] = None
+        if _Table.writers:
+            _list_all(self)
+
     def is_active(self) -> bool:
         return self._state == _ACTIVE
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.fence import Fence
+from anabranch.devices.foreign import foreign_in
 from anabranch.devices.reach import held_by
 from anabranch.devices.structure import ATOMS, Leaves
 from anabranch.futures import Future
@@ -26,4 +27,6 @@ def with_values(futures: Leaves) -> Any:
 
 def arrays_of(arguments: object) -> Fence:
     """The device arrays that `arguments` hold. Their work is on their submitter's streams."""
+    if foreign := foreign_in(arguments):  # Its library's streams are not among those.
+        return Fence(foreign.library_work(), arrays=[*held_by(arguments), foreign])
     return Fence(arrays=held_by(arguments))

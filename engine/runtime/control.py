@@ -51,6 +51,7 @@ def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
         is_random=any(inner._op.random for inner in nodes_within(node)),
         conflicts=bool(turnstiles or aliases.reads(node) or planner.footprint),
         may_be_returned=node.output in aliases.returned_unwaited,
+        writes=bool(aliases.writes(node)),
     )
 
 

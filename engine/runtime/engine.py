@@ -23,7 +23,7 @@ from anabranch.engine.runtime.recorder import Recorder
 from anabranch.engine.runtime.reentry import Interrupted, has_a_handlers_arguments, interrupted
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
-from anabranch.futures.contexts import callers_loop, context_on
+from anabranch.futures.contexts import callers_loop, context_for_work
 from anabranch.futures.loops import despite_cancels, running_loop
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ class Engine(Opaque):
             core.require_open()
         if not callable(fn):
             raise TypeError(f"submit needs a function, got {fn!r}")
-        return Job(core, fn, args, kwargs, context_on(callers_loop()))
+        return Job(core, fn, args, kwargs, context_for_work(callers_loop()))
 
     def compile(
         self,

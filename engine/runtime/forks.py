@@ -12,12 +12,14 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.devices.fence import Fence, capture, join, latest
+from anabranch.devices.pytorch import with_modes
 from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.runtime.access import Access, enclosing
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.reentry import afterwards, exclusively
+from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.run import Run
-from anabranch.engine.runtime.turns import take_turns
 from anabranch.engine.runtime.waits import Steps, until
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
@@ -39,6 +41,7 @@ class Branch:
     # lasts until it has ended.
     conflicts: bool
     may_be_returned: bool
+    writes: bool
 
 
 class _Tie:
@@ -109,14 +112,15 @@ class _BranchRun(Run):
         future = self.future
         self.core.register(future)
         begin = partial(self._begin, self._steps, self._branch.streams)
-
-        def take_place() -> None:
-            take_turns(self._branch.turnstiles, self.turns, future)
-            afterwards(begin)
-
-        if by is None:
-            exclusively(take_place)
+        if by is None:  # A lazy that its run has returned is a run like any other.
+            self.place = Place(future, self._branch.turnstiles, self._claim_memory())
+            self.turns = self.place.turns
+            self.place.take(True, lambda refusal: begin())
             return
+        self.access = by.run.access
+        if not holds_parent and (whole := self.access):
+            self.place = Place(future, (), access := self._claim_memory())
+            exclusively(partial(access.start_within, whole))
         self.recorder = by.run.recorder  # A profile covers a run whole, or not at all.
         self._begins_after = join([self._begins_after, by.fence])
         self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
@@ -124,8 +128,21 @@ class _BranchRun(Run):
             future.cancel()
         begin()
 
+    def _claim_memory(self) -> Access:
+        used = list(self._captured)
+        for value in used:  # It may wait for these.
+            if isinstance(value, _BlockLazy):
+                used += [part for part in value.captured if all(part is not u for u in used)]
+        written = [(value, ()) for value in used] if self._branch.writes else []
+        access = self.access = Access(used, written).hold_for(self.future)
+        self._context = self._context.copy()
+        self._context.run(enclosing.set, access)
+        return access
+
     def _steps(self, root: Activation) -> Steps[None]:
         root.fence = self._begins_after
+        if self.place:
+            root.fence = join([root.fence, (yield from self.place.come())])
         for turn in self.turns.values():
             root.fence = join([root.fence, (yield from turn.come())])
         yield from self._run_plan(self._branch.plan, self._branch.streams, self._captured, root)
@@ -142,14 +159,15 @@ class _BranchRun(Run):
 class _BlockLazy(Lazy[Any]):
     """A lazy whose block runs on the engine, whoever asks for it."""
 
-    __slots__ = ("_work",)
+    __slots__ = ("_work", "captured")
     _is_waiter = False
 
-    def __init__(self, make_run: Callable[[], _BranchRun]) -> None:
+    def __init__(self, make_run: Callable[[], _BranchRun], captured: Sequence[Any]) -> None:
         Future.__init__(self)  # Its run orders its own streams.
         self._unstarted = [partial(make_run)]
         self._lease = self._runner = None
         self._work: Future[Any] | None = None
+        self.captured = captured  # Until it starts.
 
     def start(self, by: Activation | None) -> None:
         try:
@@ -157,6 +175,7 @@ class _BlockLazy(Lazy[Any]):
         except IndexError:
             return
         work = self._work = run.future
+        self.captured = ()
         work._subscribe(self)
         if self._state:  # Cancelled before there was work to stop.
             work.cancel()
@@ -174,6 +193,7 @@ class _BlockLazy(Lazy[Any]):
 
     def _stop(self) -> None:
         super()._stop()
+        self.captured = ()
         for work in self._sources():
             work.cancel()
 
@@ -192,7 +212,7 @@ def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[],
     note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
-    origin = _Origin(run.core, run.origin, run.scale, copy_context())
+    origin = _Origin(run.core, run.origin, run.scale, with_modes(copy_context()))
     return partial(_BranchRun, branch, origin, captured, creator.fence, random)
 
 
@@ -207,7 +227,7 @@ def fork(branch: Branch, activation: Activation, *captured: Any) -> Steps[Future
 
 
 def defer(branch: Branch, activation: Activation, *captured: Any) -> Steps[Lazy[Any]]:
-    return _BlockLazy(_prepare(branch, activation, captured))
+    return _BlockLazy(_prepare(branch, activation, captured), captured)
     yield  # Only a generator is given the activation.
 
 

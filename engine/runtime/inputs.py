@@ -12,6 +12,7 @@ import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceError, current_stream, device_of
 from anabranch.devices.fence import device_arrays
+from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.ir import Graph
@@ -44,7 +45,6 @@ from anabranch.engine.runtime.regions import Layout, Region, RegionIndex
 from anabranch.engine.runtime.widening import Bounds, Widening
 from anabranch.futures import Future, Lazy
 
-_DLPACK_CUDA = 2
 _NUMBER_CLASSES: dict[type, Any] = {
     bool: (bool, np.bool_),
     int: numbers.Integral,
@@ -179,16 +179,6 @@ def _mismatch(path: Path, type_: Type, value: Any, detail: str = "") -> InputErr
     return InputError(f"{_label(path)}: expected {type_}, got {_describe(value)}{detail}")
 
 
-def _plain(value: Any) -> Any:
-    """`value` as an array of NumPy or of a device, without a copy if it is an array of any kind."""
-    if device_of(value):
-        return value
-    if _is_ours(value) or not hasattr(value, "__dlpack__"):
-        return np.asarray(value)
-    kind, index = value.__dlpack_device__()
-    return (Device(int(index)).xp if kind == _DLPACK_CUDA else np).from_dlpack(value)
-
-
 def _lost_meaning_in(value: Any) -> str | None:
     """NumPy makes one plain array of a list of rows, whatever they were."""
     if isinstance(value, list | tuple) and value and not isinstance(value[0], numbers.Number):
@@ -243,7 +233,7 @@ class _Check:
                     raise _mismatch(path, type_, value)
             case DeviceType() | DTypeType():
                 return _device_or_dtype(value, type_, path)
-            case _ if not _is_ours(value) and hasattr(value, "__dlpack__"):
+            case _ if is_foreign(value):
                 return self._as_array(value, TensorType(), path)
         return value
 
@@ -334,12 +324,12 @@ class _Check:
         if loss := _lost_meaning_in(value):
             raise _mismatch(path, type_, value, f": {loss}")
         try:
-            array = _plain(value)
+            array = as_array(value)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             raise _mismatch(path, type_, value, f" ({error})") from None
         if array.dtype.kind in "OSU":
             raise _mismatch(path, type_, value)
-        if type_.dtype is None or hasattr(value, "dtype") or hasattr(value, "__dlpack__"):
+        if type_.dtype is None or hasattr(value, "dtype") or is_foreign(value):
             return array
         # Python's numbers have no width of their own, so they need only fit.
         ladder = "buifc"
@@ -389,7 +379,7 @@ class _Check:
         problem = f"{_label(path)} is written by the graph, so it"
         # DLPack and subclasses of ndarray give views, unless the dtype had to change as well.
         if accepted is not given and not (
-            hasattr(given, "__dlpack__") and _overlap(accepted, _plain(given))
+            is_foreign(given) and _overlap(accepted, as_array(given))
         ):
             raise InputError(
                 f"{problem} cannot be converted: expected {_describe(accepted)}, "
@@ -446,10 +436,6 @@ def _device_or_dtype(value: Any, type_: Type, path: Path) -> Any:
     except (TypeError, ValueError, DeviceError) as error:
         raise _mismatch(path, type_, value, f" ({error})") from None
     raise _mismatch(path, type_, value)
-
-
-def _is_ours(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) or device_of(value) is not None
 
 
 def _in_range(symbol: Symbol, size: int) -> bool:

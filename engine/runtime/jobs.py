@@ -233,6 +233,7 @@ class Job(Work):
         if self._lease is not None:  # A future that it has returned may have added to it.
             work_done = join(f.order_only() for f in (self._lease.fence, self._fence) if f)
             self._lease = None
+            self._cover(work_done)
         if (place := self._place) is not None:
             self._place = None
             place.give_up(work_done)

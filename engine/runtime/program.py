@@ -35,7 +35,7 @@ from anabranch.engine.runtime.state import ended_before, half_written
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
-from anabranch.futures.contexts import callers_loop, context_on
+from anabranch.futures.contexts import callers_loop, context_for_work
 from anabranch.futures.errors import Misuse
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop, despite_cancels, running_loop
@@ -193,6 +193,9 @@ class Program(Opaque):
 
 
 class _ProgramRun(Run):
+    access: Access
+    place: Place
+
     def __init__(
         self,
         program: Program,
@@ -231,15 +234,13 @@ class _ProgramRun(Run):
             origin = origin or origin_here()
         self.access = Access(inputs, compiled.signature.written_in(inputs))
 
-        super().__init__(core, origin, context_on(loop))
+        super().__init__(core, origin, context_for_work(loop))
         self.access.hold_for(self.future)
         if compiled.task_devices:
             self._context.run(enclosing.set, self.access)
         self.input_futures = futures.found if futures else []
-        self.place = self._place = Place(
-            self.future, program._turnstiles, self.access, program._run_gate
-        )
-        self.turns = self._place.turns
+        self.place = Place(self.future, program._turnstiles, self.access, program._run_gate)
+        self.turns = self.place.turns
 
     def program(self) -> Program:
         return self._program
@@ -250,7 +251,7 @@ class _ProgramRun(Run):
         try:
             self.core.register(self.future)
             has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
-            self._place.take(has_inputs, self._go)
+            self.place.take(has_inputs, self._go)
         except BaseException:  # A worker must still wind it up, or its place would stay taken.
             future.cancel()
             self._go(None)
@@ -272,13 +273,13 @@ class _ProgramRun(Run):
         if not self._has_started:
             self._arguments = self._accepted = self._given = None
             self.input_futures = []
-            self._place.withdraw()
+            self.place.withdraw()
             for ticket in list(self._tickets):
                 exclusively(partial(ticket.gate.leave, ticket))
         super().stop()
 
     def _wind_up(self, root: Activation) -> Fence | None:
-        if ticket := self._place.ticket:
+        if ticket := self.place.ticket:
             self._tickets.append(ticket)
         self._arguments = self._accepted = None
         if self._program._turnstiles:
@@ -312,7 +313,7 @@ class _ProgramRun(Run):
     def _pass_on(self, work: Fence | None) -> None:
         if self._holds_state:
             self._program._compiled.buffers.follow(work)
-        self._place.give_up(work)
+        super()._pass_on(work)
 
     def seeds(self) -> np.random.Generator:
         if self._random is None:
@@ -326,15 +327,15 @@ class _ProgramRun(Run):
         after = None
         if self.input_futures:
             arrivals = gather(self.input_futures)
-            yield from self._place.wait_for_inputs(arrivals)
+            yield from self.place.wait_for_inputs(arrivals)
             if arrivals._state != SUCCEEDED:
                 if self.future._take_outcome(arrivals):
                     self._settled(self.future)
                 return
             after, self.input_futures = arrivals._fence, []
             del arrivals
-        if self._place.ticket or not self.access.is_active():
-            after = join([after, (yield from self._place.come())])
+        if self.place.ticket or not self.access.is_active():
+            after = join([after, (yield from self.place.come())])
         elif self.access.after:
             after = join([after, self.access.after])
         if origin := self.origin:

@@ -44,6 +44,7 @@ from anabranch.futures.future import landing_of
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.task import Turnstile
+    from anabranch.engine.runtime.access import Access
     from anabranch.engine.runtime.places import Place
     from anabranch.engine.runtime.plan import Plan
     from anabranch.engine.runtime.program import Program
@@ -148,6 +149,8 @@ class _Summons(weakref.ref["Run"]):
 class Run:
     """Schedules the strands of a run. A subclass says how it begins."""
 
+    access: Access | None = None  # Its use of memory, or that of the run that waits for it.
+
     def __init__(self, core: Core, origin: Fence | None, context: Context) -> None:
         self.core = core
         self.recorder = core.recorder
@@ -233,6 +236,7 @@ class Run:
         """Called once, when no node is running and none will. Returns all of the device work."""
         future, core = self.future, self.core
         work = self._all_work(root.fence)
+        future._cover(work)
         for device, lanes in self.lanes.items():
             pool_of(device).give_back(lanes)
         for event in self._events:
@@ -260,8 +264,8 @@ class Run:
             self._after = (self._after or Fence()).with_scope(fence.scope)
 
     def _pass_on(self, work: Fence | None) -> None:
-        for turn in self.turns.values():
-            turn.end(work)
+        if self.place:
+            self.place.give_up(work)
 
     # Stopping
 

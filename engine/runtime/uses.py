@@ -9,8 +9,8 @@ from weakref import ref
 import numpy as np
 
 from anabranch.devices.device import accelerators
+from anabranch.devices.foreign import is_foreign, memory_of
 from anabranch.devices.structure import ATOMS, Leaves, find_arrays
-from anabranch.engine.runtime.inputs import _plain
 from anabranch.engine.runtime.regions import Layout
 from anabranch.futures import Future
 from anabranch.futures.future import SUCCEEDED
@@ -84,8 +84,7 @@ class Uses:
     def _add_view_of(self, value: Any, writes: bool) -> bool:
         """For another library's tensor, or a buffer."""
         try:
-            is_tensor = hasattr(type(value), "__dlpack__")
-            array = _plain(value) if is_tensor else np.asarray(memoryview(value))
+            array = memory_of(value) if is_foreign(value) else np.asarray(memoryview(value))
         except Exception:  # It is neither, or else the check of the inputs reports it.
             return False
         self.found.append((lambda: array, None, writes))

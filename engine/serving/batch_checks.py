@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anabranch.devices import to_host
+from anabranch.devices.foreign import as_array, is_foreign
+from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded, log
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes.ownership import Path
@@ -99,6 +102,7 @@ class Checks:
         return None
 
     def _agree(self, pairs: list[tuple[Any, Any]]) -> bool:
+        pairs = [(_on_host(a), _on_host(b)) for a, b in pairs]
         if any(is_array(a) != is_array(b) for a, b in pairs):
             return False
         pairs = [(a, b) for a, b in pairs if is_array(b)]
@@ -113,6 +117,12 @@ class Checks:
             sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
             slack = tolerance * float(np.median(sizes)) if sizes.size else 0.0
             return all(np.allclose(a, b, tolerance, slack, equal_nan=True) for a, b in pairs)
+
+
+def _on_host(leaf: Any) -> Any:
+    if isinstance(leaf, tensor_types()):
+        leaf = leaf.detach().cpu()
+    return to_host(as_array(leaf)) if is_foreign(leaf) else leaf
 
 
 def _tolerance(dtype: np.dtype[Any] | None) -> float:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.sizes import symbols_in
@@ -19,7 +20,13 @@ from anabranch.engine.passes.ownership import Path
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Joiner, Rows, on_its_device
-from anabranch.engine.serving.batch_trees import flatten, is_array, label, leaf_types, rebuild
+from anabranch.engine.serving.batch_trees import (
+    flatten,
+    is_output_array,
+    label,
+    leaf_types,
+    rebuild,
+)
 
 _MOST_SEEN = 4096
 
@@ -89,7 +96,7 @@ class Splitter:
         """Raise unless every output has the batch axis, and take note of their shapes."""
         shapes = {}
         for path, leaf in flatten(outputs)[0].items():
-            if is_array(leaf):
+            if is_output_array(leaf):
                 shapes[path] = leaf.shape
             elif leaf is not None and path not in self._literals:
                 _refuse(path, f"has no batch axis: its type is {type(leaf).__name__}")
@@ -125,7 +132,8 @@ class Splitter:
             for path, array in arrays.items():
                 with on_its_device(array):
                     # A view would lead to the other requests' rows, and keep them all alive.
-                    own[path] = array[start:end, *map(slice, shapes[path])].copy()
+                    view = array[start:end, *map(slice, shapes[path])]
+                    own[path] = view.clone() if isinstance(view, tensor_types()) else view.copy()
             answers[position] = rebuild(outputs, own)
         return answers
 
@@ -158,7 +166,7 @@ class Splitter:
 
 
 def _arrays_in(outputs: Any) -> dict[Path, Any]:
-    return {path: leaf for path, leaf in flatten(outputs)[0].items() if is_array(leaf)}
+    return {path: leaf for path, leaf in flatten(outputs)[0].items() if is_output_array(leaf)}
 
 
 def _sizes_of(rows: Rows) -> Hashable:

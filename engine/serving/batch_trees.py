@@ -10,12 +10,18 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import device_of
+from anabranch.devices.foreign import is_foreign
 from anabranch.engine.ir.types import DictType, ObjectType, OptionalType, SequenceType, Type
 from anabranch.engine.passes.ownership import Path
 
 
 def is_array(item: Any) -> bool:
     return type(item) is np.ndarray or device_of(item) is not None
+
+
+def is_output_array(item: Any) -> bool:
+    """A task may return another library's array, and each request then gets one too."""
+    return is_array(item) or (is_foreign(item) and hasattr(item, "__getitem__"))
 
 
 def label(kind: str, path: Path) -> str:

@@ -20,6 +20,7 @@ from anabranch.devices import Device
 from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import origin_here
+from anabranch.devices.pytorch import with_modes
 from anabranch.devices.threads import NO_THREAD, guarded
 from anabranch.engine.ir.errors import EngineClosed, InputError
 from anabranch.engine.runtime.core import Core, Work
@@ -107,7 +108,7 @@ class Flow(Work):
         self._consumer = Consumer(loop, origin_here() if has_streams() else None)
         self._return_exceptions = return_exceptions
         self._progress = progress
-        self._context = copy_context()
+        self._context = with_modes(copy_context())
         self._is_engines_own = core.may_submit()
         self._reader = threading.current_thread()  # The last to have asked for an item.
 

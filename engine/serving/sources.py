@@ -20,7 +20,7 @@ from anabranch.engine.runtime.core import Core
 from anabranch.engine.serving.snapshots import Snapshots
 from anabranch.futures import BrokenPromise, Future, FutureCancelled
 from anabranch.futures.blocking import block
-from anabranch.futures.contexts import context_on
+from anabranch.futures.contexts import context_for_work, context_on
 from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import local
 from anabranch.futures.future import landing_of, ready
@@ -162,7 +162,7 @@ class SyncSource(Source):
         work = local.thread.work and self.ended
         self._is_engines_own = core.is_own_work()
         self._thread = threading.Thread(
-            target=context_on(None).run,
+            target=context_for_work(None).run,
             args=(self._serve, origin, work),
             name="anabranch-source",
             daemon=True,

@@ -22,7 +22,7 @@ from anabranch.engine.runtime.engine import Engine
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.program import Program
 from anabranch.futures import Future, as_future
-from anabranch.futures.contexts import context_on
+from anabranch.futures.contexts import context_for_work
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop
 
@@ -130,7 +130,7 @@ def _flusher(flush: Any, work: Any) -> Task:
 
 def _call(core: Core, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
     argument = _argument(item.value(), item._fence)
-    return Job(core, fn, (argument,), {}, context_on(consumer.loop), consumer.origin)
+    return Job(core, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
 
 
 def _once_queued(result: Future[Any]) -> Future[Any] | None:

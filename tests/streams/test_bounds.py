@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+import itertools
 import multiprocessing
+import sys
 import threading
 import tracemalloc
 import weakref
@@ -84,7 +86,48 @@ def test_fan_out_holds_memory_in_proportion_to_the_shards(engine, take):
         assert ab.to_host(ab.gather(parts).result(TIMEOUT)[-1]).tolist() == [2]
         return size / count
 
-    assert cost(300) < 1.25 * cost(30)
+    assert cost(400) < 1.25 * cost(40)
+
+
+@pytest.mark.parametrize("way", ["a closure", "a future"])
+def test_fan_out_takes_steps_in_proportion_to_the_shards(way):
+    def lines_for_each(count):
+        lines, shards = itertools.count(), [xp.ones(1) for _ in range(count)]
+        whole = ab.Future()
+        whole.set_result(shards)
+
+        def note(frame, event, arg):
+            next(lines)
+            return note
+
+        with ab.Engine(1) as engine:
+            queued(engine.submit(sys.settrace, note))
+            for i in range(count):
+                if way == "a closure":
+                    queued(engine.submit(lambda i: shards[i] + 1, i))
+                else:
+                    queued(engine.submit(lambda all_, i: all_[i] + 1, whole, i))
+            queued(engine.submit(sys.settrace, None))
+        return next(lines) / count
+
+    assert lines_for_each(400) < 1.25 * lines_for_each(40)
+
+
+@pytest.mark.parametrize("change", ["nothing", "replace", "append"])
+def test_a_shard_that_is_dropped_is_not_reused_under_its_reader(engine, change):
+    shards = [xp.ones(1) for _ in range(40)]
+    engine.submit(ab.task(lambda: shards[0] + 1, "sim:0")).result(TIMEOUT)
+    if change == "replace":
+        shards[-1] = None
+        shards[-1] = xp.ones(1)
+    elif change == "append":
+        shards.append(xp.ones(1))
+    with hold("sim:0"):
+        total = engine.submit(ab.task(lambda: shards.pop() + 1, "sim:0"))
+        queued(total)
+        others = [xp.zeros(1) for _ in range(4)]
+    assert ab.to_host(total.result(TIMEOUT)).tolist() == [2]
+    assert not any(ab.to_host(others))
 
 
 def growth_by_readers(read):

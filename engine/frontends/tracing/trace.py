@@ -10,6 +10,7 @@ import numpy as np
 
 from anabranch.devices import device_of, to_host
 from anabranch.devices.fence import device_arrays
+from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.frontends.tracing.frozen import Review
@@ -107,7 +108,7 @@ def _fixed_objects(example: Any) -> list[Any]:
     if isinstance(parts, list | tuple | dict):
         items = parts.values() if isinstance(parts, dict) else parts
         return [found for item in items for found in _fixed_objects(item)]
-    return [] if hasattr(example, "__dlpack__") or device_of(example) else [example]
+    return [] if is_foreign(example) or device_of(example) else [example]
 
 
 def _real(item: Any) -> Any:
@@ -174,7 +175,7 @@ def _copy(example: Any) -> Any:
         return getattr(example, "_make", type(example))(map(_copy, example))
     if fields := _array_fields(example):
         return with_fields(type(example), _copy(fields))
-    return np.from_dlpack(example).copy() if hasattr(example, "__dlpack__") else example
+    return _copy(as_array(example)) if is_foreign(example) else example
 
 
 def _input_type(example: Any, path: str, axes: list[int]) -> Type:

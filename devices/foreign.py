@@ -1,0 +1,77 @@
+"""Other libraries' arrays: PyTorch's, and any with DLPack or the CUDA array interface."""
+
+from __future__ import annotations
+
+from sys import modules
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import pytorch
+from anabranch.devices.backend import Array
+from anabranch.devices.device import Device, device_of, load_backend
+from anabranch.devices.errors import DeviceError
+from anabranch.devices.holdings import Group
+from anabranch.devices.structure import ATOMS, find_arrays
+
+DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
+
+
+def is_foreign(value: object) -> bool:
+    if isinstance(value, np.ndarray | np.generic) or device_of(value):
+        return False
+    return hasattr(type(value), "__dlpack__") or cuda_interface_of(value) is not None
+
+
+def cuda_interface_of(value: object) -> dict[str, Any] | None:
+    try:  # Past `__getattr__`, which a proxy or a mock answers for any name.
+        return object.__getattribute__(value, "__cuda_array_interface__")  # type: ignore[no-any-return]
+    except Exception:
+        return None
+
+
+def as_array(value: Any) -> Array:
+    """`value` as an array of NumPy or of a device, with no copy unless its meaning needs one."""
+    if not is_foreign(value):
+        return value if device_of(value) else np.asarray(value)
+    if isinstance(value, pytorch.tensor_types()):
+        if value.requires_grad and modules["torch"].is_grad_enabled():
+            raise TypeError("it requires a gradient: use torch.no_grad(), or detach() it")
+        value = value.resolve_neg().resolve_conj()  # Such views read memory with another sign.
+    return memory_of(value)
+
+
+def memory_of(value: Any) -> Array:
+    """An array over the memory of another library's."""
+    if not hasattr(type(value), "__dlpack__"):
+        return load_backend("cuda").namespace(Device(0)).asarray(value)
+    kind, index = value.__dlpack_device__()
+    xp = Device(int(index)).xp if kind in DLPACK_CUDA else np
+    if not isinstance(value, pytorch.tensor_types()):
+        return xp.from_dlpack(value)
+    torch, tensor = modules["torch"], value.detach()
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    name = str(tensor.dtype).removeprefix("torch.")
+    if not name.startswith(("bfloat", "float8")):
+        return xp.from_dlpack(tensor)
+    import ml_dtypes
+
+    bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
+    return xp.from_dlpack(bits).view(getattr(ml_dtypes, name))
+
+
+def foreign_in(value: object) -> Group | None:
+    """The other libraries' GPU arrays that `value` holds."""
+    if type(value) in ATOMS:
+        return None
+    if modules.get("cupy") is not None:
+        return load_backend("cuda").foreign_in(value)
+    tensors = find_arrays(value, pytorch.tensor_types()) if pytorch.uses_cuda else ()
+    if not (devices := {tensor.device for tensor in tensors if tensor.is_cuda}):
+        return None
+    try:
+        return load_backend("cuda").foreign_in(value)
+    except DeviceError:  # Without CuPy there are no events, so the host has to wait.
+        for device in devices:
+            modules["torch"].cuda.current_stream(device).synchronize()
+        return None
