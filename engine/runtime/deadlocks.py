@@ -14,6 +14,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.threads import NO_THREAD, after_fork, log, spawn
+from anabranch.engine.runtime.blockage import awaits_pool, blocked_at, has_busy_thread
 from anabranch.futures import Future
 from anabranch.futures.dependencies import Graph, cycles_in, wait_graph
 
@@ -22,17 +23,19 @@ if TYPE_CHECKING:
 
 # How long later work is held up for something of which nobody can tell what it depends on.
 PATIENCE_SECONDS = 1.0
+_MORE_PATIENCE = 30  # Times that, for code on a lock that another thread may be about to release.
 _FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 5e-4, 0.05
 
 
 class Watched:
     places: dict[Place, None]  # Those that may be held up.
     waiting: dict[Place, bool]  # Each with whether it needs the thread.
+    blocked: dict[Future[Any], tuple[object, float]]  # Where its code is blocked, and since when.
     no_thread: list[None]  # Whoever pops its item starts the thread, or is that thread.
 
 
 def _start_afresh() -> None:
-    Watched.places, Watched.waiting, Watched.no_thread = {}, {}, [None]
+    Watched.places, Watched.waiting, Watched.blocked, Watched.no_thread = {}, {}, {}, [None]
 
 
 _start_afresh()
@@ -60,6 +63,7 @@ def _watch() -> None:
         time.sleep(pause)
         began = time.thread_time()
         if not any(list(Watched.waiting.values())):
+            Watched.blocked = {}
             Watched.no_thread.append(None)  # First, so that one which waits from now on is seen.
             if not (any(list(Watched.waiting.values())) and _claim_thread()):
                 return
@@ -77,6 +81,7 @@ def look(closing: Collection[Future[Any]] = ()) -> bool:
             place.in_the_way_since = None
     suspects = {place: future for place, future in waiting.items() if place.holder() in held_up}
     if not suspects:
+        Watched.blocked = {}
         return False
     return _break_cycles(suspects, held_up) or _end_patience(suspects, held_up, closing)
 
@@ -120,14 +125,12 @@ def _end_patience(
     suspects: dict[Place, Future[Any]], graph: Graph, closing: Collection[Future[Any]]
 ) -> bool:
     now, frames = time.monotonic(), sys._current_frames()
-    needed_by, unknown = defaultdict(list), []
+    needed_by, unknown = defaultdict(list), list(_long_blocked(graph, frames, now))
     is_pool_held_up = any(p.is_from_a_pool and p.holder() in graph for p in list(Watched.places))
     for link, awaited in graph.items():
         for future in () if link._is_in_line else awaited:
             needed_by[future].append(link)
-        if not (awaited or link._has_producer()) or (
-            is_pool_held_up and _awaits_pool(link, frames)
-        ):
+        if not (awaited or link._has_producer()) or (is_pool_held_up and awaits_pool(link, frames)):
             unknown.append(link)
     may_need_anything = set()
     while unknown:
@@ -142,7 +145,7 @@ def _end_patience(
             if is_overdue or place.holder() in closing:
                 giving_way.append(place)
         elif place.access and (outer := place.access.blocked_by) and place.is_from_a_pool:
-            is_waiting = any(_awaits_pool(link, frames) for link in graph[future])
+            is_waiting = any(awaits_pool(link, frames) for link in graph[future])
             if is_waiting and outer.is_active() and (is_overdue or outer.uses_a_pool):
                 outer.uses_a_pool = found = True
                 place.go_ahead(outer)
@@ -158,11 +161,14 @@ def _end_patience(
     return found
 
 
-def _awaits_pool(link: Future[Any], frames: dict[int, FrameType]) -> bool:
-    """Whether its running code is waiting for the work of a `ThreadPoolExecutor`."""
-    for frame in (frames.get(thread.ident) for thread in link._threads() if not thread.waiters):
-        while frame is not None and frame.f_globals.get("__name__") == "threading":
-            frame = frame.f_back
-        if frame is not None and str(frame.f_globals.get("__name__")).startswith("concurrent."):
-            return True
-    return False
+def _long_blocked(graph: Graph, frames: dict[int, FrameType], now: float) -> set[Future[Any]]:
+    """Those whose code has not got past a lock, an event or a queue for too long."""
+    before = Watched.blocked
+    blocked: dict[Future[Any], tuple[object, float]] = {}
+    for link, awaited in graph.items():
+        if not awaited and (spot := blocked_at(link, frames)):
+            earlier, since = before.get(link, (None, now))
+            blocked[link] = spot, since if spot == earlier else now
+    Watched.blocked = blocked
+    patience = PATIENCE_SECONDS * (_MORE_PATIENCE if blocked and has_busy_thread(frames) else 1)
+    return {link for link, (_, since) in blocked.items() if now - since > patience}

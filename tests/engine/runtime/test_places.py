@@ -2,6 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import queue
+import socket
+import threading
 from functools import partial
 
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.runtime import deadlocks
+from anabranch.testing import hold
 from tests.engine.runtime.kinds import Door, in_thread, submitter, until, writer
 from tests.rigs import TIMEOUT
 
@@ -54,13 +58,88 @@ def looks(monkeypatch):
 @pytest.mark.parametrize("maker", ["task", "run", "callback"])
 def test_a_place_is_kept_for_an_input_that_is_being_made(engine, line, looks, monkeypatch, maker):
     monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
-    door = Door()
-    late = submitter("run" if maker == "run" else "task", engine, door)(1)
+    theirs, ours = socket.socketpair()
+    late = submitter("run" if maker == "run" else "task", engine, lambda x: theirs.recv(1)[0])(1)
     first, second = line(late.then(ab.Future.value) if maker == "callback" else late), line(2)
     second.then(id)
+    with theirs, ours:
+        looks()
+        ours.send(bytes([1]))
+        assert ab.wait_all([first, second], TIMEOUT) == [1, 12]
+
+
+def test_a_place_is_kept_for_an_input_that_a_library_waits_for(engine, line, looks, monkeypatch):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
+    with hold("sim:0"):
+        late = engine.submit(lambda: ab.to_host(ab.Device("sim:0").xp.ones(1) + 0)[0])
+        first, second = line(late), line(2)
+        second.then(id)
+        looks()
+    assert ab.wait_all([first, second], TIMEOUT) == [1, 12]
+
+
+def test_a_place_is_kept_for_a_blocked_input_while_a_thread_is_busy(
+    engine, line, looks, monkeypatch
+):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 1e-9)
+    monkeypatch.setattr(deadlocks, "_MORE_PATIENCE", float("inf"))
+    door = Door()
+    timer = threading.Timer(TIMEOUT, door.open)
+    timer.start()
+    first, second = line(engine.submit(door, 1)), line(2)
+    second.then(id)
     looks()
+    timer.cancel()
     door.open()
     assert ab.wait_all([first, second], TIMEOUT) == [1, 12]
+
+
+def taken_lock():
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
+def enter(lock):
+    with lock:
+        pass
+
+
+BLOCKERS = {
+    "event": (threading.Event, lambda event: event.wait(TIMEOUT), lambda event: event.set()),
+    "lock": (taken_lock, lambda lock: lock.acquire(timeout=TIMEOUT), lambda lock: lock.release()),
+    "with": (taken_lock, enter, lambda lock: lock.release()),
+    "queue": (queue.Queue, lambda items: items.get(), lambda items: items.put(0)),
+    "simple queue": (queue.SimpleQueue, lambda items: items.get(), lambda items: items.put(0)),
+}
+
+
+@pytest.mark.parametrize(("make", "wait", "release"), BLOCKERS.values(), ids=BLOCKERS)
+def test_an_input_that_is_blocked_until_later_work_ends_lets_that_go_first(
+    engine, line, monkeypatch, make, wait, release
+):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
+    blocker = make()
+    first = line(engine.submit(lambda: (wait(blocker), 2)[1]))
+    try:
+        assert line(1).wait(TIMEOUT) == 1
+    finally:
+        release(blocker)
+    assert first.wait(TIMEOUT) == 12
+
+
+async def test_an_input_that_awaits_an_event_lets_later_work_go_first(engine, line, monkeypatch):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
+    event = asyncio.Event()
+
+    async def late():
+        await event.wait()
+        return 2
+
+    first = line(engine.submit(late))
+    assert await line(1) == 1
+    event.set()
+    assert await first == 12
 
 
 @pytest.mark.parametrize("way", ["blocks", "returns", "chains", "awaits"])
