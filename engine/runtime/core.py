@@ -98,7 +98,7 @@ class Core(Opaque):
         self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
         self._cleaner = Workers(1, "anabranch-cleaner", self.activity, False)
         self.pools = (self.workers, self.blocking_workers, self._cleaner)
-        self.coroutines: dict[CoroutineFuture, None] = {}
+        self.coroutines: dict[CoroutineFuture, bool] = {}  # With whether its loop has been told.
         self.readers: dict[Future[None], None] = {}  # Sources that close when a read returns.
         self.sources: dict[Future[None], None] = {}  # Those of its own tasks' pipelines.
         self._lock = guarded(threading.Lock())
@@ -235,7 +235,8 @@ class Core(Opaque):
 
     def abandon_if_blocked(self, coroutine: CoroutineFuture) -> None:
         loop = coroutine.loop
-        if not (self.closing or Process.is_exiting):
+        # One that is still being handed to its loop cannot be moved yet, and would seem started.
+        if not (self.closing or Process.is_exiting) or not self.coroutines.get(coroutine):
             return
         if loop is self._blocked_loop:
             with contextlib.suppress(Exception):  # No thread or file can be had for another loop.

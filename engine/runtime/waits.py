@@ -136,9 +136,10 @@ def finish(
         discard(result)
         raise
     future = coroutines.CoroutineFuture(loop, local.thread.work)
-    core.coroutines[future] = None
+    core.coroutines[future] = False
     try:
         future.start(result, lease, copy_context())
+        core.coroutines[future] = True
         core.abandon_if_blocked(future)
         yield from until(future.ended, is_sure=True, cancels=future, reason=COROUTINE)
         yield from until(future, is_sure=True)  # Its value may be host memory, still filling.

@@ -301,7 +301,7 @@ class AsyncSource(Source):
     def _wind_up(self) -> None:
         core, reader = self._core, self._reader
         self._delay_the_engines_close()
-        core.coroutines[reader] = None  # So the engine gives it up if its loop cannot run.
+        core.coroutines[reader] = True  # So the engine gives it up if its loop cannot run.
         self.ended.add_done_callback(lambda _: core.coroutines.pop(reader, None))
         core.abandon_if_blocked(reader)
         call_soon(reader.loop, self._interrupt_a_read)

@@ -8,8 +8,9 @@ import pytest
 import sniffio
 
 import anabranch as ab
+from anabranch.engine.runtime.core import Core
 from anabranch.futures import coroutines
-from tests.engine.runtime.kinds import on_every_loop, same, submitter
+from tests.engine.runtime.kinds import Door, on_every_loop, same, submitter
 from tests.futures.test_future import done
 from tests.rigs import TIMEOUT
 
@@ -103,6 +104,21 @@ def test_a_plain_close_on_a_loop_finishes_a_coroutine_that_has_yet_to_start(run)
     async def main():
         with ab.Engine(threads=1) as engine:
             future = engine.submit(library)
+        assert future.value() == sniffio.current_async_library()
+
+    run(main)
+
+
+@on_every_loop
+def test_a_close_spares_a_coroutine_that_is_being_handed_to_its_loop(run, monkeypatch):
+    door, start, refuse = Door(), coroutines.CoroutineFuture.start, Core.refuse_new_work
+    monkeypatch.setattr(coroutines.CoroutineFuture, "start", lambda *args: start(*door(args)))
+    monkeypatch.setattr(Core, "refuse_new_work", lambda core: (refuse(core), door.open()))
+
+    async def main():
+        with ab.Engine(threads=1) as engine:
+            future = engine.submit(library)
+            door.await_caller()
         assert future.value() == sniffio.current_async_library()
 
     run(main)
