@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.ops.aten.cuda.attention import attend
+from anabranch.engine.ops.aten.cuda.launching import is_cuda
 from anabranch.engine.ops.aten.declaring import aten
 from anabranch.engine.ops.aten.rules import Tensor, widened
 
@@ -24,9 +26,18 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    heads_last: bool = False,
 ) -> Any:
+    """With `heads_last`, CUDA lays the result out so that joining its heads copies nothing."""
     if dropout_p:
         raise ValueError("attention with dropout is for training: export the model in eval mode")
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    if is_cuda(xp):
+        mask = None if is_causal else attn_mask
+        result = attend(xp, query, key, value, mask, is_causal, scale, enable_gqa, heads_last)
+        if result is not None:
+            return result
     dtype = query.dtype
     query, key, value = map(widened, (query, key, value))
     if enable_gqa and key.shape[-3] != query.shape[-3]:
@@ -35,7 +46,7 @@ def attention(
     if is_causal:
         attn_mask = xp.tri(length, span, dtype=bool)
     bias = mask_as_bias(xp, attn_mask, query.dtype)
-    query = query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    query = query * scale
     operands = [query, key.swapaxes(-1, -2), value, *([] if bias is None else [bias])]
     batch = np.broadcast_shapes(*(operand.shape[:-2] for operand in operands))
     scores = math.prod(batch) * length * span

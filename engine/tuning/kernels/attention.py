@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anabranch.devices import Device
 from anabranch.engine.ops.aten.attention import attention
 from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
@@ -39,6 +40,20 @@ class _Work(NamedTuple):
 def _seconds(query: Any, value: Any) -> float:
     (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
     return batch * heads * length * span * (depth + width) * SECONDS_PER_MULTIPLY_ADD  # type: ignore[no-any-return]
+
+
+class DeviceAttention:
+    """The operator's own kernel, which may be free to choose its result's layout."""
+
+    name = "attention"
+
+    def __init__(self, device: Device, heads_last: bool) -> None:
+        self._device = device
+        self._heads_last = heads_last
+
+    def __call__(self, query: Any, key: Any, value: Any, mask: Any, *settings: Any) -> Any:
+        xp, heads_last = self._device.xp, self._heads_last
+        return attention(xp, query, key, value, mask, 0.0, *settings, heads_last=heads_last)
 
 
 class Attention:
