@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir import Node
+from anabranch.engine.ops.aten.cuda import convolution as cuda
+from anabranch.engine.ops.aten.cuda.launching import is_cuda
+from anabranch.engine.ops.aten.cuda.windows import Axis
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.padding import Margins, with_margins
-from anabranch.engine.ops.aten.rules import Tensor, contiguous, on_axis, per_axis
+from anabranch.engine.ops.aten.rules import Tensor, contiguous, is_half, on_axis, per_axis, widened
 from anabranch.engine.ops.aten.shapes import restrided
 from anabranch.engine.ops.costs import example_shape
 
@@ -28,7 +31,7 @@ def _cost(node: Node) -> float | None:
     return None if not weight or not result else math.prod(result + weight[1:]) * 3e-11
 
 
-_LAYER: dict[str, Any] = {"widen": True, "cost": _cost}
+_LAYER: dict[str, Any] = {"cost": _cost}
 
 
 def window_counts(sizes: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
@@ -110,10 +113,44 @@ def _transposed(
     filters = weight.reshape(groups, channels // groups, math.prod(weight.shape[1:]))
     columns = filters.swapaxes(1, 2) @ x.reshape(batch, *filters.shape[:2], math.prod(counts))
     windows = columns.reshape(batch, groups * weight.shape[1], *kernel, *counts)
-    settings = zip(counts, kernel, stride, dilation, strict=True)
-    sizes = [(n - 1) * s + d * (k - 1) + 1 for n, k, s, d in settings]
+    sizes = _covered(counts, kernel, stride, dilation)
     result = overlap_add(xp, windows, sizes, stride, dilation)
     return with_margins(xp, result, [(-before, -after) for before, after in margins])
+
+
+def _covered(counts: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
+    settings = zip(counts, kernel, stride, dilation, strict=True)
+    return [(n - 1) * s + d * (k - 1) + 1 for n, k, s, d in settings]
+
+
+def _on_cuda(
+    xp: Any,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    transposed: bool,
+    stride: Sizes,
+    margins: Margins,
+    dilation: Sizes,
+    groups: int,
+) -> Tensor:
+    """None for what the kernels there do not take."""
+    outputs = weight.shape[1] * groups if transposed else len(weight)
+    if not cuda.suits_kernels(x, weight, bias, outputs) or len(weight) % groups:
+        return None
+    kernel, befores = weight.shape[2:], [before for before, _ in margins]
+    if transposed:
+        counts, covered = x.shape[2:], _covered(x.shape[2:], kernel, stride, dilation)
+        sizes = [n - sum(margin) for n, margin in zip(covered, margins, strict=True)]
+        if min(*sizes, *stride, *dilation) < 1:
+            return None
+    else:
+        sizes = x.shape[2:]
+        padded = [n + sum(margin) for n, margin in zip(sizes, margins, strict=True)]
+        counts = window_counts(padded, kernel, stride, dilation)
+    axes = list(map(Axis, sizes, counts, kernel, stride, befores, dilation))
+    compute = cuda.convolve_transposed if transposed else cuda.convolve
+    return compute(xp, x, weight, bias, axes, groups)
 
 
 @aten("convolution", **_LAYER)
@@ -132,6 +169,8 @@ def _convolve(
     rank = weight.ndim - 2
     x = input[None] if input.ndim == rank + 1 else input
     channels = len(weight) if transposed else weight.shape[1] * groups
+    if is_half(x.dtype) and x.dtype != weight.dtype:
+        x, weight = widened(x), widened(weight)
     if x.ndim != weight.ndim or x.shape[1] != channels or x.dtype != weight.dtype:
         raise ValueError(
             f"{weight.dtype} weights of shape {weight.shape} in {groups} groups do not fit "
@@ -145,11 +184,15 @@ def _convolve(
     else:
         extra = per_axis(output_padding if transposed else 0, rank)
         margins = [(p, p - e) for p, e in zip(per_axis(padding, rank), extra, strict=True)]
-    compute = _transposed if transposed else _forward
-    result = compute(xp, x, weight, stride, margins, dilation, groups)
-    if bias is not None:
-        result += on_axis(bias, 1, result.ndim)
-    return result if x is input else result[0]
+    settings = stride, margins, dilation, groups
+    result = _on_cuda(xp, x, weight, bias, transposed, *settings) if is_cuda(xp) else None
+    if result is None:
+        compute = _transposed if transposed else _forward
+        result = compute(xp, widened(x), widened(weight), *settings)
+        if bias is not None:
+            result += on_axis(widened(bias), 1, result.ndim)
+    result = result.astype(input.dtype, copy=False)
+    return result if x.ndim == input.ndim else result[0]
 
 
 aten(

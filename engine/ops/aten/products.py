@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import define
+from anabranch.engine.ops.aten.cuda.products import multiply, multiply_add, suits_cublas
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import (
+    FLOAT32,
     INT64,
     Tensor,
     as_dtype,
@@ -29,15 +31,15 @@ _FEW_ROWS = 48
 
 
 def _product(xp: Any, left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in new memory, in float32 if a half-precision product would not do."""
+    """`left @ right` in new memory. That of halves is in float32, for the caller to round once."""
     if left.dtype != right.dtype:
         raise TypeError(f"a matrix product needs one dtype, got {left.dtype} and {right.dtype}")
     if left.ndim > 2 and right.ndim == 2:  # One large product, and not one for each matrix.
         return _product(xp, as_rows(left), right).reshape(left.shape[:-1] + right.shape[1:])
+    if suits_cublas(xp, left, right):
+        return multiply(xp, left, right, FLOAT32 if is_half(left.dtype) else left.dtype)
+    left, right = widened(left), widened(right)
     is_plain = left.ndim == right.ndim == 2
-    # Only cuBLAS's plain product is fast in half precision and accumulates in float32.
-    if is_half(left.dtype) and (xp is np or not is_plain):
-        left, right = widened(left), widened(right)
     if xp is np and is_plain and len(left) <= _FEW_ROWS and right.flags.f_contiguous:
         return np.ascontiguousarray((right.T @ left.T).T)
     return contiguous(left @ right)
@@ -48,14 +50,20 @@ def _product(xp: Any, left: Tensor, right: Tensor) -> Tensor:
 @aten("dot", schema("self tensor"))
 @aten("matmul linalg_matmul", cost=ProductCost("self"))
 def matmul(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    if suits_cublas(xp, self, other):
+        return multiply(xp, self, other, self.dtype)
     return _product(xp, self, other).astype(self.dtype, copy=False)
 
 
 @aten("linear", cost=ProductCost("input"))
 def linear(xp: Any, input: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
-    result = _product(xp, as_rows(input), weight.T).reshape(input.shape[:-1] + weight.shape[:-1])
-    if bias is not None:
-        result += as_dtype(bias, result.dtype)
+    rows, shape = as_rows(input), input.shape[:-1] + weight.shape[:-1]
+    if bias is None:
+        return matmul(xp, rows, weight.T).reshape(shape)
+    if bias.ndim < weight.ndim and (whole := multiply_add(xp, bias, rows, weight.T)) is not None:
+        return whole.reshape(shape)
+    result = _product(xp, rows, weight.T).reshape(shape)
+    result += as_dtype(bias, result.dtype)
     return result.astype(input.dtype, copy=False)
 
 
@@ -71,10 +79,11 @@ def _blend(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
 
 
 def _declare_blended(
-    name: str, left: str, right: str, multiply: Any = _product, promote: int = 0
+    name: str, left: str, right: str, product: Any = _product, promote: int = 0
 ) -> None:
     def kernel(xp: Any, self: Tensor, one: Tensor, other: Tensor, beta: Any, alpha: Any) -> Tensor:
-        return _blend(self, multiply(xp, one, other), beta, alpha)
+        whole = multiply_add(xp, self, one, other, beta, alpha) if product is _product else None
+        return _blend(self, product(xp, one, other), beta, alpha) if whole is None else whole
 
     parameters = schema(f"self {left} {right}", beta=1, alpha=1)
     aten(name, parameters, promote=promote, in_place=True, cost=ProductCost(left))(kernel)

@@ -1,8 +1,7 @@
-// What precedes each of the other files. `Stored` is the type of an element in memory, and `Wide`
-// that in which it is computed.
+// What precedes each of the other files. They also get `Stored`, the type of an element in memory,
+// and `Wide`, that in which it is computed.
 
-typedef int int32;
-typedef long long int64;
+using int64 = long long;
 
 #define INFINITE __int_as_float(0x7f800000)
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
@@ -36,3 +35,16 @@ __device__ inline int64 split_off(int64& rest, int64 size) {
   rest = before;
   return index;
 }
+
+// What convolution and pooling read: `image_settings` in windows.py gives these numbers.
+struct Axis {
+  int64 size, windows, taps, stride, before, dilation, step;
+};
+
+struct Image {
+  int64 samples, channels, sample_step, channel_step;
+  Axis axes[3];
+
+  __device__ int64 positions() const { return axes[0].windows * axes[1].windows * axes[2].windows; }
+  __device__ int64 taps() const { return axes[0].taps * axes[1].taps * axes[2].taps; }
+};

@@ -22,8 +22,8 @@ _FLOATS = {
     "d": ("double", "double"),
 }
 _INTEGERS = {"?": "bool", "b": "signed char", "B": "unsigned char", "h": "short", "i": "int"}
-_INTEGERS |= {"l": f"int{np.dtype('l').itemsize * 8}", "q": "int64"}
-_TYPES = _FLOATS | {char: (name, "int64") for char, name in _INTEGERS.items()}
+_INTEGERS |= {"l": "long", "q": "long long"}
+_TYPES = _FLOATS | {char: (name, "long long") for char, name in _INTEGERS.items()}
 
 
 def is_cuda(xp: Any) -> bool:
@@ -56,8 +56,8 @@ def _kernel(xp: Any, name: str, dtype: DType, **macros: Any) -> Any:
         f"#define {macro} {_TYPES[value.char][0] if isinstance(value, np.dtype) else int(value)}"
         for macro, value in {"THREADS": THREADS, **macros}.items()
     ]
-    lines += [f"#define Stored {stored}", f"#define Wide {wide}"]
-    lines += [(files(__package__) / f"{part}.cu").read_text() for part in ("common", file)]
+    common, own = ((files(__package__) / f"{part}.cu").read_text() for part in ("common", file))
+    lines += [common, f"using Stored = {stored};", f"using Wide = {wide};", own]
     return xp.RawKernel("\n".join(lines), entry)
 
 

@@ -1,0 +1,143 @@
+"""Matrix products as one strided call of cuBLAS, which sums halves in float32 and rounds once.
+
+CuPy's own `matmul` widens batches of halves, copies transposed ones, and launches six kernels to
+build arrays of pointers for a broadcast.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.ops.aten.cuda.launching import is_cuda, steps
+from anabranch.engine.ops.aten.rules import FLOAT32, DType, Tensor, contiguous, is_half
+
+MAX_SIZE = (1 << 31) - 1  # Of an axis, since cuBLAS takes an int.
+# By `dtype.char`, the name of CUDA's type.
+_TYPES = {"e": "R_16F", "E": "R_16BF", "f": "R_32F", "d": "R_64F", "F": "C_32F", "D": "C_64F"}
+_PLAIN, _TRANSPOSED = 0, 1
+# CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION, or else partial sums may be rounded to halves.
+_ROUND_ONCE = 16
+_MAY_USE_TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")  # CuPy's switch.
+
+
+def suits_cublas(xp: Any, left: Tensor, right: Tensor) -> bool:
+    """Whether the functions here take these operands of `matmul`."""
+    if not is_cuda(xp) or left.dtype != right.dtype or left.dtype.char not in _TYPES:
+        return False
+    if not (left.ndim and right.ndim and left.size and right.size):
+        return False
+    if left.ndim == right.ndim == 1 and not is_half(left.dtype):  # A reduction does better.
+        return False
+    depth = left.shape[-1]
+    fits = depth == right.shape[-min(right.ndim, 2)]
+    return bool(fits and max(depth, left.size // depth, right.size // depth) <= MAX_SIZE)
+
+
+def multiply(xp: Any, left: Tensor, right: Tensor, dtype: DType) -> Tensor:
+    """`left @ right` in new memory. For halves, `dtype` may be float32."""
+    if left.ndim == 1:
+        result = multiply(xp, left[None], right, dtype)
+        return result.squeeze(-min(right.ndim, 2))
+    if right.ndim == 1:
+        return multiply(xp, left, right[:, None], dtype).squeeze(-1)
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    if left.size > rows * depth and left.shape[:-2] != right.shape[:-2]:
+        return _multiply_broadcast(xp, left, right, batch, dtype)
+    out = xp.empty((math.prod(batch), rows, columns), dtype)
+    gemm(xp, left.reshape(-1, rows, depth), right.reshape(-1, depth, columns), out)
+    return out.reshape(*batch, rows, columns)
+
+
+def _multiply_broadcast(
+    xp: Any, left: Tensor, right: Tensor, batch: tuple[int, ...], dtype: DType
+) -> Tensor:
+    """An axis that only one operand has joins its rows or columns, so that neither is repeated."""
+    rank = len(batch)
+    left, right = (x.reshape((1,) * (rank + 2 - x.ndim) + x.shape) for x in (left, right))
+    shared = [a for a in range(rank) if left.shape[a] == right.shape[a]]
+    lefts = [a for a in range(rank) if left.shape[a] > right.shape[a]]
+    rights = [a for a in range(rank) if left.shape[a] < right.shape[a]]
+    order = [*shared, *lefts, rank, *rights, rank + 1]
+    shape = (*batch, left.shape[-2], right.shape[-1])
+    count, depth = math.prod(batch[a] for a in shared), left.shape[-1]
+    left = left.transpose(order).reshape(count, -1, depth)
+    right = right.transpose(order).reshape(count, depth, -1)
+    product = multiply(xp, left, right, dtype).reshape([shape[a] for a in order])
+    return contiguous(product.transpose(sorted(range(rank + 2), key=order.__getitem__)))
+
+
+def multiply_add(
+    xp: Any, addend: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    """`beta * addend + alpha * left @ right`, or None if cuBLAS would not give just that."""
+    if not suits_cublas(xp, left, right) or addend.dtype != left.dtype:
+        return None
+    if alpha == 0:  # cuBLAS would skip the product, and with it any NaN.
+        return None
+    is_batch = left.ndim == right.ndim == 3 and len(left) == len(right)
+    if not (is_batch or left.ndim == 2 >= right.ndim) or addend.ndim > min(left.ndim, right.ndim):
+        return None
+    result = out = xp.empty(left.shape[:-1] + right.shape[left.ndim - 1 :], left.dtype)
+    if beta != 0:
+        result[...] = addend
+    if not is_batch:
+        left, right, out = (x.reshape(1, len(x), -1) for x in (left, right, out))
+    gemm(xp, left, right, out, alpha, beta)
+    return result
+
+
+def _as_operand(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """The array to read, whether its matrices are transposed, their pitch, and their distance."""
+    (count, rows, columns), (apart, down, across) = x.shape, steps(x)
+    apart *= count > 1
+    for form, lines, pitch, length, step in (
+        (_PLAIN, rows, down, columns, across),
+        (_TRANSPOSED, columns, across, rows, down),
+    ):
+        pitch = pitch if lines > 1 else length
+        if (step == 1 or length == 1) and length <= pitch <= MAX_SIZE and apart >= 0:
+            return x, form, pitch, apart
+    return _as_operand(x.copy() if apart else x[:1].copy())
+
+
+def gemm(xp: Any, left: Tensor, right: Tensor, out: Tensor, alpha: Any = 1, beta: Any = 0) -> None:
+    """`out = alpha * left @ right + beta * out`, for batches of matrices that are not empty.
+
+    A batch of one is repeated. The rows of `out` must be contiguous.
+    """
+    cublas, runtime = xp.cuda.cublas, xp.cuda.runtime
+    count, rows, columns = out.shape
+    wide = FLOAT32 if is_half(out.dtype) else out.dtype
+    precision = "64F" if wide.char in "dD" else "32F"
+    if _MAY_USE_TF32 and left.dtype.char in "fF":
+        precision = "32F_FAST_TF32"
+    factors = np.array([alpha, beta], wide)
+    # cuBLAS goes by columns, so it is asked for the transpose: right' @ left'.
+    operands = _as_operand(right), _as_operand(left), _as_operand(out)
+    first, second, result = (
+        (x.data.ptr, getattr(runtime, f"CUDA_{_TYPES[x.dtype.char]}"), pitch, apart)
+        for x, _, pitch, apart in operands
+    )
+    # The handle is this thread's, for the current device. CuPy puts it on the current stream in
+    # each call, and refuses a stream that is being captured.
+    handle = xp.cuda.get_cublas_handle()
+    mode = cublas.getMathMode(handle)
+    cublas.setMathMode(handle, mode | _ROUND_ONCE)
+    try:
+        cublas.gemmStridedBatchedEx(
+            handle,
+            *(operands[0][1], operands[1][1]),
+            *(columns, rows, left.shape[2]),
+            *(factors.ctypes.data, *first, *second),
+            *(factors.ctypes.data + wide.itemsize, *result),
+            count,
+            getattr(cublas, f"CUBLAS_COMPUTE_{precision}"),
+            cublas.CUBLAS_GEMM_DEFAULT,
+        )
+    finally:
+        cublas.setMathMode(handle, mode)
