@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ops.aten.cuda.products import numpy_matmul
 from anabranch.engine.ops.bounds import check_indices, checked_index
 
 Arguments = tuple[list[Any], dict[str, Any]]
@@ -204,6 +205,7 @@ def select(xp: Any, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 KERNELS: dict[str, Callable[..., Any]] = {
     "choose": choose,
     "lexsort": lexsort,
+    "matmul": numpy_matmul,
     "select": select,
     "take": take,
     "take_along_axis": take_along_axis,

@@ -10,10 +10,15 @@ from anabranch.engine.tuning.convolutions import fold_batch_norms, put_channels_
 from anabranch.engine.tuning.editing import Editor, is_large
 from anabranch.engine.tuning.fusion import fuse_groups, fuse_regions
 from anabranch.engine.tuning.kernels.resources import Resources
-from anabranch.engine.tuning.products import merge_siblings, own_weights, spell_as_linear
+from anabranch.engine.tuning.products import (
+    merge_siblings,
+    own_weights,
+    spell_as_linear,
+    split_biases,
+)
 from anabranch.engine.tuning.writes import drop_private_writes
 
-_REWRITES = (fold_batch_norms, spell_as_linear, merge_siblings)
+_REWRITES = (fold_batch_norms, spell_as_linear, merge_siblings, split_biases)
 _HOST_KERNELS = (put_channels_last, own_weights, block_attention)
 
 

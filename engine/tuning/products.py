@@ -12,17 +12,20 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import TensorType
+from anabranch.engine.ops.aten.rules import is_half
 from anabranch.engine.tuning.editing import (
     Editor,
     arguments_of,
     aten,
     atens,
     is_real,
+    operands_of,
     tensor_of,
     with_width,
 )
 from anabranch.engine.tuning.kernels.matrices import Matrix
 from anabranch.engine.tuning.kernels.row_maps import Product
+from anabranch.engine.tuning.lowering import formula_of
 from anabranch.engine.tuning.operators import ROW_MAP
 
 LINEAR = aten("linear")
@@ -145,6 +148,24 @@ def own_weights(editor: Editor) -> bool:
             x, weight, bias = layer
             with editor.before(node):
                 result = add_product(editor, x, [weight], bias, tensor_of(node.output))
+            editor.replace(node, result)
+            changed = True
+    return changed
+
+
+def split_biases(editor: Editor) -> bool:
+    """On a device a layer's bias joins the group that reads the layer, which saves a launch."""
+    changed = False
+    for node in editor.candidates(frozenset([LINEAR])):
+        layer, users = _layer(editor, node), node.output.users
+        if node.device is CPU or not layer or layer[2] is None or len(users) != 1:
+            continue
+        # A half would be rounded before the sum.
+        if not is_half(layer[2].dtype) and formula_of(users, operands_of(users)):
+            given, type_ = arguments_of(node), tensor_of(node.output)
+            with editor.before(node):
+                product = editor.add(LINEAR, type_, **given | {"bias": None})
+                result = add_bias(editor, product, given["bias"], type_)
             editor.replace(node, result)
             changed = True
     return changed

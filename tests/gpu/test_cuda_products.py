@@ -7,7 +7,9 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ops.aten.products import linear, matmul
-from tests.gpu.launches import FLOATS, Call, normal, spoilt
+from anabranch.engine.tuning.editing import aten
+from tests.engine.tuning.tuned import Builder
+from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
 
 # Each operator's operands, and its launches.
 FAMILY = {
@@ -20,6 +22,8 @@ FAMILY = {
     "mm": ([(5, 8), (8, 6)], 1),
     "mv": ([(5, 8), (8,)], 1),
     "dot": ([(8,), (8,)], 2),
+    "inner": ([(2, 5, 8), (6, 8)], 1),
+    "bilinear": ([(5, 4), (5, 8), (6, 4, 8), (6,)], 6),
 }
 
 
@@ -67,6 +71,53 @@ def test_factors_with_nan_and_infinities(call, dtype, beta, alpha, which):
 def test_broadcasts(call, left, right, launches):
     for dtype in FLOATS[:2]:
         call("matmul", *operands([left, right], dtype)).check(launches)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
+def test_a_traced_broadcast(engine, dtype):
+    left, right = operands([(5, 8), (2, 3, 8, 6)], dtype)
+    graph = ab.Graph()
+    graph.output(graph.call(np.matmul, graph.input("left"), graph.input("right")))
+    program, given = engine.compile(graph, device="cuda:0"), ab.to_device((left, right), "cuda:0")
+    assert_close(program(*given), matmul(np, left, right))
+    assert launches_of(program, *given) == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+@pytest.mark.parametrize(
+    ("equation", "shapes", "launches"),
+    [
+        ("bhqd,bhkd->bhqk", [(2, 3, 5, 8), (2, 3, 6, 8)], 1),
+        ("ibh,hnd->ibnd", [(5, 2, 8), (8, 3, 4)], 1),
+        ("...qd,...kd->k...q", [(2, 3, 5, 8), (3, 6, 8)], 3),
+        ("ij,ij->", [(5, 8), (5, 8)], 1),
+        ("...i,...i->", [(5, 8), (8,)], None),
+        ("ii,ij->j", [(5, 5), (5, 8)], None),
+        ("ij,jk->i", [(5, 8), (8, 6)], None),
+        ("bij,bjk->bik", [(1, 5, 8), (3, 8, 6)], None),
+    ],
+)
+def test_einsum(engine, equation, shapes, launches, dtype):
+    graph, inputs = ab.Graph(), operands(shapes, dtype)
+    graph.output(graph.call(aten("einsum"), equation, [graph.input("a"), graph.input("b")]))
+    program, given = engine.compile(graph, device="cuda:0"), ab.to_device(inputs, "cuda:0")
+    assert_close(program(*given), ab.interpret(graph, *inputs))
+    assert launches is None or launches_of(program, *given) <= launches
+
+
+def test_tensordot(call):
+    call("tensordot", *operands([(2, 5, 8), (5, 8, 6)], "f2"), [1, -1], [0, 1]).check(launches=1)
+    call("tensordot", *operands([(5, 2, 8), (8, 6, 5)], "f2"), [0, 2], [2, 0]).check(launches=3)
+    call("tensordot", *operands([(2, 1), (5, 6)], "f2"), [1], [0]).check()
+    call("inner", *operands([(2, 5), ()], "f2")).check()
+
+
+def test_a_bias_joins_the_group_after_it(engine):
+    b, (x, weight, bias) = Builder(), operands(FAMILY["linear"][0])
+    graph = b.finish(b.gelu(b.linear(b.input(x), weight, bias)))
+    program, given = engine.compile(graph, device="cuda:0"), ab.to_device(x, "cuda:0")
+    assert_close(program(given), ab.interpret(graph, x))
+    assert launches_of(program, given) == 2
 
 
 def test_strided_operands(call):

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import define
-from anabranch.engine.ops.aten.cuda.products import multiply, multiply_add, suits_cublas
+from anabranch.engine.ops.aten.cuda.launching import is_cuda
+from anabranch.engine.ops.aten.cuda.products import contract, multiply, multiply_add, suits_cublas
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
@@ -103,12 +104,13 @@ _declare_blended("baddbmm", "batch1", "batch2")
 _declare_blended("addbmm", "batch1", "batch2", lambda xp, a, b: _product(xp, a, b).sum(axis=0))
 
 
-@aten("bilinear", widen=True, cost=ProductCost("input1"))
+@aten("bilinear", cost=ProductCost("input1"))
 def _bilinear(xp: Any, input1: Tensor, input2: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
     outputs, left, right = weight.shape
-    partial = linear(xp, input2, weight.reshape(outputs * left, right))
-    result = (partial.reshape((*input2.shape[:-1], outputs, left)) @ input1[..., None])[..., 0]
-    return result if bias is None else result + bias
+    partial = _product(xp, as_rows(input2), weight.reshape(outputs * left, right).T)
+    partial = partial.reshape((*input2.shape[:-1], outputs, left))
+    result = _product(xp, partial, widened(input1)[..., None])[..., 0]
+    return (result if bias is None else result + widened(bias)).astype(input1.dtype, copy=False)
 
 
 @aten("_trilinear", ignores={"unroll_dim": 1}, widen=True, seconds_per_element=2e-8)
@@ -130,11 +132,24 @@ def _trilinear(
     return _einsum(xp, f"{','.join(terms)}->{kept}", [i1, i2, i3])
 
 
+def _named_axes(term: str, x: Tensor) -> list[str | int]:
+    """Those under the ellipsis are numbered from its end, as they broadcast."""
+    before, dots, after = term.partition("...")
+    return [*before, *range(len(before + after) - x.ndim if dots else 0, 0), *after]
+
+
 @aten("einsum", ignores={"path": None}, seconds_per_element=2e-8)
 def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
     dtype = result_type(*tensors)
-    operands = [widened(as_dtype(tensor, dtype)) for tensor in tensors]
     given, arrow, kept = equation.replace(" ", "").partition("->")
+    if is_cuda(xp) and arrow and len(tensors) == 2 == len(terms := given.split(",")):
+        (left, right), (lefts, rights) = tensors, map(_named_axes, terms, tensors)
+        unnamed = sorted({name for name in lefts + rights if isinstance(name, int)})
+        before, dots, after = kept.partition("...")
+        names = [*before, *(unnamed if dots else ()), *after]
+        if (result := contract(xp, left, lefts, right, rights, names, dtype)) is not None:
+            return result
+    operands = [widened(as_dtype(tensor, dtype)) for tensor in tensors]
     if len(tensors) == 1 and is_integral(dtype):
         letters = given.replace("...", "")
         is_summed = set(given) - set(kept) if arrow else len(set(letters)) < len(letters)
@@ -149,15 +164,36 @@ def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
     return result.astype(dtype, order="C", copy=len(tensors) == 1)
 
 
-@aten("tensordot", widen=True, seconds_per_element=2e-8)
+@aten("tensordot", seconds_per_element=2e-8)
 def _tensordot(xp: Any, self: Tensor, other: Tensor, dims_self: Any, dims_other: Any) -> Tensor:
-    pairs = [axis(d, self.ndim) for d in dims_self], [axis(d, other.ndim) for d in dims_other]
+    pairs = (  # Tuples, or CuPy refuses an operand without axes.
+        tuple(axis(d, self.ndim) for d in dims_self),
+        tuple(axis(d, other.ndim) for d in dims_other),
+    )
+    summed = dict(zip(pairs[1], pairs[0], strict=True))
+    if is_cuda(xp) and len(summed) == len(pairs[1]):
+        lefts = list(range(self.ndim))
+        rights = [summed.get(dim, self.ndim + dim) for dim in range(other.ndim)]
+        kept = [name for name in lefts + rights if name not in pairs[0]]
+        if (result := contract(xp, self, lefts, other, rights, kept, self.dtype)) is not None:
+            return result
+    dtype, self, other = result_type(self, other), widened(self), widened(other)
     for left, right in zip(*pairs, strict=True):  # An axis of size 1 broadcasts.
         if self.shape[left] == 1 != other.shape[right]:
             other = other.sum(axis=right, keepdims=True, dtype=other.dtype)
         elif other.shape[right] == 1 != self.shape[left]:
             self = self.sum(axis=left, keepdims=True, dtype=self.dtype)
-    return xp.tensordot(self, other, pairs)
+    result = xp.tensordot(self, other, pairs)
+    return result.astype(dtype) if is_half(dtype) else result
+
+
+@aten("inner")
+def _inner(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    if not (self.ndim and other.ndim):
+        return _tensordot(xp, self, other, [], [])
+    if self.shape[-1] != other.shape[-1]:
+        raise ValueError(f"the last axes of {self.shape} and {other.shape} differ")
+    return _tensordot(xp, self, other, [-1], [-1])
 
 
 @aten("_grouped_mm", seconds_per_element=2e-8)
@@ -202,7 +238,6 @@ def _kronecker(xp: Any, self: Tensor, other: Tensor) -> Tensor:
 define("torch.ops.transformers.grouped_mm_fallback.default", seconds_per_element=2e-8)(
     lambda xp, input, weight, offs: _grouped_product(xp, input, weight, offs)
 )
-aten("inner", widen=True)(lambda xp, self, other: xp.inner(self, other))
 aten("linalg_cross", widen=True)(
     lambda xp, self, other, dim=-1: contiguous(xp.cross(self, other, axis=dim))
 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +25,18 @@ _ROUND_ONCE = 16
 _MAY_USE_TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")  # CuPy's switch.
 
 
-def suits_cublas(xp: Any, left: Tensor, right: Tensor) -> bool:
-    """Whether the functions here take these operands of `matmul`."""
+Names = Sequence[Any]  # Of an operand's axes.
+
+
+def _are_operands(xp: Any, left: Tensor, right: Tensor) -> bool:
     if not is_cuda(xp) or left.dtype != right.dtype or left.dtype.char not in _TYPES:
         return False
-    if not (left.ndim and right.ndim and left.size and right.size):
+    return bool(left.ndim and right.ndim and left.size and right.size)
+
+
+def suits_cublas(xp: Any, left: Tensor, right: Tensor) -> bool:
+    """Whether `multiply` takes these operands."""
+    if not _are_operands(xp, left, right):
         return False
     if left.ndim == right.ndim == 1 and not is_half(left.dtype):  # A reduction does better.
         return False
@@ -56,19 +64,54 @@ def multiply(xp: Any, left: Tensor, right: Tensor, dtype: DType) -> Tensor:
 def _multiply_broadcast(
     xp: Any, left: Tensor, right: Tensor, batch: tuple[int, ...], dtype: DType
 ) -> Tensor:
-    """An axis that only one operand has joins its rows or columns, so that neither is repeated."""
-    rank = len(batch)
-    left, right = (x.reshape((1,) * (rank + 2 - x.ndim) + x.shape) for x in (left, right))
-    shared = [a for a in range(rank) if left.shape[a] == right.shape[a]]
-    lefts = [a for a in range(rank) if left.shape[a] > right.shape[a]]
-    rights = [a for a in range(rank) if left.shape[a] < right.shape[a]]
-    order = [*shared, *lefts, rank, *rights, rank + 1]
-    shape = (*batch, left.shape[-2], right.shape[-1])
-    count, depth = math.prod(batch[a] for a in shared), left.shape[-1]
-    left = left.transpose(order).reshape(count, -1, depth)
-    right = right.transpose(order).reshape(count, depth, -1)
-    product = multiply(xp, left, right, dtype).reshape([shape[a] for a in order])
-    return contiguous(product.transpose(sorted(range(rank + 2), key=order.__getitem__)))
+    def without_broadcast_axes(x: Tensor, names: str) -> tuple[Tensor, list[Any]]:
+        own = {a: batch[a] for a in range(2 - x.ndim, 0) if x.shape[a - 2] == batch[a]}
+        return x.reshape(*own.values(), *x.shape[-2:]), [*own, *names]
+
+    operands = *without_broadcast_axes(left, "mk"), *without_broadcast_axes(right, "kn")
+    return contract(xp, *operands, [*range(-len(batch), 0), *"mn"], dtype)
+
+
+def contract(
+    xp: Any, left: Tensor, lefts: Names, right: Tensor, rights: Names, kept: Names, dtype: DType
+) -> Tensor:
+    """An `einsum` of two operands with named axes, or None unless it is one matrix product.
+
+    An axis that only one operand has joins its rows or columns, so that neither is repeated.
+    """
+    if not _are_operands(xp, left, right):
+        return None
+    if any(len(set(names)) < len(names) for names in (lefts, rights, kept)):
+        return None
+    sizes = dict(zip((*lefts, *rights), left.shape + right.shape, strict=False))
+    shapes = [tuple(sizes.get(name) for name in names) for names in (lefts, rights)]
+    if shapes != [left.shape, right.shape] or not set(lefts) ^ set(rights) <= set(kept) <= set(
+        sizes
+    ):
+        return None
+    batch = [name for name in kept if name in lefts and name in rights]
+    summed = [name for name in lefts if name not in kept]
+    rows = [name for name in kept if name not in rights]
+    columns = [name for name in kept if name not in lefts]
+
+    def as_matrices(x: Tensor, names: Names, *parts: Names) -> Tensor:
+        x = x.transpose([names.index(name) for part in parts for name in part])
+        return x.reshape([math.prod(sizes[name] for name in part) for part in parts])
+
+    left = as_matrices(left, lefts, batch, rows, summed)
+    right = as_matrices(right, rights, batch, summed, columns)
+    if not suits_cublas(xp, left, right):
+        return None
+    order = [*batch, *rows, *columns]
+    product = multiply(xp, left, right, dtype).reshape([sizes[name] for name in order])
+    return contiguous(product.transpose([order.index(name) for name in kept]))
+
+
+def numpy_matmul(xp: Any, left: Any, right: Any, /, *args: Any, **options: Any) -> Any:
+    are_arrays = isinstance(left, xp.ndarray) and isinstance(right, xp.ndarray)
+    if are_arrays and not args and not options and suits_cublas(xp, left, right):
+        return multiply(xp, left, right, left.dtype)
+    return xp.matmul(left, right, *args, **options)
 
 
 def multiply_add(
