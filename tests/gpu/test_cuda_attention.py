@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.ops.aten.cuda import launching
+from tests.engine.runtime.replay.helpers import WARM, stretches
 from tests.engine.tuning.tuned import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
 
@@ -67,6 +69,24 @@ def test_blocks_share_a_long_row(attention, dtype):
     keep = normal(3, 1100) > 0
     keep[0], keep[1, :900] = False, False
     attention(*operands(3, 1100, dtype=dtype, batch=()), keep).check(launches=2)
+
+
+def test_a_block_loops_over_what_the_grid_does_not_cover(attention, monkeypatch):
+    monkeypatch.setattr(launching, "_MAX_BLOCKS", 1)
+    attention(*operands(span=600)).check()
+
+
+def test_attention_is_replayed_with_its_neighbours(engine):
+    b, inputs = Builder(), operands()
+    x, key, value = map(b.input, inputs)
+    for _ in range(7):
+        x = b.scaled_dot_product_attention(x, key, key)
+    graph = b.finish(b.scaled_dot_product_attention(x, key, value))
+    program = engine.compile(graph, device="cuda:0", capture=True)
+    for step in range(WARM):
+        given = [inputs[0] + step % 3, *inputs[1:]]
+        assert_close(program(*given), ab.interpret(graph, *given))
+    assert [bool(stretch.recordings.ready) for stretch in stretches(program)] == [True]
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])

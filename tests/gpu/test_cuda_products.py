@@ -10,6 +10,7 @@ from anabranch.engine.ops.aten.products import linear, matmul
 from anabranch.engine.tuning.editing import aten
 from tests.engine.tuning.tuned import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
+from tests.rigs import gpus
 
 # Each operator's operands, and its launches.
 FAMILY = {
@@ -171,6 +172,15 @@ def test_a_product_follows_the_current_stream(rig, cupy):
     with ab.Stream(rig.device):
         rig.lag()
         assert (ab.to_host(matmul(cupy, x + 1, x + 2)) == 8).all()
+
+
+def test_each_gpu_has_its_own_handle_and_kernels(engine):
+    if len(gpus()) < 2:
+        pytest.skip("needs two GPUs")
+    b, (x, weight) = Builder(), operands([(2, 3, 5, 5), (4, 3, 3, 3)])
+    graph = b.finish(b.max_pool2d(b.conv2d(b.input(x), weight), [2, 2]))
+    for device in gpus()[:2] * 2:
+        assert_close(engine.compile(graph, device=device)(x), ab.interpret(graph, x))
 
 
 def test_a_product_refuses_a_capture(cupy):

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from anabranch.engine.ops.aten.cuda import convolution
+from anabranch.engine.ops.aten.cuda import convolution, launching
 from tests.gpu.launches import FLOATS, Call, normal, spoilt
 
 # The operator, the shapes of its input and weight, its options, and its launches with a bias.
@@ -92,6 +92,16 @@ def test_a_large_convolution_goes_in_blocks(call, monkeypatch, case, block):
     monkeypatch.setattr(convolution, "_BLOCK", block)
     name, (x, *weights), options, _ = layer(case)
     call(name, normal(3, *x.shape[1:]), *weights, **options).check()
+
+
+def test_kernels_loop_over_what_the_grid_does_not_cover(call, monkeypatch):
+    monkeypatch.setattr(launching, "_MAX_BLOCKS", 1)
+    for case in ("3 x 3", "depthwise", "transposed"):
+        name, operands, options, _ = layer(case)
+        call(name, *operands, **options).check()
+    for case in ("adaptive max", "indices, 1-D", "global max"):
+        name, shape, *settings = POOLS[case]
+        call(name, normal(*shape), *settings).check()
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)

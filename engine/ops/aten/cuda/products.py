@@ -93,6 +93,8 @@ def contract(
     summed = [name for name in lefts if name not in kept]
     rows = [name for name in kept if name not in rights]
     columns = [name for name in kept if name not in lefts]
+    if not summed:
+        return None
 
     def as_matrices(x: Tensor, names: Names, *parts: Names) -> Tensor:
         x = x.transpose([names.index(name) for part in parts for name in part])
