@@ -39,7 +39,7 @@ class _Windows(NamedTuple):
 
 def _windows(axis: Axis) -> _Windows:
     size, count, taps, stride, before, dilation = axis
-    numbers = np.arange(count)
+    numbers: Tensor = np.arange(count)
     if stride:
         first, end, padded_end = numbers * stride - before, size, size + before
     else:

@@ -60,8 +60,8 @@ def attend(
     settings += batch
     for operand in (query, key, value, out if mask is None else mask, out):
         settings += _layout(operand, batch)
-    macros = {"RANK": len(batch), "ROWS": rows, "COLUMNS": columns}
-    macros["Mask"] = BOOL if mask is None else mask.dtype
+    mask_dtype = BOOL if mask is None else mask.dtype
+    macros = {"RANK": len(batch), "ROWS": rows, "COLUMNS": columns, "Mask": mask_dtype}
     operands = query, key, value, mask, out, sums, np.float64(scale)
     launch(xp, "attention.attend", blocks * parts, settings, *operands, **macros)
     if parts > 1:
