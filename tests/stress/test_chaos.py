@@ -59,7 +59,8 @@ def random_function(seed, devices):
                     case 4:
                         made = ab.task(later, returns=EXAMPLE)(a)
                     case 5:
-                        made = ab.cond(a.sum() > 0, lambda v: v * 2, ab.task(fragile), b)
+                        # Not 0, which a centred array sums to but for rounding.
+                        made = ab.cond(a.sum() > 0.1, lambda v: v * 2, ab.task(fragile), b)
                     case 6:
                         _, made = ab.while_loop(lambda n, v: n < 2, lambda n, v: (n + 1, -v), 0, a)
                     case 7:
