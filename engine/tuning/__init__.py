@@ -8,7 +8,7 @@ from anabranch.engine.tuning.attention import block_attention
 from anabranch.engine.tuning.chaining import chain_regions
 from anabranch.engine.tuning.convolutions import fold_batch_norms, put_channels_last
 from anabranch.engine.tuning.editing import Editor, is_large
-from anabranch.engine.tuning.fusion import fuse_groups, fuse_regions
+from anabranch.engine.tuning.fusion import fuse_groups, fuse_norms, fuse_regions
 from anabranch.engine.tuning.kernels.resources import Resources
 from anabranch.engine.tuning.products import (
     merge_siblings,
@@ -33,5 +33,6 @@ def tune(graph: Graph, resources: Resources) -> None:
         if rewrite(editor):
             drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
     fuse_groups(editor)
+    fuse_norms(editor)
     fuse_regions(editor)
     chain_regions(editor)

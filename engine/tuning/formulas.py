@@ -23,6 +23,11 @@ INFIX |= COMPARISONS
 _PASSES = {"operand": 0, "number": 0, "cast": 0, "width": 0, "gelu": 15, "erf": 15}
 
 
+def is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Formulas only load, store and round to these two. Arithmetic on them is in float32."""
+    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+
+
 class Unsupported(Exception):
     """A node has no formula."""
 
@@ -70,6 +75,14 @@ class Formula(NamedTuple):
         return sorted(needed)
 
 
+class Axes(NamedTuple):
+    """How a formula lies over its first operand, where rows along the last axis do not say it."""
+
+    row: tuple[int, ...]  # The axes that a reduction covers.
+    by_channel: bool = False  # Vectors run along axis 1.
+    groups: int = 0  # If there are any, axis 1 counts as two: the group, and the channel in it.
+
+
 class Sketch:
     """Collects terms, each once."""
 
@@ -81,7 +94,11 @@ class Sketch:
         return Element(self, self._terms.setdefault(term, len(self._terms)), dtype)
 
     def operand(self, position: int, dtype: np.dtype[Any]) -> Element:
-        if dtype.kind not in "biuf" or dtype.char in "eg" or not dtype.isnative:
+        if (
+            not (dtype.kind in "biuf" or is_narrow(dtype))
+            or dtype.char == "g"
+            or not dtype.isnative
+        ):
             raise Unsupported
         return self.term("operand", dtype, detail=position)
 

@@ -16,10 +16,12 @@ from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.tuning.editing import Editor, is_large, operands_of, sole_result, tensor_of
+from anabranch.engine.tuning.formulas import Formula
 from anabranch.engine.tuning.kernels.groups import BLOCK_BYTES, DeviceGroup, Group, repays
 from anabranch.engine.tuning.kernels.regions import Region
 from anabranch.engine.tuning.kernels.routines import Routine
-from anabranch.engine.tuning.lowering import formula_of
+from anabranch.engine.tuning.lowering import formula_of, has_halves
+from anabranch.engine.tuning.norms import NORMS, axes_of
 from anabranch.engine.tuning.operators import GROUP, REGION, ROW_MAP, kernel_of
 
 # Compilers take more than linear time, and a CUDA kernel's arguments must fit in 4 KB.
@@ -107,13 +109,29 @@ def fuse_groups(editor: Editor) -> None:
         assert formula is not None
         is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
         if root.device is not CPU:
-            if is_compound:
+            if is_compound or _takes_launches(root, formula):
                 _replace(editor, members, GROUP, DeviceGroup(Routine(members, operands), formula))
         elif (is_compound or _follows_product(root) or _is_huge(root)) and _may_repay(
             root, formula.passes
         ):
             group = Group(editor.resources, Routine(members, operands), formula, formula.has_rows)
             _replace(editor, members, GROUP, group)
+
+
+def _takes_launches(node: Node, formula: Formula) -> bool:
+    """Whether an ATen kernel takes several. It copies halves to float32 and back."""
+    is_aten = not node.target.startswith("numpy.")
+    return is_aten and formula.passes + has_halves(node) > 1
+
+
+def fuse_norms(editor: Editor) -> None:
+    """On a device, each norm and softmax that no group has taken becomes one kernel."""
+    for node in list(editor.candidates(NORMS)):
+        if node.device is not CPU and _is_known(node) and (axes := axes_of(node)):
+            operands = operands_of([node])
+            if formula := formula_of([node], operands, has_axes=True):
+                group = DeviceGroup(Routine([node], operands), formula, axes)
+                _replace(editor, [node], GROUP, group)
 
 
 def _follows_product(node: Node) -> bool:

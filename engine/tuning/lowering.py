@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import ScalarType
+from anabranch.engine.ops.aten.rules import FLOAT32, limits
 from anabranch.engine.tuning.editing import aten, tensor_of
 from anabranch.engine.tuning.formulas import (
     BOOL,
@@ -21,17 +23,57 @@ from anabranch.engine.tuning.formulas import (
     Formula,
     Sketch,
     Unsupported,
+    is_narrow,
 )
+
+# PyTorch refuses a number for these arguments if it does not fit the result's type.
+_STORED = {"alpha", "max", "max_val", "min", "min_val", "value"}
+
+
+def _computed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return FLOAT32 if is_narrow(dtype) else dtype
 
 
 class _Site:
-    """The node that is being lowered, as its rule sees it."""
+    """The node that is being lowered, as its rule sees it: with halves as float32."""
 
-    def __init__(self, sketch: Sketch, node: Node) -> None:
+    def __init__(self, sketch: Sketch, node: Node, has_axes: bool) -> None:
         self.node = node
+        self.has_axes = has_axes  # Its kernel is told which axes make a row.
+        self.is_numpy = node.target.startswith("numpy.")
         self._sketch = sketch
         type_ = tensor_of(node.outputs[0])
-        self.dtype, self.shape = type_.dtype, type_.shape
+        self.dtype, self.shape = _computed_as(type_.dtype), type_.shape
+        deciding = node._inputs if type_.dtype == BOOL else node.outputs[:1]
+        dtypes = (tensor.dtype for tensor in map(tensor_of, deciding) if tensor)
+        self.half: Any = next(filter(is_narrow, dtypes), None)
+
+    def argument(self, name: str, known: dict[Value, Element]) -> Any:
+        """Widened, after the rounding that the node's own kernel gives it."""
+        given = self.node.arguments[name]
+        item = known[given] if isinstance(given, Value) else given
+        is_number = type(given) in (int, float) or (item is not given and not tensor_of(given))
+        if self.half is not None and is_number:
+            item = self._number(name, item)
+        elif item is not given and item.dtype.kind in "iu" and tensor_of(given).shape:
+            item = self.rounded(item)
+        if isinstance(item, Element):
+            return self._sketch.cast(item, _computed_as(item.dtype))
+        return item
+
+    def _number(self, name: str, item: Any) -> Any:
+        """PyTorch's arithmetic keeps a number's precision. Its comparisons and NumPy do not."""
+        is_rounded = self.is_numpy or self.dtype == BOOL
+        if is_rounded and isinstance(item, Element):
+            return self.rounded(item)
+        if is_rounded or name in _STORED or ".where." in self.node.target:
+            _require(not isinstance(item, Element))
+            _require(not float(limits(self.half).max) < abs(item) < math.inf)
+        nearest = float(self.half.type(item)) if is_rounded else item
+        return item if nearest == item else nearest
+
+    def rounded(self, x: Element) -> Element:
+        return x if self.half is None else self._sketch.cast(x, self.half)
 
     def real(self, item: Any) -> Any:
         """An operand as the result's floating-point type, in which both libraries compute."""
@@ -42,14 +84,18 @@ class _Site:
         """The libraries promote mixed operands differently, so those have no formula."""
         dtypes = {tensor_of(value).dtype for value in self.node._inputs if tensor_of(value)}
         dtypes |= {item.dtype for item in items if isinstance(item, np.generic)}
-        _require(len(dtypes) == 1 and dtypes <= set(REALS))
-        return [self._sketch.cast(item, *dtypes) for item in items]
+        _require(len(dtypes) == 1 and (dtype := _computed_as(*dtypes)) in REALS)
+        return [self._sketch.cast(item, dtype) for item in items]
 
     def row(self, x: Any, axis: Any, keepdims: Any = True) -> Any:
         """`x`, if the node works along its last axis."""
+        _require(isinstance(x, Element) and x.dtype == self.dtype)
+        if self.half is not None:  # Asked for in half precision, it would be rounded first.
+            _require(tensor_of(self.node._inputs[0]).dtype == self.half)
+        if self.has_axes:
+            return self.real(x)
         axes = list(axis) if isinstance(axis, list | tuple) else [axis]
         _require(keepdims is True and axes in ([-1], [len(self.shape) - 1]))
-        _require(isinstance(x, Element) and x.dtype == self.dtype)
         # A group tells rows from the columns beside them by their lengths in the example.
         _require(
             all(tensor_of(v).example.shape[-1:] != (1,) for v in self.node._inputs if tensor_of(v))
@@ -85,22 +131,31 @@ def _rule(numpy: str = "", torch: str = "") -> Callable[[Rule], Rule]:
 _signature = cache(inspect.signature)
 
 
-def formula_of(members: Sequence[Node], operands: Sequence[Value]) -> Formula | None:
+def has_halves(node: Node) -> bool:
+    tensors = filter(None, map(tensor_of, (*node._inputs, node.outputs[0])))
+    return any(is_narrow(tensor.dtype) for tensor in tensors)
+
+
+def formula_of(
+    members: Sequence[Node], operands: Sequence[Value], has_axes: bool = False
+) -> Formula | None:
     if not all(node.target in _RULES for node in members):
+        return None
+    if members[-1].device is CPU and any(map(has_halves, members)):  # Numba has no such types.
         return None
     sketch = Sketch()
     try:
         known = {v: sketch.operand(position, _dtype_of(v)) for position, v in enumerate(operands)}
         for node in members:
-            given = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
-            args, kwargs = node._op.arrange(given)
-            site, rule = _Site(sketch, node), _RULES[node.target]
+            site, rule = _Site(sketch, node, has_axes), _RULES[node.target]
+            args, kwargs = node._op.arrange({n: site.argument(n, known) for n in node.arguments})
             try:
                 _signature(rule).bind(site, *args, **kwargs)
             except TypeError:  # It has an argument, such as `where`, that the rule does not know.
                 return None
-            result = known[node.outputs[0]] = rule(site, *args, **kwargs)
+            result = rule(site, *args, **kwargs)
             _require(result.dtype == site.dtype)
+            result = known[node.outputs[0]] = sketch.cast(result, _dtype_of(node.outputs[0]))
     except Unsupported:
         return None
     return sketch.finish(result)
@@ -119,6 +174,14 @@ def _unary(op: str, torch: str = "") -> None:
 
 def _binary(op: str, numpy: str, torch: str) -> None:
     _rule(numpy, torch)(lambda site, x, y, /: site.real(x).apply(op, y))
+
+
+def _extreme(op: str) -> None:
+    @_rule(op, op)
+    def extreme(site: _Site, x: Any, y: Any, /) -> Any:
+        if site.is_numpy and site.half == np.float16:  # Of two zeros, that loop gives the first.
+            x, y = y, x
+        return site.real(x).apply(op, y)
 
 
 def _comparison(op: str, torch: str) -> None:
@@ -144,8 +207,8 @@ _binary("add", "add", "")
 _binary("subtract", "subtract", "")
 _binary("multiply", "multiply", "mul*")
 _binary("divide", "divide", "div*")
-_binary("maximum", "maximum", "maximum")
-_binary("minimum", "minimum", "minimum")
+_extreme("maximum")
+_extreme("minimum")
 for _op, _short in zip(COMPARISONS, ("eq", "gt", "ge", "lt", "le", "ne"), strict=True):
     _comparison(_op, _short)
 _logic("and", "bitwise_and logical_and", "bitwise_and.Tensor __and__.Tensor logical_and")
@@ -171,8 +234,11 @@ def _clamp(site: _Site, x: Any, low: Any, high: Any, /) -> Any:
 
 @_rule("clip")
 def _clip(site: _Site, x: Any, low: Any, high: Any, /) -> Any:
-    """NumPy keeps the sign of a zero only between two single numbers."""
+    """NumPy keeps the sign of a zero only between two single numbers, and in float16."""
     _require(low is not None or high is not None)
+    if site.half == np.float16:
+        return _clamp(site, x, low, high)
+    _require(site.half is None)
     bounds = [tensor_of(v) for v in list(site.node.arguments.values())[1:] if isinstance(v, Value)]
     if low is not None and high is not None and all(not b or b.example.size == 1 for b in bounds):
         return _clamp(site, x, low, high)
@@ -212,7 +278,16 @@ def _where(site: _Site, condition: Any, x: Any, y: Any, /) -> Any:
 
 @_rule("astype ndarray.astype")
 def _cast(site: _Site, x: Any, dtype: Any, /) -> Any:
-    return site.real(x)
+    return site.real(site.rounded(x))
+
+
+@_rule(torch="to.dtype _to_copy")
+def _convert(site: _Site, x: Any, dtype: Any, *options: Any) -> Any:
+    """To or from half precision. Without a change of type, `to` may give `x` itself."""
+    source, result = (tensor_of(v) for v in (site.node._inputs[0], site.node.output))
+    _require(has_halves(site.node) and source.dtype != result.dtype)
+    _require(options[-1] in (None, "preserve_format"))
+    return _cast(site, x, dtype)
 
 
 _rule("square", "square")(lambda site, x, /: site.real(x) * x)
@@ -246,6 +321,8 @@ def _variance(x: Any) -> Any:
 def _reduction(numpy: str, torch: str, formula: Rule) -> None:
     @_rule(numpy)
     def in_numpy(site: _Site, x: Any, /, axis: Any = None, *, keepdims: Any = False) -> Any:
+        # NumPy rounds after each step of a variance, and of a sum in bfloat16.
+        _require(site.half is None or (site.half == np.float16 and torch))
         return formula(site.row(x, axis, keepdims))
 
     @_rule(torch=torch)
@@ -283,7 +360,7 @@ def _log_softmax(site: _Site, x: Any, dim: Any, dtype: Any) -> Any:
 
 
 def _normalized(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
-    _require(shape == [site.shape[-1]])
+    _require(site.has_axes or shape == [site.shape[-1]])
     scaled = x * (1 / ((x * x).mean() + eps).apply("sqrt"))
     return scaled if weight is None else scaled * weight
 
@@ -300,3 +377,31 @@ def _layer_norm(site: _Site, x: Any, shape: Any, weight: Any, bias: Any, eps: An
 def _rms_norm(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
     x = site.row(x, -1)
     return _normalized(site, x, shape, weight, np.finfo(x.dtype).eps if eps is None else eps)
+
+
+@_rule(torch="group_norm")
+def _group_norm(site: _Site, x: Any, groups: Any, weight: Any, bias: Any, eps: Any, *_: Any) -> Any:
+    _require(site.has_axes)
+    return _layer_norm(site, x, None, weight, bias, eps)
+
+
+@_rule(torch="native_group_norm")
+def _native_group_norm(site: _Site, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    return _group_norm(site, x, rest[-2], weight, bias, rest[-1])
+
+
+@_rule(torch="batch_norm native_batch_norm instance_norm")
+def _batch_norm(site: _Site, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    mean, variance, is_from_input, _, eps, *_ = rest
+    _require(site.has_axes)
+    if is_from_input:
+        return _layer_norm(site, x, None, weight, bias, eps)
+    scale = 1 / (site.real(variance) + eps).apply("sqrt")
+    scale = scale if weight is None else scale * weight
+    shift = -site.real(mean) * scale
+    return site.row(x, None) * scale + (shift if bias is None else shift + bias)
+
+
+@_rule(torch="_native_batch_norm_legit_no_training")
+def _batch_norm_in_eval_mode(site: _Site, *args: Any) -> Any:
+    return _batch_norm(site, *args[:5], *(False, *args[5:]))

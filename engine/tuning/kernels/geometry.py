@@ -117,11 +117,14 @@ def line_up_group(
     geometry = line_up(arrays, has_rows)
     if not geometry or not all(is_row_major(*layout) for layout in arrays):
         return None
-    if has_rows:
-        width = geometry.shape[-1]
-        if len(geometry.shape) == 1 or width == 1:
-            return None
-        for (shape, _), planned in zip(arrays, expected, strict=True):
-            if shape and shape[-1] != (1 if planned.example.shape[-1] == 1 else width):
-                return None
-    return geometry
+    *outer, width = geometry.shape
+    return geometry if not has_rows or (outer and are_rows(arrays, expected, width)) else None
+
+
+def are_rows(arrays: Sequence[tuple[Shape, Shape]], expected: Sequence[Any], width: int) -> bool:
+    """Whether the operands that were planned as rows have this width, and the rest are columns."""
+    return width > 1 and all(
+        shape[-1] == (1 if planned.example.shape[-1] == 1 else width)
+        for (shape, _), planned in zip(arrays, expected, strict=True)
+        if shape
+    )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.tuning.formulas import Formula
+from anabranch.engine.tuning.formulas import Axes, Formula
 from anabranch.engine.tuning.kernels.geometry import (
     PLANS_KEPT,
     Block,
@@ -127,14 +127,14 @@ def _plan(
 class DeviceGroup:
     """A device without a compiler, which the simulator is, launches the members in turn."""
 
-    def __init__(self, routine: Routine, formula: Formula) -> None:
+    def __init__(self, routine: Routine, formula: Formula, axes: Axes | None = None) -> None:
         self.routine = routine
         self.seconds = routine.seconds
         self.formula = formula
         device = routine.members[-1].device or CPU
         self._kernel = None
         if device.kind == "cuda":
-            self._kernel = DeviceKernel(formula, routine.expected, device.xp)
+            self._kernel = DeviceKernel(formula, routine.expected, device.xp, axes)
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         result = self._kernel.run(operands, out) if self._kernel else None

@@ -5,6 +5,7 @@ As in a strand's function, everything but the generated names arrives as a bound
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
@@ -75,7 +76,8 @@ class Routine:
         lines = [self._line(node) for node in members]
         parameters += [f"b{position}" for position in range(len(self._bound))]
         code = _compiled("\n ".join([f"def routine({', '.join(parameters)}):", *lines]))
-        names = {"__name__": __name__, "lines": [None, None, *members]}
+        # C code that imports, as CuPy does for a new kernel, looks in its caller's built-ins.
+        names = {"__name__": __name__, "__builtins__": builtins, "lines": [None, None, *members]}
         self.run = FunctionType(code, names, None, tuple(self._bound))
 
     def _name(self, item: Any) -> str:

@@ -1,9 +1,10 @@
 """A formula as the source of one CUDA kernel. Nothing but numbers comes from the graph.
 
-Its arguments are the sizes of the axes, and then each operand: a number as a double, an array as
-a pointer and its strides in elements. The result comes last, and is C-contiguous.
+Its arguments are the sizes of the axes, the result's strides, and then each operand: a number as a
+double, an array as a pointer and its strides in elements. The result comes last, in C order.
 
-Without a reduction a thread computes one element. With one, a warp computes one row.
+Without a reduction a thread computes one element. With one, a team computes one row: a thread, a
+warp or a block. A term in half precision is a float that has been rounded.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.tuning.formulas import INFIX, REDUCTIONS, Formula, Term
+from anabranch.engine.tuning.formulas import INFIX, REDUCTIONS, Formula, Term, is_narrow
 
 ENTRY = "fused"
 WARP = 32
@@ -33,6 +34,27 @@ template <typename T> __device__ void add_exactly(T& total, T& lost, T x) {
 template <typename T> __device__ T gelu(T x) {
   return (erf(x * T(0.7071067811865476)) + T(1)) * T(0.5) * x;
 }"""
+# CUDA's headers for these types may not be installed, and take NVRTC long to read.
+_HALVES = {
+    "float16": """\
+__device__ float from_float16(unsigned short bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+template <typename T> __device__ unsigned short to_float16(T x) {
+  unsigned short bits;
+  if (sizeof(T) == 8) asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"((double)x));
+  else asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"((float)x));
+  return bits;
+}""",
+    "bfloat16": """\
+__device__ float from_bfloat16(unsigned short bits) { return __uint_as_float(bits * 0x10000u); }
+__device__ unsigned short to_bfloat16(float x) {
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}""",
+}
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
 _START = {"sum": 0.0, "max": -math.inf, "min": math.inf}
@@ -41,7 +63,11 @@ _START = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 def _type(dtype: np.dtype[Any]) -> str:
     if dtype.kind in "iu":
         return f"{'un' * (dtype.kind == 'u')}signed {_INTEGERS[dtype.itemsize]}"
-    return {"?": "bool", "f": "float", "d": "double"}[dtype.char]
+    return "float" if is_narrow(dtype) else {"?": "bool", "f": "float", "d": "double"}[dtype.char]
+
+
+def _stored(dtype: np.dtype[Any]) -> str:
+    return "unsigned short" if is_narrow(dtype) else _type(dtype)
 
 
 def _number(value: float, dtype: np.dtype[Any]) -> str:
@@ -51,14 +77,23 @@ def _number(value: float, dtype: np.dtype[Any]) -> str:
     return f"({_type(dtype)})__longlong_as_double({bits:#x}ULL)"
 
 
-def source_of(formula: Formula, rank: int, is_array: Sequence[bool]) -> str:
-    terms, last = formula.terms, rank - 1
-    parameters = [f"unsigned n{axis}" for axis in range(rank)]
+def source_of(
+    formula: Formula,
+    outer: int,
+    inner: int,
+    team: int,
+    is_array: Sequence[bool],
+    index: np.dtype[Any],
+) -> str:
+    """For `outer` axes that number the rows, and `inner` ones within a row of `team` threads."""
+    terms, rank, count = formula.terms, outer + inner, _type(index)
+    parameters = [f"{count} n{axis}" for axis in range(rank)]
+    parameters += [f"long long sout_{axis}" for axis in range(rank)]
     dtypes = {term.detail: term.dtype for term in terms if term.op == "operand"}
     for k, dtype in sorted(dtypes.items()):
-        parameters.append(f"const {_type(dtype)}* p{k}" if is_array[k] else f"double p{k}")
+        parameters.append(f"const {_stored(dtype)}* p{k}" if is_array[k] else f"double p{k}")
         parameters += [f"long long s{k}_{axis}" for axis in range(rank) if is_array[k]]
-    parameters.append(f"{_type(terms[-1].dtype)}* out")
+    parameters.append(f"{_stored(terms[-1].dtype)}* out")
 
     def compute(goal: int) -> list[str]:
         """Each loop computes what it needs again, which costs less than a trip to memory."""
@@ -69,38 +104,65 @@ def source_of(formula: Formula, rank: int, is_array: Sequence[bool]) -> str:
             if terms[i].op not in REDUCTIONS
         ]
 
-    outer = last if formula.has_rows else rank
+    def unravel(flat: str, axes: range) -> list[str]:
+        later = (f"const {count} i{a} = rest % n{a}; rest /= n{a};" for a in axes[:0:-1])
+        return [f"{count} rest = {flat};", *later, f"const {count} i{axes[0]} = rest;"]
+
     thread = "(blockIdx.x * (unsigned long long)blockDim.x + threadIdx.x)"
     lines = [
-        f"const unsigned item = {thread} / {WARP if formula.has_rows else 1};",
+        f"const {count} item = {thread} / {team};",
         f"if (item >= {' * '.join(f'n{axis}' for axis in range(outer))}) return;",
-        "unsigned rest = item;",
-        *(f"const unsigned i{a} = rest % n{a}; rest /= n{a};" for a in range(outer - 1, 0, -1)),
-        "const unsigned i0 = rest;",
+        *unravel("item", range(outer)),
     ]
-    result, index = f"t{terms[-1].args[0]}", f"i{last}"
-    loop = f"for (unsigned {index} = threadIdx.x % {WARP}; {index} < n{last}; {index} += {WARP}) {{"
-    for goal, term in enumerate(terms):
-        if term.op in REDUCTIONS:
-            total, combine = f"t{goal}", _COMBINE[term.op].format
-            others = f"__shfl_xor_sync(0xffffffffu, {total}, gap)"
-            kind, x, lost = _type(term.dtype), f"t{term.args[0]}", f"lost{goal}"
-            lines.append(f"{kind} {total} = {_number(_START[term.op], term.dtype)};")
-            if term.op == "sum":  # What rounding lost is NaN once the total is infinite.
-                lines += [f"{kind} {lost} = 0;", loop, *compute(goal)]
-                lines += [f"add_exactly({total}, {lost}, {x});", "}"]
-                lines.append(f"if ({lost} == {lost}) {total} += {lost};")
-            else:
-                lines += [loop, *compute(goal), f"{total} = {combine(total, x)};", "}"]
-            lines.append(
-                f"for (int gap = {WARP // 2}; gap; gap /= 2) {total} = {combine(total, others)};"
-            )
-    if formula.has_rows:
-        lines += [loop, *compute(len(terms) - 1), f"out[item * n{last} + {index}] = {result};", "}"]
+    result = f"t{terms[-1].args[0]}"
+    if is_narrow(terms[-1].dtype):
+        result = f"to_{terms[-1].dtype.name}({result})"
+    if inner:
+        lines.append(f"const {count} width = {' * '.join(f'n{a}' for a in range(outer, rank))};")
+        loop = [f"for ({count} j = threadIdx.x % {team}; j < width; j += {team}) {{"]
+        loop += unravel("j", range(outer, rank))
+        for goal, term in enumerate(terms):
+            if term.op in REDUCTIONS:
+                lines += _reduction(goal, term, [*loop, *compute(goal)], team)
+        lines += [*loop, *compute(len(terms) - 1), f"out[{_offset('out', rank)}] = {result};", "}"]
     else:
         lines += [*compute(len(terms) - 1), f"out[item] = {result};"]
-    header = f'extern "C" __global__ void {ENTRY}({", ".join(parameters)}) {{'
-    return "\n".join([_HELPERS, header, *lines, "}"])
+    bounds = f"__launch_bounds__({team}) " * (team > WARP)
+    header = f'extern "C" __global__ void {bounds}{ENTRY}({", ".join(parameters)}) {{'
+    halves = dict.fromkeys(term.dtype.name for term in terms if is_narrow(term.dtype))
+    return "\n".join([_HELPERS, *map(_HALVES.__getitem__, halves), header, *lines, "}"])
+
+
+def _reduction(goal: int, term: Term, loop: list[str], team: int) -> list[str]:
+    """After these lines, each thread of the team has the whole row's result."""
+    total, combine = f"t{goal}", _COMBINE[term.op].format
+    kind, x, lost = _type(term.dtype), f"t{term.args[0]}", f"lost{goal}"
+    lines = [f"{kind} {total} = {_number(_START[term.op], term.dtype)};"]
+    if term.op == "sum":  # What rounding lost is NaN once the total is infinite.
+        lines += [f"{kind} {lost} = 0;", *loop, f"add_exactly({total}, {lost}, {x});", "}"]
+        lines.append(f"if ({lost} == {lost}) {total} += {lost};")
+    else:
+        lines += [*loop, f"{total} = {combine(total, x)};", "}"]
+
+    def among_lanes(count: int) -> str:
+        others = f"__shfl_xor_sync(0xffffffffu, {total}, gap)"
+        return f"for (int gap = {count // 2}; gap; gap /= 2) {total} = {combine(total, others)};"
+
+    if team >= WARP:
+        lines.append(among_lanes(WARP))
+    if (warps := team // WARP) > 1:
+        lines += [
+            f"__shared__ {kind} parts{goal}[{warps}];",
+            f"if (threadIdx.x % {WARP} == 0) parts{goal}[threadIdx.x / {WARP}] = {total};",
+            "__syncthreads();",
+            f"{total} = parts{goal}[threadIdx.x % {warps}];",
+            among_lanes(warps),
+        ]
+    return lines
+
+
+def _offset(name: object, rank: int) -> str:
+    return " + ".join(f"i{axis} * s{name}_{axis}" for axis in range(rank))
 
 
 def _expression(term: Term, rank: int, is_array: Sequence[bool]) -> str:
@@ -108,12 +170,14 @@ def _expression(term: Term, rank: int, is_array: Sequence[bool]) -> str:
     match term.op:
         case "operand":
             k = term.detail
-            offset = " + ".join(f"i{axis} * s{k}_{axis}" for axis in range(rank))
-            return f"p{k}[{offset}]" if is_array[k] else f"p{k}"
+            read = f"p{k}[{_offset(k, rank)}]" if is_array[k] else f"p{k}"
+            return f"from_{term.dtype.name}({read})" if is_narrow(term.dtype) else read
         case "number":
             return _number(float.fromhex(term.detail), term.dtype)
         case "width":
-            return f"n{rank - 1}"
+            return "width"
+        case "cast" if is_narrow(term.dtype):
+            return f"from_{term.dtype.name}(to_{term.dtype.name}({args[0]}))"
         case "cast":
             return args[0]
         case "where":
