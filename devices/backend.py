@@ -199,6 +199,11 @@ class Backend(ABC):
         """The other libraries' arrays on its devices that `value` holds."""
         return None
 
+    def any_of_each(self, flags: Sequence[Array]) -> Array:
+        """A new vector that says, for each of these small arrays, whether any element is true."""
+        xp = self.namespace(self.device_of(flags[0]))
+        return xp.stack([array.any() for array in flags])
+
     def released(self, held: Iterable[object], event: Event) -> None:  # noqa: B027
         """Hear that `event` has fired, and so these arrays or allocations are being let go."""
 

@@ -6,7 +6,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from anabranch.devices.backend import Event, Lane
+from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.checks import collector
 from anabranch.devices.pool import POOL_STREAMS
 from anabranch.devices.stream import enter, leave
@@ -23,6 +23,8 @@ class Capture(ABC):
     def __init__(self, home: Lane) -> None:
         self.home = home
         self.allocations = self.nbytes = self.largest = 0
+        # Each launch sets these flags anew, and whoever launches it must check them.
+        self.checks: list[tuple[Array, Exception]] = []
         self._memory: list[object] = []
         # Streams that no other thread knows of: a query or a wait would spoil the capture.
         # Each has its last event, and the least recently used comes first.
@@ -44,8 +46,7 @@ class Capture(ABC):
         for event in after:
             if event._source is not lane:
                 lane.wait(event)
-        # A deferred check would be made once and never again. Made at once, it is refused.
-        collect, collector.collect = collector.collect, None
+        collect, collector.collect = collector.collect, lambda *check: self.checks.append(check)
         enter(lane)
         try:
             self._record(work)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from anabranch.devices.backend import Array, Event
-from anabranch.devices.device import Device, backend_of, device_of
+from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.device import CPU, Device, backend_of, device_of
 from anabranch.devices.lifetime import hold_until
-from anabranch.devices.stream import current_lane
+from anabranch.devices.pool import pool_of
+from anabranch.devices.stream import current_lane, enter, leave, wait_for
+from anabranch.devices.threads import after_fork
 
 
 class Check:
@@ -46,33 +49,94 @@ class Check:
 
 
 class FlagCheck(Check):
-    """A flag on its way to the host, and the error that is due if it arrives set."""
+    """Flags that the current stream is computing, and the error that is due if any is set.
 
-    __slots__ = ("_flag",)
+    It has no events until `send` has started its download, and must stay out of fences till then.
+    """
 
-    def __init__(self, flag: Array, device: Device, error: Exception) -> None:
-        self._flag = backend_of(device).download(flag, blocking=False)
-        super().__init__((), [current_lane(device).record()])
+    __slots__ = ("_flags", "_made")
+
+    def __init__(self, flags: Array, error: Exception) -> None:
+        super().__init__((), ())
         self.error = error
-        hold_until(self.events[0], (flag, self._flag))
+        self._flags = flags  # On the host once it has been sent.
+        self._made = current_lane(device_of(flags) or CPU).record()
 
     def _judge(self) -> BaseException | None:
-        return self.error if self._flag else None
+        return self.error if self._flags.any() else None
+
+    def known_error(self) -> BaseException | None:
+        """Its error, if the device has got that far. This waits for no kernel."""
+        flags, device = self._flags, self._made._source.device
+        if not all(event._has_passed() for event in self.events or [self._made]):
+            return None
+        if self.events:
+            return self._judge()
+        if device not in _idle_lanes:
+            _idle_lanes[device] = backend_of(device).new_lane(device)
+        with _after([self], _idle_lanes[device]):
+            return self.error if backend_of(device).download(flags, blocking=True).any() else None
+
+
+_idle_lanes: dict[Device, Lane] = {}  # They only copy what has been computed already.
+after_fork(_idle_lanes.clear)
+
+
+@contextlib.contextmanager
+def _after(checks: Sequence[FlagCheck], lane: Lane) -> Iterator[None]:
+    for check in checks:
+        wait_for(lane, check._made)
+    enter(lane)
+    try:
+        yield
+    finally:
+        leave()
+
+
+def send(checks: Sequence[FlagCheck]) -> None:
+    """Start one download on each device, for those of `checks` that have had none."""
+    unsent: dict[Device, list[FlagCheck]] = {}
+    for check in checks:
+        if not check.events:
+            unsent.setdefault(check._made._source.device, []).append(check)
+    for device, group in unsent.items():
+        # On an idle stream the verdict need not wait for the kernels that followed the checks.
+        pool, last = pool_of(device), group[-1]._made._source
+        (spare,) = pool.take()
+        try:
+            _download(group, last if spare.busy() else spare)
+        finally:
+            pool.give_back([spare])
+
+
+def _download(checks: Sequence[FlagCheck], lane: Lane) -> None:
+    backend, flags = backend_of(lane.device), [check._flags for check in checks]
+    with _after(checks, lane):
+        joint = backend.any_of_each(flags) if len(flags) > 1 else flags[0][None]
+        arriving = backend.download(joint, blocking=False)
+    event = lane.record()
+    event._inherited = lane is not checks[-1]._made._source  # No later run need follow it there.
+    hold_until(event, (*flags, joint, arriving))
+    for position, check in enumerate(checks):
+        check._flags, check.events = arriving[position, ...], [event]
 
 
 class _Collector(threading.local):
-    collect: Callable[[Check], None] | None = None
+    collect: Callable[[Array, Exception], None] | None = None
 
 
 collector = _Collector()
 
 
-def fail_if(flag: Array, error: Exception) -> None:
-    """Raise `error` if the 0-d `flag` is true: now, or when a run's device work has finished."""
+def fail_if(flags: Array, error: Exception) -> None:
+    """Raise `error` if any flag is true: now, or when a run's device work has finished.
+
+    `flags` is one bool or a few, and must not be written afterwards.
+    """
     collect = collector.collect
-    if collect is not None and (device := device_of(flag)):
-        collect(FlagCheck(flag, device, error))
-    elif flag:
+    if collect is not None and device_of(flags):
+        collect(flags, error)
+    elif flags.any() if getattr(flags, "ndim", 0) else flags:
         raise error
 
 

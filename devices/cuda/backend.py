@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from anabranch.devices.backend import Array, Backend, Lane
+from anabranch.devices.cuda.flags import any_of_each
 from anabranch.devices.cuda.foreign import foreign_in
 from anabranch.devices.cuda.lanes import CudaLane, PerThreadDefaultLane
 from anabranch.devices.device import CPU, Device
@@ -167,6 +168,9 @@ class CudaBackend(Backend):
         if array.size:
             copy.data.copy_from_device_async(array.data, array.nbytes)
         return copy
+
+    def any_of_each(self, flags: Sequence[Array]) -> Array:
+        return any_of_each(flags)
 
     def special_function(self, name: str) -> Callable[..., Array] | None:
         return getattr(importlib.import_module("cupyx.scipy.special"), name, None)

@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.checks import fail_if
+from anabranch.engine.ops.cuda_lookups import check_range, is_cuda, out_of_range
 
 
 def check_indices(xp: Any, indices: Any, size: int, *, allow_negative: bool = True) -> None:
     """Raise IndexError, on a device without a host wait, unless all indices fit an axis."""
     if not indices.size or (xp is np and allow_negative):  # NumPy checks that case itself.
+        return
+    if is_cuda(xp) and indices.dtype.kind in "iu":
+        check_range(xp, indices, size, allow_negative)
         return
     low = -size if allow_negative else 0
     if xp is np:
@@ -21,7 +25,7 @@ def check_indices(xp: Any, indices: Any, size: int, *, allow_negative: bool = Tr
     else:
         wide = indices.astype(np.int64, copy=False)
         is_outside = ((wide < low) | (wide >= size)).any()
-    fail_if(is_outside, IndexError(f"an index is out of range for an axis of size {size}"))
+    fail_if(is_outside, out_of_range(size))
 
 
 def checked_index(xp: Any, shape: tuple[int, ...], index: Any) -> Any:

@@ -15,6 +15,7 @@ import numpy as np
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ops.aten.cuda.products import numpy_matmul
 from anabranch.engine.ops.bounds import check_indices, checked_index
+from anabranch.engine.ops.cuda_lookups import indexed, taken
 
 Arguments = tuple[list[Any], dict[str, Any]]
 
@@ -129,6 +130,8 @@ def _at(kernel: Callable[..., Any], xp: Any, array: Any, index: Any, *operands: 
 
 
 def get_item(xp: Any, array: Any, index: Any) -> Any:
+    if (found := indexed(xp, array, index if isinstance(index, tuple) else (index,))) is not None:
+        return found
     parts = checked_index(xp, array.shape, index)
     result = array[parts]
     # NumPy gives a single element as a scalar, which a later write does not change.
@@ -145,6 +148,9 @@ def take(
 ) -> Any:
     indices, size = xp.asarray(indices), a.size if axis is None else a.shape[axis]
     if mode == "raise":
+        source, along = (a.reshape(-1), 0) if axis is None else (a, axis % a.ndim)
+        if out is None and (found := taken(xp, source, indices, along)) is not None:
+            return found
         check_indices(xp, indices, size)
     else:
         indices = xp.clip(indices, 0, size - 1) if mode == "clip" else indices % size

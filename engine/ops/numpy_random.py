@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import define
+from anabranch.engine.ops.draws import scaled_draw
 
 
 @define("numpy.random.random", random=True, seconds_per_element=4e-9)
@@ -16,12 +17,12 @@ def _random(xp: Any, size: Any = (), *, rng: Any) -> Any:
 
 @define("numpy.random.uniform", random=True, seconds_per_element=4e-9)
 def _uniform(xp: Any, low: Any = 0.0, high: Any = 1.0, size: Any = None, *, rng: Any) -> Any:
-    return low + (high - low) * rng.random(_shape(size, low, high))
+    return scaled_draw(rng, "random", _shape(size, low, high), high - low, low, np.float64)
 
 
 @define("numpy.random.normal", random=True, seconds_per_element=1e-8)
 def _normal(xp: Any, loc: Any = 0.0, scale: Any = 1.0, size: Any = None, *, rng: Any) -> Any:
-    return loc + scale * rng.standard_normal(_shape(size, loc, scale))
+    return scaled_draw(rng, "standard_normal", _shape(size, loc, scale), scale, loc, np.float64)
 
 
 @define("numpy.random.randint", random=True, seconds_per_element=4e-9)

@@ -81,6 +81,8 @@ def run_loop(
     while go_on and trip < limit:
         go_on, *carried = yield from run_block(activation, body, [trip, *carried, *captured])
         trip += 1
+        if not trip % MAX_TRIPS_AHEAD:  # A wrong value might keep the loop going for ever.
+            activation.send_checks()
         if (fence := activation.fence) is not None and fence.events:
             ahead.append(fence)
             if len(ahead) >= MAX_TRIPS_AHEAD:

@@ -209,6 +209,7 @@ def note_host_waits(activation: Activation) -> None:
 
 def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[], _BranchRun]:
     run = creator.run
+    creator.send_checks()
     note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
@@ -236,6 +237,7 @@ def wait(activation: Activation, value: Any) -> Steps[Any]:
         return value
     note_host_waits(activation)
     if isinstance(value, _BlockLazy):
+        activation.send_checks()
         value.start(activation)
     if activation.run.lanes:
         value = value._for_device_run()

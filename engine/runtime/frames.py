@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import device_of
 from anabranch.devices.backend import Lane
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.checks import FlagCheck, send
+from anabranch.devices.fence import Fence, join, latest
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import wait_for
 from anabranch.engine.runtime.strands import Strand
@@ -33,6 +34,7 @@ class Frame:
         "plan",
         "slots",
         "tracks",
+        "unsent",
         "window",
     )
 
@@ -48,19 +50,37 @@ class Frame:
         self.counters = [counter.copy() for counter in plan.counters]
         self.leaves = list(range(len(plan.leaves)))
         self.fences: dict[Strand, Fence | None] = {}
+        self.unsent: dict[Strand, tuple[FlagCheck, ...]] = {}
         self.window: Window | None = None
 
     def results(self) -> list[Any]:
         return [self.slots[slot] for slot in self.plan.result_slots]
 
-    def fence_after(self, strands: Sequence[Strand]) -> Fence | None:
-        return join(map(self.fences.get, strands)) if strands else self.owner.fence
+    def hand_on(self, strands: Sequence[Strand], heir: Activation) -> None:
+        """Give `heir` the device work and the unsent checks that `strands` have left behind."""
+        if not strands:
+            heir.fence, heir.unsent = self.owner.fence, self.owner.unsent
+            return
+        heir.fence, heir.unsent = join(map(self.fences.get, strands)), ()
+        if self.unsent:
+            heir.unsent = tuple({check: None for s in strands for check in self.unsent.get(s, ())})
 
 
 class Activation:
     """A strand of one frame, from ready to finished. `fence` is the device work that it follows."""
 
-    __slots__ = ("borrowed", "context", "fence", "frame", "lane", "run", "steps", "strand", "wait")
+    __slots__ = (
+        "borrowed",
+        "context",
+        "fence",
+        "frame",
+        "lane",
+        "run",
+        "steps",
+        "strand",
+        "unsent",
+        "wait",
+    )
 
     borrowed: list[Any]  # Other streams' arrays, held until this strand's device work has ended.
 
@@ -71,6 +91,8 @@ class Activation:
         self.context: Context | None = None
         self.steps: Any = None
         self.fence: Fence | None = None
+        # Checks behind this point that `fence` lacks. They wait to share one download.
+        self.unsent: tuple[FlagCheck, ...] = ()
         self.lane: Lane | None = None
         self.wait: Wait | None = None  # While it is parked.
 
@@ -88,6 +110,17 @@ class Activation:
             if (device := device_of(array)) and device.kind == self.lane.device.kind:
                 lend(array, device, self.lane)
 
+    def send_checks(self) -> None:
+        """Put the unsent checks into `fence`, before that is waited for or leaves the run."""
+        if not (checks := self.unsent):
+            return
+        with self.run._events_lock:  # Another branch may be sending some of them.
+            send(checks)
+        sent = Fence(latest(check.events[0] for check in checks), checks=checks)
+        self.fence, self.unsent = join([self.fence, sent]), ()
+        if self.lane is not None:  # Its next event stands for all of `fence`.
+            self.wait_on_stream(sent)
+
     def wait_on_stream(self, fence: Fence) -> None:
         assert self.lane is not None
         for event in fence.events:
@@ -96,6 +129,7 @@ class Activation:
 
     def work_so_far(self) -> Fence | None:
         """`fence`, with what this strand has itself queued until now."""
+        self.send_checks()
         if self.lane is None:
             return self.fence and self.fence.without_arrays()
         return join([Fence([self.lane.record()], device=self.lane.device), self.fence])

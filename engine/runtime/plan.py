@@ -208,7 +208,7 @@ class Planner:
         if node._op.respell and device is not CPU:
             _respell(call, node, device)
         if node._op.random:
-            call.rng = steps.new_generator
+            call.rng = partial(steps.new_generator, _is_users(node))
         if node._op.elementwise and not (kwargs or call.kwargs) and not node._written():
             call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
         call.function = self._watched(node, call.function)
@@ -220,8 +220,8 @@ class Planner:
         """Whether it must not act on a value that is yet to pass a device's check."""
         if self._lasting is None:
             return False
-        is_users = not node.target.startswith(("torch.ops.aten.", "numpy."))
-        return (node._op.random and is_users) or any(v in self._lasting for v in node._written())
+        has_effects = node._op.random and _is_users(node)
+        return has_effects or any(v in self._lasting for v in node._written())
 
     def _transfer_call(self, node: Node, args: list[Any]) -> Call:
         if node.device is CPU:
@@ -274,6 +274,10 @@ def _respell(call: Call, node: Node, device: Device) -> None:
         call.function = partial(masked_call, call.function, device.xp)
     if call.kwargs or kwargs:
         call.args, call.kwargs = args, kwargs
+
+
+def _is_users(node: Node) -> bool:
+    return not node.target.startswith(("torch.ops.aten.", "numpy."))
 
 
 def _may_take_turns(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -13,11 +14,13 @@ import numpy as np
 
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.capture import capture_for
+from anabranch.devices.checks import fail_if
 from anabranch.devices.device import backend_of
 from anabranch.devices.threads import guarded
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.nodes import CONSTANT
 from anabranch.engine.ops.evaluation import as_result
+from anabranch.engine.runtime.notes import blame
 from anabranch.engine.runtime.replay_steps import Routine, Step
 
 # A GPU takes about as long over an array of this size as the host takes to launch the kernel.
@@ -89,7 +92,8 @@ class Recording:
     """
 
     def __init__(self, routine: Routine, args: Sequence[Any], lane: Lane, room: int) -> None:
-        self._array_type = array_type = backend_of(lane.device).array_type
+        self._backend = backend_of(lane.device)
+        self._array_type = array_type = self._backend.array_type
         self._lock = guarded(threading.Lock())
         self.last_used = monotonic()
         values = dict(zip(routine.inputs, args, strict=True))
@@ -104,6 +108,7 @@ class Recording:
         with capture_for(lane) as capture:
             for step in routine.steps:
                 after = [made_at[value] for value in step.reads if value in made_at]
+                earlier_checks = len(capture.checks)
                 try:
                     event = capture.add(partial(step.run, values), after)
                     self._arrays([values[v] for v in step.outputs if v in routine.outputs])
@@ -111,12 +116,14 @@ class Recording:
                     raise
                 except Exception as error:
                     raise Refused(step) from error
+                for _, due in capture.checks[earlier_checks:]:
+                    blame(due, step.node)
                 made_at |= dict.fromkeys(step.outputs, event)
                 _require_small(capture.largest, sum(sizes) + capture.nbytes, room)
         self._capture = capture
         self._result = as_result([values[value] for value in routine.outputs])
         self.nbytes = sum(sizes) + capture.nbytes
-        copies = len(self._buffers) + len(self._arrays(self._result))
+        copies = len(self._buffers) + len(self._arrays(self._result)) + bool(capture.checks)
         if not _is_worth_it(capture.allocations, copies):
             raise NotWorthIt("its copies would cost as much as its kernels")
 
@@ -127,12 +134,25 @@ class Recording:
 
     def replay(self, arrays: Sequence[Array]) -> Any:
         self.last_used = monotonic()
+        checks = self._capture.checks
         # Runs share streams when all are busy, and another's inputs must not come in between.
         with self._lock:
             for buffer, array in zip(self._buffers, arrays, strict=True):
                 buffer[...] = array
             self._capture.launch()
-            return _copied(self._result, self._array_type)
+            result = _copied(self._result, self._array_type)
+            # The next replay sets the graph's own flags, perhaps before this run has sent them.
+            flags = self._backend.any_of_each([own for own, _ in checks]) if checks else ()
+        for position, (_, error) in enumerate(checks):
+            fail_if(flags[position, ...], _for_one_run(error))
+        return result
+
+
+def _for_one_run(error: Exception) -> Exception:
+    """A copy, since raising an error gives it a traceback and notes."""
+    own = copy.copy(error)
+    own.__notes__ = list(getattr(error, "__notes__", ()))
+    return own
 
 
 def _is_worth_it(allocations: int, copies: int) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from anabranch.devices.checks import Check, collector
+from anabranch.devices.backend import Array
+from anabranch.devices.checks import collector
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime.codegen import Call
@@ -82,12 +83,12 @@ class Routine:
 
     def __call__(self, *args: Any) -> Any:
         values = dict(zip(self.inputs, args, strict=True))
-        collect: Callable[[Check], None] | None = collector.collect
+        collect = collector.collect
 
-        def defer(check: Check) -> None:
-            assert collect is not None and check.error is not None
-            blame(check.error, step.node)
-            collect(check)
+        def defer(flags: Array, error: Exception) -> None:
+            assert collect is not None
+            blame(error, step.node)
+            collect(flags, error)
 
         collector.collect = collect and defer
         try:

@@ -6,6 +6,7 @@ its end exactly once, and only after every node that had started has returned.
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 import weakref
@@ -16,8 +17,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import CPU, Device, faults
-from anabranch.devices.backend import Event, Lane
-from anabranch.devices.checks import Check, collector
+from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.checks import Check, FlagCheck, collector
 from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
 from anabranch.devices.lease import Lease
 from anabranch.devices.lifetime import hold_until
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from anabranch.engine.runtime.turns import Turn
 
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
+_MAX_UNSENT_CHECKS = 256  # Each keeps its flags, and nested loops make them without bound.
 
 
 class Unchecked(Future[Any]):
@@ -230,6 +232,7 @@ class Run:
         frame = Frame(plan, inputs, root)
         inputs.clear()
         yield frame
+        root.send_checks()
         self._results = [as_result(frame.results())]
 
     def _wind_up(self, root: Activation) -> Fence | None:
@@ -375,9 +378,7 @@ class Run:
         except BaseException as error:
             request = None
             # A value that has failed its check is wrong, and may well have caused this.
-            checks = activation.fence.checks if activation.fence else ()
-            known = [check.verdict() for check in checks if Fence(check.events).has_passed()]
-            self._fail(next(filter(None, known), error))
+            self._fail(self._failed_check(activation) or error)
         if request is None:
             self._finish(activation)
         elif isinstance(request, Wait):
@@ -389,6 +390,13 @@ class Run:
         else:
             request.post(partial(self._drive_blocking, activation), self.is_urgent)
 
+    def _failed_check(self, activation: Activation) -> BaseException | None:
+        checks = activation.fence.checks if activation.fence else ()
+        known = [check.verdict() for check in checks if Fence(check.events).has_passed()]
+        with self._events_lock, contextlib.suppress(Exception):  # The device may have failed.
+            known += [check.known_error() for check in activation.unsent]
+        return next(filter(None, known), None)
+
     def _step(self, activation: Activation, function: Callable[..., Any] | None = None) -> Any:
         """Run a strand to its end and return None, or to a pause and return what it asks for.
 
@@ -399,7 +407,7 @@ class Run:
             strand, frame = activation.strand, activation.frame
             context = activation.context = self._context.copy()
             if self.tracks_devices and activation.lane is None:
-                activation.fence = frame.fence_after(strand.after)
+                frame.hand_on(strand.after, activation)
             if activation.fence is not None:
                 activation.fence.accept_hand_offs()
             steps = context.run(function or strand.function, frame.slots, activation)
@@ -414,7 +422,7 @@ class Run:
         strand, frame = activation.strand, activation.frame
         if activation.lane is None:
             activation.lane = self.lanes[strand.device][strand.stream]
-            activation.fence = frame.fence_after(strand.after)
+            frame.hand_on(strand.after, activation)
             activation.borrowed = device_arrays([frame.slots[slot] for slot in strand.borrows])
             if activation.fence is not None:
                 activation.wait_on_stream(activation.fence)
@@ -510,6 +518,8 @@ class Run:
         if activation.strand.is_opaque:
             fence = capture((), fence)
         activation.frame.fences[activation.strand] = fence
+        if activation.unsent:
+            activation.frame.unsent[activation.strand] = activation.unsent
         return event
 
     def _retire(self, frame: Frame, strand: Strand, event: Event | None) -> None:
@@ -532,7 +542,7 @@ class Run:
         owner = frame.owner
         if self.tracks_devices and not self.stopped:
             try:
-                owner.fence = frame.fence_after(frame.plan.leaves)
+                frame.hand_on(frame.plan.leaves, owner)
             except Exception as error:
                 self._fail(error)
         if frame.window:
@@ -565,7 +575,8 @@ def _release(
     activity.end()
 
 
-def _defer_check(activation: Activation, check: Check) -> None:
-    assert check.error is not None
-    blame(check.error, node_on_stack(sys._getframe()))
-    activation.fence = join([activation.fence, Fence(checks=[check])])
+def _defer_check(activation: Activation, flags: Array, error: Exception) -> None:
+    blame(error, node_on_stack(sys._getframe()))
+    activation.unsent += (FlagCheck(flags, error),)
+    if len(activation.unsent) >= _MAX_UNSENT_CHECKS:
+        activation.send_checks()

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import device_of
-from anabranch.devices.checks import Check, collector
+from anabranch.devices.backend import Array
+from anabranch.devices.checks import FlagCheck, collector, send
 from anabranch.devices.fence import Fence, capture, device_arrays, join
 from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.task import Task, Turnstile
+from anabranch.engine.ops.draws import CounterGenerator
 from anabranch.engine.runtime.access import enclosing
 from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.frames import Activation
@@ -91,6 +93,7 @@ def checked(activation: Activation) -> Steps[None]:
 
     Without that, a wrong value would reach what no later error can take back.
     """
+    activation.send_checks()
     if activation.fence is not None and (verdict := activation.fence.verdict()):
         yield from landed(verdict)
 
@@ -100,7 +103,9 @@ def call_checked(
 ) -> Steps[Any]:
     """For a node that writes the caller's arrays or the program's state."""
 
-    def wait_for_verdict(check: Check) -> None:
+    def wait_for_verdict(flags: Array, error: Exception) -> None:
+        check = FlagCheck(flags, error)
+        send([check])
         landing_of(Fence(check.events, checks=[check])).wait()
 
     yield from checked(activation)
@@ -134,6 +139,7 @@ def in_turn(
 
 
 def to_host(activation: Activation, value: Any) -> Steps[Any]:
+    activation.send_checks()
     return download(value, activation.fence)
 
 
@@ -145,11 +151,17 @@ def to_current_device(is_tensor: bool, value: Any) -> Any:
 
 def by_way_of_host(move: Callable[[Any], Any], activation: Activation, value: Any) -> Steps[Any]:
     """For a graph with both real and simulated GPUs, between which there is no direct copy."""
+    activation.send_checks()
     own_kind = [activation.strand.device.kind]
     return move((yield from download(value, activation.fence, own_kind)))
 
 
-def new_generator(activation: Activation) -> Any:
-    """A generator for one draw. One that lived longer would be shared between streams."""
-    seed = int(activation.run.seeds().integers(1 << 63))
-    return activation.strand.device.xp.random.default_rng(seed)
+def new_generator(is_users: bool, activation: Activation) -> Any:
+    """A generator for one draw. One that lived longer would be shared between streams.
+
+    A user's operator may call any method of the array library's own.
+    """
+    seed, device = int(activation.run.seeds().integers(1 << 63)), activation.strand.device
+    if device.kind == "cuda" and not is_users:
+        return CounterGenerator(device.xp, seed)
+    return device.xp.random.default_rng(seed)

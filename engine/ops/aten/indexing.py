@@ -19,6 +19,7 @@ from anabranch.engine.ops.aten.rules import (
 )
 from anabranch.engine.ops.bounds import check_indices, checked_index
 from anabranch.engine.ops.costs import result_cost
+from anabranch.engine.ops.cuda_lookups import gathered, indexed, taken
 
 
 def _integers(index: Tensor) -> Tensor:
@@ -27,25 +28,33 @@ def _integers(index: Tensor) -> Tensor:
     return as_dtype(index, INT64)
 
 
+def _take_on(xp: Any, x: Tensor, index: Tensor, dim: int, allow_negative: bool = False) -> Tensor:
+    if (found := taken(xp, x, index, dim, allow_negative)) is not None:
+        return found
+    check_indices(xp, index, x.shape[dim], allow_negative=allow_negative)
+    return x.take(_integers(index), dim)
+
+
 @aten("embedding", ignores={"scale_grad_by_freq": False, "sparse": False}, cost=result_cost)
 def embedding(xp: Any, weight: Tensor, indices: Tensor, padding_idx: int = -1) -> Tensor:
-    check_indices(xp, indices, len(weight), allow_negative=False)
-    return weight.take(_integers(indices), 0)
+    return _take_on(xp, weight, indices, 0)
 
 
 @aten("index_select", cost=result_cost)
 def _index_select(xp: Any, self: Tensor, dim: int, index: Tensor) -> Tensor:
-    x, dim = xp.atleast_1d(self), axis(dim, self.ndim)
-    check_indices(xp, index, x.shape[dim], allow_negative=False)
-    result = x.take(_integers(index).reshape(-1), dim)
+    result = _take_on(xp, xp.atleast_1d(self), index.reshape(-1), axis(dim, self.ndim))
     return result if self.ndim else result.reshape(())
+
+
+def _require_fit(shape: tuple[int, ...], dim: int, index: Tensor) -> None:
+    others = zip(index.shape, shape, strict=False)
+    if index.ndim != len(shape) or any(n > m for i, (n, m) in enumerate(others) if i != dim):
+        raise ValueError(f"an index of shape {index.shape} does not fit a tensor of shape {shape}")
 
 
 def positions_along(xp: Any, shape: tuple[int, ...], dim: int, index: Tensor) -> tuple[Any, ...]:
     """The index that pairs each element of `index` with its own place on the other axes."""
-    others = zip(index.shape, shape, strict=False)
-    if index.ndim != len(shape) or any(n > m for i, (n, m) in enumerate(others) if i != dim):
-        raise ValueError(f"an index of shape {index.shape} does not fit a tensor of shape {shape}")
+    _require_fit(shape, dim, index)
     check_indices(xp, index, shape[dim], allow_negative=False)
     return tuple(
         _integers(index) if i == dim else xp.arange(n).reshape((n,) + (1,) * (index.ndim - i - 1))
@@ -57,15 +66,16 @@ def positions_along(xp: Any, shape: tuple[int, ...], dim: int, index: Tensor) ->
 def gather(xp: Any, self: Tensor, dim: int, index: Tensor) -> Tensor:
     if not index.size:
         return xp.empty(index.shape, self.dtype)
-    x = xp.atleast_1d(self)
-    positions = positions_along(xp, x.shape, axis(dim, self.ndim), xp.atleast_1d(index))
-    return contiguous(x[positions]).reshape(index.shape)
+    x, picks, dim = xp.atleast_1d(self), xp.atleast_1d(index), axis(dim, self.ndim)
+    _require_fit(x.shape, dim, picks)
+    if (found := gathered(xp, x, picks, dim)) is None:
+        found = contiguous(x[positions_along(xp, x.shape, dim, picks)])
+    return found.reshape(index.shape)
 
 
 @aten("take", cost=result_cost)
 def _take(xp: Any, self: Tensor, index: Tensor) -> Tensor:
-    check_indices(xp, index, self.size)
-    return self.reshape(-1).take(_integers(index))
+    return _take_on(xp, self.reshape(-1), index, 0, allow_negative=True)
 
 
 @aten("take_along_dim", cost=result_cost)
@@ -90,6 +100,10 @@ def numpy_index(xp: Any, shape: tuple[int, ...], indices: list[Tensor]) -> tuple
 
 @aten("index.Tensor _unsafe_index.Tensor", cost=result_cost)
 def _index(xp: Any, self: Tensor, indices: list[Tensor]) -> Tensor:
+    if not any(part is not None and part.dtype == np.uint8 for part in indices):
+        parts = [slice(None) if part is None else part for part in indices]
+        if (found := indexed(xp, self, parts)) is not None:
+            return found
     result = self[numpy_index(xp, self.shape, indices)]
     # NumPy treats a 0-d index as a plain integer, which gives a view.
     is_plain = all(part is None or not part.ndim for part in indices)

@@ -13,6 +13,7 @@ from anabranch.engine.ops.aten.activations import leaky_relu
 from anabranch.engine.ops.aten.creation import LIKE, chosen, factory
 from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, schema
 from anabranch.engine.ops.aten.rules import BOOL, FLOAT32, INT64, Tensor, is_half, limits, widened
+from anabranch.engine.ops.draws import CounterGenerator, scaled_draw
 
 _RANDOM: dict[str, Any] = {"random": True, "seconds_per_element": 1e-8}
 _GENERATOR: dict[str, Any] = {"ignores": {"generator": None}, **_RANDOM}
@@ -23,15 +24,22 @@ def _drawn_as(dtype: Any) -> Any:
 
 
 def _uniform(xp: Any, rng: Any, size: Sequence[int], dtype: Any = FLOAT32) -> Tensor:
-    drawn = rng.random(tuple(size), dtype=_drawn_as(dtype))
-    if is_half(dtype):  # Rounding to the nearest would reach 1.
-        spacing = float(limits(dtype).epsneg)
-        drawn = xp.floor(drawn / spacing) * spacing
-    return drawn.astype(dtype, copy=False)
+    if not is_half(dtype):
+        return rng.random(tuple(size), dtype=_drawn_as(dtype)).astype(dtype, copy=False)
+    spacing = float(limits(dtype).epsneg)  # Rounding to the nearest would reach 1.
+    if isinstance(rng, CounterGenerator):
+        return rng.draw("random", size, FLOAT32, dtype, "floor(x / a) * a", spacing)
+    return (xp.floor(rng.random(tuple(size), dtype=np.float32) / spacing) * spacing).astype(dtype)
 
 
 def _normal(xp: Any, rng: Any, size: Sequence[int], dtype: Any) -> Tensor:
+    if isinstance(rng, CounterGenerator):
+        return rng.draw("standard_normal", size, _drawn_as(dtype), dtype)
     return rng.standard_normal(tuple(size), dtype=_drawn_as(dtype)).astype(dtype, copy=False)
+
+
+def _scaled(rng: Any, method: str, size: Any, scale: Any, shift: Any, dtype: Any) -> Tensor:
+    return scaled_draw(rng, method, tuple(size), scale, shift, dtype, _drawn_as(dtype))
 
 
 def _declare_draw(name: str, draw: Callable[..., Tensor]) -> None:
@@ -77,7 +85,7 @@ factory("randperm", **_RANDOM)(
 def _normal_around(xp: Any, mean: Any, std: Any, *, rng: Any) -> Tensor:
     tensors = [item for item in (mean, std) if hasattr(item, "dtype")]
     shape, dtype = np.broadcast_shapes(*(t.shape for t in tensors)), tensors[0].dtype
-    return (_normal(xp, rng, shape, _drawn_as(dtype)) * std + mean).astype(dtype, copy=False)
+    return _scaled(rng, "standard_normal", shape, std, mean, dtype)
 
 
 @aten("normal.float_float", ignores=PLACEMENT, **_RANDOM)
@@ -91,23 +99,24 @@ def _normal_of_size(
     *,
     rng: Any,
 ) -> Tensor:
-    return (_normal(xp, rng, size, _drawn_as(dtype)) * std + mean).astype(chosen(dtype))
+    return _scaled(rng, "standard_normal", size, std, mean, chosen(dtype))
 
 
-@aten("normal_functional", in_place="normal_", widen=True, **_GENERATOR)
+@aten("normal_functional", in_place="normal_", **_GENERATOR)
 def _normal_like(xp: Any, self: Tensor, mean: float = 0.0, std: float = 1.0, *, rng: Any) -> Tensor:
-    return _normal(xp, rng, self.shape, self.dtype) * std + mean
+    return _scaled(rng, "standard_normal", self.shape, std, mean, self.dtype)
 
 
-@aten(
-    "uniform", schema("self", **{"from": 0.0, "to": 1.0}), in_place=True, widen=True, **_GENERATOR
-)
+@aten("uniform", schema("self", **{"from": 0.0, "to": 1.0}), in_place=True, **_GENERATOR)
 def _uniform_like(xp: Any, self: Tensor, low: float, high: float, *, rng: Any) -> Tensor:
-    return _uniform(xp, rng, self.shape, self.dtype) * (high - low) + low
+    return _scaled(rng, "random", self.shape, high - low, low, self.dtype)
 
 
-@aten("exponential", in_place=True, widen=True, **_GENERATOR)
+@aten("exponential", in_place=True, **_GENERATOR)
 def _exponential(xp: Any, self: Tensor, lambd: float = 1.0, *, rng: Any) -> Tensor:
+    if isinstance(rng, CounterGenerator):
+        wide = _drawn_as(self.dtype)
+        return rng.draw("standard_exponential", self.shape, wide, self.dtype, "x / a", lambd)
     return (rng.standard_exponential(self.shape) / lambd).astype(self.dtype)
 
 
@@ -115,6 +124,8 @@ def _exponential(xp: Any, self: Tensor, lambd: float = 1.0, *, rng: Any) -> Tens
 @aten("bernoulli.Tensor", in_place=True, **_GENERATOR)
 @aten("", schema("self", p=0.5), in_place="bernoulli_.float", **_GENERATOR)
 def _bernoulli(xp: Any, self: Tensor, p: Any, *, rng: Any) -> Tensor:
+    if isinstance(rng, CounterGenerator):
+        return rng.draw("random", self.shape, FLOAT32, self.dtype, "R(x < a)", p)
     chance = widened(p) if hasattr(p, "dtype") else p
     return (_uniform(xp, rng, self.shape) < chance).astype(self.dtype)
 
@@ -179,7 +190,11 @@ def _drop(
         return input.copy("K"), xp.ones(input.shape, BOOL)
     shape = input.shape[:2] + (1,) * (input.ndim - 2) if by_channel else input.shape
     kept = _uniform(xp, rng, shape) >= p
-    return input * kept * (1 / (1 - p) if p < 1 else 0), kept
+    return input * kept * _gain(p), kept
+
+
+def _gain(p: float) -> float:
+    return 1 / (1 - p) if p < 1 else 0
 
 
 def _drop_to_saturation(xp: Any, input: Tensor, p: float, rng: Any, by_channel: bool) -> Tensor:
@@ -202,6 +217,9 @@ def _declare_dropout(name: str) -> None:
     def kernel(xp: Any, input: Tensor, p: float, train: bool, *, rng: Any) -> Tensor:
         if not train or p == 0:
             return input
+        if name == "dropout" and isinstance(rng, CounterGenerator) and input.dtype.kind in "fV":
+            wide, formula = _drawn_as(input.dtype), "a * (x >= b) * c"
+            return rng.draw("random", input.shape, wide, input.dtype, formula, input, p, _gain(p))
         if "alpha" in name:
             result = _drop_to_saturation(xp, widened(input), p, rng, by_channel)
         else:

@@ -1,0 +1,72 @@
+"""The checks of a run share one download, and each still fails its own run alone."""
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.devices.device import backend_of
+from tests.engine.control.builders import loop
+from tests.engine.runtime.replay.helpers import WARM, X, chain, stretches
+from tests.rigs import TIMEOUT
+
+GOOD = np.array([1, 0])
+
+
+@pytest.fixture
+def downloads(rig, monkeypatch):
+    backend, seen = backend_of(rig.device), []
+    download = backend.download
+    monkeypatch.setattr(backend, "download", lambda *a, **k: seen.append(a) or download(*a, **k))
+    return seen
+
+
+def branches(x, i, j):
+    return chain(chain(x)[i]) + chain(x[:3][j]) + x[:2][GOOD]
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_the_checks_of_all_branches_share_a_download(rig, engine, downloads, capture):
+    graph = ab.trace(branches, X, GOOD, GOOD)
+    program = engine.compile(graph, device=rig.device, capture=capture, optimize=False)
+    for _ in range(WARM):
+        program(X, GOOD, GOOD)
+    assert len(downloads) == WARM
+    with pytest.raises(IndexError, match="size 4"):
+        program(X, GOOD + 3, GOOD)
+    with pytest.raises(IndexError, match="size 3"):
+        program(X, GOOD, GOOD + 2)
+
+
+def test_a_replayed_check_fails_its_own_run_only(rig, engine):
+    graph = ab.trace(branches, X, GOOD, GOOD)
+    program = engine.compile(graph, device=rig.device, capture=True, optimize=False)
+    for _ in range(WARM):
+        program(X, GOOD, GOOD)
+    (stretch,) = stretches(program)
+    assert not stretch._refused and stretch.recordings.ready
+    # More runs than streams, so that replays of one recording follow each other unread.
+    runs = [program.submit(X, GOOD + 3 * (n % 3 == 0), GOOD) for n in range(60)]
+    errors = [next(ab.as_completed([run])).exception() for run in runs]
+    assert [isinstance(error, IndexError) for error in errors] == [n % 3 == 0 for n in range(60)]
+    assert len(set(map(id, errors[::3]))) == 20
+    assert all(len(error.__notes__) == 2 for error in errors[::3])
+    np.testing.assert_allclose(ab.to_host(runs[-1].result()), branches(X, GOOD, GOOD), rtol=1e-5)
+
+
+def test_a_long_loop_ends_with_the_error_of_a_check_before_it(rig, engine):
+    graph = ab.Graph()
+    rows = graph.call(np.take, graph.input("x"), graph.input("index"))
+    graph.output(*loop(graph, 1 << 60, lambda trip, x: [graph.call(np.negative, x)], rows))
+    with pytest.raises(IndexError):
+        engine.compile(graph, device=rig.device).submit(X, GOOD + 99).result(TIMEOUT)
+
+
+def test_an_error_that_a_wrong_value_causes_gives_way_to_the_checks(rig, engine):
+    graph = ab.Graph()
+    picked = graph.call(np.take, graph.input("x"), graph.input("index"))
+    graph.output(graph.call(np.reshape, graph.call(np.flatnonzero, picked), 2))
+    program, x = engine.compile(graph, device=rig.device), np.arange(4)
+    with pytest.raises(IndexError):
+        program(x, np.array([1, 4]))
+    with pytest.raises(ValueError, match="reshape"):
+        program(x, np.array([1, 0]))
