@@ -142,7 +142,7 @@ class Recording:
             self._capture.launch()
             result = _copied(self._result, self._array_type)
             # The next replay sets the graph's own flags, perhaps before this run has sent them.
-            flags = self._backend.any_of_each([own for own, _ in checks]) if checks else ()
+            flags: Array = self._backend.any_of_each([own for own, _ in checks]) if checks else ()
         for position, (_, error) in enumerate(checks):
             fail_if(flags[position, ...], _for_one_run(error))
         return result

@@ -30,7 +30,7 @@ def axes_of(node: Node) -> Axes | None:
     if rank < 2 or any(len(vector.shape) != 1 for vector in others):
         return None
     if "num_groups" in given or "group" in given:
-        groups = given.get("num_groups", given.get("group"))
+        groups = given["num_groups" if "num_groups" in given else "group"]
         fits = type(groups) is int and groups > 0
         return Axes(tuple(range(2, rank + 1)), True, groups) if fits else None
     is_from_input = given.get("use_input_stats", given.get("training", False))

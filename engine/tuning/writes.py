@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices import CPU
 from anabranch.engine.ir import Block, Node, Value
 from anabranch.engine.ir.nodes import INPUT
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.tuning.editing import Editor, is_large, is_real, tensor_of
+from anabranch.engine.tuning.formulas import is_narrow
 
 
 def drop_private_writes(editor: Editor) -> bool:
@@ -90,7 +92,8 @@ def _pure_form(node: Node, written: Value) -> str | None:
 def _keeps_type(pure: str, arguments: dict[str, Any], written: Value) -> bool:
     """Whether the pure form has the dtype and shape of what was written, at any sizes."""
     wanted, samples = tensor_of(written), dict(arguments)
-    if not is_real(written) or not wanted.shape:
+    may_fuse = wanted and is_narrow(wanted.dtype) and written.producer.device is not CPU
+    if not (is_real(written) or may_fuse) or not wanted.shape:
         return False
     for name, item in arguments.items():
         if type(item) in (int, float, str, type(None)):

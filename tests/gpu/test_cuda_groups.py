@@ -49,6 +49,7 @@ def check(engine, graph, *inputs, ulps=0, floor=0):
 EXACT = {
     "add": lambda b, x, y: b.add__Tensor(x, y),
     "each step is rounded": lambda b, x, y: b.sub__Tensor(b.add__Tensor(x, y), x),
+    "in place": lambda b, x, y: b.relu_(b.add___Tensor(b.neg(x), y)),
     "alpha is not": lambda b, x, y: b.add__Tensor(x, y, 0.1),
     "numbers are not": lambda b, x, y: b.div__Scalar(b.mul__Scalar(x, 1e5), 3.3),
     "comparisons round numbers": lambda b, x, y: b.eq__Scalar(x, 0.1),
