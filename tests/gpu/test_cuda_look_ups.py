@@ -144,3 +144,4 @@ def test_minilm_at_2_by_16(engine, model, capture):
         program(**inputs)
     assert downloads(queued) == 1
     assert (queued["replayed look_up"] >= 4) == capture
+    assert launches(queued) <= 110
