@@ -14,6 +14,7 @@ from anabranch.devices.backend import Array, Backend, Event, Lane
 from anabranch.devices.device import SIM_DEVICES, Device
 from anabranch.devices.sim import clocks
 from anabranch.devices.sim.array import SimArray, launch, log
+from anabranch.devices.sim.capture import side_lanes
 from anabranch.devices.sim.clocks import SimEvent, SimLane, machine, merged
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.namespace import Namespace
@@ -90,7 +91,9 @@ class SimBackend(Backend):
             lane = event._source
             if lane.id[1] and not lane.is_users:
                 # Work on our own streams also holds what cannot be listed, such as closures.
-                machine.let_go = merged(machine.let_go, {lane.id: event._order})
+                # The branches of its replays count as its own work.
+                sides = {s.id: event.clock.get(s.id, 0) for s in side_lanes.get(lane, ())}
+                machine.let_go = merged(machine.let_go, sides | {lane.id: event._order})
             before = after = None
             for thing in held:
                 block = thing._block if type(thing) is SimArray else thing

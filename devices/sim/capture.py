@@ -28,7 +28,7 @@ _CUBLAS = {"corrcoef", "cov", "dot", "einsum", "inner", "matmul", "polyfit", "te
 _LIBRARIES = ("numpy.fft", "numpy.linalg", "numpy.random")
 
 # Where a graph's branches run. They are made once per launching stream, to keep clocks short.
-_side_lanes: weakref.WeakKeyDictionary[Lane, list[Any]] = weakref.WeakKeyDictionary()
+side_lanes: weakref.WeakKeyDictionary[Lane, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class _Mark(Event):
@@ -132,7 +132,7 @@ class SimCapture(Capture):
     def launch(self) -> None:
         events: dict[int, Event] = {}
         with machine.lock:
-            sides = _side_lanes.setdefault(self.home, [])
+            sides = side_lanes.setdefault(self.home, [])
             while len(sides) < self._branch_count - 1:
                 sides.append(backend_of(self.home.device).new_lane(self.home.device))
             lanes: list[Any] = [self.home, *sides]

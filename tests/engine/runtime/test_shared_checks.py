@@ -1,10 +1,14 @@
 """The checks of a run share one download, and each still fails its own run alone."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.devices.device import backend_of
+from anabranch.devices.pool import POOL_STREAMS, pool_of
+from anabranch.devices.stream import enter, leave
 from tests.engine.control.builders import loop
 from tests.engine.runtime.replay.helpers import WARM, X, chain, stretches
 from tests.rigs import TIMEOUT
@@ -70,3 +74,23 @@ def test_an_error_that_a_wrong_value_causes_gives_way_to_the_checks(rig, engine)
         program(x, np.array([1, 4]))
     with pytest.raises(ValueError, match="reshape"):
         program(x, np.array([1, 0]))
+
+
+def test_the_weights_of_a_replay_that_nobody_waited_for_may_be_reused():
+    """The simulator must know that a replay's branches end with the stream that launched it."""
+    with ab.Engine(threads=1) as engine:
+        graph = ab.trace(branches, X, GOOD, GOOD)
+        program = engine.compile(graph, device="sim:0", capture=True, optimize=False)
+        for _ in range(WARM):
+            next(ab.as_completed([program.submit(X, GOOD + 3, GOOD)])).exception()
+    del program
+    gc.collect()
+    pool = pool_of(ab.Device("sim:0"))
+    lanes = pool.take(POOL_STREAMS)
+    for lane in lanes:
+        enter(lane)
+        try:
+            assert len([lane.device.xp.ones(2) for _ in range(200)]) == 200
+        finally:
+            leave()
+    pool.give_back(lanes)
