@@ -734,6 +734,51 @@ def _mixed_operands():
     case("einsum", "ij,jk->ik", [f(4, 1), f(3, 5)])
 
 
+def _mixed_precision():
+    half, wide = f(2, 4).astype(F16), (f(4), f(4), f(4), unit(4))
+    case("diff", half, 1, 1, f(2, 1))
+    case("cross_entropy_loss", half, unit(2, 4))
+    case("block_diag", [f(3), f().astype(F64)])
+    case("stft", f(40), 8, 3, 5, ints(1, 4, 5), True, False, True)
+    for right in (f(4, 5).astype(F64), f(4, 5).astype(F16), ints(0, 9, 4, 5)):
+        case("linalg_solve_triangular", f(4, 4) + 4 * np.eye(4, dtype=F32), right, False)
+    for narrow in (half, half.astype(BF16)):
+        case("native_layer_norm", narrow, [4], None, f(4), 1e-3)
+        case("native_group_norm", narrow, f(4), f(4), 2, 4, 1, 2, 1e-3)
+        case("_native_batch_norm_legit_no_training", narrow, *wide, 0.1, 1e-3)
+        norms = "native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional"
+        case(norms, narrow, *wide, True, 0.1, 1e-3)
+    case("float_power", z(2, 3), 0.75)
+    case("logsumexp", z(2, 3) * 4, [1])
+    case("rms_norm", z(2, 3), [3], None, 0.5)
+
+
+def _fractions_for_integers():
+    signed, unsigned = a([-2, -1, 0, 1, 2]), a([0, 1, 2, 200], U8)
+    for x in (signed, unsigned):
+        case("hardtanh", x, -0.25, 1.75)
+        case("threshold", x, -100, 7)
+        for equation in ("i,j->j", "i,i->", "...,j->j", "i,j", "i,i"):
+            case("einsum", equation, [x, x])
+    case("threshold", signed, -0.5, 7.9)
+    refused(OverflowError, "hardtanh.default", unsigned, -1, 1)
+    refused(OverflowError, "threshold.default", unsigned, 300, 1)
+    case("arange", 0.5, 4.2, 1.5, dtype=I64)
+    case("arange", 3.1, dtype=I64)
+    for steps in (1, 12, 50):
+        case("linspace", 4.3, -3, steps, dtype=I64)
+        case("logspace", 0.5, 2.7, steps, 5.0, dtype=I64)
+    for dtype, aligned in itertools.product((I64, U8), (False, True)):
+        case("affine_grid_generator", ints(0, 9, 3, 2, 3, dtype=dtype), [3, 1, 4, 5], aligned)
+
+
+def _long_sums():
+    """Across memory, where NumPy adds in turn."""
+    x = np.full((4000, 3), 1234.567, F32)
+    case("sum mean", x, [0])
+    case("linalg_vecdot", x, x, dim=0)
+
+
 for _group in (
     _elementwise,
     _views,
@@ -746,5 +791,8 @@ for _group in (
     _windows,
     _layers,
     _mixed_operands,
+    _mixed_precision,
+    _fractions_for_integers,
+    _long_sums,
 ):
     _group()

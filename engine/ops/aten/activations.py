@@ -11,11 +11,13 @@ from anabranch.engine.ops.aten import special
 from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.elementwise import clamp
 from anabranch.engine.ops.aten.pointwise import formulas, pointwise
+from anabranch.engine.ops.aten.reductions import sum_
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
     Tensor,
     axis,
     contiguous,
+    is_integral,
     literal,
     on_axis,
     widened,
@@ -71,14 +73,21 @@ def _softplus(xp: Any, self: Tensor, beta: Any = 1, threshold: Any = 20) -> Tens
     return xp.where(scaled > threshold, self, xp.log1p(xp.exp(scaled)) / beta)
 
 
-@pointwise("hardtanh", checked="min_val max_val")
+def _limit(value: Any, dtype: Any) -> Any:
+    """On integers a limit loses its fraction first, and a negative one does not wrap round."""
+    if is_integral(dtype) and (value := int(value)) < 0 and dtype.kind == "u":
+        raise OverflowError(f"hardtanh on {dtype} cannot have the negative limit {value}")
+    return literal(value, dtype)
+
+
+@pointwise("hardtanh", checked="min_val max_val", check=_limit)
 def _hardtanh(xp: Any, self: Tensor, min_val: Any = -1, max_val: Any = 1) -> Tensor:
-    return clamp(xp, self, literal(min_val, self.dtype), literal(max_val, self.dtype))
+    return clamp(xp, self, _limit(min_val, self.dtype), _limit(max_val, self.dtype))
 
 
 @pointwise("threshold", checked="value")
 def _threshold(xp: Any, self: Tensor, threshold: Any, value: Any) -> Tensor:
-    return xp.where(self <= threshold, literal(value, self.dtype), self)
+    return xp.where(self <= literal(threshold, self.dtype), literal(value, self.dtype), self)
 
 
 @pointwise("leaky_relu")
@@ -124,13 +133,13 @@ def _glu(xp: Any, self: Tensor, dim: int = -1) -> Tensor:
 
 def softmax(xp: Any, x: Tensor, dim: int) -> Tensor:
     weights = xp.exp(x - x.max(axis=dim, keepdims=True))
-    weights /= weights.sum(axis=dim, keepdims=True)
+    weights /= sum_(xp, weights, dim, True)
     return weights
 
 
 def log_softmax(xp: Any, x: Tensor, dim: int) -> Tensor:
     shifted = x - x.max(axis=dim, keepdims=True)
-    shifted -= xp.log(xp.exp(shifted).sum(axis=dim, keepdims=True))
+    shifted -= xp.log(sum_(xp, xp.exp(shifted), dim, True))
     return shifted
 
 
@@ -138,7 +147,7 @@ def _safe_softmax(xp: Any, x: Tensor, dim: int) -> Tensor:
     """A row that is masked throughout gives zeros."""
     floors = np.finfo(x.dtype)
     weights = xp.exp(x - xp.maximum(x.max(axis=dim, keepdims=True), floors.min))
-    weights /= xp.maximum(weights.sum(axis=dim, keepdims=True), floors.tiny)
+    weights /= xp.maximum(sum_(xp, weights, dim, True), floors.tiny)
     return weights
 
 

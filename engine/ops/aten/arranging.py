@@ -18,6 +18,7 @@ from anabranch.engine.ops.aten.rules import (
     axis,
     contiguous,
     promote_types,
+    promoted,
     widened,
 )
 from anabranch.engine.ops.aten.shapes import diagonal, meshgrid, unsqueeze
@@ -136,16 +137,17 @@ aten("diag")(
 )
 
 
-@aten("diff", widen=True)
+@aten("diff")
 def _differences(
     xp: Any, self: Tensor, n: int = 1, dim: int = -1, prepend: Tensor = None, append: Tensor = None
 ) -> Tensor:
     dim = axis(dim, self.ndim)
-    result = cat(xp, [x for x in (prepend, self, append) if x is not None] if n else [self], dim)
+    joined = cat(xp, [x for x in (prepend, self, append) if x is not None] if n else [self], dim)
+    result = widened(joined)
     subtract = xp.not_equal if result.dtype == BOOL else xp.subtract
     for _ in range(n):
         result = subtract(result[along(dim, slice(1, None))], result[along(dim, slice(-1))])
-    return result
+    return as_dtype(result, joined.dtype)
 
 
 @aten("pixel_shuffle")
@@ -176,7 +178,7 @@ aten("diagflat")(lambda xp, self, offset=0: _embed_diagonal(xp, self.reshape(-1)
 
 @aten("block_diag")
 def _block_diagonal(xp: Any, tensors: list[Tensor]) -> Tensor:
-    blocks = [xp.atleast_2d(tensor) for tensor in tensors]
+    blocks = [xp.atleast_2d(tensor) for tensor in promoted(*tensors)]
     width, start, bands = sum(block.shape[1] for block in blocks), 0, []
     for block in blocks:
         bands.append(with_margins(xp, block, [(start, width - start - block.shape[1])]))

@@ -17,6 +17,7 @@ from anabranch.engine.ops.aten.rules import (
     default_dtype,
     filling,
     is_integral,
+    literal,
 )
 from anabranch.engine.ops.aten.shapes import as_strided
 
@@ -97,6 +98,8 @@ def _arange(xp: Any, start: Any, end: Any, step: Any = 1, dtype: Any = None) -> 
     dtype = chosen(dtype, INT64 if are_integers else FLOAT32)
     if not step or (end - start) * step < 0:
         raise ValueError(f"a range cannot go from {start} to {end} in steps of {step}")
+    if dtype == INT64 and not are_integers:  # PyTorch then counts without the fractions too.
+        return _arange(xp, int(start), int(end), int(step), dtype)
     if are_integers:
         return xp.arange(start, end, step, dtype=INT64).astype(dtype, copy=False)
     count = math.ceil((end - start) / step)
@@ -111,14 +114,23 @@ factory("arange.start")(lambda xp, start, end, dtype=None: _arange(xp, start, en
 
 @factory("linspace")
 def linspace(xp: Any, start: Any, end: Any, steps: int, dtype: Any = None) -> Tensor:
-    return xp.linspace(start, end, steps, dtype=np.float64).astype(chosen(dtype), copy=False)
+    return _spaced(xp, start, end, steps, chosen(dtype)).astype(chosen(dtype), copy=False)
+
+
+def _spaced(xp: Any, start: Any, end: Any, steps: int, dtype: Any) -> Tensor:
+    """In float64. For integers, PyTorch drops the ends' fractions and steps inwards from both."""
+    if not is_integral(dtype) or steps < 2:
+        return xp.linspace(start, end, steps, dtype=np.float64)
+    start, end = (float(literal(number, dtype)) for number in (start, end))
+    step, places = (end - start) / (steps - 1), xp.arange(steps, dtype=np.float64)
+    return xp.where(places < steps // 2, start + step * places, end - step * (steps - 1 - places))
 
 
 @factory("logspace")
 def _logspace(
     xp: Any, start: Any, end: Any, steps: int, base: float = 10.0, dtype: Any = None
 ) -> Tensor:
-    return (base ** linspace(xp, start, end, steps, np.float64)).astype(chosen(dtype), copy=False)
+    return (base ** _spaced(xp, start, end, steps, chosen(dtype))).astype(chosen(dtype), copy=False)
 
 
 @factory("eye.m")

@@ -158,7 +158,11 @@ def _in_float32(kernel: Function) -> Function:
             return result.astype(first.dtype) if result.dtype == FLOAT32 else result
 
         results = kernel(xp, widened(first), *map(widen, args), **kwargs)
-        return tuple(map(narrow, results)) if isinstance(results, tuple) else narrow(results)
+        if not isinstance(results, tuple):
+            return narrow(results)
+        # In mixed precision, a norm keeps its statistics as precise as its weights.
+        is_mixed = any(hasattr(arg, "astype") and arg.dtype == FLOAT32 for arg in args)
+        return (narrow(results[0]), *results[1:]) if is_mixed else tuple(map(narrow, results))
 
     return run
 

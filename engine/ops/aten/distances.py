@@ -10,7 +10,14 @@ from anabranch.engine.ops.aten.activations import log_sigmoid, log_softmax
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.indexing import gather
 from anabranch.engine.ops.aten.reductions import mean, sum_, vector_norm
-from anabranch.engine.ops.aten.rules import Tensor, as_dtype, floating, on_axis, widened
+from anabranch.engine.ops.aten.rules import (
+    Tensor,
+    as_dtype,
+    floating,
+    on_axis,
+    result_type,
+    widened,
+)
 
 _NONE, _MEAN, _SUM = range(3)
 _BLOCK = 1 << 22  # Differences held at a time.
@@ -139,7 +146,7 @@ def _negative_log_likelihood(
     return losses.sum() / shares.sum().astype(self.dtype)
 
 
-@aten("cross_entropy_loss", **_WIDE)
+@aten("cross_entropy_loss", seconds_per_element=4e-9)
 def _cross_entropy(
     xp: Any,
     self: Tensor,
@@ -149,14 +156,17 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    logs = log_softmax(xp, self, min(self.ndim - 1, 1))
+    logs = log_softmax(xp, widened(self), min(self.ndim - 1, 1))
+    scales = None if weight is None else widened(weight)
     if target.shape != self.shape:
-        return _negative_log_likelihood(
-            xp, logs, target, weight, reduction, ignore_index, smoothing=label_smoothing
+        losses = _negative_log_likelihood(
+            xp, logs, target, scales, reduction, ignore_index, smoothing=label_smoothing
         )
-    costs, dim = _by_class(logs, weight)
-    smoothed = target * (1 - label_smoothing) + label_smoothing / self.shape[dim]
-    return _reduced(xp, (costs * smoothed).sum(axis=dim), reduction)
+        return as_dtype(losses, self.dtype)
+    dtype = result_type(*(x for x in (self, target, weight) if x is not None))
+    costs, dim = _by_class(logs, scales)
+    smoothed = widened(target) * (1 - label_smoothing) + label_smoothing / self.shape[dim]
+    return as_dtype(_reduced(xp, sum_(xp, costs * smoothed, dim), reduction), dtype)
 
 
 @aten("kl_div", **_PAIR)

@@ -65,9 +65,9 @@ def _floor_divide(xp: Any, self: Tensor, other: Tensor) -> Tensor:
 
 @pointwise(both("remainder"), 2)
 def _remainder(xp: Any, self: Tensor, other: Tensor) -> Tensor:
-    if xp is np or is_integral(self.dtype):
+    if is_integral(self.dtype):
         return xp.remainder(self, _divisor(other))
-    rest = xp.fmod(self, other)
+    rest = xp.fmod(self, other)  # Unlike in NumPy, a zero has the sign of `self`.
     return xp.where((rest != 0) & ((rest < 0) != (other < 0)), rest + other, rest)
 
 
@@ -312,7 +312,8 @@ formulas({"lgamma": lambda xp, self: special.log_gamma(xp, self)}, to_float=True
 
 @aten("float_power.Tensor_Tensor float_power.Tensor_Scalar float_power.Scalar")
 def _power_in_float64(xp: Any, self: Any, exponent: Any) -> Tensor:
-    return xp.power(*(as_dtype(operand, np.dtype(np.float64)) for operand in (self, exponent)))
+    dtype = np.dtype(complex if result_type(self, exponent).kind == "c" else float)
+    return xp.power(as_dtype(self, dtype), as_dtype(exponent, dtype))
 
 
 for _name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p", "logit", "sinc"):

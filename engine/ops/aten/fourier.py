@@ -9,7 +9,7 @@ import numpy as np
 from anabranch.engine.ops.aten.convolution import overlap_add
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.padding import with_margins
-from anabranch.engine.ops.aten.rules import Tensor, axes, contiguous, floating
+from anabranch.engine.ops.aten.rules import Tensor, axes, contiguous, floating, promoted
 from anabranch.engine.ops.aten.shapes import unfold
 
 _FFT: dict[str, Any] = {"seconds_per_element": 1e-8}
@@ -85,6 +85,7 @@ def _short_time(
     if align_to_window:
         margin = (n_fft - (win_length or n_fft)) // 2
         self = with_margins(xp, self, [(margin, margin)])
+    self, window = promoted(self, window)
     frames = unfold(xp, self, -1, n_fft, hop_length or n_fft // 4) * window
     is_real = frames.dtype.kind != "c"
     name = "rfft" if (is_real if onesided is None else onesided) else "fft"

@@ -14,7 +14,7 @@ import numpy as np
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.products import matmul
-from anabranch.engine.ops.aten.rules import Tensor, contiguous
+from anabranch.engine.ops.aten.rules import Tensor, as_dtype, contiguous
 
 _DENSE: dict[str, Any] = {"seconds_per_element": 5e-8}
 _UNCHECKED: dict[str, Any] = {"ignores": {"check_errors": False}, **_DENSE}
@@ -67,7 +67,7 @@ def _solve_triangular(
     triangle = xp.triu(self) if upper else xp.tril(self)
     if unitriangular:
         triangle = xp.where(xp.eye(self.shape[-1], dtype=bool), self.dtype.type(1), triangle)
-    return _solve_matrices(xp, triangle, B, left)
+    return _solve_matrices(xp, triangle, as_dtype(B, self.dtype), left)
 
 
 @aten("_linalg_check_errors", ignores=schema("is_matrix"), check=True)

@@ -22,7 +22,7 @@ Triple = tuple[Tensor, Tensor, Tensor]
 
 def _row_means(xp: Any, rows: Tensor, squared: bool = False) -> Tensor:
     width = max(rows.shape[1], 1)
-    if xp is np:
+    if xp is np and rows.dtype.kind != "c":
         return row_sums(rows, squared) / width
     return (rows * rows if squared else rows).sum(axis=1, keepdims=True) / width
 
@@ -157,7 +157,7 @@ aten(
 def _batch_norm_with_update(xp: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     *vectors, training, momentum, _ = args
     wide: Any = [widened(x) if hasattr(x, "dtype") else x for x in (input, *args)]
-    results = _batch_norm_with_statistics(xp, *wide)
+    result, *saved = _batch_norm_with_statistics(xp, *wide)
     running = wide[3:5]
     if training:
         _, mean, variance = _batch_statistics(xp, wide[0])
@@ -165,7 +165,8 @@ def _batch_norm_with_update(xp: Any, input: Tensor, *args: Any) -> tuple[Tensor,
         seen = (mean, variance * count / (count - 1))
         running = [old + momentum * (new - old) for old, new in zip(running, seen, strict=True)]
     return (
-        *(result.astype(input.dtype, copy=False) for result in results),
+        result.astype(input.dtype, copy=False),
+        *(statistic.astype(vectors[2].dtype, copy=False) for statistic in saved),
         *(new.astype(vectors[2].dtype) for new in running),
     )
 
@@ -193,7 +194,7 @@ def _weight_norm(xp: Any, v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, T
     # Here -1 stands for the whole tensor, and not for the last axis.
     others = tuple(i for i in range(v.ndim) if dim == -1 or i != axis(dim, v.ndim))
     wide = widened(v)
-    norm = xp.sqrt((wide * wide).sum(axis=others, keepdims=True))
+    norm = xp.sqrt(sum_(xp, wide * wide, others, True) if others else wide * wide)
     return (wide * (widened(g) / norm)).astype(v.dtype, copy=False), norm
 
 

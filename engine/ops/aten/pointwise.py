@@ -34,14 +34,15 @@ def pointwise(
     to_float: bool = False,
     predicate: bool = False,
     checked: str = "",
+    check: Callable[[Any, DType], Any] = literal,
     in_place: bool | str = True,
     seconds_per_element: float = 2e-9,
 ) -> Callable[[Kernel], Kernel]:
     """Declare `formula(xp, *arguments)`, whose first `operands` arguments are promoted together.
 
     `to_float` computes integers as float32, a `predicate` gives bool, and `checked` names the
-    arguments that refuse a number that does not fit. A formula with the keyword `out` is offered
-    a buffer, or None. It must never return an operand itself.
+    arguments whose numbers `check` refuses if they do not fit. A formula with the keyword `out` is
+    offered a buffer, or None. It must never return an operand itself.
     """
 
     def register(formula: Kernel) -> Kernel:
@@ -58,7 +59,7 @@ def pointwise(
                     dtype = FLOAT32
                 for position in guarded:
                     if type(args[position]) in NUMBERS and args[position] != 1:
-                        literal(args[position], dtype)
+                        check(args[position], dtype)
                 args = (*_prepared(given, dtype, predicate), *args[operands:])
             wanted, is_narrow = BOOL if predicate else dtype, is_half(dtype)
             if takes_out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from anabranch.engine.ir.operators import define
 from anabranch.engine.ops.aten.cuda.launching import is_cuda
 from anabranch.engine.ops.aten.cuda.products import contract, multiply, multiply_add, suits_cublas
 from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.reductions import sum_
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
     INT64,
@@ -150,11 +152,8 @@ def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
         if (result := contract(xp, left, lefts, right, rights, names, dtype)) is not None:
             return result
     operands = [widened(as_dtype(tensor, dtype)) for tensor in tensors]
-    if len(tensors) == 1 and is_integral(dtype):
-        letters = given.replace("...", "")
-        is_summed = set(given) - set(kept) if arrow else len(set(letters)) < len(letters)
-        if is_summed:  # PyTorch calls `sum`, which widens.
-            dtype, operands = INT64, [as_dtype(tensors[0], INT64)]
+    if is_integral(dtype) and _sums_one_operand(given, kept if arrow else None, tensors):
+        dtype, operands = INT64, [as_dtype(tensor, INT64) for tensor in tensors]
     if arrow and "..." in given and "..." not in kept:  # PyTorch sums those axes. NumPy refuses.
         result = xp.einsum(f"{given}->...{kept}", *operands, optimize=True)
         result = result.sum(axis=tuple(range(result.ndim - len(kept))))
@@ -162,6 +161,18 @@ def _einsum(xp: Any, equation: str, tensors: list[Tensor]) -> Tensor:
         result = xp.einsum(given + arrow + kept, *operands, optimize=True)
     # With one operand the result may be a view of it.
     return result.astype(dtype, order="C", copy=len(tensors) == 1)
+
+
+def _sums_one_operand(given: str, kept: str | None, tensors: list[Tensor]) -> bool:
+    """PyTorch calls `sum`, which widens integers, for an axis that no other operand shares."""
+    if kept is None:
+        kept = "." + "".join(letter for letter in given if given.count(letter) == 1)
+    holders: Counter[str] = Counter()
+    for term, tensor in zip(given.split(","), tensors, strict=True):
+        labels = term.replace("...", "." * (tensor.ndim - len(term) + 3))
+        sizes = zip(labels, tensor.shape, strict=True)
+        holders.update({label for label, size in sizes if size != 1 or len(tensors) == 1})
+    return any(count == 1 and label not in kept for label, count in holders.items())
 
 
 @aten("tensordot", seconds_per_element=2e-8)
@@ -241,7 +252,7 @@ define("torch.ops.transformers.grouped_mm_fallback.default", seconds_per_element
 aten("linalg_cross", widen=True)(
     lambda xp, self, other, dim=-1: contiguous(xp.cross(self, other, axis=dim))
 )
-aten("linalg_vecdot", widen=True)(lambda xp, x, y, dim=-1: (x.conj() * y).sum(axis=dim))
+aten("linalg_vecdot", widen=True)(lambda xp, x, y, dim=-1: sum_(xp, x.conj() * y, dim))
 aten("vdot", widen=True)(lambda xp, self, other: xp.vdot(self, other))
 aten("cross", widen=True)(
     lambda xp, self, other, dim=None: contiguous(

@@ -47,7 +47,7 @@ def _totalling(total: Callable[[Any, Tensor, Axes, bool], Tensor]) -> Callable[.
 
 
 def _sum(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
-    is_long = xp is np and x.dtype == np.float32 and _added_in_turn(x, over) > 4096
+    is_long = xp is np and x.dtype == np.float32 and _added_in_turn(x, over) > 256
     return x.sum(axis=over, keepdims=keepdim, dtype=np.float64 if is_long else None)
 
 
@@ -184,7 +184,7 @@ def _log_sum_exp(xp: Any, self: Tensor, dim: Any, keepdim: bool = False) -> Tens
     self = floating(self)
     if not self.size:
         return xp.log(sum_(xp, self, dim, keepdim))
-    peak = _largest(xp, self, dim, True)
+    peak = _largest(xp, self.real, dim, True)
     peak = xp.where(xp.isinf(peak), 0, peak)
     total = sum_(xp, xp.exp(self - peak), dim, keepdim)
     return xp.log(total) + peak.reshape(total.shape)

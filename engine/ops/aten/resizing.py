@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.ops.aten.creation import linspace
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import FLOAT32, INT64, Tensor, is_integral, on_axis
 
@@ -219,7 +220,8 @@ def _affine_grid(xp: Any, theta: Tensor, size: list[int], align_corners: bool) -
     spatial = size[2:]
     points = xp.ones((*spatial, len(spatial) + 1), theta.dtype)
     for dim, count in enumerate(spatial):
-        edge = 0 if count == 1 else 1 if align_corners else (count - 1) / count
-        points[..., -2 - dim] = on_axis(xp.linspace(-edge, edge, count), dim, len(spatial))
+        places = linspace(xp, -1 if count > 1 else 0, 1, count, theta.dtype)
+        places = places if align_corners else places * (count - 1) / count
+        points[..., -2 - dim] = on_axis(places, dim, len(spatial))
     moved = points.reshape(1, -1, len(spatial) + 1) @ theta.swapaxes(1, 2)
     return moved.reshape(len(theta), *spatial, len(spatial))
