@@ -359,24 +359,29 @@ def _log_softmax(site: _Site, x: Any, dim: Any, dtype: Any) -> Any:
     return shifted - shifted.apply("exp").apply("sum").apply("log")
 
 
-def _normalized(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
+def _normalized(site: _Site, x: Any, square: Any, shape: Any, weight: Any, eps: Any) -> Any:
     _require(site.has_axes or shape == [site.shape[-1]])
-    scaled = x * (1 / ((x * x).mean() + eps).apply("sqrt"))
+    scaled = x * (1 / (square + eps).apply("sqrt"))
     return scaled if weight is None else scaled * weight
 
 
 @_rule(torch="layer_norm native_layer_norm")
 def _layer_norm(site: _Site, x: Any, shape: Any, weight: Any, bias: Any, eps: Any, *_: Any) -> Any:
     centred = site.row(x, -1) - x.mean()
-    # The second mean is the rounding of the first, which may exceed the row's spread.
-    scaled = _normalized(site, centred - centred.mean(), shape, weight, eps)
+    # The second mean is the rounding of the first, which may exceed the row's spread. The
+    # variance is corrected afterwards, so that one pass over the row serves both sums.
+    rounding = centred.mean()
+    variance = (centred * centred).mean() - rounding * rounding
+    variance = (variance > 0).choose(variance, 0, x.dtype)
+    scaled = _normalized(site, centred - rounding, variance, shape, weight, eps)
     return scaled if bias is None else scaled + bias
 
 
 @_rule(torch="rms_norm")
 def _rms_norm(site: _Site, x: Any, shape: Any, weight: Any, eps: Any) -> Any:
     x = site.row(x, -1)
-    return _normalized(site, x, shape, weight, np.finfo(x.dtype).eps if eps is None else eps)
+    eps = np.finfo(x.dtype).eps if eps is None else eps
+    return _normalized(site, x, (x * x).mean(), shape, weight, eps)
 
 
 @_rule(torch="group_norm")

@@ -45,32 +45,42 @@ def _stored_as(dtype: np.dtype[Any]) -> str:
 
 
 class _Writer:
-    """One loop along the row per reduction, and one for the result."""
+    """Loops along the row: for its reductions, and one for the result."""
 
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
         self._terms = terms = variant.formula.terms
         self._varies = variant.formula.varying(variant.kinds)
         self._lines: list[str] = []
-        self._goals = [
-            *(i for i, term in enumerate(terms) if term.op in REDUCTIONS),
-            len(terms) - 1,
-        ]
         # A term is computed in the first loop that needs it, and saved if a later one does too.
         self._computed_in: dict[int, int] = {}
         self.saved: dict[int, int] = {}
-        self._loops = [self._plan_loop(goal) for goal in self._goals]
+        self._loops = [(goals, self._plan_loop(goals)) for goals in self._goals_by_loop()]
 
-    def _plan_loop(self, goal: int) -> list[int]:
-        done = self._computed_in
-        needed = self._variant.formula.needed_by(self._terms[goal].args[0], done.__contains__)
-        for index in needed:
+    def _goals_by_loop(self) -> list[list[int]]:
+        """A sum shares the loop of the sums before it, unless it needs one of them."""
+        loops: list[list[int]] = []
+        for index, term in enumerate(self._terms):
+            if term.op == "sum" and loops and self._terms[loops[-1][0]].op == "sum":
+                needed = self._variant.formula.needed_by(term.args[0], lambda _: False)
+                if set(needed).isdisjoint(loops[-1]):
+                    loops[-1].append(index)
+                    continue
+            if term.op in REDUCTIONS:
+                loops.append([index])
+        return [*loops, [len(self._terms) - 1]]
+
+    def _plan_loop(self, goals: list[int]) -> list[int]:
+        """A loop goes by its first goal."""
+        done, needed_by = self._computed_in, self._variant.formula.needed_by
+        needed = {i for goal in goals for i in needed_by(self._terms[goal].args[0], done.__contains__)}
+        for index in sorted(needed):
             if index in done and self._varies[index]:
                 self.saved.setdefault(index, len(self.saved))
             elif self._terms[index].op != "operand" or not self._varies[index]:
-                done.setdefault(index, goal)
-        done[goal] = goal
-        return needed
+                done.setdefault(index, goals[0])
+        done.update(dict.fromkeys(goals, goals[0]))
+        return sorted(needed)
 
     def _emit(self, depth: int, line: str) -> None:
         self._lines.append(" " * depth + line)
@@ -90,31 +100,20 @@ class _Writer:
         for index, row in self.saved.items():
             address = f"table[{AXES + (count + 1) * (AXES + 1)}] + {row * SCRATCH_ITEMSIZE} * width"
             self._emit(4, f"s{index} = pointer({address}, {_stored_as(self._terms[index].dtype)})")
-        for goal, needed in zip(self._goals, self._loops, strict=True):
-            self._write_loop(goal, needed, count if overwritten is None else overwritten)
+        for goals, needed in self._loops:
+            self._write_loop(goals, needed, count if overwritten is None else overwritten)
         self._emit(1, "return declines")
         return "\n".join(self._lines)
 
-    def _write_loop(self, goal: int, needed: list[int], target: int) -> None:
+    def _write_loop(self, goals: list[int], needed: list[int], target: int) -> None:
+        goal = goals[0]
         for index in needed:
             if not self._varies[index] and self._computed_in[index] == goal:
                 self._compute(4, index)
         term = self._terms[goal]
         size, x, total = term.dtype.itemsize, f"t{term.args[0]}", f"total{goal}"
         if term.op == "sum":
-            zero, block = f"np.{term.dtype.name}(0)", self._block(needed)
-            part, lost = f"part{goal}", f"lost{goal}"
-            self._emit(4, f"{total} = {lost} = {zero}")
-            self._emit(4, "start = 0")
-            self._emit(4, "while start < width:")
-            self._emit(5, f"{part} = {zero}")
-            self._emit(5, f"for n in range(min({block}, width - start)):")
-            self._emit(6, "c = start + n")
-            self._write_element(6, goal, needed)
-            self._emit(6, f"{part} = accumulate({part}, {x})")
-            self._emit(5, f"{total}, {lost} = add_exactly{size}({total}, {lost}, {part})")
-            self._emit(5, f"start += {block}")
-            self._emit(4, f"t{goal} = {total} + {lost} if {lost} == {lost} else {total}")
+            self._write_sums(goals, needed)
         elif term.op in REDUCTIONS:
             sign = "-" * (term.op == "min")
             self._emit(4, f"{total} = order_key{size}(np.{term.dtype.name}(-inf))")
@@ -126,6 +125,27 @@ class _Writer:
             self._emit(4, "for c in range(width):")
             self._write_element(5, goal, needed)
             self._emit(5, f"p{target}[c] = {x}")
+
+    def _write_sums(self, goals: list[int], needed: list[int]) -> None:
+        def for_each(depth: int, line: str) -> None:
+            for goal in goals:
+                term = self._terms[goal]
+                self._emit(depth, line.format(n=goal, x=term.args[0], dtype=term.dtype))
+
+        block = self._block(needed)
+        for_each(4, "total{n} = lost{n} = np.{dtype.name}(0)")
+        self._emit(4, "start = 0")
+        self._emit(4, "while True:")
+        for_each(5, "t{n} = np.{dtype.name}(0)")
+        self._emit(5, f"for n in range(min({block}, width - start)):")
+        self._emit(6, "c = start + n")
+        self._write_element(6, goals[0], needed)
+        for_each(6, "t{n} = accumulate(t{n}, t{x})")
+        self._emit(5, f"if width <= {block}: break")  # The rest would delay a short row's next loop.
+        for_each(5, "total{n}, lost{n} = add_exactly{dtype.itemsize}(total{n}, lost{n}, t{n})")
+        for_each(5, "t{n} = total{n} + lost{n} if lost{n} == lost{n} else total{n}")
+        self._emit(5, f"start += {block}")
+        self._emit(5, "if start >= width: break")
 
     def _block(self, needed: list[int]) -> int:
         terms = map(self._terms.__getitem__, needed)
