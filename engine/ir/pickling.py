@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from anabranch.engine.ir import order
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import Block, Node, Value, with_ends
@@ -39,7 +41,33 @@ def flatten(graph: Graph) -> dict[str, Any]:
         for node in everything
     ]
     by_keyword = [values[value] for value in graph.inputs if value in graph._by_keyword]
-    return {"rows": rows, "constants": graph.constants, "by_keyword": by_keyword}
+    arrays = {name: x for name, x in graph.constants.items() if type(x) is np.ndarray}
+    strided = {id(x): _Strided(x) for x in arrays.values() if not x.flags.forc}
+    return {
+        "rows": rows,
+        "constants": {name: strided.get(id(x), x) for name, x in graph.constants.items()},
+        "read_only": [name for name, x in arrays.items() if not x.flags.writeable],
+        "by_keyword": by_keyword,
+    }
+
+
+class _Strided:
+    """Unpickles as the array, with its axes in the same order in memory and its repeats still
+    shared. NumPy would write those out, and `as_strided` would then read other elements."""
+
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        x = self._array
+        distinct = x[tuple(slice(None if stride else 1) for stride in x.strides)]
+        axes = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
+        return _laid_out, (np.ascontiguousarray(distinct.transpose(axes)), axes, x.shape)
+
+
+def _laid_out(stored: np.ndarray[Any, Any], axes: list[int], shape: tuple[int, ...]) -> Any:
+    array = stored.transpose(np.argsort(axes))
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 @collector_paused()
@@ -69,5 +97,7 @@ def restore(graph: Graph, state: dict[str, Any]) -> None:
         for name, number in inputs:
             node.add_input(name, values[number])
     graph.constants = dict(state["constants"])
+    for name in state["read_only"]:
+        graph.constants[name].flags.writeable = False
     graph._constant_names = {id(array): name for name, array in graph.constants.items()}
     graph._by_keyword = {values[number] for number in state["by_keyword"]}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import importlib
 import inspect
 import operator
 import sys
 from collections.abc import Callable, Collection, Iterable
 from types import MethodType
-from typing import Any, TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.backend import Lane
@@ -125,15 +126,25 @@ class _ByName:
     def __init__(self, task: Task) -> None:
         self._task = task
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if operator.index(protocol) < 4:  # These would store the task to find its finder.
+            return _named, (self._task.__module__, vars(self._task)["__qualname__"])
         return operator.call, (self._task._finder,)
+
+
+def _named(module: str, name: str) -> object:
+    return _inside(importlib.import_module(module), name)
+
+
+def _inside(found: object, name: str) -> object:
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found.__func__ if type(found) is MethodType else found  # A class method is bound.
 
 
 def for_pickle(task: Task) -> object:
     """A decorator takes its function's name, under which `pickle` would look for that function."""
-    found: object = sys.modules.get(task.__module__)
-    for name in getattr(task, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
+    found = _inside(sys.modules.get(task.__module__), getattr(task, "__qualname__", ""))
     return _ByName(task) if found is task else task
 
 

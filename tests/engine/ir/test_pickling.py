@@ -81,6 +81,30 @@ def test_tasks_keep_their_options(engine, copied):
     np.testing.assert_array_equal(given, X + 1)
 
 
+class Doubler:
+    @classmethod
+    @ab.task
+    def double(cls, x):
+        return x * 2
+
+
+@pytest.mark.parametrize("protocol", range(2, pickle.HIGHEST_PROTOCOL + 1))
+def test_decorated_tasks_go_by_name_in_every_protocol(protocol):
+    graph = ab.trace(lambda x: (bump(x), Doubler.double(x))[1], X.copy())
+    twin = pickle.loads(pickle.dumps(graph, protocol))
+    np.testing.assert_array_equal(ab.interpret(twin, X.copy()), (X + 1) * 2)
+
+
+def test_constants_keep_their_layout_and_stay_read_only(copied):
+    graph, cube = ab.Graph(), np.arange(24.0).reshape(2, 3, 4)
+    arrays = [cube.transpose(1, 2, 0), np.broadcast_to(X, (10**6, 3)), cube.copy()]
+    arrays[2].flags.writeable = False
+    graph.output(*map(graph.constant, arrays))
+    for array, twin in zip(arrays, copied(graph).constants.values(), strict=True):
+        assert (twin.strides, twin.flags.writeable) == (array.strides, array.flags.writeable)
+        assert np.array_equal(twin, array)
+
+
 def test_an_object_is_copied_with_the_graph_that_calls_its_method(engine, copied):
     counter = Counter()
     twin = copied(counter)
