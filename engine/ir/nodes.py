@@ -22,6 +22,7 @@ INPUT = "prim.Input"
 OUTPUT = "prim.Output"
 CONSTANT = "prim.Constant"
 LITERAL = "prim.Literal"
+MISSING = "prim.Missing"  # What a text lacked. It has a `reason`, and no kernel.
 LIST_PACK = "prim.ListPack"
 TUPLE_PACK = "prim.TuplePack"
 DICT_PACK = "prim.DictPack"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 
-from anabranch.engine.ir import Graph, Node
+from anabranch.engine.ir import Graph, Node, nodes
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY
 
@@ -24,6 +24,9 @@ def require_runnable(graph: Graph) -> None:
         elif "0" in node._input_names or "0" in node.attributes:
             _name_by_position(node)
     graph.verify()
+    if missing := unknown.get(nodes.MISSING):
+        reasons = "".join(f"\n  {node.attributes.get('reason')}" for node in missing)
+        raise GraphError(f"these nodes cannot run:{reasons}")
     if unknown:
         listing = "".join(f"\n  {target}{_places(users)}" for target, users in unknown.items())
         is_pytorchs = any(target.startswith(_DECOMPOSABLE) for target in unknown)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,13 @@ from anabranch.devices import Device, DeviceError
 from anabranch.engine.frontends.text.reader import named_arguments, verify_at
 from anabranch.engine.frontends.text.script_calls import Overloads, built_in
 from anabranch.engine.frontends.text.script_syntax import (
+    GROUPS,
     NO_GRAD,
     UNTYPED,
     Body,
-    OneElement,
+    Elements,
     Statement,
+    is_hidden,
 )
 from anabranch.engine.frontends.text.script_types import INT, literal_type, output_type
 from anabranch.engine.frontends.text.supplied import Supplied
@@ -32,6 +34,7 @@ from anabranch.engine.ir.types import (
     DeviceType,
     DTypeType,
     ListType,
+    MappingType,
     OptionalType,
     ScalarType,
     SequenceType,
@@ -50,11 +53,13 @@ _ALWAYS = {
 }
 _DECIDED_AHEAD = [f"_operator.{name}" for name in ("eq", "ne", "not_", "and_", "or_")]
 _GIVE_THEIR_CONTAINER = ("aten::append", "aten::_set_item", "aten::add_")
+_EXPORT = "export the model with torch.export, and read it with ab.load"
 _TO = "torch.ops.aten.to.dtype_layout"
 
 
 class _Function(NamedTuple):
     name: str
+    is_fallback: bool  # The optimiser's own copy of a function, which no caller has.
 
 
 class _Operand(NamedTuple):
@@ -76,6 +81,7 @@ class Lowering:
         self._operands: dict[str, _Operand] = {}
         self._places: dict[Node, Token] = {}
         self._depth = 0
+        self._unclaimed = dict(graph.constants)  # A fork's graph may use a name for another value.
 
     def run(self, body: Body) -> None:
         graph = self._graph
@@ -173,7 +179,17 @@ class Lowering:
             dtype, _, copy = items[-3:]
             return self._aten(statement, _TO, self=items[0], dtype=dtype, copy=copy)
         arguments = named_arguments(statement.token, REGISTRY.get(target), items, {})
+        for key, item in statement.attributes.items():
+            if key == "types" or is_hidden([item]):
+                return self._missing(statement, f"its attribute {key} cannot be read")
         return self._aten(statement, target, **(arguments | statement.attributes))
+
+    def _missing(self, statement: Statement, problem: str, remedy: str = _EXPORT) -> list[Value]:
+        """Stands for valid text that cannot run. Compiling gives the reason."""
+        outputs = ", ".join(token for token, _ in statement.outputs)
+        place = f"{brief(outputs)} = {statement.operator}".removeprefix(" = ")
+        reason = f"{place}, on line {statement.token.line} of its text: {problem}: {remedy}"
+        return self._emit(statement, nodes.MISSING, reason=reason)
 
     def _aten(self, statement: Statement, target: str, /, **arguments: Any) -> Sequence[Value]:
         for name, item in arguments.items():
@@ -189,16 +205,27 @@ class Lowering:
     def _constant(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
         _expect(statement, "outputs", len(statement.outputs), 1)
         if isinstance(name := statement.attributes.get("name"), str):
-            return [_Function(name)]
-        item, type_ = statement.attributes.get("value"), statement.outputs[0][1]
+            return [_Function(name, "fallback" in statement.attributes)]
+        item, (token, type_) = statement.attributes.get("value"), statement.outputs[0]
         type_ = literal_type(item) if type_ is UNTYPED else type_
         if item is None and isinstance(type_, TensorType):  # PyTorch's undefined tensor.
             return [None]
+        is_tensor = isinstance(type_, TensorType)
+        if is_tensor and (array := self._unclaimed.pop(token[1:], None)) is not None:
+            self._graph._constant_names[id(array)] = token[1:]
+            return [self._graph.constant(array)]
+        dtype = getattr(type_, "dtype", None)
+        # PyTorch prints only the real parts of a complex tensor.
+        if is_hidden(item) or (dtype is not None and dtype.kind == "c"):
+            remedy = f"give parse() constants={{{token[1:]!r}: array}}" if is_tensor else _EXPORT
+            return self._missing(statement, "the text does not hold its exact value", remedy)
         try:
-            if isinstance(item, OneElement) and isinstance(type_, TensorType):
-                return [self._graph.constant(np.array(item.number, type_.dtype))]
+            if isinstance(item, Elements) and is_tensor:
+                return [self._graph.constant(np.array(item.numbers, dtype).reshape(item.shape))]
             return [_typed(item, type_)]
-        except (TypeError, ValueError, OverflowError, DeviceError) as error:
+        except DeviceError as error:
+            return self._missing(statement, str(error), "leave the device to compile()")
+        except (TypeError, ValueError, OverflowError) as error:
             raise GraphError(f"expected a constant of the type {type_}: {error}") from None
 
     def _uninitialized(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
@@ -232,7 +259,13 @@ class Lowering:
 
     def _if(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
         _expect(statement, "inputs", len(operands), 1)
-        _expect(statement, "blocks", len(statement.blocks), 2)
+        if len(statement.blocks) == 1 and not statement.outputs:
+            statement.blocks.append(Body((), (), statement.token, ()))
+        elif len(statement.blocks) == 1 and operands[0].item is not True:
+            problem = "it has no block1 to give its outputs when the condition is false"
+            return self._missing(statement, problem, "add that block")
+        elif len(statement.blocks) != 1:
+            _expect(statement, "blocks", len(statement.blocks), 2)
         if type(condition := operands[0].item) is bool:
             return self._results(statement.blocks[0 if condition else 1])
         outputs = self._control(statement, operands)
@@ -260,21 +293,43 @@ class Lowering:
         return _add_outputs(node, statement)
 
     def _deferred(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        node = self._add(statement, nodes.FORK if "fork" in statement.operator else nodes.LAZY)
+        with self._own_graph(statement, operands) as body:
+            self._finish(node.add_block(), body)
+        return _add_outputs(node, statement)
+
+    def _group(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        with self._own_graph(statement, operands) as body:
+            return self._results(body)[: len(statement.outputs)]  # Others serve a backward pass.
+
+    @contextlib.contextmanager
+    def _own_graph(self, statement: Statement, operands: list[_Operand]) -> Iterator[Body]:
+        """The graph that follows `with`, which has names of its own."""
         _expect(statement, "graphs", len(statement.blocks), 1)
         (body,) = statement.blocks
         _expect(statement, "inputs", len(operands), len(body.parameters))
-        node = self._add(statement, nodes.FORK if "fork" in statement.operator else nodes.LAZY)
-        outer, self._operands = self._operands, {}  # Its graph has names of its own.
+        outer, self._operands = self._operands, {}
         for (token, type_), operand in zip(body.parameters, operands, strict=True):
             self._define(token, operand.item, operand.type if type_ is UNTYPED else type_)
-        self._finish(node.add_block(), body)
+        yield body
         self._operands = outer
-        return _add_outputs(node, statement)
+
+    def _python_call(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
+        name = statement.attributes.get("name")
+        if not isinstance(name, str) or statement.attributes.get("has_scalars"):
+            return self._missing(statement, f"the text does not hold the arguments of {name}")
+        if name not in self._supplied.functions:
+            remedy = f"give parse() functions={{{name!r}: ...}}"
+            return self._missing(statement, f"the text does not hold the body of {name}", remedy)
+        return self._call_function(statement, [_Operand(_Function(name, False), ANY), *operands])
 
     def _call_function(self, statement: Statement, operands: list[_Operand]) -> Sequence[Any]:
         function, *args = [item for item, _ in operands] or [None]
         if not isinstance(function, _Function):
             raise GraphError("expected a constant function as its first input")
+        if function.is_fallback:
+            remedy = "print the function's inlined_graph, and not its optimised one"
+            return self._missing(statement, "the text does not hold the fallback", remedy)
         callee = self._supplied.functions.get(function.name)
         if callee is None:
             raise GraphError(
@@ -344,6 +399,8 @@ _SPECIAL: dict[str, Callable[..., Sequence[Any]]] = {
     "prim::fork": Lowering._deferred,
     "prim::awaitable": Lowering._deferred,
     "prim::CallFunction": Lowering._call_function,
+    "prim::PythonOp": Lowering._python_call,
+    **{f"prim::{name}": Lowering._group for name in GROUPS},
     "prim::RaiseException": Lowering._raise,
     "prim::tolist": _with_arguments(f"{PREFIX}tolist", 1),
     "aten::warn": _with_arguments(f"{PREFIX}warn", 1),
@@ -397,9 +454,13 @@ def _typed(item: Any, type_: Type) -> Any:
         return Device(item)
     if isinstance(type_, ListType):
         return [_typed(part, type_.item) for part in item]
+    if isinstance(type_, MappingType):
+        return {
+            _typed(key, type_.key): _typed(part, type_.value) for key, part in dict(item).items()
+        }
     if isinstance(type_, SequenceType):
         parts = [_typed(*pair) for pair in zip(item, type_.items, strict=True)]
         return getattr(type_.kind, "_make", tuple)(parts)
-    if isinstance(type_, TensorType):
-        raise TypeError("the text does not hold its elements")
+    if isinstance(type_, TensorType) or isinstance(item, Elements):
+        raise TypeError("a tensor's type and elements must go together")
     return item

@@ -28,7 +28,12 @@ from anabranch.engine.ir.types import (
     Type,
 )
 
-_DEFERRED = re.compile(r"(prim::(?:fork|awaitable))_[0-9]+")
+# What the optimiser gathers into a graph of its own, without changing its meaning.
+GROUPS = ("DifferentiableGraph", "FallbackGraph", "FusionGroup", "TensorExprGroup")
+_DEFERRED = re.compile(rf"(prim::(?:fork|awaitable|{'|'.join(GROUPS)}))_[0-9]+")
+_SLICE_LABEL = re.compile(r"\([0-9,]++\.,\.\) =")
+_WHOLE_NUMBER = re.compile(r"-?[0-9]{1,15}")
+_SIZE = object()
 _PLAIN: dict[str, Type] = {
     "Tensor": TensorType(),
     "NoneType": NONE,
@@ -51,10 +56,23 @@ _ESCAPE = re.compile(rb"\\([)-7]{3}|.)")
 _ESCAPES = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 
 
-class OneElement(NamedTuple):
-    """A tensor constant, as `torch.jit.trace` makes of a number."""
+@dataclass(frozen=True)
+class Elements:
+    """A tensor constant."""
 
-    number: Any
+    numbers: list[Any]
+    shape: tuple[int, ...]
+
+
+class Hidden:
+    """A constant whose value the text does not hold, or not exactly."""
+
+
+def is_hidden(item: Any) -> bool:
+    if isinstance(item, list | tuple | dict):
+        parts = [*item, *item.values()] if isinstance(item, dict) else item
+        return any(isinstance(part, Elements) or is_hidden(part) for part in parts)
+    return isinstance(item, Hidden)
 
 
 @dataclass(slots=True)
@@ -104,6 +122,7 @@ class ScriptReader:
     def __init__(self, supplied: Supplied) -> None:
         self._supplied = supplied
         self._deferred: list[Statement] = []  # The forks and awaitables of the current graph.
+        self._rank = 0  # Of the last type. A tensor with one element shows it nowhere else.
 
     def together(self, *parts: Any) -> tuple[Any, ...]:
         return parts
@@ -133,11 +152,18 @@ class ScriptReader:
 
     def node(self, outputs: Any, token: Token, attributes: Any, uses: Any, *blocks: Body) -> Any:
         operator = "".join(token.split())
-        statement = Statement(outputs, token, operator, dict(attributes), uses, list(blocks))
+        named = {str(name): item for name, item in attributes}
+        statement = Statement(outputs, token, operator, named, uses, list(blocks))
         if deferred := _DEFERRED.fullmatch(operator):
             statement.operator = deferred[1]
             self._deferred.append(statement)
         return statement
+
+    def python_call(self, outputs: Any, token: Token, uses: Any, *blocks: Body) -> Statement:
+        """A function under `torch.jit.ignore`, or an `autograd.Function`."""
+        name = re.split(r"[(\[]", token[1:], maxsplit=1)[0]
+        attributes = {"name": name, "has_scalars": not token.endswith("()")}
+        return Statement(outputs, token, "prim::PythonOp", attributes, uses)
 
     def tested_types(self, *types: Type) -> tuple[str, tuple[Type, ...]]:
         return "types", types
@@ -158,6 +184,8 @@ class ScriptReader:
             raise Fault(token, "this string is not UTF-8") from None
 
     def word(self, token: Token) -> Any:
+        if "." in token:  # A member of an enum.
+            return Hidden()
         if token not in _WORDS:
             raise Fault(token, f"{brief(token)} is no literal that can be read")
         return _WORDS[token]
@@ -165,8 +193,24 @@ class ScriptReader:
     def list_of(self, *items: Any) -> list[Any]:
         return list(items)
 
-    def tensor(self, number: Any) -> OneElement:
-        return OneElement(number)
+    def dict_of(self, *entries: tuple[Any, Any]) -> dict[Any, Any] | Hidden:
+        are_plain = all(type(key) in SCALAR_KINDS for key, _ in entries)
+        return dict(entries) if are_plain else Hidden()
+
+    def tensor(self, number: Any) -> Elements:
+        return Elements([number], (1,) * self._rank)
+
+    def elements(self, token: Token) -> Elements | Hidden:
+        """PyTorch rounds them to four decimals, unless all are whole numbers."""
+        printed, _, type_ = token.partition("[")
+        words = _SLICE_LABEL.sub(" ", printed).split()
+        sizes = re.split("[{}]", type_)[1].split(",")
+        if not all(map(_WHOLE_NUMBER.fullmatch, (*words, *sizes))):
+            return Hidden()
+        return Elements(list(map(float, words)), tuple(map(int, sizes)))
+
+    def hidden(self, token: Token) -> Hidden:
+        return Hidden()
 
     def annotated(self, type_: Type, item: Any) -> Any:
         return item
@@ -179,6 +223,7 @@ class ScriptReader:
         return type_
 
     def named_type(self, token: Token, *details: Any) -> Any:
+        self._rank = sum(detail is _SIZE for detail in details)
         if token == "NamedTuple" and all(isinstance(detail, tuple) for detail in details):
             kind = self._supplied.named_tuple(token.value, *(name for name, _ in details))
             return SequenceType(kind, tuple(item for _, item in details))
@@ -197,6 +242,9 @@ class ScriptReader:
 
     def field(self, name: Token, type_: Type) -> tuple[str, Type]:
         return name.value, type_
+
+    def size(self, *_: Any) -> object:
+        return _SIZE
 
     def tensor_detail(self, *_: Any) -> None:
         """Sizes, strides and the like describe the example of a trace, and bind no run."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.engine.frontends.text.script_calls import built_in
-from anabranch.engine.frontends.text.script_syntax import OneElement
+from anabranch.engine.frontends.text.script_syntax import Elements, Hidden
 from anabranch.engine.ir.type_rules import NONE
 from anabranch.engine.ir.types import (
     ANY,
@@ -52,8 +52,10 @@ _KEEP_THEIR_CONTAINER = ("add", "add_", "append", "copy", "list", "slice", "sort
 
 
 def literal_type(item: Any) -> Type:
-    if isinstance(item, OneElement):
+    if isinstance(item, Elements | Hidden):
         return TensorType()
+    if isinstance(item, dict):
+        return MappingType(*map(literal_type, next(iter(item.items()), ("", Hidden()))))
     if isinstance(item, list):
         return ListType(literal_type(item[0]) if item else INT)
     if isinstance(item, tuple):

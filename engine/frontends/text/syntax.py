@@ -29,6 +29,10 @@ _DESCRIPTIONS = {
     "SUFFIX": "'[]', '?'",
     "_SCOPE": "a scope",
     "COMPLEX": "a number",
+    "PYTHON_CALL": "an operator",
+    "ELEMENTS": "a tensor",
+    "HIDDEN": "a <name>",
+    "OBJECT": "a name",
 }
 
 _reader: ContextVar[object] = ContextVar("reader")

@@ -73,7 +73,9 @@ class _Writer:
     def _plan_loop(self, goals: list[int]) -> list[int]:
         """A loop goes by its first goal."""
         done, needed_by = self._computed_in, self._variant.formula.needed_by
-        needed = {i for goal in goals for i in needed_by(self._terms[goal].args[0], done.__contains__)}
+        needed = {
+            i for goal in goals for i in needed_by(self._terms[goal].args[0], done.__contains__)
+        }
         for index in sorted(needed):
             if index in done and self._varies[index]:
                 self.saved.setdefault(index, len(self.saved))
@@ -141,7 +143,9 @@ class _Writer:
         self._emit(6, "c = start + n")
         self._write_element(6, goals[0], needed)
         for_each(6, "t{n} = accumulate(t{n}, t{x})")
-        self._emit(5, f"if width <= {block}: break")  # The rest would delay a short row's next loop.
+        self._emit(
+            5, f"if width <= {block}: break"
+        )  # The rest would delay a short row's next loop.
         for_each(5, "total{n}, lost{n} = add_exactly{dtype.itemsize}(total{n}, lost{n}, t{n})")
         for_each(5, "t{n} = total{n} + lost{n} if lost{n} == lost{n} else total{n}")
         self._emit(5, f"start += {block}")

@@ -129,7 +129,7 @@ FAULTS = [
     (scripted("%y : int = aten::add(%x.1, ^%z)"), "%z is not defined"),
     (scripted("%y : ^= aten::add(%x.1)"), "expected '(' or a name, got '='"),
     (scripted('%y : int = ^prim::Constant[value="a"]()'), "a constant of the type int"),
-    (scripted("%y : Tensor = prim::Constant[value=^<Tensor>]()"), "got '<Tensor>]()'"),
+    (scripted("%y : Tensor = prim::Constant[value=^<Tensor]()"), "got '<Tensor]()'"),
     (scripted("%y : int = ^prim::If(%x.1)"), "the blocks of prim::If: expected 2, got 0"),
     (scripted("%y : Future[int] = ^prim::fork_0()"), "lacks `with prim::fork_0"),
 ]

@@ -82,3 +82,100 @@ def test_an_unknown_operator_with_blocks_parses_and_compiling_names_it(engine):
     graph = ab.parse("graph(%x): %y, %z = my::twice(%x) block0(%a): -> (%a) return (%z)")
     with pytest.raises(ab.GraphError, match=r"my\.twice"):
         engine.compile(round_trip(graph))
+
+
+def with_constant(type_, value):
+    return f"graph():\n  %self.w : {type_} = prim::Constant[value={value}]()\n  return (%self.w)"
+
+
+@pytest.mark.parametrize(
+    ("type_", "value", "expected"),
+    [
+        ("Long(2, strides=[1])", " 0 -2 [ CPULongType{2} ]", np.array([0, -2])),
+        ("Bool(1, 2)", " 1  0 [ CPUBoolType{1,2} ]", np.array([[True, False]])),
+        (
+            "Float(2, 1, 1)",
+            "(1,.,.) =   3  (2,.,.) =   4 [ CPUFloatType{2,1,1} ]",
+            np.float32([[[3]], [[4]]]),
+        ),
+        ("Float(0, 3)", "[ CPUFloatType{0,3} ]", np.empty((0, 3), np.float32)),
+        ("Double(1, 1, strides=[1, 1], device=cpu)", "{2.5}", np.array([[2.5]])),
+        ("Double(device=cpu)", "{2.5}", np.array(2.5)),
+    ],
+)
+def test_a_tensor_that_is_printed_exactly(type_, value, expected):
+    graph = round_trip(ab.parse(with_constant(type_, value)))
+    np.testing.assert_array_equal(ab.interpret(graph), expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("type_", "value"),
+    [
+        ("Float(2, 3)", "<Tensor>"),
+        ("Float(2)", " 0.3333  1.0000 [ CPUFloatType{2} ]"),
+        ("Float(2)", "1e-07 *  1.0000  2.0000 [ CPUFloatType{2} ]"),
+        ("ComplexFloat(2)", " 0  2 [ CPUComplexFloatType{2} ]"),
+        ("ComplexFloat()", "{0}"),
+    ],
+)
+def test_any_other_tensor_is_passed_or_refused(engine, type_, value):
+    text = with_constant(type_, value)
+    graph = round_trip(ab.parse(text))
+    with pytest.raises(ab.GraphError, match=r"%self\.w.* line 2 .*constants=\{'self\.w': array\}"):
+        engine.compile(graph)
+    np.testing.assert_array_equal(engine.compile(round_trip(ab.parse(text, {"self.w": X})))(), X)
+
+
+@pytest.mark.parametrize(
+    ("type_", "value"),
+    [
+        ("Tensor[]", "[<Tensors>]"),
+        ("(Tensor, int)", "(<Tensor>, 1)"),
+        ("Enum<__torch__.Colour>", "__torch__.Colour.RED"),
+        ("__torch__.Cache", "object(0x55d0c0)"),
+        ("Device", '"meta"'),
+    ],
+)
+def test_other_constants_that_cannot_be_read(type_, value):
+    graph = round_trip(ab.parse(with_constant(type_, value)))
+    with pytest.raises(ab.GraphError, match=r"cannot run:\s+%self\.w = prim::Constant, on line 2"):
+        ab.interpret(graph)
+
+
+def test_a_constant_dict():
+    graph = ab.parse(with_constant("Dict(str, float[])", '{"a": [1.], "b": []}'))
+    assert ab.interpret(round_trip(graph)) == {"a": [1.0], "b": []}
+
+
+def test_an_if_with_one_block(capsys):
+    text = "graph(%x : bool): {} = prim::If(%x) block0(): prim::Print(%x) -> ({}) return (%x)"
+    graph = ab.parse(text.format("", ""))
+    assert [ab.interpret(graph, flag) for flag in (False, True)] == [False, True]
+    assert capsys.readouterr().out == "True\n"
+    graph = round_trip(ab.parse(text.format("%y", "%x")))
+    with pytest.raises(ab.GraphError, match=r"%y = prim::If.*no block1"):
+        ab.interpret(graph, True)
+
+
+def test_a_call_of_python():
+    text = "graph(%x.1 : Tensor):\n  %2 : Tensor = ^{}(%x.1) # a.py:2:1\n  return (%2)"
+    functions = {"flip": np.negative}
+    assert (ab.interpret(ab.parse(text.format("flip[]()"), None, functions), X) == -X).all()
+    graph = round_trip(ab.parse(text.format("flip[]()")))
+    with pytest.raises(ab.GraphError, match=r"functions=\{'flip'"):
+        ab.interpret(graph, X)
+    graph = ab.parse(text.format("flip[inplace=0, Subgraph=<Graph>](2, a)b)"), None, functions)
+    with pytest.raises(ab.GraphError, match="the arguments of flip"):
+        ab.interpret(graph, X)
+
+
+def test_a_group_that_the_optimiser_made():
+    graph = ab.parse("""
+        graph(%x : Tensor):
+          %y : Tensor = prim::DifferentiableGraph_0(%x)
+          return (%y)
+        with prim::DifferentiableGraph_0 = graph(%y : Tensor(requires_grad=0)):
+          %x : Tensor = aten::neg(%y)
+          return (%x, %y)
+    """)
+    np.testing.assert_array_equal(ab.interpret(graph, X), -X)
