@@ -64,13 +64,16 @@ def row_sums(rows: Tensor, squared: bool = False) -> Tensor:
     """A column of sums, on the host. As products, they are several times faster than `sum`."""
 
     def total(x: Tensor) -> Tensor:
-        return np.vecdot(x, x) if squared else x @ np.ones(x.shape[-1], x.dtype)
+        other = x if squared else np.ones(x.shape[-1], x.dtype)
+        return x @ other if x.ndim == 2 and not squared else np.vecdot(x, other)
 
     count, rest = divmod(rows.shape[-1], DOT_BLOCK)
     if rows.shape[-1] <= DOT_BLOCK:
         return total(rows)[..., None]
     blocks = rows[..., rest:].reshape(*rows.shape[:-1], count, DOT_BLOCK)
-    sums = total(blocks).sum(axis=-1, dtype=np.float64) + total(rows[..., :rest])
+    sums = total(blocks).sum(axis=-1, dtype=np.float64)
+    if rest:
+        sums += total(rows[..., :rest])
     return sums[..., None].astype(rows.dtype, copy=False)
 
 

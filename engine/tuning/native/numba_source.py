@@ -49,7 +49,7 @@ class _Writer:
 
     def __init__(self, variant: Variant) -> None:
         self._variant = variant
-        self._terms = terms = variant.formula.terms
+        self._terms = variant.formula.terms
         self._varies = variant.formula.varying(variant.kinds)
         self._lines: list[str] = []
         # A term is computed in the first loop that needs it, and saved if a later one does too.

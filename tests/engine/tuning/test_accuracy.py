@@ -6,7 +6,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.tuning.kernels.groups import Group
 from anabranch.engine.tuning.kernels.ufunc_source import FULL, ufunc_function
-from tests.engine.tuning.tuned import Builder, compiled_calls, normal, warm_up
+from tests.engine.tuning.tuned import Builder, check_every_form, compiled_calls, normal, warm_up
 
 LONG = 60_001
 
@@ -68,3 +68,21 @@ def test_the_other_norms_and_the_variance(width, order):
     for result, axes in zip(norms, (-1, -1, (0, 2)), strict=True):
         np.testing.assert_allclose(result, standardized(x, axes), rtol=0, atol=1e-4)
     np.testing.assert_allclose(variance, x.astype(np.float64).var(-1), rtol=1e-4)
+
+
+def test_a_batch_norm_whose_running_mean_is_large():
+    x, b = offset_rows(300), Builder()
+    mean, variance = (moment((0, 2), np.float64).astype(x.dtype) for moment in (x.mean, x.var))
+    given = b.input(x), None, None, b.input(mean), b.input(variance)
+    result = ab.interpret(b.finish(b.batch_norm(*given, False, 0.1, 1e-5, False)), *b.inputs)
+    expected = (x.astype(np.float64) - mean[:, None]) / np.sqrt(variance[:, None] + 1e-5)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5)
+
+
+def test_sums_that_share_a_loop_and_sums_that_cannot(engine):
+    def moments(x):
+        first, second = x.mean(-1, keepdims=True), (x * x).mean(-1, keepdims=True)
+        return (x - first) / second + (x * second).sum(-1, keepdims=True) / x.shape[-1]
+
+    for x in (normal(200, 300), normal(40, 1500), normal(40, 3000)[:, ::2]):
+        check_every_form(engine, ab.trace(moments, x), x)
