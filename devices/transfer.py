@@ -27,6 +27,8 @@ def to_device(x: Any, device: DeviceLike) -> Any:
     that is already there is returned as it is.
     """
     target = Device(device)
+    if not (isinstance(x, np.ndarray) or device_of(x)) and (loss := lost_meaning(x)):
+        raise InputError(f"on {target}, {loss}")
     if not isinstance(x, np.ndarray) and not device_arrays(x) and not find_arrays(x, (np.ndarray,)):
         x = as_array(x)
     if target is CPU:

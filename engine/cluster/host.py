@@ -49,6 +49,7 @@ class Order:
 
     key: str
     number: int
+    resets: int  # How many came before it.
     inputs: Parcel
     has_effects: bool
     topic: str  # Where its Cluster listens.
@@ -134,6 +135,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
         try:
             # The client numbers the runs, so that their random draws are the same on any worker.
             program._run_numbers = iter([order.number])  # type: ignore[assignment]
+            program._resets = order.resets
             args, kwargs = program._compiled.signature.unbind(_filled(order.inputs, sources))
             future = self._runs[order.key] = program.submit(*args, **kwargs)
         except Exception as error:

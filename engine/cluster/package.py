@@ -83,12 +83,23 @@ def _culprit(named: Mapping[str, Any]) -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class Saved:
+    """A program's state as its runs have left it. The package keeps the initial one, for resets."""
+
+    buffers: Mapping[str, Any]
+    resets: int
+    damage: str | None
+    out_of_step: tuple[int, str] | None
+
+
+@dataclass(frozen=True, slots=True)
 class Package:
     text: str
     constants: Mapping[str, Any]
     functions: Mapping[str, Any]
     ops: Mapping[str, Op]
     options: Mapping[str, Any]
+    saved: Saved | None = None  # From a worker that has left.
 
     def parcel(self) -> Parcel:
         try:
@@ -108,36 +119,43 @@ class Package:
             REGISTRY.update(ops)
             try:
                 graph = parse(self.text, self.constants, self.functions)
-                return engine.compile(graph, **self.options)
+                program = engine.compile(graph, **self.options)
             finally:
                 REGISTRY.update(displaced)
                 for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
                     del REGISTRY[name]
+        if self.saved:
+            compiled = program._compiled
+            compiled.weights.fence = compiled.weights.restore(
+                compiled.weights.fence, self.saved.buffers
+            )
+            compiled.buffers.resets, compiled.buffers.damage = self.saved.resets, self.saved.damage
+            program._out_of_step = self.saved.out_of_step
+        return program
 
     def with_state_of(self, program: Program) -> Parcel:
         """A parcel that compiles to `program` as its runs have left it. No more may be submitted.
 
         The functions are the very objects that it calls, so they bring what they have captured.
         """
-        weights = program._compiled.weights
+        weights, state = program._compiled.weights, program._compiled.buffers
         for turnstile in program._turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
-        program._compiled.buffers.require_whole()
         if weights.fence:
             weights.fence.order_current_streams()
         written = {id(weights._constants[name]): name for name in weights._written}
         current = {
-            id(self.constants[written[host]]): np.array(to_host(array))
+            written[host]: np.array(to_host(array))
             for (host, _), array in weights._placed.items()
-            if host in written
+            if host in written and not state.damage
         }
-        constants = {name: current.get(id(array), array) for name, array in self.constants.items()}
+        saved = Saved(current, state.resets, state.damage, program._out_of_step)
         tasks = [node.task for node in program._compiled.graph.block.walk() if node.task]
         with _compiling, contextlib.ExitStack() as stack:
             for task in tasks:
                 if task.turnstile:
                     stack.enter_context(_sent_whole(task.fn))
-            return replace(self, constants=constants).parcel()
+            return replace(self, saved=saved).parcel()
 
 
 @contextlib.contextmanager

@@ -47,6 +47,7 @@ class ClusterProgram(Opaque):
         self._has_effects = has_effects or bool(described.state)
         self._restrictions: dict[str, Any] = {"workers": workers, "resources": resources}
         self._run_numbers = itertools.count()
+        self._resets = 0
         self._gate = gate
         # Dask keeps no order, so the worker with the state gets one run at a time.
         self._turnstiles = [Turnstile()] if described.state else []
@@ -85,6 +86,13 @@ class ClusterProgram(Opaque):
         finally:
             future.cancel()
             del future
+
+    def reset(self) -> None:
+        """Let the runs submitted from now on start from the initial state. This never waits.
+
+        It clears a `StateError`. What an `ordered` task keeps stays as it is, on its worker.
+        """
+        self._resets += 1
 
     def __reduce__(self) -> NoReturn:
         raise Misuse(

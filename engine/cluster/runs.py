@@ -52,6 +52,7 @@ class RemoteRun(OnDemand):
         self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
         self._session = program._session
         self._program: Any = program
+        self._resets = program._resets
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         marked, may_be_written = self._mark(inputs), has_writers() or bool(host_work())
         self._inputs: Any = self._pack(marked, is_trial=may_be_written)
@@ -290,7 +291,7 @@ class RemoteRun(OnDemand):
         if unpacked is not None:
             inputs = self._pack(unpacked)
         order = host.Order(
-            self._key, self._number, inputs, program._has_effects, self._session.topic
+            self._key, self._number, self._resets, inputs, program._has_effects, self._session.topic
         )
         sources = list(map(self._source, self._feeds))
         if reads := _work_here([unpacked, self._arrivals and self._arrivals.value()]):

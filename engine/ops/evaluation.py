@@ -9,6 +9,7 @@ import numpy as np
 
 from anabranch.engine.ir import Block, Node, Value, nodes
 from anabranch.engine.ops.direct_call import call_directly
+from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.futures import Future, Lazy
 
 
@@ -34,6 +35,8 @@ class Evaluator:
                 if node.outputs:
                     results = [result] if len(node.outputs) == 1 else result
                     values.update(zip(node.outputs, results, strict=True))
+                    for value in filter(is_task_result, node.outputs):
+                        check_result(value, values[value])
             except Exception as error:
                 self._blame(error, node)
                 raise

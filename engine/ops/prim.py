@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import nodes
-from anabranch.engine.ir.errors import GraphError, InputError
+from anabranch.engine.ir.errors import GraphError, InputError, StateError
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REQUIRED, Op, declare, define
 from anabranch.futures import Lazy
 
@@ -25,6 +25,8 @@ GET_ATTR = "prim.GetAttr"
 SET_ATTR = "prim.SetAttr"
 LEN = "prim.Len"
 IS = "prim.Is"
+USES_WIDTH = "prim.UsesWidth"
+COUNT_RUN = "prim.CountRun"
 
 
 def _no_kernel(xp: Any) -> NoReturn:
@@ -177,6 +179,24 @@ def _property(xp: Any, array: Any, name: str) -> Any:
 def _guard(xp: Any, value: Any, expected: Any, message: str) -> None:
     if value != expected:
         raise InputError(f"{message}: expected {expected}, got {value}")
+
+
+@define(USES_WIDTH, structural=True, check=True)
+def _uses_width(xp: Any, *values: Any, later: str | None = None) -> None:
+    """Tells the check of the inputs that the width of these integers matters, or may do `later`."""
+
+
+@define(COUNT_RUN, writes=("counter",), on_host=True, check=True)
+def _count_run(xp: Any, counter: Any, earlier: int | None = None) -> int:
+    """For a stage of a split graph. `earlier` is this item's number in an earlier stage."""
+    if earlier is not None and earlier != counter[0] + 1:
+        raise StateError(
+            f"the split graph's state is half written: an earlier stage has had {earlier - 1} "
+            f"item(s) and this one {counter[0]}, as after an error or a loop that was left early. "
+            "Call reset() on every stage's program, or make the pipeline again from the graphs"
+        )
+    counter += 1
+    return int(counter[0])
 
 
 @define(COPY)

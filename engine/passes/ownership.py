@@ -53,6 +53,13 @@ def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
     }
 
 
+def returns_written_inputs(graph: Graph) -> bool:
+    """Whether an output may share memory with an input that the graph writes."""
+    aliases = Aliases(graph)
+    returned = aliases.sources_of(graph.outputs)
+    return any(value in returned and value in aliases.written for value in graph.inputs)
+
+
 def written_constants(graph: Graph, aliases: Aliases) -> set[str]:
     """The names of the constants that are state: the graph changes them from run to run."""
     producers = (value.producer for value in aliases.surely_written())

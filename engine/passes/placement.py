@@ -12,8 +12,9 @@ from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.graph import copy_node
 from anabranch.engine.ir.types import ANY
 from anabranch.engine.ops.prim import COPY_INTO
+from anabranch.engine.ops.views import VIEW
 from anabranch.engine.passes.aliases import Aliases, may_change
-from anabranch.engine.passes.slices import only_sliced, slice_key
+from anabranch.engine.passes.slices import is_view, only_sliced, outermost_loop
 
 Copies: TypeAlias = MutableMapping[Hashable, Value]
 
@@ -47,15 +48,6 @@ def place(
     return graph
 
 
-def _outermost_loop(node: Node, within: Block) -> Node | None:
-    """Of the loops that enclose `node` and lie inside `within`."""
-    found = None
-    while node.block is not within and (owner := node.block.owner):
-        node = owner
-        found = node if node.target == nodes.LOOP else found
-    return found
-
-
 class _Placer:
     def __init__(self, graph: Graph, default: Device, destination: Device | None) -> None:
         self._graph = graph
@@ -72,8 +64,8 @@ class _Placer:
         self._versions: Counter[Value] = Counter()
         # A weight is moved once for all runs, and what is written has a home.
         self._only_sliced = {
-            value
-            for value in only_sliced(graph)
+            (value, device)
+            for value, device in only_sliced(graph, default)
             if value.producer.target != nodes.CONSTANT and not self._aliases.storages(value)
         }
         self._homes: dict[Value, Device] = {}
@@ -127,19 +119,20 @@ class _Placer:
 
     def _is_taken_first(self, node: Node) -> bool:
         """Whether it is a slice that is better taken wherever its array lies, and then moved."""
-        if not node._inputs or (whole := node._inputs[0]) not in self._only_sliced:
+        device = node.device or self._default
+        if not node._inputs or (node._inputs[0], device) not in self._only_sliced:
             return False
-        is_there = self._location.get(whole) is (node.device or self._default)
-        return not is_there and slice_key(node) is not None
+        return self._location.get(node._inputs[0]) is not device and is_view(node, device)
 
     def _slice_then_transfer(self, node: Node) -> None:
         device, old = node.device or self._default, node.output
-        arguments = {"container": node._inputs[0], "key": slice_key(node)}
-        taken = node.block._insert(node, nodes.GET_ITEM, arguments, [old.type])
+        args, kwargs = node._op.arrange(node.arguments)
+        arguments = {str(n): item for n, item in enumerate(args)} | kwargs | {"by": node.target}
+        taken = node.block._insert(node, VIEW, arguments, [old.type])
         taken.device, taken.origin, taken.scope = device, node.origin, node.scope
         new = taken.output
-        if old in self._only_sliced:
-            self._only_sliced.add(new)
+        if (old, device) in self._only_sliced:
+            self._only_sliced.add((new, device))
         else:
             new = self._transfer(new, device, node, node)
             self._location[new] = device
@@ -174,7 +167,7 @@ class _Placer:
         if location is device or not value.type._may_hold_arrays():
             return value
         storages = self._aliases.storages(value)
-        if not storages and (loop := _outermost_loop(reader, producer.block)):
+        if not storages and (loop := outermost_loop(reader, producer.block)):
             reader, copies = loop, self._copies_in[loop.block]  # Once, and not on every trip.
         key = (value, device, *(self._versions[storage] for storage in storages))
         if key not in copies:

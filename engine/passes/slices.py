@@ -1,34 +1,32 @@
-"""Recognising slices, which can be taken on any device since they read no data."""
+"""Finding the arrays of which a device reads only small views."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from anabranch.engine.ir import Graph, Node, Value, nodes
+from anabranch.devices import CPU, Device
+from anabranch.engine.ir import Block, Graph, Node, Value, nodes
 from anabranch.engine.ir.types import ScalarType, TensorType
 from anabranch.engine.ops.numpy_ops import GET_ITEM
-from anabranch.engine.ops.prim import LEN, PROPERTY, SIZE
+from anabranch.engine.ops.prim import LEN, PROPERTY, SIZE, USES_WIDTH
+from anabranch.engine.ops.views import RESHAPES, VIEWS
 
-_SELECT = "torch.ops.aten.select.int"
-_SLICE = "torch.ops.aten.slice.Tensor"
+_LOOKS = (SIZE, LEN, PROPERTY, USES_WIDTH, "torch.ops.aten.sym_size.int")
 
 
-def slice_key(node: Node) -> Any:
-    """The `key` for which `node` is the view `array[key]` of its first input, or else None."""
-    if node.target not in (GET_ITEM, _SELECT, _SLICE) or len(node.outputs) != 1:
-        return None
-    (array, *args), _ = node._op.arrange(node.arguments)
-    if not isinstance(array, Value) or array is not node._inputs[0]:
-        return None
+def is_view(node: Node, device: Device) -> bool:
+    """Whether `device` can take it of its first input, wherever that lies."""
+    if node.target not in VIEWS or len(node.outputs) != 1:
+        return False
+    if node.target in RESHAPES and device is CPU:  # It might have to wait for a download.
+        return False
+    args, _ = node._op.arrange(node.arguments)
+    if not (args and node._inputs and args[0] is node._inputs[0]):
+        return False
     if node.target == GET_ITEM:
-        return args[0] if _is_basic(args[0]) else None
-    axis, *bounds = args
-    if not all(type(item) is int or item is None for item in args):
-        return None
-    key = bounds[0] if node.target == _SELECT else slice(*bounds)
-    whole = slice(None)
-    return (*[whole] * axis, key) if axis >= 0 else (..., key, *[whole] * (-axis - 1))
+        return _is_basic(args[1])
+    return not any(value.type._may_hold_arrays() for value in node._inputs[1:])
 
 
 def _is_basic(key: Any, is_part: bool = False) -> bool:
@@ -47,19 +45,32 @@ def _is_basic(key: Any, is_part: bool = False) -> bool:
     return key is None or key is ... or type(key) in (int, slice)
 
 
-def only_sliced(graph: Graph) -> set[Value]:
-    """The arrays of which only slices are read, which cost less to move than the whole."""
-    slices = {node: None for node in graph.block.walk() if slice_key(node) is not None}
-    moved: dict[Value, float] = {}  # How many elements of each have to move.
-    # Last first, since a slice may be read only through slices of its own.
-    for whole in reversed(dict.fromkeys(node._inputs[0] for node in slices)):
-        users = [user for user in whole.users if user.target not in (SIZE, LEN, PROPERTY)]
+def only_sliced(graph: Graph, default: Device) -> set[tuple[Value, Device]]:
+    """Each array and device that reads only views of it, which cost less to move than the whole."""
+    views = {node: None for node in graph.block.walk() if is_view(node, node.device or default)}
+    moved: dict[tuple[Value, Device], float] = {}  # How many elements have to move.
+    # Last first, since a view may be read only through views of its own.
+    for whole, device in reversed(
+        dict.fromkeys((n._inputs[0], n.device or default) for n in views)
+    ):
+        users = [
+            u for u in whole.users if u.target not in _LOOKS and (u.device or default) is device
+        ]
         # In a loop, a slice would be moved on every trip.
-        if all(user in slices and user.block is whole.producer.block for user in users):
-            total = sum(moved.get(user.output, _size(user.output)) for user in users)
+        if all(u in views and not outermost_loop(u, whole.producer.block) for u in users):
+            total = sum(moved.get((user.output, device), _size(user.output)) for user in users)
             if total < _size(whole) < math.inf:
-                moved[whole] = total
+                moved[whole, device] = total
     return set(moved)
+
+
+def outermost_loop(node: Node, within: Block) -> Node | None:
+    """Of the loops that enclose `node` and lie inside `within`."""
+    found = None
+    while node.block is not within and (owner := node.block.owner):
+        node = owner
+        found = node if node.target == nodes.LOOP else found
+    return found
 
 
 def _size(value: Value) -> float:

@@ -7,6 +7,8 @@ import difflib
 import itertools
 from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ir.bulk import collector_paused
@@ -15,10 +17,13 @@ from anabranch.engine.ir.graph import copy_node
 from anabranch.engine.ir.nodes import reads_of
 from anabranch.engine.ir.sizes import Expression, Size, symbols_in
 from anabranch.engine.ir.types import ANY, DictType, ScalarType, SequenceType, TensorType, Type
-from anabranch.engine.ops.prim import COPY
+from anabranch.engine.ops.prim import COPY, COUNT_RUN
+from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.cuts import Cuts, nodes_within
 from anabranch.engine.passes.inlining import inline_calls
+from anabranch.engine.passes.ownership import written_constants
 from anabranch.engine.passes.simplify import drop_dead_nodes
+from anabranch.engine.passes.widening import note_later_uses
 
 
 @collector_paused()
@@ -51,7 +56,26 @@ def split(
             graph, cuts, [at] if isinstance(at, str) else list(at), len(targets)
         )
     edges = itertools.pairwise([0, *chosen, len(cuts.work)])
-    return [_stage(graph, cuts, *ends, device) for ends, device in zip(edges, targets, strict=True)]
+    stages = [_stage(graph, cuts, *ends, on) for ends, on in zip(edges, targets, strict=True)]
+    _keep_in_step(stages)
+    return stages
+
+
+def _keep_in_step(stages: Sequence[Graph]) -> None:
+    """An item may advance one stage's state and never reach the next, so both count their runs."""
+    with_state = [n for n, stage in enumerate(stages) if written_constants(stage, Aliases(stage))]
+    if len(with_state) < 2:
+        return
+    for number in range(with_state[0], with_state[-1] + 1):
+        stage = stages[number]
+        count = stage.input(stage.unique_name("runs"), int) if number > with_state[0] else None
+        if number in with_state:
+            with stage.inserting_before(next(iter(stage.block))), stage.on_device(CPU):
+                counter = stage.constant(np.zeros(1, np.int64), "runs")
+                arguments = {"counter": counter, "earlier": count}
+                count = stage.insert(COUNT_RUN, arguments, [ScalarType(int)]).output
+        if number < with_state[-1]:
+            stage.output(count)
 
 
 def _before_modules(graph: Graph, cuts: Cuts, paths: Sequence[str], stages: int) -> list[int]:
@@ -112,6 +136,8 @@ def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Gr
     for node in sorted(needed, key=lambda node: node._order):
         copy_node(node, stage.block._last, twins)
     stage.output(*(twins[value] for value in outputs))
+    if not (start or is_last):
+        note_later_uses(stage, cuts.work[end:], outputs)
 
     for node in stage.block.walk():
         # What was put on the host is there for a reason, and a task may have its own arrays.

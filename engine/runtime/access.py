@@ -104,27 +104,32 @@ class Access:
     def __init__(
         self, read: Sequence[Any], written: Iterable[tuple[Any, Sequence[Any]]] = ()
     ) -> None:
-        self._read = read
+        self._read, self._written = read, written
         outer = enclosing.get()
         if outer is not None:
             self._wholes = [a for a in (outer, *outer._wholes) if a._state == _ACTIVE]
-        for value, path in written:
-            self.ended = self.ended or _Change(None)
-            self._uses = self._uses or Uses()
-            self._uses.add(value, path)
+        if written:
+            self.ended = _Change(None)
 
-    def hold_for(self, holder: Future[Any]) -> Access:
-        """For work that goes on after its caller has returned."""
+    def hold_for(self, holder: Future[Any], *, is_kept: bool = False) -> Access:
+        """For work that goes on after its caller has returned.
+
+        `is_kept` says that the inputs hold no future, and that their owner keeps them to the end.
+        Their memory is then looked up only if another run comes.
+        """
         self._holder = ref(holder)
         if self.ended is not None:
             self.ended.holder = self._holder
-        self._note_reads()
+        if not is_kept:
+            self._note_uses()
         return self
 
-    def _note_reads(self) -> None:
+    def _note_uses(self) -> None:
         self._uses = self._uses or Uses()
+        for value, path in self._written:
+            self._uses.add(value, path)
         self._uses.add_reads(self._read)
-        self._read = ()
+        self._read = self._written = ()
 
     def _note_arrivals(self) -> None:
         for future in list(self._uses.futures):
@@ -319,7 +324,7 @@ class Access:
         if self._state == _OVER:
             self._forget()
             return
-        self._note_reads()
+        self._note_uses()
         uses = self._uses
         while uses.unsearched:
             uses.search(uses.unsearched[-1], False)
@@ -360,7 +365,7 @@ class Access:
     def _forget(self) -> None:
         self.step_aside()
         self._uses, self.blocked_by = Uses(), None
-        self._read = self._overtakers = self._wholes = self._returned = ()
+        self._read = self._written = self._overtakers = self._wholes = self._returned = ()
         if self.ended is not None:
             _Table.writers.pop(self, None)
             afterwards(self.ended._come)

@@ -36,7 +36,7 @@ class Call:
     # A generator for a result whose type is not in the set. It takes the activation and result.
     settle: tuple[frozenset[type], Callable[..., Any]] | None = None
     on_streams: Callable[..., Any] | None = None  # A generator, for a run that tracks devices.
-    inspect: Callable[[Any], None] | None = None  # Gets each output.
+    checks: list[tuple[Value, Callable[[Any], None]]] = field(default_factory=list)  # Of outputs.
     spare: list[Value] = field(default_factory=list)  # Operands that could take the result.
 
     def values(self) -> list[Value]:
@@ -161,8 +161,9 @@ class _Writer:
         if len(targets) != 1:
             self._emit(node, f"{', '.join(targets)} = result; " * bool(targets) + "result = None")
         for value, register in zip(node.outputs, targets, strict=True):
-            if call.inspect:
-                self._emit(node, f"{self._bind(call.inspect)}({register})")
+            for checked, check in call.checks:
+                if checked is value:
+                    self._emit(node, f"{self._bind(check)}({register})")
             if value in self._storage.slots:
                 self._emit(node, f"slots[{self._bind(self._storage.slots[value])}] = {register}")
             if value not in self._last_use:

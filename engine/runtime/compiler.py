@@ -19,6 +19,7 @@ from anabranch.engine.passes.ownership import (
     written_constants,
     written_inputs,
 )
+from anabranch.engine.passes.widening import drop_width_notes
 from anabranch.engine.runtime.inputs import Signature
 from anabranch.engine.runtime.memory import Footprint
 from anabranch.engine.runtime.plan import Plan, Planner
@@ -63,7 +64,7 @@ def compile_graph(
 ) -> Compiled:
     require_runnable(source)
     backend_of(Device(device))
-    graph = source.copy()
+    graph = drop_width_notes(source.copy())
     graph.constants = snapshot(graph.constants)
     for rewrite in passes.OPTIMISATIONS if optimize else ():
         rewrite(graph)
@@ -108,7 +109,7 @@ def compile_graph(
 
 def outline_of(graph: Graph) -> Graph:
     """A copy that keeps no weights alive. Of the constants it has only the single numbers."""
-    outline = graph.copy()
+    outline = drop_width_notes(graph.copy())
     outline.constants = snapshot({name: a for name, a in graph.constants.items() if a.size == 1})
     return outline
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -40,9 +42,10 @@ from anabranch.engine.ir.types import (
     examples_in,
     type_of,
 )
+from anabranch.engine.passes.intervals import Bounds
 from anabranch.engine.passes.ownership import Path
+from anabranch.engine.passes.widening import Widening
 from anabranch.engine.runtime.regions import Layout, Region, RegionIndex
-from anabranch.engine.runtime.widening import Bounds, Widening
 from anabranch.futures import Future, Lazy
 
 _NUMBER_CLASSES: dict[type, Any] = {
@@ -60,6 +63,17 @@ class Accepted(NamedTuple):
     values: list[Any]
     sizes: dict[Symbol, int]
     scale: float  # How large the inputs are beside the examples, where sizes vary.
+
+
+@dataclass(frozen=True, slots=True)
+class _WrittenParts:
+    """No list, since objects for each of a thousand arrays would set off the collector."""
+
+    inputs: Mapping[str, Any]
+    paths: Iterable[Path]
+
+    def __iter__(self) -> Iterator[tuple[Any, Path]]:
+        return ((self.inputs[path[0]], path[1:]) for path in self.paths)
 
 
 class Signature:
@@ -105,12 +119,11 @@ class Signature:
         named = {**dict(zip(self._types, args, strict=False)), **kwargs}
         return [named[path[0]] for path in self._written if path[0] in named]
 
-    def written_in(self, values: Sequence[Any]) -> list[tuple[Any, Path]]:
+    def written_in(self, values: Sequence[Any]) -> Iterable[tuple[Any, Path]]:
         """Each bound argument that the graph writes, with the path to the written part."""
         if not self._written:
-            return []
-        named = dict(zip(self._types, values, strict=True))
-        return [(named[path[0]], path[1:]) for path in self._written]
+            return ()
+        return _WrittenParts(dict(zip(self._types, values, strict=True)), self._written)
 
     def _refuse(self, problem: str) -> NoReturn:
         expected = ", ".join(f"{name}: {type_}" for name, type_ in self._types.items())
@@ -118,18 +131,17 @@ class Signature:
 
     def accept(self, values: Sequence[Any]) -> Accepted:
         """Check bound arguments, and convert those that are only read and differ harmlessly."""
-        check = _Check(self._written)
+        check = _Check(self._written, self._widening)
         types = self._types.items()
         accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
         check.derived_sizes()
         if check.widened:
-            self._check_widening(check.widened, dict(zip(self._types, accepted, strict=True)))
+            self._check_widening(check.widened, check.numbers)
         if self._written:
             check.no_overlap(dict(zip(self._types, accepted, strict=True)))
         return Accepted(accepted, check.sizes, check.scale)
 
-    def _check_widening(self, widened: Sequence[_Widened], inputs: Mapping[str, Any]) -> None:
-        numbers: dict[Path, int] = {(name,): n for name, n in inputs.items() if type(n) is int}
+    def _check_widening(self, widened: Sequence[_Widened], numbers: Mapping[Path, int]) -> None:
         objection = self._widening.objection
         # The dtypes alone mostly settle it. Reading the values would wait for their device.
         if not objection({path: Bounds.of_dtype(a.dtype) for path, a, _ in widened}, numbers):
@@ -183,18 +195,21 @@ def _lost_meaning_in(value: Any) -> str | None:
     """NumPy makes one plain array of a list of rows, whatever they were."""
     if isinstance(value, list | tuple) and value and not isinstance(value[0], numbers.Number):
         return next(filter(None, map(_lost_meaning_in, value)), None)
-    return lost_meaning(value)
+    return None if device_of(value) else lost_meaning(value)
 
 
 class _Check:
-    def __init__(self, written: Mapping[Path, Device]) -> None:
+    def __init__(self, written: Mapping[Path, Device], widening: Widening) -> None:
         self._written = written
+        self._widening = widening
         self._setters: dict[Symbol, tuple[Path, str]] = {}
         self._derived: list[tuple[Expression, int, Path, str]] = []
-        self._written_arrays: list[tuple[Path, Any]] = []
+        self._written_arrays: list[Any] = []
+        self._written_paths: list[Path] = []
         self.sizes: dict[Symbol, int] = {}
         self.scale = 1.0
         self.widened: list[_Widened] = []
+        self.numbers: dict[Path, int] = {}
 
     def value(self, value: Any, type_: Type, path: Path) -> Any:
         accepted = self._convert(value, type_, path)
@@ -288,7 +303,14 @@ class _Check:
                 raise _mismatch(path, type_, value)
             if isinstance(value, numbers.Integral) and kind is not int and abs(int(value)) > 2**53:
                 raise _mismatch(path, type_, value, f", which would be rounded: pass {type_}(x)")
+            if isinstance(value, np.integer) and (
+                why := self._widening.objection_to_number(path, value.dtype)
+            ):
+                remedy = f"Trace with np.{value.dtype}(x), or pass int(x) if that is what you mean"
+                raise _mismatch(path, type_, value, f": as an int, {why}. {remedy}")
             value = kind(value)
+        if kind is int:
+            self.numbers[path] = value
         if type_.size is not None:
             if type(type_.size) is int and type_.size != value:
                 raise InputError(f"{_label(path)} is fixed: expected {type_.size}, got {value!r}")
@@ -391,18 +413,20 @@ class _Check:
                 raise InputError(f"{problem} must be on {home}, but it is on {device}")
             if device is CPU and not array.flags.writeable:
                 raise InputError(f"{problem} must be writable, but it is read-only")
-            self._written_arrays.append((path, array))
+            self._written_arrays.append(array)
+            self._written_paths.append(path)
 
     def no_overlap(self, inputs: Mapping[str, Any]) -> None:
-        leaves = [(name, array) for name, value in inputs.items() for array in _leaves(value)]
-        owners = {id(a) for _, a in leaves if type(a) is np.ndarray and a.flags.owndata}
-        if len(owners) == len(leaves):  # Each has an allocation of its own.
+        leaves = {name: _leaves(value) for name, value in inputs.items()}
+        arrays = list(itertools.chain(*leaves.values()))
+        owners = {id(a) for a in arrays if type(a) is np.ndarray and a.flags.owndata}
+        if len(owners) == len(arrays):  # Each has an allocation of its own.
             return
         index = RegionIndex()
-        names = {_region_of(array): name for name, array in leaves if array.size}
+        names = {_region_of(a): name for name, found in leaves.items() for a in found if a.size}
         for region in names:
             index.add(region)
-        for path, written in self._written_arrays:
+        for path, written in zip(self._written_paths, self._written_arrays, strict=True):
             region = _region_of(written)
             near = index.near(region) if written.size else ()
             sharing = [names[other] for other in near if region.shares_memory(other, exactly=True)]
@@ -421,10 +445,13 @@ def _region_of(array: Any) -> Region:
 def _is_same_literal(value: Any, fixed: Any) -> bool:
     if value is fixed:
         return True
-    # NaN differs from itself, yet is the value that the graph was made for.
-    return type(value) is type(fixed) and bool(
-        value == fixed or (value != value and fixed != fixed)
-    )
+    try:
+        # NaN differs from itself, yet is the value that the graph was made for.
+        return type(value) is type(fixed) and bool(
+            value == fixed or (value != value and fixed != fixed)
+        )
+    except ValueError:  # A table compares element by element.
+        return False
 
 
 def _device_or_dtype(value: Any, type_: Type, path: Path) -> Any:

@@ -17,6 +17,7 @@ from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import TensorType, examples_in
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.numpy_devices import masked_call
+from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.runtime import control, steps
 from anabranch.engine.runtime.arguments import PLAIN
@@ -180,7 +181,8 @@ class Planner:
         footprint = self.footprint
         is_intermediate = footprint and not footprint.outputs.issuperset(node.outputs)
         if footprint and is_intermediate and allocates(node) and not _has_exact_size(node):
-            call.inspect = partial(check_size, node, footprint.limit)
+            call.checks += [(v, partial(check_size, node, footprint.limit)) for v in node.outputs]
+        call.checks += [(v, partial(check_result, v)) for v in node.outputs if is_task_result(v)]
         return call
 
     def _state_written_by(self, node: Node) -> list[Any]:

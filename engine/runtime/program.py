@@ -123,7 +123,7 @@ class Program(Opaque):
                 except INTERRUPTS:  # Or later runs would wait for it for ever.
                     access.end()
                     raise
-        run = _ProgramRun(self, inputs, callers_loop(), accepted)
+        run = _ProgramRun(self, inputs, callers_loop(), accepted, blocks=True)
         future, writes_ended = run.future, run.access.ended
         del inputs, accepted
         try:
@@ -203,6 +203,7 @@ class _ProgramRun(Run):
         loop: Loop | None,
         accepted: Accepted | None = None,
         origin: Fence | None = None,
+        blocks: bool = False,
     ) -> None:
         """This checks the inputs, unless some are futures, and has no effect."""
         compiled, core = program._compiled, program._core
@@ -211,7 +212,7 @@ class _ProgramRun(Run):
         self._random: np.random.Generator | None = None
         self._resets = program._resets
         self._passed: list[Turnstile] = []  # Of the ordered tasks that it has finished with.
-        self._has_started = self._holds_state = False
+        self._has_started = self._holds_state = self._has_called = False
         self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
         self._accepted: Accepted | None = None
         futures = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
@@ -235,7 +236,9 @@ class _ProgramRun(Run):
         self.access = Access(inputs, compiled.signature.written_in(inputs))
 
         super().__init__(core, origin, context_for_work(loop))
-        self.access.hold_for(self.future)
+        # A blocking call that writes returns only once its inputs are free, however it ends.
+        is_kept = blocks and compiled.signature.writes and self._accepted is not None
+        self.access.hold_for(self.future, is_kept=is_kept)
         if compiled.task_devices:
             self._context.run(enclosing.set, self.access)
         self.input_futures = futures.found if futures else []
@@ -290,7 +293,7 @@ class _ProgramRun(Run):
         """Before the turns are passed on, so that the next run finds the outcome."""
         program, compiled = self._program, self._program._compiled
         ending = "was cancelled" if self.future.cancelled() else "failed"
-        missed, has_advanced = None, bool(self._passed)
+        missed, has_advanced = None, self._has_called or bool(self._passed)
         if self._holds_state:
             missed = compiled.buffers.end_run(None if self._results else ending)
             has_advanced |= missed is None
@@ -298,13 +301,16 @@ class _ProgramRun(Run):
             return
         if left := set(compiled.turnstiles).difference(self._passed):
             tasks = (node for node in compiled.graph.block.walk() if node.task)
-            missed = next(node for node in tasks if node.task and node.task.turnstile in left)
+            *_, missed = (node for node in tasks if node.task and node.task.turnstile in left)
         if missed and not (program._out_of_step and program._out_of_step[0] >= self._resets):
             program._out_of_step = self._resets, ended_before(ending, missed)
 
     def require_whole_state(self) -> None:
         if (damage := self._program._out_of_step) and damage[0] >= self._resets:
             raise half_written(damage[1])
+
+    def note_call(self, turnstile: Turnstile) -> None:
+        self._has_called = True
 
     def pass_turn(self, turnstile: Turnstile, work: Fence | None) -> None:
         self._passed.append(turnstile)

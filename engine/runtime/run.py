@@ -196,6 +196,9 @@ class Run:
     def require_whole_state(self) -> None:
         """Called when its turn at an ordered task has come."""
 
+    def note_call(self, turnstile: Turnstile) -> None:
+        """A call of an ordered task has returned."""
+
     def pass_turn(self, turnstile: Turnstile, work: Fence | None) -> None:
         """Its last call of an ordered task has returned."""
         self.turns[turnstile].end(work)

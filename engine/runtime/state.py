@@ -24,7 +24,7 @@ class State:
         self.writers: list[Node] = []  # At the top level, in program order.
         self.resets = 0  # How many of the program's have been carried out.
         self._small: dict[int, Any] = {}  # The arrays whose writes can be undone.
-        self._damage: str | None = None
+        self.damage: str | None = None
         self._device_writers: list[Node] = []
         self._queued: _QueuedWrites | None = None  # The last run's, which follow all earlier ones.
         self._saved: dict[int, Any] = {}
@@ -42,7 +42,8 @@ class State:
         else:
             self._device_writers.append(node)
         can_undo = all(id(array) in self._small for array in arrays)
-        checks_first = node.target.startswith(("torch.ops.aten.", "numpy."))
+        is_built_in = node.target.startswith(("torch.ops.aten.", "numpy."))
+        checks_first = is_built_in and node.target != "numpy.put"  # That checks as it writes.
 
         def write(*args: Any, **kwargs: Any) -> Any:
             if can_undo:
@@ -84,7 +85,7 @@ class State:
         unfinished = (node for node in self.writers if node not in self._finished)
         missed = next(unfinished, None) if ending else None
         if missed and self._lasting:
-            self._damage = ended_before(str(ending), missed)
+            self.damage = ended_before(str(ending), missed)
         elif missed:
             for key, saved in self._saved.items():
                 self._small[key][...] = saved
@@ -99,11 +100,11 @@ class State:
                 faults.watch(event._source.device, self._queued, event)
 
     def require_whole(self) -> None:
-        if self._damage:
-            raise half_written(self._damage)
+        if self.damage:
+            raise half_written(self.damage)
 
     def note_reset(self, resets: int) -> None:
-        self.resets, self._damage, self._queued = resets, None, None
+        self.resets, self.damage, self._queued = resets, None, None
 
 
 class _QueuedWrites:
@@ -112,7 +113,7 @@ class _QueuedWrites:
 
     def _device_failed(self, error: BaseException) -> None:
         if state := self._state():
-            state._damage = ended_before("lost its device", state._device_writers[-1])
+            state.damage = ended_before("lost its device", state._device_writers[-1])
 
 
 def ended_before(ending: str, node: Node) -> str:

@@ -66,7 +66,10 @@ def call_task(task: Task, activation: Activation, /, *args: Any, **kwargs: Any) 
             yield from landed(lease.fence.on_host())
         if task.blocking:
             yield run.core.workers
-        return (yield from settle(activation, result, lease, bool(task.op.writes)))
+        result = yield from settle(activation, result, lease, bool(task.op.writes))
+        if task.turnstile:
+            run.note_call(task.turnstile)
+        return result
     finally:
         if lease:
             if lease.reaches_a_device:

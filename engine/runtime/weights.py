@@ -40,9 +40,11 @@ class Weights:
                 self._placed[key] = np.array(host) if name in self._written else host
         return self._placed[key]
 
-    def restore(self, after: Fence | None) -> Fence | None:
-        """Give the written ones their first values, in place, since the plan is bound to them."""
-        initial = {id(self._constants[name]): self._constants[name] for name in self._written}
+    def restore(self, after: Fence | None, values: Mapping[str, Any] | None = None) -> Fence | None:
+        """Give the written ones these values or their first. In place, for the bound plan."""
+        if values is None:
+            values = {name: self._constants[name] for name in self._written}
+        initial = {id(self._constants[name]): array for name, array in values.items()}
         for (key, device), array in self._placed.items():
             if key in initial and device is not CPU:
                 with Lease(after, device=device) as lease:

@@ -1,7 +1,8 @@
 """Whether requests may be joined and padded, going by the graph and by single runs.
 
 A batch is compared with a run of each of its requests alone, until enough different requests have
-agreed. One that disagrees ends the padding, or else the joining, for good.
+agreed. One that disagrees ends the padding, or else the joining, for good. A program may mix rows
+only for some data, so a batch with unusual values is compared too, and now and then any batch.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded, log
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes.ownership import Path
+from anabranch.engine.serving.batch_extremes import Extremes, Records
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Rows
 from anabranch.engine.serving.batch_trees import flatten, is_array
 
@@ -41,6 +43,8 @@ class Checks:
         self.joins = self.pads = True
         self._lock = guarded(threading.Lock())
         self._agreed: dict[Hashable, _Extent] = {}
+        self._records = Records()
+        self._unchecked, self._gap = 0, ENOUGH  # In batches.
         values = [value for node in graph.block.walk() for value in node.outputs] if graph else []
         dtypes = {getattr(value.type, "dtype", None) for value in values}
         self._tolerance = max([_tolerance(dtype) for dtype in dtypes], default=0.0)
@@ -68,6 +72,27 @@ class Checks:
             if (agreed < ENOUGH or is_new) and not (axis == ROWS and self._trusts_rows):
                 return True
         return False
+
+    def trusts(self, requests: Sequence[Rows]) -> bool:
+        """Whether the graph shows that no data could make this batch differ."""
+        return self._trusts_rows and not _is_padded(requests)
+
+    def is_unusual(self, extremes: Extremes) -> bool:
+        return self._records.are_broken_by(extremes)
+
+    def sample(self, count: int) -> list[int]:
+        """The positions to compare in a batch that is not due: two, ever more rarely."""
+        with self._lock:
+            self._unchecked += bool(self._records)
+            if self._unchecked <= self._gap:
+                return []
+            self._unchecked, self._gap = 0, self._gap + 1
+            return [self._gap % count, (self._gap + 1) % count]
+
+    def note_extremes(self, extremes: Extremes) -> None:
+        """Those of a batch, all of whose requests have agreed."""
+        with self._lock:
+            self._records.add(extremes)
 
     def note_agreement(self, different: Sequence[Rows], batch: Sequence[Rows]) -> None:
         """Copies of one request prove nothing: their maximum, say, is each one's own."""

@@ -35,6 +35,7 @@ from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
+from anabranch.engine.serving.batch_extremes import extremes_of
 from anabranch.engine.serving.batch_hazards import mixes_rows, proves_rows_apart, reads_padding
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
 from anabranch.engine.serving.batch_outputs import Splitter, output_label
@@ -235,14 +236,22 @@ class Batcher(Opaque):
             return {requests[0]: partial(requests[0]._take_outcome, run)}
         if run.exception() is not None:
             return {}
-        is_on_trial = self._checks.are_due(all_rows)
-        chosen = self._splitter.in_doubt(run._value, joined, all_rows)
-        chosen = list(range(len(requests))) if is_on_trial else chosen
+        chosen, extremes = self._splitter.in_doubt(run._value, joined, all_rows), {}
+        if not self._checks.trusts(all_rows):
+            with _streams_after(run._fence, joined.joined) as streams:
+                extremes = {path: extremes_of(array) for path, array in joined.joined.items()}
+            extremes = yield from download(extremes, streams.fence)
+        if is_on_trial := self._checks.are_due(all_rows) or self._checks.is_unusual(extremes):
+            chosen = list(range(len(requests)))
+        elif extremes:
+            chosen = sorted({*chosen, *self._checks.sample(len(requests))})
         singles = yield from self._run_singly(batch, parts, chosen)
         with _streams_after(run._fence, run._value) as streams:
             answers = self._splitter.split(run._value, joined, all_rows)
         if singles and not (yield from self._compare(answers, streams.fence, singles, all_rows)):
             answers = {}
+        elif is_on_trial and len({source for source, _ in singles.values()}) > 1:
+            self._checks.note_extremes(extremes)
         if not self._checks.allow(all_rows):
             answers = {}
         outcomes: _Outcomes = {

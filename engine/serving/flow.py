@@ -124,9 +124,7 @@ class Flow(Work):
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
         self.source: Source | None = None
-        self.snapshots = Snapshots(
-            any(stage.may_write for stage in stages), stages[0].state_in if stages else None
-        )
+        self.snapshots = Snapshots(stages)
 
     def start(self, items: Any) -> None:
         core, (loop, origin) = self._core, self._consumer
@@ -356,6 +354,8 @@ class Flow(Work):
                 item.future = start(item.future, consumer)
             except Exception as error:
                 item.future = _failed(error)
+            if position == 1 and self.source and item.number is not None:
+                self.source.note_start(item.number, item.future)
             if position < len(stages) and (expect := stages[position].expect):
                 item.ended = expect(item.future)
         (item.ended or item.future)._subscribe(self)

@@ -15,6 +15,7 @@ from anabranch.devices.lease import with_origin
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import log
 from anabranch.engine.ir.errors import EngineClosed
+from anabranch.engine.runtime.access import follow_finished_writes
 from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.serving.snapshots import Snapshots
@@ -23,7 +24,7 @@ from anabranch.futures.blocking import block
 from anabranch.futures.contexts import context_for_work, context_on
 from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import local
-from anabranch.futures.future import landing_of, ready
+from anabranch.futures.future import SUCCEEDED, landing_of, ready
 from anabranch.futures.loops import Loop, call_soon
 
 _ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
@@ -63,6 +64,9 @@ class Source:
         self._allowed = self._read = 0
         self._is_reading = self._is_closed = False
         self._changed = Signal()
+        # While the last item holds the source's own state: the end of the first stage's run.
+        self._run_ended: Future[None] | None = None
+        self._run: Future[Any] | None = None
 
     def start(self) -> None:
         raise NotImplementedError
@@ -77,7 +81,35 @@ class Source:
         if not self._is_closed:
             self._is_closed = True
             self._changed.fire()
+            if ended := self._run_ended:
+                ended._come()
             self._wind_up()
+
+    def note_start(self, number: int, result: Future[Any]) -> None:
+        """The first stage has been started on an item."""
+        if (ended := self._run_ended) and number == self._read - 1:
+            run = getattr(result, "run", None)
+            self._run, writes_ended = result, run.access.ended if run else None
+
+            def end(result: Future[Any]) -> None:
+                if result._has_failed() and writes_ended:  # Its nodes may still be writing.
+                    writes_ended.add_done_callback(lambda _: ended._come())
+                else:
+                    ended._come()
+
+            result.add_done_callback(end)
+
+    def _take_back_state(self, snapshots: Snapshots) -> None:
+        """On the reader, after each pause."""
+        run, self._run, self._run_ended = self._run, None, None
+        if run and run._state == SUCCEEDED:
+            if run._fence:
+                run._fence.order_current_streams()
+        elif run and not self._is_closed:
+            follow_finished_writes()
+        else:
+            return
+        snapshots.take_back_state()
 
     def _wind_up(self) -> None:
         raise NotImplementedError
@@ -89,13 +121,17 @@ class Source:
 
     def _pause(self) -> Future[None] | None:
         """What to wait for before asking again, or None if there is room or no more need."""
-        changed = self._changed.next
+        changed, ended = self._changed.next, self._run_ended
+        if ended and not (ended._state or self._is_closed):
+            return ended
         return None if self._is_closed or self._read < self._allowed else changed
 
     def _pass_on(self, item: Any, after: Fence | None = None) -> None:
         self._is_reading = False
         self._read += 1
         if receiver := self._receiver:  # An engine that closes may have given the reader up.
+            if receiver.snapshots.holds_state:
+                self._run_ended = Future()
             receiver.receive(item, after)
 
     def awaited(self) -> Iterable[Future[Any]]:
@@ -199,11 +235,13 @@ class SyncSource(Source):
     def _read_all(self, cleanup: contextlib.ExitStack[Any]) -> None:
         items, self._items = self._items, None
         iterator, snapshots = iter(items), self._receiver.snapshots
+        snapshots.watch(iterator)
         if inspect.isgenerator(iterator):
             cleanup.callback(_close_quietly, iterator.close)
         while True:
             while pause := self._pause():
                 block(pause, None, None)
+            self._take_back_state(snapshots)
             self._is_reading = True  # Before the check, so `close` sees one or the other.
             if self._is_closed:
                 return
@@ -270,6 +308,7 @@ class AsyncSource(Source):
 
     async def _read_all(self, items: AsyncIterable[Any]) -> None:
         iterator, snapshots = aiter(items), self._receiver.snapshots
+        snapshots.watch(iterator)
         try:
             if origin := self._origin:
                 await landing_of(origin.on_host())
@@ -277,6 +316,7 @@ class AsyncSource(Source):
             while True:
                 while pause := self._pause():
                     await pause
+                self._take_back_state(snapshots)
                 if self._is_closed:
                     return
                 self._is_reading = True

@@ -16,6 +16,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
+from anabranch.engine.passes.ownership import returns_written_inputs
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.engine import Engine
@@ -65,7 +66,8 @@ class Stage:
     # Told of the future that it will be started on. It may name an earlier sign that it can start.
     expect: Callable[[Future[Any]], Future[Any] | None] | None
     may_write: bool  # To its item. A plain function does not say.
-    state_in: Callable[[Any], list[Any]] | None  # The parts of an item that its graph writes.
+    state_in: Callable[[Any], list[Any]] | None  # The parts of an item that it declares to write.
+    returns_state: bool  # Whether its result may share memory with those.
 
 
 def prepare(
@@ -75,16 +77,19 @@ def prepare(
     for position, given in enumerate(stages):
         options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
         previous, work, flush = work, options.work, options.flush
-        label, expect, state_in = f"stage {position}", None, None
+        label, expect = f"stage {position}", None
+        state_in: Callable[[Any], list[Any]] | None = None
         if isinstance(work, Graph):
             work = engine.compile(work, placement=placement)
         start: Start
+        returns_state = False
         may_write = bool(work.op.writes) if isinstance(work, Task) else True
         if isinstance(work, Program):
             start = partial(_run, work)
             expect = _once_queued if work._compiled.streams else None
             if may_write := work._compiled.signature.writes:
                 state_in = partial(_written_parts, work)
+                returns_state = returns_written_inputs(work._compiled.graph)
         elif callable(getattr(work, "submit", None)):
             remote = _Remote(work, previous)
             start, expect = remote.start, remote.expect
@@ -92,12 +97,16 @@ def prepare(
             label += f" ({getattr(work, '__name__', type(work).__name__)})"
             work = _placed(work, placement, keeps_state=flush is not None)
             start = partial(_call, core, work)
+            if isinstance(work, Task) and work.op.writes:
+                state_in, returns_state = lambda item: [item], True
         else:
             raise TypeError(
                 f"{label} must be a graph, a program, a task or a function, got {work!r}"
             )
         finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
-        yield Stage(label, options.depth or depth, start, finish, expect, may_write, state_in)
+        yield Stage(
+            label, options.depth or depth, start, finish, expect, may_write, state_in, returns_state
+        )
 
 
 def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:

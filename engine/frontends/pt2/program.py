@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from anabranch.engine.frontends.pt2.archive import HOW_TO_EXPORT, Archive
+from anabranch.engine.frontends.pt2.dict_order import guard_dict_order
 from anabranch.engine.frontends.pt2.guards import Path, add_guards
 from anabranch.engine.frontends.pt2.schema import MAJOR_VERSION, Sizes, expect, only_entry
 from anabranch.engine.frontends.pt2.scope import Scope, name_in
@@ -79,6 +80,7 @@ class _Reader:
         sizes = Sizes(program["range_constraints"], archive.budget)
         self._scope = Scope(self._graph, sizes, archive.budget, self._module["graph"])
         self._by_path: dict[Path, Value] = {}
+        self._dicts: dict[Value, tuple[Any, ...]] = {}  # Among the inputs, with their keys.
 
     def read(self) -> Graph:
         scope = self._scope
@@ -105,6 +107,7 @@ class _Reader:
         weights = add_weights(self._graph, self._archive, types)
         scope.values |= {name: weights[qualified] for name, qualified in stored.items()}
         self._read_outputs(scope.read(), weights)
+        guard_dict_order(self._graph, self._dicts, self._module["graph"]["nodes"])
         self._graph.verify()
         return self._graph
 
@@ -148,6 +151,8 @@ class _Reader:
             # A strict export numbers the leaves instead.
             self._by_path.update(dict.fromkeys([*paths, ("flat_args", number)], value))
             return
+        if tree.kind is dict and not tree.is_class and tree.names and len(tree.names) > 1:
+            self._dicts[value] = tree.names
         parts = (
             value.type.items if isinstance(value.type, DictType) else enumerate(value.type.items)
         )

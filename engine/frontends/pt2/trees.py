@@ -29,6 +29,7 @@ class Tree(NamedTuple):
     kind: type | None = None
     children: tuple[Tree, ...] = ()
     names: tuple[Any, ...] | None = None  # A dict's keys, or a named tuple's fields.
+    is_class: bool = False  # It is a dict only here, and its fields have a fixed order.
 
     def type(self, leaves: Iterator[Type]) -> Type:
         if self.kind is None:
@@ -65,7 +66,7 @@ def read_tree(text: str, named_tuples: Mapping[str, Any], budget: Budget) -> Tre
             return Tree(list if spec["type"] in _LISTS else tuple, children)
         if len(set(names)) != len(children):
             raise ValueError(f"a {spec['type']} has {len(children)} items under the keys {names}")
-        return Tree(dict, children, names)
+        return Tree(dict, children, names, spec["type"] not in (*_DICTS, "collections.defaultdict"))
 
     _, root = budget.parse_json(text)
     return read(root, 0)

@@ -18,7 +18,7 @@ from anabranch.engine.ir import Value, nodes
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.recording import recording
 from anabranch.engine.ir.types import ANY, TensorType, Type, type_of
-from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE
+from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE, USES_WIDTH
 from anabranch.engine.ops.python_ops import BINARY
 
 if TYPE_CHECKING:
@@ -250,8 +250,7 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
             recording.recorder is recorder and self._value.producer.block in recorder.blocks
         )
         if dtype.kind in "iu" and is_readable:
-            # Nothing reads this node. It tells that a narrower input must not be widened.
-            recorder.insert(PROPERTY, {"array": self._value, "name": "dtype"}, [type_of(dtype)])
+            recorder.insert(USES_WIDTH, {"0": self._value}, [])
         return dtype
 
     @property

@@ -298,3 +298,27 @@ def test_dasks_retries_neither_repeat_an_effect_nor_hide_its_error(local, door):
     with pytest.raises(ZeroDivisionError):
         program("once")
     assert door.visits() == ["once"]
+
+
+def test_a_reset_gives_the_initial_state_wherever_that_has_moved(local):
+    def refuse_negatives(x, _):
+        return 1 / max(x, 0) and x
+
+    graph = ab.Graph()
+    x, first, second = graph.input("x"), *(graph.constant(np.zeros(100_000)) for _ in range(2))
+    x = graph.call(refuse_negatives, x, graph.call(np.add, first, x, out=first))
+    graph.output(graph.call(np.max, graph.call(np.add, second, x, out=second)))
+    program = local.compile(graph)
+
+    runs = [program.submit(1), program.submit(1)]
+    program.reset()
+    assert ab.wait_all([*runs, program.submit(5)], PATIENCE) == [1, 2, 5]
+    local.scale_up(2)
+    local.leave("retire", 0)
+    assert program(1) == 6
+    with pytest.raises(ZeroDivisionError):
+        program(-1)
+    with pytest.raises(ab.StateError):
+        program(1)
+    program.reset()
+    assert program(1) == 1

@@ -1,12 +1,16 @@
 """An input means to a program what it means to the plain function, or it is refused."""
 
+import contextlib
+import gc
+
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.devices import device_of
+from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import Node
-from anabranch.engine.runtime.regions import Region
+from anabranch.engine.runtime.regions import Layout, Region, RegionIndex
 
 TABLE = np.array([10.0, 20.0, 30.0])
 MASK = np.array([False, False, True])
@@ -172,6 +176,10 @@ def test_nested_shards_are_written_on_their_own_devices(engine):
         lambda v, n: v[:, 3],
         lambda v, n: v[1:][n : n + 2, ::2] + v[0, 0],
         lambda v, n: v[..., None, -1].sum(),
+        lambda v, n: v.T[n] + np.swapaxes(v, 0, 1)[0],
+        lambda v, n: np.moveaxis(v[None], 0, 2)[::-1][n],
+        lambda v, n: v.reshape(-1, 8)[n] + v.ravel()[:8],
+        lambda v, n: np.flip(v, 0)[0] + v.diagonal(),
     ],
 )
 def test_only_the_slices_of_an_array_are_moved(engine, fn, home):
@@ -237,3 +245,218 @@ def test_checking_written_inputs_for_overlap_takes_linear_work(engine, monkeypat
     assert np.sum(rows) == 200
     with pytest.raises(ab.InputError, match="must not overlap"):
         program([*rows[1:], rows[50][::-1]])
+
+
+def test_checking_a_matrixs_columns_for_overlap_takes_linear_work(engine, monkeypatch):
+    def decay(arrays):
+        for array in arrays:
+            array *= 0.5
+
+    volume = np.ones((3, 2, 200))
+    columns = list(volume.transpose(2, 0, 1))
+    program = engine.compile(ab.trace(decay, columns))
+    calls = count_calls(monkeypatch, Region, "shares_memory")
+    program(columns)
+    assert len(calls) < 5 * 200
+    assert volume.sum() == 600
+    with pytest.raises(ab.InputError, match="must not overlap"):
+        program([*columns[1:], volume[1, 1, 50:56].reshape(3, 2)])
+
+
+def test_the_index_of_regions_misses_no_overlap():
+    rng, memory = np.random.default_rng(0), np.zeros((6, 8, 40))
+
+    def view():
+        starts = rng.integers(memory.shape)
+        steps = rng.choice([1, 1, 2, -1], 3)
+        return memory[
+            *(
+                slice(a, None if rng.random() < 0.5 else a + 1, b)
+                for a, b in zip(starts, steps, strict=True)
+            )
+        ]
+
+    arrays = [array for array in (view() for _ in range(200)) if array.size]
+    regions, index = {Region(Layout.of(array), object): array for array in arrays}, RegionIndex()
+    for region in regions:
+        index.add(region)
+    for region, array in regions.items():
+        sharing = {other for other in regions if np.shares_memory(array, regions[other])}
+        assert sharing <= set(index.near(region))
+    for region in regions:
+        index.discard(region)
+    assert not index._lists
+
+
+ARITHMETIC = [
+    lambda a: np.where(a > 1, a, -1) + 1,
+    lambda a: np.clip(a, 0, 2) + 1,
+    lambda a: a % 3 + 1,
+    lambda a: a // -1,
+    lambda a: a // 2 + 1,
+    lambda a: a**3,
+    lambda a: np.diff(a),
+    lambda a: a @ a,
+    lambda a: np.outer(a, a),
+    lambda a: (a >> 1) + (a << 2),
+    lambda a: (a & 6) + (a ^ 1) + (a | 3),
+    lambda a: np.concatenate([a, a]) * 2,
+    lambda a: np.concatenate([a, np.int8([127])]) - 1,
+    lambda a: np.maximum(a, 2) - np.minimum(a, 1),
+    lambda a: abs(a) + np.sign(a) + np.square(a),
+    lambda a: np.pad(a, 1, constant_values=2) + 1,
+    lambda a: np.zeros_like(a) + a + np.full_like(a, 3),
+    lambda a: ab.cond(a[0] > 0, lambda: a + 1, lambda: a) * 2,
+]
+
+
+@pytest.mark.parametrize("fn", ARITHMETIC)
+def test_widening_is_refused_only_near_the_ends_of_a_dtype(engine, fn):
+    program = engine.compile(ab.trace(fn, np.arange(3)))
+    np.testing.assert_array_equal(program(np.int16([3, -2, 9])), fn(np.int16([3, -2, 9])))
+    for given in np.int8([-128, 1, 0]), np.int8([127, 5, 90]), np.uint8([0, 255, 3]), MASK:
+        with contextlib.suppress(ab.InputError, OverflowError, TypeError):
+            np.testing.assert_array_equal(program(given), fn(given))
+
+
+@pytest.mark.parametrize(
+    ("last", "harmless", "harmful", "cause"),
+    [
+        (lambda x, a, n: x.sum() + (a + n), np.int8([1, 2, 3]), np.int8([1, 2, 127]), "wrap"),
+        (lambda x, a, n: x[a], np.int8([1, 2, 0]), MASK, "mask"),
+        (lambda x, a, n: x / np.iinfo(a.dtype).max, np.arange(3), np.int8([1, 2, 3]), "dtype"),
+    ],
+)
+@pytest.mark.parametrize("store", [lambda graph: graph, lambda graph: ab.parse(str(graph))])
+def test_widening_is_judged_by_every_stage(engine, store, last, harmless, harmful, cause):
+    def fn(x, a, n):
+        return last(np.sort(np.sort(np.sort(np.sort(x)))), a, n)
+
+    x = np.arange(3.0)
+    graph = ab.trace(fn, x, np.arange(3), 1)
+    stages = [store(ab.passes.drop_dead_nodes(stage)) for stage in ab.split(graph, ["cpu"] * 3)]
+    got, refusal = ab.Pipeline(engine, stages).map([(x, a, 1) for a in (harmless, harmful)], True)
+    np.testing.assert_array_equal(got, fn(x, harmless, 1))
+    assert isinstance(refusal, ab.InputError)
+    assert cause in str(refusal)
+
+
+def test_the_use_of_a_dtype_outlives_the_passes(engine):
+    graph = ab.trace(lambda a: a / np.iinfo(a.dtype).max, np.uint16([1]))
+    for rewrite in ab.passes.drop_dead_nodes, ab.passes.fold_constants, ab.passes.merge_duplicates:
+        rewrite(graph)
+    program = engine.compile(graph)
+    assert len(list(program._compiled.graph.block)) == 1
+    with pytest.raises(ab.InputError, match="its dtype"):
+        program(np.uint8([255]))
+
+
+def test_a_numpy_integer_does_not_take_a_small_arrays_dtype(engine):
+    image = np.uint8([200, 3])
+    program = engine.compile(ab.trace(lambda a, n, at: a[at:] + n * 2, image, 1, 0))
+    assert program(image, np.uint8(5), np.int64(1)).tolist() == [13]
+    with pytest.raises(ab.InputError, match=r"wrap round in uint8.*np.int64"):
+        program(image, np.int64(50), 0)
+
+
+class Series:
+    """Like pandas': it converts to an array, and has operations of its own."""
+
+    def __init__(self, values):
+        self.values = values
+
+    def __array__(self, dtype=None, copy=None):
+        return self.values
+
+    def __array_ufunc__(self, ufunc, method, *args, **kwargs):
+        return NotImplemented
+
+
+def test_a_labelled_array_is_refused(engine):
+    fn, series = ab.task(lambda x: Series(x) if x[0] else x), Series(TABLE)
+    for call in (
+        lambda: engine.compile(ab.trace(np.mean, TABLE))(series),
+        lambda: engine.compile(ab.trace(np.mean, TABLE[None]))([series]),
+        lambda: engine.compile(ab.trace(lambda x: fn(x) * 2, TABLE * 0))(TABLE),
+        lambda: ab.to_device(series, "sim:0"),
+    ):
+        with pytest.raises(ab.InputError, match=r"Series.*would lose its meaning"):
+            call()
+
+
+as_matrix = ab.task(lambda x: x.view(np.matrix))
+as_masked = ab.task(lambda x: np.ma.masked_greater(x, 2))
+SQUARE = np.arange(4.0).reshape(2, 2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: as_matrix(x) * x,
+        lambda x: as_matrix(x).T[:] ** 2,
+        lambda x: ab.task(lambda x: (1, as_matrix(x)))(x)[1] * x,
+        lambda x: ab.cond(x[0, 0] == 0, lambda: as_matrix(x), lambda: as_matrix(-x)) * x,
+        lambda x: (as_masked(x) + 1).dot(x),
+    ],
+)
+def test_a_subclass_from_a_task_is_refused_where_it_would_lose_its_meaning(engine, fn):
+    graph = ab.trace(fn, SQUARE)
+    for call in engine.compile(graph), lambda x: ab.interpret(graph, x):
+        with pytest.raises(ab.InputError, match=r"test_input_meaning.py:\d+.*would lose its"):
+            call(SQUARE)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: ab.task(lambda m: m[0].shape)(as_matrix(x)),
+        lambda x: as_matrix(x).sum() * x,
+        lambda x: (as_masked(x) * 2 + x).mean(axis=0),
+        lambda x: ab.task(lambda x: (as_matrix(x), x))(x)[1] * x,
+    ],
+)
+def test_a_subclass_from_a_task_keeps_its_meaning_elsewhere(engine, fn):
+    assert repr(engine.compile(ab.trace(fn, SQUARE))(SQUARE)) == repr(fn(SQUARE))
+
+
+def test_a_slice_is_taken_first_though_another_device_reads_the_whole(engine):
+    def fn(v):
+        with ab.on_device("cpu"):
+            total = v.sum()
+        return ab.cond(total > 0, lambda: v[0] + total, lambda: v[1] * 2)
+
+    volume = np.ones((200, 200))
+    program = engine.compile(ab.trace(fn, volume), device="sim:0")
+    moved = [n.output.type for n in program._compiled.graph.block.walk() if "Transfer" in n.target]
+    assert [str(type_) for type_ in moved if len(type_.shape or ()) == 2] == ["float64[200, 200]"]
+    np.testing.assert_array_equal(ab.to_host(program(volume)), volume[0] + 40_000)
+
+
+@pytest.mark.parametrize("home", ["cpu", "sim:1"])
+def test_pytorchs_views_are_taken_first(engine, home):
+    volume, graph = np.arange(40_000.0).reshape(200, 200), ab.Graph()
+    x, count = graph.input("x", ab.ir.TensorType("float64", volume.shape)), graph.input("n", int)
+    for name, args, shape in [
+        ("t.default", (), (200, 200)),
+        ("unsqueeze.default", (0,), (1, 200, 200)),
+        ("slice.Tensor", (1, 0, count), (1, 2, 200)),
+        ("select.int", (0, 0), (2, 200)),
+    ]:
+        x = graph.call(f"torch.ops.aten.{name}", x, *args)
+        x.type = ab.ir.TensorType("float64", shape)
+    graph.output(x)
+    program = engine.compile(graph, device="sim:0", memory_limit=50_000)
+    np.testing.assert_array_equal(ab.to_host(program(ab.to_device(volume, home), 2)), volume.T[:2])
+
+
+def test_a_call_that_writes_many_arrays_makes_few_objects_for_the_collector(engine):
+    def decay(arrays):
+        for array in arrays:
+            array *= 0.5
+        return count()
+
+    count, arrays = ab.task(lambda: len(gc.get_objects())), [np.ones(1) for _ in range(500)]
+    program = engine.compile(ab.trace(decay, arrays))
+    program(arrays)
+    with collector_paused():
+        assert -count() + program(arrays) < 250

@@ -142,3 +142,46 @@ def test_ordered_tasks_that_are_out_of_step_are_refused(engine, how):
     program.reset()
     program(1.0)
     assert first == second == [1.0]
+
+
+@pytest.mark.parametrize("how", ["failed", "was cancelled"])
+def test_a_run_that_ends_between_two_calls_of_one_ordered_task_is_refused(engine, how):
+    graph, pause, calls = ab.Graph(), Pause(), []
+    x, note = graph.input("x"), ab.task(calls.append, ordered=True)
+    graph.call(note, graph.call(pause, x, graph.call(note, x)))
+    program = engine.compile(graph)
+    pause.end_early(program, how)
+    with pytest.raises(ab.StateError, match=how):
+        program(1.0)
+    assert len(calls) == 1
+
+
+def test_a_write_that_finds_a_bad_index_halfway_is_refused(engine):
+    graph = ab.Graph()
+    buffer = graph.value_of(np.zeros(LARGE))
+    graph.call(np.put, buffer, graph.input("indices"), 1.0)
+    graph.output(graph.call(np.sum, buffer))
+    program = engine.compile(graph)
+    with pytest.raises(IndexError):
+        program([0, LARGE])
+    with pytest.raises(ab.StateError):
+        program([1])
+
+
+@pytest.mark.parametrize("devices", [["cpu", "cpu", "cpu"], ["sim:0", "cpu", "sim:1"]])
+def test_the_stages_of_a_split_graph_stay_in_step(engine, devices):
+    graph, pause = ab.Graph(), Pause()
+    x = graph.input("x", float)
+    first, second = (graph.constant(np.zeros(SMALL)) for _ in range(2))
+    total = graph.call(np.max, graph.call(np.add, first, x, out=first))
+    with graph.in_scope("check"):
+        x = graph.call(pause, x, total)
+    with graph.in_scope("second"):
+        graph.output(total, graph.call(np.max, graph.call(np.add, second, x, out=second)))
+    programs = [engine.compile(stage) for stage in ab.split(graph, devices, ["check", "second"])]
+    pipeline = ab.Pipeline(engine, programs)
+    assert ab.to_host(list(pipeline.map([1.0, 3.0]))) == [(1, 1), (4, 4)]
+    assert list(map(type, pipeline.map([-1.0, 1.0], True))) == [KeyError, ab.StateError]
+    for program in programs:
+        program.reset()
+    assert ab.to_host(list(pipeline.map([1.0]))) == [(1, 1)]

@@ -229,3 +229,37 @@ def test_an_error_that_only_a_single_run_meets_reaches_its_request(engine):
     assert_same(long.result(TIMEOUT), np.array([1003.0]))
     with pytest.raises(IndexError):
         short.result(TIMEOUT)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize(
+    ("fn", "odd"),
+    [
+        (lambda x: x / np.maximum(x.max(), 1), 1.001),
+        (lambda x: x - np.minimum(x.min(), 0), -0.001),
+        (lambda x: x + np.isnan(x).any(), np.nan),
+        (lambda x: x + np.isinf(x).any(), -np.inf),
+        (lambda x: x + (x.sum(1) == 0).any(), 0),
+    ],
+)
+def test_a_batch_with_unusual_values_is_checked(engine, logged, device, fn, odd):
+    service = Service(engine, ab.task(fn), device=device)
+    usual = [ab.to_device(np.full((1, 3), n / 8), device) for n in range(9)]
+    usual[0] = ab.to_device(np.array([[0, 0.5, 0.5]]), device)
+    for _ in range(3):
+        shapes = service.runs_for(usual)
+    assert shapes == [(9, 3)]
+    service.runs_for([*usual[:3], ab.to_device(np.full((1, 3), float(odd)), device)])
+    assert len(logged()) == 1
+
+
+def test_checks_never_quite_end(engine, logged):
+    service = Service(engine, ab.task(lambda x: x + (x == 1.5).any()))
+    usual = of_lengths(*[3] * 8)
+    runs = [len(service.runs_for(usual)) for _ in range(40)]
+    assert [count for count in runs[2:] if count > 1] == [3, 3]
+    for _ in range(2 * ENOUGH):
+        with service.spy.busy(service.batcher, usual[0]):
+            futures = [service.batcher.submit(x) for x in (*usual[:2], np.full((1, 3), 1.5))]
+        results(futures)
+    assert len(logged()) == 1

@@ -1,7 +1,10 @@
 """A source that refills its buffers gives the plain loop's results."""
 
+import array
+import collections
 import dataclasses
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -15,6 +18,13 @@ COUNT, TIMEOUT = 8, 10
 @dataclasses.dataclass
 class Frame:
     pixels: object
+
+
+class Packet:
+    __slots__ = ("body", "lock")
+
+    def __init__(self, body):
+        self.body, self.lock = body, threading.Lock()
 
 
 def read_ahead(engine, buffer_for, read):
@@ -49,6 +59,11 @@ def read_ahead(engine, buffer_for, read):
         (lambda: bytearray(2), lambda b: b, lambda item: item),
         (lambda: bytearray(2), memoryview, lambda item: item),
         (lambda: bytearray(2), lambda b: np.frombuffer(b, np.uint8), lambda item: item),
+        (lambda: np.zeros(2), Packet, lambda item: item.body),
+        (lambda: np.zeros(2), lambda b: Packet([Packet(b)]), lambda item: item.body[0].body),
+        (lambda: np.zeros(2), lambda b: collections.OrderedDict(x=b), lambda item: item["x"]),
+        (lambda: array.array("i", [0]), lambda b: b, lambda item: item),
+        (lambda: collections.deque([0]), lambda b: b, lambda item: item),
         (lambda: [0], lambda b: b, lambda item: item),
         (lambda: {0: 0}, lambda b: b, lambda item: item),
     ],
@@ -151,3 +166,142 @@ def test_state_that_comes_with_every_item_is_shared(engine, pack):
     sums = ab.Pipeline(engine, [ab.trace(step, np.zeros(1), np.zeros(1))]).map(source())
     assert [float(y[0]) for y in sums] == np.cumsum(range(20)).tolist()
     assert total == 190
+
+
+@pytest.mark.parametrize("make", [Packet, lambda body: types.SimpleNamespace(body=body)])
+def test_one_object_that_is_refilled(engine, make):
+    packet = make(np.zeros(1))
+
+    def refill(number):
+        packet.body[0], packet.lock = number, -number
+        return packet
+
+    results = read_ahead(engine, refill, lambda item: (item.body[0], item.lock))
+    assert results == [(number, -number) for number in range(COUNT)]
+
+
+def test_objects_without_buffers_are_passed_as_they_are(engine):
+    packets = [Packet([number]) for number in range(COUNT)]
+    assert read_ahead(engine, packets.__getitem__, lambda item: item) == packets
+
+
+def doubled(x):
+    x *= 2
+    return x
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize("first", [doubled, lambda x: doubled(x) + 0])
+@pytest.mark.parametrize("values", [range(20), [3] * 20])
+def test_a_refilled_buffer_that_the_first_graph_writes(engine, device, first, values):
+    def source():
+        buffer = ab.to_device(np.zeros(1), device)
+        for value in values:
+            with ab.current_stream(device):
+                buffer[:] = value
+            yield buffer
+
+    program = engine.compile(ab.trace(first, np.zeros(1)), device=device)
+    results = list(ab.Pipeline(engine, [program, ab.to_host]).map(source()))
+    assert np.concatenate(results).tolist() == [2 * value for value in values]
+
+
+@pytest.mark.parametrize("first", [doubled, lambda x: doubled(x) + 0])
+async def test_a_source_sees_its_state_as_in_a_plain_loop(engine, first):
+    state, seen = np.ones(1), []
+
+    async def source():
+        for _ in range(4):
+            seen.append(state[0])
+            yield state
+
+    pipeline = ab.Pipeline(engine, [ab.trace(first, state)])
+    assert [y[0] async for y in pipeline.map(source())] == [2, 4, 8, 16]
+    assert (seen, state[0]) == ([1, 2, 4, 8], 16)
+
+
+def test_a_source_that_waits_for_a_run_goes_on_after_an_error_and_can_be_closed(engine):
+    def step(total, at):
+        total[at] += 1
+        return total.sum()
+
+    total, closed = np.zeros(1), threading.Event()
+
+    def source():
+        try:
+            yield from ((total, at) for at in (0, 5, 0, ab.Future()))
+        finally:
+            closed.set()
+
+    results = ab.Pipeline(engine, [ab.trace(step, total, 0)]).map(source(), True)
+    assert [type(next(results)) for _ in range(3)] == [np.float64, IndexError, np.float64]
+    results.close()
+    assert closed.wait(TIMEOUT)
+    assert total == 2
+
+
+def named(make):
+    for _ in range(3):
+        x = make()
+        yield x
+
+
+def relayed(make):
+    yield from named(make)
+
+
+def read_again(make):
+    for _ in range(3):
+        x = make()
+        yield x
+        x[:] = 1
+
+
+def read_in_a_handler(make):
+    for _ in range(3):
+        try:
+            x = make()
+            yield x
+        except KeyError:
+            x[:] = 1
+
+
+@pytest.mark.parametrize(
+    ("source", "is_copied"),
+    [
+        (named, False),
+        (relayed, False),
+        (lambda make: iter([make(), make(), make()]), False),
+        (lambda make: (x for x in [make(), make(), make()]), True),
+        (read_again, True),
+        (read_in_a_handler, True),
+    ],
+)
+def test_only_an_array_that_the_source_may_use_again_is_copied(engine, source, is_copied):
+    made = []
+
+    def fresh():
+        made.append(weakref.ref(x := np.zeros(1)))
+        return x
+
+    def is_original(x):
+        return any(reference() is x for reference in made)
+
+    assert list(ab.Pipeline(engine, [is_original]).map(source(fresh))) == [not is_copied] * 3
+
+
+def test_the_rows_of_an_array_are_not_copied(engine):
+    rows = np.zeros((COUNT, 2))
+    pipeline = ab.Pipeline(engine, [lambda item: item[1][0].base is rows])
+    assert all(pipeline.map(enumerate(zip(rows, range(COUNT), strict=True))))
+
+
+def test_state_that_the_first_task_declares_to_write_is_shared(engine):
+    def add(item):
+        item[0][...] += item[1]
+        return item[0][0]
+
+    total = np.zeros(1)
+    sums = ab.Pipeline(engine, [ab.task(add, mutates=[0])]).map((total, n) for n in range(COUNT))
+    assert list(sums) == np.cumsum(range(COUNT)).tolist()
+    assert total == 28
