@@ -24,6 +24,8 @@ from weakref import ref
 import numpy as np
 
 from anabranch.devices import current_stream, device_of, to_host
+from anabranch.devices.foreign import memory_of
+from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.structure import ATOMS, NOT_ENTERED
 from anabranch.devices.threads import guarded
 from anabranch.engine.ir.contents import attributes_of, checksum
@@ -210,6 +212,10 @@ class Snapshots:
     def _may_be_refilled(self, buffer: Any, is_kept: bool) -> bool:
         if isinstance(buffer, memoryview):
             return not isinstance(buffer.obj, bytes)
+        if _is_host_tensor(buffer):
+            storage = buffer.untyped_storage()
+            is_borrowed = not (storage.resizable() or storage.is_shared())  # As from NumPy.
+            return is_kept or is_borrowed or buffer._base is not None
         if getattr(buffer, "base", None) is None:
             return is_kept and (not isinstance(buffer, np.ndarray) or buffer.flags.writeable)
         others = _references_to_base(buffer) - _ONE_VIEW
@@ -307,7 +313,19 @@ def _blank_copy(original: Any) -> Any:
 
 
 def _is_memory(part: Any) -> bool:
-    return isinstance(part, _BUFFERS) or device_of(part) is not None
+    return isinstance(part, _BUFFERS) or device_of(part) is not None or _is_host_tensor(part)
+
+
+def _is_host_tensor(part: Any) -> bool:
+    if type(part) not in tensor_types() or part.requires_grad or not part.is_cpu:
+        return False
+    return str(part.layout) == "torch.strided" and not (part.is_quantized or part.is_nested)
+
+
+def _as_array(buffer: Any) -> Any:
+    if _is_host_tensor(buffer):
+        return memory_of(buffer)
+    return buffer if device_of(buffer) else np.asanyarray(buffer)
 
 
 def _copy(buffer: Any) -> Any:
@@ -316,7 +334,7 @@ def _copy(buffer: Any) -> Any:
     if device := device_of(buffer):
         with current_stream(device):
             return buffer.copy()
-    twin = copy.copy(buffer)
+    twin = buffer.clone() if _is_host_tensor(buffer) else copy.copy(buffer)
     if isinstance(buffer, np.ndarray):
         twin.flags.writeable = buffer.flags.writeable
     return twin
@@ -328,7 +346,7 @@ def _contents(buffer: Any) -> tuple[Any, ...] | list[Any]:
     if not _is_memory(buffer):
         parts = buffer if isinstance(buffer, dict) else attributes_of(buffer)
         return [*parts, *parts.values()]
-    return checksum(to_host(buffer) if device_of(buffer) else buffer)  # type: ignore[no-any-return]
+    return checksum(to_host(_as_array(buffer)))  # type: ignore[no-any-return]
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -342,7 +360,7 @@ def _overlap(one: Any, other: Any) -> bool:
         return True
     if not (_is_memory(one) and _is_memory(other)):
         return False
-    a, b = (Region(Layout.of(x if device_of(x) else np.asarray(x)), object) for x in (one, other))
+    a, b = (Region(Layout.of(_as_array(x)), object) for x in (one, other))
     is_near = a.layout.device is b.layout.device and a.low < b.high and b.low < a.high
     return is_near and a.shares_memory(b)
 
@@ -370,4 +388,4 @@ def _pass_back(twin: Any, original: Any, originals: dict[int, Any]) -> None:
             original[...] = twin
             stream.synchronize()
     else:
-        np.asanyarray(original)[...] = twin
+        _as_array(original)[...] = _as_array(twin)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 _CONTAINERS: Any = ([], (), set(), collections.deque(), {}, {}.values(), {}.items(), range(0))
-_OVER_CONTAINERS = frozenset([*(type(iter(each)) for each in _CONTAINERS), type(reversed([]))])
+_OVER_CONTAINERS: Any = frozenset([*(type(iter(each)) for each in _CONTAINERS), type(reversed([]))])
 _BY_INDEX = type(iter(np.empty(0)))
 _LOOKS_AT_VARIABLES = frozenset(["eval", "exec", "f_locals", "locals", "vars"])
 _NEVER_GO_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RERAISE", "RAISE_VARARGS")
