@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import functools
+import threading
 import types
 import zlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,18 +17,31 @@ import numpy as np
 from anabranch.devices.structure import ATOMS, Opaque
 
 _DEEPEST = 40  # A long linked list must not overflow the stack.
+_ARRAYS = (np.ndarray, np.generic)
+_SPELLED = (enum.Enum, np.dtype, range, slice, type, np.ufunc)
+_CLOSED = (Opaque, types.ModuleType)
+_SEQUENCES = (list, tuple, collections.deque, bytearray)
+
+
+def dict_of(item: Any) -> dict[str, Any]:
+    """Its `__dict__`, if it has one. None of its own code runs."""
+    base: Any = threading.local if issubclass(type(item), threading.local) else object
+    try:
+        return base.__getattribute__(item, "__dict__")  # type: ignore[no-any-return]
+    except (AttributeError, TypeError):
+        return {}
 
 
 def attributes_of(item: Any) -> dict[str, Any]:
-    """Those in its `__dict__` and its slots. None of its own code runs."""
-    found: dict[str, Any] = {}
-    with contextlib.suppress(AttributeError, TypeError):
-        found |= object.__getattribute__(item, "__dict__")
-    for kind in type(item).__mro__:
+    """Those in its `__dict__` and its slots."""
+    found = dict(dict_of(item))
+    for kind in type(item).__mro__ if hasattr(type(item), "__slots__") else ():
         for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
             if type(slot) is types.MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
+                try:
                     found[name] = slot.__get__(item)
+                except AttributeError:
+                    continue
     return found
 
 
@@ -39,55 +53,107 @@ def cell_contents(cell: types.CellType) -> list[Any]:
         return []
 
 
-def checksum(array: Any) -> Any:
-    plain = np.asarray(array)
-    data = plain.tobytes() if plain.dtype.hasobject else plain.ravel().view(np.uint8).data
-    return plain.dtype, plain.shape, zlib.crc32(data)
+def have_same_bytes(one: Any, other: Any) -> bool:
+    if one.shape != other.shape or one.dtype != other.dtype:
+        return False
+    if one.nbytes < 1 << 16 or one.dtype.hasobject or one.itemsize not in (1, 2, 4, 8):
+        return bool(one.tobytes() == other.tobytes())
+    is_dense = one.flags.forc and one.strides == other.strides
+    if is_dense and one.nbytes % 8 == 0:
+        return bool((one.ravel("K").view("u8") == other.ravel("K").view("u8")).all())
+    return bool((one.view(f"u{one.itemsize}") == other.view(f"u{one.itemsize}")).all())
 
 
-def contents(item: Any, names: Container[str] | None = None) -> Any:
-    """Equal for objects that hold equal values. Of attributes, only `names` count, if given."""
+@dataclass(slots=True)
+class _Bytes:
+    array: Any
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Bytes and have_same_bytes(self.array, other.array)
+
+
+def _checksum(array: Any) -> Any:
+    data = array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8).data
+    return array.dtype, array.shape, zlib.crc32(data)
+
+
+class Held:
+    """The attributes of an object that a trace has read, at any depth, as they were then.
+
+    Arrays are compared with a copy, which is exact and takes half the time of a checksum.
+    """
+
+    def __init__(self, item: Any, is_read: Callable[[str], bool], copy: Callable[..., Any]) -> None:
+        found: set[str] = set()
+
+        def choose(names: Iterable[str]) -> Iterable[str]:
+            found.update(chosen := list(filter(is_read, names)))
+            return chosen
+
+        self._then = contents(item, choose, lambda array: _Bytes(copy(array)))
+        self._names = frozenset(found)
+
+    def has_changed(self, item: Any) -> bool:
+        return bool(contents(item, self._names.intersection, _Bytes) != self._then)
+
+
+def contents(
+    item: Any,
+    choose: Callable[[Iterable[str]], Iterable[str]] | None = None,
+    summary: Callable[[Any], Any] = _checksum,
+) -> Any:
+    """Equal for objects that hold equal values. `choose` gives the attributes that count."""
     known: dict[int, tuple[Any, Any]] = {}  # Holds what it has seen, so that no id is reused.
+    shared: dict[type, dict[str, Any]] = {}
+    depth = 0
 
-    def visit(part: Any, depth: int) -> Any:
-        if type(part) in ATOMS:
-            return part if type(part) in (str, bytes, int) else (type(part).__name__, repr(part))
+    def visit(part: Any) -> Any:
+        nonlocal depth
+        kind = type(part)
+        if kind in ATOMS:
+            return (kind.__name__, repr(part)) if kind in (bool, float, complex) else part
+        if issubclass(kind, _ARRAYS):
+            return summary(np.asarray(part))
         if id(part) not in known:
-            known[id(part)] = part, type(part).__name__  # All that a cycle sees of it.
+            known[id(part)] = part, kind.__name__  # All that a cycle sees of it.
             if depth < _DEEPEST:
-                known[id(part)] = part, _held(part, names, lambda inner: visit(inner, depth + 1))
+                depth += 1
+                known[id(part)] = part, held_by(part, kind)
+                depth -= 1
         return known[id(part)][1]
 
-    return visit(item, 0)
+    def held_by(part: Any, kind: type) -> Any:
+        if issubclass(kind, _SPELLED):
+            return repr(part)
+        if issubclass(kind, _CLOSED):
+            return kind.__name__
+        attributes = attributes_of(part)
+        if kind is types.FunctionType:
+            cells = map(cell_contents, part.__closure__ or ())
+            attributes |= zip(part.__code__.co_freevars, cells, strict=True)
+        if choose is not None:
+            if kind not in shared:
+                bases = map(vars, kind.__mro__[-2::-1])
+                shared[kind] = {name: base[name] for base in bases for name in choose(base)}
+            attributes = shared[kind] | {name: attributes[name] for name in choose(attributes)}
+        parts = _parts_of(part, visit)
+        return kind.__name__, parts, {name: visit(inner) for name, inner in attributes.items()}
+
+    return visit(item)
 
 
-def _held(item: Any, names: Container[str] | None, inner: Callable[[Any], Any]) -> Any:
+def _parts_of(item: Any, inner: Callable[[Any], Any]) -> Any:
     kind = type(item)
-    if issubclass(kind, np.ndarray | np.generic):
-        return checksum(item)
-    if issubclass(kind, enum.Enum | np.dtype | range | slice | type | np.ufunc):
-        return repr(item)
-    if issubclass(kind, Opaque | types.ModuleType):
-        return kind.__name__
-    parts: Any = None
-    attributes = attributes_of(item)
     if issubclass(kind, dict):
-        parts = [(inner(key), inner(part)) for key, part in list(dict.items(item))]
-    elif issubclass(kind, list | tuple | collections.deque | bytearray):
-        parts = list(map(inner, item))
-    elif issubclass(kind, set | frozenset):
-        parts = sorted(map(repr, map(inner, item)))
-    elif kind is types.MethodType:
-        parts = inner((item.__func__, item.__self__))
-    elif kind is functools.partial:
-        parts = inner((item.func, item.args, item.keywords))
-    elif kind is types.FunctionType:
-        parts = item.__qualname__
-        cells = map(cell_contents, item.__closure__ or ())
-        attributes |= zip(item.__code__.co_freevars, cells, strict=True)
-    elif kind.__module__ in ("datetime", "decimal", "fractions", "array"):
-        parts = repr(item)
-    if names is not None:
-        shared = {k: v for base in kind.__mro__[-2::-1] for k, v in vars(base).items()}
-        attributes = {name: part for name, part in (shared | attributes).items() if name in names}
-    return kind.__name__, parts, {name: inner(part) for name, part in attributes.items()}
+        return [(inner(key), inner(part)) for key, part in list(dict.items(item))]
+    if issubclass(kind, _SEQUENCES):
+        return list(map(inner, item))
+    if issubclass(kind, set | frozenset):
+        return sorted(map(repr, map(inner, item)))
+    if kind is types.MethodType:
+        return inner((item.__func__, item.__self__))
+    if kind is functools.partial:
+        return inner((item.func, item.args, item.keywords))
+    if kind is types.FunctionType:
+        return item.__qualname__
+    return repr(item) if kind.__module__ in ("datetime", "decimal", "fractions", "array") else None

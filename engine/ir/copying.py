@@ -22,7 +22,7 @@ def copy_node(node: Node, before: Node, twins: dict[Value, Value]) -> Node:
         twin.add_input(name, twins[value])
     twin.attributes.update(node.attributes)
     twin.device, twin.origin, twin.scope = node.device, node.origin, node.scope
-    twin._views = node._views
+    twin._views, twin._errstate = node._views, node._errstate
     order.link(twin, before)
     for block in node.blocks:
         copy_block(block, twin.add_block(), twins)

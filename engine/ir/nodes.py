@@ -7,6 +7,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from anabranch.devices import Device
 from anabranch.engine.ir import order
 from anabranch.engine.ir.errors import GraphError
@@ -125,6 +127,7 @@ class Node:
     """
 
     __slots__ = (
+        "_errstate",
         "_input_names",
         "_inputs",
         "_next",
@@ -158,7 +161,11 @@ class Node:
         self._inputs: list[Value] = []
         self._input_names: list[str] = []
         self._views: frozenset[str] | None = None  # For a task, what tracing saw it alias.
+        self._errstate: Mapping[str, Any] | None = None  # What it was traced under.
         self._order = 0
+
+    def _in_errstate(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        return np.errstate(**self._errstate)(kernel) if self._errstate else kernel
 
     @property
     def _op(self) -> Op:

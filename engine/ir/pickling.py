@@ -33,7 +33,7 @@ def flatten(graph: Graph) -> dict[str, Any]:
             node.target,
             node.task and tasks[node.task],
             node.attributes,
-            (node.device, node.origin, node.scope, node._views),
+            (node.device, node.origin, node.scope, node._views, node._errstate),
             len(node.blocks),
             [(value.name, value.type) for value in node.outputs],
             [(name, values[v]) for name, v in zip(node._input_names, node._inputs, strict=True)],
@@ -89,7 +89,7 @@ def restore(graph: Graph, state: dict[str, Any]) -> None:
             node = Node(block, target, task)
             order.link(node, block._last)
         node.attributes.update(attributes)
-        node.device, node.origin, node.scope, node._views = notes
+        node.device, node.origin, node.scope, node._views, node._errstate = notes
         blocks += [node.add_block() for _ in range(nested)]
         values += [node.add_output(type_, name) for name, type_ in outputs]
         made.append(node)

@@ -162,6 +162,7 @@ def bound(fn: Any) -> Any:
 def writing(task: Task, names: Iterable[str]) -> Task:
     """A task like this one, and taking turns with it, that also writes these arguments."""
     twin = copy.copy(task)
+    twin.pure = False
     twin.op = dataclasses.replace(task.op, writes=frozenset([*task.op.writes, *names]))
     return twin
 

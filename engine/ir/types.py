@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from anabranch.devices import Device
+from anabranch.engine.ir.contents import Held
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
 
 
@@ -108,10 +109,8 @@ class LiteralType(Type):
     """One fixed value, such as None or a flag that the graph was made for. It may be omitted."""
 
     value: Any
-    # For an object that can change: the attributes that a trace read, and its `contents` then.
-    _held: tuple[frozenset[str], Any] | None = field(
-        default=None, init=False, compare=False, repr=False
-    )
+    # For an object that can change: what a trace has read of it.
+    _held: Held | None = field(default=None, init=False, compare=False, repr=False)
 
     def _may_hold_arrays(self) -> bool:
         return False

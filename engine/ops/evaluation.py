@@ -54,7 +54,7 @@ class Evaluator:
             for name, item in node.arguments.items()
         }
         if node.task:
-            return call_directly(node.task, node.device, arguments)[0]
+            return node._in_errstate(call_directly)(node.task, node.device, arguments)[0]
         args, kwargs = node._op.arrange(arguments)
         match node.target:
             case nodes.CONSTANT:
@@ -80,4 +80,4 @@ class Evaluator:
                 return args[0].wait() if isinstance(args[0], Future) else args[0]
         if node._op.random:
             kwargs["rng"] = np.random.default_rng()
-        return node._op.kernel_for(np)(*args, **kwargs)
+        return node._in_errstate(node._op.kernel_for(np))(*args, **kwargs)

@@ -165,6 +165,7 @@ def _identity_of(node: Node) -> Hashable:
     return (
         node.task or node.target,
         node.device,
+        node._errstate and tuple(node._errstate.items()),
         len(node.outputs),
         *node._input_names,
         *node._inputs,

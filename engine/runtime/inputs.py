@@ -18,7 +18,6 @@ from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.ir import Graph
-from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
@@ -226,7 +225,7 @@ class _Check:
             case LiteralType(fixed):
                 if not _is_same_literal(value, fixed):
                     raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
-                if type_._held and contents(value, type_._held[0]) != type_._held[1]:
+                if type_._held and type_._held.has_changed(value):
                     raise InputError(
                         f"{_label(path)} has changed since it was traced, and the graph holds its "
                         "old values. Trace again, or pass what changes as arrays or numbers"

@@ -198,15 +198,16 @@ class Planner:
         device = node.device or CPU
         if task := node.task:
             self.task_devices.add(device)
-            in_steps = partial(steps.call_task, task)
+            fn = node._in_errstate(task.fn)
+            in_steps = partial(steps.call_task, task, fn)
             if task.turnstile or task.blocking or task.op.writes or device is not CPU:
                 return Call(self._watched(node, in_steps), args, kwargs, in_steps=True)
-            return Call(task.fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
+            return Call(fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
         if call := control.call_for(node, args, self):
             return call
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
-        call = Call(self._kernel(node, device), args, kwargs)
+        call = Call(node._in_errstate(self._kernel(node, device)), args, kwargs)
         if node._op.respell and device is not CPU:
             _respell(call, node, device)
         if node._op.random:

@@ -50,7 +50,9 @@ def _follow(activation: Activation, lease: Lease | None, more: Fence | None) -> 
         activation.follow(work)
 
 
-def call_task(task: Task, activation: Activation, /, *args: Any, **kwargs: Any) -> Steps[Any]:
+def call_task(
+    task: Task, fn: Callable[..., Any], activation: Activation, /, *args: Any, **kwargs: Any
+) -> Steps[Any]:
     run = activation.run
     yield from checked(activation)
     if task.blocking:
@@ -61,7 +63,7 @@ def call_task(task: Task, activation: Activation, /, *args: Any, **kwargs: Any) 
         if lease:
             run.leases[lease] = None
         with lease or contextlib.nullcontext():
-            result = task.fn(*args, **kwargs)
+            result = fn(*args, **kwargs)
         if lease:
             yield from landed(lease.fence.on_host())
         if task.blocking:

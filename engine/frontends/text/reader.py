@@ -22,11 +22,13 @@ from anabranch.engine.ir.verify import verify
 
 _NOTES = {
     "device": '@device("cuda:0")',
+    "errstate": '@errstate(divide="ignore")',
     "scope": '@scope("encoder.0")',
     "source": '@source("model.py", 12)',
     "task": "@task(pure=true), after a call of an &object",
     "views": '@views("0")',
 }
+_ERROR_MODES = [(k, m) for k in ("divide", "over", "under", "invalid") for m in ("ignore", "warn")]
 _TASK_OPTIONS = {"device", "pure", "ordered", "mutates", "blocking"}
 
 
@@ -210,6 +212,8 @@ def _annotate(node: Node, token: Token, note: _Arguments) -> None:
             node.origin = SourceLine(file, line)
         case "views", names, False if all(type(name) is str for name in names):
             node._views = frozenset(names)
+        case "errstate", [], True if all(item in _ERROR_MODES for item in note.kwargs.items()):
+            node._errstate = dict(note.kwargs)
         case "task", [], _ if node.task and note.kwargs.keys() <= _TASK_OPTIONS:
             pass  # The task was made with them.
         case _:

@@ -80,6 +80,12 @@ def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[A
             return owner.get(key, UNKNOWN), before
         if type(owner) in (list, tuple) and type(key) is int and -len(owner) <= key < len(owner):
             return owner[key], before
+    if item.opname == "CALL" and item.arg == 1:  # As in `found.get("hit")`.
+        key, before = operand(frame, index - 1, results)
+        if before > 0 and instructions(frame.f_code)[before].argval == "get":
+            owner, before = operand(frame, before - 1, results)
+            if type(owner) is dict and type(key) in (str, int):
+                return owner.get(key), before
     return results.get(index, UNKNOWN), _index_before(frame.f_code, item.offset)
 
 
@@ -110,31 +116,36 @@ def caught_by(frame: FrameType) -> Iterator[Any]:
             yield from _clauses(frame, start + 1)
 
 
-def _clauses(frame: FrameType, index: int) -> Iterator[Any]:
-    listed = instructions(frame.f_code)
-    while listed[index].opname != "POP_TOP":
-        while listed[index].opname.startswith(("LOAD_", "BUILD_TUPLE")):
-            index += 1
-        if listed[index].opname != "CHECK_EXC_MATCH":
-            return  # It is a `finally` or a `with`, or there are no more clauses.
-        if not _raises_again(listed, index):
-            kinds = operand(frame, index - 1, {})[0]
-            for kind in kinds if type(kinds) is tuple else [kinds]:
-                yield kind if isinstance(kind, type) else BaseException
-        index = index_at(frame.f_code, listed[index + 1].argval)
-    if not _raises_again(listed, index):
-        yield BaseException
-
-
-def _raises_again(listed: list[dis.Instruction], start: int) -> bool:
-    for index in range(start, len(listed)):
-        item = listed[index]
+def _clauses(frame: FrameType, start: int) -> Iterator[Any]:
+    """Follow each way through a handler. One that leaves it, or raises another error, counts."""
+    code = frame.f_code
+    listed = instructions(code)
+    pending: list[tuple[int, Any, Any]] = [(start, BaseException, None)]
+    seen = set()
+    while pending:
+        index, kinds, name = pending.pop()
+        item, last = listed[index], listed[index - 1]
+        if (index, id(kinds)) in seen or item.opname in ("RERAISE", "WITH_EXCEPT_START"):
+            continue
+        seen.add((index, id(kinds)))
         if item.opname == "RAISE_VARARGS":
-            is_named = listed[index - 1].argval == listed[start + 2].argval
-            return item.arg == 0 or (item.arg == 1 and is_named)
-        if item.opname == "POP_EXCEPT":
-            break
-    return False
+            if item.arg == 0 or (item.arg == 1 and last.argval == name):
+                continue
+        elif item.opname == "CHECK_EXC_MATCH":
+            bound = listed[index + 2].argval
+            pending.append((index + 2, operand(frame, index - 1, {})[0], bound))
+            pending.append((index_at(code, listed[index + 1].argval), kinds, None))
+            continue
+        elif item.opname == "CHECK_EG_MATCH":
+            kinds = operand(frame, index - 1, {})[0]
+        elif item.opname != "POP_EXCEPT":
+            if item.opcode in dis.hasjrel:
+                pending.append((index_at(code, item.argval), kinds, name))
+            if not item.opname.startswith("JUMP_"):
+                pending.append((index + 1, kinds, name))
+            continue
+        for kind in kinds if type(kinds) is tuple else [kinds]:
+            yield kind if isinstance(kind, type) else BaseException
 
 
 def may_return_true(code: CodeType) -> bool:
@@ -144,6 +155,29 @@ def may_return_true(code: CodeType) -> bool:
         or (item.opname == "RETURN_VALUE" and (last.opname not in _CONSTANTS or last.argval))
         for last, item in itertools.pairwise(listed)
     )
+
+
+def clock_reads_in(code: CodeType) -> list[int]:
+    """The offsets of a "now" or "today" that is made a date. NumPy reads that clock unseen."""
+    if not any(type(item) is str and item.lower() in ("now", "today") for item in code.co_consts):
+        return []
+    words = [(item, str(item.argval).lower()) for item in instructions(code) if item.positions]
+    dates = ("datetime64", "m8", "<m8", "timestamp", "to_datetime")
+    lines = {_line_of(item) for item, word in words if word.startswith(dates)}
+    return [
+        item.offset
+        for item, word in words
+        if item.opname in _CONSTANTS and word in ("now", "today") and _line_of(item) in lines
+    ]
+
+
+def _line_of(item: dis.Instruction) -> int | None:
+    return item.positions and item.positions.lineno
+
+
+@functools.lru_cache(maxsize=1024)
+def lines_with_tests(code: CodeType) -> set[int | None]:
+    return {_line_of(instructions(code)[index]) for index in tests_in(code).values()}
 
 
 @functools.lru_cache(maxsize=1024)

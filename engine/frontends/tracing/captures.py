@@ -13,6 +13,7 @@ from anabranch.devices import CPU, to_host
 from anabranch.devices.device import backend_of
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.frontends.tracing.refusals import refusal
+from anabranch.engine.ir.contents import have_same_bytes
 from anabranch.engine.ir.recording import SourceLine, users_frame, users_line
 
 WRITES_CAPTURED = (
@@ -49,10 +50,15 @@ class Captures:
         if loss := lost_meaning(array):
             raise refusal(f"{loss}, or use ab.task(...)")
         current, known = to_host(array), self._snapshots.get(id(array))
-        if known is None or not _is_same(known, current):
+        if known is None or not have_same_bytes(known, np.asarray(current)):
             known = self._snapshots[id(array)] = np.array(current)
             known.flags.writeable = False
         return known
+
+    def copy_of(self, array: Any) -> Any:
+        """The graph's own copy if it has one, so that the data are held only once."""
+        known = self._snapshots.get(id(array))
+        return known if known is not None and have_same_bytes(known, array) else np.array(array)
 
     def replace(self, plain: Any, example: Any) -> None:
         """Note that the traced array with this example goes on in the place of `plain`."""
@@ -70,11 +76,6 @@ class Captures:
         for replacement, line in self._written.items():
             if not replacement.is_sole_heir:
                 raise refusal(WRITES_CAPTURED, line)
-
-
-def _is_same(one: Any, other: Any) -> bool:
-    is_alike = one.shape == other.shape and one.dtype == other.dtype
-    return bool(is_alike and one.tobytes() == other.tobytes())
 
 
 def would_rebind_shared_name() -> bool:

@@ -63,7 +63,8 @@ def cond(pred: Any, if_true: Callable[..., T], if_false: Callable[..., T], *oper
     node = recorder.insert(nodes.IF, {"condition": _condition(recorder, pred)}, [])
     results = []
     for branch in (if_true, if_false):
-        with recorder.inside(*recorder.blocks, node.add_block()), recorder.watch.block(branch):
+        watched = recorder.watch.block(branch, *operands)
+        with recorder.inside(*recorder.blocks, node.add_block()), watched:
             results.append(_Flat(recorder, branch(*operands)))
             results[-1].end_block()
     first, second = results

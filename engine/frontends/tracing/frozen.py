@@ -2,64 +2,95 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import functools
+import io
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from anabranch.devices.structure import ATOMS
-from anabranch.engine.frontends.tracing.bytecode import instructions
+from anabranch.engine.frontends.tracing.bytecode import instruction_at, instructions
 from anabranch.engine.frontends.tracing.flow import Flow, Site
 from anabranch.engine.frontends.tracing.identity import TYPE_DIFFERS
-from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.state import (
-    MISSING,
-    UNNAMED,
+from anabranch.engine.frontends.tracing.places import (
     Attributes,
     Change,
-    Data,
+    Clock,
     Draws,
-    Elements,
     Global,
     Position,
+    Sealed,
 )
+from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import Traced
-from anabranch.engine.frontends.tracing.watch import DRAW
+from anabranch.engine.frontends.tracing.watch import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
-from anabranch.engine.ir.contents import contents
-from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.ir.contents import Held, contents
+from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.types import DictType, LiteralType, ObjectType, SequenceType, Type
-from anabranch.engine.ops.prim import GUARD
+from anabranch.engine.ops.prim import COPY, GUARD
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.recorder import Recorder
 
 _REMEDY = "ab.task(..., ordered=True), or pass"
+_IN_A_BLOCK = (
+    "is changed in a branch, loop or lazy, which is traced once however often it runs. Return the "
+    "value from it, or carry it through the loop"
+)
+_BY_A_TASK = (
+    "is changed by a task, and every run would read what it holds now. Return it from the task"
+)
+_DIFFERS = (
+    "a second call gave another graph, so the function reads something that changes, such as a "
+    f"file, a clock or another thread's state. Read that in {_REMEDY} it as an input"
+)
+
+
+class _Suspect(NamedTuple):
+    what: Change | Site
+    line: SourceLine | None
+    feeds: bool  # Whether it is known to feed the result.
 
 
 class Review:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, trace_again: Callable[[bool], Recorder]) -> None:
         self._recorder = recorder
         self._watch = watch = recorder.watch
-        self._changes = [c for c in watch.state.changes() if type(c.place) is not Draws]
+        self._trace_again = trace_again
+        self._changes = [
+            change
+            for change in watch.state.changes()
+            if type(change.place) is not Draws and not watch.task_state.has_undone(change)
+        ]
         root = next(iter(watch.callers), None)
+        self._start = SourceLine(root.co_filename, root.co_firstlineno) if root else users_line()
         self._flow: Flow | None = None
-        self._start = root and SourceLine(root.co_filename, root.co_firstlineno)
 
     @property
     def flow(self) -> Flow:
         if self._flow is None:  # Most traces need no source parsed.
             everything = self._recorder.graph.block.walk()
             effects = {node.origin for node in everything if node.task or node._written()}
-            self._flow = Flow(self._watch.callers, effects)
+            self._flow = Flow(self._watch.callers, effects, self._watch.owners)
         return self._flow
 
-    def _line_fed_by(self, change: Change) -> SourceLine | None:
-        return self.flow.from_names(change.names, change.item)
+    def _feeding(self, changes: list[Change]) -> Iterator[tuple[Change, SourceLine]]:
+        """Those that feed the result, each with a line that reads it. Mostly there is none."""
+        if changes and (line := self.flow.from_changes(changes)):
+            if len(changes) == 1:
+                yield changes[0], line
+            else:
+                yield from self._feeding(changes[: len(changes) // 2])
+                yield from self._feeding(changes[len(changes) // 2 :])
 
     def _task_that_reads(self, change: Change) -> SourceLine | None:
         """Runs repeat a task, and not the assignment that the function made for it."""
@@ -74,7 +105,7 @@ class Review:
         return None
 
     def _is_hidden(self, change: Change) -> bool:
-        return UNNAMED in change.names or self.flow.may_miss(change.names)
+        return change.is_unnamed or self.flow.may_miss({name.text for name in change.names})
 
     def _is_constant(self, item: Any) -> bool:
         """Whether it is like `np.asarray(table, like=x)`: traced, and yet the same in every run."""
@@ -88,90 +119,135 @@ class Review:
             pending += sources.difference(pending)
         return not any(node._written() for node in self._recorder.graph.block.walk())
 
-    def check(self, trace_again: Callable[[], Recorder]) -> None:
+    def check(self) -> None:
+        for site in self._watch.type_reads:
+            if self.flow.from_sites([site]) or self.flow.lacks_source(site):
+                raise refusal(TYPE_DIFFERS, site.line)
+        in_doubt = [*self._check_blocks(), *self._check_tasks()]
+        self._check_state()
+        if in_doubt:
+            self._check_without(in_doubt)
+
+    def _check_blocks(self) -> Iterator[tuple[Change, GraphError]]:
+        """Refuse what must not be changed in a block, and give what may be only a cache."""
+        changes = self._watch.block_changes
+        sure = [c for c in changes if not c.fills_a_cache and type(c.place) is not Draws]
+        for change, line in self._feeding(sure):
+            raise refusal(f"{change} {_IN_A_BLOCK}", line)
+        for change in sure:
+            # With no source to go by, a variable of the function's own is taken to matter.
+            if not self._watch.state.has_met(change.place.owner) and self.flow.lacks_source():
+                raise refusal(f"{change} {_IN_A_BLOCK}", self._start)
+        caches = [change for change in changes if change.fills_a_cache]
+        for change in changes if not caches else ():
+            if type(change.place) is Draws and (line := self._line_of_draws(change)):
+                raise self._refusal(change, line)
+        return self._in_doubt([*caches, *(c for c in sure if c.is_unnamed)], _IN_A_BLOCK)
+
+    def _check_tasks(self) -> Iterator[tuple[Change, GraphError]]:
+        changes = [c for c in self._watch.task_state.changes if type(c.place) is not Draws]
+        # A container may be just passed to the task. What is rebound is read by value.
+        rebound = [c for c in changes if isinstance(c.place, Attributes | Global)]
+        for change, line in self._feeding([c for c in rebound if not c.fills_a_cache]):
+            raise refusal(f"{change} {_BY_A_TASK}", line)
+        return self._in_doubt(changes, _BY_A_TASK)
+
+    def _in_doubt(self, changes: list[Change], problem: str) -> Iterator[tuple[Change, GraphError]]:
+        unnamed = ((change, self._start) for change in changes if change.is_unnamed)
+        for change, line in itertools.islice(itertools.chain(self._feeding(changes), unnamed), 1):
+            error = refusal(f"{change} {problem}", line, is_noted=False)
+            yield from ((each, error) for each in changes)
+
+    def _check_without(self, in_doubt: list[tuple[Change, GraphError]]) -> None:
+        """If blocks and tasks only filled caches, the graph is the same when they leave nothing."""
+        current = [(change, change.now()) for change, _ in in_doubt]
+        for change, _ in reversed(in_doubt):
+            change.undo()
+        try:
+            with self._second_trace(lambda: in_doubt[0][1], undoes_blocks=True):
+                pass
+        finally:
+            for change, value in current:
+                change.put(value)
+
+    def _line_of_draws(self, change: Change) -> SourceLine | None:
+        sites = self._watch.draw_sites.get(id(change.place.owner))
+        return self.flow.from_sites(sites) if sites else self.flow.from_changes([change])
+
+    def _check_state(self) -> None:
         """Refuse what feeds the result, unless a second trace shows that it was only a cache."""
         watch = self._watch
-        for site in watch.type_reads:
-            if self.flow.from_site(site) or self.flow.lacks_source(site):
-                raise refusal(TYPE_DIFFERS, site.line)
-        for change in watch.block_changes:
-            # Draws and caches are judged for the trace as a whole.
-            if type(change.place) is Draws or _fills_a_cache(change):
-                continue
-            line = self._line_fed_by(change)
-            # With no source to go by, a variable of the function's own is taken to matter.
-            is_own = not watch.state.has_met(change.place.owner)
-            if line or (is_own and self.flow.lacks_source()):
-                raise refusal(
-                    f"{change} is changed in a branch, loop or lazy, which is traced once however "
-                    "often it runs. Return the value from it, or carry it through the loop",
-                    line or self._start,
-                )
-        for change in watch.task_changes:
-            # A container may be just passed to the task. What is rebound is read by value.
-            if isinstance(change.place, Attributes | Global) and (
-                line := self._line_fed_by(change)
-            ):
-                raise refusal(
-                    f"an ordered task changes {change}, and every run would read the value that it "
-                    "has now. Return it from the task",
-                    line,
-                )
-        # Each with its line, and whether it is known to feed the result.
-        suspects: list[tuple[Any, SourceLine | None, bool]] = []
+        changes = [c for c in self._changes if not (c.fills_a_cache and self._is_constant(c.new))]
+        for change, line in self._feeding(list(filter(_is_used_up, changes))):
+            raise self._refusal(change, line)
+        suspects = []
         for change in watch.draws:
-            line = self._line_fed_by(change)
+            line = self._line_of_draws(change)
             feeds = bool(line) or not isinstance(change.place.owner, random.Random)
-            suspects.append((change, line or self._start, feeds))
+            suspects.append(_Suspect(change, line or self._start, feeds))
         for site in watch.sources:
-            if (line := self.flow.from_site(site)) or self.flow.lacks_source(site):
-                suspects.append((site, site.line, bool(line) and not _seeds_afresh(site)))
-        for change in self._changes:
-            if _fills_a_cache(change) and self._is_constant(change.new):
-                continue
-            line = self._line_fed_by(change) or self._task_that_reads(change)
-            if line and type(change.place) is Position:
-                raise self._refusal(change, line)
-            if line or self._is_hidden(change):
-                suspects.append((change, line or self._start, bool(line)))
-        if suspects:
-            self._compare(suspects, trace_again)
+            if (line := self.flow.from_sites([site])) or self.flow.lacks_source(site):
+                suspects.append(_Suspect(site, site.line, bool(line) and not _seeds_afresh(site)))
+        for change in changes:
+            if line := self._task_that_reads(change):
+                suspects.append(_Suspect(change, line, True))
+        first_read = next(self._feeding(changes), None)
+        outward = self.flow.from_sites(watch.outward) if watch.outward else None
+        is_needed = suspects or first_read or outward or any(map(self._is_hidden, changes))
+        # It also shows what the source does not, so it is made wherever it leaves no mark.
+        is_sealed = any(isinstance(change.place, Sealed) for change in changes)
+        leaves_marks = watch.has_logged or watch.outward or is_sealed
+        is_possible = not leaves_marks and len(changes) == len(self._changes)
+        if not (is_needed or (is_possible and (changes or watch.state.is_partial))):
+            return
 
-    def _compare(self, suspects: list[Any], trace_again: Callable[[], Recorder]) -> None:
-        changes = [suspect for suspect, _, _ in suspects if isinstance(suspect, Change)]
-        between = {change: contents(change.now()) for change in changes}
-        first = list(_outline(self._recorder.graph))
+        def blame() -> GraphError:
+            if first_read:
+                return self._refusal(*first_read)
+            if suspects:
+                return self._refusal(*suspects[0][:2])
+            if changes and not outward:
+                return self._refusal(changes[0], self._start)
+            return refusal(_DIFFERS, outward or self._start)
+
+        drawn = [what for what, _, _ in suspects if isinstance(what, Change)]
+        between = {change: contents(change.now()) for change in (*changes, *drawn)}
+        with self._second_trace(blame) as second:
+            going_on = [c for c in between if contents(c.now()) != between[c]]
+            for what, line, feeds in suspects:
+                if feeds and what in (second.watch.sources if type(what) is Site else going_on):
+                    raise self._refusal(what, line)
+            for change, line in self._feeding([c for c in going_on if type(c.place) is not Draws]):
+                raise self._refusal(change, line)
+
+    @contextlib.contextmanager
+    def _second_trace(
+        self, blame: Callable[[], GraphError], *, undoes_blocks: bool = False
+    ) -> Iterator[Recorder]:
+        """It must give the same graph. What it changes is undone."""
         state = self._watch.state.copy()
         try:
             try:
-                second = trace_again()
+                second = self._trace_again(undoes_blocks)
             except Exception as error:
-                raise self._refusal(*suspects[0][:2]) from error
-            for suspect, line, feeds in suspects:
-                if isinstance(suspect, Site):
-                    goes_on = suspect in second.watch.sources
-                else:
-                    goes_on = contents(suspect.now()) != between[suspect]
-                if feeds and goes_on:
-                    raise self._refusal(suspect, line)
-            # A captured array that is overwritten alike in each call counts as it was at each use.
-            is_scratch = all(
-                isinstance(suspect, Change) and type(suspect.place) is Data and feeds
-                for suspect, _, feeds in suspects
-            )
-            if not is_scratch and first != list(_outline(second.graph)):
-                raise self._refusal(*suspects[0][:2])
+                raise blame() from error
+            yield second
+            if list(_outline(self._recorder.graph)) != list(_outline(second.graph)):
+                raise blame()
         finally:
             for change in state.changes():
                 change.undo()
 
-    def _refusal(self, suspect: Change | Site, line: SourceLine | None) -> Exception:
-        if isinstance(suspect, Site) or type(suspect.place) is Draws:
-            what = self._watch.sources[suspect] if isinstance(suspect, Site) else DRAW
-            problem = f"{what} while tracing this, and every run would reuse the values"
-            return refusal(f"{problem}. Do that in {_REMEDY} them as an input", line)
-        problem = f"the function changes {suspect} and reads it, so every run would start from the"
-        return refusal(f"{problem} same state. Keep it in {_REMEDY} it in and return it", line)
+    def _refusal(self, suspect: Change | Site, line: SourceLine | None) -> GraphError:
+        if isinstance(suspect, Site):
+            what = self._watch.sources[suspect]
+        elif not (what := {Draws: DRAW, Clock: CLOCK}.get(type(suspect.place), "")):
+            problem = f"the function changes {suspect} and reads it, so every run would start from"
+            return refusal(
+                f"{problem} the same state. Keep it in {_REMEDY} it in and return it", line
+            )
+        problem = f"{what} while tracing this, and every run would reuse the values"
+        return refusal(f"{problem}. Do that in {_REMEDY} them as an input", line)
 
     def pin_objects(self) -> None:
         """Give each object among the inputs a record of the attributes that the result rests on."""
@@ -191,29 +267,19 @@ class Review:
             return type_
         if isinstance(type_.value, enum.Enum | np.dtype | type | np.ufunc):
             return type_
-        read = _NamesRead(self.flow, {name for change in self._changes for name in change.names})
-        held = contents(type_.value, read)
-        object.__setattr__(type_, "_held", (frozenset(read.found), held))
-        return type_
+        changed = {name.text for change in self._changes for name in change.names}
 
-
-class _NamesRead:
-    """The attributes and nonlocals that feed the result, less caches and counters."""
-
-    def __init__(self, flow: Flow, changed: set[str]) -> None:
-        self._flow = flow
-        self._changed = changed
-        self._answers: dict[str, bool] = {}
-        self.found: set[str] = set()
-
-    def __contains__(self, name: Any) -> bool:
-        if name not in self._answers:
+        @functools.cache
+        def is_read(name: str) -> bool:
+            """Whether the attribute or nonlocal feeds the result, and is no cache or counter."""
             spellings = {name, f".{name}"}
-            self._answers[name] = not (name.startswith("__") or spellings & self._changed) and bool(
-                self._flow.may_miss(spellings) or self._flow.from_names(spellings)
-            )
-            self.found.update([name] * self._answers[name])
-        return self._answers[name]
+            if name.startswith("__") or spellings & changed:
+                return False
+            return bool(self.flow.may_miss(spellings) or self.flow.from_names(spellings))
+
+        held = Held(type_.value, is_read, self._recorder.captures.copy_of)
+        object.__setattr__(type_, "_held", held)
+        return type_
 
 
 def _uses(code: CodeType, verb: str, name: str) -> bool:
@@ -221,18 +287,14 @@ def _uses(code: CodeType, verb: str, name: str) -> bool:
     return any(item.opname in kinds and item.argval == name for item in instructions(code))
 
 
-def _fills_a_cache(change: Change) -> bool:
-    """As opposed to setting a flag or a count."""
-    if isinstance(change.place, Position | Elements | Data) or type(change.new) is bool:
-        return False
-    if type(change.key) is str and type(change.new) in (int, str):
-        return False
-    return change.old is MISSING or change.old is None
+def _is_used_up(change: Change) -> bool:
+    """A second call would take another item from an iterator. A file may be rewound first."""
+    return isinstance(change.place, Position) and not isinstance(change.place.owner, io.IOBase)
 
 
 def _seeds_afresh(site: Site) -> bool:
     """`RandomState(0)` asks the system for entropy, and then discards it."""
-    return any(
+    return bool(instruction_at(*site).arg) and any(
         item.argval == "RandomState" and item.positions and item.positions.lineno == site.line.line
         for item in instructions(site.code)
     )
@@ -250,7 +312,8 @@ def _outline(graph: Graph) -> Iterator[Any]:
         for node in block:
             if _is_needed(node, needed):
                 if node.target == nodes.CONSTANT:
-                    yield contents(graph.constants[node.arguments["name"]])
+                    is_read = not all(map(_is_overwritten, node.output.users))
+                    yield is_read and contents(graph.constants[node.arguments["name"]])
                 else:
                     yield node.target, {name: spell(x) for name, x in node.arguments.items()}
                 for inner in node.blocks:
@@ -265,6 +328,14 @@ def _outline(graph: Graph) -> Iterator[Any]:
         if _is_needed(node, needed):
             needed.update(item for item in node.arguments.values() if type(item) is Value)
     return visit(graph.block, needed)
+
+
+def _is_overwritten(node: Any) -> bool:
+    """Whether it makes a scratch array like that of `out=np.empty(3)`, which holds anything."""
+    users = list(node.output.users) if node.target == COPY else []
+    if not users or "where" in users[0].arguments:
+        return False
+    return [name for name, item in users[0].arguments.items() if item is node.output] == ["out"]
 
 
 def _is_needed(node: Any, needed: set[Value]) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from anabranch.engine.frontends.tracing.bytecode import UNKNOWN, instructions, operand
 from anabranch.engine.frontends.tracing.inference import Basis
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
@@ -14,8 +16,8 @@ from anabranch.engine.ir.types import ANY, ScalarType
 from anabranch.engine.ops.prim import IS
 
 TYPE_DIFFERS = (
-    "this reads the type of a traced value, which is not that of the real one. For an array or a "
-    f"number, use isinstance(...). Or: {USE_A_TASK}"
+    "this reads the type or the text of a traced value, which is not that of the real one. For an "
+    f"array or a number, use isinstance(...). Or: {USE_A_TASK}"
 )
 
 
@@ -51,7 +53,12 @@ def _may_be_anything(item: Traced) -> bool:
 
 
 def _check_is(item: Any, other: Any) -> None:
-    if not _is_traced(item) or _is_traced(other) or other is UNKNOWN:
+    if not _is_traced(item) or other is UNKNOWN:
+        return
+    if _is_traced(other):
+        is_array = type(item._example) is np.ndarray
+        if is_array and item is not other and item._example is other._example:
+            raise refusal(f"`is` cannot tell that these two are one object. {USE_A_TASK}")
         return
     if item._example is other:
         raise refusal(

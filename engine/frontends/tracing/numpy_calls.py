@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, wraps
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM, TO_LIST
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.recorder import Recorder
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _words(text: str) -> frozenset[str]:
@@ -40,6 +42,22 @@ _WITHOUT_NUMBERS = _words("append digitize dot hstack interp isin kron outer sea
 _ASK_FOR_THE_DTYPE = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 
 
+def unwatched(record: Function) -> Function:
+    """Watching is slow, so it stops as early as it can."""
+
+    @wraps(record)
+    def call(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
+        was_on = recorder.watch.pause()
+        try:
+            return record(recorder, *args, **kwargs)
+        finally:
+            if was_on:
+                recorder.watch.resume()
+
+    return cast(Function, call)
+
+
+@unwatched
 def call_ufunc(recorder: Recorder, ufunc: Any, method: str, args: Any, kwargs: Any) -> Any:
     op = op_for_function(ufunc)
     target = op and (op.name if method == "__call__" else f"{op.name}.{method}")
@@ -60,6 +78,7 @@ def call_ufunc(recorder: Recorder, ufunc: Any, method: str, args: Any, kwargs: A
     return recorder.call(target, operands, kwargs, is_sized=is_sized)
 
 
+@unwatched
 def call_function(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
     if function in (np.shape, np.ndim, np.size):
         return _measure(function.__name__, *args, **kwargs)
@@ -101,6 +120,7 @@ def call_function(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> 
     return recorder.call(op.name, args, kwargs, is_sized=is_sized, is_counted=is_counted)
 
 
+@unwatched
 def call_method(recorder: Recorder, target: str, array: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_sized = _holds_traced((args, kwargs))
     if is_sized or target.endswith("reshape"):
@@ -108,6 +128,7 @@ def call_method(recorder: Recorder, target: str, array: Any, /, *args: Any, **kw
     return recorder.call(target, [array, *args], kwargs, is_sized=is_sized)
 
 
+@unwatched
 def get_item(recorder: Recorder, array: Any, index: Any) -> Any:
     parts = _index_parts(recorder, index)
     keeps_axes = any(type(part) is slice or part is None or part is ... for part in parts)
@@ -120,6 +141,7 @@ def get_item(recorder: Recorder, array: Any, index: Any) -> Any:
     return recorder.call(GET_ITEM, [array, index], is_sized=is_sized, is_counted=is_counted)
 
 
+@unwatched
 def set_item(recorder: Recorder, array: Any, index: Any, value: Any) -> None:
     parts = _index_parts(recorder, index)
     if isinstance(value, list | tuple) and _holds_traced(value):

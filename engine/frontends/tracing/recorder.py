@@ -28,7 +28,9 @@ from anabranch.engine.frontends.tracing.inference import (
     with_fields,
 )
 from anabranch.engine.frontends.tracing.input_dicts import InputDict, dict_for
+from anabranch.engine.frontends.tracing.numpy_calls import unwatched
 from anabranch.engine.frontends.tracing.refusals import refusal
+from anabranch.engine.frontends.tracing.task_writes import written_arguments
 from anabranch.engine.frontends.tracing.tracers import (
     Traced,
     TracedArray,
@@ -86,7 +88,7 @@ class Recorder(Opaque):
 
     def insert(self, target: str | Task, arguments: dict[str, Any], types: list[Type]) -> Node:
         node = self.graph.insert(target, arguments, types)
-        node.origin = users_line()
+        node.origin, node._errstate = users_line(), self.watch.errstate
         return node
 
     def note_refusal(self, error: GraphError) -> None:
@@ -129,6 +131,7 @@ class Recorder(Opaque):
 
     # From stand-ins to values
 
+    @unwatched
     def lower(self, item: Any) -> Any:
         """`item` as the graph takes it: stand-ins become values, and arrays snapshots."""
         return self.split(item, [])[0]
@@ -142,7 +145,9 @@ class Recorder(Opaque):
             if item._is_settled():
                 return item._example, item._example
             if item._recorder is not self or recording.recorder is not self:
-                raise refusal("a traced value is used outside the trace or thread that made it")
+                raise item._refusal(
+                    "a traced value is used outside the trace or thread that made it"
+                )
             if item._value.producer.block not in self.blocks:
                 raise refusal("a value from a branch, loop or fork is used outside it: return it")
             operands.append(item)
@@ -212,6 +217,7 @@ class Recorder(Opaque):
         self._note_writes(op, examples)
         return lowered, examples, operands
 
+    @unwatched
     def call(
         self,
         target: str,
@@ -223,24 +229,8 @@ class Recorder(Opaque):
         known: Known | None = None,
     ) -> Any:
         """Record an operator, and return stand-ins for its result."""
-        is_watched = self.watch.pause()
-        try:
-            if target != SIZE:
-                self.watch.before_call(None if known is NOTHING_KNOWN else DATA_ERRORS)
-            return self._call(target, args, kwargs, is_sized, is_counted, known)
-        finally:
-            if is_watched:
-                self.watch.resume()
-
-    def _call(
-        self,
-        target: str,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any] | None,
-        is_sized: bool,
-        is_counted: bool,
-        known: Known | None,
-    ) -> Any:
+        if target != SIZE:
+            self.watch.before_call(None if known is NOTHING_KNOWN else DATA_ERRORS)
         op = REGISTRY[target]
         arguments = op.name_arguments(args, kwargs or {})
         lowered, examples, operands = self._split_arguments(op, arguments)
@@ -272,31 +262,42 @@ class Recorder(Opaque):
                 return arguments[name]
         return self.stand_in(value, result, known)
 
+    @unwatched
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.watch.before_call(None)
         arguments = task.op.name_arguments(args, kwargs)
         lowered, examples, _ = self._split_arguments(task.op, arguments)
-        views = None
+        undeclared = [
+            name
+            for name, item in examples.items()
+            if name not in task.op.writes and type(item) is np.ndarray and item.flags.writeable
+        ]
+        views, written = None, []
         if task.returns is None:
             if self._earlier_outcomes is None:
-                self._outcomes.append(self._run_task(task, lowered, examples))
+                self._outcomes.append(self._run_task(task, lowered, examples, undeclared))
             result, views, written = next(self._earlier_outcomes or reversed(self._outcomes))
-            if written and task.pure:
-                raise refusal(
-                    f"the pure task {task.name} writes its argument {written[0]}: declare that "
-                    "with ab.task(..., mutates=[...]) in place of pure=True"
-                )
-            if written:
-                task = writing(task, written)
-                self._note_writes(task.op, examples)
         else:
             result = map_leaves(task.returns, lambda x: x.copy() if type(x) is np.ndarray else x)
+        declared = [examples[name] for name in examples.keys() & task.op.writes]
+        written = [name for name in written if not _overlap(examples[name], declared)]
+        if written and task.pure:
+            raise refusal(
+                f"the pure task {task.name} writes its argument {written[0]}: declare that "
+                "with ab.task(..., mutates=[...]) in place of pure=True"
+            )
+        apart = [name for name in undeclared if not _overlap(examples[name], declared)]
+        if written := [*written, *written_arguments(task.fn, apart)]:
+            task = writing(task, written)
+            self._note_writes(task.op, examples)
         # A task is free to return another shape or dtype next time.
         node = self.insert(task, lowered, [type_for(result, NOTHING_KNOWN)])
         node._views = views
         return self.stand_in(node.output, result, NOTHING_KNOWN)
 
-    def _run_task(self, task: Task, lowered: Mapping[str, Any], examples: Mapping[str, Any]) -> Any:
+    def _run_task(
+        self, task: Task, lowered: Mapping[str, Any], examples: Mapping[str, Any], arrays: list[str]
+    ) -> Any:
         """Its result, the arguments which that views, and those that it wrote without saying so."""
         # A pure task may still fill a cache on an object that it is given.
         read = _array_contents if task.pure else contents
@@ -306,8 +307,11 @@ class Recorder(Opaque):
             if name not in task.op.writes and item is not lowered[name]
         }
         fixed = [item for name, item in examples.items() if item is lowered[name]]
+        device = task.device or self.graph._device
+        # Only what a task is said to write comes back from its device.
+        called = writing(task, arrays) if device else task
         with self.untraced([task], fixed):
-            result, views = call_directly(task, task.device or self.graph._device, examples)
+            result, views = call_directly(called, device, examples)
 
         def is_written(name: str) -> bool:
             # What a task puts in a new buffer may happen to be the zeros that were there.
@@ -317,10 +321,9 @@ class Recorder(Opaque):
                 return True
             return bool(read(examples[name]) != before[name])
 
-        declared = [examples[name] for name in examples.keys() & task.op.writes]
-        written = [x for x in before if is_written(x) and not _overlap(examples[x], declared)]
-        return result, views, written
+        return result, views, list(filter(is_written, before))
 
+    @unwatched
     def call_graph(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.watch.before_call(None)
         return subgraphs.call_graph(self, graph, args, kwargs)
@@ -328,10 +331,10 @@ class Recorder(Opaque):
     @contextlib.contextmanager
     def untraced(self, tasks: Iterable[Task | None], given: Sequence[Any] = ()) -> Iterator[None]:
         """For running these tasks on examples. They may keep state in what they are `given`."""
-        ordered = [task.fn for task in tasks if task and task.turnstile]
-        with self.watch.tasks(ordered and [*ordered, *given]), _recording_by(None):
+        with self.watch.tasks(list(filter(None, tasks)), given), _recording_by(None):
             yield
 
+    @unwatched
     def guard(self, traced: Traced, what: str) -> Any:
         """Let Python have the example's value, and make any run with another one fail."""
         message = f"{what} was fixed when the function was traced, at {users_line()}"

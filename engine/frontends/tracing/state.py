@@ -2,243 +2,98 @@
 
 from __future__ import annotations
 
+import array
 import collections
-import contextlib
+import contextvars
+import ctypes
 import functools
 import gc
 import io
-import itertools
+import mmap
 import operator
+import os
 import random
 import sys
+import threading
+import time
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from anabranch.devices.device import accelerators
 from anabranch.devices.structure import ATOMS, Opaque
-from anabranch.engine.ir.contents import attributes_of, cell_contents, checksum, contents
-
-MISSING: Any = object()
-# The name of state that code may know by any name, such as an argument of a partial.
-UNNAMED = "?"
-
-_OURS = ("anabranch", "numpy")
-# Other threads change these all the time, and no result is read from them.
-_NOT_ENTERED = frozenset(
-    {"anabranch", "asyncio", "concurrent", "logging", "threading", "weakref", "_pytest", "typing"}
+from anabranch.engine.frontends.tracing import places
+from anabranch.engine.frontends.tracing.places import (
+    MISSING,
+    UNNAMED,
+    Attributes,
+    Change,
+    Elements,
+    Global,
+    Items,
+    Name,
+    Place,
+    is_users,
 )
+from anabranch.engine.ir.contents import attributes_of
+
+_TIMERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
+CLOCKS = {name + unit for name in _TIMERS for unit in ("", "_ns")}
+CLOCKS |= {"localtime", "gmtime", "strftime", "ctime", "asctime"}
+# With these, code can reach an attribute without naming it.
+REACH_ANY_ATTRIBUTE = {"vars", "getattr", "setattr", "attrgetter", "asdict", "astuple", "__dict__"}
+
+# Other threads change these all the time, and no result is read from them, except from a few.
+_NOT_ENTERED = {"anabranch", "asyncio", "concurrent", "logging", "threading", "_pytest", "typing"}
+_ENTERED = {"Event", "Semaphore", "BoundedSemaphore", "Queue", "LifoQueue", "PriorityQueue"}
+# Their extension objects never change, or only in ways that no result shows.
+_CONSTANT = {"builtins", "numpy", "datetime", "decimal", "re", "_thread", "_abc", "_asyncio"}
+_WRAPPERS = (tuple, frozenset, functools.partial, staticmethod, classmethod, property)
+_BUFFERS = (array.array, bytearray, memoryview, mmap.mmap, ctypes.c_int.__mro__[-2])
+_CACHED = type(functools.cache(id))
 _LONGEST_ENTERED = 10_000  # The items of a longer container are compared, and not looked into.
-_LARGEST_COPY = 1 << 26  # Bytes. Of a larger array only a sample is compared.
-
-
-@functools.cache
-def is_users(module: Any) -> bool:
-    package = str(module).partition(".")[0]
-    is_made = package.startswith("namedtuple_")
-    return not (is_made or package in _OURS or package in sys.stdlib_module_names)
-
-
-class Place:
-    """Something that can change. `read` gives its parts by key, and `write` sets one of them."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-        self.before = self.read()
-
-    def read(self) -> dict[Any, Any]:
-        raise NotImplementedError
-
-    def write(self, key: Any, value: Any) -> None:
-        raise NotImplementedError
-
-    def is_same(self, one: Any, other: Any) -> bool:
-        return one is other or (type(one) is type(other) and type(one) in ATOMS and one == other)
-
-    def names(self, key: Any) -> set[str]:
-        """How code spells this part: `name` or `.name`. Empty if it goes by its holder's name."""
-        return set()
-
-
-class Attributes(Place):
-    def read(self) -> dict[Any, Any]:
-        if issubclass(type(self.owner), type):
-            return {k: v for k, v in vars(self.owner).items() if not k.startswith("__")}
-        return attributes_of(self.owner)
-
-    def write(self, key: Any, value: Any) -> None:
-        base: Any = type if issubclass(type(self.owner), type) else object
-        if value is MISSING:
-            base.__delattr__(self.owner, key)
-        else:
-            base.__setattr__(self.owner, key, value)
-
-    def names(self, key: Any) -> set[str]:
-        kind = type(self.owner)
-        # Other objects of the standard library, such as queues, are read through their methods.
-        is_plain = issubclass(kind, type | types.SimpleNamespace | types.FunctionType)
-        is_read_by_name = is_plain or kind.__module__ in ("unittest.mock", "argparse")
-        return {f".{key}"} if is_read_by_name or is_users(kind.__module__) else set()
-
-
-class Items(Place):
-    def read(self) -> dict[Any, Any]:
-        return dict(dict.items(self.owner))
-
-    def write(self, key: Any, value: Any) -> None:
-        is_ordered = isinstance(self.owner, collections.OrderedDict)
-        base: Any = collections.OrderedDict if is_ordered else dict
-        if value is MISSING:
-            base.__delitem__(self.owner, key)
-        else:
-            base.__setitem__(self.owner, key, value)
-
-
-class Global(Items):
-    def __init__(self, owner: dict[str, Any], name: str) -> None:
-        self.name = name
-        super().__init__(owner)
-
-    def read(self) -> dict[Any, Any]:
-        return {self.name: self.owner.get(self.name, MISSING)}
-
-    def names(self, key: Any) -> set[str]:
-        return {key, f".{key}"}
-
-
-class Cell(Global):
-    def read(self) -> dict[Any, Any]:
-        return {self.name: (cell_contents(self.owner) or [MISSING])[0]}
-
-    def write(self, key: Any, value: Any) -> None:
-        cell: Any = self.owner
-        if value is MISSING:
-            del cell.cell_contents
-        else:
-            cell.cell_contents = value
-
-    def names(self, key: Any) -> set[str]:
-        return {key}
-
-
-class Elements(Place):
-    def read(self) -> dict[Any, Any]:
-        return {None: list(self.owner)}
-
-    def write(self, key: Any, value: Any) -> None:
-        self.owner.clear()
-        (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
-
-    def is_same(self, one: Any, other: Any) -> bool:
-        return _are_identical(one, other)
-
-
-class Data(Place):
-    def read(self) -> dict[Any, Any]:
-        array = np.asarray(self.owner)
-        if array.nbytes > _LARGEST_COPY:
-            return {None: array.flat[:: array.size // 65521 + 1]}
-        return {None: array.copy()}
-
-    def write(self, key: Any, value: Any) -> None:
-        if value.shape == self.owner.shape:
-            np.asarray(self.owner)[...] = value
-
-    def is_same(self, one: Any, other: Any) -> bool:
-        return bool(checksum(one) == checksum(other))
-
-
-class Draws(Place):
-    def read(self) -> dict[Any, Any]:
-        owner = self.owner
-        if isinstance(owner, random.Random):
-            return {None: owner.getstate()}
-        if isinstance(owner, np.random.SeedSequence):
-            return {None: owner.n_children_spawned}
-        if isinstance(owner, np.random.RandomState):
-            return {None: owner.get_state(legacy=False)}
-        return {None: owner.state if hasattr(owner, "state") else owner.get_state().numpy()}
-
-    def write(self, key: Any, value: Any) -> None:
-        owner = self.owner
-        if isinstance(owner, random.Random):
-            owner.setstate(value)
-        elif isinstance(owner, np.random.BitGenerator):
-            owner.state = value
-        elif isinstance(owner, np.random.RandomState):
-            owner.set_state(value)
-        elif not isinstance(owner, np.random.SeedSequence):
-            owner.set_state(sys.modules["torch"].from_numpy(value))
-
-    def is_same(self, one: Any, other: Any) -> bool:
-        return bool(one == other if type(one) is tuple else contents(one) == contents(other))
-
-
-class Position(Place):
-    """How far an iterator or a file has been read. That cannot be put back."""
-
-    def read(self) -> dict[Any, Any]:
-        owner = self.owner
-        if isinstance(owner, io.IOBase):
-            try:
-                return {
-                    None: owner.tell() if owner.seekable() and not _is_appended_to(owner) else 0
-                }
-            except (OSError, ValueError):  # It is closed, or is being read by lines.
-                return {None: -1}
-        if type(owner) is itertools.cycle:  # It does not show its position.
-            return {None: object()}
-        frame = getattr(owner, "gi_frame", None)
-        shown = repr(owner) if type(owner) is itertools.count else operator.length_hint(owner)
-        numbers = [part for part in gc.get_referents(owner) if type(part) in ATOMS]
-        return {None: (shown, frame and frame.f_lasti, repr(numbers))}
-
-    def write(self, key: Any, value: Any) -> None:
-        pass
-
-    def is_same(self, one: Any, other: Any) -> bool:
-        return bool(one == other)
-
-
-@dataclass(eq=False)
-class Change:
-    place: Place
-    key: Any
-    old: Any
-    new: Any
-    names: set[str]
-    item: str | None  # Its key, where `names` are those of the dict itself.
-
-    def now(self) -> Any:
-        return self.place.read().get(self.key, MISSING)
-
-    def undo(self) -> None:
-        with contextlib.suppress(KeyError, AttributeError):  # It is gone already.
-            self.place.write(self.key, self.old)
-
-    def __str__(self) -> str:
-        name = min(self.names, key=lambda name: (name == UNNAMED, name[0] == ".", len(name), name))
-        return "an object's state" if name == UNNAMED else f"`{name.lstrip('.=')}`"
+_LARGEST_COPY = 1 << 26  # Bytes.
 
 
 class State:
-    """Each place is noted when it is first met, and compared with that later."""
+    """Each place is noted when it is first met, and compared with that later.
 
-    def __init__(self) -> None:
+    The user's objects are entered only by the attributes that some code has named, so the cost
+    does not grow with what else they hold. `is_whole` enters all, and copies arrays of any size.
+    """
+
+    def __init__(self, *, is_whole: bool = False) -> None:
         self.places: list[Place] = []
+        self.generators: list[Place] = []
+        self.is_partial = False  # Whether something was met in which a change would not show.
+        self.unwatched: dict[types.CodeType, Any] = {}  # Found by `add_unwatched`, with globals.
+        self._is_whole = self._enters_all = is_whole
+        self._reads_functions = False
+        self._device_arrays = tuple(backend.array_type for backend in accelerators())
+        self._named = {"__class__", "__wrapped__"}
+        self._unnamed: dict[str, list[Place]] = collections.defaultdict(list)
         self._seen: dict[Any, Any] = {}  # Holds what it has seen, so that no id is reused.
         # For each object, the names that it was met under, and the ids of what holds it.
-        self._holders: dict[int, set[str | int]] = collections.defaultdict(set)
+        self._holders: dict[int, set[Name | int]] = collections.defaultdict(set)
         self._pending: list[Any] = []
 
     def add(self, item: Any, name: str = UNNAMED) -> None:
-        self._meet([item], [name])
+        self._meet([item], [Name(name)])
         self._walk()
 
-    def has_met(self, item: Any) -> bool:
-        return id(item) in self._seen
+    def add_unwatched(self, item: Any) -> None:
+        """For code whose frames are not seen. Any function that it can reach is taken to run."""
+        self._reads_functions = True
+        self.add(item)
+
+    def add_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """What `code` names: attributes, and globals of its own module and of those it names."""
+        if id(code) not in self._seen:
+            self._enter_code(code, namespace)
+            self._walk()
 
     def add_generators(self) -> None:
         """Those behind the functions of `random`, `np.random` and `torch`."""
@@ -246,15 +101,31 @@ class State:
         self.add(random.random.__self__, "random")  # type: ignore[attr-defined]
         self.add(getattr(sys.modules.get("torch"), "default_generator", None), "torch")
 
-    def add_globals(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
-        """What `code` names in its own module, and in the modules that it names."""
-        if code in self._seen:
-            return
-        self._seen[code] = code
-        imported = [sys.modules.get(name) for name in code.co_names if is_users(name)]
+    def has_named(self, name: str) -> bool:
+        return name in self._named
+
+    def met(self) -> set[Any]:
+        """The ids of all that it has met."""
+        return set(self._seen)
+
+    def has_met(self, item: Any) -> bool:
+        return id(item) in self._seen
+
+    def _enter_code(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        self._seen[id(code)] = code
+        names = code.co_names
+        self._named.update(names)
+        self._enters_all |= not REACH_ANY_ATTRIBUTE.isdisjoint(names)
+        for name in list(self._unnamed) if self._enters_all else names:
+            for place in self._unnamed.pop(name, ()):
+                self._meet([place.before[name]], place.names(name))
+        if "environ" in names or "getenv" in names:
+            self._meet([os.environ], map(Name, ("environ", ".environ", "getenv", ".getenv")))
+        self.is_partial |= "globals" in names
+        imported = [sys.modules.get(name) for name in names if is_users(name)]
         namespaces = [namespace, *(vars(m) for m in imported if type(m) is types.ModuleType)]
         for space in namespaces:
-            for name in code.co_names:
+            for name in names:
                 item = space.get(name)
                 if (id(space), name) not in self._seen:
                     self._seen[id(space), name] = space
@@ -262,21 +133,35 @@ class State:
                 is_module = type(item) is types.ModuleType and is_users(item.__name__)
                 if is_module and not any(vars(item) is known for known in namespaces):
                     namespaces.append(vars(item))
-        self._walk()
 
-    def _meet(self, items: Iterable[Any], holders: Iterable[str | int]) -> None:
+    def _meet(self, items: Iterable[Any], holders: Iterable[Name | int]) -> None:
         for item in items:
             if type(item) not in ATOMS and item is not MISSING:
                 self._holders[id(item)].update(holders)
                 self._pending.append(item)
 
+    def _is_out_of_reach(self, place: Place, key: Any) -> bool:
+        if self._enters_all or type(place) is not Attributes or key in self._named:
+            return False
+        return _has_only_users_code(type(place.owner))
+
     def _note(self, place: Place) -> None:
         self.places.append(place)
-        for key, part in place.before.items() if len(place.before) <= _LONGEST_ENTERED else ():
-            if isinstance(place, Elements):
-                self._meet(part if len(part) <= _LONGEST_ENTERED else (), [id(place.owner)])
-            elif isinstance(place, Items | Attributes) and type(part) not in ATOMS:
-                self._meet([part], place.names(key) or [id(place.owner)])
+        inside = [id(place.owner)]
+        if type(place) is places.Draws:
+            self.generators.append(place)
+        elif isinstance(place, Elements | Items | Attributes):
+            parts = place.before[None] if type(place) is Elements else place.before.values()
+            if len(parts) > _LONGEST_ENTERED:
+                self.is_partial |= not ATOMS.issuperset(map(type, parts))
+            elif type(place) in (Elements, Items):
+                self._meet(parts, inside)
+            else:
+                for key, part in place.before.items():
+                    if self._is_out_of_reach(place, key):
+                        self._unnamed[key].append(place)
+                    elif type(part) not in ATOMS:
+                        self._meet([part], place.names(key) or inside)
 
     def _walk(self) -> None:
         while self._pending:
@@ -288,42 +173,76 @@ class State:
 
     def _enter(self, item: Any) -> Iterator[Place]:
         kind, inside = type(item), [id(item)]
-        if issubclass(kind, Opaque | types.ModuleType | np.generic):
+        if kind is list:
+            yield Elements(item)
+        elif issubclass(kind, (np.ndarray, *self._device_arrays)):
+            yield from self._enter_array(item)
+        elif issubclass(kind, Opaque | types.ModuleType | np.generic):
             return
-        if issubclass(kind, type):
-            if is_users(item.__module__) and item.__module__.partition(".")[0] not in _NOT_ENTERED:
-                self._meet(item.__bases__, inside)
-                self._meet([vars(item).get("__call__")], inside)
+        elif issubclass(kind, type):
+            if is_users(item.__module__) and _package(item) not in _NOT_ENTERED:
+                self._meet([*item.__bases__, vars(item).get("__call__")], inside)
                 yield Attributes(item)
+        elif _package(kind) in _NOT_ENTERED and kind.__name__ not in _ENTERED:
             return
-        if kind.__module__.partition(".")[0] in _NOT_ENTERED:
-            return
-        if issubclass(kind, np.ndarray):
-            if item.flags.writeable:
-                yield Data(item)
         elif kind is np.random.Generator:
             self._meet([item.bit_generator, item.bit_generator.seed_seq], inside)
         elif _is_generator(kind):
-            yield Draws(item)
+            yield places.Draws(item)
         elif kind is types.FunctionType:
             yield from self._enter_function(item)
         elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             self._meet([item.__self__, getattr(item, "__func__", None)], inside)
         elif issubclass(kind, io.IOBase):
-            yield Position(item)
+            yield (places.Position if _is_only_read(item) else places.Sealed)(item)
         else:
-            if issubclass(kind, dict):
-                yield Items(item)
-            elif issubclass(kind, list | set | collections.deque | bytearray):
-                yield Elements(item)
-            elif issubclass(kind, tuple | frozenset | functools.partial | staticmethod | property):
-                self._meet(gc.get_referents(item), inside)
-            elif hasattr(kind, "__next__") and not is_users(kind.__module__):
-                self._meet(gc.get_referents(item), inside)
-                yield Position(item)
-            if kind.__dictoffset__ or hasattr(kind, "__slots__"):
-                self._meet([kind], inside)
+            yield from self._enter_builtin_part(item)
+            if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind is threading.local:
                 yield Attributes(item)
+
+    def _enter_array(self, item: Any) -> Iterator[Place]:
+        if not isinstance(item, np.ndarray):
+            if self._is_whole:  # Reading it waits for the device.
+                yield places.Data(item)
+            self.is_partial = True
+        elif item.dtype == object:
+            yield Elements(item)
+        elif item.flags.writeable:
+            if item.nbytes <= _LARGEST_COPY or (self._is_whole and not isinstance(item, np.memmap)):
+                yield places.Data(item)
+            else:
+                self.is_partial = True
+
+    def _enter_builtin_part(self, item: Any) -> Iterator[Place]:
+        """What it holds other than attributes."""
+        kind, inside = type(item), [id(item)]
+        is_iterator = hasattr(kind, "__next__") and not is_users(kind.__module__)
+        if issubclass(kind, dict):
+            yield from (Items(item), places.Order(item))
+        elif issubclass(kind, list | set | collections.deque):
+            yield Elements(item)
+        elif issubclass(kind, _WRAPPERS) or is_iterator:
+            parts = gc.get_referents(item)
+            self._meet(parts, inside)
+            if not issubclass(kind, tuple | frozenset) and any(map(_is_clock, parts)):
+                yield places.Clock(item)
+            elif is_iterator:
+                yield places.Position(item)
+        elif issubclass(kind, _BUFFERS):
+            try:
+                is_small = np.frombuffer(item, np.uint8).size <= _LARGEST_COPY
+            except (ValueError, BufferError):  # It is closed, or has gaps.
+                is_small = False
+            yield from [places.Data(item)] if is_small else ()
+            self.is_partial |= not is_small
+        elif kind is weakref.ref:
+            self._meet([item()], inside)
+        elif kind is contextvars.ContextVar:
+            yield places.Variable(item)
+        elif kind is _CACHED:
+            self.is_partial = True
+        elif not (kind.__dictoffset__ or hasattr(kind, "__slots__") or _package(kind) in _CONSTANT):
+            yield places.Sealed(item)
 
     def _enter_function(self, function: types.FunctionType) -> Iterator[Place]:
         code = function.__code__
@@ -333,29 +252,35 @@ class State:
             strict=False,
         )
         for name, default in [*defaults, *(function.__kwdefaults__ or {}).items()]:
-            self._meet([default], [f"={name}"])
+            self._meet([default], [Name(f"={name}")])
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                yield Cell(cell, name)  # type: ignore[arg-type]
+                yield places.Cell(cell, name)
         yield Attributes(function)
+        # All of a library would be reached, and little of it runs.
+        is_own = is_users(function.__globals__.get("__name__")) and not is_installed(code)
+        codes = [code] if self._reads_functions and is_own else []
+        for each in codes:
+            codes += (part for part in each.co_consts if type(part) is types.CodeType)
+            self.unwatched[each] = function.__globals__
+            self._enter_code(each, function.__globals__)
 
-    def _names_of(self, item: Any) -> set[str]:
-        holders: list[str | int] = [id(item)]
+    def _names_of(self, item: Any) -> set[Name]:
+        holders: list[Name | int] = [id(item)]
+        known = set(holders)
         for holder in holders:
             if isinstance(holder, int):
-                holders += self._holders[holder].difference(holders)
-        return {holder for holder in holders if isinstance(holder, str)} or {UNNAMED}
+                holders += self._holders[holder] - known
+                known |= self._holders[holder]
+        return {holder for holder in holders if isinstance(holder, Name)} or {Name(UNNAMED)}
 
-    def changes(self, places: Iterable[Place] | None = None) -> list[Change]:
+    def changes(self, among: Iterable[Place] | None = None) -> list[Change]:
+        """What is out of the code's reach is left out: another thread has changed that."""
         found = []
-        for place in self.places if places is None else places:
-            before, now = place.before, place.read()
-            if _are_identical(before, now) and _are_identical(before.values(), now.values()):
-                continue
-            for key in {**before, **now}:
-                old, new = before.get(key, MISSING), now.get(key, MISSING)
-                if not place.is_same(old, new):
+        for place in self.places if among is None else among:
+            for key, old, new in place.differences():
+                if not self._is_out_of_reach(place, key):
                     names = place.names(key) or self._names_of(place.owner)
                     is_item = type(place) is Items and type(key) is str
                     is_item = is_item and names == self._holders[id(place.owner)]
@@ -365,7 +290,7 @@ class State:
     def copy(self) -> State:
         """The same places and all that they hold by now, noted afresh."""
         twin = State()
-        twin._holders = self._holders
+        twin._holders, twin._named, twin._enters_all = self._holders, self._named, self._enters_all
         for place in self.places:
             if isinstance(place, Global):
                 twin._seen[id(place.owner)] = place.owner
@@ -389,14 +314,14 @@ class State:
                 object.__setattr__(rebuilt, name, part)
             return rebuilt
 
-        stored = State()
-        stored._seen = dict(self._seen)
         holders = (p for p in self.places if isinstance(p, Items | Attributes | Elements))
         found = self.changes(holders)
-        changed = {each.place: None for each in found}
-        stored._meet([each.new for each in found], [])
+        stored = State()
+        stored._seen, stored._enters_all = dict(self._seen), True
+        stored._meet([each.new for each in found if type(each.place) is not Elements], [])
+        stored._meet([x for each in found if type(each.place) is Elements for x in each.new], [])
         stored._walk()
-        for place in [*changed, *stored.places]:
+        for place in [*{each.place: None for each in found}, *stored.places]:
             if isinstance(place, Items | Attributes | Elements):
                 for key, old in place.read().items():
                     new = list(map(deeply, old)) if isinstance(place, Elements) else deeply(old)
@@ -406,15 +331,33 @@ class State:
                         place.write(new_key, new)
 
 
-def _are_identical(one: Any, other: Any) -> bool:
-    return len(one) == len(other) and all(map(operator.is_, one, other))
+def is_installed(code: types.CodeType) -> bool:
+    return "site-packages" in code.co_filename or "dist-packages" in code.co_filename
 
 
-def _is_appended_to(file: io.IOBase) -> bool:
+def _package(kind: type) -> str:
+    return str(kind.__module__).partition(".")[0]
+
+
+@functools.lru_cache(maxsize=256)
+def _has_only_users_code(kind: type) -> bool:
+    """The standard library's methods are not watched, so what they name is not known."""
+    inert = ("builtins", "types", "abc", "typing")
+    return all(is_users(base.__module__) or base.__module__ in inert for base in kind.__mro__)
+
+
+def _is_clock(item: Any) -> bool:
+    is_builtin = type(item) is types.BuiltinFunctionType
+    return is_builtin and item.__self__ is time and item.__name__ in CLOCKS
+
+
+def _is_only_read(file: io.IOBase) -> bool:
     """A log is written at its end. What is in memory is writable even if it is only read."""
+    if file.closed:
+        return False
     if isinstance(file, io.StringIO | io.BytesIO):
-        return file.tell() == len(file.getvalue())
-    return file.writable()
+        return file.tell() != len(file.getvalue())
+    return not file.writable()
 
 
 def _is_generator(kind: type) -> bool:

@@ -12,7 +12,6 @@ from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, NUMBERS,
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
-from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.graph import _bind
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.sizes import Symbol
@@ -77,7 +76,7 @@ def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> Non
         _require(item, type_.item, what, sizes)
     elif isinstance(type_, LiteralType):
         expect(item is type_.value or item == type_.value)
-        expect(not type_._held or contents(item, type_._held[0]) == type_._held[1])
+        expect(not (type_._held and type_._held.has_changed(item)))
     elif isinstance(type_, SequenceType | DictType):
         parts = dict(type_.items if isinstance(type_, DictType) else enumerate(type_.items))
         expect(len(item) == len(parts))

@@ -64,8 +64,8 @@ def trace(
     state = _state_of(fn, given)
     recorder = Recorder(Graph(), Watch(state))
 
-    def trace_again() -> Recorder:
-        second = Recorder(Graph(), Watch(State()), recorder)
+    def trace_again(undoes_blocks: bool) -> Recorder:
+        second = Recorder(Graph(), Watch(State(), undoes_blocks), recorder)
         try:
             _record(second, fn, given, len(examples), varying)
         finally:
@@ -76,10 +76,9 @@ def trace(
         try:
             _record(recorder, fn, given, len(examples), varying)
         finally:
-            for change in reversed(recorder.watch.task_changes):
-                change.undo()
-        review = Review(recorder)
-        review.check(trace_again)
+            recorder.watch.task_state.undo()
+        review = Review(recorder, trace_again)
+        review.check()
     except BaseException:  # What a stand-in has replaced is put back, and not the example's value.
         for change in state.changes():
             if find_arrays(change.new, (Traced,)):
@@ -88,14 +87,14 @@ def trace(
     finally:
         state.replace(_real)
     review.pin_objects()
+    recorder.watch.task_state.declare(recorder.graph)
     return recorder.graph
 
 
 def _state_of(fn: Callable[..., Any], given: Mapping[str, Any]) -> State:
     state = State()
     state.add_generators()
-    if not inspect.isbuiltin(fn):
-        state.add(fn)
+    state.add(fn)
     for name, example in given.items():
         for item in _fixed_objects(example):
             state.add(item, f"={name}")
@@ -132,17 +131,21 @@ def _record(
     outlines = {name: _outline(item) for name, item in stand_ins.items()}
     args = [stand_ins[value.name] for value in inputs[:positional]]
     kwargs = {name: stand_ins[name] for name in list(given)[positional:]}
-    # The examples may be placeholders, so a division by zero in them means nothing.
-    with recorder.inside(graph.block), np.errstate(all="ignore"):
+
+    def call() -> None:
         try:
-            result = recorder.watch.run(fn, args, kwargs)
+            result = fn(*args, **kwargs)
         except ValueError as error:
             if isinstance(error.__cause__, GraphError):  # NumPy hides what `float(x)` has raised.
                 raise error.__cause__ from None
             raise
-        for value in inputs:
-            _record_updates(recorder, stand_ins[value.name], outlines[value.name], value, ())
-        graph.output(recorder.lower(result))
+        with recorder.watch.paused():
+            for value in inputs:
+                _record_updates(recorder, stand_ins[value.name], outlines[value.name], value, ())
+            graph.output(recorder.lower(result))  # This traces a lazy that is returned.
+
+    with recorder.inside(graph.block):
+        recorder.watch.run(call)
     recorder.captures.refuse_lost_writes()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -13,10 +14,12 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from anabranch.devices.structure import Opaque
 from anabranch.engine.frontends.tracing import numpy_calls
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
+from anabranch.engine.frontends.tracing.places import is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir import Value, nodes
+from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY
-from anabranch.engine.ir.recording import recording
+from anabranch.engine.ir.recording import recording, users_frame
 from anabranch.engine.ir.types import ANY, TensorType, Type, type_of
 from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE, USES_WIDTH
 from anabranch.engine.ops.python_ops import BINARY
@@ -60,19 +63,19 @@ class Traced(Opaque):
         return recording.recorder is not self._recorder and self._value in self._recorder.guarded
 
     def _refuse_to_read(self, *args: object, **kwargs: object) -> NoReturn:
-        raise refusal(
+        raise self._refusal(
             "this needs a value that is known only at run time. To store it in an array, make "
             f"that with np.zeros_like(x) or np.zeros(shape, like=x). {USE_A_TASK}"
         )
 
     def __bool__(self) -> bool:
-        raise refusal(
+        raise self._refusal(
             "this branches on a value that is known only at run time. Use ab.cond(...), "
             f"ab.while_loop(...) or np.where(...). Or: {USE_A_TASK}"
         )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        raise refusal(
+        raise self._refusal(
             "this turns a traced value into a plain array, indexes one with it, or stores it in "
             "one. Make that array traced, as in np.asarray(table, like=x) or "
             f"np.zeros(shape, like=x). Or: {USE_A_TASK}"
@@ -88,7 +91,17 @@ class Traced(Opaque):
         self._refuse_to_read()
 
     def __repr__(self) -> str:
+        self._recorder.watch.note_type_read(sys._getframe(1))
         return f"<traced {self._type}>"
+
+    def _refusal(self, problem: str) -> GraphError:
+        watch, frame = self._recorder.watch, users_frame()
+        if recording.recorder is not None:
+            return refusal(problem)
+        # This is another thread, whose handlers cannot be seen.
+        is_in_own_code = frame and is_users(frame.f_globals.get("__name__"))
+        watch.refuse(error := refusal(problem, None if is_in_own_code else watch.handed_over_at))
+        return error
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return numpy_calls.call_ufunc(self._recorder, ufunc, method, args, kwargs)
@@ -125,6 +138,11 @@ class TracedObject(Traced):
 
     __slots__ = ()
     __eq__: Any = Traced._refuse_to_read
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        self._recorder.watch.note_type_read(sys._getframe(1))  # As by a pattern of `match`.
+        return TracedObject
 
     def __len__(self) -> int:
         return self._guarded("len")  # type: ignore[no-any-return]

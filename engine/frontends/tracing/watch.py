@@ -4,34 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import inspect
 import random
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from anabranch.engine.frontends.tracing import bytecode
-from anabranch.engine.frontends.tracing.flow import Site
+from anabranch.engine.frontends.tracing import bytecode, numpy_calls, tracers
+from anabranch.engine.frontends.tracing.flow import Site, is_made
 from anabranch.engine.frontends.tracing.identity import check_test
+from anabranch.engine.frontends.tracing.owners import Owners
+from anabranch.engine.frontends.tracing.places import Change, is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
-from anabranch.engine.frontends.tracing.state import Change, Draws, Position, State, is_users
+from anabranch.engine.frontends.tracing.state import CLOCKS, State
+from anabranch.engine.frontends.tracing.task_state import TaskState
 from anabranch.engine.frontends.tracing.tracers import Traced
+from anabranch.engine.ir import Task
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.recording import SourceLine, users_line
 
 CLOCK = "the clock was read"
 DRAW = "random numbers were drawn"
 
-_TIMERS = ("time", "monotonic", "perf_counter", "process_time", "thread_time", "clock_gettime")
-_CLOCKS = {name + unit for name in _TIMERS for unit in ("", "_ns")}
-_CLOCKS |= {"localtime", "gmtime", "strftime", "ctime", "asctime"}
 _DATES = {"now", "utcnow", "today"}
-_SOURCE_NAMES = _CLOCKS | _DATES | {"seed", "urandom", "getrandom"}
+_SOURCE_NAMES = CLOCKS | _DATES | {"times", "seed", "urandom", "getrandom", "random", "getrandbits"}
+_SOURCE_NAMES |= {"print", "input"}
+# Their built-in functions only compute. The standard library's others may reach out of Python.
+_INWARD = """abc array binascii bisect builtins cmath collections contextvars datetime decimal
+functools heapq itertools json math operator pickle random re sre statistics string struct sys time
+typing unicodedata weakref""".split()  # noqa: SIM905
+_UNSET = dict.fromkeys(("divide", "over", "under", "invalid"), "call")
+# The modules that each traced call passes through. Nothing in them is of interest.
+_RECORDING = {id(globals()), *(id(vars(m)) for m in (tracers, numpy_calls, np.lib.mixins))}
+_THREADS = ("threading", "concurrent", "multiprocessing", "asyncio")
+_UNWATCHED = ("logging", "importlib._bootstrap", "_frozen_importlib")
 # What NumPy raises for some values or sizes, and not for others.
 DATA_ERRORS = (
     np.linalg.LinAlgError,
@@ -43,17 +55,32 @@ DATA_ERRORS = (
 )
 
 
+def _ignore(problem: str, flags: int) -> None:
+    """The examples may be placeholders, so a division by zero in them means nothing.
+
+    A handler is used in place of "ignore", so that the function's own "ignore" shows.
+    """
+
+
 class Watch:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, undoes_blocks: bool = False) -> None:
         self.state = state
         self.callers: dict[CodeType, set[Site | None]] = {}
+        self.owners = Owners()
         self.sources: dict[Site, str] = {}  # Where clocks and the system's entropy were read.
+        self.outward: set[Site] = set()  # Where files, threads and the like were used.
+        self.has_logged = False
+        self.handed_over_at: SourceLine | None = None
         self.type_reads: set[Site] = set()
         self.block_changes: list[Change] = []
-        self.task_changes: list[Change] = []
+        self.task_state = TaskState()
         self.draws: list[Change] = []
+        self.draw_sites: dict[int, set[Site]] = {}  # By the id of one of Python's generators.
+        self.errstate: Any = None  # What the function has set around the latest traced call.
         self.refused: GraphError | None = None
-        self._states = [state]  # Those that the globals of running code are added to.
+        self._undoes_blocks = undoes_blocks
+        self._states = [state]  # Those that the names in running code are added to.
+        self._hook = self._on_event
         self._root: FrameType | None = None
         self._in_task = False
         self._unwatched: FrameType | None = None
@@ -63,12 +90,13 @@ class Watch:
         self._results: dict[FrameType, dict[int, Any]] = {}
         self._tracers: dict[FrameType, Any] = {}
 
-    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def run(self, call: Callable[[], None]) -> None:
         self._root = sys._getframe()
         outer: Any = sys.getprofile()
-        sys.setprofile(self._on_event)
         try:
-            return fn(*args, **kwargs)
+            with np.errstate(all="call", call=_ignore):
+                sys.setprofile(self._hook)
+                call()
         finally:
             sys.setprofile(outer if callable(outer) else None)
             if hasattr(outer, "enable"):  # That of cProfile, which is no function.
@@ -80,38 +108,63 @@ class Watch:
 
     def pause(self) -> bool:
         """For work that runs nothing of the user's: watching is slow. False if it was not on."""
-        is_on = bool(sys.getprofile() == self._on_event)
+        is_on = sys.getprofile() is self._hook
         if is_on:
             sys.setprofile(None)
         return is_on
 
     def resume(self) -> None:
-        sys.setprofile(self._on_event)
+        sys.setprofile(self._hook)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_on = self.pause()
+        try:
+            yield
+        finally:
+            if was_on:
+                self.resume()
 
     # Errors
 
     def before_call(self, errors: tuple[type[BaseException], ...] | None) -> None:
         """Check the surroundings of a traced call. In a run it may raise `errors`: None is any."""
         is_strict = warnings.filters != self._filters and warnings.filters[0][0] == "error"
-        if is_strict or not {"ignore", "warn"}.issuperset(np.geterr().values()):
+        modes = np.geterr()
+        self.errstate = None
+        if modes != _UNSET or np.geterrcall() is not _ignore:
+            if np.geterrcall() is _ignore:
+                modes = {kind: mode for kind, mode in modes.items() if mode != "call"}
+            self.errstate = modes
+            is_strict = is_strict or not {"ignore", "warn"}.issuperset(modes.values())
+        if is_strict:
             raise refusal(
-                "np.errstate and the filters of warnings are not recorded, so no run would make "
-                f"this check. Set them around the call of the program. Or: {USE_A_TASK}"
+                "np.errstate or a filter of warnings makes a check here, and no run would make it. "
+                f"Set that around the call of the program. Or: {USE_A_TASK}"
             )
         self._may_raise(errors, None)
 
     def note_refusal(self, error: GraphError) -> None:
-        """NumPy may catch it and try another way. The user's code may not."""
+        """NumPy's C code may catch it and try another way. No Python code may."""
         if self._unwatched is None:
             self._may_raise((GraphError,), error)
 
+    def refuse(self, error: GraphError) -> None:
+        self.refused = self.refused or error
+
+    def note_type_read(self, frame: FrameType) -> None:
+        """The class or the text of a stand-in may be logged, but is not that of the value."""
+        if self._root and _is_users(frame):
+            self.type_reads.add(Site(frame.f_code, frame.f_lasti))
+
     def _may_raise(self, errors: Any, refused: GraphError | None) -> None:
-        call = (errors, users_line(), refused)
         if self._entered:
-            self._calls.append(call)
-        for frame in self._users_frames(sys._getframe()):
-            if frame.f_code.co_exceptiontable:
-                self._check_caught(list(bytecode.caught_by(frame)), call)
+            self._calls.append((errors, users_line(), refused))
+        for frame in self._frames(sys._getframe(2)):
+            if frame.f_code.co_exceptiontable and (
+                _is_users(frame) or (refused and _package_of(frame) == "numpy")
+            ):
+                self._check_caught(list(bytecode.caught_by(frame)), (errors, users_line(), refused))
 
     def _check_caught(self, caught: Any, call: Any) -> None:
         errors, line, refused = call
@@ -140,87 +193,102 @@ class Watch:
     # State
 
     @contextlib.contextmanager
-    def _changes_in(self, roots: Any, changes: list[Change]) -> Iterator[None]:
-        state = State()
-        state.add(roots)
-        for root in roots:  # An async task runs on another thread, whose frames are not seen.
-            if inspect.iscoroutinefunction(root) and hasattr(root, "__code__"):
-                state.add_globals(root.__code__, root.__globals__)
-        self._states.append(state)
-        try:
-            yield
-        finally:
-            self._states.pop()
-            changes += state.changes()
-
-    def block(self, *functions: Any) -> contextlib.AbstractContextManager[None]:
+    def block(self, *roots: Any) -> Iterator[None]:
         """For tracing code that a run may repeat or skip."""
-        return self._changes_in(functions, self.block_changes)
+        with self.paused():
+            state = State()
+            if self.state.has_named("seed"):  # Otherwise such a draw is refused wherever it is.
+                state.add_generators()
+            state.add(roots)
+            self._states.append(state)
+            self.resume()  # Even if it was off: a lazy is traced by the call that it is given to.
+            try:
+                yield
+            finally:
+                self.pause()
+                self._states.pop()
+                changes = state.changes()
+                self.block_changes += changes
+                for change in changes if self._undoes_blocks else ():
+                    change.undo()
 
     @contextlib.contextmanager
-    def tasks(self, ordered: list[Any]) -> Iterator[None]:
+    def tasks(self, tasks: Sequence[Task], given: Sequence[Any]) -> Iterator[None]:
         """For running tasks on examples. Unlike the traced function, they may draw at random."""
-        self._note_draws()
-        outer, self._states, self._in_task = self._states, [], True
-        was_on = not ordered and self.pause()
-        try:
-            if ordered:
-                with self._changes_in(ordered, self.task_changes):
-                    yield
-            else:
-                yield
-        finally:
-            if was_on:
-                self.resume()
-            self._states, self._in_task = outer, False
-            for place in self._generators():
-                place.before = place.read()
-        for change in self.task_changes if ordered else ():
-            if type(change.place) is Position:
-                raise refusal(
-                    f"an ordered task advanced {change} for the example, which cannot be undone. "
-                    "Give the task an example of its result, with ab.task(..., returns=...)"
-                )
-
-    def _generators(self) -> list[Draws]:
-        return [place for place in self.state.places if type(place) is Draws]
+        with self.paused():
+            self._note_draws()
+            outer, self._in_task = self._states, True
+            try:
+                with self.task_state.observe(tasks, given) as state:
+                    self._states = [state]
+                    if any(task.turnstile for task in tasks):  # It may keep state in a library.
+                        self.resume()
+                    try:
+                        yield
+                    finally:
+                        self.pause()
+            finally:
+                self._states, self._in_task = outer, False
+                for place in self.state.generators:
+                    place.before = place.read()
 
     def _note_draws(self) -> None:
-        self.draws += self.state.changes(self._generators())
+        self.draws += self.state.changes(self.state.generators)
 
     # Events
 
-    def _users_frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while self._root and frame is not None and frame is not self._root:
-            if _is_users(frame):
-                yield frame
+            yield frame
             frame = frame.f_back
 
     def _site(self, frame: FrameType | None) -> Site | None:
-        caller = next(self._users_frames(frame), None)
-        return caller and Site(caller.f_code, caller.f_lasti)
+        for caller in self._frames(frame):
+            if _is_users(caller) and not is_made(caller.f_code):
+                return Site(caller.f_code, caller.f_lasti)
+        return None
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
-        if self._unwatched is not None:
+        if event == "c_return" or id(frame.f_globals) in _RECORDING:
+            if self._results and event == "return":
+                self._on_return(frame, arg)
+        elif self._unwatched is not None:
             if frame is self._unwatched and event == "return":
                 self._unwatched = None
+        elif event == "c_call":
+            owner = arg.__self__
+            home = owner.__name__ if type(owner) is ModuleType else type(owner).__module__
+            if (arg.__name__ in _SOURCE_NAMES or _reaches_out(home)) and not self._in_task:
+                self._on_built_in(frame, arg, home)
         elif event == "call":
-            module = frame.f_globals.get("__name__")
+            module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
             if is_users(module):
                 self._on_call(frame)
-            elif module in ("logging", "importlib._bootstrap", "_frozen_importlib"):
+            elif module in _UNWATCHED:
                 self._unwatched = frame
-            if frame.f_code.co_name in ("__enter__", "__exit__") and not self._in_task:
+                self.has_logged |= module == "logging" and not self._in_task
+            elif name == "submit" or _runs_threads(module):
+                self._on_hand_over(frame)
+            if name in ("__enter__", "__exit__") and not self._in_task:
                 self._on_with(frame)
-        elif event == "c_call":
-            if arg.__name__ in _SOURCE_NAMES and not self._in_task:
-                self._on_source(frame, arg)
-        elif event == "return" and self._results:
-            self._on_return(frame, arg)
+        elif event == "return" and not self._in_task:
+            if is_users(frame.f_globals.get("__name__")):
+                self.owners.note(frame)
+            if self._results:
+                self._on_return(frame, arg)
+
+    def _note(self, sites: set[Site], frame: FrameType) -> None:
+        if not self._in_task and (site := self._site(frame)):
+            sites.add(site)
 
     def _on_with(self, frame: FrameType) -> None:
-        code = frame.f_code
-        if code.co_argcount and frame.f_back and _is_users(frame.f_back):
+        code, caller = frame.f_code, frame.f_back
+        # An ExitStack, or a manager that is used as a decorator, is entered by contextlib.
+        if (
+            code.co_argcount
+            and caller
+            and (_is_users(caller) or _package_of(caller) == "contextlib")
+        ):
             manager = frame.f_locals[code.co_varnames[0]]
             if code.co_name == "__enter__":
                 self._entered[id(manager)] = len(self._calls)
@@ -230,22 +298,56 @@ class Watch:
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
         for state in self._states:
-            state.add_globals(code, frame.f_globals)
+            state.add_code(code, frame.f_globals)
         if self._in_task or not code.co_flags & inspect.CO_OPTIMIZED:
             return
-        self.callers.setdefault(code, set()).add(self._site(frame.f_back))
+        if code not in self.callers:
+            self._add_callee(code)
+        self.callers[code].add(self._site(frame.f_back))
         if bytecode.tests_in(code):
             self._follow(frame)
+
+    def _add_callee(self, code: CodeType) -> None:
+        self.callers[code] = set()
+        self.sources |= {Site(code, offset): CLOCK for offset in bytecode.clock_reads_in(code)}
+
+    def _on_hand_over(self, frame: FrameType) -> None:
+        """Other threads' frames cannot be watched, so what is given to them is read instead."""
+        caller = frame.f_back
+        if self._in_task or caller is None or not _is_users(caller):
+            return
+        site = Site(caller.f_code, caller.f_lasti)
+        self.outward.add(site)
+        self.handed_over_at = site.line
+        for item in list(frame.f_locals.values()):
+            if type(item) in (FunctionType, MethodType, functools.partial):
+                code = getattr(getattr(item, "func", item), "__code__", None)
+                if site not in self.callers.get(code, ()):  # type: ignore[arg-type]
+                    self._read_unwatched(item)
+                if code in self.callers:
+                    self.callers[code].add(site)
+
+    def _read_unwatched(self, fn: Any) -> None:
+        found = State()
+        found.add_unwatched(fn)
+        for code, namespace in found.unwatched.items():
+            if code not in self.callers:
+                self._add_callee(code)
+            self.owners.forget(code)
+            for state in self._states:
+                state.add_code(code, namespace)
 
     def _follow(self, frame: FrameType) -> None:
         """Stop before each of the frame's instructions. A debugger goes on getting its events."""
         tests, results = bytecode.tests_in(frame.f_code), self._results.setdefault(frame, {})
+        lines = bytecode.lines_with_tests(frame.f_code)
         outer = self._tracers[frame] = sys.gettrace()
         is_debugged = inspect.isroutine(outer)
         theirs = frame.f_trace if is_debugged else None
 
         def step(frame: FrameType, event: str, arg: Any) -> Any:
             if event != "opcode":
+                frame.f_trace_opcodes = frame.f_lineno in lines  # Stopping at each is slow.
                 if theirs:
                     theirs(frame, event, arg)
             elif (index := tests.get(frame.f_lasti)) is not None:
@@ -253,7 +355,7 @@ class Watch:
                     if check_test(frame, index, results):
                         self.type_reads.add(Site(frame.f_code, frame.f_lasti))
                 except GraphError as error:  # Raised from here, it would end the watching.
-                    self.refused = self.refused or error
+                    self.refuse(error)
             return step
 
         # Only this order brings the events in both Python 3.12 and 3.13.
@@ -271,22 +373,60 @@ class Watch:
             # Any other value is let go, since it may be an array that must die on its line.
             results[index] = value if issubclass(type(value), Traced) else bytecode.UNKNOWN
 
-    def _on_source(self, frame: FrameType, function: Any) -> None:
-        name, owner = function.__name__, getattr(function, "__self__", None)
-        what = None
+    def _on_built_in(self, frame: FrameType, function: Any, home: str) -> None:
+        name, owner = function.__name__, function.__self__
+        if _package_of(frame) == "anabranch" or name.startswith("__"):
+            return
         if name in _DATES:
-            what = CLOCK if isinstance(owner, type) and issubclass(owner, datetime.date) else None
-        elif name in _CLOCKS:
-            what = CLOCK if owner is time else None
-        elif name == "seed":
-            is_unseeded = frame.f_globals is vars(random) and frame.f_locals.get("a", 0) is None
-            what = DRAW if is_unseeded else None
+            is_clock = isinstance(owner, type) and issubclass(owner, datetime.date)
         else:
+            is_clock = (owner is time and _reads_the_clock(name, frame)) or (
+                name == "times" and home != "builtins"
+            )
+        is_seeding = name == "seed" and frame.f_globals is vars(random)
+        if name in ("urandom", "getrandom") or (is_seeding and frame.f_locals.get("a", 0) is None):
             what = DRAW
-        is_ours = str(frame.f_globals.get("__name__")).startswith("anabranch.")
-        if what and not is_ours and (site := self._site(frame)):
+        elif is_clock and not _times_a_wait(frame):
+            what = CLOCK
+        else:
+            if isinstance(owner, random.Random) and self.state.has_met(owner):
+                self._note(self.draw_sites.setdefault(id(owner), set()), frame)
+            elif name == "print":
+                self.has_logged = True
+            elif name in ("input", "random", "getrandbits") or _reaches_out(home):
+                self._note(self.outward, frame)
+            return
+        if site := self._site(frame):
             self.sources[site] = what
+
+
+def _times_a_wait(frame: FrameType) -> bool:
+    """The standard library reads the clock for its timeouts. A loop's `time` hands it on."""
+    is_handed_on = frame.f_code.co_name == "time" and frame.f_back and _is_users(frame.f_back)
+    return _package_of(frame) in (*_THREADS, "queue", "subprocess") and not is_handed_on
+
+
+def _reads_the_clock(name: str, frame: FrameType) -> bool:
+    """Some of `time`'s functions do so only when they are given no time."""
+    most = {"strftime": 1, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0}.get(name)
+    call = bytecode.instruction_at(frame.f_code, frame.f_lasti)
+    is_given = most is not None and call.opname == "CALL" and call.argval > most
+    return name in CLOCKS and not is_given
 
 
 def _is_users(frame: FrameType) -> bool:
     return is_users(frame.f_globals.get("__name__"))
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+@functools.cache
+def _runs_threads(module: Any) -> bool:
+    return str(module).partition(".")[0] in _THREADS
+
+
+@functools.cache
+def _reaches_out(module: str) -> bool:
+    return module in sys.stdlib_module_names and module.lstrip("_") not in _INWARD

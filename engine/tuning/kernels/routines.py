@@ -110,7 +110,8 @@ class Routine:
             buffer = f"{buffer} if out is None else out"
         if buffer and (_is_in_place(node) or node.target == ROW_MAP):
             parts.append(f"out={buffer}")
-        call = f"{self._name(node._op.kernel_for(device.xp))}({', '.join(parts)})"
+        kernel = node._in_errstate(node._op.kernel_for(device.xp))
+        call = f"{self._name(kernel)}({', '.join(parts)})"
         call += "[0]" * (len(node.outputs) > 1)
         if is_last:
             return f"return {call}"

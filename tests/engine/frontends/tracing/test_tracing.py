@@ -130,6 +130,7 @@ def test_captured_arrays_are_copied_as_they_are_at_each_use():
     weights = np.ones(3)
 
     def twice(x):
+        weights[:] = 1
         first = x * weights
         weights[:] = 2
         return first + x * weights
@@ -272,10 +273,13 @@ def test_the_parts_of_a_tasks_result_can_be_used(engine):
 
 
 def test_a_value_cannot_leave_its_trace():
-    kept = []
-    ab.trace(kept.append, X)
+    def escapes(x):
+        raise KeyError(x)
+
+    with pytest.raises(KeyError) as caught:
+        ab.trace(escapes, X)
     with pytest.raises(ab.GraphError, match="outside the trace"):
-        kept[0] + 1
+        caught.value.args[0] + 1
 
 
 def test_a_graph_can_be_called_inside_a_trace(engine):
