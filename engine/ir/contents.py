@@ -72,7 +72,8 @@ class _Bytes:
         return type(other) is _Bytes and have_same_bytes(self.array, other.array)
 
 
-def _checksum(array: Any) -> Any:
+def checksum(array: Any) -> Any:
+    array = np.asarray(array)
     data = array.tobytes() if array.dtype.hasobject else array.ravel().view(np.uint8).data
     return array.dtype, array.shape, zlib.crc32(data)
 
@@ -100,7 +101,7 @@ class Held:
 def contents(
     item: Any,
     choose: Callable[[Iterable[str]], Iterable[str]] | None = None,
-    summary: Callable[[Any], Any] = _checksum,
+    summary: Callable[[Any], Any] = checksum,
 ) -> Any:
     """Equal for objects that hold equal values. `choose` gives the attributes that count."""
     known: dict[int, tuple[Any, Any]] = {}  # Holds what it has seen, so that no id is reused.

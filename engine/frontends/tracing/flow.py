@@ -125,7 +125,8 @@ class Flow:
         self._sourceless = [code for code, node in found.items() if not (node or is_made(code))]
         self.callees: dict[Any, list[CodeType]] = {}  # By the call's end, or else by name.
         for code in self.definitions:
-            for key in [site.end for site in callers[code] if site] or [code.co_name]:
+            ends: list[Any] = [site.end for site in callers[code] if site]
+            for key in ends or [code.co_name]:
                 self.callees.setdefault(key, []).append(code)
         self._used = {
             name

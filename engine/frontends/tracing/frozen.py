@@ -131,6 +131,7 @@ class Review:
     def _check_blocks(self) -> Iterator[tuple[Change, GraphError]]:
         """Refuse what must not be changed in a block, and give what may be only a cache."""
         changes = self._watch.block_changes
+        line: SourceLine | None
         sure = [c for c in changes if not c.fills_a_cache and type(c.place) is not Draws]
         for change, line in self._feeding(sure):
             raise refusal(f"{change} {_IN_A_BLOCK}", line)
@@ -177,6 +178,7 @@ class Review:
     def _check_state(self) -> None:
         """Refuse what feeds the result, unless a second trace shows that it was only a cache."""
         watch = self._watch
+        line: SourceLine | None
         changes = [c for c in self._changes if not (c.fills_a_cache and self._is_constant(c.new))]
         for change, line in self._feeding(list(filter(_is_used_up, changes))):
             raise self._refusal(change, line)
@@ -202,7 +204,7 @@ class Review:
             return
 
         def blame() -> GraphError:
-            if first_read:
+            if first_read and not outward:
                 return self._refusal(*first_read)
             if suspects:
                 return self._refusal(*suspects[0][:2])

@@ -143,7 +143,8 @@ class State:
     def _is_out_of_reach(self, place: Place, key: Any) -> bool:
         if self._enters_all or type(place) is not Attributes or key in self._named:
             return False
-        return _has_only_users_code(type(place.owner))
+        kind: Any = type(place.owner)
+        return _has_only_users_code(kind)
 
     def _note(self, place: Place) -> None:
         self.places.append(place)

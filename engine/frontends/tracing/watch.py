@@ -130,7 +130,7 @@ class Watch:
     def before_call(self, errors: tuple[type[BaseException], ...] | None) -> None:
         """Check the surroundings of a traced call. In a run it may raise `errors`: None is any."""
         is_strict = warnings.filters != self._filters and warnings.filters[0][0] == "error"
-        modes = np.geterr()
+        modes: Any = np.geterr()
         self.errstate = None
         if modes != _UNSET or np.geterrcall() is not _ignore:
             if np.geterrcall() is _ignore:

@@ -10,7 +10,6 @@ import functools
 import hashlib
 import io
 import operator
-import os
 import pickle
 import queue
 import random
@@ -249,12 +248,12 @@ def test_what_would_be_frozen_is_refused(name):
 
 
 def test_state_outside_python_is_refused(tmp_path):
-    path = str(tmp_path / "calls")
+    path = tmp_path / "calls"
 
     def fn(x):
-        with open(path, "a") as file:
+        with path.open("a") as file:
             file.write("x")
-        return x * os.path.getsize(path)
+        return x * path.stat().st_size
 
     with pytest.raises(ab.GraphError, match=REFUSAL + "a second call"):
         ab.trace(fn, X)
