@@ -76,11 +76,16 @@ def _put_method(a: Any, indices: Any, values: Any, mode: Any = "wrap") -> None:
     put(a, indices, values, mode)
 
 
+def argsort(a: Any, axis: int | None = -1, kind: Any = None) -> Any:
+    return np.argsort(a, axis, "stable")  # CuPy has no other kind.
+
+
 # What stands in for NumPy's function, and for its arrays' method, of the same name.
 FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "argsort": argsort,
     "put": put,
     "put_along_axis": put_along_axis,
     "take": take,
     "take_along_axis": take_along_axis,
 }
-METHODS: dict[str, Callable[..., Any]] = {"put": _put_method, "take": take}
+METHODS: dict[str, Callable[..., Any]] = {"argsort": argsort, "put": _put_method, "take": take}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 import operator
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,8 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices.checks import fail_if
 from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.ops import numpy_elements as elements
+from anabranch.engine.ops import numpy_linalg as linalg
+from anabranch.engine.ops import numpy_statistics as statistics
 from anabranch.engine.ops.aten.cuda.products import numpy_matmul
+from anabranch.engine.ops.aten.scattering import combine_at
 from anabranch.engine.ops.bounds import check_indices, checked_index
 from anabranch.engine.ops.cuda_lookups import indexed, taken
 
@@ -30,6 +36,15 @@ _REDUCTIONS = {
     "minimum": "min",
     "logical_and": "all",
     "logical_or": "any",
+}
+# The values that a device takes for an argument, where those are fewer than NumPy's.
+_CHOICES: dict[tuple[str, str], Callable[[Any], bool]] = {
+    ("histogram", "bins"): lambda bins: not isinstance(bins, str),
+    ("packbits", "axis"): lambda axis: axis is None,
+    ("unpackbits", "axis"): lambda axis: axis is None,
+    ("pad", "mode"): lambda mode: mode != "median",
+    ("percentile", "method"): statistics.QUANTILE_METHODS.__contains__,
+    ("quantile", "method"): statistics.QUANTILE_METHODS.__contains__,
 }
 
 
@@ -79,14 +94,25 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
             kwargs[_RENAMED[keyword]] = kwargs.pop(keyword)
         elif keyword in lacking and (name, keyword) != ("take", "mode"):
             raise _lacking(keyword)
+        elif (path, keyword) in _CHOICES and not _CHOICES[path, keyword](item):
+            raise GraphError(f"CuPy lacks {keyword}={item!r}")
     if path == "clip":
         args += [kwargs.pop("a_min", None), kwargs.pop("a_max", None)][len(args) - 1 :]
     return args, kwargs
 
 
+def _is_long(item: Any) -> bool:
+    return type(item) is int and not -(2**63) <= item < 2**64
+
+
 def respell_ufunc(args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     for keyword in kwargs.keys() - _UFUNC_KEYWORDS - {"subok"}:
         raise _lacking(keyword)
+    if any(map(_is_long, args)):
+        dtypes = [getattr(getattr(item, "type", None), "dtype", None) for item in args]
+        if not any(dtype is not None and dtype.kind in "fc" for dtype in dtypes):
+            raise GraphError("CuPy lacks integers of more than 64 bits")
+        args = [float(item) if _is_long(item) else item for item in args]
     return args, {keyword: item for keyword, item in kwargs.items() if keyword != "subok"}
 
 
@@ -122,11 +148,29 @@ def ufunc_method(name: str, method: str, xp: Any) -> Callable[..., Any]:
     if xp is not np and name not in supported.get(method, "").split():
         raise AttributeError(f"CuPy has no {name}.{method}")
     kernel: Callable[..., Any] = getattr(getattr(xp, name), method)
-    return partial(_at, kernel, xp) if xp is not np and method == "at" else kernel
+    own = {"at": partial(_at, name), "outer": partial(_outer, name)}
+    own["reduceat"] = partial(statistics.add_reduceat)
+    return partial(own[method], xp) if xp is not np and method in own else kernel
 
 
-def _at(kernel: Callable[..., Any], xp: Any, array: Any, index: Any, *operands: Any) -> None:
-    kernel(array, checked_index(xp, array.shape, index), *operands)
+def _outer(name: str, xp: Any, a: Any, b: Any, **options: Any) -> Any:
+    a, b = xp.asarray(a), xp.asarray(b)
+    return elements.ufunc(name, xp)(a.reshape(a.shape + (1,) * b.ndim), b, **options)
+
+
+def _at(name: str, xp: Any, array: Any, index: Any, values: Any) -> None:
+    """CuPy's lacks most dtypes. Its extremes overlook NaN, and are rounded to float32."""
+    index, dtype = checked_index(xp, array.shape, index), array.dtype
+    if name == "subtract":
+        name, values = "add", xp.negative(xp.asarray(values, dtype))
+    if (dtype.kind in "iu" and dtype.itemsize >= 4) or (dtype.kind == "f" and name == "add"):
+        getattr(xp, name).at(array, index, values)
+        return
+    places = xp.arange(array.size).reshape(array.shape)[index]
+    if places.size:
+        flat, values = array.flatten(), xp.broadcast_to(xp.asarray(values, dtype), places.shape)
+        combine_at(xp, name, flat, places.reshape(-1), values.reshape(-1))
+        array[...] = flat.reshape(array.shape)
 
 
 def get_item(xp: Any, array: Any, index: Any) -> Any:
@@ -187,36 +231,152 @@ def as_array(name: str, xp: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
     return getattr(xp, name)(stacked(a) if isinstance(a, list | tuple) else a, *args, **kwargs)
 
 
-def lexsort(xp: Any, keys: Any) -> Any:
-    return xp.lexsort(xp.stack(keys) if isinstance(keys, list | tuple) else keys)
-
-
-def choose(xp: Any, a: Any, choices: Any, **options: Any) -> Any:
+def choose(xp: Any, a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     if isinstance(choices, list | tuple):
         choices = xp.stack(xp.broadcast_arrays(a, *map(xp.asarray, choices))[1:])
-    return xp.choose(a, choices, **options)
+    if mode == "raise":
+        _require_within(a, len(choices), "invalid entry in choice array")
+    return xp.choose(a, choices, out, "clip" if mode == "raise" else mode)
 
 
-def select(xp: Any, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    """CuPy's takes no number as a choice, and no array as the default."""
-    options = [*choicelist, default]
-    dtype = np.result_type(*(getattr(option, "dtype", option) for option in options))
-    result = xp.asarray(default, dtype)
-    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
-        result = xp.where(condition, choice, result)
-    return result
+def _require_within(indices: Any, size: int, message: str) -> None:
+    """CuPy's own checks wait for the device."""
+    wide = indices.astype(np.int64, copy=False)
+    fail_if(((wide < 0) | (wide >= size)).any(), ValueError(message))
 
 
+def unravel_index(xp: Any, indices: Any, shape: Any, order: str = "C") -> Any:
+    sizes, rest = np.atleast_1d(shape).tolist(), xp.asarray(indices).astype(np.int64, copy=False)
+    _require_within(rest, math.prod(sizes), f"an index is out of bounds for the shape {shape}")
+    places = []
+    for size in sizes[::-1] if order == "C" else sizes:
+        rest, place = xp.divmod(rest, size)
+        places.append(place)
+    return tuple(places[::-1] if order == "C" else places)
+
+
+def compress(xp: Any, condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Any:
+    if condition.ndim != 1:
+        raise ValueError("condition must be a 1-d array")
+    return take(xp, a, xp.flatnonzero(condition), axis, out)
+
+
+def delete(xp: Any, arr: Any, obj: Any, axis: int | None = None) -> Any:
+    if not isinstance(obj, slice | int) and (indices := xp.asarray(obj)).dtype.kind in "iu":
+        check_indices(xp, indices, arr.size if axis is None else arr.shape[axis])
+    return xp.delete(arr, obj, axis)
+
+
+def ravel_multi_index(
+    xp: Any, multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C"
+) -> Any:
+    """CuPy's wraps by default."""
+    indices, dims = list(map(xp.asarray, multi_index)), np.atleast_1d(dims).tolist()
+    modes = [mode] * len(dims) if isinstance(mode, str) else mode
+    for index, size, how in zip(indices, dims, modes, strict=True):
+        if how == "raise":
+            _require_within(index, size, "invalid entry in coordinates array")
+    modes = tuple("clip" if how == "raise" else how for how in modes)
+    return xp.ravel_multi_index(indices, dims, modes, order)
+
+
+def ediff1d(xp: Any, ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
+    return xp.ediff1d(ary, *(None if x is None else xp.asarray(x) for x in (to_end, to_begin)))
+
+
+def meshgrid(xp: Any, *xi: Any, **options: Any) -> Any:
+    return xp.meshgrid(*(xp.asarray(x).reshape(-1) for x in xi), **options)
+
+
+def arange(xp: Any, *args: Any, **kwargs: Any) -> Any:
+    if any(isinstance(item, float) and math.isinf(item) for item in args):
+        return xp.asarray(np.arange(*args, **kwargs))  # An error, or at most one element.
+    return xp.arange(*args, **kwargs)
+
+
+def _on_the_host_if_empty(path: str, xp: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """For those that CuPy gets wrong with no elements. No value has to be read then."""
+    if getattr(a, "size", 1) or any(isinstance(x, xp.ndarray) and x.size for x in args):
+        return _own_or_cupys(path, xp)(a, *args, **kwargs)
+    out = kwargs.pop("out", None)
+    given = [np.empty(x.shape, x.dtype) if isinstance(x, xp.ndarray) else x for x in (a, *args)]
+    with np.errstate(all="ignore"):
+        result = operator.attrgetter(path)(np)(*given, **kwargs)
+    return statistics.stored(xp.asarray(result), out)
+
+
+def _own_or_cupys(path: str, xp: Any) -> Any:
+    return partial(_KERNELS[path], xp) if path in _KERNELS else operator.attrgetter(path)(xp)
+
+
+def function_on(xp: Any, path: str) -> Any:
+    """What a device calls for NumPy's function `path`. AttributeError means that it lacks it."""
+    if path not in _KERNELS and isinstance(getattr(np, path, None), np.ufunc):
+        return elements.ufunc(path, xp)
+    function = _own_or_cupys(path, xp)
+    return partial(_on_the_host_if_empty, path, xp) if path in _WRONG_IF_EMPTY else function
+
+
+_WRONG_IF_EMPTY = {"inner", "linalg.matrix_rank", "median", "partition"}
+_WRONG_IF_EMPTY |= {"nanmean", "nanmedian", "nanstd", "nanvar"}
 # What stands in for CuPy's function of the same name.
-KERNELS: dict[str, Callable[..., Any]] = {
-    "choose": choose,
-    "lexsort": lexsort,
-    "matmul": numpy_matmul,
-    "select": select,
-    "take": take,
-    "take_along_axis": take_along_axis,
-    "put": put,
-    "put_along_axis": put_along_axis,
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "angle": elements.angle,
+    "arange": arange,
+    "argmax": partial(elements.extreme_place, "argmax"),
+    "argmin": partial(elements.extreme_place, "argmin"),
+    "around": elements.rounded,
     "array": partial(as_array, "array"),
     "asarray": partial(as_array, "asarray"),
+    "average": statistics.average,
+    "choose": choose,
+    "clip": elements.clip,
+    "compress": compress,
+    "convolve": partial(elements.convolve, "convolve"),
+    "correlate": partial(elements.convolve, "correlate"),
+    "delete": delete,
+    "digitize": statistics.digitize,
+    "ediff1d": ediff1d,
+    "extract": lambda xp, condition, arr: compress(xp, condition.ravel(), arr),
+    "histogram": statistics.histogram,
+    "i0": elements.i0,
+    "interp": elements.interp,
+    "lexsort": statistics.lexsort,
+    "linalg.cholesky": linalg.cholesky,
+    "linalg.cond": linalg.cond,
+    "linalg.eig": partial(linalg.eigen, "eig"),
+    "linalg.eigvals": partial(linalg.eigen, "eigvals"),
+    "linalg.inv": linalg.inv,
+    "linalg.lstsq": partial(linalg.by_svd, "lstsq"),
+    "linalg.matrix_power": linalg.matrix_power,
+    "linalg.matrix_rank": partial(linalg.by_svd, "matrix_rank"),
+    "linalg.norm": linalg.norm,
+    "linalg.pinv": partial(linalg.by_svd, "pinv"),
+    "linalg.solve": linalg.solve,
+    "linalg.svd": partial(linalg.by_svd, "svd"),
+    "linalg.tensorinv": linalg.tensorinv,
+    "linalg.tensorsolve": linalg.tensorsolve,
+    "matmul": numpy_matmul,
+    "meshgrid": meshgrid,
+    "nanargmax": partial(statistics.nan_place, "argmax"),
+    "nanargmin": partial(statistics.nan_place, "argmin"),
+    "nanstd": partial(statistics.nan_spread, "nanstd"),
+    "nanvar": partial(statistics.nan_spread, "nanvar"),
+    "percentile": partial(statistics.quantile, "percentile"),
+    "polyval": elements.polyval,
+    "put": put,
+    "put_along_axis": put_along_axis,
+    "quantile": partial(statistics.quantile, "quantile"),
+    "ravel_multi_index": ravel_multi_index,
+    "round": elements.rounded,
+    "select": elements.select,
+    "sinc": elements.sinc,
+    "std": partial(statistics.spread, "std"),
+    "take": take,
+    "take_along_axis": take_along_axis,
+    "unique": statistics.unique,
+    "unravel_index": unravel_index,
+    "unwrap": elements.unwrap,
+    "var": partial(statistics.spread, "var"),
+    "where": elements.where,
 }

@@ -69,9 +69,7 @@ def _spellings_of_out(function: Any) -> tuple[str, ...]:
 
 
 def _function_in(path: str, xp: Any) -> Any:
-    if xp is not np and path in on_devices.KERNELS:
-        return partial(on_devices.KERNELS[path], xp)
-    return operator.attrgetter(path)(xp)
+    return operator.attrgetter(path)(np) if xp is np else on_devices.function_on(xp, path)
 
 
 def _declare(path: str, **traits: Any) -> None:
@@ -87,6 +85,8 @@ def _declare(path: str, **traits: Any) -> None:
 
 def _declare_method(name: str, **traits: Any) -> None:
     def call(array: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if name == "partition" and not array.size:  # CuPy's refuses an empty axis.
+            array = np.empty(array.shape, array.dtype)
         return getattr(array, name)(*args, **kwargs)
 
     traits["respell"] = partial(on_devices.respell_function, f"ndarray.{name}")

@@ -275,8 +275,7 @@ def _respell(call: Call, node: Node, device: Device) -> None:
         raise _unsupported(node, lack) from None
     if "where" in kwargs and node._op.elementwise:
         call.function = partial(masked_call, call.function, device.xp)
-    if call.kwargs or kwargs:
-        call.args, call.kwargs = args, kwargs
+    call.args, call.kwargs = args, kwargs
 
 
 def _is_users(node: Node) -> bool:

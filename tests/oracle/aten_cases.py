@@ -50,6 +50,14 @@ def refused(error, overload, /, *args, **kwargs):
     REFUSED.append((overload, Case(args, kwargs), error))
 
 
+def family_of(overload):
+    name = overload.partition(".")[0]
+    if name.startswith("__"):
+        return name.replace("__i", "__")
+    name = name.removesuffix("_")
+    return name if name in CASES else name.removesuffix("_copy")
+
+
 def f(*shape):
     return np.asarray(_rng.standard_normal(shape), F32)
 

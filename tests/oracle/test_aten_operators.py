@@ -15,7 +15,7 @@ import torch
 
 import anabranch as ab
 from anabranch.engine.ir.operators import REGISTRY, REQUIRED
-from tests.oracle.aten_cases import BF16, CASES, F16, F64, I64, REFUSED, variants
+from tests.oracle.aten_cases import BF16, CASES, F16, F64, I64, REFUSED, family_of, variants
 
 PREFIX = "torch.ops.aten."
 PART, PARTS = map(int, os.environ.get("ANABRANCH_SHARD", "1/1").split("/"))
@@ -53,14 +53,6 @@ FORMATS = {
 def torch_op(overload):
     name, _, variant = overload.partition(".")
     return getattr(getattr(torch.ops.aten, name), variant or "default")
-
-
-def family_of(overload):
-    name = overload.partition(".")[0]
-    if name.startswith("__"):
-        return name.replace("__i", "__")
-    name = name.removesuffix("_")
-    return name if name in CASES else name.removesuffix("_copy")
 
 
 def fits(value, type_):

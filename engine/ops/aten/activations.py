@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten import special
 from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.elementwise import clamp
@@ -26,7 +27,8 @@ from anabranch.engine.ops.aten.rules import (
 
 @pointwise("relu", seconds_per_element=1e-9)
 def relu(xp: Any, self: Tensor, *, out: Tensor = None) -> Tensor:
-    return xp.maximum(self.dtype.type(0), self, out=out)  # In this order, -0.0 stays.
+    larger = elements.ufunc("maximum", xp)
+    return larger(self.dtype.type(0), self, out=out)  # In this order, -0.0 stays.
 
 
 @pointwise("gelu")

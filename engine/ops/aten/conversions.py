@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, mutation, schema
 from anabranch.engine.ops.aten.rules import BOOL, Tensor, filling, floating
 
@@ -83,4 +84,4 @@ def _complex(xp: Any, real: Tensor, imag: Tensor) -> Tensor:
 
 aten("polar")(lambda xp, abs, angle: _complex(xp, abs * xp.cos(angle), abs * xp.sin(angle)))
 # Adding zero turns -0.0, whose angle would be pi, into 0.0.
-aten("angle", widen=True)(lambda xp, self: xp.angle(floating(self) + 0))
+aten("angle", widen=True)(lambda xp, self: elements.angle(xp, floating(self) + 0))

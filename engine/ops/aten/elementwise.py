@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.checks import fail_if
+from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten import special
 from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.pointwise import both, formulas, pointwise, ufunc
@@ -55,12 +56,7 @@ def _divisor(other: Tensor) -> Tensor:
 
 @pointwise("floor_divide floor_divide.Scalar", 2, in_place=both("floor_divide_"))
 def _floor_divide(xp: Any, self: Tensor, other: Tensor) -> Tensor:
-    if xp is np or is_integral(self.dtype):
-        return xp.floor_divide(self, _divisor(other))
-    # CuPy floors the rounded quotient, which makes 1 // 0.1 ten where PyTorch has nine.
-    rest = xp.fmod(self, other)
-    quotient = xp.rint((self - rest) / other) - ((rest != 0) & ((rest < 0) != (other < 0)))
-    return xp.where(other == 0, xp.divide(self, other), quotient)
+    return elements.ufunc("floor_divide", xp)(self, _divisor(other))
 
 
 @pointwise(both("remainder"), 2)
@@ -69,6 +65,11 @@ def _remainder(xp: Any, self: Tensor, other: Tensor) -> Tensor:
         return xp.remainder(self, _divisor(other))
     rest = xp.fmod(self, other)  # Unlike in NumPy, a zero has the sign of `self`.
     return xp.where((rest != 0) & ((rest < 0) != (other < 0)), rest + other, rest)
+
+
+@pointwise(both("fmod"), 2)
+def _truncated_rest(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    return elements.ufunc("fmod", xp)(self, _divisor(other))
 
 
 @aten("div.Tensor_mode div.Scalar_mode divide.Tensor_mode divide.Scalar_mode", in_place=True)
@@ -84,7 +85,7 @@ def _divide_rounding(xp: Any, self: Tensor, other: Any, rounding_mode: str | Non
     elif rounding_mode != "trunc":
         raise ValueError(f"the rounding mode is 'floor', 'trunc' or None, not {rounding_mode!r}")
     elif is_integral(dtype):
-        result = (self - xp.fmod(self, _divisor(other))) // other
+        result = (self - _truncated_rest(xp, self, other)) // other
     else:
         result = xp.trunc(self / other)
     return result.astype(dtype, copy=False)
@@ -116,18 +117,18 @@ def clamp(xp: Any, self: Tensor, min: Any = None, max: Any = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("clamp needs a minimum or a maximum")
     # Of two zeros these give the second, and PyTorch keeps the sign of `self`.
-    self = self if min is None else xp.maximum(min, self)
-    return self if max is None else xp.minimum(max, self)
+    self = self if min is None else elements.ufunc("maximum", xp)(min, self)
+    return self if max is None else elements.ufunc("minimum", xp)(max, self)
 
 
 @pointwise("clamp_min clamp_min.Tensor", 2, checked="min", **_CHEAP)
 def _clamp_below(xp: Any, self: Tensor, min: Any, *, out: Tensor) -> Tensor:
-    return xp.maximum(min, self, out=out)
+    return elements.ufunc("maximum", xp)(min, self, out=out)
 
 
 @pointwise("clamp_max clamp_max.Tensor", 2, checked="max", **_CHEAP)
 def _clamp_above(xp: Any, self: Tensor, max: Any, *, out: Tensor) -> Tensor:
-    return xp.minimum(max, self, out=out)
+    return elements.ufunc("minimum", xp)(max, self, out=out)
 
 
 @aten("where.self where.ScalarOther where.ScalarSelf where.Scalar", seconds_per_element=2e-9)
@@ -263,14 +264,14 @@ formulas(
         "erfinv": lambda xp, self: special.erfinv(xp, self),
         "reciprocal": lambda xp, self: 1 / self,
         "rsqrt": lambda xp, self: 1 / xp.sqrt(self),
-        "sinc": lambda xp, self: xp.sinc(self),
+        "sinc": lambda xp, self: elements.sinc(xp, self),
     },
     to_float=True,
 )
 formulas(
     {
         "frac": lambda xp, self: self - xp.trunc(self),
-        "round.decimals": lambda xp, self, decimals: xp.around(self, decimals),
+        "round.decimals": lambda xp, self, decimals: elements.rounded(xp, self, decimals),
         "sign": _sign,
         "sgn": lambda xp, self: xp.sign(self) if self.dtype.kind == "c" else _sign(xp, self),
     }
@@ -283,7 +284,6 @@ formulas(
     predicate=True,
     in_place=False,
 )
-formulas({both("fmod"): lambda xp, self, other: xp.fmod(self, _divisor(other))}, 2)
 pointwise("remainder.Scalar_Tensor", 2, in_place=False)(_remainder)
 pointwise("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", 2, to_float=True, in_place=False)(
     lambda xp, self, other: _times_log(xp, self, xp.log(other), other)

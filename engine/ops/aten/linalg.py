@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.checks import fail_if
+from anabranch.engine.ops import numpy_linalg
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.products import matmul
-from anabranch.engine.ops.aten.rules import Tensor, as_dtype, contiguous
+from anabranch.engine.ops.aten.rules import Tensor, as_dtype
 
 _DENSE: dict[str, Any] = {"seconds_per_element": 5e-8}
 _UNCHECKED: dict[str, Any] = {"ignores": {"check_errors": False}, **_DENSE}
@@ -31,7 +32,7 @@ def _no_factors(xp: Any, matrices: Tensor) -> tuple[Tensor, Tensor]:
 @aten("inverse", schema("self"), **_DENSE)
 @aten("linalg_inv", **_DENSE)
 def _inverse(xp: Any, A: Tensor) -> Tensor:
-    return xp.linalg.inv(A)
+    return numpy_linalg.inv(xp, A)
 
 
 @aten("linalg_det", **_DENSE)
@@ -41,7 +42,7 @@ def _determinant(xp: Any, A: Tensor) -> Tensor:
 
 @aten("linalg_cholesky", **_DENSE)
 def _cholesky(xp: Any, self: Tensor, upper: bool = False) -> Tensor:
-    lower = xp.linalg.cholesky(self)
+    lower = numpy_linalg.cholesky(xp, self)
     return lower.conj().swapaxes(-1, -2) if upper else lower
 
 
@@ -56,8 +57,7 @@ def _solve_matrices(xp: Any, A: Tensor, B: Tensor, left: bool) -> Tensor:
     if not left:
         transposed = _solve_matrices(xp, A.swapaxes(-1, -2), B.swapaxes(-1, -2), True)
         return transposed.swapaxes(-1, -2).copy()
-    batch = np.broadcast_shapes(A.shape[:-2], B.shape[:-2])  # CuPy does not broadcast them.
-    return xp.linalg.solve(*(contiguous(xp.broadcast_to(x, batch + x.shape[-2:])) for x in (A, B)))
+    return numpy_linalg.solve(xp, A, B)
 
 
 @aten("linalg_solve_triangular", **_DENSE)
@@ -85,7 +85,7 @@ aten("_linalg_solve_ex", **_UNCHECKED)(
     lambda xp, A, B, left=True: (_solve(xp, A, B, left), *_no_factors(xp, A), _status(xp, A))
 )
 aten("matrix_power linalg_matrix_power", widen=True, **_DENSE)(
-    lambda xp, self, n: xp.linalg.matrix_power(self, n).copy()
+    lambda xp, self, n: numpy_linalg.matrix_power(xp, self, n).copy()
 )
 aten("linalg_multi_dot", **_DENSE)(
     lambda xp, tensors: functools.reduce(functools.partial(matmul, xp), tensors)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from anabranch.engine.ir.operators import Kernel
+from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten.declaring import Function, aten, parameters_of, schema
 from anabranch.engine.ops.aten.rules import (
     BOOL,
@@ -104,7 +105,7 @@ def ufunc(overloads: str, name: str, arguments: str = "self", **options: Any) ->
     """Declare operators that are one ufunc of the array namespace."""
 
     def formula(xp: Any, *operands: Any, out: Tensor) -> Tensor:
-        return getattr(xp, name)(*operands, out=out)
+        return elements.ufunc(name, xp)(*operands, out=out)
 
     parameters = schema(arguments)
     pointwise(overloads, len(parameters), parameters, **options)(formula)

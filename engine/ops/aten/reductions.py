@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.ops import numpy_linalg
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import (
     BOOL,
@@ -24,6 +25,7 @@ from anabranch.engine.ops.aten.rules import (
     widened,
 )
 from anabranch.engine.ops.bounds import check_indices
+from anabranch.engine.ops.numpy_elements import extreme_place
 
 Axes = tuple[int, ...]
 DOT_BLOCK = 1024  # BLAS adds in turn to a few partial sums, so a longer dot product would drift.
@@ -129,7 +131,8 @@ def _declare_extreme(name: str) -> Callable[..., Tensor]:
     @aten(f"arg{name}", widen=True)
     def index(xp: Any, self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         dim = axis(dim, self.ndim) if dim is not None and self.ndim else None
-        return getattr(self, f"arg{name}")(axis=dim, keepdims=keepdim).astype(INT64, copy=False)
+        places = extreme_place(f"arg{name}", xp, self, dim, keepdims=keepdim)
+        return places.astype(INT64, copy=False)
 
     aten(f"{name}.dim", widen=True)(
         lambda xp, self, dim, keepdim=False: (
@@ -231,7 +234,8 @@ def _norm(
     if ord in (None, "fro") or len(over) != 2:
         return _p_norm(xp, self, None if ord == "fro" else ord, dim, keepdim, dtype)
     self = self if dtype is None else as_dtype(self, dtype)
-    return xp.linalg.norm(widened(self), ord, over, keepdim).astype(self.real.dtype, copy=False)
+    result = numpy_linalg.norm(xp, widened(self), ord, over, keepdim)
+    return result.astype(self.real.dtype, copy=False)
 
 
 def _declare_running(name: str) -> None:
