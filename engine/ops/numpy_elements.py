@@ -107,11 +107,20 @@ def ufunc(name: str, xp: Any) -> Callable[..., Any]:
         function = partial(_power, xp)
     elif name in _UFUNCS and is_cuda(xp):
         function = partial(_call, name, xp)
+    elif name == "float_power" and is_cuda(xp):
+        function = partial(_float_power, xp)
     elif name.startswith("logical_") and is_cuda(xp):
         function = partial(_logical, function)
     if isinstance(function, partial):
         vars(function)["nin"] = getattr(np, name).nin
     return function  # type: ignore[no-any-return]
+
+
+def _float_power(xp: Any, x: Any, y: Any, /, *args: Any, **options: Any) -> Any:
+    """In complex64, CuPy's makes 0 ** 0 NaN."""
+    if common_dtype(x, y).kind == "c":
+        return xp.power(x, y, *args, **{"dtype": np.complex128} | options)
+    return xp.float_power(x, y, *args, **options)
 
 
 def _logical(plain: Any, /, *args: Any, **options: Any) -> Any:

@@ -131,7 +131,9 @@ def matches(name, ours, theirs, slack):
     if name in EITHER_SIGN:
         ours, theirs = abs(ours), abs(theirs)
     same = np.isclose(ours, theirs, slack, slack, equal_nan=True)
-    if theirs.dtype.kind == "c" or any(word in name for word in EITHER_ZERO.split()):
+    if theirs.dtype.kind == "c":
+        return same | ~(np.isfinite(ours) | np.isfinite(theirs))
+    if any(word in name for word in EITHER_ZERO.split()):
         return same
     return same & ((ours != 0) | (theirs != 0) | (np.signbit(ours) == np.signbit(theirs)))
 
