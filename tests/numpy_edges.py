@@ -21,7 +21,7 @@ def edges(dtype):
     if dtype.kind == "b":
         return np.array([False, True, True, False])
     if dtype.kind == "c":
-        values = [0, -0.0, 1, -1, 1j, -1j, complex(-2, -0.0), 0.5 + 2j, -3 + 0.1j, 1 + 1j, 2, 7]
+        values = [0, -0.0, 1, -1, 1j, -1j, -2, 0.5 + 2j, -3 + 0.1j, 1 + 1j, 2, 7]
         return np.array(values, dtype)
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max

@@ -96,9 +96,16 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
             raise _lacking(keyword)
         elif (path, keyword) in _CHOICES and not _CHOICES[path, keyword](item):
             raise GraphError(f"CuPy lacks {keyword}={item!r}")
+    if path.startswith("histogram") and _kind_of(args[0]) == "c":
+        raise GraphError("CuPy lacks it for complex numbers")
     if path == "clip":
         args += [kwargs.pop("a_min", None), kwargs.pop("a_max", None)][len(args) - 1 :]
     return args, kwargs
+
+
+def _kind_of(item: Any) -> str | None:
+    """That of a value's dtype, where the graph knows it."""
+    return getattr(getattr(getattr(item, "type", None), "dtype", None), "kind", None)
 
 
 def _is_long(item: Any) -> bool:
@@ -109,8 +116,7 @@ def respell_ufunc(args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     for keyword in kwargs.keys() - _UFUNC_KEYWORDS - {"subok"}:
         raise _lacking(keyword)
     if any(map(_is_long, args)):
-        dtypes = [getattr(getattr(item, "type", None), "dtype", None) for item in args]
-        if not any(dtype is not None and dtype.kind in "fc" for dtype in dtypes):
+        if not any(_kind_of(item) in ("f", "c") for item in args):
             raise GraphError("CuPy lacks integers of more than 64 bits")
         args = [float(item) if _is_long(item) else item for item in args]
     return args, {keyword: item for keyword, item in kwargs.items() if keyword != "subok"}

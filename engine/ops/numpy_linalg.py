@@ -75,7 +75,7 @@ def by_svd(name: str, xp: Any, a: Any, *args: Any, **options: Any) -> Any:
 
 
 def cond(xp: Any, x: Any, p: Any = None) -> Any:
-    return by_svd("cond", xp, x, p) if p in (None, 2, -2) else xp.linalg.cond(x, p)
+    return by_svd("cond", xp, x, p) if p in (None, 2, -2) else xp.linalg.cond(x, p).real
 
 
 def norm(xp: Any, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

@@ -144,7 +144,7 @@ def add_reduceat(
 def histogram(
     xp: Any, a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None
 ) -> Any:
-    if a.dtype.kind != "f":
+    if a.dtype.kind in "biu":
         a = a.astype(np.float64)  # CUB would count integers up to one beyond the last edge.
     elif range is not None or not isinstance(bins, int | np.integer):
         is_number = a == a  # CuPy puts NaN in the first bin.

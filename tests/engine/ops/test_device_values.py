@@ -1,13 +1,12 @@
 """At the edges, every operator gives on a device the CPU's value or error, or `compile` refuses it.
 
 Each kernel takes CUDA a while to compile. So every operator meets float32, and a seeded sample of
-them one more dtype. ANABRANCH_STRESS=long tries every dtype, and every case of ATen's.
+them an integer dtype. ANABRANCH_STRESS=long tries every dtype, and every case of ATen's.
 """
 
 import contextlib
 import functools
 import importlib.util
-import os
 import random
 
 import numpy as np
@@ -51,10 +50,10 @@ def device(request):
 
 
 def dtypes_for(name, others):
-    if os.environ.get("V"):
-        return [BF16 if c == "bf" else np.dtype(c) for c in os.environ["V"].split()]
+    if FORM == "long":
+        return [F32, *others]
     chance = random.Random(name)
-    return [F32, *(others if FORM == "long" else chance.sample(others, chance.random() < 0.25))]
+    return [F32, *chance.sample([I8, I64], int(chance.random() < 0.3))]
 
 
 def arrays_of(case):
@@ -147,7 +146,7 @@ def difference(name, found, expected):
     types = [[f"{x.dtype}{list(x.shape)}" for x in arrays] for arrays in (found, expected)]
     if types[0] != types[1]:
         return f"{types[0]} for {types[1]}"
-    if name.startswith(UNSPECIFIED) or os.environ.get("STUB"):
+    if name.startswith(UNSPECIFIED):
         return None
     if name == "unique_values":  # NumPy's are in no order.
         expected[0].sort()
@@ -165,13 +164,6 @@ def described(case):
     return with_arrays(
         case, (x.tolist() if 0 < x.size < 7 else f"{x.dtype}{x.shape}" for x in arrays)
     )
-
-
-def report(name, problems):
-    if problems and os.environ.get("L"):
-        with open(os.environ["L"], "a") as log:
-            log.writelines(f"{name} {p}".replace("\n", " ") + "\n" for p in problems)
-    assert not problems, "\n".join(problems)
 
 
 def test_every_numpy_operator_has_a_case():
@@ -194,7 +186,7 @@ def test_a_numpy_operator(engine, name, device):
             expected = outcome(compiled(engine, graph, "cpu"), case, "cpu")
             if problem := difference(name, outcome(program, case, device), expected):
                 problems.append(f"{described(case)}: {problem}")
-    report(name, problems)
+    assert not problems, "\n".join(problems)
 
 
 @pytest.mark.parametrize("name", aten_edges.OVERLOADS)
@@ -209,4 +201,4 @@ def test_an_aten_operator(name, device):
                 outcomes = (outcome(kernel_of(name, case, on), case, on) for on in places)
                 if problem := difference(name, *outcomes):
                     problems.append(f"{described(case)}: {problem}")
-    report(name, problems)
+    assert not problems, "\n".join(problems)
