@@ -15,8 +15,8 @@ ELEMENTWISE |= {"abs", "absolute", "angle", "float_power", "nan_to_num", "square
 SIZED_BY_VALUE = ("bincount", "one_hot", "repeat_interleave")
 # Whether a sum with infinities is NaN depends on its order.
 SUMMED_IN_ANY_ORDER = ("fft", "stft", "_trilinear")
-# These need values that are sorted or in a range, or that an integer can hold.
-FINITE_ONLY = ("bucketize", "searchsorted", "fractional_max_pool", "to.", "type_as")
+# These need values that are sorted, symmetric or in a range, or that an integer can hold.
+FINITE_ONLY = ("fft_irfft", "bucketize", "searchsorted", "fractional_max_pool", "to.", "type_as")
 
 
 def arrays_of(case):
@@ -63,6 +63,8 @@ def planted(case, kinds, value):
 
 def at_the_edges(overload, original, dtype):
     if family_of(overload) in ELEMENTWISE and arrays_of(original):
+        if overload.startswith("softplus") and dtype.kind in "iu":  # PyTorch's takes none.
+            return
         yield (case := packed(original, dtype))
         yield case.map(lambda x: x[:0])
         for number in (NAN, -INF, -0.0, -1, 2**63 - 1):

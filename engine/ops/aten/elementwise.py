@@ -109,7 +109,9 @@ def _power(xp: Any, self: Tensor, exponent: Tensor, *, out: Tensor) -> Tensor:
     if is_number and exponent < 0:
         raise ValueError("an integer tensor cannot be raised to a negative integer power")
     is_fraction = (exponent < 0) & (abs(self) != 1)
-    return xp.power(self, abs(exponent)) * ~is_fraction
+    # Of a negative exponent only the parity counts, and the lowest has no absolute value.
+    exponent = exponent if is_number else xp.maximum(exponent, exponent & 1)
+    return xp.power(self, exponent) * ~is_fraction
 
 
 @pointwise("clamp clamp.Tensor clip clip.Tensor", 3, checked="min max", **_CHEAP)
