@@ -1,16 +1,22 @@
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/anabranch
 
-# Two environments: `make test` and `make demo` must work where PyTorch is absent.
+# Three environments: `make test` and `make demo` must work where PyTorch and compilers are absent,
+# and the third has two GPUs, by way of tests/cuda_standin.
 VENV := .venv
 ORACLE := .venv-oracle
+CUDA := .venv-cuda
 export ANABRANCH_MODELS ?= $(CACHE)/models
 
 # A strict editable install links each source file, so it is redone when the list changes.
 SOURCES := $(shell find api devices futures engine -type f -not -path '*/__pycache__/*' | sort | cksum | cut -d' ' -f1)
 EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
-.PHONY: demo test stress lint examples wheel-check oracle models bench gpu setup setup-oracle clean
+STANDIN := $(shell find tests/cuda_standin -type f -not -name 'test_*' -not -name '*.md' -not -name '*.pyc')
+ON_STANDIN := $(CUDA)/bin/python -m pytest -q -k 'cuda or gpu' --timeout 900
+
+.PHONY: demo test stress lint examples wheel-check oracle models bench gpu clean
+.PHONY: test-cuda cuda-suites cuda-oracle setup setup-oracle setup-cuda
 
 demo: setup
 	$(VENV)/bin/python examples/digits.py
@@ -39,6 +45,17 @@ models: setup-oracle
 oracle: setup models
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
 
+# In two halves, since most of the time goes into compiling kernels.
+test-cuda: setup-cuda
+	$(CUDA)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) minilm
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory cuda-suites cuda-oracle
+
+cuda-suites: setup-cuda
+	$(ON_STANDIN) --ignore tests/oracle
+
+cuda-oracle: setup-cuda
+	$(ON_STANDIN) tests/oracle
+
 bench: MODELS := minilm vit whisper distilgpt2 resnet50
 bench: models
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(ORACLE)/bin/python -m benchmarks $(ONLY)
@@ -48,9 +65,14 @@ gpu:
 
 setup: $(VENV)/installed-$(SOURCES)
 setup-oracle: $(ORACLE)/installed-$(SOURCES)
+setup-cuda: $(CUDA)/standin-built
 
 $(VENV)/installed-$(SOURCES): EXTRAS := test,lint
-$(ORACLE)/installed-$(SOURCES): EXTRAS := test,oracle
+$(ORACLE)/installed-$(SOURCES) $(CUDA)/installed-$(SOURCES): EXTRAS := test,oracle
+
+$(CUDA)/standin-built: $(STANDIN) | $(CUDA)/installed-$(SOURCES)
+	tests/cuda_standin/build $(CUDA) $(CACHE)/cuda-standin
+	touch $@
 
 # pip makes bytecode for all but editable packages. Where Python may not write any, each process
 # that a test or benchmark starts would compile the source again.
@@ -62,4 +84,4 @@ $(ORACLE)/installed-$(SOURCES): EXTRAS := test,oracle
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(ORACLE) build dist *.egg-info
+	rm -rf $(VENV) $(ORACLE) $(CUDA) build dist *.egg-info

@@ -1,6 +1,4 @@
-"""Generated CUDA kernels, without a GPU: NVRTC compiles them, and the host runs their C++."""
-
-import shutil
+"""Generated CUDA kernels: NVRTC makes a GPU's machine code of them, and the stand-in runs them."""
 
 import numpy as np
 import pytest
@@ -9,7 +7,6 @@ import anabranch as ab
 from anabranch.engine.tuning.native.cuda import DeviceKernel
 from anabranch.engine.tuning.operators import GROUP, kernel_of
 from tests.engine.tuning import formula_cases as cases
-from tests.engine.tuning.emulated_cuda import EmulatedCuPy
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CASES = [(name, dtype) for name in (*cases.ELEMENTWISE, *cases.ROWS) for dtype in ("f4", "f8")]
@@ -46,7 +43,9 @@ def test_nvrtc_compiles_a_group(name, dtype):
 
     binaries = []
 
-    class Compiling(EmulatedCuPy):
+    class Compiling:
+        ndarray, empty = np.ndarray, staticmethod(np.empty)
+
         def RawKernel(self, source, name, options):
             program = nvrtc.createProgram(source, f"{name}.cu", [], [])
             nvrtc.compileProgram(program, [*options, "-arch=sm_90"])
@@ -58,11 +57,14 @@ def test_nvrtc_compiles_a_group(name, dtype):
     assert len(binaries) == 1 and b"fused" in binaries[0]
 
 
-@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-@pytest.mark.parametrize(("name", "dtype"), [*CASES[::2], ("norms", "f8"), ("mixed", None)])
-def test_a_kernels_source_computes_the_unfused_answer(name, dtype):
+@pytest.mark.parametrize(("name", "dtype"), [*CASES, ("mixed", None)])
+def test_a_generated_kernel_computes_the_interpreters_answer(engine, name, dtype):
+    cuda_standin = pytest.importorskip("cuda_standin")
     graph, inputs = case(name, dtype)
-    actual, expected = run_group(graph, inputs, EmulatedCuPy()), ab.interpret(graph, *inputs)
+    program = engine.compile(graph, device="cuda:0")
+    with cuda_standin.counting() as queued:
+        actual, expected = ab.to_host(program(*inputs)), ab.interpret(graph, *inputs)
+    assert queued["kernel fused"] == 1
     if name == "mixed":
         np.testing.assert_array_equal(actual, expected, strict=True)
     else:
