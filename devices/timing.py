@@ -35,8 +35,8 @@ def _stamp_class(kind: str) -> type[Stamp]:
 
 
 def stamp(lane: Lane) -> Stamp | None:
-    """Queue a timestamp on `lane`. None if the device has failed, which its work will report."""
+    """Queue a timestamp on `lane`. None if the device refuses: its work will report a fault."""
     try:
         return _stamp_class(lane.device.kind)(lane)
-    except DeviceError:
+    except (DeviceError, MemoryError):
         return None

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.devices import faults
 from anabranch.devices.pool import pool_of
 from anabranch.devices.threads import FREE_THREADED
 
@@ -150,3 +151,35 @@ def rig_for(kind):
         return SimRig()
     require_gpu()
     return CudaRig()
+
+
+# These three need the stand-in. No real GPU recovers from a fault.
+
+
+@contextlib.contextmanager
+def hold_gpu(device, *streams):
+    """Keep the pool's streams, and these, from advancing inside the block."""
+    import cuda_standin
+
+    with contextlib.ExitStack() as holds:
+        for stream in (*pool_of(ab.Device(device))._by_age, *streams):
+            holds.enter_context(cuda_standin.hold(stream))
+        yield
+
+
+def fault_gpu(device):
+    """Return once Anabranch has noticed."""
+    import cuda_standin
+
+    stream, witness = ab.Stream(device), ab.Future(devices=[device])
+    cuda_standin.fault(stream)
+    for wait in (stream.synchronize, witness.result):
+        with pytest.raises(ab.DeviceError, match="has failed"):
+            wait(TIMEOUT)
+
+
+def recover_gpu(device):
+    import cuda_standin
+
+    cuda_standin.recover(ab.Device(device).index)
+    faults.failed.pop(ab.Device(device), None)

@@ -18,6 +18,8 @@ from anabranch.devices.backend import Array, Backend, Lane
 from anabranch.devices.cuda.flags import any_of_each
 from anabranch.devices.cuda.foreign import foreign_in
 from anabranch.devices.cuda.lanes import CudaLane, PerThreadDefaultLane
+from anabranch.devices.cuda.selection import selecting
+from anabranch.devices.cuda.statuses import reporting
 from anabranch.devices.device import CPU, Device
 from anabranch.devices.errors import DeviceError
 from anabranch.devices.holdings import Group
@@ -76,7 +78,7 @@ class CudaBackend(Backend):
         return cupy
 
     def new_lane(self, device: Device) -> Lane:
-        with cupy.cuda.Device(device.index):
+        with reporting(device):
             stream = cupy.cuda.Stream(non_blocking=True)
         lane = self._lanes[device.index, stream.ptr] = CudaLane(device, stream)
         return lane
@@ -156,7 +158,7 @@ class CudaBackend(Backend):
     def download(self, array: Array, blocking: bool) -> Array:
         if not array.size:
             return np.empty(array.shape, array.dtype)
-        with array.device:
+        with selecting(array.data.device_id):
             # Packed here, because `get` would do it in a way that forgets `Stream.use()`.
             packed = array if array.flags.c_contiguous else array.copy(order="C")
             if blocking:

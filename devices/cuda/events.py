@@ -15,23 +15,12 @@ from cupy.cuda import runtime
 
 from anabranch.devices import faults
 from anabranch.devices.backend import Event, OnFired
-from anabranch.devices.device import Device
+from anabranch.devices.cuda.selection import selecting
+from anabranch.devices.cuda.statuses import NOT_READY, OF_CAPTURE, is_fault, translated
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.threads import NO_THREAD, guarded, log, spawn, spawn_or_call
+from anabranch.devices.threads import NO_THREAD, guarded, log, spawn
 
-NOT_READY = 600
-_CAPTURE_STATUSES = range(900, 911)  # Misuse during graph capture leaves the device healthy.
-
-
-def device_failed(device: Device, cause: Any) -> DeviceError:
-    """Turn an error of a stream or event call into ours, and fail whatever awaits the device."""
-    if cause.status in _CAPTURE_STATUSES:
-        return DeviceError(f"{device} is capturing a CUDA graph, which forbids this: {cause}")
-    message = f"{device} has failed: {cause}. CUDA recovers from this only in a new process."
-    faults.failed.setdefault(device, DeviceError(message))
-    # On another thread, since ours may hold a lock and the watchers run users' callbacks.
-    spawn_or_call(partial(faults.report, device, DeviceError(message)))
-    return DeviceError(message)
+_ATTEMPTS = 8  # At a wait that a healthy device refuses.
 
 
 class CudaEvent(Event):
@@ -43,14 +32,18 @@ class CudaEvent(Event):
 
     def _poll(self) -> bool:
         if not self._fired:
-            # The raw status, because CuPy's `done` reads a failed device as "not yet".
-            status = runtime.eventQuery(self.native.ptr)
-            if status == NOT_READY:
-                return False
-            if status:
-                raise device_failed(self._source.device, runtime.CUDARuntimeError(status))
-            self._fired = True
-        return True
+            device = self._source.device
+            try:
+                with selecting(device.index):  # Else CUDA may make a context on another.
+                    # The raw status, because CuPy's `done` reads a failed device as "not yet".
+                    status = runtime.eventQuery(self.native.ptr)
+            except runtime.CUDARuntimeError as error:
+                status = error.status
+            if not status:
+                self._fired = True
+            elif status != NOT_READY and (status in OF_CAPTURE or is_fault(device, status)):
+                raise translated(device, runtime.CUDARuntimeError(status))
+        return self._fired
 
     def _notify(self, callback: OnFired) -> None:
         try:
@@ -63,15 +56,23 @@ class CudaEvent(Event):
         else:
             self._source.waiter.add(self, callback)
 
+    def _block(self) -> Exception | None:
+        # Whoever is told of an error takes it that no work is left, so a refusal is not enough.
+        for _ in range(_ATTEMPTS):
+            try:
+                if not self._poll():
+                    with self._source.selected():
+                        self.native.synchronize()
+                    self._fired = True
+                return None
+            except (DeviceError, MemoryError) as failure:
+                error = failure
+                if self._source.device in faults.failed:
+                    break
+        return error
+
     def block_and_call(self, callback: OnFired) -> None:
-        error = None
-        try:
-            if not self._poll():
-                with self._source.selected():
-                    self.native.synchronize()
-                self._fired = True
-        except DeviceError as failure:
-            error = failure
+        error = self._block()
         try:
             callback(error)
         except Exception:

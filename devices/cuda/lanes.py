@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,9 @@ import cupy
 from cupy.cuda import runtime
 
 from anabranch.devices.backend import Event, Lane
-from anabranch.devices.cuda.events import NOT_READY, CudaEvent, Waiter, device_failed
+from anabranch.devices.cuda.events import CudaEvent, Waiter
+from anabranch.devices.cuda.selection import restore, select, selecting
+from anabranch.devices.cuda.statuses import NOT_READY, OF_CAPTURE, is_fault, reporting
 from anabranch.devices.device import Device
 from anabranch.devices.errors import DeviceError
 from anabranch.devices.lifetime import release_held_memory
@@ -60,22 +62,23 @@ class CudaLane(Lane):
     def native(self) -> Any:
         return self._stream
 
-    @contextlib.contextmanager
-    def selected(self) -> Iterator[None]:
-        """Select the stream's device, and treat a CUDA error meanwhile as that device's fault."""
-        try:
-            with cupy.cuda.Device(self.device.index):
-                yield
-        except runtime.CUDARuntimeError as error:
-            raise device_failed(self.device, error) from error
+    def selected(self) -> contextlib.AbstractContextManager[None]:
+        return reporting(self.device)
 
     def record(self) -> Event:
-        # The lock keeps the events' numbers in the order in which the stream gets them.
-        with self.selected(), self._recording:
-            native = cupy.cuda.Event(block=True, disable_timing=True)
-            native.record(self._stream)
-            self._recorded += 1
-            return CudaEvent(self, self._recorded, native)
+        with self.selected():
+            try:
+                # The lock keeps the events' numbers in the order in which the stream gets them.
+                with self._recording:
+                    native = cupy.cuda.Event(block=True, disable_timing=True)
+                    native.record(self._stream)
+                    self._recorded += 1
+                    return CudaEvent(self, self._recorded, native)
+            except runtime.CUDARuntimeError as error:
+                # Without an event, nothing keeps the memory that queued work uses from reuse.
+                if error.status not in OF_CAPTURE and not self._is_capturing():
+                    self._stream.synchronize()
+                raise
 
     def wait(self, event: Event) -> None:
         assert isinstance(event, CudaEvent)
@@ -86,7 +89,16 @@ class CudaLane(Lane):
     def busy(self) -> bool:
         # Querying a stream that is being captured would spoil the capture. A failed device reads
         # as idle here, and is reported by the next event.
-        return self._is_capturing() or runtime.streamQuery(self._stream.ptr) == NOT_READY
+        try:
+            with selecting(self.device.index):  # The null stream is the selected device's.
+                status = (
+                    NOT_READY if self._is_capturing() else runtime.streamQuery(self._stream.ptr)
+                )
+        except runtime.CUDARuntimeError as error:
+            status = error.status
+        if not status or status in OF_CAPTURE:
+            return False
+        return status == NOT_READY or not is_fault(self.device, status)
 
     def is_abandoned(self) -> bool:
         # A stream that the user made through CuPy has no handle. Its last references are then
@@ -100,20 +112,15 @@ class CudaLane(Lane):
         except runtime.CUDARuntimeError:
             return False
 
-    def unfinished_work(self) -> Event | None:
-        with self.selected():  # The null stream is that of whichever device is selected.
-            return super().unfinished_work()
-
     def backlog(self) -> Event | None:
         try:
-            return None if self._is_capturing() else self.unfinished_work()
-        except DeviceError:
+            with self.selected():
+                return None if self._is_capturing() else self.unfinished_work()
+        except (DeviceError, MemoryError):  # Either way, no work is left to wait for.
             return None
 
     def enter(self) -> Any:
-        outer_device = runtime.getDevice()
-        if outer_device != self.device.index:
-            runtime.setDevice(self.device.index)
+        selection = select(self.device.index)
         outer_stream = cupy.cuda.get_current_stream()
         outer_plans = None
         if outer_stream.ptr != self._stream.ptr:
@@ -128,10 +135,10 @@ class CudaLane(Lane):
             allocator = partial(_allocate, allocator)
         retrying = cupy.cuda.using_allocator(allocator)
         retrying.__enter__()
-        return outer_device, outer_stream, outer_plans, retrying
+        return selection, outer_stream, outer_plans, retrying
 
     def leave(self, token: Any) -> None:
-        outer_device, outer_stream, outer_plans, retrying = token
+        selection, outer_stream, outer_plans, retrying = token
         retrying.__exit__(None, None, None)
         # CuPy restores the null stream on whichever device is current, and the code inside may
         # have selected another.
@@ -142,8 +149,7 @@ class CudaLane(Lane):
             outer_stream.use()  # CuPy's `with` forgets an earlier `use()`.
         if outer_plans is not None and (plans := _swap_fft_plans(outer_plans)):
             self._fft_plans.append(plans)
-        if outer_device != self.device.index:
-            runtime.setDevice(outer_device)
+        restore(selection)
 
     def __str__(self) -> str:
         return f"stream {self._stream.ptr:#x} of {self.device}"
@@ -154,6 +160,6 @@ class PerThreadDefaultLane(CudaLane):
 
     def backlog(self) -> Event | None:
         # The legacy default stream waits for every thread's default stream.
-        with contextlib.suppress(DeviceError):
+        with contextlib.suppress(DeviceError, MemoryError):
             return CudaLane(self.device, cupy.cuda.Stream.null).record()
         return None

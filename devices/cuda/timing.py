@@ -6,7 +6,8 @@ import cupy
 from cupy.cuda import runtime
 
 from anabranch.devices.backend import Lane
-from anabranch.devices.cuda.lanes import CudaLane
+from anabranch.devices.cuda.selection import selecting
+from anabranch.devices.cuda.statuses import reporting
 from anabranch.devices.timing import Stamp
 
 
@@ -15,8 +16,7 @@ class CudaStamp(Stamp):
     is_simulated = False
 
     def __init__(self, lane: Lane) -> None:
-        assert isinstance(lane, CudaLane)
-        with lane.selected():  # An event belongs to the device that is current when it is made.
+        with reporting(lane.device):  # An event belongs to the device that is current.
             native = cupy.cuda.Event(disable_timing=False)
             native.record(lane.native)
         self._event = native
@@ -24,7 +24,7 @@ class CudaStamp(Stamp):
 
     def seconds_since(self, other: CudaStamp) -> float | None:
         try:
-            with cupy.cuda.Device(self._device):  # Else CUDA may set up a context on another.
+            with selecting(self._device):  # Else CUDA may set up a context on another.
                 # Any status but zero: not reached yet, or never to be, as the device has failed.
                 if runtime.eventQuery(self._event.ptr) or runtime.eventQuery(other._event.ptr):
                     return None

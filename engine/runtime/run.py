@@ -518,7 +518,7 @@ class Run:
             kind = lane.device.kind
             unimplied = [other for other in fence.events if other._source.device.kind != kind]
             fence = fence.without_arrays().but(events=[event, *unimplied])
-        if activation.strand.is_opaque:
+        if activation.strand.is_opaque or activation.strand.suspends:  # Either may have waited.
             fence = capture((), fence)
         activation.frame.fences[activation.strand] = fence
         if activation.unsent:

@@ -1,10 +1,7 @@
-"""What only a real GPU can show. The suites that it shares with the simulator are elsewhere."""
+"""What only CuPy and CUDA can show. The suites that it shares with the simulator are elsewhere."""
 
 import asyncio
 import gc
-import os
-import subprocess
-import sys
 import threading
 import time
 
@@ -15,16 +12,8 @@ import anabranch as ab
 from anabranch.devices import lifetime
 from anabranch.devices.device import backend_of
 from anabranch.devices.transfer import _pack
+from tests.gpu.processes import run_script
 from tests.rigs import SIZE, TIMEOUT, gpus, queued, until_quiet
-
-
-def run_script(script, **environment):
-    command = [sys.executable, "-c", script]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=100, env=os.environ | environment
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.split()
 
 
 def test_a_gpu_that_is_not_there_is_named_with_the_count():
@@ -109,7 +98,9 @@ def test_same_shaped_ffts_on_two_streams_of_one_thread_share_no_plan(rig, cupy):
     def transform(signal):
         spectrum = cupy.fft.fft(signal)
         for _, node in cupy.fft.config.get_plan_cache():
-            plans.setdefault(node.plan, set()).add(ab.current_stream())
+            # The pool's streams keep the plans of earlier tests.
+            if getattr(node.plan, "nx", None) == signal.size:
+                plans.setdefault(node.plan, set()).add(ab.current_stream())
         return spectrum
 
     graph = ab.Graph()
