@@ -4,7 +4,7 @@ import cupy
 import numpy as np
 
 import anabranch as ab
-from benchmarks.harness import alternate, duration, report_cost, report_speedup
+from benchmarks.harness import alternate, duration, report_cost, report_speedup, sized
 
 # One block that iterates a map: long, and far too narrow to fill the GPU.
 NARROW = cupy.RawKernel(
@@ -36,7 +36,7 @@ def large_chain(engine):
             x = np.tanh(x * y + y)
         return x
 
-    x, y = cupy.random.default_rng(0).random((2, 1 << 26), dtype=np.float32)
+    x, y = cupy.random.default_rng(0).random((2, sized(1 << 26, 256)), dtype=np.float32)
     program = engine.compile(ab.trace(chain, x, y), device="cuda:0")
     by_hand = on_one_stream(chain, x, y)
     assert cupy.array_equal(program(x, y), by_hand())
@@ -48,7 +48,7 @@ def narrow_branches(engine):
     @ab.task(returns=np.zeros(256, np.float32))
     def iterate(x):
         y = cupy.empty_like(x)
-        NARROW((1,), (x.size,), (x, y, np.int32(200_000)))
+        NARROW((1,), (x.size,), (x, y, np.int32(sized(200_000, 20))))
         return y
 
     def branches(*arrays):
@@ -69,7 +69,7 @@ def costs(engine):
     def after_a_kernel(wait):
         def call():
             with stream.native:
-                NARROW((1,), (x.size,), (x, x, np.int32(50_000)))
+                NARROW((1,), (x.size,), (x, x, np.int32(sized(50_000, 20))))
             wait(stream.record())
 
         return call

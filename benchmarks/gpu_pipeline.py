@@ -5,10 +5,10 @@ import cupyx
 import numpy as np
 
 import anabranch as ab
-from benchmarks.harness import alternate, duration, report
+from benchmarks.harness import alternate, duration, report, sized
 
-ITEMS = 128
-SIZE = 1 << 24  # 64 MB of float32.
+ITEMS = sized(128, 8)
+SIZE = sized(1 << 24, 256)  # 64 MB of float32.
 
 ITERATE = cupy.ElementwiseKernel(
     "float32 x, int32 steps",

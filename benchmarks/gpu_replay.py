@@ -9,11 +9,11 @@ import numpy as np
 
 import anabranch as ab
 from benchmarks.gpu import on_one_stream
-from benchmarks.harness import alternate, duration, report_speedup
+from benchmarks.harness import IS_TINY, alternate, duration, report_speedup, sized
 from tools.export_models import token_batch
 
 DEVICE = "cuda:0"
-WARM_UP = 40  # Calls in which a program finds what it can capture, and records it.
+WARM_UP = sized(40, 4)  # Calls in which a program finds what it can capture, and records it.
 
 
 def compare(work, engine, graph, inputs, peer, is_right, at_least, calls):
@@ -42,7 +42,7 @@ def branchy(x):
 
 
 def small_kernels(engine):
-    x = ab.to_device(np.random.default_rng(0).random((32, 128), np.float32), DEVICE)
+    x = ab.to_device(np.random.default_rng(0).random(sized((32, 128), (4, 8)), np.float32), DEVICE)
     graph, eager = ab.trace(branchy, x), on_one_stream(branchy, x)
     is_right = partial(cupy.allclose, eager(), atol=1e-4)
     work = f"a branchy graph of {len(graph.nodes)} small kernels, beside eager CuPy"
@@ -60,27 +60,29 @@ def minilm(engine):
     except ImportError as error:
         print(f"MiniLM skipped: it needs PyTorch and transformers ({error})")
         return
-    if not torch.cuda.is_available():
+    peers_device = DEVICE if torch.cuda.is_available() else "cpu"
+    if peers_device == "cpu" and not IS_TINY:
         print("MiniLM skipped: this PyTorch cannot use the GPU")
         return
     # The model's own Python, with the archive's weights, so that nothing is downloaded.
     sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
     model = BertModel(BertConfig(num_attention_heads=12, **sizes))
     model.load_state_dict(torch.export.load(archive).state_dict)
-    model, graph = model.eval().to(DEVICE), ab.load(archive)
+    model, graph = model.eval().to(peers_device), ab.load(archive)
 
     @torch.inference_mode()
     def eager(tensors):
         result = model(**tensors).last_hidden_state
-        torch.cuda.synchronize()
+        torch.get_device_module(peers_device).synchronize()
         return result
 
     def is_close(expected, result):
         return np.abs(ab.to_host(result["last_hidden_state"]) - expected).max() < 2e-4
 
-    for batch, length in [(1, 16), (32, 128)]:
+    for batch, length in sized([(1, 16), (32, 128)], [(1, 4)]):
         arrays = token_batch(np.random.default_rng(1), batch, length)
-        peer = partial(eager, {name: torch.from_numpy(a).to(DEVICE) for name, a in arrays.items()})
+        tensors = {name: torch.from_numpy(array).to(peers_device) for name, array in arrays.items()}
+        peer = partial(eager, tensors)
         is_right = partial(is_close, peer().cpu().numpy())
         work = f"MiniLM at {batch}x{length}, float32, beside eager PyTorch"
         compare(work, engine, graph, ab.to_device(arrays, DEVICE), peer, is_right, 1, calls=10)

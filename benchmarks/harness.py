@@ -3,11 +3,19 @@
 import platform
 import re
 import statistics
+import sys
 import time
 from pathlib import Path
 
 import numpy as np
 import threadpoolctl
+
+# With this option a GPU benchmark only shows that it runs, and reports no figure.
+IS_TINY = "--tiny" in sys.argv
+
+
+def sized(full, tiny):
+    return tiny if IS_TINY else full
 
 
 def machine():
@@ -29,6 +37,7 @@ def alternate(*rivals, rounds=9, calls=1, before=None):
     `before` is called, untimed, ahead of each sample.
     """
     samples = [[] for _ in rivals]
+    rounds, calls = sized((rounds, calls), (1, 1))
     for rival in rivals:
         rival()
     for _ in range(rounds):
@@ -58,6 +67,8 @@ def warm_up(*calls):
 
 
 def duration(seconds):
+    if IS_TINY:
+        return "untimed"
     for unit, size in (("s", 1), ("ms", 1e-3)):
         if seconds >= size:
             return f"{seconds / size:.3g} {unit}"
@@ -65,6 +76,9 @@ def duration(seconds):
 
 
 def report(work, figure, is_met, target, detail=""):
+    if IS_TINY:
+        print(f"{work:<58} ran", flush=True)
+        return
     verdict = "met" if is_met else "MISSED"
     print(f"{work:<58} {figure:>9}  target {target:<8} {verdict:<6}  {detail}", flush=True)
 

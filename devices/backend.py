@@ -95,6 +95,10 @@ class Lane(ABC):
     @abstractmethod
     def record(self) -> Event: ...
 
+    def record_or_finish(self) -> Event:
+        """`record`, for where no caller could take an error. Only a device's fault raises."""
+        return self.record()
+
     @abstractmethod
     def wait(self, event: Event) -> None:
         """Order later work after `event`, without blocking the host."""

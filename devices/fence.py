@@ -252,7 +252,7 @@ def capture(
     groups = [group for group in (Noted(arrays) if arrays else None, foreign) if group]
     homes = dict.fromkeys([device for group in groups for device in group.devices])
     covered = after.devices() if after.recorded is None else after.recorded
-    events = [current_lane(device).record() for device in homes if device not in covered]
+    events = [current_lane(device).record_or_finish() for device in homes if device not in covered]
     events += foreign.library_work() if foreign else ()
     return Fence(
         latest([*after.events, *events]) if events else after.events,

@@ -256,7 +256,7 @@ class Lease:
         used = [device for device in others if device in self._named or device in self._others]
         self.reaches_a_device |= bool(used)
         # Whatever it returned, since it may have written in place.
-        own = [lane.record() for lane, _ in self._entered if lane.device in self.devices]
+        own = [lane.record_or_finish() for lane, _ in self._entered if lane.device in self.devices]
         held = [*self._inputs, *self._reached]
         own += [event for group in held for event in group.library_work()]
         for event in own:
@@ -318,7 +318,9 @@ class Lease:
     def so_far(self) -> Fence:
         """`fence`, from any thread, while the block may still be running."""
         try:
-            events = [lane.record() for lane, _ in list(self._entered) if lane.device is not CPU]
+            events = [
+                lane.record_or_finish() for lane, _ in list(self._entered) if lane.device is not CPU
+            ]
             events += filter(None, [lane.backlog() for lane in list(self._others.values())])
         except Exception:  # The device has failed.
             events = []

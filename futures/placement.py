@@ -74,7 +74,9 @@ def fence_of(
         unfinished = Fence([host_event])
     if may_be_filling(on_host):
         covered = fence.devices() if fence else []
-        events = [current_lane(device).record() for device in writers if device not in covered]
+        events = [
+            current_lane(device).record_or_finish() for device in writers if device not in covered
+        ]
         fence = join([fence, Fence(events)])
         if fence and not all(event._poll() for event in fence.events):
             unfinished = join([unfinished, Fence(fence.events)])

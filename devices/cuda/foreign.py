@@ -87,7 +87,7 @@ class Foreign(Group):
                 lane = lane or self._backend.default_lane(device)
             if lane:
                 lanes[lane] = None
-        return [lane.record() for lane in lanes]
+        return [lane.record_or_finish() for lane in lanes]
 
     def lend(self, to_any_user_stream: bool) -> None:
         for array, device in self._arrays:

@@ -12,6 +12,7 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
+from anabranch.devices import faults
 from anabranch.devices.backend import Event, Lane
 from anabranch.devices.cuda.events import CudaEvent, Waiter
 from anabranch.devices.cuda.selection import restore, select, selecting
@@ -80,11 +81,30 @@ class CudaLane(Lane):
                     self._stream.synchronize()
                 raise
 
+    def record_or_finish(self) -> Event:
+        order = self._recorded
+        try:
+            return self.record()
+        except (DeviceError, MemoryError):
+            if self.device in faults.failed or self._is_capturing():
+                raise
+        passed = CudaEvent(self, order, None)
+        passed._fired = True
+        return passed
+
     def wait(self, event: Event) -> None:
         assert isinstance(event, CudaEvent)
         if not event._fired:
             with self.selected():
-                self._stream.wait_event(event.native)
+                try:
+                    self._stream.wait_event(event.native)
+                except runtime.CUDARuntimeError as error:
+                    if error.status in OF_CAPTURE:
+                        raise
+                    event._poll()  # First, since the fault may be that of the event's device.
+                    if is_fault(self.device, error.status):
+                        raise
+                    event.native.synchronize()  # The host can carry the order instead.
 
     def busy(self) -> bool:
         # Querying a stream that is being captured would spoil the capture. A failed device reads

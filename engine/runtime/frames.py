@@ -132,4 +132,4 @@ class Activation:
         self.send_checks()
         if self.lane is None:
             return self.fence and self.fence.without_arrays()
-        return join([Fence([self.lane.record()], device=self.lane.device), self.fence])
+        return join([Fence([self.lane.record_or_finish()], device=self.lane.device), self.fence])

@@ -292,7 +292,9 @@ class Run:
     def queued_so_far(self) -> Fence | None:
         """For the reader of a run that ends early, who may go on to change its inputs."""
         try:
-            events = [lane.record() for lanes in list(self.lanes.values()) for lane in lanes]
+            events = [
+                lane.record_or_finish() for lanes in list(self.lanes.values()) for lane in lanes
+            ]
         except Exception:  # The device has failed.
             return None
         # Tasks first: one that ends meanwhile has added its work to the run's own by then.

@@ -83,18 +83,23 @@ def slow(x):
     return x + 1
 
 
+async def later(x):
+    return slow(x)
+
+
 @pytest.mark.parametrize("status", [2, INVALID_VALUE])
 @pytest.mark.parametrize("call", CALLS)
 def test_whichever_call_is_refused_work_ends_rightly_or_with_that_error(
-    engine, bystander, call, status
+    engine, bystander, logged, call, status
 ):
     program = engine.compile(ab.trace(across_two_gpus, X))
 
     def attempt():
         with ab.Stream("cuda:0"):
             first = engine.submit(ab.task(slow, "cuda:0"), ab.to_device(X, "cuda:0"))
-        last = program.submit(first).then(lambda parent: slow(parent.value()))
-        assert ab.to_host(last.result(TIMEOUT)).tolist() == ((X + 1) ** 2 + 1).tolist()
+            early = first.then(lambda parent: slow(parent.value()))
+        last = engine.submit(later, program.submit(early)).then(lambda parent: parent.value() - 1)
+        assert ab.to_host(last.result(TIMEOUT)).tolist() == ((X + 2) ** 2).tolist()
 
     before = cuda_standin.calls()[call]
     attempt()
@@ -114,6 +119,21 @@ def test_whichever_call_is_refused_work_ends_rightly_or_with_that_error(
         assert not faults.failed
     attempt()
     assert not bystander.done()
+    assert not logged()
+
+
+def test_a_gpu_that_waits_for_a_failed_one_does_not_fail_with_it(rig, bystander):
+    failing, healthy = ab.Stream(rig.device), ab.Stream(rig.other)
+    with cuda_standin.hold(failing):
+        cuda_standin.fault(failing)
+        event = failing.record()
+    with pytest.raises(RuntimeError, match="IllegalAddress"):
+        failing.native.synchronize()
+    with pytest.raises(ab.DeviceError, match="cuda:0 has failed"):
+        healthy.wait(event)
+    with pytest.raises(ab.DeviceError, match="cuda:0 has failed"):
+        bystander.result(TIMEOUT)
+    healthy.synchronize(TIMEOUT)
 
 
 @pytest.mark.parametrize("status", [700, 719, UNKNOWN])

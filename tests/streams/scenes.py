@@ -12,12 +12,11 @@ import numpy as np
 import trio
 
 import anabranch as ab
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, hold_gpu
 from tests.streams import work
 from tests.streams.ways_in import Way
 from tests.streams.ways_of_reading import WAYS_OF_LOOPING, WAYS_OF_READING, look
 
-DEVICES = ("cpu", "sim:0", "sim:1")
 ROLES = ("submitter", "producer", "reader")
 _numbers = itertools.count()
 
@@ -61,15 +60,16 @@ class Case(NamedTuple):
 class Bench:
     """What cases share: an engine, streams, threads, running loops and small programs."""
 
-    def __init__(self):
+    def __init__(self, kind):
+        self.devices = devices = ("cpu", f"{kind}:0", f"{kind}:1")
         self.patience = TIMEOUT
         self.engine = ab.Engine(1)  # With one worker, an empty task shows that all before it ran.
         self.threads = futures.ThreadPoolExecutor(4)
         self.renew_streams()
         row = np.ones(work.SIZE)
         lookup, copy = ab.trace(work.look_up, row, np.arange(work.SIZE)), ab.trace(np.copy, row)
-        self.lookups = {device: self.engine.compile(lookup, device=device) for device in DEVICES}
-        self.copiers = {device: self.engine.compile(copy, device=device) for device in DEVICES}
+        self.lookups = {device: self.engine.compile(lookup, device=device) for device in devices}
+        self.copiers = {device: self.engine.compile(copy, device=device) for device in devices}
         self._closed = ab.Future()
         self._spawners = {"asyncio": futures.Future(), "trio": futures.Future()}
         self._loops = [
@@ -80,7 +80,12 @@ class Bench:
             thread.start()
 
     def renew_streams(self):
-        self.streams = {role: {device: ab.Stream(device) for device in DEVICES} for role in ROLES}
+        self.streams = {role: {name: ab.Stream(name) for name in self.devices} for role in ROLES}
+
+    def hold(self, device):
+        if device.startswith("sim"):
+            return ab.testing.hold(device)
+        return hold_gpu(device, *(streams[device] for streams in self.streams.values()))
 
     async def _serve_asyncio(self):
         loop = asyncio.get_running_loop()
@@ -166,7 +171,7 @@ class Scene:
                 self._streams["submitter"][device].submit(go.wait)
                 self._streams["producer"][device].submit(go.wait)
             else:
-                holds.enter_context(ab.testing.hold(device))
+                holds.enter_context(self.bench.hold(device))
 
     def release(self):
         """Let the streams go. Before that, swap the weights under any kernels that read them."""

@@ -11,7 +11,7 @@ import pytest
 
 from tests.rigs import TIMEOUT
 from tests.streams import work
-from tests.streams.scenes import LAYOUTS, Bench, Case, Scene
+from tests.streams.scenes import LAYOUTS, Bench, Case, Layout, Scene
 from tests.streams.ways_in import INPUTS, WAYS_IN
 from tests.streams.ways_of_reading import WAYS_OF_LOOPING, WAYS_OF_READING
 from tests.stress.harness import amount
@@ -53,8 +53,17 @@ def cases(way, layout):
 
 @pytest.fixture(scope="module")
 def bench():
-    bench = Bench()
+    bench = Bench("sim")
     yield bench
+    bench.close()
+
+
+@pytest.fixture(scope="module")
+def cuda_bench():
+    cuda_standin = pytest.importorskip("cuda_standin")
+    bench = Bench("cuda")
+    with cuda_standin.jitter(300):  # Or a missing event would seldom give a wrong value.
+        yield bench
     bench.close()
 
 
@@ -72,10 +81,22 @@ def mismatch(bench, case):
     return None if found == expected else f"found {found}, and not {expected}"
 
 
-@pytest.mark.parametrize(("way", "layout"), PAIRS)
-def test_a_reader_finds_what_serial_code_would_leave(bench, way, layout):
+def check(bench, played):
     bench.patience = TIMEOUT
-    failures = [f"{case}: {why}" for case in cases(way, layout) if (why := mismatch(bench, case))]
+    failures = [f"{case}: {why}" for case in played if (why := mismatch(bench, case))]
     work.Scenes.by_number.clear()
     if failures:
         pytest.fail("\n".join([f"{len(failures)} cases failed:", *failures]), pytrace=False)
+
+
+@pytest.mark.parametrize(("way", "layout"), PAIRS)
+def test_a_reader_finds_what_serial_code_would_leave(bench, way, layout):
+    check(bench, cases(way, layout))
+
+
+@pytest.mark.parametrize(("way", "layout"), [p for p in PAIRS if p.values[1].home != "cpu"])
+def test_a_reader_finds_the_same_on_cuda(cuda_bench, way, layout):
+    """Faults aside, after which a GPU's arrays cannot be read."""
+    on_cuda = Layout(*(name.replace("sim", "cuda") for name in layout))
+    played = [case for case in cases(way, layout) if case.outcome != "fault"]
+    check(cuda_bench, [case._replace(layout=on_cuda) for case in played])

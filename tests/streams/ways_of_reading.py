@@ -46,7 +46,7 @@ def unwrapped(outcome):
 @contextlib.contextmanager
 def as_reader_of(scene, outcome):
     """An error orders the streams that were current as it was raised. The reader's follow."""
-    devices = ("sim:0", "sim:1") if isinstance(outcome, Exception) else ()
+    devices = scene.bench.devices[1:] if isinstance(outcome, Exception) else ()
     current = {}
     for device in devices:
         with contextlib.suppress(ab.DeviceError):

@@ -8,6 +8,7 @@ import numpy as np
 import trio
 
 import anabranch as ab
+from anabranch.devices import device
 
 SIZE = 4
 INPUT, STATE, WEIGHTS = 3, 5, 7  # What is written into each array just before the submit.
@@ -21,13 +22,13 @@ class Scenes:
 
 
 def device_of(array):
-    return ab.Device("cpu") if isinstance(array, np.ndarray) else array.device
+    return device.device_of(array) or ab.Device("cpu")
 
 
 def beside(array):
     """Make the device of `array` current, on the stream that is current there already."""
     is_on_host = isinstance(array, np.ndarray)
-    return contextlib.nullcontext() if is_on_host else ab.current_stream(array.device)
+    return contextlib.nullcontext() if is_on_host else ab.current_stream(device_of(array))
 
 
 def write_input(case, x):

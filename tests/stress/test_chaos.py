@@ -1,4 +1,4 @@
-"""Ten thousand runs in flight, of random graphs, while all that can go wrong does."""
+"""Thousands of runs in flight, of random graphs, while all that can go wrong does."""
 
 import contextlib
 import random
@@ -11,12 +11,11 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.pool import pool_of
-from anabranch.devices.sim import memory
 from anabranch.engine.runtime import core
 from tests.stress.harness import PATIENCE, Injected, amount, in_threads, until
+from tests.stress.troubles import CudaTroubles, SimTroubles
 
-RUNS, WAVES = 10_000, 20
-SIMS = ["sim:0", "sim:1"]
+WAVES = 20
 EXAMPLE = np.zeros((3, 3))
 
 # The error that the run's fragile nodes are to raise. A run has its submitter's context.
@@ -111,10 +110,19 @@ class Trial:
         doom.reset(token)
         self.future.add_done_callback(self.endings.append)
 
+    def read(self):
+        """While a GPU is still failed. Afterwards, the work that it skipped would seem finished."""
+        try:
+            self.value, self.error = self.future.result(PATIENCE), None
+        except Exception as error:
+            self.error = error
+
     def verdict(self, storm):
         assert self.endings == [self.future]
         try:
-            outputs = ab.to_host(self.future.result(PATIENCE))
+            if self.error is not None:
+                raise self.error
+            outputs = ab.to_host(self.value)
         except Exception as error:
             if error is self.doom:
                 return "failed node"
@@ -122,9 +130,9 @@ class Trial:
                 return "cancelled"
             if storm.explains_by_closing(error, self.start):
                 return "shut down"
-            if error is storm.fault and "sim:0" in self.subject.devices:
+            if storm.troubles.explains_by_fault(error, self.subject.devices):
                 return "device fault"
-            if isinstance(error, MemoryError) and "sim:1 is out of memory" in str(error):
+            if storm.troubles.explains_by_memory(error, self.subject.devices):
                 return "out of memory"
             error.add_note(f"{self.subject.options}\n{self.subject.graph}")
             raise
@@ -133,31 +141,23 @@ class Trial:
         return "answer"
 
 
-@contextlib.contextmanager
-def short_of_memory(device, spare):
-    device = ab.Device(device)
-    memory.capacity[device] = memory.bytes_in_use(device) + spare
-    try:
-        yield
-    finally:
-        del memory.capacity[device]
-
-
 class Storm:
     """The runs' inputs arrive in waves, each with its trouble, however slow the machine is."""
 
-    def __init__(self, engine, rng, cancels_at_close):
-        self.engine, self.cancels_at_close = engine, cancels_at_close
-        self.fault = ab.DeviceError("an injected fault")
-        places = [["cpu"]] * 3 + [["cpu", "sim:0"], ["cpu", "sim:1"], SIMS]
+    def __init__(self, engine, rng, troubles, cancels_at_close):
+        self.engine, self.troubles, self.cancels_at_close = engine, troubles, cancels_at_close
+        first, second = troubles.devices
+        places = [["cpu"]] * 3 + [["cpu", first], ["cpu", second], [first, second]]
         subjects = [Subject(engine, rng, devices) for devices in places * 4]
         self.waves = []
         for _ in range(WAVES):
             start = ab.Future()
-            trials = [Trial(rng.choice(subjects), rng, start) for _ in range(RUNS // WAVES)]
+            trials = [
+                Trial(rng.choice(subjects), rng, start) for _ in range(troubles.runs // WAVES)
+            ]
             self.waves.append((start, trials))
         self.trials = [trial for _, trials in self.waves for trial in trials]
-        assert sum(not trial.future.done() for trial in self.trials) == RUNS
+        assert sum(not trial.future.done() for trial in self.trials) == troubles.runs
 
     def explains_by_closing(self, error, start):
         if self.cancels_at_close:
@@ -177,21 +177,22 @@ class Storm:
                 start.cancel()
 
     def send_waves(self, starts, rng):
+        troubles = self.troubles
         for number, start in enumerate(starts[:-4]):
             trouble = [
                 contextlib.nullcontext(),
-                ab.testing.hold(rng.choice(SIMS)),
-                short_of_memory("sim:1", rng.randrange(2048)),
+                troubles.hold(rng.choice(troubles.devices)),
+                troubles.short_of_memory(rng),
             ]
             with trouble[number % 3]:
                 start.set_result(None)
                 self.until_quiet()
         # A fault fails every run of its device that is in flight, so it comes late.
-        with ab.testing.hold("sim:0"):
+        with troubles.hold(troubles.devices[0]):
             starts[-4].set_result(None)
             self.until_quiet()
             starts[-3].set_result(None)
-            with ab.testing.inject_fault("sim:0", self.fault):
+            with troubles.fault():
                 self.until_quiet()
         starts[-2].set_result(None)
         self.engine.close(self.cancels_at_close)
@@ -207,22 +208,30 @@ class Storm:
                     trial.was_cancelled = True
 
 
+@pytest.fixture(params=["sim", "cuda"])
+def troubles(request):
+    return SimTroubles() if request.param == "sim" else CudaTroubles()
+
+
 @pytest.mark.parametrize("number", range(amount(1, 12)))
 def test_each_run_ends_with_the_interpreters_answer_or_the_error_aimed_at_it(
-    number, rng, monkeypatch, request
+    troubles, number, rng, monkeypatch, request
 ):
     monkeypatch.setattr(core, "GRACE_SECONDS", PATIENCE)  # No node is stuck, but some are slow.
     if number % 3 == 2:
         request.getfixturevalue("fast_switching")
-    with ab.Engine(threads=rng.randint(2, 5)) as engine:
-        storm = Storm(engine, rng, cancels_at_close=number % 2 == 1)
-        parties = (storm.weather, storm.meddle, storm.meddle)
-        in_threads(*[partial(party, random.Random(rng.random())) for party in parties])
+    with troubles.throughout():
+        with ab.Engine(threads=rng.randint(2, 5)) as engine:
+            storm = Storm(engine, rng, troubles, cancels_at_close=number % 2 == 1)
+            parties = (storm.weather, storm.meddle, storm.meddle)
+            in_threads(*[partial(party, random.Random(rng.random())) for party in parties])
+        for trial in storm.trials:
+            trial.read()
 
     verdicts = Counter(trial.verdict(storm) for trial in storm.trials)
-    troubles = {"failed node", "cancelled", "device fault", "out of memory", "shut down"}
-    assert verdicts.keys() == {"answer", *troubles}
-    assert verdicts["answer"] > RUNS / 3
+    failures = {"failed node", "cancelled", "device fault", "out of memory", "shut down"}
+    assert verdicts.keys() == {"answer", *failures}
+    assert verdicts["answer"] > troubles.runs / 3
     assert (engine._core.pending, engine._core.activity.tokens) == ({}, [])
-    for device in SIMS:
+    for device in troubles.devices:
         assert not any(pool_of(ab.Device(device))._borrowers.values())
