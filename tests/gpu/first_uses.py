@@ -81,9 +81,9 @@ def coroutines(engine, device):
         return x * 2
 
     async def main():
-        return await asyncio.gather(*(engine.submit(double, X) for _ in range(4)))
+        check(await asyncio.gather(*(engine.submit(double, X) for _ in range(4))), X * 2)
 
-    check(asyncio.run(main()), X * 2)
+    asyncio.run(main())
 
 
 def pipeline(engine, device):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 import threading
 import time
 
@@ -92,7 +93,8 @@ def test_out_of_memory_releases_what_is_held_and_retries(rig, cupy, engine):
 
 
 def test_same_shaped_ffts_on_two_streams_of_one_thread_share_no_plan(rig, cupy):
-    signals = np.random.default_rng(0).standard_normal((8, 1_000_003)).astype(np.complex64)
+    length = 10_007 if "cuda_standin" in sys.modules else 1_000_003  # A GPU's must overlap.
+    signals = np.random.default_rng(0).standard_normal((8, length)).astype(np.complex64)
     plans, all_queued = {}, ab.Future()
 
     def transform(signal):
@@ -278,8 +280,8 @@ def test_a_fault_reaches_every_pending_future_and_spares_the_cpu():
 
 
 PER_THREAD = """
-import cupy, anabranch as ab
-x = cupy.ones(1 << 24)
+import sys, cupy, anabranch as ab
+x = cupy.ones(1 << (16 if "cuda_standin" in sys.modules else 24))
 for _ in range(50):
     x += 1
 with ab.Engine() as engine:
