@@ -13,10 +13,10 @@ SOURCES := $(shell find api devices futures engine -type f -not -path '*/__pycac
 EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
 STANDIN := $(shell find tests/cuda_standin -type f -not -name 'test_*' -not -name '*.md' -not -name '*.pyc')
-ON_STANDIN := $(CUDA)/bin/python -m pytest -q -k 'cuda or gpu' --timeout 900
+ON_STANDIN := $(CUDA)/bin/python -m pytest -q --timeout 900
 
 .PHONY: demo test stress lint examples wheel-check oracle models bench gpu clean
-.PHONY: test-cuda cuda-suites cuda-oracle setup setup-oracle setup-cuda
+.PHONY: test-cuda cuda-operators cuda-only cuda-shared setup setup-oracle setup-cuda
 
 demo: setup
 	$(VENV)/bin/python examples/digits.py
@@ -45,16 +45,20 @@ models: setup-oracle
 oracle: setup models
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
 
-# In two halves, since most of the time goes into compiling kernels.
+# Two parts at a time, since most of the time goes into compiling kernels.
 test-cuda: setup-cuda
 	$(CUDA)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) minilm
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory cuda-suites cuda-oracle
+	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory cuda-operators cuda-only cuda-shared
 
-cuda-suites: setup-cuda
-	$(ON_STANDIN) --ignore tests/oracle
+cuda-operators: setup-cuda
+	$(ON_STANDIN) tests/oracle/test_aten_operators.py
 
-cuda-oracle: setup-cuda
-	$(ON_STANDIN) tests/oracle
+cuda-only: setup-cuda
+	$(ON_STANDIN) tests/cuda_standin tests/gpu
+
+cuda-shared: setup-cuda
+	$(ON_STANDIN) -k 'cuda or gpu' --ignore tests/oracle/test_aten_operators.py \
+		--ignore tests/cuda_standin --ignore tests/gpu
 
 bench: MODELS := minilm vit whisper distilgpt2 resnet50
 bench: models
