@@ -269,10 +269,10 @@ def an_ordered_task_may_keep_its_input_until_a_later_call(rig, engine):
     @ab.task(device=rig.device, ordered=True)
     def delay(array):
         previous, Hidden.kept[:] = Hidden.kept[:], [array]
-        return slow_copy(rig)(previous[0]) if previous else None
+        return slow_copy(rig)(previous[0]) if previous else ab.current_stream()
 
-    engine.submit(delay, fresh_one(rig, producer)).result()
-    with rig.stall():
+    own_stream = engine.submit(delay, fresh_one(rig, producer)).result()
+    with rig.stall(own_stream):
         future = engine.submit(delay, np.zeros(1))
         until_quiet(engine)
         overwrite_freed_memory(rig, producer)
