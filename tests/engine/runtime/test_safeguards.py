@@ -132,8 +132,7 @@ def a_host_node_follows_its_download(rig, engine):
     program(np.full(SIZE, 7, np.float32))  # Leaves a wrong answer in the pinned memory.
     with rig.stall():
         future = program.submit(np.ones(SIZE, np.float32))
-        with contextlib.suppress(TimeoutError):
-            future.wait(0.05)
+        until_quiet(engine)
     return future.result()[0]
 
 
