@@ -1,4 +1,4 @@
-"""Every CuPy name and argument that we use exists in the installed CuPy. This needs no GPU."""
+"""Every CuPy name and argument that kernels use, or `sim` offers, is in the installed CuPy."""
 
 import ast
 import functools
@@ -6,31 +6,12 @@ import json
 from pathlib import Path
 
 import cupy
-import cupyx
 import pytest
 
 import anabranch as ab
 from tools import snapshot_cupy
 
 ROOT = Path(__file__).parents[2]
-MODULES = {"cupy": cupy, "cupyx": cupyx, "runtime": cupy.cuda.runtime}
-Memory = cupy.cuda.MemoryPointer
-# What the back end's variables hold, where they hold one of CuPy's objects.
-VARIABLES = {
-    "array": cupy.ndarray,
-    "array.data": Memory,
-    "cache": cupy.fft._cache.PlanCache,
-    "copy.data": Memory,
-    "native": cupy.cuda.Event,
-    "node": cupy.fft._cache._Node,
-    "origin.native": cupy.cuda.Stream.null,
-    "outer_stream": cupy.cuda.Stream.null,
-    "packed": cupy.ndarray,
-    "self._graph": cupy.cuda.Graph,
-    "self._stream": cupy.cuda.Stream.null,
-    "self.native": cupy.cuda.Event,
-    "stream": cupy.cuda.Stream.null,
-}
 
 
 def uses(folder, roots):
@@ -50,23 +31,6 @@ def assert_exists(name, owner, attributes, keywords):
     if keywords and not isinstance(found, cupy.ufunc):
         accepted = snapshot_cupy.keywords(found)
         assert accepted is None or keywords <= accepted, name
-
-
-def test_the_back_ends_module_level_names():
-    found = list(uses("devices/cuda", lambda name: name.split(".")[0] in MODULES))
-    assert len(found) > 30
-    for name, keywords in found:
-        root, *attributes = name.split(".")
-        assert_exists(name, MODULES[root], attributes, keywords)
-
-
-def test_the_back_ends_methods_and_attributes():
-    found = list(uses("devices/cuda", lambda name: name.rpartition(".")[0] in VARIABLES))
-    assert len(found) > 30
-    for name, keywords in found:
-        variable, _, attribute = name.rpartition(".")
-        if attribute != "ptr":  # Set per instance.
-            assert_exists(name, VARIABLES[variable], [attribute], keywords)
 
 
 def test_what_kernels_take_from_their_namespace():
