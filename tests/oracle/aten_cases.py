@@ -780,6 +780,28 @@ def _fractions_for_integers():
         case("affine_grid_generator", ints(0, 9, 3, 2, 3, dtype=dtype), [3, 1, 4, 5], aligned)
 
 
+def _integers_among_floats():
+    x, small = ints(0, 2, 2, 3), a([3, 0, 1], U8)
+    case("rnn_tanh_cell", x, x, ints(-1, 2, 3, 3), ints(-1, 2, 3, 3))
+    weights = [ints(-1, 2, 3, 3), ints(-1, 2, 3, 3)]
+    case("rnn_tanh.input", x[None], x[None], weights, False, 1, 0.0, False, False, False)
+    refused(TypeError, "gru_cell.default", x, x, ints(0, 2, 9, 3), ints(0, 2, 9, 3))
+    for shape, size in ((), []), ((1,), []), ((1, 3), [3]), ((1, 3), [1, 3]):
+        case("sum_to_size", np.ones(shape, U8), size)
+    case("instance_norm", f(2, 3, 4), None, None, small, small + 1, False, 0.1, 1e-3, False)
+    case("binary_cross_entropy_with_logits", f(2, 3), unit(2, 3), None, small, 0)
+    for dtype in (bool, U8, I64):
+        case("istft", z(5, 6), 8, 2, 8, np.full(8, 3).astype(dtype))
+
+
+def _complex_logarithms():
+    case("logaddexp", z(2, 3) * 4, z(3) * 4)
+    ends = np.array([-np.inf, np.inf, 1], np.complex64)
+    case("logaddexp", ends, ends[:, None])
+    for dim in (0, 1):
+        case("logcumsumexp", z(3, 9) * 4, dim)
+
+
 def _long_sums():
     """Across memory, where NumPy adds in turn."""
     x = np.full((4000, 3), 1234.567, F32)
@@ -801,6 +823,8 @@ for _group in (
     _mixed_operands,
     _mixed_precision,
     _fractions_for_integers,
+    _integers_among_floats,
+    _complex_logarithms,
     _long_sums,
 ):
     _group()

@@ -267,6 +267,19 @@ def default_of(argument):
     return "contiguous_format" if value == 0 and "MemoryFormat" in type_ else value
 
 
+@pytest.mark.parametrize("length", [1, 67])
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_zeros_have_pytorchs_signs(length, zero):
+    x = np.full(length, zero, np.float32)
+    for name, other in ("fmax", -x), ("fmin", -x), ("elu", -1.0):
+        graph = ab.Graph()
+        graph.output(graph.call(f"torch.ops.aten.{name}.default", x, other))
+        theirs = getattr(torch.ops.aten, name)(
+            torch.from_numpy(x), other if name == "elu" else torch.from_numpy(other)
+        )
+        np.testing.assert_array_equal(np.signbit(ab.interpret(graph)), theirs.signbit())
+
+
 def test_names_defaults_and_effects_are_those_of_the_schema():
     wrong = {}
     for overload in OVERLOADS:

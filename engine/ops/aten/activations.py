@@ -66,7 +66,7 @@ def _silu(xp: Any, self: Tensor, *, out: Tensor) -> Tensor:
 
 @pointwise("elu")
 def _elu(xp: Any, self: Tensor, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Tensor:
-    return xp.where(self > 0, self * scale, xp.expm1(self * input_scale) * (alpha * scale))
+    return xp.where(self >= 0, self * scale, xp.expm1(self * input_scale) * (alpha * scale))
 
 
 @pointwise("softplus", in_place=False)

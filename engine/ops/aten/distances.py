@@ -110,6 +110,8 @@ def _binary_entropy_of_logits(
     reduction: int = 1,
 ) -> Tensor:
     dtype, self, target = target.dtype, widened(self), widened(target)
+    if pos_weight is not None and pos_weight.dtype.kind in "iu":
+        pos_weight = (pos_weight - 1).astype(target.dtype) + 1  # It wraps round in PyTorch too.
     positive = target if pos_weight is None else target * widened(pos_weight)
     losses = (target - 1) * log_sigmoid(xp, -self) - positive * log_sigmoid(xp, self)
     losses = losses if weight is None else losses * widened(weight)

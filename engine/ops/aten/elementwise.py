@@ -179,6 +179,30 @@ def _logit(xp: Any, self: Tensor, eps: float | None = None) -> Tensor:
     return xp.log(self / (1 - self))
 
 
+def _declare_ignoring_nan(name: str) -> None:
+    @pointwise(name, 2, in_place=False)
+    def formula(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+        result = getattr(xp, name)(self, other)
+        # Of two zeros, PyTorch on the CPU gives the first. NumPy's choice goes by their position.
+        return xp.where(self == other, self, result) if xp is np else result
+
+
+_declare_ignoring_nan("fmax")
+_declare_ignoring_nan("fmin")
+
+
+@pointwise("logaddexp", 2, in_place=False)
+def log_add_exp(xp: Any, self: Tensor, other: Tensor) -> Tensor:
+    if self.dtype.kind != "c":
+        return xp.logaddexp(self, other)
+    is_less = self.real < other.real
+    low, high = xp.where(is_less, self, other), xp.where(is_less, other, self)
+    with np.errstate(all="ignore"):
+        result = high + xp.log1p(xp.exp(low - high))
+        infinite = xp.where(low.real < 0, low, xp.log(xp.exp(low) + xp.exp(high)))
+    return xp.where(xp.isinf(low.real) & (low.real == high.real), infinite, result)
+
+
 @pointwise("isclose", 2, predicate=True, in_place=False)
 def _is_close(
     xp: Any,
@@ -223,8 +247,7 @@ ufunc(both("copysign"), "copysign", _PAIR, to_float=True)
 ufunc("hypot", "hypot", _PAIR, to_float=True)
 for _name in ("gcd", "lcm"):
     ufunc(_name, _name, _PAIR)
-for _name in ("fmax", "fmin", "logaddexp", "logaddexp2"):
-    ufunc(_name, _name, _PAIR, in_place=False)
+ufunc("logaddexp2", "logaddexp2", _PAIR, in_place=False)
 for _name in ("and", "or", "xor"):
     ufunc(both(f"bitwise_{_name} __{_name}__"), f"bitwise_{_name}", _PAIR, **_CHEAP)
     ufunc(f"bitwise_{_name}.Scalar_Tensor", f"bitwise_{_name}", _PAIR, in_place=False)

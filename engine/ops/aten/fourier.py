@@ -115,10 +115,16 @@ def _inverse_short_time(
     frames = _transform(xp, "ifft" if return_complex else "irfft", spectra, [n_fft], [2], norm)
     hop = hop_length or n_fft // 4
     total = n_fft + hop * (self.shape[-1] - 1)
+    # The envelope is summed in the window's own dtype, but for bools, which PyTorch counts.
+    squares = (window * window).astype(np.int64) if window.dtype.kind == "b" else window * window
     signal, envelope = (
         overlap_add(xp, parts, [total], [hop], [1])
-        for parts in (frames * window, xp.broadcast_to(window * window, (1, *frames.shape[1:])))
+        for parts in (
+            xp.multiply(*promoted(frames, window)),
+            xp.broadcast_to(squares, (1, *frames.shape[1:])),
+        )
     )
+    signal, envelope = promoted(signal, envelope)
     start = n_fft // 2 if center else 0
     length = total - 2 * start if length is None else length
     result = with_margins(xp, signal / envelope, [(-start, start + length - total)])

@@ -13,7 +13,15 @@ import numpy as np
 
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.reductions import centred, row_sums, sum_
-from anabranch.engine.ops.aten.rules import Tensor, as_rows, axis, on_axis, widened
+from anabranch.engine.ops.aten.rules import (
+    Tensor,
+    as_dtype,
+    as_rows,
+    axis,
+    is_integral,
+    on_axis,
+    widened,
+)
 
 _NORM: dict[str, Any] = {"widen": True, "seconds_per_element": 2e-9}
 _BATCH = "input weight bias running_mean running_var"
@@ -134,6 +142,7 @@ def _batch_norm_with_statistics(
     x, mean, variance = (
         _batch_statistics(xp, input) if training else (input, running_mean, running_var)
     )
+    mean, variance = (as_dtype(v, x.dtype) if is_integral(v.dtype) else v for v in (mean, variance))
     inverse = 1 / xp.sqrt(variance + eps)
     scale = inverse if weight is None else inverse * weight
     shift = bias

@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.engine.ops.aten.activations import relu, sigmoid
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.products import linear
-from anabranch.engine.ops.aten.rules import Tensor
+from anabranch.engine.ops.aten.rules import Tensor, floating, is_integral
 
 State = list[Tensor]  # The hidden state, and for an LSTM the cell state too.
 # It gets the gates' shares from the input and from the hidden state, and the state.
@@ -44,17 +44,20 @@ def _run_direction(
         state = step(xp, from_inputs[time], linear(xp, state[0], w_hh, b_hh), state)
         if projection:
             state[0] = linear(xp, state[0], *projection)
+        outputs = outputs.astype(state[0].dtype, copy=False)  # tanh makes floats of integers.
         outputs[time] = state[0]
     return outputs, state
 
 
 def _declare_recurrent(name: str, step: Step) -> None:
-    def as_state(hx: Any) -> State:
+    def as_state(input: Tensor, hx: Any) -> State:
+        if name in ("lstm", "gru") and is_integral(input.dtype):
+            raise TypeError(f"{name} needs floats, got {input.dtype}")
         return list(hx) if name == "lstm" else [hx]
 
     @aten(f"{name}_cell", schema("input hx w_ih w_hh", b_ih=None, b_hh=None), **_RECURRENT)
     def cell(xp: Any, input: Tensor, hx: Any, *weights: Tensor) -> Any:
-        (w_ih, w_hh, b_ih, b_hh), state = weights, as_state(hx)
+        (w_ih, w_hh, b_ih, b_hh), state = weights, as_state(input, hx)
         state = step(xp, linear(xp, input, w_ih, b_ih), linear(xp, state[0], w_hh, b_hh), state)
         return tuple(state) if len(state) > 1 else state[0]
 
@@ -73,7 +76,7 @@ def _declare_recurrent(name: str, step: Step) -> None:
                 weights = list(params[unit * each : (unit + 1) * each])
                 if not has_biases:
                     weights[2:2] = [None, None]
-                state = [part[unit] for part in as_state(hx)]
+                state = [part[unit] for part in as_state(input, hx)]
                 output, state = _run_direction(xp, step, x, state, weights, direction == 1)
                 outputs.append(output)
                 finals.append(state)
@@ -83,5 +86,5 @@ def _declare_recurrent(name: str, step: Step) -> None:
 
 _declare_recurrent("lstm", _lstm_step)
 _declare_recurrent("gru", _gru_step)
-_declare_recurrent("rnn_tanh", lambda xp, one, other, state: [xp.tanh(one + other)])
+_declare_recurrent("rnn_tanh", lambda xp, one, other, state: [xp.tanh(floating(one + other))])
 _declare_recurrent("rnn_relu", lambda xp, one, other, state: [relu(xp, one + other)])

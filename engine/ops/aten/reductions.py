@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from anabranch.engine.ops import numpy_linalg
 from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.elementwise import log_add_exp
 from anabranch.engine.ops.aten.rules import (
     BOOL,
     INT64,
@@ -282,7 +284,13 @@ _declare_running_extreme("cummin", "less_equal")
 
 @aten("logcumsumexp", widen=True, seconds_per_element=5e-8)
 def _log_cumsum_exp(xp: Any, self: Tensor, dim: int) -> Tensor:
-    (result,) = scan([xp.atleast_1d(self)], axis(dim, self.ndim), lambda a, b: [xp.logaddexp(a, b)])
+    result, dim = xp.atleast_1d(self), axis(dim, self.ndim)
+    if self.dtype.kind == "c":  # In turn, since the order decides the logarithm's branch.
+        result = result.copy()
+        for before, here in itertools.pairwise(xp.moveaxis(result[..., None], dim, 0)):
+            here[...] = log_add_exp(xp, here, before)
+    else:
+        (result,) = scan([result], dim, lambda a, b: [xp.logaddexp(a, b)])
     return result.reshape(self.shape)
 
 
@@ -295,9 +303,9 @@ aten("frobenius_norm.dim")(
 
 @aten("sum_to_size", views=("self",))
 def _sum_to_size(xp: Any, self: Tensor, size: list[int]) -> Tensor:
-    wanted = (1,) * (self.ndim - len(size)) + tuple(size)
+    wanted = (None,) * (self.ndim - len(size)) + tuple(size)
     over = [dim for dim, count in enumerate(wanted) if count != self.shape[dim]]
-    return (sum_(xp, self, over) if over else self).reshape(size)
+    return (sum_(xp, self, over) if over or not size else self).reshape(size)
 
 
 aten("dist", promote=2, widen=True)(lambda xp, self, other, p=2: vector_norm(xp, self - other, p))
