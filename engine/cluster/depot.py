@@ -39,6 +39,7 @@ class _Entry:
     workers: tuple[Any, ...]
     resources: dict[str, float]
     has_state: bool
+    first_package: Any  # With the initial state, where `package` has that of a retired worker.
     home: str | None = None  # The worker with its state. While there is none, the package has it.
     has_lost_state: bool = False
     holders: set[str] = field(default_factory=set)  # The workers that have fetched the package.
@@ -76,6 +77,7 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
             anabranch_publish=self._publish,
             anabranch_fetch=self._fetch,
             anabranch_begin=self._begin,
+            anabranch_restart=self._restart,
             anabranch_result=self._result,
             anabranch_is_busy=self._is_busy,
             anabranch_drop=self._drop,
@@ -98,7 +100,9 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         """Returns the workers that may run it now, those with the fewest programs first."""
         if client not in self._scheduler.clients:  # It has left, so nothing would remove this.
             return []
-        self._entries[program] = _Entry(client, topic, package, workers, resources, has_state)
+        self._entries[program] = _Entry(
+            client, topic, package, workers, resources, has_state, package
+        )
         able = self.able_workers(program)
         return sorted(able, key=lambda at: sum(at in e.holders for e in self._entries.values()))
 
@@ -132,6 +136,13 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         entry.begun.add(key)
         task.retries = 0  # A retry would be refused, and the refusal would hide the run's error.
         return GRANTED
+
+    def _restart(self, program: str) -> None:
+        """Let any worker start a program afresh, if its state has been lost."""
+        if (entry := self._entries.get(program)) and entry.has_lost_state:
+            entry.has_lost_state = False
+            entry.begun |= entry.runs - entry.results.keys()  # They were for the old state.
+            self.keep_state(program, entry.first_package, f"restart-{program}")
 
     def _result(self, key: str) -> dict[str, Any]:
         entry = self._entries.get(program_of(key))

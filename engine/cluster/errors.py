@@ -25,5 +25,5 @@ def cannot_repeat() -> WorkerLost:
 def state_lost(address: str) -> WorkerLost:
     return WorkerLost(
         f"the worker {address} was lost, and this program's state with it: "
-        "compile the graph again to start afresh"
+        "call its reset(), or compile the graph again, to start afresh"
     )

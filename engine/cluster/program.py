@@ -48,6 +48,7 @@ class ClusterProgram(Opaque):
         self._restrictions: dict[str, Any] = {"workers": workers, "resources": resources}
         self._run_numbers = itertools.count()
         self._resets = 0
+        self._resets_sent = 0  # The most that any run has brought to the workers.
         self._gate = gate
         # Dask keeps no order, so the worker with the state gets one run at a time.
         self._turnstiles = [Turnstile()] if described.state else []
@@ -90,7 +91,8 @@ class ClusterProgram(Opaque):
     def reset(self) -> None:
         """Let the runs submitted from now on start from the initial state. This never waits.
 
-        It clears a `StateError`. What an `ordered` task keeps stays as it is, on its worker.
+        It clears a `StateError`. What an `ordered` task keeps stays as it is, on its worker. If
+        that worker has died, the program starts afresh on another.
         """
         self._resets += 1
 
@@ -152,9 +154,19 @@ class ClusterProgram(Opaque):
                 reply.add_note(f"on the worker {worker}, which needs anabranch installed")
                 raise reply
 
+    async def _require_state(self, resets: int) -> None:
+        """For a run that is about to be sent, and that came after this many resets."""
+        if loss := self._loss:
+            if resets <= self._resets_sent:
+                raise loss()
+            await self._session.client.scheduler.anabranch_restart(program=self._name)
+            self._loss = None
+        self._resets_sent = max(self._resets_sent, resets)
+
     def _lose_state(self, worker: str) -> None:
         self._loss = partial(state_lost, worker)
         for run in self._session.pending():
+            needs_it = program_of(run._key) == self._name and run._resets <= self._resets_sent
             # The value of one that has ended may have been copied to another worker.
-            if program_of(run._key) == self._name and not run._ended._state:
+            if needs_it and not run._ended._state:
                 run._give_up(state_lost(worker))

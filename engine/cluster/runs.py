@@ -283,8 +283,7 @@ class RemoteRun(OnDemand):
 
     async def _send_and_finish(self) -> None:
         program, client = self._program, self._session.client
-        if program._loss:
-            raise program._loss()
+        await program._require_state(self._resets)
         inputs, unpacked = self._inputs, self._unpacked
         if self._state:  # Cancelled just now, so its inputs may have gone.
             return

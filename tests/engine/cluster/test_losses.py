@@ -25,7 +25,9 @@ def assert_lost(future, words):
 
 
 def test_when_the_only_worker_is_killed_and_others_join(tmp_path):
-    doors = {name: Door(tmp_path / name) for name in ("pure", "named", "task", "op", "state")}
+    doors = {
+        name: Door(tmp_path / name) for name in ("pure", "named", "task", "op", "state", "reset")
+    }
     stamps, once = Door(tmp_path / "stamps"), Door(tmp_path / "once")
     stamp = Stamped(stamps)
     with Site(tmp_path, {"a": ["--nthreads", "8"]}) as site, ab.Cluster(site.client) as cluster:
@@ -57,6 +59,10 @@ def test_when_the_only_worker_is_killed_and_others_join(tmp_path):
         with_effects = [effect.submit(0), operator.submit(0)]
         follower = echo.submit(with_effects[0])
         with_state = [counter.submit(2), counter.submit(1)]
+        early_reset = cluster.compile(counting(doors["reset"]))
+        with_state.append(early_reset.submit(2))
+        early_reset.reset()
+        after_reset = early_reset.submit(1)
         for door in doors.values():
             door.wait_for(1)
         site.kill("a")
@@ -73,6 +79,10 @@ def test_when_the_only_worker_is_killed_and_others_join(tmp_path):
         site.add_worker("b")
         assert survivor.result(PATIENCE) == 1
         assert late.result(PATIENCE) == "b"
+        assert after_reset.result(PATIENCE)[0] == 1
+        assert_lost(counter.submit(1), "reset")
+        counter.reset()
+        assert [counter(1)[0], counter(1)[0]] == [1, 2]
         assert (effect(3), pure(4), echo(fetched)) == (3, 4, "fetched")
         assert len(stamps.visits()) == 2  # Once on each worker.
         early = cluster.compile(graph_of(lambda x: worker_name()), workers="a")
