@@ -217,6 +217,8 @@ class Graph:
                 raise GraphError(f"input {value.name!r}: expected {value.type}, got {found}")
         twins.update({value: self.value_of(item) for value, item in given})
         for source in sources:
+            if source.target == nodes.KEYWORD_ORDER:  # It is about the other graph's own inputs.
+                continue
             top = copy_node(source, point, twins)
             for node in (top, *(inner for block in top.blocks for inner in block.walk())):
                 node.device = node.device or self._device

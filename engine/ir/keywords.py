@@ -1,14 +1,17 @@
-"""Inputs that were exported by keyword, whose order in the graph is not the model's own.
+"""Inputs that were exported or traced by keyword, and what their order means.
 
 An archive lists them as its exporter happened to pass them, and does not record the order of
-`forward`. So one may go by position only where no other could have been meant.
+`forward`. So one may go by position only where no other could have been meant. A traced
+function may have gone through its `**kwargs`, and then every call must keep their order.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from anabranch.engine.ir.nodes import KEYWORD_ORDER
+from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, TensorType, Type
 
 if TYPE_CHECKING:
@@ -35,6 +38,24 @@ def possible_swap(alike: Lookalikes, count: int, named: Collection[str]) -> str 
             return (
                 f"the inputs {name!r} and {unnamed[0]!r} were exported by keyword, so their order "
                 f"is unknown and they could be swapped: pass them by name, as in {name}=..."
+            )
+    return None
+
+
+def used_orders(graph: Graph) -> dict[tuple[str, ...], SourceLine | None]:
+    """The keywords whose order the graph rests on, each with the line that used it."""
+    notes = (node for node in graph.block if node.target == KEYWORD_ORDER)
+    return {tuple(note.attributes.get("names", ())): note.origin for note in notes}
+
+
+def wrong_order(
+    orders: Mapping[tuple[str, ...], SourceLine | None], given: Sequence[str]
+) -> str | None:
+    for names, line in orders.items():
+        if [name for name in given if name in names] != [name for name in names if name in given]:
+            return (
+                f"the traced function used the order of its **kwargs{f', at {line}' if line else ''}"
+                f": pass {', '.join(names)} in that order, or trace it with the other"
             )
     return None
 

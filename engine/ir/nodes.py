@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 INPUT = "prim.Input"
 OUTPUT = "prim.Output"
+KEYWORD_ORDER = "prim.KeywordOrder"
 CONSTANT = "prim.Constant"
 LITERAL = "prim.Literal"
 MISSING = "prim.Missing"  # What a text lacked. It has a `reason`, and no kernel.

@@ -186,6 +186,11 @@ def _uses_width(xp: Any, *values: Any, later: str | None = None) -> None:
     """Tells the check of the inputs that the width of these integers matters, or may do `later`."""
 
 
+@define(nodes.KEYWORD_ORDER, structural=True, check=True)
+def _keyword_order(xp: Any, names: tuple[str, ...]) -> None:
+    """Tells the check of the inputs that a call must give these in this order."""
+
+
 @define(COUNT_RUN, writes=("counter",), on_host=True, check=True)
 def _count_run(xp: Any, counter: Any, earlier: int | None = None) -> int:
     """For a stage of a split graph. `earlier` is this item's number in an earlier stage."""

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+
+from anabranch.devices import CPU, current_stream, device_of
 
 
 class Bounds(NamedTuple):
@@ -120,6 +123,7 @@ _STAYS_WITHIN = frozenset(" ".join(_WITHIN).split())
 _UNARY = ("abs", "absolute", "invert", "neg", "negative", "sign", "square")
 _IN_THE_FIRSTS_DTYPE = "full_like masked_fill ones_like pad tril triu zeros_like"
 _HUGE = 1 << 64
+_MOST_TERMS = 1 << 40  # More than memory holds.
 
 
 def terms_of(
@@ -165,6 +169,34 @@ def computed(name: str, terms: Sequence[Bounds | None]) -> Bounds | None:
         return Bounds(dtype, min(extremes), max(extremes))
     is_safe = name in _STAYS_WITHIN or dtype == np.int64
     return Bounds.of_dtype(dtype) if is_safe else None
+
+
+def count_and_axis(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[int | None]:
+    """Of a sum or a product: its most terms if known, and its axis. Empty if it has options."""
+    axis = args[1] if len(args) > 1 else kwargs.get("axis")
+    is_plain = len(args) in (1, 2) and kwargs.keys() <= {"axis", "keepdims"}
+    if not is_plain or not isinstance(axis, int | None):
+        return ()
+    shape = getattr(getattr(args[0], "type", None), "shape", None)
+    sizes = [None] if shape is None else shape if axis is None or not shape else [shape[axis]]
+    return math.prod(sizes) if all(type(size) is int for size in sizes) else None, axis
+
+
+def total(name: str, x: Bounds, count: int | None, dtype: np.dtype[Any]) -> Bounds:
+    """For terms that are not negative."""
+    if "sum" in name:
+        low = x.low if name == "cumsum" else x.low * (count or 0)
+        high = x.high * (_MOST_TERMS if count is None else count)
+    else:
+        low, high = min(x.low, 1), max(x.high, 1) ** (64 if count is None else min(count, 64))
+    return Bounds(dtype, low, high) if x.low >= 0 else Bounds.of_dtype(dtype)
+
+
+def measured_total(name: str, array: Any, axis: int | None, dtype: np.dtype[Any]) -> Bounds:
+    with current_stream(device_of(array) or CPU), np.errstate(all="ignore"):
+        totals = getattr(array, name)(axis=axis, dtype=np.float64)  # Which does not wrap round.
+        low, high = float(totals.min()), float(totals.max())
+    return Bounds(dtype, int(low), int(high)) if high < 2**53 else Bounds.of_dtype(dtype)
 
 
 def any_of(found: Sequence[Bounds]) -> Bounds:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ index index_select max median min repeat roll sort stack take take_along_axis ti
 _FORGETTING = """argmax argmin argpartition argsort argwhere astype bincount count_nonzero cumprod
 cumsum digitize flatnonzero nonzero one_hot prod searchsorted sum tolist _to_copy
 _assert_tensor_metadata"""
+# NumPy's keep the signedness of their operand, though not its width.
+_TOTALS = ("cumprod", "cumsum", "prod", "sum")
 
 
 class _Kind(enum.StrEnum):
@@ -38,6 +40,7 @@ class _Kind(enum.StrEnum):
     SELECTS = enum.auto()
     HOLDS = enum.auto()
     COMPUTES = enum.auto()
+    TOTALS = enum.auto()
     DEPENDS = enum.auto()
 
 
@@ -56,19 +59,26 @@ class _Step(NamedTuple):
 
 
 class Widening:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, takers: Collection[Node], as_given: Collection[Value]) -> None:
+        """The nodes `takers` get the inputs `as_given` unwidened."""
         self._names: dict[Path, list[str]] = {}
         parts = input_parts(graph)
         for value, path in parts.items():
             self._names.setdefault(path, []).append(value.name)
         reached = set(filter(_may_be_widened, parts))
         rest = (node for node in graph.block if not (node.outputs and node.outputs[0] in parts))
-        self._steps = list(_follow(rest, reached)) if reached else []
+        self._steps = list(_follow(rest, reached, takers, as_given)) if reached else []
         self._small_results = dict(_small_results(parts))
 
-    def objection(self, given: Mapping[Path, Bounds], numbers: Mapping[Path, int]) -> str | None:
-        """What would differ if inputs within these bounds were widened. `numbers` are the ints."""
+    def objection(
+        self, given: Mapping[Path, Bounds], numbers: Mapping[Path, int], arrays: Mapping[Path, Any]
+    ) -> str | None:
+        """What would differ if inputs within these bounds were widened.
+
+        `numbers` are the ints among the inputs, and `arrays` those whose values may be read.
+        """
         narrow: dict[str, Bounds] = {}
+        readable = {name: a for path, a in arrays.items() for name in self._names.get(path, ())}
         for path, bounds in given.items():
             whole = next(path[:n] for n in range(len(path), 0, -1) if path[:n] in self._names)
             for name in self._names[whole]:
@@ -97,6 +107,8 @@ class Widening:
                 result = intervals.any_of([*found, *others])
                 if None in terms and result.dtype is not None:
                     result = Bounds.of_dtype(result.dtype)
+            elif step.kind is _Kind.TOTALS:
+                result = _total(step, narrow.get(step.operands[0]), readable)
             elif step.kind is _Kind.COMPUTES and any(name in narrow for name, _ in step.terms):
                 if (result := intervals.computed(step.name, terms)) is None:
                     return f"{step.where} may depend on its width"
@@ -105,6 +117,9 @@ class Widening:
                     continue
                 if not result.fits():
                     return f"{step.where} could wrap round in {result.dtype}"
+                is_integer = step.dtype is not None and step.dtype.kind in "iu"
+                if is_integer and not result._replace(dtype=step.dtype).fits():
+                    return f"{step.where} could wrap round in {step.dtype}"
             if result is not None:
                 narrow.update(dict.fromkeys(step.results, result))
         return None
@@ -115,12 +130,41 @@ class Widening:
         return None if np.can_cast(dtype, small) else f"{where} could wrap round in {small}"
 
 
+def _total(step: _Step, operand: Bounds | None, readable: Mapping[str, Any]) -> Bounds | None:
+    """None if it has the same dtype with and without widening."""
+    if operand is None or operand.dtype is None:
+        return None
+    dtype = np.dtype(np.uint64 if operand.dtype.kind == "u" else np.int64)
+    if dtype == (np.int64 if step.dtype is None else step.dtype):
+        return None
+    if not step.terms:  # It has options, such as a first term.
+        return Bounds.of_dtype(dtype)
+    (_, count), (_, axis) = step.terms
+    if (array := readable.get(step.operands[0])) is not None and array.size:
+        return intervals.measured_total(step.name, array, axis and axis.low, dtype)
+    return intervals.total(step.name, operand, count and count.low, dtype)
+
+
+def reads_only_a_shape(node: Node) -> bool:
+    is_shape = node.target == PROPERTY and node.attributes.get("name") != "dtype"
+    return is_shape or node.target in (SIZE, LEN)
+
+
+def works_in_any_width(node: Node) -> bool:
+    """Whether it can be given narrow integers, with no change to the shapes of its results."""
+    if not (node.target.startswith("numpy.") or node._op.structural) or node._written():
+        return False
+    name = node.target.split(".")[-1]
+    may_mask = name in _INDEXING.split() and any(map(_may_hold_integers, node._inputs[1:]))
+    return not may_mask and _kind_of(node, name, False) not in (_Kind.FORGETS, _Kind.DEPENDS)
+
+
 def note_later_uses(stage: Graph, later: Iterable[Node], forwarded: Sequence[Value]) -> None:
     """Tell a first stage what the `later` nodes do with its outputs, which they call `forwarded`.
 
     Only the first sees that an input was narrow. A node carries this through text and passes.
     """
-    steps = list(_follow(later, set(filter(_may_be_widened, forwarded))))
+    steps = list(_follow(later, set(filter(_may_be_widened, forwarded)), (), ()))
     if any(
         step.kind in (_Kind.COMPUTES, _Kind.DEPENDS) or step.name in _INDEXING.split()
         for step in steps
@@ -130,18 +174,25 @@ def note_later_uses(stage: Graph, later: Iterable[Node], forwarded: Sequence[Val
         stage.insert(USES_WIDTH, arguments | {"later": text}, [])
 
 
-def drop_width_notes(graph: Graph) -> Graph:
+def drop_input_notes(graph: Graph) -> Graph:
     """For a graph whose signature is made from another copy. A reader keeps a value from fusing."""
     for node in graph.block.walk():
-        if node.target == USES_WIDTH:
+        if node.target in (USES_WIDTH, nodes.KEYWORD_ORDER):
             node.erase()
     return graph
 
 
-def _follow(block: Iterable[Node], reached: set[Value]) -> Iterator[_Step]:
+def _follow(
+    block: Iterable[Node],
+    reached: set[Value],
+    takers: Collection[Node],
+    as_given: Collection[Value],
+) -> Iterator[_Step]:
     for node in block:
         if reached.isdisjoint(node._inputs):
             pass
+        elif node in takers:
+            yield _Step(_Kind.DEPENDS, _where(node), _names(set(node._inputs).difference(as_given)))
         elif node.target == USES_WIDTH and "later" in node.attributes:
             yield from _later_steps(node)
         else:
@@ -149,7 +200,7 @@ def _follow(block: Iterable[Node], reached: set[Value]) -> Iterator[_Step]:
             if step.kind not in (_Kind.FORGETS, _Kind.DEPENDS):
                 reached.update(node.outputs)
         for inner in node.blocks:
-            yield from _follow(inner, reached)
+            yield from _follow(inner, reached, takers, as_given)
         if node.target == nodes.IF:
             for result, *sources in zip(
                 node.outputs, *(b.outputs for b in node.blocks), strict=True
@@ -239,6 +290,8 @@ def _step_for(node: Node) -> _Step:
     terms: Sequence[Any] | None = ()
     if kind is _Kind.COMPUTES:
         terms = intervals.terms_of(name, *node._op.arrange(node.arguments), is_aten)
+    elif kind is _Kind.TOTALS:
+        terms = intervals.count_and_axis(*node._op.arrange(node.arguments))
     elif kind is _Kind.HOLDS:
         terms = _company(node._inputs)
     return _Step(
@@ -271,6 +324,11 @@ def _term(item: Any) -> tuple[str | None, Bounds | None]:
     return item.name, Bounds.of_dtype(dtype) if dtype is not None and dtype.kind in "biu" else None
 
 
+def _has_dtype_argument(node: Node) -> bool:
+    args, kwargs = node._op.arrange(node.arguments)
+    return kwargs.get("dtype", args[2] if len(args) > 2 else None) is not None
+
+
 def _kind_of(node: Node, name: str, is_aten: bool) -> _Kind:
     if node.target == PROPERTY:
         return _Kind.DEPENDS if node.attributes.get("name") == "dtype" else _Kind.FORGETS
@@ -285,6 +343,8 @@ def _kind_of(node: Node, name: str, is_aten: bool) -> _Kind:
     casts = name == "to" and isinstance(node.arguments.get("dtype"), np.dtype)
     types = [value.type for value in node.outputs if _may_hold_integers(value)]
     is_number = any(isinstance(value.type, ScalarType) for value in node.outputs)
+    if name in _TOTALS and types and not is_aten and not _has_dtype_argument(node):
+        return _Kind.TOTALS
     if casts or name in _FORGETTING.split() or not (types or is_number):
         return _Kind.FORGETS
     if name in intervals.RULES:

@@ -14,12 +14,13 @@ from anabranch.engine.ir.nodes import CONSTANT, PACKS
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import ANY, examples_in
 from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.as_given import AsGiven
 from anabranch.engine.passes.ownership import (
     copy_constant_outputs,
     written_constants,
     written_inputs,
 )
-from anabranch.engine.passes.widening import drop_width_notes
+from anabranch.engine.passes.widening import drop_input_notes
 from anabranch.engine.runtime.inputs import Signature
 from anabranch.engine.runtime.memory import Footprint
 from anabranch.engine.runtime.plan import Plan, Planner
@@ -64,7 +65,7 @@ def compile_graph(
 ) -> Compiled:
     require_runnable(source)
     backend_of(Device(device))
-    graph = drop_width_notes(source.copy())
+    graph = drop_input_notes(AsGiven(source.copy()).rewrite())
     graph.constants = snapshot(graph.constants)
     for rewrite in passes.OPTIMISATIONS if optimize else ():
         rewrite(graph)
@@ -109,7 +110,7 @@ def compile_graph(
 
 def outline_of(graph: Graph) -> Graph:
     """A copy that keeps no weights alive. Of the constants it has only the single numbers."""
-    outline = drop_width_notes(graph.copy())
+    outline = drop_input_notes(graph.copy())
     outline.constants = snapshot({name: a for name, a in graph.constants.items() if a.size == 1})
     return outline
 

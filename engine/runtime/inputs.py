@@ -19,7 +19,7 @@ from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.errors import InputError
-from anabranch.engine.ir.keywords import lookalikes, possible_swap
+from anabranch.engine.ir.keywords import lookalikes, possible_swap, used_orders, wrong_order
 from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
 from anabranch.engine.ir.type_rules import conflicts
 from anabranch.engine.ir.types import (
@@ -41,6 +41,7 @@ from anabranch.engine.ir.types import (
     examples_in,
     type_of,
 )
+from anabranch.engine.passes.as_given import AsGiven
 from anabranch.engine.passes.intervals import Bounds
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.passes.widening import Widening
@@ -62,6 +63,10 @@ class Accepted(NamedTuple):
     values: list[Any]
     sizes: dict[Symbol, int]
     scale: float  # How large the inputs are beside the examples, where sizes vary.
+    twins: Sequence[Any]  # For the inputs that `AsGiven.rewrite` adds.
+
+    def with_twins(self) -> list[Any]:
+        return [*self.values, *self.twins] if self.twins else self.values
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,9 +84,13 @@ class Signature:
     def __init__(self, graph: Graph, written: Mapping[Path, Device]) -> None:
         self._types = {value.name: value.type for value in graph.inputs}
         self._lookalikes = lookalikes(graph)
+        self._orders = used_orders(graph)
         self._written = written
         self.writes = bool(written)
-        self._widening = Widening(graph)
+        as_given = AsGiven(graph)
+        self._widening = Widening(graph, as_given.takers, as_given.parts)
+        self._as_given = {path: path in as_given.twins for path in as_given.parts.values()}
+        self._twins = list(as_given.twins)
         tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
         self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
 
@@ -101,6 +110,8 @@ class Signature:
             if name in given:
                 self._refuse(f"got the input {name!r} twice")
         given |= kwargs
+        if self._orders and (problem := wrong_order(self._orders, list(given))):
+            self._refuse(problem)
         for name, type_ in types.items():
             if name not in given:
                 if not isinstance(type_, LiteralType | OptionalType):
@@ -130,7 +141,7 @@ class Signature:
 
     def accept(self, values: Sequence[Any]) -> Accepted:
         """Check bound arguments, and convert those that are only read and differ harmlessly."""
-        check = _Check(self._written, self._widening)
+        check = _Check(self._written, self._widening, self._as_given)
         types = self._types.items()
         accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
         check.derived_sizes()
@@ -138,16 +149,18 @@ class Signature:
             self._check_widening(check.widened, check.numbers)
         if self._written:
             check.no_overlap(dict(zip(self._types, accepted, strict=True)))
-        return Accepted(accepted, check.sizes, check.scale)
+        twins = [check.twins[path] for path in self._twins] if self._twins else ()
+        return Accepted(accepted, check.sizes, check.scale, twins)
 
     def _check_widening(self, widened: Sequence[_Widened], numbers: Mapping[Path, int]) -> None:
         objection = self._widening.objection
         # The dtypes alone mostly settle it. Reading the values would wait for their device.
-        if not objection({path: Bounds.of_dtype(a.dtype) for path, a, _ in widened}, numbers):
+        if not objection({path: Bounds.of_dtype(a.dtype) for path, a, _ in widened}, numbers, {}):
             return
         bounds = {path: _bounds_of(array) for path, array, _ in widened}
-        if why := objection(bounds, numbers):
-            alone = (item for item in widened if objection({item[0]: bounds[item[0]]}, numbers))
+        arrays = {path: array for path, array, _ in widened}
+        if why := objection(bounds, numbers, arrays):
+            alone = (w for w in widened if objection({w[0]: bounds[w[0]]}, numbers, arrays))
             path, array, type_ = next(alone, widened[0])
             raise _mismatch(
                 path,
@@ -198,7 +211,12 @@ def _lost_meaning_in(value: Any) -> str | None:
 
 
 class _Check:
-    def __init__(self, written: Mapping[Path, Device], widening: Widening) -> None:
+    def __init__(
+        self, written: Mapping[Path, Device], widening: Widening, as_given: Mapping[Path, bool]
+    ) -> None:
+        """`as_given` has the inputs that stay narrow, and whether each needs a widened twin."""
+        self._as_given = as_given
+        self.twins: dict[Path, Any] = {}
         self._written = written
         self._widening = widening
         self._setters: dict[Symbol, tuple[Path, str]] = {}
@@ -318,16 +336,18 @@ class _Check:
 
     def _tensor(self, value: Any, type_: TensorType, path: Path) -> Any:
         array = value if type(value) is np.ndarray else self._as_array(value, type_, path)
-        dtype, shape = type_.dtype, type_.shape
+        dtype, shape, narrow = type_.dtype, type_.shape, None
         if dtype is not None and array.dtype != dtype:
             widens = array.dtype.kind in "biu" and dtype.kind in "iu"
             if not np.can_cast(array.dtype, dtype, "safe" if widens else "equiv"):
                 raise _mismatch(path, type_, array, ": the dtype differs")
             if not np.can_cast(array.dtype, dtype, "equiv"):
                 self.widened.append((path, array, type_))
-            device = device_of(array)
-            with current_stream(device) if device else contextlib.nullcontext():
-                array = array.astype(dtype)
+                narrow = array if path in self._as_given else None
+            if narrow is None or self._as_given[path]:
+                device = device_of(array)
+                with current_stream(device) if device else contextlib.nullcontext():
+                    array = array.astype(dtype)
         if shape is not None and array.shape != shape:
             if array.ndim != len(shape):
                 raise _mismatch(path, type_, array, f": it has {array.ndim} axes, not {len(shape)}")
@@ -338,8 +358,11 @@ class _Check:
             if type_.example:
                 self.scale = max(self.scale, array.size / max(type_.example.size, 1))
         if array is not value and isinstance(value, np.generic) and path not in self._written:
-            return array[()]  # It stays a scalar, which is what a task or the caller would get.
-        return array
+            # It stays a scalar, which is what a task or the caller would get.
+            array, narrow = array[()], None if narrow is None else value
+        if self._as_given and self._as_given.get(path):
+            self.twins[path] = array
+        return array if narrow is None else narrow
 
     def _as_array(self, value: Any, type_: TensorType, path: Path) -> Any:
         if loss := _lost_meaning_in(value):

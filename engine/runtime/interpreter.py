@@ -12,6 +12,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir import Graph
 from anabranch.engine.ops.evaluation import Evaluator, as_result
 from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.as_given import AsGiven
 from anabranch.engine.passes.ownership import written_constants, written_inputs
 from anabranch.engine.runtime.inputs import Signature
 from anabranch.engine.runtime.notes import blame
@@ -28,7 +29,9 @@ def interpret(graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
     require_runnable(graph)
     aliases = Aliases(graph)
     signature = Signature(graph, dict.fromkeys(written_inputs(graph, aliases), CPU))
-    inputs = to_host(signature.accept(signature.bind(args, kwargs)).values)
+    inputs = to_host(signature.accept(signature.bind(args, kwargs)).with_twins())
+    if signature._twins:
+        graph = AsGiven(graph.copy()).rewrite()
     state = {name: np.array(graph.constants[name]) for name in written_constants(graph, aliases)}
     results = Evaluator(graph.constants | state, blame).run_block(graph.block, inputs)
 

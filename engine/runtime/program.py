@@ -116,7 +116,7 @@ class Program(Opaque):
                     accepted = signature.accept(inputs)
                     seconds = self._fixed_seconds + self._varying_seconds * accepted.scale
                     if seconds < _INLINE_SECONDS:
-                        return self._run_inline(accepted.values)
+                        return self._run_inline(accepted.with_twins())
             finally:
                 try:
                     access.end()
@@ -225,13 +225,14 @@ class _ProgramRun(Run):
             may_be_written = has_writers() or bool(own_streams and host_work())
             self._accepted = accepted or compiled.signature.accept(inputs)
             # A converted input is a copy, made too soon if earlier work is still to write it.
-            if may_be_written and any(map(operator.is_not, inputs, self._accepted.values)):
+            values, twins = self._accepted.values, self._accepted.twins
+            if may_be_written and (twins or any(map(operator.is_not, inputs, values))):
                 self._arguments = futures or futures_in(inputs)
         self._given = None
         if (
             compiled.streams or has_streams()
         ):  # Only now, since a DLPack input may have loaded CuPy.
-            self._given = arrays_of(self._accepted.values if self._accepted else inputs)
+            self._given = arrays_of(self._accepted.with_twins() if self._accepted else inputs)
             origin = origin or origin_here()
         self.access = Access(inputs, compiled.signature.written_in(inputs))
 
@@ -367,7 +368,7 @@ class _ProgramRun(Run):
         accepted, self._accepted = self._accepted, None
         if self.stopped or accepted is None:
             return
-        inputs = accepted.values
+        inputs = accepted.with_twins()
         del accepted
         if self.tracks_devices:
             inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})

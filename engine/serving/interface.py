@@ -34,9 +34,10 @@ class Interface:
         state = [f"writes its constant {name!r}" for name in written_constants(graph, aliases)]
         state += [f"has the ordered task {name!r}" for name in ordered]
         outputs = [value.type for value in graph.outputs] or [LiteralType(None)]
+        checks = signature or Signature(graph, written)
         return cls(
-            signature or Signature(graph, written),
-            {value.name: value.type for value in graph.inputs},
+            checks,
+            dict(checks._types),
             outputs[0] if len(outputs) == 1 else SequenceType(tuple, tuple(outputs)),
             tuple(sorted(state)),
             tuple(dict.fromkeys(path[0] for path in written)),

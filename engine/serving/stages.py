@@ -148,7 +148,7 @@ def _once_queued(result: Future[Any]) -> Future[Any] | None:
 
 
 def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    types = [input_.type for input_ in program._compiled.graph.inputs]
+    types = list(program._compiled.signature._types.values())
     count = len(types)
     if isinstance(value, Mapping) and (count != 1 or isinstance(types[0], TensorType)):
         return (), value

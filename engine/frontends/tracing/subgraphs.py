@@ -13,7 +13,7 @@ from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
 from anabranch.engine.ir.graph import _bind
-from anabranch.engine.ir.keywords import lookalikes, possible_swap
+from anabranch.engine.ir.keywords import lookalikes, possible_swap, used_orders, wrong_order
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
@@ -38,7 +38,8 @@ def call_graph(
     names = [value.name for value in graph.inputs]
     if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
         raise refusal(f"the graph takes the inputs {names}, each once")
-    if problem := possible_swap(lookalikes(graph), len(args), kwargs):
+    problem = possible_swap(lookalikes(graph), len(args), kwargs)
+    if problem := problem or wrong_order(used_orders(graph), [*names[: len(args)], *kwargs]):
         raise refusal(problem)
     given = _bind(graph, dict(zip(names, args, strict=False)) | dict(kwargs))
     sizes: dict[Symbol, Any] = {}

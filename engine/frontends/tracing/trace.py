@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.frontends.tracing.frozen import Review
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
+from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.engine.frontends.tracing.state import State
@@ -133,6 +135,8 @@ def _record(
     kwargs = {name: stand_ins[name] for name in list(given)[positional:]}
 
     def call() -> None:
+        if len(kwargs) > 1:
+            recorder.watch.keywords = KeywordOrder(kwargs, sys._getframe())
         try:
             result = fn(*args, **kwargs)
         except ValueError as error:
@@ -147,6 +151,8 @@ def _record(
     with recorder.inside(graph.block):
         recorder.watch.run(call)
     recorder.captures.refuse_lost_writes()
+    if recorder.watch.keywords:
+        recorder.watch.keywords.note_in(graph)
 
 
 def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:

@@ -19,6 +19,7 @@ import numpy as np
 from anabranch.engine.frontends.tracing import bytecode, numpy_calls, tracers
 from anabranch.engine.frontends.tracing.flow import Site, is_made
 from anabranch.engine.frontends.tracing.identity import check_test
+from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
 from anabranch.engine.frontends.tracing.owners import Owners
 from anabranch.engine.frontends.tracing.places import Change, is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
@@ -78,6 +79,7 @@ class Watch:
         self.draw_sites: dict[int, set[Site]] = {}  # By the id of one of Python's generators.
         self.errstate: Any = None  # What the function has set around the latest traced call.
         self.refused: GraphError | None = None
+        self.keywords: KeywordOrder | None = None
         self._undoes_blocks = undoes_blocks
         self._states = [state]  # Those that the names in running code are added to.
         self._hook = self._on_event
@@ -261,6 +263,8 @@ class Watch:
             if (arg.__name__ in _SOURCE_NAMES or _reaches_out(home)) and not self._in_task:
                 self._on_built_in(frame, arg, home)
         elif event == "call":
+            if self.keywords:
+                self.keywords.on_call(frame)
             module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
             if is_users(module):
                 self._on_call(frame)

@@ -37,7 +37,14 @@ def look_up(which):
         (lambda a: (a - 2) / 2, np.uint8([1, 2, 3]), "wrap round in uint8"),
         (lambda a: a * a, np.int32([1, 2, 100_000]), "wrap round in int32"),
         (lambda a: a << 7, np.int8([1, 2, 3]), "left_shift"),
-        (ab.task(lambda a: a.itemsize), np.int8([1, 2, 3]), "the task"),
+        (lambda a: (ab.task(np.copy)(b := a + 1), b * 2), np.int8([1, 2, 3]), "the task"),
+        (lambda a: (ab.task(np.copy)(a), a + 100), np.int8([1, 2, 127]), "wrap round in int8"),
+        (lambda a: ab.task(np.copy)(np.arange(3, like=a)[a]), MASK, "mask for indices"),
+        (lambda a: np.cumsum(a) - 2, np.uint8([1, 2, 3]), "wrap round in uint64"),
+        (lambda a: -a.sum(), np.uint16([1, 2, 3]), "wrap round in uint64"),
+        (lambda a: a[1:].prod() - a, np.uint8([9, 2, 3]), "wrap round in uint64"),
+        (lambda a: np.diff(np.cumprod(a, 0)), np.uint8([1, 2, 0]), "wrap round in uint64"),
+        (lambda a: a.sum(initial=1) - 9, np.uint8([1, 2, 3]), "wrap round in uint64"),
     ],
 )
 def test_widening_that_would_change_a_value_is_refused(engine, fn, given, cause):
@@ -56,11 +63,59 @@ def test_widening_that_would_change_a_value_is_refused(engine, fn, given, cause)
         (lambda a: a.sum() + (a > 0), MASK),
         (lambda a: a * a + 100, np.uint8([1, 2, 3])),
         (lambda a: a * np.arange(3), np.int8([127, 127, 127])),
+        (lambda a: np.cumsum(a) - 2, np.uint8([2, 0, 3])),
+        (lambda a: np.cumsum(a) - 2, np.int8([1, 2, 3])),
+        (lambda a: np.cumsum(a, dtype=int) - 2, np.uint8([1, 2, 3])),
+        (lambda a: look_up(a.sum(axis=0, keepdims=True) - 1), np.uint8([1, 1, 0])),
+        (lambda a: a[1:].sum() * 2 + a.prod(), np.uint8([255, 255, 255])),
     ],
 )
 def test_harmless_widening_gives_the_plain_values(engine, fn, given):
     program = engine.compile(ab.trace(fn, np.arange(3)))
     np.testing.assert_array_equal(program(given), fn(given))
+
+
+def test_a_sum_of_bools_is_not_made_unsigned(engine):
+    program = engine.compile(ab.trace(lambda a: a.sum() - 2, np.uint8([1, 1, 1])))
+    assert program(~MASK) == 0
+    with pytest.raises(ab.InputError, match="wrap round in uint64"):
+        program(MASK)
+
+
+describe = ab.task(lambda *parts, **named: repr((parts, named)))
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda d: describe(d["a"]),
+        lambda d: (describe(d), d["a"] * TABLE, d["a"].shape),
+        lambda d: (describe(d["a"][1:], n=d["a"] + 100, all=[d["a"].sum()]), d["a"] // 2),
+        lambda d: ab.task(np.flip)(d["a"]) + d["a"] * 2,
+        lambda d: ab.cond(d["a"][0] > 0, lambda: describe(d["a"]), lambda: describe()),
+    ],
+)
+def test_a_task_gets_an_input_as_it_came(engine, fn, device):
+    def on_the_host(d):
+        with ab.on_device("cpu"):
+            return fn(d)
+
+    graph = ab.trace(on_the_host, {"a": np.arange(1, 4)})
+    program = engine.compile(graph, device=device)
+    for a in np.uint8([1, 2, 200]), np.arange(1, 4):
+        np.testing.assert_equal(ab.interpret(graph, {"a": a}), fn({"a": a}))
+        np.testing.assert_equal(ab.to_host(program({"a": ab.to_device(a, device)})), fn({"a": a}))
+
+
+def test_a_task_gets_a_narrow_input_through_a_batcher_and_a_pipeline(engine):
+    def fn(a):
+        return ab.task(lambda a: a * 0 + a.itemsize)(a), a * 0.5
+
+    program = engine.compile(ab.trace(fn, np.arange(3), dynamic={"a": 0}))
+    given = np.int16([1, 2])
+    np.testing.assert_equal(ab.Batcher(program, 8, 0).submit(given).wait(), fn(given))
+    np.testing.assert_equal(list(ab.Pipeline(engine, [program]).map([given])), [fn(given)])
 
 
 def test_widening_is_judged_for_each_part_and_survives_graph_text(engine):
@@ -117,6 +172,70 @@ def test_a_dict_whose_order_is_used_must_keep_it(engine, fn):
 def test_a_dict_that_is_read_by_key_may_come_in_any_order(engine):
     program = engine.compile(ab.trace(lambda d: d["a"] - d["b"], {"a": TABLE, "b": TABLE}))
     assert program({"b": TABLE, "a": TABLE * 2}).tolist() == TABLE.tolist()
+
+
+def joined(**columns):
+    return np.concatenate(list(columns.values()))
+
+
+def less(a, b):
+    return a - b
+
+
+def passing_on(fn):
+    return lambda *args, **kwargs: fn(*args, **kwargs)
+
+
+class Joiner:
+    def __call__(self, **columns):
+        return np.concatenate([columns[key] for key in columns])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        joined,
+        Joiner(),
+        passing_on(joined),
+        passing_on(ab.task(joined)),
+        lambda **columns: np.concatenate(list(dict(**columns).values())),
+        lambda **columns: np.concatenate(list({**columns}.values())),
+        lambda **columns: ab.task(lambda d: joined(**d))(columns),
+    ],
+)
+def test_keywords_whose_order_is_used_must_keep_it(engine, fn):
+    traced = ab.trace(fn, a=TABLE, b=TABLE)
+    for graph in traced, ab.trace(passing_on(traced), a=TABLE, b=TABLE):
+        program = engine.compile(graph)
+        np.testing.assert_array_equal(program(a=TABLE, b=-TABLE), joined(a=TABLE, b=-TABLE))
+        with pytest.raises(ab.InputError, match=r"kwargs, at .*test_input_meaning\.py.*a, b in"):
+            program(b=TABLE, a=TABLE)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        less,
+        passing_on(passing_on(less)),
+        passing_on(ab.task(less)),
+        passing_on(ab.trace(less, TABLE, TABLE)),
+        lambda **columns: columns["a"] - columns.pop("b"),
+        lambda a, b: np.diff(ab.trace(joined, a=TABLE, b=TABLE)(a=b, b=a).reshape(2, 3), axis=0)[0],
+    ],
+)
+def test_other_keywords_may_come_in_any_order(engine, fn):
+    program = engine.compile(ab.trace(fn, a=TABLE, b=TABLE))
+    assert program(b=TABLE, a=TABLE * 2).tolist() == TABLE.tolist()
+
+
+def test_the_order_of_keywords_outlives_text_and_a_split(engine):
+    graph = ab.trace(lambda **columns: np.sort(joined(**columns)), a=TABLE, b=TABLE)
+    pipeline = ab.Pipeline(engine, ab.split(ab.parse(str(graph)), ["cpu", "cpu"]))
+    got, refusal = pipeline.map([{"a": TABLE, "b": TABLE}, {"b": TABLE, "a": TABLE}], True)
+    assert got.tolist() == [10, 10, 20, 20, 30, 30]
+    assert "a, b in that order" in str(refusal)
+    with pytest.raises(ab.GraphError, match="a, b in that order"):
+        ab.trace(lambda x: graph(b=x, a=x), TABLE)
 
 
 class Reversed(np.ndarray):
