@@ -4,7 +4,7 @@ A plain loop is done with an item before it asks for the next. A pipeline is not
 get copies. What they write to a copy is passed back, unless the source has refilled the buffer.
 
 What the first stage is known to write may be state, which the next item must see. So there the
-source waits for the run instead.
+source waits for the run instead. An array that the source is shown never to write is not copied.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from anabranch.engine.ir.contents import attributes_of, checksum
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.runtime.regions import Layout, Region
 from anabranch.engine.serving.source_reach import runs_no_code, spent_references
+from anabranch.engine.serving.source_writes import owner, writable_memory
 from anabranch.engine.serving.stages import Stage
 
 _AMBIGUOUS = (
@@ -94,6 +95,10 @@ class Snapshots:
         self.holds_state = False  # The source can reach those, so it must wait for the run.
         self._lent_state: list[tuple[Any, Any]] = []  # Copies of it, each with its original.
         self._is_in_state = False
+        self._source: Any = None  # During `end_read`.
+        # The item at which the source was searched, and the memory that it could write.
+        self._search: tuple[int, set[int] | None] | None = None
+        self._handed_on: dict[int, Any] = {}  # The owners of memory that it never writes.
         self._lock = guarded(threading.Lock())
         self._loans: list[_Loan] = []
         self._is_reading = False
@@ -115,7 +120,7 @@ class Snapshots:
         with self._lock:
             self._is_reading = True
 
-    def end_read(self, box: list[Any]) -> Any:
+    def end_read(self, box: list[Any], source: Any) -> Any:
         """The item as the stages get it. `box` holds the caller's only reference, or nothing."""
         self._number += 1
         if not self._loans and (not box or type(box[0]) in ATOMS or not self._may_refill):
@@ -125,7 +130,11 @@ class Snapshots:
             self._is_reading = False
             state_in, self._spent = self._first.state_in, None
             self._state = set(map(id, state_in(box[0]))) if box and state_in else set()
-            item = self._part(box, 0, False, {}) if box else None
+            self._source = source
+            try:
+                item = self._part(box, 0, False, {}) if box else None
+            finally:
+                self._source = None
             self._settle()
             return item
 
@@ -180,7 +189,8 @@ class Snapshots:
 
     def _replacement(self, part: Any, is_kept: bool, made: dict[int, Any]) -> Any:
         if _is_memory(part):
-            return self._lend(part) if self._may_be_refilled(part, is_kept) else part
+            is_safe = not self._may_be_refilled(part, is_kept) or self._is_only_handed_on(part)
+            return part if is_safe else self._lend(part)
         if type(part) in (*_LISTS, *_DICTS):
             keys = range(len(part)) if type(part) in _LISTS else list(part)
             changed = self._changed(part, keys, is_kept, made)
@@ -226,6 +236,21 @@ class Snapshots:
             return not memoryview(base).readonly  # Bytes, or a mapped file.
         except TypeError:  # Another library's memory.
             return True
+
+    def _is_only_handed_on(self, buffer: Any) -> bool:
+        """The search is slow, so only the first item that would need a copy gets one."""
+        memory = owner(buffer)
+        is_private = device_of(buffer) or (
+            type(buffer) is type(memory) is np.ndarray and memory.flags.owndata
+        )
+        if self._is_in_state or not (is_private and self._may_write):
+            return False
+        if self._search is None:
+            self._search = self._number, writable_memory(self._source)
+        number, writable = self._search
+        if number == self._number and writable is not None and id(memory) not in writable:
+            self._handed_on[id(memory)] = memory
+        return id(memory) in self._handed_on
 
     def _changed(
         self, holder: Any, keys: Iterable[Any], is_kept: bool, made: dict[int, Any]

@@ -14,7 +14,7 @@ import numpy as np
 _CONTAINERS: Any = ([], (), set(), collections.deque(), {}, {}.values(), {}.items(), range(0))
 _OVER_CONTAINERS: Any = frozenset([*(type(iter(each)) for each in _CONTAINERS), type(reversed([]))])
 _BY_INDEX = type(iter(np.empty(0)))
-_LOOKS_AT_VARIABLES = frozenset(["eval", "exec", "f_locals", "locals", "vars"])
+LOOKS_AT_VARIABLES = frozenset(["eval", "exec", "f_locals", "locals", "vars"])
 _NEVER_GO_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_", "RERAISE", "RAISE_VARARGS")
 
 
@@ -47,7 +47,7 @@ def spent_references(source: Any) -> collections.Counter[int]:
 
 @functools.lru_cache(maxsize=256)
 def _spent_variables(code: CodeType, offset: int) -> frozenset[str]:
-    if not _LOOKS_AT_VARIABLES.isdisjoint(code.co_names):
+    if not LOOKS_AT_VARIABLES.isdisjoint(code.co_names):
         return frozenset()
     bytecode = dis.Bytecode(code)
     steps = list(bytecode)

@@ -252,7 +252,7 @@ class SyncSource(Source):
             except StopIteration:
                 return
             finally:
-                item = snapshots.end_read(box)
+                item = snapshots.end_read(box, iterator)
             self._pass_on(item)
             del item, box
 
@@ -327,7 +327,7 @@ class AsyncSource(Source):
                 except StopAsyncIteration:
                     return
                 finally:
-                    item = snapshots.end_read(box)
+                    item = snapshots.end_read(box, iterator)
                 self._pass_on(item)
                 del item, box
         finally:

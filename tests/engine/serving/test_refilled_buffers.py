@@ -3,6 +3,7 @@
 import array
 import collections
 import dataclasses
+import itertools
 import threading
 import types
 import weakref
@@ -305,3 +306,144 @@ def test_state_that_the_first_task_declares_to_write_is_shared(engine):
     sums = ab.Pipeline(engine, [ab.task(add, mutates=[0])]).map((total, n) for n in range(COUNT))
     assert list(sums) == np.cumsum(range(COUNT)).tolist()
     assert total == 28
+
+
+Pair = collections.namedtuple("Pair", "number total")
+
+
+def drawn(number):
+    return number + 0 * np.random.default_rng(number).random()
+
+
+def through_a_variable(total):
+    for number in range(COUNT):
+        item = {"number": drawn(number), "total": total}
+        yield item
+
+
+def on_an_object(total):
+    owner = types.SimpleNamespace(total=total, count=COUNT)
+    return ((number, owner.total) for number in range(owner.count))
+
+
+def add_in_place(item):
+    number, total = item.values() if isinstance(item, dict) else item
+    total += number
+    return total * 1
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda total: ((number, total) for number in range(COUNT)),
+        lambda total: (Pair(number, total=total) for number in range(COUNT)),
+        lambda total: (dict(number=int(n), total=total) for n in np.arange(COUNT)),  # noqa: C408
+        lambda total: zip(range(COUNT), itertools.repeat(total)),
+        through_a_variable,
+        on_an_object,
+    ],
+)
+def test_any_stage_may_write_an_array_that_the_source_only_hands_on(engine, source, is_later):
+    total = np.zeros(1)
+    stages = [lambda item: item] * is_later + [ab.Pipeline.stage(add_in_place, depth=1)]
+    sums = list(ab.Pipeline(engine, stages).map(source(total)))
+    assert np.concatenate(sums).tolist() == np.cumsum(range(COUNT)).tolist()
+    assert total == 28
+
+
+async def test_a_later_graph_may_write_what_an_async_source_hands_on(engine):
+    total = np.zeros(1)
+
+    async def source():
+        for number in range(COUNT):
+            yield number, total
+
+    graph = ab.trace(lambda number, total: add_in_place((number, total)), 0, total)
+    results = ab.Pipeline(engine, [ab.task(lambda item: item), graph]).map(source())
+    assert [y[0] async for y in results] == np.cumsum(range(COUNT)).tolist()
+
+
+SHARED = np.zeros(1)
+
+
+def refill_shared():
+    SHARED[:] = 3
+
+
+def refilled(buffer):
+    buffer.fill(3)
+    return buffer
+
+
+def through_an_alias(buffer):
+    for _ in range(COUNT):
+        item = [buffer]
+        item[0][:] = 3
+        yield item
+
+
+def through_a_view(buffer):
+    view = buffer[:]
+    return ((buffer, view.fill(3)) for _ in range(COUNT))
+
+
+def through_a_method(buffer):
+    fill = buffer.fill
+    return ((buffer, fill(3)) for _ in range(COUNT))
+
+
+def by_another_thread(buffer):
+    lock = threading.Lock()
+    return ((buffer, lock.locked()) for _ in range(COUNT))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda buffer: ((buffer, refill_shared()) for _ in range(COUNT)),
+        lambda buffer: ((buffer, [refill_shared() for _ in "a"]) for _ in range(COUNT)),
+        lambda buffer: ([refilled(buffer)] for _ in range(COUNT)),
+        lambda buffer: ([np.abs(3.0, out=buffer)] for _ in range(COUNT)),
+        lambda buffer: zip(itertools.repeat(buffer), (refill_shared() for _ in range(COUNT))),
+        through_an_alias,
+        through_a_view,
+        through_a_method,
+        by_another_thread,
+    ],
+)
+def test_an_array_that_the_source_could_write_is_copied(engine, source):
+    assert not any(ab.Pipeline(engine, [lambda item: item[0] is SHARED]).map(source(SHARED)))
+
+
+def counting_up():
+    buffer = np.zeros(1)
+    for buffer[0] in range(COUNT):
+        yield buffer
+
+
+class Camera:
+    def __init__(self):
+        self.frames = counting_up()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.frames)
+
+
+def looping_over(make):
+    for buffer in make():  # noqa: UP028
+        yield buffer
+
+
+def delegating_to(make):
+    yield from make()
+
+
+@pytest.mark.parametrize("make", [counting_up, Camera])
+@pytest.mark.parametrize("source", [looping_over, delegating_to])
+def test_a_buffer_of_an_iterator_that_no_variable_holds_is_copied(engine, source, make):
+    results = list(ab.Pipeline(engine, [lambda x: x]).map(source(make)))
+    assert np.concatenate(results).tolist() == list(range(COUNT))
