@@ -53,9 +53,10 @@ def wrong_order(
 ) -> str | None:
     for names, line in orders.items():
         if [name for name in given if name in names] != [name for name in names if name in given]:
+            place = f", at {line}" if line else ""
             return (
-                f"the traced function used the order of its **kwargs{f', at {line}' if line else ''}"
-                f": pass {', '.join(names)} in that order, or trace it with the other"
+                f"the traced function used the order of its **kwargs{place}: "
+                f"pass {', '.join(names)} in that order, or trace it with the other"
             )
     return None
 

@@ -19,7 +19,7 @@ from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.numpy_devices import masked_call
 from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.engine.passes.aliases import Aliases
-from anabranch.engine.runtime import control, steps
+from anabranch.engine.runtime import control, steps, task_paths
 from anabranch.engine.runtime.arguments import PLAIN
 from anabranch.engine.runtime.codegen import Call, Storage, generate
 from anabranch.engine.runtime.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
@@ -199,6 +199,8 @@ class Planner:
         if task := node.task:
             self.task_devices.add(device)
             fn = node._in_errstate(task.fn)
+            if self._sizes_vary:  # So it may be batched.
+                fn = partial(task_paths.call, fn)
             in_steps = partial(steps.call_task, task, fn)
             if task.turnstile or task.blocking or task.op.writes or device is not CPU:
                 return Call(self._watched(node, in_steps), args, kwargs, in_steps=True)

@@ -2,12 +2,14 @@
 
 A batch is compared with a run of each of its requests alone, until enough different requests have
 agreed. One that disagrees ends the padding, or else the joining, for good. A program may mix rows
-only for some data, so a batch with unusual values is compared too, and now and then any batch.
+only for some data, so a batch with unusual values is compared too, as is one that sends a task a
+new way, and now and then any batch.
 """
 
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded, log
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes.ownership import Path
+from anabranch.engine.runtime.task_paths import Instructions
 from anabranch.engine.serving.batch_extremes import Extremes, Records
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Rows
 from anabranch.engine.serving.batch_trees import flatten, is_array
@@ -26,6 +29,7 @@ from anabranch.engine.serving.batch_trees import flatten, is_array
 ENOUGH = 16  # Different requests that must agree, of each kind.
 _MOST_FROM_ONE_BATCH = ENOUGH // 2
 _MOST_KINDS = 1024
+_ENOUGH_BATCHES = 2  # That must agree, for each instruction of a task.
 # By the bytes of a float. Sums come out differently when a product is blocked for other sizes.
 _TOLERANCES = {2: 1e-2, 4: 1e-4}
 _FINEST_TOLERANCE = 1e-9
@@ -44,6 +48,7 @@ class Checks:
         self._lock = guarded(threading.Lock())
         self._agreed: dict[Hashable, _Extent] = {}
         self._records = Records()
+        self._executed: Counter[object] = Counter()
         self._unchecked, self._gap = 0, ENOUGH  # In batches.
         values = [value for node in graph.block.walk() for value in node.outputs] if graph else []
         dtypes = {getattr(value.type, "dtype", None) for value in values}
@@ -77,8 +82,10 @@ class Checks:
         """Whether the graph shows that no data could make this batch differ."""
         return self._trusts_rows and not _is_padded(requests)
 
-    def is_unusual(self, extremes: Extremes) -> bool:
-        return self._records.are_broken_by(extremes)
+    def is_unusual(self, extremes: Extremes, executed: Instructions) -> bool:
+        """Beside the batches that were checked, once there are any."""
+        is_new = any(self._executed[instruction] < _ENOUGH_BATCHES for instruction in executed)
+        return bool(self._records) and (is_new or self._records.are_broken_by(extremes))
 
     def sample(self, count: int) -> list[int]:
         """The positions to compare in a batch that is not due: two, ever more rarely."""
@@ -89,10 +96,11 @@ class Checks:
             self._unchecked, self._gap = 0, self._gap + 1
             return [self._gap % count, (self._gap + 1) % count]
 
-    def note_extremes(self, extremes: Extremes) -> None:
+    def note_usual(self, extremes: Extremes, executed: Instructions) -> None:
         """Those of a batch, all of whose requests have agreed."""
         with self._lock:
             self._records.add(extremes)
+            self._executed.update(executed)
 
     def note_agreement(self, different: Sequence[Rows], batch: Sequence[Rows]) -> None:
         """Copies of one request prove nothing: their maximum, say, is each one's own."""

@@ -25,6 +25,7 @@ from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.ir.errors import GraphError, Overloaded
 from anabranch.engine.ir.verify import where
+from anabranch.engine.runtime import task_paths
 from anabranch.engine.runtime.access import Access, enclosing, has_writers
 from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
 from anabranch.engine.runtime.blas import usable_cores
@@ -231,7 +232,8 @@ class Batcher(Opaque):
         requests, all_rows = list(parts), list(parts.values())
         if len(requests) > 1 and not self._checks.allow(all_rows):
             return {}
-        run, joined = yield from self._run(batch, parts)
+        noted: task_paths.Instructions = set()
+        run, joined = yield from self._run(batch, parts, noted if len(requests) > 1 else None)
         if len(requests) == 1:
             return {requests[0]: partial(requests[0]._take_outcome, run)}
         if run.exception() is not None:
@@ -241,7 +243,9 @@ class Batcher(Opaque):
             with _streams_after(run._fence, joined.joined) as streams:
                 extremes = {path: extremes_of(array) for path, array in joined.joined.items()}
             extremes = yield from download(extremes, streams.fence)
-        if is_on_trial := self._checks.are_due(all_rows) or self._checks.is_unusual(extremes):
+        executed = noted.copy()  # Work that a task has submitted may still be adding to it.
+        is_unusual = self._checks.is_unusual(extremes, executed)
+        if is_on_trial := is_unusual or self._checks.are_due(all_rows):
             chosen = list(range(len(requests)))
         elif extremes:
             chosen = sorted({*chosen, *self._checks.sample(len(requests))})
@@ -251,7 +255,7 @@ class Batcher(Opaque):
         if singles and not (yield from self._compare(answers, streams.fence, singles, all_rows)):
             answers = {}
         elif is_on_trial and len({source for source, _ in singles.values()}) > 1:
-            self._checks.note_extremes(extremes)
+            self._checks.note_usual(extremes, executed)
         if not self._checks.allow(all_rows):
             answers = {}
         outcomes: _Outcomes = {
@@ -265,7 +269,10 @@ class Batcher(Opaque):
         return outcomes
 
     def _run(
-        self, batch: Batch[_Request], parts: dict[_Request, Rows]
+        self,
+        batch: Batch[_Request],
+        parts: dict[_Request, Rows],
+        executed: task_paths.Instructions | None = None,
     ) -> Steps[tuple[Future[Any], Rows]]:
         """Run these requests of `batch` together. Returns the finished run, and its inputs."""
         requests, all_rows = list(parts), list(parts.values())
@@ -276,6 +283,7 @@ class Batcher(Opaque):
             places = [request._access for request in requests if request._access.is_active()]
             context = Context()
             context.run(enclosing.set, next(iter(places), None))
+            context.run(task_paths.executed.set, executed)
             inputs = list(joined.values.values())
             if isinstance(self._program, Program) and has_streams():  # Its tasks follow them all.
                 origin = join([origin_here(), *(request._origin for request in requests)])

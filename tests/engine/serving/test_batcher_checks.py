@@ -1,5 +1,7 @@
 """No request's answer depends on its company, or on padding."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -262,4 +264,37 @@ def test_checks_never_quite_end(engine, logged):
         with service.spy.busy(service.batcher, usual[0]):
             futures = [service.batcher.submit(x) for x in (*usual[:2], np.full((1, 3), 1.5))]
         results(futures)
+    assert len(logged()) == 1
+
+
+def centred_if_marked(x):
+    if (x == 0.3).any():
+        return x - x.mean()
+    return x
+
+
+def centred_on_an_error(x):
+    try:
+        1 / int((x != 0.3).all())
+    except ZeroDivisionError:
+        return x - x.mean()
+    return x
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="another tracer has the events")
+@pytest.mark.parametrize("options", [{}, {"blocking": True}])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        centred_if_marked,
+        centred_on_an_error,
+        lambda x: centred_if_marked(x) * 2,
+        lambda x: x - x.mean() if (x == 0.3).any() else x,
+    ],
+)
+def test_a_batch_that_sends_a_task_a_new_way_is_checked(engine, logged, fn, options):
+    service = Service(engine, ab.task(fn, **options))
+    usual = [np.full((1, 3), n / 8) for n in range(1, 9)]
+    assert [len(service.runs_for(usual)) for _ in range(3)] == [9, 9, 1]
+    service.runs_for([*usual[:3], np.full((1, 3), 0.3)])
     assert len(logged()) == 1
