@@ -178,7 +178,7 @@ def count_and_axis(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[i
     if not is_plain or not isinstance(axis, int | None):
         return ()
     shape = getattr(getattr(args[0], "type", None), "shape", None)
-    sizes = [None] if shape is None else shape if axis is None or not shape else [shape[axis]]
+    sizes: Any = [None] if shape is None else shape if axis is None or not shape else [shape[axis]]
     return math.prod(sizes) if all(type(size) is int for size in sizes) else None, axis
 
 

@@ -15,7 +15,7 @@ Instructions: TypeAlias = set[tuple[str, int, int]]  # A file, a function's line
 # Set for a run whose tasks are to be followed.
 executed: ContextVar[Instructions | None] = ContextVar("executed", default=None)
 
-_MOST_EVENTS = 1000  # Then a task is left alone, so that a long one loses a fraction of 1 ms.
+_MOST_EVENTS = 300  # Each takes about 1 µs, so a longer task is then left alone.
 _LIBRARIES = frozenset(["anabranch", "cupy", "numpy", "torch", *sys.stdlib_module_names])
 
 
