@@ -16,6 +16,7 @@ from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.task import Task
 from anabranch.engine.ir.types import ANY, Type
+from anabranch.engine.ir.warning_filters import filtered
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.graph import Graph
@@ -166,7 +167,12 @@ class Node:
         self._order = 0
 
     def _in_errstate(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        return np.errstate(**self._errstate)(kernel) if self._errstate else kernel
+        if not self._errstate:
+            return kernel
+        modes = dict(self._errstate)
+        if filters := modes.pop("warnings", None):
+            kernel = filtered(filters)(kernel)
+        return np.errstate(**modes)(kernel)
 
     @property
     def _op(self) -> Op:

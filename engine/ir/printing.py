@@ -97,7 +97,7 @@ class Printer(Speller):
         if node._views is not None:
             notes += f" @views({self.literals(sorted(node._views))})"
         if node._errstate:
-            modes = (f"{kind}={quoted(mode)}" for kind, mode in node._errstate.items())
+            modes = (f"{kind}={self.literals([mode])}" for kind, mode in node._errstate.items())
             notes += f" @errstate({', '.join(modes)})"
         if node.device:
             notes += f' @device("{node.device}")'

@@ -170,8 +170,13 @@ def _property(xp: Any, array: Any, name: str) -> Any:
         return tuple(array)
     if name == "kind":  # The same on every device.
         return "array" if hasattr(array, "dtype") else type(array).__name__
+    if name == "callable":
+        return callable(array)
+    if name.startswith("has "):
+        return hasattr(array, name.removeprefix("has "))
     if name not in ("dtype", "ndim"):
-        raise GraphError(f"{PROPERTY} reads 'dtype', 'ndim', 'len', 'keys' or 'kind', not {name!r}")
+        known = "'dtype', 'ndim', 'len', 'keys', 'kind', 'callable' or 'has <attribute>'"
+        raise GraphError(f"{PROPERTY} reads {known}, not {name!r}")
     return getattr(array, name)
 
 

@@ -209,9 +209,10 @@ class Planner:
             return call
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
-        call = Call(node._in_errstate(self._kernel(node, device)), args, kwargs)
+        call = Call(self._kernel(node, device), args, kwargs)
         if node._op.respell and device is not CPU:
             _respell(call, node, device)
+        call.function = node._in_errstate(call.function)
         if node._op.random:
             call.rng = partial(steps.new_generator, _is_users(node))
         if node._op.elementwise and not (kwargs or call.kwargs) and not node._written():

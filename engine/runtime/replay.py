@@ -155,6 +155,7 @@ def _call(node: Node) -> Call | None:
             _respell(call, node, device)
     except (AttributeError, GraphError):
         return None
+    call.function = node._in_errstate(call.function)
     return call
 
 

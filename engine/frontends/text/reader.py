@@ -29,6 +29,7 @@ _NOTES = {
     "views": '@views("0")',
 }
 _ERROR_MODES = [(k, m) for k in ("divide", "over", "under", "invalid") for m in ("ignore", "warn")]
+_WARNING_ACTIONS = ("ignore", "always", "all", "default", "module", "once")
 _TASK_OPTIONS = {"device", "pure", "ordered", "mutates", "blocking"}
 
 
@@ -212,9 +213,21 @@ def _annotate(node: Node, token: Token, note: _Arguments) -> None:
             node.origin = SourceLine(file, line)
         case "views", names, False if all(type(name) is str for name in names):
             node._views = frozenset(names)
-        case "errstate", [], True if all(item in _ERROR_MODES for item in note.kwargs.items()):
+        case "errstate", [], True if all(map(_is_error_mode, note.kwargs.items())):
             node._errstate = dict(note.kwargs)
         case "task", [], _ if node.task and note.kwargs.keys() <= _TASK_OPTIONS:
             pass  # The task was made with them.
         case _:
             raise Fault(token, f"expected a note like {_NOTES[token]}")
+
+
+def _is_error_mode(item: tuple[str, Any]) -> bool:
+    kind, mode = item
+    if kind != "warnings" or type(mode) is not tuple:
+        return item in _ERROR_MODES
+    return all(
+        type(entry) is tuple
+        and list(map(type, entry)) == [str] * 3
+        and entry[0] in _WARNING_ACTIONS
+        for entry in mode
+    )

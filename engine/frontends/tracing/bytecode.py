@@ -16,7 +16,9 @@ from anabranch.engine.ir.contents import attributes_of
 UNKNOWN: Any = object()
 
 _FILLERS = ("EXTENDED_ARG", "PRECALL", "NOP", "NOT_TAKEN", "PUSH_NULL")
+_BRANCHING = ("JUMP_FORWARD", "POP_JUMP")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_INSPECTORS = ("type", "isinstance", "hasattr", "getattr", "callable")
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "STORE_FAST_LOAD_FAST")
 
 
@@ -46,10 +48,19 @@ def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
 def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
     """The value of the expression that ends at an instruction, and the index before it, or -1.
 
-    No code is run for this: `results` has what calls have returned, by their instruction's index.
+    No code is run for this: `results` has what calls have returned, by their instruction's index,
+    and the entries of `branch_ends_in` for the branches that were taken.
     """
     if index < 0:
         return UNKNOWN, -1
+    value, before = _operand(frame, results.get(~index, index), results)
+    # If that was a branch of a conditional expression, the rest of the expression is passed over.
+    while before > 0 and instructions(frame.f_code)[before].opname.startswith(_BRANCHING):
+        before = _operand(frame, before - 1, results)[1]
+    return value, before
+
+
+def _operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
     item = instructions(frame.f_code)[index]
     if item.opname in _CONSTANTS:
         return item.argval, index - 1
@@ -177,17 +188,37 @@ def _line_of(item: dis.Instruction) -> int | None:
 
 @functools.lru_cache(maxsize=1024)
 def lines_with_tests(code: CodeType) -> set[int | None]:
-    return {_line_of(instructions(code)[index]) for index in tests_in(code).values()}
+    offsets = (*tests_in(code), *branch_ends_in(code))
+    return {_line_of(instruction_at(code, offset)) for offset in offsets}
+
+
+@functools.lru_cache(maxsize=1024)
+def branch_ends_in(code: CodeType) -> dict[int, dict[int, int]]:
+    """For the offset where a branch of a conditional expression ends, what `operand` must know.
+
+    That is the index of the branch's end, under the inverted index of the whole expression's end.
+    """
+    listed, ends = instructions(code), {}
+    for index, (last, item) in enumerate(itertools.pairwise(listed)):
+        if item.opname == "JUMP_FORWARD" and not last.opname.startswith(("STORE_", "POP_")):
+            end = index_at(code, item.argval) - 1
+            ends[item.offset], ends[listed[end].offset] = {~end: index}, {~end: end}
+    return ends
+
+
+def _start_of(item: dis.Instruction) -> Any:
+    return item.positions and (item.positions.lineno, item.positions.col_offset)
 
 
 @functools.lru_cache(maxsize=1024)
 def tests_in(code: CodeType) -> dict[int, int]:
     """The instructions that may test an object without asking it, as offsets with their indices."""
-    asks_type = not {"type", "isinstance"}.isdisjoint(code.co_names)
+    names = (item for item in instructions(code) if item.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inspections = {_start_of(item) for item in names if item.argval in _INSPECTORS}
     return {
         item.offset: index
         for index, item in enumerate(instructions(code))
         if item.opname == "IS_OP"
         or (item.opname.startswith("POP_JUMP") and item.opname.endswith("_NONE"))
-        or (item.opname == "CALL" and asks_type)
+        or (item.opname == "CALL" and _start_of(item) in inspections)
     }

@@ -19,7 +19,7 @@ import numpy as np
 
 from anabranch.engine.frontends.tracing.bytecode import instruction_at
 from anabranch.engine.frontends.tracing.owners import Owners
-from anabranch.engine.frontends.tracing.places import Change, Name
+from anabranch.engine.frontends.tracing.places import UNNAMED, Change, Name
 from anabranch.engine.frontends.tracing.state import REACH_ANY_ATTRIBUTE
 from anabranch.engine.ir.recording import SourceLine
 
@@ -32,6 +32,12 @@ WRITING = {"shuffle", "copyto", "put", "putmask", "place", "fill_diagonal", "at"
 OUTPUTS = {"out", "output"}
 _MODULES = ("np", "numpy", "operator", "xp", "cp", "cupy", "torch")
 _ENDING = {"exit", "_exit", "abort", "fail"}
+# These raise once their object is empty, unless they get more than so many arguments.
+_TAKING = {"next": 1, "heappop": 1, "popitem": 0, "popleft": 0, "get_nowait": 0, "__next__": 0}
+_TAKING |= {"pop": 1, "send": 1}
+_RUN_OUT = {"StopIteration", "IndexError", "KeyError", "LookupError", "Empty", "QueueEmpty"}
+_RUN_OUT |= {"Exception", "BaseException"}
+_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _SOME = object()  # In place of an attribute's owner: at least one object's is marked.
 _JUMPS = (ast.Break, ast.Continue, ast.Return)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -103,6 +109,29 @@ def _name_called(call: ast.Call) -> Any:
     return getattr(call.func, "attr", getattr(call.func, "id", None))
 
 
+@functools.lru_cache(maxsize=256)
+def _comprehension_variables(function: ast.AST) -> dict[ast.AST, tuple[ast.AST, str]]:
+    """For each use of one, its comprehension and its name."""
+    found: dict[ast.AST, tuple[ast.AST, str]] = {}
+    for node in ast.walk(function):  # Outer ones first.
+        if isinstance(node, _COMPREHENSIONS):
+            names = {getattr(p, "id", None) for g in node.generators for p in ast.walk(g.target)}
+            outside = set(ast.walk(node.generators[0].iter))
+            for part in ast.walk(node):
+                if isinstance(part, ast.Name) and part.id in names and part not in outside:
+                    found[part] = (node, part.id)
+    return found
+
+
+def _catches_running_out(node: ast.AST) -> bool:
+    kinds = [h.type or ast.Name("Exception") for h in getattr(node, "handlers", ())]
+    for item in getattr(node, "items", ()):
+        if isinstance(call := item.context_expr, ast.Call) and _name_called(call) == "suppress":
+            kinds += call.args
+    parts = (part for kind in kinds for part in ast.walk(kind))
+    return any(getattr(part, "attr", getattr(part, "id", None)) in _RUN_OUT for part in parts)
+
+
 class Flow:
     def __init__(
         self,
@@ -157,13 +186,14 @@ class Flow:
         """A line that reads them, if they reach the result."""
         return _Search(self, {key for name in names for key in _keys_of(Name(name))}).run()
 
-    def from_changes(self, changes: Iterable[Change]) -> SourceLine | None:
+    def from_changes(self, changes: Iterable[Change], run_out: bool = False) -> SourceLine | None:
+        """`run_out` says that taking items from them will fail in a later call."""
         marked: set[Any] = set()
         for change in changes:
             keys = [key for name in change.names for key in _keys_of(name)]
             items = () if change.item is None else (change.item, ...)
             marked.update([(key, item) for key in keys for item in items] or keys)
-        return _Search(self, marked).run()
+        return _Search(self, marked, run_out).run()
 
 
 def _keys_of(name: Name) -> list[Any]:
@@ -176,8 +206,10 @@ def _keys_of(name: Name) -> list[Any]:
 class _Search:
     """Marks all that depends on what is marked, until that includes the result or stops growing."""
 
-    def __init__(self, flow: Flow, marked: set[Any]) -> None:
+    def __init__(self, flow: Flow, marked: set[Any], run_out: bool = False) -> None:
         self._flow = flow
+        self._run_out = run_out
+        self._handler: ast.AST | None = None  # The statement that would catch that failure.
         self._marked = marked
         self._lines: list[SourceLine] = []
         self._reaches = False
@@ -187,7 +219,7 @@ class _Search:
         while count != len(self._marked) and not self._reaches:
             count = len(self._marked)
             for code, node in self._flow.definitions.items():
-                self._code = code
+                self._code, self._inner_variables = code, _comprehension_variables(node)
                 if isinstance(node, ast.Lambda):
                     self._statement(ast.copy_location(ast.Return(node.body), node.body), False)
                 else:
@@ -201,11 +233,13 @@ class _Search:
         code = self._code
         if isinstance(node, ast.Attribute):
             name, owners = f".{node.attr}", self._flow.owners.of(code, node.value)
-            if owners is None:
+            if owners is None or not self._inner_variables.keys().isdisjoint(ast.walk(node)):
                 return [name] if is_stored else [name, (_SOME, name)]
             return [(_SOME, name) if is_stored else name, *((owner, name) for owner in owners)]
         if not isinstance(node, ast.Name):
             return []
+        if node in self._inner_variables:
+            return [self._inner_variables[node]]
         own = [(code, node.id)] if is_stored else [(code, node.id), f"={node.id}"]
         if node.id in code.co_cellvars:
             return [node.id, *own]
@@ -276,8 +310,12 @@ class _Search:
                 for part in ast.walk(node.pattern):
                     self._mark(ast.Name(getattr(part, "name", None) or ""))
             is_decided = is_cut or (is_decided if isinstance(node, ast.With) else depends)
+            outer = self._handler
             for field in ("body", "handlers", "cases", "orelse", "finalbody"):
-                self._block(getattr(node, field, ()), is_decided)
+                is_caught = self._run_out and field == "body" and _catches_running_out(node)
+                self._handler = node if is_caught else outer
+                may_be_skipped = (node, "fails") in self._marked and field != "finalbody"
+                self._block(getattr(node, field, ()), is_decided or may_be_skipped)
             for kind in _JUMPS:
                 if any((part, kind) in self._marked for part in inner):
                     is_loop = isinstance(node, ast.For | ast.While)
@@ -390,6 +428,11 @@ class _Search:
         if isinstance(function, ast.Attribute) and hasattr(np.ndarray, name) and not callees:
             function = function.value  # `x.sum()` has nothing to do with a meter's `sum`.
         found = self._reads(function, is_decided) or (bool(marked) and not followed)
+        takes = self._run_out and not callees and len(node.args) <= _TAKING.get(name, -1)
+        if takes and (found or UNNAMED in self._marked) and not is_decided:
+            self._marked.add((self._handler, "fails"))
+            self._reaches |= self._handler is None
+            self._lines.append(SourceLine(self._code.co_filename, node.lineno))
         written = [] if callees else written_by(node)
         if found or is_decided or end in self._marked:
             self._marked |= spelled if name == "setattr" else set()

@@ -20,6 +20,7 @@ from anabranch.engine.frontends.tracing.bytecode import instruction_at, instruct
 from anabranch.engine.frontends.tracing.flow import Flow, Site
 from anabranch.engine.frontends.tracing.identity import TYPE_DIFFERS
 from anabranch.engine.frontends.tracing.places import (
+    UNTOLD,
     Attributes,
     Change,
     Clock,
@@ -28,7 +29,7 @@ from anabranch.engine.frontends.tracing.places import (
     Position,
     Sealed,
 )
-from anabranch.engine.frontends.tracing.refusals import refusal
+from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.frontends.tracing.watch import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
@@ -48,6 +49,10 @@ _IN_A_BLOCK = (
 )
 _BY_A_TASK = (
     "is changed by a task, and every run would read what it holds now. Return it from the task"
+)
+_WARNINGS_READ = (
+    "the warnings of traced calls are recorded here and feed the result, so every run would reuse "
+    f"those of the example. {USE_A_TASK}"
 )
 _DIFFERS = (
     "a second call gave another graph, so the function reads something that changes, such as a "
@@ -92,6 +97,16 @@ class Review:
                 yield from self._feeding(changes[: len(changes) // 2])
                 yield from self._feeding(changes[len(changes) // 2 :])
 
+    def _running_out(self, changes: list[Change]) -> Iterator[tuple[Change, SourceLine]]:
+        """Taking an item matters even if it is dropped, where it will fail in a later call."""
+        taken = [change for change in changes if change.takes_items]
+        places = {*(self._watch.state.places if taken else ()), *(c.place for c in taken)}
+        endless = [place for place in places if type(place) is Position and place.is_endless]
+        renewed = {id(item) for place in endless for item in (place.owner, *place.sources)}
+        for change in {c.place: c for c in taken if id(c.place.owner) not in renewed}.values():
+            if line := self.flow.from_changes([change], run_out=True):
+                yield change, line
+
     def _task_that_reads(self, change: Change) -> SourceLine | None:
         """Runs repeat a task, and not the assignment that the function made for it."""
         if not isinstance(change.place, Attributes | Global):
@@ -120,9 +135,11 @@ class Review:
         return not any(node._written() for node in self._recorder.graph.block.walk())
 
     def check(self) -> None:
-        for site in self._watch.type_reads:
+        problems = dict.fromkeys(self._watch.type_reads, TYPE_DIFFERS)
+        problems |= dict.fromkeys(self._watch.warning_logs, _WARNINGS_READ)
+        for site, problem in problems.items():
             if self.flow.from_sites([site]) or self.flow.lacks_source(site):
-                raise refusal(TYPE_DIFFERS, site.line)
+                raise refusal(problem, site.line)
         in_doubt = [*self._check_blocks(), *self._check_tasks()]
         self._check_state()
         if in_doubt:
@@ -133,7 +150,7 @@ class Review:
         changes = self._watch.block_changes
         line: SourceLine | None
         sure = [c for c in changes if not c.fills_a_cache and type(c.place) is not Draws]
-        for change, line in self._feeding(sure):
+        for change, line in itertools.chain(self._feeding(sure), self._running_out(sure)):
             raise refusal(f"{change} {_IN_A_BLOCK}", line)
         for change in sure:
             # With no source to go by, a variable of the function's own is taken to matter.
@@ -183,6 +200,10 @@ class Review:
         for change, line in self._feeding(list(filter(_is_used_up, changes))):
             raise self._refusal(change, line)
         suspects = []
+        for change, line in self._running_out(changes):
+            if change.new is UNTOLD and not watch.state.has_named("seek"):
+                raise self._refusal(change, line)
+            suspects.append(_Suspect(change, line, True))
         for change in watch.draws:
             line = self._line_of_draws(change)
             feeds = bool(line) or not isinstance(change.place.owner, random.Random)

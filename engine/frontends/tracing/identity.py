@@ -1,4 +1,4 @@
-"""Tests that Python answers without asking a stand-in: `is`, `type(x)` and some of `isinstance`."""
+"""Tests that Python answers without asking a stand-in: `is`, `type(x)`, `hasattr` and the like."""
 
 from __future__ import annotations
 
@@ -12,44 +12,59 @@ from anabranch.engine.frontends.tracing.bytecode import UNKNOWN, instructions, o
 from anabranch.engine.frontends.tracing.inference import Basis
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.frontends.tracing.tracers import Traced, TracedArray, TracedObject
-from anabranch.engine.ir.types import ANY, ScalarType
+from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.ops.prim import IS
 
 TYPE_DIFFERS = (
-    "this reads the type or the text of a traced value, which is not that of the real one. For an "
-    f"array or a number, use isinstance(...). Or: {USE_A_TASK}"
+    "this reads the type, the attributes or the text of a traced value, which are not those of the "
+    f"real one. For an array or a number, use isinstance(...). Or: {USE_A_TASK}"
 )
 
 
 def check_test(frame: FrameType, index: int, results: Mapping[int, Any]) -> bool:
     """Guard or refuse the test that `frame` is about to make. True if it reads a wrong type."""
-    name = instructions(frame.f_code)[index].opname
-    last, before = operand(frame, index - 1, results)
-    if name.endswith("_NONE"):
-        _check_is(last, None)
-        return False
-    previous, before = operand(frame, before, results)
-    if name == "IS_OP":
-        _check_is(previous, last)
-        _check_is(last, previous)
-    elif previous is type and _is_traced(last):
-        return not _compares_alike(frame, index, type(last._example))
-    elif _is_traced(previous) and operand(frame, before, results)[0] is isinstance:
-        if type(previous) is not TracedObject and _may_be_anything(previous):
-            previous._guarded("kind")
-        elif type(previous) is TracedObject:
-            return True
+    test = instructions(frame.f_code)[index]
+    count = test.argval + 1 if test.opname == "CALL" else 2
+    operands, before = [], index - 1
+    for _ in range(count):
+        found, before = operand(frame, before, results)
+        operands.insert(0, found)
+    if test.opname.endswith("_NONE"):
+        _check_is(operands[1], None)
+    elif test.opname == "IS_OP":
+        _check_is(*operands)
+        _check_is(*reversed(operands))
+    elif count > 1 and _is_traced(item := operands[1]):
+        function = operands[0]
+        if function is type:
+            return not _compares_alike(frame, index, type(item._example))
+        if function is isinstance:
+            if type(item) is not TracedObject and item._may_be_anything():
+                item._guarded("kind")
+            return type(item) is TracedObject
+        if function is callable:
+            return bool(item._may_be_anything() and item._guarded("callable"))
+        if (function is hasattr and count == 3) or (function is getattr and count == 4):
+            return _check_attribute(item, operands[2])
     return False
 
 
 def _is_traced(item: Any) -> bool:
-    return issubclass(type(item), Traced)
+    return issubclass(type(item), Traced) and not item._is_settled()
 
 
-def _may_be_anything(item: Traced) -> bool:
-    if type(item) is TracedArray:
-        return item._type.dtype is None and item._type.shape is None
-    return item._type is ANY
+def _check_attribute(item: Traced, name: Any) -> bool:
+    """True if the stand-in may answer otherwise than the real value whether it has this."""
+    if type(name) is not str:
+        return item._may_be_anything()
+    has_it = (
+        item._guarded(f"has {name}") if item._may_be_anything() else hasattr(item._example, name)
+    )
+    if name.startswith(("__array", "__dlpack")):  # Ways of handing over an array, which all agree.
+        return False
+    source = {TracedArray: np.ndarray, TracedObject: item._example}.get(type(item))
+    is_passed_on = not name.startswith("_") and hasattr(source, name)
+    return bool(has_it != (is_passed_on or any(name in vars(k) for k in type(item).__mro__)))
 
 
 def _check_is(item: Any, other: Any) -> None:
@@ -65,7 +80,7 @@ def _check_is(item: Any, other: Any) -> None:
             f"`is {other!r}` tests a value that is known only at run time. Test it in a task, and "
             "branch with ab.cond(...)"
         )
-    if _may_be_anything(item) or type(item._example) is type(other) is bool:
+    if item._may_be_anything() or type(item._example) is type(other) is bool:
         recorder = item._recorder
         arguments = {"value": recorder.lower(item), "other": other}
         value = recorder.insert(IS, arguments, [ScalarType(bool)]).output

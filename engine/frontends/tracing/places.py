@@ -6,9 +6,12 @@ import array
 import collections
 import contextlib
 import ctypes
+import dis
 import functools
 import gc
+import inspect
 import io
+import itertools
 import operator
 import queue
 import random
@@ -26,6 +29,8 @@ from anabranch.engine.ir.contents import attributes_of, cell_contents, dict_of, 
 MISSING: Any = object()
 # The name of state that code may know by any name, such as an argument of a partial.
 UNNAMED = "?"
+UNTOLD = -1  # The position of a file that is closed, or is being read by lines.
+_RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
 
 @functools.cache
@@ -33,6 +38,12 @@ def is_users(module: Any) -> bool:
     package = str(module).partition(".")[0]
     is_ours = package in ("anabranch", "numpy")
     return not (is_ours or package.startswith("namedtuple_") or package in sys.stdlib_module_names)
+
+
+@functools.lru_cache(maxsize=256)
+def has_next(kind: type) -> bool:
+    """`hasattr` would run the class's code, which for a `MagicMock` makes another mock."""
+    return callable(inspect.getattr_static(kind, "__next__", None))
 
 
 class Name(NamedTuple):
@@ -252,8 +263,8 @@ class Sealed(Place):
         if isinstance(owner, io.IOBase):
             try:
                 return {None: owner.tell() if owner.seekable() else 0}
-            except (OSError, ValueError):  # It is closed, or is being read by lines.
-                return {None: -1}
+            except (OSError, ValueError):
+                return {None: UNTOLD}
         if type(owner) is queue.SimpleQueue:
             return {None: owner.qsize()}
         if type(owner) is types.GeneratorType:
@@ -275,6 +286,31 @@ class Sealed(Place):
 
 class Position(Sealed):
     """How far an iterator, or a file that is only read, has got."""
+
+    @property
+    def is_endless(self) -> bool:
+        return _is_endless(self.owner)
+
+    @property
+    def sources(self) -> list[Any]:
+        """The iterators that it takes its items from."""
+        return _sources_of(self.owner)
+
+
+def _sources_of(iterator: Any) -> list[Any]:
+    parts = (x for p in gc.get_referents(iterator) for x in (p if type(p) is tuple else [p]))
+    return [part for part in parts if has_next(type(part))]
+
+
+def _is_endless(iterator: Any) -> bool:
+    kind = type(iterator)
+    if kind is types.GeneratorType:
+        if not any(item.opname in _RETURNS for item in dis.get_instructions(iterator.gi_code)):
+            return True
+    elif kind not in (map, zip, filter, enumerate, itertools.accumulate):
+        return kind in (itertools.count, itertools.cycle)
+    sources = _sources_of(iterator)
+    return bool(sources) and all(map(_is_endless, sources))
 
 
 class Clock(Position):
@@ -306,6 +342,14 @@ class Change:
     @property
     def is_unnamed(self) -> bool:
         return Name(UNNAMED) in self.names
+
+    @property
+    def takes_items(self) -> bool:
+        if type(self.place) is Elements:
+            return len(self.new) < len(self.old)
+        if type(self.place.owner) is queue.SimpleQueue:
+            return bool(self.new < self.old)
+        return type(self.place) is Position or (type(self.place) is Items and self.new is MISSING)
 
     @property
     def fills_a_cache(self) -> bool:

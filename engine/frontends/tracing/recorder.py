@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from anabranch.devices import device_of
+from anabranch.devices import CPU, device_of
 from anabranch.devices.structure import ATOMS, Opaque, find_arrays, map_leaves
 from anabranch.engine.frontends.tracing import control, subgraphs
 from anabranch.engine.frontends.tracing.captures import (
@@ -16,6 +17,7 @@ from anabranch.engine.frontends.tracing.captures import (
     Captures,
     would_rebind_shared_name,
 )
+from anabranch.engine.frontends.tracing.failures import possible_errors
 from anabranch.engine.frontends.tracing.inference import (
     ALL_KNOWN,
     NOTHING_KNOWN,
@@ -30,14 +32,16 @@ from anabranch.engine.frontends.tracing.inference import (
 from anabranch.engine.frontends.tracing.input_dicts import InputDict, dict_for
 from anabranch.engine.frontends.tracing.numpy_calls import unwatched
 from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.task_writes import written_arguments
+from anabranch.engine.frontends.tracing.state import State
+from anabranch.engine.frontends.tracing.task_state import identity_of
+from anabranch.engine.frontends.tracing.task_writes import needed_writable, written_arguments
 from anabranch.engine.frontends.tracing.tracers import (
     Traced,
     TracedArray,
     TracedNumber,
     TracedObject,
 )
-from anabranch.engine.frontends.tracing.watch import DATA_ERRORS, Watch
+from anabranch.engine.frontends.tracing.watch import Watch
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
 from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.errors import GraphError
@@ -68,6 +72,8 @@ class Recorder(Opaque):
         self.watch = watch
         self.captures = Captures()
         self.guarded: set[Value] = set()
+        self.stand_ins: list[weakref.ref[Traced]] = earlier.stand_ins if earlier else []
+        self._needed_writable: dict[Any, list[str]] = {}  # For each way of calling a task.
         # A second trace of a function takes the outcomes of its tasks from the first.
         self._outcomes: list[Any] = []
         self._earlier_outcomes = earlier and iter(earlier._outcomes)
@@ -143,7 +149,7 @@ class Recorder(Opaque):
             return item, item
         if issubclass(kind, Traced):
             if item._is_settled():
-                return item._example, item._example
+                return self.split(item._example, operands)
             if item._recorder is not self or recording.recorder is not self:
                 raise item._refusal(
                     "a traced value is used outside the trace or thread that made it"
@@ -229,11 +235,13 @@ class Recorder(Opaque):
         known: Known | None = None,
     ) -> Any:
         """Record an operator, and return stand-ins for its result."""
-        if target != SIZE:
-            self.watch.before_call(None if known is NOTHING_KNOWN else DATA_ERRORS)
         op = REGISTRY[target]
         arguments = op.name_arguments(args, kwargs or {})
         lowered, examples, operands = self._split_arguments(op, arguments)
+        if known is NOTHING_KNOWN:
+            self.watch.before_call(None)
+        elif target != SIZE:
+            self.watch.before_call(possible_errors(op, lowered, operands, is_sized))
         example_args, example_kwargs = op.arrange(examples)
         result = op.kernel_for(np)(*example_args, **example_kwargs)
         if result is None and known is None:
@@ -272,11 +280,13 @@ class Recorder(Opaque):
             for name, item in examples.items()
             if name not in task.op.writes and type(item) is np.ndarray and item.flags.writeable
         ]
-        views, written = None, []
+        views, written, needed = None, [], []
         if task.returns is None:
             if self._earlier_outcomes is None:
                 self._outcomes.append(self._run_task(task, lowered, examples, undeclared))
-            result, views, written = next(self._earlier_outcomes or reversed(self._outcomes))
+            result, views, written, needed = next(
+                self._earlier_outcomes or reversed(self._outcomes)
+            )
         else:
             result = map_leaves(task.returns, lambda x: x.copy() if type(x) is np.ndarray else x)
         declared = [examples[name] for name in examples.keys() & task.op.writes]
@@ -287,7 +297,8 @@ class Recorder(Opaque):
                 "with ab.task(..., mutates=[...]) in place of pure=True"
             )
         apart = [name for name in undeclared if not _overlap(examples[name], declared)]
-        if written := [*written, *written_arguments(task.fn, apart)]:
+        needed = [name for name in needed if name in apart]
+        if written := [*written, *needed, *written_arguments(task.fn, apart)]:
             task = writing(task, written)
             self._note_writes(task.op, examples)
         # A task is free to return another shape or dtype next time.
@@ -298,7 +309,7 @@ class Recorder(Opaque):
     def _run_task(
         self, task: Task, lowered: Mapping[str, Any], examples: Mapping[str, Any], arrays: list[str]
     ) -> Any:
-        """Its result, the arguments which that views, and those that it wrote without saying so."""
+        """Its result, the arguments which that views, and those that it wrote or may write."""
         # A pure task may still fill a cache on an object that it is given.
         read = _array_contents if task.pure else contents
         before = {
@@ -310,7 +321,11 @@ class Recorder(Opaque):
         device = task.device or self.graph._device
         # Only what a task is said to write comes back from its device.
         called = writing(task, arrays) if device else task
-        with self.untraced([task], fixed):
+        flags = (item for item in fixed if type(item) in (bool, str, type(None)))
+        way = (identity_of(task), *arrays, None, *flags)
+        is_tried = bool(arrays) and way not in self._needed_writable
+        is_tried = is_tried and device in (None, CPU) and not task.blocking
+        with self.untraced([task], fixed, notes_marks=is_tried) as state:
             result, views = call_directly(called, device, examples)
 
         def is_written(name: str) -> bool:
@@ -321,7 +336,13 @@ class Recorder(Opaque):
                 return True
             return bool(read(examples[name]) != before[name])
 
-        return result, views, list(filter(is_written, before))
+        written = list(filter(is_written, before))
+        changed = [examples[name] for name in examples.keys() & {*written, *task.op.writes}]
+        is_repeatable = all(type(item) is np.ndarray for item in changed)
+        if is_tried and is_repeatable and not self.watch.task_left_marks:
+            with _recording_by(None):
+                self._needed_writable[way] = needed_writable(task, examples, arrays, state)
+        return result, views, written, self._needed_writable.setdefault(way, [])
 
     @unwatched
     def call_graph(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -329,10 +350,15 @@ class Recorder(Opaque):
         return subgraphs.call_graph(self, graph, args, kwargs)
 
     @contextlib.contextmanager
-    def untraced(self, tasks: Iterable[Task | None], given: Sequence[Any] = ()) -> Iterator[None]:
+    def untraced(
+        self, tasks: Iterable[Task | None], given: Sequence[Any] = (), *, notes_marks: bool = False
+    ) -> Iterator[State]:
         """For running these tasks on examples. They may keep state in what they are `given`."""
-        with self.watch.tasks(list(filter(None, tasks)), given), _recording_by(None):
-            yield
+        with (
+            self.watch.tasks(list(filter(None, tasks)), given, notes_marks) as state,
+            _recording_by(None),
+        ):
+            yield state
 
     @unwatched
     def guard(self, traced: Traced, what: str) -> Any:

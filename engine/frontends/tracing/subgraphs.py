@@ -51,6 +51,8 @@ def call_graph(
     for original, twin in twins.items():
         if original.producer is not graph.block._first:
             twin.type = _without_symbols(twin.type)
+            if outer := recorder.watch.errstate:
+                twin.producer._errstate = outer | dict(original.producer._errstate or {})
     # The caller must not write them, and the examples must not change the graph's state.
     has_writes = any(node._written() for node in graph.block.walk())
     constants = {

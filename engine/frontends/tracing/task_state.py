@@ -54,11 +54,13 @@ class TaskState:
         """For one call of these. They may keep state in what they are `given`."""
         is_ordered = any(task.turnstile for task in tasks)
         state = State(is_whole=is_ordered)
-        tasks = [task for task in tasks if task.turnstile or _identity(task) not in self._stateless]
+        tasks = [
+            task for task in tasks if task.turnstile or identity_of(task) not in self._stateless
+        ]
         if not tasks:
             yield state
             return
-        identities = list(map(_identity, tasks))
+        identities = list(map(identity_of, tasks))
         state.add_generators()
         state.add_unwatched((*(task.fn for task in tasks), *given))
         try:
@@ -90,9 +92,9 @@ class TaskState:
             for change, tasks, changes in calls if readers else ():
                 self._to_undo.update(changes)
                 if not change.fills_a_cache:
-                    self._keeping.update(map(_identity, tasks))
+                    self._keeping.update(map(identity_of, tasks))
             if not all(change.fills_a_cache for change, _, _ in calls):
-                self._keeping.update(_identity(task) for each in readers for task in each.tasks)
+                self._keeping.update(identity_of(task) for each in readers for task in each.tasks)
         for change in reversed(self.changes):
             if change in self._to_undo:
                 change.undo()
@@ -108,8 +110,8 @@ class TaskState:
         for node in graph.block.walk() if self._keeping or self._drawing else ():
             if (task := node.task) and not task.turnstile:
                 # Waits on I/O must go on overlapping, whatever they count or number.
-                keeps = _identity(task) in self._keeping and not task.blocking
-                if keeps or (task.pure and _identity(task) in self._drawing):
+                keeps = identity_of(task) in self._keeping and not task.blocking
+                if keeps or (task.pure and identity_of(task) in self._drawing):
                     node.task = twin = copy.copy(task)
                     twin.pure, twin.turnstile = False, turnstile if keeps else None
 
@@ -135,7 +137,7 @@ def _code_of(task: Task) -> Any:
     return getattr(_function_of(task), "__code__", None)
 
 
-def _identity(task: Task) -> Any:
+def identity_of(task: Task) -> Any:
     """The same for tasks that are made afresh from one function."""
     fn = task.fn
     if type(fn) is types.MethodType:

@@ -1,23 +1,69 @@
-"""The arguments that a task's source writes, even where the example does not show it."""
+"""The arguments that a task writes, even where the example does not show it."""
 
 from __future__ import annotations
 
 import ast
 import functools
 import inspect
+import re
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
+from anabranch.devices.structure import map_leaves
 from anabranch.engine.frontends.tracing.flow import OUTPUTS, WRITING, definition, written_by
-from anabranch.engine.frontends.tracing.state import is_installed
+from anabranch.engine.frontends.tracing.places import Sealed
+from anabranch.engine.frontends.tracing.state import State, is_installed
+from anabranch.engine.ir import Task
+from anabranch.engine.ir.warning_filters import IGNORE_ALL, filtered
+from anabranch.engine.ops.direct_call import call_directly
 
 _VIEWS = {"T", "flat", "real", "imag", "reshape", "ravel", "view", "transpose"}
 _DEEPEST = 4  # Of calls from function to function.
 
 
+def needed_writable(
+    task: Task, examples: Mapping[str, Any], names: list[str], state: State
+) -> list[str]:
+    """Those of these arrays that the task fails on if they are read-only. Compiled code shows so.
+
+    The example's own call cannot serve for this, since some code copies a read-only array where
+    it would write another. These calls are made only if `state`, from that call, can be put back.
+    """
+    if any(isinstance(place, Sealed) for place in state.places):  # Such as a connection.
+        return []
+
+    def fails_on(locked: list[str]) -> bool:
+        copies = map_leaves(dict(examples), _copy_if_writable)
+        for name in locked:
+            copies[name] = np.broadcast_to(copies[name], copies[name].shape)
+        before = state.copy()
+        try:
+            if not before.is_partial:
+                with filtered(IGNORE_ALL):
+                    call_directly(task, None, copies)
+        except Exception as error:
+            # Cython and ctypes ask for a writable buffer even to read it.
+            is_excused = task.pure and "buffer" in str(error)
+            return bool(re.search("read-?only|writ(e?)able", str(error).lower())) and not is_excused
+        finally:
+            for change in before.changes():
+                change.undo()
+        return False
+
+    return (
+        [name for name in names if names == [name] or fails_on([name])] if fails_on(names) else []
+    )
+
+
+def _copy_if_writable(item: Any) -> Any:
+    return item.copy("K") if type(item) is np.ndarray and item.flags.writeable else item
+
+
 def written_arguments(fn: Callable[..., Any], names: Iterable[str]) -> list[str]:
-    """Of these positions and keywords."""
+    """Those of these positions and keywords that its source writes."""
     return [name for name in names if _writes(fn, name, _DEEPEST)]
 
 

@@ -17,6 +17,7 @@ from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.frontends.tracing.frozen import Review
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
+from anabranch.engine.frontends.tracing.leftovers import retire
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.engine.frontends.tracing.state import State
@@ -88,6 +89,9 @@ def trace(
         raise
     finally:
         state.replace(_real)
+        for reference in recorder.stand_ins:
+            if (item := reference()) is not None:
+                retire(item)
     review.pin_objects()
     recorder.watch.task_state.declare(recorder.graph)
     return recorder.graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -47,7 +48,8 @@ class Traced(Opaque):
     `_type` is what the tracer may rely on. It can differ from what the graph says of the value.
     """
 
-    __slots__ = ("_basis", "_example", "_recorder", "_type", "_value")
+    # Subclasses add none, so that each can become a `Leftover`.
+    __slots__ = ("__weakref__", "_basis", "_example", "_rebuild", "_recorder", "_type", "_value")
 
     def __init__(
         self, recorder: Recorder, value: Value, example: Any, type_: Type, basis: Basis
@@ -57,10 +59,21 @@ class Traced(Opaque):
         self._example = example
         self._type: Any = type_
         self._basis = basis
+        recorder.stand_ins.append(weakref.ref(self))
 
     def _is_settled(self) -> bool:
         """A number that a guard has fixed may outlive its trace, as the key of an `lru_cache`."""
         return recording.recorder is not self._recorder and self._value in self._recorder.guarded
+
+    def _may_be_anything(self) -> bool:
+        return self._type is ANY
+
+    def _lacks(self, name: str) -> AttributeError:
+        """The user's code may catch this, so the value must lack the attribute in each run."""
+        is_asked_by_user = is_users(sys._getframe(2).f_globals.get("__name__"))
+        if is_asked_by_user and self._may_be_anything() and not hasattr(self._example, name):
+            self._guarded(f"has {name}")
+        return AttributeError(f"a traced {type(self._example).__name__} has no attribute {name!r}")
 
     def _refuse_to_read(self, *args: object, **kwargs: object) -> NoReturn:
         raise self._refusal(
@@ -115,13 +128,16 @@ class Traced(Opaque):
         arguments = {"array": recorder.lower(self), "name": name}
         value = recorder.insert(PROPERTY, arguments, [type_of(example)]).output
         found = Traced(recorder, value, example, value.type, Basis.INPUTS)
-        return recorder.guard(found, f"the {name} of a value")
+        is_question = type(example) is bool
+        return recorder.guard(
+            found, f"the test {name!r}" if is_question else f"the {name} of a value"
+        )
 
 
 class TracedFuture(Traced):
     """A fork or a lazy. Its example is a stand-in for the value, as that is inside the block."""
 
-    __slots__ = ("_rebuild",)
+    __slots__ = ()
     _rebuild: Callable[[Value], Any]
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -156,8 +172,8 @@ class TracedObject(Traced):
         return (self[position] for position in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
+        if name.startswith("_") or not hasattr(self._example, name):
+            raise self._lacks(name)
         if isinstance(self._example, dict) and name in ("keys", "values", "items"):
             return getattr({key: self[key] for key in self}, name)
         if callable(getattr(self._example, name)):
@@ -259,6 +275,9 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
     def __class__(self) -> type:
         return type(self._example)  # So that `isinstance` takes the branch that it would untraced.
 
+    def _may_be_anything(self) -> bool:
+        return self._type.dtype is None and self._type.shape is None
+
     @property
     def dtype(self) -> Any:
         dtype, recorder = self._type.dtype, self._recorder
@@ -324,7 +343,7 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(f"a traced array has no attribute {name!r}")
+            raise self._lacks(name)
         if name in _ATTRIBUTES:
             return _ATTRIBUTES[name](self)
         if name in _FUNCTION_METHODS:

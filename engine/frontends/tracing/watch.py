@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.frontends.tracing import bytecode, numpy_calls, tracers
+from anabranch.engine.frontends.tracing.failures import ON_REQUEST, Errors
 from anabranch.engine.frontends.tracing.flow import Site, is_made
 from anabranch.engine.frontends.tracing.identity import check_test
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
@@ -29,6 +30,7 @@ from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.recording import SourceLine, users_line
+from anabranch.engine.ir.warning_filters import IGNORE_ALL, Conditional, Filters
 
 CLOCK = "the clock was read"
 DRAW = "random numbers were drawn"
@@ -43,17 +45,9 @@ typing unicodedata weakref""".split()  # noqa: SIM905
 _UNSET = dict.fromkeys(("divide", "over", "under", "invalid"), "call")
 # The modules that each traced call passes through. Nothing in them is of interest.
 _RECORDING = {id(globals()), *(id(vars(m)) for m in (tracers, numpy_calls, np.lib.mixins))}
+_CATCH_ALL = {Exception, BaseException}
 _THREADS = ("threading", "concurrent", "multiprocessing", "asyncio")
 _UNWATCHED = ("logging", "importlib._bootstrap", "_frozen_importlib")
-# What NumPy raises for some values or sizes, and not for others.
-DATA_ERRORS = (
-    np.linalg.LinAlgError,
-    IndexError,
-    FloatingPointError,
-    ZeroDivisionError,
-    OverflowError,
-    RuntimeWarning,
-)
 
 
 def _ignore(problem: str, flags: int) -> None:
@@ -73,6 +67,8 @@ class Watch:
         self.has_logged = False
         self.handed_over_at: SourceLine | None = None
         self.type_reads: set[Site] = set()
+        self.warning_logs: set[Site] = set()  # Where the warnings of traced calls were recorded.
+        self.task_left_marks = False  # Whether the latest task that was watched logged or did I/O.
         self.block_changes: list[Change] = []
         self.task_state = TaskState()
         self.draws: list[Change] = []
@@ -86,7 +82,10 @@ class Watch:
         self._root: FrameType | None = None
         self._in_task = False
         self._unwatched: FrameType | None = None
-        self._filters = list(warnings.filters)
+        self._filter_list = warnings.filters  # `catch_warnings` puts a copy in its place.
+        self._filters = {id(entry): entry for entry in warnings.filters}
+        self._recording_warnings: dict[int, Site] = {}  # By the id of the context manager.
+        self._caller_asks_for_errors = "raise" in np.geterr().values()
         self._calls: list[tuple[Any, SourceLine | None, GraphError | None]] = []
         self._entered: dict[int, int] = {}  # For each context manager, the calls before it.
         self._results: dict[FrameType, dict[int, Any]] = {}
@@ -129,9 +128,10 @@ class Watch:
 
     # Errors
 
-    def before_call(self, errors: tuple[type[BaseException], ...] | None) -> None:
+    def before_call(self, errors: Errors | None) -> None:
         """Check the surroundings of a traced call. In a run it may raise `errors`: None is any."""
-        is_strict = warnings.filters != self._filters and warnings.filters[0][0] == "error"
+        filters = self._added_filters()
+        is_strict = any(action == "error" for action, _, _ in filters)
         modes: Any = np.geterr()
         self.errstate = None
         if modes != _UNSET or np.geterrcall() is not _ignore:
@@ -144,7 +144,25 @@ class Watch:
                 "np.errstate or a filter of warnings makes a check here, and no run would make it. "
                 f"Set that around the call of the program. Or: {USE_A_TASK}"
             )
+        if logs := [site for key, site in self._recording_warnings.items() if key in self._entered]:
+            self.warning_logs.update(logs)
+            filters = IGNORE_ALL
+        if filters:
+            self.errstate = (self.errstate or {}) | {"warnings": filters}
         self._may_raise(errors, None)
+
+    def _added_filters(self) -> Filters:
+        added = []
+        for entry in warnings.filters:
+            action, message, category = entry[:3]
+            if type(category) is not Conditional:
+                is_lasting = warnings.filters is self._filter_list  # Then runs find it there too.
+                if id(entry) in self._filters or (is_lasting and action != "error"):
+                    break
+                added.append((action, getattr(message, "pattern", ""), category.__name__))
+                if added[-1][1:] == IGNORE_ALL[0][1:]:  # It leaves nothing to those after it.
+                    break
+        return tuple(added)
 
     def note_refusal(self, error: GraphError) -> None:
         """NumPy's C code may catch it and try another way. No Python code may."""
@@ -172,6 +190,8 @@ class Watch:
         errors, line, refused = call
         if errors is None:
             errors = [Exception, *(kind for kind in caught if issubclass(kind, Exception))]
+        elif not refused and (self._caller_asks_for_errors or not {*caught} <= _CATCH_ALL):
+            errors = (*errors, *ON_REQUEST)
         if self.refused is None and any(issubclass(error, tuple(caught)) for error in errors):
             problem = (
                 "a handler around this call would catch its error, and no run could take that "
@@ -181,6 +201,7 @@ class Watch:
 
     def _on_exit(self, frame: FrameType, manager: Any) -> None:
         calls = self._calls[self._entered.pop(id(manager), len(self._calls)) :]
+        self._recording_warnings.pop(id(manager), None)
         if isinstance(manager, contextlib.suppress):
             caught = list(vars(manager)["_exceptions"])
         elif frame.f_globals is vars(contextlib):
@@ -215,18 +236,22 @@ class Watch:
                     change.undo()
 
     @contextlib.contextmanager
-    def tasks(self, tasks: Sequence[Task], given: Sequence[Any]) -> Iterator[None]:
+    def tasks(
+        self, tasks: Sequence[Task], given: Sequence[Any], notes_marks: bool
+    ) -> Iterator[State]:
         """For running tasks on examples. Unlike the traced function, they may draw at random."""
         with self.paused():
             self._note_draws()
             outer, self._in_task = self._states, True
             try:
                 with self.task_state.observe(tasks, given) as state:
-                    self._states = [state]
-                    if any(task.turnstile for task in tasks):  # It may keep state in a library.
+                    # An ordered task may keep state in a library.
+                    self._states = [state] if any(task.turnstile for task in tasks) else []
+                    self.task_left_marks = False
+                    if self._states or notes_marks:
                         self.resume()
                     try:
-                        yield
+                        yield state
                     finally:
                         self.pause()
             finally:
@@ -260,7 +285,9 @@ class Watch:
         elif event == "c_call":
             owner = arg.__self__
             home = owner.__name__ if type(owner) is ModuleType else type(owner).__module__
-            if (arg.__name__ in _SOURCE_NAMES or _reaches_out(home)) and not self._in_task:
+            if self._in_task:
+                self.task_left_marks |= _leaves_a_mark(frame, arg.__name__, home)
+            elif arg.__name__ in _SOURCE_NAMES or _reaches_out(home):
                 self._on_built_in(frame, arg, home)
         elif event == "call":
             if self.keywords:
@@ -271,6 +298,10 @@ class Watch:
             elif module in _UNWATCHED:
                 self._unwatched = frame
                 self.has_logged |= module == "logging" and not self._in_task
+                self.task_left_marks |= module == "logging"
+            elif name == "__init__" and module in ("warnings", "_py_warnings"):
+                if frame.f_locals.get("record") and (site := self._site(frame)):
+                    self._recording_warnings[id(frame.f_locals["self"])] = site
             elif name == "submit" or _runs_threads(module):
                 self._on_hand_over(frame)
             if name in ("__enter__", "__exit__") and not self._in_task:
@@ -344,7 +375,7 @@ class Watch:
     def _follow(self, frame: FrameType) -> None:
         """Stop before each of the frame's instructions. A debugger goes on getting its events."""
         tests, results = bytecode.tests_in(frame.f_code), self._results.setdefault(frame, {})
-        lines = bytecode.lines_with_tests(frame.f_code)
+        lines, ends = bytecode.lines_with_tests(frame.f_code), bytecode.branch_ends_in(frame.f_code)
         outer = self._tracers[frame] = sys.gettrace()
         is_debugged = inspect.isroutine(outer)
         theirs = frame.f_trace if is_debugged else None
@@ -354,7 +385,9 @@ class Watch:
                 frame.f_trace_opcodes = frame.f_lineno in lines  # Stopping at each is slow.
                 if theirs:
                     theirs(frame, event, arg)
-            elif (index := tests.get(frame.f_lasti)) is not None:
+                return step
+            results.update(ends.get(frame.f_lasti, ()))
+            if (index := tests.get(frame.f_lasti)) is not None:
                 try:
                     if check_test(frame, index, results):
                         self.type_reads.add(Site(frame.f_code, frame.f_lasti))
@@ -402,6 +435,12 @@ class Watch:
             return
         if site := self._site(frame):
             self.sources[site] = what
+
+
+def _leaves_a_mark(frame: FrameType, name: str, home: str) -> bool:
+    is_outward = name in ("print", "input") or _reaches_out(home)
+    is_ours = _package_of(frame) in ("anabranch", "contextlib")
+    return is_outward and not (is_ours or name.startswith("__"))
 
 
 def _times_a_wait(frame: FrameType) -> bool:

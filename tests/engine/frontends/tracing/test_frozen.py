@@ -265,7 +265,7 @@ class Harmless:
         self.cache = {}
         self.settings = {"gain": 2.0, "calls": 0}
         self.table = None
-        self.spy = mock.Mock()
+        self.spy = mock.MagicMock()
         self.double = mock.Mock(wraps=lambda x: x * 2)
         self.ids = itertools.count()
         self.stream = io.StringIO()

@@ -297,3 +297,18 @@ def test_a_capture_that_fails_by_chance_costs_the_run_nothing(compiled, replays,
     monkeypatch.setattr(replay_recordings, "IDLE_SECONDS", 60.0)
     check(program, branchy, X)
     assert replays
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_a_recorded_errstate_holds_on_a_device(engine, register, capture):
+    modes = []
+    graph = around(register(lambda xp, x: modes.append(np.geterr()["divide"]) or x * 2))
+    graph.find_nodes("test.op")[0]._errstate = {"divide": "ignore"}
+
+    def masked(x):
+        with np.errstate(divide="ignore"):
+            return np.divide(1, x, out=np.zeros_like(x), where=x != 0)
+
+    engine.compile(graph, device="sim:0", capture=capture)(X)
+    assert set(modes) == {"ignore"}
+    check(engine.compile(ab.trace(masked, X), device="sim:0", capture=capture), masked, X, calls=1)
