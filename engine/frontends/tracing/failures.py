@@ -68,9 +68,7 @@ def _sizes_matter(
         return not all(type(part) is slice or part is None or part is ... for part in parts)
     # Only two arrays can fail to fit each other.
     with_axes = {id(item._value) for item in operands if np.ndim(item._example)}
-    with_axes |= {
-        id(x) for x in lowered.values() if isinstance(x, np.ndarray | list) and np.ndim(x)
-    }
+    with_axes |= {id(x) for x in lowered.values() if isinstance(x, list | np.ndarray)}
     return len(with_axes) > 1 or not (op.elementwise or name in _TAKE_ANY_SIZE)
 
 

@@ -25,7 +25,8 @@ def check_test(frame: FrameType, index: int, results: Mapping[int, Any]) -> bool
     """Guard or refuse the test that `frame` is about to make. True if it reads a wrong type."""
     test = instructions(frame.f_code)[index]
     count = test.argval + 1 if test.opname == "CALL" else 2
-    operands, before = [], index - 1
+    operands: list[Any] = []
+    before = index - 1
     for _ in range(count):
         found, before = operand(frame, before, results)
         operands.insert(0, found)

@@ -9,7 +9,6 @@ import ctypes
 import dis
 import functools
 import gc
-import inspect
 import io
 import itertools
 import operator
@@ -40,10 +39,9 @@ def is_users(module: Any) -> bool:
     return not (is_ours or package.startswith("namedtuple_") or package in sys.stdlib_module_names)
 
 
-@functools.lru_cache(maxsize=256)
-def has_next(kind: type) -> bool:
+def has_next(item: Any) -> bool:
     """`hasattr` would run the class's code, which for a `MagicMock` makes another mock."""
-    return callable(inspect.getattr_static(kind, "__next__", None))
+    return any(callable(vars(kind).get("__next__")) for kind in type(item).__mro__)
 
 
 class Name(NamedTuple):
@@ -299,7 +297,7 @@ class Position(Sealed):
 
 def _sources_of(iterator: Any) -> list[Any]:
     parts = (x for p in gc.get_referents(iterator) for x in (p if type(p) is tuple else [p]))
-    return [part for part in parts if has_next(type(part))]
+    return [part for part in parts if has_next(part)]
 
 
 def _is_endless(iterator: Any) -> bool:

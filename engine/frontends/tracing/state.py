@@ -217,7 +217,7 @@ class State:
     def _enter_builtin_part(self, item: Any) -> Iterator[Place]:
         """What it holds other than attributes."""
         kind, inside = type(item), [id(item)]
-        is_iterator = places.has_next(kind) and not is_users(kind.__module__)
+        is_iterator = places.has_next(item) and not is_users(kind.__module__)
         if issubclass(kind, dict):
             yield from (Items(item), places.Order(item))
         elif issubclass(kind, list | set | collections.deque):

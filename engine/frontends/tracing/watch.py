@@ -152,15 +152,16 @@ class Watch:
         self._may_raise(errors, None)
 
     def _added_filters(self) -> Filters:
-        added = []
+        added: list[tuple[str, str, str]] = []
         for entry in warnings.filters:
             action, message, category = entry[:3]
             if type(category) is not Conditional:
                 is_lasting = warnings.filters is self._filter_list  # Then runs find it there too.
                 if id(entry) in self._filters or (is_lasting and action != "error"):
                     break
-                added.append((action, getattr(message, "pattern", ""), category.__name__))
-                if added[-1][1:] == IGNORE_ALL[0][1:]:  # It leaves nothing to those after it.
+                kinds: Any = category if type(category) is tuple else [category]
+                added += [(action, getattr(message, "pattern", ""), k.__name__) for k in kinds]
+                if category is Warning and not message:  # It leaves nothing to those after it.
                     break
         return tuple(added)
 

@@ -296,7 +296,6 @@ def test_a_stand_in_that_cannot_be_replaced_serves_as_its_example(caplog, is_ref
         return float(x[0]) if is_refused else x
 
     with pytest.raises(ab.GraphError) if is_refused else contextlib.nullcontext():
-        caplog.handler.emit = caplog.records.append  # Formatting the number would fix it.
         ab.trace(fn, X, 2)
     assert caplog.records[0].getMessage() == f"{X} of 2"
     for y in [sent.get(), future.result(), rows[7][0], *(make() for make in kept)]:
