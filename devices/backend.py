@@ -199,9 +199,17 @@ class Backend(ABC):
     def copy_across(self, array: Array, device: Device) -> Array:
         """Copy a C-contiguous array of this back end to another of its devices."""
 
-    def foreign_in(self, value: object) -> Group | None:
-        """The other libraries' arrays on its devices that `value` holds."""
+    def foreign_among(self, objects: Iterable[object]) -> Group | None:
+        """Those that are other libraries' arrays on its devices."""
         return None
+
+    def array_over(self, foreign: object) -> Array:
+        """An array over the memory of one of those, ready on the current stream."""
+        raise NotImplementedError
+
+    def library_lanes(self, device: Device) -> Iterable[Lane]:
+        """Other libraries' streams there that count among this thread's current ones."""
+        return ()
 
     def any_of_each(self, flags: Sequence[Array]) -> Array:
         """A new vector that says, for each of these small arrays, whether any element is true."""

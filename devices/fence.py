@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.devices import faults
 from anabranch.devices.backend import Array, Event, Lane, OnFired
 from anabranch.devices.checks import Check, outstanding
-from anabranch.devices.device import CPU, Device, accelerators
+from anabranch.devices.device import CPU, Device, accelerators, backend_of
 from anabranch.devices.holdings import Group, Held, Noted
 from anabranch.devices.stream import current_device, current_lane, lane_for_arrays, wait_for
 from anabranch.devices.structure import ATOMS, find_arrays
@@ -144,6 +144,8 @@ class Fence:
         for device in self.scope.union(self.devices(), self.homes()):
             if device is not CPU and device not in faults.failed:
                 self.order(lane_for_arrays(device))
+                for lane in backend_of(device).library_lanes(device):  # Its inputs may be theirs.
+                    self.order(lane)
         for group in self.arrays:
             for lane in group.library_lanes():
                 self.order(lane)

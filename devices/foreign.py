@@ -36,15 +36,16 @@ def as_array(value: Any) -> Array:
         return value if device_of(value) else np.asarray(value)
     if isinstance(value, pytorch.tensor_types()):
         if value.requires_grad and modules["torch"].is_grad_enabled():
-            raise TypeError("it requires a gradient: use torch.no_grad(), or detach() it")
+            raise TypeError("the tensor requires a gradient: use torch.no_grad(), or detach() it")
         value = value.resolve_neg().resolve_conj()  # Such views read memory with another sign.
+        value = value.clone() if value._is_zerotensor() else value  # A gradient with no memory.
     return memory_of(value)
 
 
 def memory_of(value: Any) -> Array:
     """An array over the memory of another library's."""
     if not hasattr(type(value), "__dlpack__"):
-        return load_backend("cuda").namespace(Device(0)).asarray(value)
+        return load_backend("cuda").array_over(value)
     kind, index = value.__dlpack_device__()
     xp = Device(int(index)).xp if kind in DLPACK_CUDA else np
     if not isinstance(value, pytorch.tensor_types()):
@@ -60,18 +61,32 @@ def memory_of(value: Any) -> Array:
     return xp.from_dlpack(bits).view(getattr(ml_dtypes, name))
 
 
+def is_on_gpu(value: Any) -> bool:
+    """Whether it is another library's array, and lies on a GPU."""
+    return is_foreign(value) and foreign_in(value) is not None
+
+
 def foreign_in(value: object) -> Group | None:
     """The other libraries' GPU arrays that `value` holds."""
     if type(value) in ATOMS:
         return None
-    if modules.get("cupy") is not None:
-        return load_backend("cuda").foreign_in(value)
-    tensors = find_arrays(value, pytorch.tensor_types()) if pytorch.uses_cuda else ()
-    if not (devices := {tensor.device for tensor in tensors if tensor.is_cuda}):
+    prepare_for_tensors(value)
+    if modules.get("cupy") is None:
         return None
-    try:
-        return load_backend("cuda").foreign_in(value)
-    except DeviceError:  # Without CuPy there are no events, so the host has to wait.
-        for device in devices:
-            modules["torch"].cuda.current_stream(device).synchronize()
-        return None
+    backend = load_backend("cuda")
+    seen: dict[int, object] = {}
+    find_arrays(value, (backend.array_type,), seen)
+    return backend.foreign_among(seen.values())
+
+
+def prepare_for_tensors(value: object) -> None:
+    """Load CuPy if `value` holds PyTorch's GPU tensors, or else wait for their streams."""
+    if not pytorch.uses_cuda or modules.get("cupy") is not None:
+        return
+    tensors = find_arrays(value, pytorch.tensor_types())
+    if devices := {tensor.device for tensor in tensors if tensor.is_cuda}:
+        try:
+            load_backend("cuda")
+        except DeviceError:  # Without CuPy there are no events, so the host has to wait.
+            for device in devices:
+                modules["torch"].cuda.current_stream(device).synchronize()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import Context, ContextVar
 from sys import modules
 from typing import Any, NamedTuple, TypeVar, cast
@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from anabranch.devices.device import own_streams
 
 T = TypeVar("T")
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 # Lists, as `own_streams` is, since the hottest paths ask them.
 unwatched: list[None] = [None]
@@ -34,36 +36,76 @@ def _note_cuda() -> None:
     own_streams.append(None)
 
 
-class Modes(NamedTuple):
-    has_grad: bool
-    is_inference: bool
-    autocasts: list[tuple[str, Any]]
+def current_stream_on(index: int) -> int | None:
+    """The handle of its current stream on that GPU. None until it has used one."""
+    try:
+        cuda = modules["torch"].cuda
+        return cuda.current_stream(index).cuda_stream if cuda.is_initialized() else None
+    except (KeyError, AttributeError):  # It is not imported, or not yet in full.
+        return None
 
-    def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+
+class Modes(NamedTuple):
+    """By default, those of a new thread."""
+
+    has_grad: bool = True
+    is_inference: bool = False
+    autocasts: tuple[tuple[str, Any], ...] = ()
+
+    def entered(self) -> contextlib.ExitStack[Any]:
+        """Leaving puts the thread's own back, whatever the code inside has set."""
         torch = modules["torch"]
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(self.is_inference))
             stack.enter_context(torch.set_grad_enabled(self.has_grad))
-            for device, dtype in self.autocasts:
-                stack.enter_context(torch.autocast(device, dtype))
+            for kind in _AUTOCAST_DEVICES:
+                stack.callback(torch.set_autocast_dtype, kind, torch.get_autocast_dtype(kind))
+                stack.callback(torch.set_autocast_enabled, kind, torch.is_autocast_enabled(kind))
+                torch.set_autocast_enabled(kind, False)
+            for kind, dtype in self.autocasts:
+                stack.enter_context(torch.autocast(kind, dtype))
+            return stack.pop_all()
+
+    def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        with self.entered():
             return fn(*args, **kwargs)
+
+
+def in_modes(modes: Modes | None) -> contextlib.AbstractContextManager[Any]:
+    return modes.entered() if modes else contextlib.nullcontext()
+
+
+class SteppedModes:
+    """A coroutine's own. What it has set in one step still holds in the next."""
+
+    def __init__(self, first: Modes) -> None:
+        self._modes = first
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        with self._modes.entered():
+            try:
+                yield
+            finally:
+                self._modes = modes_here() or Modes()
 
 
 # For a coroutine's steps, which its event loop runs in a plain context.
 inherited_modes: ContextVar[Modes | None] = ContextVar("inherited_modes", default=None)
 
 
-def _modes_here() -> Modes | None:
+def modes_here() -> Modes | None:
     """None if they are those of a new thread."""
+    if (torch := modules.get("torch")) is None:
+        return None
     try:
-        torch = modules["torch"]
         has_grad = torch.is_grad_enabled()
         if has_grad and not torch._C._is_any_autocast_enabled():
             return None
-        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        autocasts = [(device, torch.get_autocast_dtype(device)) for device in devices]
+        kinds = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        autocasts = tuple([(kind, torch.get_autocast_dtype(kind)) for kind in kinds])
         return Modes(has_grad, torch.is_inference_mode_enabled(), autocasts)
-    except (KeyError, AttributeError):  # It is not imported, or not yet in full.
+    except AttributeError:  # It is not yet imported in full.
         return None
 
 
@@ -82,7 +124,7 @@ def with_modes(context: Context) -> Context:
     """`context`, for `run` and `copy` alone, in this thread's modes, such as `no_grad`."""
     if unwatched and "torch" in modules:
         watch_for_cuda()
-    modes = _modes_here()
+    modes = modes_here()
     if modes is not context.get(inherited_modes):
         context.run(inherited_modes.set, modes)
     return context if modes is None else cast(Context, _ContextWithModes(context, modes))

@@ -12,6 +12,8 @@ from functools import lru_cache
 from typing import Any
 
 from anabranch.devices.device import Device, accelerators
+from anabranch.devices.fence import Fence
+from anabranch.devices.foreign import prepare_for_tensors
 from anabranch.devices.holdings import LARGE, Group, Held, devices_of, share, share_again
 from anabranch.devices.structure import ATOMS, NOT_ENTERED, Opaque
 
@@ -23,9 +25,14 @@ _HOOKS = ("__getattr__", "__getitem__", "__iter__", "__dataclass_fields__", "__m
 LIBRARIES = (sys.prefix, sys.base_prefix, "<frozen")
 
 
-def held_by(value: object) -> list[Group]:
-    """The device arrays in `value`, through containers and attributes."""
-    return Reach([value], math.inf, in_code=False).groups
+def arrays_of(value: object) -> Fence:
+    """The device arrays in `value`, through containers and attributes.
+
+    It has the work of other libraries' streams. That of ours is for `origin_here` to tell.
+    """
+    prepare_for_tensors(value)
+    groups = Reach([value], math.inf, in_code=False).groups
+    return Fence([event for group in groups for event in group.library_work()], arrays=groups)
 
 
 class Reach:
@@ -39,7 +46,8 @@ class Reach:
     def __init__(self, roots: Iterable[object], limit: float, *, in_code: bool = True) -> None:
         self.groups: list[Group] = []
         self.named: set[Device] = set()
-        self._types = tuple([backend.array_type for backend in accelerators()])
+        backends = accelerators()
+        self._types = tuple([backend.array_type for backend in backends])
         self._limit, self._in_code = limit, in_code
         self._loose: list[object] = []
         self._pending = deque(roots if self._types else ())
@@ -49,6 +57,9 @@ class Reach:
         self._classes: set[type] = set()
         self._module: object = None
         self._search()
+        for backend in backends:
+            if foreign := backend.foreign_among(self._seen.values()):
+                self.groups.append(foreign)
         if self._loose or self.groups:
             self.named = {*devices_of(self._loose), *(d for g in self.groups for d in g.devices)}
         if self._unnamed:

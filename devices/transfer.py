@@ -11,7 +11,7 @@ from anabranch.devices.cpu import host_work
 from anabranch.devices.device import CPU, Device, DeviceLike, backend_of, device_of
 from anabranch.devices.errors import InputError, WrongDevice
 from anabranch.devices.fence import device_arrays
-from anabranch.devices.foreign import as_array
+from anabranch.devices.foreign import as_array, is_foreign, is_on_gpu
 from anabranch.devices.lifetime import hold_until, lend
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import Stream, current_lane, enter, lane_for_arrays, leave, wait_for
@@ -29,8 +29,10 @@ def to_device(x: Any, device: DeviceLike) -> Any:
     target = Device(device)
     if not (isinstance(x, np.ndarray) or device_of(x)) and (loss := lost_meaning(x)):
         raise InputError(f"on {target}, {loss}")
-    if not isinstance(x, np.ndarray) and not device_arrays(x) and not find_arrays(x, (np.ndarray,)):
-        x = as_array(x)
+    if not (isinstance(x, np.ndarray) or device_of(x)):
+        x = as_array(x) if is_foreign(x) else map_leaves(x, _adopted)
+        if not (device_arrays(x) or find_arrays(x, (np.ndarray,))):
+            x = as_array(x)
     if target is CPU:
         return to_host(x)
     lane = lane_for_arrays(target)
@@ -56,10 +58,15 @@ def to_device(x: Any, device: DeviceLike) -> Any:
         leave()
 
 
+def _adopted(leaf: Any) -> Any:
+    return as_array(leaf) if is_foreign(leaf) else leaf
+
+
 def to_host(x: Any) -> Any:
     """Return `x` in host memory, once the current stream of its device has produced it."""
 
     def fetch(array: Any) -> Any:
+        array = as_array(array) if is_on_gpu(array) else array
         device = device_of(array)
         if device is None:
             return array

@@ -108,7 +108,7 @@ class _All(_Collector, Tally):
         value: list[Any] = members
         if self._form != "futures":
             value = [m._value if m._state == SUCCEEDED else m._value.read() for m in members]
-        fence = join([member._fence for member in members if member._fence is not None])
+        fence = join([member._all_work() for member in members if member._fence is not None])
         return self._settle(SUCCEEDED, value, fence)
 
     def _stop(self) -> None:
@@ -145,19 +145,26 @@ class _Outcomes(_All):
                 self._value[position] = error
         if faults:
             self._on_device = members = {n: m for n, m in members.items() if n not in faults}
-            self._fence = join([member._fence for member in members.values()])
+            self._fence = join([member._all_work() for member in members.values()])
+
+    def _note_reader(self) -> None:
+        self._note_faults()
+        for member in self._on_device.values():
+            if member._has_failed():  # Its code may have gone on since the list was made.
+                member._follow_failed_work()
 
     def _landing(self) -> Future[Any]:
         return self._passed if self._state == SUCCEEDED else super()._landing()
 
     def _order_current_streams(self, fence: Fence) -> None:
         if self._state == SUCCEEDED:
-            self._note_faults()
-        super()._order_current_streams(self._fence or Fence())
+            self._note_reader()
+            fence = self._fence or Fence()
+        super()._order_current_streams(fence)
 
     def _finished_value(self) -> Any:
         if self._state == SUCCEEDED:
-            self._note_faults()
+            self._note_reader()
         try:
             return super()._finished_value()
         finally:

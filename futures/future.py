@@ -188,6 +188,10 @@ class Future(Opaque, Generic[T]):
         if work and work.events and self._has_failed() and work is not self._fence:
             self._value.later_work = join([self._value.later_work, work.order_only()])
 
+    def _all_work(self) -> Fence | None:
+        """Its fence, and what its code went on to queue after a cancel or a fault."""
+        return join([self._fence, self._value.later_work]) if self._has_failed() else self._fence
+
     def _depend_on(self, fence: Fence | None) -> None:
         """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
         for device in fence.homes() if fence else ():
@@ -384,9 +388,8 @@ class Future(Opaque, Generic[T]):
         return landing_of(self._fence if self._state == SUCCEEDED else None)
 
     def _follow_failed_work(self) -> None:
-        for fence in (self._fence, self._value.later_work):
-            if fence is not None:
-                self._order_current_streams(fence)
+        if fence := self._all_work():
+            self._order_current_streams(fence)
 
     def _order_current_streams(self, fence: Fence) -> None:
         """After a failure too: kernels that were queued before it may still use the inputs."""
@@ -503,6 +506,10 @@ class Future(Opaque, Generic[T]):
     def _threads(self) -> Iterable[ThreadState]:
         """Those that are running its code."""
         return filter(None, [self._runner])
+
+    def _function(self) -> object:
+        """What those threads were given to call, where that is known."""
+        return None
 
     def _waiters(self) -> Iterable[Waiter]:
         """The waits that its running code is in."""

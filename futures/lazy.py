@@ -11,7 +11,7 @@ from anabranch.devices import faults
 from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease, origin_here
-from anabranch.devices.reach import held_by
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dispatch import ThreadState, local
@@ -38,7 +38,7 @@ class Lazy(Future[T]):
         self._runner: ThreadState | None = None
         self._lease: Lease | None = None
         if has_streams():
-            inputs = Fence(arrays=held_by((args, kwargs)))
+            inputs = arrays_of((args, kwargs))
             origin = origin_here(fn)
             self._lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
             for device in self._lease.devices:
@@ -54,6 +54,7 @@ class Lazy(Future[T]):
         return lazy
 
     def _start(self) -> None:
+        lease = None
         try:
             if self._is_put_off():
                 return
@@ -67,9 +68,8 @@ class Lazy(Future[T]):
             thread.lazies += 1
             try:
                 if lease := self._lease:
-                    lease.follow(
-                        origin_here()
-                    )  # Plain code would run after all that its reader did.
+                    # Plain code would run after all that its reader did.
+                    lease.follow(origin_here())
                 with lease or contextlib.nullcontext():
                     value = call()
             finally:
@@ -85,6 +85,8 @@ class Lazy(Future[T]):
                     self.exception()
                 raise
         finally:
+            if lease:
+                self._cover(lease.fence)
             del self  # An error's traceback keeps this frame, and those that called it.
 
     def _is_put_off(self) -> bool:

@@ -44,11 +44,11 @@ def _is_put_off(listener: Any, source: Future[Any], origin: Fence | None) -> boo
 def _needs_lease(parent: Future[Any], callback: object, origin: Fence | None) -> bool:
     if parent._bound is not None:
         return bool(parent._bound)
-    return bool(origin or parent._fence) and not is_on_host(parent._fence, origin, callback)
+    return bool(origin or parent._fence) and not is_on_host(parent._all_work(), origin, callback)
 
 
 def _lease_for(parent: Future[Any], callback: object, origin: Fence | None) -> Lease:
-    return Lease(parent._fence, origin=origin, code=[callback], devices=parent._bound or ())
+    return Lease(parent._all_work(), origin=origin, code=[callback], devices=parent._bound or ())
 
 
 def _failed_with(fault: BaseException) -> Future[Any]:

@@ -20,7 +20,7 @@ from anabranch.devices import Device
 from anabranch.devices.backend import Lane
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
-from anabranch.devices.pytorch import inherited_modes
+from anabranch.devices.pytorch import SteppedModes, inherited_modes, modes_here
 from anabranch.devices.stream import note_streams_in
 from anabranch.futures.future import landing_of
 from anabranch.futures.loops import Loop, is_asyncio, until_done
@@ -28,7 +28,7 @@ from anabranch.futures.loops import Loop, is_asyncio, until_done
 MAX_STEPS_AHEAD = 16
 
 # Under trio: the lease of the coroutine that a task descends from, and that one's own task.
-_lineage: ContextVar[tuple[Lease, object] | None] = ContextVar("lineage", default=None)
+_lineage: ContextVar[tuple[Lease | None, object] | None] = ContextVar("lineage", default=None)
 
 
 def discard(awaitable: Awaitable[Any]) -> None:
@@ -58,9 +58,9 @@ class OnStreams:
         if lease and (self._is_helper or lease.begin_steps(gc.get_referents(self._awaitable))):
             take_step: Callable[..., Any] = partial(self._step_on_streams, lease)
         else:
-            take_step = self._plain_step
+            take_step = self._adopting_step if modes else self._plain_step
         if modes:
-            take_step = partial(modes.call, take_step)
+            take_step = partial(_step_in_modes, SteppedModes(modes), take_step)
         resume: Callable[[], Any] = partial(steps.send, None)
         try:
             while True:
@@ -89,6 +89,10 @@ class OnStreams:
         finally:
             note_streams_in(outer)
 
+    def _adopting_step(self, resume: Callable[[], Any]) -> Any:
+        with self._adopting_tasks(None):
+            return self._plain_step(resume)
+
     def _step_on_streams(self, lease: Lease, resume: Callable[[], Any]) -> Any:
         with _entered(lease, searches=not self._is_helper), self._adopting_tasks(lease):
             request = resume()
@@ -99,7 +103,8 @@ class OnStreams:
         return request
 
     @contextlib.contextmanager
-    def _adopting_tasks(self, lease: Lease) -> Iterator[None]:
+    def _adopting_tasks(self, lease: Lease | None) -> Iterator[None]:
+        """The tasks that it starts meanwhile get its streams, and its PyTorch modes."""
         loop = self._loop
         if not is_asyncio(loop):
             if _lineage.get() is None:
@@ -118,6 +123,11 @@ class OnStreams:
                 loop.set_task_factory(outer)
 
 
+def _step_in_modes(modes: SteppedModes, take_step: Callable[..., Any], resume: object) -> Any:
+    with modes.step():
+        return take_step(resume)
+
+
 @contextlib.contextmanager
 def _entered(lease: Lease, searches: bool) -> Iterator[None]:
     """On a failed device there are no streams to be had, yet the clean-up must run."""
@@ -132,8 +142,11 @@ def _entered(lease: Lease, searches: bool) -> Iterator[None]:
                 lease.__exit__()
 
 
-def _make_task(outer: Any, lease: Lease, loop: Loop, coroutine: Any, **options: Any) -> Any:
+def _make_task(outer: Any, lease: Lease | None, loop: Loop, coroutine: Any, **options: Any) -> Any:
+    modes = modes_here()
+
     async def stepped() -> Any:
+        inherited_modes.set(modes)
         return await OnStreams(coroutine, lease, loop, is_helper=True)
 
     if not inspect.iscoroutine(coroutine) or getattr(outer, "func", None) is _make_task:
@@ -156,12 +169,23 @@ def _instrument() -> Any:
     class Instrument(trio.abc.Instrument):
         def __init__(self) -> None:
             self._steps: dict[object, contextlib.ExitStack[Any]] = {}
+            self._modes: dict[object, SteppedModes] = {}
+
+        def task_spawned(self, task: Any) -> None:
+            if _lineage.get() and task.context.get(_lineage) and (modes := modes_here()):
+                self._modes[task] = SteppedModes(modes)
+
+        def task_exited(self, task: Any) -> None:
+            self._modes.pop(task, None)
 
         def before_task_step(self, task: Any) -> None:
             lease, ancestor = task.context.get(_lineage) or (None, task)
-            if lease and task is not ancestor:
+            if task is not ancestor:
                 self._steps[task] = step = contextlib.ExitStack()
-                step.enter_context(_entered(lease, searches=False))
+                if modes := self._modes.get(task):
+                    step.enter_context(modes.step())
+                if lease:
+                    step.enter_context(_entered(lease, searches=False))
 
         def after_task_step(self, task: Any) -> None:
             if step := self._steps.pop(task, None):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,9 +15,9 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Array, Backend, Lane
+from anabranch.devices.backend import Array, Backend, Event, Lane
 from anabranch.devices.cuda.flags import any_of_each
-from anabranch.devices.cuda.foreign import foreign_in
+from anabranch.devices.cuda.foreign import array_over, foreign_among, named_lanes
 from anabranch.devices.cuda.lanes import CudaLane, PerThreadDefaultLane
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.cuda.statuses import reporting
@@ -24,6 +25,7 @@ from anabranch.devices.device import CPU, Device
 from anabranch.devices.errors import DeviceError
 from anabranch.devices.holdings import Group
 from anabranch.devices.lifetime import note_user_lane
+from anabranch.devices.pytorch import current_stream_on
 
 _NO_DEVICE = 100
 _ALTERNATIVES = "Use 'cpu' or the simulated 'sim:0' instead, or remap it with placement=."
@@ -113,8 +115,26 @@ class CudaBackend(Backend):
         lane = CudaLane(device, cupy.cuda.Stream.from_external(_Handle(pointer)))
         return self._borrowed_lanes.setdefault(key, lane)
 
-    def foreign_in(self, value: object) -> Group | None:
-        return foreign_in(value, self)
+    def foreign_among(self, objects: Iterable[object]) -> Group | None:
+        return foreign_among(objects, self)
+
+    def array_over(self, foreign: object) -> Array:
+        return array_over(foreign, self)
+
+    def library_lanes(self, device: Device) -> Iterable[Lane]:
+        return filter(None, [self._pytorch_lane(device), *named_lanes(device)])
+
+    def current_work(self) -> Sequence[Event]:
+        work = super().current_work()
+        if "torch" not in sys.modules:
+            return work
+        lanes = {*filter(None, map(self._pytorch_lane, list(self.devices_in_use)))}
+        lanes -= {event._source for event in work}
+        return [*work, *filter(None, [lane.backlog() for lane in lanes])]
+
+    def _pytorch_lane(self, device: Device) -> Lane | None:
+        pointer = current_stream_on(device.index)
+        return None if pointer is None else self.lane_at(device, pointer)
 
     def default_lane(self, device: Device) -> Lane:
         lanes = self._default_lanes

@@ -3,61 +3,126 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from sys import modules
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import cupy
-import numpy as np
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Event, Lane
+from anabranch.devices import faults
+from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.device import Device, backend_of
 from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of
 from anabranch.devices.holdings import Group
+from anabranch.devices.pool import StreamPool
 from anabranch.devices.pytorch import tensor_types
-from anabranch.devices.structure import Opaque, find_arrays
+from anabranch.devices.stream import wait_for
+from anabranch.devices.structure import NOT_ENTERED
 
 if TYPE_CHECKING:
     from anabranch.devices.cuda.backend import CudaBackend
 
 
-def foreign_in(value: object, backend: CudaBackend) -> Group | None:
-    seen: dict[int, object] = {}
-    find_arrays(value, (cupy.ndarray,), seen)
-    candidates = [item for item in seen.values() if _may_be_an_array(type(item))]  # type: ignore[arg-type]
+class _Named:
+    """A stream that an array's interface has named. It is valid only while that array lives."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.named: WeakValueDictionary[Lane, _Named] = WeakValueDictionary()
+
+
+_per_thread = _PerThread()
+
+
+def named_lanes(device: Device) -> list[Lane]:
+    """The streams of the arrays that this thread has handed over, and that are still in use."""
+    return [named.lane for named in _per_thread.named.values() if named.lane.device is device]
+
+
+def foreign_among(objects: Iterable[object], backend: CudaBackend) -> Group | None:
+    candidates = [item for item in objects if _may_be_an_array(type(item))]  # type: ignore[arg-type]
     found = [(item, device) for item in candidates if (device := _device_of(item))]
     return Foreign(found, backend) if found else None
 
 
+def array_over(foreign: Any, backend: CudaBackend) -> Array:
+    """CuPy alone would block the host on the interface's stream, and copy from another GPU."""
+    device = _device_of(foreign) or Device(runtime.getDevice())  # An empty one has no address.
+    owner = Foreign([(foreign, device)], backend)
+    interface = {**foreign.__cuda_array_interface__, "stream": None}
+    with selecting(device.index):
+        array = cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=owner))
+    for event in owner.library_work():
+        wait_for(backend.current_lane(device), event)
+    return array
+
+
 @lru_cache(maxsize=1024)
 def _may_be_an_array(kind: type) -> bool:
-    if issubclass(kind, cupy.ndarray | np.ndarray | Opaque | type):
+    if issubclass(kind, (cupy.ndarray, *NOT_ENTERED)):
         return False
     names = ("__dlpack_device__", "__cuda_array_interface__")
     return bool(kind.__dictoffset__) or any(hasattr(kind, name) for name in names)
 
 
 def _device_of(item: Any) -> Device | None:
-    with contextlib.suppress(Exception):  # As for a tensor that has no memory.
+    try:
         if hasattr(type(item), "__dlpack_device__"):
             kind, index = item.__dlpack_device__()
-            return Device(int(index)) if kind in DLPACK_CUDA else None
-        if (interface := cuda_interface_of(item)) and (address := interface["data"][0]):
-            return Device(runtime.pointerGetAttributes(address).device)
-    return None
+            if kind not in DLPACK_CUDA:
+                return None
+        elif (interface := cuda_interface_of(item)) and (address := interface["data"][0]):
+            index = runtime.pointerGetAttributes(address).device
+        else:
+            return None
+        backend_of(device := Device(int(index)))  # It counts as in use from now on.
+    except Exception:  # As for a tensor that has no memory.
+        return None
+    return device
+
+
+@cache
+def _followers(device: Device) -> StreamPool:
+    """Streams that only wait. They are apart from the device's pool, so as to hold up no kernel."""
+    return StreamPool(device)
+
+
+def _work_behind_dlpack(arrays: list[Any], device: Device) -> Event:
+    """DLPack names no stream, but makes the one that it is given wait for its own."""
+    (follower,) = taken = _followers(device).take()
+    try:
+        with selecting(device.index):
+            for array in arrays:
+                try:
+                    array.__dlpack__(stream=follower.native.ptr)
+                except Exception:  # It cannot be exported, or the code has just deleted it.
+                    follower.wait(backend_of(device).default_lane(device).record())
+        return follower.record_or_finish()
+    finally:
+        _followers(device).give_back(taken)
 
 
 class Foreign(Group):
-    __slots__ = ("_arrays", "_backend", "_lanes_met", "devices")
+    __slots__ = ("_arrays", "_backend", "_named", "devices")
 
     def __init__(self, arrays: list[tuple[Any, Device]], backend: CudaBackend) -> None:
         self._arrays, self._backend = arrays, backend
-        self._lanes_met: dict[Lane, None] = {}  # So that a stream outlives what names it.
+        self._named: set[_Named] = set()
         self.devices = tuple(dict.fromkeys(device for _, device in arrays))
-        for device in self.devices:
-            backend_of(device)  # It counts as in use from now on.
+
+    def _usable(self) -> list[tuple[Any, Device]]:
+        """A failed device has no streams. Whatever needs it hears of that in another way."""
+        return [entry for entry in self._arrays if entry[1] not in faults.failed]
 
     def _lane_named_by(self, array: Any, device: Device) -> Lane | None:
         if isinstance(array, tensor_types()):
@@ -65,31 +130,30 @@ class Foreign(Group):
             return self._backend.lane_at(device, pointer)
         if (pointer := (cuda_interface_of(array) or {}).get("stream")) is None:
             return None
-        self._lanes_met[lane := self._backend.lane_at(device, pointer)] = None
+        lane = self._backend.lane_at(device, pointer)
+        self._named.add(_per_thread.named.setdefault(lane, _Named(lane)))
         return lane
 
     def library_lanes(self) -> Iterable[Lane]:
         default = self._backend.default_lane
-        return {self._lane_named_by(*entry) or default(entry[1]) for entry in self._arrays}
+        return {self._lane_named_by(*entry) or default(entry[1]) for entry in self._usable()}
 
     def library_work(self) -> Sequence[Event]:
         lanes: dict[Lane, None] = {}
-        followers: dict[Device, Any] = {}
-        for array, device in self._arrays:
+        exporters: dict[Device, list[Any]] = {}
+        for array, device in self._usable():
             lane = self._lane_named_by(array, device)
             if hasattr(type(array), "__dlpack__") and not isinstance(array, tensor_types()):
-                # DLPack names no stream, but makes the one that it is given wait for its own.
-                follower: Any = followers.get(device) or self._backend.new_lane(device)
-                followers[device], lanes[follower] = follower, None
-                with follower.selected():
-                    array.__dlpack__(stream=follower.native.ptr)
+                exporters.setdefault(device, []).append(array)
             else:
                 lane = lane or self._backend.default_lane(device)
             if lane:
                 lanes[lane] = None
-        return [lane.record_or_finish() for lane in lanes]
+        behind_dlpack = [_work_behind_dlpack(some, device) for device, some in exporters.items()]
+        return [*(lane.record_or_finish() for lane in lanes), *behind_dlpack]
 
     def lend(self, to_any_user_stream: bool) -> None:
-        for array, device in self._arrays:
+        for array, device in self._usable():
             if isinstance(array, tensor_types()):
-                array.record_stream(modules["torch"].cuda.current_stream(device.index))
+                with contextlib.suppress(NotImplementedError):  # A sparse or quantized one.
+                    array.record_stream(modules["torch"].cuda.current_stream(device.index))

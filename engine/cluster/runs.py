@@ -22,6 +22,7 @@ from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.lease import origin_here, with_origin
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part
@@ -29,7 +30,7 @@ from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.ir.errors import InputError, Overloaded
 from anabranch.engine.runtime.access import Access, _finished_reads, has_writers
-from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
+from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.waits import Steps
 from anabranch.engine.serving.stages import Skip

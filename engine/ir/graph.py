@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import Device, DeviceLike, Error, device_of, to_host
+from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.engine.ir import nodes, pickling
 from anabranch.engine.ir.copying import copy_block
 from anabranch.engine.ir.copying import copy_node as copy_node
@@ -230,6 +231,7 @@ class Graph:
 
     def constant(self, array: Any, name: str | None = None) -> Value:
         """A value for `array`, which is kept in `constants`."""
+        array = as_array(array) if is_foreign(array) else array
         if device_of(array):
             array = to_host(array)
         key = self._keep(array, name)

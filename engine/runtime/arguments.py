@@ -1,4 +1,4 @@
-"""What a submission inherits from its caller: futures to wait for, and streams to follow."""
+"""The futures among a submission's arguments."""
 
 from __future__ import annotations
 
@@ -6,9 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.fence import Fence
-from anabranch.devices.foreign import foreign_in
-from anabranch.devices.reach import held_by
 from anabranch.devices.structure import ATOMS, Leaves
 from anabranch.futures import Future
 
@@ -23,10 +20,3 @@ def futures_in(arguments: object) -> Leaves:
 def with_values(futures: Leaves) -> Any:
     """The arguments, with each of their futures, which has succeeded, replaced by its value."""
     return futures.replaced([future.value() for future in futures.found])
-
-
-def arrays_of(arguments: object) -> Fence:
-    """The device arrays that `arguments` hold. Their work is on their submitter's streams."""
-    if foreign := foreign_in(arguments):  # Its library's streams are not among those.
-        return Fence(foreign.library_work(), arrays=[*held_by(arguments), foreign])
-    return Fence(arrays=held_by(arguments))

@@ -52,6 +52,7 @@ def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
         conflicts=bool(turnstiles or aliases.reads(node) or planner.footprint),
         may_be_returned=node.output in aliases.returned_unwaited,
         writes=bool(aliases.writes(node)),
+        notes_reads=any(v.producer.target in (FORK, nodes.LAZY) for v in aliases.returned_unwaited),
     )
 
 

@@ -30,7 +30,8 @@ _FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 5e-4, 0.05
 class Watched:
     places: dict[Place, None]  # Those that may be held up.
     waiting: dict[Place, bool]  # Each with whether it needs the thread.
-    blocked: dict[Future[Any], tuple[object, float]]  # Where its code is blocked, and since when.
+    blocked: dict[Future[Any], tuple[Any, float]]  # Where its code is blocked, and since when.
+    last_busy = 0.0  # When a thread that might release such code was last seen at work.
     no_thread: list[None]  # Whoever pops its item starts the thread, or is that thread.
 
 
@@ -164,11 +165,17 @@ def _end_patience(
 def _long_blocked(graph: Graph, frames: dict[int, FrameType], now: float) -> set[Future[Any]]:
     """Those whose code has not got past a lock, an event or a queue for too long."""
     before = Watched.blocked
-    blocked: dict[Future[Any], tuple[object, float]] = {}
+    blocked: dict[Future[Any], tuple[Any, float]] = {}
     for link, awaited in graph.items():
         if not awaited and (spot := blocked_at(link, frames)):
             earlier, since = before.get(link, (None, now))
             blocked[link] = spot, since if spot == earlier else now
     Watched.blocked = blocked
-    patience = PATIENCE_SECONDS * (_MORE_PATIENCE if blocked and has_busy_thread(frames) else 1)
+    spots = {spot[0] for spot, _ in blocked.values()}
+    others = [frame for frame in frames.values() if frame not in spots]
+    if blocked and has_busy_thread(others):
+        Watched.last_busy = now
+    # One look is not enough: a busy thread seems idle whenever it passes a lock or changes tasks.
+    is_quiet = now - Watched.last_busy > PATIENCE_SECONDS
+    patience = PATIENCE_SECONDS * (1 if is_quiet else _MORE_PATIENCE)
     return {link for link, (_, since) in blocked.items() if now - since > patience}

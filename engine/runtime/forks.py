@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from anabranch.devices import Device
+from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, capture, join, latest
+from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.pytorch import with_modes
+from anabranch.devices.reach import arrays_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.access import Access, enclosing
+from anabranch.engine.runtime.arguments import futures_in
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.reentry import exclusively
-from anabranch.engine.runtime.run import Run
-from anabranch.engine.runtime.waits import Steps, until
+from anabranch.engine.runtime.run import Run, RunFuture
+from anabranch.engine.runtime.waits import Steps, landed, until
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.future import News
@@ -42,6 +46,7 @@ class Branch:
     conflicts: bool
     may_be_returned: bool
     writes: bool
+    notes_reads: bool  # Some fork or lazy of its graph may outlast the run, and may wait for it.
 
 
 class _Tie:
@@ -90,6 +95,7 @@ class _BranchRun(Run):
         branch: Branch,
         origin: _Origin,
         captured: Sequence[Any],
+        reads: Sequence[Any],
         after: Fence | None,
         random: np.random.Generator | None,
     ) -> None:
@@ -99,10 +105,12 @@ class _BranchRun(Run):
         self.ended: Future[Any] = News(self.future)
         self._branch = branch
         self._captured = list(captured)
+        self.reads = reads
         self._begins_after = after
         self._random = random
         self._kept.append(branch)
         self._tie: _Tie | None = None
+        self._on_host: Fence | None = None
 
     def seeds(self) -> np.random.Generator:
         assert self._random is not None
@@ -113,6 +121,8 @@ class _BranchRun(Run):
         self.core.register(future)
         begin = partial(self._begin, self._steps, self._branch.streams)
         if by is None:  # A lazy that its run has returned is a run like any other.
+            if has_streams():
+                self._follow(origin_here())
             self.place = Place(future, self._branch.turnstiles, self._claim_memory())
             self.turns = self.place.turns
             self.place.take(True, lambda refusal: begin())
@@ -128,19 +138,24 @@ class _BranchRun(Run):
             future.cancel()
         begin()
 
+    def _follow(self, starter: Fence) -> None:
+        """Plain code would run after all that its reader did."""
+        self.origin, self.tracks_devices = join([self.origin, starter]), True
+        self._on_host = starter.on_host()
+        after = with_origin(join([self._begins_after, arrays_of(self.reads)]), starter)
+        self._begins_after = after and after.without_arrays()
+
     def _claim_memory(self) -> Access:
-        used = list(self._captured)
-        for value in used:  # It may wait for these.
-            if isinstance(value, _BlockLazy):
-                used += [part for part in value.captured if all(part is not u for u in used)]
-        written = [(value, ()) for value in used] if self._branch.writes else []
-        access = self.access = Access(used, written).hold_for(self.future)
+        written = [(value, ()) for value in self.reads] if self._branch.writes else []
+        access = self.access = Access(self.reads, written).hold_for(self.future)
         self._context = self._context.copy()
         self._context.run(enclosing.set, access)
         return access
 
     def _steps(self, root: Activation) -> Steps[None]:
         root.fence = self._begins_after
+        if self._on_host:
+            yield from landed(self._on_host)
         if self.place:
             root.fence = join([root.fence, (yield from self.place.come())])
         for turn in self.turns.values():
@@ -149,7 +164,7 @@ class _BranchRun(Run):
 
     def _wind_up(self, root: Activation) -> Fence | None:
         work = super()._wind_up(root)
-        tie, self._tie, self._captured = self._tie, None, []
+        tie, self._tie, self._captured, self.reads = self._tie, None, [], ()
         if tie is not None:
             tie.undo(self)
         self.ended.set_result(work and work.order_only(), ())
@@ -159,15 +174,15 @@ class _BranchRun(Run):
 class _BlockLazy(Lazy[Any]):
     """A lazy whose block runs on the engine, whoever asks for it."""
 
-    __slots__ = ("_work", "captured")
+    __slots__ = ("_work", "reads")
     _is_waiter = False
 
-    def __init__(self, make_run: Callable[[], _BranchRun], captured: Sequence[Any]) -> None:
+    def __init__(self, make_run: Callable[[], _BranchRun], reads: Sequence[Any]) -> None:
         Future.__init__(self)  # Its run orders its own streams.
         self._unstarted = [partial(make_run)]
         self._lease = self._runner = None
         self._work: Future[Any] | None = None
-        self.captured = captured  # Until it starts.
+        self.reads = reads  # Until it is done.
 
     def start(self, by: Activation | None) -> None:
         try:
@@ -175,7 +190,7 @@ class _BlockLazy(Lazy[Any]):
         except IndexError:
             return
         work = self._work = run.future
-        self.captured = ()
+        work.owners = [self]
         work._subscribe(self)
         if self._state:  # Cancelled before there was work to stop.
             work.cancel()
@@ -185,15 +200,16 @@ class _BlockLazy(Lazy[Any]):
         self.start(None)
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        self._work = None
-        return self if self._take_outcome(source) else None
+        settled = self._take_outcome(source)
+        self._work, self.reads = None, ()
+        return self if settled else None
 
     def _queued_so_far(self) -> Fence | None:
         return work._queued_so_far() if (work := self._work) else None
 
     def _stop(self) -> None:
         super()._stop()
-        self.captured = ()
+        self.reads = ()
         for work in self._sources():
             work.cancel()
 
@@ -207,18 +223,34 @@ def note_host_waits(activation: Activation) -> None:
         activation.fence = capture((), activation.fence)
 
 
-def _prepare(branch: Branch, creator: Activation, captured: Any) -> Callable[[], _BranchRun]:
+def _reads_of(captured: Sequence[Any]) -> list[Any]:
+    """With what its pending forks and lazies read in their place, since they may return a view."""
+    found = {id(value): value for value in captured}
+    for future in futures_in(captured).found:
+        maker = future.run if isinstance(future, RunFuture) else future
+        # First, since they are let go once the future is done.
+        reads = maker.reads if isinstance(maker, _BranchRun | _BlockLazy) else ()
+        if reads and not future._state:
+            found.pop(id(future), None)
+            found.update(zip(map(id, reads), reads, strict=True))
+    return list(found.values())
+
+
+def _prepare(
+    branch: Branch, creator: Activation, captured: Any, reads: Sequence[Any]
+) -> Callable[[], _BranchRun]:
     run = creator.run
     creator.send_checks()
     note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
     origin = _Origin(run.core, run.origin, run.scale, with_modes(copy_context()))
-    return partial(_BranchRun, branch, origin, captured, creator.fence, random)
+    return partial(_BranchRun, branch, origin, captured, reads, creator.fence, random)
 
 
 def fork(branch: Branch, activation: Activation, *captured: Any) -> Steps[Future[Any]]:
-    run = _prepare(branch, activation, captured)()
+    reads = _reads_of(captured) if branch.notes_reads else ()
+    run = _prepare(branch, activation, captured, reads)()
     future: Future[Any] = run.future
     run.start(activation, holds_parent=branch.conflicts or not branch.may_be_returned)
     if branch.conflicts:
@@ -228,7 +260,8 @@ def fork(branch: Branch, activation: Activation, *captured: Any) -> Steps[Future
 
 
 def defer(branch: Branch, activation: Activation, *captured: Any) -> Steps[Lazy[Any]]:
-    return _BlockLazy(_prepare(branch, activation, captured), captured)
+    reads = _reads_of(captured)  # A task may keep it, and start it at any time.
+    return _BlockLazy(_prepare(branch, activation, captured, reads), reads)
     yield  # Only a generator is given the activation.
 
 

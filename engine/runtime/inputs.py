@@ -423,7 +423,8 @@ class _Check:
         problem = f"{_label(path)} is written by the graph, so it"
         # DLPack and subclasses of ndarray give views, unless the dtype had to change as well.
         if accepted is not given and not (
-            is_foreign(given) and _overlap(accepted, as_array(given))
+            is_foreign(given)
+            and (not accepted.size or Layout.of(accepted) == Layout.of(as_array(given)))
         ):
             raise InputError(
                 f"{problem} cannot be converted: expected {_describe(accepted)}, "
@@ -510,13 +511,3 @@ def _leaves(value: Any) -> list[Any]:
         parts = value.values() if isinstance(value, dict) else value
         return [array for part in parts for array in _leaves(part)]
     return _arrays_in(value)
-
-
-def _overlap(one: Any, other: Any) -> bool:
-    device = device_of(one)
-    if device is not device_of(other):
-        return False
-    with current_stream(device or CPU):
-        xp = (device or CPU).xp
-        # Bounds first: CuPy's exact test waits for the device and builds a pointer per element.
-        return bool(xp.may_share_memory(one, other) and xp.shares_memory(one, other))

@@ -15,13 +15,14 @@ from anabranch.devices import CPU, Device, device_of, faults
 from anabranch.devices.device import backend_of, has_streams, own_streams
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease, host_work_since, origin_here, with_origin
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.stream import current_lane
 from anabranch.devices.structure import Leaves, map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.runtime.access import Access, enclosing
-from anabranch.engine.runtime.arguments import PLAIN, arrays_of, futures_in, with_values
+from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.waits import (
@@ -266,6 +267,10 @@ class Job(Work):
         wait, place = self._wait, self._place
         awaited = [wait.future] if wait else []
         return [*self.inputs(), *awaited, *(place.earlier_turns() if place else ())]
+
+    def _function(self) -> object:
+        fn = call[0] if (call := self._call) else None
+        return fn.fn if isinstance(fn, Task) else fn
 
     def _describe(self, thread: threading.Thread) -> str:
         fn = self._call[0] if self._call else None

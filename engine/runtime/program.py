@@ -15,13 +15,14 @@ from anabranch.devices.cpu import host_work
 from anabranch.devices.device import has_streams, own_streams
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease, origin_here, with_origin
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.ir.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime.access import Access, enclosing, follow_finished_writes, has_writers
-from anabranch.engine.runtime.arguments import PLAIN, arrays_of, futures_in, with_values
+from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.compiler import Compiled
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation

@@ -87,12 +87,13 @@ class Unchecked(Future[Any]):
 
 
 class RunFuture(Work):
-    __slots__ = ("run", "unchecked")
+    __slots__ = ("owners", "run", "unchecked")
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run: Run | None = run
         self.unchecked: Unchecked | None = None
+        self.owners: Sequence[Future[Any]] = ()  # The lazy or the requests that it is run for.
 
     @property
     def _is_hurried(self) -> bool:  # type: ignore[override]
@@ -104,6 +105,12 @@ class RunFuture(Work):
 
     def _queued_so_far(self) -> Fence | None:
         return run.queued_so_far() if (run := self.run) else None
+
+    def _cover(self, work: Fence | None) -> None:
+        super()._cover(work)
+        owners, self.owners = self.owners, ()
+        for owner in owners:
+            owner._cover(work)
 
     def _for_device_run(self) -> Future[Any]:
         unchecked = self.unchecked

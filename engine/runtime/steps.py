@@ -13,14 +13,15 @@ from anabranch.devices import device_of
 from anabranch.devices.backend import Array
 from anabranch.devices.checks import FlagCheck, collector, send
 from anabranch.devices.fence import Fence, capture, device_arrays, join
+from anabranch.devices.foreign import foreign_in
 from anabranch.devices.lease import Lease
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.stream import current_lane, entered_device
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.task import Task, Turnstile
 from anabranch.engine.ops.draws import CounterGenerator
 from anabranch.engine.runtime.access import enclosing
-from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.frames import Activation
 from anabranch.engine.runtime.waits import Steps, download, finish, is_deferred, landed
 from anabranch.futures.future import SUCCEEDED, landing_of
@@ -39,7 +40,10 @@ def settle(
     if lease is not None:
         own = None if lease.has_state else activation.strand.device
         strays = [array for array in device_arrays(result) if device_of(array) is not own]
-        _follow(activation, lease, capture(strays, lease.fence) if strays else None)
+        if (foreign := foreign_in(result)) and activation.lane:
+            activation.borrowed.append(foreign)
+        more = capture(strays, lease.fence, foreign) if strays or foreign else None
+        _follow(activation, lease, more)
     return result
 
 

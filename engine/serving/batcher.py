@@ -22,17 +22,20 @@ from anabranch.devices.cpu import host_work
 from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, join
 from anabranch.devices.lease import Lease, origin_here, with_origin
+from anabranch.devices.pytorch import in_modes, modes_here
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.ir.errors import GraphError, Overloaded
 from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime import task_paths
 from anabranch.engine.runtime.access import Access, enclosing, has_writers
-from anabranch.engine.runtime.arguments import arrays_of, futures_in, with_values
+from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.blas import usable_cores
 from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.reentry import afterwards, exclusively
+from anabranch.engine.runtime.run import RunFuture
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
@@ -175,7 +178,7 @@ class Batcher(Opaque):
             if after and after.events:
                 yield from landed(after)
             if rows := request._rows:
-                group, room = rows.group, rows.sizes[ROWS]
+                group, room = (rows.group, request._modes), rows.sizes[ROWS]
                 if not self._checks.joins:  # It fills a batch, so it waits for no company.
                     room = self._most_rows + 1
                 exclusively(partial(self._queue.add, request, group, room))
@@ -191,7 +194,7 @@ class Batcher(Opaque):
         if arguments is None:
             return after
         inputs = with_values(arguments)
-        with _streams_after(after, inputs) as streams:
+        with _streams_after(after, inputs) as streams, in_modes(request._modes):
             request._rows = self._joiner.accept(inputs, self._checks.pads)
         return streams.fence  # type: ignore[no-any-return]
 
@@ -287,10 +290,14 @@ class Batcher(Opaque):
             inputs = list(joined.values.values())
             if isinstance(self._program, Program) and has_streams():  # Its tasks follow them all.
                 origin = join([origin_here(), *(request._origin for request in requests)])
-                run = context.run(self._program._submit, inputs, None, origin)
+                submit = partial(self._program._submit, inputs, None, origin)
             else:
                 args, kwargs = self._signature.unbind(inputs)
-                run = context.run(self._program.submit, *args, **kwargs)
+                submit = partial(self._program.submit, *args, **kwargs)
+            with in_modes(requests[0]._modes):
+                run = context.run(submit)
+        if isinstance(run, RunFuture):
+            run.owners = requests
         for request in list(batch.requests):
             if request in parts:
                 request._run = run
@@ -353,6 +360,7 @@ class _Request(Work):
         "_batcher",
         "_driver",
         "_is_hurried",
+        "_modes",
         "_origin",
         "_place",
         "_rows",
@@ -363,6 +371,7 @@ class _Request(Work):
         super().__init__()
         self._batcher = batcher
         self._is_hurried = False
+        self._modes = modes_here()
         self._access = Access(inputs).hold_for(self)
         self._place = Place(self, (), self._access)
         self._driver: Driver | None = None  # Until it waits for nothing but its batch.

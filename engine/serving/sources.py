@@ -12,11 +12,11 @@ from anabranch.devices import CPU
 from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import with_origin
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import log
 from anabranch.engine.ir.errors import EngineClosed
 from anabranch.engine.runtime.access import follow_finished_writes
-from anabranch.engine.runtime.arguments import arrays_of
 from anabranch.engine.runtime.core import Core
 from anabranch.engine.serving.snapshots import Snapshots
 from anabranch.futures import BrokenPromise, Future, FutureCancelled

@@ -4,8 +4,10 @@ import asyncio
 import concurrent.futures
 import queue
 import socket
+import sys
 import threading
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -128,7 +130,67 @@ def test_an_input_that_is_blocked_until_later_work_ends_lets_that_go_first(
     assert first.wait(TIMEOUT) == 12
 
 
-async def test_an_input_that_awaits_an_event_lets_later_work_go_first(engine, line, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "method"), [("event", "wait"), ("lock", "acquire"), ("simple queue", "get")]
+)
+def test_the_blocking_method_may_be_the_task_itself(engine, line, monkeypatch, kind, method):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(deadlocks, "_MORE_PATIENCE", float("inf"))
+    make, _, release = BLOCKERS[kind]
+    blocker = make()
+    first = line(engine.submit(getattr(blocker, method)).then(lambda _: 2))
+    try:
+        assert line(1).wait(TIMEOUT) == 1
+    finally:
+        release(blocker)
+    assert first.wait(TIMEOUT) == 12
+
+
+def test_only_a_queues_get_counts_as_blocked(engine, line, looks, monkeypatch):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
+    theirs, ours = socket.socketpair()
+    holder = SimpleNamespace(array=SimpleNamespace(get=theirs.recv), items=queue.SimpleQueue())
+    first, second = line(engine.submit(lambda: holder.array.get(1)[0])), line(2)
+    second.then(id)
+    with theirs, ours:
+        looks()
+        ours.send(bytes([1]))
+        assert ab.wait_all([first, second], TIMEOUT) == [1, 12]
+
+
+@pytest.mark.parametrize("runner", ["engine", "pool"])
+def test_a_thread_in_a_function_of_c_is_busy(engine, line, looks, monkeypatch, runner):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 1e-9)
+    monkeypatch.setattr(deadlocks, "_MORE_PATIENCE", float("inf"))
+    door, (theirs, ours) = Door(), socket.socketpair()
+    make = ab.Engine if runner == "engine" else concurrent.futures.ThreadPoolExecutor
+    with theirs, make(1) as executor, ours:
+        reading = executor.submit(theirs.recv, 1)
+        reading.add_done_callback(lambda _: door.open())
+        until(reading.running if runner == "pool" else lambda: reading._runner)
+        first, second = line(engine.submit(door, 1)), line(2)
+        second.then(id)
+        looks()
+        monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", TIMEOUT)
+    assert ab.wait_all([first, second], TIMEOUT) == [1, 12]
+
+
+def test_a_thread_that_seems_idle_for_a_moment_is_still_busy(monkeypatch):
+    link, frames = ab.Future(), sys._current_frames()
+    spot, answers = (sys._getframe(), 0), iter([True, True, False, False])
+    until(lambda: deadlocks.Watched.no_thread)  # The thread that looks has ended.
+    monkeypatch.setattr(deadlocks.Watched, "blocked", {})
+    monkeypatch.setattr(deadlocks.Watched, "last_busy", 0.0)
+    monkeypatch.setattr(deadlocks, "blocked_at", lambda *_: spot)
+    monkeypatch.setattr(deadlocks, "has_busy_thread", lambda _: next(answers))
+    found = [deadlocks._long_blocked({link: []}, frames, now) for now in (10, 15, 15.1, 16.1)]
+    assert found == [set(), set(), set(), {link}]
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+async def test_an_input_that_awaits_an_event_lets_later_work_go_first(
+    engine, line, monkeypatch, is_wrapped
+):
     monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0.001)
     event = asyncio.Event()
 
@@ -136,7 +198,7 @@ async def test_an_input_that_awaits_an_event_lets_later_work_go_first(engine, li
         await event.wait()
         return 2
 
-    first = line(engine.submit(late))
+    first = line(engine.submit(late) if is_wrapped else engine.submit(event.wait).then(lambda _: 2))
     assert await line(1) == 1
     event.set()
     assert await first == 12

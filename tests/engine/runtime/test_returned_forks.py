@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from tests.engine.runtime.kinds import Door, writer
+from anabranch.testing import hold
+from tests.engine.runtime.kinds import Door, until, writer
 from tests.rigs import TIMEOUT, queued
 
 
@@ -82,3 +83,50 @@ def test_a_writer_may_take_a_lazy_that_reads_what_it_writes(engine):
     (lazy,) = engine.compile(ab.trace(lambda x: [ab.Lazy(np.negative, x)], x))(x)
     writer("run", engine, lambda x, y: np.copyto(x, y))(x, lazy).result(TIMEOUT)
     assert x.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("through_a_lazy", [False, True])
+def test_a_writer_waits_for_a_fork_that_reads_another_forks_view(engine, through_a_lazy):
+    x, early, door = np.zeros(2), Door(), Door()
+    view, read = ab.task(early, returns=np.zeros(2)), reader(door)
+
+    def function(x):
+        if through_a_lazy:
+            lazy = ab.Lazy(view, x)
+            first = ab.fork(lambda: ab.join(lazy))
+        else:
+            first = ab.fork(view, x)
+        return [ab.fork(lambda: read(ab.join(first)))]
+
+    run = engine.compile(ab.trace(function, x)).submit(x)
+    early.await_caller()
+    until(lambda: len(engine._core.pending) == 3 + through_a_lazy)  # Both forks have begun.
+    early.open()
+    (fork,) = run.result(TIMEOUT)
+    door.await_caller()
+    written = writer("run", engine, add_one)(x)
+    queued(writer("run", engine, add_one)(np.zeros(2)))
+    assert not written.done()
+    door.open()
+    assert fork.result(TIMEOUT).tolist() == [0, 0]
+
+
+def test_a_returned_lazy_follows_the_stream_of_whoever_starts_it(engine):
+    x = ab.to_device(np.zeros(2), "sim:0")
+    program = engine.compile(ab.trace(lambda x: [ab.Lazy(np.negative, x)], x), device="sim:0")
+    (lazy,) = program.submit(x).result(TIMEOUT)
+    with ab.Stream("sim:0") as stream, hold(stream):
+        x += 1
+        lazy.wait(TIMEOUT)
+    assert ab.to_host(lazy.result(TIMEOUT)).tolist() == [-1, -1]
+
+
+def test_a_returned_lazy_follows_the_cpu_stream_of_whoever_starts_it(engine):
+    x, door = np.zeros(2), Door()
+    (lazy,) = engine.compile(ab.trace(lambda x: [ab.Lazy(np.negative, x)], x))(x)
+    with ab.Stream("cpu") as stream:
+        stream.submit(add_one, x, door)
+        with pytest.raises(TimeoutError):
+            lazy.wait(0.01)
+    door.open()
+    assert lazy.result(TIMEOUT).tolist() == [-1, -1]
