@@ -20,14 +20,22 @@ DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
 def is_foreign(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic) or device_of(value):
         return False
-    return hasattr(type(value), "__dlpack__") or cuda_interface_of(value) is not None
+    return has_dlpack(value) or cuda_interface_of(value) is not None
+
+
+def _attribute_of(value: object, name: str) -> Any:
+    try:  # Past `__getattr__`, which a proxy or a mock answers for any name.
+        return object.__getattribute__(value, name)
+    except Exception:
+        return None
+
+
+def has_dlpack(value: object) -> bool:
+    return not isinstance(value, type) and _attribute_of(value, "__dlpack_device__") is not None
 
 
 def cuda_interface_of(value: object) -> dict[str, Any] | None:
-    try:  # Past `__getattr__`, which a proxy or a mock answers for any name.
-        return object.__getattribute__(value, "__cuda_array_interface__")  # type: ignore[no-any-return]
-    except Exception:
-        return None
+    return _attribute_of(value, "__cuda_array_interface__")  # type: ignore[no-any-return]
 
 
 def as_array(value: Any) -> Array:
@@ -44,7 +52,7 @@ def as_array(value: Any) -> Array:
 
 def memory_of(value: Any) -> Array:
     """An array over the memory of another library's."""
-    if not hasattr(type(value), "__dlpack__"):
+    if not has_dlpack(value):
         return load_backend("cuda").array_over(value)
     kind, index = value.__dlpack_device__()
     xp = Device(int(index)).xp if kind in DLPACK_CUDA else np

@@ -18,7 +18,7 @@ from anabranch.devices import faults
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.device import Device, backend_of
-from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of
+from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of, has_dlpack
 from anabranch.devices.holdings import Group
 from anabranch.devices.pool import StreamPool
 from anabranch.devices.pytorch import tensor_types
@@ -77,7 +77,7 @@ def _may_be_an_array(kind: type) -> bool:
 
 def _device_of(item: Any) -> Device | None:
     try:
-        if hasattr(type(item), "__dlpack_device__"):
+        if has_dlpack(item):
             kind, index = item.__dlpack_device__()
             if kind not in DLPACK_CUDA:
                 return None
@@ -143,7 +143,7 @@ class Foreign(Group):
         exporters: dict[Device, list[Any]] = {}
         for array, device in self._usable():
             lane = self._lane_named_by(array, device)
-            if hasattr(type(array), "__dlpack__") and not isinstance(array, tensor_types()):
+            if has_dlpack(array) and not isinstance(array, tensor_types()):
                 exporters.setdefault(device, []).append(array)
             else:
                 lane = lane or self._backend.default_lane(device)
