@@ -256,9 +256,9 @@ class _RecordedRun(Run):
             track.end()
         super()._finish(activation)
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException, is_verdict: bool = False) -> None:
         self.track.outcome = self.track.outcome or _failed(error)
-        super()._fail(error)
+        super()._fail(error, is_verdict)
 
     def stop(self) -> None:
         self._note_outcome()

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.devices import CPU, Device, faults
 from anabranch.devices.backend import Array, Event, Lane
 from anabranch.devices.checks import Check, FlagCheck, collector
+from anabranch.devices.errors import DeviceError
 from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
 from anabranch.devices.lease import Lease
 from anabranch.devices.lifetime import hold_until
@@ -40,8 +41,8 @@ from anabranch.engine.runtime.workers import Activity
 from anabranch.futures import Future
 from anabranch.futures.dependencies import hurry
 from anabranch.futures.dispatch import ThreadState, local
-from anabranch.futures.failure import forget_relays
-from anabranch.futures.future import landing_of
+from anabranch.futures.failure import failure_of_device, forget_relays
+from anabranch.futures.future import FAILED, landing_of
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.task import Turnstile
@@ -82,7 +83,10 @@ class Unchecked(Future[Any]):
         """Its takers fail too if the run is cancelled before its verdict."""
         if not self._take_outcome(checked) and checked._has_failed() and self._not_cancelled:
             self._not_cancelled.error = checked._value.restore()
-            self._not_cancelled.failure = checked._value
+            # While a taker has yet to fail with this error, it must not be logged as unread.
+            for check in self._fence.checks if self._fence else ():
+                if check.error and checked._value.holds(check.error):
+                    check.failure = checked._value
         self._announce(True)
 
 
@@ -314,12 +318,19 @@ class Run:
         """Callbacks run once this worker has done its part for the run: they may block."""
         self._unannounced.append(future)
 
-    def _fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException, is_verdict: bool = False) -> None:
         node, error = node_in_traceback(error), unwrapped(error)
         blame(error, node or node_in_traceback(error))
         forget_relays(error)
-        future = self.future
-        if future._fail_own(error, self.queued_so_far()):
+        future, queued = self.future, self.queued_so_far()
+        # That has asked the devices. To the launch that met it, a fault is CuPy's own error.
+        if fault := next(filter(None, map(faults.failed.get, list(self.lanes))), None):
+            settled = future._fail(error if isinstance(error, DeviceError) else fault, queued)
+        elif is_verdict:  # Other runs may have inherited the check. Reading one of them is enough.
+            settled = future._settle(FAILED, failure_of_device(error), queued)
+        else:
+            settled = future._fail_own(error, queued)
+        if settled:
             self._settled(future)
         self.stop()
 
@@ -390,7 +401,8 @@ class Run:
         except BaseException as error:
             request = None
             # A value that has failed its check is wrong, and may well have caused this.
-            self._fail(self._failed_check(activation) or error)
+            verdict = self._failed_check(activation)
+            self._fail(verdict or error, is_verdict=verdict is not None)
         if request is None:
             self._finish(activation)
         elif isinstance(request, Wait):

@@ -11,7 +11,7 @@ from anabranch.devices.pool import POOL_STREAMS, pool_of
 from anabranch.devices.stream import enter, leave
 from tests.engine.control.builders import loop
 from tests.engine.runtime.replay.helpers import WARM, X, chain, stretches
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, until_quiet
 
 GOOD = np.array([1, 0])
 
@@ -94,3 +94,27 @@ def test_the_weights_of_a_replay_that_nobody_waited_for_may_be_reused():
         finally:
             leave()
     pool.give_back(lanes)
+
+
+@pytest.mark.parametrize("trips", [1, 3])
+@pytest.mark.parametrize("output_device", [None, "cpu"])
+def test_a_forks_late_error_is_read_with_its_runs(rig, logged, trips, output_device):
+    graph = ab.Graph()
+    x, index = graph.input("x"), graph.input("index")
+
+    def body(trip, carried):
+        return [graph.call("prim.Wait", graph.fork(lambda: graph.call(np.take, x, index)))]
+
+    graph.output(*loop(graph, trips, body, x))
+    with ab.Engine() as engine:
+        program = engine.compile(graph, device=rig.device, output_device=output_device)
+        program(X, GOOD)
+        inputs = ab.to_device((X, GOOD + 99), rig.device)
+        with rig.stall():
+            run = program.submit(*inputs)
+            until_quiet(engine)
+        with pytest.raises(IndexError):
+            run.result(TIMEOUT)
+    del run
+    gc.collect()
+    assert not logged()
