@@ -115,6 +115,11 @@ def accelerators() -> list[Backend]:
     return found
 
 
+def is_cuda(xp: Any) -> bool:
+    """Whether an array namespace is CuPy itself, and so can run kernels of our own."""
+    return bool(xp.__name__ == "cupy")
+
+
 def has_streams() -> bool:
     """Whether any stream may have work. The hottest paths write this out."""
     return bool(own_streams) or "cupy" in sys.modules

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.checks import fail_if
-from anabranch.engine.ops.cuda_lookups import check_range, is_cuda, out_of_range
+from anabranch.devices.device import is_cuda
+from anabranch.engine.ops.cuda_lookups import check_range, out_of_range
 
 
 def check_indices(xp: Any, indices: Any, size: int, *, allow_negative: bool = True) -> None:

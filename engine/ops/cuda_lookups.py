@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.devices.checks import fail_if
+from anabranch.devices.device import is_cuda
 
 _THREADS = 256
 _MAX_BLOCKS = 2048  # Enough to fill a GPU. Beyond that each thread takes several elements.
@@ -29,10 +30,6 @@ class _Picker(NamedTuple):
     steps: Sequence[int]  # Its own, along each axis of the result. Like all here, in elements.
     size: int
     step: int
-
-
-def is_cuda(xp: Any) -> bool:
-    return bool(xp.__name__ == "cupy")
 
 
 def out_of_range(size: int) -> IndexError:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.checks import fail_if
-from anabranch.engine.ops.aten.cuda.launching import is_cuda
+from anabranch.devices.device import is_cuda
 
 # CuPy floors the rounded quotient, which makes 1 // 0.1 ten, and 1 % inf NaN.
 _FLOORED = """

@@ -28,6 +28,7 @@ from anabranch.engine.runtime.state import State
 from anabranch.engine.runtime.strands import Strand, cut
 from anabranch.engine.runtime.weights import Weights
 from anabranch.engine.tuning.kernels.routines import fits_result
+from anabranch.engine.tuning.lone_nodes import in_one_launch
 
 _REUSE_BYTES = 1 << 14  # Below this, a new buffer costs less than NumPy's check for overlap.
 
@@ -209,7 +210,7 @@ class Planner:
             return call
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
-        call = Call(self._kernel(node, device), args, kwargs)
+        call = Call(in_one_launch(node, self._kernel(node, device)), args, kwargs)
         if node._op.respell and device is not CPU:
             _respell(call, node, device)
         call.function = node._in_errstate(call.function)

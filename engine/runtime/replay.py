@@ -19,6 +19,7 @@ from anabranch.engine.runtime.plan import _respell
 from anabranch.engine.runtime.replay_recordings import MAX_ARRAY_BYTES, Recordings, is_weight
 from anabranch.engine.runtime.replay_steps import Step, with_views
 from anabranch.engine.runtime.replay_stretch import Stretch
+from anabranch.engine.tuning.lone_nodes import in_one_launch
 
 REPLAY = "prim.Replay"
 
@@ -150,7 +151,8 @@ def _call(node: Node) -> Call | None:
     """None if the device cannot run it, which the planner will explain."""
     device = node.device or CPU
     try:
-        call = Call(node._op.kernel_for(device.xp), *node._op.arrange(node.arguments))
+        kernel = in_one_launch(node, node._op.kernel_for(device.xp))
+        call = Call(kernel, *node._op.arrange(node.arguments))
         if node._op.respell:
             _respell(call, node, device)
     except (AttributeError, GraphError):

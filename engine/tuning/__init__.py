@@ -7,6 +7,7 @@ from anabranch.engine.passes import drop_dead_nodes
 from anabranch.engine.tuning.attention import block_attention
 from anabranch.engine.tuning.chaining import chain_regions
 from anabranch.engine.tuning.convolutions import fold_batch_norms, put_channels_last
+from anabranch.engine.tuning.decomposed import drop_copies, join_attention, spell_as_pools
 from anabranch.engine.tuning.editing import Editor, is_large
 from anabranch.engine.tuning.fusion import fuse_groups, fuse_norms, fuse_regions
 from anabranch.engine.tuning.kernels.resources import Resources
@@ -18,6 +19,7 @@ from anabranch.engine.tuning.products import (
 )
 from anabranch.engine.tuning.writes import drop_private_writes
 
+_DECOMPOSED = (join_attention, spell_as_pools, drop_copies)
 _REWRITES = (fold_batch_norms, spell_as_linear, merge_siblings, split_biases)
 _HOST_KERNELS = (put_channels_last, own_weights, block_attention)
 
@@ -29,7 +31,7 @@ def tune(graph: Graph, resources: Resources) -> None:
     editor = Editor(graph, resources)
     if drop_private_writes(editor):
         editor = Editor(graph, resources)
-    for rewrite in (*_REWRITES, *_HOST_KERNELS):
+    for rewrite in (*_DECOMPOSED, *_REWRITES, *_HOST_KERNELS):
         if rewrite(editor):
             drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
     fuse_groups(editor)

@@ -14,6 +14,7 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.nodes import LIST_PACK
+from anabranch.engine.ops.aten.normalization import FAR_MEAN
 from anabranch.engine.ops.aten.rules import on_axis
 from anabranch.engine.tuning.editing import (
     Editor,
@@ -60,7 +61,7 @@ def fold_batch_norms(editor: Editor) -> bool:
         x, affine = node.arguments["input"], _as_affine(editor, node)
         if affine is None:
             continue
-        (scale, shift), type_ = affine, tensor_of(x)
+        (centre, scale, shift), type_ = affine, tensor_of(x)
         rank, source = len(type_.shape), x.producer
         filters = _filters(editor, source) if len(x._uses) == 1 else None
         with editor.before(node):
@@ -68,10 +69,12 @@ def fold_batch_norms(editor: Editor) -> bool:
                 weight, bias = filters
                 folded = {
                     "weight": weight * on_axis(scale, 0, rank),
-                    "bias": shift if bias is None else shift + bias * scale,
+                    "bias": shift + (-centre if bias is None else bias - centre) * scale,
                 }
                 result = editor.add(source.target, type_, **source.arguments | folded)
             else:
+                if centre.any():
+                    x = add_bias(editor, x, on_axis(-centre, 1, rank), type_)
                 scaled = editor.add(
                     aten("mul.Tensor"), type_, self=x, other=on_axis(scale, 1, rank)
                 )
@@ -81,7 +84,8 @@ def fold_batch_norms(editor: Editor) -> bool:
     return changed
 
 
-def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any] | None:
+def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
+    """The vectors of `(x - centre) * scale + shift`. The centre is zero unless the mean is far."""
     given = arguments_of(node)
     x, eps = given["input"], given["eps"]
     if given.get("training", False) is not False or type(eps) is not float:
@@ -99,9 +103,10 @@ def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any] | None:
     weight, bias, mean, variance = vectors
     with np.errstate(all="ignore"):
         scale = weight / np.sqrt(variance + eps)
-        shift = bias - mean * scale
+        centre = np.where(abs(mean) > FAR_MEAN * np.sqrt(variance + eps), mean, 0)
+        shift = bias - np.where(centre, 0, mean) * scale
     # A zero in a filter would turn an infinite scale into NaN.
-    return (scale, shift) if np.isfinite(scale).all() else None
+    return (centre, scale, shift) if np.isfinite(scale).all() else None
 
 
 def put_channels_last(editor: Editor) -> bool:

@@ -109,7 +109,7 @@ def fuse_groups(editor: Editor) -> None:
         assert formula is not None
         is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
         if root.device is not CPU:
-            if is_compound or _takes_launches(root, formula):
+            if is_compound or takes_launches(root, formula):
                 _replace(editor, members, GROUP, DeviceGroup(Routine(members, operands), formula))
         elif (is_compound or _follows_product(root) or _is_huge(root)) and _may_repay(
             root, formula.passes
@@ -118,7 +118,7 @@ def fuse_groups(editor: Editor) -> None:
             _replace(editor, members, GROUP, group)
 
 
-def _takes_launches(node: Node, formula: Formula) -> bool:
+def takes_launches(node: Node, formula: Formula) -> bool:
     """Whether an ATen kernel takes several. It copies halves to float32 and back."""
     is_aten = not node.target.startswith("numpy.")
     return is_aten and formula.passes + has_halves(node) > 1

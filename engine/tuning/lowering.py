@@ -13,6 +13,7 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import ScalarType
+from anabranch.engine.ops.aten.normalization import FAR_MEAN
 from anabranch.engine.ops.aten.rules import FLOAT32, limits
 from anabranch.engine.tuning.editing import aten, tensor_of
 from anabranch.engine.tuning.formulas import (
@@ -129,6 +130,10 @@ def _rule(numpy: str = "", torch: str = "") -> Callable[[Rule], Rule]:
 
 
 _signature = cache(inspect.signature)
+
+
+def has_rule(target: str) -> bool:
+    return target in _RULES
 
 
 def has_halves(node: Node) -> bool:
@@ -283,9 +288,9 @@ def _cast(site: _Site, x: Any, dtype: Any, /) -> Any:
 
 @_rule(torch="to.dtype _to_copy")
 def _convert(site: _Site, x: Any, dtype: Any, *options: Any) -> Any:
-    """To or from half precision. Without a change of type, `to` may give `x` itself."""
+    """Without a change of type, `to` may give `x` itself."""
     source, result = (tensor_of(v) for v in (site.node._inputs[0], site.node.output))
-    _require(has_halves(site.node) and source.dtype != result.dtype)
+    _require(site.node.device is not CPU and source.dtype != result.dtype)
     _require(options[-1] in (None, "preserve_format"))
     return _cast(site, x, dtype)
 
@@ -402,9 +407,17 @@ def _batch_norm(site: _Site, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     if is_from_input:
         return _layer_norm(site, x, None, weight, bias, eps)
     scale = 1 / (site.real(variance) + eps).apply("sqrt")
+    is_far = (site.real(mean) * scale).apply("absolute") > FAR_MEAN
+    centred = site.row(x, None) - is_far.choose(mean, 0, site.dtype)
     scale = scale if weight is None else scale * weight
-    shift = -site.real(mean) * scale
-    return site.row(x, None) * scale + (shift if bias is None else shift + bias)
+    shift = -is_far.choose(0, mean, site.dtype) * scale
+    return centred * scale + (shift if bias is None else shift + bias)
+
+
+@_rule(torch="_native_batch_norm_legit.no_stats")
+def _batch_norm_without_running_statistics(site: _Site, *args: Any) -> Any:
+    _require(args[3] is True)
+    return _batch_norm(site, *args[:3], *(None, None, *args[3:]))
 
 
 @_rule(torch="_native_batch_norm_legit_no_training")

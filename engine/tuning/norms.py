@@ -9,7 +9,7 @@ from anabranch.engine.tuning.formulas import Axes
 NORMS = atens(
     "softmax.int _softmax _safe_softmax log_softmax.int _log_softmax layer_norm native_layer_norm "
     "rms_norm group_norm native_group_norm instance_norm batch_norm native_batch_norm "
-    "_native_batch_norm_legit_no_training"
+    "_native_batch_norm_legit_no_training _native_batch_norm_legit.no_stats"
 )
 
 

@@ -46,7 +46,12 @@ def spell_as_linear(editor: Editor) -> bool:
         arguments = arguments_of(node)
         left, right = (arguments.pop(name, None) for name in _OPERANDS[node.target])
         matrix, bias = editor.constant(right), arguments.pop("self", None)
-        if node.device is not CPU or matrix is None or arguments not in _UNSCALED:
+        # On a device only a bias gains: it can be merged with others, or join a group.
+        if (
+            (node.device is not CPU and bias is None)
+            or matrix is None
+            or arguments not in _UNSCALED
+        ):
             continue
         if _fits(left, matrix.T, editor.constant(bias), bias):
             left, last = _without_reshapes(editor, left, node)

@@ -84,7 +84,12 @@ def _pure_form(node: Node, written: Value) -> str | None:
         keywords = [name for name in node.arguments if not name.isdecimal()]
         is_read_too = len(node._inputs_named(["out"])) < node._inputs.count(written)
         return node.target if keywords == ["out"] and is_read_too else None
-    name, _, overload = node.target.rpartition(".")
+    return pure_overload(node.target)
+
+
+def pure_overload(target: str) -> str | None:
+    """`add.Tensor` for `add_.Tensor`, and so for each elementwise ATen operator."""
+    name, _, overload = target.rpartition(".")
     pure = REGISTRY.get(f"{name.removesuffix('_')}.{overload}") if name.endswith("_") else None
     return pure.name if pure and pure.elementwise else None
 

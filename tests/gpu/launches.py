@@ -52,14 +52,30 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=own, atol=shared * largest)
 
 
+def queued_by(program, *inputs, warm_up=1, **named):
+    """What a warm run queues, by name. The inputs are on the device beforehand."""
+    standin = pytest.importorskip("cuda_standin")
+    inputs, named = ab.to_device((inputs, named), "cuda:0")
+    for _ in range(warm_up):
+        program(*inputs, **named)
+    with standin.counting() as queued:
+        program(*inputs, **named)
+    return queued
+
+
+def launches(queued):
+    return pytest.importorskip("cuda_standin").count_of(queued)
+
+
+def downloads(queued):
+    return queued["copy device_to_host"]
+
+
 def launches_of(program, *inputs):
     """Of a warm run. It must make no copy, to the host or from it."""
-    cuda_standin = pytest.importorskip("cuda_standin")
-    program(*inputs)
-    with cuda_standin.counting() as queued:
-        program(*inputs)
-    assert not cuda_standin.count_of(queued, ["copy"]), queued
-    return cuda_standin.count_of(queued)
+    queued = queued_by(program, *inputs)
+    assert not any(name.startswith("copy") for name in queued), queued
+    return launches(queued)
 
 
 class Call:

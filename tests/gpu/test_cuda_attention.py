@@ -8,6 +8,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ops.aten.cuda import launching
 from tests.engine.runtime.replay.helpers import WARM, stretches
+from tests.engine.tuning.decompositions import FORMS, decomposed_attention
 from tests.engine.tuning.tuned import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
 
@@ -137,3 +138,12 @@ def test_splitting_and_joining_heads_copies_nothing(engine, span):
     program, given = engine.compile(graph, device="cuda:0"), ab.to_device(inputs, "cuda:0")
     assert_close(program(*given), ab.interpret(graph, *inputs))
     assert launches_of(program, *given) <= 2 + (span > 512)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_its_decomposed_form(engine, form):
+    inputs, options = FORMS[form]
+    graph = decomposed_attention(*inputs, **options)
+    program = engine.compile(graph, device="cuda:0")
+    assert_close(program(*inputs), ab.interpret(graph, *inputs))
+    assert launches_of(program, *inputs) <= 3

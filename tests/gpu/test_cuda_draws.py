@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 import anabranch as ab
 from anabranch.engine.ops import draws
 from anabranch.engine.tuning.editing import aten
-from tests.gpu.warm_runs import launches, queued_by
+from tests.gpu.launches import launches, queued_by
 
 SIZE, FLAT = 20_000, math.sqrt(1 / 12)
 # The arguments, where `...` is an array of 0.25, and the mean and deviation of the result.
@@ -84,3 +84,21 @@ def test_the_bits_are_those_of_philox(cupy):
 def test_an_empty_range_is_refused(engine):
     with pytest.raises(ValueError, match="from 3 up to 3"):
         engine.compile(graph_of("numpy.random.randint", 3, 3), device="cuda:0")(0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, bfloat16])
+def test_dropout_with_its_mask(engine, dtype):
+    program = engine.compile(graph_of(aten("native_dropout"), ..., 0.75, True), device="cuda:0")
+    x = np.full(SIZE, 0.25, dtype)
+    result, kept = ab.to_host(program(x))
+    assert (result.dtype, kept.dtype) == (dtype, bool) and abs(kept.mean() - 0.25) < 0.02
+    np.testing.assert_array_equal(result.astype(float), kept)
+    assert launches(queued_by(program, x)) == 2
+
+
+def test_dropout_of_whole_channels(engine):
+    program = engine.compile(graph_of(aten("feature_dropout"), ..., 0.5, True), device="cuda:0")
+    x = np.ones((8, 8, 5), np.float32)
+    result = ab.to_host(program(x))
+    assert set(result.flat) == {0, 2} and (result == result[..., :1]).all()
+    assert launches(queued_by(program, x)) == 2

@@ -8,9 +8,11 @@ import pytest
 from ml_dtypes import bfloat16, finfo
 
 import anabranch as ab
+from anabranch.engine.ir.types import ANY, type_of
+from anabranch.engine.tuning.editing import aten
 from anabranch.engine.tuning.native import cuda
-from tests.engine.tuning.tuned import Builder
-from tests.gpu.warm_runs import launches, queued_by
+from tests.engine.tuning.tuned import Builder, far_batch_norm
+from tests.gpu.launches import launches, queued_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 halves = pytest.mark.parametrize("dtype", [np.float16, bfloat16])
@@ -174,3 +176,31 @@ with ab.Engine(threads=1) as engine:
 
 def test_a_groups_members_may_be_the_first_kernels_of_a_process():
     subprocess.run([sys.executable, "-c", FIRST_USE], check=True, timeout=100)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_large_running_mean_is_subtracted_first(engine, optimize):
+    graph, x, expected = far_batch_norm()
+    program = engine.compile(graph, device="cuda:0", optimize=optimize)
+    np.testing.assert_allclose(ab.to_host(program(x)), expected, rtol=0, atol=1e-5)
+    assert launches(queued_by(program, x)) == 1
+
+
+def test_a_decomposed_instance_norm_is_one_launch(engine):
+    graph, x = ab.Graph(), values("f2", *IMAGE)
+    arguments = {"weight": None, "bias": None, "training": True, "momentum": 0.1, "eps": 1e-5}
+    arguments["input"] = graph.input("x", type_of(x))
+    target = aten("_native_batch_norm_legit.no_stats")
+    graph.output(graph.insert(target, arguments, [type_of(x), ANY, ANY]).outputs[0])
+    check(engine, graph, x, ulps=1, floor=1e-5)
+
+
+def test_a_few_very_long_rows_are_one_launch(engine, monkeypatch):
+    monkeypatch.setattr(cuda, "_LONG_ROW", 10)
+    x = values("f2", *IMAGE)
+    check(engine, built(lambda b, x: b.group_norm(x, 2), x), x, ulps=1, floor=1e-5)
+
+
+def test_a_conversion_joins_its_group(engine):
+    x = values("f4", *IMAGE)
+    check(engine, built(lambda b, x: b._to_copy(b.lt__Scalar(x, 1), x.type.dtype), x), x)

@@ -12,7 +12,7 @@ from anabranch.engine.ops import cuda_lookups
 from tests.engine.ops.test_late_index_errors import GRAPHS, first
 from tests.engine.runtime.replay.helpers import WARM
 from tests.engine.tuning.tuned import Builder, normal
-from tests.gpu.warm_runs import downloads, launches, queued_by
+from tests.gpu.launches import downloads, launches, queued_by
 
 X = np.arange(360).reshape(3, 4, 5, 6)
 ROWS, COLUMNS = np.array([[2], [0], [1]]), np.array([1, 2, 0, 2], np.int32)
@@ -121,13 +121,17 @@ def encoder():
     return b.finish(x, b.tanh(linear(b.select__int(x, 1, 0), width)))
 
 
-def minilm():
-    path = Path(os.environ.get("ANABRANCH_MODELS", "."), "minilm.pt2")
+def minilm(name="minilm.pt2"):
+    path = Path(os.environ.get("ANABRANCH_MODELS", "."), name)
     return ab.load(path) if path.exists() else pytest.skip("ANABRANCH_MODELS has no MiniLM")
 
 
+def decomposed_minilm():
+    return minilm("minilm.core.pt2")
+
+
 @pytest.mark.parametrize("capture", [False, True])
-@pytest.mark.parametrize("model", [encoder, minilm])
+@pytest.mark.parametrize("model", [encoder, minilm, decomposed_minilm])
 def test_minilm_at_2_by_16(engine, model, capture):
     graph, rng = model(), np.random.default_rng(0)
     program = engine.compile(graph, device="cuda:0", capture=capture)

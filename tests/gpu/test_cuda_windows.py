@@ -146,3 +146,13 @@ def test_pools_in_each_dtype(call, case, dtype):
 
 def test_the_average_of_halves_is_not_summed_in_halves(call):
     call("adaptive_avg_pool2d", np.full((1, 2, 9, 9), 6e4, "f2"), [1, 1]).check(launches=1)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+def test_padding_with_its_own_elements(engine, mode):
+    x = normal(2, 3, 4, 5, 6, dtype="f2")
+    Call(engine, "pad", x, [5, 0, 1, 4, 2, 3], mode).check(launches=1)
+    Call(engine, "pad", x[0, 0].T[::-1], [1, 2], mode).check(launches=1)
+    Call(engine, "pad", x[0], [-2, 1, 1, -1], mode).check()
+    too_wide = Call(engine, "pad", x[0], [7, 0, 0, 0], mode)
+    too_wide.check() if mode == "replicate" else too_wide.check_error()

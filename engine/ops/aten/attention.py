@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices.device import is_cuda
 from anabranch.engine.ops.aten.cuda.attention import attend
-from anabranch.engine.ops.aten.cuda.launching import is_cuda
 from anabranch.engine.ops.aten.declaring import aten
 from anabranch.engine.ops.aten.rules import Tensor, widened
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices.device import is_cuda
 from anabranch.engine.ir import Node
 from anabranch.engine.ops.aten.cuda import convolution as cuda
-from anabranch.engine.ops.aten.cuda.launching import is_cuda
 from anabranch.engine.ops.aten.cuda.windows import Axis
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.padding import Margins, with_margins

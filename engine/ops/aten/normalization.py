@@ -26,7 +26,7 @@ from anabranch.engine.ops.aten.rules import (
 _NORM: dict[str, Any] = {"widen": True, "seconds_per_element": 2e-9}
 _BATCH = "input weight bias running_mean running_var"
 # A mean this many deviations from zero is subtracted first, which costs a pass but keeps digits.
-_FAR = 64
+FAR_MEAN = 64
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
@@ -146,10 +146,11 @@ def _batch_norm_with_statistics(
     inverse = 1 / xp.sqrt(variance + eps)
     scale = inverse if weight is None else inverse * weight
     shift = bias
-    if not training and xp is np and (abs(mean * inverse) > _FAR).any():
-        x = x - on_axis(mean, 1, input.ndim)
-    elif not training:
-        shift = -mean * scale if bias is None else bias - mean * scale
+    if not training:
+        is_far, near = abs(mean * inverse) > FAR_MEAN, mean
+        if xp is not np or is_far.any():  # A device cannot tell without a wait.
+            x, near = x - on_axis(xp.where(is_far, mean, 0), 1, x.ndim), xp.where(is_far, 0, mean)
+        shift = -near * scale if bias is None else bias - near * scale
     result = _affine_by_channel(x * on_axis(scale, 1, input.ndim), None, shift)
     saved = (mean, inverse) if training else (xp.empty(0, input.dtype), xp.empty(0, input.dtype))
     return result.astype(input.dtype, order="C", copy=False), *saved

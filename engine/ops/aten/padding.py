@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.engine.ops.aten.creation import full
+from anabranch.engine.ops.aten.cuda.padding import padded
 from anabranch.engine.ops.aten.declaring import aten
 from anabranch.engine.ops.aten.rules import Tensor
 
@@ -52,6 +53,8 @@ def pad_(
     margins = _margins(pad, self.ndim)
     if mode == "constant" or not margins:
         return with_margins(xp, self, margins, 0 if value is None else value)
+    if (result := padded(xp, self, margins, mode)) is not None:
+        return result
     for dim, (before, after) in enumerate(margins, self.ndim - len(margins)):
         self = self.take(_source_positions(xp, self.shape[dim], before, after, mode), dim)
     return self

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices.device import is_cuda
 from anabranch.engine.ir.operators import define
-from anabranch.engine.ops.aten.cuda.launching import is_cuda
 from anabranch.engine.ops.aten.cuda.products import contract, multiply, multiply_add, suits_cublas
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.reductions import sum_

@@ -182,15 +182,20 @@ def _random_relu_with_slopes(
     return self * slopes, slopes
 
 
-@aten("native_dropout", widen=True, **_RANDOM)
+@aten("native_dropout", **_RANDOM)
 def _drop(
     xp: Any, input: Tensor, p: float, train: bool | None, *, rng: Any, by_channel: bool = False
 ) -> tuple[Tensor, Tensor]:
     if train is False:
         return input.copy("K"), xp.ones(input.shape, BOOL)
     shape = input.shape[:2] + (1,) * (input.ndim - 2) if by_channel else input.shape
+    if isinstance(rng, CounterGenerator) and input.dtype.kind in "fV":
+        kept = rng.draw("random", shape, FLOAT32, BOOL, "x >= a", p)
+        wide, operands = _drawn_as(input.dtype), (input, kept, _gain(p))
+        return rng.draw("random", (), wide, input.dtype, "a * b * c", *operands), kept
     kept = _uniform(xp, rng, shape) >= p
-    return input * kept * _gain(p), kept
+    result = widened(input) * kept * _gain(p)
+    return result.astype(input.dtype) if is_half(input.dtype) else result, kept
 
 
 def _gain(p: float) -> float:
@@ -223,7 +228,7 @@ def _declare_dropout(name: str) -> None:
         if "alpha" in name:
             result = _drop_to_saturation(xp, widened(input), p, rng, by_channel)
         else:
-            result, _ = _drop(xp, widened(input), p, True, rng=rng, by_channel=by_channel)
+            result, _ = _drop(xp, input, p, True, rng=rng, by_channel=by_channel)
         return result.astype(input.dtype, copy=False)
 
     traits: dict[str, Any] = {"random": True, "passes_on": _input_unless_training}

@@ -25,8 +25,8 @@ _THREADS = 128
 _MAX_INT = (1 << 31) - 1  # The most blocks in a grid. Also, 32 bits divide faster than 64.
 _WARP_ROW = 1 << 11  # A longer row gets a block of threads.
 _BLOCK_TEAM = 512
-# So few blocks would leave most of a GPU idle for long. CuPy's reductions can split a row.
-_LONG_ROW, _FEW_ROWS = 1 << 18, 64
+# One block would leave a GPU idle for long. CuPy can split a row, but only if there is no other.
+_LONG_ROW = 1 << 18
 
 
 class _Launch(NamedTuple):
@@ -97,7 +97,7 @@ def _prepare(
     team = _team(items, width, is_dense=inner_steps[-1][-1:] == (1,))
     threads = max(team, _THREADS)
     blocks = -(-items * team // threads)
-    if blocks > _MAX_INT or (width > _LONG_ROW and items < _FEW_ROWS):
+    if blocks > _MAX_INT or (width > _LONG_ROW and items == 1):
         return None
     index: Any = np.uint32 if items * width <= _MAX_INT else np.uint64
     source = source_of(formula, len(outer), len(inner), team, is_array, np.dtype(index))

@@ -6,7 +6,14 @@ import pytest
 import anabranch as ab
 from anabranch.engine.tuning.kernels.groups import Group
 from anabranch.engine.tuning.kernels.ufunc_source import FULL, ufunc_function
-from tests.engine.tuning.tuned import Builder, check_every_form, compiled_calls, normal, warm_up
+from tests.engine.tuning.tuned import (
+    Builder,
+    check_every_form,
+    compiled_calls,
+    far_batch_norm,
+    normal,
+    warm_up,
+)
 
 LONG = 60_001
 
@@ -86,3 +93,11 @@ def test_sums_that_share_a_loop_and_sums_that_cannot(engine):
 
     for x in (normal(200, 300), normal(40, 1500), normal(40, 3000)[:, ::2]):
         check_every_form(engine, ab.trace(moments, x), x)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_large_running_mean_among_the_weights(engine, device, optimize):
+    graph, x, expected = far_batch_norm()
+    result = ab.to_host(engine.compile(graph, device=device, optimize=optimize)(x))
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5)

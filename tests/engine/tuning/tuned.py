@@ -120,3 +120,12 @@ def normal(*shape, dtype=np.float32):
 def reseed():
     global _seeds
     _seeds = itertools.count()
+
+
+def far_batch_norm():
+    """A graph, its input and the exact result. Two running means are far from zero."""
+    b, mean, variance = Builder(), np.float32([1e5, 0.5, -3e4]), np.float32([2, 3, 0.5])
+    x = normal(4, 3, 300) + mean[:, None]
+    result = b.batch_norm(b.input(x), None, variance, mean, variance, False, 0.1, 0.0, False)
+    exact = (x.astype(float) - mean[:, None]) / np.sqrt(variance[:, None]) + variance[:, None]
+    return b.finish(result), x, exact

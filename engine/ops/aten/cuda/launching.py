@@ -26,10 +26,6 @@ _INTEGERS |= {"l": "long", "q": "long long"}
 _TYPES = _FLOATS | {char: (name, "long long") for char, name in _INTEGERS.items()}
 
 
-def is_cuda(xp: Any) -> bool:
-    return bool(xp.__name__ == "cupy")
-
-
 def is_storable(dtype: DType) -> bool:
     return dtype.char in _TYPES
 

@@ -8,14 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ops.aten.cuda.launching import (
-    THREADS,
-    blocks_for,
-    is_cuda,
-    is_storable,
-    launch,
-    steps,
-)
+from anabranch.devices.device import is_cuda
+from anabranch.engine.ops.aten.cuda.launching import THREADS, blocks_for, is_storable, launch, steps
 from anabranch.engine.ops.aten.cuda.windows import Axis, image_settings
 from anabranch.engine.ops.aten.rules import FLOAT32, INT64, Tensor, is_integral
 

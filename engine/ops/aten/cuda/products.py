@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ops.aten.cuda.launching import is_cuda, steps
+from anabranch.devices.device import is_cuda
+from anabranch.engine.ops.aten.cuda.launching import steps
 from anabranch.engine.ops.aten.rules import FLOAT32, DType, Tensor, contiguous, is_half
 
 MAX_SIZE = (1 << 31) - 1  # Of an axis, since cuBLAS takes an int.
