@@ -151,13 +151,14 @@ def _end_patience(
                 outer.uses_a_pool = found = True
                 place.go_ahead(outer)
     # Before they do, since the process may end as soon as the later work has.
-    if any(place.holder() not in closing for place in giving_way):
+    if any(place.holder() not in closing and not place.is_giving_way for place in giving_way):
         log.warning(
             "work is giving up its place to later work, which has waited %g s for its input. To "
             "keep the order, submit it once that input has arrived.",
             PATIENCE_SECONDS,
         )
     for place in giving_way:
+        place.is_giving_way = True  # It may be found again before a worker has moved it.
         found |= place.step_aside()
     return found
 

@@ -33,7 +33,7 @@ class Place:
     _next_move: Callable[[], object] | None = None
     _has_stepped_aside = False
     in_the_way_since: float | None = None
-    has_inputs = is_polled = is_from_a_pool = False
+    has_inputs = is_polled = is_from_a_pool = is_giving_way = False
     number = 0
     ticket: Ticket | None = None
 
