@@ -138,11 +138,13 @@ class _Module:
 class Schedule:
     """One interleaving. `choose(step, options, is_forced)` picks a thread by its number.
 
-    The first option is the thread that is running, unless that cannot go on.
+    The first option is the thread that is running, unless that cannot go on. Before the step
+    `open_from`, one that can go on does so unasked, except at the steps in `chosen`.
     """
 
-    def __init__(self, choose, folders):
+    def __init__(self, choose, folders, chosen=(), open_from=0):
         self._choose, self._folders = choose, folders
+        self._chosen, self._open_from = chosen, open_from
         self._quiet = threading.Semaphore(0)
         self._running = None
         self.threads, self.errors, self.switches = [], [], []
@@ -158,7 +160,10 @@ class Schedule:
 
     def _trace_step(self, frame, event, argument):
         if event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _STEPS:
-            self._offer_turn(frame)
+            if (step := self.steps + 1) < self._open_from and step not in self._chosen:
+                self.steps = step
+            else:
+                self._offer_turn(frame)
         return self._trace_step
 
     def _offer_turn(self, frame, must_yield=False):
@@ -261,8 +266,8 @@ class Schedule:
                 self.abandon()
 
 
-def _play(scenario, choose, folders):
-    schedule = Schedule(choose, folders)
+def _play(scenario, choose, folders, *limits):
+    schedule = Schedule(choose, folders, *limits)
     gc.disable()  # A finalizer of some other test's would add steps.
     try:
         with schedule.in_control():
@@ -293,7 +298,8 @@ def explore(scenario, preemptions, vary_forced=True, folders=_FOLDERS):
                 untried.extend(({**choices, step: other}, cost) for other in options[1:])
             return options[0]
 
-        _play(scenario, choose, folders)
+        open_from = max(choices, default=0) if used < preemptions else _MAX_STEPS
+        _play(scenario, choose, folders, choices, open_from)
         count += 1
     return count
 
