@@ -198,9 +198,9 @@ class Data(Place):
 
     def _view(self) -> Any:
         owner = self.owner
-        if isinstance(owner, np.ndarray) or device_of(owner):
-            return np.asarray(to_host(owner))
-        return np.frombuffer(owner, np.uint8)
+        if isinstance(owner, np.ndarray):  # Not by `to_host`, which waits for a CPU stream.
+            return np.asarray(owner)
+        return to_host(owner) if device_of(owner) else np.frombuffer(owner, np.uint8)
 
     def read(self) -> dict[Any, Any]:
         return {None: self._view().copy()}
