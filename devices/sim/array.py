@@ -241,7 +241,7 @@ def launch(
 
     kwargs = dict(kwargs or {})
     out = kwargs.get("out")
-    writes = [*writes, *(out if isinstance(out, tuple) else [] if out is None else [out])]
+    writes = [*writes, *(x for x in (out if isinstance(out, tuple) else [out]) if x is not None)]
     host_args, host_kwargs = map_leaves((tuple(args), kwargs), unwrap)
     lane = current_lane(_device_for(name, arrays, device))
     reads = [array for array in arrays if reads_arguments and not any(array is w for w in writes)]

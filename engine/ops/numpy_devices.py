@@ -39,6 +39,8 @@ _REDUCTIONS = {
 }
 # The values that a device takes for an argument, where those are fewer than NumPy's.
 _CHOICES: dict[tuple[str, str], Callable[[Any], bool]] = {
+    ("cov", "aweights"): lambda weights: weights is None,  # CuPy's centres without them.
+    ("cov", "fweights"): lambda weights: weights is None,
     ("histogram", "bins"): lambda bins: not isinstance(bins, str),
     ("packbits", "axis"): lambda axis: axis is None,
     ("unpackbits", "axis"): lambda axis: axis is None,
@@ -46,6 +48,20 @@ _CHOICES: dict[tuple[str, str], Callable[[Any], bool]] = {
     ("percentile", "method"): statistics.QUANTILE_METHODS.__contains__,
     ("quantile", "method"): statistics.QUANTILE_METHODS.__contains__,
 }
+# What CuPy lacks, though no signature shows it.
+_ALSO_LACKING = {
+    "clip": ("casting", "dtype", "order", "signature", "where"),
+    "einsum": ("casting", "order"),
+    "ndarray.astype": ("casting",),
+}
+_SPREADS = ("nanstd", "nanvar", "std", "var")
+# These take an array with no axes for a vector.
+_WITH_AXIS_OF_SCALAR = """all amax amin any argmax argmin argsort count_nonzero cumprod cumsum max min
+nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmin nanprod nanstd nansum nanvar prod ptp
+repeat squeeze sum take""".split()  # noqa: SIM905
+# NumPy does not know that bfloat16 is a float, and so gives these other dtypes or values.
+_NOT_FOR_BFLOAT16 = """einsum fft.fft fft.fft2 fft.fftn fft.ifft fft.ifft2 fft.ifftn i0
+linalg.matrix_power linspace nan_to_num nanmedian""".split()  # noqa: SIM905
 
 
 @cache
@@ -85,7 +101,7 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
     space, _, name = path.rpartition(".")
     space = space if space == "ndarray" else f"cupy.{space}".rstrip(".")
     lacking = _surface().get(space, {}).get(name, [])
-    lacking = [*lacking, "casting"] if path == "ndarray.astype" else lacking
+    lacking = [*lacking, *_ALSO_LACKING.get(path, ())]
     defaults = {p.name: p.default for p in parameters}
     for keyword, item in list(kwargs.items()):
         if keyword in _WITHOUT_MEANING or (keyword in lacking and item is defaults.get(keyword)):
@@ -96,11 +112,43 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
             raise _lacking(keyword)
         elif (path, keyword) in _CHOICES and not _CHOICES[path, keyword](item):
             raise GraphError(f"CuPy lacks {keyword}={item!r}")
-    if path.startswith("histogram") and _kind_of(args[0]) == "c":
-        raise GraphError("CuPy lacks it for complex numbers")
+    if lack := _lack_of(path, args, kwargs):
+        raise GraphError(f"CuPy lacks {lack}")
+    if path in _WITH_AXIS_OF_SCALAR:
+        _drop_axis_of_scalar(args[0], kwargs)
     if path == "clip":
         args += [kwargs.pop("a_min", None), kwargs.pop("a_max", None)][len(args) - 1 :]
     return args, kwargs
+
+
+def _lack_of(path: str, args: list[Any], kwargs: dict[str, Any]) -> str | None:
+    """What it lacks that depends on the types of the arguments."""
+    kinds, dtype = set(map(_kind_of, args)), kwargs.get("dtype")
+    if "c" in kinds and path.startswith(("histogram", "logspace")):
+        return "it for complex numbers"
+    if "V" in kinds and path in _NOT_FOR_BFLOAT16:
+        return "NumPy's rules for it in bfloat16"
+    if dtype is not None and path in (*_SPREADS, "nanprod", "nansum"):
+        is_real = np.dtype(dtype).kind != "c"
+        if ("c" in kinds and is_real) or (path in _SPREADS and np.dtype(dtype).kind != "f"):
+            return f"dtype={np.dtype(dtype)} for this array"
+    if path == "pad" and isinstance(args[1], dict):
+        return "a dict of widths"
+    if path.endswith(("flatten", "ravel", "reshape")) and _rank_of(args[0]) not in (0, 1):
+        order = kwargs.get("order")
+        if order in ("A", "K", "a", "k"):
+            return f"NumPy's layouts in memory, which order={order!r} would follow"
+    return None
+
+
+def _drop_axis_of_scalar(array: Any, kwargs: dict[str, Any]) -> None:
+    if _rank_of(array) == 0 and kwargs.get("axis") in (0, -1):
+        kwargs["axis"] = None
+
+
+def _rank_of(item: Any) -> int | None:
+    shape = getattr(getattr(item, "type", None), "shape", None)
+    return None if shape is None else len(shape)
 
 
 def _kind_of(item: Any) -> str | None:
@@ -112,9 +160,11 @@ def _is_long(item: Any) -> bool:
     return type(item) is int and not -(2**63) <= item < 2**64
 
 
-def respell_ufunc(args: list[Any], kwargs: dict[str, Any]) -> Arguments:
+def respell_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     for keyword in kwargs.keys() - _UFUNC_KEYWORDS - {"subok"}:
         raise _lacking(keyword)
+    if "where" in kwargs and ufunc.nout > 1:
+        raise _lacking("where")
     if any(map(_is_long, args)):
         if not any(_kind_of(item) in ("f", "c") for item in args):
             raise GraphError("CuPy lacks integers of more than 64 bits")
@@ -122,22 +172,28 @@ def respell_ufunc(args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     return args, {keyword: item for keyword, item in kwargs.items() if keyword != "subok"}
 
 
-def respell_reduction(args: list[Any], kwargs: dict[str, Any]) -> Arguments:
+def respell_reduction(name: str, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     kwargs = (
         dict(zip(("axis", "dtype", "out", "keepdims", "initial"), args[1:], strict=False)) | kwargs
     )
     for keyword in kwargs.keys() & {"initial", "where"}:
         raise _lacking(keyword)
-    return args[:1], {"axis": 0} | kwargs
+    if name not in ("add", "multiply") and kwargs.pop("dtype", None) is not None:
+        raise _lacking("dtype")
+    _drop_axis_of_scalar(args[0], kwargs := {"axis": 0} | kwargs)
+    return args[:1], kwargs
 
 
-def masked_call(ufunc: Any, xp: Any, /, *args: Any, where: Any, **kwargs: Any) -> Any:
+def masked_call(name: str, xp: Any, /, *args: Any, where: Any, **kwargs: Any) -> Any:
     """A ufunc with `where`. A device computes every element, and warns of none."""
-    out = kwargs.pop("out", args[ufunc.nin] if len(args) > ufunc.nin else None)
-    result = ufunc(*args[: ufunc.nin], **kwargs)
+    count = getattr(np, name).nin
+    out = kwargs.pop("out", args[count] if len(args) > count else None)
+    if name == "power" and isinstance(args[1], xp.ndarray) and args[1].dtype.kind == "i":
+        args = (args[0], args[1] * where)  # A negative exponent that is left out is no error.
+    result = elements.ufunc(name, xp)(*args[:count], **kwargs)
     if out is None:
         return result
-    xp.copyto(out, result, where=where)
+    xp.copyto(out, result, kwargs.get("casting", "same_kind"), where)
     return out
 
 
@@ -203,6 +259,7 @@ def take(
             return found
         check_indices(xp, indices, size)
     else:
+        indices = indices.astype(np.int64, copy=False)
         indices = xp.clip(indices, 0, size - 1) if mode == "clip" else indices % size
     return xp.take(a, indices, axis, out=out)
 
@@ -222,7 +279,7 @@ def put(xp: Any, a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
     if mode == "raise":
         check_indices(xp, indices, a.size)
     elif mode == "clip":
-        indices = xp.clip(indices, 0, a.size - 1)
+        indices = xp.clip(indices.astype(np.int64, copy=False), 0, a.size - 1)
     xp.put(a, indices, v, mode="wrap")
 
 
@@ -239,10 +296,12 @@ def as_array(name: str, xp: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
 
 def choose(xp: Any, a: Any, choices: Any, out: Any = None, mode: str = "raise") -> Any:
     if isinstance(choices, list | tuple):
-        choices = xp.stack(xp.broadcast_arrays(a, *map(xp.asarray, choices))[1:])
+        dtype = elements.common_dtype(*choices)
+        choices = (xp.asarray(choice).astype(dtype, copy=False) for choice in choices)
+        choices = xp.stack(xp.broadcast_arrays(a, *choices)[1:])
     if mode == "raise":
         _require_within(a, len(choices), "invalid entry in choice array")
-    return xp.choose(a, choices, out, "clip" if mode == "raise" else mode)
+    return statistics.stored(xp.choose(a, choices, None, "clip" if mode == "raise" else mode), out)
 
 
 def _require_within(indices: Any, size: int, message: str) -> None:
@@ -300,6 +359,16 @@ def arange(xp: Any, *args: Any, **kwargs: Any) -> Any:
     return xp.arange(*args, **kwargs)
 
 
+def _then_stored(path: str, xp: Any, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    """For those that take no `out` in CuPy, or leave it wrong."""
+    return statistics.stored(getattr(xp, path)(*args, **kwargs), out)
+
+
+def _in_same_dtype(path: str, xp: Any, m: Any, k: Any = 0) -> Any:
+    """CuPy's make float32 of bfloat16."""
+    return getattr(xp, path)(m, k).astype(m.dtype, copy=False)
+
+
 def _on_the_host_if_empty(path: str, xp: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
     """For those that CuPy gets wrong with no elements. No value has to be read then."""
     if getattr(a, "size", 1) or any(isinstance(x, xp.ndarray) and x.size for x in args):
@@ -343,6 +412,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "delete": delete,
     "digitize": statistics.digitize,
     "ediff1d": ediff1d,
+    "einsum": partial(_then_stored, "einsum"),
     "extract": lambda xp, condition, arr: compress(xp, condition.ravel(), arr),
     "histogram": statistics.histogram,
     "i0": elements.i0,
@@ -363,11 +433,13 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "linalg.tensorinv": linalg.tensorinv,
     "linalg.tensorsolve": linalg.tensorsolve,
     "matmul": numpy_matmul,
+    "median": partial(_then_stored, "median"),
     "meshgrid": meshgrid,
     "nanargmax": partial(statistics.nan_place, "argmax"),
     "nanargmin": partial(statistics.nan_place, "argmin"),
-    "nanstd": partial(statistics.nan_spread, "nanstd"),
-    "nanvar": partial(statistics.nan_spread, "nanvar"),
+    "nanmedian": statistics.nanmedian,
+    "nanstd": partial(statistics.spread, "nanstd"),
+    "nanvar": partial(statistics.spread, "nanvar"),
     "percentile": partial(statistics.quantile, "percentile"),
     "polyval": elements.polyval,
     "put": put,
@@ -380,6 +452,8 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "std": partial(statistics.spread, "std"),
     "take": take,
     "take_along_axis": take_along_axis,
+    "tril": partial(_in_same_dtype, "tril"),
+    "triu": partial(_in_same_dtype, "triu"),
     "unique": statistics.unique,
     "unravel_index": unravel_index,
     "unwrap": elements.unwrap,

@@ -29,15 +29,23 @@ typedef unsigned long long U;
 U a = x < 0 ? -U(x) : U(x), b = y < 0 ? -U(y) : U(y), common = a;
 for (U rest = b, next; rest; common = rest, rest = next) next = common % rest;
 """
-# For each ufunc, the kinds of dtype to which it applies, and C that sets `r` and `s`.
+# In float16, CuPy makes NaN of a step from infinity.
+_HALF_STEP = """
+if (isinf(x) && y == y) r = x == y ? x : copysign(T(65504), x);
+else r = nextafter(R(x), R(y));
+"""
+# For each ufunc, the kinds of dtype to which it applies, and C that sets `r` and `s`. The kind of
+# bfloat16 is V, and e stands for float16 alone.
 _UFUNCS = {
-    "divmod": ("f", f"{_FLOORED} r = whole; s = rest;"),
-    "floor_divide": ("f", f"{_FLOORED} r = whole;"),
-    "remainder": ("f", f"{_FLOORED} r = rest;"),
+    "divmod": ("fV", f"{_FLOORED} r = whole; s = rest;"),
+    "floor_divide": ("fV", f"{_FLOORED} r = whole;"),
+    "remainder": ("fV", f"{_FLOORED} r = rest;"),
     # Of two zeros these give the second, as the fused forms do.
     "maximum": ("f", "r = x > y || x != x ? x : y;"),
     "minimum": ("f", "r = x < y || x != x ? x : y;"),
     "ldexp": ("f", "r = ldexp(x, int(y > 9999 ? 9999 : y < -9999 ? -9999 : y));"),
+    "nextafter": ("e", _HALF_STEP),
+    "sign": ("V", "r = x > 0 ? 1 : x < 0 ? -1 : x;"),
     "fmod": ("iu", "r = y == 0 || (y < 0 && y == T(-1)) ? T(0) : T(x % y);"),
     "lcm": ("i", f"{_EUCLID} r = common ? a / common * b : 0;"),
     # C leaves a shift by the width or more open, and takes a count modulo 2**32.
@@ -95,8 +103,16 @@ def _launch(
     if outs := [*outs] * any(out is not None for out in outs):
         shape = next(out.shape for out in outs if out is not None)
         outs = [xp.empty(shape, dtype) if out is None else out for out in outs]
+        # Unlike a ufunc, such a kernel would read what it has already written.
+        operands = [x.copy() if _overlaps(xp, x, outs) else x for x in operands]
     given = tuple(operand.dtype for operand in operands)
     return _kernel(xp, name, body, dtype, given, made)(*operands, *outs)
+
+
+def _overlaps(xp: Any, x: Any, outs: Sequence[Any]) -> bool:
+    return isinstance(x, xp.ndarray) and any(
+        x is not out and xp.may_share_memory(x, out) for out in outs
+    )
 
 
 @cache
@@ -111,8 +127,6 @@ def ufunc(name: str, xp: Any) -> Callable[..., Any]:
         function = partial(_float_power, xp)
     elif name.startswith("logical_") and is_cuda(xp):
         function = partial(_logical, function)
-    if isinstance(function, partial):
-        vars(function)["nin"] = getattr(np, name).nin
     return function  # type: ignore[no-any-return]
 
 
@@ -120,7 +134,9 @@ def _float_power(xp: Any, x: Any, y: Any, /, *args: Any, **options: Any) -> Any:
     """In complex64, CuPy's makes 0 ** 0 NaN."""
     if common_dtype(x, y).kind == "c":
         return xp.power(x, y, *args, **{"dtype": np.complex128} | options)
-    return xp.float_power(x, y, *args, **options)
+    loop = np.float_power.resolve_dtypes((dtype_of(x), dtype_of(y), None))
+    function = xp.power if loop[-1].kind == "V" else xp.float_power
+    return function(x, y, *args, **options)
 
 
 def _logical(plain: Any, /, *args: Any, **options: Any) -> Any:
@@ -131,14 +147,15 @@ def _logical(plain: Any, /, *args: Any, **options: Any) -> Any:
 
 def _call(name: str, xp: Any, /, *args: Any, out: Any = None, **options: Any) -> Any:
     plain, (kinds, body) = getattr(np, name), _UFUNCS[name]
-    operands, given = args[:2], args[2:] or (out if isinstance(out, tuple) else (out,))
+    operands = args[: plain.nin]
+    given = args[plain.nin :] or (out if isinstance(out, tuple) else (out,))
     outs = [*given, None][: plain.nout]
     loop = plain.resolve_dtypes(
         (*map(dtype_of, operands), *(None if item is None else item.dtype for item in outs)),
-        signature=(None, None, *[options.get("dtype")] * plain.nout),
+        signature=(*[None] * plain.nin, *[options.get("dtype")] * plain.nout),
         casting=options.get("casting", "same_kind"),
     )
-    if loop[-1].kind not in kinds:
+    if loop[-1].kind not in kinds and loop[-1].char not in kinds:
         return getattr(xp, name)(*args, out=out, **options)
     return _launch(xp, name, body, loop[-1], operands, outs)
 
@@ -156,8 +173,9 @@ def _power(xp: Any, x: Any, y: Any, /, *args: Any, **options: Any) -> Any:
 
 
 def clip(xp: Any, a: Any, low: Any, high: Any, out: Any = None) -> Any:
-    if np.dtype(dtype_of(a)).kind in "iu":  # A bound beyond the dtype's range is none.
-        limits = np.iinfo(dtype_of(a))
+    a = xp.asarray(a)
+    if a.dtype.kind in "iu":  # A bound beyond the dtype's range is none.
+        limits = np.iinfo(a.dtype)
         low = None if type(low) is int and low <= limits.min else low
         high = None if type(high) is int and high >= limits.max else high
     if low is None:
@@ -167,6 +185,7 @@ def clip(xp: Any, a: Any, low: Any, high: Any, out: Any = None) -> Any:
     dtype = common_dtype(a, low, high)
     if not is_cuda(xp):
         return xp.clip(a, low, high, out=out)
+    dtype = np.dtype(np.float32) if dtype.kind == "V" else dtype  # NumPy has no loop for it.
     if dtype.kind not in "iuf":
         return xp.minimum(xp.maximum(a, low), high, out=out)
     # Like the fused form, it keeps the sign of a zero only between two single numbers.
@@ -178,11 +197,15 @@ def clip(xp: Any, a: Any, low: Any, high: Any, out: Any = None) -> Any:
 
 
 def where(xp: Any, condition: Any, *choices: Any) -> Any:
-    """NumPy casts a number that does not fit, where CuPy refuses it."""
+    """NumPy casts a number that does not fit, where CuPy refuses it. CuPy widens bfloat16."""
+    condition = xp.asarray(condition)
+    if not choices:
+        return xp.where(condition)
+    dtype = common_dtype(*choices)
     if int in map(type, choices):
-        zero = np.zeros((), common_dtype(*choices))
+        zero = np.zeros((), dtype)
         choices = tuple(np.where(True, x, zero)[()] if type(x) is int else x for x in choices)
-    return xp.where(condition, *choices)
+    return xp.where(condition, *choices).astype(dtype, copy=False)
 
 
 def select(xp: Any, condlist: Any, choicelist: Any, default: Any = 0) -> Any:
@@ -216,6 +239,12 @@ def i0(xp: Any, x: Any) -> Any:
 
 def rounded(xp: Any, a: Any, decimals: int = 0, out: Any = None) -> Any:
     """CuPy scales in float64, and NumPy in the array's dtype, so they differ at ties."""
+    if a.dtype.kind == "V" and is_cuda(xp):
+        if decimals:
+            scale = 10.0 ** abs(decimals)
+            up, down = (xp.multiply, xp.divide)[:: 1 if decimals > 0 else -1]
+            return down(xp.rint(up(a, scale)), scale, out=xp.empty_like(a) if out is None else out)
+        return xp.rint(a, out=out)
     if a.dtype.kind not in "iuf" or not is_cuda(xp) or decimals == 0:
         return xp.round(a, decimals, out)
     if a.dtype.kind == "f":

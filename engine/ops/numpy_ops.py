@@ -100,7 +100,7 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
         traits["cost"] = ProductCost("0")
     elif name not in _ARITHMETIC:
         traits["seconds_per_element"] = 4e-9
-    _declare(name, writes=outs, respell=on_devices.respell_ufunc, **traits)
+    _declare(name, writes=outs, respell=partial(on_devices.respell_ufunc, ufunc), **traits)
     if not traits["elementwise"]:
         return
     writes: dict[str, tuple[str, ...]] = {"at": ("0",)}
@@ -109,7 +109,7 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
         writes |= {"reduceat": ("out", "4"), "outer": ("out",)}
     for method, written in writes.items():
         kernel_for = partial(on_devices.ufunc_method, name, method)
-        respell = on_devices.respell_reduction if method == "reduce" else None
+        respell = partial(on_devices.respell_reduction, name) if method == "reduce" else None
         declare(Op(f"numpy.{name}.{method}", kernel_for, None, written, written, respell=respell))
 
 

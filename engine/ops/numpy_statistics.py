@@ -24,21 +24,49 @@ def _axes(a: Any, axis: Any) -> tuple[int, ...]:
     return tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
 
 
-def spread(name: str, xp: Any, a: Any, ddof: Any = 0, out: Any = None, **options: Any) -> Any:
-    """With no degree of freedom left NumPy divides by zero, and CuPy gives NaN."""
-    if ddof < math.prod(a.shape[axis] for axis in _axes(a, options.get("axis"))):
-        return getattr(xp, name)(a, ddof=ddof, out=out, **options)
-    return stored(getattr(xp, name)(a, **options) / 0, out)
+def _lanes(xp: Any, a: Any, axis: Any, keepdims: bool) -> tuple[Any, list[int]]:
+    """A matrix with a row for each result of a reduction, and the shape of those results."""
+    over = _axes(a, axis)
+    kept = [n for i, n in enumerate(a.shape) if i not in over]
+    lanes = xp.moveaxis(a, over, tuple(range(-len(over), 0))).reshape(math.prod(kept), -1)
+    return lanes, [1 if i in over else n for i, n in enumerate(a.shape)] if keepdims else kept
 
 
-def nan_spread(name: str, xp: Any, a: Any, ddof: Any = 0, out: Any = None, **options: Any) -> Any:
-    if a.dtype.kind not in "fc":
-        return spread(name.removeprefix("nan"), xp, a, ddof, out, **options)
-    result = getattr(xp, name)(a, ddof=ddof, **options)
-    if ddof > 0:
-        counts = (a == a).sum(axis=options.get("axis")).reshape(result.shape)
-        result = xp.where(counts > ddof, result, np.nan)
-    return stored(result, out)
+def spread(
+    name: str, xp: Any, a: Any, ddof: Any = 0, dtype: Any = None, out: Any = None, **options: Any
+) -> Any:
+    """`std`, `var` and their `nan` forms. Given a dtype, CuPy's still take the mean in `a`'s."""
+    axis = options.get("axis")
+    name = name if a.dtype.kind in "fc" else name.removeprefix("nan")
+    dtype = a.dtype if dtype is None and a.dtype.kind == "V" else dtype
+    if dtype is not None:
+        a = a.astype(np.promote_types(a.dtype, dtype), copy=False)
+    if name.startswith("nan"):
+        result = getattr(xp, name)(a, ddof=ddof, **options)
+        if ddof > 0:
+            result = xp.where((a == a).sum(axis=axis).reshape(result.shape) > ddof, result, np.nan)
+    elif ddof < math.prod(a.shape[i] for i in _axes(a, axis)):
+        result = getattr(xp, name)(a, ddof=ddof, **options)
+    else:  # With no degree of freedom left NumPy divides by zero, and CuPy gives NaN.
+        result = getattr(xp, name)(a, **options) / 0
+    return stored(result if dtype is None else result.astype(dtype, copy=False), out)
+
+
+def nanmedian(
+    xp: Any,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    overwrite_input: bool = False,
+    keepdims: bool = False,
+) -> Any:
+    """CuPy's puts the largest finite number for NaN, which then sorts before infinity."""
+    if a.dtype.kind != "f":
+        return stored(xp.nanmedian(a, axis, keepdims=keepdims), out)
+    lanes, shape = _lanes(xp, a, axis, keepdims)
+    ranked, counts = xp.sort(lanes), (lanes == lanes).sum(axis=1, keepdims=True)
+    low, high = (xp.take_along_axis(ranked, k // 2, 1) for k in (counts - 1, counts))
+    return stored(xp.where(counts % 2, low, (low + high) / 2).reshape(shape), out)
 
 
 def nan_place(name: str, xp: Any, a: Any, axis: int | None = None, **options: Any) -> Any:
@@ -90,6 +118,8 @@ def quantile(
         empty = np.empty(a.shape, a.dtype)
         result = getattr(np, name)(empty, host_q, axis, method=method, keepdims=keepdims)
         return stored(xp.asarray(result), out)
+    if on_device and a.dtype == bool and method in ("linear", "midpoint") and q.dtype.kind == "f":
+        host_q = q.get()  # Booleans cannot be interpolated, so only the kind of error is open.
     # This checks a `q` from the host too.
     dtype = getattr(np, name)(np.zeros(1, a.dtype), host_q, method=method).dtype
     shares = q if on_device else xp.asarray(q)
@@ -97,9 +127,7 @@ def quantile(
         fits = (q >= 0) & (q <= whole)
         fail_if(~fits.all(), ValueError(f"{name.title()}s must be in the range [0, {whole}]"))
         shares = xp.where(fits, q, 0)
-    over = _axes(a, axis)
-    kept = [n for i, n in enumerate(a.shape) if i not in over]
-    lanes = xp.moveaxis(a, over, tuple(range(-len(over), 0))).reshape(math.prod(kept), -1)
+    lanes, shape = _lanes(xp, a, axis, keepdims)
     ranked, last = xp.sort(lanes), lanes.shape[1] - 1
     at = last * (shares / 100 if whole == 100 else shares).reshape(-1)
 
@@ -118,7 +146,6 @@ def quantile(
         result = xp.where(weight < 0.5, low + step * weight, high - step * (1 - weight))
     if a.dtype.kind == "f":
         result = xp.where(xp.isnan(ranked[:, -1:]), np.nan, result)
-    shape = [1 if i in over else n for i, n in enumerate(a.shape)] if keepdims else kept
     return stored(result.T.astype(dtype, order="C").reshape((*shares.shape, *shape)), out)
 
 

@@ -278,7 +278,7 @@ def _respell(call: Call, node: Node, device: Device) -> None:
     except GraphError as lack:
         raise _unsupported(node, lack) from None
     if "where" in kwargs and node._op.elementwise:
-        call.function = partial(masked_call, call.function, device.xp)
+        call.function = partial(masked_call, node.target.removeprefix("numpy."), device.xp)
     call.args, call.kwargs = args, kwargs
 
 

@@ -27,7 +27,7 @@ def _words(text: str) -> frozenset[str]:
 
 
 # Parameters whose values have no bearing on the result's shape. A device takes no lists for them.
-_ARRAYS = _words("""A a a_max a_min append ar ar1 ar2 arr array ary b condition dst element
+_ARRAYS = _words("""A a a1 a2 a_max a_min append ar ar1 ar2 arr array ary b condition dst element
 fill_value fp indices m mask max min out p prepend prototype q self src test_elements v val vals
 values weights where x xi xp y""")
 _LISTS_OF_ARRAYS = _words(
@@ -38,7 +38,8 @@ _SIZES = _words("""M N axes axis axis1 axis2 constant_values decimals destinatio
 indices_or_sections k kth minlength n new_shape newshape num obj offset pad_width range repeats reps
 s shape shift source start start_or_stop step stop window_shape""")
 # NumPy makes arrays of the numbers given to these, and CuPy does not.
-_WITHOUT_NUMBERS = _words("append digitize dot hstack interp isin kron outer searchsorted stack")
+_WITHOUT_NUMBERS = _words("""append array_equal array_equiv broadcast_arrays convolve correlate
+digitize dot hstack inner interp isin kron outer searchsorted stack""")
 _ASK_FOR_THE_DTYPE = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 
 

@@ -113,7 +113,9 @@ def contract(
 def numpy_matmul(xp: Any, left: Any, right: Any, /, *args: Any, **options: Any) -> Any:
     are_arrays = isinstance(left, xp.ndarray) and isinstance(right, xp.ndarray)
     if are_arrays and not args and not options and suits_cublas(xp, left, right):
-        return multiply(xp, left, right, left.dtype)
+        return multiply(xp, left, right, FLOAT32 if left.dtype.kind == "V" else left.dtype)
+    if are_arrays:  # NumPy has no product in bfloat16.
+        left, right = (x.astype(FLOAT32) if x.dtype.kind == "V" else x for x in (left, right))
     return xp.matmul(left, right, *args, **options)
 
 
