@@ -60,8 +60,8 @@ _WITH_AXIS_OF_SCALAR = """all amax amin any argmax argmin argsort count_nonzero 
 nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmin nanprod nanstd nansum nanvar prod ptp
 repeat squeeze sum take""".split()  # noqa: SIM905
 # NumPy does not know that bfloat16 is a float, and so gives these other dtypes or values.
-_NOT_FOR_BFLOAT16 = """einsum fft.fft fft.fft2 fft.fftn fft.ifft fft.ifft2 fft.ifftn i0
-linalg.matrix_power linspace nan_to_num nanmedian""".split()  # noqa: SIM905
+_NOT_FOR_BFLOAT16 = """einsum fft.fft fft.fft2 fft.fftn fft.ifft fft.ifft2 fft.ifftn fft.rfft
+fft.rfft2 fft.rfftn i0 linalg.matrix_power linspace nan_to_num nanmedian""".split()  # noqa: SIM905
 
 
 @cache
@@ -165,6 +165,8 @@ def respell_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) -> A
         raise _lacking(keyword)
     if "where" in kwargs and ufunc.nout > 1:
         raise _lacking("where")
+    if ufunc in (np.degrees, np.radians) and _kind_of(args[0]) == "V":  # NumPy has no such loop.
+        kwargs = {"dtype": np.float32} | kwargs
     if any(map(_is_long, args)):
         if not any(_kind_of(item) in ("f", "c") for item in args):
             raise GraphError("CuPy lacks integers of more than 64 bits")
@@ -349,6 +351,15 @@ def ediff1d(xp: Any, ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
     return xp.ediff1d(ary, *(None if x is None else xp.asarray(x) for x in (to_end, to_begin)))
 
 
+def pad(xp: Any, array: Any, pad_width: Any, **options: Any) -> Any:
+    """NumPy wraps a constant that an unsigned dtype cannot hold, where CuPy refuses it."""
+    if "constant_values" in options and array.dtype.kind == "u":
+        given = options["constant_values"]
+        if not isinstance(given, xp.ndarray):
+            options["constant_values"] = np.asarray(given).astype(array.dtype).tolist()
+    return xp.pad(array, pad_width, **options)
+
+
 def meshgrid(xp: Any, *xi: Any, **options: Any) -> Any:
     return xp.meshgrid(*(xp.asarray(x).reshape(-1) for x in xi), **options)
 
@@ -392,7 +403,7 @@ def function_on(xp: Any, path: str) -> Any:
     return partial(_on_the_host_if_empty, path, xp) if path in _WRONG_IF_EMPTY else function
 
 
-_WRONG_IF_EMPTY = {"inner", "linalg.matrix_rank", "median", "partition"}
+_WRONG_IF_EMPTY = {"inner", "linalg.matrix_rank", "linalg.pinv", "median", "partition"}
 _WRONG_IF_EMPTY |= {"nanmean", "nanmedian", "nanstd", "nanvar"}
 # What stands in for CuPy's function of the same name.
 _KERNELS: dict[str, Callable[..., Any]] = {
@@ -440,6 +451,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "nanmedian": statistics.nanmedian,
     "nanstd": partial(statistics.spread, "nanstd"),
     "nanvar": partial(statistics.spread, "nanvar"),
+    "pad": pad,
     "percentile": partial(statistics.quantile, "percentile"),
     "polyval": elements.polyval,
     "put": put,

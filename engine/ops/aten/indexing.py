@@ -94,7 +94,12 @@ def numpy_index(xp: Any, shape: tuple[int, ...], indices: list[Tensor]) -> tuple
             return slice(None)
         return as_dtype(part, BOOL) if part.dtype in (BOOL, np.uint8) else _integers(part)
 
-    parts = tuple(map(convert, indices))
+    parts, at = tuple(map(convert, indices)), 0
+    for part in parts:  # NumPy lets an empty mask of any shape pass.
+        is_mask = not isinstance(part, slice) and part.dtype == BOOL
+        if is_mask and part.shape != shape[at : at + part.ndim]:
+            raise IndexError(f"a mask of shape {part.shape} does not fit the shape {shape}")
+        at += part.ndim if is_mask else 1
     return parts if xp is np else checked_index(xp, shape, parts)
 
 

@@ -123,10 +123,6 @@ def _index_put(
         _reduce_into(xp, self, index, values, "sum")
     elif xp is not np and len(index) == 1 and _is_mask(index[0]) and values.size == 1:
         mask = index[0].reshape(index[0].shape + (1,) * (self.ndim - index[0].ndim))
-        if index[0].shape != self.shape[: index[0].ndim]:
-            raise IndexError(
-                f"a mask of shape {index[0].shape} does not fit the shape {self.shape}"
-            )
         # Indexing by a mask would make the host wait to count it.
         self[...] = xp.where(mask, widened(values).reshape(()), widened(self))
     else:

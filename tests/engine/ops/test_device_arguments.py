@@ -52,6 +52,8 @@ SAME = {
         lambda k: [np.take(np.tile(k, 99), k * 30, mode=mode) for mode in ("clip", "wrap")],
         BYTES,
     ),
+    "a pad that wraps": (lambda k: np.pad(k, 1, constant_values=(-1, 300)), BYTES),
+    "bfloat16 angles": (np.radians, BFLOATS),
     "a step from infinity": (lambda x: np.nextafter(x[:, None], x), HALVES),
     "bfloat16 division": (lambda x: (x[:, None] // x, x[:, None] % x, divmod(x, 2)), BFLOATS),
     "bfloat16 choices": (
@@ -84,6 +86,14 @@ def test_a_call_gives_the_cpus_result(engine, rig, name):
     for optimize in (False, True):
         program = engine.compile(graph, device=rig.device, optimize=optimize)
         assert difference(name, outcome(program, case, rig.device), expected) is None
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_an_empty_mask_must_fit_an_aten_index(engine, device):
+    graph = ab.Graph()
+    graph.output(graph.call("torch.ops.aten.index.Tensor", graph.input("x"), [graph.input("mask")]))
+    with pytest.raises(IndexError, match="does not fit"):
+        engine.compile(graph, device=device)(M, np.ones((3, 0), bool))
 
 
 @pytest.mark.parametrize("name", REFUSED)
