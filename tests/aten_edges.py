@@ -17,6 +17,8 @@ SIZED_BY_VALUE = ("bincount", "one_hot", "repeat_interleave")
 SUMMED_IN_ANY_ORDER = ("fft", "stft", "_trilinear")
 # These need values that are sorted, symmetric or in a range, or that an integer can hold.
 FINITE_ONLY = ("fft_irfft", "bucketize", "searchsorted", "fractional_max_pool", "to.", "type_as")
+# Given an integer dtype or target, these convert their floats to it.
+CONVERTING = ("_to_copy", "binary_cross_entropy_with_logits")
 
 
 def arrays_of(case):
@@ -78,7 +80,9 @@ def at_the_edges(overload, original, dtype):
         yield case.map(lambda x: x[..., :0] if x.ndim else x)
     kinds = {array.dtype.kind for array in arrays_of(case)}
     values = [NAN] if any(word in overload for word in SUMMED_IN_ANY_ORDER) else [NAN, INF, -INF]
-    if overload.startswith(FINITE_ONLY):
+    asked = {x.kind for x in (*case.args, *case.kwargs.values()) if isinstance(x, np.dtype)}
+    converts = overload.startswith(CONVERTING) and (kinds | asked) & set("iu")
+    if overload.startswith(FINITE_ONLY) or converts:
         values = []
     for value in [*values, -0.0] if kinds & set("fV") else ():
         yield planted(case, "fV", lambda dtype, value=value: value)
