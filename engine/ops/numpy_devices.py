@@ -56,9 +56,9 @@ _ALSO_LACKING = {
 }
 _SPREADS = ("nanstd", "nanvar", "std", "var")
 # These take an array with no axes for a vector.
-_WITH_AXIS_OF_SCALAR = """all amax amin any argmax argmin argsort count_nonzero cumprod cumsum max min
-nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmin nanprod nanstd nansum nanvar prod ptp
-repeat squeeze sum take""".split()  # noqa: SIM905
+_WITH_AXIS_OF_SCALAR = """all amax amin any argmax argmin argsort count_nonzero cumprod cumsum max
+min nanargmax nanargmin nancumprod nancumsum nanmax nanmean nanmin nanprod nanstd nansum nanvar prod
+ptp repeat squeeze sum take""".split()  # noqa: SIM905
 # NumPy does not know that bfloat16 is a float, and so gives these other dtypes or values.
 _NOT_FOR_BFLOAT16 = """einsum fft.fft fft.fft2 fft.fftn fft.ifft fft.ifft2 fft.ifftn fft.rfft
 fft.rfft2 fft.rfftn i0 linalg.matrix_power linspace nan_to_num nanmedian""".split()  # noqa: SIM905
