@@ -34,8 +34,13 @@ _HALF_STEP = """
 if (isinf(x) && y == y) r = x == y ? x : copysign(T(65504), x);
 else r = nextafter(R(x), R(y));
 """
+# CUDA's rounds up to infinity from the largest float64, however small the other side is.
+_HYPOT = """
+s = fmax(fabs(x), fabs(y));
+r = fabs(x) < s * 1e-9 || fabs(y) < s * 1e-9 ? s : hypot(x, y);
+"""
 # For each ufunc, the kinds of dtype to which it applies, and C that sets `r` and `s`. The kind of
-# bfloat16 is V, and e stands for float16 alone.
+# bfloat16 is V, and e and d stand for float16 and float64 alone.
 _UFUNCS = {
     "divmod": ("fV", f"{_FLOORED} r = whole; s = rest;"),
     "floor_divide": ("fV", f"{_FLOORED} r = whole;"),
@@ -44,6 +49,7 @@ _UFUNCS = {
     "maximum": ("f", "r = x > y || x != x ? x : y;"),
     "minimum": ("f", "r = x < y || x != x ? x : y;"),
     "ldexp": ("f", "r = ldexp(x, int(y > 9999 ? 9999 : y < -9999 ? -9999 : y));"),
+    "hypot": ("d", _HYPOT),
     "nextafter": ("e", _HALF_STEP),
     "sign": ("V", "r = x > 0 ? 1 : x < 0 ? -1 : x;"),
     "fmod": ("iu", "r = y == 0 || (y < 0 && y == T(-1)) ? T(0) : T(x % y);"),

@@ -80,7 +80,7 @@ def test_a_traced_broadcast(engine, dtype):
     graph = ab.Graph()
     graph.output(graph.call(np.matmul, graph.input("left"), graph.input("right")))
     program, given = engine.compile(graph, device="cuda:0"), ab.to_device((left, right), "cuda:0")
-    assert_close(program(*given), matmul(np, left, right))
+    assert_close(program(*given), np.matmul(left, right))
     assert launches_of(program, *given) == 1
 
 

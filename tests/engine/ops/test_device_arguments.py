@@ -54,6 +54,7 @@ SAME = {
     ),
     "a pad that wraps": (lambda k: np.pad(k, 1, constant_values=(-1, 300)), BYTES),
     "bfloat16 angles": (np.radians, BFLOATS),
+    "the longest side": (lambda x: np.hypot(x[:, None], x), edges(np.dtype("f8"))),
     "a step from infinity": (lambda x: np.nextafter(x[:, None], x), HALVES),
     "bfloat16 division": (lambda x: (x[:, None] // x, x[:, None] % x, divmod(x, 2)), BFLOATS),
     "bfloat16 choices": (
