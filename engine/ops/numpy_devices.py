@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.devices import to_host
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ops import numpy_elements as elements
@@ -222,8 +223,20 @@ def _outer(name: str, xp: Any, a: Any, b: Any, **options: Any) -> Any:
     return elements.ufunc(name, xp)(a.reshape(a.shape + (1,) * b.ndim), b, **options)
 
 
+def _casts_at_each_step(name: str, dtype: np.dtype[Any], values: Any) -> bool:
+    """Whether the result depends on NumPy's cast after each value, and so on their order."""
+    given = getattr(values, "dtype", None) or np.min_scalar_type(values)
+    wraps_alike = {dtype.kind, given.kind} <= {"i", "u"} and name not in ("maximum", "minimum")
+    return dtype.kind in "biu" and not (wraps_alike or np.can_cast(given, dtype))
+
+
 def _at(name: str, xp: Any, array: Any, index: Any, values: Any) -> None:
     """CuPy's lacks most dtypes. Its extremes overlook NaN, and are rounded to float32."""
+    if _casts_at_each_step(name, array.dtype, values):
+        on_host = to_host(array)
+        getattr(np, name).at(on_host, *to_host((index, values)))
+        array[...] = xp.asarray(on_host)
+        return
     index, dtype = checked_index(xp, array.shape, index), array.dtype
     if name == "subtract":
         name, values = "add", xp.negative(xp.asarray(values, dtype))
