@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import itertools
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -18,6 +19,7 @@ from anabranch.devices.transfer import bring
 from tests.rigs import SIZE, free_for_idle_threads, queued, until_quiet
 
 SCENARIOS = {}
+UNUSED_VALUES = itertools.count(1000)
 
 
 def guards(module, name, stand_in=lambda *args, **kwargs: None):
@@ -129,11 +131,12 @@ def a_host_node_follows_its_download(rig, engine):
         return task(lambda y: y.copy(), device="cpu")(task(slow_copy(rig))(x))
 
     program = traced(rig, engine, there_and_back)
-    program(np.full(SIZE, 7, np.float32))  # Leaves a wrong answer in the pinned memory.
+    program(np.zeros(SIZE, np.float32))
+    value = next(UNUSED_VALUES)  # Pinned memory may still hold an earlier call's answer.
     with rig.stall():
-        future = program.submit(np.ones(SIZE, np.float32))
+        future = program.submit(np.full(SIZE, value, np.float32))
         until_quiet(engine)
-    return future.result()[0]
+    return future.result()[0] - value + 1
 
 
 @guards("devices.lease", "wait_for")
@@ -338,4 +341,6 @@ def test_the_scenario_fails_without_its_safeguard(rig, engine, safeguard, monkey
     scenario(rig, engine)  # So that the GPU has loaded its kernels, which would make it wait.
     monkeypatch.setattr(importlib.import_module(module), name, stand_in)
     with contextlib.suppress(ab.RaceError):
-        assert scenario(rig, engine) != 1
+        # The simulator finds a race every time. On a GPU the racing work may happen to win.
+        tries = 5 if rig.device.kind == "cuda" else 1
+        assert any(scenario(rig, engine) != 1 for _ in range(tries))
