@@ -34,7 +34,8 @@ def assert_exists(name, owner, attributes, keywords):
 
 
 def test_what_kernels_take_from_their_namespace():
-    found = list(uses("engine", lambda name: name.startswith("xp.")))
+    # `xp.cuda` loads NVIDIA's libraries. `make test-cuda` runs the code that uses it.
+    found = list(uses("engine", lambda name: name.startswith("xp.") and ".cuda." not in name))
     assert len(found) > 30
     for name, keywords in found:
         assert_exists(name, cupy, name.split(".")[1:], keywords)
