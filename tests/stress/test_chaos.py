@@ -84,6 +84,7 @@ class Subject:
         seed = rng.randrange(1 << 32)
         self.devices = set(devices)
         self.graph = ab.trace(random_function(seed, devices), EXAMPLE, EXAMPLE)
+        self.ordered_calls = str(self.graph).count("ordered=true")
         self.options = {
             "optimize": rng.random() < 0.7,
             "max_in_flight": rng.choice([None, None, 3, 100]),
@@ -134,6 +135,8 @@ class Trial:
                 return "device fault"
             if storm.troubles.explains_by_memory(error, self.subject.devices):
                 return "out of memory"
+            if isinstance(error, ab.StateError) and self.subject.ordered_calls > 1:
+                return "failed node"  # An earlier run has ended between two of those.
             error.add_note(f"{self.subject.options}\n{self.subject.graph}")
             raise
         assert self.doom is None and not self.was_cancelled

@@ -27,6 +27,9 @@ _MAY_USE_TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")  # CuPy's swit
 
 
 Names = Sequence[Any]  # Of an operand's axes.
+_LONG_VECTOR = (
+    1 << 14
+)  # Beyond this a reduction, which spreads over the GPU, is worth its launches.
 
 
 def _are_operands(xp: Any, left: Tensor, right: Tensor) -> bool:
@@ -39,7 +42,7 @@ def suits_cublas(xp: Any, left: Tensor, right: Tensor) -> bool:
     """Whether `multiply` takes these operands."""
     if not _are_operands(xp, left, right):
         return False
-    if left.ndim == right.ndim == 1 and not is_half(left.dtype):  # A reduction does better.
+    if left.ndim == right.ndim == 1 and left.size > _LONG_VECTOR and not is_half(left.dtype):
         return False
     depth = left.shape[-1]
     fits = depth == right.shape[-min(right.ndim, 2)]
