@@ -60,7 +60,7 @@ _UFUNCS = {
 }
 # Later versions of NumPy take a root for the single exponent 0.5, which differs at -inf and -0.
 with np.errstate(invalid="ignore"):
-    _TAKES_ROOTS = bool(np.isnan(np.power(np.full(2, -np.inf), 0.5)[0]))
+    TAKES_ROOTS = bool(np.isnan(np.power(np.full(2, -np.inf), 0.5)[0]))
 
 
 def dtype_of(operand: Any) -> Any:
@@ -172,7 +172,7 @@ def _power(xp: Any, x: Any, y: Any, /, *args: Any, **options: Any) -> Any:
         error = ValueError("Integers to negative integer powers are not allowed.")
         fail_if((y < 0).any() if isinstance(y, xp.ndarray) else y < 0, error)
     may_be_half = y.size == 1 if isinstance(y, xp.ndarray) else y == 0.5
-    if may_be_half and dtype.char in "fd" and _TAKES_ROOTS and is_cuda(xp):
+    if may_be_half and dtype.char in "fd" and TAKES_ROOTS and is_cuda(xp):
         body, outs = "r = y == T(0.5) ? sqrt(x) : pow(x, y);", args or [options.get("out")]
         return _launch(xp, "power", body, dtype, (x, y), outs)
     return xp.power(x, y, *args, **options)

@@ -13,6 +13,14 @@ from anabranch.devices.checks import fail_if
 QUANTILE_METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
 
 
+def _interpolates(dtype: np.dtype[Any], q: Any) -> bool:
+    """Early versions of NumPy do so for a Python int too, which makes NaN beside an infinity."""
+    if type(q) is not int or dtype.kind != "f":
+        return False
+    with np.errstate(invalid="ignore"):
+        return bool(np.isnan(np.quantile(np.array([0, np.inf]), 1)))
+
+
 def stored(result: Any, out: Any) -> Any:
     if out is None:
         return result
@@ -136,7 +144,7 @@ def quantile(
 
     if rounding := {"lower": xp.floor, "higher": xp.ceil, "nearest": xp.rint}.get(method):
         result = value_at(rounding(at))
-    elif at.dtype.kind != "f" and method == "linear":
+    elif at.dtype.kind != "f" and method == "linear" and not _interpolates(a.dtype, q):
         result = value_at(at)
     else:
         below = xp.floor(at)

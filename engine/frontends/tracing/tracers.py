@@ -22,6 +22,7 @@ from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.recording import recording, users_frame
 from anabranch.engine.ir.types import ANY, TensorType, Type, type_of
+from anabranch.engine.ops.numpy_elements import TAKES_ROOTS
 from anabranch.engine.ops.prim import GET_ATTR, PROPERTY, SIZE, USES_WIDTH
 from anabranch.engine.ops.python_ops import BINARY
 
@@ -333,6 +334,9 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
         is_mask = type(self._example) is np.ndarray and self._example.dtype == bool
         if is_mask and isinstance(other, int) and not isinstance(other, bool) and other == 2:
             return np.square(self)
+        is_real = type(self._example) is np.ndarray and self._example.dtype.kind == "f"
+        if is_real and not TAKES_ROOTS and type(other) is float and other == 0.5:
+            return np.sqrt(self)  # As the operator does, even where `power` does not.
         return np.power(self, other)
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:
