@@ -36,7 +36,7 @@ from anabranch.engine.runtime.state import ended_before, half_written
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
-from anabranch.futures.contexts import callers_loop, context_for_work
+from anabranch.futures.contexts import callers_loop, context_for_work, context_on
 from anabranch.futures.errors import Misuse
 from anabranch.futures.future import SUCCEEDED
 from anabranch.futures.loops import Loop, despite_cancels, running_loop
@@ -237,7 +237,9 @@ class _ProgramRun(Run):
             origin = origin or origin_here()
         self.access = Access(inputs, compiled.signature.written_in(inputs))
 
-        super().__init__(core, origin, context_for_work(loop))
+        # Entering PyTorch's modes costs each strand, and only tasks and late inputs can tell.
+        needs_modes = compiled.task_devices or self._arguments
+        super().__init__(core, origin, (context_for_work if needs_modes else context_on)(loop))
         # A blocking call that writes returns only once its inputs are free, however it ends.
         is_kept = blocks and compiled.signature.writes and self._accepted is not None
         self.access.hold_for(self.future, is_kept=is_kept)
