@@ -23,7 +23,8 @@ from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.reentry import exclusively
-from anabranch.engine.runtime.run import Run, RunFuture
+from anabranch.engine.runtime.run import Run
+from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.waits import Steps, landed, until
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState

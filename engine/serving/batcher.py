@@ -35,7 +35,7 @@ from anabranch.engine.runtime.core import Core, Work
 from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.program import Program
 from anabranch.engine.runtime.reentry import afterwards, exclusively
-from anabranch.engine.runtime.run import RunFuture
+from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks

@@ -54,7 +54,7 @@ def test_an_interrupted_call_raises_only_after_the_last_write(engine, monkeypatc
         late.started.wait(TIMEOUT)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("anabranch.engine.runtime.run.RunFuture._result", interrupt)
+    monkeypatch.setattr("anabranch.engine.runtime.run_future.RunFuture._result", interrupt)
     with pytest.raises(KeyboardInterrupt):
         late.program(x)
     assert x[0] == 1

@@ -1,0 +1,113 @@
+"""The future of a run, and its outcome before the device's checks are known."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices.checks import Check
+from anabranch.devices.fence import Fence
+from anabranch.engine.ir.verify import where
+from anabranch.engine.runtime.core import Work
+from anabranch.engine.runtime.notes import node_on_stack
+from anabranch.futures import Future
+from anabranch.futures.dispatch import ThreadState
+
+if TYPE_CHECKING:
+    from anabranch.engine.runtime.run import Run
+
+
+class Unchecked(Future[Any]):
+    """A run's outcome as soon as its kernels are queued, with the checks that it has yet to pass.
+
+    Only other runs take it, since they keep such a value from the host and inherit its checks.
+    """
+
+    __slots__ = ("_checked", "_not_cancelled")
+    _is_unchecked = True
+
+    def __init__(self, checked: Future[Any]) -> None:
+        super().__init__()
+        self._checked = weakref.ref(checked)
+        self._not_cancelled: Check | None = None
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        return filter(None, [self._checked()])
+
+    def offer(self, value: Any, work: Fence | None) -> bool:
+        if work and (verdict := work.verdict()):
+            self._not_cancelled = Check((), verdict.events)
+            work = work.but(checks=[*verdict.checks, self._not_cancelled])
+        return self._succeed(value, work)
+
+    def follow(self, checked: Future[Any]) -> None:
+        """Its takers fail too if the run is cancelled before its verdict."""
+        if not self._take_outcome(checked) and checked._has_failed() and self._not_cancelled:
+            self._not_cancelled.error = checked._value.restore()
+            # While a taker has yet to fail with this error, it must not be logged as unread.
+            for check in self._fence.checks if self._fence else ():
+                if check.error and checked._value.holds(check.error):
+                    check.failure = checked._value
+        self._announce(True)
+
+
+class RunFuture(Work):
+    __slots__ = ("owners", "run", "unchecked")
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run: Run | None = run
+        self.unchecked: Unchecked | None = None
+        self.owners: Sequence[Future[Any]] = ()  # The lazy or the requests that it is run for.
+
+    @property
+    def _is_hurried(self) -> bool:  # type: ignore[override]
+        return (run := self.run) is not None and run.is_urgent
+
+    def _stop(self) -> None:
+        if run := self.run:
+            run.stop()
+
+    def _queued_so_far(self) -> Fence | None:
+        return run.queued_so_far() if (run := self.run) else None
+
+    def _cover(self, work: Fence | None) -> None:
+        super()._cover(work)
+        owners, self.owners = self.owners, ()
+        for owner in owners:
+            owner._cover(work)
+
+    def _for_device_run(self) -> Future[Any]:
+        unchecked = self.unchecked
+        return self if unchecked is None or self._state else unchecked
+
+    def _announce(self, settled: bool) -> bool:
+        if settled and self._state and (unchecked := self.unchecked):
+            unchecked.follow(self)
+            self.unchecked = None
+        return super()._announce(settled)
+
+    def _hurry(self) -> None:
+        if run := self.run:
+            run.hurry()
+
+    def _sources(self) -> Iterable[Future[Any]]:
+        if not (run := self.run):
+            return ()
+        earlier = filter(None, [turn.previous for turn in list(run.turns.values())])
+        return [*run.input_futures, *(wait.future for wait in list(run.waits)), *earlier]
+
+    def _threads(self) -> Iterable[ThreadState]:
+        return list(run.threads) if (run := self.run) else []
+
+    def done(self) -> bool:
+        if (run := self.run) and run.place:
+            run.place.is_polled = True
+        return super().done()
+
+    def _describe(self, thread: threading.Thread) -> str:
+        node = node_on_stack(sys._current_frames().get(thread.ident or 0))
+        return where(node) if node else "a run"
