@@ -19,13 +19,14 @@ OnFired: TypeAlias = Callable[[BaseException | None], object]
 class Event(ABC):
     """A point in a stream's work. `Stream.record()` makes one."""
 
-    __slots__ = ("_fired", "_inherited", "_order", "_source")
+    __slots__ = ("_fired", "_inherited", "_loan", "_order", "_source")
 
     def __init__(self, source: Any, order: int) -> None:
         self._source = source
         # Of two events with one source, that with the greater order implies the other.
         self._order = order
         self._inherited = False
+        self._loan = source.loans if isinstance(source, Lane) else 0
         self._fired = False  # As far as has been seen. After a fault there is no asking.
 
     def query(self) -> bool:
@@ -90,6 +91,7 @@ class Lane(ABC):
     def __init__(self, device: Device) -> None:
         self.device = device
         self.is_users = False  # Made by `Stream(device)`.
+        self.loans = 0  # How often the pool has lent it.
         self.handle: Callable[[], Any] = lambda: None  # A weak reference to its Stream.
 
     @abstractmethod

@@ -26,15 +26,18 @@ class StreamPool:
         """Borrow `count` different streams, idle ones first. They are shared when all are busy.
 
         The first borrower to follow an event inherits that event's stream, so a chain stays on
-        one stream and leaves the others free.
+        one stream and leaves the others free. If that stream has been lent since, it may be
+        waiting for unrelated work, so an idle one is better.
         """
         with self._lock:
             borrowers = self._borrowers
             taken: list[Lane] = []
+            inherited: list[Lane] = []
             for event in after:
                 if event._source in borrowers and not event._inherited:
                     event._inherited = True
-                    taken.append(event._source)
+                    inherited = [event._source]
+                    taken = [*inherited] if event._loan == event._source.loans else []
                     break
             for lane in self._by_age if self._prefers_warm else borrowers:
                 if len(taken) == count:
@@ -42,10 +45,11 @@ class StreamPool:
                 if not borrowers[lane] and lane not in taken and not lane.busy():
                     taken.append(lane)
             if len(taken) < count:
-                others = sorted(borrowers, key=borrowers.__getitem__)
+                others = dict.fromkeys([*inherited, *sorted(borrowers, key=borrowers.__getitem__)])
                 taken += [lane for lane in others if lane not in taken][: count - len(taken)]
             for lane in taken:
                 borrowers[lane] = borrowers.pop(lane) + 1
+                lane.loans += 1
             return taken
 
     def give_back(self, lanes: Iterable[Lane]) -> None:

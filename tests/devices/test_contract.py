@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.devices.pool import POOL_STREAMS, StreamPool
 from tests.rigs import TIMEOUT, gpus, rig_for
 
 
@@ -191,3 +192,18 @@ def test_cuda_without_cupy_says_what_to_install():
     stderr = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     assert "DeviceError: CUDA needs CuPy" in stderr
     assert "'cuda13' extra" in stderr
+
+
+def test_a_chain_does_not_follow_its_stream_into_another_borrowers_wait(rig):
+    pool, stalled = StreamPool(rig.device), ab.Stream(rig.device)
+    (first,) = pool.take()
+    event = first.record()
+    event.synchronize(TIMEOUT)
+    pool.give_back([first])
+    with rig.stall(stalled):
+        everything = pool.take(POOL_STREAMS)
+        first.wait(stalled.record())
+        pool.give_back(everything)
+        (second,) = pool.take(after=[event])
+        assert second is not first
+        assert pool.take(after=[second.record()]) == [second]

@@ -101,10 +101,13 @@ def test_whichever_call_is_refused_work_ends_rightly_or_with_that_error(
         last = engine.submit(later, program.submit(early)).then(lambda parent: parent.value() - 1)
         assert ab.to_host(last.result(TIMEOUT)).tolist() == ((X + 2) ** 2).tolist()
 
-    before = cuda_standin.calls()[call]
-    attempt()
-    count = cuda_standin.calls()[call] - before
-    assert count
+    def calls_in_an_attempt():
+        before = cuda_standin.calls()[call]
+        attempt()
+        return cuda_standin.calls()[call] - before
+
+    # An event that has fired is not waited for, so a host that lags makes fewer calls.
+    count = next(filter(None, (calls_in_an_attempt() for _ in range(50))))
     for place in range(count):
         # `failing` complains if this attempt makes fewer calls than the first did.
         with contextlib.suppress(AssertionError), cuda_standin.failing(call, status, after=place):
