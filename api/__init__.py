@@ -38,12 +38,8 @@ if TYPE_CHECKING:
     from anabranch import passes as passes
     from anabranch import testing as testing
     from anabranch.engine.cluster import Cluster
-    from anabranch.engine.frontends.load import load
-    from anabranch.engine.frontends.text import parse
-    from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
-    from anabranch.engine.inspection.profile import Profile
-    from anabranch.engine.ir import Graph
-    from anabranch.engine.ir.errors import (
+    from anabranch.engine.engine import Engine
+    from anabranch.engine.errors import (
         ArchiveError,
         EngineClosed,
         GraphError,
@@ -52,15 +48,19 @@ if TYPE_CHECKING:
         ParseError,
         StateError,
     )
+    from anabranch.engine.frontends.load import load
+    from anabranch.engine.frontends.text import parse
+    from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
+    from anabranch.engine.ir import Graph
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
     from anabranch.engine.ops.custom import register_op
     from anabranch.engine.passes.splitting import split
-    from anabranch.engine.runtime.engine import Engine
-    from anabranch.engine.runtime.interpreter import interpret
-    from anabranch.engine.runtime.program import Program
+    from anabranch.engine.pipelines.pipeline import Pipeline
+    from anabranch.engine.profiling.profile import Profile
+    from anabranch.engine.programs.interpreter import interpret
+    from anabranch.engine.programs.program import Program
     from anabranch.engine.serving.batcher import Batcher
-    from anabranch.engine.serving.pipeline import Pipeline
 
 __all__ = [
     "ArchiveError",
@@ -120,24 +120,24 @@ __all__ = [
 # Loaded at first use, so that a program that needs only futures pays for nothing else.
 _SUBMODULES = ("ir", "passes", "testing")
 _HOMES = {
-    "ArchiveError": "engine.ir.errors",
+    "ArchiveError": "engine.errors",
     "Batcher": "engine.serving.batcher",
     "Cluster": "engine.cluster",
-    "Engine": "engine.runtime.engine",
-    "EngineClosed": "engine.ir.errors",
+    "Engine": "engine.engine",
+    "EngineClosed": "engine.errors",
     "Graph": "engine.ir",
-    "GraphError": "engine.ir.errors",
-    "InputError": "engine.ir.errors",
-    "Overloaded": "engine.ir.errors",
-    "ParseError": "engine.ir.errors",
-    "Pipeline": "engine.serving.pipeline",
-    "Profile": "engine.inspection.profile",
-    "Program": "engine.runtime.program",
+    "GraphError": "engine.errors",
+    "InputError": "engine.errors",
+    "Overloaded": "engine.errors",
+    "ParseError": "engine.errors",
+    "Pipeline": "engine.pipelines.pipeline",
+    "Profile": "engine.profiling.profile",
+    "Program": "engine.programs.program",
     "Scalar": "engine.ir.scalar",
-    "StateError": "engine.ir.errors",
+    "StateError": "engine.errors",
     "cond": "engine.frontends.tracing",
     "fork": "engine.frontends.tracing",
-    "interpret": "engine.runtime.interpreter",
+    "interpret": "engine.programs.interpreter",
     "join": "engine.frontends.tracing",
     "load": "engine.frontends.load",
     "on_device": "engine.frontends.tracing",

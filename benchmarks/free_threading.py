@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import anabranch as ab
-from anabranch.engine.runtime.blas import usable_cores
+from anabranch.engine.threads.blas import usable_cores
 from benchmarks.harness import alternate, report_speedup
 
 HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()

@@ -19,7 +19,7 @@ import pytest
 
 import anabranch as ab
 from anabranch import cli
-from anabranch.engine.runtime import overview
+from anabranch.cli import overview
 from tests.engine.frontends.pt2.samples import calls_of, path_of
 
 SCALE = "graph(%x: float32[n, 2], %by: float):\n  %y = numpy.multiply(%x, %by)\n  return(%y)"

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.devices.structure import Opaque
+from anabranch.engine.compiler.support import require_runnable
+from anabranch.engine.engine import _require_count
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.errors import GraphError
-from anabranch.engine.runtime.engine import _require_count
-from anabranch.engine.runtime.gate import Gate
-from anabranch.engine.runtime.reentry import Interrupted, interrupted
-from anabranch.engine.runtime.support import require_runnable
-from anabranch.engine.serving.interface import Interface
+from anabranch.engine.ordering.limiter import Gate
+from anabranch.engine.ordering.reentry import Interrupted, interrupted
+from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
 from anabranch.futures.loops import despite_cancels

@@ -20,9 +20,9 @@ from dask.utils import parse_timedelta
 from anabranch.devices.threads import after_fork
 from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import POLL_SECONDS, Session
-from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime.core import _end_without_callbacks, all_cores
+from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
+from anabranch.engine.runtime.scheduler import _end_without_callbacks, all_cores
 from anabranch.futures import Future
 from anabranch.futures.dispatch import Process
 from anabranch.futures.failure import Failure

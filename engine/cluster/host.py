@@ -23,11 +23,11 @@ from anabranch.engine.cluster.depot import CLOSED, ELSEWHERE, GRANTED, LOST, NAM
 from anabranch.engine.cluster.errors import RemoteError, cannot_repeat, state_lost
 from anabranch.engine.cluster.package import Package
 from anabranch.engine.cluster.parcels import Parcel, error_as_bytes, wrap_error
-from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime.core import _cores
-from anabranch.engine.runtime.engine import Engine
-from anabranch.engine.runtime.program import Program
-from anabranch.engine.serving.stages import Skip
+from anabranch.engine.engine import Engine
+from anabranch.engine.errors import EngineClosed
+from anabranch.engine.pipelines.stages import Skip
+from anabranch.engine.programs.program import Program
+from anabranch.engine.runtime.scheduler import _cores
 from anabranch.futures import Future, gather
 
 

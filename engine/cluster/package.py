@@ -17,15 +17,15 @@ import numpy as np
 from anabranch.devices import to_host
 from anabranch.devices.threads import guarded
 from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.compiler.weights import snapshot
+from anabranch.engine.engine import Engine
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.text import parse
 from anabranch.engine.ir import Graph, Node, operators
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REGISTRY, Op
 from anabranch.engine.ir.printing import Printer
 from anabranch.engine.ops import custom, torchscript
-from anabranch.engine.runtime.engine import Engine
-from anabranch.engine.runtime.program import Program
-from anabranch.engine.runtime.weights import snapshot
+from anabranch.engine.programs.program import Program
 
 _compiling = guarded(threading.Lock())
 

@@ -20,8 +20,8 @@ from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import Session, enrol
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.runtime.gate import Gate
-from anabranch.engine.serving.interface import Interface
+from anabranch.engine.ordering.limiter import Gate
+from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
 from anabranch.futures.errors import Misuse
 from anabranch.futures.failure import Failure

@@ -28,12 +28,12 @@ from anabranch.engine.cluster import host
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part
 from anabranch.engine.cluster.parcels import Parcel
 from anabranch.engine.cluster.session import enrol
-from anabranch.engine.ir.errors import InputError, Overloaded
-from anabranch.engine.runtime.access import Access, _finished_reads, has_writers
+from anabranch.engine.errors import InputError, Overloaded
+from anabranch.engine.ordering.access import Access, _finished_reads, has_writers
+from anabranch.engine.ordering.places import Place
+from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.runtime.arguments import futures_in, with_values
-from anabranch.engine.runtime.places import Place
 from anabranch.engine.runtime.waits import Steps
-from anabranch.engine.serving.stages import Skip
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED, News, landing_of
 from anabranch.futures.loops import until_done

@@ -25,11 +25,11 @@ from anabranch.engine.cluster.errors import (
     cannot_repeat,
 )
 from anabranch.engine.cluster.parcels import error_from_bytes, unwrap_error
-from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime import deadlocks
-from anabranch.engine.runtime.blas import usable_cores
-from anabranch.engine.runtime.core import Core
-from anabranch.engine.runtime.workers import Activity
+from anabranch.engine.errors import EngineClosed
+from anabranch.engine.ordering import deadlocks
+from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.threads.blas import usable_cores
+from anabranch.engine.threads.workers import Activity
 from anabranch.futures import Future, FutureCancelled, gather
 from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import ThreadState, local

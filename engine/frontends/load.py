@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from anabranch.engine.errors import ArchiveError, ParseError
 from anabranch.engine.frontends.pt2 import HOW_TO_EXPORT, read_program
 from anabranch.engine.ir import Graph
-from anabranch.engine.ir.errors import ArchiveError, ParseError
 
 # Files that are easily taken for an archive, by their first bytes.
 _OTHER_FORMATS = {

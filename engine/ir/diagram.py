@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from anabranch.devices import Device
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import nodes, spelling
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.graph import NO_TRIP_LIMIT, Graph
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import CPU, Device
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.diagram import Box, Diagram, Frame, short, wrapped
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.safe_writing import write_all
 from anabranch.engine.ir.spelling import printable
 

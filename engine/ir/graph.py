@@ -11,10 +11,10 @@ import numpy as np
 
 from anabranch.devices import Device, DeviceLike, Error, device_of, to_host
 from anabranch.devices.foreign import as_array, is_foreign
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import nodes, pickling
 from anabranch.engine.ir.copying import copy_block
 from anabranch.engine.ir.copying import copy_node as copy_node
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY, op_for_function

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from anabranch.devices import Device
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import order
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.task import Task

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.nodes import Node, Value

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 if TYPE_CHECKING:
-    from anabranch.engine.ir.errors import GraphError
+    from anabranch.engine.errors import GraphError
     from anabranch.engine.ir.graph import Graph
     from anabranch.engine.ir.task import Task
 

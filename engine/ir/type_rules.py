@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import Device
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.types import (
     ANY,
     SCALAR_KINDS,

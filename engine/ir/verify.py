@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import Device
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import nodes
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.type_rules import conflicts

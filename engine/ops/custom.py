@@ -12,7 +12,7 @@ from typing import Any, overload
 
 from anabranch.devices.structure import find_arrays, map_leaves
 from anabranch.devices.threads import guarded
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Kernel, Op, declare
 
 _registering = guarded(threading.Lock())

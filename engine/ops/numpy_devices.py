@@ -15,7 +15,7 @@ import numpy as np
 
 from anabranch.devices import to_host
 from anabranch.devices.checks import fail_if
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops import numpy_linalg as linalg
 from anabranch.engine.ops import numpy_statistics as statistics

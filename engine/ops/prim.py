@@ -6,8 +6,8 @@ import builtins
 from typing import Any, NoReturn
 
 from anabranch.devices.structure import map_leaves
+from anabranch.engine.errors import GraphError, InputError, StateError
 from anabranch.engine.ir import nodes
-from anabranch.engine.ir.errors import GraphError, InputError, StateError
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REQUIRED, Op, declare, define
 from anabranch.futures import Lazy
 

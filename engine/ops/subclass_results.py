@@ -13,8 +13,8 @@ import numpy as np
 
 from anabranch.devices import device_of
 from anabranch.devices.subclasses import lost_meaning
+from anabranch.engine.errors import InputError
 from anabranch.engine.ir import Node, Value, nodes
-from anabranch.engine.ir.errors import InputError
 from anabranch.engine.ir.types import TensorType
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.numpy_ops import GET_ITEM

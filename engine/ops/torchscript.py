@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU, device_of
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REQUIRED, Op, declare, define
 from anabranch.engine.ir.spelling import dtype_named
 

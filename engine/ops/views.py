@@ -6,7 +6,7 @@ from typing import Any
 
 from anabranch.devices import CPU, device_of, to_device
 from anabranch.devices.stream import entered_device
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, define
 from anabranch.engine.ops.numpy_ops import GET_ITEM
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Node, Value
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import (
     CALL,
     CONSTANT,

@@ -12,8 +12,8 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.nodes import reads_of
 from anabranch.engine.ir.types import (
     ANY,

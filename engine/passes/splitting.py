@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceLike
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.graph import copy_node
 from anabranch.engine.ir.nodes import reads_of
 from anabranch.engine.ir.sizes import Expression, Size, symbols_in

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.types import ANY, ScalarType, TensorType
 from anabranch.engine.ops.prim import COPY, GUARD, LEN, PROPERTY, SIZE, USES_WIDTH
 from anabranch.engine.passes import intervals

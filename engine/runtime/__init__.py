@@ -1,1 +1,1 @@
-"""Running graphs and tasks: the interpreter, the planner, the scheduler and the engine."""
+"""The scheduler: it runs submitted functions and plans on the workers."""

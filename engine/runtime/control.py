@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from anabranch.engine.compiler.codegen import Call
+from anabranch.engine.compiler.dependencies import nodes_within, turnstiles_of
 from anabranch.engine.ir import Node, nodes
 from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime import forks
-from anabranch.engine.runtime.codegen import Call
-from anabranch.engine.runtime.dependencies import nodes_within, turnstiles_of
 from anabranch.engine.runtime.frames import Activation, Frame
 from anabranch.engine.runtime.waits import Steps, landed
 
 if TYPE_CHECKING:
-    from anabranch.engine.runtime.plan import Plan, Planner
+    from anabranch.engine.compiler.planner import Plan, Planner
 
 # Each trip that the device has yet to make holds its values.
 MAX_TRIPS_AHEAD = 16

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from anabranch.devices.threads import NO_THREAD, after_fork
-from anabranch.engine.runtime import core as cores
+from anabranch.engine.runtime import scheduler as cores
 from anabranch.engine.runtime.stalls import StallWatch
 from anabranch.futures.dispatch import Process
 

@@ -17,21 +17,21 @@ from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.pytorch import with_modes
 from anabranch.devices.reach import arrays_of
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.runtime.access import Access, enclosing
+from anabranch.engine.ordering.access import Access, enclosing
+from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.runtime.arguments import futures_in
-from anabranch.engine.runtime.core import Core
 from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.places import Place
-from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.run_future import RunFuture
+from anabranch.engine.runtime.scheduler import Core
 from anabranch.engine.runtime.waits import Steps, landed, until
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.future import News
 
 if TYPE_CHECKING:
-    from anabranch.engine.runtime.plan import Plan
+    from anabranch.engine.compiler.planner import Plan
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,12 +12,12 @@ from anabranch.devices.checks import FlagCheck, send
 from anabranch.devices.fence import Fence, join, latest
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import wait_for
-from anabranch.engine.runtime.strands import Strand
+from anabranch.engine.compiler.strands import Strand
 
 if TYPE_CHECKING:
-    from anabranch.engine.inspection.records import Track
-    from anabranch.engine.runtime.memory import Window
-    from anabranch.engine.runtime.plan import Plan
+    from anabranch.engine.compiler.memory import Window
+    from anabranch.engine.compiler.planner import Plan
+    from anabranch.engine.profiling.records import Track
     from anabranch.engine.runtime.run import Run
     from anabranch.engine.runtime.waits import Wait
 

@@ -19,12 +19,12 @@ from anabranch.devices.reach import arrays_of
 from anabranch.devices.stream import current_lane
 from anabranch.devices.structure import Leaves, map_leaves
 from anabranch.devices.transfer import bring
-from anabranch.engine.ir.errors import InputError
+from anabranch.engine.errors import InputError
 from anabranch.engine.ir.task import Task, bound
-from anabranch.engine.runtime.access import Access, enclosing
+from anabranch.engine.ordering.access import Access, enclosing
+from anabranch.engine.ordering.places import Place
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
-from anabranch.engine.runtime.core import Core, Work
-from anabranch.engine.runtime.places import Place
+from anabranch.engine.runtime.scheduler import Core, Work
 from anabranch.engine.runtime.waits import (
     Steps,
     Wait,

@@ -26,18 +26,18 @@ from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import guarded
+from anabranch.engine.compiler.memory import Demand, Footprint, Window
+from anabranch.engine.compiler.strands import HAND_OFF_SECONDS, Strand
+from anabranch.engine.ir.notes import blame, node_in_traceback, node_on_stack
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ops.evaluation import as_result
-from anabranch.engine.runtime.core import Core
+from anabranch.engine.ordering.limiter import Ticket
+from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.gate import Ticket
-from anabranch.engine.runtime.memory import Demand, Footprint, Window
-from anabranch.engine.runtime.notes import blame, node_in_traceback, node_on_stack
-from anabranch.engine.runtime.reentry import exclusively
 from anabranch.engine.runtime.run_future import RunFuture, Unchecked
-from anabranch.engine.runtime.strands import HAND_OFF_SECONDS, Strand
+from anabranch.engine.runtime.scheduler import Core
 from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
-from anabranch.engine.runtime.workers import Activity
+from anabranch.engine.threads.workers import Activity
 from anabranch.futures import Future
 from anabranch.futures.dependencies import hurry
 from anabranch.futures.dispatch import ThreadState, local
@@ -45,12 +45,12 @@ from anabranch.futures.failure import failure_of_device, forget_relays
 from anabranch.futures.future import FAILED, landing_of
 
 if TYPE_CHECKING:
+    from anabranch.engine.compiler.planner import Plan
     from anabranch.engine.ir.task import Turnstile
-    from anabranch.engine.runtime.access import Access
-    from anabranch.engine.runtime.places import Place
-    from anabranch.engine.runtime.plan import Plan
-    from anabranch.engine.runtime.program import Program
-    from anabranch.engine.runtime.turns import Turn
+    from anabranch.engine.ordering.access import Access
+    from anabranch.engine.ordering.places import Place
+    from anabranch.engine.ordering.turns import Turn
+    from anabranch.engine.programs.program import Program
 
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
 _MAX_UNSENT_CHECKS = 256  # Each keeps its flags, and nested loops make them without bound.

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.checks import Check
 from anabranch.devices.fence import Fence
+from anabranch.engine.ir.notes import node_on_stack
 from anabranch.engine.ir.verify import where
-from anabranch.engine.runtime.core import Work
-from anabranch.engine.runtime.notes import node_on_stack
+from anabranch.engine.runtime.scheduler import Work
 from anabranch.futures import Future
 from anabranch.futures.dispatch import ThreadState
 

@@ -6,15 +6,15 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from anabranch.engine.ir.errors import EngineClosed
-from anabranch.engine.runtime import deadlocks
+from anabranch.engine.errors import EngineClosed
+from anabranch.engine.ordering import deadlocks
 from anabranch.futures import Future
 from anabranch.futures.coroutines import Ending
 from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import Waiter
 
 if TYPE_CHECKING:
-    from anabranch.engine.runtime.core import Core
+    from anabranch.engine.runtime.scheduler import Core
 
 WAITED_FOR_INPUT = "the engine closed while this waited for an input"
 

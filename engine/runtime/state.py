@@ -8,8 +8,8 @@ from typing import Any
 
 from anabranch.devices import CPU, faults
 from anabranch.devices.fence import Fence
+from anabranch.engine.errors import StateError
 from anabranch.engine.ir import Node
-from anabranch.engine.ir.errors import StateError
 from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime.waits import Steps
 

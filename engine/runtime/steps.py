@@ -21,7 +21,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.task import Task, Turnstile
 from anabranch.engine.ops.draws import CounterGenerator
-from anabranch.engine.runtime.access import enclosing
+from anabranch.engine.ordering.access import enclosing
 from anabranch.engine.runtime.frames import Activation
 from anabranch.engine.runtime.waits import Steps, download, finish, is_deferred, landed
 from anabranch.futures.future import SUCCEEDED, landing_of

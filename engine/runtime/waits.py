@@ -13,10 +13,10 @@ from anabranch.devices.lease import Lease
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.devices.transfer import start_download
-from anabranch.engine.inspection.records import COROUTINE, current
-from anabranch.engine.runtime.access import Access
-from anabranch.engine.runtime.core import Core
-from anabranch.engine.runtime.workers import Activity
+from anabranch.engine.ordering.access import Access
+from anabranch.engine.profiling.records import COROUTINE, current
+from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.threads.workers import Activity
 from anabranch.futures import Future, as_future, coroutines
 from anabranch.futures.adapters import is_foreign_future
 from anabranch.futures.contexts import home_loop

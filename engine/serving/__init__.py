@@ -1,1 +1,1 @@
-"""Many runs at once: pipelines of stages, and batches of requests."""
+"""Concurrent requests, joined into batches."""

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from anabranch.devices import CPU, current_stream, device_of
-from anabranch.engine.ir.errors import GraphError, InputError
+from anabranch.engine.errors import GraphError, InputError
 from anabranch.engine.ir.sizes import Size, Symbol, symbols_in
 from anabranch.engine.ir.types import DictType, TensorType, Type
 from anabranch.engine.passes.ownership import Path
+from anabranch.engine.programs.interface import Interface
 from anabranch.engine.serving.batch_trees import flatten, is_array, label, leaf_types, rebuild
-from anabranch.engine.serving.interface import Interface
 
 Axis: TypeAlias = tuple[Path, int]
 ROWS: Axis = ((), 0)  # Stands for axis 0 of every input that is joined.

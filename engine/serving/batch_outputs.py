@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.sizes import symbols_in
 from anabranch.engine.ir.types import LiteralType, TensorType, Type
 from anabranch.engine.passes.ownership import Path

@@ -15,8 +15,8 @@ from threading import TIMEOUT_MAX
 from typing import Generic, TypeVar
 
 from anabranch.devices.threads import INTERRUPTS, NO_THREAD, spawn
-from anabranch.engine.ir.errors import Overloaded
-from anabranch.engine.runtime.reentry import afterwards, exclusively
+from anabranch.engine.errors import Overloaded
+from anabranch.engine.ordering.reentry import afterwards, exclusively
 
 R = TypeVar("R")
 

@@ -25,17 +25,17 @@ from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.pytorch import in_modes, modes_here
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import Leaves, Opaque
-from anabranch.engine.ir.errors import GraphError, Overloaded
+from anabranch.engine.errors import GraphError, Overloaded
 from anabranch.engine.ir.verify import where
+from anabranch.engine.ordering.access import Access, enclosing, has_writers
+from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.reentry import afterwards, exclusively
+from anabranch.engine.programs.interface import interface_of
+from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import task_paths
-from anabranch.engine.runtime.access import Access, enclosing, has_writers
 from anabranch.engine.runtime.arguments import futures_in, with_values
-from anabranch.engine.runtime.blas import usable_cores
-from anabranch.engine.runtime.core import Core, Work
-from anabranch.engine.runtime.places import Place
-from anabranch.engine.runtime.program import Program
-from anabranch.engine.runtime.reentry import afterwards, exclusively
 from anabranch.engine.runtime.run_future import RunFuture
+from anabranch.engine.runtime.scheduler import Core, Work
 from anabranch.engine.runtime.waits import Steps, download, landed, until
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
@@ -45,7 +45,7 @@ from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
 from anabranch.engine.serving.batch_outputs import Splitter, output_label
 from anabranch.engine.serving.batch_queue import Batch, BatchQueue
 from anabranch.engine.serving.drivers import Driver
-from anabranch.engine.serving.interface import interface_of
+from anabranch.engine.threads.blas import usable_cores
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.scheduler import Core
 from anabranch.engine.runtime.waits import Steps, Wait
 from anabranch.futures import Future
 from anabranch.futures.dependencies import hurry

@@ -8,7 +8,7 @@ import pytest
 import sniffio
 
 import anabranch as ab
-from anabranch.engine.runtime.core import Core
+from anabranch.engine.runtime.scheduler import Core
 from anabranch.futures import coroutines
 from tests.engine.runtime.kinds import Door, on_every_loop, same, submitter
 from tests.futures.test_future import done

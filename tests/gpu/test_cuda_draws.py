@@ -7,8 +7,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import anabranch as ab
+from anabranch.engine.compiler.optimise.editing import aten
 from anabranch.engine.ops import draws
-from anabranch.engine.tuning.editing import aten
 from tests.gpu.launches import launches, queued_by
 
 SIZE, FLAT = 20_000, math.sqrt(1 / 12)

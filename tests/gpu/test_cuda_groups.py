@@ -8,10 +8,10 @@ import pytest
 from ml_dtypes import bfloat16, finfo
 
 import anabranch as ab
+from anabranch.engine.compiler.optimise.editing import aten
 from anabranch.engine.ir.types import ANY, type_of
-from anabranch.engine.tuning.editing import aten
-from anabranch.engine.tuning.native import cuda
-from tests.engine.tuning.tuned import Builder, far_batch_norm
+from anabranch.engine.kernels.cuda import launching as cuda
+from tests.engine.kernels.tuned import Builder, far_batch_norm
 from tests.gpu.launches import launches, queued_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -162,7 +162,7 @@ def test_a_kernel_counts_in_64_bits_where_32_would_not_do(engine, monkeypatch):
 
 FIRST_USE = """
 import numpy as np, anabranch as ab
-from anabranch.engine.tuning.native.cuda import DeviceKernel
+from anabranch.engine.kernels.cuda.launching import DeviceKernel
 
 x = np.ones((4, 4), "f4")
 graph = ab.trace(lambda x: np.tanh(x + x.T) * 2, x)

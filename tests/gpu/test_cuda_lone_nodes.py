@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.compiler.optimise.editing import aten
 from anabranch.engine.ir.types import ANY
-from anabranch.engine.tuning.editing import aten
-from tests.engine.runtime.replay.helpers import WARM
-from tests.engine.tuning.tuned import Builder
+from tests.engine.compiler.replay.helpers import WARM
+from tests.engine.kernels.tuned import Builder
 from tests.gpu.launches import BFLOAT16, Call, assert_close, launches, normal, queued_by, spoilt
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

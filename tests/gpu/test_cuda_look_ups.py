@@ -9,9 +9,9 @@ from ml_dtypes import bfloat16
 
 import anabranch as ab
 from anabranch.engine.ops import cuda_lookups
+from tests.engine.compiler.replay.helpers import WARM
+from tests.engine.kernels.tuned import Builder, normal
 from tests.engine.ops.test_late_index_errors import GRAPHS, first
-from tests.engine.runtime.replay.helpers import WARM
-from tests.engine.tuning.tuned import Builder, normal
 from tests.gpu.launches import downloads, launches, queued_by
 
 X = np.arange(360).reshape(3, 4, 5, 6)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.compiler.optimise.editing import aten
 from anabranch.engine.ops.aten.products import linear, matmul
-from anabranch.engine.tuning.editing import aten
-from tests.engine.tuning.tuned import Builder
+from tests.engine.kernels.tuned import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
 from tests.rigs import gpus
 

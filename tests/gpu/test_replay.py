@@ -11,7 +11,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices import lifetime
 from anabranch.devices.capture import capture_for
-from tests.engine.runtime.replay.helpers import WARM, X, branchy, chain, check, stretches
+from tests.engine.compiler.replay.helpers import WARM, X, branchy, chain, check, stretches
 from tests.rigs import TIMEOUT, until_quiet
 
 

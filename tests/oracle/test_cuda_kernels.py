@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.tuning.native.cuda import DeviceKernel
-from anabranch.engine.tuning.operators import GROUP, kernel_of
-from tests.engine.tuning import formula_cases as cases
+from anabranch.engine.kernels.cuda.launching import DeviceKernel
+from anabranch.engine.kernels.operators import GROUP, kernel_of
+from tests.engine.kernels import formula_cases as cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 CASES = [(name, dtype) for name in (*cases.ELEMENTWISE, *cases.ROWS) for dtype in ("f4", "f8")]

@@ -23,8 +23,13 @@ from queue import Empty
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import core, deadlocks, memory, reentry, run, workers
-from anabranch.engine.serving import batch_outputs, batch_queue, sources
+from anabranch.engine.compiler import memory
+from anabranch.engine.ordering import deadlocks, reentry
+from anabranch.engine.pipelines import sources
+from anabranch.engine.runtime import run
+from anabranch.engine.runtime import scheduler as core
+from anabranch.engine.serving import batch_outputs, batch_queue
+from anabranch.engine.threads import workers
 from anabranch.futures import blocking, future
 from tests.stress.harness import PATIENCE, forget_other_accesses
 

@@ -5,7 +5,7 @@ import threading
 import time
 
 import anabranch as ab
-from anabranch.engine.runtime import access
+from anabranch.engine.ordering import access
 
 FORM = os.environ.get("ANABRANCH_STRESS") or "short"
 if FORM not in ("short", "long"):

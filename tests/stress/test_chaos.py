@@ -11,7 +11,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.pool import pool_of
-from anabranch.engine.runtime import core
+from anabranch.engine.runtime import scheduler as core
 from tests.stress.harness import PATIENCE, Injected, amount, in_threads, until
 from tests.stress.troubles import CudaTroubles, SimTroubles
 

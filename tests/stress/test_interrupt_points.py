@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import access
+from anabranch.engine.ordering import access
 from tests.stress.harness import PATIENCE, Injected, single, until
 
 OURS = os.path.dirname(ab.__file__)  # noqa: PTH120

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import access
+from anabranch.engine.ordering import access
 from tests.stress.explorer import controlled_engine, explore, sample
 from tests.stress.harness import FORM, Injected, amount, single
 

@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import Budget
-from anabranch.engine.ir.errors import ArchiveError
 
 HOW_TO_EXPORT = (
     "export the model with torch.export.save(torch.export.export(model, args), path), "

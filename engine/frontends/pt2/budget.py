@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from anabranch.engine.ir.errors import ArchiveError
+from anabranch.engine.errors import ArchiveError
 
 # The larger of a size and a multiple of the file's size.
 MAX_GRAPH_BYTES, MAX_GRAPH_EXPANSION = 1 << 30, 24

@@ -12,10 +12,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import CHARACTER, NODE, Budget
 from anabranch.engine.frontends.pt2.schema import parse_expression
 from anabranch.engine.ir import Graph, Value
-from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import Size
 from anabranch.engine.ir.types import LiteralType, ScalarType, TensorType, type_of

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
+from anabranch.engine.errors import ArchiveError, GraphError
 from anabranch.engine.frontends.pt2.archive import HOW_TO_EXPORT, Archive
 from anabranch.engine.frontends.pt2.dict_order import guard_dict_order
 from anabranch.engine.frontends.pt2.guards import Path, add_guards
@@ -17,7 +18,6 @@ from anabranch.engine.frontends.pt2.trees import Tree, read_tree
 from anabranch.engine.frontends.pt2.weights import add_weights
 from anabranch.engine.ir import Graph, Value, nodes
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.errors import ArchiveError, GraphError
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, Type
 from anabranch.engine.ops.prim import COPY, COPY_INTO

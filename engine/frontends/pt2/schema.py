@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from anabranch.devices.threads import guarded
+from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import CHARACTER, ITEM, Budget
-from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
 from anabranch.engine.ir.types import Example, TensorType
 

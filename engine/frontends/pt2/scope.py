@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2 import casts
 from anabranch.engine.frontends.pt2.budget import ITEM, NODE, Budget
 from anabranch.engine.frontends.pt2.higher_order import LOWERINGS
 from anabranch.engine.frontends.pt2.schema import ATEN, Sizes, dtype_of, expect, only_entry
 from anabranch.engine.ir import Graph, Node, nodes
-from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import ANY, ScalarType, SequenceType, Type
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import ITEM, Budget
 from anabranch.engine.frontends.pt2.schema import expect
-from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.types import DictType, SequenceType, Type
 
 MAX_DEPTH = 32

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.archive import HOW_TO_EXPORT, Archive
 from anabranch.engine.frontends.pt2.schema import ATEN, dtype_of, natural
 from anabranch.engine.ir import Graph, Value
-from anabranch.engine.ir.errors import ArchiveError
 from anabranch.engine.ir.types import TensorType, Type
 
 _STRIDED = 7

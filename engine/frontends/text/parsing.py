@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import device_of, to_host
+from anabranch.engine.errors import ParseError
 from anabranch.engine.frontends.text.reader import GraphReader
 from anabranch.engine.frontends.text.script_lowering import Lowering
 from anabranch.engine.frontends.text.script_syntax import ScriptReader
@@ -17,7 +18,6 @@ from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import Fault, brief, error_at, read
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.errors import ParseError
 from anabranch.engine.ir.spelling import FORMAT_VERSION
 
 MAX_CHARACTERS = 1 << 27

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from lark import Token
 
 from anabranch.devices import Device, DeviceError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.text import nativert
 from anabranch.engine.frontends.text.literals import text_of
 from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import Fault, brief
 from anabranch.engine.frontends.text.types import TypeReader
 from anabranch.engine.ir import Graph, Node, Task, Value
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import ANY, ListType, TensorType, Type

@@ -11,6 +11,7 @@ import numpy as np
 from lark import Token
 
 from anabranch.devices import Device, DeviceError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.text.reader import named_arguments, verify_at
 from anabranch.engine.frontends.text.script_calls import Overloads, built_in
 from anabranch.engine.frontends.text.script_syntax import (
@@ -26,7 +27,6 @@ from anabranch.engine.frontends.text.script_types import INT, literal_type, outp
 from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import MAX_DEPTH, Fault, brief
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.type_rules import NONE, conflicts
 from anabranch.engine.ir.types import (

@@ -11,7 +11,7 @@ from typing import Any
 from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
-from anabranch.engine.ir.errors import ParseError
+from anabranch.engine.errors import ParseError
 
 MAX_DEPTH = 128  # Passes and the runtime recurse over nesting, a few frames for each level.
 

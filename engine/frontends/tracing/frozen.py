@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from anabranch.devices.structure import ATOMS
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing.bytecode import instruction_at, instructions
 from anabranch.engine.frontends.tracing.flow import Flow, Site
 from anabranch.engine.frontends.tracing.identity import TYPE_DIFFERS
@@ -34,7 +35,6 @@ from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.frontends.tracing.watch import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
 from anabranch.engine.ir.contents import Held, contents
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.types import DictType, LiteralType, ObjectType, SequenceType, Type
 from anabranch.engine.ops.prim import COPY, GUARD

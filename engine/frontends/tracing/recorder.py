@@ -11,6 +11,7 @@ import numpy as np
 
 from anabranch.devices import CPU, device_of
 from anabranch.devices.structure import ATOMS, Opaque, find_arrays, map_leaves
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing import control, subgraphs
 from anabranch.engine.frontends.tracing.captures import (
     WRITES_CAPTURED,
@@ -44,7 +45,6 @@ from anabranch.engine.frontends.tracing.tracers import (
 from anabranch.engine.frontends.tracing.watch import Watch
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
 from anabranch.engine.ir.contents import contents
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import recording, users_line
 from anabranch.engine.ir.task import writing

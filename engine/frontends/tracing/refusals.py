@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import linecache
 
-from anabranch.engine.ir.errors import GraphError
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.recording import SourceLine, recording, users_line
 
 USE_A_TASK = "Wrap that code in ab.task(...), which runs it on real values"

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from anabranch.devices.structure import Opaque
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing import numpy_calls
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
 from anabranch.engine.frontends.tracing.places import is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir import Value, nodes
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.recording import recording, users_frame
 from anabranch.engine.ir.types import ANY, TensorType, Type, type_of

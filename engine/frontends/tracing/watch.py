@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing import bytecode, numpy_calls, tracers
 from anabranch.engine.frontends.tracing.failures import ON_REQUEST, Errors
 from anabranch.engine.frontends.tracing.flow import Site, is_made
@@ -28,7 +29,6 @@ from anabranch.engine.frontends.tracing.state import CLOCKS, State
 from anabranch.engine.frontends.tracing.task_state import TaskState
 from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Task
-from anabranch.engine.ir.errors import GraphError
 from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.warning_filters import IGNORE_ALL, Conditional, Filters
 

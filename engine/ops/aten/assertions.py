@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from anabranch.devices.checks import fail_if
-from anabranch.engine.ir.errors import InputError
+from anabranch.engine.errors import InputError
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.rules import Tensor, axis, widened
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime.gate import Gate
+from anabranch.engine.ordering.limiter import Gate
 from tests.engine.cluster.sites import PATIENCE, graph_of, until
 
 

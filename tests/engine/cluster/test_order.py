@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import deadlocks
+from anabranch.engine.ordering import deadlocks
 from tests.engine.cluster.sites import PATIENCE, graph_of, until
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.inspection import array_files
+from anabranch.cli import array_files
 from anabranch.engine.ir.safe_writing import write_all
 
 resource = pytest.importorskip("resource")

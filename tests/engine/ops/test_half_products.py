@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.tuning.editing import aten
+from anabranch.engine.compiler.optimise.editing import aten
 
 # The shapes of each operator's arguments, by their parts in `row @ ones + bias`.
 LAYERS = {

@@ -12,7 +12,7 @@ from tests.engine.frontends.pt2.samples import assert_answers, path_of
 from tests.engine.frontends.pt2.test_programs import NAMES, WRITING_INPUTS
 from tests.engine.frontends.tracing.test_numpy_cases import assert_same
 from tests.engine.passes import test_random_blocks
-from tests.engine.runtime.test_random_graphs import EXAMPLE, random_function
+from tests.engine.programs.test_random_graphs import EXAMPLE, random_function
 from tests.numpy_cases import CASES
 
 SIMS = [f"sim:{index}" for index in range(8)]

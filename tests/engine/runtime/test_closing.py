@@ -11,7 +11,8 @@ import anyio
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import core, stalls
+from anabranch.engine.runtime import scheduler as core
+from anabranch.engine.runtime import stalls
 from tests.engine.runtime.kinds import (
     KINDS,
     Door,
@@ -196,7 +197,7 @@ def test_a_close_that_has_broken_in_does_not_wait_for_the_lock_beneath_it(monkey
         with lock:
             return 1
 
-    monkeypatch.setattr("anabranch.engine.runtime.engine.GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("anabranch.engine.engine.GRACE_SECONDS", 0.01)
     engine, lock = ab.Engine(1), threading.Lock()
     with lock:
         future = engine.submit(job)

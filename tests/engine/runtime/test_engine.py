@@ -13,7 +13,7 @@ import pytest
 import threadpoolctl
 
 import anabranch as ab
-from anabranch.engine.runtime.workers import MAX_BLOCKED_WORKERS
+from anabranch.engine.threads.workers import MAX_BLOCKED_WORKERS
 from tests.futures.test_future import MyError, Payload, done, failed, throw
 from tests.rigs import TIMEOUT, free_for_idle_threads, until_quiet
 

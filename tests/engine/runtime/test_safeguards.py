@@ -107,7 +107,7 @@ def a_task_follows_the_callers_stream(rig, engine):
     return rig.read(future.result())
 
 
-@guards("engine.runtime.program", "origin_here", Fence)
+@guards("engine.programs.program", "origin_here", Fence)
 def a_run_follows_the_callers_stream(rig, engine):
     program = traced(rig, engine, lambda x: x * x)
     with ab.Stream(rig.device) as stream:

@@ -9,8 +9,8 @@ import anabranch as ab
 from anabranch.devices.device import backend_of
 from anabranch.devices.pool import POOL_STREAMS, pool_of
 from anabranch.devices.stream import enter, leave
+from tests.engine.compiler.replay.helpers import WARM, X, chain, stretches
 from tests.engine.control.builders import loop
-from tests.engine.runtime.replay.helpers import WARM, X, chain, stretches
 from tests.rigs import TIMEOUT, until_quiet
 
 GOOD = np.array([1, 0])

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import workers
+from anabranch.engine.threads import workers
 from tests.engine.runtime.kinds import KINDS, Door, row, submitter, writer
 from tests.rigs import TIMEOUT
 

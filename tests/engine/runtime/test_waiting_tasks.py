@@ -3,7 +3,7 @@
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import workers
+from anabranch.engine.threads import workers
 from tests.engine.runtime.kinds import all_workers_busy, row, same, submitter
 from tests.rigs import TIMEOUT
 

@@ -11,8 +11,8 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.transfer import start_download
-from anabranch.engine.runtime.core import Work
-from anabranch.engine.runtime.workers import Activity
+from anabranch.engine.runtime.scheduler import Work
+from anabranch.engine.threads.workers import Activity
 from anabranch.futures import future as future_module
 from tests.rigs import TIMEOUT, until_quiet
 

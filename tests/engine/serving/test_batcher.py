@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.serving.interface import Interface
+from anabranch.engine.programs.interface import Interface
 from tests.engine.serving.batching import NEVER, Spy, assert_same, numbered, results, spied
 from tests.rigs import TIMEOUT, until_quiet
 

@@ -1,0 +1,44 @@
+"""Rewrites for speed, made once the devices are known. None changes what a graph computes."""
+
+from __future__ import annotations
+
+from anabranch.engine.compiler.optimise.attention import block_attention
+from anabranch.engine.compiler.optimise.chaining import chain_regions
+from anabranch.engine.compiler.optimise.convolutions import fold_batch_norms, put_channels_last
+from anabranch.engine.compiler.optimise.decomposed import (
+    drop_copies,
+    join_attention,
+    spell_as_pools,
+)
+from anabranch.engine.compiler.optimise.editing import Editor, is_large
+from anabranch.engine.compiler.optimise.fusion import fuse_groups, fuse_norms, fuse_regions
+from anabranch.engine.compiler.optimise.products import (
+    merge_siblings,
+    own_weights,
+    spell_as_linear,
+    split_biases,
+)
+from anabranch.engine.compiler.optimise.writes import drop_private_writes
+from anabranch.engine.ir import Graph
+from anabranch.engine.kernels.resources import Resources
+from anabranch.engine.passes import drop_dead_nodes
+
+_DECOMPOSED = (join_attention, spell_as_pools, drop_copies)
+_REWRITES = (fold_batch_norms, spell_as_linear, merge_siblings, split_biases)
+_HOST_KERNELS = (put_channels_last, own_weights, block_attention)
+
+
+def tune(graph: Graph, resources: Resources) -> None:
+    """Rewrite a placed graph in place."""
+    if not any(map(is_large, graph.block.walk())):
+        return
+    editor = Editor(graph, resources)
+    if drop_private_writes(editor):
+        editor = Editor(graph, resources)
+    for rewrite in (*_DECOMPOSED, *_REWRITES, *_HOST_KERNELS):
+        if rewrite(editor):
+            drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
+    fuse_groups(editor)
+    fuse_norms(editor)
+    fuse_regions(editor)
+    chain_regions(editor)

@@ -1,0 +1,267 @@
+"""Convolutions: batch norm folded in, and on the host a channels-last layout for the whole graph.
+
+With channels last a convolution is a product whose rows are positions, so that it joins the
+same regions as a linear layer does.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU
+from anabranch.engine.compiler.optimise.editing import (
+    Editor,
+    arguments_of,
+    aten,
+    atens,
+    is_large,
+    is_real,
+    retyped,
+    sole_result,
+    tensor_of,
+)
+from anabranch.engine.compiler.optimise.products import add_bias, add_product
+from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.nodes import LIST_PACK
+from anabranch.engine.kernels.operators import ROW_MAP, WINDOWS
+from anabranch.engine.kernels.row_maps import WindowMaximum, Windows, WindowSum
+from anabranch.engine.ops.aten.normalization import FAR_MEAN
+from anabranch.engine.ops.aten.rules import on_axis
+
+_CONVOLUTIONS = atens("conv1d conv2d conv3d convolution")
+_BATCH_NORMS = atens("batch_norm _native_batch_norm_legit_no_training")
+# By the rank of a batch. Given one axis fewer, they take the first for the channels.
+_MAX_POOLS = {
+    aten(f"max_pool{n}d{form}"): n + 2 for n in (1, 2, 3) for form in ("", "_with_indices")
+}
+_TRANSPOSES = atens("permute transpose.int")
+_PERMUTE = aten("permute")
+
+
+def _filters(editor: Editor, node: Node) -> tuple[Any, Any] | None:
+    """The constant weight and bias of an ordinary floating-point convolution of a batch."""
+    if node.target not in _CONVOLUTIONS or not editor.is_pure(node):
+        return None
+    given = arguments_of(node)
+    weight, bias = editor.constant(given["weight"]), editor.constant(given["bias"])
+    if weight is None or given.get("transposed") or not is_real(given["input"]):
+        return None
+    x, has_bias = tensor_of(given["input"]), bias is not None and bias.shape == weight.shape[:1]
+    fits = x.dtype == weight.dtype and len(x.shape) == weight.ndim and weight.size
+    return (weight, bias) if fits and (has_bias or given["bias"] is None) else None
+
+
+def fold_batch_norms(editor: Editor) -> bool:
+    """In eval mode it is a scale and a shift, which go into the convolution before it, if any."""
+    changed = False
+    for node in editor.candidates(_BATCH_NORMS):
+        x, affine = node.arguments["input"], _as_affine(editor, node)
+        if affine is None:
+            continue
+        (centre, scale, shift), type_ = affine, tensor_of(x)
+        rank, source = len(type_.shape), x.producer
+        filters = _filters(editor, source) if len(x._uses) == 1 else None
+        with editor.before(node):
+            if filters and source.device is node.device:
+                weight, bias = filters
+                folded = {
+                    "weight": weight * on_axis(scale, 0, rank),
+                    "bias": shift + (-centre if bias is None else bias - centre) * scale,
+                }
+                result = editor.add(source.target, type_, **source.arguments | folded)
+            else:
+                if centre.any():
+                    x = add_bias(editor, x, on_axis(-centre, 1, rank), type_)
+                scaled = editor.add(
+                    aten("mul.Tensor"), type_, self=x, other=on_axis(scale, 1, rank)
+                )
+                result = add_bias(editor, scaled, on_axis(shift, 1, rank), type_)
+        editor.replace(node, result)
+        changed = True
+    return changed
+
+
+def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
+    """The vectors of `(x - centre) * scale + shift`. The centre is zero unless the mean is far."""
+    given = arguments_of(node)
+    x, eps = given["input"], given["eps"]
+    if given.get("training", False) is not False or type(eps) is not float:
+        return None
+    if not (is_real(x) and sole_result(node)):
+        return None
+    type_, vectors = tensor_of(x), []
+    for name, absent in {"weight": 1, "bias": 0, "running_mean": None, "running_var": None}.items():
+        vector = editor.constant(given[name])
+        if given[name] is None and absent is not None:
+            vector = absent
+        elif vector is None or (vector.dtype, vector.shape) != (type_.dtype, type_.shape[1:2]):
+            return None
+        vectors.append(vector)
+    weight, bias, mean, variance = vectors
+    with np.errstate(all="ignore"):
+        scale = weight / np.sqrt(variance + eps)
+        centre = np.where(abs(mean) > FAR_MEAN * np.sqrt(variance + eps), mean, 0)
+        shift = bias - np.where(centre, 0, mean) * scale
+    # A zero in a filter would turn an infinite scale into NaN.
+    return (centre, scale, shift) if np.isfinite(scale).all() else None
+
+
+def put_channels_last(editor: Editor) -> bool:
+    if not editor.may_change_layouts:
+        return False
+    layout = _ChannelsLast(editor)
+    for node in editor.graph.block.walk():
+        if node.target in _CONVOLUTIONS or (layout.twins and node._inputs):
+            layout.visit(node)
+    return bool(layout.twins)
+
+
+def _permuted(type_: Any, order: list[int]) -> Any:
+    shapes = ([shape[axis] for axis in order] for shape in (type_.shape, type_.example.shape))
+    return retyped(type_, *shapes)
+
+
+def _to_last(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def _settings(given: dict[str, Any], rank: int, *names: str) -> list[list[int]] | None:
+    """Each of these arguments as one literal per spatial axis."""
+    found = [[item] if type(item) is int else item for item in (given[name] for name in names)]
+    if all(isinstance(item, list | tuple) and len(item) in (1, rank) for item in found):
+        return [list(item) * (rank // len(item)) for item in found]
+    return None
+
+
+class _ChannelsLast:
+    """Each converted value has a twin. It is itself made from that twin, if anything reads it."""
+
+    def __init__(self, editor: Editor) -> None:
+        self._editor = editor
+        self.twins: dict[Value, Value] = {}
+
+    def visit(self, node: Node) -> None:
+        editor = self._editor
+        if node.device is not CPU or not is_large(node) or not editor.is_pure(node):
+            return
+        type_ = tensor_of(node.outputs[0])
+        rank = len(type_.shape)
+        if rank < 3 or not sole_result(node):
+            return
+        if node.target in _TRANSPOSES:
+            self._cancel(node, rank)
+            return
+        with editor.before(node):
+            twin = self._convert(node, _permuted(type_, _to_last(rank)))
+            if twin is None:
+                return
+            back = editor.add(_PERMUTE, type_, self=twin, dims=[0, rank - 1, *range(1, rank - 1)])
+            result = editor.add(aten("contiguous"), type_, self=back)
+        editor.replace(node, result)
+        self.twins[result] = twin
+
+    def _cancel(self, node: Node, rank: int) -> None:
+        """A graph that itself moves the channels last just reads the twin."""
+        x, *order = arguments_of(node).values()
+        is_swap = rank == 3 and order in ([1, 2], [2, 1], [-1, -2], [-2, -1])
+        if x in self.twins and (is_swap or order == [_to_last(rank)]):
+            node.output.replace_all_uses_with(self.twins[x])
+            node.erase()
+
+    def _convert(self, node: Node, type_: Any) -> Value | None:
+        given = arguments_of(node)
+        if node.target in _CONVOLUTIONS:
+            return self._convolution(node, given, type_)
+        if _MAX_POOLS.get(node.target) == len(type_.shape) and given["self"] in self.twins:
+            return self._max_pool(given, type_)
+        if node.target == aten("cat"):
+            return self._concatenation(given, type_)
+        is_aten = node.target.startswith("torch.ops.aten.")
+        if is_aten and node._op.elementwise and any(value in self.twins for value in node._inputs):
+            return self._elementwise(node, type_)
+        return None
+
+    def _twin(self, value: Value) -> Value:
+        if value in self.twins:
+            return self.twins[value]
+        order = _to_last(len(tensor_of(value).shape))
+        type_ = _permuted(tensor_of(value), order)
+        view = self._editor.add(_PERMUTE, type_, self=value, dims=order)
+        return self._editor.add(aten("contiguous"), type_, self=view)
+
+    def _windows(self, x: Value, type_: Any, settings: list[list[int]], fill: float) -> Value:
+        twin = self._twin(x)
+        tail = (*settings[0], tensor_of(twin).example.shape[-1])
+        windows = retyped(type_, (*type_.shape[:-1], *tail), (*type_.example.shape[:-1], *tail))
+        kernel = Windows(self._editor.resources, fill, *settings)
+        return self._editor.add(WINDOWS, windows, kernel, twin)
+
+    def _convolution(self, node: Node, given: dict[str, Any], type_: Any) -> Value | None:
+        editor, x, rank = self._editor, given["input"], len(type_.shape) - 2
+        filters = _filters(editor, node)
+        settings = _settings(given, rank, "stride", "padding", "dilation")
+        if not (filters and settings):
+            return None
+        weight, bias = filters
+        outputs, inputs, *kernel = weight.shape
+        channels = tensor_of(x).shape[1]
+        if given["groups"] == 1 and channels == inputs:
+            weights = [np.moveaxis(weight, 1, -1).reshape(outputs, -1)]
+            if {*kernel, *settings[0]} == {1} and not any(settings[1]):
+                return add_product(editor, self._twin(x), weights, bias, type_)
+            windows = self._windows(x, type_, [kernel, *settings], 0)
+            return add_product(editor, windows, weights, bias, type_, depth=rank + 1)
+        if given["groups"] == outputs == channels and inputs == 1:
+            windows = self._windows(x, type_, [kernel, *settings], 0)
+            taps = np.ascontiguousarray(np.moveaxis(weight[:, 0], 0, -1))
+            summed = WindowSum(taps, math.prod(type_.example.shape[:-1]))
+            return add_bias(editor, editor.add(ROW_MAP, type_, summed, windows), bias, type_)
+        return None
+
+    def _max_pool(self, given: dict[str, Any], type_: Any) -> Value | None:
+        given["stride"] = given["stride"] or given["kernel_size"]
+        rank, channels = len(type_.shape) - 2, type_.shape[-1]
+        settings = _settings(given, rank, "kernel_size", "stride", "padding", "dilation")
+        if not settings or given["ceil_mode"] is not False or type(channels) is not int:
+            return None
+        kernel, _, padding, dilation = settings
+        if (
+            not is_real(given["self"])
+            or set(dilation) != {1}
+            or any(map(int.__ge__, padding, kernel))
+        ):
+            return None
+        windows = self._windows(given["self"], type_, settings, -math.inf)
+        largest = WindowMaximum((*kernel, channels), math.prod(type_.example.shape[:-1]))
+        return self._editor.add(ROW_MAP, type_, largest, windows)
+
+    def _concatenation(self, given: dict[str, Any], type_: Any) -> Value | None:
+        pack = getattr(given["tensors"], "producer", None)
+        if not pack or pack.target != LIST_PACK or pack.attributes or given["dim"] != 1:
+            return None
+        if not all(part in self.twins for part in pack._inputs):
+            return None
+        parts = [self.twins[part] for part in pack._inputs]
+        return self._editor.add(aten("cat"), type_, tensors=parts, dim=-1)
+
+    def _elementwise(self, node: Node, type_: Any) -> Value | None:
+        editor, rank = self._editor, len(type_.shape)
+        tensors = [value for value in node._inputs if value.type._may_hold_arrays()]
+        for value in tensors:
+            known = tensor_of(value)
+            if not known or (len(known.shape) not in (0, rank) and editor.constant(value) is None):
+                return None
+
+        def moved(item: Any) -> Any:
+            if not isinstance(item, Value) or item not in tensors or not tensor_of(item).shape:
+                return item
+            if (array := editor.constant(item)) is None:
+                return self._twin(item)
+            padded = array.reshape((1,) * (rank - array.ndim) + array.shape)
+            return padded.transpose(_to_last(rank)).copy()
+
+        arguments = {name: moved(item) for name, item in node.arguments.items()}
+        return editor.add(node.target, type_, **arguments)

@@ -1,0 +1,166 @@
+"""What the rewrites may assume about a graph, and how they put new nodes into it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU
+from anabranch.engine.ir import Graph, Node, Value
+from anabranch.engine.ir.nodes import CONSTANT, reads_of
+from anabranch.engine.ir.types import Example, TensorType
+from anabranch.engine.kernels.formulas import REALS
+from anabranch.engine.kernels.resources import Resources
+from anabranch.engine.passes.aliases import Aliases, has_effects
+
+# In elements. Below these, the preparations of a tuned kernel cost more than it saves.
+_SMALL_SIZE = 1 << 11
+_SMALL_PRODUCT = 1 << 15
+_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "tuned.", "_operator.")
+_READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
+
+
+def aten(overload: str) -> str:
+    return f"torch.ops.aten.{overload}" if "." in overload else f"torch.ops.aten.{overload}.default"
+
+
+def atens(overloads: str) -> frozenset[str]:
+    return frozenset(map(aten, overloads.split()))
+
+
+def tensor_of(item: object) -> Any:
+    """The type of a value whose dtype, rank and example sizes are known, or else None."""
+    type_ = item.type if isinstance(item, Value) else None
+    if not isinstance(type_, TensorType) or type_.dtype is None or type_.shape is None:
+        return None
+    return type_ if type_.example and len(type_.example.shape) == len(type_.shape) else None
+
+
+def is_real(item: object) -> bool:
+    type_ = tensor_of(item)
+    return type_ is not None and type_.dtype in REALS
+
+
+def is_large(node: Node) -> bool:
+    """Whether its result is worth a rewrite. On a device, each launch that is saved counts."""
+    if not node.outputs or node._op.structural or not (type_ := tensor_of(node.outputs[0])):
+        return False
+    if node.device is not CPU or not type_.is_static:
+        return True
+    if not node._op.cost or node.target.startswith("tuned."):
+        return bool(node._op.cost or type_.example.size >= _SMALL_SIZE)
+    tensors = filter(None, map(tensor_of, (*node._inputs, *node.outputs)))
+    return any(tensor.example.size >= _SMALL_PRODUCT for tensor in tensors)
+
+
+def sole_result(node: Node) -> Value | None:
+    """Its first output, if nothing reads the others."""
+    return None if any(value._uses for value in node.outputs[1:]) else node.outputs[0]
+
+
+def operands_of(members: list[Node]) -> list[Value]:
+    """What they read from outside, each once."""
+    inside = set(members)
+    return list({v: None for node in members for v in node._inputs if v.producer not in inside})
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """With the defaults filled in."""
+    return {**(node._op.parameters or {}), **node.arguments}
+
+
+def retyped(type_: Any, shape: Any, example: Any) -> TensorType:
+    return TensorType(type_.dtype, tuple(shape), Example(tuple(example), type_.dtype.itemsize))
+
+
+def with_width(type_: Any, width: int) -> TensorType:
+    return retyped(type_, (*type_.shape[:-1], width), (*type_.example.shape[:-1], width))
+
+
+class Editor:
+    """Values that a rewrite adds are never written, so one alias analysis serves them all."""
+
+    def __init__(self, graph: Graph, resources: Resources) -> None:
+        self.graph = graph
+        self.resources = resources
+        self.aliases = Aliases(graph)
+        self.matrices: dict[Any, Any] = {}  # By their weights' memory, which nodes may share.
+        self._replaced: Node | None = None
+        self._exposed = self._find_exposed()
+        self._may_change_layouts: bool | None = None
+
+    def _find_exposed(self) -> dict[Value, None]:
+        seen = list(self.graph.outputs)
+        for node in self.graph.block.walk():
+            if node.task or node.blocks or not node.target.startswith(_BUILT_IN):
+                seen += reads_of(node)
+        return self.aliases.sources_of(seen)
+
+    @property
+    def may_change_layouts(self) -> bool:
+        if self._may_change_layouts is None:
+            targets = {node.target for node in self.graph.block.walk()}
+            reads = any(word in target for target in targets for word in _READS_STRIDES)
+            self._may_change_layouts = not reads
+        return self._may_change_layouts
+
+    def is_exposed(self, value: Value) -> bool:
+        """Whether its memory may reach code that expects an ordinary array of its own."""
+        return value in self._exposed
+
+    def is_pure(self, node: Node) -> bool:
+        """Whether it may be moved later, and computed in another way."""
+        if node.task or node.blocks or has_effects(node):
+            return False
+        storages = self.aliases.storages
+        return not self.aliases.written or not any(map(storages, (*node._inputs, *node.outputs)))
+
+    def candidates(self, targets: frozenset[str]) -> Iterator[Node]:
+        for node in self.graph.block.walk():
+            if node.target in targets and is_large(node) and self.is_pure(node):
+                yield node
+
+    def constant(self, item: object) -> Any:
+        """The array behind an argument of a pure node, or None if it is no constant."""
+        if isinstance(item, Value) and item.producer.target == CONSTANT:
+            return self.graph.constants[item.producer.attributes["name"]]
+        return None
+
+    @contextlib.contextmanager
+    def before(self, node: Node) -> Iterator[None]:
+        """Inside the block, `add` makes nodes that errors and profiles attribute to `node`."""
+        self._replaced = node
+        with self.graph.inserting_before(node), self.graph.on_device(node.device):
+            yield
+
+    def add(self, target: str, type_: TensorType, /, *args: Any, **kwargs: Any) -> Value:
+        assert self._replaced is not None
+        for item in (*args, *kwargs.values()):
+            if isinstance(item, np.ndarray):
+                item.flags.writeable = False
+        arguments = {str(position): item for position, item in enumerate(args)} | kwargs
+        node = self.graph.insert(target, arguments, [type_], self._replaced.outputs[0].name)
+        node.origin, node.scope = self._replaced.origin, self._replaced.scope
+        return node.output
+
+    def replace(self, node: Node, value: Value) -> None:
+        """Let a new value stand for the sole result of `node`, under its name."""
+        result = node.outputs[0]
+        value.name = result.name
+        if result in self._exposed:
+            self._exposed[value] = None
+        result.replace_all_uses_with(value)
+        node.erase()
+
+    def replace_together(self, nodes: Sequence[Node], target: str, /, *args: Any) -> None:
+        """Let one new node, in the place of the last, give the results of `nodes`."""
+        results = [node.output for node in nodes]
+        with self.before(nodes[-1]):
+            arguments = {str(position): item for position, item in enumerate(args)}
+            joint = self.graph.insert(target, arguments, [result.type for result in results])
+        joint.origin, joint.scope = nodes[0].origin, nodes[0].scope
+        for node, value in reversed(list(zip(nodes, joint.outputs, strict=True))):
+            self.replace(node, value)

@@ -1,0 +1,182 @@
+"""Finding the nodes that can run as one.
+
+A *group* is elementwise and row-wise operators, and becomes one kernel. A *region* is groups and
+products on the host, whose rows are independent and can go to different workers. Each has one
+result: a node joins only if all its readers have, so nothing outside waits longer for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU
+from anabranch.engine.compiler.optimise.editing import (
+    Editor,
+    is_large,
+    operands_of,
+    sole_result,
+    tensor_of,
+)
+from anabranch.engine.compiler.optimise.norms import NORMS, axes_of
+from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.types import ScalarType
+from anabranch.engine.kernels.formulas import Formula
+from anabranch.engine.kernels.groups import BLOCK_BYTES, DeviceGroup, Group, repays
+from anabranch.engine.kernels.lowering import formula_of, has_halves
+from anabranch.engine.kernels.operators import GROUP, REGION, ROW_MAP, kernel_of
+from anabranch.engine.kernels.regions import Region
+from anabranch.engine.kernels.routines import Routine
+
+# Compilers take more than linear time, and a CUDA kernel's arguments must fit in 4 KB.
+_MAX_MEMBERS = 48
+_MAX_OPERANDS = 16
+# A lone node gains only from sharing its blocks, or from a formula that saves NumPy several passes.
+_LONE_SIZE = 1 << 20
+_LONE_TERMS = 5
+_LITERALS = (bool, int, float, str, type(None), np.generic)
+
+
+def _shape(value: Value) -> tuple[int, ...]:
+    return tensor_of(value).example.shape  # type: ignore[no-any-return]
+
+
+def _gather(
+    editor: Editor, is_eligible: Callable[[Node], bool], fits: Callable[[Node, Node], bool]
+) -> Iterator[list[Node]]:
+    """Sets of nodes in program order. Only the last one's result is read outside."""
+    members_of: dict[Node, list[Node]] = {}
+    read: dict[Node, set[Value]] = {}  # By the root, what its set reads from outside.
+    for node in reversed(list(editor.graph.block.walk())):
+        if not (is_large(node) or members_of) or not _is_known(node):
+            continue
+        if not (editor.is_pure(node) and is_eligible(node)):
+            continue
+        result = node.outputs[0]
+        first, *others = [members_of.get(user) for user in result.users] or [None]
+        if first and all(other is first for other in others) and len(first) < _MAX_MEMBERS:
+            root = first[0]
+            reads = read[root] - {result} | set(node._inputs)
+            is_near = root.block is node.block and root.device is node.device
+            if is_near and len(reads) <= _MAX_OPERANDS and fits(node, root):
+                first.append(node)
+                members_of[node], read[root] = first, reads
+                continue
+        if is_large(node) and fits(node, node):
+            members_of[node], read[node] = [node], set(node._inputs)
+    return (members_of[root][::-1] for root in read)
+
+
+def _is_known(node: Node) -> bool:
+    """Whether it makes one array with axes, from arrays and numbers of known types."""
+    type_ = tensor_of(node.outputs[0]) if node.outputs else None
+    return bool(
+        type_
+        and type_.shape
+        and sole_result(node)
+        and all(tensor_of(value) or isinstance(value.type, ScalarType) for value in node._inputs)
+    )
+
+
+def _fits_group(node: Node, root: Node) -> bool:
+    """A member has the result's shape, or is a column beside it. A reduction reads whole rows."""
+    own, full = _shape(node.outputs[0]), _shape(root.outputs[0])
+    read = [_shape(value) for value in node._inputs if tensor_of(value)]
+    is_reduction = any(shape[-1:] > own[-1:] for shape in read)
+    return own in (full, (*full[:-1], 1)) and (not is_reduction or read == [full])
+
+
+def _fits_region(node: Node, root: Node) -> bool:
+    if _shape(node.outputs[0])[:-1] != _shape(root.outputs[0])[:-1]:
+        return False
+    # Windows reach across rows, so whatever makes them has to finish first.
+    users = node.outputs[0].users if node is not root else ()
+    return all(user.target != ROW_MAP or kernel_of(user).depth == 1 for user in users)
+
+
+def _replace(editor: Editor, members: list[Node], target: str, kernel: Any) -> None:
+    root = members[-1]
+    with editor.before(root):
+        result = editor.add(target, tensor_of(root.outputs[0]), kernel, *kernel.routine.inputs)
+    editor.replace(root, result)
+    for node in reversed(members[:-1]):
+        node.erase()
+
+
+def fuse_groups(editor: Editor) -> None:
+    def has_formula(node: Node) -> bool:
+        return formula_of([node], operands_of([node])) is not None
+
+    for members in _gather(editor, has_formula, _fits_group):
+        root, operands = members[-1], operands_of(members)
+        formula = formula_of(members, operands)
+        assert formula is not None
+        is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
+        if root.device is not CPU:
+            if is_compound or takes_launches(root, formula):
+                _replace(editor, members, GROUP, DeviceGroup(Routine(members, operands), formula))
+        elif (is_compound or _follows_product(root) or _is_huge(root)) and _may_repay(
+            root, formula.passes
+        ):
+            group = Group(editor.resources, Routine(members, operands), formula, formula.has_rows)
+            _replace(editor, members, GROUP, group)
+
+
+def takes_launches(node: Node, formula: Formula) -> bool:
+    """Whether an ATen kernel takes several. It copies halves to float32 and back."""
+    is_aten = not node.target.startswith("numpy.")
+    return is_aten and formula.passes + has_halves(node) > 1
+
+
+def fuse_norms(editor: Editor) -> None:
+    """On a device, each norm and softmax that no group has taken becomes one kernel."""
+    for node in list(editor.candidates(NORMS)):
+        if node.device is not CPU and _is_known(node) and (axes := axes_of(node)):
+            operands = operands_of([node])
+            if formula := formula_of([node], operands, has_axes=True):
+                group = DeviceGroup(Routine([node], operands), formula, axes)
+                _replace(editor, [node], GROUP, group)
+
+
+def _follows_product(node: Node) -> bool:
+    return any(value.producer.target == ROW_MAP for value in node._inputs)
+
+
+def _may_repay(node: Node, passes: int) -> bool:
+    type_ = tensor_of(node.outputs[0])
+    return not type_.is_static or repays(passes, type_.example.size)
+
+
+def _may_fill_blocks(node: Node) -> bool:
+    type_ = tensor_of(node.outputs[0])
+    return bool(not type_.is_static or type_.example.size * type_.dtype.itemsize > BLOCK_BYTES)
+
+
+def _is_huge(node: Node) -> bool:
+    return bool(tensor_of(node.outputs[0]).example.size >= _LONE_SIZE)
+
+
+def _keeps_rows_apart(node: Node) -> bool:
+    if node.device is not CPU:
+        return False
+    if node.target in (GROUP, ROW_MAP):
+        return True
+    has_keywords = node._op.parameters is None and not all(map(str.isdecimal, node.arguments))
+    is_literal = (isinstance(item, _LITERALS) for item in node.attributes.values())
+    return node._op.elementwise and not has_keywords and all(is_literal)
+
+
+def fuse_regions(editor: Editor) -> None:
+    """Without a product it is a group again, one for which there is no formula."""
+    for members in _gather(editor, _keeps_rows_apart, _fits_region):
+        root, operands = members[-1], operands_of(members)
+        if any(node.target == ROW_MAP for node in members):
+            _replace(editor, members, REGION, Region(editor.resources, Routine(members, operands)))
+        elif (len(members) > 1 and _may_fill_blocks(root)) or (
+            root.target != GROUP and _is_huge(root)
+        ):
+            has_rows = any(node.target == GROUP and kernel_of(node).has_rows for node in members)
+            group = Group(editor.resources, Routine(members, operands), None, has_rows)
+            _replace(editor, members, GROUP, group)

@@ -1,0 +1,132 @@
+"""Turning `x += y` and `relu_(x)` into pure nodes where nobody else can see the write.
+
+Writes order nodes and rule out every other rewrite. The planner reuses the buffer anyway.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU
+from anabranch.engine.compiler.optimise.editing import Editor, is_large, is_real, tensor_of
+from anabranch.engine.ir import Block, Node, Value
+from anabranch.engine.ir.nodes import INPUT
+from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.kernels.formulas import is_narrow
+
+
+def drop_private_writes(editor: Editor) -> bool:
+    aliases = editor.aliases
+    # Whether a reshape is a view depends on the layout, which the pure form need not keep.
+    views = (v for v in aliases.written if aliases.is_view(v) and not _is_from_a_write(v))
+    written_through_views = set(map(aliases.storages, views))
+    # A node is pointed at a value's successor only when its turn comes. Telling every later user
+    # at each write would take n squared steps for n writes to one array.
+    successors: dict[Value, Value] = {}
+    shared: set[Value] = set()  # Read in a nested block, or perhaps given another name by now.
+
+    def visit(block: Block) -> None:
+        for node in [*block, block._last]:
+            for position, value in enumerate(node.inputs):
+                if value in successors:
+                    node.set_input(position, _latest(value, successors))
+            for inner in node.blocks:
+                visit(inner)
+            if node is block._last or not drop(node):
+                is_reader = node is not block._last and _only_computes(node)
+                shared.update(() if is_reader else node._inputs)
+
+    def drop(node: Node) -> bool:
+        written = set(node._written())
+        if len(written) != 1 or node.task or not is_large(node):
+            return False
+        (value,) = written
+        pure = _pure_form(node, value)
+        if not pure or aliases.storages(node.outputs[0]) in written_through_views:
+            return False
+        arguments = {name: item for name, item in node.arguments.items() if name != "out"}
+        is_private = value not in shared and _is_fresh(value, node.block)
+        if not (is_private and _keeps_type(pure, arguments, value)):
+            return False
+        with editor.before(node):
+            result = successors[value] = editor.add(pure, tensor_of(value), **arguments)
+        if node.outputs[0] in shared:
+            shared.add(result)
+        editor.replace(node, result)
+        return True
+
+    if aliases.written:
+        for node in editor.graph.block.walk():
+            for block in node.blocks:
+                for reader in (*block, block._last):
+                    shared.update(v for v in reader._inputs if v.producer.block is not block)
+        visit(editor.graph.block)
+    return bool(successors)
+
+
+def _latest(value: Value, successors: dict[Value, Value]) -> Value:
+    passed = []
+    while value in successors:
+        passed.append(value)
+        value = successors[value]
+    successors.update(dict.fromkeys(passed, value))
+    return value
+
+
+def _is_from_a_write(value: Value) -> bool:
+    return value.producer.target != INPUT and bool(value.producer._written())
+
+
+def _pure_form(node: Node, written: Value) -> str | None:
+    if node._op.elementwise:
+        keywords = [name for name in node.arguments if not name.isdecimal()]
+        is_read_too = len(node._inputs_named(["out"])) < node._inputs.count(written)
+        return node.target if keywords == ["out"] and is_read_too else None
+    return pure_overload(node.target)
+
+
+def pure_overload(target: str) -> str | None:
+    """`add.Tensor` for `add_.Tensor`, and so for each elementwise ATen operator."""
+    name, _, overload = target.rpartition(".")
+    pure = REGISTRY.get(f"{name.removesuffix('_')}.{overload}") if name.endswith("_") else None
+    return pure.name if pure and pure.elementwise else None
+
+
+def _keeps_type(pure: str, arguments: dict[str, Any], written: Value) -> bool:
+    """Whether the pure form has the dtype and shape of what was written, at any sizes."""
+    wanted, samples = tensor_of(written), dict(arguments)
+    may_fuse = wanted and is_narrow(wanted.dtype) and written.producer.device is not CPU
+    if not (is_real(written) or may_fuse) or not wanted.shape:
+        return False
+    for name, item in arguments.items():
+        if type(item) in (int, float, str, type(None)):
+            continue
+        given = tensor_of(item)
+        if not given or len(given.shape) > len(wanted.shape):
+            return False
+        pairs = () if item is written else zip(given.shape[::-1], wanted.shape[::-1], strict=False)
+        if any(size != 1 and (size is None or size != full) for size, full in pairs):
+            return False
+        samples[name] = np.ones((1,) * len(given.shape), given.dtype)
+    op = REGISTRY[pure]
+    try:
+        with np.errstate(all="ignore"):
+            return bool(op.kernel_for(np)(*op.arrange(samples)[0]).dtype == wanted.dtype)
+    except Exception:
+        return False  # The run raises it, if it gets there.
+
+
+def _is_fresh(value: Value, block: Block) -> bool:
+    """Whether a node of `block` has made it in new memory."""
+    source = value.producer
+    if source.block is not block or source is block._first:
+        return False
+    return _only_computes(source) and bool(source._inputs) and len(source.outputs) == 1
+
+
+def _only_computes(node: Node) -> bool:
+    op = node._op
+    is_special = node.task or node.blocks or op.structural or op.waits
+    return not (is_special or node.target.startswith("prim.") or node._viewed() or node._written())

@@ -1,0 +1,1 @@
+"""Runs of small device kernels, replayed as CUDA graphs."""

@@ -1,0 +1,195 @@
+"""The engine: the public face of the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, TypeVar, overload
+
+from anabranch.devices import DeviceLike
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import INTERRUPTS
+from anabranch.engine.compiler.compiling import compile_graph
+from anabranch.engine.ir import Graph
+from anabranch.engine.ordering.reentry import Interrupted, has_a_handlers_arguments, interrupted
+from anabranch.engine.profiling.profile import MAX_SPANS, Profile
+from anabranch.engine.profiling.profiler import Recorder
+from anabranch.engine.programs.program import Program
+from anabranch.engine.runtime import exiting  # noqa: F401  # It registers itself.
+from anabranch.engine.runtime.jobs import Job
+from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Core
+from anabranch.engine.threads import blas  # It registers itself.
+from anabranch.futures import Future
+from anabranch.futures.blocking import block
+from anabranch.futures.contexts import callers_loop, context_for_work
+from anabranch.futures.loops import despite_cancels, running_loop
+
+T = TypeVar("T")
+
+
+def _require_count(name: str, value: int | None, least: int) -> None:
+    if value is not None and (not hasattr(value, "__index__") or value < least):
+        raise ValueError(f"{name} must be None or an integer of at least {least}, got {value!r}")
+
+
+class Engine(Opaque):
+    """Runs tasks and programs on `threads` workers, by default one per core.
+
+    With `manage_blas`, workers and BLAS threads share those cores. Use it in `with` or
+    `async with`, or call `close`. Leaving the block by an exception cancels the work.
+    """
+
+    def __init__(self, threads: int | None = None, manage_blas: bool = True) -> None:
+        _require_count("threads", threads, 1)
+        blas.budget.rescan()
+        self._core = Core(threads or blas.usable_cores(), manage_blas)
+        weakref.finalize(self, self._core.let_go).atexit = False
+
+    @property
+    def threads(self) -> int:
+        """The number of workers, without those that stand in for blocked ones."""
+        return self._core.workers.size
+
+    @overload
+    def submit(
+        self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any
+    ) -> Future[T]: ...
+    @overload
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Return a future of `fn(*args, **kwargs)`, run in your context and on your device.
+
+        Futures among the arguments, in lists, tuples and dicts too, are waited for and arrive as
+        values; a failed one fails this future without a call. `fn` may be a task, may return a
+        future, and may be a coroutine function, which runs on your event loop if you have one.
+        """
+        core = self._core
+        if core.closing:
+            core.require_open()
+        if not callable(fn):
+            raise TypeError(f"submit needs a function, got {fn!r}")
+        return Job(core, fn, args, kwargs, context_for_work(callers_loop()))
+
+    def compile(
+        self,
+        graph: Graph,
+        *,
+        device: DeviceLike = "cpu",
+        placement: Mapping[DeviceLike, DeviceLike] | None = None,
+        output_device: DeviceLike | None = None,
+        optimize: bool = True,
+        seed: int | None = None,
+        max_in_flight: int | None = None,
+        max_queued: int | None = None,
+        memory_limit: int | None = None,
+        jit: bool = True,
+        capture: bool = False,
+    ) -> Program:
+        """Plan a copy of `graph` once, for many runs.
+
+        Args:
+            device: Where the nodes that name no device run.
+            placement: Maps the devices that the graph names to real ones.
+            output_device: Where the outputs go. By default they stay where they were made.
+            optimize: Whether to simplify the graph and rewrite it for speed.
+            seed: Makes the random draws of a sequence of runs repeatable.
+            max_in_flight: Runs past this many queue. A run counts until its device work ends.
+            max_queued: Runs past this many in that queue fail at once with `Overloaded`.
+            memory_limit: The bytes of intermediates that all its runs together may hold.
+            jit: Whether fused groups become Numba kernels, where the `jit` extra is installed.
+            capture: Whether stretches of small device kernels are replayed as CUDA graphs.
+        """
+        self._core.require_open()
+        _require_count("seed", seed, 0)
+        _require_count("max_in_flight", max_in_flight, 1)
+        _require_count("max_queued", max_queued, 0)
+        _require_count("memory_limit", memory_limit, 1)
+        if max_queued is not None and max_in_flight is None:
+            max_in_flight = self.threads
+        compiled = compile_graph(
+            graph, device, placement, output_device, optimize, memory_limit, jit, capture
+        )
+        return Program(self, self._core, compiled, seed, max_in_flight, max_queued)
+
+    @contextlib.contextmanager
+    def profile(self, max_spans: int = MAX_SPANS) -> Iterator[Profile]:
+        """Record the runs and functions that any thread submits inside the block, to their ends.
+
+        Leaving the block waits for nothing. Recording stops at `max_spans` nodes and transfers.
+        """
+        _require_count("max_spans", max_spans, 1)
+        core = self._core
+        recorder = Recorder(max_spans or MAX_SPANS, self.threads)
+        try:
+            core.start_recording(recorder)
+            yield Profile(recorder)
+        finally:
+            if core.recorder is recorder:
+                core.recorder = None
+
+    def close(self, cancel: bool = False) -> None:
+        """Refuse new work, finish the rest, and end every future that this engine gave out.
+
+        Work that is still waiting for somebody else's future then fails with `EngineClosed`.
+        With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
+        A task, a signal handler or a finalizer may call it, and then does not wait for itself.
+        """
+        core = self._core
+        if sys.is_finalizing():  # Exit has closed it, and its threads are gone.
+            return
+        try:
+            broken_in_on = interrupted()
+            if core.is_own_work() or broken_in_on is Interrupted.OUR_CODE:
+                core.close(cancel)  # A wait would hold up what it waits for.
+            elif broken_in_on is Interrupted.OTHER_CODE:
+                _wait_until_closed(core, core.close(cancel), lambda: True)
+            else:
+                closed = core.close(cancel, running_loop(), may_block=True)
+                _wait_until_closed(core, closed, has_a_handlers_arguments)
+        except INTERRUPTS as interrupt:
+            core.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
+            raise
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close(cancel=kind is not None)
+
+    async def __aenter__(self) -> Engine:
+        return self
+
+    async def __aexit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        core, cancel = self._core, kind is not None
+        if kind is GeneratorExit or core.is_own_work():  # It may not await, or would for itself.
+            core.close(cancel)
+            return
+        try:
+            if not cancel:
+                await core.close(False, may_block=True)
+        except GeneratorExit:
+            core.close(True)
+            raise
+        except BaseException:
+            await despite_cancels(core.close(True, may_block=True))
+            raise
+        await despite_cancels(core.close(cancel, may_block=True))
+
+
+def _wait_until_closed(core: Core, closed: Future[None], has_broken_in: Callable[[], bool]) -> None:
+    """What is left may need a lock that the interrupted code holds. It then goes on without us."""
+    unfinished = None
+    while not closed.done():
+        if unfinished == (unfinished := len(core.pending)):
+            if not has_broken_in():
+                block(closed, None, None)
+            return
+        with contextlib.suppress(TimeoutError):
+            block(closed, GRACE_SECONDS, None)

@@ -1,1 +1,0 @@
-"""What a profile recorded, as a trace, a picture and a summary."""

@@ -1,0 +1,1 @@
+"""Fused kernels: their formulas, and what runs them."""

@@ -1,0 +1,128 @@
+"""Large arrays on memory that is used again, which spares the system its page faults."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import math
+import sys
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices.threads import after_fork, spawn
+from anabranch.engine.kernels.numba.host import address_of
+from anabranch.engine.kernels.numba.recipes import CACHE_LINE
+
+_POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.
+_MAX_KEPT_BYTES = 1 << 28
+_MAX_KEPT_BLOCKS = 128
+_QUIET_SECONDS = 2.0
+_BYTE = np.dtype(np.uint8)
+# glibc keeps freed blocks of up to 32 MiB in its heaps unless it is asked for them.
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class Buffers:
+    """A block is free only once its array and every view of that have been collected, so a caller
+    may keep a result for as long as it likes.
+
+    Whoever pops a loan owns its block. There is no lock, which a signal handler that waits for
+    the workers could be holding, or a forked child could inherit.
+    """
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        # By their numbers, which they repeat. The latest is last.
+        self._loans: dict[int, tuple[int, memoryview, Callable[[], Any]]] = {}
+        self._is_swept = False
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        count = math.prod(shape)
+        size = count * dtype.itemsize
+        if not _is_pooled(size) or dtype.kind not in "biufc":
+            return np.empty(shape, dtype)
+        block = (kept := self._take(size)) or self._allocate(size)
+        # A view's base is the first array up the chain that is not itself a view of an array.
+        array = np.frombuffer(block, dtype, count)
+        number = next(self._numbers)
+        self._loans[number] = number, block, weakref.ref(array)
+        if not kept:
+            self._keep_to_bounds()
+        if not self._is_swept:
+            self._start_sweeping()
+        return array.reshape(shape)
+
+    def aligned(self, size: int) -> Any:
+        """Bytes that begin on a cache line, however few."""
+        return self.empty((size,), _BYTE) if _is_pooled(size) else aligned_empty((size,), _BYTE)
+
+    def _take(self, size: int) -> memoryview | None:
+        loans, most = self._loans, size + size // 2
+        # The latest is likeliest to be in cache.
+        for number, block, borrower in reversed(list(loans.values())):
+            is_free = size <= len(block) <= most and borrower() is None
+            if is_free and (loan := loans.pop(number, None)):
+                return loan[1]
+        return None
+
+    def _allocate(self, size: int) -> Any:
+        try:
+            return aligned_empty((size,), _BYTE).data
+        except MemoryError:
+            self._loans.clear()
+            return aligned_empty((size,), _BYTE).data
+
+    def _keep_to_bounds(self) -> None:
+        room = _MAX_KEPT_BYTES
+        for position, (number, block, _) in enumerate(reversed(list(self._loans.values()))):
+            if (room := room - len(block)) < 0 or position >= _MAX_KEPT_BLOCKS:
+                self._loans.pop(number, None)
+
+    def _start_sweeping(self) -> None:
+        try:
+            self._is_swept = True
+            spawn(self._sweep)
+        except BaseException as error:
+            self.forget()  # Nobody would give it back.
+            if not isinstance(error, RuntimeError | MemoryError):
+                raise
+
+    def _sweep(self) -> None:
+        """Let go of each block that has not been lent for a while, until none is left."""
+        while True:
+            first_recent = next(self._numbers)
+            time.sleep(_QUIET_SECONDS)
+            old = [number for number in list(self._loans) if number < first_recent]
+            for number in old:
+                self._loans.pop(number, None)
+            if old and _malloc_trim:
+                _malloc_trim(ctypes.c_size_t(0))
+            if not self._loans:
+                self._is_swept = False
+                if not self._loans:  # A later loan starts a sweep of its own.
+                    return
+                self._is_swept = True
+
+    def forget(self) -> None:
+        """Arrays that are in use keep their blocks."""
+        self._loans.clear()
+        self._is_swept = False
+
+
+def _is_pooled(size: int) -> bool:
+    return _POOLED_BYTES <= size <= _MAX_KEPT_BYTES
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    """An array that begins on a cache line, so that no vector load straddles two."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % CACHE_LINE)
+
+
+pool = Buffers()  # One for the process, so that its bounds hold for all programs together.
+after_fork(pool.forget)

@@ -1,0 +1,231 @@
+"""The constant right operand of a product, which is laid out anew once it has proved busy.
+
+That happens in the background, so loading, compiling and a first answer copy no weights.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.kernels.buffers import aligned_empty
+from anabranch.engine.kernels.numba.host import Rows, address_of
+from anabranch.engine.kernels.numba.recipes import MAX_TILE_BYTES, TILE_ROWS, Tiled
+from anabranch.engine.kernels.numba.scripts import (
+    COLUMNS,
+    FIRST_COLUMN,
+    ROWS,
+    SCRATCH,
+    Call,
+    Linear,
+)
+from anabranch.engine.kernels.numba.workshop import Order, workshop
+from anabranch.engine.kernels.resources import Resources
+
+_LAY_OUT_AT_USE = 3
+_MANY_ROWS = 256  # From here on, the layout of the weights makes no difference to BLAS.
+_STRIP = 32  # Columns that are copied at a time, so that both sides stay in cache.
+# With these kernels OpenBLAS multiplies in place, on one thread, up to so many multiply-adds.
+_IN_PLACE_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
+_IN_PLACE_LIMIT = 100**3
+_STACKED_SIZE = 1 << 16  # Smaller weights gain nothing.
+_TABLE = struct.Struct("11q")
+
+
+class BlasMatrix:
+    """Matrices that stand side by side."""
+
+    uses_blas = has_threads = True
+    granule = 16
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts = parts
+        self._starts = list(itertools.accumulate((part.shape[1] for part in parts), initial=0))
+
+    def multiply(self, rows: Any, out: Any, band: slice) -> None:
+        for part, start in zip(self.parts, self._starts, strict=False):
+            first, end = max(band.start, start), min(band.stop, start + part.shape[1])
+            if first < end:
+                np.matmul(rows, part[:, first - start : end - start], out[:, first:end])
+
+    def strips(self, width: int) -> Any:
+        """Each run of `width` columns, with its first one's index."""
+        for first in range(0, self._starts[-1], width):
+            pairs = zip(self.parts, self._starts, strict=False)
+            pieces = [
+                part[:, max(first - at, 0) : max(first + width - at, 0)] for part, at in pairs
+            ]
+            pieces = [piece for piece in pieces if piece.size]
+            yield first, pieces[0] if len(pieces) == 1 else np.hstack(pieces)
+
+    def dense(self) -> Any:
+        result = aligned_empty((len(self.parts[0]), self._starts[-1]), self.parts[0].dtype)
+        for first, strip in self.strips(_STRIP):
+            result[:, first : first + _STRIP] = strip
+        return result
+
+    def panels(self, width: int) -> Any:
+        """Runs of `width` columns, each contiguous. The last is padded with zeros."""
+        depth, dtype = len(self.parts[0]), self.parts[0].dtype
+        result = aligned_empty((-(-self._starts[-1] // width), depth, width), dtype)
+        result[-1] = 0
+        for first, strip in self.strips(width):
+            result[first // width, :, : strip.shape[1]] = strip
+        return result
+
+
+class StackedMatrix:
+    """Panels of `granule` columns, for one `matmul` over a stack of small products.
+
+    BLAS then packs neither operand, which for a few rows takes as long as the arithmetic.
+    """
+
+    uses_blas, has_threads = True, False
+
+    def __init__(self, source: BlasMatrix, width: int, granule: int) -> None:
+        self.granule = granule
+        self._width = width
+        self._panels = source.panels(granule)[:, None]
+        self._most_rows = _IN_PLACE_LIMIT // self._panels[0].size
+
+    def multiply(self, rows: Any, out: Any, band: slice) -> None:
+        step, stop = self.granule, min(band.stop, self._width)
+        first, end = band.start // step, stop // step
+        height = _stack_height(len(rows), self._most_rows)
+        if rest := len(rows) % height:
+            self.multiply(rows[-rest:], out[-rest:], band)
+            rows, out = rows[:-rest], out[:-rest]
+        stack = rows.reshape(-1, height, rows.shape[1])
+        if first < end:
+            tiles = out[:, first * step : end * step].reshape(-1, height, end - first, step)
+            # In this order a panel stays in cache while all rows pass it.
+            np.matmul(stack, self._panels[first:end], tiles.transpose(2, 0, 1, 3), order="C")
+        if rest := stop % step:
+            tiles = out[:, stop - rest : stop].reshape(-1, height, rest)
+            np.matmul(stack, self._panels[end, :, :, :rest], tiles)
+
+    def dense(self) -> Any:
+        return np.hstack(self._panels[:, 0])[:, : self._width]
+
+
+@lru_cache(1024)
+def _stack_height(rows: int, most: int) -> int:
+    """BLAS is slow on an odd row, and a remainder of rows has to read all the weights again."""
+    if rows <= most:
+        return rows
+    heights = range(most // 2 * 2, TILE_ROWS - 1, -2)
+    return next((n for n in heights if not rows % n), most // TILE_ROWS * TILE_ROWS)
+
+
+class PackedMatrix:
+    """Panels of `granule` columns, for the compiled kernel."""
+
+    uses_blas = has_threads = False
+
+    def __init__(self, source: BlasMatrix, width: int, order: Order) -> None:
+        assert order.function is not None
+        self._function: Callable[[bytes], int] = order.function
+        self._order = order
+        self._width = width
+        self.granule = Tiled("product", source.parts[0].dtype).tile_width()
+        self._panels = source.panels(self.granule)
+        self._address = address_of(self._panels)
+
+    def multiply(self, rows: Any, out: Any, band: slice) -> None:
+        spare = (
+            np.empty((len(rows), self.granule), rows.dtype) if self._width % self.granule else None
+        )
+        table = _TABLE.pack(
+            *(*rows.shape, self._width, self._address),
+            0 if spare is None else address_of(spare),
+            *(address_of(rows), rows.strides[0]),
+            *(address_of(out), out.strides[0]),
+            *(band.start, band.stop - band.start),
+        )
+        self._function(table)
+
+    def call(self, rows: Rows, out: Rows) -> Call:
+        """Its call in a script. Scratch memory begins with room for a tile's part of each row."""
+        table: list[Linear | int] = [ROWS, rows.width, self._width, self._address, SCRATCH]
+        table += [rows.start, rows.row_step, out.start, out.row_step, FIRST_COLUMN, COLUMNS]
+        return Call(self._order, table)
+
+    def dense(self) -> Any:
+        return np.hstack(self._panels)[:, : self._width]
+
+
+class Matrix:
+    """Nodes that read the same weights share one."""
+
+    def __init__(self, resources: Resources, parts: Sequence[Any]) -> None:
+        self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
+        self.settled: Any = None  # The form's one array, once no other form will replace it.
+        self.dtype = parts[0].dtype
+        self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
+        self._resources = resources
+        self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
+        # One token for each use until it is laid out. Whoever pops the zero asks for that.
+        self._countdown = [*range(_LAY_OUT_AT_USE)]
+        self._is_waiting = False  # For the workshop to lay it out.
+        self._granule: int | None = None
+
+    def can_read(self, rows: Any) -> bool:
+        """Whether `multiply` takes rows of this layout as they are."""
+        size = self.dtype.itemsize
+        is_dense = rows.column_step == size or self.depth == 1
+        return bool((rows.width, rows.itemsize) == (self.depth, size) and is_dense)
+
+    def note_use(self, rows: int) -> None:
+        if not self._countdown:
+            if self._is_waiting:
+                workshop.resume()
+            return
+        jit, granule = self._resources.jit, self._stacked_granule()
+        if self._is_dense and not (jit or granule):
+            self.settled = self.form.parts[0]  # type: ignore[union-attr]
+        elif jit or granule or rows < _MANY_ROWS:
+            try:
+                is_due = not self._countdown.pop()
+            except IndexError:
+                return
+            if is_due and self._resources.may_copy(self.depth * self.width * self.dtype.itemsize):
+                recipe = Tiled("product", self.dtype) if jit else None
+                self._is_waiting = True
+                workshop.later(self._lay_out, recipe)
+
+    def _stacked_granule(self) -> int:
+        """The width of the stacked form's panels, or zero if that form would be no faster."""
+        if self._granule is None:
+            self._granule = self._choose_granule()
+        return self._granule
+
+    def _choose_granule(self) -> int:
+        kernels = self._resources.team.blas_kernels()
+        if self.depth * self.width >= _STACKED_SIZE and kernels and kernels <= _IN_PLACE_KERNELS:
+            for size in (MAX_TILE_BYTES, MAX_TILE_BYTES // 2):
+                granule: int = size // self.dtype.itemsize
+                if granule <= self.width and TILE_ROWS * self.depth * granule <= _IN_PLACE_LIMIT:
+                    return granule
+        return 0
+
+    def _lay_out(self, order: Order | None) -> None:
+        # A forked child repeats the chore that was under way, which may have been all but done.
+        try:
+            if isinstance(self.form, BlasMatrix):
+                self._replace(self.form, order)
+        finally:
+            self._is_waiting = False
+
+    def _replace(self, form: BlasMatrix, order: Order | None) -> None:
+        if order and order.function:
+            self.form = PackedMatrix(form, self.width, order)
+        elif granule := self._stacked_granule():
+            self.form = StackedMatrix(form, self.width, granule)
+        elif not self._is_dense:
+            self.settled = form.dense()
+            self.form = BlasMatrix([self.settled])

@@ -1,0 +1,1 @@
+"""Formulas as machine code for the host, through Numba."""

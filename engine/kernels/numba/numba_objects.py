@@ -1,0 +1,42 @@
+"""From the sources of kernels to their machine code. Only the compiling process imports this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import llvmlite.binding as llvm
+import numba
+
+from anabranch.engine.kernels.numba import objects
+from anabranch.engine.kernels.numba.numba_attention import attention
+from anabranch.engine.kernels.numba.numba_executor import executor
+from anabranch.engine.kernels.numba.numba_math import namespace
+from anabranch.engine.kernels.numba.numba_products import product
+
+# LLVM ends a process that loads code with a symbol that it cannot find.
+_IN_THE_C_LIBRARY = (
+    *("llvm.", "erf", "ceil", "floor", "rint", "sqrt", "fabs", "copysign"),
+    *("clock_gettime", "sched_yield"),
+)
+
+
+def build(source: str, names: dict[str, Any]) -> bytes:
+    exec(source, names)
+    signature = numba.int64(numba.types.CPointer(numba.int64))
+    # Once the body is inside its wrapper, LLVM sees that the wrapper's error handling is dead.
+    compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(names["kernel"])
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for function in module.functions:
+        if function.is_declaration and not function.name.startswith(_IN_THE_C_LIBRARY):
+            raise RuntimeError(f"a kernel calls {function.name}, which only Numba provides")
+    module.get_function(compiled.native_name).name = objects.ENTRY
+    return objects.target_machine().emit_object(module)  # type: ignore[no-any-return]
+
+
+def build_all(sources: Iterable[str]) -> Iterator[bytes]:
+    # A polynomial is one long chain, so several vectors must be under way to fill the processor.
+    llvm.set_option("anabranch", "-force-vector-interleave=4")
+    names = namespace() | {"attention": attention, "executor": executor, "product": product}
+    for source in sources:
+        yield build(source, names)

@@ -1,0 +1,1 @@
+"""The order of submission: for memory, turns and limits, and giving way where it would hang."""

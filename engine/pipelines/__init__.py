@@ -1,0 +1,1 @@
+"""Stages that overlap, and the flow of items between them."""

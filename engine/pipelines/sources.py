@@ -1,0 +1,352 @@
+"""Reading a pipeline's source, one item for each place that has come free."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import threading
+from collections.abc import AsyncIterable, Callable, Iterable
+from typing import Any, Protocol
+
+from anabranch.devices import CPU
+from anabranch.devices.device import backend_of
+from anabranch.devices.fence import Fence
+from anabranch.devices.lease import with_origin
+from anabranch.devices.reach import arrays_of
+from anabranch.devices.stream import enter, leave
+from anabranch.devices.threads import log
+from anabranch.engine.errors import EngineClosed
+from anabranch.engine.ordering.access import follow_finished_writes
+from anabranch.engine.pipelines.snapshots import Snapshots
+from anabranch.engine.runtime.scheduler import Core
+from anabranch.futures import BrokenPromise, Future, FutureCancelled
+from anabranch.futures.blocking import block
+from anabranch.futures.contexts import context_for_work, context_on
+from anabranch.futures.coroutines import CoroutineFuture
+from anabranch.futures.dispatch import local
+from anabranch.futures.future import SUCCEEDED, landing_of, ready
+from anabranch.futures.loops import Loop, call_soon
+
+_ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
+
+
+class Signal:
+    """Take `next`, then look at the state, then wait for it: no change can slip in between."""
+
+    __slots__ = ("_make", "next")
+
+    def __init__(self, make: Callable[[], Future[None]] = Future) -> None:
+        self._make = make
+        self.next = make()
+
+    def fire(self) -> None:
+        """For one thread at a time."""
+        fired, self.next = self.next, self._make()
+        fired._come()
+
+
+class Receiver(Protocol):
+    snapshots: Snapshots
+
+    def receive(self, item: Any, after: Fence | None) -> None: ...
+
+    def receive_end(self, error: BaseException | None) -> None: ...
+
+
+class Source:
+    """A source may wait for ever, so an engine that closes does not wait for a read."""
+
+    ended: Future[None]  # The source has been let go of, and closed if it is a generator.
+
+    def __init__(self, core: Core, receiver: Receiver) -> None:
+        self._core = core
+        self._receiver: Any = receiver
+        self._allowed = self._read = 0
+        self._is_reading = self._is_closed = False
+        self._changed = Signal()
+        # While the last item holds the source's own state: the end of the first stage's run.
+        self._run_ended: Future[None] | None = None
+        self._run: Future[Any] | None = None
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def allow(self, total: int) -> None:
+        """Let it read on, until it has read `total` items in all."""
+        if total > self._allowed:
+            self._allowed = total
+            self._changed.fire()
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._changed.fire()
+            if ended := self._run_ended:
+                ended._come()
+            self._wind_up()
+
+    def note_start(self, number: int, result: Future[Any]) -> None:
+        """The first stage has been started on an item."""
+        if (ended := self._run_ended) and number == self._read - 1:
+            run = getattr(result, "run", None)
+            self._run, writes_ended = result, run.access.ended if run else None
+
+            def end(result: Future[Any]) -> None:
+                if result._has_failed() and writes_ended:  # Its nodes may still be writing.
+                    writes_ended.add_done_callback(lambda _: ended._come())
+                else:
+                    ended._come()
+
+            result.add_done_callback(end)
+
+    def _take_back_state(self, snapshots: Snapshots) -> None:
+        """On the reader, after each pause."""
+        run, self._run, self._run_ended = self._run, None, None
+        if run and run._state == SUCCEEDED:
+            if run._fence:
+                run._fence.order_current_streams()
+        elif run and not self._is_closed:
+            follow_finished_writes()
+        else:
+            return
+        snapshots.take_back_state()
+
+    def _wind_up(self) -> None:
+        raise NotImplementedError
+
+    def _delay_the_engines_close(self) -> None:
+        activity = self._core.activity
+        activity.begin()
+        self.ended.add_done_callback(lambda _: activity.end())
+
+    def _pause(self) -> Future[None] | None:
+        """What to wait for before asking again, or None if there is room or no more need."""
+        changed, ended = self._changed.next, self._run_ended
+        if ended and not (ended._state or self._is_closed):
+            return ended
+        return None if self._is_closed or self._read < self._allowed else changed
+
+    def _pass_on(self, item: Any, after: Fence | None = None) -> None:
+        self._is_reading = False
+        self._read += 1
+        if receiver := self._receiver:  # An engine that closes may have given the reader up.
+            if receiver.snapshots.holds_state:
+                self._run_ended = Future()
+            receiver.receive(item, after)
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [self.ended] if self._is_reading else []
+
+    def _end(self, error: BaseException | None) -> None:
+        self._is_reading = False
+        if self._is_closed and isinstance(error, Exception) and not isinstance(error, _ENDINGS):
+            log.error("a pipeline's source failed after it was left", exc_info=error)
+        receiver, self._receiver = self._receiver, None  # It refers to us in turn.
+        receiver.receive_end(error)
+
+    def will_end_soon(self) -> bool:
+        """After `close`: whether only its cleanup is left."""
+        return True
+
+
+class ListedSource(Source):
+    """A list, a tuple or a range cannot keep its reader waiting, so it needs no thread."""
+
+    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], origin: Fence | None):
+        super().__init__(core, receiver)
+        self.ended = ready(None)
+        self._items = iter(items)
+        self._origin = origin
+
+    def start(self) -> None:
+        pass
+
+    def allow(self, total: int) -> None:
+        while self._read < total and self._receiver:
+            try:
+                item = next(self._items)
+            except StopIteration:
+                self._end(None)
+                continue
+            # Any thread may be the reader, but the consumer's streams have made the items.
+            given = arrays_of(item) if self._origin else None
+            after = with_origin(given, self._origin)
+            self._pass_on(item, after and after.but(arrays=(), recorded=after.homes()))
+
+    def _wind_up(self) -> None:
+        self._items, self._receiver = iter(()), None
+
+
+class _Reading(Future[None]):
+    """The end of a source's thread, which leads to whatever that is blocked on."""
+
+    __slots__ = ("_runner",)
+
+    def __init__(self) -> None:
+        super().__init__([])
+        self._runner = None
+
+
+class SyncSource(Source):
+    """One thread reads it from first to last, since it may hold what belongs to a thread."""
+
+    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], origin: Fence | None):
+        super().__init__(core, receiver)
+        self.ended = _Reading()
+        self._items: Any = items
+        # For a task's pipeline, the source is a part of that task, whose waits are hurried.
+        work = local.thread.work and self.ended
+        self._is_engines_own = core.is_own_work()
+        self._thread = threading.Thread(
+            target=context_for_work(None).run,
+            args=(self._serve, origin, work),
+            name="anabranch-source",
+            daemon=True,
+        )
+
+    def start(self) -> None:
+        try:
+            self._thread.start()
+        except Exception:
+            self._receiver = None
+            self.ended.set_result(None)
+            raise
+
+    def _serve(self, origin: Fence | None, work: Future[Any] | None) -> None:
+        thread = self.ended._runner = local.thread
+        thread.work = work
+        if self._is_engines_own:
+            self._core.sources[self.ended] = None
+            self.ended.add_done_callback(self._core.sources.pop)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self.ended.set_result, None)
+            error = None
+            try:
+                _follow(origin)
+                if (device := origin and origin.device) and device is not CPU:
+                    enter(backend_of(device).default_lane(device))
+                    cleanup.callback(leave)
+                self._read_all(cleanup)
+            except BaseException as raised:
+                error = raised
+            self._end(error)
+            del error
+
+    def _read_all(self, cleanup: contextlib.ExitStack[Any]) -> None:
+        items, self._items = self._items, None
+        iterator, snapshots = iter(items), self._receiver.snapshots
+        snapshots.watch(iterator)
+        if inspect.isgenerator(iterator):
+            cleanup.callback(_close_quietly, iterator.close)
+        while True:
+            while pause := self._pause():
+                block(pause, None, None)
+            self._take_back_state(snapshots)
+            self._is_reading = True  # Before the check, so `close` sees one or the other.
+            if self._is_closed:
+                return
+            box: list[Any] = []
+            snapshots.begin_read()
+            try:
+                box.append(next(iterator))
+            except StopIteration:
+                return
+            finally:
+                item = snapshots.end_read(box, iterator)
+            self._pass_on(item)
+            del item, box
+
+    def _wind_up(self) -> None:
+        if self.will_end_soon():
+            self._delay_the_engines_close()
+        else:
+            self._core.readers[self.ended] = None
+            self.ended.add_done_callback(self._core.readers.pop)
+
+    def will_end_soon(self) -> bool:
+        return not self._is_reading  # Nothing can interrupt a read on a thread.
+
+
+def _follow(origin: Fence | None) -> None:
+    """A source works on the default streams, and may read whatever its consumer has made."""
+    if origin is not None:
+        landing_of(origin.on_host()).wait()
+        origin.order_current_streams()
+
+
+def _close_quietly(close: Callable[[], object]) -> None:
+    try:
+        close()
+    except Exception:
+        log.exception("closing a pipeline's source failed")
+
+
+class AsyncSource(Source):
+    """One task reads it from first to last, since it may hold a timeout or a task group open."""
+
+    def __init__(
+        self,
+        core: Core,
+        receiver: Receiver,
+        items: AsyncIterable[Any],
+        origin: Fence | None,
+        loop: Loop,
+    ):
+        super().__init__(core, receiver)
+        self._origin = origin
+        self._items: Any = items
+        self._reader = CoroutineFuture(loop, None)
+        self.ended = self._reader.ended
+
+    def start(self) -> None:
+        reader, items, self._items = self._reader, self._items, None
+        reader.add_done_callback(lambda reader: self._end(reader.exception()))
+        reader.start(self._read_all(items), None, context_on(reader.loop))
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [self.ended] if self._read < self._allowed else []
+
+    async def _read_all(self, items: AsyncIterable[Any]) -> None:
+        iterator, snapshots = aiter(items), self._receiver.snapshots
+        snapshots.watch(iterator)
+        try:
+            if origin := self._origin:
+                await landing_of(origin.on_host())
+                origin.order_current_streams()
+            while True:
+                while pause := self._pause():
+                    await pause
+                self._take_back_state(snapshots)
+                if self._is_closed:
+                    return
+                self._is_reading = True
+                box: list[Any] = []
+                snapshots.begin_read()
+                try:
+                    box.append(await anext(iterator))
+                except StopAsyncIteration:
+                    return
+                finally:
+                    item = snapshots.end_read(box, iterator)
+                self._pass_on(item)
+                del item, box
+        finally:
+            self._is_reading = False
+            if inspect.isasyncgen(iterator):
+                try:
+                    await iterator.aclose()
+                except Exception:
+                    log.exception("closing a pipeline's source failed")
+
+    def _wind_up(self) -> None:
+        core, reader = self._core, self._reader
+        self._delay_the_engines_close()
+        core.coroutines[reader] = True  # So the engine gives it up if its loop cannot run.
+        self.ended.add_done_callback(lambda _: core.coroutines.pop(reader, None))
+        core.abandon_if_blocked(reader)
+        call_soon(reader.loop, self._interrupt_a_read)
+
+    def _interrupt_a_read(self) -> None:
+        """On the loop, where the read cannot end meanwhile and leave the cleanup to be hit."""
+        if self._is_reading and self._reader._interrupt:
+            self._reader._interrupt()

@@ -1,0 +1,1 @@
+"""Compiled graphs as users call them, and the interpreter that they must agree with."""

@@ -1,0 +1,64 @@
+"""What serving needs to know of a program, be it local or on a cluster."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anabranch.engine.compiler.compiling import outline_of
+from anabranch.engine.compiler.signature import Signature
+from anabranch.engine.ir import Graph
+from anabranch.engine.ir.types import LiteralType, SequenceType, Type
+from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.passes.ownership import written_constants, written_inputs
+from anabranch.engine.runtime.scheduler import Core
+
+
+@dataclass(frozen=True, slots=True)
+class Interface:
+    signature: Signature  # Binds a call's arguments, and checks them.
+    inputs: dict[str, Type]
+    output: Type  # Of what a run returns: None, the only output, or a tuple of several.
+    state: tuple[str, ...]  # What one run leaves for the next, in words.
+    written_inputs: tuple[str, ...]
+    outline: Graph | None = None  # The graph as it was written, without its weights.
+    core: Core | None = None  # Of the engine that runs it, if that is in this process.
+    runs_at_once: int | None = None  # More would only queue. None if that is not known.
+
+    @classmethod
+    def of_graph(cls, graph: Graph, signature: Signature | None = None) -> Interface:
+        aliases = Aliases(graph)
+        written = written_inputs(graph, aliases)
+        ordered = {n.task.name for n in graph.block.walk() if n.task and n.task.turnstile}
+        state = [f"writes its constant {name!r}" for name in written_constants(graph, aliases)]
+        state += [f"has the ordered task {name!r}" for name in ordered]
+        outputs = [value.type for value in graph.outputs] or [LiteralType(None)]
+        checks = signature or Signature(graph, written)
+        return cls(
+            checks,
+            dict(checks._types),
+            outputs[0] if len(outputs) == 1 else SequenceType(tuple, tuple(outputs)),
+            tuple(sorted(state)),
+            tuple(dict.fromkeys(path[0] for path in written)),
+            None if signature else outline_of(graph),
+        )
+
+
+def interface_of(program: Any) -> Interface:
+    """A program that is not local describes itself, with a method `_interface()`."""
+    if hasattr(program, "_interface"):
+        return program._interface()  # type: ignore[no-any-return]
+    if not hasattr(program, "_compiled"):
+        raise TypeError(f"expected a program, as engine.compile(graph) returns, got {program!r}")
+    graph, core, gate = program._compiled.graph, program._core, program._run_gate
+    tasks = [node.task for node in graph.block.walk() if node.task]
+    runs_at_once = None
+    if gate:
+        runs_at_once = gate._capacity
+    elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
+        runs_at_once = max(2, core.workers.size)  # One worker can still feed a device ahead.
+    interface = Interface.of_graph(graph, program._compiled.signature)
+    return replace(
+        interface, outline=program._compiled.outline, core=core, runs_at_once=runs_at_once
+    )

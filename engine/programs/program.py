@@ -1,0 +1,419 @@
+"""A compiled graph, and how each of its runs is admitted, fed and wound up."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from anabranch.devices import CPU, faults
+from anabranch.devices.cpu import host_work
+from anabranch.devices.device import has_streams, own_streams
+from anabranch.devices.fence import Fence, join
+from anabranch.devices.lease import Lease, origin_here, with_origin
+from anabranch.devices.reach import arrays_of
+from anabranch.devices.structure import Leaves, Opaque
+from anabranch.devices.threads import INTERRUPTS
+from anabranch.engine.compiler.compiling import Compiled
+from anabranch.engine.compiler.signature import Accepted
+from anabranch.engine.errors import Overloaded
+from anabranch.engine.ir.notes import blame, node_in_traceback
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ops.evaluation import as_result
+from anabranch.engine.ordering.access import Access, enclosing, follow_finished_writes, has_writers
+from anabranch.engine.ordering.limiter import Gate, Ticket
+from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.reentry import exclusively
+from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
+from anabranch.engine.runtime.frames import Activation
+from anabranch.engine.runtime.run import Run
+from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.state import ended_before, half_written
+from anabranch.engine.runtime.waits import Steps, download, landed, until
+from anabranch.futures import Future, gather
+from anabranch.futures.blocking import block
+from anabranch.futures.contexts import callers_loop, context_for_work, context_on
+from anabranch.futures.errors import Misuse
+from anabranch.futures.future import SUCCEEDED
+from anabranch.futures.loops import Loop, despite_cancels, running_loop
+
+# A blocking call that is this short runs on its caller's thread, and saves two hand-offs.
+_INLINE_SECONDS = 2e-3
+_NEVER_STOPPED = SimpleNamespace(stopped=False)
+
+
+class Program(Opaque):
+    """A graph that `Engine.compile` has made ready. Safe to call from many threads and loops.
+
+    Inputs go by position or by name. They may be futures, host arrays, device arrays or DLPack
+    tensors, and are borrowed until the run has ended.
+    """
+
+    def __init__(
+        self,
+        engine: object,
+        core: Core,
+        compiled: Compiled,
+        seed: int | None,
+        max_in_flight: int | None,
+        max_queued: int | None,
+    ) -> None:
+        self._engine = engine  # Kept alive: a dropped engine stops its threads.
+        self._core = core
+        self._compiled = compiled
+        self._seed = seed
+        self._run_numbers = itertools.count()
+        self._resets = 0
+        # Of a run that left an ordered task out of step: the resets before it, and how it ended.
+        self._out_of_step: tuple[int, str] | None = None
+        self._run_gate = None if max_in_flight is None else Gate(max_in_flight, max_queued)
+        self._memory_gate = compiled.footprint and Gate(compiled.footprint.limit)
+        self._turnstiles = [*compiled.turnstiles, *filter(None, [compiled.state])]
+        # Runs that take turns must also get their memory in that order, or a later one could
+        # hold it while waiting for an earlier one.
+        self._memory_order = Turnstile() if self._memory_gate and self._turnstiles else None
+        self._turnstiles += filter(None, [self._memory_order])
+
+        strands = compiled.plan.strands
+        self._may_run_inline = (
+            not (compiled.streams or self._run_gate or self._memory_gate or self._turnstiles)
+            and not any(strand.suspends for strand in strands)
+            and not any(node._op.random for strand in strands for node in strand.nodes)
+        )
+        self._fixed_seconds = sum(strand.fixed_seconds for strand in strands)
+        self._varying_seconds = sum(strand.varying_seconds for strand in strands)
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Start a run and return its future at once. Cancelling the future stops the run.
+
+        A wrong input raises `InputError` here; one that arrives by a future fails the run.
+        """
+        return self._submit(self._compiled.signature.bind(args, kwargs), callers_loop())
+
+    def _submit(
+        self, inputs: list[Any], loop: Loop | None, origin: Fence | None = None
+    ) -> Future[Any]:
+        self._core.require_open()
+        return _ProgramRun(self, inputs, loop, None, origin).start()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and block until the outputs are ready. Ctrl-C stops the run.
+
+        If the graph writes an input, this raises only once no node can write it any more.
+        """
+        self._core.require_open()
+        signature = self._compiled.signature
+        inputs = signature.bind(args, kwargs)
+        accepted = None
+        is_plain = self._may_run_inline and PLAIN.issuperset(map(type, inputs))
+        if is_plain and running_loop() is None and not (own_streams and host_work()):
+            access = Access(inputs, signature.written_in(inputs))
+            try:
+                if access.start():
+                    accepted = signature.accept(inputs)
+                    seconds = self._fixed_seconds + self._varying_seconds * accepted.scale
+                    if seconds < _INLINE_SECONDS:
+                        return self._run_inline(accepted.with_twins())
+            finally:
+                try:
+                    access.end()
+                except INTERRUPTS:  # Or later runs would wait for it for ever.
+                    access.end()
+                    raise
+        run = _ProgramRun(self, inputs, callers_loop(), accepted, blocks=True)
+        future, writes_ended = run.future, run.access.ended
+        del inputs, accepted
+        try:
+            run.start()
+            del run
+            return future._result(None, "await program.run(...)")
+        finally:
+            future.cancel()
+            del future  # An error's traceback keeps this frame.
+            if writes_ended is not None:
+                block(writes_ended, None, None)
+                follow_finished_writes()
+
+    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and await the outputs. Cancelling the awaiting task stops the run.
+
+        If the graph writes an input, this raises only once no node can write it any more.
+        """
+        self._core.require_open()
+        run = _ProgramRun(self, self._compiled.signature.bind(args, kwargs), callers_loop())
+        future, writes_ended = run.start(), run.access.ended
+        del run
+        try:
+            return await future
+        except GeneratorExit:  # It is being thrown away, and may not await again.
+            writes_ended = None
+            raise
+        finally:
+            future.cancel()
+            del future
+            if writes_ended is not None:
+                await despite_cancels(writes_ended)
+                follow_finished_writes()
+
+    def __reduce__(self) -> NoReturn:
+        raise Misuse(
+            "a program cannot be pickled or copied, since it belongs to its engine: "
+            "send or copy its graph, and compile that"
+        )
+
+    def reset(self) -> None:
+        """Let the runs submitted from now on start from the initial state. This never waits.
+
+        It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
+        """
+        self._resets += 1
+
+    def _run_inline(self, inputs: list[Any]) -> Any:
+        plan = self._compiled.plan
+        slots = plan.initial_slots.copy()
+        slots[: len(inputs)] = inputs
+        try:
+            if (recorder := self._core.recorder) is not None:
+                recorder.run_inline(self, slots, SimpleNamespace(run=_NEVER_STOPPED))
+            else:
+                for strand in plan.strands:
+                    strand.function(slots, SimpleNamespace(run=_NEVER_STOPPED, strand=strand))
+        except Exception as error:
+            blame(error, node_in_traceback(error))
+            raise
+        return as_result([slots[slot] for slot in plan.result_slots])
+
+    def __repr__(self) -> str:
+        return (
+            f"<Program of {self._compiled.graph!r} in {len(self._compiled.plan.strands)} strands>"
+        )
+
+
+class _ProgramRun(Run):
+    access: Access
+    place: Place
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: list[Any],
+        loop: Loop | None,
+        accepted: Accepted | None = None,
+        origin: Fence | None = None,
+        blocks: bool = False,
+    ) -> None:
+        """This checks the inputs, unless some are futures, and has no effect."""
+        compiled, core = program._compiled, program._core
+        core.workers.require_thread()
+        self._program = program
+        self._random: np.random.Generator | None = None
+        self._resets = program._resets
+        self._passed: list[Turnstile] = []  # Of the ordered tasks that it has finished with.
+        self._has_started = self._holds_state = self._has_called = False
+        self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
+        self._accepted: Accepted | None = None
+        futures = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
+        if futures and futures.found:
+            if compiled.streams:
+                inputs = futures.replaced([future._for_device_run() for future in futures.found])
+                futures = futures_in(inputs)
+            self._arguments = futures
+        else:
+            may_be_written = has_writers() or bool(own_streams and host_work())
+            self._accepted = accepted or compiled.signature.accept(inputs)
+            # A converted input is a copy, made too soon if earlier work is still to write it.
+            values, twins = self._accepted.values, self._accepted.twins
+            if may_be_written and (twins or any(map(operator.is_not, inputs, values))):
+                self._arguments = futures or futures_in(inputs)
+        self._given = None
+        if (
+            compiled.streams or has_streams()
+        ):  # Only now, since a DLPack input may have loaded CuPy.
+            self._given = arrays_of(self._accepted.with_twins() if self._accepted else inputs)
+            origin = origin or origin_here()
+        self.access = Access(inputs, compiled.signature.written_in(inputs))
+
+        # Entering PyTorch's modes costs each strand, and only tasks and late inputs can tell.
+        needs_modes = compiled.task_devices or self._arguments
+        super().__init__(core, origin, (context_for_work if needs_modes else context_on)(loop))
+        # A blocking call that writes returns only once its inputs are free, however it ends.
+        is_kept = blocks and compiled.signature.writes and self._accepted is not None
+        self.access.hold_for(self.future, is_kept=is_kept)
+        if compiled.task_devices:
+            self._context.run(enclosing.set, self.access)
+        self.input_futures = futures.found if futures else []
+        self.place = Place(self.future, program._turnstiles, self.access, program._run_gate)
+        self.turns = self.place.turns
+
+    def program(self) -> Program:
+        return self._program
+
+    def start(self) -> Future[Any]:
+        future: Future[Any] = self.future
+        self._number = next(self._program._run_numbers)
+        try:
+            self.core.register(self.future)
+            has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
+            self.place.take(has_inputs, self._go)
+        except BaseException:  # A worker must still wind it up, or its place would stay taken.
+            future.cancel()
+            self._go(None)
+            raise
+        return future
+
+    def _go(self, refusal: Overloaded | None) -> None:
+        if refusal is not None and (future := self.future):
+            future._abandon(refusal)
+            # It holds nothing now. Queued for the overloaded workers, refusals would pile up.
+            if self.recorder is None:
+                future.run = None
+                self.core.pending.pop(future, None)
+                return
+        self._begin(self._steps, self._program._compiled.streams)
+
+    def stop(self) -> None:
+        self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.
+        if not self._has_started:
+            self._arguments = self._accepted = self._given = None
+            self.input_futures = []
+            self.place.withdraw()
+            for ticket in list(self._tickets):
+                exclusively(partial(ticket.gate.leave, ticket))
+        super().stop()
+
+    def _wind_up(self, root: Activation) -> Fence | None:
+        if ticket := self.place.ticket:
+            self._tickets.append(ticket)
+        self._arguments = self._accepted = None
+        if self._program._turnstiles:
+            self._leave_state()
+        return super()._wind_up(root)
+
+    def _leave_state(self) -> None:
+        """Before the turns are passed on, so that the next run finds the outcome."""
+        program, compiled = self._program, self._program._compiled
+        ending = "was cancelled" if self.future.cancelled() else "failed"
+        missed, has_advanced = None, self._has_called or bool(self._passed)
+        if self._holds_state:
+            missed = compiled.buffers.end_run(None if self._results else ending)
+            has_advanced |= missed is None
+        if self._results or not has_advanced:
+            return
+        if left := set(compiled.turnstiles).difference(self._passed):
+            tasks = (node for node in compiled.graph.block.walk() if node.task)
+            *_, missed = (node for node in tasks if node.task and node.task.turnstile in left)
+        if missed and not (program._out_of_step and program._out_of_step[0] >= self._resets):
+            program._out_of_step = self._resets, ended_before(ending, missed)
+
+    def require_whole_state(self) -> None:
+        if (damage := self._program._out_of_step) and damage[0] >= self._resets:
+            raise half_written(damage[1])
+
+    def note_call(self, turnstile: Turnstile) -> None:
+        self._has_called = True
+
+    def pass_turn(self, turnstile: Turnstile, work: Fence | None) -> None:
+        self._passed.append(turnstile)
+        super().pass_turn(turnstile, work)
+
+    def _pass_on(self, work: Fence | None) -> None:
+        if self._holds_state:
+            self._program._compiled.buffers.follow(work)
+        super()._pass_on(work)
+
+    def seeds(self) -> np.random.Generator:
+        if self._random is None:
+            seed = self._program._seed
+            self._random = np.random.default_rng(None if seed is None else [seed, self._number])
+        return self._random
+
+    def _steps(self, root: Activation) -> Steps[None]:
+        """While it waits it keeps the inputs in no variable, so that `stop` can let go of them."""
+        program, compiled = self._program, self._program._compiled
+        after = None
+        if self.input_futures:
+            arrivals = gather(self.input_futures)
+            yield from self.place.wait_for_inputs(arrivals)
+            if arrivals._state != SUCCEEDED:
+                if self.future._take_outcome(arrivals):
+                    self._settled(self.future)
+                return
+            after, self.input_futures = arrivals._fence, []
+            del arrivals
+        if self.place.ticket or not self.access.is_active():
+            after = join([after, (yield from self.place.come())])
+        elif self.access.after:
+            after = join([after, self.access.after])
+        if origin := self.origin:
+            yield from landed(origin.on_host())
+            after, self._given = join([self._given, after]), None
+            after = with_origin(after, origin, compiled.task_devices - {CPU})
+            for device in after.homes() if after else ():
+                faults.watch(device, self.future)
+        if self._arguments:
+            after = self._accept_arguments(after)
+        if accepted := self._accepted:
+            self.sizes, self.scale = accepted.sizes, accepted.scale
+        del accepted
+
+        if compiled.state:
+            after = join([after, (yield from self.turns[compiled.state].come(to_the_end=True))])
+            if not self.stopped:  # Or its wait was cut short, and the turn is still another's.
+                after = self._take_state(after)
+        if compiled.footprint and program._memory_gate and not self.stopped:
+            most = min(compiled.footprint.limit, sum(self.demand(compiled.footprint).extra))
+            yield from self._reserve(program._memory_gate, most)
+        self._has_started = True
+        accepted, self._accepted = self._accepted, None
+        if self.stopped or accepted is None:
+            return
+        inputs = accepted.with_twins()
+        del accepted
+        if self.tracks_devices:
+            inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})
+            after = join([after, compiled.weights.fence])
+            root.fence = after and after.without_arrays()
+        self._kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
+        yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
+
+    def _take_state(self, after: Fence | None) -> Fence | None:
+        compiled = self._program._compiled
+        if self._resets > compiled.buffers.resets:
+            after = compiled.weights.restore(join([after, compiled.weights.fence]))
+            if after:  # Even if it stops now, the next run must follow the copies.
+                self.note_work(after)
+            compiled.buffers.note_reset(self._resets)
+        compiled.buffers.require_whole()
+        self.require_whole_state()
+        self._holds_state = True
+        return after
+
+    def _accept_arguments(self, after: Fence | None) -> Fence | None:
+        arguments, self._arguments = self._arguments, None
+        if arguments is None:
+            return after
+        accept, inputs = self._program._compiled.signature.accept, with_values(arguments)
+        if after is None or not after.arrays:
+            self._accepted = accept(inputs)
+            return after
+        with Lease(after) as lease:  # Converting a dtype launches a kernel.
+            self._accepted = accept(inputs)
+        return lease.fence
+
+    def _reserve(self, gate: Gate, weight: int) -> Steps[None]:
+        def enter() -> None:
+            gate.expect(ticket)
+            gate.enter(ticket, weight)
+
+        order = self._program._memory_order
+        if order:
+            yield from self.turns[order].come()
+        self._tickets.append(ticket := Ticket(gate, self.future))
+        exclusively(enter)
+        if order:
+            self.turns[order].end(None)
+        yield from until(ticket, reason="memory_limit")

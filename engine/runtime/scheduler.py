@@ -1,0 +1,326 @@
+"""What an engine's work needs of it, and how that is wound down at a close and a fork."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices.fence import Fence
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, guarded, log, spawn
+from anabranch.engine.errors import EngineClosed
+from anabranch.engine.ordering.reentry import put_off
+from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
+from anabranch.engine.threads.workers import Activity, Workers
+from anabranch.futures import Future, FutureCancelled
+from anabranch.futures.coroutines import CoroutineFuture
+from anabranch.futures.dispatch import Process, ThreadState, coroutine_work, local
+from anabranch.futures.failure import Failure
+from anabranch.futures.future import CANCELLED, FAILED, Underway
+from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.spare_loops import start_asyncio_loop
+
+if TYPE_CHECKING:
+    from anabranch.engine.profiling.profiler import Recorder
+
+MAX_BLOCKING_TASKS = 128
+GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
+_LOOK_SECONDS = 0.05
+
+_cores: weakref.WeakSet[Core] = weakref.WeakSet()
+
+
+class Work(Future[Any]):
+    """A future that an engine has given out."""
+
+    __slots__ = ()
+
+    def _describe(self, thread: threading.Thread) -> str:
+        """What `thread` is running for it."""
+        raise NotImplementedError
+
+    def _hear_of_closing(self) -> None:
+        """For work that would otherwise go on only if somebody asked for more."""
+
+    def _hear_of_exit(self) -> None:
+        """The same, while other threads may still be asking."""
+
+    def _fail_own(self, error: BaseException, queued: Fence | None = None) -> bool:
+        # Work that a close has cancelled is then refused its parts. That is nothing to report.
+        fail = self._fail if isinstance(error, EngineClosed) else super()._fail_own
+        return fail(error, queued)
+
+
+class _Forgetter:
+    _is_waiter = True
+
+    def __init__(self, pending: dict[Work, None]) -> None:
+        self._pending = pending
+
+    def _fire(self, source: Any, thread: ThreadState) -> None:
+        self._pending.pop(source, None)
+
+
+def all_cores() -> list[Core]:
+    return list(_cores)
+
+
+def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
+    """Pass failures on to children and collectors, and run none of the user's code."""
+    while ended:
+        future = ended.pop()
+        for listener in list(future._listeners):
+            if not future._listeners.pop(listener, False):
+                continue
+            if isinstance(listener, Future) and listener._take_outcome(future):
+                ended.append(listener)
+            elif wake_waiters and listener._is_waiter:
+                listener._fire(future, local.thread)
+
+
+class Core(Opaque):
+    def __init__(self, threads: int, manage_blas: bool) -> None:
+        self._threads = threads
+        self._manage_blas = manage_blas
+        self.closing = False
+        self.pending: dict[Work, None] = {}  # Every future given out and not yet wound up.
+        self._start_afresh()
+        _cores.add(self)
+
+    def _start_afresh(self) -> None:
+        self.recorder: Recorder | None = None  # While a profile is open.
+        self.activity = Activity()
+        self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
+        self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
+        self._cleaner = Workers(1, "anabranch-cleaner", self.activity, False)
+        self.pools = (self.workers, self.blocking_workers, self._cleaner)
+        self.coroutines: dict[CoroutineFuture, bool] = {}  # With whether its loop has been told.
+        self.readers: dict[Future[None], None] = {}  # Sources that close when a read returns.
+        self.sources: dict[Future[None], None] = {}  # Those of its own tasks' pipelines.
+        self._lock = guarded(threading.Lock())
+        self._own_loops: list[Loop] = []
+        self._stop_loops: list[Callable[[], object]] = []
+        self._closed: Future[None] = Underway([])
+        self._not_wound_down = [None]
+        self.give_up_at: float | None = None
+        self.is_sweeping = self._swept = False
+        self._closer: int | None = None  # The thread that is winding the engine down.
+        self._blocked_loop: Loop | None = None
+
+    def require_open(self) -> None:
+        # Work in flight may still submit its own parts, or a graceful close could not finish it.
+        if self.closing and (self._swept or not self.may_submit()):
+            raise EngineClosed("the engine is closed")
+
+    def may_submit(self) -> bool:
+        is_awaited = local.thread.workers or local.thread.depth  # A worker, or a callback.
+        if Process.is_exiting and (is_awaited or not threading.current_thread().daemon):
+            return True  # Exit waits for these threads, and they may need this engine.
+        return self.is_own_work()
+
+    def is_own_work(self) -> bool:
+        is_worker = local.thread.workers in self.pools
+        is_closer = self._closer == threading.get_ident()
+        is_source = local.thread.work in self.sources
+        return is_worker or is_closer or is_source or coroutine_work.get() in self.coroutines
+
+    def post_clean_up(self, job: Callable[[], object]) -> None:
+        """Have stopped work let go of what it holds, even while every worker is busy.
+
+        `job` may be called twice, on two threads at once.
+        """
+        self.workers.post(job, urgent=True)
+        if self.workers.idle() < 0:
+            with contextlib.suppress(*NO_THREAD):
+                self._cleaner.require_thread()
+                self._cleaner.post(job)
+
+    def register(self, future: Work) -> None:
+        self.pending[future] = None
+        if self._swept:  # Closed since `require_open`, and the sweep may have missed it.
+            future._abandon(EngineClosed("the engine is closed"))
+
+    def forget_once_done(self, work: Work) -> None:
+        """For work that has ended, but whose value may be withheld. A close must still find it."""
+        pending = self.pending
+        if not work._state:
+            work._listeners[_Forgetter(pending)] = True
+        if work._state:
+            pending.pop(work, None)
+
+    def start_recording(self, recorder: Recorder) -> None:
+        with self._lock:
+            if self.recorder is not None:
+                raise RuntimeError("the engine is being profiled already: end that profile first")
+            self.recorder = recorder
+
+    def own_loop(self) -> Loop:
+        """An asyncio loop for the coroutines of submitters who have none."""
+        if not self._own_loops:  # With no lock to wait for, racing threads may each start one.
+            loop = start_asyncio_loop()
+            # A finalizer acts once. A second stop would cut the loop's own cleanup short.
+            stop = weakref.finalize(self, call_soon, loop, loop.stop)
+            stop.atexit = False
+            self._stop_loops.append(stop)
+            self._own_loops.append(loop)
+        return self._own_loops[0]
+
+    def close(
+        self, cancel: bool, blocked_loop: Loop | None = None, *, may_block: bool = False
+    ) -> Future[None]:
+        """Start closing, or hurry it. The future completes when the threads have ended.
+
+        Coroutines that have started on `blocked_loop` are given up, since the caller keeps that
+        loop from running. With `may_block`, it does the closing itself if no thread can be had.
+        """
+        if blocked_loop is not None:
+            self._blocked_loop = blocked_loop
+        self.closing = True
+        if cancel and self.give_up_at is None:
+            self.give_up_at = time.monotonic() + GRACE_SECONDS
+        unfinished, has_closer = list(self.pending), True
+        try:
+            ended = (
+                self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
+            )
+            self.refuse_new_work()
+            self.activity.wake()
+            try:
+                if self._not_wound_down:  # Before the callbacks, one of which may wait for it.
+                    spawn(self._wind_down)
+            except NO_THREAD:
+                has_closer = False
+            self._announce(ended)
+        except INTERRUPTS:  # A later close would pass over those that this one has ended.
+            for work in filter(Work.cancelled, unfinished):
+                work._stop()
+                work._announce(True)
+            raise
+        if may_block and not has_closer:
+            self._blocked_loop = running_loop()
+            self._wind_down()
+        return self._closed
+
+    def refuse_new_work(self) -> None:
+        self.closing = True
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+        for work in list(self.pending):
+            work._hear_of_closing()
+
+    def is_winding_down(self) -> bool:
+        return not self._not_wound_down
+
+    def _sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
+        """End all that is pending before any callback runs, since one may wait for another."""
+
+        def end_pending() -> list[Future[Any]]:
+            unfinished = (work for work in list(self.pending) if not work._state)
+            return [work for work in unfinished if work._end(error(reason), state)]
+
+        # New parts are refused only after one pass. Work that it had yet to reach would fail with
+        # the refusal of its fork, in place of ending for this reason.
+        self.is_sweeping = True
+        ended = end_pending()
+        self._swept = True
+        return ended + end_pending()
+
+    def _announce(self, ended: list[Future[Any]]) -> None:
+        for work in ended:
+            work._announce(True)
+
+    def abandon_if_blocked(self, coroutine: CoroutineFuture) -> None:
+        loop = coroutine.loop
+        # One that is still being handed to its loop cannot be moved yet, and would seem started.
+        if not (self.closing or Process.is_exiting) or not self.coroutines.get(coroutine):
+            return
+        if loop is self._blocked_loop:
+            with contextlib.suppress(Exception):  # No thread or file can be had for another loop.
+                coroutine.move_off(loop)
+        has_stopped = is_asyncio(loop) and not loop.is_running()
+        if coroutine.loop is self._blocked_loop or has_stopped:
+            coroutine.give_up(
+                EngineClosed("the engine was closed while this coroutine's loop could not run")
+            )
+
+    def cancel_coroutines(self) -> None:
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+            if coroutine._owner is not None:  # Otherwise it is a source, which is cleaning up.
+                coroutine.cancel()
+
+    def let_go(self) -> None:
+        """For an engine that was dropped unclosed. Its work goes on, and then its threads end."""
+        for pool in self.pools:
+            pool.stop()
+
+    def _wind_down(self) -> None:
+        try:
+            self._not_wound_down.pop()  # Claimed here, where Ctrl-C cannot come in between.
+        except IndexError:
+            return
+        self._closer = threading.get_ident()
+        try:
+            self._wait_until_idle()
+            self._announce(self._sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))
+            is_idle = self._wait_until_idle()
+            threads = [thread for pool in self.pools for thread in list(pool.threads)]
+            self.let_go()
+            for stop in self._stop_loops:
+                stop()
+            for thread in threads if is_idle else ():
+                with contextlib.suppress(RuntimeError):  # It has yet to start.
+                    thread.join(GRACE_SECONDS)
+            if not is_idle:
+                self.report_stuck_work()
+        finally:
+            self._closer = None
+            self._closed.set_result(None)
+
+    def _wait_until_idle(self) -> bool:
+        watch = StallWatch(self, GRACE_SECONDS)
+        while put_off or not self.activity.wait(_LOOK_SECONDS):
+            if put_off:  # Its thread may be in a signal handler, which does not wait for us.
+                time.sleep(_LOOK_SECONDS / 10)
+            if (deadline := self.give_up_at) is not None and time.monotonic() >= deadline:
+                return False
+            for coroutine in list(self.coroutines):
+                self.abandon_if_blocked(coroutine)
+            watch.look()
+        return True
+
+    def report_stuck_work(self) -> None:
+        for pool in self.pools:
+            for thread, state in pool.threads.copy().items():
+                if isinstance(work := state.work, Work):
+                    what = work._describe(thread)
+                    log.warning("gave up waiting after %g s for %s", GRACE_SECONDS, what)
+
+    def cancel_at_exit(self, deadline: float) -> None:
+        """Python 3.12 may start no thread by now, so this does the least that is needed, here."""
+        self.closing, self.give_up_at = True, deadline
+        ended = self._sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
+        _end_without_callbacks(ended, wake_waiters=True)
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+
+    def _forked(self) -> None:
+        inherited, self.pending = self.pending, {}
+        self._start_afresh()
+        failure = Failure(EngineClosed("this work stayed in the process that was forked"))
+        failure.silence()
+        ended: list[Future[Any]] = [w for w in inherited if w._settle(FAILED, failure, None)]
+        _end_without_callbacks(ended, wake_waiters=False)
+
+
+def _forked() -> None:
+    local.thread.workers = local.thread.work = None
+    for core in list(_cores):
+        core._forked()
+
+
+after_fork(_forked)

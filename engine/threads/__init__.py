@@ -1,0 +1,1 @@
+"""Worker threads, and their share of the cores beside BLAS."""

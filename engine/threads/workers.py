@@ -1,0 +1,313 @@
+"""Worker threads, and the count of work that an engine still has to do."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from anabranch.devices.threads import NO_THREAD, guarded, log, start_afresh
+from anabranch.engine.errors import Overloaded
+from anabranch.engine.profiling.records import current
+from anabranch.engine.threads.blas import budget
+from anabranch.futures import Future
+from anabranch.futures.blocking import Sleeper
+from anabranch.futures.dispatch import ThreadState, local
+
+MAX_BLOCKED_WORKERS = 256
+_MORE_BLOCKED_WORKERS = 64
+_HOLD_BACK_SECONDS = 0.05
+_ONE = (None,)
+
+
+class Activity:
+    """Counts work that will end by itself: jobs, coroutines, and device work being waited for.
+
+    Work that waits for somebody else's future does not count, since that may never come. Lists
+    serve as counters here and elsewhere because append and pop are atomic without a lock, on
+    which two busy threads would take turns at the cost of a context switch each time.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: list[None] = []
+        self.in_line: dict[object, Future[Any]] = {}  # The waits among them for earlier work.
+        self._is_watched = False
+        # Not an Event, whose lock would deadlock a finalizer that ends some work.
+        self._wakes: SimpleQueue[None] = SimpleQueue()
+
+    def begin(self) -> None:
+        self.tokens.append(None)
+
+    def end(self) -> None:
+        self.tokens.pop()
+        if self._is_watched:
+            self.tell_if_idle()
+
+    def tell_if_idle(self) -> None:
+        if self._is_watched and not self.tokens:
+            self._wakes.put(None)
+
+    def wake(self) -> None:
+        """End the current `wait`, or the next one."""
+        self._wakes.put(None)
+
+    def wait(self, timeout: float | None) -> bool:
+        """Sleep until idle, or until `wake`. Returns whether it is idle. For one thread only."""
+        self._is_watched = True
+        if self.tokens:
+            with contextlib.suppress(Empty):
+                self._wakes.get(timeout=None if timeout is None else max(timeout, 0))
+        self._is_watched = False
+        return not self.tokens
+
+
+class Workers:
+    """Up to `size` threads that run jobs, started as needed. A blocked one does not count."""
+
+    def __init__(self, size: int, name: str, activity: Activity, manage_blas: bool) -> None:
+        self.size = size
+        self._name = name
+        self._activity = activity
+        self._manage_blas = manage_blas
+        self._lock = guarded(threading.RLock())
+        self._jobs: deque[Callable[[], object]] = deque()
+        self._urgent_jobs: deque[Callable[[], object]] = deque()  # The latest goes first.
+        self._signals: SimpleQueue[None] = SimpleQueue()
+        self._unfinished: list[None] = []
+        self._wanted = size  # Zero once stopped.
+        self._available = 0
+        self._blocked = 0
+        self._most_blocked = MAX_BLOCKED_WORKERS  # From here on only urgent jobs start.
+        self._held_back_since: float | None = None
+        self._holding_back: list[SimpleQueue[None]] = []
+        self.threads: dict[threading.Thread, ThreadState] = {}
+        self.summons = ctypes.c_int64()  # Calls back the workers that poll in compiled code.
+
+    def idle(self) -> int:
+        """How many could take a job now. Below zero, jobs are waiting."""
+        return self.size - (len(self._unfinished) - self._blocked)
+
+    def require_thread(self) -> None:
+        """Raise unless a job would be run. Call it before anything that a refusal must undo."""
+        if not self.threads:
+            self._grow(1)
+
+    def post(self, job: Callable[[], object], urgent: bool = False) -> None:
+        enqueue = self._urgent_jobs.append if urgent else self._jobs.append
+        # Ctrl-C can come after any call, so the counts go up without one.
+        self._activity.tokens += _ONE
+        self._unfinished += _ONE
+        self.summons.value = 1
+        try:
+            enqueue(job)
+        finally:
+            self._signals.put(None)
+            if self._holding_back:
+                self._tell_those_holding_back()
+        if self._available < self.size:
+            self.try_to_grow()
+
+    def try_to_grow(self) -> None:
+        with contextlib.suppress(*NO_THREAD):  # The threads that there are will get to the jobs.
+            self._grow(0)
+
+    def _grow(self, at_least: int) -> None:
+        thread = None
+        try:
+            with self._lock:
+                needed = min(self.size, len(self._unfinished) - self._blocked)
+                if self._available >= max(needed, at_least):
+                    return
+                state = ThreadState()
+                state.workers = self
+                thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+                self.threads[thread] = state
+                self._available += 1
+            # Outside the lock, which a finalizer on the new thread may want before it has begun.
+            start_afresh(thread)
+        except BaseException:  # After Ctrl-C it is not known whether it has started.
+            with self._lock:
+                if thread in self.threads and not hasattr(thread, "is_serving"):
+                    del self.threads[thread]
+                    self._available -= 1
+            raise
+
+    def _serve(self) -> None:
+        thread = threading.current_thread()
+        with self._lock:
+            if thread not in self.threads:
+                return
+            local.thread = self.threads[thread]
+            local.thread.ident = threading.get_ident()
+            thread.is_serving = True  # type: ignore[attr-defined]
+        signals = self._signals
+        while True:
+            signals.get()
+            self._count_as_busy(+1)
+            try:
+                while True:
+                    self._run_one()
+                    if self._available > self._wanted or not self._take_signal():
+                        break
+            finally:
+                self._count_as_busy(-1)
+            if self._available > self._wanted and self._retire():
+                return
+
+    def _take_signal(self) -> bool:
+        try:
+            self._signals.get_nowait()
+        except Empty:
+            return False
+        return True
+
+    def _run_one(self) -> None:
+        try:
+            is_plain = not (self._urgent_jobs or self._blocked)
+            job = self._jobs.popleft() if is_plain else self._choose_job()
+        except IndexError:
+            if self._jobs or self._urgent_jobs:  # Another worker took the one that it was for.
+                self._signals.put(None)
+            return  # Otherwise the signal came from `stop`.
+        if budget.thread_limits:  # Only this thread can bring them up to date.
+            self._count_as_busy(0)
+        try:
+            job()
+        except BaseException:
+            log.exception("a worker's job failed")
+        del job
+        self._unfinished.pop()
+        self._activity.end()
+
+    def _choose_job(self) -> Callable[[], object]:
+        """With many workers blocked, a job that none of them needs would only block one more.
+
+        But one may be needed in a way that cannot be seen, so more start while none wakes.
+        """
+        while not self._urgent_jobs:
+            if self._blocked < self._most_blocked or not self._jobs:
+                self._held_back_since = None
+                return self._jobs.popleft()
+            since = self._held_back_since = self._held_back_since or time.monotonic()
+            patience = _HOLD_BACK_SECONDS * self._most_blocked / MAX_BLOCKED_WORKERS
+            if (seconds := since + patience - time.monotonic()) <= 0:
+                self._most_blocked = self._blocked + _MORE_BLOCKED_WORKERS
+                continue
+            news: SimpleQueue[None] = SimpleQueue()
+            self._holding_back.append(news)  # First, and the state is read again second.
+            if not self._urgent_jobs and self._blocked >= self._most_blocked:
+                with contextlib.suppress(Empty):
+                    news.get(timeout=seconds)
+            self._holding_back.remove(news)
+        return self._urgent_jobs.pop()
+
+    def _tell_those_holding_back(self) -> None:
+        for news in list(self._holding_back):
+            news.put(None)
+
+    def _count_as_busy(self, change: int) -> None:
+        if self._manage_blas:
+            try:
+                budget.adjust(self.size, change)
+            except Exception:
+                log.exception("the number of BLAS threads could not be set")
+
+    @contextlib.contextmanager
+    def outside_blas(self) -> Iterator[None]:
+        """Inside the block the calling worker leaves its share of the BLAS threads to others."""
+        self._count_as_busy(-1)
+        try:
+            yield
+        finally:
+            self._count_as_busy(+1)
+
+    def _retire(self) -> bool:
+        with self._lock:
+            if self._available <= self._wanted:
+                return False
+            # Counted out first: a job posted from here on starts a thread, or is seen below.
+            self._available -= 1
+            if (self._jobs or self._urgent_jobs) and self._available < self.size:
+                self._available += 1
+                return False
+            del self.threads[threading.current_thread()]
+            if not self._wanted:
+                self._signals.put(None)  # For the next sleeper.
+            return True
+
+    @contextlib.contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Let a temporary thread take the calling worker's place inside the block."""
+        if self._blocked >= MAX_BLOCKED_WORKERS and _waits_above() >= MAX_BLOCKED_WORKERS:
+            raise Overloaded(
+                f"{MAX_BLOCKED_WORKERS} workers are already blocked, each on the next. Do not "
+                "wait: return the future from the task, or pass it to submit as an argument."
+            )
+        with self._lock:
+            self._blocked += 1
+            self._available -= 1
+        self._count_as_busy(-1)
+        try:
+            track = current.track  # A profile must not count the wait as work.
+            with contextlib.nullcontext() if track is None else track.blocked():
+                self._find_stand_in()
+                yield
+        finally:
+            self._count_as_busy(+1)
+            with self._lock:
+                self._blocked -= 1
+                self._available += 1
+                if self._blocked < MAX_BLOCKED_WORKERS:
+                    self._most_blocked = MAX_BLOCKED_WORKERS
+            self._tell_those_holding_back()
+
+    def _find_stand_in(self) -> None:
+        """One must be left even with no job queued, since `post` has nobody to report to."""
+        try:
+            self._grow(1)
+        except NO_THREAD as error:
+            if not self._available:
+                raise Overloaded(
+                    "no thread can be started in place of this worker, so it must not block: "
+                    "return the future from the task, or pass it to submit as an argument"
+                ) from error
+
+    def counted(self, work: Callable[..., object]) -> Callable[..., None]:
+        """`work`, to be called once on some other thread. A closing engine waits for that."""
+
+        def call(*args: object) -> None:
+            try:
+                work(*args)
+            finally:
+                self._activity.end()
+
+        self._activity.begin()
+        return call
+
+    def stop(self) -> None:
+        """Let the threads end once the queue is empty. A late job still gets run."""
+        self._wanted = 0
+        self._signals.put(None)
+
+
+def _waits_above() -> int:
+    """How many workers are blocked on the calling one's work, each by way of the one before."""
+    depth, level = 0, [local.thread.work]
+    seen = set(level)
+    while True:
+        above: list[Future[Any] | None] = []
+        for future in level:
+            for listener in list(future._listeners) if future else ():
+                is_sleeper = isinstance(listener, Sleeper)
+                link: Any = getattr(listener, "work", None) if is_sleeper else listener
+                if isinstance(link, Future) and link not in seen:
+                    seen.add(link)
+                    (above if is_sleeper else level).append(link)
+        if not above:
+            return depth
+        depth, level = depth + 1, above

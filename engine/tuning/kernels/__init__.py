@@ -1,1 +1,0 @@
-"""What the nodes that tuning adds do at run time."""

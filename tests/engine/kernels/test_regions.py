@@ -1,0 +1,132 @@
+"""Regions as scripts and as ufunc calls, at row counts on each side of every change of method."""
+
+import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.ir.sizes import Symbol
+from anabranch.engine.kernels import regions
+from anabranch.engine.kernels.numba.scripts import tapered
+from anabranch.engine.kernels.numba.workshop import workshop
+from anabranch.engine.kernels.region_ufuncs import RegionUfuncs
+from tests.engine.kernels.tuned import (
+    Builder,
+    assert_same,
+    check_every_form,
+    normal,
+    scripted_jobs,
+    steps,
+    warm_up,
+)
+
+ROWS = [1, 2, 7, 48, 95, 96, 131, 700, 2500]
+
+
+def gated_block(rows, dtype="f4"):
+    """It reuses places, reads one intermediate twice, and has a column and a scalar as operands."""
+    b = Builder()
+    x, gain, offset = (b.input(normal(*s, dtype=dtype)) for s in [(rows, 200), (rows, 1), ()])
+
+    def layer(x, depth, width):
+        return b.linear(x, normal(width, depth, dtype=dtype) / 16, normal(width, dtype=dtype))
+
+    first = b.add__Tensor(layer(x, 200, 200), offset)
+    hidden = b.silu(layer(first, 200, 333))
+    second = b.layer_norm(b.add__Tensor(layer(hidden, 333, 200), first), [200])
+    third = b.mul__Tensor(b.add__Tensor(layer(second, 200, 200), x), gain)
+    graph = b.finish(b.softmax__int(layer(third, 200, 165), -1))
+    for value in (*graph.inputs, *(v for node in graph.block for v in node.outputs)):
+        if getattr(value.type, "shape", ())[:1] == (rows,):
+            type_ = value.type
+            value.type = type(type_)(type_.dtype, (Symbol("n"), type_.shape[1]), type_.example)
+    return graph, *b.inputs
+
+
+@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_any_number_of_rows_in_any_spacing(monkeypatch, threads, jit):
+    graph, x, gain, offset = gated_block(100)
+    filled, run = [], RegionUfuncs._run
+    monkeypatch.setattr(RegionUfuncs, "_run", lambda *args: filled.append(1) or run(*args))
+    with ab.Engine(threads=threads) as engine:
+        program = engine.compile(graph, jit=jit)
+        assert len(steps(program)) == 1
+        warm_up(program, x, gain, offset)
+        for rows in ROWS:
+            x, gain = normal(rows, 400), normal(rows, 1)
+            for given in (x[:, :200], x[::-1, 200:], np.broadcast_to(x[:1, :200], (rows, 200))):
+                inputs = given, gain, offset
+                expected = ab.interpret(graph, *inputs)
+                assert_same(program.submit(*inputs).result(), expected)
+                workshop.finish()
+                filled.clear()
+                with scripted_jobs() as jobs:
+                    assert_same(program.submit(*inputs).result(), expected)
+                assert (len(jobs), bool(filled)) == (jit, not jit)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_sizes_that_come_in_turn_are_planned_once_each(engine, monkeypatch, jit):
+    planned, plan = [], regions._plan
+    monkeypatch.setattr(regions, "_plan", lambda *args: planned.append(1) or plan(*args))
+    graph, x, gain, offset = gated_block(210)
+    program = engine.compile(graph, jit=jit)
+    for rows in [*range(1, 201)] * 2:
+        program(x[:rows], gain[:rows], offset)
+    assert len(planned) == 200
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+def test_a_gelu_that_overflows_on_its_way_gives_no_warning(engine, rows):
+    b = Builder()
+    graph = b.finish(b.gelu(b.linear(b.input(normal(rows, 200)), normal(900, 200), normal(900))))
+    x = b.inputs[0] * 100
+    x[1, 0], x[2] = np.nan, x[2] * 1e25
+    with warnings.catch_warnings(action="error"):
+        check_every_form(engine, graph, x[:1].repeat(rows, 0))
+        check_every_form(engine, graph, x)
+
+
+def test_rows_that_a_script_cannot_read_are_left_to_the_members(engine):
+    graph, x, gain, offset = gated_block(100)
+    program = check_every_form(engine, graph, x, gain, offset)
+    inputs = normal(100, 400)[:, ::2], gain, offset
+    for runner in (program, engine.compile(graph, jit=False)):
+        assert_same(runner(*inputs), ab.interpret(graph, *inputs))
+
+
+def test_runs_at_the_same_time_keep_their_own_answers(engine):
+    graph, x, gain, offset = gated_block(100)
+    program = check_every_form(engine, graph, x, gain, offset)
+    inputs = [(normal(rows, 200), normal(rows, 1), offset) for rows in ROWS[1:-1] * 2]
+    expected = [ab.interpret(graph, *each) for each in inputs]
+    with ThreadPoolExecutor(3) as callers:
+        answers = list(callers.map(lambda each: program(*each), inputs * 10))
+    assert_same(tuple(answers), tuple(expected * 10))
+
+
+def test_a_scripted_region_still_raises_under_errstate(engine):
+    x, weights = normal(64, 200), normal(200, 200)
+    program = check_every_form(engine, ab.trace(lambda x: np.exp(x @ weights / 100) + 1, x), x)
+    with scripted_jobs() as jobs:
+        program(x)
+    assert jobs
+    with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+        program(x * 1e4)
+
+
+def test_tapered_pieces_cover_their_total_in_whole_units():
+    rng = random.Random(0)
+    for _ in range(2000):
+        total, hands, unit = rng.randint(1, 3000), rng.randint(1, 9), rng.choice([1, 6, 64])
+        least = rng.randint(0, 300)
+        most = rng.randint(1, 600)
+        starts, lengths = zip(*tapered(total, hands, least, most, unit), strict=True)
+        assert list(starts) == [sum(lengths[:i]) for i in range(len(lengths))]
+        assert sum(lengths) == total and min(lengths) > 0
+        assert not any(start % unit for start in starts)
+        assert max(lengths) < most + unit + least // 2 + 1

@@ -1,0 +1,28 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.programs.interface import Interface, interface_of
+
+
+def test_a_program_and_its_graph_are_described_alike(engine):
+    def bump(x, y):
+        y += 1
+        return ab.task(np.copy, ordered=True)(x), y
+
+    graph = ab.trace(bump, np.ones(3), np.ones(2, np.int32))
+    remote = SimpleNamespace(_interface=lambda: Interface.of_graph(graph))
+    for interface in map(interface_of, [engine.compile(graph), remote]):
+        types = {name: str(type_) for name, type_ in interface.inputs.items()}
+        assert types == {"x": "float64[3]", "y": "int32[2]"}
+        assert str(interface.output.items[1]) == "int32[2]"
+        assert interface.state == ("has the ordered task 'copy'",)
+        assert interface.written_inputs == ("y",)
+        assert interface.signature.bind([1], {"y": 2}) == [1, 2]
+
+
+def test_what_is_no_program_is_named():
+    with pytest.raises(TypeError, match=r"engine\.compile.*<Graph"):
+        interface_of(ab.Graph())
