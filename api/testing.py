@@ -8,7 +8,7 @@ from typing import Any
 from anabranch.devices import Device, DeviceLike, Stream
 from anabranch.devices.errors import WrongDevice
 from anabranch.devices.sim.array import launch
-from anabranch.devices.sim.clocks import SimLane, machine
+from anabranch.devices.sim.clocks import SimStream, machine
 
 __all__ = ["hold", "inject_fault", "kernel"]
 
@@ -28,9 +28,9 @@ def hold(stream_or_device: Stream | DeviceLike) -> AbstractContextManager[None]:
     """
     if not isinstance(stream_or_device, Stream):
         return machine.hold(_simulated(stream_or_device), None)
-    device, lane = _simulated(stream_or_device.device), stream_or_device._lane
-    assert isinstance(lane, SimLane)
-    return machine.hold(device, lane)
+    device, stream = _simulated(stream_or_device.device), stream_or_device._backend_stream
+    assert isinstance(stream, SimStream)
+    return machine.hold(device, stream)
 
 
 def inject_fault(device: DeviceLike, error: BaseException) -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ class Event(ABC):
         # Of two events with one source, that with the greater order implies the other.
         self._order = order
         self._inherited = False
-        self._loan = source.loans if isinstance(source, Lane) else 0
+        self._loan = source.loans if isinstance(source, BackendStream) else 0
         self._fired = False  # As far as has been seen. After a fault there is no asking.
 
     def query(self) -> bool:
@@ -85,7 +85,7 @@ class Event(ABC):
         raise NotImplementedError
 
 
-class Lane(ABC):
+class BackendStream(ABC):
     """A back end's own stream. It outlives its `Stream` for as long as it has work queued."""
 
     def __init__(self, device: Device) -> None:
@@ -161,18 +161,18 @@ class Backend(ABC):
     def namespace(self, device: Device) -> Any: ...
 
     @abstractmethod
-    def new_lane(self, device: Device) -> Lane: ...
+    def new_stream(self, device: Device) -> BackendStream: ...
 
     @abstractmethod
-    def current_lane(self, device: Device) -> Lane: ...
+    def current_backend_stream(self, device: Device) -> BackendStream: ...
 
     @abstractmethod
-    def default_lane(self, device: Device) -> Lane: ...
+    def default_stream(self, device: Device) -> BackendStream: ...
 
     def current_work(self) -> Sequence[Event]:
         """Events after the unfinished work of this thread's current streams. It never raises."""
-        lanes = map(self.current_lane, list(self.devices_in_use))
-        return [event for lane in lanes if (event := lane.backlog())]
+        streams = map(self.current_backend_stream, list(self.devices_in_use))
+        return [event for stream in streams if (event := stream.backlog())]
 
     def selected_device(self, entered: Device) -> Device:
         """The current device, given that of the innermost `with stream:`."""
@@ -209,7 +209,7 @@ class Backend(ABC):
         """An array over the memory of one of those, ready on the current stream."""
         raise NotImplementedError
 
-    def library_lanes(self, device: Device) -> Iterable[Lane]:
+    def library_streams(self, device: Device) -> Iterable[BackendStream]:
         """Other libraries' streams there that count among this thread's current ones."""
         return ()
 

@@ -6,7 +6,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.checks import collector
 from anabranch.devices.pool import POOL_STREAMS
 from anabranch.devices.stream import enter, leave
@@ -20,7 +20,7 @@ class Capture(ABC):
     the pool of `home`, the one stream that launches the graph, so dropping it needs no event.
     """
 
-    def __init__(self, home: Lane) -> None:
+    def __init__(self, home: BackendStream) -> None:
         self.home = home
         self.allocations = self.nbytes = self.largest = 0
         # Each launch sets these flags anew, and whoever launches it must check them.
@@ -28,7 +28,7 @@ class Capture(ABC):
         self._memory: list[object] = []
         # Streams that no other thread knows of: a query or a wait would spoil the capture.
         # Each has its last event, and the least recently used comes first.
-        self._tips: dict[Lane, Event] = {}
+        self._tips: dict[BackendStream, Event] = {}
 
     def __enter__(self) -> Capture:
         self._origin = self._new_branch()
@@ -42,33 +42,33 @@ class Capture(ABC):
 
     def add(self, work: Callable[[], object], after: Sequence[Event] = ()) -> Event:
         """Record what `work` queues, to follow only the work behind `after`."""
-        lane = self._branch_after(after)
+        stream = self._branch_after(after)
         for event in after:
-            if event._source is not lane:
-                lane.wait(event)
+            if event._source is not stream:
+                stream.wait(event)
         collect, collector.collect = collector.collect, lambda *check: self.checks.append(check)
-        enter(lane)
+        enter(stream)
         try:
             self._record(work)
         finally:
             leave()
             collector.collect = collect
-        event = lane.record()
-        del self._tips[lane]
-        self._tips[lane] = event
+        event = stream.record()
+        del self._tips[stream]
+        self._tips[stream] = event
         return event
 
-    def _branch_after(self, after: Sequence[Event]) -> Lane:
+    def _branch_after(self, after: Sequence[Event]) -> BackendStream:
         for event in after:
             if self._tips[event._source] is event:
                 return event._source  # type: ignore[no-any-return]
         if len(self._tips) == POOL_STREAMS:
             return next(iter(self._tips))
-        lane = self._new_branch() if self._tips else self._origin
-        if lane is not self._origin:
-            lane.wait(self._start)
-        self._tips[lane] = self._start
-        return lane
+        stream = self._new_branch() if self._tips else self._origin
+        if stream is not self._origin:
+            stream.wait(self._start)
+        self._tips[stream] = self._start
+        return stream
 
     def __exit__(self, kind: object, *details: object) -> None:
         try:
@@ -84,9 +84,9 @@ class Capture(ABC):
             del self._origin, self._start
 
     def _rejoin(self) -> None:
-        for lane in self._tips:
-            if lane is not self._origin:
-                self._origin.wait(lane.record())
+        for stream in self._tips:
+            if stream is not self._origin:
+                self._origin.wait(stream.record())
 
     def _retain(self, memory: object, nbytes: int) -> None:
         self._memory.append(memory)
@@ -99,20 +99,20 @@ class Capture(ABC):
         """Queue all of the recorded work on `home`."""
 
     @abstractmethod
-    def _new_branch(self) -> Lane: ...
+    def _new_branch(self) -> BackendStream: ...
 
     @abstractmethod
-    def _begin(self, origin: Lane) -> None: ...
+    def _begin(self, origin: BackendStream) -> None: ...
 
     @abstractmethod
     def _record(self, work: Callable[[], object]) -> None:
         """Call `work`, passing what it allocates to `_retain`. Its branch is current."""
 
     @abstractmethod
-    def _end(self, origin: Lane) -> None: ...
+    def _end(self, origin: BackendStream) -> None: ...
 
 
-def capture_for(home: Lane) -> Capture:
+def capture_for(home: BackendStream) -> Capture:
     """A capture to be launched on `home`, which is an accelerator's stream and is current."""
     module = importlib.import_module(f"anabranch.devices.{home.device.kind}.capture")
     capture: Capture = module.CAPTURE(home)

@@ -6,11 +6,11 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.device import CPU, Device, backend_of, device_of
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
-from anabranch.devices.stream import current_lane, enter, leave, wait_for
+from anabranch.devices.stream import current_backend_stream, enter, leave, wait_for
 from anabranch.devices.threads import after_fork
 
 
@@ -60,7 +60,7 @@ class FlagCheck(Check):
         super().__init__((), ())
         self.error = error
         self._flags = flags  # On the host once it has been sent.
-        self._made = current_lane(device_of(flags) or CPU).record()
+        self._made = current_backend_stream(device_of(flags) or CPU).record()
 
     def _judge(self) -> BaseException | None:
         return self.error if self._flags.any() else None
@@ -72,21 +72,21 @@ class FlagCheck(Check):
             return None
         if self.events:
             return self._judge()
-        if device not in _idle_lanes:
-            _idle_lanes[device] = backend_of(device).new_lane(device)
-        with _after([self], _idle_lanes[device]):
+        if device not in _idle_streams:
+            _idle_streams[device] = backend_of(device).new_stream(device)
+        with _after([self], _idle_streams[device]):
             return self.error if backend_of(device).download(flags, blocking=True).any() else None
 
 
-_idle_lanes: dict[Device, Lane] = {}  # They only copy what has been computed already.
-after_fork(_idle_lanes.clear)
+_idle_streams: dict[Device, BackendStream] = {}  # They only copy what has been computed already.
+after_fork(_idle_streams.clear)
 
 
 @contextlib.contextmanager
-def _after(checks: Sequence[FlagCheck], lane: Lane) -> Iterator[None]:
+def _after(checks: Sequence[FlagCheck], stream: BackendStream) -> Iterator[None]:
     for check in checks:
-        wait_for(lane, check._made)
-    enter(lane)
+        wait_for(stream, check._made)
+    enter(stream)
     try:
         yield
     finally:
@@ -109,13 +109,13 @@ def send(checks: Sequence[FlagCheck]) -> None:
             pool.give_back([spare])
 
 
-def _download(checks: Sequence[FlagCheck], lane: Lane) -> None:
-    backend, flags = backend_of(lane.device), [check._flags for check in checks]
-    with _after(checks, lane):
+def _download(checks: Sequence[FlagCheck], stream: BackendStream) -> None:
+    backend, flags = backend_of(stream.device), [check._flags for check in checks]
+    with _after(checks, stream):
         joint = backend.any_of_each(flags) if len(flags) > 1 else flags[0][None]
         arriving = backend.download(joint, blocking=False)
-    event = lane.record()
-    event._inherited = lane is not checks[-1]._made._source  # No later run need follow it there.
+    event = stream.record()
+    event._inherited = stream is not checks[-1]._made._source  # No later run need follow it there.
     hold_until(event, (*flags, joint, arriving))
     for position, check in enumerate(checks):
         check._flags, check.events = arriving[position, ...], [event]

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.backend import Array, Backend, Event, Lane, OnFired
+from anabranch.devices.backend import Array, Backend, BackendStream, Event, OnFired
 from anabranch.devices.device import CPU, Device, own_streams
 from anabranch.devices.threads import log, start_afresh
 
@@ -23,8 +23,8 @@ from anabranch.devices.threads import log, start_afresh
 class CpuEvent(Event):
     __slots__ = ("_listeners",)
 
-    def __init__(self, lane: Lane, order: int) -> None:
-        super().__init__(lane, order)
+    def __init__(self, stream: BackendStream, order: int) -> None:
+        super().__init__(stream, order)
         self._listeners: list[OnFired] = []
 
     def _poll(self) -> bool:
@@ -69,7 +69,7 @@ def _taken(errors: list[BaseException]) -> list[BaseException]:
     return taken
 
 
-class CpuLane(Lane):
+class CpuStream(BackendStream):
     """It takes no lock, so a signal handler or a finalizer may submit to it at any moment."""
 
     def __init__(self) -> None:
@@ -107,7 +107,7 @@ class CpuLane(Lane):
         self._enqueue(int)  # First, since it raises if there is no thread to be had.
         self._unfinished.append(None)
         self._enqueue(partial(contextvars.copy_context().run, self._attempt, job))
-        if self is _current.lane and _current.served is not self._jobs:
+        if self is _current.stream and _current.served is not self._jobs:
             _current.jobs, _current.last_job = _current.jobs + 1, self.record()
 
     def record(self) -> Event:
@@ -135,15 +135,15 @@ class CpuLane(Lane):
             raise errors[0]
 
     def enter(self) -> Any:
-        previous, _current.lane = _current.lane, self
+        previous, _current.stream = _current.stream, self
         return previous
 
     def leave(self, token: Any) -> None:
-        _current.lane = token
+        _current.stream = token
 
 
 class _Current(threading.local):
-    lane = CpuLane()
+    stream = CpuStream()
     jobs = 0  # That this thread has given to its current stream, with an event after the last.
     last_job: Event | None = None
     served: object = None  # The queue of the stream whose thread this is.
@@ -157,10 +157,10 @@ def host_work() -> Event | None:
 
     All threads share the default stream, so of that one only this thread's own jobs count.
     """
-    lane, last = _current.lane, _current.last_job
-    if lane is not _Current.lane:
-        return None if _current.served is lane._jobs else lane.unfinished_work()
-    return last if last and last._source is lane and lane.busy() and not last._fired else None
+    stream, last = _current.stream, _current.last_job
+    if stream is not _Current.stream:
+        return None if _current.served is stream._jobs else stream.unfinished_work()
+    return last if last and last._source is stream and stream.busy() and not last._fired else None
 
 
 def host_jobs() -> int:
@@ -177,14 +177,14 @@ class CpuBackend(Backend):
     def namespace(self, device: Device) -> Any:
         return np
 
-    def new_lane(self, device: Device) -> Lane:
-        return CpuLane()
+    def new_stream(self, device: Device) -> BackendStream:
+        return CpuStream()
 
-    def current_lane(self, device: Device) -> Lane:
-        return _current.lane
+    def current_backend_stream(self, device: Device) -> BackendStream:
+        return _current.stream
 
-    def default_lane(self, device: Device) -> Lane:
-        return _Current.lane
+    def default_stream(self, device: Device) -> BackendStream:
+        return _Current.stream
 
     def device_of(self, array: Array) -> Device:
         return CPU

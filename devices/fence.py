@@ -6,11 +6,16 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Array, Event, Lane, OnFired
+from anabranch.devices.backend import Array, BackendStream, Event, OnFired
 from anabranch.devices.checks import Check, outstanding
 from anabranch.devices.device import CPU, Device, accelerators, backend_of
 from anabranch.devices.holdings import Group, Held, Noted
-from anabranch.devices.stream import current_device, current_lane, lane_for_arrays, wait_for
+from anabranch.devices.stream import (
+    current_backend_stream,
+    current_device,
+    stream_for_arrays,
+    wait_for,
+)
 from anabranch.devices.structure import ATOMS, find_arrays
 
 _FEW, _FEW_CHECKS = 24, 4
@@ -52,10 +57,10 @@ class Fence:
     __slots__ = (
         "arrays",
         "checks",
+        "completions",
         "device",
         "events",
         "hand_offs",
-        "landings",
         "recorded",
         "scope",
     )
@@ -78,7 +83,7 @@ class Fence:
         self.checks = checks
         self.scope = scope
         self.recorded = recorded
-        self.landings: list[Any] = []  # The futures layer caches its wait for the events here.
+        self.completions: list[Any] = []  # The futures layer caches its wait for the events here.
 
     def but(self, **changes: Any) -> Fence:
         names = ("events", "hand_offs", "arrays", "device", "checks", "scope", "recorded")
@@ -129,26 +134,28 @@ class Fence:
         for hand_off in self.hand_offs:
             hand_off._acknowledge()
 
-    def order(self, lane: Lane) -> None:
-        """Make `lane` wait for all the work that may touch its device's memory."""
-        device = lane.device
+    def order(self, stream: BackendStream) -> None:
+        """Make `stream` wait for all the work that may touch its device's memory."""
+        device = stream.device
         is_touched = device in self.scope or device in self.homes()
         for event in self.events:
             source = event._source.device
             if source is device or (is_touched and source.kind == device.kind):
-                wait_for(lane, event)
+                wait_for(stream, event)
 
     def order_current_streams(self) -> None:
         """Make this thread's current streams wait, and keep the memory safe for their reads."""
         self.accept_hand_offs()
         for device in self.scope.union(self.devices(), self.homes()):
             if device is not CPU and device not in faults.failed:
-                self.order(lane_for_arrays(device))
-                for lane in backend_of(device).library_lanes(device):  # Its inputs may be theirs.
-                    self.order(lane)
+                self.order(stream_for_arrays(device))
+                for stream in backend_of(device).library_streams(
+                    device
+                ):  # Its inputs may be theirs.
+                    self.order(stream)
         for group in self.arrays:
-            for lane in group.library_lanes():
-                self.order(lane)
+            for stream in group.library_streams():
+                self.order(stream)
             group.lend(to_any_user_stream=False)
 
     def accept_finished(self) -> None:
@@ -203,10 +210,10 @@ class FinishedWork:
                 self._parts.pop(part, None)
 
     def fence(self) -> Fence | None:
-        return join(list(self._parts)) if self._parts else None
+        return merge_fences(list(self._parts)) if self._parts else None
 
 
-def join(fences: Iterable[Fence | None]) -> Fence | None:
+def merge_fences(fences: Iterable[Fence | None]) -> Fence | None:
     """One fence for all of `fences`. The first that names a device gives it."""
     parts = list(dict.fromkeys(fence for fence in fences if fence is not None))
     if len(parts) < 2:
@@ -239,7 +246,7 @@ def device_arrays(value: object) -> list[Array]:
     return find_arrays(value, tuple(backend.array_type for backend in backends))
 
 
-def capture(
+def record_fence(
     arrays: Sequence[Array], after: Fence | None = None, foreign: Group | None = None
 ) -> Fence | None:
     """The fence of `arrays` and `foreign` ones, as produced by this thread's current streams.
@@ -254,7 +261,11 @@ def capture(
     groups = [group for group in (Noted(arrays) if arrays else None, foreign) if group]
     homes = dict.fromkeys([device for group in groups for device in group.devices])
     covered = after.devices() if after.recorded is None else after.recorded
-    events = [current_lane(device).record_or_finish() for device in homes if device not in covered]
+    events = [
+        current_backend_stream(device).record_or_finish()
+        for device in homes
+        if device not in covered
+    ]
     events += foreign.library_work() if foreign else ()
     return Fence(
         latest([*after.events, *events]) if events else after.events,

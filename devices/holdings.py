@@ -9,13 +9,13 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.device import Device, backend_of, device_of
 from anabranch.devices.lifetime import lend, root_of
-from anabranch.devices.stream import current_lane, lane_for_arrays
+from anabranch.devices.stream import current_backend_stream, stream_for_arrays
 
 LARGE = 32
-_LANES_REMEMBERED, _CONTAINERS_REMEMBERED = 128, 16
+_STREAMS_REMEMBERED, _CONTAINERS_REMEMBERED = 128, 16
 
 
 class Group:
@@ -45,7 +45,7 @@ class Group:
     def note_hold(self, event: Event) -> None:
         """Hear that it is kept until `event`, on a stream that is not the pool's."""
 
-    def library_lanes(self) -> Iterable[Lane]:
+    def library_streams(self) -> Iterable[BackendStream]:
         """For another library's arrays: the streams on which this thread would use them."""
         return ()
 
@@ -60,7 +60,7 @@ class Held(Group):
     __slots__ = ("__weakref__", "_arrays", "_passed", "devices")
 
     def __init__(self, arrays: Sequence[Array]) -> None:
-        self._passed: dict[Lane, Event] = {}
+        self._passed: dict[BackendStream, Event] = {}
         self._arrays = dict(zip(map(id, arrays), arrays, strict=True))
         self.devices = devices_of(arrays)
 
@@ -73,14 +73,19 @@ class Held(Group):
     def lend(self, to_any_user_stream: bool) -> None:
         for array in self._arrays.values():
             if device := device_of(array):
-                lend(array, device, current_lane(device), to_any_user_stream=to_any_user_stream)
+                lend(
+                    array,
+                    device,
+                    current_backend_stream(device),
+                    to_any_user_stream=to_any_user_stream,
+                )
 
     def note_hold(self, event: Event) -> None:
         self._passed[event._source] = event
 
     def __del__(self) -> None:
-        for lane, event in getattr(self, "_passed", {}).items():
-            backend_of(lane.device).released(self._arrays.values(), event)
+        for stream, event in getattr(self, "_passed", {}).items():
+            backend_of(stream.device).released(self._arrays.values(), event)
 
 
 class Noted(Group):
@@ -94,7 +99,9 @@ class Noted(Group):
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._references: list[weakref.ref[Array]] = []
         self._held: weakref.ref[Held] | None = None
-        self._lent: dict[tuple[weakref.ref[Lane], bool], int] = {}  # How many, from the first on.
+        self._lent: dict[
+            tuple[weakref.ref[BackendStream], bool], int
+        ] = {}  # How many, from the first on.
         self.devices = devices_of(arrays)
         self._add(arrays)
 
@@ -118,18 +125,18 @@ class Noted(Group):
 
     def borrow(self) -> None:
         for device in self.devices:
-            self._lend_to(current_lane(device), False)
+            self._lend_to(current_backend_stream(device), False)
 
     def lend(self, to_any_user_stream: bool) -> None:
         for device in self.devices:
-            self._lend_to(lane_for_arrays(device), to_any_user_stream)
+            self._lend_to(stream_for_arrays(device), to_any_user_stream)
 
-    def _lend_to(self, lane: Lane, to_any_user_stream: bool) -> None:
-        key, count = (weakref.ref(lane), to_any_user_stream), len(self._references)
+    def _lend_to(self, stream: BackendStream, to_any_user_stream: bool) -> None:
+        key, count = (weakref.ref(stream), to_any_user_stream), len(self._references)
         for reference in self._references[self._lent.get(key, 0) : count]:
-            if device_of(array := reference()) is lane.device:
-                lend(array, lane.device, lane, to_any_user_stream=to_any_user_stream)
-        if len(self._lent) > _LANES_REMEMBERED:
+            if device_of(array := reference()) is stream.device:
+                lend(array, stream.device, stream, to_any_user_stream=to_any_user_stream)
+        if len(self._lent) > _STREAMS_REMEMBERED:
             self._lent.clear()
         self._lent[key] = count
 

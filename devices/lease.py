@@ -8,17 +8,17 @@ from itertools import chain
 from typing import Any
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Event, Lane
+from anabranch.devices.backend import BackendStream, Event
 from anabranch.devices.cpu import host_jobs, host_work
 from anabranch.devices.device import CPU, Device, accelerators, backend_of
-from anabranch.devices.fence import Fence, join, latest
+from anabranch.devices.fence import Fence, latest, merge_fences
 from anabranch.devices.holdings import Group
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.reach import Reach
 from anabranch.devices.stream import (
+    current_backend_stream,
     current_device,
-    current_lane,
     enter,
     entered_device,
     leave,
@@ -69,7 +69,11 @@ def with_origin(
         return after
     concerned = {*devices, *(after.homes() if after else ())}
     events = [event for event in origin.events if event._source.device in concerned]
-    return join([after, Fence(events, origin.hand_offs)]) if events or origin.hand_offs else after
+    return (
+        merge_fences([after, Fence(events, origin.hand_offs)])
+        if events or origin.hand_offs
+        else after
+    )
 
 
 def host_work_since(jobs: int) -> Fence | None:
@@ -104,8 +108,8 @@ class Lease:
         device: Where it must run. Otherwise that is where its arrays lie, or else `default`, or
             else where its input was made.
         devices: Further ones that it needs.
-        lane: A stream to use on its device, in place of the pool's.
-        state_lanes: For code with state: the one stream that it uses on each device that it has
+        stream: A stream to use on its device, in place of the pool's.
+        state_streams: For code with state: the one stream that it uses on each device that it has
             ever needed. It may keep any array and drop it in a later call, which is safe only if
             it is known in advance which stream that call will read it on.
     """
@@ -119,8 +123,8 @@ class Lease:
         device: Device | None = None,
         default: Device | None = None,
         devices: Iterable[Device] = (),
-        lane: Lane | None = None,
-        state_lanes: dict[Device, Lane] | None = None,
+        stream: BackendStream | None = None,
+        state_streams: dict[Device, BackendStream] | None = None,
     ) -> None:
         after = after or Fence()
         self._inputs = [group.for_reader() for group in after.arrays]
@@ -140,25 +144,25 @@ class Lease:
         self.fence = (with_origin(after, origin, self.devices) or after).with_scope(homes)
         self.reaches_a_device = bool(self.devices)
         self.origin = origin
-        self.has_state = state_lanes is not None
-        self._own_lanes = {lane.device: lane} if lane else {}
-        if state_lanes is not None:
-            for new in set(self.devices) - state_lanes.keys():
-                state_lanes[new] = backend_of(new).new_lane(new)
-            self._own_lanes = state_lanes
-        self._entered: list[tuple[Lane, bool]] = []  # Each with whether it is the pool's.
+        self.has_state = state_streams is not None
+        self._own_streams = {stream.device: stream} if stream else {}
+        if state_streams is not None:
+            for new in set(self.devices) - state_streams.keys():
+                state_streams[new] = backend_of(new).new_stream(new)
+            self._own_streams = state_streams
+        self._entered: list[tuple[BackendStream, bool]] = []  # Each with whether it is the pool's.
         self._reached: list[Group] = []
         self._named: set[Device] = set()
         self._is_stepping = False
         self.searches = True  # Otherwise it goes by what it found when it was last entered.
-        self._others: dict[Device, Lane] = {}  # The current streams of the other devices.
-        self._outer: dict[Device, Lane] | None = None
+        self._others: dict[Device, BackendStream] = {}  # The current streams of the other devices.
+        self._outer: dict[Device, BackendStream] | None = None
         self._host_jobs = 0
         self._depth = 0
 
     def follow(self, origin: Fence) -> None:
         """Before it is entered: come after a second thread's streams too."""
-        self.origin = join([self.origin, origin])
+        self.origin = merge_fences([self.origin, origin])
         self.fence = with_origin(self.fence, origin, self.devices) or self.fence
 
     def __enter__(self) -> Lease:
@@ -185,40 +189,40 @@ class Lease:
         after = with_origin(self.fence, self.origin, others) or self.fence
         after.accept_hand_offs()
         self._host_jobs = host_jobs()
-        outer = current_device() if self._own_lanes and self.device is CPU else None
+        outer = current_device() if self._own_streams and self.device is CPU else None
         for device in others:
-            if device in self._own_lanes:
+            if device in self._own_streams:
                 self._enter(device, after)
-            after.order(lane := current_lane(device))
-            if device in self._named or device in self._own_lanes:
-                self._others[device] = lane
+            after.order(stream := current_backend_stream(device))
+            if device in self._named or device in self._own_streams:
+                self._others[device] = stream
         if outer is not None and self._entered:
             self._keep_current(outer)
         for device in self.devices:
             self._enter(device, after)
             for event in after.events:
                 if event._source.device.kind == device.kind:
-                    wait_for(current_lane(device), event)
+                    wait_for(current_backend_stream(device), event)
         for group in (*self._inputs, *self._reached):
             group.borrow()
-            for lane in group.library_lanes():
-                after.order(lane)
+            for stream in group.library_streams():
+                after.order(stream)
         for group in self._inputs if self.has_state else ():
             group.lend(to_any_user_stream=False)
 
     def _enter(self, device: Device, after: Fence) -> None:
-        own = self._own_lanes.get(device)
-        lane = own or pool_of(device).take(after=after.events)[0]
+        own = self._own_streams.get(device)
+        stream = own or pool_of(device).take(after=after.events)[0]
         try:
-            enter(lane)
+            enter(stream)
         except BaseException:
-            pool_of(device).give_back([] if own else [lane])
+            pool_of(device).give_back([] if own else [stream])
             raise
-        self._entered.append((lane, not own))
+        self._entered.append((stream, not own))
 
     def _keep_current(self, device: Device) -> None:
-        enter(lane := current_lane(device))
-        self._entered.append((lane, False))
+        enter(stream := current_backend_stream(device))
+        self._entered.append((stream, False))
 
     def _search(self) -> tuple[list[Group], set[Device]]:
         if not self.code:
@@ -230,7 +234,7 @@ class Lease:
     def _other_devices(self) -> list[Device]:
         """Those that it does not need, and goes on without if they have failed."""
         reached = [device for held in self._reached for device in held.devices]
-        others = dict.fromkeys([*reached, *self._own_lanes, *self._others])
+        others = dict.fromkeys([*reached, *self._own_streams, *self._others])
         return [d for d in others if d not in self.devices and d not in faults.failed]
 
     def __exit__(self, kind: object = None, *exception: object) -> None:
@@ -256,13 +260,17 @@ class Lease:
         used = [device for device in others if device in self._named or device in self._others]
         self.reaches_a_device |= bool(used)
         # Whatever it returned, since it may have written in place.
-        own = [lane.record_or_finish() for lane, _ in self._entered if lane.device in self.devices]
+        own = [
+            stream.record_or_finish()
+            for stream, _ in self._entered
+            if stream.device in self.devices
+        ]
         held = [*self._inputs, *self._reached]
         own += [event for group in held for event in group.library_work()]
         for event in own:
             hold_until(event, held)  # Even for nothing, so that it is seen to fire before a fault.
         for device in others:
-            if backlog := current_lane(device).backlog():
+            if backlog := current_backend_stream(device).backlog():
                 for group in held:
                     group.note_hold(backlog)
                 hold_until(backlog, held)
@@ -298,10 +306,10 @@ class Lease:
         self._is_stepping = True
         return bool(self.reaches_a_device or self.fence.events or self._search()[0])
 
-    def cover(self, lanes: dict[Device, Lane]) -> None:
-        """Add the work on `lanes`, which code that needed no streams at first has come to use."""
+    def cover(self, streams: dict[Device, BackendStream]) -> None:
+        """Add the work on `streams`, which code that needed no streams at first has come to use."""
         with self:
-            self._others |= lanes
+            self._others |= streams
 
     def reached_arrays(self) -> set[object]:
         return {key for group in self._reached for key in group.identities()}
@@ -319,16 +327,18 @@ class Lease:
         """`fence`, from any thread, while the block may still be running."""
         try:
             events = [
-                lane.record_or_finish() for lane, _ in list(self._entered) if lane.device is not CPU
+                stream.record_or_finish()
+                for stream, _ in list(self._entered)
+                if stream.device is not CPU
             ]
-            events += filter(None, [lane.backlog() for lane in list(self._others.values())])
+            events += filter(None, [stream.backlog() for stream in list(self._others.values())])
         except Exception:  # The device has failed.
             events = []
         return self.fence.with_scope(event._source.device for event in events).order_only(events)
 
     def _leave_streams(self) -> None:
         while self._entered:
-            lane, is_borrowed = self._entered.pop()
+            stream, is_borrowed = self._entered.pop()
             leave()
             if is_borrowed:
-                pool_of(lane.device).give_back([lane])
+                pool_of(stream.device).give_back([stream])

@@ -18,12 +18,12 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.device import CPU, Device, backend_of
 from anabranch.devices.threads import FREE_THREADED, NO_THREAD, after_fork, guarded, start_afresh
 
 _RECHECK_SECONDS = 0.25
-_FEW_LANES = 16
+_FEW_STREAMS = 16
 
 _held: dict[object, tuple[Event, Sequence[object]]] = {}
 
@@ -57,21 +57,23 @@ def root_of(array: Array) -> Array:
     return array if array.base is None else array.base
 
 
-def lend(array: Array, device: Device, lane: Lane, *, to_any_user_stream: bool = False) -> None:
-    """Keep `array`'s memory from reuse until `lane` has passed whatever it queues meanwhile."""
-    _loans.add(root_of(array), backend_of(device).memory_of(array), lane, to_any_user_stream)
+def lend(
+    array: Array, device: Device, stream: BackendStream, *, to_any_user_stream: bool = False
+) -> None:
+    """Keep `array`'s memory from reuse until `stream` has passed whatever it queues meanwhile."""
+    _loans.add(root_of(array), backend_of(device).memory_of(array), stream, to_any_user_stream)
 
 
-def note_user_lane(lane: Lane) -> None:
-    """Count `lane` among the streams on which users may read a finished value."""
-    if lane.device is not CPU:
-        _loans.add_user_lane(lane)
+def note_user_stream(stream: BackendStream) -> None:
+    """Count `stream` among the streams on which users may read a finished value."""
+    if stream.device is not CPU:
+        _loans.add_user_stream(stream)
 
 
 class _Loan(weakref.ref[Any]):
-    __slots__ = ("device", "lanes", "memory", "prune_at", "to_any_user_stream")
+    __slots__ = ("device", "memory", "prune_at", "streams", "to_any_user_stream")
     device: Device
-    lanes: set[Lane]
+    streams: set[BackendStream]
     memory: object
     prune_at: int
     to_any_user_stream: bool
@@ -89,8 +91,8 @@ def _references_when_unshared() -> int:
 class _Loans:
     def __init__(self) -> None:
         self._unshared = _references_when_unshared()
-        self._user_lanes: dict[Device, list[Lane]] = {}
-        self._prune_at = _FEW_LANES
+        self._user_streams: dict[Device, list[BackendStream]] = {}
+        self._prune_at = _FEW_STREAMS
         self.reset()
 
     def reset(self) -> None:
@@ -107,17 +109,19 @@ class _Loans:
         self._dead.put(loan)
         self._wake.put(None)
 
-    def add(self, root: Array, memory: object, lane: Lane, to_any_user_stream: bool) -> None:
+    def add(
+        self, root: Array, memory: object, stream: BackendStream, to_any_user_stream: bool
+    ) -> None:
         with self._lock:
             loan = self._by_memory.get(id(memory))
             if loan is None:
                 loan = self._by_memory[id(memory)] = _Loan(root, self._died)
-                loan.memory, loan.device = memory, lane.device
-                loan.lanes, loan.prune_at, loan.to_any_user_stream = set(), _FEW_LANES, False
-            if len(loan.lanes) >= loan.prune_at:
-                loan.lanes = {kept for kept in loan.lanes if not kept.is_abandoned()}
-                loan.prune_at = max(_FEW_LANES, 2 * len(loan.lanes))
-            loan.lanes.add(lane)
+                loan.memory, loan.device = memory, stream.device
+                loan.streams, loan.prune_at, loan.to_any_user_stream = set(), _FEW_STREAMS, False
+            if len(loan.streams) >= loan.prune_at:
+                loan.streams = {kept for kept in loan.streams if not kept.is_abandoned()}
+                loan.prune_at = max(_FEW_STREAMS, 2 * len(loan.streams))
+            loan.streams.add(stream)
             loan.to_any_user_stream |= to_any_user_stream
             needs_reaper, self._has_reaper = not self._has_reaper, True
         if needs_reaper:  # Outside the lock, which a finalizer on the new thread may want.
@@ -129,13 +133,13 @@ class _Loans:
                 self._has_reaper = False
                 self.collect()
 
-    def add_user_lane(self, lane: Lane) -> None:
+    def add_user_stream(self, stream: BackendStream) -> None:
         with self._lock:
-            lanes = self._user_lanes.setdefault(lane.device, [])
-            if len(lanes) >= self._prune_at:
-                lanes[:] = [kept for kept in lanes if not kept.is_abandoned()]
-                self._prune_at = max(_FEW_LANES, 2 * len(lanes))
-            lanes.append(lane)
+            streams = self._user_streams.setdefault(stream.device, [])
+            if len(streams) >= self._prune_at:
+                streams[:] = [kept for kept in streams if not kept.is_abandoned()]
+                self._prune_at = max(_FEW_STREAMS, 2 * len(streams))
+            streams.append(stream)
 
     def _reap(self) -> None:
         while True:
@@ -152,24 +156,24 @@ class _Loans:
         dead, self._aliased = self._aliased, []
         while not self._dead.empty():
             dead.append(self._dead.get())
-        by_lane: dict[Lane, list[object]] = {}
+        by_stream: dict[BackendStream, list[object]] = {}
         for loan in dead:
             # An alias without a base, as from as_strided, can outlive its root.
             if loan.references() > self._unshared:
                 self._aliased.append(loan)
                 continue
             del self._by_memory[id(loan.memory)]
-            for lane in self._lanes_of(loan):
-                by_lane.setdefault(lane, []).append(loan.memory)
-        for lane, memories in by_lane.items():
-            if event := lane.backlog():
+            for stream in self._streams_of(loan):
+                by_stream.setdefault(stream, []).append(loan.memory)
+        for stream, memories in by_stream.items():
+            if event := stream.backlog():
                 hold_until(event, memories)
 
-    def _lanes_of(self, loan: _Loan) -> Iterable[Lane]:
+    def _streams_of(self, loan: _Loan) -> Iterable[BackendStream]:
         if loan.to_any_user_stream:
-            default = backend_of(loan.device).default_lane(loan.device)
-            return loan.lanes.union([default], self._user_lanes.get(loan.device, ()))
-        return loan.lanes
+            default = backend_of(loan.device).default_stream(loan.device)
+            return loan.streams.union([default], self._user_streams.get(loan.device, ()))
+        return loan.streams
 
 
 _loans = _Loans()

@@ -7,43 +7,43 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from anabranch.devices.backend import Event, Lane
+from anabranch.devices.backend import BackendStream, Event
 from anabranch.devices.device import CPU, Device, DeviceLike, accelerators, backend_of
-from anabranch.devices.lifetime import note_user_lane
+from anabranch.devices.lifetime import note_user_stream
 from anabranch.devices.structure import Opaque
 
 
 class _Entered(threading.local):
     def __init__(self) -> None:
-        self.stack: list[tuple[Lane, Any, object]] = []
-        self.used: dict[Device, Lane] | None = None
+        self.stack: list[tuple[BackendStream, Any, object]] = []
+        self.used: dict[Device, BackendStream] | None = None
 
 
 _entered = _Entered()
 
 
-def enter(lane: Lane, keep_alive: object = None) -> None:
-    """Make `lane` and its device current on this thread, until the matching `leave()`."""
-    _entered.stack.append((lane, lane.enter(), keep_alive))
+def enter(stream: BackendStream, keep_alive: object = None) -> None:
+    """Make `stream` and its device current on this thread, until the matching `leave()`."""
+    _entered.stack.append((stream, stream.enter(), keep_alive))
 
 
 def leave() -> None:
-    lane, token, _ = _entered.stack.pop()
-    lane.leave(token)
+    stream, token, _ = _entered.stack.pop()
+    stream.leave(token)
 
 
-def note_streams_in(used: dict[Device, Lane] | None) -> dict[Device, Lane] | None:
+def note_streams_in(used: dict[Device, BackendStream] | None) -> dict[Device, BackendStream] | None:
     """Have `used` collect the streams that this thread gets arrays on. Returns what did before."""
     outer, _entered.used = _entered.used, used
     return outer
 
 
-def lane_for_arrays(device: Device) -> Lane:
-    """`current_lane`, for a thread that is about to have arrays there, and may queue kernels."""
-    lane = current_lane(device)
-    if _entered.used is not None and not lane.is_users:
-        _entered.used[device] = lane
-    return lane
+def stream_for_arrays(device: Device) -> BackendStream:
+    """The current stream, for a thread that will soon have arrays there and may queue kernels."""
+    stream = current_backend_stream(device)
+    if _entered.used is not None and not stream.is_users:
+        _entered.used[device] = stream
+    return stream
 
 
 def entered_device() -> Device:
@@ -52,16 +52,16 @@ def entered_device() -> Device:
     return stack[-1][0].device if stack else CPU
 
 
-def current_lane(device: Device) -> Lane:
-    return backend_of(device).current_lane(device)
+def current_backend_stream(device: Device) -> BackendStream:
+    return backend_of(device).current_backend_stream(device)
 
 
-def wait_for(lane: Lane, event: Event) -> None:
-    """Order `lane` after `event`. Between two back ends only the host can carry the order."""
-    if event._source is lane:
+def wait_for(stream: BackendStream, event: Event) -> None:
+    """Order `stream` after `event`. Between two back ends only the host can carry the order."""
+    if event._source is stream:
         return
-    if lane.device is CPU or lane.device.kind == event._source.device.kind:
-        lane.wait(event)
+    if stream.device is CPU or stream.device.kind == event._source.device.kind:
+        stream.wait(event)
     else:
         event.synchronize()
 
@@ -73,31 +73,31 @@ class Stream(Opaque):
     `await` inside the block.
     """
 
-    __slots__ = ("__weakref__", "_lane")
+    __slots__ = ("__weakref__", "_backend_stream")
 
     def __init__(self, device: DeviceLike) -> None:
         device = Device(device)
-        self._adopt(backend_of(device).new_lane(device))
-        self._lane.is_users = True
-        note_user_lane(self._lane)
+        self._adopt(backend_of(device).new_stream(device))
+        self._backend_stream.is_users = True
+        note_user_stream(self._backend_stream)
 
-    def _adopt(self, lane: Lane) -> None:
-        self._lane = lane
-        lane.handle = weakref.ref(self)
+    def _adopt(self, stream: BackendStream) -> None:
+        self._backend_stream = stream
+        stream.handle = weakref.ref(self)
 
     @property
     def device(self) -> Device:
         """The device that it belongs to."""
-        return self._lane.device
+        return self._backend_stream.device
 
     @property
     def native(self) -> Any:
         """The `cupy.cuda.Stream` behind a CUDA stream; None on other devices."""
-        return self._lane.native
+        return self._backend_stream.native
 
     def record(self) -> Event:
         """Return an event that fires once the work queued so far has finished."""
-        return self._lane.record()
+        return self._backend_stream.record()
 
     def wait(self, event: Event) -> None:
         """Order later work after `event`.
@@ -107,11 +107,11 @@ class Stream(Opaque):
         """
         if not isinstance(event, Event):
             raise TypeError(f"expected an Event from Stream.record(), got {type(event).__name__}")
-        wait_for(self._lane, event)
+        wait_for(self._backend_stream, event)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Sleep until the work queued so far has finished, and raise its first error."""
-        self._lane.synchronize(timeout)
+        self._backend_stream.synchronize(timeout)
 
     def submit(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Run `fn(*args)` in stream order, with this stream current.
@@ -124,23 +124,23 @@ class Stream(Opaque):
             with self:
                 fn(*args, **kwargs)
 
-        self._lane.submit(job)
+        self._backend_stream.submit(job)
 
     def __enter__(self) -> Stream:
-        enter(self._lane, self)
+        enter(self._backend_stream, self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         leave()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other._lane is self._lane
+        return isinstance(other, Stream) and other._backend_stream is self._backend_stream
 
     def __hash__(self) -> int:
-        return hash(self._lane)
+        return hash(self._backend_stream)
 
     def __repr__(self) -> str:
-        return f"<{self._lane}>"
+        return f"<{self._backend_stream}>"
 
 
 def current_device() -> Device:
@@ -153,9 +153,9 @@ def current_device() -> Device:
 
 def current_stream(device: DeviceLike | None = None) -> Stream:
     """This thread's current stream on `device`, by default on the current device."""
-    lane = current_lane(current_device() if device is None else Device(device))
-    stream: Stream | None = lane.handle()
+    backend_stream = current_backend_stream(current_device() if device is None else Device(device))
+    stream: Stream | None = backend_stream.handle()
     if stream is None:
         stream = object.__new__(Stream)
-        stream._adopt(lane)
+        stream._adopt(backend_stream)
     return stream

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from functools import cache
 from typing import ClassVar, Self
 
-from anabranch.devices.backend import Lane
+from anabranch.devices.backend import BackendStream
 from anabranch.devices.errors import DeviceError
 
 
@@ -18,7 +18,7 @@ class Stamp(ABC):
     is_simulated: ClassVar[bool]
 
     @abstractmethod
-    def __init__(self, lane: Lane) -> None: ...
+    def __init__(self, stream: BackendStream) -> None: ...
 
     @abstractmethod
     def seconds_since(self, other: Self) -> float | None:
@@ -34,9 +34,9 @@ def _stamp_class(kind: str) -> type[Stamp]:
     return found
 
 
-def stamp(lane: Lane) -> Stamp | None:
-    """Queue a timestamp on `lane`. None if the device refuses: its work will report a fault."""
+def stamp(stream: BackendStream) -> Stamp | None:
+    """Queue a timestamp on `stream`. None if the device refuses: its work will report a fault."""
     try:
-        return _stamp_class(lane.device.kind)(lane)
+        return _stamp_class(stream.device.kind)(stream)
     except (DeviceError, MemoryError):
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.backend import Array, Lane
+from anabranch.devices.backend import Array, BackendStream
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import CPU, Device, DeviceLike, backend_of, device_of
 from anabranch.devices.errors import InputError, WrongDevice
@@ -14,7 +14,14 @@ from anabranch.devices.fence import device_arrays
 from anabranch.devices.foreign import as_array, is_foreign, is_on_gpu
 from anabranch.devices.lifetime import hold_until, lend
 from anabranch.devices.pool import pool_of
-from anabranch.devices.stream import Stream, current_lane, enter, lane_for_arrays, leave, wait_for
+from anabranch.devices.stream import (
+    Stream,
+    current_backend_stream,
+    enter,
+    leave,
+    stream_for_arrays,
+    wait_for,
+)
 from anabranch.devices.structure import find_arrays, map_leaves
 from anabranch.devices.subclasses import lost_meaning
 
@@ -35,23 +42,23 @@ def to_device(x: Any, device: DeviceLike) -> Any:
             x = as_array(x)
     if target is CPU:
         return to_host(x)
-    lane = lane_for_arrays(target)
+    stream = stream_for_arrays(target)
     _follow_host_stream()
 
     def move(array: Any) -> Any:
         source = device_of(array)
         if source is None or source is target:
-            return bring(array, lane)
-        source_lane = current_lane(source)
+            return bring(array, stream)
+        source_stream = current_backend_stream(source)
         if source.kind != target.kind:
-            return bring(to_host(array), lane)
-        wait_for(lane, source_lane.record())
-        moved = bring(array, lane)
+            return bring(to_host(array), stream)
+        wait_for(stream, source_stream.record())
+        moved = bring(array, stream)
         # Otherwise the caller's next write to the source could overtake the copy.
-        wait_for(source_lane, lane.record())
+        wait_for(source_stream, stream.record())
         return moved
 
-    enter(lane)
+    enter(stream)
     try:
         return map_leaves(x, move)
     finally:
@@ -71,7 +78,7 @@ def to_host(x: Any) -> Any:
         if device is None:
             return array
         # Our own wait first, since the driver's cannot be interrupted.
-        current_lane(device).synchronize(None)
+        current_backend_stream(device).synchronize(None)
         return backend_of(device).download(array, blocking=True)
 
     _follow_host_stream()
@@ -95,15 +102,15 @@ def record_stream(x: Any, stream: Stream) -> None:
         device = device_of(array)
         if device is None or device.kind != stream.device.kind:
             raise WrongDevice(f"an array on {device} cannot be used by a stream of {stream.device}")
-        lend(array, device, stream._lane)
+        lend(array, device, stream._backend_stream)
 
 
-def bring(array: Any, lane: Lane) -> Any:
-    """Queue a copy of `array` on `lane`, which is current and already ordered after its producer.
+def bring(array: Any, stream: BackendStream) -> Any:
+    """Queue a copy of `array` on `stream`, which is current and already ordered after its producer.
 
     What is no array, or is on that device, is returned as it is.
     """
-    target = lane.device
+    target = stream.device
     backend = backend_of(target)
     if isinstance(array, np.ndarray):
         if array.dtype.hasobject or array.dtype.kind in "SUMm":
@@ -111,32 +118,32 @@ def bring(array: Any, lane: Lane) -> Any:
         if loss := lost_meaning(array):
             raise InputError(f"on {target}, {loss}")
         moved, staging = backend.upload(array, target, blocking=False)
-        hold_until(lane.record(), (moved, staging))
+        hold_until(stream.record(), (moved, staging))
         return moved
     source = device_of(array)
     if source is None or source is target:
         return array
     if source.kind != target.kind:
         raise WrongDevice(f"cannot copy from {source} to {target}: go through to_host()")
-    packed = array if array.flags.c_contiguous else _pack(array, source, lane)
+    packed = array if array.flags.c_contiguous else _pack(array, source, stream)
     moved = backend.copy_across(packed, target)
-    hold_until(lane.record(), (array, packed, moved))
+    hold_until(stream.record(), (array, packed, moved))
     return moved
 
 
-def _pack(array: Array, source: Device, reader: Lane) -> Array:
+def _pack(array: Array, source: Device, reader: BackendStream) -> Array:
     """A contiguous copy, made on the array's own device at this point in `reader`'s order."""
     pool = pool_of(source)
-    (lane,) = pool.take()
-    enter(lane)
+    (stream,) = pool.take()
+    enter(stream)
     try:
-        wait_for(lane, reader.record())
+        wait_for(stream, reader.record())
         packed = array.copy(order="C")
-        wait_for(reader, lane.record())
+        wait_for(reader, stream.record())
         return packed
     finally:
         leave()
-        pool.give_back([lane])
+        pool.give_back([stream])
 
 
 def start_download(array: Any) -> Any:
@@ -145,5 +152,5 @@ def start_download(array: Any) -> Any:
     if device is None:
         return array
     host = backend_of(device).download(array, blocking=False)
-    hold_until(current_lane(device).record(), (array, host))
+    hold_until(current_backend_stream(device).record(), (array, host))
     return host

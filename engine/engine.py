@@ -16,11 +16,11 @@ from anabranch.engine.compiler.compiling import compile_graph
 from anabranch.engine.ir import Graph
 from anabranch.engine.ordering.reentry import Interrupted, has_a_handlers_arguments, interrupted
 from anabranch.engine.profiling.profile import MAX_SPANS, Profile
-from anabranch.engine.profiling.profiler import Recorder
+from anabranch.engine.profiling.profiler import Profiler
 from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import exiting  # noqa: F401  # It registers itself.
 from anabranch.engine.runtime.jobs import Job
-from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Core
+from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
 from anabranch.engine.threads import blas  # It registers itself.
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
@@ -45,13 +45,13 @@ class Engine(Opaque):
     def __init__(self, threads: int | None = None, manage_blas: bool = True) -> None:
         _require_count("threads", threads, 1)
         blas.budget.rescan()
-        self._core = Core(threads or blas.usable_cores(), manage_blas)
-        weakref.finalize(self, self._core.let_go).atexit = False
+        self._scheduler = Scheduler(threads or blas.usable_cores(), manage_blas)
+        weakref.finalize(self, self._scheduler.let_go).atexit = False
 
     @property
     def threads(self) -> int:
         """The number of workers, without those that stand in for blocked ones."""
-        return self._core.workers.size
+        return self._scheduler.workers.size
 
     @overload
     def submit(
@@ -66,12 +66,12 @@ class Engine(Opaque):
         values; a failed one fails this future without a call. `fn` may be a task, may return a
         future, and may be a coroutine function, which runs on your event loop if you have one.
         """
-        core = self._core
-        if core.closing:
-            core.require_open()
+        scheduler = self._scheduler
+        if scheduler.closing:
+            scheduler.require_open()
         if not callable(fn):
             raise TypeError(f"submit needs a function, got {fn!r}")
-        return Job(core, fn, args, kwargs, context_for_work(callers_loop()))
+        return Job(scheduler, fn, args, kwargs, context_for_work(callers_loop()))
 
     def compile(
         self,
@@ -102,7 +102,7 @@ class Engine(Opaque):
             jit: Whether fused groups become Numba kernels, where the `jit` extra is installed.
             capture: Whether stretches of small device kernels are replayed as CUDA graphs.
         """
-        self._core.require_open()
+        self._scheduler.require_open()
         _require_count("seed", seed, 0)
         _require_count("max_in_flight", max_in_flight, 1)
         _require_count("max_queued", max_queued, 0)
@@ -112,7 +112,7 @@ class Engine(Opaque):
         compiled = compile_graph(
             graph, device, placement, output_device, optimize, memory_limit, jit, capture
         )
-        return Program(self, self._core, compiled, seed, max_in_flight, max_queued)
+        return Program(self, self._scheduler, compiled, seed, max_in_flight, max_queued)
 
     @contextlib.contextmanager
     def profile(self, max_spans: int = MAX_SPANS) -> Iterator[Profile]:
@@ -121,14 +121,14 @@ class Engine(Opaque):
         Leaving the block waits for nothing. Recording stops at `max_spans` nodes and transfers.
         """
         _require_count("max_spans", max_spans, 1)
-        core = self._core
-        recorder = Recorder(max_spans or MAX_SPANS, self.threads)
+        scheduler = self._scheduler
+        profiler = Profiler(max_spans or MAX_SPANS, self.threads)
         try:
-            core.start_recording(recorder)
-            yield Profile(recorder)
+            scheduler.start_recording(profiler)
+            yield Profile(profiler)
         finally:
-            if core.recorder is recorder:
-                core.recorder = None
+            if scheduler.profiler is profiler:
+                scheduler.profiler = None
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new work, finish the rest, and end every future that this engine gave out.
@@ -137,20 +137,20 @@ class Engine(Opaque):
         With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
         A task, a signal handler or a finalizer may call it, and then does not wait for itself.
         """
-        core = self._core
+        scheduler = self._scheduler
         if sys.is_finalizing():  # Exit has closed it, and its threads are gone.
             return
         try:
             broken_in_on = interrupted()
-            if core.is_own_work() or broken_in_on is Interrupted.OUR_CODE:
-                core.close(cancel)  # A wait would hold up what it waits for.
+            if scheduler.is_own_work() or broken_in_on is Interrupted.OUR_CODE:
+                scheduler.close(cancel)  # A wait would hold up what it waits for.
             elif broken_in_on is Interrupted.OTHER_CODE:
-                _wait_until_closed(core, core.close(cancel), lambda: True)
+                _wait_until_closed(scheduler, scheduler.close(cancel), lambda: True)
             else:
-                closed = core.close(cancel, running_loop(), may_block=True)
-                _wait_until_closed(core, closed, has_a_handlers_arguments)
+                closed = scheduler.close(cancel, running_loop(), may_block=True)
+                _wait_until_closed(scheduler, closed, has_a_handlers_arguments)
         except INTERRUPTS as interrupt:
-            core.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
+            scheduler.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
             raise
 
     def __enter__(self) -> Engine:
@@ -167,27 +167,31 @@ class Engine(Opaque):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        core, cancel = self._core, kind is not None
-        if kind is GeneratorExit or core.is_own_work():  # It may not await, or would for itself.
-            core.close(cancel)
+        scheduler, cancel = self._scheduler, kind is not None
+        if (
+            kind is GeneratorExit or scheduler.is_own_work()
+        ):  # It may not await, or would for itself.
+            scheduler.close(cancel)
             return
         try:
             if not cancel:
-                await core.close(False, may_block=True)
+                await scheduler.close(False, may_block=True)
         except GeneratorExit:
-            core.close(True)
+            scheduler.close(True)
             raise
         except BaseException:
-            await despite_cancels(core.close(True, may_block=True))
+            await despite_cancels(scheduler.close(True, may_block=True))
             raise
-        await despite_cancels(core.close(cancel, may_block=True))
+        await despite_cancels(scheduler.close(cancel, may_block=True))
 
 
-def _wait_until_closed(core: Core, closed: Future[None], has_broken_in: Callable[[], bool]) -> None:
+def _wait_until_closed(
+    scheduler: Scheduler, closed: Future[None], has_broken_in: Callable[[], bool]
+) -> None:
     """What is left may need a lock that the interrupted code holds. It then goes on without us."""
     unfinished = None
     while not closed.done():
-        if unfinished == (unfinished := len(core.pending)):
+        if unfinished == (unfinished := len(scheduler.pending)):
             if not has_broken_in():
                 block(closed, None, None)
             return

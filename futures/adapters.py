@@ -151,15 +151,17 @@ class _Relay:
         self._deliver = deliver
 
     def _fire(self, source: Future[Any], thread: ThreadState) -> None:
-        if source._fence is None or source._landing().done():
+        if source._fence is None or source._completion().done():
             self._deliver()
         else:
             # On a thread of its own, because the target runs its user's callbacks.
-            source._fence.notify(lambda error: spawn_or_call(partial(self._after_landing, source)))
+            source._fence.notify(
+                lambda error: spawn_or_call(partial(self._after_completion, source))
+            )
 
-    def _after_landing(self, source: Future[Any]) -> None:
+    def _after_completion(self, source: Future[Any]) -> None:
         with contextlib.suppress(Exception):
-            source._landing().wait()
+            source._completion().wait()
         self._deliver()
 
 
@@ -226,8 +228,8 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
     def advance() -> None:
         if target.done():
             return
-        if not (landing := future._landing()).done():
-            landing._subscribe(waiter)
+        if not (completion := future._completion()).done():
+            completion._subscribe(waiter)
             return
         try:
             value = future._finished_value()

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, cast
 
 from anabranch.devices.threads import nap
-from anabranch.futures.dependencies import hurry, upstream, waiting_for_itself
+from anabranch.futures.dependencies import expedite, upstream, waiting_for_itself
 from anabranch.futures.dispatch import Listener, ThreadState, Waiter, drain, local, note_wait
 from anabranch.futures.loops import Loop, running_loop
 
@@ -106,7 +106,7 @@ def _untangle(future: Future[Any], thread: ThreadState) -> None:
     if thread.depth and not future._state:
         drain(thread, thread.floor)
     if not future._state:
-        hurry(future)
+        expedite(future)
 
 
 def _warn(message: str) -> None:

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.futures.adapters import shared_adapter
 from anabranch.futures.blocking import Deadline, block
 from anabranch.futures.dispatch import Tally, ThreadState
-from anabranch.futures.future import SUCCEEDED, Future, News, landing_of, ready
+from anabranch.futures.future import SUCCEEDED, Future, News, completion_of, ready
 
 T = TypeVar("T")
 
@@ -108,7 +108,9 @@ class _All(_Collector, Tally):
         value: list[Any] = members
         if self._form != "futures":
             value = [m._value if m._state == SUCCEEDED else m._value.read() for m in members]
-        fence = join([member._all_work() for member in members if member._fence is not None])
+        fence = merge_fences(
+            [member._all_work() for member in members if member._fence is not None]
+        )
         return self._settle(SUCCEEDED, value, fence)
 
     def _stop(self) -> None:
@@ -127,7 +129,7 @@ class _Outcomes(_All):
     def _succeed_with(self, members: list[Future[Any]]) -> bool:
         self._on_device = {n: m for n, m in enumerate(members) if m._fence is not None}
         fences = [member._fence for member in self._on_device.values()]
-        self._passed = _All([*map(landing_of, fences)], "outcomes") if fences else ready([])
+        self._passed = _All([*map(completion_of, fences)], "outcomes") if fences else ready([])
         settled = super()._succeed_with(members)
         if settled:
             self._note_faults()
@@ -145,7 +147,7 @@ class _Outcomes(_All):
                 self._value[position] = error
         if faults:
             self._on_device = members = {n: m for n, m in members.items() if n not in faults}
-            self._fence = join([member._all_work() for member in members.values()])
+            self._fence = merge_fences([member._all_work() for member in members.values()])
 
     def _note_reader(self) -> None:
         self._note_faults()
@@ -153,8 +155,8 @@ class _Outcomes(_All):
             if member._has_failed():  # Its code may have gone on since the list was made.
                 member._follow_failed_work()
 
-    def _landing(self) -> Future[Any]:
-        return self._passed if self._state == SUCCEEDED else super()._landing()
+    def _completion(self) -> Future[Any]:
+        return self._passed if self._state == SUCCEEDED else super()._completion()
 
     def _order_current_streams(self, fence: Fence) -> None:
         if self._state == SUCCEEDED:
@@ -175,7 +177,7 @@ def _fault_of(fence: Fence | None) -> BaseException | None:
     try:
         if fence is not None:
             fence.raise_if_faulted()
-            return landing_of(fence).exception() if landing_of(fence).done() else None
+            return completion_of(fence).exception() if completion_of(fence).done() else None
     except Exception as error:
         return error
     return None
@@ -226,15 +228,15 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
 class _Unseen(Future[None]):
     """It never completes. It leads from a wait for the next member to all that are left."""
 
-    __slots__ = ("_is_hurried", "members")
+    __slots__ = ("_is_expedited", "members")
 
     def __init__(self, members: list[Future[Any]]) -> None:
         super().__init__()
-        self._is_hurried = False
+        self._is_expedited = False
         self.members = dict.fromkeys(members)
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
+    def _expedite(self) -> None:
+        self._is_expedited = True
 
     def _awaited(self) -> Iterable[Future[Any]]:
         return list(self.members)

@@ -35,11 +35,11 @@ after_fork(_live.clear)
 class Ending(Future[None]):
     """Completes once a coroutine has really ended, which after a cancel is later."""
 
-    __slots__ = ("_is_hurried", "coroutine", "waiters")
+    __slots__ = ("_is_expedited", "coroutine", "waiters")
 
     def __init__(self, coroutine: CoroutineFuture) -> None:
         super().__init__([])
-        self._is_hurried = False
+        self._is_expedited = False
         self.coroutine: CoroutineFuture | None = coroutine
         self.waiters: dict[Waiter, None] = {}
 
@@ -48,8 +48,8 @@ class Ending(Future[None]):
         _live.pop(self, None)
         self.try_set_result(None)
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
+    def _expedite(self) -> None:
+        self._is_expedited = True
 
     def _waiters(self) -> Iterable[Waiter]:
         return list(self.waiters)

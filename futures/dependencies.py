@@ -100,17 +100,17 @@ def cycles_in(graph: Graph) -> dict[Future[Any], Future[Any]]:
     return cycle_of
 
 
-def hurry(future: Future[Any]) -> None:
+def expedite(future: Future[Any]) -> None:
     """Bring forward the work that `future` waits for, so that few workers are blocked at a time.
 
-    A link that is hurried stays so, and passes that on to whatever it comes to wait for later.
+    A link that is expedited stays so, and passes that on to whatever it comes to wait for later.
     """
     unvisited, seen = [future], {future}
     while unvisited:
         link = unvisited.pop()
-        was_hurried = link._is_hurried
-        link._hurry()  # Before its links are read. It adds a link first, and then reads the mark.
-        for source in () if was_hurried else awaited_by(link):
+        was_expedited = link._is_expedited
+        link._expedite()  # Before its links are read. It adds a link, and then reads the mark.
+        for source in () if was_expedited else awaited_by(link):
             if source not in seen:
                 seen.add(source)
                 unvisited.append(source)

@@ -19,7 +19,7 @@ from weakref import ref
 
 from anabranch.devices import DeviceLike, faults
 from anabranch.devices.device import own_streams
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import origin_here
 from anabranch.devices.pytorch import unwatched, watch_for_cuda
 from anabranch.devices.structure import Opaque
@@ -83,7 +83,7 @@ class Future(Opaque, Generic[T]):
     _is_foreign = False  # Whether another library is to complete it.
     _is_in_line = False  # Whether it completes when earlier work has had its turn.
     # These two are slots in the subclasses that have a use for them.
-    _is_hurried = False
+    _is_expedited = False
     _runner: ThreadState | None = None  # The thread that is running its function.
 
     def __init__(self, devices: Iterable[DeviceLike] | None = None) -> None:
@@ -186,11 +186,15 @@ class Future(Opaque, Generic[T]):
     def _cover(self, work: Fence | None) -> None:
         """Its code has ended. If a cancel or a fault came first, readers now follow `work` too."""
         if work and work.events and self._has_failed() and work is not self._fence:
-            self._value.later_work = join([self._value.later_work, work.order_only()])
+            self._value.later_work = merge_fences([self._value.later_work, work.order_only()])
 
     def _all_work(self) -> Fence | None:
         """Its fence, and what its code went on to queue after a cancel or a fault."""
-        return join([self._fence, self._value.later_work]) if self._has_failed() else self._fence
+        return (
+            merge_fences([self._fence, self._value.later_work])
+            if self._has_failed()
+            else self._fence
+        )
 
     def _depend_on(self, fence: Fence | None) -> None:
         """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
@@ -225,7 +229,10 @@ class Future(Opaque, Generic[T]):
         try:
             fence, unfinished = fence_of(value, arrays, self._bound, after)
             if fence and fence.checks and not self._is_unchecked:
-                unfinished, fence = join([fence.verdict(), unfinished]), fence.but(checks=())
+                unfinished, fence = (
+                    merge_fences([fence.verdict(), unfinished]),
+                    fence.but(checks=()),
+                )
             has_passed = not unfinished or all(event._poll() for event in unfinished.events)
         except Exception as error:
             return self._fail(error, after and after.order_only())
@@ -281,7 +288,9 @@ class Future(Opaque, Generic[T]):
         return False
 
     def _take_outcome(self, source: Future[Any], after: Fence | None = None) -> bool:
-        fence = source._fence if after is None else join([source._fence, after.but(checks=())])
+        fence = (
+            source._fence if after is None else merge_fences([source._fence, after.but(checks=())])
+        )
         return self._settle(min(source._state, FAILED), source._value, fence)
 
     def _announce(self, settled: bool) -> bool:
@@ -366,8 +375,8 @@ class Future(Opaque, Generic[T]):
             deadline = Deadline(timeout)
             if not self._state:
                 block(self, timeout, async_form)
-            if self._fence is not None and not (landing := self._landing())._state:
-                block(landing, deadline.remaining(), async_form)
+            if self._fence is not None and not (completion := self._completion())._state:
+                block(completion, deadline.remaining(), async_form)
             return self._finished_value()
         finally:
             del self
@@ -377,15 +386,15 @@ class Future(Opaque, Generic[T]):
         try:
             if not self._state:
                 yield from until_done(self)
-            if self._fence is not None and not (landing := self._landing())._state:
-                yield from until_done(landing)
+            if self._fence is not None and not (completion := self._completion())._state:
+                yield from until_done(completion)
             return self._finished_value()
         finally:
             del self
 
-    def _landing(self) -> Future[None]:
+    def _completion(self) -> Future[None]:
         """A future for the end of this done future's device work. Only waiters may listen."""
-        return landing_of(self._fence if self._state == SUCCEEDED else None)
+        return completion_of(self._fence if self._state == SUCCEEDED else None)
 
     def _follow_failed_work(self) -> None:
         if fence := self._all_work():
@@ -403,7 +412,7 @@ class Future(Opaque, Generic[T]):
     def _finished_value(self) -> T:
         try:
             if self._fence is not None and self._state == SUCCEEDED:
-                self._landing().value()
+                self._completion().value()
                 self._fence.accept_finished()
             elif self._fence is not None and self._fence.has_passed():
                 self._fence.accept_finished()  # Otherwise only the current streams are ordered.
@@ -523,7 +532,7 @@ class Future(Opaque, Generic[T]):
         """Whether something is known to be working on it. A user's own may never complete."""
         return type(self) is not Future and type(self).__module__.startswith("anabranch.")
 
-    def _hurry(self) -> None:
+    def _expedite(self) -> None:
         """Hear that a worker is about to block on this future."""
 
     def _break_if_orphaned(self) -> None:
@@ -572,26 +581,26 @@ class News(Future[None]):
         return until_wound_up(self._subject())
 
 
-_LANDED = ready(None)
+_COMPLETED = ready(None)
 
 
-def landing_of(fence: Fence | None) -> Future[None]:
+def completion_of(fence: Fence | None) -> Future[None]:
     """A future that completes, on a thread that must not block, once `fence` has passed."""
     if fence is None or not fence.events:
-        return _LANDED
-    if not fence.landings:
-        landing: Future[None] = Underway()
+        return _COMPLETED
+    if not fence.completions:
+        completion: Future[None] = Underway()
 
-        def landed(error: BaseException | None) -> None:
+        def device_done(error: BaseException | None) -> None:
             if error is None:
-                landing._announce(landing._settle(SUCCEEDED, None, None))
+                completion._announce(completion._settle(SUCCEEDED, None, None))
             else:
-                landing._abandon(error)
+                completion._abandon(error)
 
-        fence.notify(landed)
-        fence.landings.append(landing)
+        fence.notify(device_done)
+        fence.completions.append(completion)
     # Threads that race to make one all get the first, or one that has waited could find it pending.
-    return fence.landings[0]  # type: ignore[no-any-return]
+    return fence.completions[0]  # type: ignore[no-any-return]
 
 
 # Last, because these build on Future and its methods hand out theirs.

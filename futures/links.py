@@ -15,16 +15,16 @@ from weakref import ref
 from anabranch.devices import CPU, current_stream, faults
 from anabranch.devices.cpu import host_jobs
 from anabranch.devices.device import has_streams, own_streams
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, host_work_since, is_on_host, origin_here
 from anabranch.devices.threads import log, spawn_or_call
 from anabranch.futures import adapters, coroutines
 from anabranch.futures.contexts import inherited_context
-from anabranch.futures.dependencies import hurry, needs
+from anabranch.futures.dependencies import expedite, needs
 from anabranch.futures.dispatch import ThreadState, dispatch, local
 from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import FAILED, SUCCEEDED, Executor, Future, landing_of
+from anabranch.futures.future import FAILED, SUCCEEDED, Executor, Future, completion_of
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 from anabranch.futures.stepping import discard
 
@@ -193,18 +193,18 @@ def _parent_died(child: Callable[[], Future[Any] | None], parent: object) -> Non
 
 
 class ThenOn(Then[T]):
-    __slots__ = ("_executor", "_is_hurried", "_job")
+    __slots__ = ("_executor", "_is_expedited", "_job")
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], executor: Executor):
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"executor must be an Engine or an Executor, got {executor!r}")
         super().__init__(parent, callback)
         self._executor = executor
-        self._is_hurried = False
+        self._is_expedited = False
         self._job: Future[Any] | None = None
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
+    def _expedite(self) -> None:
+        self._is_expedited = True
 
     def _awaited(self) -> Iterable[Future[Any]]:
         return filter(None, [self._job])
@@ -230,8 +230,8 @@ class ThenOn(Then[T]):
                     job = self._executor.submit(partial(self._run, source))
                 if isinstance(job, Future):
                     self._job = job
-                    if self._is_hurried:
-                        hurry(job)
+                    if self._is_expedited:
+                        expedite(job)
                 job.add_done_callback(self._job_ended)
         except Exception as error:
             return self if self._fail(error) else None
@@ -240,7 +240,7 @@ class ThenOn(Then[T]):
     def _run(self, source: Future[Any]) -> None:
         thread = local.thread
         if origin := self._origin:
-            landing_of(origin.on_host()).wait()
+            completion_of(origin.on_host()).wait()
         outer, thread.work = thread.work, self
         try:
             settled = Then._fire(self, source, thread)
@@ -279,13 +279,13 @@ def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, v
 class ThenAsync(Then[T]):
     """Listens twice: to its parent, and then to the future that the callback returned."""
 
-    __slots__ = ("_after", "_coroutine", "_following", "_is_hurried", "_loop")
+    __slots__ = ("_after", "_coroutine", "_following", "_is_expedited", "_loop")
     _flattens = True
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], loop: Loop | None):
         super().__init__(parent, callback)
         self._loop = loop
-        self._following = self._is_hurried = False
+        self._following = self._is_expedited = False
         self._after: Fence | None = None
         self._coroutine: Future[Any] | None = None
 
@@ -339,12 +339,12 @@ class ThenAsync(Then[T]):
         if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
             inner._listeners.pop(self, None)
             self._stop()
-        elif self._is_hurried:
-            hurry(inner)
+        elif self._is_expedited:
+            expedite(inner)
         return False
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
+    def _expedite(self) -> None:
+        self._is_expedited = True
 
     def _stop(self) -> None:
         super()._stop()
@@ -359,7 +359,7 @@ def follow(future: Future[Any], inner: Future[Any], after: Fence | None) -> bool
         after = after.but(device=None) if after.hand_offs else None
     if inner._state != SUCCEEDED or (after is None and not future._bound):
         return future._take_outcome(inner, after)
-    work = join([inner._fence, after and after.without_arrays()])
+    work = merge_fences([inner._fence, after and after.without_arrays()])
     return future._succeed(inner._value, work and work.but(recorded=None))
 
 

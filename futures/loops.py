@@ -18,7 +18,7 @@ from types import FrameType, coroutine
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.devices.threads import INTERRUPTS
-from anabranch.futures.dependencies import hurry
+from anabranch.futures.dependencies import expedite
 from anabranch.futures.dispatch import ThreadState, Waiter, coroutine_work, local, note_wait
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def _is_trio_innermost() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module in ("trio._core._run", "asyncio.base_events", "asyncio.runners"):
-            return bool(module == "trio._core._run")
+        if module in ("trio._scheduler._run", "asyncio.base_events", "asyncio.runners"):
+            return bool(module == "trio._scheduler._run")
         frame = frame.f_back
     return False
 
@@ -210,8 +210,8 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
         if own is not None or thread.work is not None:
             waiter.future, waiter.is_endless = future, bool(own and own.check_await(future))
             lists = note_wait(waiter, thread)
-            if own is None or own.ended._is_hurried:
-                hurry(future)
+            if own is None or own.ended._is_expedited:
+                expedite(future)
         future._listeners[waiter] = True
         if not future._state:
             yield from suspension()

@@ -1,4 +1,4 @@
-"""The device side of completing a future: where its value lives, and when it has landed."""
+"""The device side of completing a future: where its value lives, and when the device is done."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from anabranch.devices import CPU, Device, DeviceLike, device_of
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import WrongDevice
-from anabranch.devices.fence import UNSTARTED, Fence, capture, device_arrays, join
+from anabranch.devices.fence import UNSTARTED, Fence, device_arrays, merge_fences, record_fence
 from anabranch.devices.foreign import foreign_in
 from anabranch.devices.holdings import devices_of
 from anabranch.devices.lifetime import lend
-from anabranch.devices.stream import current_lane, entered_device
+from anabranch.devices.stream import current_backend_stream, entered_device
 from anabranch.devices.structure import ATOMS, find_arrays
 
 # The devices that a future's value may be on. None allows any; an empty set turns all this off.
@@ -45,7 +45,7 @@ def fence_of(
 ) -> tuple[Fence | None, Fence | None]:
     """Record the work behind `value`. Also returns what must pass before host code may see it."""
     if bound == ():
-        return capture(()), None
+        return record_fence(()), None
     searched = value if arrays is None else list(arrays)
     found, foreign = device_arrays(searched), foreign_in(searched)
     if bound and (strays := {*devices_of(found), *(foreign.devices if foreign else ())} - {*bound}):
@@ -53,11 +53,11 @@ def fence_of(
             f"the value is on {_listed(strays)}, but this future allows only {_listed(bound)}"
         )
     # With a set of devices, callbacks get streams in any case, so the current device matters.
-    fence = capture(found, after or (UNSTARTED if bound else None), foreign)
+    fence = record_fence(found, after or (UNSTARTED if bound else None), foreign)
     for array in found if after is None or after.recorded is not None else ():
         # The producer's stream need not be the one that allocated it.
         if (device := device_of(array)) and not (after and device in (after.recorded or ())):
-            lend(array, device, current_lane(device))
+            lend(array, device, current_backend_stream(device))
     if fence and not (fence.events or fence.hand_offs or fence.arrays or fence.checks or bound):
         fence = None
     unfinished = fence.on_host() if fence else None
@@ -75,11 +75,13 @@ def fence_of(
     if may_be_filling(on_host):
         covered = fence.devices() if fence else []
         events = [
-            current_lane(device).record_or_finish() for device in writers if device not in covered
+            current_backend_stream(device).record_or_finish()
+            for device in writers
+            if device not in covered
         ]
-        fence = join([fence, Fence(events)])
+        fence = merge_fences([fence, Fence(events)])
         if fence and not all(event._poll() for event in fence.events):
-            unfinished = join([unfinished, Fence(fence.events)])
+            unfinished = merge_fences([unfinished, Fence(fence.events)])
     return fence, unfinished
 
 

@@ -17,12 +17,12 @@ from functools import cache, partial
 from typing import Any
 
 from anabranch.devices import Device
-from anabranch.devices.backend import Lane
+from anabranch.devices.backend import BackendStream
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.pytorch import SteppedModes, inherited_modes, modes_here
 from anabranch.devices.stream import note_streams_in
-from anabranch.futures.future import landing_of
+from anabranch.futures.future import completion_of
 from anabranch.futures.loops import Loop, is_asyncio, until_done
 
 MAX_STEPS_AHEAD = 16
@@ -44,7 +44,7 @@ class OnStreams:
         self._lease = lease
         self._loop = loop
         self._is_helper = is_helper
-        self._met: dict[Device, Lane] = {}
+        self._met: dict[Device, BackendStream] = {}
         self._reached: set[object] = set()
         self._ahead: deque[Fence] = deque()
 
@@ -71,7 +71,7 @@ class OnStreams:
                 try:
                     resume = partial(steps.send, (yield request))
                     if len(self._ahead) >= MAX_STEPS_AHEAD:
-                        yield from until_done(landing_of(self._ahead.popleft()))
+                        yield from until_done(completion_of(self._ahead.popleft()))
                 except GeneratorExit:
                     steps.close()
                     raise

@@ -38,7 +38,7 @@ def queued(*futures):
 
 def until_quiet(engine):
     """Wait until no worker has anything left to do: all work is queued on a device, or waits."""
-    workers = engine._core.workers
+    workers = engine._scheduler.workers
     deadline = time.monotonic() + TIMEOUT
     while workers._unfinished:
         assert time.monotonic() < deadline
@@ -137,8 +137,8 @@ class CudaRig(Rig):
             self.spin(0.02, flag.ctypes.data)
         if stream is None:
             event = self._side.record()
-            for lane in pool_of(self.device)._by_age:
-                lane.wait(event)
+            for backend_stream in pool_of(self.device)._by_age:
+                backend_stream.wait(event)
         try:
             yield
         finally:

@@ -15,16 +15,16 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Array, Backend, Event, Lane
+from anabranch.devices.backend import Array, Backend, BackendStream, Event
 from anabranch.devices.cuda.flags import any_of_each
-from anabranch.devices.cuda.foreign import array_over, foreign_among, named_lanes
-from anabranch.devices.cuda.lanes import CudaLane, PerThreadDefaultLane
+from anabranch.devices.cuda.foreign import array_over, foreign_among, named_streams
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.cuda.statuses import reporting
+from anabranch.devices.cuda.streams import CudaStream, PerThreadDefaultStream
 from anabranch.devices.device import CPU, Device
 from anabranch.devices.errors import DeviceError
 from anabranch.devices.holdings import Group
-from anabranch.devices.lifetime import note_user_lane
+from anabranch.devices.lifetime import note_user_stream
 from anabranch.devices.pytorch import current_stream_on
 
 _NO_DEVICE = 100
@@ -33,7 +33,7 @@ _ALTERNATIVES = "Use 'cpu' or the simulated 'sim:0' instead, or remap it with pl
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.default_lanes: dict[Device, Lane] = {}
+        self.default_streams: dict[Device, BackendStream] = {}
 
 
 class _Handle(int):
@@ -46,11 +46,11 @@ class CudaBackend(Backend):
 
     def __init__(self) -> None:
         super().__init__()
-        self._lanes: weakref.WeakValueDictionary[tuple[int, int], Lane]
-        self._lanes = weakref.WeakValueDictionary()
+        self._streams: weakref.WeakValueDictionary[tuple[int, int], BackendStream]
+        self._streams = weakref.WeakValueDictionary()
         # Apart from those, since nothing of ours keeps these streams from being destroyed.
-        self._borrowed_lanes = self._lanes.copy()
-        self._default_lanes: dict[Device, Lane] = {}
+        self._borrowed_streams = self._streams.copy()
+        self._default_streams: dict[Device, BackendStream] = {}
         self._per_thread = _PerThread()
 
     @cached_property
@@ -79,41 +79,43 @@ class CudaBackend(Backend):
     def namespace(self, device: Device) -> Any:
         return cupy
 
-    def new_lane(self, device: Device) -> Lane:
+    def new_stream(self, device: Device) -> BackendStream:
         with reporting(device):
             stream = cupy.cuda.Stream(non_blocking=True)
-        lane = self._lanes[device.index, stream.ptr] = CudaLane(device, stream)
-        return lane
+        backend_stream = self._streams[device.index, stream.ptr] = CudaStream(device, stream)
+        return backend_stream
 
-    def current_lane(self, device: Device) -> Lane:
+    def current_backend_stream(self, device: Device) -> BackendStream:
         stream = cupy.cuda.get_current_stream(device.index)
         if stream.ptr == runtime.streamPerThread:
-            lanes = self._per_thread.default_lanes
-            if device not in lanes:
-                lanes[device] = PerThreadDefaultLane(device, stream)
-            return lanes[device]
+            streams = self._per_thread.default_streams
+            if device not in streams:
+                streams[device] = PerThreadDefaultStream(device, stream)
+            return streams[device]
         if not stream.ptr:
-            return self.default_lane(device)
-        lane = self._lanes.get((device.index, stream.ptr))
-        if lane is None:
-            lane = self._lanes[device.index, stream.ptr] = foreign = CudaLane(device, stream)
+            return self.default_stream(device)
+        backend_stream = self._streams.get((device.index, stream.ptr))
+        if backend_stream is None:
+            backend_stream = self._streams[device.index, stream.ptr] = foreign = CudaStream(
+                device, stream
+            )
             foreign.is_foreign = True
-            note_user_lane(lane)
-        return lane
+            note_user_stream(backend_stream)
+        return backend_stream
 
-    def lane_at(self, device: Device, pointer: int) -> Lane:
+    def stream_at(self, device: Device, pointer: int) -> BackendStream:
         """The stream with this handle, which may be another library's."""
         if pointer in (runtime.streamDefault, runtime.streamLegacy):
-            return self.default_lane(device)
+            return self.default_stream(device)
         if pointer == runtime.streamPerThread:
-            return PerThreadDefaultLane(device, cupy.cuda.Stream.ptds)
-        if (current := self.current_lane(device)).native.ptr == pointer:
+            return PerThreadDefaultStream(device, cupy.cuda.Stream.ptds)
+        if (current := self.current_backend_stream(device)).native.ptr == pointer:
             return current
         key = (device.index, pointer)
-        if lane := self._lanes.get(key) or self._borrowed_lanes.get(key):
-            return lane
-        lane = CudaLane(device, cupy.cuda.Stream.from_external(_Handle(pointer)))
-        return self._borrowed_lanes.setdefault(key, lane)
+        if stream := self._streams.get(key) or self._borrowed_streams.get(key):
+            return stream
+        stream = CudaStream(device, cupy.cuda.Stream.from_external(_Handle(pointer)))
+        return self._borrowed_streams.setdefault(key, stream)
 
     def foreign_among(self, objects: Iterable[object]) -> Group | None:
         return foreign_among(objects, self)
@@ -121,25 +123,25 @@ class CudaBackend(Backend):
     def array_over(self, foreign: object) -> Array:
         return array_over(foreign, self)
 
-    def library_lanes(self, device: Device) -> Iterable[Lane]:
-        return filter(None, [self._pytorch_lane(device), *named_lanes(device)])
+    def library_streams(self, device: Device) -> Iterable[BackendStream]:
+        return filter(None, [self._pytorch_stream(device), *named_streams(device)])
 
     def current_work(self) -> Sequence[Event]:
         work = super().current_work()
         if "torch" not in sys.modules:
             return work
-        lanes = {*filter(None, map(self._pytorch_lane, list(self.devices_in_use)))}
-        lanes -= {event._source for event in work}
-        return [*work, *filter(None, [lane.backlog() for lane in lanes])]
+        streams = {*filter(None, map(self._pytorch_stream, list(self.devices_in_use)))}
+        streams -= {event._source for event in work}
+        return [*work, *filter(None, [stream.backlog() for stream in streams])]
 
-    def _pytorch_lane(self, device: Device) -> Lane | None:
+    def _pytorch_stream(self, device: Device) -> BackendStream | None:
         pointer = current_stream_on(device.index)
-        return None if pointer is None else self.lane_at(device, pointer)
+        return None if pointer is None else self.stream_at(device, pointer)
 
-    def default_lane(self, device: Device) -> Lane:
-        lanes = self._default_lanes
-        return lanes.get(device) or lanes.setdefault(
-            device, CudaLane(device, cupy.cuda.Stream.null)
+    def default_stream(self, device: Device) -> BackendStream:
+        streams = self._default_streams
+        return streams.get(device) or streams.setdefault(
+            device, CudaStream(device, cupy.cuda.Stream.null)
         )
 
     def selected_device(self, entered: Device) -> Device:

@@ -8,14 +8,14 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Lane
+from anabranch.devices.backend import BackendStream
 from anabranch.devices.capture import Capture
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import DeviceError
 
 
 class CudaCapture(Capture):
-    def __init__(self, home: Lane) -> None:
+    def __init__(self, home: BackendStream) -> None:
         super().__init__(home)
         self._allocator = cupy.cuda.get_allocator()
         self._graph: Any = None
@@ -23,10 +23,10 @@ class CudaCapture(Capture):
     def launch(self) -> None:
         self._graph.launch(self.home.native)
 
-    def _new_branch(self) -> Lane:
-        return backend_of(self.home.device).new_lane(self.home.device)
+    def _new_branch(self) -> BackendStream:
+        return backend_of(self.home.device).new_stream(self.home.device)
 
-    def _begin(self, origin: Lane) -> None:
+    def _begin(self, origin: BackendStream) -> None:
         # The stricter modes would forbid the pool to grow.
         origin.native.begin_capture(mode=runtime.streamCaptureModeRelaxed)
 
@@ -47,7 +47,7 @@ class CudaCapture(Capture):
         self._retain(pointer, size)
         return pointer
 
-    def _end(self, origin: Lane) -> None:
+    def _end(self, origin: BackendStream) -> None:
         self._graph = origin.native.end_capture()
 
 

@@ -26,8 +26,8 @@ _ATTEMPTS = 8  # At a wait that a healthy device refuses.
 class CudaEvent(Event):
     __slots__ = ("native",)
 
-    def __init__(self, lane: Any, order: int, native: Any) -> None:
-        super().__init__(lane, order)
+    def __init__(self, stream: Any, order: int, native: Any) -> None:
+        super().__init__(stream, order)
         self.native = native
 
     def _poll(self) -> bool:

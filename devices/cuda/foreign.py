@@ -15,7 +15,7 @@ import cupy
 from cupy.cuda import runtime
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.device import Device, backend_of
 from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of, has_dlpack
@@ -32,21 +32,21 @@ if TYPE_CHECKING:
 class _Named:
     """A stream that an array's interface has named. It is valid only while that array lives."""
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane = lane
+    def __init__(self, stream: BackendStream) -> None:
+        self.stream = stream
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.named: WeakValueDictionary[Lane, _Named] = WeakValueDictionary()
+        self.named: WeakValueDictionary[BackendStream, _Named] = WeakValueDictionary()
 
 
 _per_thread = _PerThread()
 
 
-def named_lanes(device: Device) -> list[Lane]:
+def named_streams(device: Device) -> list[BackendStream]:
     """The streams of the arrays that this thread has handed over, and that are still in use."""
-    return [named.lane for named in _per_thread.named.values() if named.lane.device is device]
+    return [named.stream for named in _per_thread.named.values() if named.stream.device is device]
 
 
 def foreign_among(objects: Iterable[object], backend: CudaBackend) -> Group | None:
@@ -63,7 +63,7 @@ def array_over(foreign: Any, backend: CudaBackend) -> Array:
     with selecting(device.index):
         array = cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=owner))
     for event in owner.library_work():
-        wait_for(backend.current_lane(device), event)
+        wait_for(backend.current_backend_stream(device), event)
     return array
 
 
@@ -106,7 +106,7 @@ def _work_behind_dlpack(arrays: list[Any], device: Device) -> Event:
                 try:
                     array.__dlpack__(stream=follower.native.ptr)
                 except Exception:  # It cannot be exported, or the code has just deleted it.
-                    follower.wait(backend_of(device).default_lane(device).record())
+                    follower.wait(backend_of(device).default_stream(device).record())
         return follower.record_or_finish()
     finally:
         _followers(device).give_back(taken)
@@ -124,33 +124,33 @@ class Foreign(Group):
         """A failed device has no streams. Whatever needs it hears of that in another way."""
         return [entry for entry in self._arrays if entry[1] not in faults.failed]
 
-    def _lane_named_by(self, array: Any, device: Device) -> Lane | None:
+    def _stream_named_by(self, array: Any, device: Device) -> BackendStream | None:
         if isinstance(array, tensor_types()):
             pointer = modules["torch"].cuda.current_stream(device.index).cuda_stream
-            return self._backend.lane_at(device, pointer)
+            return self._backend.stream_at(device, pointer)
         if (pointer := (cuda_interface_of(array) or {}).get("stream")) is None:
             return None
-        lane = self._backend.lane_at(device, pointer)
-        self._named.add(_per_thread.named.setdefault(lane, _Named(lane)))
-        return lane
+        stream = self._backend.stream_at(device, pointer)
+        self._named.add(_per_thread.named.setdefault(stream, _Named(stream)))
+        return stream
 
-    def library_lanes(self) -> Iterable[Lane]:
-        default = self._backend.default_lane
-        return {self._lane_named_by(*entry) or default(entry[1]) for entry in self._usable()}
+    def library_streams(self) -> Iterable[BackendStream]:
+        default = self._backend.default_stream
+        return {self._stream_named_by(*entry) or default(entry[1]) for entry in self._usable()}
 
     def library_work(self) -> Sequence[Event]:
-        lanes: dict[Lane, None] = {}
+        streams: dict[BackendStream, None] = {}
         exporters: dict[Device, list[Any]] = {}
         for array, device in self._usable():
-            lane = self._lane_named_by(array, device)
+            stream = self._stream_named_by(array, device)
             if has_dlpack(array) and not isinstance(array, tensor_types()):
                 exporters.setdefault(device, []).append(array)
             else:
-                lane = lane or self._backend.default_lane(device)
-            if lane:
-                lanes[lane] = None
+                stream = stream or self._backend.default_stream(device)
+            if stream:
+                streams[stream] = None
         behind_dlpack = [_work_behind_dlpack(some, device) for device, some in exporters.items()]
-        return [*(lane.record_or_finish() for lane in lanes), *behind_dlpack]
+        return [*(stream.record_or_finish() for stream in streams), *behind_dlpack]
 
     def lend(self, to_any_user_stream: bool) -> None:
         for array, device in self._usable():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import cupy
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Lane
+from anabranch.devices.backend import BackendStream
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.cuda.statuses import reporting
 from anabranch.devices.timing import Stamp
@@ -15,12 +15,12 @@ class CudaStamp(Stamp):
     __slots__ = ("_device", "_event")
     is_simulated = False
 
-    def __init__(self, lane: Lane) -> None:
-        with reporting(lane.device):  # An event belongs to the device that is current.
+    def __init__(self, stream: BackendStream) -> None:
+        with reporting(stream.device):  # An event belongs to the device that is current.
             native = cupy.cuda.Event(disable_timing=False)
-            native.record(lane.native)
+            native.record(stream.native)
         self._event = native
-        self._device = lane.device.index
+        self._device = stream.device.index
 
     def seconds_since(self, other: CudaStamp) -> float | None:
         try:

@@ -15,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from anabranch.devices.device import Device
 from anabranch.devices.errors import WrongDevice
 from anabranch.devices.sim import indexing
-from anabranch.devices.sim.clocks import SimLane, current_lane, machine
+from anabranch.devices.sim.clocks import SimStream, current_backend_stream, machine
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.surface import require_keywords, require_name
 from anabranch.devices.stream import entered_device
@@ -67,13 +67,13 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
         self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
     ) -> Any:
         """Copy to the host on `stream` or the current one, and wait for it."""
-        lane = stream._lane if stream else current_lane(self.device)
-        log(lane, "a copy to the host", [self], [])
+        backend_stream = stream._backend_stream if stream else current_backend_stream(self.device)
+        log(backend_stream, "a copy to the host", [self], [])
         host = np.array(self._data, order=order)
         if out is not None and not blocking:
-            machine.on_arrival(lane, partial(np.copyto, out, host))
+            machine.on_arrival(backend_stream, partial(np.copyto, out, host))
             return out
-        lane.synchronize(None)
+        backend_stream.synchronize(None)
         if out is not None:
             out[...] = host
         return host if out is None else out
@@ -82,7 +82,7 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
         if (arr.shape, arr.dtype) != (self.shape, self.dtype):
             raise ValueError(f"set needs a host array of shape {self.shape} and dtype {self.dtype}")
         log(
-            stream._lane if stream else current_lane(self.device),
+            stream._backend_stream if stream else current_backend_stream(self.device),
             "a copy from the host",
             [],
             [self],
@@ -194,14 +194,16 @@ def _call_site() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown place"
 
 
-def log(lane: SimLane, name: str, reads: Sequence[SimArray], writes: Sequence[SimArray]) -> None:
+def log(
+    stream: SimStream, name: str, reads: Sequence[SimArray], writes: Sequence[SimArray]
+) -> None:
     what = f"{name} at {_call_site()}"
     with machine.lock:
-        tick = machine.last_access[lane.id] = lane.tick()
+        tick = machine.last_access[stream.id] = stream.tick()
         for array in reads:
-            array._block.access(lane, tick, array._data, False, what)
+            array._block.access(stream, tick, array._data, False, what)
         for array in writes:
-            array._block.access(lane, tick, array._data, True, what)
+            array._block.access(stream, tick, array._data, True, what)
 
 
 def _device_for(name: str, arrays: Sequence[SimArray], default: Device | None) -> Device:
@@ -243,14 +245,14 @@ def launch(
     out = kwargs.get("out")
     writes = [*writes, *(x for x in (out if isinstance(out, tuple) else [out]) if x is not None)]
     host_args, host_kwargs = map_leaves((tuple(args), kwargs), unwrap)
-    lane = current_lane(_device_for(name, arrays, device))
+    stream = current_backend_stream(_device_for(name, arrays, device))
     reads = [array for array in arrays if reads_arguments and not any(array is w for w in writes)]
-    capture, compute = lane.capture, partial(function, *host_args, **host_kwargs)
+    capture, compute = stream.capture, partial(function, *host_args, **host_kwargs)
     if capture:
         capture.admit(name, function, args, host_args)
     elif writes:
-        _require_current(name, lane)
-        log(lane, name, reads, writes)  # First, so that a refused write changes nothing.
+        _require_current(name, stream)
+        log(stream, name, reads, writes)  # First, so that a refused write changes nothing.
     with np.errstate(all="ignore"):  # A GPU gives no floating-point warnings.
         result = capture.rehearse(compute, writes) if capture else compute()
 
@@ -270,24 +272,24 @@ def launch(
         if item.dtype.hasobject or item.dtype.kind in "SUMm":
             raise ValueError(f"{name}: devices do not support the dtype {item.dtype}")
         data = targets[-1] = np.asarray(item)
-        block = capture.allocate(data) if capture else allocate(lane, data.nbytes)
+        block = capture.allocate(data) if capture else allocate(stream, data.nbytes)
         fresh.append(SimArray(data, block))
         return fresh[-1]
 
     wrapped = map_leaves(result, wrap)
     if capture:
         if fills_result and (fresh or writes or is_opaque):
-            capture.append(lane, name, compute, reads, [*writes, *fresh], targets)
+            capture.append(stream, name, compute, reads, [*writes, *fresh], targets)
     elif fresh or (is_opaque and not writes):  # Or else it wrote in place, or only made a view.
         if arrays:
-            _require_current(name, lane)
-        log(lane, name, () if writes else reads, fresh if fills_result else ())
+            _require_current(name, stream)
+        log(stream, name, () if writes else reads, fresh if fills_result else ())
     if waits:
-        lane.synchronize(None)
+        stream.synchronize(None)
     return wrapped
 
 
-def _require_current(name: str, lane: SimLane) -> None:
+def _require_current(name: str, stream: SimStream) -> None:
     current = entered_device()
-    if current.kind == "sim" and current is not lane.device:
-        raise WrongDevice(f"{name} got arrays on {lane.device} while {current} is current")
+    if current.kind == "sim" and current is not stream.device:
+        raise WrongDevice(f"{name} got arrays on {stream.device} while {current} is current")

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.backend import Array, Backend, Event, Lane
+from anabranch.devices.backend import Array, Backend, BackendStream, Event
 from anabranch.devices.device import SIM_DEVICES, Device
 from anabranch.devices.sim import clocks
 from anabranch.devices.sim.array import SimArray, launch, log
-from anabranch.devices.sim.capture import side_lanes
-from anabranch.devices.sim.clocks import SimEvent, SimLane, machine, merged
+from anabranch.devices.sim.capture import side_streams
+from anabranch.devices.sim.clocks import SimEvent, SimStream, machine, merged
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.namespace import Namespace
 
@@ -24,10 +24,10 @@ _stream_numbers = itertools.count(1)
 
 
 def _copy_in(data: Any, device: Device, name: str, reads: list[SimArray]) -> SimArray:
-    lane = clocks.current_lane(device)
+    stream = clocks.current_backend_stream(device)
     copy = np.array(data, None if data.dtype.isnative else data.dtype.newbyteorder("="), order="C")
-    array = SimArray(copy, allocate(lane, copy.nbytes))
-    log(lane, name, reads, [array])
+    array = SimArray(copy, allocate(stream, copy.nbytes))
+    log(stream, name, reads, [array])
     return array
 
 
@@ -41,14 +41,14 @@ class SimBackend(Backend):
     def namespace(self, device: Device) -> Any:
         return _namespace(device)
 
-    def new_lane(self, device: Device) -> Lane:
-        return SimLane(device, next(_stream_numbers))
+    def new_stream(self, device: Device) -> BackendStream:
+        return SimStream(device, next(_stream_numbers))
 
-    def current_lane(self, device: Device) -> Lane:
-        return clocks.current_lane(device)
+    def current_backend_stream(self, device: Device) -> BackendStream:
+        return clocks.current_backend_stream(device)
 
-    def default_lane(self, device: Device) -> Lane:
-        return clocks.default_lane(device)
+    def default_stream(self, device: Device) -> BackendStream:
+        return clocks.default_stream(device)
 
     def current_work(self) -> Sequence[Event]:
         """Every submit and `then` asks, and mostly nothing has changed."""
@@ -75,11 +75,11 @@ class SimBackend(Backend):
     def download(self, array: Array, blocking: bool) -> Array:
         if blocking:
             return array.get()
-        lane = clocks.current_lane(array.device)
-        log(lane, "a copy to the host", [array], [])
+        stream = clocks.current_backend_stream(array.device)
+        log(stream, "a copy to the host", [array], [])
         # Garbage until the stream gets here, so that reading too early gives a wrong answer.
         host = np.ndarray(array.shape, array.dtype, bytearray(b"\xff") * array.nbytes)
-        machine.on_arrival(lane, partial(np.copyto, host, array._data.copy()))
+        machine.on_arrival(stream, partial(np.copyto, host, array._data.copy()))
         return host
 
     def copy_across(self, array: Array, device: Device) -> Array:
@@ -88,12 +88,12 @@ class SimBackend(Backend):
     def released(self, held: Iterable[object], event: Event) -> None:
         assert isinstance(event, SimEvent)
         with machine.lock:
-            lane = event._source
-            if lane.id[1] and not lane.is_users:
+            stream = event._source
+            if stream.id[1] and not stream.is_users:
                 # Work on our own streams also holds what cannot be listed, such as closures.
                 # The branches of its replays count as its own work.
-                sides = {s.id: event.clock.get(s.id, 0) for s in side_lanes.get(lane, ())}
-                machine.let_go = merged(machine.let_go, sides | {lane.id: event._order})
+                sides = {s.id: event.clock.get(s.id, 0) for s in side_streams.get(stream, ())}
+                machine.let_go = merged(machine.let_go, sides | {stream.id: event._order})
             before = after = None
             for thing in held:
                 block = thing._block if type(thing) is SimArray else thing

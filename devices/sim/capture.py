@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from anabranch.devices.backend import Event, Lane, OnFired
+from anabranch.devices.backend import BackendStream, Event, OnFired
 from anabranch.devices.capture import Capture
 from anabranch.devices.device import backend_of
 from anabranch.devices.errors import DeviceError, RaceError
 from anabranch.devices.faults import raise_if_failed
 from anabranch.devices.sim.array import SimArray, log
-from anabranch.devices.sim.clocks import SimLane, machine
+from anabranch.devices.sim.clocks import SimStream, machine
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.structure import find_arrays, map_leaves
 
@@ -28,7 +28,7 @@ _CUBLAS = {"corrcoef", "cov", "dot", "einsum", "inner", "matmul", "polyfit", "te
 _LIBRARIES = ("numpy.fft", "numpy.linalg", "numpy.random")
 
 # Where a graph's branches run. They are made once per launching stream, to keep clocks short.
-side_lanes: weakref.WeakKeyDictionary[Lane, list[Any]] = weakref.WeakKeyDictionary()
+side_streams: weakref.WeakKeyDictionary[BackendStream, list[Any]] = weakref.WeakKeyDictionary()
 
 
 class _Mark(Event):
@@ -44,13 +44,13 @@ class _Mark(Event):
         self._poll()
 
 
-class _Branch(SimLane):
+class _Branch(SimStream):
     """A stream that is being captured."""
 
     capture: SimCapture
 
     def __init__(self, capture: SimCapture, number: int) -> None:
-        Lane.__init__(self, capture.home.device)  # It runs nothing, so it has no clock.
+        BackendStream.__init__(self, capture.home.device)  # It runs nothing, so it has no clock.
         self.id = (self.device.index, -1)
         self.capture, self.number = capture, number
 
@@ -79,12 +79,12 @@ def _parts(index: Any) -> Sequence[Any]:
     return index if isinstance(index, tuple) else (index,)
 
 
-def _record_mark(mark: int, lane: SimLane, events: dict[int, Event]) -> None:
-    events[mark] = lane.record()
+def _record_mark(mark: int, stream: SimStream, events: dict[int, Event]) -> None:
+    events[mark] = stream.record()
 
 
-def _wait_for_mark(mark: int, lane: SimLane, events: dict[int, Event]) -> None:
-    lane.wait(events[mark])
+def _wait_for_mark(mark: int, stream: SimStream, events: dict[int, Event]) -> None:
+    stream.wait(events[mark])
 
 
 class _Kernel:
@@ -101,9 +101,9 @@ class _Kernel:
         self._name, self._compute, self._targets = name, compute, targets
         self._accesses = [[(a._data, weakref.ref(a._block)) for a in s] for s in (reads, writes)]
 
-    def __call__(self, lane: SimLane, events: object) -> None:
+    def __call__(self, stream: SimStream, events: object) -> None:
         reads, writes = ([self._array(*place) for place in places] for places in self._accesses)
-        log(lane, f"the replay of {self._name}", reads, writes)
+        log(stream, f"the replay of {self._name}", reads, writes)
         targets = iter(self._targets)
 
         def store(item: Any) -> None:
@@ -120,10 +120,10 @@ class _Kernel:
 
 
 class SimCapture(Capture):
-    def __init__(self, home: Lane) -> None:
+    def __init__(self, home: BackendStream) -> None:
         super().__init__(home)
         # Each entry is a branch's number, and what to do there at a launch.
-        self.tape: list[tuple[int, Callable[[SimLane, dict[int, Event]], None]]] = []
+        self.tape: list[tuple[int, Callable[[SimStream, dict[int, Event]], None]]] = []
         self._branch_count = 0
         self._is_spoilt = False
         self._results: list[Any] = []
@@ -132,24 +132,24 @@ class SimCapture(Capture):
     def launch(self) -> None:
         events: dict[int, Event] = {}
         with machine.lock:
-            sides = side_lanes.setdefault(self.home, [])
+            sides = side_streams.setdefault(self.home, [])
             while len(sides) < self._branch_count - 1:
-                sides.append(backend_of(self.home.device).new_lane(self.home.device))
-            lanes: list[Any] = [self.home, *sides]
+                sides.append(backend_of(self.home.device).new_stream(self.home.device))
+            streams: list[Any] = [self.home, *sides]
             for number, action in self.tape:
-                action(lanes[number], events)
+                action(streams[number], events)
 
-    def _new_branch(self) -> Lane:
+    def _new_branch(self) -> BackendStream:
         self._branch_count += 1
         return _Branch(self, self._branch_count - 1)
 
-    def _begin(self, origin: Lane) -> None:
+    def _begin(self, origin: BackendStream) -> None:
         raise_if_failed(origin.device)
 
     def _record(self, work: Callable[[], object]) -> None:
         work()
 
-    def _end(self, origin: Lane) -> None:
+    def _end(self, origin: BackendStream) -> None:
         # Results were computed only to learn their shapes. None may be there before a launch.
         for data in self._results:
             data[...] = np.frombuffer(b"\xff" * data.itemsize, data.dtype)[0]
@@ -186,7 +186,7 @@ class SimCapture(Capture):
                 data[...] = original
 
     def allocate(self, data: Any) -> Block:
-        assert isinstance(self.home, SimLane)
+        assert isinstance(self.home, SimStream)
         data.flags.writeable = True
         block = allocate(self.home, data.nbytes)
         self._retain(block, data.nbytes)
@@ -196,7 +196,7 @@ class SimCapture(Capture):
 
     def append(
         self,
-        lane: SimLane,
+        stream: SimStream,
         name: str,
         compute: Callable[[], Any],
         reads: Sequence[SimArray],
@@ -204,8 +204,8 @@ class SimCapture(Capture):
         targets: Sequence[Any],
     ) -> None:
         """`targets` has, for each array that `compute` returns, its memory, or None for a view."""
-        assert isinstance(lane, _Branch)
-        self.tape.append((lane.number, _Kernel(name, compute, reads, writes, targets)))
+        assert isinstance(stream, _Branch)
+        self.tape.append((stream.number, _Kernel(name, compute, reads, writes, targets)))
 
 
 CAPTURE = SimCapture

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Event, Lane, OnFired
+from anabranch.devices.backend import BackendStream, Event, OnFired
 from anabranch.devices.device import Device
 from anabranch.devices.threads import after_fork, guarded
 
@@ -62,7 +62,7 @@ class Machine:
         self.last_access: Clock = {}  # Of each stream that has not been retired.
         self._dropped: list[StreamId] = []
 
-    def add_stream(self, lane: SimLane) -> None:
+    def add_stream(self, backend_stream: SimStream) -> None:
         """Also retire the streams that are gone and were waited for, which keeps clocks short."""
         with self.lock:
             for _ in range(len(self._dropped)):
@@ -71,9 +71,9 @@ class Machine:
                     del self.last_access[stream]
                 else:
                     self._dropped.append(stream)
-            self.last_access.setdefault(lane.id, 0)
-        if lane.id[1]:
-            weakref.finalize(lane, self._dropped.append, lane.id).atexit = False
+            self.last_access.setdefault(backend_stream.id, 0)
+        if backend_stream.id[1]:
+            weakref.finalize(backend_stream, self._dropped.append, backend_stream.id).atexit = False
 
     def is_pending(self, clock: Clock) -> bool:
         return any(
@@ -82,19 +82,19 @@ class Machine:
             for (device, number), tick in clock.items()
         )
 
-    def on_arrival(self, lane: SimLane, write: Callable[[], object]) -> None:
-        """Write to host memory once `lane` has got this far, as an asynchronous copy does."""
+    def on_arrival(self, stream: SimStream, write: Callable[[], object]) -> None:
+        """Write to host memory once `stream` has got this far, as an asynchronous copy does."""
         with self.lock:
-            clock = {**lane.clock, lane.id: next(self.ticks)}  # A hold keeps this back too.
+            clock = {**stream.clock, stream.id: next(self.ticks)}  # A hold keeps this back too.
             if self.is_pending(clock):
                 self.arrivals.append((clock, write))
             else:
                 write()
 
     @contextlib.contextmanager
-    def hold(self, device: Device, lane: SimLane | None) -> Iterator[None]:
+    def hold(self, device: Device, stream: SimStream | None) -> Iterator[None]:
         with self.lock:
-            hold = (device.index, lane.id[1] if lane else None, next(self.ticks))
+            hold = (device.index, stream.id[1] if stream else None, next(self.ticks))
             self.holds.append(hold)
         try:
             yield
@@ -148,7 +148,7 @@ class HostThread:
     def __init__(self) -> None:
         # Starting a thread is a hand-off too, but one that cannot be observed.
         self.clock = machine.waited_for
-        self.current: dict[Device, SimLane] = {}
+        self.current: dict[Device, SimStream] = {}
         self._hand_off: SimEvent | None = None
         self.last_work: tuple[object, Sequence[Event]] = (None, ())
         self.mark = object()  # For events to know it by. Its own hand-off would form a cycle.
@@ -211,7 +211,7 @@ class SimEvent(Event):
         return self if clock is self.clock else SimEvent(None, 0, clock)
 
 
-class SimLane(Lane):
+class SimStream(BackendStream):
     capture: SimCapture | None = None  # What records its work, if that is not to run.
 
     def __init__(self, device: Device, number: int) -> None:
@@ -219,7 +219,7 @@ class SimLane(Lane):
         self.id = (device.index, number)
         self.clock: Clock = {}
         self._last_host_clock: Clock | None = None
-        _lanes[self.id] = self
+        _streams[self.id] = self
         machine.add_stream(self)
 
     def tick(self) -> int:
@@ -269,13 +269,15 @@ class SimLane(Lane):
         return describe(self.id)
 
 
-_lanes: weakref.WeakValueDictionary[StreamId, SimLane] = weakref.WeakValueDictionary()
+_streams: weakref.WeakValueDictionary[StreamId, SimStream] = weakref.WeakValueDictionary()
 
 
 def has_run_dry(stream: StreamId, tick: int) -> bool:
     """Whether the user has dropped the stream, and no hold keeps its work up to `tick` pending."""
-    lane = _lanes.get(stream)
-    is_dropped = lane is None or (lane.is_users and lane.handle() is None)
+    backend_stream = _streams.get(stream)
+    is_dropped = backend_stream is None or (
+        backend_stream.is_users and backend_stream.handle() is None
+    )
     return is_dropped and not machine.is_pending({stream: tick})
 
 
@@ -284,12 +286,12 @@ def describe(stream: StreamId) -> str:
     return f"stream {number} of sim:{device}" if number else f"the default stream of sim:{device}"
 
 
-_default_lanes: dict[Device, SimLane] = {}
+_default_streams: dict[Device, SimStream] = {}
 
 
-def default_lane(device: Device) -> SimLane:
-    return _default_lanes.get(device) or _default_lanes.setdefault(device, SimLane(device, 0))
+def default_stream(device: Device) -> SimStream:
+    return _default_streams.get(device) or _default_streams.setdefault(device, SimStream(device, 0))
 
 
-def current_lane(device: Device) -> SimLane:
-    return host.thread.current.get(device) or default_lane(device)
+def current_backend_stream(device: Device) -> SimStream:
+    return host.thread.current.get(device) or default_stream(device)

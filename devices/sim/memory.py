@@ -14,7 +14,7 @@ from anabranch.devices.faults import raise_if_failed
 from anabranch.devices.lifetime import release_held_memory
 from anabranch.devices.sim.clocks import (
     Clock,
-    SimLane,
+    SimStream,
     StreamId,
     describe,
     has_passed,
@@ -47,23 +47,25 @@ def _overlap(one: Any, other: Any) -> bool:
 class Block:
     """One allocation. Freed, it goes to the next allocation of its size on its own stream."""
 
-    def __init__(self, lane: SimLane, size: int, earlier_use: list[Access]) -> None:
-        self.device = lane.device
+    def __init__(self, stream: SimStream, size: int, earlier_use: list[Access]) -> None:
+        self.device = stream.device
         self.size = size
         self.finished: Clock = {}  # Events that the owner saw fire before letting go.
-        self._lane = lane
+        self._backend_stream = stream
         self._earlier_use = earlier_use
         # Per stream and kind of access, the last access to each region, oldest first.
         self._log: dict[tuple[StreamId, bool], dict[object, Access]] = {}
 
-    def access(self, lane: SimLane, tick: int, region: Any, writes: bool, what: str) -> None:
+    def access(
+        self, backend_stream: SimStream, tick: int, region: Any, writes: bool, what: str
+    ) -> None:
         """Log an access, or raise `RaceError` if nothing orders it after a conflicting one."""
         if not region.size:
             return
-        access = Access(lane.id, tick, writes, region, what)
+        access = Access(backend_stream.id, tick, writes, region, what)
         if writes:
             for earlier in self._earlier_use:
-                if not has_passed(lane.clock, earlier.stream, earlier.tick):
+                if not has_passed(backend_stream.clock, earlier.stream, earlier.tick):
                     self._earlier_use = []  # Reported once, and not to the next owner too.
                     raise RaceError(
                         f"reuse of freed memory: {access} goes to memory that was freed before "
@@ -73,14 +75,14 @@ class Block:
         for (stream, wrote), regions in self._log.items():
             if wrote or writes:
                 for earlier in reversed(regions.values()):
-                    if has_passed(lane.clock, stream, earlier.tick):
+                    if has_passed(backend_stream.clock, stream, earlier.tick):
                         break
                     if _overlap(earlier.region, region):
                         self._log = {}
                         raise RaceError(_explain(earlier, access))
         if len(self._log) > 2 * len(machine.last_access):  # Many of its streams have retired.
             self._log = {key: r for key, r in self._log.items() if key[0] in machine.last_access}
-        regions = self._log.setdefault((lane.id, writes), {})
+        regions = self._log.setdefault((backend_stream.id, writes), {})
         key = (region.__array_interface__["data"][0], region.shape, region.strides)
         regions.pop(key, None)
         regions[key] = access
@@ -88,7 +90,7 @@ class Block:
     def __del__(self) -> None:
         # This can run inside any of the simulator's own steps, so it only leaves a note.
         finished = (self.finished, machine.waited_for, machine.let_go)
-        _freed.append((self._lane, self.size, self._log, self._earlier_use, finished))
+        _freed.append((self._backend_stream, self.size, self._log, self._earlier_use, finished))
 
 
 def _explain(earlier: Access, later: Access) -> str:
@@ -101,7 +103,7 @@ def _explain(earlier: Access, later: Access) -> str:
 
 _freed: deque[tuple[Any, ...]] = deque()
 # For each stream and size, the unfinished accesses of each freed block.
-_pools: weakref.WeakKeyDictionary[SimLane, dict[int, list[list[Access]]]]
+_pools: weakref.WeakKeyDictionary[SimStream, dict[int, list[list[Access]]]]
 _pools = weakref.WeakKeyDictionary()
 _in_use: Counter[Device] = Counter()
 capacity: dict[Device, int] = {}  # Devices listed here can run out of memory.
@@ -109,8 +111,8 @@ capacity: dict[Device, int] = {}  # Devices listed here can run out of memory.
 
 def _collect_freed() -> None:
     while _freed:
-        lane, size, log, earlier_use, finished = _freed.popleft()
-        _in_use[lane.device] -= size
+        stream, size, log, earlier_use, finished = _freed.popleft()
+        _in_use[stream.device] -= size
         last = [*earlier_use, *(next(reversed(regions.values())) for regions in log.values())]
         unfinished = {
             access.stream: access._replace(region=None)
@@ -118,7 +120,7 @@ def _collect_freed() -> None:
             if not any(has_passed(clock, access.stream, access.tick) for clock in finished)
         }
         if unfinished:
-            _pools.setdefault(lane, {}).setdefault(size, []).append(list(unfinished.values()))
+            _pools.setdefault(stream, {}).setdefault(size, []).append(list(unfinished.values()))
 
 
 def bytes_in_use(device: Device) -> int:
@@ -127,20 +129,22 @@ def bytes_in_use(device: Device) -> int:
         return _in_use[device]
 
 
-def allocate(lane: SimLane, nbytes: int) -> Block:
+def allocate(stream: SimStream, nbytes: int) -> Block:
     size = -(-nbytes // _GRANULE) * _GRANULE
-    limit = capacity.get(lane.device)
-    if limit is not None and bytes_in_use(lane.device) + size > limit:
+    limit = capacity.get(stream.device)
+    if limit is not None and bytes_in_use(stream.device) + size > limit:
         release_held_memory()
-        if (used := bytes_in_use(lane.device)) + size > limit:
-            raise MemoryError(f"{lane.device} is out of memory: {size} bytes wanted, {used} in use")
+        if (used := bytes_in_use(stream.device)) + size > limit:
+            raise MemoryError(
+                f"{stream.device} is out of memory: {size} bytes wanted, {used} in use"
+            )
     with machine.lock:
-        raise_if_failed(lane.device)
+        raise_if_failed(stream.device)
         _collect_freed()
-        _in_use[lane.device] += size
-        free = _pools.get(lane, {})
+        _in_use[stream.device] += size
+        free = _pools.get(stream, {})
         earlier_use = free[size].pop() if size in free else []
         if size in free and not free[size]:
             del free[size]
         # Otherwise one careless test would fail the next one to allocate on the default stream.
-        return Block(lane, size, [a for a in earlier_use if not has_run_dry(a.stream, a.tick)])
+        return Block(stream, size, [a for a in earlier_use if not has_run_dry(a.stream, a.tick)])

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from anabranch.devices.backend import Lane
-from anabranch.devices.sim.clocks import SimLane, machine
+from anabranch.devices.backend import BackendStream
+from anabranch.devices.sim.clocks import SimStream, machine
 from anabranch.devices.timing import Stamp
 
 
@@ -13,11 +13,11 @@ class SimStamp(Stamp):
     __slots__ = ("_taken_at",)
     is_simulated = True
 
-    def __init__(self, lane: Lane) -> None:
-        assert isinstance(lane, SimLane)
+    def __init__(self, stream: BackendStream) -> None:
+        assert isinstance(stream, SimStream)
         self._taken_at: int | None = None
         # No tick: a profile must not add order, or it could hide a race.
-        machine.on_arrival(lane, self._take)
+        machine.on_arrival(stream, self._take)
 
     def _take(self) -> None:
         self._taken_at = time.perf_counter_ns()

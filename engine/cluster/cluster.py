@@ -17,7 +17,7 @@ from anabranch.engine.engine import _require_count
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ordering.limiter import Gate
+from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.ordering.reentry import Interrupted, interrupted
 from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
@@ -105,15 +105,15 @@ class Cluster(Opaque):
         with collector_paused():
             require_runnable(graph)
             described = Interface.of_graph(graph)
-            described = replace(described, runs_at_once=max_in_flight, core=session.core)
+            described = replace(described, runs_at_once=max_in_flight, scheduler=session.scheduler)
             if described.written_inputs:
                 raise GraphError(
                     f"the graph writes its input {described.written_inputs[0]!r}, and a worker "
                     "would change only its own copy: write to a copy, and return that"
                 )
-            parcel, has_effects = package.pack(graph, options), package.has_effects(graph)
-        gate = None if max_in_flight is None else Gate(max_in_flight, max_queued)
-        program = ClusterProgram(session, described, parcel, has_effects, gate, *restrictions)
+            payload, has_effects = package.pack(graph, options), package.has_effects(graph)
+        limiter = None if max_in_flight is None else Limiter(max_in_flight, max_queued)
+        program = ClusterProgram(session, described, payload, has_effects, limiter, *restrictions)
         if not session.is_on_loop():
             block(program._ready, None, None)
             program._ready.value()

@@ -22,7 +22,7 @@ from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import POLL_SECONDS, Session
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
-from anabranch.engine.runtime.scheduler import _end_without_callbacks, all_cores
+from anabranch.engine.runtime.scheduler import _end_without_callbacks, all_schedulers
 from anabranch.futures import Future
 from anabranch.futures.dispatch import Process
 from anabranch.futures.failure import Failure
@@ -38,7 +38,9 @@ def watch(session: Session) -> None:
 
 
 def _is_any_engine_busy() -> bool:
-    return any(core.activity.tokens and core.give_up_at is None for core in all_cores())
+    return any(
+        scheduler.counter.tokens and scheduler.give_up_at is None for scheduler in all_schedulers()
+    )
 
 
 def _is_up_to_dask(run: RemoteRun) -> bool:

@@ -19,15 +19,15 @@ from distributed.protocol import to_serialize
 
 from anabranch.devices import to_host
 from anabranch.devices.structure import map_leaves
-from anabranch.engine.cluster.depot import CLOSED, ELSEWHERE, GRANTED, LOST, NAME, program_of
 from anabranch.engine.cluster.errors import RemoteError, cannot_repeat, state_lost
 from anabranch.engine.cluster.package import Package
-from anabranch.engine.cluster.parcels import Parcel, error_as_bytes, wrap_error
+from anabranch.engine.cluster.payloads import Payload, error_as_bytes, wrap_error
+from anabranch.engine.cluster.store import CLOSED, ELSEWHERE, GRANTED, LOST, NAME, program_of
 from anabranch.engine.engine import Engine
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.programs.program import Program
-from anabranch.engine.runtime.scheduler import _cores
+from anabranch.engine.runtime.scheduler import _schedulers
 from anabranch.futures import Future, gather
 
 
@@ -39,7 +39,7 @@ class Slot:
     path: tuple[Any, ...]  # The keys that lead to the part of it that is meant.
 
 
-class Skipped(Parcel):
+class Skipped(Payload):
     """Of `Pipeline.SKIP`. Dask tells the client a result's type without being asked."""
 
 
@@ -50,7 +50,7 @@ class Order:
     key: str
     number: int
     resets: int  # How many came before it.
-    inputs: Parcel
+    inputs: Payload
     has_effects: bool
     topic: str  # Where its Cluster listens.
 
@@ -115,7 +115,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             self._programs.pop(name, None)
             return wrap_error(error)
 
-    async def run(self, order: Order, sources: Sequence[Any]) -> Parcel | RemoteError:
+    async def run(self, order: Order, sources: Sequence[Any]) -> Payload | RemoteError:
         worker = self._worker
         loaded = await self.program(program_of(order.key))
         if loaded is None:
@@ -173,8 +173,8 @@ class Host(WorkerPlugin):  # type: ignore[misc]
                 packages[name] = None
                 continue
             try:
-                parcel = await asyncio.to_thread(loaded.package.with_state_of, loaded.program)
-                packages[name] = to_serialize(parcel)
+                payload = await asyncio.to_thread(loaded.package.with_state_of, loaded.program)
+                packages[name] = to_serialize(payload)
             except Exception as error:
                 errors.append(str(error))
         return {"packages": packages, "errors": errors}
@@ -197,14 +197,14 @@ class Host(WorkerPlugin):  # type: ignore[misc]
 def _new_engine(threads: int) -> Engine:
     """Only its worker ends it. In a client's process, an exit would have it refuse runs."""
     engine = Engine(threads)
-    _cores.discard(engine._core)
+    _schedulers.discard(engine._scheduler)
     return engine
 
 
-def _filled(inputs: Parcel, sources: Sequence[Any]) -> Any:
+def _filled(inputs: Payload, sources: Sequence[Any]) -> Any:
     if not sources:
         return inputs.open()
-    values = [source.open() if isinstance(source, Parcel) else source for source in sources]
+    values = [source.open() if isinstance(source, Payload) else source for source in sources]
 
     def fill(item: Any) -> Any:
         return reduce(getitem, item.path, values[item.index]) if isinstance(item, Slot) else item
@@ -212,9 +212,9 @@ def _filled(inputs: Parcel, sources: Sequence[Any]) -> Any:
     return map_leaves(inputs.open(), fill, in_dataclasses=False)
 
 
-def _packed(outputs: Any, order: Order) -> Parcel | RemoteError:
+def _packed(outputs: Any, order: Order) -> Payload | RemoteError:
     try:
-        kind = Skipped if outputs is Skip.SKIP else Parcel
+        kind = Skipped if outputs is Skip.SKIP else Payload
         # A task with effects may return its own state, and change it before this has been read.
         return kind(to_host(outputs), copy=order.has_effects)
     except Exception as error:
@@ -222,13 +222,13 @@ def _packed(outputs: Any, order: Order) -> Parcel | RemoteError:
         return wrap_error(error)
 
 
-async def load(name: str, dask_worker: Any) -> Parcel | None:
+async def load(name: str, dask_worker: Any) -> Payload | None:
     """For `Client.run`. Returns the error, if compiling fails."""
     program = await (await Host.of(dask_worker)).program(name)
-    return Parcel(program) if isinstance(program, RemoteError) else None
+    return Payload(program) if isinstance(program, RemoteError) else None
 
 
-async def run(order: Order, *sources: Any) -> Parcel:
+async def run(order: Order, *sources: Any) -> Payload:
     """The Dask task of a run. It takes one of the worker's slots, and the engine's threads."""
     outcome = await (await Host.of(get_worker())).run(order, sources)
     if isinstance(outcome, RemoteError):

@@ -16,7 +16,7 @@ import numpy as np
 
 from anabranch.devices import to_host
 from anabranch.devices.threads import guarded
-from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.compiler.weights import snapshot
 from anabranch.engine.engine import Engine
 from anabranch.engine.errors import GraphError
@@ -50,15 +50,15 @@ def has_effects(graph: Graph) -> bool:
     def is_noticed(node: Node) -> bool:
         if node.task:
             return not node.task.pure
-        if node._op.random and (call := _users_kernel(node._op)):
+        if node.op.random and (call := _users_kernel(node.op)):
             return bool(inspect.getclosurevars(call).nonlocals["effects"])
         return node.target == f"{torchscript.PREFIX}print"
 
     return any(map(is_noticed, graph.block.walk()))
 
 
-def pack(graph: Graph, options: Mapping[str, Any]) -> Parcel:
-    """A parcel of a function that returns the `Package` of `graph`.
+def pack(graph: Graph, options: Mapping[str, Any]) -> Payload:
+    """A payload of a function that returns the `Package` of `graph`.
 
     The nodes go as text, which is read only once the user's operators are registered.
     """
@@ -70,13 +70,13 @@ def pack(graph: Graph, options: Mapping[str, Any]) -> Parcel:
     frozen = snapshot(graph.constants)
     plain = {id(a): a.view(np.ndarray) if isinstance(a, np.memmap) else a for a in frozen.values()}
     constants = {name: plain[id(array)] for name, array in frozen.items()}
-    return Package(text, constants, functions, ops, options).parcel()
+    return Package(text, constants, functions, ops, options).payload()
 
 
 def _culprit(named: Mapping[str, Any]) -> str:
     for name, item in named.items():
         try:
-            Parcel(item)
+            Payload(item)
         except TypeError:
             return repr(name)
     return "a constant"
@@ -101,10 +101,10 @@ class Package:
     options: Mapping[str, Any]
     saved: Saved | None = None  # From a worker that has left.
 
-    def parcel(self) -> Parcel:
+    def payload(self) -> Payload:
         try:
             # For a closure Dask turns to cloudpickle, and so heeds `register_pickle_by_value`.
-            return Parcel(lambda: self)
+            return Payload(lambda: self)
         except TypeError as error:
             culprit = _culprit({**self.functions, **self.ops})
             raise GraphError(f"{culprit} cannot be sent to the workers: {error}") from None
@@ -133,8 +133,8 @@ class Package:
             program._out_of_step = self.saved.out_of_step
         return program
 
-    def with_state_of(self, program: Program) -> Parcel:
-        """A parcel that compiles to `program` as its runs have left it. No more may be submitted.
+    def with_state_of(self, program: Program) -> Payload:
+        """A payload that compiles to `program` as its runs have left it. No more may be submitted.
 
         The functions are the very objects that it calls, so they bring what they have captured.
         """
@@ -155,7 +155,7 @@ class Package:
             for task in tasks:
                 if task.turnstile:
                     stack.enter_context(_sent_whole(task.fn))
-            return replace(self, saved=saved).parcel()
+            return replace(self, saved=saved).payload()
 
 
 @contextlib.contextmanager

@@ -14,13 +14,13 @@ from distributed.protocol import to_serialize
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import log
 from anabranch.engine.cluster import host
-from anabranch.engine.cluster.depot import program_of
 from anabranch.engine.cluster.errors import state_lost
-from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import Session, enrol
+from anabranch.engine.cluster.store import program_of
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.ordering.limiter import Gate
+from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
 from anabranch.futures.errors import Misuse
@@ -35,9 +35,9 @@ class ClusterProgram(Opaque):
         self,
         session: Session,
         described: Interface,
-        package: Parcel,
+        package: Payload,
         has_effects: bool,
-        gate: Gate | None,
+        limiter: Limiter | None,
         workers: list[Any],
         resources: dict[str, float],
     ) -> None:
@@ -49,7 +49,7 @@ class ClusterProgram(Opaque):
         self._run_numbers = itertools.count()
         self._resets = 0
         self._resets_sent = 0  # The most that any run has brought to the workers.
-        self._gate = gate
+        self._limiter = limiter
         # Dask keeps no order, so the worker with the state gets one run at a time.
         self._turnstiles = [Turnstile()] if described.state else []
         self._loss: Callable[[], Exception] | None = None
@@ -111,7 +111,7 @@ class ClusterProgram(Opaque):
 
     # On the client's loop
 
-    async def _prepare(self, package: Parcel) -> None:
+    async def _prepare(self, package: Payload) -> None:
         session = self._session
         try:
             await session.started
@@ -130,7 +130,7 @@ class ClusterProgram(Opaque):
             failure.silence()  # `compile` raises it, or else each run does.
         self._ready._announce(self._ready._settle(FAILED if failure else SUCCEEDED, failure, None))
 
-    async def _load(self, package: Parcel) -> None:
+    async def _load(self, package: Payload) -> None:
         """Leave the package with the scheduler, and have the present workers compile it."""
         client, restrictions = self._session.client, self._restrictions
         able = await client.scheduler.anabranch_publish(
@@ -148,7 +148,7 @@ class ClusterProgram(Opaque):
         workers = list(able[:1] if self._turnstiles else able)
         replies = await client.run(host.load, self._name, workers=workers, on_error="return")
         for worker, reply in replies.items():
-            if isinstance(reply, Parcel):
+            if isinstance(reply, Payload):
                 raise reply.open()
             if reply is not None and not isinstance(reply, OSError):  # Or it has just gone.
                 reply.add_note(f"on the worker {worker}, which needs anabranch installed")

@@ -14,21 +14,21 @@ import uuid
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from distributed.core import Status
+from distributed.scheduler import Status
 from distributed.worker import get_data_from_worker
 
 from anabranch.devices.threads import log
-from anabranch.engine.cluster.parcels import received
+from anabranch.engine.cluster.payloads import received
 
 if TYPE_CHECKING:
-    from anabranch.engine.cluster.depot import Depot
+    from anabranch.engine.cluster.store import ProgramStore
 
 _POLL_SECONDS = 0.01
 
 
 class Retirement:
-    def __init__(self, scheduler: Any, depot: Depot) -> None:
-        self._scheduler, self._depot = scheduler, depot
+    def __init__(self, scheduler: Any, store: ProgramStore) -> None:
+        self._scheduler, self._store = scheduler, store
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._dasks_own = scheduler.retire_workers
         scheduler.retire_workers = scheduler.handlers["retire_workers"] = self.retire_workers
@@ -47,7 +47,7 @@ class Retirement:
         options: dict[str, Any] = {"close_workers": close_workers, "remove": remove}
         options["stimulus_id"] = stimulus = stimulus_id or f"retire-workers-{uuid.uuid4().hex}"
         is_misuse = (workers is not None) + (names is not None) + bool(choice) > 1
-        if is_misuse or self._depot.is_empty():
+        if is_misuse or self._store.is_empty():
             return await self._dasks_own(workers, names=names, **options, **choice)
 
         # These two close the worker whatever the answer. `scale` gives names for addresses.
@@ -81,7 +81,7 @@ class Retirement:
                     # Dask refuses if no worker can take the results. But the scheduler has ours,
                     # and a worker that resumed would begin a run just before it is closed.
                     is_copied = worker.address in retired
-                    if is_final or is_copied or all(map(self._depot.owns, worker.has_what)):
+                    if is_final or is_copied or all(map(self._store.owns, worker.has_what)):
                         retired[worker.address] = worker.identity()
                         await scheduler.remove_worker(
                             worker.address, expected=True, close=close_workers, stimulus_id=stimulus
@@ -124,12 +124,12 @@ class Retirement:
 
     async def _drain(self, worker: Any, stimulus: str) -> None:
         """Let the runs that have begun finish, and send the others elsewhere."""
-        depot, running = self._depot, []
-        if depot.is_holder(worker.address):
+        store, running = self._store, []
+        if store.is_holder(worker.address):
             running = await self._scheduler.rpc(worker.address).anabranch_running()
-        while self._is_present(worker) and (tasks := list(filter(depot.owns, worker.processing))):
+        while self._is_present(worker) and (tasks := list(filter(store.owns, worker.processing))):
             for task in tasks:
-                if task.key not in running and not depot.has_begun(task.key):
+                if task.key not in running and not store.has_begun(task.key):
                     self._scheduler._reschedule(task.key, worker.address, stimulus_id=stimulus)
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -138,27 +138,27 @@ class Retirement:
 
         Dask's copies are not enough: the worker that gets them may be leaving too.
         """
-        scheduler, depot = self._scheduler, self._depot
-        unrepeatable = depot.unrepeatable()
+        scheduler, store = self._scheduler, self._store
+        unrepeatable = store.unrepeatable()
         keys = [
             task.key
-            for task in filter(depot.owns, worker.has_what)
-            if not (task.who_has & scheduler.running or depot.has_result(task.key))
+            for task in filter(store.owns, worker.has_what)
+            if not (task.who_has & scheduler.running or store.has_result(task.key))
             and (task.key in unrepeatable or not scheduler.running)
         ]
         while keys:
             reply = await get_data_from_worker(scheduler.rpc, keys, worker.address)
             if reply["status"] == "OK":
-                depot.keep_results({key: received(x) for key, x in reply["data"].items()}, stimulus)
+                store.keep_results({key: received(x) for key, x in reply["data"].items()}, stimulus)
                 return
             await asyncio.sleep(_POLL_SECONDS)  # It is busy with other transfers.
 
     async def _save_state(self, worker: Any, may_stay: bool, stimulus: str) -> bool:
-        depot, address = self._depot, worker.address
-        programs = depot.living_on(address)
+        store, address = self._store, worker.address
+        programs = store.living_on(address)
         if not programs:
             return True
-        if may_stay and not all(map(depot.able_workers, programs)):
+        if may_stay and not all(map(store.able_workers, programs)):
             log.warning("the worker %s stays: no other may take the state that it holds", address)
             return False
         host = self._scheduler.rpc(address)
@@ -168,7 +168,7 @@ class Retirement:
         if may_stay and reply["errors"]:
             return False
         for program, package in reply["packages"].items():
-            depot.keep_state(program, package, stimulus)
+            store.keep_state(program, package, stimulus)
         # Should it stay after all, its copies would be out of date.
         await host.anabranch_unload(programs=list(reply["packages"]))
         return not reply["errors"]

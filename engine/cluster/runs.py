@@ -19,14 +19,14 @@ import distributed
 from anabranch.devices import CPU, device_of, to_host
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import has_streams
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part
-from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.errors import InputError, Overloaded
 from anabranch.engine.ordering.access import Access, _finished_reads, has_writers
@@ -35,7 +35,7 @@ from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.waits import Steps
 from anabranch.futures import Future, gather
-from anabranch.futures.future import SUCCEEDED, News, landing_of
+from anabranch.futures.future import SUCCEEDED, News, completion_of
 from anabranch.futures.loops import until_done
 
 if TYPE_CHECKING:
@@ -57,14 +57,16 @@ class RemoteRun(OnDemand):
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         marked, may_be_written = self._mark(inputs), has_writers() or bool(host_work())
         self._inputs: Any = self._pack(marked, is_trial=may_be_written)
-        # A parcel may hold copies, made too soon if earlier work is still to write the arrays.
+        # A payload may hold copies, made too soon if earlier work is still to write the arrays.
         self._unpacked = marked if may_be_written or has_writers() else None
         self._after = None if self._unpacked is None else _work_here(marked)
         self._sent = News(self)
         self._ended = News(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
         self._interest: Interest | None = None
-        self._place = Place(self, program._turnstiles, Access(inputs).hold_for(self), program._gate)
+        self._place = Place(
+            self, program._turnstiles, Access(inputs).hold_for(self), program._limiter
+        )
         self._task: asyncio.Task[None] | None = None
         self._blocker: Future[Any] | None = None
         self._woken: Future[None] | None = None  # Ends the wait for `_blocker`, perhaps early.
@@ -100,11 +102,11 @@ class RemoteRun(OnDemand):
         self._feeds = list(places)
         return marked if self._feeds else inputs
 
-    def _pack(self, marked: list[Any], is_trial: bool = False) -> Parcel:
+    def _pack(self, marked: list[Any], is_trial: bool = False) -> Payload:
         if self._feeds:  # The worker checks them.
-            return _parcel(marked, is_trial)
+            return _payload(marked, is_trial)
         accepted = self._program._described.signature.accept(marked).values
-        return _parcel(with_values(futures_in(accepted)), is_trial)
+        return _payload(with_values(futures_in(accepted)), is_trial)
 
     def start(self) -> RemoteRun:
         session = self._session
@@ -213,7 +215,7 @@ class RemoteRun(OnDemand):
                 self._blocker, woken = wait.future, Future[None]()
                 self._woken = woken
                 try:
-                    wait.start(woken._come, self._session.activity)
+                    wait.start(woken._come, self._session.counter)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -258,9 +260,9 @@ class RemoteRun(OnDemand):
                 await self._wait_for_input(feed._sent if is_early else feed._ended)
             elif isinstance(feed, distributed.Future) and not feed.done():
                 await self._until_dask_ends(feed)
-        writes = join([self._after, (await self._go_through(place.come()))])
+        writes = merge_fences([self._after, (await self._go_through(place.come()))])
         if writes and (arrivals or self._unpacked is not None):
-            await landing_of(writes)
+            await completion_of(writes)
             writes.accept_finished()
         for turn in list(place.turns.values()):
             await self._go_through(turn.come())
@@ -323,7 +325,7 @@ class RemoteRun(OnDemand):
         handle = feed._handle if self._is_peer(feed) else None
         if handle is not None and (feed._state != SUCCEEDED or handle.status == "finished"):
             return handle
-        return _parcel(feed.value())
+        return _payload(feed.value())
 
     def _is_due(self) -> bool:
         # `_is_passed_on` is read first here and second in `_want`, so no request is missed.
@@ -342,11 +344,11 @@ class RemoteRun(OnDemand):
         self._fetch_if_due()
 
     async def _fetch(self) -> None:
-        session, parcel = self._session, None
+        session, payload = self._session, None
         try:
             if self._is_saved:
-                parcel = (await session.client.scheduler.anabranch_result(key=self._key))["result"]
-            value = (parcel or await session.fetch(self._handle)).open()
+                payload = (await session.client.scheduler.anabranch_result(key=self._key))["result"]
+            value = (payload or await session.fetch(self._handle)).open()
         except Exception as error:
             self._give_up(self._session.explain(error))
             return
@@ -413,7 +415,7 @@ def _work_here(value: object) -> Fence | None:
     return with_origin(arrays_of(value), origin_here(), [CPU]) if has_streams() else None
 
 
-def _parcel(value: Any, is_trial: bool = False) -> Parcel:
+def _payload(value: Any, is_trial: bool = False) -> Payload:
     """A trial only finds what cannot be sent. It reads no device, where a run may be writing."""
 
     def plain(item: Any) -> Any:
@@ -423,6 +425,6 @@ def _parcel(value: Any, is_trial: bool = False) -> Parcel:
         return as_array(item) if is_foreign(item) else item
 
     try:
-        return Parcel(to_host(map_leaves(value, plain, in_dataclasses=False)))
+        return Payload(to_host(map_leaves(value, plain, in_dataclasses=False)))
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise InputError(f"an input cannot be sent to the workers: {error}") from None

@@ -17,19 +17,19 @@ import distributed
 
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import log, spawn
-from anabranch.engine.cluster.depot import Depot
 from anabranch.engine.cluster.errors import (
     RemoteError,
     SchedulerLost,
     WorkerLost,
     cannot_repeat,
 )
-from anabranch.engine.cluster.parcels import error_from_bytes, unwrap_error
+from anabranch.engine.cluster.payloads import error_from_bytes, unwrap_error
+from anabranch.engine.cluster.store import ProgramStore
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering import deadlocks
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.threads.blas import usable_cores
-from anabranch.engine.threads.workers import Activity
+from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future, FutureCancelled, gather
 from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import ThreadState, local
@@ -67,7 +67,7 @@ def _is_disconnection(error: BaseException) -> bool:
     return is_cancel or isinstance(error, distributed.comm.CommClosedError)
 
 
-class _Batching(Core):
+class _Batching(Scheduler):
     """Serves the batchers of a cluster's programs, whose requests end with the cluster's runs."""
 
     def __init__(self, session: Session) -> None:
@@ -92,9 +92,9 @@ class Session(Opaque):
         self.programs: dict[str, weakref.ref[ClusterProgram]] = {}
         self.started: Future[None] = Future([])
         self.is_closing = False
-        self.core = _Batching(self)
-        # For the waits of runs. An exit would wait for the core's, and has no way to end these.
-        self.activity = Activity()
+        self.scheduler = _Batching(self)
+        # For the waits of runs. An exit would wait for the engine's, and has no way to end these.
+        self.counter = WorkCounter()
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
         self._closed: Future[None] = Future([])
         self._tasks: set[asyncio.Task[None]] = set()
@@ -124,7 +124,7 @@ class Session(Opaque):
         return running_loop() is self._loop
 
     def is_own_work(self) -> bool:
-        return local.thread in list(self._announcing.values()) or self.core.is_own_work()
+        return local.thread in list(self._announcing.values()) or self.scheduler.is_own_work()
 
     def require_open(self) -> None:
         if self.refusal:
@@ -201,9 +201,9 @@ class Session(Opaque):
             self.announce(run)
 
     def _end_requests(self, error: type[Exception], reason: str, state: int = FAILED) -> None:
-        for request in self.core._sweep(error, reason, state):
+        for request in self.scheduler._sweep(error, reason, state):
             self.announce(request)
-        self.core.let_go()
+        self.scheduler.let_go()
 
     def _lose(self) -> None:
         refusal = self._refuse(partial(SchedulerLost, _GONE))
@@ -234,14 +234,16 @@ class Session(Opaque):
     def is_at_rest(self) -> bool:
         """Whether no run and no callback can move until somebody else completes a future."""
         # Callbacks and batches first: one that ends meanwhile has submitted its runs by then.
-        core = self.core
-        batching = [t for pool in core.pools for t in list(pool.threads.values()) if t.waiters]
-        in_line = list(core.activity.in_line.values())
-        if len(batching) + len(in_line) < len(core.activity.tokens):
+        scheduler = self.scheduler
+        batching = [t for pool in scheduler.pools for t in list(pool.threads.values()) if t.waiters]
+        in_line = list(scheduler.counter.in_line.values())
+        if len(batching) + len(in_line) < len(scheduler.counter.tokens):
             return False
         for thread in [*list(self._announcing.values()), *batching]:
             links = wait_graph([waiter.future for waiter in list(thread.waiters)] if thread else [])
-            if not any(getattr(x, "_session", None) is self or x in core.pending for x in links):
+            if not any(
+                getattr(x, "_session", None) is self or x in scheduler.pending for x in links
+            ):
                 return False
         runs = self.pending()
         in_line += filter(None, [run._blocker for run in runs if run._waits_for_memory()])
@@ -304,7 +306,7 @@ class Session(Opaque):
         try:
             if client.status != "running":
                 await client
-            await client.register_plugin(Depot())
+            await client.register_plugin(ProgramStore())
             client.subscribe_topic(self.topic, self._hear)
             self._complete(self.started)
             while True:

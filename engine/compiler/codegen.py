@@ -31,9 +31,9 @@ class Call:
     function: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    in_steps: bool = False  # It is a generator, and takes the activation first.
-    rng: Callable[[Any], Any] | None = None  # Makes the kernel's generator from the activation.
-    # A generator for a result whose type is not in the set. It takes the activation and result.
+    in_steps: bool = False  # It is a generator, and takes the strand_run first.
+    rng: Callable[[Any], Any] | None = None  # Makes the kernel's generator from the strand_run.
+    # A generator for a result whose type is not in the set. It takes the strand_run and result.
     settle: tuple[frozenset[type], Callable[..., Any]] | None = None
     on_streams: Callable[..., Any] | None = None  # A generator, for a run that tracks devices.
     checks: list[tuple[Value, Callable[[Any], None]]] = field(default_factory=list)  # Of outputs.
@@ -55,12 +55,12 @@ class Storage:
 def generate(
     strand: Strand, calls: list[Call], storage: Storage, cache: dict[str, CodeType]
 ) -> None:
-    """Give `strand` its function, `function(slots, activation)`."""
+    """Give `strand` its function, `function(slots, strand_run)`."""
     writer = _Writer(strand, calls, storage)
     for position, (node, call) in enumerate(zip(strand.nodes, calls, strict=True)):
         writer.write(position, node, call)
     parameters = "".join(f", b{index}" for index in range(len(writer.bound)))
-    source = "\n ".join([f"def strand(slots, activation{parameters}):", *writer.lines])
+    source = "\n ".join([f"def strand(slots, strand_run{parameters}):", *writer.lines])
     if source not in cache:
         cache[source] = _compile(source)
     strand.function = FunctionType(cache[source], _GLOBALS, None, tuple(writer.bound))
@@ -156,7 +156,7 @@ class _Writer:
             self._emit(node, " = ".join([*stale, "None"]))
         if call.settle:
             plain, settle = map(self._bind, call.settle)
-            pending = f"{result} = yield from {settle}(activation, {result})"
+            pending = f"{result} = yield from {settle}(strand_run, {result})"
             self._emit(node, f"if type({result}) not in {plain}: {pending}")
         if len(targets) != 1:
             self._emit(node, f"{', '.join(targets)} = result; " * bool(targets) + "result = None")
@@ -175,7 +175,7 @@ class _Writer:
         seconds, varies = estimate(node)
         self._unchecked_seconds += math.inf if varies else seconds
         if self._unchecked_seconds >= HAND_OFF_SECONDS and position:
-            self._emit(node, "if activation.run.stopped: return")
+            self._emit(node, "if strand_run.run.stopped: return")
             # A costly node is followed by a check too, even if the next one is cheap.
             self._unchecked_seconds = math.inf if varies or seconds >= HAND_OFF_SECONDS else 0.0
 
@@ -185,16 +185,16 @@ class _Writer:
             pairs = (f"{self._bind(k)}: {self._operand(node, v)}" for k, v in call.kwargs.items())
             parts.append(f"**{{{', '.join(pairs)}}}")
         if call.rng:
-            parts.append(f"rng={self._bind(call.rng)}(activation)")
+            parts.append(f"rng={self._bind(call.rng)}(strand_run)")
         for value in call.spare:
             if self._last_use[value] == position and value not in self._storage.slots:
                 parts.append(f"out={self._registers[value]}")
                 break
-        given, with_activation = ", ".join(parts), ", ".join(["activation", *parts])
+        given, with_activation = ", ".join(parts), ", ".join(["strand_run", *parts])
         if call.in_steps:
             return f"yield from {self._bind(call.function)}({with_activation})"
         plain = f"{self._bind(call.function)}({given})"
         if call.on_streams is None:
             return plain
         in_steps = f"yield from {self._bind(call.on_streams)}({with_activation})"
-        return f"({in_steps}) if activation.run.tracks_devices else {plain}"
+        return f"({in_steps}) if strand_run.run.tracks_devices else {plain}"

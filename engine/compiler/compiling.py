@@ -125,5 +125,5 @@ def _may_have_rows(value: Value) -> bool:
 def _drop_unread_originals(graph: Graph) -> None:
     """Placement repeats constants and packs where they are read. The first may be left unread."""
     for node in reversed(list(graph.block.walk())):
-        if node.target in (CONSTANT, *PACKS) and not node.output._uses:
+        if node.target in (CONSTANT, *PACKS) and not node.output.use_set:
             node.erase()

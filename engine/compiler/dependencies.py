@@ -26,7 +26,7 @@ def turnstiles_of(node: Node) -> list[Turnstile]:
     for inner in nodes_within(node):
         if inner.task and inner.task.turnstile:
             found.append(inner.task.turnstile)
-        elif inner.target == WAIT and any(v.producer.target != FORK for v in inner._inputs):
+        elif inner.target == WAIT and any(v.producer.target != FORK for v in inner.operands):
             found += _lazy_turnstiles(inner.block.graph)
     return found
 
@@ -48,7 +48,7 @@ def _checks_in(node: Node) -> list[Node]:
     if node.target in (FORK, LAZY):
         return []
     nested = [check for block in node.blocks for inner in block for check in _checks_in(inner)]
-    return [node] if node._op.check else nested
+    return [node] if node.op.check else nested
 
 
 class _MemoryOrder:
@@ -85,7 +85,7 @@ class _EffectOrder:
         self._after_tasks: set[Node] = set()
 
     def add(self, node: Node, writes: bool, needs: list[Node]) -> None:
-        op = node._op
+        op = node.op
         is_opaque = bool(node.task or node.blocks or op.waits)
         if is_opaque or not self._after_tasks.isdisjoint(needs):
             self._after_tasks.add(node)
@@ -114,7 +114,7 @@ class _EffectOrder:
                 leads.append("size")
         if turnstiles_of(node):
             leads.append("ordered")
-        if any(inner._op.random for inner in nodes_within(node)):
+        if any(inner.op.random for inner in nodes_within(node)):
             leads.append("random")
         return leads
 
@@ -136,4 +136,4 @@ def find_dependencies(block: Block, aliases: Aliases) -> dict[Node, list[Node]]:
 
 
 def _on_numbers(node: Node) -> bool:
-    return not any(value.type._may_hold_arrays() for value in (*node.outputs, *node._inputs))
+    return not any(value.type.may_hold_arrays() for value in (*node.outputs, *node.operands))

@@ -26,7 +26,7 @@ from anabranch.engine.ir.types import examples_in
 from anabranch.engine.ir.verify import where
 
 if TYPE_CHECKING:
-    from anabranch.engine.runtime.frames import Activation
+    from anabranch.engine.runtime.frames import StrandRun
 
 
 class Demand(NamedTuple):
@@ -44,8 +44,8 @@ def allocates(node: Node) -> bool:
     """False for views and bookkeeping. A task or a transfer is presumed to allocate."""
     if node.task or node.target == TRANSFER or node.blocks:
         return True
-    is_view = node._viewed() and (node._op.seconds_per_element == 0 or node._written())
-    return not (is_view or node._op.structural or is_bound_ahead(node))
+    is_view = node.viewed() and (node.op.seconds_per_element == 0 or node.written())
+    return not (is_view or node.op.structural or is_bound_ahead(node))
 
 
 def _too_large(node: Node, size: int, others: int, limit: int) -> MemoryLimitError:
@@ -83,7 +83,7 @@ class Footprint:
                 last_reader.setdefault(value, node)
                 readers[value].add(strand_of[node])
             if not allocates(node):  # A view keeps its source alive.
-                for source, view in itertools.product(node._viewed(), node.outputs):
+                for source, view in itertools.product(node.viewed(), node.outputs):
                     if view in self.outputs:
                         self.outputs.add(source)
                     ends = (last_reader[source], last_reader.get(view, node))
@@ -147,7 +147,7 @@ def _bytes(value: Value, sizes: Mapping[Symbol, int], scale: float) -> int | Non
     return total
 
 
-class Window:
+class MemoryBudget:
     """Lets strands run ahead of the serial order only as far as memory allows.
 
     The earliest unfinished strand always fits, so a run never gets stuck.
@@ -160,10 +160,10 @@ class Window:
         self._lock = guarded(threading.RLock())  # A finalizer may cancel the run at any moment.
         self._finished = [False] * len(demand.live)
         self._earliest = self._admitted = 0
-        self._held_back: dict[int, Activation] = {}
+        self._held_back: dict[int, StrandRun] = {}
         self._widen()
 
-    def _widen(self) -> list[Activation]:
+    def _widen(self) -> list[StrandRun]:
         count, extra_before = len(self._live), self._extra_before
         while self._earliest < count and self._finished[self._earliest]:
             self._earliest += 1
@@ -172,25 +172,25 @@ class Window:
             extra = extra_before[self._admitted + 1] - extra_before[self._earliest]
             if self._live[self._earliest] + extra > self._limit:
                 break
-            if activation := self._held_back.pop(self._admitted, None):
-                released.append(activation)
+            if strand_run := self._held_back.pop(self._admitted, None):
+                released.append(strand_run)
             self._admitted += 1
         return released
 
-    def admits(self, activation: Activation) -> bool:
+    def admits(self, strand_run: StrandRun) -> bool:
         """If not, it is kept, and `retire` or `open` returns it later."""
         with self._lock:
-            if activation.strand.index >= self._admitted:
-                self._held_back[activation.strand.index] = activation
+            if strand_run.strand.index >= self._admitted:
+                self._held_back[strand_run.strand.index] = strand_run
                 return False
             return True
 
-    def retire(self, strand: Strand) -> list[Activation]:
+    def retire(self, strand: Strand) -> list[StrandRun]:
         with self._lock:
             self._finished[strand.index] = True
             return self._widen()
 
-    def open(self) -> list[Activation]:
+    def open(self) -> list[StrandRun]:
         """For a run that has stopped, whose strands will only be skipped."""
         with self._lock:
             self._admitted = len(self._live)

@@ -158,7 +158,7 @@ class Planner:
 
     def _is_borrowed(self, value: Value, producer: Strand | None, reader: Strand) -> bool:
         """Whether `reader` may be reading memory that belongs to another stream's pool."""
-        if reader.device is CPU or not value.type._may_hold_arrays():
+        if reader.device is CPU or not value.type.may_hold_arrays():
             return False
         return (
             producer is None
@@ -195,11 +195,11 @@ class Planner:
         return self.state.watch(node, arrays, function) if arrays else function
 
     def _plain_call(self, node: Node) -> Call:
-        args, kwargs = node._op.arrange(node.arguments)
+        args, kwargs = node.op.arrange(node.arguments)
         device = node.device or CPU
         if task := node.task:
             self.task_devices.add(device)
-            fn = node._in_errstate(task.fn)
+            fn = node.in_errstate(task.fn)
             if self._sizes_vary:  # So it may be batched.
                 fn = partial(task_paths.call, fn)
             in_steps = partial(steps.call_task, task, fn)
@@ -211,13 +211,13 @@ class Planner:
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
         call = Call(in_one_launch(node, self._kernel(node, device)), args, kwargs)
-        if node._op.respell and device is not CPU:
-            _respell(call, node, device)
-        call.function = node._in_errstate(call.function)
-        if node._op.random:
+        if node.op.cupy_arguments and device is not CPU:
+            _use_cupy_arguments(call, node, device)
+        call.function = node.in_errstate(call.function)
+        if node.op.random:
             call.rng = partial(steps.new_generator, _is_users(node))
-        if node._op.elementwise and not (kwargs or call.kwargs) and not node._written():
-            call.spare = [value for value in node._inputs if self._can_take_result(value, node)]
+        if node.op.elementwise and not (kwargs or call.kwargs) and not node.written():
+            call.spare = [value for value in node.operands if self._can_take_result(value, node)]
         call.function = self._watched(node, call.function)
         if self._has_lasting_effect(node):
             call.function, call.in_steps = partial(steps.call_checked, call.function), True
@@ -227,8 +227,8 @@ class Planner:
         """Whether it must not act on a value that is yet to pass a device's check."""
         if self._lasting is None:
             return False
-        has_effects = node._op.random and _is_users(node)
-        return has_effects or any(v in self._lasting for v in node._written())
+        has_effects = node.op.random and _is_users(node)
+        return has_effects or any(v in self._lasting for v in node.written())
 
     def _transfer_call(self, node: Node, args: list[Any]) -> Call:
         if node.device is CPU:
@@ -242,7 +242,7 @@ class Planner:
         key = (node.target, device)
         if key not in self._kernels:
             try:
-                self._kernels[key] = node._op.kernel_for(device.xp)
+                self._kernels[key] = node.op.kernel_for(device.xp)
             except AttributeError as error:
                 raise _unsupported(node, "CuPy lacks it") from error
         return self._kernels[key]
@@ -255,9 +255,9 @@ class Planner:
         given: Any = value.type
         if given.is_static and given.example.size * given.example.itemsize < _REUSE_BYTES:
             return False
-        if source.block is not node.block or source is node.block._first or source.blocks:
+        if source.block is not node.block or source is node.block.input_node or source.blocks:
             return False
-        if not (source._op.elementwise or source._op.cost) or self._aliases.is_view(value):
+        if not (source.op.elementwise or source.op.cost) or self._aliases.is_view(value):
             return False
         # A task may have kept it.
         return not (self._aliases.is_viewed(value) or any(user.task for user in value.users))
@@ -270,14 +270,14 @@ def _unsupported(node: Node, reason: object) -> GraphError:
     )
 
 
-def _respell(call: Call, node: Node, device: Device) -> None:
+def _use_cupy_arguments(call: Call, node: Node, device: Device) -> None:
     """Put a NumPy call in the words that CuPy takes."""
-    assert node._op.respell is not None
+    assert node.op.cupy_arguments is not None
     try:
-        args, kwargs = node._op.respell(call.args, call.kwargs)
+        args, kwargs = node.op.cupy_arguments(call.args, call.kwargs)
     except GraphError as lack:
         raise _unsupported(node, lack) from None
-    if "where" in kwargs and node._op.elementwise:
+    if "where" in kwargs and node.op.elementwise:
         call.function = partial(masked_call, node.target.removeprefix("numpy."), device.xp)
     call.args, call.kwargs = args, kwargs
 
@@ -287,7 +287,7 @@ def _is_users(node: Node) -> bool:
 
 
 def _may_take_turns(node: Node) -> bool:
-    return bool(node.task or node.blocks or node._op.waits)
+    return bool(node.task or node.blocks or node.op.waits)
 
 
 def _has_exact_size(node: Node) -> bool:

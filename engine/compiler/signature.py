@@ -243,7 +243,7 @@ class _Check:
             case LiteralType(fixed):
                 if not _is_same_literal(value, fixed):
                     raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
-                if type_._held and type_._held.has_changed(value):
+                if type_.held and type_.held.has_changed(value):
                     raise InputError(
                         f"{_label(path)} has changed since it was traced, and the graph holds its "
                         "old values. Trace again, or pass what changes as arrays or numbers"
@@ -309,7 +309,7 @@ class _Check:
             if not hasattr(value, name):
                 raise _mismatch(path, type_, value, f" without the attribute {name!r}")
             part, inner = getattr(value, name), (*path, _Attribute(name))
-            if self.value(part, item, inner) is not part and item._may_hold_arrays():
+            if self.value(part, item, inner) is not part and item.may_hold_arrays():
                 raise _mismatch(inner, item, part, ", and an attribute is never converted")
 
     def _scalar(self, value: Any, type_: ScalarType, path: Path) -> Any:

@@ -61,12 +61,12 @@ class Strand:
     def add(self, node: Node) -> None:
         self.nodes.append(node)
         seconds, varies = estimate(node)
-        if self.device is CPU and isinstance(node._op.cost, ProductCost):
+        if self.device is CPU and isinstance(node.op.cost, ProductCost):
             seconds *= GAIN_BESIDE_BLAS
         is_download = node.target == TRANSFER and self.device is CPU
-        if node.task or node.blocks or node._op.waits or is_download:
+        if node.task or node.blocks or node.op.waits or is_download:
             self.is_opaque = True
-        elif self.device is not CPU and node._op.data_dependent:
+        elif self.device is not CPU and node.op.data_dependent:
             self.is_opaque = True  # CuPy waits for the device to learn the size.
         elif varies:
             self.varying_seconds += seconds

@@ -21,7 +21,7 @@ def require_runnable(graph: Graph) -> None:
     for node in graph.block.walk():
         if not node.task and node.target not in REGISTRY:
             unknown[node.target].append(node)
-        elif "0" in node._input_names or "0" in node.attributes:
+        elif "0" in node.operand_names or "0" in node.attributes:
             _name_by_position(node)
     graph.verify()
     if missing := unknown.get(nodes.MISSING):
@@ -40,10 +40,10 @@ def require_runnable(graph: Graph) -> None:
 
 def _name_by_position(node: Node) -> None:
     """A node that was added before its operator was registered has numbers for names."""
-    if parameters := node._op.parameters:
+    if parameters := node.op.parameters:
         # A name that is passed as well stays a number, which verifying then refuses.
         names = {str(n): name for n, name in enumerate(parameters) if name not in node.arguments}
-        node._input_names = [names.get(name, name) for name in node._input_names]
+        node.operand_names = [names.get(name, name) for name in node.operand_names]
         node.attributes = {names.get(name, name): item for name, item in node.attributes.items()}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from anabranch.devices import CPU, Device
 from anabranch.devices.device import backend_of
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease
 
 
@@ -50,7 +50,7 @@ class Weights:
                 with Lease(after, device=device) as lease:
                     fresh, _ = backend_of(device).upload(initial[key], device, blocking=True)
                     array[...] = fresh
-                after = join([after, Fence(lease.fence.events)])
+                after = merge_fences([after, Fence(lease.fence.events)])
             elif key in initial:
                 array[...] = initial[key]
         return after
@@ -58,7 +58,7 @@ class Weights:
     def _upload(self, host: Any, device: Device) -> Any:
         with Lease(None, device=device) as lease:
             array, _ = backend_of(device).upload(host, device, blocking=True)
-        self.fence = join([self.fence, Fence(lease.fence.events)])
+        self.fence = merge_fences([self.fence, Fence(lease.fence.events)])
         for event in lease.fence.events:
             event._inherited = True  # Or the first run would keep to this stream, busy or not.
         return array

@@ -10,7 +10,7 @@ def copy_block(source: Block, target: Block, twins: dict[Value, Value]) -> None:
     for value in source.inputs:
         twins[value] = target.add_input(value.type, value.name)
     for node in source:
-        copy_node(node, target._last, twins)
+        copy_node(node, target.output_node, twins)
     for value in source.outputs:
         target.add_output(twins[value])
 
@@ -18,11 +18,11 @@ def copy_block(source: Block, target: Block, twins: dict[Value, Value]) -> None:
 def copy_node(node: Node, before: Node, twins: dict[Value, Value]) -> Node:
     """Copy `node` to just before another. `twins` maps its inputs, and gains its outputs."""
     twin = Node(before.block, node.target, node.task)
-    for name, value in zip(node._input_names, node._inputs, strict=True):
+    for name, value in zip(node.operand_names, node.operands, strict=True):
         twin.add_input(name, twins[value])
     twin.attributes.update(node.attributes)
     twin.device, twin.origin, twin.scope = node.device, node.origin, node.scope
-    twin._views, twin._errstate = node._views, node._errstate
+    twin.task_views, twin.errstate = node.task_views, node.errstate
     order.link(twin, before)
     for block in node.blocks:
         copy_block(block, twin.add_block(), twins)

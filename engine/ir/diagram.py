@@ -124,10 +124,10 @@ class Diagram:
                 return _Mention(short(str(value.type.size)))
         if node.target not in (nodes.LIST_PACK, nodes.TUPLE_PACK) or _is_written(value):
             return None
-        parts = [self._mentions.get(part) for part in node._inputs]
-        sources = tuple(v for v, part in zip(node._inputs, parts, strict=True) if part is None)
+        parts = [self._mentions.get(part) for part in node.operands]
+        sources = tuple(v for v, part in zip(node.operands, parts, strict=True) if part is None)
         # Each of these would multiply the arrows.
-        if (sources and len(value._uses) > 1) or any(part and part.sources for part in parts):
+        if (sources and len(value.use_set) > 1) or any(part and part.sources for part in parts):
             return None
         arguments = node.arguments
         items = (arguments[name] for name in sorted(filter(str.isdecimal, arguments), key=int))
@@ -188,7 +188,7 @@ class Diagram:
         )
         box = Box(kind, _operator(node), node.device, self._arguments(node), layer=_layer(node))
         box.results = _definitions(node.outputs)
-        return self._add(box, node._inputs, node.outputs)
+        return self._add(box, node.operands, node.outputs)
 
     def _arguments(self, node: Node) -> list[str]:
         """Those that no arrow stands for, and that are not the operator's defaults."""
@@ -215,7 +215,7 @@ class Diagram:
         box.layer = layer[: max(self._depth - 1, 0)]
         defined = [value for node in run for value in node.outputs]
         box.results = _definitions([v for v in defined if self._is_read_outside(v, inside)])
-        reads = self._sources(value for node in run for value in node._inputs)
+        reads = self._sources(value for node in run for value in node.operands)
         return self._add(box, (value for value in reads if value.producer not in inside), defined)
 
     def _is_read_outside(self, value: Value, inside: set[Node]) -> bool:
@@ -228,7 +228,7 @@ class Diagram:
 
     def _control(self, node: Node) -> Frame:
         layer, name = _layer(node), _operator(node)
-        head = self._add(Box("control", name, node.device, self._arguments(node)), node._inputs)
+        head = self._add(Box("control", name, node.device, self._arguments(node)), node.operands)
         frame = Frame("", True, [head], layer)
         end = Box("end", f"end of {name}", node.device, results=_definitions(node.outputs))
         titles = itertools.chain(_BLOCK_TITLES.get(node.target, ()), itertools.repeat("body"))
@@ -256,7 +256,7 @@ class Diagram:
     def _leaving(self, graph: Graph) -> list[tuple[str, Value]]:
         shown = self._shown[graph.block]
         inside = {node for drawn in self._shown.values() for node in drawn}
-        inside.update(block._last for block in self._shown if block.owner)
+        inside.update(block.output_node for block in self._shown if block.owner)
         defined = (value for node in shown for value in node.outputs)
         return [(value.name, value) for value in defined if self._is_read_outside(value, inside)]
 
@@ -316,7 +316,7 @@ def _operator(node: Node) -> str:
 
 def _is_written(value: Value) -> bool:
     known = (user for user in value.users if user.task or user.target in REGISTRY)
-    return any(user._op.writes and value in user._written() for user in known)
+    return any(user.op.writes and value in user.written() for user in known)
 
 
 def _is_default(item: Any, default: Any) -> bool:

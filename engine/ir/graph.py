@@ -47,12 +47,12 @@ class Graph:
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
         self._names: dict[str, int] = {}  # Each name in use, with the last suffix tried on it.
-        self._constant_names: dict[int, str] = {}
-        self._by_keyword: set[Value] = set()  # The inputs that were exported by keyword.
+        self.constant_names: dict[int, str] = {}
+        self.by_keyword: set[Value] = set()  # The inputs that were exported by keyword.
         self._device: Device | None = None
         self._scope = ""
         self.block = Block(self, None)
-        self._point = self.block._last
+        self.insertion_point = self.block.output_node
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -81,11 +81,11 @@ class Graph:
         """
         type_ = as_type(type)
         if holder := self._claim_name(name):
-            if holder.producer is self.block._first:
+            if holder.producer is self.block.input_node:
                 raise GraphError(f"there is already an input named {name!r}")
             holder.name = self.unique_name(name)  # Callers depend on the names of inputs alone.
-        value = Value(self.block._first, name, type_)
-        self.block._first.outputs.append(value)
+        value = Value(self.block.input_node, name, type_)
+        self.block.input_node.outputs.append(value)
         return value
 
     def call(self, target: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Value:
@@ -127,8 +127,8 @@ class Graph:
     ) -> Node:
         """Add a node with named arguments and any number of outputs, at the insertion point."""
         packed = {key: self._pack(item) for key, item in arguments.items()}
-        point = self._point if self._point._order > 0 else self._live_point()
-        node = point.block._insert(point, target, packed, outputs, name)
+        point = self.insertion_point if self.insertion_point._order > 0 else self._live_point()
+        node = point.block.insert(point, target, packed, outputs, name)
         node.device = (node.task and node.task.device) or self._device
         node.scope = self._scope
         return node
@@ -238,13 +238,13 @@ class Graph:
         return self.insert(nodes.CONSTANT, {"name": key}, [type_of(array)], "c").output
 
     def _keep(self, array: Any, name: str | None) -> str:
-        key = self._constant_names.get(id(array))
+        key = self.constant_names.get(id(array))
         if key is None or self.constants.get(key) is not array:
             key = name or "constant"
             while key in self.constants:
                 key = self.unique_name(name or "constant")
             self.constants[key] = array
-            self._constant_names[id(array)] = key
+            self.constant_names[id(array)] = key
         return key
 
     def value_of(self, item: Any) -> Value:
@@ -283,30 +283,30 @@ class Graph:
             type_ = DictType(tuple(zip(item, types, strict=True)))
         arguments = {str(position): part for position, part in enumerate(parts)} | extra
         point = self._live_point()
-        return point.block._insert(point, target, arguments, [type_]).output
+        return point.block.insert(point, target, arguments, [type_]).output
 
     def _live_point(self) -> Node:
         """The node that new ones go before. If it has been erased, they go where it was."""
-        point = self._point
-        while point._order < 0 and point is not point.block._last:
-            point = point._next
+        point = self.insertion_point
+        while point._order < 0 and point is not point.block.output_node:
+            point = point.following
         point._require_insertable(self)
         return point
 
     @contextlib.contextmanager
     def inserting_before(self, place: Node | Block) -> Iterator[None]:
         """Inside the block, new nodes go before a node, or at the end of a block."""
-        point = place._last if isinstance(place, Block) else place
+        point = place.output_node if isinstance(place, Block) else place
         point._require_insertable(self)
-        outer, self._point = self._point, point
+        outer, self.insertion_point = self.insertion_point, point
         try:
             yield
         finally:
-            self._point = outer
+            self.insertion_point = outer
 
     def inserting_after(self, place: Node | Block) -> contextlib.AbstractContextManager[None]:
         """Inside the block, new nodes go after a node, or at the start of a block, in order."""
-        node = place._first if isinstance(place, Block) else place
+        node = place.input_node if isinstance(place, Block) else place
         return self.inserting_before(node._successor())
 
     @contextlib.contextmanager
@@ -348,7 +348,7 @@ class Graph:
 
     def find_value(self, name: str) -> Value | None:
         """The value of that name, in any block, if there is one."""
-        for node in (self.block._first, *self.block.walk()):
+        for node in (self.block.input_node, *self.block.walk()):
             for value in (*node.outputs, *(v for block in node.blocks for v in block.inputs)):
                 if value.name == name:
                     return value
@@ -381,7 +381,7 @@ class Graph:
         twin.constants = dict(self.constants)
         twins: dict[Value, Value] = {}
         copy_block(self.block, twin.block, twins)
-        twin._by_keyword = {twins[value] for value in self._by_keyword if value in twins}
+        twin.by_keyword = {twins[value] for value in self.by_keyword if value in twins}
         return twin
 
     def __copy__(self) -> Graph:

@@ -22,7 +22,7 @@ Lookalikes = Mapping[int, tuple[str, list[str]]]
 
 
 def lookalikes(graph: Graph) -> Lookalikes:
-    keywords = {i: value for i, value in enumerate(graph.inputs) if value in graph._by_keyword}
+    keywords = {i: value for i, value in enumerate(graph.inputs) if value in graph.by_keyword}
     found = {}
     for position, value in keywords.items():
         others = (other for other in keywords.values() if other is not value)

@@ -53,23 +53,23 @@ class Use(NamedTuple):
 class Value:
     """The result of a node, or a parameter of a block."""
 
-    __slots__ = ("_uses", "name", "producer", "type")
+    __slots__ = ("name", "producer", "type", "use_set")
 
     def __init__(self, producer: Node, name: str, type: Type) -> None:
         self.producer = producer
         self.name = name
         self.type = type
-        self._uses: dict[tuple[Node, int], None] = {}
+        self.use_set: dict[tuple[Node, int], None] = {}
 
     @property
     def uses(self) -> list[Use]:
         """Each place where it is read."""
-        return [Use(*use) for use in self._uses]
+        return [Use(*use) for use in self.use_set]
 
     @property
     def users(self) -> list[Node]:
         """The distinct nodes that read it. A block's results count as read by its last node."""
-        return list(dict.fromkeys(node for node, _ in self._uses))
+        return list(dict.fromkeys(node for node, _ in self.use_set))
 
     def replace_all_uses_with(
         self,
@@ -87,7 +87,7 @@ class Value:
             dominated_by: Only those that can read this node's outputs.
         """
         _require_readable(other, self.producer.block.graph)
-        for node, position in list(self._uses):
+        for node, position in list(self.use_set):
             if (
                 (where is None or where(node))
                 and (after is None or after.is_before(node))
@@ -104,7 +104,7 @@ class Value:
             self.name = name
 
     def _require_unused(self, action: str) -> None:
-        if self._uses:
+        if self.use_set:
             raise GraphError(f"cannot {action}: {self!r} is used by {self.users[0]}")
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -129,26 +129,26 @@ class Node:
     """
 
     __slots__ = (
-        "_errstate",
-        "_input_names",
-        "_inputs",
-        "_next",
         "_order",
-        "_previous",
-        "_views",
         "attributes",
         "block",
         "blocks",
         "device",
+        "errstate",
+        "following",
+        "operand_names",
+        "operands",
         "origin",
         "outputs",
+        "preceding",
         "scope",
         "target",
         "task",
+        "task_views",
     )
 
-    _next: Node
-    _previous: Node
+    following: Node
+    preceding: Node
 
     def __init__(self, block: Block, target: str, task: Task | None = None) -> None:
         self.block = block
@@ -160,22 +160,22 @@ class Node:
         self.device: Device | None = None
         self.origin: SourceLine | None = None
         self.scope = ""  # The path of the module that it came from.
-        self._inputs: list[Value] = []
-        self._input_names: list[str] = []
-        self._views: frozenset[str] | None = None  # For a task, what tracing saw it alias.
-        self._errstate: Mapping[str, Any] | None = None  # What it was traced under.
+        self.operands: list[Value] = []
+        self.operand_names: list[str] = []
+        self.task_views: frozenset[str] | None = None  # For a task, what tracing saw it alias.
+        self.errstate: Mapping[str, Any] | None = None  # What it was traced under.
         self._order = 0
 
-    def _in_errstate(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        if not self._errstate:
+    def in_errstate(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        if not self.errstate:
             return kernel
-        modes = dict(self._errstate)
+        modes = dict(self.errstate)
         if filters := modes.pop("warnings", None):
             kernel = filtered(filters)(kernel)
         return np.errstate(**modes)(kernel)
 
     @property
-    def _op(self) -> Op:
+    def op(self) -> Op:
         try:
             return self.task.op if self.task else REGISTRY[self.target]
         except KeyError:
@@ -184,12 +184,12 @@ class Node:
     @property
     def inputs(self) -> tuple[Value, ...]:
         """The values among its arguments."""
-        return tuple(self._inputs)
+        return tuple(self.operands)
 
     @property
     def arguments(self) -> dict[str, Any]:
         """Inputs and attributes together, by name."""
-        return dict(zip(self._input_names, self._inputs, strict=True)) | self.attributes
+        return dict(zip(self.operand_names, self.operands, strict=True)) | self.attributes
 
     @property
     def output(self) -> Value:
@@ -201,30 +201,30 @@ class Node:
     @property
     def next(self) -> Node | None:
         """The node after it in its block, if any."""
-        last = self.block._last
-        return None if self is last or self._next is last else self._next
+        last = self.block.output_node
+        return None if self is last or self.following is last else self.following
 
     @property
     def previous(self) -> Node | None:
         """The node before it in its block, if any."""
-        first = self.block._first
-        return None if self is first or self._previous is first else self._previous
+        first = self.block.input_node
+        return None if self is first or self.preceding is first else self.preceding
 
     def add_input(self, name: str, value: Value) -> None:
         """Add `value` as the argument `name`, after the other inputs."""
         if not isinstance(value, Value) or value.producer.block.graph is not self.block.graph:
             _require_readable(value, self.block.graph)
-        value._uses[self, len(self._inputs)] = None
-        self._inputs.append(value)
-        self._input_names.append(name)
+        value.use_set[self, len(self.operands)] = None
+        self.operands.append(value)
+        self.operand_names.append(name)
 
     def set_input(self, position: int, value: Value) -> None:
         """Read `value` in place of `inputs[position]`."""
         _require_readable(value, self.block.graph)
-        position = range(len(self._inputs))[position]
-        del self._inputs[position]._uses[self, position]
-        self._inputs[position] = value
-        value._uses[self, position] = None
+        position = range(len(self.operands))[position]
+        del self.operands[position].use_set[self, position]
+        self.operands[position] = value
+        value.use_set[self, position] = None
 
     def set_argument(self, name: str, item: Any) -> None:
         """Add or replace an argument. It may be anything that `Graph.call` takes."""
@@ -232,13 +232,13 @@ class Node:
         graph = self.block.graph
         with graph.inserting_before(self):
             item = graph._pack(item)
-        if isinstance(item, Value) and name in self._input_names:
-            self.set_input(self._input_names.index(name), item)
+        if isinstance(item, Value) and name in self.operand_names:
+            self.set_input(self.operand_names.index(name), item)
         elif isinstance(item, Value):
             self.add_input(name, item)
             self.attributes.pop(name, None)
         else:
-            if name in self._input_names:
+            if name in self.operand_names:
                 self.remove_argument(name)
             self.attributes[name] = item
 
@@ -247,10 +247,10 @@ class Node:
         self._require_ordinary("edit")
         if name in self.attributes:
             del self.attributes[name]
-        elif name in self._input_names:
+        elif name in self.operand_names:
             kept = [
                 pair
-                for pair in zip(self._input_names, self._inputs, strict=True)
+                for pair in zip(self.operand_names, self.operands, strict=True)
                 if pair[0] != name
             ]
             self._drop_inputs()
@@ -318,10 +318,10 @@ class Node:
 
     def erase(self) -> None:
         """Remove the node and its blocks. Its outputs must be unused."""
-        if self._order <= 0 or self is self.block._last:
+        if self._order <= 0 or self is self.block.output_node:
             self._require_ordinary("erase")
         for value in self.outputs:
-            if value._uses:
+            if value.use_set:
                 value._require_unused(f"erase {self}")
         inside = [node for block in self.blocks for node in with_ends(block)]
         for node in (self, *inside):
@@ -337,9 +337,9 @@ class Node:
 
     def _successor(self) -> Node:
         self._require_present("put a node after")
-        if self is self.block._last:
+        if self is self.block.output_node:
             raise GraphError("nothing can come after the results of a block")
-        return self._next
+        return self.following
 
     def _require_present(self, action: str) -> None:
         if self._order == order.ERASED:
@@ -347,32 +347,34 @@ class Node:
 
     def _require_ordinary(self, action: str) -> None:
         self._require_present(action)
-        if self is self.block._first or self is self.block._last:
+        if self is self.block.input_node or self is self.block.output_node:
             raise GraphError(f"cannot {action} {self}, which stands for a block's edge")
 
     def _require_insertable(self, graph: Graph) -> None:
         self._require_present("put a node before")
         if self.block.graph is not graph:
             raise GraphError(f"{self} belongs to another graph")
-        if self is self.block._first:
+        if self is self.block.input_node:
             raise GraphError("nothing can come before the inputs of a block")
 
     def _drop_inputs(self) -> None:
-        for position, value in enumerate(self._inputs):
-            del value._uses[self, position]
-        self._inputs, self._input_names = [], []
+        for position, value in enumerate(self.operands):
+            del value.use_set[self, position]
+        self.operands, self.operand_names = [], []
 
-    def _inputs_named(self, names: Any) -> list[Value]:
+    def operands_named(self, names: Any) -> list[Value]:
         if not names:
             return []
-        return [v for name, v in zip(self._input_names, self._inputs, strict=True) if name in names]
+        return [
+            v for name, v in zip(self.operand_names, self.operands, strict=True) if name in names
+        ]
 
-    def _written(self) -> list[Value]:
-        return self._inputs_named(self._op.writes)
+    def written(self) -> list[Value]:
+        return self.operands_named(self.op.writes)
 
-    def _viewed(self) -> list[Value]:
+    def viewed(self) -> list[Value]:
         """The inputs whose memory the outputs may share."""
-        return self._inputs_named(self._op.views if self._views is None else self._views)
+        return self.operands_named(self.op.views if self.task_views is None else self.task_views)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A part of a graph is copied as its place in a copy of the whole."""
@@ -395,62 +397,62 @@ class Block:
     Iteration leaves those two out.
     """
 
-    __slots__ = ("_first", "_last", "graph", "owner")
+    __slots__ = ("graph", "input_node", "output_node", "owner")
 
     def __init__(self, graph: Graph, owner: Node | None) -> None:
         self.graph = graph
         self.owner = owner
-        self._first = Node(self, INPUT)
-        self._last = Node(self, OUTPUT)
-        self._first._next, self._last._previous = self._last, self._first
-        self._last._order = order.GAP
+        self.input_node = Node(self, INPUT)
+        self.output_node = Node(self, OUTPUT)
+        self.input_node.following, self.output_node.preceding = self.output_node, self.input_node
+        self.output_node._order = order.GAP
 
     @property
     def inputs(self) -> tuple[Value, ...]:
         """Its parameters."""
-        return tuple(self._first.outputs)
+        return tuple(self.input_node.outputs)
 
     @property
     def outputs(self) -> tuple[Value, ...]:
         """Its results."""
-        return self._last.inputs
+        return self.output_node.inputs
 
     def add_input(self, type: Type = ANY, name: str | None = None) -> Value:
         """Add a parameter, named `name` or something like it that is still free."""
-        return self._first.add_output(type, name)
+        return self.input_node.add_output(type, name)
 
     def add_output(self, value: Value) -> None:
         """Add a result."""
-        self._last.add_input(str(len(self._last._inputs)), value)
+        self.output_node.add_input(str(len(self.output_node.operands)), value)
 
     def remove_input(self, position: int) -> None:
         """Remove a parameter, which must be unused."""
-        self._first.remove_output(position)
+        self.input_node.remove_output(position)
 
     def set_output(self, position: int, value: Value) -> None:
         """Replace a result."""
-        self._last.set_input(position, value)
+        self.output_node.set_input(position, value)
 
     def remove_output(self, position: int) -> None:
         """Remove a result. The later ones move up."""
         kept = list(self.outputs)
         del kept[position]
-        self._last._drop_inputs()
+        self.output_node._drop_inputs()
         for value in kept:
             self.add_output(value)
 
     def __iter__(self) -> Iterator[Node]:
         """Its own nodes. Any may be erased meanwhile. Those put next to the current one are not
         visited."""
-        node, last = self._first._next, self._last
+        node, last = self.input_node.following, self.output_node
         while node is not last:
-            following = node._next
+            following = node.following
             if node._order != order.ERASED:
                 yield node
             node = following
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._first, "block")
+        return getattr, (self.input_node, "block")
 
     def walk(self) -> Iterator[Node]:
         """Its nodes and those nested in them, each before its blocks."""
@@ -459,7 +461,7 @@ class Block:
             for block in node.blocks:
                 yield from block.walk()
 
-    def _insert(
+    def insert(
         self,
         before: Node,
         target: str | Task,
@@ -485,7 +487,7 @@ class Block:
 
 def with_ends(block: Block) -> Iterator[Node]:
     """Every node in `block` at any depth, with the input and output nodes."""
-    for node in (block._first, *block, block._last):
+    for node in (block.input_node, *block, block.output_node):
         yield node
         for nested in node.blocks:
             yield from with_ends(nested)
@@ -502,7 +504,7 @@ def _output_at(node: Node, position: int) -> Value:
 def free_values(block: Block) -> list[Value]:
     """The values of enclosing blocks that `block` reads, at any depth."""
     found: dict[Value, None] = {}
-    for node in (*block, block._last):
+    for node in (*block, block.output_node):
         found.update(dict.fromkeys(reads_of(node)))
     return [value for value in found if value.producer.block is not block]
 
@@ -510,5 +512,5 @@ def free_values(block: Block) -> list[Value]:
 def reads_of(node: Node) -> list[Value]:
     """A node's inputs, and the enclosing values that its blocks read."""
     if not node.blocks:
-        return node._inputs
-    return [*node._inputs, *(value for block in node.blocks for value in free_values(block))]
+        return node.operands
+    return [*node.operands, *(value for block in node.blocks for value in free_values(block))]

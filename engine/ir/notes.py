@@ -24,7 +24,7 @@ def blame(error: BaseException, node: Node | None) -> None:
 def _node_at(frame: FrameType, line: int | None) -> Node | None:
     if frame.f_code.co_filename != STRAND_FILE or line is None:
         return None
-    node: Node | None = frame.f_locals["activation"].strand.lines[line]
+    node: Node | None = frame.f_locals["strand_run"].strand.lines[line]
     return node
 
 

@@ -58,7 +58,9 @@ class Op:
     passes_on: Callable[[Node], Value | None] | None = None  # The input that it just returns.
     is_copy: Callable[[Node], bool] | None = None  # Whether this node shares none of `views`.
     # Its arguments as CuPy takes them. GraphError says what CuPy lacks.
-    respell: Callable[[list[Any], dict[str, Any]], tuple[list[Any], dict[str, Any]]] | None = None
+    cupy_arguments: (
+        Callable[[list[Any], dict[str, Any]], tuple[list[Any], dict[str, Any]]] | None
+    ) = None
 
     def name_arguments(self, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         args = list(args)

@@ -15,10 +15,10 @@ ERASED = -1
 
 
 def link(node: Node, successor: Node) -> None:
-    previous = successor._previous
-    node._previous, node._next = previous, successor
-    previous._next = successor._previous = node
-    if successor is node.block._last:
+    previous = successor.preceding
+    node.preceding, node.following = previous, successor
+    previous.following = successor.preceding = node
+    if successor is node.block.output_node:
         node._order = previous._order + GAP
         successor._order = node._order + GAP
     else:
@@ -29,8 +29,8 @@ def link(node: Node, successor: Node) -> None:
 
 
 def unlink(node: Node) -> None:
-    # It keeps `_next`, so that an iteration or an insertion point that rests on it goes on.
-    node._previous._next, node._next._previous = node._next, node._previous
+    # It keeps `following`, so that an iteration or an insertion point that rests on it goes on.
+    node.preceding.following, node.following.preceding = node.following, node.preceding
 
 
 def _make_room(start: Node) -> None:
@@ -38,11 +38,11 @@ def _make_room(start: Node) -> None:
 
     This is Dietz and Sleator's rule, which keeps the amortised cost logarithmic.
     """
-    base, last = start._previous._order, start.block._last
-    crowd, end = [start], start._next
+    base, last = start.preceding._order, start.block.output_node
+    crowd, end = [start], start.following
     while end is not last and end._order - base <= (len(crowd) + 1) ** 2:
         crowd.append(end)
-        end = end._next
+        end = end.following
     if end is last:
         last._order = base + (len(crowd) + 1) * GAP
     step = (end._order - base) // (len(crowd) + 1)

@@ -33,14 +33,14 @@ def flatten(graph: Graph) -> dict[str, Any]:
             node.target,
             node.task and tasks[node.task],
             node.attributes,
-            (node.device, node.origin, node.scope, node._views, node._errstate),
+            (node.device, node.origin, node.scope, node.task_views, node.errstate),
             len(node.blocks),
             [(value.name, value.type) for value in node.outputs],
-            [(name, values[v]) for name, v in zip(node._input_names, node._inputs, strict=True)],
+            [(name, values[v]) for name, v in zip(node.operand_names, node.operands, strict=True)],
         )
         for node in everything
     ]
-    by_keyword = [values[value] for value in graph.inputs if value in graph._by_keyword]
+    by_keyword = [values[value] for value in graph.inputs if value in graph.by_keyword]
     arrays = {name: x for name, x in graph.constants.items() if type(x) is np.ndarray}
     strided = {id(x): _Strided(x) for x in arrays.values() if not x.flags.forc}
     return {
@@ -82,14 +82,14 @@ def restore(graph: Graph, state: dict[str, Any]) -> None:
         block = blocks[number]
         if block not in begun:
             begun.add(block)
-            node = block._first
+            node = block.input_node
         elif position == ends[number]:
-            node = block._last
+            node = block.output_node
         else:
             node = Node(block, target, task)
-            order.link(node, block._last)
+            order.link(node, block.output_node)
         node.attributes.update(attributes)
-        node.device, node.origin, node.scope, node._views, node._errstate = notes
+        node.device, node.origin, node.scope, node.task_views, node.errstate = notes
         blocks += [node.add_block() for _ in range(nested)]
         values += [node.add_output(type_, name) for name, type_ in outputs]
         made.append(node)
@@ -99,5 +99,5 @@ def restore(graph: Graph, state: dict[str, Any]) -> None:
     graph.constants = dict(state["constants"])
     for name in state["read_only"]:
         graph.constants[name].flags.writeable = False
-    graph._constant_names = {id(array): name for name, array in graph.constants.items()}
-    graph._by_keyword = {values[number] for number in state["by_keyword"]}
+    graph.constant_names = {id(array): name for name, array in graph.constants.items()}
+    graph.by_keyword = {values[number] for number in state["by_keyword"]}

@@ -44,7 +44,7 @@ class Printer(Speller):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self._by_keyword = graph._by_keyword
+        self.by_keyword = graph.by_keyword
         self._bounds: dict[str, tuple[int | None, int | None]] = {}
         self._dtypes: dict[np.dtype[Any], str] = {}
         self._lines = [f"anabranch format {FORMAT_VERSION}"]
@@ -71,11 +71,11 @@ class Printer(Speller):
 
     def _definition(self, value: Value) -> str:
         type_ = "" if type(value.type) is Type else f": {self._type(value.type)}"
-        return f"{_value(value)}{type_}{' @keyword' if value in self._by_keyword else ''}"
+        return f"{_value(value)}{type_}{' @keyword' if value in self.by_keyword else ''}"
 
     def _arguments(self, node: Node) -> str:
         """By position as far as that keeps the order of the inputs, and of the attributes."""
-        inputs = deque(zip(node._input_names, map(_value, node._inputs), strict=True))
+        inputs = deque(zip(node.operand_names, map(_value, node.operands), strict=True))
         attributes = deque((name, self.literal(item)) for name, item in node.attributes.items())
         op = node.task.op if node.task else REGISTRY.get(node.target)
         written: list[str] = []
@@ -94,10 +94,10 @@ class Printer(Speller):
         notes = ""
         if node.task and (options := self._options(node.task)):
             notes += f" @task({options})"
-        if node._views is not None:
-            notes += f" @views({self.literals(sorted(node._views))})"
-        if node._errstate:
-            modes = (f"{kind}={self.literals([mode])}" for kind, mode in node._errstate.items())
+        if node.task_views is not None:
+            notes += f" @views({self.literals(sorted(node.task_views))})"
+        if node.errstate:
+            modes = (f"{kind}={self.literals([mode])}" for kind, mode in node.errstate.items())
             notes += f" @errstate({', '.join(modes)})"
         if node.device:
             notes += f' @device("{node.device}")'

@@ -14,7 +14,7 @@ from types import MethodType
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from anabranch.devices import Device, DeviceLike
-from anabranch.devices.backend import Lane
+from anabranch.devices.backend import BackendStream
 from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op
 from anabranch.engine.ir.recording import recording
@@ -34,7 +34,7 @@ class Turnstile:
         # Weakly, the work that has its turn, if that cannot end before the work does.
         self.occupant: Callable[[], Future[Any] | None] | None = None
         # State that a task keeps stays on one stream, so that stream's pool may reuse it freely.
-        self.lanes: dict[Device, Lane] = {}
+        self.streams: dict[Device, BackendStream] = {}
 
     def __reduce__(self) -> tuple[type[Turnstile], tuple[()]]:
         return Turnstile, ()  # The queue of calls stays behind.

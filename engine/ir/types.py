@@ -20,7 +20,7 @@ from anabranch.engine.ir.sizes import Expression, Size, Symbol
 class Type:
     """Any value at all. Its subclasses know more."""
 
-    def _may_hold_arrays(self) -> bool:
+    def may_hold_arrays(self) -> bool:
         """False only where no array, and nothing else that a node could change, is inside."""
         return True
 
@@ -97,7 +97,7 @@ class ScalarType(Type):
         if self.kind not in SCALAR_KINDS:
             raise TypeError(f"expected bool, int, float, complex or str, got {self.kind!r}")
 
-    def _may_hold_arrays(self) -> bool:
+    def may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -110,9 +110,9 @@ class LiteralType(Type):
 
     value: Any
     # For an object that can change: what a trace has read of it.
-    _held: Held | None = field(default=None, init=False, compare=False, repr=False)
+    held: Held | None = field(default=None, init=False, compare=False, repr=False)
 
-    def _may_hold_arrays(self) -> bool:
+    def may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -129,8 +129,8 @@ class SequenceType(Type):
     def __post_init__(self) -> None:
         object.__setattr__(self, "items", tuple(self.items))
 
-    def _may_hold_arrays(self) -> bool:
-        return any(item._may_hold_arrays() for item in self.items)
+    def may_hold_arrays(self) -> bool:
+        return any(item.may_hold_arrays() for item in self.items)
 
     def __str__(self) -> str:
         return f"{self.kind.__name__}[{', '.join(map(str, self.items))}]"
@@ -145,8 +145,8 @@ class DictType(Type):
     def __post_init__(self) -> None:
         object.__setattr__(self, "items", _pairs(self.items))
 
-    def _may_hold_arrays(self) -> bool:
-        return any(item._may_hold_arrays() for _, item in self.items)
+    def may_hold_arrays(self) -> bool:
+        return any(item.may_hold_arrays() for _, item in self.items)
 
     def __str__(self) -> str:
         return f"{{{', '.join(f'{key!r}: {item}' for key, item in self.items)}}}"
@@ -179,8 +179,8 @@ class OptionalType(Type):
 
     item: Type
 
-    def _may_hold_arrays(self) -> bool:
-        return self.item._may_hold_arrays()
+    def may_hold_arrays(self) -> bool:
+        return self.item.may_hold_arrays()
 
     def __str__(self) -> str:
         return f"Optional[{self.item}]"
@@ -190,7 +190,7 @@ class OptionalType(Type):
 class DeviceType(Type):
     """A `Device`."""
 
-    def _may_hold_arrays(self) -> bool:
+    def may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -201,7 +201,7 @@ class DeviceType(Type):
 class DTypeType(Type):
     """A `numpy.dtype`."""
 
-    def _may_hold_arrays(self) -> bool:
+    def may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -214,7 +214,7 @@ class EnumType(Type):
 
     kind: type[enum.Enum]
 
-    def _may_hold_arrays(self) -> bool:
+    def may_hold_arrays(self) -> bool:
         return False
 
     def __str__(self) -> str:
@@ -283,7 +283,7 @@ def examples_in(type_: Type) -> list[tuple[TensorType, Example]] | None:
     """Each tensor in a value of this type with its example, or None if any size is unknown."""
     if isinstance(type_, TensorType):
         return None if type_.example is None else [(type_, type_.example)]
-    if not type_._may_hold_arrays():
+    if not type_.may_hold_arrays():
         return []
     if isinstance(type_, OptionalType):
         return examples_in(type_.item)

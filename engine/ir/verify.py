@@ -61,17 +61,17 @@ class _Verifier:
     def run(self, graph: Graph) -> None:
         self._block(graph.block)
         # Each use was found in its list, so a list has a stale entry just if there are more.
-        if self._use_count != sum(len(value._uses) for value in self._values.values()):
+        if self._use_count != sum(len(value.use_set) for value in self._values.values()):
             users = set(nodes.with_ends(graph.block))
             for value in self._values.values():
-                for user, position in value._uses:
-                    if user not in users or user._inputs[position : position + 1] != [value]:
+                for user, position in value.use_set:
+                    if user not in users or user.operands[position : position + 1] != [value]:
                         problem = f"the use list of {value!r} has a stale entry"
                         raise self._blame(value.producer, problem)
 
     def _block(self, block: Block) -> None:
         defined: list[Value] = []
-        for node in (block._first, *block, block._last):
+        for node in (block.input_node, *block, block.output_node):
             for nested in node.blocks:
                 self._block(nested)
             try:
@@ -85,12 +85,12 @@ class _Verifier:
 
     def _edges(self, node: Node) -> None:
         visible = self._visible
-        for position, value in enumerate(node._inputs):
+        for position, value in enumerate(node.operands):
             if value not in visible:
                 raise GraphError(f"{value!r} {_why_not_visible(value, node)}")
-            if (node, position) not in value._uses:
+            if (node, position) not in value.use_set:
                 raise GraphError(f"the use list of {value!r} lacks a use")
-        self._use_count += len(node._inputs)
+        self._use_count += len(node.operands)
         for value in node.outputs:
             if value.producer is not node or value in visible:
                 raise GraphError(f"{value!r} is defined twice")
@@ -106,19 +106,19 @@ class _Verifier:
                 raise GraphError(f"the attribute {name!r} is a value: use set_argument")
 
     def _call(self, node: Node) -> None:
-        call = (node.task or node.target, *node._input_names, *node.attributes)
+        call = (node.task or node.target, *node.operand_names, *node.attributes)
         if call not in self._sound_calls:
             arguments = node.arguments
             if len(arguments) != len(call) - 1:
                 raise GraphError("two arguments have the same name")
-            node._op.arrange(arguments)
+            node.op.arrange(arguments)
             self._sound_calls.add(call)
         if rule := _CONTROL_RULES.get(node.target):
-            rule(node, node._op.arrange(node.arguments)[0])
+            rule(node, node.op.arrange(node.arguments)[0])
         elif node.blocks:
             _expect_blocks(node)
         elif rule := _TYPE_RULES.get(node.target):
-            rule(node, node._op.arrange(node.arguments)[0])
+            rule(node, node.op.arrange(node.arguments)[0])
 
 
 def _why_not_visible(value: Value, reader: Node) -> str:
@@ -230,7 +230,7 @@ def _check_pack(node: Node, args: list[Any]) -> None:
 
 def _check_dict_pack(node: Node, args: list[Any]) -> None:
     keys = node.attributes.get("keys")
-    if "keys" not in node._input_names and (
+    if "keys" not in node.operand_names and (
         not isinstance(keys, tuple | list) or len(keys) != len(args)
     ):
         raise GraphError(f"its keys: expected a tuple of {len(args)}, got {keys!r}")

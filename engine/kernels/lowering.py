@@ -45,7 +45,7 @@ class _Site:
         self._sketch = sketch
         type_ = tensor_of(node.outputs[0])
         self.dtype, self.shape = _computed_as(type_.dtype), type_.shape
-        deciding = node._inputs if type_.dtype == BOOL else node.outputs[:1]
+        deciding = node.operands if type_.dtype == BOOL else node.outputs[:1]
         dtypes = (tensor.dtype for tensor in map(tensor_of, deciding) if tensor)
         self.half: Any = next(filter(is_narrow, dtypes), None)
 
@@ -83,7 +83,7 @@ class _Site:
 
     def compared(self, *items: Any) -> list[Element]:
         """The libraries promote mixed operands differently, so those have no formula."""
-        dtypes = {tensor_of(value).dtype for value in self.node._inputs if tensor_of(value)}
+        dtypes = {tensor_of(value).dtype for value in self.node.operands if tensor_of(value)}
         dtypes |= {item.dtype for item in items if isinstance(item, np.generic)}
         _require(len(dtypes) == 1 and (dtype := _computed_as(*dtypes)) in REALS)
         return [self._sketch.cast(item, dtype) for item in items]
@@ -92,14 +92,14 @@ class _Site:
         """`x`, if the node works along its last axis."""
         _require(isinstance(x, Element) and x.dtype == self.dtype)
         if self.half is not None:  # Asked for in half precision, it would be rounded first.
-            _require(tensor_of(self.node._inputs[0]).dtype == self.half)
+            _require(tensor_of(self.node.operands[0]).dtype == self.half)
         if self.has_axes:
             return self.real(x)
         axes = list(axis) if isinstance(axis, list | tuple) else [axis]
         _require(keepdims is True and axes in ([-1], [len(self.shape) - 1]))
         # A group tells rows from the columns beside them by their lengths in the example.
         _require(
-            all(tensor_of(v).example.shape[-1:] != (1,) for v in self.node._inputs if tensor_of(v))
+            all(tensor_of(v).example.shape[-1:] != (1,) for v in self.node.operands if tensor_of(v))
         )
         return self.real(x)
 
@@ -137,7 +137,7 @@ def has_rule(target: str) -> bool:
 
 
 def has_halves(node: Node) -> bool:
-    tensors = filter(None, map(tensor_of, (*node._inputs, node.outputs[0])))
+    tensors = filter(None, map(tensor_of, (*node.operands, node.outputs[0])))
     return any(is_narrow(tensor.dtype) for tensor in tensors)
 
 
@@ -153,7 +153,7 @@ def formula_of(
         known = {v: sketch.operand(position, _dtype_of(v)) for position, v in enumerate(operands)}
         for node in members:
             site, rule = _Site(sketch, node, has_axes), _RULES[node.target]
-            args, kwargs = node._op.arrange({n: site.argument(n, known) for n in node.arguments})
+            args, kwargs = node.op.arrange({n: site.argument(n, known) for n in node.arguments})
             try:
                 _signature(rule).bind(site, *args, **kwargs)
             except TypeError:  # It has an argument, such as `where`, that the rule does not know.
@@ -203,8 +203,8 @@ def _logic(op: str, numpy: str, torch: str) -> None:
         return truths[0].apply(op, *truths[1:])
 
 
-for _op in ("ceil", "cos", "exp", "expm1", "floor", "log", "log1p", "sin", "sqrt", "tanh"):
-    _unary(_op)
+for op in ("ceil", "cos", "exp", "expm1", "floor", "log", "log1p", "sin", "sqrt", "tanh"):
+    _unary(op)
 _unary("absolute", "abs")
 _unary("negative", "neg")
 _unary("rint", "round")
@@ -214,8 +214,8 @@ _binary("multiply", "multiply", "mul*")
 _binary("divide", "divide", "div*")
 _extreme("maximum")
 _extreme("minimum")
-for _op, _short in zip(COMPARISONS, ("eq", "gt", "ge", "lt", "le", "ne"), strict=True):
-    _comparison(_op, _short)
+for op, _short in zip(COMPARISONS, ("eq", "gt", "ge", "lt", "le", "ne"), strict=True):
+    _comparison(op, _short)
 _logic("and", "bitwise_and logical_and", "bitwise_and.Tensor __and__.Tensor logical_and")
 _logic("or", "bitwise_or logical_or", "bitwise_or.Tensor __or__.Tensor logical_or")
 _logic("not", "invert logical_not", "bitwise_not logical_not")
@@ -289,7 +289,7 @@ def _cast(site: _Site, x: Any, dtype: Any, /) -> Any:
 @_rule(torch="to.dtype _to_copy")
 def _convert(site: _Site, x: Any, dtype: Any, *options: Any) -> Any:
     """Without a change of type, `to` may give `x` itself."""
-    source, result = (tensor_of(v) for v in (site.node._inputs[0], site.node.output))
+    source, result = (tensor_of(v) for v in (site.node.operands[0], site.node.output))
     _require(site.node.device is not CPU and source.dtype != result.dtype)
     _require(options[-1] in (None, "preserve_format"))
     return _cast(site, x, dtype)

@@ -75,10 +75,10 @@ def _kernel_and_operands(
     resources: Resources, node: Node
 ) -> tuple[Product | Group, list[Value]] | None:
     if node.target not in (GROUP, ROW_MAP):  # It was too small to be a group by itself.
-        operands = list(dict.fromkeys(node._inputs))
+        operands = list(dict.fromkeys(node.operands))
         formula = formula_of([node], operands)
         return formula and (Group(resources, Routine([node], operands), formula, False), operands)
-    kernel, *operands = node._op.arrange(node.arguments)[0]
+    kernel, *operands = node.op.arrange(node.arguments)[0]
     is_product = isinstance(kernel, Product) and kernel.depth == 1
     return (kernel, operands) if is_product or getattr(kernel, "formula", None) else None
 

@@ -59,7 +59,7 @@ class Region:
         maps = [node for node in routine.members if node.target == ROW_MAP]
         widest = max(kernel_of(node).widest for node in maps)
         self._block_rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS // widest)
-        depths = {node._inputs[0]: kernel_of(node).depth for node in maps}
+        depths = {node.operands[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
         outline = outline_of(resources, routine)
@@ -130,7 +130,7 @@ def are_few(rows: int) -> bool:
 
 
 def _example_shape(value: Any) -> tuple[int, ...]:
-    return value.type.example.shape if value.type._may_hold_arrays() else ()
+    return value.type.example.shape if value.type.may_hold_arrays() else ()
 
 
 def _plan(

@@ -31,18 +31,18 @@ def fits_result(value: Value, node: Node) -> bool:
         return False
     if given.shape is not None and None not in given.shape:
         return given.shape == wanted.shape
-    others = (other for other in node._inputs if other is not value)
+    others = (other for other in node.operands if other is not value)
     return all(_is_scalar(other) for other in others) and not any(
         isinstance(item, list | tuple) for item in node.attributes.values()
     )
 
 
 def _is_scalar(value: Value) -> bool:
-    return not value.type._may_hold_arrays() or getattr(value.type, "shape", None) == ()
+    return not value.type.may_hold_arrays() or getattr(value.type, "shape", None) == ()
 
 
 def _is_in_place(node: Node) -> bool:
-    return node._op.elementwise and not node._op.arrange(node.arguments)[1]
+    return node.op.elementwise and not node.op.arrange(node.arguments)[1]
 
 
 @lru_cache(maxsize=256)
@@ -67,7 +67,7 @@ class Routine:
         self.expected = [value.type for value in inputs]
         self._bound: list[Any] = []
         self._names = {value: f"v{position}" for position, value in enumerate(inputs)}
-        self._last_reader = {value: node for node in members for value in node._inputs}
+        self._last_reader = {value: node for node in members for value in node.operands}
         self._spares = {node: self._spare_of(node) for node in members}
         self._first_in_place = members[-1]
         while spare := self._spares[self._first_in_place]:
@@ -88,7 +88,7 @@ class Routine:
 
     def dying(self, node: Node) -> list[Value]:
         """The results of other members that `node` is the last to read."""
-        read = dict.fromkeys(node._inputs)
+        read = dict.fromkeys(node.operands)
         return [v for v in read if self._last_reader[v] is node and v not in self.inputs]
 
     def _spare_of(self, node: Node) -> Value | None:
@@ -97,9 +97,9 @@ class Routine:
 
     def _line(self, node: Node) -> str:
         device = node.device or CPU
-        args, kwargs = node._op.arrange(node.arguments)
-        if node._op.respell and device is not CPU:
-            args, kwargs = node._op.respell(args, kwargs)
+        args, kwargs = node.op.arrange(node.arguments)
+        if node.op.cupy_arguments and device is not CPU:
+            args, kwargs = node.op.cupy_arguments(args, kwargs)
         parts = list(map(self._name, args))
         if kwargs:
             pairs = (f"{self._name(key)}: {self._name(item)}" for key, item in kwargs.items())
@@ -110,7 +110,7 @@ class Routine:
             buffer = f"{buffer} if out is None else out"
         if buffer and (_is_in_place(node) or node.target == ROW_MAP):
             parts.append(f"out={buffer}")
-        kernel = node._in_errstate(node._op.kernel_for(device.xp))
+        kernel = node.in_errstate(node.op.kernel_for(device.xp))
         call = f"{self._name(kernel)}({', '.join(parts)})"
         call += "[0]" * (len(node.outputs) > 1)
         if is_last:

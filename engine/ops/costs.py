@@ -36,13 +36,13 @@ class ProductCost:
 
 def estimate(node: Node) -> tuple[float, bool]:
     """Seconds at the example sizes (infinite if unknown), and whether those sizes may vary."""
-    op = node._op
+    op = node.op
     if node.task or node.blocks:
         return math.inf, False
     if op.structural or op.seconds_per_element == 0:
         return CALL_SECONDS, False
     largest, varies = 0, False
-    for value in (*node._inputs, *node.outputs):
+    for value in (*node.operands, *node.outputs):
         tensors = examples_in(value.type)
         if tensors is None:
             return math.inf, False
@@ -56,7 +56,7 @@ def estimate(node: Node) -> tuple[float, bool]:
 def host_seconds(node: Node) -> float:
     """What the host would save by running `node` beside other work."""
     seconds, _ = estimate(node)
-    return seconds * GAIN_BESIDE_BLAS if isinstance(node._op.cost, ProductCost) else seconds
+    return seconds * GAIN_BESIDE_BLAS if isinstance(node.op.cost, ProductCost) else seconds
 
 
 def result_cost(node: Node) -> float | None:

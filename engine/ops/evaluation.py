@@ -54,8 +54,8 @@ class Evaluator:
             for name, item in node.arguments.items()
         }
         if node.task:
-            return node._in_errstate(call_directly)(node.task, node.device, arguments)[0]
-        args, kwargs = node._op.arrange(arguments)
+            return node.in_errstate(call_directly)(node.task, node.device, arguments)[0]
+        args, kwargs = node.op.arrange(arguments)
         match node.target:
             case nodes.CONSTANT:
                 return self._constants[args[0]]
@@ -78,6 +78,6 @@ class Evaluator:
                 return self._defer(node.blocks[0]).then(Future.value)  # Chaining runs it now.
             case nodes.WAIT:
                 return args[0].wait() if isinstance(args[0], Future) else args[0]
-        if node._op.random:
+        if node.op.random:
             kwargs["rng"] = np.random.default_rng()
-        return node._in_errstate(node._op.kernel_for(np))(*args, **kwargs)
+        return node.in_errstate(node.op.kernel_for(np))(*args, **kwargs)

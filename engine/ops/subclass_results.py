@@ -29,8 +29,8 @@ _TAKING_APART = (nodes.GET_ITEM, nodes.UNPACK, GET_ATTR)
 def is_task_result(value: Value) -> bool:
     """Whether it is an array that a task has returned, alone or in a container."""
     node = value.producer
-    while node.target in _TAKING_APART and node._inputs:
-        node = node._inputs[0].producer
+    while node.target in _TAKING_APART and node.operands:
+        node = node.operands[0].producer
     return node.task is not None and isinstance(value.type, TensorType)
 
 
@@ -39,8 +39,8 @@ def check_result(value: Value, result: Any) -> None:
         is_masked = isinstance(result, np.ma.MaskedArray)
         for reader in _readers(value):
             # A mask follows a ufunc, though not into the array that one writes.
-            is_ufunc = reader._op.elementwise and reader.target.startswith("numpy.")
-            if reader._written() or not (reader.target in _KEEPING or (is_masked and is_ufunc)):
+            is_ufunc = reader.op.elementwise and reader.target.startswith("numpy.")
+            if reader.written() or not (reader.target in _KEEPING or (is_masked and is_ufunc)):
                 raise InputError(
                     f"{where(reader)} is given the result of a task, and {loss}. "
                     "Do that in the task, or do this step there too"
@@ -54,8 +54,8 @@ def _readers(start: Value) -> Iterator[Node]:
         for user in pending.pop().users:
             if user.task:
                 continue
-            holder = user.block.owner if user is user.block._last else user
-            if holder is user and not (user._op.structural or user.target.startswith("prim.")):
+            holder = user.block.owner if user is user.block.output_node else user
+            if holder is user and not (user.op.structural or user.target.startswith("prim.")):
                 yield user
             following = (
                 [*holder.outputs, *(v for b in holder.blocks for v in b.inputs)] if holder else []
@@ -63,6 +63,6 @@ def _readers(start: Value) -> Iterator[Node]:
             for value in following:
                 example = getattr(value.type, "example", None)
                 is_number = example is not None and not example.shape
-                if value not in seen and value.type._may_hold_arrays() and not is_number:
+                if value not in seen and value.type.may_hold_arrays() and not is_number:
                     seen.add(value)
                     pending.append(value)

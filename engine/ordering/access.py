@@ -17,7 +17,7 @@ from typing import Any
 from weakref import ref
 
 from anabranch.devices import CPU
-from anabranch.devices.fence import Fence, FinishedWork, join
+from anabranch.devices.fence import Fence, FinishedWork, merge_fences
 from anabranch.devices.threads import after_fork
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.regions import Layout, Region, RegionIndex
@@ -181,7 +181,7 @@ class Access:
             self.blocker, self.blocked_by = blocker._change, blocker
             return False
         fences += [_finished_writes.fence(), _finished_reads.fence() if self.ended else None]
-        self._state, self.blocker, self.after = _ACTIVE, None, join(fences)
+        self._state, self.blocker, self.after = _ACTIVE, None, merge_fences(fences)
         self._overtakers, self.blocked_by = (), None
         return True
 
@@ -290,7 +290,9 @@ class Access:
     def end(self, work: Fence | None = None) -> None:
         """No node is running and none will. Later runs follow `work` on the device."""
         if self._returned and (unfinished := [f for f in self._returned if not f._state]):
-            unfinished[0].add_done_callback(lambda future: self.end(join([work, future._fence])))
+            unfinished[0].add_done_callback(
+                lambda future: self.end(merge_fences([work, future._fence]))
+            )
         elif work is None or self._state != _ACTIVE:
             self._land(None, None)
         elif not work.events:

@@ -15,7 +15,7 @@ from anabranch.futures import Future
 from anabranch.futures.dependencies import until_wound_up
 
 
-class Gate:
+class Limiter:
     """Call its methods `exclusively`. Each may be repeated."""
 
     def __init__(self, capacity: int, max_queued: int | None = None) -> None:
@@ -82,14 +82,14 @@ class Gate:
 class Ticket(Future[None]):
     """A ticket that leads to the work that keeps it out."""
 
-    __slots__ = ("_holder", "gate")
+    __slots__ = ("_holder", "limiter")
     _is_in_line = True
 
-    def __init__(self, gate: Gate, holder: Future[Any]) -> None:
+    def __init__(self, limiter: Limiter, holder: Future[Any]) -> None:
         super().__init__()
-        self.gate, self._holder = gate, weakref.ref(holder)
+        self.limiter, self._holder = limiter, weakref.ref(holder)
 
     def _awaited(self) -> Iterable[Future[Any]]:
-        inside = list(self.gate._inside) if self in self.gate._queue else ()
+        inside = list(self.limiter._inside) if self in self.limiter._queue else ()
         holders = [other._holder() for other in inside if isinstance(other, Ticket)]
         return [future for holder in holders for future in until_wound_up(holder)]

@@ -13,12 +13,12 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.deadlocks import Watched, keep_watch
-from anabranch.engine.ordering.limiter import Gate, Ticket
+from anabranch.engine.ordering.limiter import Limiter, Ticket
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.turns import Turn, take_turns
 from anabranch.engine.runtime.waits import Steps, Wait, until
@@ -42,18 +42,18 @@ class Place:
         holder: Future[Any],
         turnstiles: Sequence[Turnstile],
         access: Access | None,
-        gate: Gate | None = None,
+        limiter: Limiter | None = None,
     ) -> None:
         self.holder = ref(holder)
         self._turnstiles = turnstiles
-        self._gate = gate
+        self._limiter = limiter
         self.access = access
         self.turns: dict[Turnstile, Turn] = {}
 
     def take(self, has_inputs: bool, begin: Callable[[Overloaded | None], object]) -> None:
         """Then call `begin`, with the refusal if there is one. That may be repeated."""
         self.has_inputs = has_inputs
-        is_free = not (self._turnstiles or self._gate)
+        is_free = not (self._turnstiles or self._limiter)
         if is_free and (self.access is None or self.access.enter_unlisted(has_inputs)):
             begin(None)
         else:
@@ -62,10 +62,10 @@ class Place:
     def _take(self, begin: Callable[[Overloaded | None], object]) -> None:
         self.is_from_a_pool = _is_in_a_pool()
         may_start = self._join_memory()
-        if self._gate and (holder := self.holder()):
-            self.ticket = Ticket(self._gate, holder)
+        if self._limiter and (holder := self.holder()):
+            self.ticket = Ticket(self._limiter, holder)
             try:
-                self._gate.expect(self.ticket, enters_at_once=may_start)
+                self._limiter.expect(self.ticket, enters_at_once=may_start)
             except Overloaded as refusal:
                 # Without its frames, which hold the inputs.
                 afterwards(partial(begin, refusal.with_traceback(None)))
@@ -79,10 +79,10 @@ class Place:
 
     def _join_queues(self, may_start: bool) -> None:
         take_turns(self._turnstiles, self.turns, self.holder())
-        # A run that waited inside the gate could keep out the one that it waits for. But where
+        # A run that waited inside the limiter could keep out the one that it waits for. But where
         # runs take turns, the two orders must agree.
         if self.ticket and (may_start or self._turnstiles):
-            self.ticket.gate.enter(self.ticket, 1)
+            self.ticket.limiter.enter(self.ticket, 1)
         if self._turnstiles or not may_start:
             Watched.places[self] = None
             if Watched.waiting and Watched.no_thread:
@@ -96,7 +96,7 @@ class Place:
         yield from self._hold_until(inputs, inputs, "its inputs")
 
     def come(self) -> Steps[Fence | None]:
-        """With its inputs there: wait for its memory and the gate. Returns the work to follow."""
+        """With its inputs there: wait for memory and the limiter. Returns the work to follow."""
         self.has_inputs, access = True, self.access
         if self._has_stepped_aside:
             exclusively(self._join)
@@ -108,10 +108,10 @@ class Place:
                 exclusively(self._join)
         if ticket := self.ticket:
             if not ticket._state:
-                exclusively(partial(ticket.gate.enter, ticket, 1))
+                exclusively(partial(ticket.limiter.enter, ticket, 1))
             yield from until(ticket, reason="max_in_flight")
         after = access.after if access else None
-        return join([after, ticket.gate.finished.fence()]) if ticket else after
+        return merge_fences([after, ticket.limiter.finished.fence()]) if ticket else after
 
     def _hold_until(
         self, future: Future[Any], cancels: Future[Any] | None, reason: str
@@ -156,8 +156,8 @@ class Place:
             if self.access:
                 self.access.step_aside()
             if (ticket := self.ticket) and (holder := self.holder()):
-                self.ticket = Ticket(ticket.gate, holder)
-                ticket.gate.step_back(ticket, self.ticket)
+                self.ticket = Ticket(ticket.limiter, holder)
+                ticket.limiter.step_back(ticket, self.ticket)
 
         self._has_stepped_aside = True
         Watched.waiting.pop(self, None)
@@ -173,10 +173,10 @@ class Place:
         if self.access:
             self.access.end()
         if ticket := self.ticket:
-            exclusively(partial(ticket.gate.leave, ticket))
+            exclusively(partial(ticket.limiter.leave, ticket))
 
     def give_up(self, work: Fence | None) -> None:
-        """Its nodes have returned, and have queued `work`. The gate is left once that has ended."""
+        """Its nodes have returned, and have queued `work`. It leaves the limiter after that."""
         Watched.places.pop(self, None)
         for turn in self.turns.values():
             turn.end(work)

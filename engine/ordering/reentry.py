@@ -102,10 +102,10 @@ class Interrupted(enum.Enum):
 
 # These call none of the user's code, so any that runs above them has broken in.
 _NEVER_CALLING_OUT = {
-    *("threads", "dispatch", "future", "workers", "core", "waits"),
+    *("threads", "dispatch", "future", "workers", "scheduler", "waits"),
     *(
         "reentry",
-        "gate",
+        "limiter",
         "access",
         "regions",
         "places",

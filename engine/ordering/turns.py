@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from anabranch.devices.fence import Fence, capture, join
+from anabranch.devices.fence import Fence, merge_fences, record_fence
 from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.runtime.waits import Steps, until
@@ -30,7 +30,7 @@ after_fork(_forked)
 class Turn(Future[None]):
     """Completes when its holder has had its turn, or has given it up and the last one has."""
 
-    __slots__ = ("_after", "_generation", "_holder", "_is_hurried", "_turnstile", "previous")
+    __slots__ = ("_after", "_generation", "_holder", "_is_expedited", "_turnstile", "previous")
     _is_waiter = False
     _is_in_line = True
 
@@ -44,7 +44,7 @@ class Turn(Future[None]):
         self._after: Fence | None = None
         self._holder = weakref.ref(holder) if holder else None
         self._turnstile = weakref.ref(turnstile)
-        self._is_hurried = False
+        self._is_expedited = False
 
     def _sources(self) -> Iterable[Future[Any]]:
         turnstile = self._turnstile()
@@ -54,8 +54,8 @@ class Turn(Future[None]):
         holder = self._holder
         return [*until_wound_up(holder() if holder else None), *filter(None, [self.previous])]
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
+    def _expedite(self) -> None:
+        self._is_expedited = True
 
     def come(self, *, to_the_end: bool = False) -> Steps[Fence | None]:
         """Wait for the turn, and return the device work that the last holder left.
@@ -72,7 +72,7 @@ class Turn(Future[None]):
         """Pass the turn on, once it has come. Only the first call counts."""
         if self._state or self._after is not None:
             return
-        self._after, self._holder = capture((), after) or Fence(), None
+        self._after, self._holder = record_fence((), after) or Fence(), None
         if (previous := self.previous) is None:
             self._announce(self._pass(None))
         else:
@@ -82,7 +82,7 @@ class Turn(Future[None]):
         return self if self._pass(source._fence) else None
 
     def _pass(self, earlier: Fence | None) -> bool:
-        work = join(fence.order_only() for fence in (earlier, self._after) if fence)
+        work = merge_fences(fence.order_only() for fence in (earlier, self._after) if fence)
         self._after = self.previous = None
         return self._settle(
             SUCCEEDED, None, work if work and (work.events or work.hand_offs) else None

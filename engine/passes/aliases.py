@@ -42,9 +42,9 @@ def has_effects(node: Node) -> bool:
     if node.blocks:
         inner = (inner for block in node.blocks for inner in block)
         return node.target != LAZY and any(map(has_effects, inner))
-    op = node._op
+    op = node.op
     is_opaque = node.task and not node.task.pure
-    return bool(is_opaque or op.check or op.random or node.target == WAIT or node._written())
+    return bool(is_opaque or op.check or op.random or node.target == WAIT or node.written())
 
 
 def _closure(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> dict[Value, None]:
@@ -77,11 +77,11 @@ def _fixed_part(node: Node) -> Any:
     """The key or the attribute that `node` reads, if that is all it does and it never varies."""
     if node.target == GET_ATTR and "name" in node.attributes:
         return (node.attributes["name"],)
-    if node.target != GET_ITEM or isinstance(node._inputs[0].type, TensorType):
+    if node.target != GET_ITEM or isinstance(node.operands[0].type, TensorType):
         return _NO_PART
     key = node.attributes.get("key", _NO_PART)
-    items = getattr(node._inputs[0].type, "items", ())
-    if type(key) is int and key < 0 and not isinstance(node._inputs[0].type, DictType):
+    items = getattr(node.operands[0].type, "items", ())
+    if type(key) is int and key < 0 and not isinstance(node.operands[0].type, DictType):
         return key + len(items) if items else _NO_PART  # One part must have one path.
     return key if isinstance(key, Hashable) and not isinstance(key, slice) else _NO_PART
 
@@ -89,7 +89,7 @@ def _fixed_part(node: Node) -> Any:
 def may_change(value: Value) -> bool:
     """Whether it is, or may hold, an array or a container."""
     type_ = value.type
-    return type_._may_hold_arrays() or isinstance(type_, SequenceType | DictType)
+    return type_.may_hold_arrays() or isinstance(type_, SequenceType | DictType)
 
 
 class Aliases:
@@ -134,12 +134,12 @@ class Aliases:
         notable: dict[str, frozenset[str] | None] = {}
         for node in graph.block.walk():
             if node.target not in notable:
-                op = node._op
+                op = node.op
                 is_plain = not (node.task or node.blocks or op.structural)
                 is_listed = is_plain and EVERY_ARGUMENT not in (op.views, op.writes)
                 notable[node.target] = frozenset((*op.views, *op.writes)) if is_listed else None
             names = notable[node.target]
-            if names is None or not names.isdisjoint(node._input_names):
+            if names is None or not names.isdisjoint(node.operand_names):
                 self._note(node)
 
     def _note(self, node: Node) -> None:
@@ -147,30 +147,30 @@ class Aliases:
             first = self._first_reads.setdefault(path, node.output)
             self._link(node.output, [] if first is node.output else [first])
             return
-        written = node._written()
-        if node._op.structural and node._op.writes and not written:
+        written = node.written()
+        if node.op.structural and node.op.writes and not written:
             raise GraphError(f"{node} changes a literal: make it a value, with graph.value_of()")
         if written:
-            (self._updated if node._op.structural else self._targets).extend(written)
-            for item in node._inputs_named(("item",)) if node._op.structural else ():
+            (self._updated if node.op.structural else self._targets).extend(written)
+            for item in node.operands_named(("item",)) if node.op.structural else ():
                 self._link(written[0], [item])
                 self._stored[written[0]].add(item)
-        if (viewed := node._viewed()) and not (node._op.is_copy and node._op.is_copy(node)):
+        if (viewed := node.viewed()) and not (node.op.is_copy and node.op.is_copy(node)):
             for output in node.outputs:
                 self._link(output, viewed)
-            if node.task and node._views is None:
+            if node.task and node.task_views is None:
                 self._guessed.update(node.outputs)
         if node.task:
             self._ordered_tasks += [node] if node.task.turnstile else []
         elif node.target == CONSTANT:
             self._constants[node.attributes["name"]].append(node.output)
-        elif node.target == LITERAL and node.output.type._may_hold_arrays():
+        elif node.target == LITERAL and node.output.type.may_hold_arrays():
             self._constants[id(node.attributes.get("value"))].append(node.output)
         elif node.blocks:
             self._note_blocks(node)
 
     def _note_blocks(self, node: Node) -> None:
-        args = node._op.arrange(node.arguments)[0]
+        args = node.op.arrange(node.arguments)[0]
         if node.target == LOOP:
             (body,) = node.blocks
             carried = zip(args[2:], body.inputs[1:], body.outputs[1:], node.outputs, strict=True)
@@ -280,7 +280,7 @@ class Aliases:
 
     def _may_force(self, node: Node) -> bool:
         is_waiter = node.target == WAIT or node.task is not None
-        return is_waiter and any(value in self._lazies for value in node._inputs)
+        return is_waiter and any(value in self._lazies for value in node.operands)
 
     def storages(self, value: Value) -> frozenset[Value]:
         return self._storages.get(value, NOTHING)
@@ -308,7 +308,7 @@ class Aliases:
             found.append(self.reads(node))
         elif self._lazies and self._may_force(node):
             found.append(self._lazily_written)
-        return NOTHING.union(*map(self.storages, node._written()), *found)
+        return NOTHING.union(*map(self.storages, node.written()), *found)
 
     def surely_written(self) -> dict[Value, None]:
         """The written values, without guessing that a task returns what it was given."""
@@ -325,7 +325,7 @@ class Aliases:
 
     def handed_out(self) -> dict[Value, None]:
         """What others may keep and write, outputs aside: containers, futures, ordered tasks."""
-        given = (value for node in self._ordered_tasks for value in node._inputs)
+        given = (value for node in self._ordered_tasks for value in node.operands)
         return self.sources_of([*self.containers, *given, *(n.output for n in self._deferred)])
 
     @property

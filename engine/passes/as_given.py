@@ -37,7 +37,7 @@ class AsGiven:
                 self.parts[value] = path
         reached = set(self.parts)
         for node in filter(takers.__contains__, graph.block.walk()):
-            if not reached.isdisjoint(node._inputs):
+            if not reached.isdisjoint(node.operands):
                 self.takers.add(node)
                 reached.update(() if node.task else node.outputs)
         # In an order that every copy of the graph agrees on.
@@ -93,7 +93,7 @@ def _takers(graph: Graph, parts: dict[Value, Path]) -> set[Node]:
     for node in order:
         if node.task or (
             node.target.startswith(("numpy.", nodes.GET_ITEM, nodes.UNPACK))
-            and any(value.producer in found for value in node._inputs)
+            and any(value.producer in found for value in node.operands)
             and all(getattr(value.type, "dtype", None) is None for value in node.outputs)
             and node.outputs
         ):

@@ -55,8 +55,8 @@ class Cuts:
             is_repeated = node.target == nodes.CONSTANT or (
                 not (node.task or node.blocks or has_effects(node))
                 and node.target not in (GET_ATTR, nodes.TRANSFER, READY)
-                and all(value.producer in self.repeated for value in node._inputs)
-                and not any(map(aliases.storages, (*node._inputs, *node.outputs)))
+                and all(value.producer in self.repeated for value in node.operands)
+                and not any(map(aliases.storages, (*node.operands, *node.outputs)))
                 and not any(value in handed_out for value in node.outputs)
             )
             if is_repeated:
@@ -67,7 +67,7 @@ class Cuts:
         # Each value that may have to be forwarded, with the first and the last cut that it crosses.
         first = dict.fromkeys(graph.inputs, 0)
         self._spans: dict[Value, tuple[int, int]] = {}
-        for position, node in enumerate([*self.work, graph.block._last]):
+        for position, node in enumerate([*self.work, graph.block.output_node]):
             for value in reads_of(node):
                 if value in first:
                     self._spans[value] = first[value], position
@@ -127,13 +127,13 @@ class Cuts:
             s: node.attributes["name"] for node in constants for s in aliases.storages(node.output)
         }
         users: dict[Value, list[int]] = defaultdict(list)
-        for position, node in enumerate([*self.work, graph.block._last]) if state else ():
+        for position, node in enumerate([*self.work, graph.block.output_node]) if state else ():
             # Once written for the last time, it can be forwarded like any other value.
             reads = [v for v in reads_of(node) if v.producer.target == nodes.CONSTANT]
             reads += [
                 inner.output for inner in nodes_within(node) if inner.target == nodes.CONSTANT
             ]
-            written = NOTHING if node is graph.block._last else aliases.writes(node)
+            written = NOTHING if node is graph.block.output_node else aliases.writes(node)
             for storage in written.union(*map(aliases.storages, reads)) & state.keys():
                 users[storage].append(position)
         for storage, positions in users.items():
@@ -145,7 +145,7 @@ class Cuts:
         unwaited: set[Value] = set()
         for node in self.work:
             is_maker = any(n.target in (nodes.FORK, nodes.LAZY, READY) for n in nodes_within(node))
-            is_holder = (node._op.structural or node.blocks) and node.target != nodes.WAIT
+            is_holder = (node.op.structural or node.blocks) and node.target != nodes.WAIT
             if is_maker or (is_holder and not unwaited.isdisjoint(reads_of(node))):
                 unwaited.update(v for v in node.outputs if not isinstance(v.type, TensorType))
         for value, (first, last) in self._spans.items():
@@ -191,8 +191,8 @@ def _typed_by_example(graph: Graph) -> set[Value]:
     """The values whose Python type may be another than the example's, as a task's result may."""
     unsure: set[Value] = set()
     for node in graph.block:
-        is_open = node.task or node.blocks or node._op.on_host or node.target == "_operator.pow"
-        if is_open or not unsure.isdisjoint(node._inputs):
+        is_open = node.task or node.blocks or node.op.on_host or node.target == "_operator.pow"
+        if is_open or not unsure.isdisjoint(node.operands):
             unsure.update(value for value in node.outputs if not _is_fixed(value.type))
     return unsure
 

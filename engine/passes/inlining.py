@@ -14,7 +14,7 @@ from anabranch.engine.ir.nodes import CALL
 def inline_calls(graph: Graph) -> Graph:
     """Put the body of each `prim.Call` in its place, so that the other passes see through it."""
     for node in [node for node in graph.block.walk() if node.target == CALL]:
-        splice(node, node.blocks[0], node._op.arrange(node.arguments)[0])
+        splice(node, node.blocks[0], node.op.arrange(node.arguments)[0])
     return graph
 
 

@@ -18,17 +18,19 @@ def copy_constant_outputs(graph: Graph) -> Graph:
     shared = aliases.views_of(constants)
     # A copy cannot look inside a future, so what one is given is copied instead.
     makers = dict.fromkeys(value.producer for value in aliases.returned_unwaited)
-    pending = [graph.block._last, *(node for node in makers if node.target == READY)]
-    pending += [node.blocks[0]._last for node in makers if node.target in (nodes.FORK, nodes.LAZY)]
+    pending = [graph.block.output_node, *(node for node in makers if node.target == READY)]
+    pending += [
+        node.blocks[0].output_node for node in makers if node.target in (nodes.FORK, nodes.LAZY)
+    ]
     while pending:
         reader = pending.pop()
         for position, value in enumerate(reader.inputs):
             if value not in shared or not may_change(value):
                 continue
-            if value.producer.target in nodes.PACKS and len(value._uses) == 1:
+            if value.producer.target in nodes.PACKS and len(value.use_set) == 1:
                 pending.append(value.producer)
             else:
-                copy = reader.block._insert(reader, COPY, {"value": value}, [value.type])
+                copy = reader.block.insert(reader, COPY, {"value": value}, [value.type])
                 copy.device = value.producer.device
                 reader.set_input(position, copy.output)
     return graph
@@ -42,7 +44,7 @@ def written_inputs(graph: Graph, aliases: Aliases) -> dict[Path, Device]:
     written = aliases.surely_written()
     homes: dict[Value, Device] = {}
     for node in graph.block.walk():
-        for value in node._written():
+        for value in node.written():
             for storage in aliases.storages(value):
                 homes.setdefault(storage, node.device or CPU)
     return {

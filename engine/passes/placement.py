@@ -37,7 +37,7 @@ def place(
     used = {destination or CPU}
     for node in graph.block.walk():
         node.device = mapping.get(node.device, node.device) if node.device else None
-        if node._op.on_host:
+        if node.op.on_host:
             node.device = CPU
         used.add(node.device or default)
     if used == {CPU}:
@@ -56,8 +56,8 @@ class _Placer:
         self._aliases = Aliases(graph, parts_apart=True)
         # A list that began empty may hold arrays by now. An input keeps its type, for callers.
         for value in self._aliases.views_of(self._aliases.containers):
-            if may_change(value) and value.producer is not graph.block._first:
-                value.type = value.type if value.type._may_hold_arrays() else ANY
+            if may_change(value) and value.producer is not graph.block.input_node:
+                value.type = value.type if value.type.may_hold_arrays() else ANY
         # Where a value's arrays are. Inputs and the results of tasks and blocks may be anywhere.
         self._location: dict[Value, Device] = {}
         self._copies_in: dict[Block, Copies] = {}
@@ -71,7 +71,7 @@ class _Placer:
         self._homes: dict[Value, Device] = {}
         for node in graph.block.walk():
             # A list or a dict is on no device, whichever its arrays are on.
-            for value in () if node._op.structural else node._written():
+            for value in () if node.op.structural else node.written():
                 for storage in self._aliases.storages(value):
                     self._homes.setdefault(storage, node.device or default)
 
@@ -84,18 +84,18 @@ class _Placer:
         for node in block:
             self._place_node(node, copies)
         if block.owner is None and self._destination:
-            self._bring_inputs(block._last, self._destination, copies)
+            self._bring_inputs(block.output_node, self._destination, copies)
 
     def _place_node(self, node: Node, copies: Copies) -> None:
         if self._is_taken_first(node):
             self._slice_then_transfer(node)
             return
-        op, written = node._op, node._written()
+        op, written = node.op, node.written()
         storages = self._aliases.writes(node)  # Now, while its inputs are not yet copies.
         if node.task or op.on_host:
             device = node.device or self._home_of(written) or self._default
-        elif op.structural and node._inputs:
-            located = (self._location.get(value) for value in node._inputs)
+        elif op.structural and node.operands:
+            located = (self._location.get(value) for value in node.operands)
             device = next(filter(None, located), node.device or self._default)
         else:
             # A view of a copy would miss later writes, and a write to a copy would be lost.
@@ -108,7 +108,7 @@ class _Placer:
             self._bring_inputs(node, device, copies)
         if storages:
             self._versions.update(storages)
-        for original, given in zip(written, node._written(), strict=True):
+        for original, given in zip(written, node.written(), strict=True):
             self._write_back(node, original, given)
 
         if node.task or op.waits:
@@ -120,15 +120,15 @@ class _Placer:
     def _is_taken_first(self, node: Node) -> bool:
         """Whether it is a slice that is better taken wherever its array lies, and then moved."""
         device = node.device or self._default
-        if not node._inputs or (node._inputs[0], device) not in self._only_sliced:
+        if not node.operands or (node.operands[0], device) not in self._only_sliced:
             return False
-        return self._location.get(node._inputs[0]) is not device and is_view(node, device)
+        return self._location.get(node.operands[0]) is not device and is_view(node, device)
 
     def _slice_then_transfer(self, node: Node) -> None:
         device, old = node.device or self._default, node.output
-        args, kwargs = node._op.arrange(node.arguments)
+        args, kwargs = node.op.arrange(node.arguments)
         arguments = {str(n): item for n, item in enumerate(args)} | kwargs | {"by": node.target}
-        taken = node.block._insert(node, VIEW, arguments, [old.type])
+        taken = node.block.insert(node, VIEW, arguments, [old.type])
         taken.device, taken.origin, taken.scope = device, node.origin, node.scope
         new = taken.output
         if (old, device) in self._only_sliced:
@@ -141,21 +141,23 @@ class _Placer:
 
     def _all_at(self, node: Node, device: Device) -> bool:
         updated = self._aliases.containers
-        arrays = (v for v in node._inputs if v.type._may_hold_arrays() or v in updated)
+        arrays = (v for v in node.operands if v.type.may_hold_arrays() or v in updated)
         return all(self._location.get(value) is device for value in arrays)
 
     def _place_control(self, node: Node, copies: Copies) -> None:
         conditions = {nodes.IF: ("condition",), nodes.LOOP: ("0", "1")}.get(node.target, ())
-        for position, name in enumerate(node._input_names):
+        for position, name in enumerate(node.operand_names):
             if name in conditions:
-                node.set_input(position, self._on(node._inputs[position], CPU, node, copies))
+                node.set_input(position, self._on(node.operands[position], CPU, node, copies))
         # A copy from before a loop is stale from its second trip on, if the loop writes.
         self._versions.update(self._aliases.writes(node))
         for block in node.blocks:
             inner: Copies = ChainMap({}, copies)
             self.place_block(block, inner)
             if node.target == nodes.LOOP:
-                block._last.set_input(0, self._on(block.outputs[0], CPU, block._last, inner))
+                block.output_node.set_input(
+                    0, self._on(block.outputs[0], CPU, block.output_node, inner)
+                )
 
     def _bring_inputs(self, node: Node, device: Device, copies: Copies) -> None:
         for position, value in enumerate(node.inputs):
@@ -164,7 +166,7 @@ class _Placer:
     def _on(self, value: Value, device: Device, reader: Node, copies: Copies) -> Value:
         """`value` as it is on `device` at the point where `reader` runs."""
         location, producer = self._location.get(value), value.producer
-        if location is device or not value.type._may_hold_arrays():
+        if location is device or not value.type.may_hold_arrays():
             return value
         storages = self._aliases.storages(value)
         if not storages and (loop := outermost_loop(reader, producer.block)):
@@ -175,7 +177,7 @@ class _Placer:
                 copy = self._repeat(producer, device, reader, {})
             elif producer.target in nodes.PACKS and value not in self._aliases.written:
                 # Part by part, since a part may be needed there by itself too.
-                parts = {part: self._on(part, device, reader, copies) for part in producer._inputs}
+                parts = {part: self._on(part, device, reader, copies) for part in producer.operands}
                 copy = self._repeat(producer, device, reader, parts)
             else:
                 copy = self._transfer(value, device, reader, reader)
@@ -189,7 +191,7 @@ class _Placer:
         return twin.output
 
     def _transfer(self, value: Value, device: Device, before: Node, blamed: Node) -> Value:
-        node = before.block._insert(before, nodes.TRANSFER, {"value": value}, [value.type])
+        node = before.block.insert(before, nodes.TRANSFER, {"value": value}, [value.type])
         node.device, node.origin, node.scope = device, blamed.origin, blamed.scope
         return node.output
 
@@ -197,12 +199,12 @@ class _Placer:
         """A task that runs away from the memory that it writes has written to a copy."""
         home = self._home_of([original])
         if given is not original and home is not None and home is not node.device:
-            following = node._next
+            following = node.following
             arguments = {
                 "destination": original,
                 "source": self._transfer(given, home, following, node),
             }
-            copy_into = node.block._insert(following, COPY_INTO, arguments, [])
+            copy_into = node.block.insert(following, COPY_INTO, arguments, [])
             copy_into.device, copy_into.origin = home, node.origin
 
     def _pin_written_outputs(self, node: Node) -> None:
@@ -210,7 +212,7 @@ class _Placer:
         for value in node.outputs:
             if value in self._aliases.written and (home := self._home_of([value])):
                 uses = value.uses
-                pinned = self._transfer(value, home, node._next, node)
+                pinned = self._transfer(value, home, node.following, node)
                 for user, position in uses:
                     user.set_input(position, pinned)
                 self._aliases.stand_in(pinned, value)

@@ -25,7 +25,7 @@ _NUMBERS = (bool, int, float, complex, type(None))
 def drop_identities(graph: Graph) -> Graph:
     """Remove nodes that just return an input, such as dropout outside training."""
     for node in graph.block.walk():
-        if node._op.passes_on and (value := node._op.passes_on(node)):
+        if node.op.passes_on and (value := node.op.passes_on(node)):
             node.output.replace_all_uses_with(value)
             node.erase()
     return graph
@@ -36,7 +36,7 @@ def drop_dead_nodes(graph: Graph) -> Graph:
     """Remove nodes that have no effects and no readers, and the constants that only they used."""
     for node in reversed(list(graph.block.walk())):
         for value in node.outputs:
-            if value._uses:
+            if value.use_set:
                 break
         else:
             if not has_effects(node):
@@ -60,7 +60,7 @@ def fold_constants(graph: Graph) -> Graph:
         for node in block:
             for nested in node.blocks:
                 fold(nested)
-            if not all(map(known.__contains__, node._inputs)):
+            if not all(map(known.__contains__, node.operands)):
                 continue
             if node.target == IF:
                 _choose_branch(node, known)
@@ -85,19 +85,19 @@ def _choose_branch(node: Node, known: dict[Value, Any]) -> None:
 def _may_fold(node: Node) -> bool:
     # An object's attribute may be another by the time of the run.
     is_left = node.task or node.blocks or node.target in (TRANSFER, WAIT, GET_ATTR)
-    return not is_left and (node._op.check or not has_effects(node))
+    return not is_left and (node.op.check or not has_effects(node))
 
 
 def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
-    budget = max(_SMALL_BYTES, sum(getattr(known[value], "nbytes", 0) for value in node._inputs))
+    budget = max(_SMALL_BYTES, sum(getattr(known[value], "nbytes", 0) for value in node.operands))
     for value in node.outputs:
         if any(e.size * e.itemsize > budget for _, e in examples_in(value.type) or ()):
             return
     arguments = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
-    args, kwargs = node._op.arrange(arguments)
+    args, kwargs = node.op.arrange(arguments)
     try:
         with np.errstate(all="raise"):
-            result = node._op.kernel_for(np)(*args, **kwargs)
+            result = node.op.kernel_for(np)(*args, **kwargs)
         results = [result] if len(node.outputs) == 1 else list(result) if node.outputs else []
         pairs = list(zip(node.outputs, results, strict=True))
     except Exception:
@@ -153,7 +153,7 @@ def merge_duplicates(graph: Graph) -> Graph:
 
 
 def _touches_written(node: Node, aliases: Aliases) -> bool:
-    return any(map(aliases.storages, (*node._inputs, *node.outputs)))
+    return any(map(aliases.storages, (*node.operands, *node.outputs)))
 
 
 def _escapes(node: Node, escaping: dict[Value, None]) -> bool:
@@ -165,10 +165,10 @@ def _identity_of(node: Node) -> Hashable:
     return (
         node.task or node.target,
         node.device,
-        node._errstate and tuple(node._errstate.items()),
+        node.errstate and tuple(node.errstate.items()),
         len(node.outputs),
-        *node._input_names,
-        *node._inputs,
+        *node.operand_names,
+        *node.operands,
         *attributes,
     )
 

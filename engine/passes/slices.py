@@ -21,12 +21,12 @@ def is_view(node: Node, device: Device) -> bool:
         return False
     if node.target in RESHAPES and device is CPU:  # It might have to wait for a download.
         return False
-    args, _ = node._op.arrange(node.arguments)
-    if not (args and node._inputs and args[0] is node._inputs[0]):
+    args, _ = node.op.arrange(node.arguments)
+    if not (args and node.operands and args[0] is node.operands[0]):
         return False
     if node.target == GET_ITEM:
         return _is_basic(args[1])
-    return not any(value.type._may_hold_arrays() for value in node._inputs[1:])
+    return not any(value.type.may_hold_arrays() for value in node.operands[1:])
 
 
 def _is_basic(key: Any, is_part: bool = False) -> bool:
@@ -38,7 +38,7 @@ def _is_basic(key: Any, is_part: bool = False) -> bool:
         if producer.target == nodes.TUPLE_PACK:
             return _is_basic(tuple(producer.arguments.values()), is_part)
         if producer.target == nodes.SLICE_PACK:
-            return not any(bound.type._may_hold_arrays() for bound in producer._inputs)
+            return not any(bound.type.may_hold_arrays() for bound in producer.operands)
         return isinstance(key.type, ScalarType) and key.type.kind is int
     if type(key) is tuple:
         return not is_part and all(_is_basic(part, True) for part in key)
@@ -51,7 +51,7 @@ def only_sliced(graph: Graph, default: Device) -> set[tuple[Value, Device]]:
     moved: dict[tuple[Value, Device], float] = {}  # How many elements have to move.
     # Last first, since a view may be read only through views of its own.
     for whole, device in reversed(
-        dict.fromkeys((n._inputs[0], n.device or default) for n in views)
+        dict.fromkeys((n.operands[0], n.device or default) for n in views)
     ):
         users = [
             u for u in whole.users if u.target not in _LOOKS and (u.device or default) is device

@@ -125,7 +125,7 @@ def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Gr
         type_ = _checkable(cuts.type_when_forwarded(value), known) if start else value.type
         twins[value] = stage.input(value.name, type_)
     if not start:
-        stage._by_keyword = {twins[value] for value in inputs if value in graph._by_keyword}
+        stage.by_keyword = {twins[value] for value in inputs if value in graph.by_keyword}
     for value in inputs if start else ():
         # A program writes to an input only on that input's own device.
         if cuts.is_written_after(value, start):
@@ -134,7 +134,7 @@ def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Gr
     work = cuts.work[start:end]
     needed = _with_repeated(work, outputs, cuts.repeated)
     for node in sorted(needed, key=lambda node: node._order):
-        copy_node(node, stage.block._last, twins)
+        copy_node(node, stage.block.output_node, twins)
     stage.output(*(twins[value] for value in outputs))
     if not (start or is_last):
         note_later_uses(stage, cuts.work[end:], outputs)
@@ -158,7 +158,7 @@ def _with_repeated(
         producer = pending.pop().producer
         if producer in repeated and producer not in needed:
             needed.add(producer)
-            pending += producer._inputs
+            pending += producer.operands
     return needed
 
 

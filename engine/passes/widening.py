@@ -152,10 +152,10 @@ def reads_only_a_shape(node: Node) -> bool:
 
 def works_in_any_width(node: Node) -> bool:
     """Whether it can be given narrow integers, with no change to the shapes of its results."""
-    if not (node.target.startswith("numpy.") or node._op.structural) or node._written():
+    if not (node.target.startswith("numpy.") or node.op.structural) or node.written():
         return False
     name = node.target.split(".")[-1]
-    may_mask = name in _INDEXING.split() and any(map(_may_hold_integers, node._inputs[1:]))
+    may_mask = name in _INDEXING.split() and any(map(_may_hold_integers, node.operands[1:]))
     return not may_mask and _kind_of(node, name, False) not in (_Kind.FORGETS, _Kind.DEPENDS)
 
 
@@ -189,10 +189,12 @@ def _follow(
     as_given: Collection[Value],
 ) -> Iterator[_Step]:
     for node in block:
-        if reached.isdisjoint(node._inputs):
+        if reached.isdisjoint(node.operands):
             pass
         elif node in takers:
-            yield _Step(_Kind.DEPENDS, _where(node), _names(set(node._inputs).difference(as_given)))
+            yield _Step(
+                _Kind.DEPENDS, _where(node), _names(set(node.operands).difference(as_given))
+            )
         elif node.target == USES_WIDTH and "later" in node.attributes:
             yield from _later_steps(node)
         else:
@@ -223,7 +225,7 @@ def _later_steps(note: Node) -> list[_Step]:
 
     try:
         names, steps = json.loads(note.attributes["later"])
-        own = dict(zip(names, _names(note._inputs), strict=True))
+        own = dict(zip(names, _names(note.operands), strict=True))
         return [
             _Step(
                 _Kind(kind),
@@ -253,7 +255,7 @@ def _small_results(parts: Mapping[Value, Path]) -> Iterator[tuple[Path, tuple[An
                     seen.add(user.output)
                     pending.append(user.output)
                 elif dtype is not None and dtype.kind in "iu" and dtype.itemsize <= 2:
-                    is_numpy = user.target.startswith("numpy.") and not user._written()
+                    is_numpy = user.target.startswith("numpy.") and not user.written()
                     if is_numpy and user.target.split(".")[-1] in intervals.GROWING:
                         yield path, (dtype, _where(user))
 
@@ -268,7 +270,7 @@ def _may_be_widened(value: Value) -> bool:
 
 def _may_hold_integers(value: Value) -> bool:
     dtype = getattr(value.type, "dtype", None)
-    return value.type._may_hold_arrays() if dtype is None else dtype.kind in "iu"
+    return value.type.may_hold_arrays() if dtype is None else dtype.kind in "iu"
 
 
 def _names(values: Iterable[Value]) -> tuple[str, ...]:
@@ -289,19 +291,19 @@ def _step_for(node: Node) -> _Step:
     kind = _kind_of(node, name, is_aten)
     terms: Sequence[Any] | None = ()
     if kind is _Kind.COMPUTES:
-        terms = intervals.terms_of(name, *node._op.arrange(node.arguments), is_aten)
+        terms = intervals.terms_of(name, *node.op.arrange(node.arguments), is_aten)
     elif kind is _Kind.TOTALS:
-        terms = intervals.count_and_axis(*node._op.arrange(node.arguments))
+        terms = intervals.count_and_axis(*node.op.arrange(node.arguments))
     elif kind is _Kind.HOLDS:
-        terms = _company(node._inputs)
+        terms = _company(node.operands)
     return _Step(
         _Kind.DEPENDS if terms is None else kind,
         _where(node),
-        _names(node._inputs),
+        _names(node.operands),
         _names(node.outputs),
         name,
         _dtype_of(node.outputs[0]) if node.outputs else None,
-        _names(node._written()),
+        _names(node.written()),
         tuple(map(_term, terms or ())),
     )
 
@@ -325,7 +327,7 @@ def _term(item: Any) -> tuple[str | None, Bounds | None]:
 
 
 def _has_dtype_argument(node: Node) -> bool:
-    args, kwargs = node._op.arrange(node.arguments)
+    args, kwargs = node.op.arrange(node.arguments)
     return kwargs.get("dtype", args[2] if len(args) > 2 else None) is not None
 
 
@@ -338,8 +340,8 @@ def _kind_of(node: Node, name: str, is_aten: bool) -> _Kind:
     is_built_in = is_aten or node.target.startswith(("numpy.", "prim."))
     if node.task or node.blocks or reads_width or not is_built_in:
         return _Kind.DEPENDS
-    if node._op.structural:
-        return _Kind.DEPENDS if node._op.writes else _Kind.HOLDS
+    if node.op.structural:
+        return _Kind.DEPENDS if node.op.writes else _Kind.HOLDS
     casts = name == "to" and isinstance(node.arguments.get("dtype"), np.dtype)
     types = [value.type for value in node.outputs if _may_hold_integers(value)]
     is_number = any(isinstance(value.type, ScalarType) for value in node.outputs)
@@ -351,6 +353,6 @@ def _kind_of(node: Node, name: str, is_aten: bool) -> _Kind:
         return _Kind.COMPUTES
     if name in _SELECTING.split() or node.target in (nodes.TRANSFER, COPY):
         return _Kind.SELECTS
-    if node._viewed() and not node._written() and name not in ("einsum", "matrix_power"):
-        return _Kind.SELECTS if node._viewed() == [node._inputs[0]] else _Kind.HOLDS
+    if node.viewed() and not node.written() and name not in ("einsum", "matrix_power"):
+        return _Kind.SELECTS if node.viewed() == [node.operands[0]] else _Kind.HOLDS
     return _Kind.DEPENDS

@@ -27,11 +27,11 @@ from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import AsyncSource, ListedSource, Signal, Source, SyncSource
 from anabranch.engine.pipelines.stages import Consumer, Skip, Stage, Start
-from anabranch.engine.runtime.scheduler import Core, Work
+from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.futures import Future
-from anabranch.futures.dependencies import hurry
+from anabranch.futures.dependencies import expedite
 from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.future import SUCCEEDED, News, landing_of, ready
+from anabranch.futures.future import SUCCEEDED, News, completion_of, ready
 from anabranch.futures.loops import Loop
 
 _SKIP = Skip.SKIP
@@ -58,19 +58,21 @@ class Item:
 class _Station:
     """The items at one stage, oldest first."""
 
-    __slots__ = ("device", "flush", "has_all", "items", "landings")
+    __slots__ = ("completions", "device", "flush", "has_all", "items")
 
     def __init__(self, flush: Start | None = None) -> None:
         self.items: deque[Item] = deque()
-        self.landings: list[Future[None]] = []  # Device work for items that have moved on.
+        self.completions: list[Future[None]] = []  # Device work for items that have moved on.
         self.has_all = False  # No further item will come.
         self.flush = flush
         self.device: Device | None = None  # Where the last item's arrays lay.
 
     def load(self) -> int:
-        if self.landings:
-            self.landings = [landing for landing in self.landings if not landing._state]
-        return len(self.items) + len(self.landings)
+        if self.completions:
+            self.completions = [
+                completion for completion in self.completions if not completion._state
+            ]
+        return len(self.items) + len(self.completions)
 
     def is_drained(self) -> bool:
         return self.has_all and not self.items  # In this order: the source's reader sets it last.
@@ -96,20 +98,20 @@ class Flow(Work):
 
     def __init__(
         self,
-        core: Core,
+        scheduler: Scheduler,
         stages: Sequence[Stage],
         loop: Loop | None,
         return_exceptions: bool,
         progress: ProgressBar | None,
     ) -> None:
         super().__init__()
-        self._core = core
+        self._scheduler = scheduler
         self._stages = stages
         self._consumer = Consumer(loop, origin_here() if has_streams() else None)
         self._return_exceptions = return_exceptions
         self._progress = progress
         self._context = with_modes(copy_context())
-        self._is_engines_own = core.may_submit()
+        self._is_engines_own = scheduler.may_submit()
         self._reader = threading.current_thread()  # The last to have asked for an item.
 
         self._inbox = _Station()
@@ -119,7 +121,7 @@ class Flow(Work):
         self._failed_at = -1  # The station that an item which will end the loop has reached.
         self._is_finished = self._is_closed = False
         self._changed = Signal(partial(_news_of, ref(self)))
-        self._is_hurried = False
+        self._is_expedited = False
         self._moving = guarded(threading.Lock())
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
@@ -127,16 +129,16 @@ class Flow(Work):
         self.snapshots = Snapshots(stages)
 
     def start(self, items: Any) -> None:
-        core, (loop, origin) = self._core, self._consumer
-        core.workers.require_thread()
+        scheduler, (loop, origin) = self._scheduler, self._consumer
+        scheduler.workers.require_thread()
         if type(items) in (list, tuple, range):
-            self.source = ListedSource(core, self, items, origin)
+            self.source = ListedSource(scheduler, self, items, origin)
         elif hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
-            self.source = AsyncSource(core, self, items, origin, loop or core.own_loop())
+            self.source = AsyncSource(scheduler, self, items, origin, loop or scheduler.own_loop())
         else:
-            self.source = SyncSource(core, self, items, origin)
+            self.source = SyncSource(scheduler, self, items, origin)
         self.source.start()
-        core.register(self)
+        scheduler.register(self)
         self.advance()
 
     # The consumer's side
@@ -209,12 +211,12 @@ class Flow(Work):
 
     def advance_elsewhere(self) -> None:
         # Not on a worker of the core budget: all of those may be busy with long stages.
-        workers = self._core.blocking_workers
+        workers = self._scheduler.blocking_workers
         try:
             workers.require_thread()
         except NO_THREAD:
-            workers = self._core.workers
-        workers.post(self.advance, self._is_hurried)
+            workers = self._scheduler.workers
+        workers.post(self.advance, self._is_expedited)
 
     def _hear_of_closing(self) -> None:
         self.advance()
@@ -223,28 +225,30 @@ class Flow(Work):
         if self._reader is threading.main_thread() or not self._reader.is_alive():
             self._abandon(EngineClosed("the interpreter exited before the pipeline had finished"))
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
+    def _expedite(self) -> None:
+        self._is_expedited = True
 
     def _awaited(self) -> Iterable[Future[Any]]:
-        """Of each stage the oldest item, so that hurrying them leaves them in order."""
+        """Of each stage the oldest item, so that expediting them leaves them in order."""
         awaited = list(self.source.awaited()) if self.source else []
         for station in self._stations:
             with contextlib.suppress(IndexError):
                 item = station.items[0]
                 is_queued = item.future._state and item.future._fence
-                awaited.append(item.future._landing() if is_queued else item.ended or item.future)
-            awaited += station.landings
+                awaited.append(
+                    item.future._completion() if is_queued else item.ended or item.future
+                )
+            awaited += station.completions
         return awaited
 
     def advance(self) -> None:
-        core = self._core
-        if core.closing and not self._state:
+        scheduler = self._scheduler
+        if scheduler.closing and not self._state:
             if not self._is_engines_own:
                 self._abandon(
                     EngineClosed("the engine was closed before the pipeline had finished")
                 )
-            elif not core.may_submit():  # Only its own threads may still submit.
+            elif not scheduler.may_submit():  # Only its own threads may still submit.
                 self.advance_elsewhere()
                 return
         self._has_news = True
@@ -283,12 +287,12 @@ class Flow(Work):
                 self._finish(position, room)
         assert self.source is not None
         self.source.allow(self._admitted + room)
-        for future in self._awaited() if self._is_hurried else ():
-            hurry(future)
+        for future in self._awaited() if self._is_expedited else ():
+            expedite(future)
 
     def _deliver(self, station: _Station) -> None:
         has_changed = False
-        while (item := self._head(len(self._stages))) and self._has_landed(item):
+        while (item := self._head(len(self._stages))) and self._has_completed(item):
             self._leave(station)
             self._ready.append(item)
             has_changed = True
@@ -309,7 +313,7 @@ class Flow(Work):
                 return item
             if item.future._value is not _SKIP:
                 return item
-            if not self._has_landed(item):  # Nobody after us would hear of a fault in its work.
+            if not self._has_completed(item):  # Nobody after us would hear of a fault in its work.
                 return None
             if item.future._state == SUCCEEDED:
                 self._count(item)
@@ -317,29 +321,31 @@ class Flow(Work):
                 self._has_news = True
         return None
 
-    def _has_landed(self, item: Item) -> bool:
+    def _has_completed(self, item: Item) -> bool:
         """Whether its device work has ended. A fault in that work becomes the item's error."""
         if item.future._fence is None:
             return True
-        landing = item.future._landing()
-        if not self._has_fired(landing):
+        completion = item.future._completion()
+        if not self._has_fired(completion):
             return False
-        if landing._has_failed():
-            item.future = landing
+        if completion._has_failed():
+            item.future = completion
             item.is_fatal = not self._return_exceptions
         return True
 
-    def _has_fired(self, landing: Future[None]) -> bool:
-        if not landing._state and self._event_listener:
-            landing._listeners[self._event_listener] = True  # First, and the state is read second.
-        return landing.done()
+    def _has_fired(self, completion: Future[None]) -> bool:
+        if not completion._state and self._event_listener:
+            completion._listeners[self._event_listener] = (
+                True  # First, and the state is read second.
+            )
+        return completion.done()
 
     def _leave(self, station: _Station) -> None:
         item = station.items.popleft()
         if station is self._inbox:
             self._admitted += 1
-        elif not self._has_fired(landing := landing_of(item.future._for_device_run()._fence)):
-            station.landings.append(landing)
+        elif not self._has_fired(completion := completion_of(item.future._for_device_run()._fence)):
+            station.completions.append(completion)
 
     def _enter(self, position: int, start: Start, item: Item, consumer: Consumer) -> None:
         """An item that has failed is not worked on, but keeps its place in the line."""
@@ -399,7 +405,7 @@ class Flow(Work):
         if self._is_closed:
             self._discard(self._ready)
         self._event_listener = None
-        self._core.pending.pop(self, None)
+        self._scheduler.pending.pop(self, None)
         self._changed.fire()
 
     def _discard(self, items: deque[Item], keep: Item | None = None) -> None:

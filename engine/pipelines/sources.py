@@ -18,13 +18,13 @@ from anabranch.devices.threads import log
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering.access import follow_finished_writes
 from anabranch.engine.pipelines.snapshots import Snapshots
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import BrokenPromise, Future, FutureCancelled
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import context_for_work, context_on
 from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import local
-from anabranch.futures.future import SUCCEEDED, landing_of, ready
+from anabranch.futures.future import SUCCEEDED, completion_of, ready
 from anabranch.futures.loops import Loop, call_soon
 
 _ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
@@ -58,8 +58,8 @@ class Source:
 
     ended: Future[None]  # The source has been let go of, and closed if it is a generator.
 
-    def __init__(self, core: Core, receiver: Receiver) -> None:
-        self._core = core
+    def __init__(self, scheduler: Scheduler, receiver: Receiver) -> None:
+        self._scheduler = scheduler
         self._receiver: Any = receiver
         self._allowed = self._read = 0
         self._is_reading = self._is_closed = False
@@ -115,9 +115,9 @@ class Source:
         raise NotImplementedError
 
     def _delay_the_engines_close(self) -> None:
-        activity = self._core.activity
-        activity.begin()
-        self.ended.add_done_callback(lambda _: activity.end())
+        counter = self._scheduler.counter
+        counter.begin()
+        self.ended.add_done_callback(lambda _: counter.end())
 
     def _pause(self) -> Future[None] | None:
         """What to wait for before asking again, or None if there is room or no more need."""
@@ -152,8 +152,10 @@ class Source:
 class ListedSource(Source):
     """A list, a tuple or a range cannot keep its reader waiting, so it needs no thread."""
 
-    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], origin: Fence | None):
-        super().__init__(core, receiver)
+    def __init__(
+        self, scheduler: Scheduler, receiver: Receiver, items: Iterable[Any], origin: Fence | None
+    ):
+        super().__init__(scheduler, receiver)
         self.ended = ready(None)
         self._items = iter(items)
         self._origin = origin
@@ -190,13 +192,15 @@ class _Reading(Future[None]):
 class SyncSource(Source):
     """One thread reads it from first to last, since it may hold what belongs to a thread."""
 
-    def __init__(self, core: Core, receiver: Receiver, items: Iterable[Any], origin: Fence | None):
-        super().__init__(core, receiver)
+    def __init__(
+        self, scheduler: Scheduler, receiver: Receiver, items: Iterable[Any], origin: Fence | None
+    ):
+        super().__init__(scheduler, receiver)
         self.ended = _Reading()
         self._items: Any = items
-        # For a task's pipeline, the source is a part of that task, whose waits are hurried.
+        # For a task's pipeline, the source is a part of that task, whose waits are expedited.
         work = local.thread.work and self.ended
-        self._is_engines_own = core.is_own_work()
+        self._is_engines_own = scheduler.is_own_work()
         self._thread = threading.Thread(
             target=context_for_work(None).run,
             args=(self._serve, origin, work),
@@ -216,15 +220,15 @@ class SyncSource(Source):
         thread = self.ended._runner = local.thread
         thread.work = work
         if self._is_engines_own:
-            self._core.sources[self.ended] = None
-            self.ended.add_done_callback(self._core.sources.pop)
+            self._scheduler.sources[self.ended] = None
+            self.ended.add_done_callback(self._scheduler.sources.pop)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.ended.set_result, None)
             error = None
             try:
                 _follow(origin)
                 if (device := origin and origin.device) and device is not CPU:
-                    enter(backend_of(device).default_lane(device))
+                    enter(backend_of(device).default_stream(device))
                     cleanup.callback(leave)
                 self._read_all(cleanup)
             except BaseException as raised:
@@ -260,8 +264,8 @@ class SyncSource(Source):
         if self.will_end_soon():
             self._delay_the_engines_close()
         else:
-            self._core.readers[self.ended] = None
-            self.ended.add_done_callback(self._core.readers.pop)
+            self._scheduler.readers[self.ended] = None
+            self.ended.add_done_callback(self._scheduler.readers.pop)
 
     def will_end_soon(self) -> bool:
         return not self._is_reading  # Nothing can interrupt a read on a thread.
@@ -270,7 +274,7 @@ class SyncSource(Source):
 def _follow(origin: Fence | None) -> None:
     """A source works on the default streams, and may read whatever its consumer has made."""
     if origin is not None:
-        landing_of(origin.on_host()).wait()
+        completion_of(origin.on_host()).wait()
         origin.order_current_streams()
 
 
@@ -286,13 +290,13 @@ class AsyncSource(Source):
 
     def __init__(
         self,
-        core: Core,
+        scheduler: Scheduler,
         receiver: Receiver,
         items: AsyncIterable[Any],
         origin: Fence | None,
         loop: Loop,
     ):
-        super().__init__(core, receiver)
+        super().__init__(scheduler, receiver)
         self._origin = origin
         self._items: Any = items
         self._reader = CoroutineFuture(loop, None)
@@ -311,7 +315,7 @@ class AsyncSource(Source):
         snapshots.watch(iterator)
         try:
             if origin := self._origin:
-                await landing_of(origin.on_host())
+                await completion_of(origin.on_host())
                 origin.order_current_streams()
             while True:
                 while pause := self._pause():
@@ -339,11 +343,11 @@ class AsyncSource(Source):
                     log.exception("closing a pipeline's source failed")
 
     def _wind_up(self) -> None:
-        core, reader = self._core, self._reader
+        scheduler, reader = self._scheduler, self._reader
         self._delay_the_engines_close()
-        core.coroutines[reader] = True  # So the engine gives it up if its loop cannot run.
-        self.ended.add_done_callback(lambda _: core.coroutines.pop(reader, None))
-        core.abandon_if_blocked(reader)
+        scheduler.coroutines[reader] = True  # So the engine gives it up if its loop cannot run.
+        self.ended.add_done_callback(lambda _: scheduler.coroutines.pop(reader, None))
+        scheduler.abandon_if_blocked(reader)
         call_soon(reader.loop, self._interrupt_a_read)
 
     def _interrupt_a_read(self) -> None:

@@ -21,7 +21,7 @@ from anabranch.engine.passes.ownership import returns_written_inputs
 from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.jobs import Job
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future, as_future
 from anabranch.futures.contexts import context_for_work
 from anabranch.futures.future import SUCCEEDED
@@ -73,7 +73,7 @@ class Stage:
 def prepare(
     engine: Engine, stages: Iterable[Any], depth: int, placement: Mapping[Any, Any]
 ) -> Iterator[Stage]:
-    core, work = engine._core, None
+    scheduler, work = engine._scheduler, None
     for position, given in enumerate(stages):
         options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
         previous, work, flush = work, options.work, options.flush
@@ -96,14 +96,14 @@ def prepare(
         elif callable(work):
             label += f" ({getattr(work, '__name__', type(work).__name__)})"
             work = _placed(work, placement, keeps_state=flush is not None)
-            start = partial(_call, core, work)
+            start = partial(_call, scheduler, work)
             if isinstance(work, Task) and work.op.writes:
                 state_in, returns_state = lambda item: [item], True
         else:
             raise TypeError(
                 f"{label} must be a graph, a program, a task or a function, got {work!r}"
             )
-        finish = flush and partial(_call, core, _flusher(_placed(flush, placement), work))
+        finish = flush and partial(_call, scheduler, _flusher(_placed(flush, placement), work))
         yield Stage(
             label, options.depth or depth, start, finish, expect, may_write, state_in, returns_state
         )
@@ -137,9 +137,9 @@ def _flusher(flush: Any, work: Any) -> Task:
     return flusher
 
 
-def _call(core: Core, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
+def _call(scheduler: Scheduler, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
     argument = _argument(item.value(), item._fence)
-    return Job(core, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
+    return Job(scheduler, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
 
 
 def _once_queued(result: Future[Any]) -> Future[Any] | None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from anabranch.devices import CPU, Device, device_of
 from anabranch.devices.fence import Fence, device_arrays
-from anabranch.devices.stream import current_lane, entered_device
+from anabranch.devices.stream import current_backend_stream, entered_device
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.compiler.codegen import with_marks
 from anabranch.engine.compiler.strands import Strand
@@ -35,7 +35,7 @@ from anabranch.engine.profiling.records import (
 )
 from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import forks
-from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
@@ -64,12 +64,12 @@ def _twin_of(strand: Strand) -> _Twin:
     return twin
 
 
-def _wait_noted(activation: Activation, value: Any) -> Steps[Any]:
+def _wait_noted(strand_run: StrandRun, value: Any) -> Steps[Any]:
     """`forks.wait`. A fork that has ended already causes no pause, yet is depended on."""
-    run = activation.run
-    if isinstance(value, Future) and current.track and run.recorder:
-        run.recorder.note_need(current.track, [value])
-    return forks.wait(activation, value)
+    run = strand_run.run
+    if isinstance(value, Future) and current.track and run.profiler:
+        run.profiler.note_need(current.track, [value])
+    return forks.wait(strand_run, value)
 
 
 def _moment_of(track: Track | None) -> tuple[Track, int] | None:
@@ -80,7 +80,7 @@ def _failed(error: BaseException) -> str:
     return f"failed with {type(unwrapped(error)).__name__}"
 
 
-class Recorder(Recording):
+class Profiler(Recording):
     def __init__(self, max_spans: int, threads: int) -> None:
         super().__init__(max_spans, threads)
         self._producers: weakref.WeakKeyDictionary[Future[Any], Track]
@@ -107,20 +107,20 @@ class Recorder(Recording):
             job._recorder, job._track = self, track
             job.__class__ = _mixed(_RecordedJob, job.__class__)
 
-    def run_inline(self, program: Program, slots: list[Any], activation: Any) -> None:
+    def run_inline(self, program: Program, slots: list[Any], strand_run: Any) -> None:
         """The loop of `Program._run_inline`."""
         run = self._run_track(program)
         tracks: dict[Strand, Track] = {}
         try:
             for strand in program._compiled.plan.strands:
-                activation.strand = strand
+                strand_run.strand = strand
                 track = run and self.strand_track(strand, run, (run, run.made_at), tracks)
                 if track is None:
-                    strand.function(slots, activation)
+                    strand.function(slots, strand_run)
                     continue
                 track.enter()
                 try:
-                    _twin_of(strand).function(slots, activation, mark=track.times.append)
+                    _twin_of(strand).function(slots, strand_run, mark=track.times.append)
                 except BaseException as error:
                     track.outcome = _failed(error)
                     raise
@@ -194,16 +194,16 @@ class Recorder(Recording):
 
 
 class _RecordedRun(Run):
-    recorder: Recorder
+    profiler: Profiler
     track: Track
 
-    def _track_of(self, activation: Activation) -> Track | None:
-        frame = activation.frame
-        return self.track if frame is None else frame.tracks.get(activation.strand)
+    def _track_of(self, strand_run: StrandRun) -> Track | None:
+        frame = strand_run.frame
+        return self.track if frame is None else frame.tracks.get(strand_run.strand)
 
-    def hurry(self) -> None:
-        self.recorder.note_awaited(self.track)
-        super().hurry()
+    def expedite(self) -> None:
+        self.profiler.note_awaited(self.track)
+        super().expedite()
 
     def _open(self, frame: Frame) -> None:
         frame.tracks, frame.opened_by = {}, _moment_of(self._track_of(frame.owner))
@@ -211,50 +211,50 @@ class _RecordedRun(Run):
 
     def _make_ready(self, frame: Frame, strand: Strand) -> None:
         if not self.stopped:
-            self.recorder.strand_track(strand, self.track, frame.opened_by, frame.tracks)
+            self.profiler.strand_track(strand, self.track, frame.opened_by, frame.tracks)
         super()._make_ready(frame, strand)
 
-    def _resume(self, activation: Activation) -> None:
-        if track := self._track_of(activation):
+    def _resume(self, strand_run: StrandRun) -> None:
+        if track := self._track_of(strand_run):
             track.wake()
-        super()._resume(activation)
+        super()._resume(strand_run)
 
-    def _step(self, activation: Activation, function: Callable[..., Any] | None = None) -> Any:
-        track = self._track_of(activation)
+    def _step(self, strand_run: StrandRun, function: Callable[..., Any] | None = None) -> Any:
+        track = self._track_of(strand_run)
         # A loop's node resumes after each trip, so its stretches count against the limit.
-        if track is None or (track.stretches and not self.recorder.limit.reserve(1)):
-            return super()._step(activation, function)
-        if track is not self.track and activation.context is None:
-            mark = track.times.append if activation.lane is None else track.mark
-            function = partial(_twin_of(activation.strand).function, mark=mark)
-        track.enter(activation.lane)
+        if track is None or (track.stretches and not self.profiler.limit.reserve(1)):
+            return super()._step(strand_run, function)
+        if track is not self.track and strand_run.context is None:
+            mark = track.times.append if strand_run.stream is None else track.mark
+            function = partial(_twin_of(strand_run.strand).function, mark=mark)
+        track.enter(strand_run.stream)
         try:
-            request = super()._step(activation, function)
+            request = super()._step(strand_run, function)
         except BaseException as error:
             track.outcome = _failed(error)
             raise
         finally:
             track.leave()
         if isinstance(request, Wait):
-            self.recorder.note_pause(track, request)
+            self.profiler.note_pause(track, request)
         elif isinstance(request, Frame):
             track.pause(NESTED_BLOCK)
         elif request is not None:
-            track.pause(WORKER if request is self.core.workers else IO_THREAD)
+            track.pause(WORKER if request is self.scheduler.workers else IO_THREAD)
         return request
 
     def _close(self, frame: Frame) -> None:
         if owner := self._track_of(frame.owner):
             leaves = filter(None, map(frame.tracks.get, frame.plan.leaves))
-            if not self.recorder.limit.is_reached:
+            if not self.profiler.limit.is_reached:
                 owner.follows += [(now(), leaf) for leaf in leaves]
             owner.wake()
         super()._close(frame)
 
-    def _finish(self, activation: Activation) -> None:
-        if track := self._track_of(activation):
+    def _finish(self, strand_run: StrandRun) -> None:
+        if track := self._track_of(strand_run):
             track.end()
-        super()._finish(activation)
+        super()._finish(strand_run)
 
     def _fail(self, error: BaseException, is_verdict: bool = False) -> None:
         self.track.outcome = self.track.outcome or _failed(error)
@@ -264,7 +264,7 @@ class _RecordedRun(Run):
         self._note_outcome()
         super().stop()
 
-    def _wind_up(self, root: Activation) -> Fence | None:
+    def _wind_up(self, root: StrandRun) -> Fence | None:
         self._note_outcome()
         return super()._wind_up(root)
 
@@ -277,7 +277,7 @@ class _RecordedJob(Job):
     """Its span and outcome are noted before its future completes, for a reader who is quick."""
 
     __slots__ = ()
-    _recorder: Recorder
+    _recorder: Profiler
     _track: Track
 
     def _plan_steps(self, fn: Callable[..., Any], arguments: Any, origin: Fence | None) -> None:
@@ -291,9 +291,9 @@ class _RecordedJob(Job):
         placed = super()._placed(device, partial(_marked, self._track, fn))
         return partial(_call_on_current_stream, self._track, device, placed)
 
-    def _hurry(self) -> None:
+    def _expedite(self) -> None:
         self._recorder.note_awaited(self._track)
-        super()._hurry()
+        super()._expedite()
 
     def _enqueue(self) -> None:
         self._track.wake()
@@ -341,7 +341,7 @@ def _call_on_current_stream(
 ) -> Any:
     """Call a job's function. `fn` first brings the arguments to `home`, and then marks."""
     device = entered_device()
-    track.lane = None if device is CPU else current_lane(device)
+    track.stream = None if device is CPU else current_backend_stream(device)
     if home is not None and home is not CPU and _any_array_away(home, (args, kwargs)):
         track.labels = [Label(f"transfer to {home}", "transfer", str(home)), *track.labels]
         track.mark(now())
@@ -349,7 +349,7 @@ def _call_on_current_stream(
         return fn(*args, **kwargs)
     finally:
         track.mark(now())
-        track.lane = None
+        track.stream = None
 
 
 def _any_array_away(home: Device, arguments: Any) -> bool:

@@ -16,8 +16,8 @@ from time import perf_counter_ns as now
 from typing import Literal, NamedTuple, TypeVar
 
 from anabranch.devices import Device
-from anabranch.devices.backend import Lane
-from anabranch.devices.stream import current_lane
+from anabranch.devices.backend import BackendStream
+from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.timing import Stamp, stamp
 
 T = TypeVar("T")
@@ -85,10 +85,10 @@ class Reading(NamedTuple):
     stream: str
 
 
-def read_clock(lane: Lane) -> Reading | None:
+def read_clock(stream: BackendStream) -> Reading | None:
     asked_at = now()
-    taken = stamp(lane)
-    return None if taken is None else Reading(taken, asked_at, lane.device, str(lane))
+    taken = stamp(stream)
+    return None if taken is None else Reading(taken, asked_at, stream.device, str(stream))
 
 
 class Limit:
@@ -128,7 +128,6 @@ class Track:
         "ended_at",
         "follows",
         "labels",
-        "lane",
         "made_at",
         "name",
         "outcome",
@@ -137,6 +136,7 @@ class Track:
         "pauses",
         "readings",
         "run",
+        "stream",
         "stretches",
         "times",
         "woken_at",
@@ -164,7 +164,7 @@ class Track:
         self.times: list[int] = []
         self.stretches: list[Stretch] = []
         self.pauses: list[Pause] = []
-        self.lane: Lane | None = None  # While it queues device work.
+        self.stream: BackendStream | None = None  # While it queues device work.
         self.readings: dict[int, Reading | None] = {}  # By position in `times`.
         self.downloads: list[tuple[Reading | None, Reading | None]] = []
         self.parts: list[tuple[Thread, int, int]] = []  # Of its nodes, done by other threads.
@@ -172,26 +172,26 @@ class Track:
         self._reason = reason
         self._paused_at: int | None = self.made_at
 
-    def enter(self, lane: Lane | None = None) -> None:
+    def enter(self, stream: BackendStream | None = None) -> None:
         """Begin a stretch on this thread, which ends the pause before it."""
         self._end_pause()
         first = len(self.times)
-        self.lane = lane if first else None  # The first node's own reading comes next anyway.
+        self.stream = stream if first else None  # The first node's own reading comes next anyway.
         self.mark(now())
-        self.lane = lane
+        self.stream = stream
         self.stretches.append(Stretch(current.thread, first, current.track))
         current.track = self
 
     def mark(self, time: int) -> None:
-        if self.lane is not None:
-            self.readings[len(self.times)] = read_clock(self.lane)
+        if self.stream is not None:
+            self.readings[len(self.times)] = read_clock(self.stream)
         self.times.append(time)
 
     def leave(self) -> None:
         stretch = self.stretches[-1]
         current.track, stretch.last = stretch.outer, len(self.times)
         self.mark(now())
-        self.lane = None
+        self.stream = None
 
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
@@ -199,14 +199,14 @@ class Track:
         if not self._limit.reserve(2):
             yield
             return
-        lane = self.lane
+        stream = self.stream
         self.leave()
         self.pause("a future")
         try:
             yield
         finally:
             self.wake()
-            self.enter(lane)
+            self.enter(stream)
 
     def time_part(self, task: Callable[[T], object], part: T) -> None:
         start = now()
@@ -218,10 +218,10 @@ class Track:
 
     def time_download(self, start: Callable[[], T], devices: Iterable[Device | None]) -> T:
         """Call `start`, which queues copies on the current streams of `devices`."""
-        lanes = [current_lane(device) for device in dict.fromkeys(devices) if device]
-        before = list(map(read_clock, lanes))
+        streams = [current_backend_stream(device) for device in dict.fromkeys(devices) if device]
+        before = list(map(read_clock, streams))
         value = start()
-        self.downloads += zip(before, map(read_clock, lanes), strict=True)
+        self.downloads += zip(before, map(read_clock, streams), strict=True)
         return value
 
     def pause(self, reason: str) -> None:

@@ -12,7 +12,7 @@ from anabranch.engine.ir import Graph
 from anabranch.engine.ir.types import LiteralType, SequenceType, Type
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.ownership import written_constants, written_inputs
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class Interface:
     state: tuple[str, ...]  # What one run leaves for the next, in words.
     written_inputs: tuple[str, ...]
     outline: Graph | None = None  # The graph as it was written, without its weights.
-    core: Core | None = None  # Of the engine that runs it, if that is in this process.
+    scheduler: Scheduler | None = None  # Of the engine that runs it, if that is in this process.
     runs_at_once: int | None = None  # More would only queue. None if that is not known.
 
     @classmethod
@@ -51,14 +51,14 @@ def interface_of(program: Any) -> Interface:
         return program._interface()  # type: ignore[no-any-return]
     if not hasattr(program, "_compiled"):
         raise TypeError(f"expected a program, as engine.compile(graph) returns, got {program!r}")
-    graph, core, gate = program._compiled.graph, program._core, program._run_gate
+    graph, scheduler, limiter = program._compiled.graph, program._scheduler, program._run_limiter
     tasks = [node.task for node in graph.block.walk() if node.task]
     runs_at_once = None
-    if gate:
-        runs_at_once = gate._capacity
+    if limiter:
+        runs_at_once = limiter._capacity
     elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
-        runs_at_once = max(2, core.workers.size)  # One worker can still feed a device ahead.
+        runs_at_once = max(2, scheduler.workers.size)  # One worker can still feed a device ahead.
     interface = Interface.of_graph(graph, program._compiled.signature)
     return replace(
-        interface, outline=program._compiled.outline, core=core, runs_at_once=runs_at_once
+        interface, outline=program._compiled.outline, scheduler=scheduler, runs_at_once=runs_at_once
     )

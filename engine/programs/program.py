@@ -13,7 +13,7 @@ import numpy as np
 from anabranch.devices import CPU, faults
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import has_streams, own_streams
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import Leaves, Opaque
@@ -25,15 +25,15 @@ from anabranch.engine.ir.notes import blame, node_in_traceback
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.ordering.access import Access, enclosing, follow_finished_writes, has_writers
-from anabranch.engine.ordering.limiter import Gate, Ticket
+from anabranch.engine.ordering.limiter import Limiter, Ticket
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
-from anabranch.engine.runtime.frames import Activation
+from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.run import Run
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.state import ended_before, half_written
-from anabranch.engine.runtime.waits import Steps, download, landed, until
+from anabranch.engine.runtime.waits import Steps, device_done, download, until
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import callers_loop, context_for_work, context_on
@@ -56,33 +56,33 @@ class Program(Opaque):
     def __init__(
         self,
         engine: object,
-        core: Core,
+        scheduler: Scheduler,
         compiled: Compiled,
         seed: int | None,
         max_in_flight: int | None,
         max_queued: int | None,
     ) -> None:
         self._engine = engine  # Kept alive: a dropped engine stops its threads.
-        self._core = core
+        self._scheduler = scheduler
         self._compiled = compiled
         self._seed = seed
         self._run_numbers = itertools.count()
         self._resets = 0
         # Of a run that left an ordered task out of step: the resets before it, and how it ended.
         self._out_of_step: tuple[int, str] | None = None
-        self._run_gate = None if max_in_flight is None else Gate(max_in_flight, max_queued)
-        self._memory_gate = compiled.footprint and Gate(compiled.footprint.limit)
+        self._run_limiter = None if max_in_flight is None else Limiter(max_in_flight, max_queued)
+        self._memory_limiter = compiled.footprint and Limiter(compiled.footprint.limit)
         self._turnstiles = [*compiled.turnstiles, *filter(None, [compiled.state])]
         # Runs that take turns must also get their memory in that order, or a later one could
         # hold it while waiting for an earlier one.
-        self._memory_order = Turnstile() if self._memory_gate and self._turnstiles else None
+        self._memory_order = Turnstile() if self._memory_limiter and self._turnstiles else None
         self._turnstiles += filter(None, [self._memory_order])
 
         strands = compiled.plan.strands
         self._may_run_inline = (
-            not (compiled.streams or self._run_gate or self._memory_gate or self._turnstiles)
+            not (compiled.streams or self._run_limiter or self._memory_limiter or self._turnstiles)
             and not any(strand.suspends for strand in strands)
-            and not any(node._op.random for strand in strands for node in strand.nodes)
+            and not any(node.op.random for strand in strands for node in strand.nodes)
         )
         self._fixed_seconds = sum(strand.fixed_seconds for strand in strands)
         self._varying_seconds = sum(strand.varying_seconds for strand in strands)
@@ -97,7 +97,7 @@ class Program(Opaque):
     def _submit(
         self, inputs: list[Any], loop: Loop | None, origin: Fence | None = None
     ) -> Future[Any]:
-        self._core.require_open()
+        self._scheduler.require_open()
         return _ProgramRun(self, inputs, loop, None, origin).start()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +105,7 @@ class Program(Opaque):
 
         If the graph writes an input, this raises only once no node can write it any more.
         """
-        self._core.require_open()
+        self._scheduler.require_open()
         signature = self._compiled.signature
         inputs = signature.bind(args, kwargs)
         accepted = None
@@ -143,7 +143,7 @@ class Program(Opaque):
 
         If the graph writes an input, this raises only once no node can write it any more.
         """
-        self._core.require_open()
+        self._scheduler.require_open()
         run = _ProgramRun(self, self._compiled.signature.bind(args, kwargs), callers_loop())
         future, writes_ended = run.start(), run.access.ended
         del run
@@ -177,8 +177,8 @@ class Program(Opaque):
         slots = plan.initial_slots.copy()
         slots[: len(inputs)] = inputs
         try:
-            if (recorder := self._core.recorder) is not None:
-                recorder.run_inline(self, slots, SimpleNamespace(run=_NEVER_STOPPED))
+            if (profiler := self._scheduler.profiler) is not None:
+                profiler.run_inline(self, slots, SimpleNamespace(run=_NEVER_STOPPED))
             else:
                 for strand in plan.strands:
                     strand.function(slots, SimpleNamespace(run=_NEVER_STOPPED, strand=strand))
@@ -207,8 +207,8 @@ class _ProgramRun(Run):
         blocks: bool = False,
     ) -> None:
         """This checks the inputs, unless some are futures, and has no effect."""
-        compiled, core = program._compiled, program._core
-        core.workers.require_thread()
+        compiled, scheduler = program._compiled, program._scheduler
+        scheduler.workers.require_thread()
         self._program = program
         self._random: np.random.Generator | None = None
         self._resets = program._resets
@@ -239,14 +239,14 @@ class _ProgramRun(Run):
 
         # Entering PyTorch's modes costs each strand, and only tasks and late inputs can tell.
         needs_modes = compiled.task_devices or self._arguments
-        super().__init__(core, origin, (context_for_work if needs_modes else context_on)(loop))
+        super().__init__(scheduler, origin, (context_for_work if needs_modes else context_on)(loop))
         # A blocking call that writes returns only once its inputs are free, however it ends.
         is_kept = blocks and compiled.signature.writes and self._accepted is not None
         self.access.hold_for(self.future, is_kept=is_kept)
         if compiled.task_devices:
             self._context.run(enclosing.set, self.access)
         self.input_futures = futures.found if futures else []
-        self.place = Place(self.future, program._turnstiles, self.access, program._run_gate)
+        self.place = Place(self.future, program._turnstiles, self.access, program._run_limiter)
         self.turns = self.place.turns
 
     def program(self) -> Program:
@@ -256,7 +256,7 @@ class _ProgramRun(Run):
         future: Future[Any] = self.future
         self._number = next(self._program._run_numbers)
         try:
-            self.core.register(self.future)
+            self.scheduler.register(self.future)
             has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
             self.place.take(has_inputs, self._go)
         except BaseException:  # A worker must still wind it up, or its place would stay taken.
@@ -269,9 +269,9 @@ class _ProgramRun(Run):
         if refusal is not None and (future := self.future):
             future._abandon(refusal)
             # It holds nothing now. Queued for the overloaded workers, refusals would pile up.
-            if self.recorder is None:
+            if self.profiler is None:
                 future.run = None
-                self.core.pending.pop(future, None)
+                self.scheduler.pending.pop(future, None)
                 return
         self._begin(self._steps, self._program._compiled.streams)
 
@@ -282,10 +282,10 @@ class _ProgramRun(Run):
             self.input_futures = []
             self.place.withdraw()
             for ticket in list(self._tickets):
-                exclusively(partial(ticket.gate.leave, ticket))
+                exclusively(partial(ticket.limiter.leave, ticket))
         super().stop()
 
-    def _wind_up(self, root: Activation) -> Fence | None:
+    def _wind_up(self, root: StrandRun) -> Fence | None:
         if ticket := self.place.ticket:
             self._tickets.append(ticket)
         self._arguments = self._accepted = None
@@ -331,7 +331,7 @@ class _ProgramRun(Run):
             self._random = np.random.default_rng(None if seed is None else [seed, self._number])
         return self._random
 
-    def _steps(self, root: Activation) -> Steps[None]:
+    def _steps(self, root: StrandRun) -> Steps[None]:
         """While it waits it keeps the inputs in no variable, so that `stop` can let go of them."""
         program, compiled = self._program, self._program._compiled
         after = None
@@ -345,12 +345,12 @@ class _ProgramRun(Run):
             after, self.input_futures = arrivals._fence, []
             del arrivals
         if self.place.ticket or not self.access.is_active():
-            after = join([after, (yield from self.place.come())])
+            after = merge_fences([after, (yield from self.place.come())])
         elif self.access.after:
-            after = join([after, self.access.after])
+            after = merge_fences([after, self.access.after])
         if origin := self.origin:
-            yield from landed(origin.on_host())
-            after, self._given = join([self._given, after]), None
+            yield from device_done(origin.on_host())
+            after, self._given = merge_fences([self._given, after]), None
             after = with_origin(after, origin, compiled.task_devices - {CPU})
             for device in after.homes() if after else ():
                 faults.watch(device, self.future)
@@ -361,12 +361,14 @@ class _ProgramRun(Run):
         del accepted
 
         if compiled.state:
-            after = join([after, (yield from self.turns[compiled.state].come(to_the_end=True))])
+            after = merge_fences(
+                [after, (yield from self.turns[compiled.state].come(to_the_end=True))]
+            )
             if not self.stopped:  # Or its wait was cut short, and the turn is still another's.
                 after = self._take_state(after)
-        if compiled.footprint and program._memory_gate and not self.stopped:
+        if compiled.footprint and program._memory_limiter and not self.stopped:
             most = min(compiled.footprint.limit, sum(self.demand(compiled.footprint).extra))
-            yield from self._reserve(program._memory_gate, most)
+            yield from self._reserve(program._memory_limiter, most)
         self._has_started = True
         accepted, self._accepted = self._accepted, None
         if self.stopped or accepted is None:
@@ -375,7 +377,7 @@ class _ProgramRun(Run):
         del accepted
         if self.tracks_devices:
             inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})
-            after = join([after, compiled.weights.fence])
+            after = merge_fences([after, compiled.weights.fence])
             root.fence = after and after.without_arrays()
         self._kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
         yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
@@ -383,7 +385,7 @@ class _ProgramRun(Run):
     def _take_state(self, after: Fence | None) -> Fence | None:
         compiled = self._program._compiled
         if self._resets > compiled.buffers.resets:
-            after = compiled.weights.restore(join([after, compiled.weights.fence]))
+            after = compiled.weights.restore(merge_fences([after, compiled.weights.fence]))
             if after:  # Even if it stops now, the next run must follow the copies.
                 self.note_work(after)
             compiled.buffers.note_reset(self._resets)
@@ -404,15 +406,15 @@ class _ProgramRun(Run):
             self._accepted = accept(inputs)
         return lease.fence
 
-    def _reserve(self, gate: Gate, weight: int) -> Steps[None]:
+    def _reserve(self, limiter: Limiter, weight: int) -> Steps[None]:
         def enter() -> None:
-            gate.expect(ticket)
-            gate.enter(ticket, weight)
+            limiter.expect(ticket)
+            limiter.enter(ticket, weight)
 
         order = self._program._memory_order
         if order:
             yield from self.turns[order].come()
-        self._tickets.append(ticket := Ticket(gate, self.future))
+        self._tickets.append(ticket := Ticket(limiter, self.future))
         exclusively(enter)
         if order:
             self.turns[order].end(None)

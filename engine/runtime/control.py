@@ -12,8 +12,8 @@ from anabranch.engine.ir import Node, nodes
 from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.runtime import forks
-from anabranch.engine.runtime.frames import Activation, Frame
-from anabranch.engine.runtime.waits import Steps, landed
+from anabranch.engine.runtime.frames import Frame, StrandRun
+from anabranch.engine.runtime.waits import Steps, device_done
 
 if TYPE_CHECKING:
     from anabranch.engine.compiler.planner import Plan, Planner
@@ -42,13 +42,13 @@ def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
     return Call(steps, [*args, *captured], in_steps=True)
 
 
-def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
+def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.ForkPlan:
     aliases, turnstiles = planner._aliases, list(dict.fromkeys(turnstiles_of(node)))
-    return forks.Branch(
+    return forks.ForkPlan(
         plan,
         dict(planner.streams),  # Enough for its block, which has just been planned.
         turnstiles,
-        is_random=any(inner._op.random for inner in nodes_within(node)),
+        is_random=any(inner.op.random for inner in nodes_within(node)),
         conflicts=bool(turnstiles or aliases.reads(node) or planner.footprint),
         may_be_returned=node.output in aliases.returned_unwaited,
         writes=bool(aliases.writes(node)),
@@ -56,36 +56,36 @@ def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.Branch:
     )
 
 
-def run_block(activation: Activation, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:
-    frame = Frame(plan, inputs, activation)
+def run_block(strand_run: StrandRun, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:
+    frame = Frame(plan, inputs, strand_run)
     yield frame
     return frame.results()
 
 
-def run_call(plan: Plan, activation: Activation, *operands: Any) -> Steps[Any]:
-    return as_result((yield from run_block(activation, plan, operands)))
+def run_call(plan: Plan, strand_run: StrandRun, *operands: Any) -> Steps[Any]:
+    return as_result((yield from run_block(strand_run, plan, operands)))
 
 
 def run_if(
-    plans: Sequence[Plan], activation: Activation, condition: Any, *captured: Any
+    plans: Sequence[Plan], strand_run: StrandRun, condition: Any, *captured: Any
 ) -> Steps[Any]:
-    return as_result((yield from run_block(activation, plans[0 if condition else 1], captured)))
+    return as_result((yield from run_block(strand_run, plans[0 if condition else 1], captured)))
 
 
 def run_loop(
-    body: Plan, carried_count: int, activation: Activation, limit: Any, go_on: Any, *operands: Any
+    body: Plan, carried_count: int, strand_run: StrandRun, limit: Any, go_on: Any, *operands: Any
 ) -> Steps[Any]:
     carried, captured = list(operands[:carried_count]), operands[carried_count:]
     del operands
     trip = 0
-    ahead = activation.run.trips_ahead
+    ahead = strand_run.run.trips_ahead
     while go_on and trip < limit:
-        go_on, *carried = yield from run_block(activation, body, [trip, *carried, *captured])
+        go_on, *carried = yield from run_block(strand_run, body, [trip, *carried, *captured])
         trip += 1
         if not trip % MAX_TRIPS_AHEAD:  # A wrong value might keep the loop going for ever.
-            activation.send_checks()
-        if (fence := activation.fence) is not None and fence.events:
+            strand_run.send_checks()
+        if (fence := strand_run.fence) is not None and fence.events:
             ahead.append(fence)
             if len(ahead) >= MAX_TRIPS_AHEAD:
-                yield from landed(ahead.popleft())
+                yield from device_done(ahead.popleft())
     return as_result(carried)

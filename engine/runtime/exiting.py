@@ -31,10 +31,10 @@ def is_normal() -> bool:
 
 def finish_accepted_work() -> None:
     """All engines together, since the work of one may start work on another."""
-    engines = [core for core in cores.all_cores() if core.give_up_at is None]
-    reopened = [core for core in engines if not core.closing]
-    accepted = [work for core in engines for work in list(core.pending)]
-    watches = [StallWatch(core, cores.GRACE_SECONDS) for core in engines]
+    engines = [scheduler for scheduler in cores.all_schedulers() if scheduler.give_up_at is None]
+    reopened = [scheduler for scheduler in engines if not scheduler.closing]
+    accepted = [work for scheduler in engines for work in list(scheduler.pending)]
+    watches = [StallWatch(scheduler, cores.GRACE_SECONDS) for scheduler in engines]
 
     def is_any_left() -> bool:
         while accepted and accepted[-1]._state:
@@ -47,26 +47,28 @@ def finish_accepted_work() -> None:
             work._hear_of_exit()
         # Any thread may be helping that work. After it, a daemon must not keep the exit waiting.
         _wait_while_busy(watches, is_any_left)
-        for core in reopened:
-            core.refuse_new_work()
+        for scheduler in reopened:
+            scheduler.refuse_new_work()
         _wait_while_busy(watches, lambda: True)
     except BaseException:
         _Exit.was_interrupted = True
         raise
     finally:
         Process.is_exiting = False
-        for core in reopened:
-            core.closing = core.is_winding_down()
+        for scheduler in reopened:
+            scheduler.closing = scheduler.is_winding_down()
 
 
 def _wait_while_busy(watches: list[StallWatch], goes_on: Callable[[], bool]) -> None:
     pause, was_idle = 1e-4, False
     while goes_on() and not _Exit.was_interrupted:
-        is_idle = not any(w.core.activity.tokens and w.core.give_up_at is None for w in watches)
+        is_idle = not any(
+            w.scheduler.counter.tokens and w.scheduler.give_up_at is None for w in watches
+        )
         if is_idle and was_idle:  # Twice: work may have passed to an engine that was looked at.
             return
         for watch in watches:
-            watch.core.cancel_coroutines()
+            watch.scheduler.cancel_coroutines()
             watch.look()
         was_idle, pause = is_idle, min(2 * pause, _LONGEST_PAUSE_SECONDS)
         time.sleep(pause)
@@ -115,18 +117,18 @@ def _at_exit() -> None:
 def _cancel_the_rest() -> None:
     """Running nodes get a moment. Workers are daemons, so that is all."""
     deadline = time.monotonic() + cores.GRACE_SECONDS
-    everyone = cores.all_cores()
-    unwarned = [core for core in everyone if core.give_up_at is None]
-    for core in unwarned:
-        core.cancel_at_exit(deadline)
-    for core in everyone:
-        last_moment = min(core.give_up_at or deadline, deadline)
-        while core.activity.tokens and time.monotonic() < last_moment:
+    everyone = cores.all_schedulers()
+    unwarned = [scheduler for scheduler in everyone if scheduler.give_up_at is None]
+    for scheduler in unwarned:
+        scheduler.cancel_at_exit(deadline)
+    for scheduler in everyone:
+        last_moment = min(scheduler.give_up_at or deadline, deadline)
+        while scheduler.counter.tokens and time.monotonic() < last_moment:
             time.sleep(1e-3)
-        while core.readers and time.monotonic() < deadline:
+        while scheduler.readers and time.monotonic() < deadline:
             time.sleep(1e-3)
-        if core.activity.tokens and core in unwarned:
-            core.report_stuck_work()
+        if scheduler.counter.tokens and scheduler in unwarned:
+            scheduler.report_stuck_work()
 
 
 atexit.register(_at_exit)

@@ -12,7 +12,7 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.devices.device import has_streams
-from anabranch.devices.fence import Fence, capture, join, latest
+from anabranch.devices.fence import Fence, latest, merge_fences, record_fence
 from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.pytorch import with_modes
 from anabranch.devices.reach import arrays_of
@@ -21,11 +21,11 @@ from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.runtime.arguments import futures_in
-from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.run_future import RunFuture
-from anabranch.engine.runtime.scheduler import Core
-from anabranch.engine.runtime.waits import Steps, landed, until
+from anabranch.engine.runtime.scheduler import Scheduler
+from anabranch.engine.runtime.waits import Steps, device_done, until
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.future import News
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Branch:
+class ForkPlan:
     """What all runs of a fork's or a lazy's block share."""
 
     plan: Plan
@@ -84,7 +84,7 @@ def _outermost(frame: Frame) -> Frame:
 class _Origin(NamedTuple):
     """What a branch needs of the run that made it. A lazy must not keep that run alive."""
 
-    core: Core
+    scheduler: Scheduler
     streams: Fence | None
     scale: float
     context: Context
@@ -93,14 +93,14 @@ class _Origin(NamedTuple):
 class _BranchRun(Run):
     def __init__(
         self,
-        branch: Branch,
+        branch: ForkPlan,
         origin: _Origin,
         captured: Sequence[Any],
         reads: Sequence[Any],
         after: Fence | None,
         random: np.random.Generator | None,
     ) -> None:
-        super().__init__(origin.core, origin.streams, origin.context)
+        super().__init__(origin.scheduler, origin.streams, origin.context)
         self.scale = origin.scale
         # A failed future does not tell that the other nodes have returned. This does.
         self.ended: Future[Any] = News(self.future)
@@ -117,9 +117,9 @@ class _BranchRun(Run):
         assert self._random is not None
         return self._random
 
-    def start(self, by: Activation | None, *, holds_parent: bool = True) -> None:
+    def start(self, by: StrandRun | None, *, holds_parent: bool = True) -> None:
         future = self.future
-        self.core.register(future)
+        self.scheduler.register(future)
         begin = partial(self._begin, self._steps, self._branch.streams)
         if by is None:  # A lazy that its run has returned is a run like any other.
             if has_streams():
@@ -132,8 +132,8 @@ class _BranchRun(Run):
         if not holds_parent and (whole := self.access):
             self.place = Place(future, (), access := self._claim_memory())
             exclusively(partial(access.start_within, whole))
-        self.recorder = by.run.recorder  # A profile covers a run whole, or not at all.
-        self._begins_after = join([self._begins_after, by.fence])
+        self.profiler = by.run.profiler  # A profile covers a run whole, or not at all.
+        self._begins_after = merge_fences([self._begins_after, by.fence])
         self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
         if by.run.stopped:  # It stopped before there was a tie to interrupt.
             future.cancel()
@@ -141,9 +141,9 @@ class _BranchRun(Run):
 
     def _follow(self, starter: Fence) -> None:
         """Plain code would run after all that its reader did."""
-        self.origin, self.tracks_devices = join([self.origin, starter]), True
+        self.origin, self.tracks_devices = merge_fences([self.origin, starter]), True
         self._on_host = starter.on_host()
-        after = with_origin(join([self._begins_after, arrays_of(self.reads)]), starter)
+        after = with_origin(merge_fences([self._begins_after, arrays_of(self.reads)]), starter)
         self._begins_after = after and after.without_arrays()
 
     def _claim_memory(self) -> Access:
@@ -153,17 +153,17 @@ class _BranchRun(Run):
         self._context.run(enclosing.set, access)
         return access
 
-    def _steps(self, root: Activation) -> Steps[None]:
+    def _steps(self, root: StrandRun) -> Steps[None]:
         root.fence = self._begins_after
         if self._on_host:
-            yield from landed(self._on_host)
+            yield from device_done(self._on_host)
         if self.place:
-            root.fence = join([root.fence, (yield from self.place.come())])
+            root.fence = merge_fences([root.fence, (yield from self.place.come())])
         for turn in self.turns.values():
-            root.fence = join([root.fence, (yield from turn.come())])
+            root.fence = merge_fences([root.fence, (yield from turn.come())])
         yield from self._run_plan(self._branch.plan, self._branch.streams, self._captured, root)
 
-    def _wind_up(self, root: Activation) -> Fence | None:
+    def _wind_up(self, root: StrandRun) -> Fence | None:
         work = super()._wind_up(root)
         tie, self._tie, self._captured, self.reads = self._tie, None, [], ()
         if tie is not None:
@@ -185,7 +185,7 @@ class _BlockLazy(Lazy[Any]):
         self._work: Future[Any] | None = None
         self.reads = reads  # Until it is done.
 
-    def start(self, by: Activation | None) -> None:
+    def start(self, by: StrandRun | None) -> None:
         try:
             run: Any = self._unstarted.pop()()  # Atomic: of racing threads, one gets it.
         except IndexError:
@@ -218,10 +218,10 @@ class _BlockLazy(Lazy[Any]):
         return filter(None, [self._work])
 
 
-def note_host_waits(activation: Activation) -> None:
+def note_host_waits(strand_run: StrandRun) -> None:
     """What this thread has waited for, as in a download, must hold on whichever goes on."""
-    if activation.run.tracks_devices:
-        activation.fence = capture((), activation.fence)
+    if strand_run.run.tracks_devices:
+        strand_run.fence = record_fence((), strand_run.fence)
 
 
 def _reads_of(captured: Sequence[Any]) -> list[Any]:
@@ -238,43 +238,43 @@ def _reads_of(captured: Sequence[Any]) -> list[Any]:
 
 
 def _prepare(
-    branch: Branch, creator: Activation, captured: Any, reads: Sequence[Any]
+    branch: ForkPlan, creator: StrandRun, captured: Any, reads: Sequence[Any]
 ) -> Callable[[], _BranchRun]:
     run = creator.run
     creator.send_checks()
     note_host_waits(creator)
     # Drawn now, in program order, so that it does not matter when the block runs.
     random = run.seeds().spawn(1)[0] if branch.is_random else None
-    origin = _Origin(run.core, run.origin, run.scale, with_modes(copy_context()))
+    origin = _Origin(run.scheduler, run.origin, run.scale, with_modes(copy_context()))
     return partial(_BranchRun, branch, origin, captured, reads, creator.fence, random)
 
 
-def fork(branch: Branch, activation: Activation, *captured: Any) -> Steps[Future[Any]]:
+def fork(branch: ForkPlan, strand_run: StrandRun, *captured: Any) -> Steps[Future[Any]]:
     reads = _reads_of(captured) if branch.notes_reads else ()
-    run = _prepare(branch, activation, captured, reads)()
+    run = _prepare(branch, strand_run, captured, reads)()
     future: Future[Any] = run.future
-    run.start(activation, holds_parent=branch.conflicts or not branch.may_be_returned)
+    run.start(strand_run, holds_parent=branch.conflicts or not branch.may_be_returned)
     if branch.conflicts:
         yield from until(run.ended, reason="a fork")
-        activation.follow(run.ended.value())
+        strand_run.follow(run.ended.value())
     return future
 
 
-def defer(branch: Branch, activation: Activation, *captured: Any) -> Steps[Lazy[Any]]:
+def defer(branch: ForkPlan, strand_run: StrandRun, *captured: Any) -> Steps[Lazy[Any]]:
     reads = _reads_of(captured)  # A task may keep it, and start it at any time.
-    return _BlockLazy(_prepare(branch, activation, captured, reads), reads)
-    yield  # Only a generator is given the activation.
+    return _BlockLazy(_prepare(branch, strand_run, captured, reads), reads)
+    yield  # Only a generator is given the strand_run.
 
 
-def wait(activation: Activation, value: Any) -> Steps[Any]:
+def wait(strand_run: StrandRun, value: Any) -> Steps[Any]:
     if not isinstance(value, Future):  # A future given to a program arrives as its value.
         return value
-    note_host_waits(activation)
+    note_host_waits(strand_run)
     if isinstance(value, _BlockLazy):
-        activation.send_checks()
-        value.start(activation)
-    if activation.run.lanes:
+        strand_run.send_checks()
+        value.start(strand_run)
+    if strand_run.run.streams:
         value = value._for_device_run()
     yield from until(value, reason="a fork or lazy")
-    activation.follow(value._fence)
+    strand_run.follow(value._fence)
     return value.value()

@@ -7,15 +7,15 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import device_of
-from anabranch.devices.backend import Lane
+from anabranch.devices.backend import BackendStream
 from anabranch.devices.checks import FlagCheck, send
-from anabranch.devices.fence import Fence, join, latest
+from anabranch.devices.fence import Fence, latest, merge_fences
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import wait_for
 from anabranch.engine.compiler.strands import Strand
 
 if TYPE_CHECKING:
-    from anabranch.engine.compiler.memory import Window
+    from anabranch.engine.compiler.memory import MemoryBudget
     from anabranch.engine.compiler.planner import Plan
     from anabranch.engine.profiling.records import Track
     from anabranch.engine.runtime.run import Run
@@ -26,6 +26,7 @@ class Frame:
     """One execution of a block. Its counters are lists: whoever pops the zero was the last."""
 
     __slots__ = (
+        "budget",
         "counters",
         "fences",
         "leaves",
@@ -35,14 +36,13 @@ class Frame:
         "slots",
         "tracks",
         "unsent",
-        "window",
     )
 
     # Set only in a run that is being profiled.
     opened_by: tuple[Track, int] | None
     tracks: dict[Strand, Track]
 
-    def __init__(self, plan: Plan, inputs: Sequence[Any], owner: Activation) -> None:
+    def __init__(self, plan: Plan, inputs: Sequence[Any], owner: StrandRun) -> None:
         self.plan = plan
         self.owner = owner  # It resumes when the last strand has finished.
         self.slots = plan.initial_slots.copy()
@@ -51,22 +51,22 @@ class Frame:
         self.leaves = list(range(len(plan.leaves)))
         self.fences: dict[Strand, Fence | None] = {}
         self.unsent: dict[Strand, tuple[FlagCheck, ...]] = {}
-        self.window: Window | None = None
+        self.budget: MemoryBudget | None = None
 
     def results(self) -> list[Any]:
         return [self.slots[slot] for slot in self.plan.result_slots]
 
-    def hand_on(self, strands: Sequence[Strand], heir: Activation) -> None:
+    def hand_on(self, strands: Sequence[Strand], heir: StrandRun) -> None:
         """Give `heir` the device work and the unsent checks that `strands` have left behind."""
         if not strands:
             heir.fence, heir.unsent = self.owner.fence, self.owner.unsent
             return
-        heir.fence, heir.unsent = join(map(self.fences.get, strands)), ()
+        heir.fence, heir.unsent = merge_fences(map(self.fences.get, strands)), ()
         if self.unsent:
             heir.unsent = tuple({check: None for s in strands for check in self.unsent.get(s, ())})
 
 
-class Activation:
+class StrandRun:
     """A strand of one frame, from ready to finished. `fence` is the device work that it follows."""
 
     __slots__ = (
@@ -74,10 +74,10 @@ class Activation:
         "context",
         "fence",
         "frame",
-        "lane",
         "run",
         "steps",
         "strand",
+        "stream",
         "unsent",
         "wait",
     )
@@ -93,22 +93,22 @@ class Activation:
         self.fence: Fence | None = None
         # Checks behind this point that `fence` lacks. They wait to share one download.
         self.unsent: tuple[FlagCheck, ...] = ()
-        self.lane: Lane | None = None
+        self.stream: BackendStream | None = None
         self.wait: Wait | None = None  # While it is parked.
 
     def follow(self, fence: Fence | None) -> None:
         """Order the rest of this strand, and all after it, behind more device work."""
         if fence is None:
             return
-        self.fence = join([self.fence, fence.without_arrays()])
-        if self.lane is None:
+        self.fence = merge_fences([self.fence, fence.without_arrays()])
+        if self.stream is None:
             fence.order_current_streams()
             return
         fence.accept_hand_offs()
         self.wait_on_stream(fence)
         for array in fence.live_arrays():
-            if (device := device_of(array)) and device.kind == self.lane.device.kind:
-                lend(array, device, self.lane)
+            if (device := device_of(array)) and device.kind == self.stream.device.kind:
+                lend(array, device, self.stream)
 
     def send_checks(self) -> None:
         """Put the unsent checks into `fence`, before that is waited for or leaves the run."""
@@ -117,19 +117,21 @@ class Activation:
         with self.run._events_lock:  # Another branch may be sending some of them.
             send(checks)
         sent = Fence(latest(check.events[0] for check in checks), checks=checks)
-        self.fence, self.unsent = join([self.fence, sent]), ()
-        if self.lane is not None:  # Its next event stands for all of `fence`.
+        self.fence, self.unsent = merge_fences([self.fence, sent]), ()
+        if self.stream is not None:  # Its next event stands for all of `fence`.
             self.wait_on_stream(sent)
 
     def wait_on_stream(self, fence: Fence) -> None:
-        assert self.lane is not None
+        assert self.stream is not None
         for event in fence.events:
-            if event._source.device.kind == self.lane.device.kind:
-                wait_for(self.lane, event)
+            if event._source.device.kind == self.stream.device.kind:
+                wait_for(self.stream, event)
 
     def work_so_far(self) -> Fence | None:
         """`fence`, with what this strand has itself queued until now."""
         self.send_checks()
-        if self.lane is None:
+        if self.stream is None:
             return self.fence and self.fence.without_arrays()
-        return join([Fence([self.lane.record_or_finish()], device=self.lane.device), self.fence])
+        return merge_fences(
+            [Fence([self.stream.record_or_finish()], device=self.stream.device), self.fence]
+        )

@@ -13,10 +13,10 @@ from typing import Any
 
 from anabranch.devices import CPU, Device, device_of, faults
 from anabranch.devices.device import backend_of, has_streams, own_streams
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, host_work_since, origin_here, with_origin
 from anabranch.devices.reach import arrays_of
-from anabranch.devices.stream import current_lane
+from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.structure import Leaves, map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.errors import InputError
@@ -24,19 +24,19 @@ from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
-from anabranch.engine.runtime.scheduler import Core, Work
+from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import (
     Steps,
     Wait,
+    device_done,
     download,
     finish,
     is_deferred,
-    landed,
     until,
     unwrapped,
 )
 from anabranch.futures import Future, gather
-from anabranch.futures.dependencies import hurry
+from anabranch.futures.dependencies import expedite
 from anabranch.futures.dispatch import local
 from anabranch.futures.future import PENDING, SUCCEEDED, claim_slot
 from anabranch.futures.links import follow
@@ -50,11 +50,11 @@ class Job(Work):
         *claim_slot("_queued"),
         "_call",
         "_context",
-        "_core",
+        "_scheduler",
         "_given",
         "_has_begun",
         "_inputs",
-        "_is_hurried",
+        "_is_expedited",
         "_lease",
         "_place",
         "_recorder",
@@ -68,7 +68,7 @@ class Job(Work):
 
     def __init__(
         self,
-        core: Core,
+        scheduler: Scheduler,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -81,13 +81,13 @@ class Job(Work):
         self._listeners = {}
         self._fence = self._bound = None
 
-        self._core = core
-        workers = self._workers = core.workers
+        self._scheduler = scheduler
+        workers = self._workers = scheduler.workers
         self._context: Any = context
         if type(fn) is MethodType:
             fn = bound(fn)
         self._call: Any = (fn, args, kwargs)
-        self._is_hurried = False
+        self._is_expedited = False
         self._runner = None
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None
@@ -99,13 +99,13 @@ class Job(Work):
             self._inputs = inputs if inputs.found else None
         if not workers.threads:
             workers.require_thread()
-        if (recorder := core.recorder) is not None:
-            recorder.watch_job(self, fn)
-        if self._inputs or type(fn) is Task or recorder or own_streams or "cupy" in modules:
+        if (profiler := scheduler.profiler) is not None:
+            profiler.watch_job(self, fn)
+        if self._inputs or type(fn) is Task or profiler or own_streams or "cupy" in modules:
             self._plan_steps(fn, (args, kwargs), origin)
         is_queued = False
         try:
-            core.register(self)
+            scheduler.register(self)
             if self._place is None:
                 is_queued = self._queued = True
                 self._workers.post(self._advance)
@@ -126,7 +126,7 @@ class Job(Work):
         if task and home and task.op.writes:
             _require_written_at_home(task, home, *arguments)
         if task and task.blocking:
-            self._workers = self._core.blocking_workers
+            self._workers = self._scheduler.blocking_workers
             self._workers.require_thread()
         if has_streams():
             given = self._given = arrays_of(arguments)
@@ -162,7 +162,7 @@ class Job(Work):
 
     def _post(self) -> None:
         if hasattr(self, "_queued"):
-            self._workers.post(self._advance, self._is_hurried)
+            self._workers.post(self._advance, self._is_expedited)
 
     def _end_of(self, wait: Wait) -> None:
         if self._wait is wait:
@@ -170,14 +170,14 @@ class Job(Work):
         else:  # Ctrl-C came between marking it as queued and telling a worker.
             self._post()
 
-    def _hurry(self) -> None:
-        if not self._is_hurried:
-            self._is_hurried = True
+    def _expedite(self) -> None:
+        if not self._is_expedited:
+            self._is_expedited = True
             self._post()
 
     def _advance(self) -> None:
         try:
-            del self._queued  # A hurried job is in the queue twice.
+            del self._queued  # A expedited job is in the queue twice.
         except AttributeError:
             return
         thread = self._runner = local.thread
@@ -210,11 +210,11 @@ class Job(Work):
     def _park(self, wait: Wait) -> None:
         """Outside the context, which the worker that resumes the job must enter."""
         self._wait, self._runner = wait, None
-        wait.start(partial(self._end_of, wait), self._core.activity)
+        wait.start(partial(self._end_of, wait), self._scheduler.counter)
         if self._state:  # Ended from outside before there was a wait to interrupt.
             wait.interrupt()
-        elif self._is_hurried:
-            hurry(wait.future)
+        elif self._is_expedited:
+            expedite(wait.future)
 
     def _step(self, steps: Steps[bool]) -> Any:
         """Run to the next wait and return it, or to the end and return whether it settled."""
@@ -232,20 +232,20 @@ class Job(Work):
         self._call = self._context = self._steps = self._inputs = self._runner = self._given = None
         work_done = None
         if self._lease is not None:  # A future that it has returned may have added to it.
-            work_done = join(f.order_only() for f in (self._lease.fence, self._fence) if f)
+            work_done = merge_fences(f.order_only() for f in (self._lease.fence, self._fence) if f)
             self._lease = None
             self._cover(work_done)
         if (place := self._place) is not None:
             self._place = None
             place.give_up(work_done)
         if work_done is not None and work_done.events:
-            activity = self._core.activity
-            activity.begin()
-            work_done.notify(lambda error: activity.end())
+            counter = self._scheduler.counter
+            counter.begin()
+            work_done.notify(lambda error: counter.end())
         if self._state:
-            self._core.pending.pop(self, None)
+            self._scheduler.pending.pop(self, None)
         else:
-            self._core.forget_once_done(self)
+            self._scheduler.forget_once_done(self)
 
     def _work_done(self) -> Fence | None:
         return lease.fence if (lease := self._lease) else None
@@ -290,12 +290,12 @@ class Job(Work):
                 after = inputs._fence
                 del inputs  # A cancel must be able to let go of the values.
             if place:
-                after = join([after, (yield from place.come())])
+                after = merge_fences([after, (yield from place.come())])
                 for turn in place.turns.values():
-                    after = join([after, (yield from turn.come(to_the_end=True))])
+                    after = merge_fences([after, (yield from turn.come(to_the_end=True))])
             if origin and (on_host := origin.on_host()):
-                yield from landed(on_host)
-            after, self._given = join([self._given, after]), None
+                yield from device_done(on_host)
+            after, self._given = merge_fences([self._given, after]), None
             fn, args, kwargs = self._call
             self._was_called = True
             if self._inputs:
@@ -313,7 +313,7 @@ class Job(Work):
                     after = with_origin(after, origin)
                     args, kwargs = yield from download((args, kwargs), after, [home.kind])
                     if home is CPU and after and after.events:
-                        yield from landed(after)
+                        yield from device_done(after)
                         after = Fence((), after.hand_offs)
                     if after and after.arrays:  # Those that objects hold are not moved.
                         leaves = Leaves((args, kwargs), object, in_dataclasses=True).found
@@ -324,7 +324,7 @@ class Job(Work):
                     code=code,
                     device=home,
                     default=origin.device if origin else None,
-                    state_lanes=task.turnstile.lanes if task and task.turnstile else None,
+                    state_streams=task.turnstile.streams if task and task.turnstile else None,
                 )
                 del code, after
                 with lease:
@@ -346,7 +346,9 @@ class Job(Work):
             if lease and not inspect.iscoroutine(result):
                 faults.forget(self)
                 self._depend_on(lease.fence)
-            inner = yield from finish(result, self._core, lease, place.access if place else None)
+            inner = yield from finish(
+                result, self._scheduler, lease, place.access if place else None
+            )
             return follow(self, inner, self._work_done())
         finally:
             del self
@@ -360,7 +362,9 @@ def _access_of(task: Task, args: Any, kwargs: Any) -> Access:
 
 def _with_arrays_on(device: Device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if device is not CPU:
-        args, kwargs = map_leaves((args, kwargs), partial(bring, lane=current_lane(device)))
+        args, kwargs = map_leaves(
+            (args, kwargs), partial(bring, stream=current_backend_stream(device))
+        )
     return fn(*args, **kwargs)
 
 

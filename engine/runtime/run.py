@@ -17,32 +17,32 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import CPU, Device, faults
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.checks import FlagCheck, collector
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.fence import Fence, capture, device_arrays, join, latest
+from anabranch.devices.fence import Fence, device_arrays, latest, merge_fences, record_fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import guarded
-from anabranch.engine.compiler.memory import Demand, Footprint, Window
+from anabranch.engine.compiler.memory import Demand, Footprint, MemoryBudget
 from anabranch.engine.compiler.strands import HAND_OFF_SECONDS, Strand
 from anabranch.engine.ir.notes import blame, node_in_traceback, node_on_stack
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.ordering.limiter import Ticket
 from anabranch.engine.ordering.reentry import exclusively
-from anabranch.engine.runtime.frames import Activation, Frame
+from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.run_future import RunFuture, Unchecked
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
-from anabranch.engine.threads.workers import Activity
+from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
-from anabranch.futures.dependencies import hurry
+from anabranch.futures.dependencies import expedite
 from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import failure_of_device, forget_relays
-from anabranch.futures.future import FAILED, landing_of
+from anabranch.futures.future import FAILED, completion_of
 
 if TYPE_CHECKING:
     from anabranch.engine.compiler.planner import Plan
@@ -71,9 +71,9 @@ class Run:
 
     access: Access | None = None  # Its use of memory, or that of the run that waits for it.
 
-    def __init__(self, core: Core, origin: Fence | None, context: Context) -> None:
-        self.core = core
-        self.recorder = core.recorder
+    def __init__(self, scheduler: Scheduler, origin: Fence | None, context: Context) -> None:
+        self.scheduler = scheduler
+        self.profiler = scheduler.profiler
         self.future: Any = RunFuture(self)
         self.stopped = self.is_urgent = False
         self.origin = origin
@@ -83,19 +83,19 @@ class Run:
         self.place: Place | None = None
         self.turns: dict[Turnstile, Turn] = {}
         self.input_futures: list[Future[Any]] = []
-        self.lanes: dict[Device, list[Lane]] = {}
+        self.streams: dict[Device, list[BackendStream]] = {}
         self.leases: dict[Lease, None] = {}  # Of the tasks that are under way.
         self.trips_ahead: deque[Fence] = deque()  # Of its loops, for the device to catch up with.
         self.waits: dict[Wait, None] = {}
         self.threads: dict[ThreadState, None] = {}  # Those that are working on it.
         self._context = context
-        self._cheap: deque[Activation] = deque()
-        self._costly: deque[Activation] = deque()  # Worth waking another worker for.
+        self._cheap: deque[StrandRun] = deque()
+        self._costly: deque[StrandRun] = deque()  # Worth waking another worker for.
         self._summons = _Summons(self)
         self._help_is_coming = False
         self._has_begun = False
         self._unannounced: list[Future[Any]] = []
-        self._windows: dict[Window, None] = {}
+        self._windows: dict[MemoryBudget, None] = {}
         self._demands: dict[Footprint, Demand] = {}
         self._tickets: list[Ticket] = []
         self._kept: list[Any] = []  # What must outlive its device work.
@@ -122,30 +122,30 @@ class Run:
         self.turns[turnstile].end(work)
 
     def _begin(
-        self, steps_of: Callable[[Activation], Steps[None]], devices: Iterable[Device]
+        self, steps_of: Callable[[StrandRun], Steps[None]], devices: Iterable[Device]
     ) -> None:
         """Hand the run to the workers. Its first steps end by calling `_run_plan`."""
         if self._has_begun:  # It is called again if Ctrl-C cuts it short.
             self._post()
             return
-        if self.recorder is not None:
-            self.recorder.watch_run(self)
+        if self.profiler is not None:
+            self.profiler.watch_run(self)
         for device in devices:
             faults.watch(device, self.future)
             self.future.unchecked = self.future.unchecked or Unchecked(self.future)
-        root = Activation(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
+        root = StrandRun(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self._context.copy(), steps_of(root)
         self._has_begun = True
         self._costly.append(root)
         self._post()
 
     def _run_plan(
-        self, plan: Plan, streams: Mapping[Device, int], inputs: list[Any], root: Activation
+        self, plan: Plan, streams: Mapping[Device, int], inputs: list[Any], root: StrandRun
     ) -> Steps[None]:
         """Run `plan` after `root.fence`. This empties `inputs`, so that they can be freed early."""
         self._after = root.fence
         for device, count in streams.items():
-            self.lanes[device] = pool_of(device).take(
+            self.streams[device] = pool_of(device).take(
                 count, root.fence.events if root.fence else ()
             )
         if streams:
@@ -156,19 +156,19 @@ class Run:
         root.send_checks()
         self._results = [as_result(frame.results())]
 
-    def _wind_up(self, root: Activation) -> Fence | None:
+    def _wind_up(self, root: StrandRun) -> Fence | None:
         """Called once, when no node is running and none will. Returns all of the device work."""
-        future, core = self.future, self.core
+        future, scheduler = self.future, self.scheduler
         work = self._all_work(root.fence)
         future._cover(work)
-        for device, lanes in self.lanes.items():
-            pool_of(device).give_back(lanes)
+        for device, streams in self.streams.items():
+            pool_of(device).give_back(streams)
         for event in self._events:
             hold_until(event, self._kept)
         # Before the future completes, so that its reader finds the run's place free.
         if work is not None or self._tickets:
-            core.activity.begin()
-            (work or Fence()).notify(partial(_release, self._tickets, work, core.activity))
+            scheduler.counter.begin()
+            (work or Fence()).notify(partial(_release, self._tickets, work, scheduler.counter))
         if self._results and future._succeed(self._results[0], work):
             self._settled(future)
             unchecked = future.unchecked
@@ -178,7 +178,7 @@ class Run:
         self._pass_on(work)
         self.future = future.run = None
         self._kept, self._results, self.input_futures = [], (), []
-        core.forget_once_done(future)
+        scheduler.forget_once_done(future)
         return work
 
     def note_work(self, fence: Fence) -> None:
@@ -198,27 +198,29 @@ class Run:
         for wait in list(self.waits):
             wait.interrupt()
         if self._windows:  # On a worker, where Ctrl-C cannot lose what they held back.
-            self.core.post_clean_up(self._open_windows)
+            self.scheduler.post_clean_up(self._open_windows)
         if self._cheap or self._costly:
             self._post()
 
     def _open_windows(self) -> None:
-        for window in list(self._windows):
-            for activation in window.open():
-                self._resume(activation)
+        for budget in list(self._windows):
+            for strand_run in budget.open():
+                self._resume(strand_run)
 
     def queued_so_far(self) -> Fence | None:
         """For the reader of a run that ends early, who may go on to change its inputs."""
         try:
             events = [
-                lane.record_or_finish() for lanes in list(self.lanes.values()) for lane in lanes
+                stream.record_or_finish()
+                for streams in list(self.streams.values())
+                for stream in streams
             ]
         except Exception:  # The device has failed.
             return None
         # Tasks first: one that ends meanwhile has added its work to the run's own by then.
         in_tasks = [lease.so_far() for lease in list(self.leases)]
-        own = (self._after or Fence()).with_scope(self.lanes).order_only([*events, *self._events])
-        work = join([own, *in_tasks])
+        own = (self._after or Fence()).with_scope(self.streams).order_only([*events, *self._events])
+        work = merge_fences([own, *in_tasks])
         return work if work and work.events else None
 
     def _settled(self, future: Future[Any]) -> None:
@@ -231,7 +233,7 @@ class Run:
         forget_relays(error)
         future, queued = self.future, self.queued_so_far()
         # That has asked the devices. To the launch that met it, a fault is CuPy's own error.
-        if fault := next(filter(None, map(faults.failed.get, list(self.lanes))), None):
+        if fault := next(filter(None, map(faults.failed.get, list(self.streams))), None):
             settled = future._fail(error if isinstance(error, DeviceError) else fault, queued)
         elif is_verdict:  # Other runs may have inherited the check. Reading one of them is enough.
             settled = future._settle(FAILED, failure_of_device(error), queued)
@@ -243,23 +245,23 @@ class Run:
 
     # Driving
 
-    def hurry(self) -> None:
+    def expedite(self) -> None:
         was_urgent, self.is_urgent = self.is_urgent, True
         if not was_urgent and (self._cheap or self._costly):
             self._post()
 
     def _post(self) -> None:
         if self.stopped:
-            self.core.post_clean_up(self._summons)
+            self.scheduler.post_clean_up(self._summons)
         else:
-            self.core.workers.post(self._summons, self.is_urgent)
+            self.scheduler.workers.post(self._summons, self.is_urgent)
 
-    def _resume(self, activation: Activation) -> None:
-        """Queue an activation from outside `_drive`."""
-        if activation.wait is not None:
-            del self.waits[activation.wait]
-            activation.wait = None
-        self._costly.append(activation)
+    def _resume(self, strand_run: StrandRun) -> None:
+        """Queue an strand_run from outside `_drive`."""
+        if strand_run.wait is not None:
+            del self.waits[strand_run.wait]
+            strand_run.wait = None
+        self._costly.append(strand_run)
         self._post()
 
     def _drive(self) -> None:
@@ -269,13 +271,13 @@ class Run:
         thread.work, self.threads[thread] = self.future, None
         while cheap or costly:
             try:
-                activation = cheap.pop() if cheap else costly.pop()
+                strand_run = cheap.pop() if cheap else costly.pop()
             except IndexError:
                 continue  # Another worker took it.
             if costly and not cheap and not self._help_is_coming:
                 self._help_is_coming = True
-                self.core.workers.post(self._summons, self.is_urgent)
-            self._advance(activation)
+                self.scheduler.workers.post(self._summons, self.is_urgent)
+            self._advance(strand_run)
         thread.work = None
         del self.threads[thread]
         while self._unannounced:
@@ -284,101 +286,101 @@ class Run:
             except IndexError:
                 return
 
-    def _drive_blocking(self, activation: Activation) -> None:
+    def _drive_blocking(self, strand_run: StrandRun) -> None:
         thread = local.thread
         thread.work, self.threads[thread] = self.future, None
-        self._advance(activation)
+        self._advance(strand_run)
         thread.work = None
         del self.threads[thread]
         if self.stopped:
             self._drive()
 
-    def _advance(self, activation: Activation) -> None:
+    def _advance(self, strand_run: StrandRun) -> None:
         request = None
         try:
             if self.stopped:
-                if activation.steps is not None:
-                    activation.steps.close()
-            elif activation.strand.device is CPU:
-                request = self._step(activation)
+                if strand_run.steps is not None:
+                    strand_run.steps.close()
+            elif strand_run.strand.device is CPU:
+                request = self._step(strand_run)
             else:
-                request = self._step_on_stream(activation)
+                request = self._step_on_stream(strand_run)
             if request is not None and self.tracks_devices:  # It may resume on another thread.
-                activation.fence = capture((), activation.fence)
+                strand_run.fence = record_fence((), strand_run.fence)
         except BaseException as error:
             request = None
             # A value that has failed its check is wrong, and may well have caused this.
-            verdict = self._failed_check(activation)
+            verdict = self._failed_check(strand_run)
             self._fail(verdict or error, is_verdict=verdict is not None)
         if request is None:
-            self._finish(activation)
+            self._finish(strand_run)
         elif isinstance(request, Wait):
-            self._park(activation, request)
+            self._park(strand_run, request)
         elif isinstance(request, Frame):
             self._open(request)
-        elif request is self.core.workers:
-            self._resume(activation)
+        elif request is self.scheduler.workers:
+            self._resume(strand_run)
         else:
-            request.post(partial(self._drive_blocking, activation), self.is_urgent)
+            request.post(partial(self._drive_blocking, strand_run), self.is_urgent)
 
-    def _failed_check(self, activation: Activation) -> BaseException | None:
-        checks = activation.fence.checks if activation.fence else ()
+    def _failed_check(self, strand_run: StrandRun) -> BaseException | None:
+        checks = strand_run.fence.checks if strand_run.fence else ()
         known = [check.verdict() for check in checks if Fence(check.events).has_passed()]
         with self._events_lock, contextlib.suppress(Exception):  # The device may have failed.
-            known += [check.known_error() for check in activation.unsent]
+            known += [check.known_error() for check in strand_run.unsent]
         return next(filter(None, known), None)
 
-    def _step(self, activation: Activation, function: Callable[..., Any] | None = None) -> Any:
+    def _step(self, strand_run: StrandRun, function: Callable[..., Any] | None = None) -> Any:
         """Run a strand to its end and return None, or to a pause and return what it asks for.
 
         A profile passes a `function` that stands in for the strand's own.
         """
-        context = activation.context
+        context = strand_run.context
         if context is None:
-            strand, frame = activation.strand, activation.frame
-            context = activation.context = self._context.copy()
-            if self.tracks_devices and activation.lane is None:
-                frame.hand_on(strand.after, activation)
-            if activation.fence is not None:
-                activation.fence.accept_hand_offs()
-            steps = context.run(function or strand.function, frame.slots, activation)
+            strand, frame = strand_run.strand, strand_run.frame
+            context = strand_run.context = self._context.copy()
+            if self.tracks_devices and strand_run.stream is None:
+                frame.hand_on(strand.after, strand_run)
+            if strand_run.fence is not None:
+                strand_run.fence.accept_hand_offs()
+            steps = context.run(function or strand.function, frame.slots, strand_run)
             if not strand.suspends:
                 return None
-            activation.steps = steps
-        elif activation.fence is not None:
-            activation.fence.accept_hand_offs()  # It may be on another thread now.
-        return context.run(next, activation.steps, None)
+            strand_run.steps = steps
+        elif strand_run.fence is not None:
+            strand_run.fence.accept_hand_offs()  # It may be on another thread now.
+        return context.run(next, strand_run.steps, None)
 
-    def _step_on_stream(self, activation: Activation) -> Any:
-        strand, frame = activation.strand, activation.frame
-        if activation.lane is None:
-            activation.lane = self.lanes[strand.device][strand.stream]
-            frame.hand_on(strand.after, activation)
-            activation.borrowed = device_arrays([frame.slots[slot] for slot in strand.borrows])
-            if activation.fence is not None:
-                activation.wait_on_stream(activation.fence)
-        enter(activation.lane)
-        collector.collect = partial(_defer_check, activation)
+    def _step_on_stream(self, strand_run: StrandRun) -> Any:
+        strand, frame = strand_run.strand, strand_run.frame
+        if strand_run.stream is None:
+            strand_run.stream = self.streams[strand.device][strand.stream]
+            frame.hand_on(strand.after, strand_run)
+            strand_run.borrowed = device_arrays([frame.slots[slot] for slot in strand.borrows])
+            if strand_run.fence is not None:
+                strand_run.wait_on_stream(strand_run.fence)
+        enter(strand_run.stream)
+        collector.collect = partial(_defer_check, strand_run)
         try:
-            return self._step(activation)
+            return self._step(strand_run)
         finally:
             collector.collect = None
             leave()
 
-    def _park(self, activation: Activation, wait: Wait) -> None:
+    def _park(self, strand_run: StrandRun, wait: Wait) -> None:
         def resume() -> None:
-            if activation.wait is wait:
-                self._resume(activation)
+            if strand_run.wait is wait:
+                self._resume(strand_run)
             else:  # Ctrl-C came between queuing it and telling a worker.
                 self._post()
 
-        activation.wait = wait
+        strand_run.wait = wait
         self.waits[wait] = None
-        wait.start(resume, self.core.activity)
+        wait.start(resume, self.scheduler.counter)
         if self.stopped:  # It stopped before there was a wait to interrupt.
             wait.interrupt()
         elif self.is_urgent:
-            hurry(wait.future)
+            expedite(wait.future)
 
     def demand(self, footprint: Footprint) -> Demand:
         if footprint not in self._demands:
@@ -390,40 +392,40 @@ class Run:
             # A nested block was granted only what it needs with one branch running at a time.
             demand = self.demand(footprint)
             room = footprint.limit if footprint.is_outermost else demand.serial_peak
-            frame.window = Window(demand, room)
-            self._windows[frame.window] = None
+            frame.budget = MemoryBudget(demand, room)
+            self._windows[frame.budget] = None
             if self.stopped:
-                frame.window.open()
+                frame.budget.open()
         if not frame.plan.strands:
             self._cheap.append(frame.owner)
         for strand in frame.plan.roots:
             self._make_ready(frame, strand)
 
     def _make_ready(self, frame: Frame, strand: Strand) -> None:
-        activation = Activation(self, frame, strand)
-        if frame.window is None or frame.window.admits(activation):
+        strand_run = StrandRun(self, frame, strand)
+        if frame.budget is None or frame.budget.admits(strand_run):
             is_costly = strand.is_opaque or strand.seconds(self.scale) >= HAND_OFF_SECONDS
-            (self._costly if is_costly else self._cheap).append(activation)
+            (self._costly if is_costly else self._cheap).append(strand_run)
 
     # Finishing
 
-    def _finish(self, activation: Activation) -> None:
-        strand, frame = activation.strand, activation.frame
-        activation.steps = None
+    def _finish(self, strand_run: StrandRun) -> None:
+        strand, frame = strand_run.strand, strand_run.frame
+        strand_run.steps = None
         if strand is _OUTSIDE_ANY_FRAME:
-            self._wind_up(activation)
+            self._wind_up(strand_run)
             return
         event = None
         if self.tracks_devices:
             try:
-                event = self._record(activation)
+                event = self._record(strand_run)
             except Exception as error:
                 self._fail(error)
         counters = frame.counters
         for slot, counter in strand.releases:
             if not counters[counter].pop():
                 frame.slots[slot] = None
-        if frame.window:
+        if frame.budget:
             self._retire(frame, strand, event)
         for successor in strand.successors:
             if successor.join < 0 or not counters[successor.join].pop():
@@ -431,39 +433,39 @@ class Run:
         if not strand.successors and not frame.leaves.pop():
             self._close(frame)
 
-    def _record(self, activation: Activation) -> Event | None:
+    def _record(self, strand_run: StrandRun) -> Event | None:
         """Leave successors an event to wait for, and hold what was borrowed until it fires."""
-        fence, lane, event = activation.fence, activation.lane, None
-        if lane is not None:
-            event = lane.record()
-            event._inherited = activation.strand.has_heir
-            if activation.borrowed:
-                hold_until(event, activation.borrowed)
-                activation.borrowed = []
+        fence, stream, event = strand_run.fence, strand_run.stream, None
+        if stream is not None:
+            event = stream.record()
+            event._inherited = strand_run.strand.has_heir
+            if strand_run.borrowed:
+                hold_until(event, strand_run.borrowed)
+                strand_run.borrowed = []
             with self._events_lock:
                 self._events = latest([*self._events, event])
             fence = fence or Fence()
-            kind = lane.device.kind
+            kind = stream.device.kind
             unimplied = [other for other in fence.events if other._source.device.kind != kind]
             fence = fence.without_arrays().but(events=[event, *unimplied])
-        if activation.strand.is_opaque or activation.strand.suspends:  # Either may have waited.
-            fence = capture((), fence)
-        activation.frame.fences[activation.strand] = fence
-        if activation.unsent:
-            activation.frame.unsent[activation.strand] = activation.unsent
+        if strand_run.strand.is_opaque or strand_run.strand.suspends:  # Either may have waited.
+            fence = record_fence((), fence)
+        strand_run.frame.fences[strand_run.strand] = fence
+        if strand_run.unsent:
+            strand_run.frame.unsent[strand_run.strand] = strand_run.unsent
         return event
 
     def _retire(self, frame: Frame, strand: Strand, event: Event | None) -> None:
         """A strand's memory counts until its device work has finished."""
-        window, activity = frame.window, self.core.activity
-        assert window is not None
+        budget, counter = frame.budget, self.scheduler.counter
+        assert budget is not None
 
         def fired(error: BaseException | None) -> None:
-            for activation in reversed(window.retire(strand)):
-                self._resume(activation)
-            activity.end()
+            for strand_run in reversed(budget.retire(strand)):
+                self._resume(strand_run)
+            counter.end()
 
-        activity.begin()
+        counter.begin()
         if event is None:
             fired(None)
         else:
@@ -476,11 +478,11 @@ class Run:
                 frame.hand_on(frame.plan.leaves, owner)
             except Exception as error:
                 self._fail(error)
-        if frame.window:
-            self._windows.pop(frame.window, None)
+        if frame.budget:
+            self._windows.pop(frame.budget, None)
             if owner.frame is not None and owner.fence is not None and not self.stopped:
                 # Or a loop would run ahead of the device, holding every trip's values.
-                self._park(owner, Wait(landing_of(owner.fence), is_sure=True))
+                self._park(owner, Wait(completion_of(owner.fence), is_sure=True))
                 return
         self._cheap.append(owner)
 
@@ -490,24 +492,24 @@ class Run:
             return after
         after, before = (after or Fence()).without_arrays(), self._after or Fence()
         # Its own events come later, but do not tell of a fault on another device.
-        foreign = [e for e in before.events if e._source.device not in self.lanes]
+        foreign = [e for e in before.events if e._source.device not in self.streams]
         unfinished = [event for event in foreign if not event._has_passed()]
         events = latest([*after.events, *unfinished, *self._events])
-        return after.but(events=events, scope=after.scope.union(before.scope, self.lanes))
+        return after.but(events=events, scope=after.scope.union(before.scope, self.streams))
 
 
 def _release(
-    tickets: list[Ticket], work: Fence | None, activity: Activity, error: BaseException | None
+    tickets: list[Ticket], work: Fence | None, counter: WorkCounter, error: BaseException | None
 ) -> None:
     for ticket in tickets:
         if work is not None:
-            ticket.gate.finished.add(work)
-        exclusively(partial(ticket.gate.leave, ticket))
-    activity.end()
+            ticket.limiter.finished.add(work)
+        exclusively(partial(ticket.limiter.leave, ticket))
+    counter.end()
 
 
-def _defer_check(activation: Activation, flags: Array, error: Exception) -> None:
+def _defer_check(strand_run: StrandRun, flags: Array, error: Exception) -> None:
     blame(error, node_on_stack(sys._getframe()))
-    activation.unsent += (FlagCheck(flags, error),)
-    if len(activation.unsent) >= _MAX_UNSENT_CHECKS:
-        activation.send_checks()
+    strand_run.unsent += (FlagCheck(flags, error),)
+    if len(strand_run.unsent) >= _MAX_UNSENT_CHECKS:
+        strand_run.send_checks()

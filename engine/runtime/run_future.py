@@ -64,7 +64,7 @@ class RunFuture(Work):
         self.owners: Sequence[Future[Any]] = ()  # The lazy or the requests that it is run for.
 
     @property
-    def _is_hurried(self) -> bool:  # type: ignore[override]
+    def _is_expedited(self) -> bool:  # type: ignore[override]
         return (run := self.run) is not None and run.is_urgent
 
     def _stop(self) -> None:
@@ -90,9 +90,9 @@ class RunFuture(Work):
             self.unchecked = None
         return super()._announce(settled)
 
-    def _hurry(self) -> None:
+    def _expedite(self) -> None:
         if run := self.run:
-            run.hurry()
+            run.expedite()
 
     def _sources(self) -> Iterable[Future[Any]]:
         if not (run := self.run):

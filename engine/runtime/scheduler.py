@@ -15,7 +15,7 @@ from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, guarded
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering.reentry import put_off
 from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
-from anabranch.engine.threads.workers import Activity, Workers
+from anabranch.engine.threads.workers import WorkCounter, Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import Process, ThreadState, coroutine_work, local
@@ -25,13 +25,13 @@ from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 from anabranch.futures.spare_loops import start_asyncio_loop
 
 if TYPE_CHECKING:
-    from anabranch.engine.profiling.profiler import Recorder
+    from anabranch.engine.profiling.profiler import Profiler
 
 MAX_BLOCKING_TASKS = 128
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
 _LOOK_SECONDS = 0.05
 
-_cores: weakref.WeakSet[Core] = weakref.WeakSet()
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
 
 
 class Work(Future[Any]):
@@ -65,8 +65,8 @@ class _Forgetter:
         self._pending.pop(source, None)
 
 
-def all_cores() -> list[Core]:
-    return list(_cores)
+def all_schedulers() -> list[Scheduler]:
+    return list(_schedulers)
 
 
 def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
@@ -82,21 +82,21 @@ def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None
                 listener._fire(future, local.thread)
 
 
-class Core(Opaque):
+class Scheduler(Opaque):
     def __init__(self, threads: int, manage_blas: bool) -> None:
         self._threads = threads
         self._manage_blas = manage_blas
         self.closing = False
         self.pending: dict[Work, None] = {}  # Every future given out and not yet wound up.
         self._start_afresh()
-        _cores.add(self)
+        _schedulers.add(self)
 
     def _start_afresh(self) -> None:
-        self.recorder: Recorder | None = None  # While a profile is open.
-        self.activity = Activity()
-        self.workers = Workers(self._threads, "anabranch-worker", self.activity, self._manage_blas)
-        self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.activity, False)
-        self._cleaner = Workers(1, "anabranch-cleaner", self.activity, False)
+        self.profiler: Profiler | None = None  # While a profile is open.
+        self.counter = WorkCounter()
+        self.workers = Workers(self._threads, "anabranch-worker", self.counter, self._manage_blas)
+        self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.counter, False)
+        self._cleaner = Workers(1, "anabranch-cleaner", self.counter, False)
         self.pools = (self.workers, self.blocking_workers, self._cleaner)
         self.coroutines: dict[CoroutineFuture, bool] = {}  # With whether its loop has been told.
         self.readers: dict[Future[None], None] = {}  # Sources that close when a read returns.
@@ -152,11 +152,11 @@ class Core(Opaque):
         if work._state:
             pending.pop(work, None)
 
-    def start_recording(self, recorder: Recorder) -> None:
+    def start_recording(self, profiler: Profiler) -> None:
         with self._lock:
-            if self.recorder is not None:
+            if self.profiler is not None:
                 raise RuntimeError("the engine is being profiled already: end that profile first")
-            self.recorder = recorder
+            self.profiler = profiler
 
     def own_loop(self) -> Loop:
         """An asyncio loop for the coroutines of submitters who have none."""
@@ -172,7 +172,7 @@ class Core(Opaque):
     def close(
         self, cancel: bool, blocked_loop: Loop | None = None, *, may_block: bool = False
     ) -> Future[None]:
-        """Start closing, or hurry it. The future completes when the threads have ended.
+        """Start closing, or expedite it. The future completes when the threads have ended.
 
         Coroutines that have started on `blocked_loop` are given up, since the caller keeps that
         loop from running. With `may_block`, it does the closing itself if no thread can be had.
@@ -188,7 +188,7 @@ class Core(Opaque):
                 self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
             )
             self.refuse_new_work()
-            self.activity.wake()
+            self.counter.wake()
             try:
                 if self._not_wound_down:  # Before the callbacks, one of which may wait for it.
                     spawn(self._wind_down)
@@ -283,7 +283,7 @@ class Core(Opaque):
 
     def _wait_until_idle(self) -> bool:
         watch = StallWatch(self, GRACE_SECONDS)
-        while put_off or not self.activity.wait(_LOOK_SECONDS):
+        while put_off or not self.counter.wait(_LOOK_SECONDS):
             if put_off:  # Its thread may be in a signal handler, which does not wait for us.
                 time.sleep(_LOOK_SECONDS / 10)
             if (deadline := self.give_up_at) is not None and time.monotonic() >= deadline:
@@ -319,8 +319,8 @@ class Core(Opaque):
 
 def _forked() -> None:
     local.thread.workers = local.thread.work = None
-    for core in list(_cores):
-        core._forked()
+    for scheduler in list(_schedulers):
+        scheduler._forked()
 
 
 after_fork(_forked)

@@ -14,7 +14,7 @@ from anabranch.futures.dependencies import wait_graph
 from anabranch.futures.dispatch import Waiter
 
 if TYPE_CHECKING:
-    from anabranch.engine.runtime.scheduler import Core
+    from anabranch.engine.runtime.scheduler import Scheduler
 
 WAITED_FOR_INPUT = "the engine closed while this waited for an input"
 
@@ -22,43 +22,45 @@ WAITED_FOR_INPUT = "the engine closed while this waited for an input"
 class StallWatch:
     """It has `patience`, since another thread may be about to complete those futures."""
 
-    def __init__(self, core: Core, patience: float) -> None:
-        self.core = core
+    def __init__(self, scheduler: Scheduler, patience: float) -> None:
+        self.scheduler = scheduler
         self._patience = patience
         self._awaited: set[Future[Any]] = set()
         self._since = 0.0
 
     def look(self) -> None:
-        core = self.core
-        if core.activity.in_line and deadlocks.look(closing=core.pending):
+        scheduler = self.scheduler
+        if scheduler.counter.in_line and deadlocks.look(closing=scheduler.pending):
             return
-        waiters, awaited = _stalled(core)
+        waiters, awaited = _stalled(scheduler)
         if awaited != self._awaited:
             self._awaited, self._since = awaited, time.monotonic()
         elif awaited and time.monotonic() - self._since >= self._patience:
-            _end_stall(core, waiters, awaited)
+            _end_stall(scheduler, waiters, awaited)
 
 
-def _stalled(core: Core) -> tuple[list[Waiter], set[Future[Any]]]:
+def _stalled(scheduler: Scheduler) -> tuple[list[Waiter], set[Future[Any]]]:
     """If all its work waits on futures: the waits of its running code, and all those futures."""
-    threads = [state.waiters for pool in core.pools for state in list(pool.threads.values())]
-    coroutines = [coroutine.ended.waiters for coroutine in list(core.coroutines)]
+    threads = [state.waiters for pool in scheduler.pools for state in list(pool.threads.values())]
+    coroutines = [coroutine.ended.waiters for coroutine in list(scheduler.coroutines)]
     blocked = list(filter(None, map(list, [*threads, *coroutines])))
-    in_line = list(core.activity.in_line.values())
-    if len(blocked) + len(in_line) < len(core.activity.tokens):
+    in_line = list(scheduler.counter.in_line.values())
+    if len(blocked) + len(in_line) < len(scheduler.counter.tokens):
         return [], set()
     waiters = [waiter for waiters in blocked for waiter in waiters]
     return waiters, {*in_line, *(waiter.future for waiter in waiters)}
 
 
-def _end_stall(core: Core, waiters: list[Waiter], futures: set[Future[Any]]) -> None:
+def _end_stall(scheduler: Scheduler, waiters: list[Waiter], futures: set[Future[Any]]) -> None:
     """Fail as little as may do: those who wait for what fails can then go on, or fail in turn."""
     graph = wait_graph(futures)
     needed_by = defaultdict(list)
     for link, awaited in graph.items():
         link._break_if_orphaned()
         if isinstance(link, Ending) and (coroutine := link.coroutine):
-            core.abandon_if_blocked(coroutine)  # One of `then_async` is not listed with the engine.
+            scheduler.abandon_if_blocked(
+                coroutine
+            )  # One of `then_async` is not listed with the engine.
         for future in awaited:
             needed_by[future].append(link)
     ends = [link for link, awaited in graph.items() if not awaited]
@@ -73,7 +75,7 @@ def _end_stall(core: Core, waiters: list[Waiter], futures: set[Future[Any]]) -> 
         if (link := unvisited.pop()) in hopeless or (ends and any(link._waiters())):
             continue
         hopeless.add(link)
-        if link in core.pending and not any(link._waiters()):
+        if link in scheduler.pending and not any(link._waiters()):
             parked.append(link)
         else:
             unvisited += needed_by[link]

@@ -15,14 +15,14 @@ from anabranch.devices.threads import INTERRUPTS
 from anabranch.devices.transfer import start_download
 from anabranch.engine.ordering.access import Access
 from anabranch.engine.profiling.records import COROUTINE, current
-from anabranch.engine.runtime.scheduler import Core
-from anabranch.engine.threads.workers import Activity
+from anabranch.engine.runtime.scheduler import Scheduler
+from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future, as_future, coroutines
 from anabranch.futures.adapters import is_foreign_future
 from anabranch.futures.contexts import home_loop
 from anabranch.futures.dependencies import needs
 from anabranch.futures.dispatch import ThreadState, local
-from anabranch.futures.future import landing_of
+from anabranch.futures.future import completion_of
 from anabranch.futures.placement import may_be_filling
 from anabranch.futures.stepping import discard
 
@@ -40,7 +40,7 @@ class Wait:
     which must bring `future` to its end. `reason` is what a profile says was waited for.
     """
 
-    __slots__ = ("_activity", "_cancels", "_is_sure", "_resume", "future", "reason")
+    __slots__ = ("_cancels", "_counter", "_is_sure", "_resume", "future", "reason")
     _is_waiter = True
 
     def __init__(
@@ -57,16 +57,16 @@ class Wait:
         self._cancels = cancels
         self._resume: Callable[[], object] | None = None
 
-    def start(self, resume: Callable[[], object], activity: Activity) -> None:
+    def start(self, resume: Callable[[], object], counter: WorkCounter) -> None:
         """Call `resume`, from any thread, when done or interrupted. It must not block.
 
         If Ctrl-C cuts it short it is called again, and must then do only what is left.
         """
-        self._activity = activity
+        self._counter = counter
         if self._is_sure:
-            activity.begin()
+            counter.begin()
             if self.future._is_in_line:
-                activity.in_line[self] = self.future
+                counter.in_line[self] = self.future
         self._resume = resume
         self.future._subscribe(self)
 
@@ -91,12 +91,12 @@ class Wait:
     def _finish(self) -> None:
         if (resume := self._resume) is None:
             return
-        self._activity.in_line.pop(self, None)
+        self._counter.in_line.pop(self, None)
         resume()
         if self._is_sure:  # After the resumption is queued, so the engine never looks idle.
             self._is_sure = False
-            del self._activity.tokens[-1]  # Not by a call, before which Ctrl-C could come.
-        self._activity.tell_if_idle()
+            del self._counter.tokens[-1]  # Not by a call, before which Ctrl-C could come.
+        self._counter.tell_if_idle()
         self._resume = None
 
 
@@ -117,7 +117,7 @@ def is_deferred(result: object) -> bool:
 
 
 def finish(
-    result: Any, core: Core, lease: Lease | None, writer: Access | None = None
+    result: Any, scheduler: Scheduler, lease: Lease | None, writer: Access | None = None
 ) -> Steps[Future[Any]]:
     """Wait for a task's deferred result. A coroutine runs on its home loop, or the engine's own."""
     if not inspect.iscoroutine(result):
@@ -131,28 +131,28 @@ def finish(
         yield from until(future)
         return future
     try:
-        loop = home_loop.get() or core.own_loop()
+        loop = home_loop.get() or scheduler.own_loop()
     except BaseException:
         discard(result)
         raise
     future = coroutines.CoroutineFuture(loop, local.thread.work)
-    core.coroutines[future] = False
+    scheduler.coroutines[future] = False
     try:
         future.start(result, lease, copy_context())
-        core.coroutines[future] = True
-        core.abandon_if_blocked(future)
+        scheduler.coroutines[future] = True
+        scheduler.abandon_if_blocked(future)
         yield from until(future.ended, is_sure=True, cancels=future, reason=COROUTINE)
         yield from until(future, is_sure=True)  # Its value may be host memory, still filling.
     finally:
-        del core.coroutines[future]
+        del scheduler.coroutines[future]
     return future
 
 
-def landed(fence: Fence | None) -> Steps[None]:
+def device_done(fence: Fence | None) -> Steps[None]:
     """Wait for the device work behind `fence`, and raise its error."""
-    landing = landing_of(fence)
-    yield from until(landing, is_sure=True, reason="the device")
-    landing.value()
+    completion = completion_of(fence)
+    yield from until(completion, is_sure=True, reason="the device")
+    completion.value()
     for event in fence.events if fence else ():
         event._acknowledge()
 
@@ -172,9 +172,9 @@ def download(value: T, after: Fence | None, except_kinds: Collection[str] = ()) 
         with Lease(after, device=homes[0], devices=homes) as lease:
             track = current.track
             value = start() if track is None else track.time_download(start, devices)
-        yield from landed(lease.fence)
+        yield from device_done(lease.fence)
     elif not except_kinds and after and after.events and may_be_filling(value):
-        yield from landed(after)
+        yield from device_done(after)
     return value
 
 

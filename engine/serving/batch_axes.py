@@ -62,12 +62,12 @@ def _is_binary(node: Node) -> bool:
 
 def works_by_element(node: Node) -> bool:
     is_selection = node.target == "numpy.where" and "2" not in node.arguments
-    return node._op.elementwise or (operation(node) in _BY_ELEMENT and not is_selection)
+    return node.op.elementwise or (operation(node) in _BY_ELEMENT and not is_selection)
 
 
 def subject(node: Node) -> Any:
     """Its first argument."""
-    return node.arguments.get(next(iter(node._op.parameters or "0")))
+    return node.arguments.get(next(iter(node.op.parameters or "0")))
 
 
 def example_shape(value: Any) -> tuple[int, ...] | None:
@@ -158,7 +158,7 @@ class Axes:
 
     def _shape_of(self, item: Any) -> Shape | None:
         if isinstance(item, Value):
-            return self.shapes.get(item, None if item.type._may_hold_arrays() else ())
+            return self.shapes.get(item, None if item.type.may_hold_arrays() else ())
         return None if isinstance(item, list | tuple) else ()
 
     def _follow(self, value: Value, node: Node | None) -> None:
@@ -228,7 +228,7 @@ class Axes:
 
 def _axes_of(node: Node, rank: int) -> list[int] | None:
     """The axes that an operator of `_ALONG` is given. None if only a run can tell."""
-    arguments, parameters = node.arguments, node._op.parameters
+    arguments, parameters = node.arguments, node.op.parameters
     if parameters is not None:
         name = "dims" if "dims" in parameters else "dim"
         axes = arguments.get(name, parameters.get(name))

@@ -39,7 +39,7 @@ def proves_rows_apart(graph: Graph, axes: Axes) -> bool:
     return all(
         node.target in (nodes.CONSTANT, nodes.LITERAL, *nodes.PACKS)
         or not axes.paths.keys().isdisjoint(node.outputs)
-        or (axes.keeps_rows_apart(node) and not node._op.random and not node._written())
+        or (axes.keeps_rows_apart(node) and not node.op.random and not node.written())
         for node in graph.block
     )
 
@@ -59,17 +59,17 @@ def reads_padding(graph: Graph, axes: Axes, joiner: Joiner) -> Node | None:
 
 def _feeding(graph: Graph) -> list[Node]:
     """The nodes whose values may reach an output. A check or a log may look at a whole batch."""
-    pending = [graph.block._last, *(node for node in graph.block.walk() if node._written())]
+    pending = [graph.block.output_node, *(node for node in graph.block.walk() if node.written())]
     found = set(pending)
     while pending:
         node = pending.pop()
         reads_only_a_shape = node.target == SIZE or operation(node) in ("sym_size", "zeros_like")
         if not reads_only_a_shape:
             sources = {value.producer for value in node.inputs}
-            sources |= {block._last for block in node.blocks}
+            sources |= {block.output_node for block in node.blocks}
             pending += sources - found
             found |= sources
-    return [node for node in graph.block.walk() if node in found and not node._op.structural]
+    return [node for node in graph.block.walk() if node in found and not node.op.structural]
 
 
 def _never_wins(fill: Any, node: Node) -> bool:
@@ -100,7 +100,7 @@ def _fills(graph: Graph, axes: Axes, joiner: Joiner, axis: Axis) -> dict[Value, 
             fill = graph.constants[node.attributes["name"]].reshape(())
         elif operation(node) and works_by_element(node):
             fill = _evaluate(node, fills)
-        elif node._viewed():  # A view, or a task that may well pass its argument on.
+        elif node.viewed():  # A view, or a task that may well pass its argument on.
             fill = fills.get(next(operands(node), node.output))
         if fill is not None:
             fills[node.output] = fill
@@ -125,8 +125,8 @@ def _evaluate(node: Node, fills: dict[Value, Any]) -> Any:
         with np.errstate(all="ignore"):
             for probe in _PROBES:
                 given = {name: stand_in(item, probe) for name, item in node.arguments.items()}
-                args, kwargs = node._op.arrange(given)
-                results.append(np.asarray(node._op.kernel_for(np)(*args, **kwargs)).reshape(()))
+                args, kwargs = node.op.arrange(given)
+                results.append(np.asarray(node.op.kernel_for(np)(*args, **kwargs)).reshape(()))
             return results[0] if np.allclose(results, results[0], rtol=1e-2, atol=0) else None
     except Exception:  # It wants more than single numbers, so its fill stays unknown.
         return None

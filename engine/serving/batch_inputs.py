@@ -53,7 +53,7 @@ class Joiner:
         batched = [
             path
             for path, type_ in leaf_types(inputs)
-            if type_._may_hold_arrays() and path not in self._shared
+            if type_.may_hold_arrays() and path not in self._shared
         ]
         if not batched:
             raise GraphError(

@@ -61,7 +61,7 @@ class Splitter:
                     examples[path] = type_.example.shape
             elif isinstance(type_, LiteralType):
                 self._literals.add(path)
-            elif not type_._may_hold_arrays():
+            elif not type_.may_hold_arrays():
                 _refuse(path, f"has no batch axis: its type is {type_}")
         if len(self._literals) == len(types):
             raise GraphError("cannot batch a program that returns no array")

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 from anabranch.devices import faults
 from anabranch.devices.cpu import host_work
 from anabranch.devices.device import has_streams
-from anabranch.devices.fence import Fence, join
+from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.pytorch import in_modes, modes_here
 from anabranch.devices.reach import arrays_of
@@ -35,8 +35,8 @@ from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import task_paths
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.run_future import RunFuture
-from anabranch.engine.runtime.scheduler import Core, Work
-from anabranch.engine.runtime.waits import Steps, download, landed, until
+from anabranch.engine.runtime.scheduler import Scheduler, Work
+from anabranch.engine.runtime.waits import Steps, device_done, download, until
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
 from anabranch.engine.serving.batch_extremes import extremes_of
@@ -99,16 +99,16 @@ class Batcher(Opaque):
             self._checks.stop_joining(f"{where(node)} works across rows")
         elif graph and axes and (node := reads_padding(graph, axes, self._joiner)):
             self._checks.stop_padding(f"the padding could change the result of {where(node)}")
-        self._core = interface.core or Core(usable_cores(), manage_blas=False)
-        if interface.core is None:
-            weakref.finalize(self, self._core.let_go).atexit = False
+        self._scheduler = interface.scheduler or Scheduler(usable_cores(), manage_blas=False)
+        if interface.scheduler is None:
+            weakref.finalize(self, self._scheduler.let_go).atexit = False
         most_rows = min([max_size, *(s.high for s in self._joiner.batch_symbols if s.high)])
         self._most_rows = most_rows
         self._queue: BatchQueue[_Request] = BatchQueue(
             _start, most_rows, float(max_delay), max_queued, interface.runs_at_once
         )
         self._runs: dict[Batch[_Request], Driver] = {}
-        self._hurried: dict[_Request, None] = {}  # While workers wait, every batch is hurried.
+        self._expedited: dict[_Request, None] = {}  # While workers wait, every batch is expedited.
 
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Return a future of one request's answer, at once. Cancelling it withdraws the request.
@@ -116,9 +116,9 @@ class Batcher(Opaque):
         It takes the program's own arguments. A wrong one raises `InputError` here; one that
         arrives by a future fails the request.
         """
-        self._core.require_open()
+        self._scheduler.require_open()
         inputs = self._signature.bind(args, kwargs)
-        self._core.workers.require_thread()
+        self._scheduler.workers.require_thread()
         request = _Request(self, inputs)
         arguments, may_be_written = futures_in(inputs), has_writers() or bool(host_work())
         if not arguments.found:
@@ -129,7 +129,7 @@ class Batcher(Opaque):
             request._after = arrays_of(request._rows.values if request._rows else inputs)
             request._origin = origin_here()
         try:
-            self._core.register(request)
+            self._scheduler.register(request)
             exclusively(partial(self._admit, request, all(map(Future.done, arguments.found))))
         except BaseException:  # Nobody will get the future, so nobody else can withdraw it.
             request.cancel()
@@ -152,7 +152,7 @@ class Batcher(Opaque):
             # Without its frames, which hold the inputs.
             afterwards(partial(request._abandon, refusal.with_traceback(None)))
             return
-        driver = request._driver = Driver(self._core, self._arrive(request))
+        driver = request._driver = Driver(self._scheduler, self._arrive(request))
         # One of the inputs may be a Lazy, which runs on the thread that first waits for it.
         begin = driver.step if has_inputs else driver.post
         afterwards(partial(request._place.take, has_inputs, lambda refusal: begin()))
@@ -166,17 +166,17 @@ class Batcher(Opaque):
                 if arrivals._state != SUCCEEDED:
                     request._finish(request._take_outcome(arrivals))
                     return
-                request._after = join([request._after, arrivals._fence])
+                request._after = merge_fences([request._after, arrivals._fence])
                 del arrivals
-            after = join([request._after, (yield from request._place.come())])
+            after = merge_fences([request._after, (yield from request._place.come())])
             if origin := request._origin:
-                yield from landed(origin.on_host())
+                yield from device_done(origin.on_host())
             after = request._after = self._accept(request, with_origin(after, origin))
             for device in after.homes() if after else ():
                 faults.watch(device, request)
             # Inputs that are late on their device, or fail there, must not hold up a batch.
             if after and after.events:
-                yield from landed(after)
+                yield from device_done(after)
             if rows := request._rows:
                 group, room = (rows.group, request._modes), rows.sizes[ROWS]
                 if not self._checks.joins:  # It fills a batch, so it waits for no company.
@@ -203,9 +203,9 @@ class Batcher(Opaque):
             afterwards(serving.stop)
 
     def _start(self, batch: Batch[_Request]) -> None:
-        serving = Driver(self._core, self._serve(batch), goes_first=True)
+        serving = Driver(self._scheduler, self._serve(batch), goes_first=True)
         serving = self._runs.setdefault(batch, serving)
-        serving.is_hurried = bool(self._hurried)
+        serving.is_expedited = bool(self._expedited)
         serving.post()
 
     def _serve(self, batch: Batch[_Request]) -> Steps[None]:
@@ -222,7 +222,9 @@ class Batcher(Opaque):
             if len(parts) == 1:
                 outcomes = {request: partial(request._fail, error) for request in parts}
         self._runs.pop(batch, None)
-        if self._core.is_sweeping:  # The closing engine ends every request, with its own reason.
+        if (
+            self._scheduler.is_sweeping
+        ):  # The closing engine ends every request, with its own reason.
             parts, outcomes = {}, {}
         # Before anybody hears, so that a caller's next request finds the program idle.
         exclusively(partial(self._queue.end, batch, [r for r in parts if r not in outcomes]))
@@ -279,7 +281,7 @@ class Batcher(Opaque):
     ) -> Steps[tuple[Future[Any], Rows]]:
         """Run these requests of `batch` together. Returns the finished run, and its inputs."""
         requests, all_rows = list(parts), list(parts.values())
-        after = join(request._after for request in requests)
+        after = merge_fences(request._after for request in requests)
         with _streams_after(after, [rows.values for rows in all_rows]):
             joined = self._joiner.join(all_rows)
             # The run stands in its requests' place, ahead of later runs that write their inputs.
@@ -289,7 +291,7 @@ class Batcher(Opaque):
             context.run(task_paths.executed.set, executed)
             inputs = list(joined.values.values())
             if isinstance(self._program, Program) and has_streams():  # Its tasks follow them all.
-                origin = join([origin_here(), *(request._origin for request in requests)])
+                origin = merge_fences([origin_here(), *(request._origin for request in requests)])
                 submit = partial(self._program._submit, inputs, None, origin)
             else:
                 args, kwargs = self._signature.unbind(inputs)
@@ -305,7 +307,7 @@ class Batcher(Opaque):
             run.cancel()
         yield from until(run, cancels=run)
         if run._state == SUCCEEDED:
-            yield from landed(run._fence)  # A bad index on a device is reported only now.
+            yield from device_done(run._fence)  # A bad index on a device is reported only now.
             self._splitter.check(run._value, joined)
         return run, joined
 
@@ -340,7 +342,7 @@ class Batcher(Opaque):
             return False
         fences = [fence, *(run._fence for _, run in singles.values())]
         both = [answers[p] for p in singles], [run._value for _, run in singles.values()]
-        path = self._checks.difference(*(yield from download(both, join(fences))))
+        path = self._checks.difference(*(yield from download(both, merge_fences(fences))))
         if path is None:
             sources = {source for source, _ in singles.values()}
             self._checks.note_agreement([all_rows[position] for position in sources], all_rows)
@@ -359,7 +361,7 @@ class _Request(Work):
         "_arguments",
         "_batcher",
         "_driver",
-        "_is_hurried",
+        "_is_expedited",
         "_modes",
         "_origin",
         "_place",
@@ -370,7 +372,7 @@ class _Request(Work):
     def __init__(self, batcher: Batcher, inputs: list[Any]) -> None:
         super().__init__()
         self._batcher = batcher
-        self._is_hurried = False
+        self._is_expedited = False
         self._modes = modes_here()
         self._access = Access(inputs).hold_for(self)
         self._place = Place(self, (), self._access)
@@ -395,8 +397,8 @@ class _Request(Work):
     def _let_go(self) -> None:
         self._arguments = self._rows = self._after = self._origin = self._run = None
         self._place.give_up(None)
-        self._batcher._hurried.pop(self, None)
-        self._batcher._core.forget_once_done(self)
+        self._batcher._expedited.pop(self, None)
+        self._batcher._scheduler.forget_once_done(self)
 
     def _stop(self) -> None:
         if driver := self._driver:
@@ -404,13 +406,13 @@ class _Request(Work):
         exclusively(partial(self._batcher._withdraw, self))
         self._let_go()
 
-    def _hurry(self) -> None:
-        self._is_hurried = True
-        self._batcher._hurried[self] = None
+    def _expedite(self) -> None:
+        self._is_expedited = True
+        self._batcher._expedited[self] = None
         if self._state:
-            self._batcher._hurried.pop(self, None)
+            self._batcher._expedited.pop(self, None)
         for driver in self._drivers():
-            driver.hurry()
+            driver.expedite()
 
     def _queued_so_far(self) -> Fence | None:
         """That of its batch, whose run may be reading its inputs."""
@@ -441,7 +443,7 @@ def _start(batch: Batch[_Request], request: _Request) -> None:
 def _streams_after(after: Fence | None, value: object) -> AbstractContextManager[Any]:
     """Streams on which to read `value`, if it is on a device. `.fence` is then the work done."""
     if after and (arrays := arrays_of(value)).arrays:
-        return Lease(join([after.without_arrays(), arrays]))
+        return Lease(merge_fences([after.without_arrays(), arrays]))
     if after:
         after.accept_hand_offs()
     return nullcontext(SimpleNamespace(fence=after))

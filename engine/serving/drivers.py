@@ -6,22 +6,24 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import Steps, Wait
 from anabranch.futures import Future
-from anabranch.futures.dependencies import hurry
+from anabranch.futures.dependencies import expedite
 
 
 class Driver:
     """Its methods may be repeated, and called from any thread: each step is still taken once."""
 
-    def __init__(self, core: Core, steps: Steps[None], *, goes_first: bool = False) -> None:
-        self._core = core
+    def __init__(
+        self, scheduler: Scheduler, steps: Steps[None], *, goes_first: bool = False
+    ) -> None:
+        self._scheduler = scheduler
         self._steps = steps
         self._goes_first = goes_first
         self._due = [None]
         self._wait: Wait | None = None
-        self.is_hurried = self._is_stopped = False
+        self.is_expedited = self._is_stopped = False
 
     def step(self) -> None:
         try:
@@ -30,11 +32,11 @@ class Driver:
             return
         if wait := next(self._steps, None):
             self._wait = wait
-            wait.start(partial(self._resume, wait), self._core.activity)
+            wait.start(partial(self._resume, wait), self._scheduler.counter)
             if self._is_stopped:  # Before there was a wait to interrupt.
                 wait.interrupt()
-            elif self.is_hurried:
-                hurry(wait.future)
+            elif self.is_expedited:
+                expedite(wait.future)
 
     def _resume(self, wait: Wait) -> None:
         if self._wait is wait:
@@ -43,13 +45,13 @@ class Driver:
 
     def post(self) -> None:
         if self._due and self._is_stopped:
-            self._core.post_clean_up(self.step)
+            self._scheduler.post_clean_up(self.step)
         elif self._due:
-            self._core.workers.post(self.step, self._goes_first or self.is_hurried)
+            self._scheduler.workers.post(self.step, self._goes_first or self.is_expedited)
 
-    def hurry(self) -> None:
-        if not self.is_hurried:
-            self.is_hurried = True
+    def expedite(self) -> None:
+        if not self.is_expedited:
+            self.is_expedited = True
             self.post()
 
     def stop(self) -> None:

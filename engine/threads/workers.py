@@ -25,7 +25,7 @@ _HOLD_BACK_SECONDS = 0.05
 _ONE = (None,)
 
 
-class Activity:
+class WorkCounter:
     """Counts work that will end by itself: jobs, coroutines, and device work being waited for.
 
     Work that waits for somebody else's future does not count, since that may never come. Lists
@@ -69,10 +69,10 @@ class Activity:
 class Workers:
     """Up to `size` threads that run jobs, started as needed. A blocked one does not count."""
 
-    def __init__(self, size: int, name: str, activity: Activity, manage_blas: bool) -> None:
+    def __init__(self, size: int, name: str, counter: WorkCounter, manage_blas: bool) -> None:
         self.size = size
         self._name = name
-        self._activity = activity
+        self._counter = counter
         self._manage_blas = manage_blas
         self._lock = guarded(threading.RLock())
         self._jobs: deque[Callable[[], object]] = deque()
@@ -100,7 +100,7 @@ class Workers:
     def post(self, job: Callable[[], object], urgent: bool = False) -> None:
         enqueue = self._urgent_jobs.append if urgent else self._jobs.append
         # Ctrl-C can come after any call, so the counts go up without one.
-        self._activity.tokens += _ONE
+        self._counter.tokens += _ONE
         self._unfinished += _ONE
         self.summons.value = 1
         try:
@@ -182,7 +182,7 @@ class Workers:
             log.exception("a worker's job failed")
         del job
         self._unfinished.pop()
-        self._activity.end()
+        self._counter.end()
 
     def _choose_job(self) -> Callable[[], object]:
         """With many workers blocked, a job that none of them needs would only block one more.
@@ -284,9 +284,9 @@ class Workers:
             try:
                 work(*args)
             finally:
-                self._activity.end()
+                self._counter.end()
 
-        self._activity.begin()
+        self._counter.begin()
         return call
 
     def stop(self) -> None:

@@ -176,7 +176,7 @@ def test_the_steps_of_a_copy_between_gpus_also_work_within_one(rig, cupy):
     with ab.Stream(rig.device) as stream:
         rig.lag()
         strided = cupy.arange(10)[::2]
-        packed = _pack(strided, rig.device, stream._lane)
+        packed = _pack(strided, rig.device, stream._backend_stream)
         copy = backend_of(rig.device).copy_across(packed, rig.device)
         assert ab.to_host(copy).tolist() == [0, 2, 4, 6, 8]
 

@@ -26,8 +26,7 @@ import anabranch as ab
 from anabranch.engine.compiler import memory
 from anabranch.engine.ordering import deadlocks, reentry
 from anabranch.engine.pipelines import sources
-from anabranch.engine.runtime import run
-from anabranch.engine.runtime import scheduler as core
+from anabranch.engine.runtime import run, scheduler
 from anabranch.engine.serving import batch_outputs, batch_queue
 from anabranch.engine.threads import workers
 from anabranch.futures import blocking, future
@@ -251,7 +250,7 @@ class Schedule:
             Thread=lambda **options: _Thread(self, **options),
         )
         with pytest.MonkeyPatch.context() as patch:
-            for module in (batch_outputs, sources, blocking, core, memory, run, workers):
+            for module in (batch_outputs, sources, blocking, scheduler, memory, run, workers):
                 patch.setattr(module, "threading", threads)
             patch.setattr(future, "time", _Module(time, sleep=self._spin))
             patch.setattr(blocking, "nap", lambda remaining: remaining or -1)
@@ -261,10 +260,10 @@ class Schedule:
             patch.setattr(deadlocks, "spawn", lambda watch: None)  # It goes by the clock.
             patch.setattr(deadlocks.Watched, "no_thread", [None])
             forget_other_accesses(patch)  # They would add steps.
-            patch.setattr(core, "spawn", self.spawn)
+            patch.setattr(scheduler, "spawn", self.spawn)
             patch.setattr(batch_queue, "spawn", self.spawn)
-            patch.setattr(core, "GRACE_SECONDS", 1e6)
-            patch.setattr(core, "_cores", set())  # At exit they would wait on our queues.
+            patch.setattr(scheduler, "GRACE_SECONDS", 1e6)
+            patch.setattr(scheduler, "_cores", set())  # At exit they would wait on our queues.
             try:
                 yield
             finally:

@@ -11,7 +11,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.pool import pool_of
-from anabranch.engine.runtime import scheduler as core
+from anabranch.engine.runtime import scheduler
 from tests.stress.harness import PATIENCE, Injected, amount, in_threads, until
 from tests.stress.troubles import CudaTroubles, SimTroubles
 
@@ -169,7 +169,7 @@ class Storm:
         return isinstance(error, ab.EngineClosed) and start is self.waves[-1][0]
 
     def until_quiet(self):
-        until(lambda: not self.engine._core.workers._unfinished)
+        until(lambda: not self.engine._scheduler.workers._unfinished)
 
     def weather(self, rng):
         starts = [start for start, _ in self.waves]
@@ -220,7 +220,9 @@ def troubles(request):
 def test_each_run_ends_with_the_interpreters_answer_or_the_error_aimed_at_it(
     troubles, number, rng, monkeypatch, request
 ):
-    monkeypatch.setattr(core, "GRACE_SECONDS", PATIENCE)  # No node is stuck, but some are slow.
+    monkeypatch.setattr(
+        scheduler, "GRACE_SECONDS", PATIENCE
+    )  # No node is stuck, but some are slow.
     if number % 3 == 2:
         request.getfixturevalue("fast_switching")
     with troubles.throughout():
@@ -235,6 +237,6 @@ def test_each_run_ends_with_the_interpreters_answer_or_the_error_aimed_at_it(
     failures = {"failed node", "cancelled", "device fault", "out of memory", "shut down"}
     assert verdicts.keys() == {"answer", *failures}
     assert verdicts["answer"] > troubles.runs / 3
-    assert (engine._core.pending, engine._core.activity.tokens) == ({}, [])
+    assert (engine._scheduler.pending, engine._scheduler.counter.tokens) == ({}, [])
     for device in troubles.devices:
         assert not any(pool_of(ab.Device(device))._borrowers.values())

@@ -69,8 +69,8 @@ def engine_that_closes(threads=1):
     """Closing hangs, or leaves a thread, if an interrupt has upset any count."""
     engine = ab.Engine(threads, manage_blas=False)
     yield engine
-    engine._core.close(cancel=False).wait(PATIENCE)
-    assert not engine._core.workers.threads
+    engine._scheduler.close(cancel=False).wait(PATIENCE)
+    assert not engine._scheduler.workers.threads
 
 
 def completing(way, interrupted):
@@ -192,7 +192,7 @@ def cancelling_a_queued_run(interrupted):
         graph = single(ab.task(lambda x: release, mutates=[0]))
         program = engine.compile(graph, max_in_flight=1, max_queued=1)
         first, queued = program.submit(x), program.submit(x)
-        until(lambda: release._listeners and not engine._core.workers._unfinished)
+        until(lambda: release._listeners and not engine._scheduler.workers._unfinished)
         interrupted(queued.cancel)
         queued.cancel()
         last = program.submit(x)
@@ -211,7 +211,7 @@ def cancelling_a_coroutine(interrupted):
     with engine_that_closes() as engine:
         job = engine.submit(for_ever)
         assert started.wait(PATIENCE)
-        until(lambda: not engine._core.workers._unfinished)
+        until(lambda: not engine._scheduler.workers._unfinished)
         interrupted(job.cancel)
         job.cancel()
 
@@ -263,7 +263,7 @@ def completing_the_input_of_a_batched_request(interrupted):
     rows = ab.Future()
     with engine_that_closes() as engine:
         request = doubling(engine).submit(rows)
-        until(lambda: rows._listeners and not engine._core.workers._unfinished)
+        until(lambda: rows._listeners and not engine._scheduler.workers._unfinished)
         interrupted(partial(rows.set_result, np.ones(1)))
         rows.try_set_result(np.ones(1))
         ends(request)
@@ -276,7 +276,7 @@ def reading_a_pipeline(interrupted):
         with contextlib.closing(pipeline.map([-1, -2])) as results:
             interrupted(partial(next, results))
         assert list(pipeline.map([-3])) == [3]
-        until(lambda: not engine._core.pending)
+        until(lambda: not engine._scheduler.pending)
 
 
 def closing(cancel, interrupted):

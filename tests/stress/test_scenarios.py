@@ -56,7 +56,9 @@ def test_a_cancelled_node_keeps_its_place_until_it_returns_and_frees_it_once(eng
     assert runs[0].cancel()
     for count in (1, 2, 3):
         until(lambda count=count: len(inside) >= count)
-        until(lambda: len(engine._core.workers._unfinished) == 1)  # Only the worker in the node.
+        until(
+            lambda: len(engine._scheduler.workers._unfinished) == 1
+        )  # Only the worker in the node.
         assert inside == list(range(count))
         leave.release()
     ab.wait_all(runs[1:], PATIENCE)
@@ -138,7 +140,7 @@ def test_a_line_of_tiny_nodes_costs_at_most_one_hand_off_a_run(engine, callers, 
         return x
 
     x, posts = np.ones(16), []
-    program, workers = engine.compile(ab.trace(line, x), jit=False), engine._core.workers
+    program, workers = engine.compile(ab.trace(line, x), jit=False), engine._scheduler.workers
     post = workers.post
     monkeypatch.setattr(workers, "post", lambda job, urgent=False: posts.append(job) or post(job))
     called = in_threads(*[partial(program, x)] * callers)

@@ -24,7 +24,7 @@ def scenario(threads):
             function(race, engine)
             race(engine.close)
             assert race.all_threads_have_ended()
-            assert not engine._core.pending
+            assert not engine._scheduler.pending
             assert not (access._Table.writers or access._Table.regions or access._Table.unlisted)
 
         SCENARIOS.append(pytest.param(play, id=function.__name__))
@@ -65,11 +65,11 @@ def a_job_is_cancelled_as_it_parks(race, engine):
     never, calls = ab.Future(), []
     job = engine.submit(calls.append, never)
     race(job.cancel)
-    assert (calls, never._listeners, engine._core.pending) == ([], {}, {})
+    assert (calls, never._listeners, engine._scheduler.pending) == ([], {}, {})
 
 
 @scenario(threads=1)
-def a_worker_blocks_on_a_job_that_is_hurried(race, engine):
+def a_worker_blocks_on_a_job_that_is_expedited(race, engine):
     calls = []
     race(engine.submit(lambda: engine.submit(calls.append, 1).wait()).wait)
     assert calls == [1]
@@ -132,7 +132,7 @@ def a_run_is_cancelled_as_a_node_parks(race, engine):
     never = ab.Future()
     run = engine.compile(single(lambda x: never)).submit(1)
     race(run.cancel)
-    assert (never._listeners, engine._core.pending) == ({}, {})
+    assert (never._listeners, engine._scheduler.pending) == ({}, {})
 
 
 @scenario(threads=2)

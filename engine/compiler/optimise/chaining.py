@@ -26,7 +26,7 @@ def chain_regions(editor: Editor) -> None:
             regions = [node, *_follower(editor, node, taken)]
             taken.update(regions)
             joined = next(
-                filter(None, (_attention_behind(editor, v, node) for v in node._inputs)), []
+                filter(None, (_attention_behind(editor, v, node) for v in node.operands)), []
             )
             if joined or len(regions) > 1:
                 _replace(editor, joined, regions)
@@ -46,7 +46,7 @@ def _follower(editor: Editor, region: Node, taken: set[Node]) -> list[Node]:
         return []
     heads = [tensor_of(node.output).shape[:-1] for node in (region, first)]
     # Any other reader would have to wait for `first`, whose operands may be waiting for it.
-    others = set(users) - {first, region.block._last}
+    others = set(users) - {first, region.block.output_node}
     return [first] if heads[0] == heads[1] and _all_wait_for(editor, first, others) else []
 
 
@@ -56,9 +56,9 @@ def _all_wait_for(editor: Editor, source: Node, nodes: set[Node]) -> bool:
     budget = _MAX_SEARCHED_USES
     while missing and waiting:
         for value in waiting.popleft().outputs:
-            if (budget := budget - len(value._uses)) < 0:
+            if (budget := budget - len(value.use_set)) < 0:
                 return False
-            readers = (user for user in value.users if user is not user.block._last)
+            readers = (user for user in value.users if user is not user.block.output_node)
             found = [user for user in readers if user not in seen and editor.is_pure(user)]
             seen.update(found)
             waiting += found
@@ -73,7 +73,7 @@ def _attention_behind(editor: Editor, value: Value, reader: Node) -> list[Node]:
         node = value.producer
         if node.target not in (ATTENTION, *_VIEWS) or node.block is not reader.block:
             return []
-        if len(value._uses) != 1 or not editor.is_pure(node):
+        if len(value.use_set) != 1 or not editor.is_pure(node):
             return []
         path.append(node)
         if node.target == ATTENTION:
@@ -82,7 +82,7 @@ def _attention_behind(editor: Editor, value: Value, reader: Node) -> list[Node]:
 
 
 def _arguments(node: Node) -> list[object]:
-    return node._op.arrange(node.arguments)[0][1:]
+    return node.op.arrange(node.arguments)[0][1:]
 
 
 def _replace(editor: Editor, joined: list[Node], regions: list[Node]) -> None:

@@ -63,7 +63,7 @@ def fold_batch_norms(editor: Editor) -> bool:
             continue
         (centre, scale, shift), type_ = affine, tensor_of(x)
         rank, source = len(type_.shape), x.producer
-        filters = _filters(editor, source) if len(x._uses) == 1 else None
+        filters = _filters(editor, source) if len(x.use_set) == 1 else None
         with editor.before(node):
             if filters and source.device is node.device:
                 weight, bias = filters
@@ -114,7 +114,7 @@ def put_channels_last(editor: Editor) -> bool:
         return False
     layout = _ChannelsLast(editor)
     for node in editor.graph.block.walk():
-        if node.target in _CONVOLUTIONS or (layout.twins and node._inputs):
+        if node.target in _CONVOLUTIONS or (layout.twins and node.operands):
             layout.visit(node)
     return bool(layout.twins)
 
@@ -180,7 +180,7 @@ class _ChannelsLast:
         if node.target == aten("cat"):
             return self._concatenation(given, type_)
         is_aten = node.target.startswith("torch.ops.aten.")
-        if is_aten and node._op.elementwise and any(value in self.twins for value in node._inputs):
+        if is_aten and node.op.elementwise and any(value in self.twins for value in node.operands):
             return self._elementwise(node, type_)
         return None
 
@@ -242,14 +242,14 @@ class _ChannelsLast:
         pack = getattr(given["tensors"], "producer", None)
         if not pack or pack.target != LIST_PACK or pack.attributes or given["dim"] != 1:
             return None
-        if not all(part in self.twins for part in pack._inputs):
+        if not all(part in self.twins for part in pack.operands):
             return None
-        parts = [self.twins[part] for part in pack._inputs]
+        parts = [self.twins[part] for part in pack.operands]
         return self._editor.add(aten("cat"), type_, tensors=parts, dim=-1)
 
     def _elementwise(self, node: Node, type_: Any) -> Value | None:
         editor, rank = self._editor, len(type_.shape)
-        tensors = [value for value in node._inputs if value.type._may_hold_arrays()]
+        tensors = [value for value in node.operands if value.type.may_hold_arrays()]
         for value in tensors:
             known = tensor_of(value)
             if not known or (len(known.shape) not in (0, rank) and editor.constant(value) is None):

@@ -33,7 +33,7 @@ def drop_copies(editor: Editor) -> bool:
         if node.device is CPU or editor.is_exposed(node.output) or not tensor_of(source):
             continue
         # Each of several readers might make the new layout for itself.
-        if memory_format in (None, "preserve_format") or len(node.output._uses) == 1:
+        if memory_format in (None, "preserve_format") or len(node.output.use_set) == 1:
             node.output.replace_all_uses_with(source)
             node.erase()
             changed = True
@@ -159,7 +159,7 @@ class _Reader:
             self._made(is_seen, "logical_not")[0], "eq.Scalar", other=-math.inf
         )
         _require(compared is scores and _shape(is_masked) == (*_shape(scores)[:-1], 1))
-        _require(len(weights._uses) == 1)  # Otherwise they are computed anyway.
+        _require(len(weights.use_set) == 1)  # Otherwise they are computed anyway.
         return scores
 
     def _causal_mask(self, mask: Any, sizes: tuple[Any, ...]) -> None:

@@ -46,30 +46,30 @@ def is_real(item: object) -> bool:
 
 def is_large(node: Node) -> bool:
     """Whether its result is worth a rewrite. On a device, each launch that is saved counts."""
-    if not node.outputs or node._op.structural or not (type_ := tensor_of(node.outputs[0])):
+    if not node.outputs or node.op.structural or not (type_ := tensor_of(node.outputs[0])):
         return False
     if node.device is not CPU or not type_.is_static:
         return True
-    if not node._op.cost or node.target.startswith("tuned."):
-        return bool(node._op.cost or type_.example.size >= _SMALL_SIZE)
-    tensors = filter(None, map(tensor_of, (*node._inputs, *node.outputs)))
+    if not node.op.cost or node.target.startswith("tuned."):
+        return bool(node.op.cost or type_.example.size >= _SMALL_SIZE)
+    tensors = filter(None, map(tensor_of, (*node.operands, *node.outputs)))
     return any(tensor.example.size >= _SMALL_PRODUCT for tensor in tensors)
 
 
 def sole_result(node: Node) -> Value | None:
     """Its first output, if nothing reads the others."""
-    return None if any(value._uses for value in node.outputs[1:]) else node.outputs[0]
+    return None if any(value.use_set for value in node.outputs[1:]) else node.outputs[0]
 
 
 def operands_of(members: list[Node]) -> list[Value]:
     """What they read from outside, each once."""
     inside = set(members)
-    return list({v: None for node in members for v in node._inputs if v.producer not in inside})
+    return list({v: None for node in members for v in node.operands if v.producer not in inside})
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
     """With the defaults filled in."""
-    return {**(node._op.parameters or {}), **node.arguments}
+    return {**(node.op.parameters or {}), **node.arguments}
 
 
 def retyped(type_: Any, shape: Any, example: Any) -> TensorType:
@@ -116,7 +116,7 @@ class Editor:
         if node.task or node.blocks or has_effects(node):
             return False
         storages = self.aliases.storages
-        return not self.aliases.written or not any(map(storages, (*node._inputs, *node.outputs)))
+        return not self.aliases.written or not any(map(storages, (*node.operands, *node.outputs)))
 
     def candidates(self, targets: frozenset[str]) -> Iterator[Node]:
         for node in self.graph.block.walk():

@@ -58,14 +58,14 @@ def _gather(
         first, *others = [members_of.get(user) for user in result.users] or [None]
         if first and all(other is first for other in others) and len(first) < _MAX_MEMBERS:
             root = first[0]
-            reads = read[root] - {result} | set(node._inputs)
+            reads = read[root] - {result} | set(node.operands)
             is_near = root.block is node.block and root.device is node.device
             if is_near and len(reads) <= _MAX_OPERANDS and fits(node, root):
                 first.append(node)
                 members_of[node], read[root] = first, reads
                 continue
         if is_large(node) and fits(node, node):
-            members_of[node], read[node] = [node], set(node._inputs)
+            members_of[node], read[node] = [node], set(node.operands)
     return (members_of[root][::-1] for root in read)
 
 
@@ -76,14 +76,14 @@ def _is_known(node: Node) -> bool:
         type_
         and type_.shape
         and sole_result(node)
-        and all(tensor_of(value) or isinstance(value.type, ScalarType) for value in node._inputs)
+        and all(tensor_of(value) or isinstance(value.type, ScalarType) for value in node.operands)
     )
 
 
 def _fits_group(node: Node, root: Node) -> bool:
     """A member has the result's shape, or is a column beside it. A reduction reads whole rows."""
     own, full = _shape(node.outputs[0]), _shape(root.outputs[0])
-    read = [_shape(value) for value in node._inputs if tensor_of(value)]
+    read = [_shape(value) for value in node.operands if tensor_of(value)]
     is_reduction = any(shape[-1:] > own[-1:] for shape in read)
     return own in (full, (*full[:-1], 1)) and (not is_reduction or read == [full])
 
@@ -141,7 +141,7 @@ def fuse_norms(editor: Editor) -> None:
 
 
 def _follows_product(node: Node) -> bool:
-    return any(value.producer.target == ROW_MAP for value in node._inputs)
+    return any(value.producer.target == ROW_MAP for value in node.operands)
 
 
 def _may_repay(node: Node, passes: int) -> bool:
@@ -163,9 +163,9 @@ def _keeps_rows_apart(node: Node) -> bool:
         return False
     if node.target in (GROUP, ROW_MAP):
         return True
-    has_keywords = node._op.parameters is None and not all(map(str.isdecimal, node.arguments))
+    has_keywords = node.op.parameters is None and not all(map(str.isdecimal, node.arguments))
     is_literal = (isinstance(item, _LITERALS) for item in node.attributes.values())
-    return node._op.elementwise and not has_keywords and all(is_literal)
+    return node.op.elementwise and not has_keywords and all(is_literal)
 
 
 def fuse_regions(editor: Editor) -> None:

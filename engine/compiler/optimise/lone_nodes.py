@@ -40,7 +40,7 @@ def in_one_launch(node: Node, kernel: Callable[..., Any]) -> Callable[..., Any]:
     has_statistics = "native_" in target
     if has_statistics != (len(node.outputs) > 1) or not (node.outputs and sole_result(node)):
         return kernel
-    args, _ = node._op.arrange(node.arguments)
+    args, _ = node.op.arrange(node.arguments)
     places = [place for place, item in enumerate(args) if isinstance(item, Value)]
     if places[:1] != [0]:
         return kernel
@@ -122,6 +122,6 @@ def _result_type(node: Node, args: Sequence[Any]) -> TensorType | None:
 
     try:
         shape = np.broadcast_shapes(*(type_.shape for type_ in map(tensor_of, args) if type_))
-        return TensorType(node._op.kernel_for(np)(*map(sample, args)).dtype, shape)
+        return TensorType(node.op.kernel_for(np)(*map(sample, args)).dtype, shape)
     except Exception:
         return None

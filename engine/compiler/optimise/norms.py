@@ -16,9 +16,9 @@ NORMS = atens(
 def axes_of(node: Node) -> Axes | None:
     """None if they are known only in a run, or if the node's own kernel has an error to raise."""
     given = arguments_of(node)
-    if node._inputs[0] is not next(iter(given.values())):
+    if node.operands[0] is not next(iter(given.values())):
         return None
-    x, *others = filter(None, map(tensor_of, node._inputs))
+    x, *others = filter(None, map(tensor_of, node.operands))
     rank = len(x.shape)
     if "dim" in given:
         dim = given["dim"]

@@ -28,18 +28,18 @@ def drop_private_writes(editor: Editor) -> bool:
     shared: set[Value] = set()  # Read in a nested block, or perhaps given another name by now.
 
     def visit(block: Block) -> None:
-        for node in [*block, block._last]:
+        for node in [*block, block.output_node]:
             for position, value in enumerate(node.inputs):
                 if value in successors:
                     node.set_input(position, _latest(value, successors))
             for inner in node.blocks:
                 visit(inner)
-            if node is block._last or not drop(node):
-                is_reader = node is not block._last and _only_computes(node)
-                shared.update(() if is_reader else node._inputs)
+            if node is block.output_node or not drop(node):
+                is_reader = node is not block.output_node and _only_computes(node)
+                shared.update(() if is_reader else node.operands)
 
     def drop(node: Node) -> bool:
-        written = set(node._written())
+        written = set(node.written())
         if len(written) != 1 or node.task or not is_large(node):
             return False
         (value,) = written
@@ -60,8 +60,8 @@ def drop_private_writes(editor: Editor) -> bool:
     if aliases.written:
         for node in editor.graph.block.walk():
             for block in node.blocks:
-                for reader in (*block, block._last):
-                    shared.update(v for v in reader._inputs if v.producer.block is not block)
+                for reader in (*block, block.output_node):
+                    shared.update(v for v in reader.operands if v.producer.block is not block)
         visit(editor.graph.block)
     return bool(successors)
 
@@ -76,13 +76,13 @@ def _latest(value: Value, successors: dict[Value, Value]) -> Value:
 
 
 def _is_from_a_write(value: Value) -> bool:
-    return value.producer.target != INPUT and bool(value.producer._written())
+    return value.producer.target != INPUT and bool(value.producer.written())
 
 
 def _pure_form(node: Node, written: Value) -> str | None:
-    if node._op.elementwise:
+    if node.op.elementwise:
         keywords = [name for name in node.arguments if not name.isdecimal()]
-        is_read_too = len(node._inputs_named(["out"])) < node._inputs.count(written)
+        is_read_too = len(node.operands_named(["out"])) < node.operands.count(written)
         return node.target if keywords == ["out"] and is_read_too else None
     return pure_overload(node.target)
 
@@ -121,12 +121,12 @@ def _keeps_type(pure: str, arguments: dict[str, Any], written: Value) -> bool:
 def _is_fresh(value: Value, block: Block) -> bool:
     """Whether a node of `block` has made it in new memory."""
     source = value.producer
-    if source.block is not block or source is block._first:
+    if source.block is not block or source is block.input_node:
         return False
-    return _only_computes(source) and bool(source._inputs) and len(source.outputs) == 1
+    return _only_computes(source) and bool(source.operands) and len(source.outputs) == 1
 
 
 def _only_computes(node: Node) -> bool:
-    op = node._op
+    op = node.op
     is_special = node.task or node.blocks or op.structural or op.waits
-    return not (is_special or node.target.startswith("prim.") or node._viewed() or node._written())
+    return not (is_special or node.target.startswith("prim.") or node.viewed() or node.written())

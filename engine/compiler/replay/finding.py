@@ -9,7 +9,7 @@ from anabranch.devices import CPU, Device
 from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.compiler.dependencies import is_bound_ahead
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
-from anabranch.engine.compiler.planner import _respell
+from anabranch.engine.compiler.planner import _use_cupy_arguments
 from anabranch.engine.compiler.replay.recordings import MAX_ARRAY_BYTES, Recordings, is_weight
 from anabranch.engine.compiler.replay.segment import Stretch
 from anabranch.engine.compiler.replay.steps import Step, with_views
@@ -70,8 +70,8 @@ class _Finder:
         for position, node in enumerate(block, 1):
             epoch = max((epochs.get(value, 0) for value in reads_of(node)), default=0)
             self._add(node, position, epoch)
-            on_host = node.device is CPU and not node._op.structural
-            is_slow = node.task or node.blocks or node._op.waits or on_host
+            on_host = node.device is CPU and not node.op.structural
+            is_slow = node.task or node.blocks or node.op.waits or on_host
             epochs |= dict.fromkeys(node.outputs, position if is_slow else epoch)
 
     def _add(self, node: Node, position: int, epoch: int) -> None:
@@ -109,16 +109,16 @@ class _Finder:
         if not _may_be_captured(node):
             return None
         aliases, outputs = self._aliases, node.outputs
-        holds_arrays = any(value.type._may_hold_arrays() for value in outputs)
+        holds_arrays = any(value.type.may_hold_arrays() for value in outputs)
         is_view = holds_arrays and any(map(aliases.is_view, outputs))
-        is_about_sizes = not is_view and (node._op.structural or not holds_arrays)
+        is_about_sizes = not is_view and (node.op.structural or not holds_arrays)
         if is_about_sizes and not reads_a_group:
             return None
         # A write must reach the one view or container that there is.
         if (is_view or is_about_sizes) and any(map(aliases.storages, outputs)):
             return None
         if is_view:
-            depth = 1 + max(self._depths.get(value, 0) for value in node._inputs)
+            depth = 1 + max(self._depths.get(value, 0) for value in node.operands)
             # Made anew after a write to its index, it would be another view.
             if depth > _MAX_VIEW_DEPTH or aliases.reads(node):
                 return None
@@ -129,7 +129,7 @@ class _Finder:
 
 def _may_be_captured(node: Node) -> bool:
     """Whether it is worth a try. Its kernel may still refuse, and then runs plainly."""
-    op = node._op
+    op = node.op
     if node.device is CPU or node.task or node.blocks or op.waits or has_effects(node):
         return False
     if is_bound_ahead(node) or node.target == TRANSFER or isinstance(op.cost, ProductCost):
@@ -141,7 +141,7 @@ def _may_be_captured(node: Node) -> bool:
         return False
     return not any(
         type_.is_static and example.size * example.itemsize > MAX_ARRAY_BYTES
-        for value in (*node._inputs, *node.outputs)
+        for value in (*node.operands, *node.outputs)
         if not is_weight(value)
         for type_, example in examples_in(value.type) or ()
     )
@@ -151,13 +151,13 @@ def _call(node: Node) -> Call | None:
     """None if the device cannot run it, which the planner will explain."""
     device = node.device or CPU
     try:
-        kernel = in_one_launch(node, node._op.kernel_for(device.xp))
-        call = Call(kernel, *node._op.arrange(node.arguments))
-        if node._op.respell:
-            _respell(call, node, device)
+        kernel = in_one_launch(node, node.op.kernel_for(device.xp))
+        call = Call(kernel, *node.op.arrange(node.arguments))
+        if node.op.cupy_arguments:
+            _use_cupy_arguments(call, node, device)
     except (AttributeError, GraphError):
         return None
-    call.function = node._in_errstate(call.function)
+    call.function = node.in_errstate(call.function)
     return call
 
 
@@ -165,11 +165,11 @@ def _replace(group: _Group, views: dict[Value, Step], recordings: Recordings) ->
     steps = with_views(group.members, views)
     nodes = {step: step.node for step in steps if step.node}
     first, last = nodes[group.members[0]], nodes[group.members[-1]]
-    replay = last.block._insert(last._next, REPLAY, {}, [])
+    replay = last.block.insert(last.following, REPLAY, {}, [])
     replay.device, replay.origin, replay.scope = group.device, first.origin, first.scope
     results: list[Value] = []
     for step, node in reversed(nodes.items()):
-        used = [value for value in reversed(step.outputs) if value._uses]
+        used = [value for value in reversed(step.outputs) if value.use_set]
         if step.is_view and used:
             continue
         for value in used:

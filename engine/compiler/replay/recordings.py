@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.backend import Array, Event, Lane
+from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.capture import capture_for
 from anabranch.devices.checks import fail_if
 from anabranch.devices.device import backend_of
@@ -91,8 +91,10 @@ class Recording:
     for a run on another stream.
     """
 
-    def __init__(self, routine: Routine, args: Sequence[Any], lane: Lane, room: int) -> None:
-        self._backend = backend_of(lane.device)
+    def __init__(
+        self, routine: Routine, args: Sequence[Any], stream: BackendStream, room: int
+    ) -> None:
+        self._backend = backend_of(stream.device)
         self._array_type = array_type = self._backend.array_type
         self._lock = guarded(threading.Lock())
         self.last_used = monotonic()
@@ -105,7 +107,7 @@ class Recording:
         self._buffers = self._arrays([values[value] for value in varying])
 
         made_at: dict[Value, Event] = {}
-        with capture_for(lane) as capture:
+        with capture_for(stream) as capture:
             for step in routine.steps:
                 after = [made_at[value] for value in step.reads if value in made_at]
                 earlier_checks = len(capture.checks)
@@ -175,11 +177,13 @@ class Recordings:
     """
 
     def __init__(self) -> None:
-        self.ready: dict[tuple[Hashable, Lane], Recording] = {}
+        self.ready: dict[tuple[Hashable, BackendStream], Recording] = {}
         self._due: dict[Hashable, float] = {}  # When each key that has been seen may be recorded.
         self._lock = guarded(threading.Lock())
 
-    def offer(self, key: Hashable, lane: Lane, record: Callable[[int], Recording]) -> None:
+    def offer(
+        self, key: Hashable, stream: BackendStream, record: Callable[[int], Recording]
+    ) -> None:
         """Keep `record(room)`, if the key has come before and has not just failed."""
         now = monotonic()
         with self._lock:
@@ -188,7 +192,7 @@ class Recordings:
                     self._due.clear()
                 self._due[key] = -math.inf
                 return
-            if now < self._due[key] or (key, lane) in self.ready:
+            if now < self._due[key] or (key, stream) in self.ready:
                 return
             self._due[key] = now + IDLE_SECONDS  # Unless it succeeds. Others run plainly meanwhile.
             recent = now - IDLE_SECONDS
@@ -198,7 +202,7 @@ class Recordings:
         recording = record(room)
         with self._lock:
             _require_small(0, recording.nbytes, self._room())  # Another thread may have taken it.
-            self.ready[key, lane] = recording
+            self.ready[key, stream] = recording
             self._due[key] = -math.inf
 
     def _room(self) -> int:

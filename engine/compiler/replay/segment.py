@@ -104,14 +104,14 @@ class _Segment:
             key = (self, *[describe(args[n], backend.array_type, arrays) for n in self._varying])
         except Undescribable:
             key = None
-        lane = backend.current_lane(self._stretch.device)
-        if recording := recordings.ready.get((key, lane)):
+        stream = backend.current_backend_stream(self._stretch.device)
+        if recording := recordings.ready.get((key, stream)):
             return recording.replay(arrays)
         # First, so that kernels are compiled, and whatever fails afterwards is the capture's doing.
         result = self._routine(*args)
         if key is not None:
             try:
-                recordings.offer(key, lane, partial(Recording, self._routine, args, lane))
+                recordings.offer(key, stream, partial(Recording, self._routine, args, stream))
             except Refused as refusal:
                 _explain("%s cannot be captured: %s", refusal.step, refusal.__cause__)
                 self._stretch.refuse(refusal.step)

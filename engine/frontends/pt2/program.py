@@ -128,7 +128,7 @@ class _Reader:
             self._graph.input(name, tree.type(types))
             for name, tree in zip([*names, *(keywords.names or ())], trees, strict=True)
         ]
-        self._graph._by_keyword.update(inputs[count:])
+        self._graph.by_keyword.update(inputs[count:])
         remaining, taken = enumerate(leaves), {value.name for value in inputs}
         for position, (value, tree) in enumerate(zip(inputs, trees, strict=True)):
             # A guard names an input as `forward` does, where it may be an item of *args.
@@ -205,9 +205,7 @@ def _views_of(values: list[Value]) -> set[Value]:
             views: list[Value] = []
             if user.target == nodes.OUTPUT and user.block.owner:
                 views = user.block.owner.outputs
-            elif (
-                user.target == nodes.LOOP or user.target not in REGISTRY or value in user._viewed()
-            ):
+            elif user.target == nodes.LOOP or user.target not in REGISTRY or value in user.viewed():
                 views = [*user.outputs, *(v for block in user.blocks for v in block.inputs)]
             pending += [view for view in views if view not in found]
             found.update(views)

@@ -49,7 +49,7 @@ def verify_at(graph: Graph, places: dict[Node, Token]) -> None:
 
     def blame(node: Node, problem: str) -> Fault:
         while node not in places:  # A node that only prepares an argument precedes its reader.
-            node = node._next
+            node = node.following
         return Fault(places[node], problem)
 
     verify(graph, blame)
@@ -94,28 +94,28 @@ class GraphReader(TypeReader):
         for token, type_, by_keyword in definitions:
             name = self._new_name(token)
             if not self._has_header and name in graph.constants:  # NativeRT's weights are inputs.
-                graph._constant_names[id(graph.constants[name])] = name
+                graph.constant_names[id(graph.constants[name])] = name
                 self._values[name] = graph.constant(graph.constants[name])
             else:
                 self._values[name] = graph.input(name, type_)
                 if by_keyword:
-                    graph._by_keyword.add(self._values[name])
+                    graph.by_keyword.add(self._values[name])
 
     def block_head(self, *definitions: _Definition) -> None:
         block = self._open[-1][0].add_block()
-        self._graph._point = block._last
+        self._graph.insertion_point = block.output_node
         for token, type_, _ in definitions:
             name = self._new_name(token)
             self._values[name] = block.add_input(type_, name)
 
     def results(self, token: Token, *items: Any) -> None:
-        end = self._graph._point
+        end = self._graph.insertion_point
         self._places[end] = token
         for item in items:
             end.block.add_output(self._graph.value_of(item))
 
     def block(self, *_: Any) -> None:
-        self._graph._point = self._open[-1][0].block._last
+        self._graph.insertion_point = self._open[-1][0].block.output_node
 
     def positional(self, item: Any) -> tuple[None, Any]:
         return None, item
@@ -169,8 +169,8 @@ class GraphReader(TypeReader):
         arguments = named_arguments(token, op, *given)
         if not self._has_header and isinstance(target, str):
             target, arguments = nativert.translate(self._graph, target, arguments, len(outputs))
-        point = self._graph._point
-        node = point.block._insert(point, target, arguments, ())
+        point = self._graph.insertion_point
+        node = point.block.insert(point, target, arguments, ())
         node.device = node.task.device if node.task else None
         for note in notes:
             _annotate(node, *note)
@@ -212,9 +212,9 @@ def _annotate(node: Node, token: Token, note: _Arguments) -> None:
         case "source", [str(file), int(line)], False:
             node.origin = SourceLine(file, line)
         case "views", names, False if all(type(name) is str for name in names):
-            node._views = frozenset(names)
+            node.task_views = frozenset(names)
         case "errstate", [], True if all(map(_is_error_mode, note.kwargs.items())):
-            node._errstate = dict(note.kwargs)
+            node.errstate = dict(note.kwargs)
         case "task", [], _ if node.task and note.kwargs.keys() <= _TASK_OPTIONS:
             pass  # The task was made with them.
         case _:

@@ -91,7 +91,7 @@ class Lowering:
             name = graph.unique_name(name) if name in graph._names else name
             self._define(token, graph.input(name, type_), type_)
         self._finish(graph.block, body)
-        self._places[graph.block._first] = body.end
+        self._places[graph.block.input_node] = body.end
         verify_at(graph, self._places)
 
     def _define(self, token: Token, item: Any, type_: Type) -> None:
@@ -136,7 +136,7 @@ class Lowering:
         return output_type(name, [type_ for _, type_ in operands], position)
 
     def _finish(self, block: Block, body: Body) -> None:
-        self._places[block._last] = body.end
+        self._places[block.output_node] = body.end
         with self._graph.inserting_before(block):
             for item in self._results(body):
                 block.add_output(self._graph.value_of(item))
@@ -212,7 +212,7 @@ class Lowering:
             return [None]
         is_tensor = isinstance(type_, TensorType)
         if is_tensor and (array := self._unclaimed.pop(token[1:], None)) is not None:
-            self._graph._constant_names[id(array)] = token[1:]
+            self._graph.constant_names[id(array)] = token[1:]
             return [self._graph.constant(array)]
         dtype = getattr(type_, "dtype", None)
         # PyTorch prints only the real parts of a complex tensor.

@@ -199,8 +199,8 @@ def _widen_parameters(block: Block) -> None:
         value.type = ANY
         for user, position in value.uses:
             owner = user.block.owner
-            if user is not user.block._last or owner is None:
-                results = [] if user._op.structural else user.outputs
+            if user is not user.block.output_node or owner is None:
+                results = [] if user.op.structural else user.outputs
             elif owner.target == nodes.LOOP:
                 results = [user.block.inputs[position], *owner.outputs[position - 1 : position]]
             else:

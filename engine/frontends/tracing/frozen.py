@@ -84,7 +84,7 @@ class Review:
     def flow(self) -> Flow:
         if self._flow is None:  # Most traces need no source parsed.
             everything = self._recorder.graph.block.walk()
-            effects = {node.origin for node in everything if node.task or node._written()}
+            effects = {node.origin for node in everything if node.task or node.written()}
             self._flow = Flow(self._watch.callers, effects, self._watch.owners)
         return self._flow
 
@@ -132,7 +132,7 @@ class Review:
                 return False
             sources = {x.producer for x in node.arguments.values() if type(x) is Value}
             pending += sources.difference(pending)
-        return not any(node._written() for node in self._recorder.graph.block.walk())
+        return not any(node.written() for node in self._recorder.graph.block.walk())
 
     def check(self) -> None:
         problems = dict.fromkeys(self._watch.type_reads, TYPE_DIFFERS)
@@ -362,5 +362,5 @@ def _is_overwritten(node: Any) -> bool:
 
 
 def _is_needed(node: Any, needed: set[Value]) -> bool:
-    has_effects = node.task or node.blocks or node._written()
+    has_effects = node.task or node.blocks or node.written()
     return node.target != GUARD and bool(has_effects or not needed.isdisjoint(node.outputs))

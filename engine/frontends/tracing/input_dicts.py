@@ -59,8 +59,8 @@ def dict_for(recorder: Recorder, value: Value, items: dict[Any, Any]) -> dict[An
     """The stand-in for the dict `value`, given those for its items."""
     whole = value
     while whole.producer.target in (nodes.GET_ITEM, GET_ATTR):
-        whole = whole.producer._inputs[0]
-    if len(items) < 2 or whole.producer is not recorder.graph.block._first:
+        whole = whole.producer.operands[0]
+    if len(items) < 2 or whole.producer is not recorder.graph.block.input_node:
         return items
     stand_in = InputDict(items)
     stand_in._unguarded = Traced(recorder, value, tuple(items), ANY, Basis.INPUTS)

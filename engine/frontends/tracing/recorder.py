@@ -94,7 +94,7 @@ class Recorder(Opaque):
 
     def insert(self, target: str | Task, arguments: dict[str, Any], types: list[Type]) -> Node:
         node = self.graph.insert(target, arguments, types)
-        node.origin, node._errstate = users_line(), self.watch.errstate
+        node.origin, node.errstate = users_line(), self.watch.errstate
         return node
 
     def note_refusal(self, error: GraphError) -> None:
@@ -303,7 +303,7 @@ class Recorder(Opaque):
             self._note_writes(task.op, examples)
         # A task is free to return another shape or dtype next time.
         node = self.insert(task, lowered, [type_for(result, NOTHING_KNOWN)])
-        node._views = views
+        node.task_views = views
         return self.stand_in(node.output, result, NOTHING_KNOWN)
 
     def _run_task(

@@ -49,12 +49,12 @@ def call_graph(
     twins: dict[Value, Value] = {}
     outputs = recorder.graph.inline(graph, dict(zip(names, lowered, strict=True)), twins)
     for original, twin in twins.items():
-        if original.producer is not graph.block._first:
+        if original.producer is not graph.block.input_node:
             twin.type = _without_symbols(twin.type)
             if outer := recorder.watch.errstate:
-                twin.producer._errstate = outer | dict(original.producer._errstate or {})
+                twin.producer.errstate = outer | dict(original.producer.errstate or {})
     # The caller must not write them, and the examples must not change the graph's state.
-    has_writes = any(node._written() for node in graph.block.walk())
+    has_writes = any(node.written() for node in graph.block.walk())
     constants = {
         name: np.array(array) if has_writes else np.broadcast_to(array, array.shape)
         for name, array in graph.constants.items()
@@ -79,7 +79,7 @@ def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> Non
         _require(item, type_.item, what, sizes)
     elif isinstance(type_, LiteralType):
         expect(item is type_.value or item == type_.value)
-        expect(not (type_._held and type_._held.has_changed(item)))
+        expect(not (type_.held and type_.held.has_changed(item)))
     elif isinstance(type_, SequenceType | DictType):
         parts = dict(type_.items if isinstance(type_, DictType) else enumerate(type_.items))
         expect(len(item) == len(parts))
@@ -116,7 +116,7 @@ def _without_symbols(type_: Type) -> Type:
 def _stand_in(recorder: Recorder, value: Value, example: Any) -> Any:
     producer = value.producer
     if producer.target in nodes.PACKS:
-        args, _ = producer._op.arrange(producer.arguments)
+        args, _ = producer.op.arrange(producer.arguments)
         results = example.values() if isinstance(example, dict) else example
         parts = [
             _stand_in(recorder, part, result) if isinstance(part, Value) else part

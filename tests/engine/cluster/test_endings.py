@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.ordering.limiter import Gate
+from anabranch.engine.ordering.limiter import Limiter
 from tests.engine.cluster.sites import PATIENCE, graph_of, until
 
 
@@ -103,7 +103,7 @@ def interrupt(monkeypatch):
 def test_a_signal_handler_may_submit_and_cancel_inside_a_submit(cluster, interrupt):
     program = cluster.compile(graph_of(abs, ordered=True), max_in_flight=1)
     doomed, inner = program.submit(ab.Future()), []
-    interrupt(Gate, "enter", lambda: inner.append(doomed.cancel() and program.submit(-2)))
+    interrupt(Limiter, "enter", lambda: inner.append(doomed.cancel() and program.submit(-2)))
     assert ab.wait_all([program.submit(-1), *inner], PATIENCE) == [1, 2]
 
 

@@ -347,7 +347,7 @@ def test_compiling_updates_in_place_takes_linear_work(engine, monkeypatch):
     graph, calls = ab.trace(fn, x), count_calls(monkeypatch, Node, "set_input")
     program = engine.compile(graph)
     assert len(calls) < 10 * 200
-    assert not any(node._written() for node in program._compiled.graph.block)
+    assert not any(node.written() for node in program._compiled.graph.block)
     np.testing.assert_array_equal(program(x), fn(x))
 
 

@@ -33,7 +33,7 @@ class Builder:
     def __getattr__(self, name):
         def call(*args, **kwargs):
             value = self.graph.call(aten(".".join(name.rsplit("__", 1))), *args, **kwargs)
-            op = value.producer._op
+            op = value.producer.op
             given = op.name_arguments(self._actual(list(args)), kwargs)
             result = self._known[value] = op.kernel_for(np)(*op.arrange(given)[0])
             value.type = type_of(result)
@@ -49,7 +49,7 @@ class Builder:
 def steps(program):
     """What the program's nodes do, constants and packs aside."""
     nodes = program._compiled.graph.block.walk()
-    names = [name_of(node) for node in nodes if not node._op.structural]
+    names = [name_of(node) for node in nodes if not node.op.structural]
     return [name.removeprefix("torch.ops.aten.").removesuffix(".default") for name in names]
 
 

@@ -312,7 +312,7 @@ def test_a_close_lets_a_place_give_way(engine, line):
     door = Door()
     second = line(engine.submit(door).then_async(lambda _: line(1)))
     closed = in_thread(engine.close)
-    until(lambda: engine._core.closing)
+    until(lambda: engine._scheduler.closing)
     door.open()
     closed.wait(TIMEOUT)
     assert second.value() == 11

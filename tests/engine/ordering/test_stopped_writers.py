@@ -111,6 +111,6 @@ def test_a_cancelled_call_that_only_reads_waits_for_no_node(engine, run):
             group.cancel_scope.cancel()
 
     run(main)
-    assert engine._core.pending
+    assert engine._scheduler.pending
     door.open()
-    until(lambda: not engine._core.pending)
+    until(lambda: not engine._scheduler.pending)

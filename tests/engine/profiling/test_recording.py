@@ -29,7 +29,7 @@ def graph_of(*functions):
     return graph
 
 
-class Gate:
+class Limiter:
     """A task that says when it has begun, and returns when told."""
 
     __name__ = "gate"
@@ -196,7 +196,7 @@ def test_a_job_that_is_refused_or_cancelled_is_counted(engine):
 
 
 def test_a_cancelled_run_shows_the_node_that_is_still_running(engine, tmp_path):
-    gate, graph = Gate(), ab.Graph()
+    gate, graph = Limiter(), ab.Graph()
     graph.output(graph.call(repr, graph.call(gate)))
     with engine.profile() as profile:
         future = engine.compile(graph).submit()
@@ -213,7 +213,7 @@ def test_a_cancelled_run_shows_the_node_that_is_still_running(engine, tmp_path):
 
 
 def test_what_was_waited_for_is_named(engine, tmp_path):
-    gate, graph, source = Gate(), ab.Graph(), ab.Future()
+    gate, graph, source = Limiter(), ab.Graph(), ab.Future()
     x = graph.input("x")
     slow = graph.call(ab.task(gate, ordered=True), x)
     quick = graph.call(abs, x)
@@ -381,7 +381,7 @@ def test_no_code_of_the_profiler_runs_when_it_is_off():
         sys.setprofile(None)
         threading.setprofile(None)
     assert any(file.endswith("run.py") for file in files)
-    assert not [file for file in files if file.endswith(("records.py", "recorder.py"))]
+    assert not [file for file in files if file.endswith(("records.py", "profiler.py"))]
     assert "mark" not in program._compiled.plan.strands[0].function.__code__.co_varnames
 
 

@@ -15,8 +15,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.compiler import codegen
 from anabranch.engine.ir.operators import REGISTRY
-from anabranch.engine.profiling import perfetto, records, timeline
-from anabranch.engine.profiling import profiler as recorder
+from anabranch.engine.profiling import perfetto, profiler, records, timeline
 from anabranch.engine.profiling.picture import MAX_ROWS, draw
 from tests.engine.profiling.traces import names, read
 from tests.rigs import TIMEOUT, until_quiet
@@ -44,7 +43,7 @@ def taking(monkeypatch):
             return time[0]
 
     monkeypatch.setattr(records, "now", now)
-    monkeypatch.setattr(recorder, "now", now)
+    monkeypatch.setattr(profiler, "now", now)
     monkeypatch.setattr(timeline, "perf_counter_ns", now)
     monkeypatch.setitem(codegen._GLOBALS, "now", now)
 

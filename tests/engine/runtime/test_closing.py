@@ -11,8 +11,7 @@ import anyio
 import pytest
 
 import anabranch as ab
-from anabranch.engine.runtime import scheduler as core
-from anabranch.engine.runtime import stalls
+from anabranch.engine.runtime import scheduler, stalls
 from tests.engine.runtime.kinds import (
     KINDS,
     Door,
@@ -31,8 +30,8 @@ WAITERS = ["task", "blocking task", "run", "coroutine"]
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(core, "GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(core, "_LOOK_SECONDS", 0.002)
+    monkeypatch.setattr(scheduler, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(scheduler, "_LOOK_SECONDS", 0.002)
 
 
 def waiting_for(future, waiter, engine):
@@ -87,9 +86,9 @@ def test_a_task_that_outlives_its_failed_wait_still_finishes(engine, impatient):
 def test_a_close_waits_for_an_input_that_is_being_made(
     engine, impatient, monkeypatch, waiter, maker
 ):
-    door, looks, look = Door(), [], core.StallWatch.look
-    monkeypatch.setattr(core, "GRACE_SECONDS", 0)
-    monkeypatch.setattr(core.StallWatch, "look", lambda watch: looks.append(look(watch)))
+    door, looks, look = Door(), [], scheduler.StallWatch.look
+    monkeypatch.setattr(scheduler, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(scheduler.StallWatch, "look", lambda watch: looks.append(look(watch)))
     with ab.Engine(threads=1) as other:
         late = (engine if maker == "this engine" else other).submit(door, row())
         waiting = waiting_for(engine.submit(same, late), waiter, engine)
@@ -105,9 +104,9 @@ class Lingering:
 
     def __init__(self, monkeypatch):
         self.started, self.has_returned, self._looks = ab.Future(), False, []
-        monkeypatch.setattr(core, "GRACE_SECONDS", TIMEOUT)
-        monkeypatch.setattr(core, "_LOOK_SECONDS", 0.002)
-        monkeypatch.setattr(core.StallWatch, "look", lambda watch: self._looks.append(None))
+        monkeypatch.setattr(scheduler, "GRACE_SECONDS", TIMEOUT)
+        monkeypatch.setattr(scheduler, "_LOOK_SECONDS", 0.002)
+        monkeypatch.setattr(scheduler.StallWatch, "look", lambda watch: self._looks.append(None))
 
     def __call__(self, x):
         self.started.set_result(None)
@@ -209,4 +208,4 @@ def test_a_close_that_has_broken_in_does_not_wait_for_the_lock_beneath_it(monkey
             reference = weakref.ref(owners[0], lambda _: engine.close())
             owners.clear()
             assert reference() is None
-    assert engine._core.closing and future.wait(TIMEOUT) == 1
+    assert engine._scheduler.closing and future.wait(TIMEOUT) == 1

@@ -61,8 +61,11 @@ def overwrite_freed_memory(rig, *streams):
     lifetime._loans.collect()
     free_for_idle_threads()  # What the loans have just let go.
     fills = []
-    for lane in [*(stream._lane for stream in streams), *pool_of(rig.device)._by_age]:
-        enter(lane)
+    for backend_stream in [
+        *(stream._backend_stream for stream in streams),
+        *pool_of(rig.device)._by_age,
+    ]:
+        enter(backend_stream)
         try:
             fills += [rig.full(9) for _ in range(8)]
         finally:
@@ -125,7 +128,7 @@ def a_strand_follows_its_predecessors(rig, engine):
     return rig.read(program(np.ones(SIZE, np.float32)))
 
 
-@guards("engine.runtime.waits", "landed", lambda fence: iter(()))
+@guards("engine.runtime.waits", "device_done", lambda fence: iter(()))
 def a_host_node_follows_its_download(rig, engine):
     def there_and_back(x):
         return task(lambda y: y.copy(), device="cpu")(task(slow_copy(rig))(x))
@@ -174,7 +177,7 @@ def wait_keeps_the_memory(rig, engine):
     return read_late_then_free(rig, borrow)
 
 
-@guards("devices.stream", "note_user_lane")
+@guards("devices.stream", "note_user_stream")
 def a_result_is_safe_on_any_stream(rig, engine):
     return read_late_then_free(rig, lambda future, producer, consumer: future.result())
 
@@ -222,8 +225,8 @@ def a_coroutine_keeps_its_arguments(rig, engine):
 
     future = engine.submit(copy_later, fresh_one(rig, producer))
     until_quiet(engine)
-    for lane in pool_of(rig.device)._by_age:
-        lane.synchronize(None)
+    for stream in pool_of(rig.device)._by_age:
+        stream.synchronize(None)
     with rig.stall():
         go.set_result(None)
         queued(future)
@@ -324,7 +327,7 @@ def a_transfer_keeps_its_source(rig, engine):
         with producer:
             array = rig.full(1)
         target.wait(producer.record())
-        copy = bring(array, target._lane)
+        copy = bring(array, target._backend_stream)
         del array
         overwrite_freed_memory(rig, producer)
         return rig.read(copy)

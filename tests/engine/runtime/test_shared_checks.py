@@ -86,14 +86,14 @@ def test_the_weights_of_a_replay_that_nobody_waited_for_may_be_reused():
     del program
     gc.collect()
     pool = pool_of(ab.Device("sim:0"))
-    lanes = pool.take(POOL_STREAMS)
-    for lane in lanes:
-        enter(lane)
+    streams = pool.take(POOL_STREAMS)
+    for stream in streams:
+        enter(stream)
         try:
-            assert len([lane.device.xp.ones(2) for _ in range(200)]) == 200
+            assert len([stream.device.xp.ones(2) for _ in range(200)]) == 200
         finally:
             leave()
-    pool.give_back(lanes)
+    pool.give_back(streams)
 
 
 @pytest.mark.parametrize("trips", [1, 3])

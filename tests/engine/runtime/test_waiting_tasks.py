@@ -40,7 +40,7 @@ def waiter(way, engine, function):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_more_tasks_than_may_block_all_get_what_they_wait_for(way, monkeypatch):
-    monkeypatch.setattr(workers, "_HOLD_BACK_SECONDS", 1000)  # Only what is hurried can start.
+    monkeypatch.setattr(workers, "_HOLD_BACK_SECONDS", 1000)  # Only what is expedited can start.
     with ab.Engine(threads=2) as engine:
         wait = waiter(way, engine, abs)
         with all_workers_busy(engine):

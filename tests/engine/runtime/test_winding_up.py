@@ -12,7 +12,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices.transfer import start_download
 from anabranch.engine.runtime.scheduler import Work
-from anabranch.engine.threads.workers import Activity
+from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import future as future_module
 from tests.rigs import TIMEOUT, until_quiet
 
@@ -52,18 +52,18 @@ def test_a_close_waits_for_host_memory_that_is_still_filling(monkeypatch):
         filling = engine.submit(ab.task(start_download, device="sim:0"), np.ones(3))
         total = engine.submit(np.sum, filling)
         until_quiet(engine)
-    assert engine._core.activity.tokens
-    closed = engine._core.close(cancel=False)
+    assert engine._scheduler.counter.tokens
+    closed = engine._scheduler.close(cancel=False)
     publishers.pop()()
     closed.wait(TIMEOUT)
     assert total.value() == 3
 
 
 def test_a_wake_that_comes_before_the_wait_is_not_lost():
-    activity = Activity()
-    activity.begin()
-    activity.wake()
-    assert not activity.wait(None)
+    counter = WorkCounter()
+    counter.begin()
+    counter.wake()
+    assert not counter.wait(None)
 
 
 def test_work_goes_on_when_the_system_refuses_a_further_thread(monkeypatch):
@@ -130,10 +130,10 @@ def test_work_that_starts_a_part_while_a_close_cancels_the_rest_is_cancelled_too
     with ab.Engine(threads=2) as engine:
         nested = engine.compile(ab.trace(lambda x: held(x), np.ones(1)))
         program = engine.compile(ab.trace(lambda x: parts[part](gated(x)), np.ones(1)))
-        engine._core.register(earlier := Earlier())
+        engine._scheduler.register(earlier := Earlier())
         later = program.submit(np.ones(1))
         later.add_done_callback(lambda _: has_tried.set())
         engine.close(cancel=True)
     assert earlier.cancelled() and later.cancelled()
     assert "the engine was closed" in str(later.exception())
-    assert list(engine._core.pending) == [earlier]
+    assert list(engine._scheduler.pending) == [earlier]

@@ -97,7 +97,7 @@ def share_between_streams(patch):
 def skip_waits(is_skipped):
     wait = _Branch.wait
     return lambda patch: patch.setattr(
-        _Branch, "wait", lambda lane, event: is_skipped(lane, event) or wait(lane, event)
+        _Branch, "wait", lambda stream, event: is_skipped(stream, event) or wait(stream, event)
     )
 
 
@@ -107,8 +107,8 @@ def forget_temporaries(patch):
 
 
 SAFEGUARDS = {
-    "a branch follows the start": skip_waits(lambda lane, event: event._order == 0),
-    "a branch follows its inputs": skip_waits(lambda lane, event: lane.number and event._order),
+    "a branch follows the start": skip_waits(lambda stream, event: event._order == 0),
+    "a branch follows its inputs": skip_waits(lambda stream, event: stream.number and event._order),
     "branches rejoin": lambda patch: patch.setattr(Capture, "_rejoin", lambda self: None),
     "temporaries are kept": forget_temporaries,
     "each stream has its own buffers": share_between_streams,

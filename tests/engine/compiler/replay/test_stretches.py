@@ -303,7 +303,7 @@ def test_a_capture_that_fails_by_chance_costs_the_run_nothing(compiled, replays,
 def test_a_recorded_errstate_holds_on_a_device(engine, register, capture):
     modes = []
     graph = around(register(lambda xp, x: modes.append(np.geterr()["divide"]) or x * 2))
-    graph.find_nodes("test.op")[0]._errstate = {"divide": "ignore"}
+    graph.find_nodes("test.op")[0].errstate = {"divide": "ignore"}
 
     def masked(x):
         with np.errstate(divide="ignore"):

@@ -36,8 +36,8 @@ def outline(block):
 
     nodes = [
         (
-            (node.target, node.task, node.device, node.scope, node.origin, node._views),
-            list(zip(node._input_names, [value.name for value in node.inputs], strict=True)),
+            (node.target, node.task, node.device, node.scope, node.origin, node.task_views),
+            list(zip(node.operand_names, [value.name for value in node.inputs], strict=True)),
             exactly(node.attributes),
             defined(node.outputs),
             [outline(nested) for nested in node.blocks],

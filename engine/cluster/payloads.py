@@ -31,7 +31,7 @@ _CAUSES_SENT = 10
 _LARGE_FRAME = 1 << 16
 
 
-class Parcel:
+class Payload:
     """A serialised value. It borrows the value's arrays, unless it is told to `copy` them."""
 
     def __init__(self, value: Any, copy: bool = False) -> None:
@@ -42,7 +42,7 @@ class Parcel:
         self._frames = [_kept(memoryview(frame), copy) for frame in frames]
 
     def open(self) -> Any:
-        """A value whose arrays are aligned, and that no other reader of the parcel can see."""
+        """A value whose arrays are aligned, and that no other reader of the payload can see."""
         return deserialize(
             self._header, [np.frombuffer(f, np.uint8).copy().data for f in self._frames]
         )
@@ -52,27 +52,27 @@ class Parcel:
         return sum(map(len, self._frames))
 
 
-def _take_apart(parcel: Parcel) -> tuple[dict[str, Any], list[Any]]:
-    return parcel._header, [memoryview(frame) for frame in parcel._frames]
+def _take_apart(payload: Payload) -> tuple[dict[str, Any], list[Any]]:
+    return payload._header, [memoryview(frame) for frame in payload._frames]
 
 
-def _put_together(header: dict[str, Any], frames: list[Any]) -> Parcel:
-    parcel = Parcel.__new__(Parcel)
-    parcel._header, parcel._frames = header, [_kept(memoryview(f), False) for f in frames]
-    return parcel
+def _put_together(header: dict[str, Any], frames: list[Any]) -> Payload:
+    payload = Payload.__new__(Payload)
+    payload._header, payload._frames = header, [_kept(memoryview(f), False) for f in frames]
+    return payload
 
 
 # Otherwise a worker would copy each large frame into one stream before sending it.
-dask_serialize.register(Parcel, _take_apart)
-dask_deserialize.register(Parcel, _put_together)
+dask_serialize.register(Payload, _take_apart)
+dask_deserialize.register(Payload, _put_together)
 
 
-def received(item: Any) -> Parcel:
-    """The parcel in a message to the scheduler, which Dask leaves in the form that it came in."""
+def received(item: Any) -> Payload:
+    """The payload in a message to the scheduler, which Dask leaves in the form that it came in."""
     if not isinstance(item, Serialized):  # From a worker in the same process.
-        return cast(Parcel, getattr(item, "data", item))
+        return cast(Payload, getattr(item, "data", item))
     frames = decompress(item.header, item.frames) if "compression" in item.header else item.frames
-    return cast(Parcel, merge_and_deserialize(item.header, frames))
+    return cast(Payload, merge_and_deserialize(item.header, frames))
 
 
 def _kept(frame: memoryview, copy: bool) -> Any:
@@ -125,20 +125,20 @@ def _summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error))[:4000].strip()
 
 
-def _recipe(error: BaseException) -> Parcel | None:
-    """A parcel of a function that makes `error` again."""
+def _recipe(error: BaseException) -> Payload | None:
+    """A payload of a function that makes `error` again."""
     attributes = {name: _portable(item) for name, item in vars(error).items()}
     with contextlib.suppress(Exception):
         if isinstance(error, BaseExceptionGroup):
             members = [*map(wrap_error, error.exceptions)]
-            return Parcel(partial(_group, type(error), error.message, members, attributes))
+            return Payload(partial(_group, type(error), error.message, members, attributes))
         make, args, *state = cast(Any, error.__reduce__())
         is_custom = state and state[0] is not vars(error)
-        recipe = Parcel(partial(_made, make, args, state[0] if is_custom else attributes))
+        recipe = Payload(partial(_made, make, args, state[0] if is_custom else attributes))
         if str(recipe.open()()) == str(error):  # Many a constructor takes other arguments.
             return recipe
     with contextlib.suppress(Exception):
-        return Parcel(partial(_likeness, type(error), [*map(_portable, error.args)], attributes))
+        return Payload(partial(_likeness, type(error), [*map(_portable, error.args)], attributes))
     return None
 
 
@@ -161,7 +161,7 @@ def _likeness(kind: type[BaseException], args: Any, attributes: Any) -> BaseExce
 
 def _portable(item: object) -> object:
     try:
-        Parcel(item).open()
+        Payload(item).open()
     except Exception:
         return repr(item)
     return item

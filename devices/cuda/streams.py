@@ -13,7 +13,7 @@ import cupy
 from cupy.cuda import runtime
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Event, Lane
+from anabranch.devices.backend import BackendStream, Event
 from anabranch.devices.cuda.events import CudaEvent, Waiter
 from anabranch.devices.cuda.selection import restore, select, selecting
 from anabranch.devices.cuda.statuses import NOT_READY, OF_CAPTURE, is_fault, reporting
@@ -45,7 +45,7 @@ def _swap_fft_plans(incoming: Plans) -> Plans:
     return outgoing
 
 
-class CudaLane(Lane):
+class CudaStream(BackendStream):
     is_foreign = False
 
     def __init__(self, device: Device, stream: Any) -> None:
@@ -175,11 +175,11 @@ class CudaLane(Lane):
         return f"stream {self._stream.ptr:#x} of {self.device}"
 
 
-class PerThreadDefaultLane(CudaLane):
+class PerThreadDefaultStream(CudaStream):
     """CUDA's per-thread default stream, whose one handle means another stream in each thread."""
 
     def backlog(self) -> Event | None:
         # The legacy default stream waits for every thread's default stream.
         with contextlib.suppress(DeviceError, MemoryError):
-            return CudaLane(self.device, cupy.cuda.Stream.null).record()
+            return CudaStream(self.device, cupy.cuda.Stream.null).record()
         return None

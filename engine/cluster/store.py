@@ -14,10 +14,10 @@ from typing import Any
 
 from dask.task_spec import DataNode
 from distributed import SchedulerPlugin
-from distributed.core import Status
 from distributed.protocol import to_serialize
+from distributed.scheduler import Status
 
-from anabranch.engine.cluster.parcels import Parcel
+from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.cluster.retirement import Retirement
 
 NAME = "anabranch"
@@ -45,7 +45,7 @@ class _Entry:
     holders: set[str] = field(default_factory=set)  # The workers that have fetched the package.
     runs: set[str] = field(default_factory=set)
     begun: set[str] = field(default_factory=set)
-    results: dict[str, Parcel] = field(default_factory=dict)  # From workers that have retired.
+    results: dict[str, Payload] = field(default_factory=dict)  # From workers that have retired.
     is_dropped: bool = False
 
 
@@ -65,7 +65,7 @@ def _with_dependents(tasks: Iterable[Any], matters: Callable[[Any], bool]) -> se
     return keys
 
 
-class Depot(SchedulerPlugin):  # type: ignore[misc]
+class ProgramStore(SchedulerPlugin):  # type: ignore[misc]
     name = NAME
     idempotent = True
 
@@ -214,7 +214,7 @@ class Depot(SchedulerPlugin):  # type: ignore[misc]
         begun = [key for entry in self._entries.values() for key in entry.begun]
         return _with_dependents(map(self._scheduler.tasks.get, begun), lambda _: True)
 
-    def keep_results(self, results: Mapping[str, Parcel], stimulus: str) -> None:
+    def keep_results(self, results: Mapping[str, Payload], stimulus: str) -> None:
         """Make each run a task with no inputs, whose value is its result. Any worker may run it."""
         by_topic, inputs = defaultdict(list), set()
         for key, result in results.items():
