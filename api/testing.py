@@ -28,7 +28,7 @@ def hold(stream_or_device: Stream | DeviceLike) -> AbstractContextManager[None]:
     """
     if not isinstance(stream_or_device, Stream):
         return machine.hold(_simulated(stream_or_device), None)
-    device, stream = _simulated(stream_or_device.device), stream_or_device._backend_stream
+    device, stream = _simulated(stream_or_device.device), stream_or_device.backend_stream
     assert isinstance(stream, SimStream)
     return machine.hold(device, stream)
 

@@ -19,30 +19,30 @@ OnFired: TypeAlias = Callable[[BaseException | None], object]
 class Event(ABC):
     """A point in a stream's work. `Stream.record()` makes one."""
 
-    __slots__ = ("_fired", "_inherited", "_loan", "_order", "_source")
+    __slots__ = ("_loan", "_order", "fired", "inherited", "source")
 
     def __init__(self, source: Any, order: int) -> None:
-        self._source = source
+        self.source = source
         # Of two events with one source, that with the greater order implies the other.
         self._order = order
-        self._inherited = False
+        self.inherited = False
         self._loan = source.loans if isinstance(source, BackendStream) else 0
-        self._fired = False  # As far as has been seen. After a fault there is no asking.
+        self.fired = False  # As far as has been seen. After a fault there is no asking.
 
     def query(self) -> bool:
         """Whether the work before the event has finished. Raises if the device has failed."""
-        fired = self._poll()
+        fired = self.poll()
         if fired:
-            self._acknowledge()
+            self.acknowledge()
         return fired
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Sleep until the work before the event has finished. Ctrl-C interrupts the wait."""
         self._sleep(timeout)
-        self._acknowledge()
+        self.acknowledge()
 
     def _sleep(self, timeout: float | None = None) -> None:
-        if self._poll():
+        if self.poll():
             return
         fired = threading.Lock()
         fired.acquire()
@@ -52,28 +52,28 @@ class Event(ABC):
             outcome.append(error)
             fired.release()
 
-        self._notify(wake)
+        self.notify(wake)
         if not fired.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
             raise TimeoutError(f"the stream did not reach the event within {timeout} s")
         if outcome[0] is not None:
             raise outcome[0]
 
     @abstractmethod
-    def _poll(self) -> bool:
+    def poll(self) -> bool:
         """`query`, except that the simulator does not count it as a wait by this thread."""
 
     @abstractmethod
-    def _notify(self, callback: OnFired) -> None:
+    def notify(self, callback: OnFired) -> None:
         """Call back once fired, with the device's error if any. The callback must not block."""
 
-    def _has_passed(self) -> bool:
-        """`_poll`, except that on a failed device it has not."""
+    def has_passed(self) -> bool:
+        """`poll`, except that on a failed device it has not."""
         try:
-            return self._poll()
+            return self.poll()
         except Exception:
             return False
 
-    def _acknowledge(self) -> None:  # noqa: B027
+    def acknowledge(self) -> None:  # noqa: B027
         """Note that this thread has seen the event fire. Only the simulator keeps track."""
 
     def _as_hand_off(self) -> Event | None:

@@ -44,7 +44,7 @@ class Capture(ABC):
         """Record what `work` queues, to follow only the work behind `after`."""
         stream = self._branch_after(after)
         for event in after:
-            if event._source is not stream:
+            if event.source is not stream:
                 stream.wait(event)
         collect, collector.collect = collector.collect, lambda *check: self.checks.append(check)
         enter(stream)
@@ -60,8 +60,8 @@ class Capture(ABC):
 
     def _branch_after(self, after: Sequence[Event]) -> BackendStream:
         for event in after:
-            if self._tips[event._source] is event:
-                return event._source  # type: ignore[no-any-return]
+            if self._tips[event.source] is event:
+                return event.source  # type: ignore[no-any-return]
         if len(self._tips) == POOL_STREAMS:
             return next(iter(self._tips))
         stream = self._new_branch() if self._tips else self._origin

@@ -27,7 +27,7 @@ class Check:
 
     def has_passed(self) -> bool:
         """Whether its events have. Raises if their device has failed."""
-        return all(event._poll() for event in self.events)
+        return all(event.poll() for event in self.events)
 
     def verdict(self) -> BaseException | None:
         """The error that is due. Meaningful only once its events have fired."""
@@ -67,8 +67,8 @@ class FlagCheck(Check):
 
     def known_error(self) -> BaseException | None:
         """Its error, if the device has got that far. This waits for no kernel."""
-        flags, device = self._flags, self._made._source.device
-        if not all(event._has_passed() for event in self.events or [self._made]):
+        flags, device = self._flags, self._made.source.device
+        if not all(event.has_passed() for event in self.events or [self._made]):
             return None
         if self.events:
             return self._judge()
@@ -98,10 +98,10 @@ def send(checks: Sequence[FlagCheck]) -> None:
     unsent: dict[Device, list[FlagCheck]] = {}
     for check in checks:
         if not check.events:
-            unsent.setdefault(check._made._source.device, []).append(check)
+            unsent.setdefault(check._made.source.device, []).append(check)
     for device, group in unsent.items():
         # On an idle stream the verdict need not wait for the kernels that followed the checks.
-        pool, last = pool_of(device), group[-1]._made._source
+        pool, last = pool_of(device), group[-1]._made.source
         (spare,) = pool.take()
         try:
             _download(group, last if spare.busy() else spare)
@@ -115,7 +115,7 @@ def _download(checks: Sequence[FlagCheck], stream: BackendStream) -> None:
         joint = backend.any_of_each(flags) if len(flags) > 1 else flags[0][None]
         arriving = backend.download(joint, blocking=False)
     event = stream.record()
-    event._inherited = stream is not checks[-1]._made._source  # No later run need follow it there.
+    event.inherited = stream is not checks[-1]._made.source  # No later run need follow it there.
     hold_until(event, (*flags, joint, arriving))
     for position, check in enumerate(checks):
         check._flags, check.events = arriving[position, ...], [event]

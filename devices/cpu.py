@@ -27,16 +27,16 @@ class CpuEvent(Event):
         super().__init__(stream, order)
         self._listeners: list[OnFired] = []
 
-    def _poll(self) -> bool:
-        return self._fired
+    def poll(self) -> bool:
+        return self.fired
 
-    def _notify(self, callback: OnFired) -> None:
+    def notify(self, callback: OnFired) -> None:
         self._listeners.append(callback)
-        if self._fired:
+        if self.fired:
             self.fire()
 
     def fire(self) -> None:
-        self._fired = True
+        self.fired = True
         # A late listener drains the list too. Popping gives each callback to one thread only.
         while True:
             try:
@@ -160,7 +160,7 @@ def host_work() -> Event | None:
     stream, last = _current.stream, _current.last_job
     if stream is not _Current.stream:
         return None if _current.served is stream._jobs else stream.unfinished_work()
-    return last if last and last._source is stream and stream.busy() and not last._fired else None
+    return last if last and last.source is stream and stream.busy() and not last.fired else None
 
 
 def host_jobs() -> int:

@@ -11,7 +11,7 @@ from anabranch.devices.threads import after_fork, guarded
 
 
 class Watcher(Protocol):
-    def _device_failed(self, error: BaseException) -> Callable[[], object] | None:
+    def on_device_failed(self, error: BaseException) -> Callable[[], object] | None:
         """Take the error, and return what tells others of it."""
 
 
@@ -38,7 +38,7 @@ def watch(device: Device, watcher: Watcher, until: Event | None = None) -> None:
         elif (events := watchers.setdefault(watcher, [])) is not None:
             events.append(until)
     if until is not None:
-        until._notify(lambda error: None)  # After a fault, nobody could ask whether it had fired.
+        until.notify(lambda error: None)  # After a fault, nobody could ask whether it had fired.
 
 
 def forget(watcher: Watcher) -> None:
@@ -50,10 +50,10 @@ def forget(watcher: Watcher) -> None:
 def report(device: Device, error: BaseException) -> None:
     with _lock:
         watchers = list(_watchers.pop(device, {}).items())
-    reached = [w for w, events in watchers if events is None or not all(e._fired for e in events)]
+    reached = [w for w, events in watchers if events is None or not all(e.fired for e in events)]
     # All fail before any callback runs, since one may wait for another. And outside the lock,
     # since it may wait on other threads.
-    for tell in [watcher._device_failed(error) for watcher in reached]:
+    for tell in [watcher.on_device_failed(error) for watcher in reached]:
         if tell is not None:
             tell()
 

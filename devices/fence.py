@@ -25,9 +25,9 @@ def latest(events: Iterable[Event]) -> tuple[Event, ...]:
     """The last of `events` on each stream, which implies the others."""
     last: dict[object, Event] = {}
     for event in events:
-        rival = last.get(event._source)
+        rival = last.get(event.source)
         if rival is None or rival._order < event._order:
-            last[event._source] = event
+            last[event.source] = event
     return tuple(last.values())
 
 
@@ -104,7 +104,7 @@ class Fence:
         return Fence(latest([*self.events, *later]), self.hand_offs, scope=scope)
 
     def devices(self) -> list[Device]:
-        return list(dict.fromkeys(event._source.device for event in self.events))
+        return list(dict.fromkeys(event.source.device for event in self.events))
 
     def homes(self) -> list[Device]:
         """The devices that its arrays lie on."""
@@ -115,7 +115,7 @@ class Fence:
 
     def on_host(self) -> Fence | None:
         """Its work on CPU streams, if that is unfinished. Only the host can wait for it."""
-        events = [e for e in self.events if e._source.device is CPU and not e._fired]
+        events = [e for e in self.events if e.source.device is CPU and not e.fired]
         return Fence(events) if events else None
 
     def verdict(self) -> Fence | None:
@@ -124,22 +124,22 @@ class Fence:
         return Fence(_events_of(checks), checks=checks) if checks else None
 
     def has_passed(self) -> bool:
-        return all(event._has_passed() for event in self.events)
+        return all(event.has_passed() for event in self.events)
 
     def raise_if_faulted(self) -> None:
         for event in self.events:
-            event._poll()
+            event.poll()
 
     def accept_hand_offs(self) -> None:
         for hand_off in self.hand_offs:
-            hand_off._acknowledge()
+            hand_off.acknowledge()
 
     def order(self, stream: BackendStream) -> None:
         """Make `stream` wait for all the work that may touch its device's memory."""
         device = stream.device
         is_touched = device in self.scope or device in self.homes()
         for event in self.events:
-            source = event._source.device
+            source = event.source.device
             if source is device or (is_touched and source.kind == device.kind):
                 wait_for(stream, event)
 
@@ -162,7 +162,7 @@ class Fence:
         """After the events have fired: make the value safe on whichever stream reads it."""
         self.accept_hand_offs()
         for event in self.events:
-            event._acknowledge()
+            event.acknowledge()
         for group in self.arrays:
             group.lend(to_any_user_stream=True)
 
@@ -188,7 +188,7 @@ class Fence:
             tell(error)
 
         for event in self.events:
-            event._notify(fired)
+            event.notify(fired)
 
 
 class FinishedWork:
@@ -221,7 +221,7 @@ def merge_fences(fences: Iterable[Fence | None]) -> Fence | None:
     events = latest(event for part in parts for event in part.events)
     hand_offs = [hand_off for part in parts for hand_off in part.hand_offs]
     # Or a fence that is passed on for ever would keep an event of each stream that it has met.
-    if len(events) > _FEW and (passed := {event for event in events if event._has_passed()}):
+    if len(events) > _FEW and (passed := {event for event in events if event.has_passed()}):
         hand_offs += filter(None, [event._as_hand_off() for event in passed])
         events = tuple(event for event in events if event not in passed)
     groups = list(dict.fromkeys(group for part in parts for group in part.arrays))

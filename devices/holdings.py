@@ -81,7 +81,7 @@ class Held(Group):
                 )
 
     def note_hold(self, event: Event) -> None:
-        self._passed[event._source] = event
+        self._passed[event.source] = event
 
     def __del__(self) -> None:
         for stream, event in getattr(self, "_passed", {}).items():

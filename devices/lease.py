@@ -68,7 +68,7 @@ def with_origin(
     if origin is None:
         return after
     concerned = {*devices, *(after.homes() if after else ())}
-    events = [event for event in origin.events if event._source.device in concerned]
+    events = [event for event in origin.events if event.source.device in concerned]
     return (
         merge_fences([after, Fence(events, origin.hand_offs)])
         if events or origin.hand_offs
@@ -201,7 +201,7 @@ class Lease:
         for device in self.devices:
             self._enter(device, after)
             for event in after.events:
-                if event._source.device.kind == device.kind:
+                if event.source.device.kind == device.kind:
                     wait_for(current_backend_stream(device), event)
         for group in (*self._inputs, *self._reached):
             group.borrow()
@@ -294,10 +294,10 @@ class Lease:
 
     def _is_still_needed(self, event: Event) -> bool:
         """Its own events come later, but do not tell of a fault on another device."""
-        device = event._source.device
+        device = event.source.device
         if not any(own.kind == device.kind for own in self.devices):
             return True
-        return device not in self.devices and not event._has_passed()
+        return device not in self.devices and not event.has_passed()
 
     def begin_steps(self, variables: Iterable[object]) -> bool:
         """For a coroutine that starts with these. Returns whether its steps need streams."""
@@ -320,8 +320,8 @@ class Lease:
         for device in (*self.devices, *self._named):
             faults.watch(device, watcher)
         for event in self.fence.events:
-            if not event._fired:
-                faults.watch(event._source.device, watcher, until=event)
+            if not event.fired:
+                faults.watch(event.source.device, watcher, until=event)
 
     def so_far(self) -> Fence:
         """`fence`, from any thread, while the block may still be running."""
@@ -334,7 +334,7 @@ class Lease:
             events += filter(None, [stream.backlog() for stream in list(self._others.values())])
         except Exception:  # The device has failed.
             events = []
-        return self.fence.with_scope(event._source.device for event in events).order_only(events)
+        return self.fence.with_scope(event.source.device for event in events).order_only(events)
 
     def _leave_streams(self) -> None:
         while self._entered:

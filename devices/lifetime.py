@@ -32,13 +32,13 @@ def hold_until(event: Event, things: Sequence[object]) -> None:
     """Keep `things` alive until `event` has fired."""
     key = object()
     _held[key] = (event, things)
-    event._notify(partial(_let_go, key))
+    event.notify(partial(_let_go, key))
 
 
 def _let_go(key: object, error: BaseException | None = None) -> None:
     if entry := _held.pop(key, None):
         event, things = entry
-        backend_of(event._source.device).released(things, event)
+        backend_of(event.source.device).released(things, event)
 
 
 def release_held_memory() -> None:

@@ -34,10 +34,10 @@ class StreamPool:
             taken: list[BackendStream] = []
             inherited: list[BackendStream] = []
             for event in after:
-                if event._source in borrowers and not event._inherited:
-                    event._inherited = True
-                    inherited = [event._source]
-                    taken = [*inherited] if event._loan == event._source.loans else []
+                if event.source in borrowers and not event.inherited:
+                    event.inherited = True
+                    inherited = [event.source]
+                    taken = [*inherited] if event._loan == event.source.loans else []
                     break
             for stream in self._by_age if self._prefers_warm else borrowers:
                 if len(taken) == count:

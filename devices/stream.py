@@ -58,9 +58,9 @@ def current_backend_stream(device: Device) -> BackendStream:
 
 def wait_for(stream: BackendStream, event: Event) -> None:
     """Order `stream` after `event`. Between two back ends only the host can carry the order."""
-    if event._source is stream:
+    if event.source is stream:
         return
-    if stream.device is CPU or stream.device.kind == event._source.device.kind:
+    if stream.device is CPU or stream.device.kind == event.source.device.kind:
         stream.wait(event)
     else:
         event.synchronize()
@@ -73,31 +73,31 @@ class Stream(Opaque):
     `await` inside the block.
     """
 
-    __slots__ = ("__weakref__", "_backend_stream")
+    __slots__ = ("__weakref__", "backend_stream")
 
     def __init__(self, device: DeviceLike) -> None:
         device = Device(device)
         self._adopt(backend_of(device).new_stream(device))
-        self._backend_stream.is_users = True
-        note_user_stream(self._backend_stream)
+        self.backend_stream.is_users = True
+        note_user_stream(self.backend_stream)
 
     def _adopt(self, stream: BackendStream) -> None:
-        self._backend_stream = stream
+        self.backend_stream = stream
         stream.handle = weakref.ref(self)
 
     @property
     def device(self) -> Device:
         """The device that it belongs to."""
-        return self._backend_stream.device
+        return self.backend_stream.device
 
     @property
     def native(self) -> Any:
         """The `cupy.cuda.Stream` behind a CUDA stream; None on other devices."""
-        return self._backend_stream.native
+        return self.backend_stream.native
 
     def record(self) -> Event:
         """Return an event that fires once the work queued so far has finished."""
-        return self._backend_stream.record()
+        return self.backend_stream.record()
 
     def wait(self, event: Event) -> None:
         """Order later work after `event`.
@@ -107,11 +107,11 @@ class Stream(Opaque):
         """
         if not isinstance(event, Event):
             raise TypeError(f"expected an Event from Stream.record(), got {type(event).__name__}")
-        wait_for(self._backend_stream, event)
+        wait_for(self.backend_stream, event)
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Sleep until the work queued so far has finished, and raise its first error."""
-        self._backend_stream.synchronize(timeout)
+        self.backend_stream.synchronize(timeout)
 
     def submit(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> None:
         """Run `fn(*args)` in stream order, with this stream current.
@@ -124,23 +124,23 @@ class Stream(Opaque):
             with self:
                 fn(*args, **kwargs)
 
-        self._backend_stream.submit(job)
+        self.backend_stream.submit(job)
 
     def __enter__(self) -> Stream:
-        enter(self._backend_stream, self)
+        enter(self.backend_stream, self)
         return self
 
     def __exit__(self, *exception: object) -> None:
         leave()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stream) and other._backend_stream is self._backend_stream
+        return isinstance(other, Stream) and other.backend_stream is self.backend_stream
 
     def __hash__(self) -> int:
-        return hash(self._backend_stream)
+        return hash(self.backend_stream)
 
     def __repr__(self) -> str:
-        return f"<{self._backend_stream}>"
+        return f"<{self.backend_stream}>"
 
 
 def current_device() -> Device:

@@ -102,7 +102,7 @@ def record_stream(x: Any, stream: Stream) -> None:
         device = device_of(array)
         if device is None or device.kind != stream.device.kind:
             raise WrongDevice(f"an array on {device} cannot be used by a stream of {stream.device}")
-        lend(array, device, stream._backend_stream)
+        lend(array, device, stream.backend_stream)
 
 
 def bring(array: Any, stream: BackendStream) -> Any:

@@ -45,13 +45,13 @@ class Engine(Opaque):
     def __init__(self, threads: int | None = None, manage_blas: bool = True) -> None:
         _require_count("threads", threads, 1)
         blas.budget.rescan()
-        self._scheduler = Scheduler(threads or blas.usable_cores(), manage_blas)
-        weakref.finalize(self, self._scheduler.let_go).atexit = False
+        self.scheduler = Scheduler(threads or blas.usable_cores(), manage_blas)
+        weakref.finalize(self, self.scheduler.let_go).atexit = False
 
     @property
     def threads(self) -> int:
         """The number of workers, without those that stand in for blocked ones."""
-        return self._scheduler.workers.size
+        return self.scheduler.workers.size
 
     @overload
     def submit(
@@ -66,7 +66,7 @@ class Engine(Opaque):
         values; a failed one fails this future without a call. `fn` may be a task, may return a
         future, and may be a coroutine function, which runs on your event loop if you have one.
         """
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         if scheduler.closing:
             scheduler.require_open()
         if not callable(fn):
@@ -102,7 +102,7 @@ class Engine(Opaque):
             jit: Whether fused groups become Numba kernels, where the `jit` extra is installed.
             capture: Whether stretches of small device kernels are replayed as CUDA graphs.
         """
-        self._scheduler.require_open()
+        self.scheduler.require_open()
         _require_count("seed", seed, 0)
         _require_count("max_in_flight", max_in_flight, 1)
         _require_count("max_queued", max_queued, 0)
@@ -112,7 +112,7 @@ class Engine(Opaque):
         compiled = compile_graph(
             graph, device, placement, output_device, optimize, memory_limit, jit, capture
         )
-        return Program(self, self._scheduler, compiled, seed, max_in_flight, max_queued)
+        return Program(self, self.scheduler, compiled, seed, max_in_flight, max_queued)
 
     @contextlib.contextmanager
     def profile(self, max_spans: int = MAX_SPANS) -> Iterator[Profile]:
@@ -121,7 +121,7 @@ class Engine(Opaque):
         Leaving the block waits for nothing. Recording stops at `max_spans` nodes and transfers.
         """
         _require_count("max_spans", max_spans, 1)
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         profiler = Profiler(max_spans or MAX_SPANS, self.threads)
         try:
             scheduler.start_recording(profiler)
@@ -137,7 +137,7 @@ class Engine(Opaque):
         With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
         A task, a signal handler or a finalizer may call it, and then does not wait for itself.
         """
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         if sys.is_finalizing():  # Exit has closed it, and its threads are gone.
             return
         try:
@@ -167,7 +167,7 @@ class Engine(Opaque):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        scheduler, cancel = self._scheduler, kind is not None
+        scheduler, cancel = self.scheduler, kind is not None
         if (
             kind is GeneratorExit or scheduler.is_own_work()
         ):  # It may not await, or would for itself.

@@ -70,13 +70,13 @@ def as_future(future: Any) -> Future[Any]:
 
 class _Adapter(Future[Any]):
     __slots__ = ("foreign",)
-    _is_foreign = True
+    is_foreign = True
 
     def __init__(self, foreign: Any) -> None:
         super().__init__()
         self.foreign = weakref.ref(foreign)
 
-    def _has_producer(self) -> bool:
+    def has_producer(self) -> bool:
         return False
 
 
@@ -93,12 +93,12 @@ class _Courier:
 
     def __del__(self) -> None:
         adapter = getattr(self, "_adapter", None)  # Ctrl-C may have cut the constructor short.
-        if adapter is None or adapter._state:
+        if adapter is None or adapter.status:
             return
         if (foreign := adapter.foreign()) is not None and foreign.done():
             self(foreign)  # Its loop closed before it got to the callbacks.
         else:
-            adapter._abandon(BrokenPromise("the future was dropped, or its event loop has closed"))
+            adapter.abandon(BrokenPromise("the future was dropped, or its event loop has closed"))
 
 
 def _listen_on_loop(courier: _Courier, foreign: Any) -> None:
@@ -145,23 +145,23 @@ def _nothing() -> None:
 class _Relay:
     """Calls `deliver` when a future is done and its device work has finished."""
 
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(self, deliver: Callable[[], object]) -> None:
         self._deliver = deliver
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
-        if source._fence is None or source._completion().done():
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
+        if source.fence is None or source.device_completion().done():
             self._deliver()
         else:
             # On a thread of its own, because the target runs its user's callbacks.
-            source._fence.notify(
+            source.fence.notify(
                 lambda error: spawn_or_call(partial(self._after_completion, source))
             )
 
     def _after_completion(self, source: Future[Any]) -> None:
         with contextlib.suppress(Exception):
-            source._completion().wait()
+            source.device_completion().wait()
         self._deliver()
 
 
@@ -200,7 +200,7 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
             try:
                 value = future._finished_value()
             except BaseException as error:
-                is_outcome = future._has_failed() and future._value.holds(error)
+                is_outcome = future.has_failed() and future.outcome.holds(error)
                 if is_ctrl_c(error) and not is_outcome:
                     raise
                 target.set_exception(error)
@@ -208,14 +208,14 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
                 target.set_result(value)
 
     def detach(_: object) -> None:
-        future._listeners.pop(relay, None)
+        future.listeners.pop(relay, None)
         relay._deliver = _nothing  # Breaks a cycle that would keep the value.
         if target.cancelled():
             target.set_running_or_notify_cancel()  # Or concurrent.futures.wait would not see it.
 
     relay = _Relay(deliver)
     target.add_done_callback(detach)
-    future._subscribe(relay)
+    future.subscribe(relay)
     return target  # type: ignore[no-any-return]
 
 
@@ -228,8 +228,8 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
     def advance() -> None:
         if target.done():
             return
-        if not (completion := future._completion()).done():
-            completion._subscribe(waiter)
+        if not (completion := future.device_completion()).done():
+            completion.subscribe(waiter)
             return
         try:
             value = future._finished_value()
@@ -243,7 +243,7 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
             target.set_result(value)
 
     def detach(_: object) -> None:
-        future._listeners.pop(waiter, None)
+        future.listeners.pop(waiter, None)
         waiter._wake = _nothing  # Breaks a cycle that would keep the value.
 
     waiter = LoopWaiter(loop, advance)
@@ -251,5 +251,5 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
     if future.done():
         advance()
     else:
-        future._subscribe(waiter)
+        future.subscribe(waiter)
     return target

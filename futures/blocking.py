@@ -40,7 +40,7 @@ class Sleeper(Waiter):
         self.asleep = threading.Lock()
         self.asleep.acquire()
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         if self.asleep.locked():
             self.asleep.release()
 
@@ -48,26 +48,26 @@ class Sleeper(Waiter):
 def block(future: Future[Any], timeout: float | None, async_form: str | None) -> None:
     """Sleep until `future` is done. `async_form` is the advice for a caller on an event loop."""
     thread = local.thread
-    future._break_if_orphaned()
+    future.break_if_orphaned()
     if thread.depth or thread.lazies or thread.work is not None:
         _untangle(future, thread)
-    if not future._state and (timeout is None or timeout > 0):
+    if not future.status and (timeout is None or timeout > 0):
         loop = running_loop()
         if async_form and loop is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
         sleeper = Sleeper(future, timeout is None and thread.work is not None, thread.work)
         lists = note_wait(sleeper, thread)
         try:
-            future._listeners[sleeper] = True
-            if not future._state:
+            future.listeners[sleeper] = True
+            if not future.status:
                 with thread.workers.standing_in() if thread.workers else nullcontext():
                     _sleep(sleeper, timeout, loop)
         finally:
             for waiters in lists:
                 waiters.pop(sleeper, None)
-            future._listeners.pop(sleeper, None)
+            future.listeners.pop(sleeper, None)
         sleeper.raise_if_refused()
-    if not future._state:
+    if not future.status:
         raise TimeoutError("the future did not complete in time")
 
 
@@ -96,16 +96,16 @@ def _look_after_coroutines(future: Future[Any], loop: Loop, began: float) -> flo
 def _untangle(future: Future[Any], thread: ThreadState) -> None:
     """Run the callbacks that this thread owes `future`, and refuse a wait on its own work."""
     for link, is_needed in upstream(future):
-        if is_needed and (link is thread.work or link._runner is thread):
+        if is_needed and (link is thread.work or link.runner is thread):
             raise waiting_for_itself()
-        for source in (*link._sources(), *link._candidates()) if thread.depth else ():
-            if source._state and (entry := (cast(Listener, link), source)) in thread.stack:
+        for source in (*link.sources(), *link.candidates()) if thread.depth else ():
+            if source.status and (entry := (cast(Listener, link), source)) in thread.stack:
                 # It is queued behind the callback that is waiting, so it has to go first.
                 thread.stack.append(entry)
                 drain(thread, len(thread.stack) - 1)
-    if thread.depth and not future._state:
+    if thread.depth and not future.status:
         drain(thread, thread.floor)
-    if not future._state:
+    if not future.status:
         expedite(future)
 
 

@@ -23,7 +23,7 @@ class _Collector(Future[Any]):
     """Listens to all of its members, and leaves them all as soon as it has an outcome."""
 
     __slots__ = ("_members",)
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(self, members: list[Future[Any]]) -> None:
         super().__init__()
@@ -31,93 +31,91 @@ class _Collector(Future[Any]):
 
     def _listen(self, members: Iterable[Future[Any]]) -> Future[Any]:
         for member in members:
-            member._subscribe(self)
-            if self._state:
-                member._listeners.pop(self, None)  # The others were left by whoever settled us.
+            member.subscribe(self)
+            if self.status:
+                member.listeners.pop(self, None)  # The others were left by whoever settled us.
                 break
         return self
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        if not self._take_outcome(source):
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if not self.settle_as(source):
             return None
-        self._stop()
+        self.on_abandon()
         return self
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         members, self._members = self._members, []
         for member in members:
-            member._listeners.pop(self, None)
+            member.listeners.pop(self, None)
 
 
 class _Any(_Collector):
     __slots__ = ()
 
-    def _candidates(self) -> Iterable[Future[Any]]:
+    def candidates(self) -> Iterable[Future[Any]]:
         return self._members
 
 
 class _All(_Collector, Tally):
-    """Whoever finds no member left finishes it. Several may, and `_settle` picks one of them."""
+    """Whoever finds no member left finishes it. Several may, and `settle` picks one of them."""
 
     __slots__ = ("_form", "_left")
 
     def __init__(self, members: list[Future[Any]], form: Literal["futures", "values", "outcomes"]):
         super().__init__(members)
         self._form = form
-        self._left = {member: None for member in members if member._state != SUCCEEDED}
+        self._left = {member: None for member in members if member.status != SUCCEEDED}
         if pending := list(self._left):
             self._listen(pending)
             if form != "outcomes" and len(pending) < len(members):
                 for member in members:
-                    if member._fence is not None:
-                        self._depend_on(member._fence)
+                    if member.fence is not None:
+                        self.depend_on(member.fence)
         else:
             self._finish()
 
     def _tick_off(self, source: Future[Any]) -> bool:
-        if source._state != SUCCEEDED or source._fence is not None:
+        if source.status != SUCCEEDED or source.fence is not None:
             return False
         self._left.pop(source, None)
         if not self._left:
             return False
-        source._listeners.pop(self, None)
+        source.listeners.pop(self, None)
         return True
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        if source._state != SUCCEEDED and self._form != "outcomes":
-            return super()._fire(source, thread)
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if source.status != SUCCEEDED and self._form != "outcomes":
+            return super().on_done(source, thread)
         self._left.pop(source, None)
         if not self._left:
             return self if self._finish() else None
-        if source._fence is not None and self._form != "outcomes":
-            self._depend_on(source._fence)
+        if source.fence is not None and self._form != "outcomes":
+            self.depend_on(source.fence)
         return None
 
     def _finish(self) -> bool:
         members = self._members
-        if self._state:  # Only then are they let go, so what was read above is whole.
+        if self.status:  # Only then are they let go, so what was read above is whole.
             return False
         try:
             settled = self._succeed_with(members)
         except Exception as error:  # Its device has failed.
-            settled = self._fail(error)
+            settled = self.settle_error(error)
         self._members = []
         return settled
 
     def _succeed_with(self, members: list[Future[Any]]) -> bool:
         value: list[Any] = members
         if self._form != "futures":
-            value = [m._value if m._state == SUCCEEDED else m._value.read() for m in members]
-        fence = merge_fences(
-            [member._all_work() for member in members if member._fence is not None]
-        )
-        return self._settle(SUCCEEDED, value, fence)
+            value = [m.outcome if m.status == SUCCEEDED else m.outcome.read() for m in members]
+        fence = merge_fences([member.all_work() for member in members if member.fence is not None])
+        return self.settle(SUCCEEDED, value, fence)
 
-    def _stop(self) -> None:
-        super()._stop()
+    def on_abandon(self) -> None:
+        super().on_abandon()
         self._left = {}
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return self._members
 
 
@@ -127,45 +125,45 @@ class _Outcomes(_All):
     __slots__ = ("_on_device", "_passed")
 
     def _succeed_with(self, members: list[Future[Any]]) -> bool:
-        self._on_device = {n: m for n, m in enumerate(members) if m._fence is not None}
-        fences = [member._fence for member in self._on_device.values()]
+        self._on_device = {n: m for n, m in enumerate(members) if m.fence is not None}
+        fences = [member.fence for member in self._on_device.values()]
         self._passed = _All([*map(completion_of, fences)], "outcomes") if fences else ready([])
         settled = super()._succeed_with(members)
         if settled:
             self._note_faults()
-            self._depend_on(self._fence)
+            self.depend_on(self.fence)
         return settled
 
-    def _device_failed(self, error: BaseException) -> None:
+    def on_device_failed(self, error: BaseException) -> None:
         self._note_faults()
 
     def _note_faults(self) -> None:
         members = self._on_device
-        faults = {n: error for n, m in members.items() if (error := _fault_of(m._fence))}
+        faults = {n: error for n, m in members.items() if (error := _fault_of(m.fence))}
         for position, error in faults.items():
-            if members[position]._state == SUCCEEDED:
-                self._value[position] = error
+            if members[position].status == SUCCEEDED:
+                self.outcome[position] = error
         if faults:
             self._on_device = members = {n: m for n, m in members.items() if n not in faults}
-            self._fence = merge_fences([member._all_work() for member in members.values()])
+            self.fence = merge_fences([member.all_work() for member in members.values()])
 
     def _note_reader(self) -> None:
         self._note_faults()
         for member in self._on_device.values():
-            if member._has_failed():  # Its code may have gone on since the list was made.
+            if member.has_failed():  # Its code may have gone on since the list was made.
                 member._follow_failed_work()
 
-    def _completion(self) -> Future[Any]:
-        return self._passed if self._state == SUCCEEDED else super()._completion()
+    def device_completion(self) -> Future[Any]:
+        return self._passed if self.status == SUCCEEDED else super().device_completion()
 
     def _order_current_streams(self, fence: Fence) -> None:
-        if self._state == SUCCEEDED:
+        if self.status == SUCCEEDED:
             self._note_reader()
-            fence = self._fence or Fence()
+            fence = self.fence or Fence()
         super()._order_current_streams(fence)
 
     def _finished_value(self) -> Any:
-        if self._state == SUCCEEDED:
+        if self.status == SUCCEEDED:
             self._note_reader()
         try:
             return super()._finished_value()
@@ -196,7 +194,7 @@ def collect_any(futures: Iterable[Future[T]]) -> Future[T]:
     members = _members(futures)
     if not members:
         return ready(None)  # type: ignore[arg-type]
-    finished = [member for member in members if member._state]
+    finished = [member for member in members if member.status]
     return _Any(members)._listen(finished[:1] or members)
 
 
@@ -228,35 +226,35 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
 class _Unseen(Future[None]):
     """It never completes. It leads from a wait for the next member to all that are left."""
 
-    __slots__ = ("_is_expedited", "members")
+    __slots__ = ("is_expedited", "members")
 
     def __init__(self, members: list[Future[Any]]) -> None:
         super().__init__()
-        self._is_expedited = False
+        self.is_expedited = False
         self.members = dict.fromkeys(members)
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         return list(self.members)
 
 
 class _Arrivals:
     """The reader renews `news` and then looks at `done`. Members do the reverse."""
 
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(self, members: list[Future[Any]]) -> None:
         self.unseen = _Unseen(members)
         self.done: deque[Future[Any]] = deque()
         self.news = News(self.unseen)
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self.done.append(source)
         news = self.news
-        if not news._state:
-            news._settle(SUCCEEDED, None, None)
+        if not news.status:
+            news.settle(SUCCEEDED, None, None)
         return news
 
 
@@ -266,12 +264,12 @@ class AsCompleted(Generic[T]):
         self._unseen = self._arrivals.unseen.members
         self._deadline = Deadline(timeout)
         for member in list(self._unseen):
-            member._subscribe(self._arrivals)
+            member.subscribe(self._arrivals)
 
     def _take(self) -> Future[T] | None:
         """A member that has finished. If there is none, the arrivals' `news` tells of the next."""
         arrivals = self._arrivals
-        if arrivals.news._state:
+        if arrivals.news.status:
             arrivals.news = News(arrivals.unseen)
         while arrivals.done:
             member = arrivals.done.popleft()
@@ -308,7 +306,7 @@ class AsCompleted(Generic[T]):
 
     def __del__(self) -> None:
         for member in getattr(self, "_unseen", ()):  # Ctrl-C may have cut the constructor short.
-            member._listeners.pop(self._arrivals, None)
+            member.listeners.pop(self._arrivals, None)
 
 
 def as_completed(futures: Iterable[Future[T]], timeout: float | None = None) -> AsCompleted[T]:

@@ -35,23 +35,23 @@ after_fork(_live.clear)
 class Ending(Future[None]):
     """Completes once a coroutine has really ended, which after a cancel is later."""
 
-    __slots__ = ("_is_expedited", "coroutine", "waiters")
+    __slots__ = ("coroutine", "is_expedited", "waiters")
 
     def __init__(self, coroutine: CoroutineFuture) -> None:
         super().__init__([])
-        self._is_expedited = False
+        self.is_expedited = False
         self.coroutine: CoroutineFuture | None = coroutine
         self.waiters: dict[Waiter, None] = {}
 
-    def _come(self) -> None:
+    def signal(self) -> None:
         self.coroutine = None
         _live.pop(self, None)
         self.try_set_result(None)
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
 
-    def _waiters(self) -> Iterable[Waiter]:
+    def current_waits(self) -> Iterable[Waiter]:
         return list(self.waiters)
 
     def frames(self) -> list[FrameType]:
@@ -89,17 +89,17 @@ after_fork(_Moves.reset)
 
 
 class CoroutineFuture(Future[Any]):
-    __slots__ = ("_awaitable", "_interrupt", "_lease", "_owner", "_task", "ended", "loop")
+    __slots__ = ("_awaitable", "_lease", "_task", "ended", "interrupt", "loop", "owner")
 
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
         self.loop = loop
         self.ended = Ending(self)
         self._lease: Lease | None = None
-        self._owner = weakref.ref(owner) if owner else None  # The future that its user holds.
+        self.owner = weakref.ref(owner) if owner else None  # The future that its user holds.
         # These three are set on the loop only.
         self._awaitable: object = None
-        self._interrupt: Callable[[], object] | None = None
+        self.interrupt: Callable[[], object] | None = None
         self._task: object = None
 
     def start(self, awaitable: Awaitable[Any], lease: Lease | None, context: Context) -> None:
@@ -111,8 +111,8 @@ class CoroutineFuture(Future[Any]):
         loop, spawn = self.loop, _OnLoop(self).spawn  # From the next line on, it can be moved.
         _unstarted[self] = _Start(awaitable, lease, context.copy())
         call_soon(loop, spawn)
-        if self._state:
-            self._stop()
+        if self.status:
+            self.on_abandon()
 
     def has_started(self) -> bool:
         return self not in _unstarted
@@ -127,37 +127,37 @@ class CoroutineFuture(Future[Any]):
                     start.context.run(home_loop.set, spare)
                     self.start(*start)
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         if start := _unstarted.pop(self, None):  # Its loop may be a long time in getting to it.
             discard(start.awaitable)
-        if self._interrupt is None and self._task is None:
-            self.ended._come()
+        if self.interrupt is None and self._task is None:
+            self.ended.signal()
         else:
-            call_soon(self.loop, lambda: self._interrupt and self._interrupt())
+            call_soon(self.loop, lambda: self.interrupt and self.interrupt())
 
     def give_up(self, reason: BaseException, state: int = FAILED) -> None:
         """For when the coroutine has ended without an outcome, or never will end."""
-        if not self.ended._state:  # Otherwise it has an outcome, which may be withheld.
-            self._abandon(reason, state)
-            self.ended._come()
+        if not self.ended.status:  # Otherwise it has an outcome, which may be withheld.
+            self.abandon(reason, state)
+            self.ended.signal()
 
-    def _queued_so_far(self) -> Fence | None:
+    def queued_so_far(self) -> Fence | None:
         return lease.so_far() if (lease := self._lease) else None
 
-    def _cover(self, work: Fence | None) -> None:
-        super()._cover(work)
-        if self._owner and (owner := self._owner()):
-            owner._cover(work)
+    def cover(self, work: Fence | None) -> None:
+        super().cover(work)
+        if self.owner and (owner := self.owner()):
+            owner.cover(work)
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return (self.ended,)
 
     def check_await(self, future: Future[Any]) -> bool:
         """Refuse a wait for itself. Returns whether it is the coroutine's own task that waits."""
         # A task that the coroutine has spawned shares its context, but may wait for it.
         is_own_task = running_loop() is self.loop and self._task is _current_task(self.loop)
-        if is_own_task and self._owner:
-            owner = self._owner()
+        if is_own_task and self.owner:
+            owner = self.owner()
             if any(link is owner and is_needed for link, is_needed in upstream(future)):
                 raise waiting_for_itself()
         return is_own_task
@@ -180,7 +180,7 @@ def rescue(future: Future[Any], loop: Loop, seconds: float) -> None:
                 stuck.add(link)
                 continue
         has_other_hope |= not awaited
-        is_unknown |= not (awaited or link._has_producer())
+        is_unknown |= not (awaited or link.has_producer())
     # A wait may need a coroutine in a way that cannot be seen. But one that is moved for nothing
     # loses the use of its loop's connections, so that is not done at once.
     for other, start in list(_unstarted.items()) if seconds > _PATIENCE_SECONDS else ():
@@ -228,11 +228,11 @@ class _OnLoop:
         task = future.loop.create_task(run, context=context)
         # asyncio keeps tasks weakly.
         keeper = weakref.ref(keep_while_open(future.loop, self, task))
-        future._interrupt = task.cancel
+        future.interrupt = task.cancel
 
         def ended(task: Any) -> None:
             discard(awaitable)  # It has not begun if the task was cancelled before its first step.
-            future._interrupt = None
+            future.interrupt = None
             future.give_up(FutureCancelled("the coroutine was cancelled"), CANCELLED)
             if timer := keeper():
                 timer.cancel()
@@ -244,7 +244,7 @@ class _OnLoop:
 
         try:
             with anyio.CancelScope() as scope:
-                self.future._interrupt = scope.cancel
+                self.future.interrupt = scope.cancel
                 await _run(self.future, awaitable, lease, anyio.get_cancelled_exc_class())
         finally:
             self.future.give_up(FutureCancelled("the coroutine was cancelled"), CANCELLED)
@@ -271,15 +271,15 @@ async def _run(
     except (cancellation, GeneratorExit):
         raise
     except BaseException as error:
-        future._announce(future._fail_own(error, lease.fence if lease else None))
+        future.announce(future.settle_own_error(error, lease.fence if lease else None))
         if is_ctrl_c(error) and is_asyncio(future.loop):
             raise
     else:
-        future._announce(future._succeed(value, lease.fence if lease else None))
+        future.announce(future.settle_value(value, lease.fence if lease else None))
     finally:
         future._task = future._lease = future._awaitable = None
         if lease:
-            future._cover(lease.fence)
-        if not hasattr(future, "_open"):
-            future.ended._come()
+            future.cover(lease.fence)
+        if not hasattr(future, "unclaimed"):
+            future.ended.signal()
         del future, awaitable, lease

@@ -1,6 +1,6 @@
 """Following a pending future to what it waits for.
 
-Its `_sources` and `_candidates` are fixed when it is made. Deeper links come and go: the waits of
+Its `sources` and `candidates` are fixed when it is made. Deeper links come and go: the waits of
 running code, the items of a pipeline, the work that is ahead in a queue.
 """
 
@@ -23,12 +23,12 @@ MAX_LINKS_SEARCHED = 64
 def upstream(future: Future[Any]) -> Iterator[tuple[Future[Any], bool]]:
     """`future` and the pending ones that it is made of, each with whether it cannot do without."""
     pending, seen = [(future, True)], {future}
-    while pending and not future._state:
+    while pending and not future.status:
         link, is_needed = pending.pop()
         yield link, is_needed
-        for sources, needed in ((link._sources(), is_needed), (link._candidates(), False)):
+        for sources, needed in ((link.sources(), is_needed), (link.candidates(), False)):
             for source in sources:
-                if not source._state and source not in seen:
+                if not source.status and source not in seen:
                     seen.add(source)
                     pending.append((source, needed))
 
@@ -39,8 +39,8 @@ def needs(future: Future[Any], other: Future[Any] | None) -> bool:
     for link in found:
         if link is other:
             return True
-        for source in islice(link._sources(), MAX_LINKS_SEARCHED + 1 - len(found)):
-            if not source._state:
+        for source in islice(link.sources(), MAX_LINKS_SEARCHED + 1 - len(found)):
+            if not source.status:
                 found.append(source)
     return False
 
@@ -51,22 +51,22 @@ def waiting_for_itself() -> RuntimeError:
 
 def awaited_by(link: Future[Any]) -> list[Future[Any]]:
     """The pending futures that `link` waits for just now, by links of every kind."""
-    awaited = [*link._sources(), *link._candidates(), *link._awaited()]
-    awaited += [waiter.future for waiter in link._waiters()]
-    return [future for future in awaited if not future._state]
+    awaited = [*link.sources(), *link.candidates(), *link.awaited()]
+    awaited += [waiter.future for waiter in link.current_waits()]
+    return [future for future in awaited if not future.status]
 
 
 def until_wound_up(work: Future[Any] | None) -> list[Future[Any]]:
     """What a wait for the end of `work` leads to. Its code may run on after a cancel."""
     if work is None:
         return []
-    return awaited_by(work) if work._state else [work]
+    return awaited_by(work) if work.status else [work]
 
 
 def wait_graph(futures: Iterable[Future[Any]]) -> Graph:
     """`awaited_by` for those of `futures` that are pending, and for all that they lead to."""
     graph: Graph = {}
-    unvisited = [future for future in futures if not future._state]
+    unvisited = [future for future in futures if not future.status]
     while unvisited:
         if (link := unvisited.pop()) not in graph:
             graph[link] = awaited_by(link)
@@ -108,8 +108,8 @@ def expedite(future: Future[Any]) -> None:
     unvisited, seen = [future], {future}
     while unvisited:
         link = unvisited.pop()
-        was_expedited = link._is_expedited
-        link._expedite()  # Before its links are read. It adds a link, and then reads the mark.
+        was_expedited = link.is_expedited
+        link.on_expedite()  # Before its links are read. It adds a link, and then reads the mark.
         for source in () if was_expedited else awaited_by(link):
             if source not in seen:
                 seen.add(source)

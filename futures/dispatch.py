@@ -26,9 +26,9 @@ class Listener(Protocol):
     """
 
     # A waiter only wakes somebody, and goes ahead of callbacks, which may be slow.
-    _is_waiter: bool
+    is_waiter: bool
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         """Hear that `source` is done. Return a future settled as a result, for the loop to run."""
 
 
@@ -36,23 +36,23 @@ class Waiter:
     """The listener of running code that has blocked on `future`, or awaits it."""
 
     __slots__ = ("future", "is_endless", "refusal")
-    _is_waiter = True
+    is_waiter = True
 
     future: Future[Any]
     is_endless: bool  # As far as can be seen, its work goes on only once the future is done.
     refusal: Exception | None
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         raise NotImplementedError
 
     def refuse(self, error: Exception) -> None:
         """Have the wait raise `error`. The future is left as it is."""
         self.refusal = error
-        if self.future._listeners.pop(self, False):
-            self._fire(self.future, local.thread)
+        if self.future.listeners.pop(self, False):
+            self.on_done(self.future, local.thread)
 
     def raise_if_refused(self) -> None:
-        if self.refusal is not None and not self.future._state:
+        if self.refusal is not None and not self.future.status:
             try:
                 raise self.refusal
             finally:
@@ -136,35 +136,35 @@ def stop_requested() -> bool:
     That is so once it has been cancelled, its run has failed, or the interpreter is exiting.
     """
     work = local.thread.work or coroutine_work.get()
-    return work is not None and (work._has_failed() or Process.is_exiting)
+    return work is not None and (work.has_failed() or Process.is_exiting)
 
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
-    listeners = future._listeners
+    listeners = future.listeners
     callbacks = []
     for listener in list(listeners):
-        if not listener._is_waiter:
+        if not listener.is_waiter:
             callbacks.append((listener, future))
             continue
         try:
             if listeners.pop(listener, False):
-                listener._fire(future, thread)
+                listener.on_done(future, thread)
         except INTERRUPTS:
-            listener._fire(future, thread)
+            listener.on_done(future, thread)
             raise
     thread.stack += reversed(callbacks)
 
 
 def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     """Run the listeners of `future`, which is done, or `only` one that has just been added."""
-    listeners = [*future._listeners] if only is None else [only]
+    listeners = [*future.listeners] if only is None else [only]
     is_alone = len(listeners) == 1
     if is_alone and isinstance(listeners[0], Tally) and listeners[0]._tick_off(future):
         return
     thread = local.thread
     stack = thread.stack
     base = len(stack) if thread.depth else 0
-    if is_alone and (only is not None or not listeners[0]._is_waiter):
+    if is_alone and (only is not None or not listeners[0].is_waiter):
         stack.append((listeners[0], future))
     else:
         _schedule(future, thread)
@@ -194,16 +194,16 @@ def drain(thread: ThreadState, base: int) -> None:
                     # Whoever removes the entry owns the call: the completer, a late registrant,
                     # or nobody, if it was detached.
                     while True:
-                        if not source._listeners.pop(listener, False):
+                        if not source.listeners.pop(listener, False):
                             break
                         thread.floor = len(stack)
-                        source = listener._fire(source, thread)
+                        source = listener.on_done(source, thread)
                         if source is None:
                             break
-                        if not source._listeners:
+                        if not source.listeners:
                             break
                         try:
-                            (listener,) = source._listeners  # A plain chain needs no stack.
+                            (listener,) = source.listeners  # A plain chain needs no stack.
                         except (ValueError, RuntimeError):  # Several, or they have just changed.
                             _schedule(source, thread)
                             break
@@ -224,10 +224,10 @@ def drain(thread: ThreadState, base: int) -> None:
 
 def _recover(listener: Any, source: Future[Any], error: BaseException, thread: ThreadState) -> None:
     """After Ctrl-C between two steps of `drain`, see that all other listeners still hear."""
-    if listener not in source._listeners:  # Its call was claimed, and may have been cut short.
-        if hasattr(listener, "_end"):
-            listener._end(error)
+    if listener not in source.listeners:  # Its call was claimed, and may have been cut short.
+        if hasattr(listener, "preempt"):
+            listener.preempt(error)
             _schedule(listener, thread)
-        elif (settled := listener._fire(source, thread)) is not None:
+        elif (settled := listener.on_done(source, thread)) is not None:
             _schedule(settled, thread)
     _schedule(source, thread)

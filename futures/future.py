@@ -1,8 +1,8 @@
 """The future itself.
 
 It takes no lock, so it can be completed from a finalizer or a signal handler, and busy threads
-never queue up on it. Two atomic steps do the work instead. Whoever deletes the `_open` slot is
-the one completer. Whoever pops an entry from `_listeners` is the one to call it; a registrant
+never queue up on it. Two atomic steps do the work instead. Whoever deletes the `unclaimed` slot is
+the one completer. Whoever pops an entry from `listeners` is the one to call it; a registrant
 adds its entry first and looks at the state second, and the completer does the reverse, so at
 least one of them sees the other.
 """
@@ -68,33 +68,33 @@ class Future(Opaque, Generic[T]):
     """
 
     __slots__ = (
-        *(claim_slot("_open") or ["__dict__"]),
+        *(claim_slot("unclaimed") or ["__dict__"]),
         "__weakref__",
-        "_bound",
-        "_fence",
+        "device_bound",
+        "fence",
         *claim_slot("_is_withheld"),  # Set while its value has come, but may not be seen yet.
-        "_listeners",
-        "_state",
-        "_value",
+        "listeners",
+        "status",
+        "outcome",
     )
 
-    _value: Any  # The value, or a Failure.
-    _is_unchecked = False  # Whether it may succeed before its device's checks are known.
-    _is_foreign = False  # Whether another library is to complete it.
-    _is_in_line = False  # Whether it completes when earlier work has had its turn.
+    outcome: Any  # The value, or a Failure.
+    is_unchecked = False  # Whether it may succeed before its device's checks are known.
+    is_foreign = False  # Whether another library is to complete it.
+    is_in_line = False  # Whether it completes when earlier work has had its turn.
     # These two are slots in the subclasses that have a use for them.
-    _is_expedited = False
-    _runner: ThreadState | None = None  # The thread that is running its function.
+    is_expedited = False
+    runner: ThreadState | None = None  # The thread that is running its function.
 
     def __init__(self, devices: Iterable[DeviceLike] | None = None) -> None:
-        self._open = True
-        self._state = PENDING
-        self._listeners: dict[Listener, Literal[True]] = {}
-        self._fence: Fence | None = None
-        self._bound: Bound = None
+        self.unclaimed = True
+        self.status = PENDING
+        self.listeners: dict[Listener, Literal[True]] = {}
+        self.fence: Fence | None = None
+        self.device_bound: Bound = None
         if devices is not None:
-            self._bound = parse_bound(devices)
-            for device in self._bound:
+            self.device_bound = parse_bound(devices)
+            for device in self.device_bound:
                 faults.watch(device, self)
 
     # Completing
@@ -108,23 +108,23 @@ class Future(Opaque, Generic[T]):
         """
         try:
             if own_streams or "cupy" in modules or (unwatched and "torch" in modules):
-                settled = self._succeed(result, None, arrays)
-            else:  # What `_succeed` comes to without devices, less a call.
-                settled = self._settle(SUCCEEDED, result, None)
+                settled = self.settle_value(result, None, arrays)
+            else:  # What `settle_value` comes to without devices, less a call.
+                settled = self.settle(SUCCEEDED, result, None)
             if not settled:
                 self._refuse()
-            elif self._listeners and self._state:
+            elif self.listeners and self.status:
                 dispatch(self)
         except INTERRUPTS:  # It may have come between settling and telling.
-            self._announce(True)
+            self.announce(True)
             raise
 
     def try_set_result(self, result: T, arrays: Iterable[object] | None = None) -> bool:
         """Like `set_result`, but return False if the future is complete already."""
         try:
-            return self._announce(self._succeed(result, None, arrays))
+            return self.announce(self.settle_value(result, None, arrays))
         except INTERRUPTS:
-            self._announce(True)
+            self.announce(True)
             raise
 
     def set_exception(self, result: BaseException) -> None:
@@ -137,9 +137,9 @@ class Future(Opaque, Generic[T]):
         if not isinstance(result, BaseException):
             raise TypeError(f"expected an exception instance, got {result!r}")
         try:
-            return self._announce(self._fail(result))
+            return self.announce(self.settle_error(result))
         except INTERRUPTS:
-            self._announce(True)
+            self.announce(True)
             raise
 
     def cancel(self) -> bool:
@@ -147,98 +147,98 @@ class Future(Opaque, Generic[T]):
 
         Its parents and inputs keep running. Returns False if it was complete already.
         """
-        if self._state:
+        if self.status:
             return False
-        return self._abandon(FutureCancelled("the future was cancelled"), CANCELLED)
+        return self.abandon(FutureCancelled("the future was cancelled"), CANCELLED)
 
-    def _abandon(self, reason: BaseException, state: int = FAILED) -> bool:
+    def abandon(self, reason: BaseException, state: int = FAILED) -> bool:
         try:
-            return self._announce(self._end(reason, state))
+            return self.announce(self.preempt(reason, state))
         except INTERRUPTS:
-            if self._state == state:
-                self._stop()
-            self._announce(True)
+            if self.status == state:
+                self.on_abandon()
+            self.announce(True)
             raise
 
-    def _end(self, reason: BaseException, state: int = FAILED) -> bool:
+    def preempt(self, reason: BaseException, state: int = FAILED) -> bool:
         """Settle the future from outside. That was asked for, so it is no error to go unread."""
         failure = Failure(reason)
         failure.silence()
         return self._cut_short(state, failure)
 
-    def _device_failed(self, error: BaseException) -> Callable[[], object] | None:
-        if self._state or not self._cut_short(FAILED, failure_of_device(error)):
+    def on_device_failed(self, error: BaseException) -> Callable[[], object] | None:
+        if self.status or not self._cut_short(FAILED, failure_of_device(error)):
             return None
-        return partial(self._announce, True)
+        return partial(self.announce, True)
 
     def _cut_short(self, state: int, failure: Failure) -> bool:
-        if not self._settle(state, failure, self._queued_so_far()):
-            fence = self._fence
-            if self._state or not self._publish(state, failure, fence and fence.order_only()):
+        if not self.settle(state, failure, self.queued_so_far()):
+            fence = self.fence
+            if self.status or not self.settle_withheld(
+                state, failure, fence and fence.order_only()
+            ):
                 return False
-        self._stop()
+        self.on_abandon()
         return True
 
-    def _queued_so_far(self) -> Fence | None:
+    def queued_so_far(self) -> Fence | None:
         """For the reader of work that ends early, who may go on to change its inputs."""
         return None
 
-    def _cover(self, work: Fence | None) -> None:
+    def cover(self, work: Fence | None) -> None:
         """Its code has ended. If a cancel or a fault came first, readers now follow `work` too."""
-        if work and work.events and self._has_failed() and work is not self._fence:
-            self._value.later_work = merge_fences([self._value.later_work, work.order_only()])
+        if work and work.events and self.has_failed() and work is not self.fence:
+            self.outcome.later_work = merge_fences([self.outcome.later_work, work.order_only()])
 
-    def _all_work(self) -> Fence | None:
+    def all_work(self) -> Fence | None:
         """Its fence, and what its code went on to queue after a cancel or a fault."""
         return (
-            merge_fences([self._fence, self._value.later_work])
-            if self._has_failed()
-            else self._fence
+            merge_fences([self.fence, self.outcome.later_work]) if self.has_failed() else self.fence
         )
 
-    def _depend_on(self, fence: Fence | None) -> None:
+    def depend_on(self, fence: Fence | None) -> None:
         """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
         for device in fence.homes() if fence else ():
             faults.watch(device, self)
         for event in fence.events if fence else ():
-            if not event._fired:
-                faults.watch(event._source.device, self, until=event)
+            if not event.fired:
+                faults.watch(event.source.device, self, until=event)
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         """Give up the work behind a future that has been ended from outside. It may be repeated."""
 
-    def _settle(self, state: int, value: Any, fence: Fence | None) -> bool:
+    def settle(self, state: int, value: Any, fence: Fence | None) -> bool:
         """Take the outcome, unless there is one. The caller then sees to the listeners."""
         try:
-            del self._open
+            del self.unclaimed
         except AttributeError:
             # Without a GIL the winner may still be between its claim and its last store.
-            while not self._state and not hasattr(self, "_is_withheld"):
+            while not self.status and not hasattr(self, "_is_withheld"):
                 time.sleep(0)
             return False
-        self._value = value
-        self._fence = fence
-        self._state = state
+        self.outcome = value
+        self.fence = fence
+        self.status = state
         return True
 
-    def _succeed(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
+    def settle_value(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
         if unwatched and "torch" in modules:
             watch_for_cuda()
         if not own_streams and "cupy" not in modules:
-            return self._settle(SUCCEEDED, value, None)
+            return self.settle(SUCCEEDED, value, None)
         try:
-            fence, unfinished = fence_of(value, arrays, self._bound, after)
-            if fence and fence.checks and not self._is_unchecked:
+            fence, unfinished = fence_of(value, arrays, self.device_bound, after)
+            if fence and fence.checks and not self.is_unchecked:
                 unfinished, fence = (
                     merge_fences([fence.verdict(), unfinished]),
                     fence.but(checks=()),
                 )
-            has_passed = not unfinished or all(event._poll() for event in unfinished.events)
+            has_passed = not unfinished or all(event.poll() for event in unfinished.events)
         except Exception as error:
-            return self._fail(error, after and after.order_only())
+            return self.settle_error(error, after and after.order_only())
         if unfinished is None:
-            return self._settle(SUCCEEDED, value, fence)
-        if not self._settle(PENDING, value, fence):
+            return self.settle(SUCCEEDED, value, fence)
+        if not self.settle(PENDING, value, fence):
             return False
         self._is_withheld = True
         if has_passed:
@@ -247,7 +247,7 @@ class Future(Opaque, Generic[T]):
             workers = local.thread.workers
 
             def release(error: BaseException | None) -> None:
-                self._announce(self._end_withholding(error))
+                self.announce(self._end_withholding(error))
 
             counted = workers.counted(release) if workers else release
             unfinished.notify(lambda error: spawn_or_call(partial(counted, error)))
@@ -255,92 +255,92 @@ class Future(Opaque, Generic[T]):
 
     def _end_withholding(self, error: BaseException | None) -> bool:
         """The host memory of a withheld value has been written, and its checks are known."""
-        fence = self._fence
+        fence = self.fence
         if error is None:
-            return self._publish(SUCCEEDED, self._value, fence)
+            return self.settle_withheld(SUCCEEDED, self.outcome, fence)
         failure = failure_of_device(error)  # After a cancel it logs itself.
-        return self._publish(FAILED, failure, fence and fence.order_only())
+        return self.settle_withheld(FAILED, failure, fence and fence.order_only())
 
-    def _publish(self, state: int, value: Any, fence: Fence | None) -> bool:
-        """`_settle` for one whose value has been withheld."""
+    def settle_withheld(self, state: int, value: Any, fence: Fence | None) -> bool:
+        """`settle` for one whose value has been withheld."""
         try:
             del self._is_withheld
         except AttributeError:
             return False
-        self._value = value
-        self._fence = fence
-        self._state = state
+        self.outcome = value
+        self.fence = fence
+        self.status = state
         return True
 
-    def _fail(self, error: BaseException, queued: Fence | None = None) -> bool:
+    def settle_error(self, error: BaseException, queued: Fence | None = None) -> bool:
         failure = Failure(error)
-        settled = self._settle(FAILED, failure, queued)
+        settled = self.settle(FAILED, failure, queued)
         if not settled:
             failure.silence()
         return settled
 
-    def _fail_own(self, error: BaseException, queued: Fence | None = None) -> bool:
+    def settle_own_error(self, error: BaseException, queued: Fence | None = None) -> bool:
         """Fail with what its own code has raised. After a cancel that is logged instead."""
-        if self._fail(error, queued):
+        if self.settle_error(error, queued):
             return True
-        if self._has_failed() and not self._value.holds(error):
+        if self.has_failed() and not self.outcome.holds(error):
             Failure(error)  # Nobody can read it, so it logs itself.
         return False
 
-    def _take_outcome(self, source: Future[Any], after: Fence | None = None) -> bool:
+    def settle_as(self, source: Future[Any], after: Fence | None = None) -> bool:
         fence = (
-            source._fence if after is None else merge_fences([source._fence, after.but(checks=())])
+            source.fence if after is None else merge_fences([source.fence, after.but(checks=())])
         )
-        return self._settle(min(source._state, FAILED), source._value, fence)
+        return self.settle(min(source.status, FAILED), source.outcome, fence)
 
-    def _announce(self, settled: bool) -> bool:
-        if settled and self._listeners and self._state:
+    def announce(self, settled: bool) -> bool:
+        if settled and self.listeners and self.status:
             dispatch(self)
         return settled
 
-    def _come(self) -> None:
+    def signal(self) -> None:
         """Succeed, as a future that only tells of a moment does. It may be repeated."""
-        self._settle(SUCCEEDED, None, None)
-        self._announce(True)
+        self.settle(SUCCEEDED, None, None)
+        self.announce(True)
 
     def _refuse(self) -> None:
-        if self._state != CANCELLED:
+        if self.status != CANCELLED:
             raise InvalidStateError("a future can only be marked completed once")
 
     # Reading
 
     def done(self) -> bool:
         """Whether it has a value or an error. On a device, done means that the work is queued."""
-        return self._state != PENDING
+        return self.status != PENDING
 
     def cancelled(self) -> bool:
         """Whether it was cancelled itself. The child of a cancelled future has merely failed."""
-        return self._state == CANCELLED
+        return self.status == CANCELLED
 
-    def _has_failed(self) -> bool:
-        return self._state > SUCCEEDED
+    def has_failed(self) -> bool:
+        return self.status > SUCCEEDED
 
     def exception(self) -> BaseException | None:
         """The error, or None after success. Raises `InvalidStateError` while pending.
 
         Your current streams are ordered after the kernels that the failed work had queued.
         """
-        if not self._state:
+        if not self.status:
             raise InvalidStateError("the future is still pending, so it has no exception yet")
-        if self._state == SUCCEEDED:
+        if self.status == SUCCEEDED:
             return None
         self._follow_failed_work()
-        return self._value.read()  # type: ignore[no-any-return]
+        return self.outcome.read()  # type: ignore[no-any-return]
 
     def value(self) -> T:
         """Return the value or raise the error, without blocking. A value orders no stream."""
-        if self._state == SUCCEEDED:
-            return self._value  # type: ignore[no-any-return]
-        if not self._state:
+        if self.status == SUCCEEDED:
+            return self.outcome  # type: ignore[no-any-return]
+        if not self.status:
             raise InvalidStateError("the future is still pending: wait() for it, or await it")
         self._follow_failed_work()
         try:
-            self._value.throw()
+            self.outcome.throw()
         finally:
             del self  # Otherwise future, error, traceback and this frame would form a cycle.
         raise AssertionError("unreachable")
@@ -350,12 +350,12 @@ class Future(Opaque, Generic[T]):
 
         The host does not wait for the device. On `TimeoutError` the future is unharmed.
         """
-        if not self._state:
+        if not self.status:
             block(self, timeout, "await future")
-        if self._state == SUCCEEDED:
-            if self._fence is not None:
-                self._order_current_streams(self._fence)
-            return self._value  # type: ignore[no-any-return]
+        if self.status == SUCCEEDED:
+            if self.fence is not None:
+                self._order_current_streams(self.fence)
+            return self.outcome  # type: ignore[no-any-return]
         try:
             return self.value()
         finally:
@@ -363,19 +363,19 @@ class Future(Opaque, Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the device work has finished too, so the value is safe on any stream."""
-        if self._state == SUCCEEDED and self._fence is None:
-            return self._value  # type: ignore[no-any-return]
+        if self.status == SUCCEEDED and self.fence is None:
+            return self.outcome  # type: ignore[no-any-return]
         try:
-            return self._result(timeout, "await future")
+            return self.blocking_result(timeout, "await future")
         finally:
             del self
 
-    def _result(self, timeout: float | None, async_form: str) -> T:
+    def blocking_result(self, timeout: float | None, async_form: str) -> T:
         try:
             deadline = Deadline(timeout)
-            if not self._state:
+            if not self.status:
                 block(self, timeout, async_form)
-            if self._fence is not None and not (completion := self._completion())._state:
+            if self.fence is not None and not (completion := self.device_completion()).status:
                 block(completion, deadline.remaining(), async_form)
             return self._finished_value()
         finally:
@@ -384,20 +384,20 @@ class Future(Opaque, Generic[T]):
     def __await__(self) -> Generator[Any, Any, T]:
         """`result()` for asyncio, uvloop and trio. Cancelling the waiter leaves the future be."""
         try:
-            if not self._state:
+            if not self.status:
                 yield from until_done(self)
-            if self._fence is not None and not (completion := self._completion())._state:
+            if self.fence is not None and not (completion := self.device_completion()).status:
                 yield from until_done(completion)
             return self._finished_value()
         finally:
             del self
 
-    def _completion(self) -> Future[None]:
+    def device_completion(self) -> Future[None]:
         """A future for the end of this done future's device work. Only waiters may listen."""
-        return completion_of(self._fence if self._state == SUCCEEDED else None)
+        return completion_of(self.fence if self.status == SUCCEEDED else None)
 
     def _follow_failed_work(self) -> None:
-        if fence := self._all_work():
+        if fence := self.all_work():
             self._order_current_streams(fence)
 
     def _order_current_streams(self, fence: Fence) -> None:
@@ -406,16 +406,16 @@ class Future(Opaque, Generic[T]):
             fence.order_current_streams()
             fence.raise_if_faulted()
         except Exception:
-            if self._state == SUCCEEDED:  # Otherwise the device has failed, which is no news.
+            if self.status == SUCCEEDED:  # Otherwise the device has failed, which is no news.
                 raise
 
     def _finished_value(self) -> T:
         try:
-            if self._fence is not None and self._state == SUCCEEDED:
-                self._completion().value()
-                self._fence.accept_finished()
-            elif self._fence is not None and self._fence.has_passed():
-                self._fence.accept_finished()  # Otherwise only the current streams are ordered.
+            if self.fence is not None and self.status == SUCCEEDED:
+                self.device_completion().value()
+                self.fence.accept_finished()
+            elif self.fence is not None and self.fence.has_passed():
+                self.fence.accept_finished()  # Otherwise only the current streams are ordered.
             return self.value()
         finally:
             del self
@@ -432,14 +432,14 @@ class Future(Opaque, Generic[T]):
         callback's current streams are ordered after them.
         """
         if executor is not None:
-            return self._subscribe(links.ThenOn(self, callback, executor))
+            return self.subscribe(links.ThenOn(self, callback, executor))
         # Its constructor, written out because calls would be a fifth of the cost of a link.
         child: links.Then[U] = _new(links.Then)
-        child._open = True
-        child._state = PENDING
-        child._listeners = {}
-        child._fence = child._runner = child._origin = None
-        child._bound = self._bound
+        child.unclaimed = True
+        child.status = PENDING
+        child.listeners = {}
+        child.fence = child.runner = child._origin = None
+        child.device_bound = self.device_bound
         child._callback = callback
         child._parent = ref(self)
         try:
@@ -449,10 +449,10 @@ class Future(Opaque, Generic[T]):
         except (AttributeError, KeyError):  # Another thread is still importing it.
             is_on_loop = False
         child._context = inherited_context() if is_on_loop else copy_context()
-        if (own_streams or "cupy" in modules) and self._bound != ():
+        if (own_streams or "cupy" in modules) and self.device_bound != ():
             child._origin = origin_here(callback)
-        self._listeners[child] = True  # From here on it is `_subscribe`, less a call.
-        if not self._state:
+        self.listeners[child] = True  # From here on it is `subscribe`, less a call.
+        if not self.status:
             return child
         try:
             dispatch(self, child)
@@ -472,27 +472,27 @@ class Future(Opaque, Generic[T]):
         A coroutine function runs on the event loop that is calling `then_async`. A task or a
         callback has the loop of whoever submitted or registered it.
         """
-        return self._subscribe(links.ThenAsync(self, callback, callers_loop()))
+        return self.subscribe(links.ThenAsync(self, callback, callers_loop()))
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Call `callback(self)` when and where `then` would. An error in it is only logged."""
         listener = links.done_callback(callback, inherited_context())
         if isinstance(listener, links.LoopCallback):
-            self._subscribe(listener)  # It is a waiter, so it starts a Lazy.
+            self.subscribe(listener)  # It is a waiter, so it starts a Lazy.
         else:
-            Future._subscribe(self, listener)
+            Future.subscribe(self, listener)
 
     def remove_done_callback(self, callback: Callable[[Future[T]], object]) -> int:
         """Withdraw a callback that has not started. Returns how many times it had been added."""
         return sum(
-            self._listeners.pop(listener, False)
-            for listener in list(self._listeners)
+            self.listeners.pop(listener, False)
+            for listener in list(self.listeners)
             if isinstance(listener, links.DoneCallback) and listener.callback == callback
         )
 
-    def _subscribe(self, listener: L) -> L:
-        self._listeners[listener] = True
-        if not self._state:
+    def subscribe(self, listener: L) -> L:
+        self.listeners[listener] = True
+        if not self.status:
             return listener
         try:
             dispatch(self, listener)
@@ -500,42 +500,42 @@ class Future(Opaque, Generic[T]):
         finally:
             del listener  # Its callback's traceback may keep this frame.
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         """The futures that this one cannot succeed without."""
         return ()
 
-    def _candidates(self) -> Iterable[Future[Any]]:
+    def candidates(self) -> Iterable[Future[Any]]:
         """Futures of which any one would complete it."""
         return ()
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         """Other futures that it waits for just now, and may yet do without."""
         return ()
 
-    def _threads(self) -> Iterable[ThreadState]:
+    def running_threads(self) -> Iterable[ThreadState]:
         """Those that are running its code."""
-        return filter(None, [self._runner])
+        return filter(None, [self.runner])
 
-    def _function(self) -> object:
+    def running_function(self) -> object:
         """What those threads were given to call, where that is known."""
         return None
 
-    def _waiters(self) -> Iterable[Waiter]:
+    def current_waits(self) -> Iterable[Waiter]:
         """The waits that its running code is in."""
-        return [waiter for thread in self._threads() for waiter in list(thread.waiters)]
+        return [waiter for thread in self.running_threads() for waiter in list(thread.waiters)]
 
-    def _for_device_run(self) -> Future[Any]:
+    def for_device_run(self) -> Future[Any]:
         """What a run on a device may take in its place, so as to queue its kernels sooner."""
         return self
 
-    def _has_producer(self) -> bool:
+    def has_producer(self) -> bool:
         """Whether something is known to be working on it. A user's own may never complete."""
         return type(self) is not Future and type(self).__module__.startswith("anabranch.")
 
-    def _expedite(self) -> None:
+    def on_expedite(self) -> None:
         """Hear that a worker is about to block on this future."""
 
-    def _break_if_orphaned(self) -> None:
+    def break_if_orphaned(self) -> None:
         """Fail, now or later, if what was to complete it has been dropped."""
 
     # Other kinds of future
@@ -552,13 +552,13 @@ class Future(Opaque, Generic[T]):
         raise Misuse("Can not pickle or copy a future: pass its value instead")
 
     def __repr__(self) -> str:
-        return f"<Future {('pending', 'done', 'failed', 'cancelled')[self._state]}>"
+        return f"<Future {('pending', 'done', 'failed', 'cancelled')[self.status]}>"
 
 
 def ready(value: T) -> Future[T]:
     """A future that has succeeded, with no search for arrays."""
     future: Future[T] = Future()
-    future._settle(SUCCEEDED, value, None)
+    future.settle(SUCCEEDED, value, None)
     return future
 
 
@@ -577,7 +577,7 @@ class News(Future[None]):
         super().__init__()
         self._subject = ref(subject)
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         return until_wound_up(self._subject())
 
 
@@ -593,9 +593,9 @@ def completion_of(fence: Fence | None) -> Future[None]:
 
         def device_done(error: BaseException | None) -> None:
             if error is None:
-                completion._announce(completion._settle(SUCCEEDED, None, None))
+                completion.announce(completion.settle(SUCCEEDED, None, None))
             else:
-                completion._abandon(error)
+                completion.abandon(error)
 
         fence.notify(device_done)
         fence.completions.append(completion)

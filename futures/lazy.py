@@ -28,20 +28,20 @@ class Lazy(Future[T]):
     The outcome is kept, an error too.
     """
 
-    __slots__ = ("_lease", "_runner", "_unstarted")
+    __slots__ = ("lease", "runner", "unstarted")
 
     def __init__(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise TypeError(f"Lazy needs a function, got {fn!r}: Lazy.ready() wraps a value")
         super().__init__()
-        self._unstarted = [partial(inherited_context().run, fn, *args, **kwargs)]
-        self._runner: ThreadState | None = None
-        self._lease: Lease | None = None
+        self.unstarted = [partial(inherited_context().run, fn, *args, **kwargs)]
+        self.runner: ThreadState | None = None
+        self.lease: Lease | None = None
         if has_streams():
             inputs = arrays_of((args, kwargs))
             origin = origin_here(fn)
-            self._lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
-            for device in self._lease.devices:
+            self.lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
+            for device in self.lease.devices:
                 faults.watch(device, self)
 
     @staticmethod
@@ -49,65 +49,65 @@ class Lazy(Future[T]):
         """A Lazy that has its value already."""
         lazy: Lazy[T] = Lazy.__new__(Lazy)
         Future.__init__(lazy)
-        lazy._unstarted, lazy._lease, lazy._runner = [], None, None
+        lazy.unstarted, lazy.lease, lazy.runner = [], None, None
         lazy.set_result(value)
         return lazy
 
-    def _start(self) -> None:
+    def run_once(self) -> None:
         lease = None
         try:
             if self._is_put_off():
                 return
             try:
-                call = self._unstarted.pop()  # Atomic: of racing threads, one gets it.
+                call = self.unstarted.pop()  # Atomic: of racing threads, one gets it.
             except IndexError:
                 return
-            if self._state:
+            if self.status:
                 return
-            thread = self._runner = local.thread
+            thread = self.runner = local.thread
             thread.lazies += 1
             try:
-                if lease := self._lease:
+                if lease := self.lease:
                     # Plain code would run after all that its reader did.
                     lease.follow(origin_here())
                 with lease or contextlib.nullcontext():
                     value = call()
             finally:
                 thread.lazies -= 1
-                self._runner = None
-            self._announce(self._succeed(value, self._work_done()))
+                self.runner = None
+            self.announce(self.settle_value(value, self._work_done()))
         except BaseException as error:
             if not is_ctrl_c(error):
-                self._announce(self._fail_own(error, self._work_done()))
+                self.announce(self.settle_own_error(error, self._work_done()))
             else:
-                self._announce(self._fail(error, self._work_done()))
-                if self._state:
+                self.announce(self.settle_error(error, self._work_done()))
+                if self.status:
                     self.exception()
                 raise
         finally:
             if lease:
-                self._cover(lease.fence)
+                self.cover(lease.fence)
             del self  # An error's traceback keeps this frame, and those that called it.
 
     def _is_put_off(self) -> bool:
         """Behind a CPU stream it starts once that has got there, and blocks no event loop."""
-        origin = lease.origin if (lease := self._lease) else None
+        origin = lease.origin if (lease := self.lease) else None
         if unfinished := origin and origin.on_host():
-            unfinished.notify(lambda error: spawn_or_call(self._start))
+            unfinished.notify(lambda error: spawn_or_call(self.run_once))
         return bool(unfinished)
 
     def _work_done(self) -> Fence | None:
-        lease, self._lease = self._lease, None
+        lease, self.lease = self.lease, None
         return lease.fence if lease else None
 
-    def _queued_so_far(self) -> Fence | None:
-        return lease.so_far() if (lease := self._lease) else None
+    def queued_so_far(self) -> Fence | None:
+        return lease.so_far() if (lease := self.lease) else None
 
     def _start_to_wait(self) -> None:
-        if self._runner is local.thread and not self._state:
+        if self.runner is local.thread and not self.status:
             raise RuntimeError("a Lazy cannot wait for its own value: it would hang")
         try:
-            self._start()
+            self.run_once()
         finally:
             del self
 
@@ -136,18 +136,18 @@ class Lazy(Future[T]):
         self, callback: Callable[[Future[T]], U], *, executor: Executor | None = None
     ) -> Future[U]:
         try:
-            self._start()
+            self.run_once()
             return super().then(callback, executor=executor)
         finally:
             del self
 
-    def _subscribe(self, listener: Any) -> Any:
+    def subscribe(self, listener: Any) -> Any:
         try:
-            self._start()
-            return super()._subscribe(listener)
+            self.run_once()
+            return super().subscribe(listener)
         finally:
             del self
 
-    def _stop(self) -> None:
-        self._unstarted.clear()
-        self._lease = None
+    def on_abandon(self) -> None:
+        self.unstarted.clear()
+        self.lease = None

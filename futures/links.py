@@ -34,7 +34,7 @@ T = TypeVar("T")
 def _is_put_off(listener: Any, source: Future[Any], origin: Fence | None) -> bool:
     """Behind a CPU stream, a callback is called again once that has got there."""
     if unfinished := origin and origin.on_host():
-        source._listeners[listener] = True  # It can still be withdrawn.
+        source.listeners[listener] = True  # It can still be withdrawn.
         workers, again = local.thread.workers, partial(dispatch, source, listener)
         resume = workers.counted(again) if workers else again
         unfinished.notify(lambda error: spawn_or_call(resume))
@@ -42,19 +42,21 @@ def _is_put_off(listener: Any, source: Future[Any], origin: Fence | None) -> boo
 
 
 def _needs_lease(parent: Future[Any], callback: object, origin: Fence | None) -> bool:
-    if parent._bound is not None:
-        return bool(parent._bound)
-    return bool(origin or parent._fence) and not is_on_host(parent._all_work(), origin, callback)
+    if parent.device_bound is not None:
+        return bool(parent.device_bound)
+    return bool(origin or parent.fence) and not is_on_host(parent.all_work(), origin, callback)
 
 
 def _lease_for(parent: Future[Any], callback: object, origin: Fence | None) -> Lease:
-    return Lease(parent._all_work(), origin=origin, code=[callback], devices=parent._bound or ())
+    return Lease(
+        parent.all_work(), origin=origin, code=[callback], devices=parent.device_bound or ()
+    )
 
 
 def _failed_with(fault: BaseException) -> Future[Any]:
     """In place of a parent that had succeeded, but whose device has failed since."""
     stand_in: Future[Any] = Future()
-    stand_in._device_failed(fault)
+    stand_in.on_device_failed(fault)
     return stand_in
 
 
@@ -64,33 +66,33 @@ class Then(Future[T]):
     It refers to the parent weakly, so a chain that is dropped unfinished is freed at once.
     """
 
-    __slots__ = ("_callback", "_context", "_lease", "_origin", "_parent", "_runner", "_watch")
-    _is_waiter = False
+    __slots__ = ("_callback", "_context", "_lease", "_origin", "_parent", "_watch", "runner")
+    is_waiter = False
     _flattens = False
     _lease: Lease | None  # Unset until its callback has needed one.
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
         super().__init__()
-        self._bound = parent._bound
+        self.device_bound = parent.device_bound
         self._callback: Any = callback
         self._context: Any = inherited_context()
         self._parent: Any = ref(parent)
-        self._runner: ThreadState | None = None
-        self._origin = origin_here(callback) if has_streams() and self._bound != () else None
+        self.runner: ThreadState | None = None
+        self._origin = origin_here(callback) if has_streams() and self.device_bound != () else None
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         origin = self._origin
         if origin is not None and _is_put_off(self, source, origin):
             return None
         callback, context = self._callback, self._context
         self._callback = self._context = self._parent = None
-        if self._state:  # Only a cancel clears them, and it sets the state first.
+        if self.status:  # Only a cancel clears them, and it sets the state first.
             return None
-        self._runner, lease = thread, None
+        self.runner, lease = thread, None
         jobs = host_jobs() if own_streams else 0
-        was_read = source._state != SUCCEEDED and get_ident() in source._value.readers
+        was_read = source.status != SUCCEEDED and get_ident() in source.outcome.readers
         try:
-            if origin is None and source._fence is None and not source._bound:
+            if origin is None and source.fence is None and not source.device_bound:
                 value = context.run(callback, source)
             else:
                 source, lease = self._enter_streams(source, callback)
@@ -103,41 +105,41 @@ class Then(Future[T]):
             if self._flattens:
                 settled = self._flatten(value, lease, context)
             elif own_streams or "cupy" in modules:
-                settled = self._succeed(value, lease.fence if lease else host_work_since(jobs))
+                settled = self.settle_value(value, lease.fence if lease else host_work_since(jobs))
                 self._lease = None
-            else:  # What `_succeed` comes to without devices, less two calls.
-                self._runner = None
+            else:  # What `settle_value` comes to without devices, less two calls.
+                self.runner = None
                 try:
-                    del self._open
+                    del self.unclaimed
                 except AttributeError:
                     return None
-                self._value = value
-                self._state = SUCCEEDED
+                self.outcome = value
+                self.status = SUCCEEDED
                 return self
         except BaseException as error:
-            queued, self._lease = lease.fence if lease else source._fence, None
-            if source._state != SUCCEEDED and source._value.holds(error):
+            queued, self._lease = lease.fence if lease else source.fence, None
+            if source.status != SUCCEEDED and source.outcome.holds(error):
                 # Passing an error on is not reading it, and must not lengthen its traceback.
                 if not was_read:
-                    source._value.readers.discard(get_ident())
-                source._value.restore()
-                settled = self._settle(FAILED, source._value, queued)
+                    source.outcome.readers.discard(get_ident())
+                source.outcome.restore()
+                settled = self.settle(FAILED, source.outcome, queued)
             else:
-                settled = self._fail_own(error, queued)
-            self._cover(queued)
+                settled = self.settle_own_error(error, queued)
+            self.cover(queued)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
-                    self._value.silence()
-            self._runner = None
+                    self.outcome.silence()
+            self.runner = None
             try:
                 return self if settled else None
             finally:
                 del self  # The error's traceback keeps this frame.
-        self._runner = None
+        self.runner = None
         if lease and not settled:
-            self._cover(lease.fence)
-        return self if settled and self._state else None
+            self.cover(lease.fence)
+        return self if settled and self.status else None
 
     def _enter_streams(
         self, parent: Future[Any], callback: object
@@ -149,73 +151,73 @@ class Then(Future[T]):
                 return parent, None
             lease = _lease_for(parent, callback, origin).__enter__()
         except Exception as fault:
-            return parent if parent._has_failed() else _failed_with(fault), None
+            return parent if parent.has_failed() else _failed_with(fault), None
         self._lease = lease
         lease.watch_for(self)
         return parent, lease
 
-    def _queued_so_far(self) -> Fence | None:
+    def queued_so_far(self) -> Fence | None:
         lease: Lease | None = getattr(self, "_lease", None)
         return lease.so_far() if lease else None
 
     def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         raise NotImplementedError
 
-    def _stop(self) -> None:
-        for source in self._sources():
-            source._listeners.pop(self, None)
+    def on_abandon(self) -> None:
+        for source in self.sources():
+            source.listeners.pop(self, None)
         self._callback = self._context = self._parent = self._origin = self._lease = None
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         reference = self._parent
         parent = reference and reference()
         return () if parent is None else (parent,)
 
-    def _subscribe(self, listener: Any) -> Any:
-        self._break_if_orphaned()
+    def subscribe(self, listener: Any) -> Any:
+        self.break_if_orphaned()
         try:
-            return super()._subscribe(listener)
+            return super().subscribe(listener)
         finally:
             del listener  # Its callback's traceback may keep this frame.
 
-    def _break_if_orphaned(self) -> None:
+    def break_if_orphaned(self) -> None:
         if (reference := self._parent) is None:
             return
         if (parent := reference()) is None:
-            self._abandon(BrokenPromise("the future that this one follows was dropped unfinished"))
+            self.abandon(BrokenPromise("the future that this one follows was dropped unfinished"))
         else:
             self._watch = ref(parent, partial(_parent_died, ref(self)))
 
 
 def _parent_died(child: Callable[[], Future[Any] | None], parent: object) -> None:
-    if (orphan := child()) and not orphan._state:
-        orphan._break_if_orphaned()
+    if (orphan := child()) and not orphan.status:
+        orphan.break_if_orphaned()
 
 
 class ThenOn(Then[T]):
-    __slots__ = ("_executor", "_is_expedited", "_job")
+    __slots__ = ("_executor", "_job", "is_expedited")
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], executor: Executor):
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"executor must be an Engine or an Executor, got {executor!r}")
         super().__init__(parent, callback)
         self._executor = executor
-        self._is_expedited = False
+        self.is_expedited = False
         self._job: Future[Any] | None = None
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         return filter(None, [self._job])
 
-    def _stop(self) -> None:
-        super()._stop()
+    def on_abandon(self) -> None:
+        super().on_abandon()
         job, self._job = self._job, None
-        if job is not None and self._runner is None:  # Or it would keep the parent's value.
+        if job is not None and self.runner is None:  # Or it would keep the parent's value.
             job.cancel()
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self._parent = None
         try:
             if _runs_in_other_processes(self._executor):
@@ -230,11 +232,11 @@ class ThenOn(Then[T]):
                     job = self._executor.submit(partial(self._run, source))
                 if isinstance(job, Future):
                     self._job = job
-                    if self._is_expedited:
+                    if self.is_expedited:
                         expedite(job)
                 job.add_done_callback(self._job_ended)
         except Exception as error:
-            return self if self._fail(error) else None
+            return self if self.settle_error(error) else None
         return None
 
     def _run(self, source: Future[Any]) -> None:
@@ -243,10 +245,10 @@ class ThenOn(Then[T]):
             completion_of(origin.on_host()).wait()
         outer, thread.work = thread.work, self
         try:
-            settled = Then._fire(self, source, thread)
+            settled = Then.on_done(self, source, thread)
         finally:
             thread.work = outer
-        self._announce(settled is not None)
+        self.announce(settled is not None)
         del self, settled  # An error's traceback keeps this frame.
 
     def _job_ended(self, job: Any) -> None:
@@ -263,7 +265,7 @@ def _runs_in_other_processes(executor: Executor) -> bool:
 
 
 def _value_or_none(future: Future[Any]) -> Any:
-    return future.wait() if future._state == SUCCEEDED else None
+    return future.wait() if future.status == SUCCEEDED else None
 
 
 def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, value: Any) -> Any:
@@ -279,24 +281,24 @@ def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, v
 class ThenAsync(Then[T]):
     """Listens twice: to its parent, and then to the future that the callback returned."""
 
-    __slots__ = ("_after", "_coroutine", "_following", "_is_expedited", "_loop")
+    __slots__ = ("_after", "_coroutine", "_following", "_loop", "is_expedited")
     _flattens = True
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], loop: Loop | None):
         super().__init__(parent, callback)
         self._loop = loop
-        self._following = self._is_expedited = False
+        self._following = self.is_expedited = False
         self._after: Fence | None = None
         self._coroutine: Future[Any] | None = None
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         if not self._following:
             try:
-                return Then._fire(self, source, thread)
+                return Then.on_done(self, source, thread)
             finally:
                 del self
         self._parent = self._coroutine = self._lease = None
-        return self if follow(self, source, self._after) and self._state else None
+        return self if follow(self, source, self._after) and self.status else None
 
     def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         loop, self._loop = self._loop, None
@@ -319,7 +321,7 @@ class ThenAsync(Then[T]):
         else:
             inner = self._coroutine = coroutines.CoroutineFuture(loop, self)
             inner.start(value, lease, context)
-        if inner._state:
+        if inner.status:
             self._lease = None
             return follow(self, inner, after)
         if needs(inner, self):
@@ -329,25 +331,25 @@ class ThenAsync(Then[T]):
             )
         if lease and inner is not self._coroutine:
             faults.forget(self)
-            self._depend_on(after)
-        for device in self._bound or ():
+            self.depend_on(after)
+        for device in self.device_bound or ():
             faults.watch(device, self)
         self._following, self._after, self._parent = True, after, ref(inner)
-        inner._subscribe(self)
+        inner.subscribe(self)
         if hasattr(self, "_watch"):
-            self._break_if_orphaned()
-        if self._state:  # Cancelled while the callback ran, when there was nothing to stop yet.
-            inner._listeners.pop(self, None)
-            self._stop()
-        elif self._is_expedited:
+            self.break_if_orphaned()
+        if self.status:  # Cancelled while the callback ran, when there was nothing to stop yet.
+            inner.listeners.pop(self, None)
+            self.on_abandon()
+        elif self.is_expedited:
             expedite(inner)
         return False
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
 
-    def _stop(self) -> None:
-        super()._stop()
+    def on_abandon(self) -> None:
+        super().on_abandon()
         coroutine, self._coroutine = self._coroutine, None
         if coroutine is not None:
             coroutine.cancel()
@@ -357,22 +359,22 @@ def follow(future: Future[Any], inner: Future[Any], after: Fence | None) -> bool
     """Settle `future` as `inner` has, adding the device work `after` that led to it."""
     if after is not None and not after.events:
         after = after.but(device=None) if after.hand_offs else None
-    if inner._state != SUCCEEDED or (after is None and not future._bound):
-        return future._take_outcome(inner, after)
-    work = merge_fences([inner._fence, after and after.without_arrays()])
-    return future._succeed(inner._value, work and work.but(recorded=None))
+    if inner.status != SUCCEEDED or (after is None and not future.device_bound):
+        return future.settle_as(inner, after)
+    work = merge_fences([inner.fence, after and after.without_arrays()])
+    return future.settle_value(inner.outcome, work and work.but(recorded=None))
 
 
 class DoneCallback:
     __slots__ = ("_context", "_origin", "callback")
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(self, callback: Callable[[Any], object], context: Context) -> None:
         self.callback = callback
         self._context: Context | None = context  # Until it has been called.
         self._origin = origin_here(callback) if has_streams() else None
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         if _is_put_off(self, source, self._origin):
             return
         context, self._context = self._context, None
@@ -403,7 +405,7 @@ class LoopCallback(DoneCallback):
         super().__init__(callback, context)
         self._loop = loop
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         call_soon(self._loop, partial(self._call, source))
 
     def _call(self, source: Future[Any]) -> None:

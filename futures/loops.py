@@ -136,7 +136,7 @@ class LoopWaiter(Waiter):
         self._wake = wake
         self.refusal = None
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         self._portal.post(self._wake)
 
 
@@ -189,7 +189,7 @@ class _Suspension:
 
 def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
     """Suspend the running task until `future` is done. Being cancelled only detaches it."""
-    future._break_if_orphaned()
+    future.break_if_orphaned()
     own = coroutine_work.get()
     loop = running_loop()
     if is_asyncio(loop):
@@ -210,13 +210,13 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
         if own is not None or thread.work is not None:
             waiter.future, waiter.is_endless = future, bool(own and own.check_await(future))
             lists = note_wait(waiter, thread)
-            if own is None or own.ended._is_expedited:
+            if own is None or own.ended.is_expedited:
                 expedite(future)
-        future._listeners[waiter] = True
-        if not future._state:
+        future.listeners[waiter] = True
+        if not future.status:
             yield from suspension()
     finally:
-        future._listeners.pop(waiter, None)
+        future.listeners.pop(waiter, None)
         for waiters in lists:
             waiters.pop(waiter, None)
     if waiter.refusal is not None:
@@ -225,7 +225,7 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
 
 async def despite_cancels(future: Future[Any]) -> None:
     """Wait until `future` is done, in a cancelled scope too. A cancel is raised afterwards."""
-    if future._state:
+    if future.status:
         return
     shield: AbstractContextManager[Any] = nullcontext()
     if "anyio" in modules or not is_asyncio(running_loop()):
@@ -236,7 +236,7 @@ async def despite_cancels(future: Future[Any]) -> None:
     cancellation = getattr(modules.get("asyncio"), "CancelledError", ())
     cancel = None
     with shield:
-        while not future._state:
+        while not future.status:
             try:
                 await _done(future)
             except cancellation as error:

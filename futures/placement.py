@@ -80,7 +80,7 @@ def fence_of(
             if device not in covered
         ]
         fence = merge_fences([fence, Fence(events)])
-        if fence and not all(event._poll() for event in fence.events):
+        if fence and not all(event.poll() for event in fence.events):
             unfinished = merge_fences([unfinished, Fence(fence.events)])
     return fence, unfinished
 

@@ -45,4 +45,4 @@ class Promise(Opaque, Generic[T]):
     def __del__(self) -> None:
         future = getattr(self, "_future", None)  # Absent if the constructor raised.
         if future is not None and not future.done():
-            future._abandon(BrokenPromise("the promise was dropped before it was kept"))
+            future.abandon(BrokenPromise("the promise was dropped before it was kept"))

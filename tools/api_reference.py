@@ -17,10 +17,28 @@ MODULES = (ab, ab.ir, ab.passes, ab.testing)
 MADE_FOR_USERS = (ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
 PROTOCOLS = ("__call__", "__iter__", "__await__", "__enter__", "__aenter__")
 UNSHOWN_BASES = ("object", "ABC", "Generic", "Opaque", "tuple")
+# Members that our packages use of each other. They are not public, and may change.
+INTERNAL = {
+    ab.Event: "acknowledge fired has_passed inherited notify poll source",
+    ab.Future: """abandon all_work announce awaited blocking_result break_if_orphaned candidates
+        cover current_waits depend_on device_bound device_completion fence for_device_run
+        has_failed has_producer is_expedited is_foreign is_in_line is_unchecked listeners
+        on_abandon on_device_failed on_expedite outcome preempt queued_so_far runner
+        running_function running_threads settle settle_as settle_error settle_own_error
+        settle_value settle_withheld signal sources status subscribe unclaimed""",
+    ab.Graph: "pack",
+    ab.Lazy: "lease run_once unstarted",
+    ab.Stream: "backend_stream",
+    ab.ir.Block: "input_node insert output_node",
+    ab.ir.Node: """errstate following in_errstate op operand_names operands operands_named order
+        preceding task_views viewed written""",
+    ab.ir.Type: "held may_hold_arrays",
+    ab.ir.Value: "use_set",
+}
 LEAD = """# API reference
 
 Every public name, from its docstring. These keep working in every later release, as do the
-attributes that the manual names. Modules that are not listed here are private.
+attributes that the manual names. Modules and members that are not listed here are private.
 `python -m tools.api_reference` writes this page.
 """
 
@@ -41,11 +59,12 @@ def signature_of(function, drops_self=False):
 def members(kind):
     """Its own methods and attributes, with those of bases that have no entry."""
     exported = [getattr(module, name) for module in MODULES for name in module.__all__]
+    internal = {name for base in kind.__mro__ for name in INTERNAL.get(base, "").split()}
     for base in kind.__mro__:
         is_ours = base.__module__.startswith("anabranch")
         if base is kind or (is_ours and not any(base is item for item in exported)):
             for name, member in vars(base).items():
-                if not name.startswith("_") or name in PROTOCOLS:
+                if name in PROTOCOLS or not (name.startswith("_") or name in internal):
                     yield name, member
 
 

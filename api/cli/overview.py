@@ -63,7 +63,7 @@ def _bounds(symbol: Symbol) -> str:
 
 
 def plan_table(program: Program) -> Table:
-    strands = program._compiled.plan.strands
+    strands = program.compiled.plan.strands
     numbers = {strand: str(number) for number, strand in enumerate(strands)}
 
     def row(strand: Strand) -> list[str]:

@@ -131,7 +131,7 @@ class CudaBackend(Backend):
         if "torch" not in sys.modules:
             return work
         streams = {*filter(None, map(self._pytorch_stream, list(self.devices_in_use)))}
-        streams -= {event._source for event in work}
+        streams -= {event.source for event in work}
         return [*work, *filter(None, [stream.backlog() for stream in streams])]
 
     def _pytorch_stream(self, device: Device) -> BackendStream | None:

@@ -30,9 +30,9 @@ class CudaEvent(Event):
         super().__init__(stream, order)
         self.native = native
 
-    def _poll(self) -> bool:
-        if not self._fired:
-            device = self._source.device
+    def poll(self) -> bool:
+        if not self.fired:
+            device = self.source.device
             try:
                 with selecting(device.index):  # Else CUDA may make a context on another.
                     # The raw status, because CuPy's `done` reads a failed device as "not yet".
@@ -40,34 +40,34 @@ class CudaEvent(Event):
             except runtime.CUDARuntimeError as error:
                 status = error.status
             if not status:
-                self._fired = True
+                self.fired = True
             elif status != NOT_READY and (status in OF_CAPTURE or is_fault(device, status)):
                 raise translated(device, runtime.CUDARuntimeError(status))
-        return self._fired
+        return self.fired
 
-    def _notify(self, callback: OnFired) -> None:
+    def notify(self, callback: OnFired) -> None:
         try:
-            fired = self._poll()
+            fired = self.poll()
         except DeviceError as error:
             callback(error)
             return
         if fired:
             callback(None)
         else:
-            self._source.waiter.add(self, callback)
+            self.source.waiter.add(self, callback)
 
     def _block(self) -> Exception | None:
         # Whoever is told of an error takes it that no work is left, so a refusal is not enough.
         for _ in range(_ATTEMPTS):
             try:
-                if not self._poll():
-                    with self._source.selected():
+                if not self.poll():
+                    with self.source.selected():
                         self.native.synchronize()
-                    self._fired = True
+                    self.fired = True
                 return None
             except (DeviceError, MemoryError) as failure:
                 error = failure
-                if self._source.device in faults.failed:
+                if self.source.device in faults.failed:
                     break
         return error
 

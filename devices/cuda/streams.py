@@ -89,19 +89,19 @@ class CudaStream(BackendStream):
             if self.device in faults.failed or self._is_capturing():
                 raise
         passed = CudaEvent(self, order, None)
-        passed._fired = True
+        passed.fired = True
         return passed
 
     def wait(self, event: Event) -> None:
         assert isinstance(event, CudaEvent)
-        if not event._fired:
+        if not event.fired:
             with self.selected():
                 try:
                     self._stream.wait_event(event.native)
                 except runtime.CUDARuntimeError as error:
                     if error.status in OF_CAPTURE:
                         raise
-                    event._poll()  # First, since the fault may be that of the event's device.
+                    event.poll()  # First, since the fault may be that of the event's device.
                     if is_fault(self.device, error.status):
                         raise
                     event.native.synchronize()  # The host can carry the order instead.

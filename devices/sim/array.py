@@ -67,7 +67,7 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
         self, stream: Any = None, order: Any = "C", out: Any = None, blocking: bool = True
     ) -> Any:
         """Copy to the host on `stream` or the current one, and wait for it."""
-        backend_stream = stream._backend_stream if stream else current_backend_stream(self.device)
+        backend_stream = stream.backend_stream if stream else current_backend_stream(self.device)
         log(backend_stream, "a copy to the host", [self], [])
         host = np.array(self._data, order=order)
         if out is not None and not blocking:
@@ -82,7 +82,7 @@ class SimArray(Opaque, NDArrayOperatorsMixin):
         if (arr.shape, arr.dtype) != (self.shape, self.dtype):
             raise ValueError(f"set needs a host array of shape {self.shape} and dtype {self.dtype}")
         log(
-            stream._backend_stream if stream else current_backend_stream(self.device),
+            stream.backend_stream if stream else current_backend_stream(self.device),
             "a copy from the host",
             [],
             [self],

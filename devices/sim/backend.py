@@ -88,7 +88,7 @@ class SimBackend(Backend):
     def released(self, held: Iterable[object], event: Event) -> None:
         assert isinstance(event, SimEvent)
         with machine.lock:
-            stream = event._source
+            stream = event.source
             if stream.id[1] and not stream.is_users:
                 # Work on our own streams also holds what cannot be listed, such as closures.
                 # The branches of its replays count as its own work.

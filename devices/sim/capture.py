@@ -36,12 +36,12 @@ class _Mark(Event):
 
     __slots__ = ()
 
-    def _poll(self) -> NoReturn:
-        branch: _Branch = self._source
+    def poll(self) -> NoReturn:
+        branch: _Branch = self.source
         branch.capture.spoil()
 
-    def _notify(self, callback: OnFired) -> None:
-        self._poll()
+    def notify(self, callback: OnFired) -> None:
+        self.poll()
 
 
 class _Branch(SimStream):
@@ -64,7 +64,7 @@ class _Branch(SimStream):
         return mark
 
     def wait(self, event: Event) -> None:
-        if getattr(event._source, "capture", None) is not self.capture:
+        if getattr(event.source, "capture", None) is not self.capture:
             self.capture.spoil()
         self.capture.tape.append((self.number, partial(_wait_for_mark, event._order)))
 

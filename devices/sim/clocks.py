@@ -114,7 +114,7 @@ class Machine:
     def fault(self, device: Device, error: BaseException) -> Iterator[None]:
         faults.failed[device] = error
         try:
-            self._tell(lambda event: event._source.device is device, error)
+            self._tell(lambda event: event.source.device is device, error)
             faults.report(device, error)
             yield
         finally:
@@ -127,7 +127,7 @@ class Machine:
             listeners, self.listeners, due = self.listeners, [], []
             for event, callback in listeners:
                 if is_due(event):
-                    event._fired = error is None
+                    event.fired = error is None
                     due.append(callback)
                 else:
                     self.listeners.append((event, callback))
@@ -175,23 +175,23 @@ class SimEvent(Event):
         self.clock = clock
         self._seen_by: object = None
 
-    def _poll(self) -> bool:
-        if not self._fired:
+    def poll(self) -> bool:
+        if not self.fired:
             with machine.lock:
-                faults.raise_if_failed(self._source.device)
-                self._fired = not machine.is_pending(self.clock)
-        return self._fired
+                faults.raise_if_failed(self.source.device)
+                self.fired = not machine.is_pending(self.clock)
+        return self.fired
 
-    def _notify(self, callback: OnFired) -> None:
+    def notify(self, callback: OnFired) -> None:
         with machine.lock:
-            error = None if self._fired else faults.failed.get(self._source.device)
+            error = None if self.fired else faults.failed.get(self.source.device)
             if error is None and machine.is_pending(self.clock):
                 machine.listeners.append((self, callback))
                 return
-            self._fired = error is None
+            self.fired = error is None
         callback(error)
 
-    def _acknowledge(self) -> None:
+    def acknowledge(self) -> None:
         thread = host.thread
         if self._seen_by is not thread.mark and self.clock is not thread.clock:
             with machine.lock:
@@ -240,7 +240,7 @@ class SimStream(BackendStream):
         # No tick: the thread that asks may be one of ours, and must not order the user's work.
         with machine.lock:
             event = SimEvent(self, self.clock.get(self.id, 0), dict(self.clock))
-            event._fired = not machine.is_pending(self.clock)  # On a GPU there would be none.
+            event.fired = not machine.is_pending(self.clock)  # On a GPU there would be none.
             return event if self.clock else None
 
     def wait(self, event: Event) -> None:

@@ -51,7 +51,7 @@ class Block:
         self.device = stream.device
         self.size = size
         self.finished: Clock = {}  # Events that the owner saw fire before letting go.
-        self._backend_stream = stream
+        self.backend_stream = stream
         self._earlier_use = earlier_use
         # Per stream and kind of access, the last access to each region, oldest first.
         self._log: dict[tuple[StreamId, bool], dict[object, Access]] = {}
@@ -90,7 +90,7 @@ class Block:
     def __del__(self) -> None:
         # This can run inside any of the simulator's own steps, so it only leaves a note.
         finished = (self.finished, machine.waited_for, machine.let_go)
-        _freed.append((self._backend_stream, self.size, self._log, self._earlier_use, finished))
+        _freed.append((self.backend_stream, self.size, self._log, self._earlier_use, finished))
 
 
 def _explain(earlier: Access, later: Access) -> str:

@@ -29,31 +29,31 @@ class Interest(Future[None]):
     for a listener which needs the earlier run too, and so would gain nothing.
     """
 
-    _is_waiter = True
+    is_waiter = True
 
     def __init__(self, inputs: Iterable[Future[Any]]) -> None:
         super().__init__()
         self._inputs = inputs
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return self._inputs
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         pass
 
 
 class OnDemand(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
-        self._listeners = _Listeners()
-        self._listeners.owner = weakref.ref(self)
+        self.listeners = _Listeners()
+        self.listeners.owner = weakref.ref(self)
 
     def _want(self) -> None:
         """Called any number of times, from any thread."""
         raise NotImplementedError
 
     def _note(self, interest: Interest) -> None:
-        dict.__setitem__(self._listeners, interest, True)
+        dict.__setitem__(self.listeners, interest, True)
 
     def done(self) -> bool:
         self._want()  # Or a loop that polls it would never end.
@@ -63,24 +63,24 @@ class OnDemand(Future[Any]):
 class Part(OnDemand):
     """A future of `whole`'s `value[key]`. A worker can take that part for itself."""
 
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(self, whole: Future[Any], key: Any) -> None:
         super().__init__()
         self.whole, self.key = whole, key
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return (self.whole,)
 
     def _want(self) -> None:
-        if not self._state:
-            self.whole._subscribe(self)
+        if not self.status:
+            self.whole.subscribe(self)
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        if source._has_failed():
-            return self if self._take_outcome(source) else None
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if source.has_failed():
+            return self if self.settle_as(source) else None
         try:
-            settled = self._succeed(source.value()[self.key], None)
+            settled = self.settle_value(source.value()[self.key], None)
         except Exception as error:
-            settled = self._fail(error)
+            settled = self.settle_error(error)
         return self if settled else None

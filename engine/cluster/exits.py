@@ -64,7 +64,7 @@ async def _give_up_without_workers(session: Session) -> None:
     client, since = session.client, dict[RemoteRun, float]()
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     while not session.refusal:
-        if since and session.started._state:
+        if since and session.started.status:
             with contextlib.suppress(OSError):  # The session hears of that by itself.
                 if await client.scheduler.anabranch_is_busy(client=client.id):
                     since.clear()
@@ -164,10 +164,8 @@ def _forked() -> None:
     failure.silence()
     for session in list(_sessions):
         session._refuse(refusal)
-        session._closed._settle(SUCCEEDED, None, None)
-        ended: list[Future[Any]] = [
-            r for r in session.pending() if r._settle(FAILED, failure, None)
-        ]
+        session._closed.settle(SUCCEEDED, None, None)
+        ended: list[Future[Any]] = [r for r in session.pending() if r.settle(FAILED, failure, None)]
         _end_without_callbacks(ended, wake_waiters=False)
 
 

@@ -136,7 +136,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             # The client numbers the runs, so that their random draws are the same on any worker.
             program._run_numbers = iter([order.number])  # type: ignore[assignment]
             program._resets = order.resets
-            args, kwargs = program._compiled.signature.unbind(_filled(order.inputs, sources))
+            args, kwargs = program.compiled.signature.unbind(_filled(order.inputs, sources))
             future = self._runs[order.key] = program.submit(*args, **kwargs)
         except Exception as error:
             return wrap_error(error)
@@ -149,7 +149,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             future.cancel()
         if future.cancelled():
             raise Reschedule
-        if not future._has_failed():
+        if not future.has_failed():
             return _packed(outcome, order)
         wrapper = wrap_error(outcome)
         # A cancel may be on its way here. Dask would then drop the error, and nobody would log it.
@@ -197,7 +197,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
 def _new_engine(threads: int) -> Engine:
     """Only its worker ends it. In a client's process, an exit would have it refuse runs."""
     engine = Engine(threads)
-    _schedulers.discard(engine._scheduler)
+    _schedulers.discard(engine.scheduler)
     return engine
 
 

@@ -125,7 +125,7 @@ class Package:
                 for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
                     del REGISTRY[name]
         if self.saved:
-            compiled = program._compiled
+            compiled = program.compiled
             compiled.weights.fence = compiled.weights.restore(
                 compiled.weights.fence, self.saved.buffers
             )
@@ -138,7 +138,7 @@ class Package:
 
         The functions are the very objects that it calls, so they bring what they have captured.
         """
-        weights, state = program._compiled.weights, program._compiled.buffers
+        weights, state = program.compiled.weights, program.compiled.buffers
         for turnstile in program._turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
         if weights.fence:
@@ -150,7 +150,7 @@ class Package:
             if host in written and not state.damage
         }
         saved = Saved(current, state.resets, state.damage, program._out_of_step)
-        tasks = [node.task for node in program._compiled.graph.block.walk() if node.task]
+        tasks = [node.task for node in program.compiled.graph.block.walk() if node.task]
         with _compiling, contextlib.ExitStack() as stack:
             for task in tasks:
                 if task.turnstile:

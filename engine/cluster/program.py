@@ -74,7 +74,7 @@ class ClusterProgram(Opaque):
         """Run, and block until the outputs have arrived. Ctrl-C stops the run."""
         future = self.submit(*args, **kwargs)
         try:
-            return future._result(None, "await program.run(...)")
+            return future.blocking_result(None, "await program.run(...)")
         finally:
             future.cancel()
             del future  # An error's traceback keeps this frame.
@@ -128,7 +128,7 @@ class ClusterProgram(Opaque):
         failure = None if error is None else Failure(error)
         if failure:
             failure.silence()  # `compile` raises it, or else each run does.
-        self._ready._announce(self._ready._settle(FAILED if failure else SUCCEEDED, failure, None))
+        self._ready.announce(self._ready.settle(FAILED if failure else SUCCEEDED, failure, None))
 
     async def _load(self, package: Payload) -> None:
         """Leave the package with the scheduler, and have the present workers compile it."""
@@ -168,5 +168,5 @@ class ClusterProgram(Opaque):
         for run in self._session.pending():
             needs_it = program_of(run._key) == self._name and run._resets <= self._resets_sent
             # The value of one that has ended may have been copied to another worker.
-            if needs_it and not run._ended._state:
+            if needs_it and not run._ended.status:
                 run._give_up(state_lost(worker))

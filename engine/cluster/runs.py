@@ -84,9 +84,9 @@ class RemoteRun(OnDemand):
 
     def _has_arrived(self, feed: Any) -> bool:
         if self._is_peer(feed):  # Asking it would fetch its value.
-            return bool(feed._ended._state or feed._state)
+            return bool(feed._ended.status or feed.status)
         # Nor may this count as a poll, for which earlier work would give up its place.
-        return bool(feed._state if isinstance(feed, Future) else feed.done())
+        return bool(feed.status if isinstance(feed, Future) else feed.done())
 
     def _mark(self, inputs: list[Any]) -> list[Any]:
         places: dict[Any, int] = {}
@@ -113,7 +113,7 @@ class RemoteRun(OnDemand):
         try:
             enrol(session.runs, self._key, self)
             if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
-                self._abandon(session.refusal())
+                self.abandon(session.refusal())
             else:
                 self._place.take(all(map(self._has_arrived, self._feeds)), self._set_off)
         except BaseException:  # Or its place would stay taken, and it might still run.
@@ -123,7 +123,7 @@ class RemoteRun(OnDemand):
 
     def _set_off(self, refusal: Overloaded | None) -> None:
         if refusal is not None:
-            self._abandon(refusal)
+            self.abandon(refusal)
             return
         for feed in filter(self._is_peer, self._feeds):
             feed._is_passed_on = True
@@ -131,7 +131,7 @@ class RemoteRun(OnDemand):
         self._is_posted = True
 
     def _want(self) -> None:
-        if not (self._is_wanted or self._state):
+        if not (self._is_wanted or self.status):
             self._is_wanted = True
             if self._is_passed_on:
                 self._session.post(self._fetch_if_due)
@@ -152,24 +152,24 @@ class RemoteRun(OnDemand):
         self._refuse_to_hang(timeout)
         return super().wait(timeout)
 
-    def _result(self, timeout: float | None, async_form: str) -> Any:
+    def blocking_result(self, timeout: float | None, async_form: str) -> Any:
         self._refuse_to_hang(timeout)
-        return super()._result(timeout, async_form)
+        return super().blocking_result(timeout, async_form)
 
     def _refuse_to_hang(self, timeout: float | None) -> None:
-        if timeout is None and not self._state and self._session.is_on_loop():
+        if timeout is None and not self.status and self._session.is_on_loop():
             raise RuntimeError("this wait would block the Dask client's own loop: use `await`")
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return [feed for feed in self._feeds if isinstance(feed, Future)]
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         return filter(None, [self._blocker, *self._place.earlier_turns()])
 
-    def _has_producer(self) -> bool:
+    def has_producer(self) -> bool:
         return not self._is_stalled()
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         self._session.post(self._clean_up)
         # Now, so that the caller finds its place free and its arrays let go.
         self._inputs = self._unpacked = None
@@ -182,24 +182,24 @@ class RemoteRun(OnDemand):
     # On the client's loop
 
     def _begin(self) -> None:
-        if self._state:  # Ended by somebody who may have found no place to give up.
+        if self.status:  # Ended by somebody who may have found no place to give up.
             self._let_go()
-        if self._state or self._task or self._ended._state:  # Ctrl-C may have it posted twice.
+        if self.status or self._task or self._ended.status:  # Ctrl-C may have it posted twice.
             return
         for feed in filter(self._is_peer, self._feeds):
-            if feed._has_failed():
+            if feed.has_failed():
                 self._follow(feed)
                 return
             feed._followers[self] = None
-            if not feed._ended._state:
-                self._interest = self._interest or Interest(self._sources())
+            if not feed._ended.status:
+                self._interest = self._interest or Interest(self.sources())
                 feed._note(self._interest)
         self._task = self._session.start(self._drive())
 
     async def _drive(self) -> None:
         try:
             await self._wait_for_turn()
-            if not self._state:
+            if not self.status:
                 await self._send_and_finish()
         except Exception as error:
             self._give_up(self._session.explain(error))
@@ -215,7 +215,7 @@ class RemoteRun(OnDemand):
                 self._blocker, woken = wait.future, Future[None]()
                 self._woken = woken
                 try:
-                    wait.start(woken._come, self._session.counter)
+                    wait.start(woken.signal, self._session.counter)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -230,7 +230,7 @@ class RemoteRun(OnDemand):
         So does one whose `submit` has been interrupted, perhaps by the handler that is closing.
         """
         awaited = (self._blocker, self._woken)
-        return not self._is_posted or all(future and not future._state for future in awaited)
+        return not self._is_posted or all(future and not future.status for future in awaited)
 
     def _waits_for_memory(self) -> bool:
         access = self._place.access
@@ -238,18 +238,18 @@ class RemoteRun(OnDemand):
 
     def _is_left_in_place(self) -> bool:
         """Whether it has ended, and nobody has asked for its value."""
-        return bool(self._ended._state) and self._task is None and not self._is_due()
+        return bool(self._ended.status) and self._task is None and not self._is_due()
 
     async def _wait_for_turn(self) -> None:
         place, ready = self._place, self._program._ready
-        if not ready._state:
+        if not ready.status:
             await gather([ready], return_exceptions=True)
         if (error := ready.exception()) is not None:
             self._give_up(error)
             return
         if arrivals := self._arrivals:
             await self._wait_for_input(arrivals)
-            if arrivals._has_failed():
+            if arrivals.has_failed():
                 self._follow(arrivals)
                 return
             await arrivals  # For their device work.
@@ -288,7 +288,7 @@ class RemoteRun(OnDemand):
         program, client = self._program, self._session.client
         await program._require_state(self._resets)
         inputs, unpacked = self._inputs, self._unpacked
-        if self._state:  # Cancelled just now, so its inputs may have gone.
+        if self.status:  # Cancelled just now, so its inputs may have gone.
             return
         if unpacked is not None:
             inputs = self._pack(unpacked)
@@ -312,9 +312,9 @@ class RemoteRun(OnDemand):
         self._let_go()
         self._task = None
         # A pipeline must know this before it passes the future on.
-        if handle.type is host.Skipped and self._settle(SUCCEEDED, Skip.SKIP, None):
+        if handle.type is host.Skipped and self.settle(SUCCEEDED, Skip.SKIP, None):
             self._session.announce(self)
-        if self._ended._settle(SUCCEEDED, None, None):
+        if self._ended.settle(SUCCEEDED, None, None):
             self._session.announce(self._ended)
         self._fetch_if_due()
 
@@ -323,7 +323,7 @@ class RemoteRun(OnDemand):
         if isinstance(feed, distributed.Future):
             return feed
         handle = feed._handle if self._is_peer(feed) else None
-        if handle is not None and (feed._state != SUCCEEDED or handle.status == "finished"):
+        if handle is not None and (feed.status != SUCCEEDED or handle.status == "finished"):
             return handle
         return _payload(feed.value())
 
@@ -332,13 +332,13 @@ class RemoteRun(OnDemand):
         return not self._is_passed_on or self._is_wanted or self._session.is_closing
 
     def _fetch_if_due(self) -> None:
-        if self._is_due() and self._ended._state and not self._state and self._task is None:
+        if self._is_due() and self._ended.status and not self.status and self._task is None:
             self._task = self._session.start(self._fetch())
 
     def _hear_of_saving(self) -> None:
         """The scheduler has its value now. Dask's own fetch would wait for a worker to hold it."""
         self._is_saved = True
-        if self._ended._state and self._task is not None:
+        if self._ended.status and self._task is not None:
             self._task.cancel()
             self._task = None
         self._fetch_if_due()
@@ -353,22 +353,22 @@ class RemoteRun(OnDemand):
             self._give_up(self._session.explain(error))
             return
         self._task = None
-        if self._settle(SUCCEEDED, value, None):
+        if self.settle(SUCCEEDED, value, None):
             self._session.announce(self)
 
     def _give_up(self, error: BaseException) -> None:
         self._release()
-        if self._fail(error):
+        if self.settle_error(error):
             self._clean_up()
             self._session.announce(self)
 
     def _turn_away(self, reason: BaseException) -> None:
         """For a close or an exit. That was asked for, so it is no error to go unread."""
-        if self._end(reason):
+        if self.preempt(reason):
             self._session.announce(self)
 
     def _follow(self, failed: Future[Any]) -> None:
-        if self._take_outcome(failed):
+        if self.settle_as(failed):
             self._clean_up()
             self._session.announce(self)
 
@@ -382,13 +382,13 @@ class RemoteRun(OnDemand):
             if run._arrivals is not None:
                 run._arrivals.cancel()
             run._task = run._arrivals = run._inputs = run._unpacked = run._blocker = None
-            if run._handle is not None and not run._ended._state:
+            if run._handle is not None and not run._ended.status:
                 run._session.note_withdrawn(run._key)
             run._release()
             run._let_go()
-            pending += [follower for follower in run._followers if follower._take_outcome(run)]
+            pending += [follower for follower in run._followers if follower.settle_as(run)]
             run._followers = {}
-            if run._ended._take_outcome(run):
+            if run._ended.settle_as(run):
                 run._session.announce(run._ended)
             if run is not self:
                 run._session.announce(run)
@@ -404,7 +404,7 @@ class RemoteRun(OnDemand):
         for feed in filter(self._is_peer, self._feeds):
             feed._followers.pop(self, None)
             if self._interest:
-                feed._listeners.pop(self._interest, None)
+                feed.listeners.pop(self._interest, None)
         self._place.withdraw()
         self._place.give_up(None)
         self._feeds, self._interest, self._program = [], None, None

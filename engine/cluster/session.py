@@ -116,7 +116,7 @@ class Session(Opaque):
         try:
             self._loop.call_soon_threadsafe(call, context=contextvars.Context())
         except RuntimeError:  # The loop has closed with its client, so nothing else runs there.
-            if not self._closed._state:
+            if not self._closed.status:
                 self._complete(self._closed)
                 self._lose()
 
@@ -134,14 +134,14 @@ class Session(Opaque):
             raise EngineClosed("the cluster is closed")
 
     def pending(self) -> list[RemoteRun]:
-        return [run for run in _living(self.runs) if not run._state]
+        return [run for run in _living(self.runs) if not run.status]
 
     def announce(self, future: Future[Any]) -> None:
         """Wake the waiters now. Callbacks get a thread, since one that blocked would stop Dask."""
-        for listener in list(future._listeners):
-            if listener._is_waiter and future._listeners.pop(listener, False):
-                listener._fire(future, local.thread)
-        if future._listeners:
+        for listener in list(future.listeners):
+            if listener.is_waiter and future.listeners.pop(listener, False):
+                listener.on_done(future, local.thread)
+        if future.listeners:
             self._announcing[future] = None
             self._spawn_callbacks(future)
 
@@ -158,7 +158,7 @@ class Session(Opaque):
     def _call_back(self, future: Future[Any]) -> None:
         self._announcing[future] = local.thread
         try:
-            future._announce(True)
+            future.announce(True)
         finally:
             self._announcing.pop(future, None)
 
@@ -193,11 +193,11 @@ class Session(Opaque):
         """End all that is pending before any callback runs, since one may wait for another."""
         failure = Failure(error)
         failure.silence()
-        ended = [run for run in self.pending() if run._settle(state, failure, None)]
+        ended = [run for run in self.pending() if run.settle(state, failure, None)]
         if ended and not self.is_closing:
             failure.readers.clear()  # Nobody asked for this, so it is logged if nobody reads it.
         for run in ended:
-            run._stop()
+            run.on_abandon()
             self.announce(run)
 
     def _end_requests(self, error: type[Exception], reason: str, state: int = FAILED) -> None:
@@ -215,7 +215,7 @@ class Session(Opaque):
         self._complete(self._closed)  # The scheduler frees what a client leaves behind.
 
     def _complete(self, future: Future[None]) -> None:
-        if future._settle(SUCCEEDED, None, None):
+        if future.settle(SUCCEEDED, None, None):
             self.announce(future)
 
     # On the loop
@@ -248,7 +248,7 @@ class Session(Opaque):
         runs = self.pending()
         in_line += filter(None, [run._blocker for run in runs if run._waits_for_memory()])
         writers = wait_graph(in_line)
-        if any(not awaited and link._has_producer() for link, awaited in writers.items()):
+        if any(not awaited and link.has_producer() for link, awaited in writers.items()):
             return False
         return all(run._is_stalled() or run._is_left_in_place() for run in runs)
 
@@ -337,7 +337,7 @@ class Session(Opaque):
         if key := news.get("failed"):
             # A run that has just been cancelled may not have been taken back yet.
             is_unheard = key in self._withdrawn or any(
-                run._state and run._handle is not None for run in self._runs_among([key])
+                run.status and run._handle is not None for run in self._runs_among([key])
             )
             if is_unheard:
                 error = error_from_bytes(news["error"])
@@ -373,7 +373,7 @@ class Session(Opaque):
             self.start(tell())
 
     def _begin_closing(self) -> None:
-        if self._closer is None and not self._closed._state:
+        if self._closer is None and not self._closed.status:
             self._closer = self.start(self._wind_down())
 
     async def _wind_down(self) -> None:
@@ -391,7 +391,7 @@ class Session(Opaque):
             # A package that is still on its way would be left behind.
             sending = [program._ready for program in _living(self.programs) if program._is_posted]
             await gather([self.started, *sending], return_exceptions=True)
-            if not self._closed._state and self.client.status == "running":
+            if not self._closed.status and self.client.status == "running":
                 with contextlib.suppress(OSError):
                     self.client.unsubscribe_topic(self.topic)
                     await self.client.scheduler.anabranch_close(topic=self.topic)

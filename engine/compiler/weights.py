@@ -60,5 +60,5 @@ class Weights:
             array, _ = backend_of(device).upload(host, device, blocking=True)
         self.fence = merge_fences([self.fence, Fence(lease.fence.events)])
         for event in lease.fence.events:
-            event._inherited = True  # Or the first run would keep to this stream, busy or not.
+            event.inherited = True  # Or the first run would keep to this stream, busy or not.
         return array

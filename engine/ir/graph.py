@@ -46,10 +46,10 @@ class Graph:
 
     def __init__(self) -> None:
         self.constants: dict[str, Any] = {}
-        self._names: dict[str, int] = {}  # Each name in use, with the last suffix tried on it.
+        self.value_names: dict[str, int] = {}  # Each name in use, with the last suffix tried on it.
         self.constant_names: dict[int, str] = {}
         self.by_keyword: set[Value] = set()  # The inputs that were exported by keyword.
-        self._device: Device | None = None
+        self.default_device: Device | None = None
         self._scope = ""
         self.block = Block(self, None)
         self.insertion_point = self.block.output_node
@@ -126,10 +126,10 @@ class Graph:
         name: str | None = None,
     ) -> Node:
         """Add a node with named arguments and any number of outputs, at the insertion point."""
-        packed = {key: self._pack(item) for key, item in arguments.items()}
-        point = self.insertion_point if self.insertion_point._order > 0 else self._live_point()
+        packed = {key: self.pack(item) for key, item in arguments.items()}
+        point = self.insertion_point if self.insertion_point.order > 0 else self._live_point()
         node = point.block.insert(point, target, packed, outputs, name)
-        node.device = (node.task and node.task.device) or self._device
+        node.device = (node.task and node.task.device) or self.default_device
         node.scope = self._scope
         return node
 
@@ -212,7 +212,7 @@ class Graph:
         point, sources = self._live_point(), other.nodes
         if other is self and point.block is not self.block:
             raise GraphError("to inline a graph into one of its own blocks, inline a copy")
-        given = list(zip(other.inputs, _bind(other, inputs), strict=True))
+        given = list(zip(other.inputs, bind_arguments(other, inputs), strict=True))
         for value, item in given:
             if conflicts(value.type, found := item.type if type(item) is Value else type_of(item)):
                 raise GraphError(f"input {value.name!r}: expected {value.type}, got {found}")
@@ -222,7 +222,7 @@ class Graph:
                 continue
             top = copy_node(source, point, twins)
             for node in (top, *(inner for block in top.blocks for inner in block.walk())):
-                node.device = node.device or self._device
+                node.device = node.device or self.default_device
                 node.scope = ".".join(filter(None, (self._scope, node.scope)))
                 if node.target == nodes.CONSTANT:
                     name = node.attributes["name"]
@@ -249,14 +249,14 @@ class Graph:
 
     def value_of(self, item: Any) -> Value:
         """`item` as a value: itself, a constant, a literal, or nodes that pack its parts."""
-        item = self._pack(item)
+        item = self.pack(item)
         if isinstance(item, Value):
             return item
         if type(item) in (list, dict):  # Each run must get one of its own.
-            return self._pack(item, always=True)  # type: ignore[no-any-return]
+            return self.pack(item, always=True)  # type: ignore[no-any-return]
         return self.insert(nodes.LITERAL, {"value": item}, [type_of(item)]).output
 
-    def _pack(self, item: Any, always: bool = False) -> Any:
+    def pack(self, item: Any, always: bool = False) -> Any:
         """Turn whatever holds values or arrays into a value. Literals stay as they are."""
         if isinstance(item, Value | int | float | str | None):
             return item
@@ -274,7 +274,7 @@ class Graph:
             target, parts, extra = nodes.DICT_PACK, list(item.values()), {"keys": tuple(item)}
         else:
             return item
-        parts = [self._pack(part) for part in parts]
+        parts = [self.pack(part) for part in parts]
         if not always and not any(isinstance(part, Value) for part in parts):
             return item
         types = tuple(part.type if isinstance(part, Value) else type_of(part) for part in parts)
@@ -288,7 +288,7 @@ class Graph:
     def _live_point(self) -> Node:
         """The node that new ones go before. If it has been erased, they go where it was."""
         point = self.insertion_point
-        while point._order < 0 and point is not point.block.output_node:
+        while point.order < 0 and point is not point.block.output_node:
             point = point.following
         point._require_insertable(self)
         return point
@@ -321,15 +321,15 @@ class Graph:
     @contextlib.contextmanager
     def on_device(self, device: DeviceLike | None) -> Iterator[None]:
         """Inside the block, new nodes are placed on `device`."""
-        outer, self._device = self._device, None if device is None else Device(device)
+        outer, self.default_device = self.default_device, None if device is None else Device(device)
         try:
             yield
         finally:
-            self._device = outer
+            self.default_device = outer
 
     def unique_name(self, wanted: str | None = None) -> str:
         """Reserve and return a name that no value has."""
-        names, stem = self._names, wanted or "v"
+        names, stem = self.value_names, wanted or "v"
         name = wanted or "v0"
         while name in names:
             suffix = names[stem] = names.get(stem, 0) + 1
@@ -341,9 +341,9 @@ class Graph:
         """Reserve `name`, and return the value that has it now, if any."""
         if not isinstance(name, str) or not name:
             raise GraphError(f"expected a name, got {name!r}")
-        if name in self._names:
+        if name in self.value_names:
             return self.find_value(name)
-        self._names[name] = 0
+        self.value_names[name] = 0
         return None
 
     def find_value(self, name: str) -> Value | None:
@@ -462,7 +462,7 @@ def _as_result(values: list[Value]) -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None
 
 
-def _bind(graph: Graph, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
+def bind_arguments(graph: Graph, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:
     """What is given for each input of `graph`, in order."""
     names = [value.name for value in graph.inputs]
     if not isinstance(inputs, Mapping):

@@ -129,7 +129,6 @@ class Node:
     """
 
     __slots__ = (
-        "_order",
         "attributes",
         "block",
         "blocks",
@@ -138,6 +137,7 @@ class Node:
         "following",
         "operand_names",
         "operands",
+        "order",
         "origin",
         "outputs",
         "preceding",
@@ -164,7 +164,7 @@ class Node:
         self.operand_names: list[str] = []
         self.task_views: frozenset[str] | None = None  # For a task, what tracing saw it alias.
         self.errstate: Mapping[str, Any] | None = None  # What it was traced under.
-        self._order = 0
+        self.order = 0
 
     def in_errstate(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
         if not self.errstate:
@@ -231,7 +231,7 @@ class Node:
         self._require_ordinary("edit")
         graph = self.block.graph
         with graph.inserting_before(self):
-            item = graph._pack(item)
+            item = graph.pack(item)
         if isinstance(item, Value) and name in self.operand_names:
             self.set_input(self.operand_names.index(name), item)
         elif isinstance(item, Value):
@@ -284,14 +284,14 @@ class Node:
         self._require_present("compare")
         other._require_present("compare")
         if other.block is self.block:
-            return self._order < other._order
+            return self.order < other.order
         theirs = {node.block: node for node in other._ancestry()}
         inner: Block | None = None
         for mine in self._ancestry():
             if (peer := theirs.get(mine.block)) is None:
                 inner = mine.block
             elif peer is not mine:
-                return mine._order < peer._order
+                return mine.order < peer.order
             else:  # One node holds both, in different blocks, or is itself one of the two.
                 later = mine.blocks[mine.blocks.index(inner) + 1 :] if inner else ()
                 return any(block in theirs for block in later)
@@ -318,7 +318,7 @@ class Node:
 
     def erase(self) -> None:
         """Remove the node and its blocks. Its outputs must be unused."""
-        if self._order <= 0 or self is self.block.output_node:
+        if self.order <= 0 or self is self.block.output_node:
             self._require_ordinary("erase")
         for value in self.outputs:
             if value.use_set:
@@ -326,7 +326,7 @@ class Node:
         inside = [node for block in self.blocks for node in with_ends(block)]
         for node in (self, *inside):
             node._drop_inputs()
-            node._order = order.ERASED
+            node.order = order.ERASED
         order.unlink(self)
 
     def _ancestry(self) -> Iterator[Node]:
@@ -342,7 +342,7 @@ class Node:
         return self.following
 
     def _require_present(self, action: str) -> None:
-        if self._order == order.ERASED:
+        if self.order == order.ERASED:
             raise GraphError(f"cannot {action} {self}: it has been erased")
 
     def _require_ordinary(self, action: str) -> None:
@@ -405,7 +405,7 @@ class Block:
         self.input_node = Node(self, INPUT)
         self.output_node = Node(self, OUTPUT)
         self.input_node.following, self.output_node.preceding = self.output_node, self.input_node
-        self.output_node._order = order.GAP
+        self.output_node.order = order.GAP
 
     @property
     def inputs(self) -> tuple[Value, ...]:
@@ -447,7 +447,7 @@ class Block:
         node, last = self.input_node.following, self.output_node
         while node is not last:
             following = node.following
-            if node._order != order.ERASED:
+            if node.order != order.ERASED:
                 yield node
             node = following
 

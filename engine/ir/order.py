@@ -19,11 +19,11 @@ def link(node: Node, successor: Node) -> None:
     node.preceding, node.following = previous, successor
     previous.following = successor.preceding = node
     if successor is node.block.output_node:
-        node._order = previous._order + GAP
-        successor._order = node._order + GAP
+        node.order = previous.order + GAP
+        successor.order = node.order + GAP
     else:
-        step = min((successor._order - previous._order) // 2, _STEP)
-        node._order = previous._order + step
+        step = min((successor.order - previous.order) // 2, _STEP)
+        node.order = previous.order + step
         if not step:
             _make_room(node)
 
@@ -38,13 +38,13 @@ def _make_room(start: Node) -> None:
 
     This is Dietz and Sleator's rule, which keeps the amortised cost logarithmic.
     """
-    base, last = start.preceding._order, start.block.output_node
+    base, last = start.preceding.order, start.block.output_node
     crowd, end = [start], start.following
-    while end is not last and end._order - base <= (len(crowd) + 1) ** 2:
+    while end is not last and end.order - base <= (len(crowd) + 1) ** 2:
         crowd.append(end)
         end = end.following
     if end is last:
-        last._order = base + (len(crowd) + 1) * GAP
-    step = (end._order - base) // (len(crowd) + 1)
+        last.order = base + (len(crowd) + 1) * GAP
+    step = (end.order - base) // (len(crowd) + 1)
     for index, node in enumerate(crowd, 1):
-        node._order = base + index * step
+        node.order = base + index * step

@@ -123,7 +123,7 @@ class _Verifier:
 
 def _why_not_visible(value: Value, reader: Node) -> str:
     producer = value.producer
-    if producer._order < 0 or value not in producer.outputs:
+    if producer.order < 0 or value not in producer.outputs:
         return "is used, but has been removed"
     if any(node.block is producer.block for node in reader._ancestry()):
         return "is used before it is defined"

@@ -148,7 +148,7 @@ class WorkerTeam:
     @contextlib.contextmanager
     def _without_blas_threads(self) -> Iterator[None]:
         workers = local.thread.workers
-        size = workers.size if isinstance(workers, Workers) and workers._manage_blas else 0
+        size = workers.size if isinstance(workers, Workers) and workers.manages_blas else 0
         if size:
             budget.adjust(size, size)
         try:

@@ -272,8 +272,8 @@ class Access:
 
     def last_until(self, future: Future[Any]) -> None:
         """A task that writes has returned `future`, whose work a cancel does not stop."""
-        if future._has_producer() or future._is_foreign:
-            self._returned = [*(f for f in self._returned if not f._state), future]
+        if future.has_producer() or future.is_foreign:
+            self._returned = [*(f for f in self._returned if not f.status), future]
 
     def step_aside(self) -> None:
         """`exclusively`: let later ones pass. The next `enter` puts it behind them."""
@@ -289,9 +289,9 @@ class Access:
 
     def end(self, work: Fence | None = None) -> None:
         """No node is running and none will. Later runs follow `work` on the device."""
-        if self._returned and (unfinished := [f for f in self._returned if not f._state]):
+        if self._returned and (unfinished := [f for f in self._returned if not f.status]):
             unfinished[0].add_done_callback(
-                lambda future: self.end(merge_fences([work, future._fence]))
+                lambda future: self.end(merge_fences([work, future.fence]))
             )
         elif work is None or self._state != _ACTIVE:
             self._land(None, None)
@@ -344,7 +344,7 @@ class Access:
 
     def _hand_over(self) -> None:
         """Its result may be its input, which the runs that take it must not lose to later ones."""
-        if self._holder and (holder := self._holder()) and holder._state:
+        if self._holder and (holder := self._holder()) and holder.status:
             _list_arrivals([holder])
         if self._state == _OVER:
             self._forget()
@@ -370,7 +370,7 @@ class Access:
         self._read = self._written = self._overtakers = self._wholes = self._returned = ()
         if self.ended is not None:
             _Table.writers.pop(self, None)
-            afterwards(self.ended._come)
+            afterwards(self.ended.signal)
 
     def _join(self, region: _Users, writes: bool, may_be_late: bool) -> None:
         if may_be_late and (region not in self._regions or writes > self._regions[region]):
@@ -400,11 +400,11 @@ class Access:
                 accesses.pop(self, None)
                 if not accesses:
                     del _Table.awaited[future]
-                    future._listeners.pop(_ARRIVALS, None)
+                    future.listeners.pop(_ARRIVALS, None)
 
     def _tell(self) -> None:
         if self._change is not None:
-            afterwards(self._change._come)
+            afterwards(self._change.signal)
             self._change = None
 
 
@@ -413,9 +413,9 @@ def _list_all(newcomer: Access) -> None:
     for access in list(_Table.unlisted):
         if access._state == _WAITING and (uses := access._uses):
             for future in list(uses.futures):
-                if not future._state:
+                if not future.status:
                     _Table.awaited.setdefault(future, {})[access] = None
-                    future._listeners[_ARRIVALS] = True
+                    future.listeners[_ARRIVALS] = True
                 elif future in _Table.awaited:
                     _list_arrivals([future])  # Those that were earlier go first.
                 uses.add_arrival(future)
@@ -429,7 +429,7 @@ def _list_all(newcomer: Access) -> None:
 
 
 def _list_arrivals(futures: list[Future[Any]]) -> None:
-    arrived = [future for future in futures if future._state and future in _Table.awaited]
+    arrived = [future for future in futures if future.status and future in _Table.awaited]
     for future in arrived:
         for access in _Table.awaited[future]:
             access._uses.add_arrival(future)
@@ -440,9 +440,9 @@ def _list_arrivals(futures: list[Future[Any]]) -> None:
 
 
 class _Arrivals:
-    _is_waiter = True
+    is_waiter = True
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         exclusively(partial(_list_arrivals, [source]))
 
 
@@ -453,13 +453,13 @@ class _Change(Future[None]):
     """Completes when an access has ended or has moved."""
 
     __slots__ = ("holder",)
-    _is_in_line = True
+    is_in_line = True
 
     def __init__(self, holder: Callable[[], Future[Any] | None] | None) -> None:
         super().__init__()
         self.holder = holder
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         return until_wound_up(self.holder() if self.holder else None)
 
 

@@ -43,8 +43,8 @@ def blocked_at(link: Future[Any], frames: dict[int, FrameType]) -> tuple[FrameTy
         called = [*stack[:1], *(callee for caller, callee in pairwise(stack) if _is_users(caller))]
         found = [frame for frame in called if _module_of(frame) in _WAITING_MODULES]
     else:
-        found = list(filter(None, [frames.get(thread.ident) for thread in link._threads()]))
-        if not _is_a_wait(link._function()):
+        found = list(filter(None, [frames.get(thread.ident) for thread in link.running_threads()]))
+        if not _is_a_wait(link.running_function()):
             found = [frame for frame in found if _is_users(frame) and _is_blocked(frame)]
     return (found[0], found[0].f_lasti) if found else None
 
@@ -58,7 +58,9 @@ def _is_a_wait(function: Any) -> bool:
 
 def awaits_pool(link: Future[Any], frames: dict[int, FrameType]) -> bool:
     """Whether its running code is waiting for the work of a `ThreadPoolExecutor`."""
-    for frame in (frames.get(thread.ident) for thread in link._threads() if not thread.waiters):
+    for frame in (
+        frames.get(thread.ident) for thread in link.running_threads() if not thread.waiters
+    ):
         while frame is not None and _module_of(frame) == "threading":
             frame = frame.f_back
         if frame is not None and _module_of(frame).startswith("concurrent."):

@@ -97,9 +97,9 @@ def _wanted(lacking: set[Future[Any] | None], closing: Collection[Future[Any]]) 
         if place.has_inputs and (holder := place.holder()):
             if place.is_polled or holder in closing:
                 yield holder
-            for listener in list(holder._listeners):
+            for listener in list(holder.listeners):
                 if listener not in verdicts:
-                    sources = listener._sources() if isinstance(listener, Future) else ()
+                    sources = listener.sources() if isinstance(listener, Future) else ()
                     verdicts[listener] = lacking.isdisjoint(sources)
                 if verdicts[listener]:
                     yield holder
@@ -129,9 +129,9 @@ def _end_patience(
     needed_by, unknown = defaultdict(list), list(_long_blocked(graph, frames, now))
     is_pool_held_up = any(p.is_from_a_pool and p.holder() in graph for p in list(Watched.places))
     for link, awaited in graph.items():
-        for future in () if link._is_in_line else awaited:
+        for future in () if link.is_in_line else awaited:
             needed_by[future].append(link)
-        if not (awaited or link._has_producer()) or (is_pool_held_up and awaits_pool(link, frames)):
+        if not (awaited or link.has_producer()) or (is_pool_held_up and awaits_pool(link, frames)):
             unknown.append(link)
     may_need_anything = set()
     while unknown:

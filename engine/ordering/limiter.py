@@ -73,7 +73,7 @@ class Limiter:
             ticket, weight = next(iter(self._queue.items()))
             if weight > self._free:
                 return
-            afterwards(ticket._come)
+            afterwards(ticket.signal)
             self._inside[ticket] = weight
             self._free -= weight
             del self._queue[ticket]
@@ -83,13 +83,13 @@ class Ticket(Future[None]):
     """A ticket that leads to the work that keeps it out."""
 
     __slots__ = ("_holder", "limiter")
-    _is_in_line = True
+    is_in_line = True
 
     def __init__(self, limiter: Limiter, holder: Future[Any]) -> None:
         super().__init__()
         self.limiter, self._holder = limiter, weakref.ref(holder)
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         inside = list(self.limiter._inside) if self in self.limiter._queue else ()
         holders = [other._holder() for other in inside if isinstance(other, Ticket)]
         return [future for holder in holders for future in until_wound_up(holder)]

@@ -107,7 +107,7 @@ class Place:
             if self._has_stepped_aside:
                 exclusively(self._join)
         if ticket := self.ticket:
-            if not ticket._state:
+            if not ticket.status:
                 exclusively(partial(ticket.limiter.enter, ticket, 1))
             yield from until(ticket, reason="max_in_flight")
         after = access.after if access else None
@@ -117,7 +117,7 @@ class Place:
         self, future: Future[Any], cancels: Future[Any] | None, reason: str
     ) -> Steps[None]:
         try:
-            while not future._state:
+            while not future.status:
                 wait, self._next_move = Wait(future, cancels=cancels, reason=reason), None
                 if not self._has_stepped_aside:
                     self.wait = wait
@@ -126,7 +126,7 @@ class Place:
                         keep_watch()
                 yield wait
                 self.wait, move, self._next_move = None, self._next_move, None
-                if future._state or move is None:
+                if future.status or move is None:
                     return
                 move()
                 if cancels is None:

@@ -30,9 +30,9 @@ after_fork(_forked)
 class Turn(Future[None]):
     """Completes when its holder has had its turn, or has given it up and the last one has."""
 
-    __slots__ = ("_after", "_generation", "_holder", "_is_expedited", "_turnstile", "previous")
-    _is_waiter = False
-    _is_in_line = True
+    __slots__ = ("_after", "_generation", "_holder", "_turnstile", "is_expedited", "previous")
+    is_waiter = False
+    is_in_line = True
 
     def __init__(self, turnstile: Turnstile, holder: Future[Any] | None) -> None:
         super().__init__()
@@ -44,18 +44,18 @@ class Turn(Future[None]):
         self._after: Fence | None = None
         self._holder = weakref.ref(holder) if holder else None
         self._turnstile = weakref.ref(turnstile)
-        self._is_expedited = False
+        self.is_expedited = False
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         turnstile = self._turnstile()
         return filter(None, [turnstile.occupant() if turnstile and turnstile.occupant else None])
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         holder = self._holder
         return [*until_wound_up(holder() if holder else None), *filter(None, [self.previous])]
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
 
     def come(self, *, to_the_end: bool = False) -> Steps[Fence | None]:
         """Wait for the turn, and return the device work that the last holder left.
@@ -66,25 +66,25 @@ class Turn(Future[None]):
             yield from until(previous)
         if turnstile := self._turnstile():
             turnstile.occupant = self._holder if to_the_end else None
-        return previous._fence if previous else None
+        return previous.fence if previous else None
 
     def end(self, after: Fence | None) -> None:
         """Pass the turn on, once it has come. Only the first call counts."""
-        if self._state or self._after is not None:
+        if self.status or self._after is not None:
             return
         self._after, self._holder = record_fence((), after) or Fence(), None
         if (previous := self.previous) is None:
-            self._announce(self._pass(None))
+            self.announce(self._pass(None))
         else:
-            previous._subscribe(self)
+            previous.subscribe(self)
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        return self if self._pass(source._fence) else None
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        return self if self._pass(source.fence) else None
 
     def _pass(self, earlier: Fence | None) -> bool:
         work = merge_fences(fence.order_only() for fence in (earlier, self._after) if fence)
         self._after = self.previous = None
-        return self._settle(
+        return self.settle(
             SUCCEEDED, None, work if work and (work.events or work.hand_offs) else None
         )
 

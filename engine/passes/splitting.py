@@ -133,7 +133,7 @@ def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Gr
 
     work = cuts.work[start:end]
     needed = _with_repeated(work, outputs, cuts.repeated)
-    for node in sorted(needed, key=lambda node: node._order):
+    for node in sorted(needed, key=lambda node: node.order):
         copy_node(node, stage.block.output_node, twins)
     stage.output(*(twins[value] for value in outputs))
     if not (start or is_last):

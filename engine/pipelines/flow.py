@@ -51,8 +51,8 @@ class Item:
         future = self.future
         if self.stage is not None:  # A future that the source gave is not ours to cancel.
             future.cancel()
-        if future._has_failed() and (self.stage is not None or self.is_fatal):
-            future._value.silence()  # The consumer has left, so it is no error to go unread.
+        if future.has_failed() and (self.stage is not None or self.is_fatal):
+            future.outcome.silence()  # The consumer has left, so it is no error to go unread.
 
 
 class _Station:
@@ -70,7 +70,7 @@ class _Station:
     def load(self) -> int:
         if self.completions:
             self.completions = [
-                completion for completion in self.completions if not completion._state
+                completion for completion in self.completions if not completion.status
             ]
         return len(self.items) + len(self.completions)
 
@@ -82,19 +82,19 @@ class _EventListener:
     """Hears of device events on a thread that must not block, so it passes the news on."""
 
     __slots__ = ("_flow",)
-    _is_waiter = True
+    is_waiter = True
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         self._flow.advance_elsewhere()
 
 
 class Flow(Work):
     """It is a pending future until it is closed, which is how a closing engine reaches it."""
 
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class Flow(Work):
         self._failed_at = -1  # The station that an item which will end the loop has reached.
         self._is_finished = self._is_closed = False
         self._changed = Signal(partial(_news_of, ref(self)))
-        self._is_expedited = False
+        self.is_expedited = False
         self._moving = guarded(threading.Lock())
         self._has_news = False
         self._event_listener: _EventListener | None = _EventListener(self)
@@ -145,7 +145,7 @@ class Flow(Work):
 
     def take(self) -> Item | Future[None] | None:
         """The next item, or what to wait for before asking again, or None at the end."""
-        changed, is_finished, state = self._changed.next, self._is_finished, self._state
+        changed, is_finished, state = self._changed.next, self._is_finished, self.status
         self._reader = threading.current_thread()
         if self._is_closed:
             return None
@@ -186,11 +186,11 @@ class Flow(Work):
             future = item
         else:
             future = Future()
-            future._succeed(item, after)
+            future.settle_value(item, after)
         self._inbox.items.append(Item(future, self._received))
         self._received += 1
-        if not future._state:
-            future._subscribe(self)
+        if not future.status:
+            future.subscribe(self)
         self.advance()
 
     def receive_end(self, error: BaseException | None) -> None:
@@ -201,10 +201,10 @@ class Flow(Work):
 
     # Moving items on
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         self.advance()
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         if self._progress:
             self._progress.stop()
         self.advance()
@@ -216,38 +216,36 @@ class Flow(Work):
             workers.require_thread()
         except NO_THREAD:
             workers = self._scheduler.workers
-        workers.post(self.advance, self._is_expedited)
+        workers.post(self.advance, self.is_expedited)
 
     def _hear_of_closing(self) -> None:
         self.advance()
 
     def _hear_of_exit(self) -> None:
         if self._reader is threading.main_thread() or not self._reader.is_alive():
-            self._abandon(EngineClosed("the interpreter exited before the pipeline had finished"))
+            self.abandon(EngineClosed("the interpreter exited before the pipeline had finished"))
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         """Of each stage the oldest item, so that expediting them leaves them in order."""
         awaited = list(self.source.awaited()) if self.source else []
         for station in self._stations:
             with contextlib.suppress(IndexError):
                 item = station.items[0]
-                is_queued = item.future._state and item.future._fence
+                is_queued = item.future.status and item.future.fence
                 awaited.append(
-                    item.future._completion() if is_queued else item.ended or item.future
+                    item.future.device_completion() if is_queued else item.ended or item.future
                 )
             awaited += station.completions
         return awaited
 
     def advance(self) -> None:
         scheduler = self._scheduler
-        if scheduler.closing and not self._state:
+        if scheduler.closing and not self.status:
             if not self._is_engines_own:
-                self._abandon(
-                    EngineClosed("the engine was closed before the pipeline had finished")
-                )
+                self.abandon(EngineClosed("the engine was closed before the pipeline had finished"))
             elif not scheduler.may_submit():  # Only its own threads may still submit.
                 self.advance_elsewhere()
                 return
@@ -260,12 +258,12 @@ class Flow(Work):
                 if not is_mine[0]:
                     return
                 self._has_news = False
-                if self._state:
+                if self.status:
                     self._wind_up()
                 else:
                     self._context.run(self._move)
             except Exception as error:
-                self._abandon(error)
+                self.abandon(error)
             finally:
                 if is_mine and is_mine[0]:
                     self._moving.release()
@@ -287,7 +285,7 @@ class Flow(Work):
                 self._finish(position, room)
         assert self.source is not None
         self.source.allow(self._admitted + room)
-        for future in self._awaited() if self._is_expedited else ():
+        for future in self.awaited() if self.is_expedited else ():
             expedite(future)
 
     def _deliver(self, station: _Station) -> None:
@@ -306,16 +304,16 @@ class Flow(Work):
         station = self._stations[position]
         while station.items:
             item = station.items[0]
-            if not item.future._state:
-                return item if item.ended and item.ended._state else None
-            if item.future._state != SUCCEEDED:
+            if not item.future.status:
+                return item if item.ended and item.ended.status else None
+            if item.future.status != SUCCEEDED:
                 self._judge(item, position)
                 return item
-            if item.future._value is not _SKIP:
+            if item.future.outcome is not _SKIP:
                 return item
             if not self._has_completed(item):  # Nobody after us would hear of a fault in its work.
                 return None
-            if item.future._state == SUCCEEDED:
+            if item.future.status == SUCCEEDED:
                 self._count(item)
                 self._leave(station)
                 self._has_news = True
@@ -323,19 +321,19 @@ class Flow(Work):
 
     def _has_completed(self, item: Item) -> bool:
         """Whether its device work has ended. A fault in that work becomes the item's error."""
-        if item.future._fence is None:
+        if item.future.fence is None:
             return True
-        completion = item.future._completion()
+        completion = item.future.device_completion()
         if not self._has_fired(completion):
             return False
-        if completion._has_failed():
+        if completion.has_failed():
             item.future = completion
             item.is_fatal = not self._return_exceptions
         return True
 
     def _has_fired(self, completion: Future[None]) -> bool:
-        if not completion._state and self._event_listener:
-            completion._listeners[self._event_listener] = (
+        if not completion.status and self._event_listener:
+            completion.listeners[self._event_listener] = (
                 True  # First, and the state is read second.
             )
         return completion.done()
@@ -344,7 +342,7 @@ class Flow(Work):
         item = station.items.popleft()
         if station is self._inbox:
             self._admitted += 1
-        elif not self._has_fired(completion := completion_of(item.future._for_device_run()._fence)):
+        elif not self._has_fired(completion := completion_of(item.future.for_device_run().fence)):
             station.completions.append(completion)
 
     def _enter(self, position: int, start: Start, item: Item, consumer: Consumer) -> None:
@@ -352,9 +350,9 @@ class Flow(Work):
         stages = self._stages
         self._stations[position].items.append(item)
         item.ended = None
-        if not item.future._has_failed():
+        if not item.future.has_failed():
             item.stage = stages[position - 1]
-            if len(homes := item.future._fence.homes() if item.future._fence else []) == 1:
+            if len(homes := item.future.fence.homes() if item.future.fence else []) == 1:
                 self._stations[position].device = homes[0]
             try:
                 item.future = start(item.future, consumer)
@@ -364,7 +362,7 @@ class Flow(Work):
                 self.source.note_start(item.number, item.future)
             if position < len(stages) and (expect := stages[position].expect):
                 item.ended = expect(item.future)
-        (item.ended or item.future)._subscribe(self)
+        (item.ended or item.future).subscribe(self)
 
     def _finish(self, position: int, room: int) -> None:
         station = self._stations[position]
@@ -379,7 +377,7 @@ class Flow(Work):
 
     def _judge(self, item: Item, position: int) -> None:
         """If a failed item will end the loop, stop what is behind it, and flush nothing."""
-        error = item.future._value.restore()
+        error = item.future.outcome.restore()
         is_items_own = isinstance(error, Exception) and not isinstance(error, EngineClosed)
         if self._return_exceptions and is_items_own and not item.is_fatal:
             return
@@ -413,7 +411,7 @@ class Flow(Work):
         with contextlib.suppress(IndexError):
             while items[-1] is not keep:
                 item = items.pop()
-                item.future._listeners.pop(self, None)
+                item.future.listeners.pop(self, None)
                 item.discard()
 
 
@@ -424,5 +422,5 @@ def _news_of(flow: Callable[[], Future[Any] | None]) -> Future[None]:
 
 def _failed(error: BaseException) -> Future[Any]:
     future: Future[Any] = Future()
-    future._fail(error)
+    future.settle_error(error)
     return future

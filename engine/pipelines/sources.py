@@ -42,7 +42,7 @@ class Signal:
     def fire(self) -> None:
         """For one thread at a time."""
         fired, self.next = self.next, self._make()
-        fired._come()
+        fired.signal()
 
 
 class Receiver(Protocol):
@@ -82,7 +82,7 @@ class Source:
             self._is_closed = True
             self._changed.fire()
             if ended := self._run_ended:
-                ended._come()
+                ended.signal()
             self._wind_up()
 
     def note_start(self, number: int, result: Future[Any]) -> None:
@@ -92,19 +92,19 @@ class Source:
             self._run, writes_ended = result, run.access.ended if run else None
 
             def end(result: Future[Any]) -> None:
-                if result._has_failed() and writes_ended:  # Its nodes may still be writing.
-                    writes_ended.add_done_callback(lambda _: ended._come())
+                if result.has_failed() and writes_ended:  # Its nodes may still be writing.
+                    writes_ended.add_done_callback(lambda _: ended.signal())
                 else:
-                    ended._come()
+                    ended.signal()
 
             result.add_done_callback(end)
 
     def _take_back_state(self, snapshots: Snapshots) -> None:
         """On the reader, after each pause."""
         run, self._run, self._run_ended = self._run, None, None
-        if run and run._state == SUCCEEDED:
-            if run._fence:
-                run._fence.order_current_streams()
+        if run and run.status == SUCCEEDED:
+            if run.fence:
+                run.fence.order_current_streams()
         elif run and not self._is_closed:
             follow_finished_writes()
         else:
@@ -122,7 +122,7 @@ class Source:
     def _pause(self) -> Future[None] | None:
         """What to wait for before asking again, or None if there is room or no more need."""
         changed, ended = self._changed.next, self._run_ended
-        if ended and not (ended._state or self._is_closed):
+        if ended and not (ended.status or self._is_closed):
             return ended
         return None if self._is_closed or self._read < self._allowed else changed
 
@@ -182,11 +182,11 @@ class ListedSource(Source):
 class _Reading(Future[None]):
     """The end of a source's thread, which leads to whatever that is blocked on."""
 
-    __slots__ = ("_runner",)
+    __slots__ = ("runner",)
 
     def __init__(self) -> None:
         super().__init__([])
-        self._runner = None
+        self.runner = None
 
 
 class SyncSource(Source):
@@ -217,7 +217,7 @@ class SyncSource(Source):
             raise
 
     def _serve(self, origin: Fence | None, work: Future[Any] | None) -> None:
-        thread = self.ended._runner = local.thread
+        thread = self.ended.runner = local.thread
         thread.work = work
         if self._is_engines_own:
             self._scheduler.sources[self.ended] = None
@@ -352,5 +352,5 @@ class AsyncSource(Source):
 
     def _interrupt_a_read(self) -> None:
         """On the loop, where the read cannot end meanwhile and leave the cleanup to be hit."""
-        if self._is_reading and self._reader._interrupt:
-            self._reader._interrupt()
+        if self._is_reading and self._reader.interrupt:
+            self._reader.interrupt()

@@ -73,7 +73,7 @@ class Stage:
 def prepare(
     engine: Engine, stages: Iterable[Any], depth: int, placement: Mapping[Any, Any]
 ) -> Iterator[Stage]:
-    scheduler, work = engine._scheduler, None
+    scheduler, work = engine.scheduler, None
     for position, given in enumerate(stages):
         options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
         previous, work, flush = work, options.work, options.flush
@@ -86,10 +86,10 @@ def prepare(
         may_write = bool(work.op.writes) if isinstance(work, Task) else True
         if isinstance(work, Program):
             start = partial(_run, work)
-            expect = _once_queued if work._compiled.streams else None
-            if may_write := work._compiled.signature.writes:
+            expect = _once_queued if work.compiled.streams else None
+            if may_write := work.compiled.signature.writes:
                 state_in = partial(_written_parts, work)
-                returns_state = returns_written_inputs(work._compiled.graph)
+                returns_state = returns_written_inputs(work.compiled.graph)
         elif callable(getattr(work, "submit", None)):
             remote = _Remote(work, previous)
             start, expect = remote.start, remote.expect
@@ -138,17 +138,17 @@ def _flusher(flush: Any, work: Any) -> Task:
 
 
 def _call(scheduler: Scheduler, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
-    argument = _argument(item.value(), item._fence)
+    argument = _argument(item.value(), item.fence)
     return Job(scheduler, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
 
 
 def _once_queued(result: Future[Any]) -> Future[Any] | None:
     """A run on a device need not wait for the checks of the run before it."""
-    return None if (unchecked := result._for_device_run()) is result else unchecked
+    return None if (unchecked := result.for_device_run()) is result else unchecked
 
 
 def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    types = list(program._compiled.signature._types.values())
+    types = list(program.compiled.signature._types.values())
     count = len(types)
     if isinstance(value, Mapping) and (count != 1 or isinstance(types[0], TensorType)):
         return (), value
@@ -158,13 +158,13 @@ def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[s
 
 
 def _written_parts(program: Program, value: Any) -> list[Any]:
-    return program._compiled.signature.written_among(*_arguments(program, value))
+    return program.compiled.signature.written_among(*_arguments(program, value))
 
 
 def _run(program: Program, item: Future[Any], consumer: Consumer) -> Future[Any]:
-    item = item._for_device_run()
-    inputs = program._compiled.signature.bind(*_arguments(program, item.value()))
-    inputs = [_argument(part, item._fence) for part in inputs]
+    item = item.for_device_run()
+    inputs = program.compiled.signature.bind(*_arguments(program, item.value()))
+    inputs = [_argument(part, item.fence) for part in inputs]
     return program._submit(inputs, *consumer)
 
 
@@ -201,14 +201,14 @@ class _Remote:
 
     def start(self, item: Future[Any], consumer: Consumer) -> Future[Any]:
         keys = self._keys
-        if item._state:
+        if item.status:
             value = item.value()
             keys = list(value) if isinstance(value, Mapping) else None
             keys = range(len(value)) if isinstance(value, tuple) else keys
         submit = self._program.submit
         if self._takes_one or keys is None:
             return as_future(submit(item))
-        part = getattr(item, "_part", lambda key: carrying(item.value()[key], item._fence))
+        part = getattr(item, "_part", lambda key: carrying(item.value()[key], item.fence))
         if isinstance(keys, range):
             return as_future(submit(*map(part, keys)))
         return as_future(submit(**{name: part(name) for name in keys}))
@@ -217,7 +217,7 @@ class _Remote:
 def carrying(value: Any, fence: Fence | None) -> Future[Any]:
     """A future of `value`, which the device work behind `fence` produces."""
     future: Future[Any] = Future()
-    future._settle(SUCCEEDED, value, fence)
+    future.settle(SUCCEEDED, value, fence)
     return future
 
 

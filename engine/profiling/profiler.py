@@ -112,7 +112,7 @@ class Profiler(Recording):
         run = self._run_track(program)
         tracks: dict[Strand, Track] = {}
         try:
-            for strand in program._compiled.plan.strands:
+            for strand in program.compiled.plan.strands:
                 strand_run.strand = strand
                 track = run and self.strand_track(strand, run, (run, run.made_at), tracks)
                 if track is None:
@@ -142,7 +142,7 @@ class Profiler(Recording):
         if program is None:
             return self._root_track("a fork or lazy", (), 1)
         if program not in self._programs:
-            for strand in program._compiled.plan.strands:  # Before the run's clock starts.
+            for strand in program.compiled.plan.strands:  # Before the run's clock starts.
                 _twin_of(strand)
             self._programs.setdefault(program, f"program {next(self._program_numbers)}")
         return self._root_track(self._programs[program], (), 1)
@@ -181,7 +181,7 @@ class Profiler(Recording):
                 if producer := self._producers.get(future):
                     track.follows.append((now(), producer))
                 else:
-                    unknown.update(dict.fromkeys(future._sources()))
+                    unknown.update(dict.fromkeys(future.sources()))
 
     def note_awaited(self, track: Track) -> None:
         """Note that this thread is about to block until `track` has ended."""
@@ -270,7 +270,7 @@ class _RecordedRun(Run):
 
     def _note_outcome(self) -> None:
         if (future := self.future) is not None and not self.track.outcome:
-            self.track.outcome = _OUTCOMES.get(future._state, "")
+            self.track.outcome = _OUTCOMES.get(future.status, "")
 
 
 class _RecordedJob(Job):
@@ -291,9 +291,9 @@ class _RecordedJob(Job):
         placed = super()._placed(device, partial(_marked, self._track, fn))
         return partial(_call_on_current_stream, self._track, device, placed)
 
-    def _expedite(self) -> None:
+    def on_expedite(self) -> None:
         self._recorder.note_awaited(self._track)
-        super()._expedite()
+        super().on_expedite()
 
     def _enqueue(self) -> None:
         self._track.wake()
@@ -314,11 +314,11 @@ class _RecordedJob(Job):
             track.leave()
             del self  # An error's traceback keeps this frame.
 
-    def _settle(self, state: int, value: Any, fence: Fence | None) -> bool:
+    def settle(self, state: int, value: Any, fence: Fence | None) -> bool:
         track = self._track
         if track.ended_at is None:
             track.outcome, track.ended_at = track.outcome or _OUTCOMES.get(state, ""), now()
-        return super()._settle(state, value, fence)
+        return super().settle(state, value, fence)
 
     def _wind_up(self) -> None:
         self._track.end()

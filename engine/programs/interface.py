@@ -49,16 +49,16 @@ def interface_of(program: Any) -> Interface:
     """A program that is not local describes itself, with a method `_interface()`."""
     if hasattr(program, "_interface"):
         return program._interface()  # type: ignore[no-any-return]
-    if not hasattr(program, "_compiled"):
+    if not hasattr(program, "compiled"):
         raise TypeError(f"expected a program, as engine.compile(graph) returns, got {program!r}")
-    graph, scheduler, limiter = program._compiled.graph, program._scheduler, program._run_limiter
+    graph, scheduler, limiter = program.compiled.graph, program._scheduler, program._run_limiter
     tasks = [node.task for node in graph.block.walk() if node.task]
     runs_at_once = None
     if limiter:
         runs_at_once = limiter._capacity
     elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
         runs_at_once = max(2, scheduler.workers.size)  # One worker can still feed a device ahead.
-    interface = Interface.of_graph(graph, program._compiled.signature)
+    interface = Interface.of_graph(graph, program.compiled.signature)
     return replace(
-        interface, outline=program._compiled.outline, scheduler=scheduler, runs_at_once=runs_at_once
+        interface, outline=program.compiled.outline, scheduler=scheduler, runs_at_once=runs_at_once
     )

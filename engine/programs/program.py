@@ -64,7 +64,7 @@ class Program(Opaque):
     ) -> None:
         self._engine = engine  # Kept alive: a dropped engine stops its threads.
         self._scheduler = scheduler
-        self._compiled = compiled
+        self.compiled = compiled
         self._seed = seed
         self._run_numbers = itertools.count()
         self._resets = 0
@@ -92,7 +92,7 @@ class Program(Opaque):
 
         A wrong input raises `InputError` here; one that arrives by a future fails the run.
         """
-        return self._submit(self._compiled.signature.bind(args, kwargs), callers_loop())
+        return self._submit(self.compiled.signature.bind(args, kwargs), callers_loop())
 
     def _submit(
         self, inputs: list[Any], loop: Loop | None, origin: Fence | None = None
@@ -106,7 +106,7 @@ class Program(Opaque):
         If the graph writes an input, this raises only once no node can write it any more.
         """
         self._scheduler.require_open()
-        signature = self._compiled.signature
+        signature = self.compiled.signature
         inputs = signature.bind(args, kwargs)
         accepted = None
         is_plain = self._may_run_inline and PLAIN.issuperset(map(type, inputs))
@@ -130,7 +130,7 @@ class Program(Opaque):
         try:
             run.start()
             del run
-            return future._result(None, "await program.run(...)")
+            return future.blocking_result(None, "await program.run(...)")
         finally:
             future.cancel()
             del future  # An error's traceback keeps this frame.
@@ -144,7 +144,7 @@ class Program(Opaque):
         If the graph writes an input, this raises only once no node can write it any more.
         """
         self._scheduler.require_open()
-        run = _ProgramRun(self, self._compiled.signature.bind(args, kwargs), callers_loop())
+        run = _ProgramRun(self, self.compiled.signature.bind(args, kwargs), callers_loop())
         future, writes_ended = run.start(), run.access.ended
         del run
         try:
@@ -173,7 +173,7 @@ class Program(Opaque):
         self._resets += 1
 
     def _run_inline(self, inputs: list[Any]) -> Any:
-        plan = self._compiled.plan
+        plan = self.compiled.plan
         slots = plan.initial_slots.copy()
         slots[: len(inputs)] = inputs
         try:
@@ -188,9 +188,7 @@ class Program(Opaque):
         return as_result([slots[slot] for slot in plan.result_slots])
 
     def __repr__(self) -> str:
-        return (
-            f"<Program of {self._compiled.graph!r} in {len(self._compiled.plan.strands)} strands>"
-        )
+        return f"<Program of {self.compiled.graph!r} in {len(self.compiled.plan.strands)} strands>"
 
 
 class _ProgramRun(Run):
@@ -207,7 +205,7 @@ class _ProgramRun(Run):
         blocks: bool = False,
     ) -> None:
         """This checks the inputs, unless some are futures, and has no effect."""
-        compiled, scheduler = program._compiled, program._scheduler
+        compiled, scheduler = program.compiled, program._scheduler
         scheduler.workers.require_thread()
         self._program = program
         self._random: np.random.Generator | None = None
@@ -219,7 +217,7 @@ class _ProgramRun(Run):
         futures = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
         if futures and futures.found:
             if compiled.streams:
-                inputs = futures.replaced([future._for_device_run() for future in futures.found])
+                inputs = futures.replaced([future.for_device_run() for future in futures.found])
                 futures = futures_in(inputs)
             self._arguments = futures
         else:
@@ -267,13 +265,13 @@ class _ProgramRun(Run):
 
     def _go(self, refusal: Overloaded | None) -> None:
         if refusal is not None and (future := self.future):
-            future._abandon(refusal)
+            future.abandon(refusal)
             # It holds nothing now. Queued for the overloaded workers, refusals would pile up.
             if self.profiler is None:
                 future.run = None
                 self.scheduler.pending.pop(future, None)
                 return
-        self._begin(self._steps, self._program._compiled.streams)
+        self._begin(self._steps, self._program.compiled.streams)
 
     def stop(self) -> None:
         self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.
@@ -295,7 +293,7 @@ class _ProgramRun(Run):
 
     def _leave_state(self) -> None:
         """Before the turns are passed on, so that the next run finds the outcome."""
-        program, compiled = self._program, self._program._compiled
+        program, compiled = self._program, self._program.compiled
         ending = "was cancelled" if self.future.cancelled() else "failed"
         missed, has_advanced = None, self._has_called or bool(self._passed)
         if self._holds_state:
@@ -322,7 +320,7 @@ class _ProgramRun(Run):
 
     def _pass_on(self, work: Fence | None) -> None:
         if self._holds_state:
-            self._program._compiled.buffers.follow(work)
+            self._program.compiled.buffers.follow(work)
         super()._pass_on(work)
 
     def seeds(self) -> np.random.Generator:
@@ -333,16 +331,16 @@ class _ProgramRun(Run):
 
     def _steps(self, root: StrandRun) -> Steps[None]:
         """While it waits it keeps the inputs in no variable, so that `stop` can let go of them."""
-        program, compiled = self._program, self._program._compiled
+        program, compiled = self._program, self._program.compiled
         after = None
         if self.input_futures:
             arrivals = gather(self.input_futures)
             yield from self.place.wait_for_inputs(arrivals)
-            if arrivals._state != SUCCEEDED:
-                if self.future._take_outcome(arrivals):
+            if arrivals.status != SUCCEEDED:
+                if self.future.settle_as(arrivals):
                     self._settled(self.future)
                 return
-            after, self.input_futures = arrivals._fence, []
+            after, self.input_futures = arrivals.fence, []
             del arrivals
         if self.place.ticket or not self.access.is_active():
             after = merge_fences([after, (yield from self.place.come())])
@@ -383,7 +381,7 @@ class _ProgramRun(Run):
         yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
 
     def _take_state(self, after: Fence | None) -> Fence | None:
-        compiled = self._program._compiled
+        compiled = self._program.compiled
         if self._resets > compiled.buffers.resets:
             after = compiled.weights.restore(merge_fences([after, compiled.weights.fence]))
             if after:  # Even if it stops now, the next run must follow the copies.
@@ -398,7 +396,7 @@ class _ProgramRun(Run):
         arguments, self._arguments = self._arguments, None
         if arguments is None:
             return after
-        accept, inputs = self._program._compiled.signature.accept, with_values(arguments)
+        accept, inputs = self._program.compiled.signature.accept, with_values(arguments)
         if after is None or not after.arrays:
             self._accepted = accept(inputs)
             return after

@@ -176,45 +176,45 @@ class _BlockLazy(Lazy[Any]):
     """A lazy whose block runs on the engine, whoever asks for it."""
 
     __slots__ = ("_work", "reads")
-    _is_waiter = False
+    is_waiter = False
 
     def __init__(self, make_run: Callable[[], _BranchRun], reads: Sequence[Any]) -> None:
         Future.__init__(self)  # Its run orders its own streams.
-        self._unstarted = [partial(make_run)]
-        self._lease = self._runner = None
+        self.unstarted = [partial(make_run)]
+        self.lease = self.runner = None
         self._work: Future[Any] | None = None
         self.reads = reads  # Until it is done.
 
     def start(self, by: StrandRun | None) -> None:
         try:
-            run: Any = self._unstarted.pop()()  # Atomic: of racing threads, one gets it.
+            run: Any = self.unstarted.pop()()  # Atomic: of racing threads, one gets it.
         except IndexError:
             return
         work = self._work = run.future
         work.owners = [self]
-        work._subscribe(self)
-        if self._state:  # Cancelled before there was work to stop.
+        work.subscribe(self)
+        if self.status:  # Cancelled before there was work to stop.
             work.cancel()
         run.start(by)
 
-    def _start(self) -> None:
+    def run_once(self) -> None:
         self.start(None)
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        settled = self._take_outcome(source)
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        settled = self.settle_as(source)
         self._work, self.reads = None, ()
         return self if settled else None
 
-    def _queued_so_far(self) -> Fence | None:
-        return work._queued_so_far() if (work := self._work) else None
+    def queued_so_far(self) -> Fence | None:
+        return work.queued_so_far() if (work := self._work) else None
 
-    def _stop(self) -> None:
-        super()._stop()
+    def on_abandon(self) -> None:
+        super().on_abandon()
         self.reads = ()
-        for work in self._sources():
+        for work in self.sources():
             work.cancel()
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return filter(None, [self._work])
 
 
@@ -231,7 +231,7 @@ def _reads_of(captured: Sequence[Any]) -> list[Any]:
         maker = future.run if isinstance(future, RunFuture) else future
         # First, since they are let go once the future is done.
         reads = maker.reads if isinstance(maker, _BranchRun | _BlockLazy) else ()
-        if reads and not future._state:
+        if reads and not future.status:
             found.pop(id(future), None)
             found.update(zip(map(id, reads), reads, strict=True))
     return list(found.values())
@@ -274,7 +274,7 @@ def wait(strand_run: StrandRun, value: Any) -> Steps[Any]:
         strand_run.send_checks()
         value.start(strand_run)
     if strand_run.run.streams:
-        value = value._for_device_run()
+        value = value.for_device_run()
     yield from until(value, reason="a fork or lazy")
-    strand_run.follow(value._fence)
+    strand_run.follow(value.fence)
     return value.value()

@@ -124,7 +124,7 @@ class StrandRun:
     def wait_on_stream(self, fence: Fence) -> None:
         assert self.stream is not None
         for event in fence.events:
-            if event._source.device.kind == self.stream.device.kind:
+            if event.source.device.kind == self.stream.device.kind:
                 wait_for(self.stream, event)
 
     def work_so_far(self) -> Fence | None:

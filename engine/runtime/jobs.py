@@ -54,11 +54,11 @@ class Job(Work):
         "_given",
         "_has_begun",
         "_inputs",
-        "_is_expedited",
+        "is_expedited",
         "_lease",
         "_place",
         "_recorder",
-        "_runner",
+        "runner",
         "_steps",
         "_track",
         "_wait",
@@ -76,10 +76,10 @@ class Job(Work):
         origin: Fence | None = None,
     ) -> None:
         # Future.__init__, written out because this is on the path of every submit.
-        self._open = True
-        self._state = PENDING
-        self._listeners = {}
-        self._fence = self._bound = None
+        self.unclaimed = True
+        self.status = PENDING
+        self.listeners = {}
+        self.fence = self.device_bound = None
 
         self._scheduler = scheduler
         workers = self._workers = scheduler.workers
@@ -87,8 +87,8 @@ class Job(Work):
         if type(fn) is MethodType:
             fn = bound(fn)
         self._call: Any = (fn, args, kwargs)
-        self._is_expedited = False
-        self._runner = None
+        self.is_expedited = False
+        self.runner = None
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None
         self._place: Place | None = None
@@ -145,7 +145,7 @@ class Job(Work):
     def done(self) -> bool:
         if place := self._place:
             place.is_polled = True
-        return self._state != PENDING
+        return self.status != PENDING
 
     def inputs(self) -> list[Future[Any]]:
         return inputs.found if (inputs := self._inputs) else []
@@ -162,7 +162,7 @@ class Job(Work):
 
     def _post(self) -> None:
         if hasattr(self, "_queued"):
-            self._workers.post(self._advance, self._is_expedited)
+            self._workers.post(self._advance, self.is_expedited)
 
     def _end_of(self, wait: Wait) -> None:
         if self._wait is wait:
@@ -170,9 +170,9 @@ class Job(Work):
         else:  # Ctrl-C came between marking it as queued and telling a worker.
             self._post()
 
-    def _expedite(self) -> None:
-        if not self._is_expedited:
-            self._is_expedited = True
+    def on_expedite(self) -> None:
+        if not self.is_expedited:
+            self.is_expedited = True
             self._post()
 
     def _advance(self) -> None:
@@ -180,17 +180,17 @@ class Job(Work):
             del self._queued  # A expedited job is in the queue twice.
         except AttributeError:
             return
-        thread = self._runner = local.thread
+        thread = self.runner = local.thread
         thread.work, settled = self, False
         try:
-            if not self._state and self._steps is None:
+            if not self.status and self._steps is None:
                 fn, args, kwargs = self._call
                 result = self._context.run(fn, *args, **kwargs)
                 if type(result) in PLAIN or not is_deferred(result):
-                    settled = self._succeed(result, host_work_since(0) if own_streams else None)
+                    settled = self.settle_value(result, host_work_since(0) if own_streams else None)
                 else:
                     self._steps = self._finish(result)
-                    if self._state:  # Cancelled during the call, so no step will be taken.
+                    if self.status:  # Cancelled during the call, so no step will be taken.
                         discard(result)
             if self._steps is not None:
                 outcome = self._context.run(self._step, self._steps)
@@ -199,27 +199,27 @@ class Job(Work):
                     return
                 settled = outcome
         except BaseException as error:
-            settled = self._fail_own(unwrapped(error), self._work_done())
+            settled = self.settle_own_error(unwrapped(error), self._work_done())
         finally:
             thread.work = None
         self._wind_up()
-        if settled and self._listeners:
-            self._announce(True)
+        if settled and self.listeners:
+            self.announce(True)
         del self  # An error's traceback keeps this frame.
 
     def _park(self, wait: Wait) -> None:
         """Outside the context, which the worker that resumes the job must enter."""
-        self._wait, self._runner = wait, None
+        self._wait, self.runner = wait, None
         wait.start(partial(self._end_of, wait), self._scheduler.counter)
-        if self._state:  # Ended from outside before there was a wait to interrupt.
+        if self.status:  # Ended from outside before there was a wait to interrupt.
             wait.interrupt()
-        elif self._is_expedited:
+        elif self.is_expedited:
             expedite(wait.future)
 
     def _step(self, steps: Steps[bool]) -> Any:
         """Run to the next wait and return it, or to the end and return whether it settled."""
         try:
-            if self._state:
+            if self.status:
                 steps.close()
                 return False
             return next(steps)
@@ -229,12 +229,12 @@ class Job(Work):
             del self
 
     def _wind_up(self) -> None:
-        self._call = self._context = self._steps = self._inputs = self._runner = self._given = None
+        self._call = self._context = self._steps = self._inputs = self.runner = self._given = None
         work_done = None
         if self._lease is not None:  # A future that it has returned may have added to it.
-            work_done = merge_fences(f.order_only() for f in (self._lease.fence, self._fence) if f)
+            work_done = merge_fences(f.order_only() for f in (self._lease.fence, self.fence) if f)
             self._lease = None
-            self._cover(work_done)
+            self.cover(work_done)
         if (place := self._place) is not None:
             self._place = None
             place.give_up(work_done)
@@ -242,7 +242,7 @@ class Job(Work):
             counter = self._scheduler.counter
             counter.begin()
             work_done.notify(lambda error: counter.end())
-        if self._state:
+        if self.status:
             self._scheduler.pending.pop(self, None)
         else:
             self._scheduler.forget_once_done(self)
@@ -250,12 +250,12 @@ class Job(Work):
     def _work_done(self) -> Fence | None:
         return lease.fence if (lease := self._lease) else None
 
-    def _queued_so_far(self) -> Fence | None:
+    def queued_so_far(self) -> Fence | None:
         return lease.so_far() if (lease := self._lease) else None
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         # A worker that takes it from here on sees the state, and reads neither of these.
-        if self._runner is None:
+        if self.runner is None:
             self._call = self._inputs = self._given = None
             place = self._place
             if place and not hasattr(self, "_was_called"):
@@ -263,12 +263,12 @@ class Job(Work):
         if (wait := self._wait) is not None:
             wait.interrupt()
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         wait, place = self._wait, self._place
         awaited = [wait.future] if wait else []
         return [*self.inputs(), *awaited, *(place.earlier_turns() if place else ())]
 
-    def _function(self) -> object:
+    def running_function(self) -> object:
         fn = call[0] if (call := self._call) else None
         return fn.fn if isinstance(fn, Task) else fn
 
@@ -285,9 +285,9 @@ class Job(Work):
                     yield from place.wait_for_inputs(inputs)
                 else:
                     yield from until(inputs, cancels=inputs, reason="its inputs")
-                if inputs._state != SUCCEEDED:
-                    return self._take_outcome(inputs)
-                after = inputs._fence
+                if inputs.status != SUCCEEDED:
+                    return self.settle_as(inputs)
+                after = inputs.fence
                 del inputs  # A cancel must be able to let go of the values.
             if place:
                 after = merge_fences([after, (yield from place.come())])
@@ -333,7 +333,7 @@ class Job(Work):
             del fn, call, args, kwargs
             if is_deferred(result):
                 return (yield from self._finish(result))
-            return self._succeed(result, self._work_done())
+            return self.settle_value(result, self._work_done())
         finally:
             del self
 
@@ -345,7 +345,7 @@ class Job(Work):
             lease, place = self._lease, self._place
             if lease and not inspect.iscoroutine(result):
                 faults.forget(self)
-                self._depend_on(lease.fence)
+                self.depend_on(lease.fence)
             inner = yield from finish(
                 result, self._scheduler, lease, place.access if place else None
             )

@@ -160,7 +160,7 @@ class Run:
         """Called once, when no node is running and none will. Returns all of the device work."""
         future, scheduler = self.future, self.scheduler
         work = self._all_work(root.fence)
-        future._cover(work)
+        future.cover(work)
         for device, streams in self.streams.items():
             pool_of(device).give_back(streams)
         for event in self._events:
@@ -169,10 +169,10 @@ class Run:
         if work is not None or self._tickets:
             scheduler.counter.begin()
             (work or Fence()).notify(partial(_release, self._tickets, work, scheduler.counter))
-        if self._results and future._succeed(self._results[0], work):
+        if self._results and future.settle_value(self._results[0], work):
             self._settled(future)
             unchecked = future.unchecked
-            if unchecked and not future._state and unchecked.offer(self._results[0], work):
+            if unchecked and not future.status and unchecked.offer(self._results[0], work):
                 self._settled(unchecked)
         # After it, so that a run which is to get this one's result is known to use that memory.
         self._pass_on(work)
@@ -234,11 +234,13 @@ class Run:
         future, queued = self.future, self.queued_so_far()
         # That has asked the devices. To the launch that met it, a fault is CuPy's own error.
         if fault := next(filter(None, map(faults.failed.get, list(self.streams))), None):
-            settled = future._fail(error if isinstance(error, DeviceError) else fault, queued)
+            settled = future.settle_error(
+                error if isinstance(error, DeviceError) else fault, queued
+            )
         elif is_verdict:  # Other runs may have inherited the check. Reading one of them is enough.
-            settled = future._settle(FAILED, failure_of_device(error), queued)
+            settled = future.settle(FAILED, failure_of_device(error), queued)
         else:
-            settled = future._fail_own(error, queued)
+            settled = future.settle_own_error(error, queued)
         if settled:
             self._settled(future)
         self.stop()
@@ -282,7 +284,7 @@ class Run:
         del self.threads[thread]
         while self._unannounced:
             try:
-                self._unannounced.pop()._announce(True)
+                self._unannounced.pop().announce(True)
             except IndexError:
                 return
 
@@ -438,7 +440,7 @@ class Run:
         fence, stream, event = strand_run.fence, strand_run.stream, None
         if stream is not None:
             event = stream.record()
-            event._inherited = strand_run.strand.has_heir
+            event.inherited = strand_run.strand.has_heir
             if strand_run.borrowed:
                 hold_until(event, strand_run.borrowed)
                 strand_run.borrowed = []
@@ -446,7 +448,7 @@ class Run:
                 self._events = latest([*self._events, event])
             fence = fence or Fence()
             kind = stream.device.kind
-            unimplied = [other for other in fence.events if other._source.device.kind != kind]
+            unimplied = [other for other in fence.events if other.source.device.kind != kind]
             fence = fence.without_arrays().but(events=[event, *unimplied])
         if strand_run.strand.is_opaque or strand_run.strand.suspends:  # Either may have waited.
             fence = record_fence((), fence)
@@ -469,7 +471,7 @@ class Run:
         if event is None:
             fired(None)
         else:
-            event._notify(fired)
+            event.notify(fired)
 
     def _close(self, frame: Frame) -> None:
         owner = frame.owner
@@ -492,8 +494,8 @@ class Run:
             return after
         after, before = (after or Fence()).without_arrays(), self._after or Fence()
         # Its own events come later, but do not tell of a fault on another device.
-        foreign = [e for e in before.events if e._source.device not in self.streams]
-        unfinished = [event for event in foreign if not event._has_passed()]
+        foreign = [e for e in before.events if e.source.device not in self.streams]
+        unfinished = [event for event in foreign if not event.has_passed()]
         events = latest([*after.events, *unfinished, *self._events])
         return after.but(events=events, scope=after.scope.union(before.scope, self.streams))
 

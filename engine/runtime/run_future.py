@@ -27,31 +27,31 @@ class Unchecked(Future[Any]):
     """
 
     __slots__ = ("_checked", "_not_cancelled")
-    _is_unchecked = True
+    is_unchecked = True
 
     def __init__(self, checked: Future[Any]) -> None:
         super().__init__()
         self._checked = weakref.ref(checked)
         self._not_cancelled: Check | None = None
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return filter(None, [self._checked()])
 
     def offer(self, value: Any, work: Fence | None) -> bool:
         if work and (verdict := work.verdict()):
             self._not_cancelled = Check((), verdict.events)
             work = work.but(checks=[*verdict.checks, self._not_cancelled])
-        return self._succeed(value, work)
+        return self.settle_value(value, work)
 
     def follow(self, checked: Future[Any]) -> None:
         """Its takers fail too if the run is cancelled before its verdict."""
-        if not self._take_outcome(checked) and checked._has_failed() and self._not_cancelled:
-            self._not_cancelled.error = checked._value.restore()
+        if not self.settle_as(checked) and checked.has_failed() and self._not_cancelled:
+            self._not_cancelled.error = checked.outcome.restore()
             # While a taker has yet to fail with this error, it must not be logged as unread.
-            for check in self._fence.checks if self._fence else ():
-                if check.error and checked._value.holds(check.error):
-                    check.failure = checked._value
-        self._announce(True)
+            for check in self.fence.checks if self.fence else ():
+                if check.error and checked.outcome.holds(check.error):
+                    check.failure = checked.outcome
+        self.announce(True)
 
 
 class RunFuture(Work):
@@ -64,43 +64,43 @@ class RunFuture(Work):
         self.owners: Sequence[Future[Any]] = ()  # The lazy or the requests that it is run for.
 
     @property
-    def _is_expedited(self) -> bool:  # type: ignore[override]
+    def is_expedited(self) -> bool:  # type: ignore[override]
         return (run := self.run) is not None and run.is_urgent
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         if run := self.run:
             run.stop()
 
-    def _queued_so_far(self) -> Fence | None:
+    def queued_so_far(self) -> Fence | None:
         return run.queued_so_far() if (run := self.run) else None
 
-    def _cover(self, work: Fence | None) -> None:
-        super()._cover(work)
+    def cover(self, work: Fence | None) -> None:
+        super().cover(work)
         owners, self.owners = self.owners, ()
         for owner in owners:
-            owner._cover(work)
+            owner.cover(work)
 
-    def _for_device_run(self) -> Future[Any]:
+    def for_device_run(self) -> Future[Any]:
         unchecked = self.unchecked
-        return self if unchecked is None or self._state else unchecked
+        return self if unchecked is None or self.status else unchecked
 
-    def _announce(self, settled: bool) -> bool:
-        if settled and self._state and (unchecked := self.unchecked):
+    def announce(self, settled: bool) -> bool:
+        if settled and self.status and (unchecked := self.unchecked):
             unchecked.follow(self)
             self.unchecked = None
-        return super()._announce(settled)
+        return super().announce(settled)
 
-    def _expedite(self) -> None:
+    def on_expedite(self) -> None:
         if run := self.run:
             run.expedite()
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         if not (run := self.run):
             return ()
         earlier = filter(None, [turn.previous for turn in list(run.turns.values())])
         return [*run.input_futures, *(wait.future for wait in list(run.waits)), *earlier]
 
-    def _threads(self) -> Iterable[ThreadState]:
+    def running_threads(self) -> Iterable[ThreadState]:
         return list(run.threads) if (run := self.run) else []
 
     def done(self) -> bool:

@@ -49,19 +49,19 @@ class Work(Future[Any]):
     def _hear_of_exit(self) -> None:
         """The same, while other threads may still be asking."""
 
-    def _fail_own(self, error: BaseException, queued: Fence | None = None) -> bool:
+    def settle_own_error(self, error: BaseException, queued: Fence | None = None) -> bool:
         # Work that a close has cancelled is then refused its parts. That is nothing to report.
-        fail = self._fail if isinstance(error, EngineClosed) else super()._fail_own
+        fail = self.settle_error if isinstance(error, EngineClosed) else super().settle_own_error
         return fail(error, queued)
 
 
 class _Forgetter:
-    _is_waiter = True
+    is_waiter = True
 
     def __init__(self, pending: dict[Work, None]) -> None:
         self._pending = pending
 
-    def _fire(self, source: Any, thread: ThreadState) -> None:
+    def on_done(self, source: Any, thread: ThreadState) -> None:
         self._pending.pop(source, None)
 
 
@@ -73,13 +73,13 @@ def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None
     """Pass failures on to children and collectors, and run none of the user's code."""
     while ended:
         future = ended.pop()
-        for listener in list(future._listeners):
-            if not future._listeners.pop(listener, False):
+        for listener in list(future.listeners):
+            if not future.listeners.pop(listener, False):
                 continue
-            if isinstance(listener, Future) and listener._take_outcome(future):
+            if isinstance(listener, Future) and listener.settle_as(future):
                 ended.append(listener)
-            elif wake_waiters and listener._is_waiter:
-                listener._fire(future, local.thread)
+            elif wake_waiters and listener.is_waiter:
+                listener.on_done(future, local.thread)
 
 
 class Scheduler(Opaque):
@@ -142,14 +142,14 @@ class Scheduler(Opaque):
     def register(self, future: Work) -> None:
         self.pending[future] = None
         if self._swept:  # Closed since `require_open`, and the sweep may have missed it.
-            future._abandon(EngineClosed("the engine is closed"))
+            future.abandon(EngineClosed("the engine is closed"))
 
     def forget_once_done(self, work: Work) -> None:
         """For work that has ended, but whose value may be withheld. A close must still find it."""
         pending = self.pending
-        if not work._state:
-            work._listeners[_Forgetter(pending)] = True
-        if work._state:
+        if not work.status:
+            work.listeners[_Forgetter(pending)] = True
+        if work.status:
             pending.pop(work, None)
 
     def start_recording(self, profiler: Profiler) -> None:
@@ -197,8 +197,8 @@ class Scheduler(Opaque):
             self._announce(ended)
         except INTERRUPTS:  # A later close would pass over those that this one has ended.
             for work in filter(Work.cancelled, unfinished):
-                work._stop()
-                work._announce(True)
+                work.on_abandon()
+                work.announce(True)
             raise
         if may_block and not has_closer:
             self._blocked_loop = running_loop()
@@ -219,8 +219,8 @@ class Scheduler(Opaque):
         """End all that is pending before any callback runs, since one may wait for another."""
 
         def end_pending() -> list[Future[Any]]:
-            unfinished = (work for work in list(self.pending) if not work._state)
-            return [work for work in unfinished if work._end(error(reason), state)]
+            unfinished = (work for work in list(self.pending) if not work.status)
+            return [work for work in unfinished if work.preempt(error(reason), state)]
 
         # New parts are refused only after one pass. Work that it had yet to reach would fail with
         # the refusal of its fork, in place of ending for this reason.
@@ -231,7 +231,7 @@ class Scheduler(Opaque):
 
     def _announce(self, ended: list[Future[Any]]) -> None:
         for work in ended:
-            work._announce(True)
+            work.announce(True)
 
     def abandon_if_blocked(self, coroutine: CoroutineFuture) -> None:
         loop = coroutine.loop
@@ -250,7 +250,7 @@ class Scheduler(Opaque):
     def cancel_coroutines(self) -> None:
         for coroutine in list(self.coroutines):
             self.abandon_if_blocked(coroutine)
-            if coroutine._owner is not None:  # Otherwise it is a source, which is cleaning up.
+            if coroutine.owner is not None:  # Otherwise it is a source, which is cleaning up.
                 coroutine.cancel()
 
     def let_go(self) -> None:
@@ -313,7 +313,7 @@ class Scheduler(Opaque):
         self._start_afresh()
         failure = Failure(EngineClosed("this work stayed in the process that was forked"))
         failure.silence()
-        ended: list[Future[Any]] = [w for w in inherited if w._settle(FAILED, failure, None)]
+        ended: list[Future[Any]] = [w for w in inherited if w.settle(FAILED, failure, None)]
         _end_without_callbacks(ended, wake_waiters=False)
 
 

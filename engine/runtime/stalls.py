@@ -56,7 +56,7 @@ def _end_stall(scheduler: Scheduler, waiters: list[Waiter], futures: set[Future[
     graph = wait_graph(futures)
     needed_by = defaultdict(list)
     for link, awaited in graph.items():
-        link._break_if_orphaned()
+        link.break_if_orphaned()
         if isinstance(link, Ending) and (coroutine := link.coroutine):
             scheduler.abandon_if_blocked(
                 coroutine
@@ -64,23 +64,23 @@ def _end_stall(scheduler: Scheduler, waiters: list[Waiter], futures: set[Future[
         for future in awaited:
             needed_by[future].append(link)
     ends = [link for link, awaited in graph.items() if not awaited]
-    if any(link._state for link in graph) or any(end._has_producer() for end in ends):
+    if any(link.status for link in graph) or any(end.has_producer() for end in ends):
         return
-    if any(future._is_foreign for future in futures):  # As with any call into another library.
+    if any(future.is_foreign for future in futures):  # As with any call into another library.
         return
     parked: list[Future[Any]] = []
     unvisited = ends or list(graph)  # With no end, they all wait for each other.
     hopeless = set()
     while unvisited:
-        if (link := unvisited.pop()) in hopeless or (ends and any(link._waiters())):
+        if (link := unvisited.pop()) in hopeless or (ends and any(link.current_waits())):
             continue
         hopeless.add(link)
-        if link in scheduler.pending and not any(link._waiters()):
+        if link in scheduler.pending and not any(link.current_waits()):
             parked.append(link)
         else:
             unvisited += needed_by[link]
-    for work in [work for work in parked if work._end(EngineClosed(WAITED_FOR_INPUT))]:
-        work._announce(True)
+    for work in [work for work in parked if work.preempt(EngineClosed(WAITED_FOR_INPUT))]:
+        work.announce(True)
     for waiter in () if parked else waiters:
-        if waiter.is_endless and waiter.future in hopeless and not any(e._is_foreign for e in ends):
+        if waiter.is_endless and waiter.future in hopeless and not any(e.is_foreign for e in ends):
             waiter.refuse(EngineClosed("the engine closed while its work waited for this future"))

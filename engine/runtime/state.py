@@ -97,7 +97,7 @@ class State:
         if work and self._device_writers:
             self._queued = _QueuedWrites(self)
             for event in work.events:
-                faults.watch(event._source.device, self._queued, event)
+                faults.watch(event.source.device, self._queued, event)
 
     def require_whole(self) -> None:
         if self.damage:
@@ -111,7 +111,7 @@ class _QueuedWrites:
     def __init__(self, state: State) -> None:
         self._state = weakref.ref(state)
 
-    def _device_failed(self, error: BaseException) -> None:
+    def on_device_failed(self, error: BaseException) -> None:
         if state := self._state():
             state.damage = ended_before("lost its device", state._device_writers[-1])
 

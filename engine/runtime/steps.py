@@ -35,8 +35,8 @@ def settle(
         future = yield from finish(
             result, strand_run.run.scheduler, lease, enclosing.get() if writes else None
         )
-        _follow(strand_run, lease, future._fence)
-        return future._value if future._state == SUCCEEDED else future._value.throw()
+        _follow(strand_run, lease, future.fence)
+        return future.outcome if future.status == SUCCEEDED else future.outcome.throw()
     if lease is not None:
         own = None if lease.has_state else strand_run.strand.device
         strays = [array for array in device_arrays(result) if device_of(array) is not own]

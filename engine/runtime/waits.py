@@ -41,7 +41,7 @@ class Wait:
     """
 
     __slots__ = ("_cancels", "_counter", "_is_sure", "_resume", "future", "reason")
-    _is_waiter = True
+    is_waiter = True
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Wait:
     ) -> None:
         self.future = future
         self.reason = reason
-        self._is_sure = is_sure or future._is_in_line
+        self._is_sure = is_sure or future.is_in_line
         self._cancels = cancels
         self._resume: Callable[[], object] | None = None
 
@@ -65,10 +65,10 @@ class Wait:
         self._counter = counter
         if self._is_sure:
             counter.begin()
-            if self.future._is_in_line:
+            if self.future.is_in_line:
                 counter.in_line[self] = self.future
         self._resume = resume
-        self.future._subscribe(self)
+        self.future.subscribe(self)
 
     def interrupt(self) -> None:
         if self._cancels is not None:
@@ -79,13 +79,13 @@ class Wait:
     def wake(self) -> None:
         """End the pause, whether or not `future` is done."""
         try:
-            if self.future._listeners.pop(self, False):
+            if self.future.listeners.pop(self, False):
                 self._finish()
         except INTERRUPTS:
             self._finish()
             raise
 
-    def _fire(self, source: Future[Any], thread: ThreadState) -> None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         self._finish()
 
     def _finish(self) -> None:
@@ -107,7 +107,7 @@ def until(
     cancels: Future[Any] | None = None,
     reason: str = "a future",
 ) -> Steps[None]:
-    if not future._state:
+    if not future.status:
         yield Wait(future, is_sure=is_sure, cancels=cancels, reason=reason)
 
 
@@ -122,7 +122,7 @@ def finish(
     """Wait for a task's deferred result. A coroutine runs on its home loop, or the engine's own."""
     if not inspect.iscoroutine(result):
         future = as_future(result)
-        if not future._state and needs(future, local.thread.work):
+        if not future.status and needs(future, local.thread.work):
             raise RuntimeError(
                 "a task returned its own future, or one that waits for it: it would hang"
             )
@@ -154,7 +154,7 @@ def device_done(fence: Fence | None) -> Steps[None]:
     yield from until(completion, is_sure=True, reason="the device")
     completion.value()
     for event in fence.events if fence else ():
-        event._acknowledge()
+        event.acknowledge()
 
 
 def download(value: T, after: Fence | None, except_kinds: Collection[str] = ()) -> Steps[T]:

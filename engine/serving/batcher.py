@@ -150,7 +150,7 @@ class Batcher(Opaque):
             self._queue.expect(request)
         except Overloaded as refusal:
             # Without its frames, which hold the inputs.
-            afterwards(partial(request._abandon, refusal.with_traceback(None)))
+            afterwards(partial(request.abandon, refusal.with_traceback(None)))
             return
         driver = request._driver = Driver(self._scheduler, self._arrive(request))
         # One of the inputs may be a Lazy, which runs on the thread that first waits for it.
@@ -163,10 +163,10 @@ class Batcher(Opaque):
             if request._futures():
                 arrivals = gather(request._futures())
                 yield from request._place.wait_for_inputs(arrivals)
-                if arrivals._state != SUCCEEDED:
-                    request._finish(request._take_outcome(arrivals))
+                if arrivals.status != SUCCEEDED:
+                    request._finish(request.settle_as(arrivals))
                     return
-                request._after = merge_fences([request._after, arrivals._fence])
+                request._after = merge_fences([request._after, arrivals.fence])
                 del arrivals
             after = merge_fences([request._after, (yield from request._place.come())])
             if origin := request._origin:
@@ -183,11 +183,11 @@ class Batcher(Opaque):
                     room = self._most_rows + 1
                 exclusively(partial(self._queue.add, request, group, room))
         except Exception as error:
-            request._finish(request._fail(error))
+            request._finish(request.settle_error(error))
         finally:
             request._driver = None
             if request.done():  # It ended before it had a place to give up.
-                request._stop()
+                request.on_abandon()
 
     def _accept(self, request: _Request, after: Fence | None) -> Fence | None:
         arguments, request._arguments = request._arguments, None
@@ -220,7 +220,7 @@ class Batcher(Opaque):
         except Exception as error:
             # A batch's error may be about any of its rows, so only a lone request is shown it.
             if len(parts) == 1:
-                outcomes = {request: partial(request._fail, error) for request in parts}
+                outcomes = {request: partial(request.settle_error, error) for request in parts}
         self._runs.pop(batch, None)
         if (
             self._scheduler.is_sweeping
@@ -240,12 +240,12 @@ class Batcher(Opaque):
         noted: task_paths.Instructions = set()
         run, joined = yield from self._run(batch, parts, noted if len(requests) > 1 else None)
         if len(requests) == 1:
-            return {requests[0]: partial(requests[0]._take_outcome, run)}
+            return {requests[0]: partial(requests[0].settle_as, run)}
         if run.exception() is not None:
             return {}
-        chosen, extremes = self._splitter.in_doubt(run._value, joined, all_rows), {}
+        chosen, extremes = self._splitter.in_doubt(run.outcome, joined, all_rows), {}
         if not self._checks.trusts(all_rows):
-            with _streams_after(run._fence, joined.joined) as streams:
+            with _streams_after(run.fence, joined.joined) as streams:
                 extremes = {path: extremes_of(array) for path, array in joined.joined.items()}
             extremes = yield from download(extremes, streams.fence)
         executed = noted.copy()  # Work that a task has submitted may still be adding to it.
@@ -255,8 +255,8 @@ class Batcher(Opaque):
         elif extremes:
             chosen = sorted({*chosen, *self._checks.sample(len(requests))})
         singles = yield from self._run_singly(batch, parts, chosen)
-        with _streams_after(run._fence, run._value) as streams:
-            answers = self._splitter.split(run._value, joined, all_rows)
+        with _streams_after(run.fence, run.outcome) as streams:
+            answers = self._splitter.split(run.outcome, joined, all_rows)
         if singles and not (yield from self._compare(answers, streams.fence, singles, all_rows)):
             answers = {}
         elif is_on_trial and len({source for source, _ in singles.values()}) > 1:
@@ -264,13 +264,13 @@ class Batcher(Opaque):
         if not self._checks.allow(all_rows):
             answers = {}
         outcomes: _Outcomes = {
-            requests[position]: partial(requests[position]._succeed, answer, streams.fence)
+            requests[position]: partial(requests[position].settle_value, answer, streams.fence)
             for position, answer in answers.items()
             if position in singles or position not in chosen
         }
         for position, (source, single) in singles.items():
             if position == source:
-                outcomes[requests[position]] = partial(requests[position]._take_outcome, single)
+                outcomes[requests[position]] = partial(requests[position].settle_as, single)
         return outcomes
 
     def _run(
@@ -306,9 +306,9 @@ class Batcher(Opaque):
         if not batch.requests:  # They left before the batch had begun.
             run.cancel()
         yield from until(run, cancels=run)
-        if run._state == SUCCEEDED:
-            yield from device_done(run._fence)  # A bad index on a device is reported only now.
-            self._splitter.check(run._value, joined)
+        if run.status == SUCCEEDED:
+            yield from device_done(run.fence)  # A bad index on a device is reported only now.
+            self._splitter.check(run.outcome, joined)
         return run, joined
 
     def _run_singly(
@@ -338,10 +338,10 @@ class Batcher(Opaque):
         self, answers: dict[int, Any], fence: Fence | None, singles: _Singles, all_rows: list[Rows]
     ) -> Steps[bool]:
         """Whether the batch has given these requests what they got alone."""
-        if any(p not in answers or run._state != SUCCEEDED for p, (_, run) in singles.items()):
+        if any(p not in answers or run.status != SUCCEEDED for p, (_, run) in singles.items()):
             return False
-        fences = [fence, *(run._fence for _, run in singles.values())]
-        both = [answers[p] for p in singles], [run._value for _, run in singles.values()]
+        fences = [fence, *(run.fence for _, run in singles.values())]
+        both = [answers[p] for p in singles], [run.outcome for _, run in singles.values()]
         path = self._checks.difference(*(yield from download(both, merge_fences(fences))))
         if path is None:
             sources = {source for source, _ in singles.values()}
@@ -361,18 +361,18 @@ class _Request(Work):
         "_arguments",
         "_batcher",
         "_driver",
-        "_is_expedited",
         "_modes",
         "_origin",
         "_place",
         "_rows",
         "_run",
+        "is_expedited",
     )
 
     def __init__(self, batcher: Batcher, inputs: list[Any]) -> None:
         super().__init__()
         self._batcher = batcher
-        self._is_expedited = False
+        self.is_expedited = False
         self._modes = modes_here()
         self._access = Access(inputs).hold_for(self)
         self._place = Place(self, (), self._access)
@@ -387,12 +387,12 @@ class _Request(Work):
         return arguments.found if (arguments := self._arguments) else []
 
     def _has_callbacks(self) -> bool:
-        return not all(listener._is_waiter for listener in list(self._listeners))
+        return not all(listener.is_waiter for listener in list(self.listeners))
 
     def _finish(self, settled: bool) -> None:
         if settled:
             self._let_go()
-            self._announce(True)
+            self.announce(True)
 
     def _let_go(self) -> None:
         self._arguments = self._rows = self._after = self._origin = self._run = None
@@ -400,24 +400,24 @@ class _Request(Work):
         self._batcher._expedited.pop(self, None)
         self._batcher._scheduler.forget_once_done(self)
 
-    def _stop(self) -> None:
+    def on_abandon(self) -> None:
         if driver := self._driver:
             driver.stop()
         exclusively(partial(self._batcher._withdraw, self))
         self._let_go()
 
-    def _expedite(self) -> None:
-        self._is_expedited = True
+    def on_expedite(self) -> None:
+        self.is_expedited = True
         self._batcher._expedited[self] = None
-        if self._state:
+        if self.status:
             self._batcher._expedited.pop(self, None)
         for driver in self._drivers():
             driver.expedite()
 
-    def _queued_so_far(self) -> Fence | None:
+    def queued_so_far(self) -> Fence | None:
         """That of its batch, whose run may be reading its inputs."""
         run = self._run
-        work = run and (run._fence or run._queued_so_far())
+        work = run and (run.fence or run.queued_so_far())
         return work.order_only() if work else None
 
     def _drivers(self) -> list[Driver]:
@@ -425,10 +425,10 @@ class _Request(Work):
         serving = map(batcher._runs.get, batcher._queue.ahead_of(self))
         return list(filter(None, [self._driver, *serving]))
 
-    def _sources(self) -> Iterable[Future[Any]]:
+    def sources(self) -> Iterable[Future[Any]]:
         return self._futures()
 
-    def _awaited(self) -> Iterable[Future[Any]]:
+    def awaited(self) -> Iterable[Future[Any]]:
         return [future for driver in self._drivers() for future in driver.awaited()]
 
     def _describe(self, thread: threading.Thread) -> str:

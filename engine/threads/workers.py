@@ -73,7 +73,7 @@ class Workers:
         self.size = size
         self._name = name
         self._counter = counter
-        self._manage_blas = manage_blas
+        self.manages_blas = manage_blas
         self._lock = guarded(threading.RLock())
         self._jobs: deque[Callable[[], object]] = deque()
         self._urgent_jobs: deque[Callable[[], object]] = deque()  # The latest goes first.
@@ -211,7 +211,7 @@ class Workers:
             news.put(None)
 
     def _count_as_busy(self, change: int) -> None:
-        if self._manage_blas:
+        if self.manages_blas:
             try:
                 budget.adjust(self.size, change)
             except Exception:
@@ -302,7 +302,7 @@ def _waits_above() -> int:
     while True:
         above: list[Future[Any] | None] = []
         for future in level:
-            for listener in list(future._listeners) if future else ():
+            for listener in list(future.listeners) if future else ():
                 is_sleeper = isinstance(listener, Sleeper)
                 link: Any = getattr(listener, "work", None) if is_sleeper else listener
                 if isinstance(link, Future) and link not in seen:

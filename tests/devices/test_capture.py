@@ -11,7 +11,7 @@ from anabranch.devices.pool import POOL_STREAMS
 @pytest.fixture
 def home(rig):
     with ab.Stream(rig.device) as stream:
-        yield stream._backend_stream
+        yield stream.backend_stream
 
 
 def test_captured_work_runs_only_at_a_launch_and_on_the_same_memory(rig, home):
@@ -28,7 +28,7 @@ def test_captured_work_runs_only_at_a_launch_and_on_the_same_memory(rig, home):
 def test_a_simulated_result_is_garbage_until_the_first_launch():
     with ab.Stream("sim:0") as stream:
         x, made = ab.to_device(np.ones(4), "sim:0"), []
-        with capture_for(stream._backend_stream) as capture:
+        with capture_for(stream.backend_stream) as capture:
             capture.add(lambda: made.append(x + 1))
         assert np.isnan(ab.to_host(made[0])).all()
 
@@ -92,5 +92,5 @@ def test_what_cannot_be_captured_fails_and_leaves_the_device_usable(rig, home, n
     with pytest.raises(RuntimeError), capture_for(home) as capture:
         capture.add(lambda: x + 1)
         capture.add(lambda: REFUSED[name](xp, x))
-    assert ab.current_stream()._backend_stream is home
+    assert ab.current_stream().backend_stream is home
     assert ab.to_host(x + x).trace() == 8

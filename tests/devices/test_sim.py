@@ -254,6 +254,6 @@ def test_what_many_threads_waited_for_is_handed_on_as_one():
         thread.start()
         thread.join()
     joined = ab.gather(futures)
-    assert len(joined._fence.hand_offs) == 1
+    assert len(joined.fence.hand_offs) == 1
     joined.wait()
     assert [float(read(array)[0]) for array in arrays] == [2] * 20

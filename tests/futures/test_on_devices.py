@@ -140,9 +140,9 @@ def test_the_search_skips_functions_classes_and_futures(rig, producer, array):
 
 def test_spellings_of_the_device_set(rig):
     names = [rig.device, str(rig.device), *([0] if rig.device.kind == "cuda" else [])]
-    assert ab.Future(devices=names)._bound == (rig.device,)
-    assert ab.Future(devices=["sim:2", "sim:1"])._bound == ("sim:1", "sim:2")
-    assert ab.Future(devices=["cpu:0"])._bound == ()
+    assert ab.Future(devices=names).device_bound == (rig.device,)
+    assert ab.Future(devices=["sim:2", "sim:1"]).device_bound == ("sim:1", "sim:2")
+    assert ab.Future(devices=["cpu:0"]).device_bound == ()
     for refused in (["cpu"], ["sim:0", "cuda:0"]):
         with pytest.raises(ValueError, match="devices"):
             ab.Future(devices=refused)
@@ -337,7 +337,7 @@ def test_a_fault_fails_what_still_waits_but_already_depends_on_the_device(logged
         patient, unrelated = ab.gather([queued, never], return_exceptions=True), ab.gather([never])
         with ab.testing.inject_fault("sim:0", fault):
             assert [future.exception() for future in derived] == [fault] * 5
-    assert set(never._listeners) == {patient, unrelated}
+    assert set(never.listeners) == {patient, unrelated}
     del derived
     assert logged() == []
 

@@ -176,7 +176,7 @@ def test_the_steps_of_a_copy_between_gpus_also_work_within_one(rig, cupy):
     with ab.Stream(rig.device) as stream:
         rig.lag()
         strided = cupy.arange(10)[::2]
-        packed = _pack(strided, rig.device, stream._backend_stream)
+        packed = _pack(strided, rig.device, stream.backend_stream)
         copy = backend_of(rig.device).copy_across(packed, rig.device)
         assert ab.to_host(copy).tolist() == [0, 2, 4, 6, 8]
 
@@ -199,10 +199,10 @@ def test_a_busy_stream_has_one_waiter_however_many_events(rig):
         before = threading.active_count()
         events = [stream.record() for _ in range(200)]
         for index, event in enumerate(events):
-            event._notify(lambda error, index=index: fired.append(index))
+            event.notify(lambda error, index=index: fired.append(index))
         assert threading.active_count() <= before + 1
         last = threading.Event()
-        stream.record()._notify(lambda error: last.set())
+        stream.record().notify(lambda error: last.set())
     assert last.wait(TIMEOUT)
     assert fired == list(range(200))
 

@@ -255,7 +255,7 @@ def test_many_futures_of_dlpack_arrays_share_a_few_streams(library):
     x = WithDlpack(library)
     with cuda_standin.hold(library.stream):
         futures = [completed_with(x.add_one()) for _ in range(50)]
-        assert len({event._source for f in futures for event in f._fence.events}) <= 9
+        assert len({event.source for f in futures for event in f.fence.events}) <= 9
     ab.wait_all(futures, TIMEOUT)
     assert x._memory().get().tolist() == [50] * 4
 

@@ -68,7 +68,7 @@ def test_a_refused_query_does_not_pass_for_finished_work(rig):
         with cuda_standin.failing("cudaEventQuery"):
             assert not event.query()
         with cuda_standin.failing("cudaStreamQuery"):
-            assert stream._backend_stream.busy()
+            assert stream.backend_stream.busy()
 
 
 def across_two_gpus(x):

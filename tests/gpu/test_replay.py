@@ -27,7 +27,7 @@ def compiled(rig, engine, function, *examples):
 def test_branches_have_no_edge_between_them(rig):
     with ab.Stream(rig.device) as stream:
         x = rig.full(1)
-        with capture_for(stream._backend_stream) as capture:
+        with capture_for(stream.backend_stream) as capture:
             left, right = capture.add(lambda: x + 1), capture.add(lambda: x * 2)
             capture.add(lambda: -x, [left, right])
     edges = re.findall(r'"(\w+)" -> "(\w+)"', capture._graph.debug_dot_str())
@@ -83,7 +83,7 @@ def test_no_fft_is_captured_when_the_plan_cache_is_off(rig, cupy):
             x = rig.full(1)
             with (
                 pytest.raises(ab.DeviceError, match="FFT"),
-                capture_for(stream._backend_stream) as capture,
+                capture_for(stream.backend_stream) as capture,
             ):
                 capture.add(lambda: cupy.fft.fft(x))
     finally:
@@ -104,7 +104,7 @@ def test_other_threads_use_the_gpu_during_a_capture(rig, engine):
     other(X)
     with ThreadPoolExecutor(1) as threads, ab.Stream(rig.device) as stream:
         rival, x = threads.submit(meanwhile), rig.full(1)
-        with capture_for(stream._backend_stream) as capture:
+        with capture_for(stream.backend_stream) as capture:
             capture.add(lambda: x.__iadd__(1))
             capturing.set()
             assert finished.wait(TIMEOUT)

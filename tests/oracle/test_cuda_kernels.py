@@ -27,7 +27,7 @@ def case(name, dtype):
 
 def run_group(graph, inputs, xp):
     with ab.Engine() as engine:
-        tuned = engine.compile(graph, device="sim:0")._compiled.graph
+        tuned = engine.compile(graph, device="sim:0").compiled.graph
     (node,) = tuned.find_nodes(GROUP)
     group, upstream = kernel_of(node), tuned.copy()
     upstream.block.remove_output(0)

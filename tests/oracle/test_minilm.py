@@ -92,12 +92,12 @@ def test_on_one_simulated_device_and_split_over_two(engine, graph, pytorch, spli
         ):
             node.device = ab.Device("sim:1")
     program = engine.compile(graph, device="sim:0")
-    assert len(program._compiled.streams) == 1 + split
+    assert len(program.compiled.streams) == 1 + split
     requests = [token_batch(np.random.default_rng(n), 1 + n % 3, 5 + n) for n in range(6)]
     with ab.testing.hold("sim:0"), ab.testing.hold("sim:1"):
         futures = [program.submit(**request) for request in requests]
         # All their kernels are queued, though each run stays pending for its index checks.
-        queued = [future._for_device_run() for future in futures]
+        queued = [future.for_device_run() for future in futures]
         assert len(list(ab.as_completed(queued, 60))) == len(futures)
     for request, future in zip(requests, futures, strict=True):
         assert_close(future.result(), pytorch(request))

@@ -213,7 +213,7 @@ class Schedule:
     def _spin(self, seconds):
         """A completer that lost spins until the winner is done. Two could take turns for ever."""
         contested = sys._getframe(1).f_locals["self"]
-        self.wait_until(lambda: contested._state)
+        self.wait_until(lambda: contested.status)
 
     def spawn(self, function):
         thread = _Thread(self, function)

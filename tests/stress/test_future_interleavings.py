@@ -58,7 +58,7 @@ def a_producer_never_notices_a_cancel(race):
 def a_waiter_is_woken(race):
     future = ab.Future()
     assert race(future.wait, partial(future.set_result, 1)) == [1, None]
-    assert not future._listeners
+    assert not future.listeners
 
 
 @scenario
@@ -71,7 +71,7 @@ def a_timeout_detaches_only_its_waiter(race):
             return future.wait(1)
 
     seen, _ = race(impatient, partial(future.set_result, 1))
-    assert (seen in (None, 1), child.value(), future._listeners) == (True, 1, {})
+    assert (seen in (None, 1), child.value(), future.listeners) == (True, 1, {})
 
 
 @scenario
@@ -122,7 +122,7 @@ def a_cancelled_then_async_leaves_its_inner_future(race):
     head, inner = ab.Future(), ab.Future()
     child = head.then_async(lambda parent: inner)
     race(partial(head.set_result, 1), child.cancel)
-    assert (child.cancelled(), inner.done(), inner._listeners) == (True, False, {})
+    assert (child.cancelled(), inner.done(), inner.listeners) == (True, False, {})
 
 
 @scenario
@@ -151,7 +151,7 @@ def gather_is_cancelled_while_its_members_complete(race):
         together.cancel, completions[0], lambda: [c() for c in completions[1:]]
     )
     assert outcome(together) == (ab.FutureCancelled if was_cancelled else [0, 1, 2])
-    assert [member._listeners for member in members] == [{}] * 3
+    assert [member.listeners for member in members] == [{}] * 3
 
 
 @scenario
@@ -166,7 +166,7 @@ def gather_lists_an_error_that_races_with_a_value(race):
 def a_failed_gather_leaves_its_other_members(race):
     fails, never = ab.Future(), ab.Future()
     both, _ = race(partial(ab.gather, [fails, never]), partial(fails.set_exception, Injected()))
-    assert (type(both.exception()), never._listeners) == (Injected, {})
+    assert (type(both.exception()), never.listeners) == (Injected, {})
 
 
 @scenario
@@ -174,7 +174,7 @@ def collect_any_takes_one_and_leaves_the_rest(race):
     one, other, never = ab.Future(), ab.Future(), ab.Future()
     first = ab.collect_any([one, other, never])
     race(partial(one.set_result, 1), partial(other.set_result, 2))
-    assert (first.value() in (1, 2), never._listeners) == (True, {})
+    assert (first.value() in (1, 2), never.listeners) == (True, {})
 
 
 @scenario
@@ -227,9 +227,9 @@ def test_every_interleaving(play, rng, monkeypatch):
 def test_the_explorer_finds_a_lost_callback(monkeypatch):
     def look_and_then_register(self, callback):
         child = links.Then(self, callback)
-        if self._state:
+        if self.status:
             future_module.dispatch(self)
-        self._listeners[child] = True
+        self.listeners[child] = True
         return child
 
     def play(race):

@@ -92,8 +92,8 @@ def test_submit_and_cancel_may_break_in_at_any_point(kind, action, way):
         return has_struck
 
     assert next(point for point in itertools.count() if not play(point)) > 5
-    engine._scheduler.close(cancel=False).wait(PATIENCE)
-    assert not engine._scheduler.pending
+    engine.scheduler.close(cancel=False).wait(PATIENCE)
+    assert not engine.scheduler.pending
 
 
 @pytest.mark.parametrize("action", [*ACTIONS, "wait", "close"])
@@ -115,8 +115,8 @@ def test_a_close_may_break_in_at_any_point(kind, action, rng):
                 actions[action]()
 
         has_struck = break_in(point, way, lambda: engine.close(cancel), act)
-        assert engine._scheduler.closing or not has_struck
-        engine._scheduler.close(cancel=False).wait(PATIENCE)
+        assert engine.scheduler.closing or not has_struck
+        engine.scheduler.close(cancel=False).wait(PATIENCE)
         ends(*filter(None, futures))
         assert cancel or futures[0].value() == 1
         return has_struck

@@ -24,7 +24,7 @@ def scenario(threads):
             function(race, engine)
             race(engine.close)
             assert race.all_threads_have_ended()
-            assert not engine._scheduler.pending
+            assert not engine.scheduler.pending
             assert not (access._Table.writers or access._Table.regions or access._Table.unlisted)
 
         SCENARIOS.append(pytest.param(play, id=function.__name__))
@@ -65,7 +65,7 @@ def a_job_is_cancelled_as_it_parks(race, engine):
     never, calls = ab.Future(), []
     job = engine.submit(calls.append, never)
     race(job.cancel)
-    assert (calls, never._listeners, engine._scheduler.pending) == ([], {}, {})
+    assert (calls, never.listeners, engine.scheduler.pending) == ([], {}, {})
 
 
 @scenario(threads=1)
@@ -132,7 +132,7 @@ def a_run_is_cancelled_as_a_node_parks(race, engine):
     never = ab.Future()
     run = engine.compile(single(lambda x: never)).submit(1)
     race(run.cancel)
-    assert (never._listeners, engine._scheduler.pending) == ({}, {})
+    assert (never.listeners, engine.scheduler.pending) == ({}, {})
 
 
 @scenario(threads=2)

@@ -41,7 +41,7 @@ def _follower(editor: Editor, region: Node, taken: set[Node]) -> list[Node]:
     users = region.output.users
     if not users or any(user.block is not region.block for user in users):
         return []
-    first = min(users, key=lambda user: user._order)
+    first = min(users, key=lambda user: user.order)
     if first in taken or not _may_chain(editor, first):
         return []
     heads = [tensor_of(node.output).shape[:-1] for node in (region, first)]

@@ -177,7 +177,7 @@ def _replace(group: _Group, views: dict[Value, Step], recordings: Recordings) ->
         results += used
         node.erase()
     for view in reversed(group.views):
-        if view._order > 0 and view.is_before(replay):
+        if view.order > 0 and view.is_before(replay):
             view.move_after(replay)
     # In program order, as a stretch that is all one segment gives them.
     results.reverse()

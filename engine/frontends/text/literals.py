@@ -175,4 +175,4 @@ class LiteralReader:
     def _packed(self, container: Any, parts: Any) -> Any:
         """A container of values is shorthand for the node that packs them."""
         has_values = any(type(part) is Value for part in parts)
-        return self._graph._pack(container) if has_values else container
+        return self._graph.pack(container) if has_values else container

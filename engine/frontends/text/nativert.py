@@ -64,5 +64,5 @@ def translate(
         return nodes.GET_ITEM, {"container": arguments["input"], "key": 0}
     if target in _VARIADIC:
         tensors = [item for name, item in arguments.items() if name != "dim"]
-        return _VARIADIC[target], {"tensors": graph._pack(tensors), "dim": arguments.get("dim", 0)}
+        return _VARIADIC[target], {"tensors": graph.pack(tensors), "dim": arguments.get("dim", 0)}
     return target, arguments

@@ -88,7 +88,7 @@ class Lowering:
         for token, type_ in body.parameters:
             type_ = TensorType() if type_ is UNTYPED else type_
             name = re.sub(r"(?<=.)\.[0-9]+$", "", token[1:])  # The function's own name for it.
-            name = graph.unique_name(name) if name in graph._names else name
+            name = graph.unique_name(name) if name in graph.value_names else name
             self._define(token, graph.input(name, type_), type_)
         self._finish(graph.block, body)
         self._places[graph.block.input_node] = body.end

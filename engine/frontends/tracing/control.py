@@ -125,7 +125,7 @@ def traced_future(recorder: Recorder, future: Future[Any]) -> TracedFuture | Non
         result = _Flat(recorder, future.value())
         node = recorder.insert(READY, {"value": result.pack()}, [])
         return result.as_future(node, LazyType)
-    calls: list[Any] = future._unstarted if isinstance(future, Lazy) else []
+    calls: list[Any] = future.unstarted if isinstance(future, Lazy) else []
     home = calls[0].func.__self__.get(open_block) if calls else None
     if home not in recorder.blocks:
         return None

@@ -318,7 +318,7 @@ class Recorder(Opaque):
             if name not in task.op.writes and item is not lowered[name]
         }
         fixed = [item for name, item in examples.items() if item is lowered[name]]
-        device = task.device or self.graph._device
+        device = task.device or self.graph.default_device
         # Only what a task is said to write comes back from its device.
         called = writing(task, arrays) if device else task
         flags = (item for item in fixed if type(item) in (bool, str, type(None)))

@@ -12,7 +12,7 @@ from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, NUMBERS,
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
-from anabranch.engine.ir.graph import _bind
+from anabranch.engine.ir.graph import bind_arguments
 from anabranch.engine.ir.keywords import lookalikes, possible_swap, used_orders, wrong_order
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
@@ -41,7 +41,7 @@ def call_graph(
     problem = possible_swap(lookalikes(graph), len(args), kwargs)
     if problem := problem or wrong_order(used_orders(graph), [*names[: len(args)], *kwargs]):
         raise refusal(problem)
-    given = _bind(graph, dict(zip(names, args, strict=False)) | dict(kwargs))
+    given = bind_arguments(graph, dict(zip(names, args, strict=False)) | dict(kwargs))
     sizes: dict[Symbol, Any] = {}
     for value, item in zip(graph.inputs, given, strict=True):
         _require(item, value.type, f"the graph's input {value.name!r}", sizes)

@@ -347,7 +347,7 @@ def test_compiling_updates_in_place_takes_linear_work(engine, monkeypatch):
     graph, calls = ab.trace(fn, x), count_calls(monkeypatch, Node, "set_input")
     program = engine.compile(graph)
     assert len(calls) < 10 * 200
-    assert not any(node.written() for node in program._compiled.graph.block)
+    assert not any(node.written() for node in program.compiled.graph.block)
     np.testing.assert_array_equal(program(x), fn(x))
 
 
@@ -465,7 +465,7 @@ def test_the_use_of_a_dtype_outlives_the_passes(engine):
     for rewrite in ab.passes.drop_dead_nodes, ab.passes.fold_constants, ab.passes.merge_duplicates:
         rewrite(graph)
     program = engine.compile(graph)
-    assert len(list(program._compiled.graph.block)) == 1
+    assert len(list(program.compiled.graph.block)) == 1
     with pytest.raises(ab.InputError, match="its dtype"):
         program(np.uint8([255]))
 
@@ -546,7 +546,7 @@ def test_a_slice_is_taken_first_though_another_device_reads_the_whole(engine):
 
     volume = np.ones((200, 200))
     program = engine.compile(ab.trace(fn, volume), device="sim:0")
-    moved = [n.output.type for n in program._compiled.graph.block.walk() if "Transfer" in n.target]
+    moved = [n.output.type for n in program.compiled.graph.block.walk() if "Transfer" in n.target]
     assert [str(type_) for type_ in moved if len(type_.shape or ()) == 2] == ["float64[200, 200]"]
     np.testing.assert_array_equal(ab.to_host(program(volume)), volume[0] + 40_000)
 

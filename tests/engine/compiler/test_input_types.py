@@ -137,7 +137,7 @@ def test_a_size_that_differs_names_the_input_that_set_it(engine):
 @pytest.mark.parametrize("rows", [2, 2_000_000])
 def test_a_call_converts_its_inputs_once_on_whichever_thread_it_runs(engine, monkeypatch, rows):
     program = engine.compile(ab.trace(np.sort, np.ones(2, np.int64), dynamic={"a": [0]}))
-    signature, checks = program._compiled.signature, []
+    signature, checks = program.compiled.signature, []
     accept = signature.accept
     monkeypatch.setattr(signature, "accept", lambda values: checks.append(1) or accept(values))
     answer = program(np.arange(rows, dtype=np.int32)[::-1])

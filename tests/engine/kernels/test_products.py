@@ -18,7 +18,7 @@ from tests.engine.kernels.tuned import (
 
 
 def matrices(program):
-    (region,) = program._compiled.graph.find_nodes("tuned.Region")
+    (region,) = program.compiled.graph.find_nodes("tuned.Region")
     members = region.attributes["0"].routine.members
     return [node.attributes["0"].matrix for node in members if node.target == "tuned.RowMap"]
 

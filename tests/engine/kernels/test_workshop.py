@@ -89,8 +89,8 @@ def test_a_kernel_releases_the_gil(engine):
     x, out = np.ones(1 << 22, np.float32), np.zeros(1 << 22, np.float32)
     program = engine.compile(ab.trace(function, x))
     warm_up(program, x)
-    (node,) = program._compiled.graph.find_nodes("tuned.Group")
-    kernel, seen = node.attributes["0"].compiled, threading.Event()
+    (node,) = program.compiled.graph.find_nodes("tuned.Group")
+    kernel, seen = node.attributes["0"]._compiled, threading.Event()
 
     def compute():
         for _ in range(2000):

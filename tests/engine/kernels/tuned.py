@@ -48,7 +48,7 @@ class Builder:
 
 def steps(program):
     """What the program's nodes do, constants and packs aside."""
-    nodes = program._compiled.graph.block.walk()
+    nodes = program.compiled.graph.block.walk()
     names = [name_of(node) for node in nodes if not node.op.structural]
     return [name.removeprefix("torch.ops.aten.").removesuffix(".default") for name in names]
 

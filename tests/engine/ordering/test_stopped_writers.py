@@ -54,7 +54,7 @@ def test_an_interrupted_call_raises_only_after_the_last_write(engine, monkeypatc
         late.started.wait(TIMEOUT)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("anabranch.engine.runtime.run_future.RunFuture._result", interrupt)
+    monkeypatch.setattr("anabranch.engine.runtime.run_future.RunFuture.blocking_result", interrupt)
     with pytest.raises(KeyboardInterrupt):
         late.program(x)
     assert x[0] == 1
@@ -111,6 +111,6 @@ def test_a_cancelled_call_that_only_reads_waits_for_no_node(engine, run):
             group.cancel_scope.cancel()
 
     run(main)
-    assert engine._scheduler.pending
+    assert engine.scheduler.pending
     door.open()
-    until(lambda: not engine._scheduler.pending)
+    until(lambda: not engine.scheduler.pending)

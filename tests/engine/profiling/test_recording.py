@@ -360,7 +360,7 @@ def test_a_profile_keeps_no_program_and_no_array_alive(engine):
         program, x = engine.compile(ab.trace(lambda x: ab.join(ab.fork(np.sin, x)), X)), X.copy()
         results = [program(x), engine.submit(np.cos, x).result()]
     until_quiet(engine)
-    references = [weakref.ref(item) for item in (program, program._compiled.graph, x, *results)]
+    references = [weakref.ref(item) for item in (program, program.compiled.graph, x, *results)]
     del program, x, results
     gc.collect()
     assert [reference() for reference in references] == [None] * 5
@@ -382,7 +382,7 @@ def test_no_code_of_the_profiler_runs_when_it_is_off():
         threading.setprofile(None)
     assert any(file.endswith("run.py") for file in files)
     assert not [file for file in files if file.endswith(("records.py", "profiler.py"))]
-    assert "mark" not in program._compiled.plan.strands[0].function.__code__.co_varnames
+    assert "mark" not in program.compiled.plan.strands[0].function.__code__.co_varnames
 
 
 def test_one_profile_at_a_time(engine, tmp_path):

@@ -25,7 +25,7 @@ def fan_out(*functions):
 
 
 def strands_of(program):
-    return len(program._compiled.plan.strands)
+    return len(program.compiled.plan.strands)
 
 
 def test_the_three_ways_to_call_agree_and_keep_the_structure(engine):
@@ -323,7 +323,7 @@ def test_no_new_node_starts_even_among_a_strands_costly_nodes(engine, monkeypatc
         future.wait(TIMEOUT)
     release.set()
     until_quiet(engine)
-    assert (calls, engine._scheduler.pending) == ([1], {})
+    assert (calls, engine.scheduler.pending) == ([1], {})
 
 
 async def test_cancelling_the_awaiting_task_cancels_the_run(engine):

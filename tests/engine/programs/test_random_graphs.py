@@ -114,11 +114,11 @@ def test_under_cancels_faults_and_closing_each_run_ends_and_gives_everything_bac
             with ab.testing.inject_fault("sim:0", fault):
                 until_quiet(engine)
     engine.close(cancel=seed % 4 == 0)
-    assert not engine._scheduler.pending
+    assert not engine.scheduler.pending
     for future in futures:
         if (error := future.exception()) is None:
             np.testing.assert_allclose(ab.to_host(future.result(TIMEOUT)), expected)
         elif isinstance(error, ab.StateError):  # An earlier run ended between two ordered tasks.
-            assert len(program._compiled.turnstiles) > 1
+            assert len(program.compiled.turnstiles) > 1
         else:
             assert error is fault or isinstance(error, ab.FutureCancelled)

@@ -47,7 +47,7 @@ def test_branches_get_streams_of_their_own_and_a_chain_keeps_one(rig, engine):
 
 def test_costly_traced_branches_get_streams_of_their_own(rig, engine):
     graph = ab.trace(lambda x: [np.sin(x + n) for n in range(4)], np.ones(1 << 18, np.float32))
-    assert engine.compile(graph, device=rig.device)._compiled.streams == {rig.device: 4}
+    assert engine.compile(graph, device=rig.device).compiled.streams == {rig.device: 4}
 
 
 def test_the_host_runs_ahead_of_a_stalled_device(rig, engine):

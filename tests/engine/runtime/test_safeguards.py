@@ -62,7 +62,7 @@ def overwrite_freed_memory(rig, *streams):
     free_for_idle_threads()  # What the loans have just let go.
     fills = []
     for backend_stream in [
-        *(stream._backend_stream for stream in streams),
+        *(stream.backend_stream for stream in streams),
         *pool_of(rig.device)._by_age,
     ]:
         enter(backend_stream)
@@ -327,7 +327,7 @@ def a_transfer_keeps_its_source(rig, engine):
         with producer:
             array = rig.full(1)
         target.wait(producer.record())
-        copy = bring(array, target._backend_stream)
+        copy = bring(array, target.backend_stream)
         del array
         overwrite_freed_memory(rig, producer)
         return rig.read(copy)

@@ -30,7 +30,7 @@ def compiled(rig, engine):
         graph = function if is_graph else ab.trace(function, *examples, **options)
         # Unoptimised, so that the stretches are the ones that the test has written.
         program = engine.compile(graph, device=rig.device, capture=True, optimize=False)
-        program._compiled.graph.verify()
+        program.compiled.graph.verify()
         return program
 
     return compile_

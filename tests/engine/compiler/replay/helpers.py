@@ -25,9 +25,7 @@ def branchy(x):
 
 
 def stretches(program):
-    return [
-        node.attributes["stretch"] for node in program._compiled.graph.find_nodes("prim.Replay")
-    ]
+    return [node.attributes["stretch"] for node in program.compiled.graph.find_nodes("prim.Replay")]
 
 
 def check(program, function, *inputs, calls=WARM):

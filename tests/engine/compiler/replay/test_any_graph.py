@@ -40,7 +40,7 @@ def test_random_graphs_with_blocks_views_and_writes(rig, engine, eagerly, seed):
     devices = [[rig.device], [rig.device] * 4 + ["cpu", "sim:1"]][seed % 2]
     graph = Builder(seed, devices).graph
     program = engine.compile(graph, capture=True, optimize=random.Random(seed).random() < 0.5)
-    program._compiled.graph.verify()
+    program.compiled.graph.verify()
     inputs = np.random.default_rng(seed).random((6, 2, 2))
     results = [program(x) for x in inputs[:3]]
     results += ab.wait_all([program.submit(x) for x in inputs[3:]], TIMEOUT)

@@ -52,7 +52,7 @@ def test_a_users_own_kernel_with_several_results_is_replayed(engine, register, r
 
 def test_on_the_cpu_nothing_changes(engine):
     graph = ab.trace(branchy, X)
-    plain, captured = (engine.compile(graph, capture=on)._compiled.graph for on in (False, True))
+    plain, captured = (engine.compile(graph, capture=on).compiled.graph for on in (False, True))
     assert str(plain) == str(captured)
 
 
