@@ -8,7 +8,7 @@ import pytest
 import sniffio
 
 import anabranch as ab
-from anabranch.engine.runtime.scheduler import Core
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import coroutines
 from tests.engine.runtime.kinds import Door, on_every_loop, same, submitter
 from tests.futures.test_future import done
@@ -111,9 +111,9 @@ def test_a_plain_close_on_a_loop_finishes_a_coroutine_that_has_yet_to_start(run)
 
 @on_every_loop
 def test_a_close_spares_a_coroutine_that_is_being_handed_to_its_loop(run, monkeypatch):
-    door, start, refuse = Door(), coroutines.CoroutineFuture.start, Core.refuse_new_work
+    door, start, refuse = Door(), coroutines.CoroutineFuture.start, Scheduler.refuse_new_work
     monkeypatch.setattr(coroutines.CoroutineFuture, "start", lambda *args: start(*door(args)))
-    monkeypatch.setattr(Core, "refuse_new_work", lambda core: (refuse(core), door.open()))
+    monkeypatch.setattr(Scheduler, "refuse_new_work", lambda core: (refuse(core), door.open()))
 
     async def main():
         with ab.Engine(threads=1) as engine:

@@ -70,7 +70,7 @@ class KeywordOrder:
 
 
 class _Keywords(InputDict):
-    __slots__ = ("order",)
+    __slots__ = ("_order",)
     _order: KeywordOrder
 
     def fix_order(self) -> None:
