@@ -46,8 +46,8 @@ def _is_trio_innermost() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module in ("trio._scheduler._run", "asyncio.base_events", "asyncio.runners"):
-            return bool(module == "trio._scheduler._run")
+        if module in ("trio._core._run", "asyncio.base_events", "asyncio.runners"):
+            return bool(module == "trio._core._run")
         frame = frame.f_back
     return False
 
