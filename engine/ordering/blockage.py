@@ -20,7 +20,7 @@ from anabranch.futures.coroutines import Ending
 
 _WAITING_MODULES = {
     *("threading", "queue", "asyncio.locks", "asyncio.queues", "trio._sync", "trio._channel"),
-    *("anyio._scheduler._synchronization", "anyio.streams.memory"),
+    *("anyio._core._synchronization", "anyio.streams.memory"),
 }
 # A thread whose innermost frame is in one of these has nothing to do, unless it is in a caller.
 _IDLE_PACKAGES = {"anabranch", "asyncio", "concurrent", "selectors", "threading", "trio", "uvloop"}

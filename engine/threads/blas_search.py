@@ -16,7 +16,7 @@ from typing import Any
 import threadpoolctl
 
 _MAPS = Path("/proc/self/maps")
-_LINKED_TO_BLAS = ("numpy._scheduler._multiarray_umath", "scipy.linalg._fblas")
+_LINKED_TO_BLAS = ("numpy._core._multiarray_umath", "scipy.linalg._fblas")
 
 
 def _search(controller: Any) -> None:
