@@ -301,7 +301,7 @@ class Review:
             return bool(self.flow.may_miss(spellings) or self.flow.from_names(spellings))
 
         held = Held(type_.value, is_read, self._recorder.captures.copy_of)
-        object.__setattr__(type_, "_held", held)
+        object.__setattr__(type_, "held", held)
         return type_
 
 
