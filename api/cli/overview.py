@@ -9,12 +9,12 @@ from typing import NamedTuple
 from anabranch.cli.array_files import input_keys, output_keys
 from anabranch.devices import CPU, Device, DeviceError, available_devices
 from anabranch.devices.device import SIM_DEVICES, backend_of
-from anabranch.engine.compiler.strands import Strand
 from anabranch.engine.ir import Graph, nodes
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import Symbol, symbols_in
 from anabranch.engine.ir.types import LiteralType, OptionalType, Type
 from anabranch.engine.programs.program import Program
+from anabranch.engine.runtime.plan import Strand
 from anabranch.engine.threads import blas
 
 _STRANDS_SHOWN = 100

@@ -31,9 +31,9 @@ from anabranch.engine.cluster.session import enrol
 from anabranch.engine.errors import InputError, Overloaded
 from anabranch.engine.ordering.access import Access, _finished_reads, has_writers
 from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.runtime.arguments import futures_in, with_values
-from anabranch.engine.runtime.waits import Steps
 from anabranch.futures import Future, gather
 from anabranch.futures.future import SUCCEEDED, News, completion_of
 from anabranch.futures.loops import until_done

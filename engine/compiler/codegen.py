@@ -15,10 +15,10 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from anabranch.engine.compiler.strands import HAND_OFF_SECONDS, Strand
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.notes import STRAND_FILE
 from anabranch.engine.ops.costs import estimate
+from anabranch.engine.runtime.plan import HAND_OFF_SECONDS, Strand
 
 # C code that imports, as NumPy does to warn, looks for `__import__` in its caller's built-ins.
 _GLOBALS = {"__name__": __name__, "__builtins__": builtins, "now": time.perf_counter_ns}

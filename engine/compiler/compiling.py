@@ -10,7 +10,7 @@ from anabranch.devices.device import backend_of
 from anabranch.engine import passes
 from anabranch.engine.compiler.memory import Footprint
 from anabranch.engine.compiler.optimise import tune
-from anabranch.engine.compiler.planner import Plan, Planner
+from anabranch.engine.compiler.planner import Planner
 from anabranch.engine.compiler.replay.finding import replay_stretches
 from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.compiler.support import require_runnable
@@ -31,6 +31,7 @@ from anabranch.engine.passes.ownership import (
     written_inputs,
 )
 from anabranch.engine.passes.widening import drop_input_notes
+from anabranch.engine.runtime.plan import Plan
 from anabranch.engine.runtime.state import State
 
 # Now, since a child that is forked during another thread's import can never import that module.

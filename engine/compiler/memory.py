@@ -1,43 +1,27 @@
-"""Keeping a run's intermediates within `memory_limit`, by running fewer strands at once."""
+"""How much memory a block's intermediates take, for `memory_limit`."""
 
 from __future__ import annotations
 
 import itertools
 import math
-import operator
-import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anabranch.devices import CPU
 from anabranch.devices.fence import device_arrays
 from anabranch.devices.structure import find_arrays
-from anabranch.devices.threads import guarded
 from anabranch.engine.compiler.dependencies import is_bound_ahead
-from anabranch.engine.compiler.strands import Strand
 from anabranch.engine.errors import MemoryLimitError
 from anabranch.engine.ir import Block, Node, Value
 from anabranch.engine.ir.nodes import LOOP, TRANSFER, reads_of
 from anabranch.engine.ir.sizes import Symbol, evaluate
 from anabranch.engine.ir.types import examples_in
 from anabranch.engine.ir.verify import where
-
-if TYPE_CHECKING:
-    from anabranch.engine.runtime.frames import StrandRun
-
-
-class Demand(NamedTuple):
-    """Bytes, per strand in serial order."""
-
-    live: list[int]  # Held when it starts, if all before it have finished and none after began.
-    extra: list[int]  # The most that it adds while it runs.
-
-    @property
-    def serial_peak(self) -> int:
-        return max(map(operator.add, self.live, self.extra), default=0)
+from anabranch.engine.runtime.memory import Demand
+from anabranch.engine.runtime.plan import Strand
 
 
 def allocates(node: Node) -> bool:
@@ -145,54 +129,3 @@ def _bytes(value: Value, sizes: Mapping[Symbol, int], scale: float) -> int | Non
         count = math.ceil(example.size * scale) if None in shape else math.prod(shape)
         total += count * example.itemsize
     return total
-
-
-class MemoryBudget:
-    """Lets strands run ahead of the serial order only as far as memory allows.
-
-    The earliest unfinished strand always fits, so a run never gets stuck.
-    """
-
-    def __init__(self, demand: Demand, limit: int) -> None:
-        self._live = demand.live
-        self._extra_before = [0, *itertools.accumulate(demand.extra)]
-        self._limit = limit
-        self._lock = guarded(threading.RLock())  # A finalizer may cancel the run at any moment.
-        self._finished = [False] * len(demand.live)
-        self._earliest = self._admitted = 0
-        self._held_back: dict[int, StrandRun] = {}
-        self._widen()
-
-    def _widen(self) -> list[StrandRun]:
-        count, extra_before = len(self._live), self._extra_before
-        while self._earliest < count and self._finished[self._earliest]:
-            self._earliest += 1
-        released = []
-        while self._admitted < count:
-            extra = extra_before[self._admitted + 1] - extra_before[self._earliest]
-            if self._live[self._earliest] + extra > self._limit:
-                break
-            if strand_run := self._held_back.pop(self._admitted, None):
-                released.append(strand_run)
-            self._admitted += 1
-        return released
-
-    def admits(self, strand_run: StrandRun) -> bool:
-        """If not, it is kept, and `retire` or `open` returns it later."""
-        with self._lock:
-            if strand_run.strand.index >= self._admitted:
-                self._held_back[strand_run.strand.index] = strand_run
-                return False
-            return True
-
-    def retire(self, strand: Strand) -> list[StrandRun]:
-        with self._lock:
-            self._finished[strand.index] = True
-            return self._widen()
-
-    def open(self) -> list[StrandRun]:
-        """For a run that has stopped, whose strands will only be skipped."""
-        with self._lock:
-            self._admitted = len(self._live)
-            released, self._held_back = self._held_back, {}
-            return list(released.values())

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import CodeType
 from typing import Any
 
 from anabranch.devices import CPU, Device
 from anabranch.engine.compiler.codegen import Call, Storage, generate
-from anabranch.engine.compiler.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
+from anabranch.engine.compiler.dependencies import (
+    find_dependencies,
+    is_bound_ahead,
+    nodes_within,
+    turnstiles_of,
+)
 from anabranch.engine.compiler.memory import Footprint, allocates, check_size
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
-from anabranch.engine.compiler.strands import Strand, cut
+from anabranch.engine.compiler.strands import cut
 from anabranch.engine.compiler.weights import Weights
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Block, Node, Value, nodes
@@ -23,27 +27,17 @@ from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import TensorType, examples_in
 from anabranch.engine.ir.verify import where
 from anabranch.engine.kernels.routines import fits_result
+from anabranch.engine.ops.draws import CounterGenerator
 from anabranch.engine.ops.numpy_devices import masked_call
 from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.engine.passes.aliases import Aliases
-from anabranch.engine.runtime import control, steps, task_paths
+from anabranch.engine.runtime import control, forks, steps, task_paths
 from anabranch.engine.runtime.arguments import PLAIN
+from anabranch.engine.runtime.frames import StrandRun
+from anabranch.engine.runtime.plan import ForkPlan, Plan, Strand
 from anabranch.engine.runtime.state import State
 
 _REUSE_BYTES = 1 << 14  # Below this, a new buffer costs less than NumPy's check for overlap.
-
-
-@dataclass(slots=True)
-class Plan:
-    """How a block runs. Immutable, and shared by all runs."""
-
-    strands: list[Strand]  # In a valid serial order.
-    roots: list[Strand]  # The first to run is last.
-    leaves: list[Strand]
-    initial_slots: list[Any]  # The inputs go into the first ones.
-    result_slots: list[int]
-    counters: list[list[int]]
-    footprint: Footprint | None
 
 
 class Planner:
@@ -206,8 +200,10 @@ class Planner:
             if task.turnstile or task.blocking or task.op.writes or device is not CPU:
                 return Call(self._watched(node, in_steps), args, kwargs, in_steps=True)
             return Call(fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
-        if call := control.call_for(node, args, self):
-            return call
+        if node.target == nodes.WAIT:
+            return Call(forks.wait, args, in_steps=True)
+        if node.blocks:
+            return self._control_call(node, args)
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
         call = Call(in_one_launch(node, self._kernel(node, device)), args, kwargs)
@@ -215,13 +211,41 @@ class Planner:
             _use_cupy_arguments(call, node, device)
         call.function = node.in_errstate(call.function)
         if node.op.random:
-            call.rng = partial(steps.new_generator, _is_users(node))
+            call.rng = partial(_new_generator, _is_users(node))
         if node.op.elementwise and not (kwargs or call.kwargs) and not node.written():
             call.spare = [value for value in node.operands if self._can_take_result(value, node)]
         call.function = self._watched(node, call.function)
         if self._has_lasting_effect(node):
             call.function, call.in_steps = partial(steps.call_checked, call.function), True
         return call
+
+    def _control_call(self, node: Node, args: list[Any]) -> Call:
+        captured = list(dict.fromkeys(v for block in node.blocks for v in free_values(block)))
+        plans = [self.plan(block, captured) for block in node.blocks]
+        if node.target == nodes.IF:
+            function = partial(control.run_if, plans)
+        elif node.target == nodes.LOOP:
+            function = partial(control.run_loop, plans[0], len(node.outputs))
+        elif node.target == nodes.CALL:
+            function = partial(control.run_call, plans[0])
+        else:
+            begin = forks.fork if node.target == nodes.FORK else forks.defer
+            function = partial(begin, self._fork_plan(node, plans[0]))
+        return Call(function, [*args, *captured], in_steps=True)
+
+    def _fork_plan(self, node: Node, plan: Plan) -> ForkPlan:
+        aliases, turnstiles = self._aliases, list(dict.fromkeys(turnstiles_of(node)))
+        unwaited = aliases.returned_unwaited
+        return ForkPlan(
+            plan,
+            dict(self.streams),  # Enough for its block, which has just been planned.
+            turnstiles,
+            is_random=any(inner.op.random for inner in nodes_within(node)),
+            conflicts=bool(turnstiles or aliases.reads(node) or self.footprint),
+            may_be_returned=node.output in unwaited,
+            writes=bool(aliases.writes(node)),
+            notes_reads=any(v.producer.target in (nodes.FORK, nodes.LAZY) for v in unwaited),
+        )
 
     def _has_lasting_effect(self, node: Node) -> bool:
         """Whether it must not act on a value that is yet to pass a device's check."""
@@ -280,6 +304,17 @@ def _use_cupy_arguments(call: Call, node: Node, device: Device) -> None:
     if "where" in kwargs and node.op.elementwise:
         call.function = partial(masked_call, node.target.removeprefix("numpy."), device.xp)
     call.args, call.kwargs = args, kwargs
+
+
+def _new_generator(is_users: bool, strand_run: StrandRun) -> Any:
+    """A generator for one draw. One that lived longer would be shared between streams.
+
+    A user's operator may call any method of the array library's own.
+    """
+    seed, device = int(strand_run.run.seeds().integers(1 << 63)), strand_run.strand.device
+    if device.kind == "cuda" and not is_users:
+        return CounterGenerator(device.xp, seed)
+    return device.xp.random.default_rng(seed)
 
 
 def _is_users(node: Node) -> bool:

@@ -2,88 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 from anabranch.devices import CPU, Device
 from anabranch.devices.pool import POOL_STREAMS
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.nodes import TRANSFER
 from anabranch.engine.ops.costs import GAIN_BESIDE_BLAS, ProductCost, estimate
+from anabranch.engine.runtime.plan import HAND_OFF_SECONDS, Strand
 
-HAND_OFF_SECONDS = 5e-5  # About what it takes to wake another thread.
 _OPAQUE_SECONDS = 1e-3  # For ranking only: what a node of unknown cost is taken to need.
 _MAX_NODES = 1000  # Python compiles a very long function slowly.
 _WINDOW = 512  # How many strands back an implied dependency is looked for.
-
-
-class Strand:
-    """The unit of scheduling. It starts when all in `after` have finished."""
-
-    __slots__ = (
-        "after",
-        "borrows",
-        "device",
-        "fixed_seconds",
-        "function",
-        "has_heir",
-        "index",
-        "is_opaque",
-        "join",
-        "lines",
-        "nodes",
-        "releases",
-        "stream",
-        "successors",
-        "suspends",
-        "varying_seconds",
-    )
-
-    function: Callable[..., Any]
-    lines: list[Node | None]  # The node on each line of the function.
-    suspends: bool  # Whether the function is a generator.
-
-    def __init__(self, device: Device, after: list[Strand]) -> None:
-        self.device = device
-        self.after = after
-        self.nodes: list[Node] = []
-        self.successors: list[Strand] = []  # Most urgent last.
-        self.fixed_seconds = self.varying_seconds = 0.0
-        self.is_opaque = False  # It may take any time, or block its thread.
-        self.index = self.stream = 0
-        self.has_heir = False
-        self.join = -1  # Its counter, if it has several predecessors.
-        self.borrows: tuple[int, ...] = ()  # Slots that may hold another stream's memory.
-        self.releases: tuple[tuple[int, int], ...] = ()  # Shared slots, with their counters.
-
-    def add(self, node: Node) -> None:
-        self.nodes.append(node)
-        seconds, varies = estimate(node)
-        if self.device is CPU and isinstance(node.op.cost, ProductCost):
-            seconds *= GAIN_BESIDE_BLAS
-        is_download = node.target == TRANSFER and self.device is CPU
-        if node.task or node.blocks or node.op.waits or is_download:
-            self.is_opaque = True
-        elif self.device is not CPU and node.op.data_dependent:
-            self.is_opaque = True  # CuPy waits for the device to learn the size.
-        elif varies:
-            self.varying_seconds += seconds
-        else:
-            self.fixed_seconds += seconds
-
-    def absorb(self, other: Strand) -> None:
-        self.nodes += other.nodes
-        self.fixed_seconds += other.fixed_seconds
-        self.varying_seconds += other.varying_seconds
-        self.is_opaque |= other.is_opaque
-
-    def seconds(self, scale: float) -> float:
-        """The host's time for it. Queuing kernels takes next to none."""
-        if self.is_opaque:
-            return math.inf
-        return self.fixed_seconds + self.varying_seconds * scale if self.device is CPU else 0.0
 
 
 def cut(before: dict[Node, list[Node]], sizes_vary: bool) -> list[Strand]:
@@ -99,6 +29,29 @@ def cut(before: dict[Node, list[Node]], sizes_vary: bool) -> list[Strand]:
     return strands
 
 
+def _add(strand: Strand, node: Node) -> None:
+    strand.nodes.append(node)
+    seconds, varies = estimate(node)
+    if strand.device is CPU and isinstance(node.op.cost, ProductCost):
+        seconds *= GAIN_BESIDE_BLAS
+    is_download = node.target == TRANSFER and strand.device is CPU
+    if node.task or node.blocks or node.op.waits or is_download:
+        strand.is_opaque = True
+    elif strand.device is not CPU and node.op.data_dependent:
+        strand.is_opaque = True  # CuPy waits for the device to learn the size.
+    elif varies:
+        strand.varying_seconds += seconds
+    else:
+        strand.fixed_seconds += seconds
+
+
+def _absorb(strand: Strand, other: Strand) -> None:
+    strand.nodes += other.nodes
+    strand.fixed_seconds += other.fixed_seconds
+    strand.varying_seconds += other.varying_seconds
+    strand.is_opaque |= other.is_opaque
+
+
 def _chains(before: dict[Node, list[Node]]) -> list[Strand]:
     """Join each node to its only predecessor, if it is that one's only successor."""
     readers = Counter(earlier for needs in before.values() for earlier in needs)
@@ -110,7 +63,7 @@ def _chains(before: dict[Node, list[Node]]) -> list[Strand]:
         else:
             chain = Strand(node.device or CPU, [chain_of[earlier] for earlier in needs])
             chains.append(chain)
-        chain.add(node)
+        _add(chain, node)
         chain_of[node] = chain
     return chains
 
@@ -128,7 +81,7 @@ def _merge_cheap(chains: list[Strand], sizes_vary: bool) -> list[Strand]:
         )
         host = after[0] if len(after) == 1 else None if after else prologues.get(chain.device)
         if is_cheap and host is not None and host.device is chain.device:
-            host.absorb(chain)
+            _absorb(host, chain)
             strand_of[chain] = host
             continue
         if is_cheap and not after:
@@ -162,7 +115,7 @@ def _fuse_lines(strands: list[Strand]) -> list[Strand]:
         after = strand.after
         if len(after) == 1 and readers[after[0]] == 1 and after[0].device is strand.device:
             head_of[strand] = head_of[after[0]]
-            head_of[strand].absorb(strand)
+            _absorb(head_of[strand], strand)
         else:
             strand.after = [head_of[earlier] for earlier in after]
             head_of[strand] = strand
@@ -177,13 +130,13 @@ def _split(strand: Strand) -> list[Strand]:
     while len(nodes) - start > _MAX_NODES:
         piece = Strand(strand.device, strand.after)
         for node in nodes[start : start + _MAX_NODES]:
-            piece.add(node)
+            _add(piece, node)
         pieces.append(piece)
         strand.after, start = [piece], start + _MAX_NODES
     if pieces:
         strand.nodes, strand.fixed_seconds, strand.varying_seconds = [], 0.0, 0.0
         for node in nodes[start:]:
-            strand.add(node)
+            _add(strand, node)
     return [*pieces, strand]
 
 

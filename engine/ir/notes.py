@@ -8,9 +8,9 @@ from types import FrameType, TracebackType
 
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.verify import where
-from anabranch.engine.kernels.routines import ROUTINE_FILE
 
 STRAND_FILE = "<anabranch strand>"
+ROUTINE_FILE = "<anabranch routine>"  # That of a fused node, which runs its members in turn.
 
 
 def blame(error: BaseException, node: Node | None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -125,3 +125,8 @@ def define(*names: str, **traits: Any) -> Callable[[Kernel], Kernel]:
         return kernel
 
     return register
+
+
+def as_result(outputs: Sequence[Any]) -> Any:
+    """What a graph or a node gives for its outputs: None, the only one, or a tuple."""
+    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None

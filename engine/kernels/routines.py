@@ -13,11 +13,10 @@ from typing import Any
 
 from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.notes import ROUTINE_FILE
 from anabranch.engine.ir.types import TensorType
 from anabranch.engine.kernels.operators import ROW_MAP
 from anabranch.engine.ops.costs import host_seconds
-
-ROUTINE_FILE = "<anabranch routine>"
 
 
 def fits_result(value: Value, node: Node) -> bool:

@@ -22,8 +22,8 @@ from anabranch.engine.kernels.crew import Crew
 from anabranch.engine.kernels.numba.boards import Board
 from anabranch.engine.kernels.numba.host import address_of
 from anabranch.engine.kernels.numba.scripts import Job
-from anabranch.engine.profiling.records import as_parts_of_this_node, current
 from anabranch.engine.threads.blas import budget
+from anabranch.engine.threads.timing import as_parts_of_this_node, current
 from anabranch.engine.threads.workers import Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.dispatch import local

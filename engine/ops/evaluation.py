@@ -8,14 +8,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir import Block, Node, Value, nodes
+from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ops.direct_call import call_directly
 from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.futures import Future, Lazy
-
-
-def as_result(outputs: Sequence[Any]) -> Any:
-    """What a graph or a node gives for its outputs: None, the only one, or a tuple."""
-    return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
 
 
 class Evaluator:

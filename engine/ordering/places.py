@@ -21,7 +21,7 @@ from anabranch.engine.ordering.deadlocks import Watched, keep_watch
 from anabranch.engine.ordering.limiter import Limiter, Ticket
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.turns import Turn, take_turns
-from anabranch.engine.runtime.waits import Steps, Wait, until
+from anabranch.engine.ordering.wait import Steps, Wait, until
 from anabranch.futures import Future
 
 _numbers = itertools.count()

@@ -9,7 +9,7 @@ from typing import Any
 from anabranch.devices.fence import Fence, merge_fences, record_fence
 from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.runtime.waits import Steps, until
+from anabranch.engine.ordering.wait import Steps, until
 from anabranch.futures import Future
 from anabranch.futures.dependencies import until_wound_up
 from anabranch.futures.dispatch import ThreadState

@@ -20,8 +20,8 @@ from anabranch.devices.fence import Fence, device_arrays
 from anabranch.devices.stream import current_backend_stream, entered_device
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.compiler.codegen import with_marks
-from anabranch.engine.compiler.strands import Strand
 from anabranch.engine.ordering.turns import Turn
+from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.profiling.labels import job_label, node_label, strand_name
 from anabranch.engine.profiling.records import (
     IO_THREAD,
@@ -31,14 +31,15 @@ from anabranch.engine.profiling.records import (
     Label,
     Recording,
     Track,
-    current,
+    current_track,
 )
 from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import forks
 from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.jobs import Job
+from anabranch.engine.runtime.plan import Strand
 from anabranch.engine.runtime.run import Run
-from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
+from anabranch.engine.runtime.waits import unwrapped
 from anabranch.futures import Future
 from anabranch.futures.future import CANCELLED, FAILED
 
@@ -67,8 +68,8 @@ def _twin_of(strand: Strand) -> _Twin:
 def _wait_noted(strand_run: StrandRun, value: Any) -> Steps[Any]:
     """`forks.wait`. A fork that has ended already causes no pause, yet is depended on."""
     run = strand_run.run
-    if isinstance(value, Future) and current.track and run.profiler:
-        run.profiler.note_need(current.track, [value])
+    if isinstance(value, Future) and (track := current_track()) and run.profiler:
+        run.profiler.note_need(track, [value])
     return forks.wait(strand_run, value)
 
 
@@ -150,7 +151,7 @@ class Profiler(Recording):
     def _root_track(self, name: str, labels: Sequence[Label | None], spans: int) -> Track | None:
         if not self.limit.reserve(spans):
             return None
-        track = Track(self.limit, name, labels, None, _moment_of(current.track))
+        track = Track(self.limit, name, labels, None, _moment_of(current_track()))
         self.tracks.append(track)
         return track
 
@@ -185,8 +186,8 @@ class Profiler(Recording):
 
     def note_awaited(self, track: Track) -> None:
         """Note that this thread is about to block until `track` has ended."""
-        if current.track is not None and self.limit.reserve(1):
-            current.track.follows.append((now(), track))
+        if (blocked := current_track()) and self.limit.reserve(1):
+            blocked.follows.append((now(), track))
 
     def note_pause(self, track: Track, wait: Wait) -> None:
         track.pause(TURN if isinstance(wait.future, Turn) else wait.reason)

@@ -11,14 +11,14 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter_ns as now
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, cast
 
 from anabranch.devices import Device
 from anabranch.devices.backend import BackendStream
 from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.timing import Stamp, stamp
+from anabranch.engine.threads.timing import current
 
 T = TypeVar("T")
 
@@ -26,7 +26,6 @@ T = TypeVar("T")
 WORKER = "a worker"
 IO_THREAD = "an I/O thread"
 TURN = "its turn"
-COROUTINE = "a coroutine"
 NESTED_BLOCK = "a nested block"
 
 
@@ -50,13 +49,12 @@ class Thread(NamedTuple):
     name: str
 
 
-class _Current(threading.local):
+class _This(threading.local):
     def __init__(self) -> None:
-        self.track: Track | None = None
         self.thread = Thread(threading.get_native_id(), threading.current_thread().name)
 
 
-current = _Current()
+_this = _This()
 
 
 @dataclass(slots=True)
@@ -179,7 +177,7 @@ class Track:
         self.stream = stream if first else None  # The first node's own reading comes next anyway.
         self.mark(now())
         self.stream = stream
-        self.stretches.append(Stretch(current.thread, first, current.track))
+        self.stretches.append(Stretch(_this.thread, first, current_track()))
         current.track = self
 
     def mark(self, time: int) -> None:
@@ -214,10 +212,9 @@ class Track:
             task(part)
         finally:
             if current.track is not self and self._limit.reserve(1):
-                self.parts.append((current.thread, start, now()))
+                self.parts.append((_this.thread, start, now()))
 
     def time_download(self, start: Callable[[], T], devices: Iterable[Device | None]) -> T:
-        """Call `start`, which queues copies on the current streams of `devices`."""
         streams = [current_backend_stream(device) for device in dict.fromkeys(devices) if device]
         before = list(map(read_clock, streams))
         value = start()
@@ -245,6 +242,5 @@ class Track:
             self.pauses.append(Pause(WORKER, woken_at, now()))
 
 
-def as_parts_of_this_node(task: Callable[[T], object]) -> Callable[[T], object]:
-    """For a node that lets other threads call `task`, so that a profile shows them at work."""
-    return task if current.track is None else partial(current.track.time_part, task)
+def current_track() -> Track | None:
+    return cast(Track | None, current.track)

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from anabranch.devices import Device
 from anabranch.engine.profiling.records import (
-    COROUTINE,
     DOWNLOAD,
     IO_THREAD,
     NESTED_BLOCK,
@@ -27,6 +26,7 @@ from anabranch.engine.profiling.records import (
     Track,
 )
 from anabranch.engine.profiling.wording import short_name
+from anabranch.engine.runtime.waits import COROUTINE
 
 HOST = "host"
 SIMULATED = " (simulated)"

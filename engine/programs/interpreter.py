@@ -13,12 +13,11 @@ from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.compiler.support import require_runnable
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.notes import blame
-from anabranch.engine.ops.evaluation import Evaluator, as_result
+from anabranch.engine.ir.operators import as_result
+from anabranch.engine.ops.evaluation import Evaluator
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.as_given import AsGiven
 from anabranch.engine.passes.ownership import written_constants, written_inputs
-
-__all__ = ["as_result", "interpret"]
 
 
 def interpret(graph: Graph, /, *args: Any, **kwargs: Any) -> Any:

@@ -22,18 +22,19 @@ from anabranch.engine.compiler.compiling import Compiled
 from anabranch.engine.compiler.signature import Accepted
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ir.notes import blame, node_in_traceback
+from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.ordering.access import Access, enclosing, follow_finished_writes, has_writers
 from anabranch.engine.ordering.limiter import Limiter, Ticket
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
+from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.state import ended_before, half_written
-from anabranch.engine.runtime.waits import Steps, device_done, download, until
+from anabranch.engine.runtime.waits import device_done, download
 from anabranch.futures import Future, gather
 from anabranch.futures.blocking import block
 from anabranch.futures.contexts import callers_loop, context_for_work, context_on

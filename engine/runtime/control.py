@@ -3,57 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from anabranch.engine.compiler.codegen import Call
-from anabranch.engine.compiler.dependencies import nodes_within, turnstiles_of
-from anabranch.engine.ir import Node, nodes
-from anabranch.engine.ir.nodes import CALL, FORK, WAIT, free_values
-from anabranch.engine.ops.evaluation import as_result
-from anabranch.engine.runtime import forks
+from anabranch.engine.ir.operators import as_result
+from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.runtime.frames import Frame, StrandRun
-from anabranch.engine.runtime.waits import Steps, device_done
-
-if TYPE_CHECKING:
-    from anabranch.engine.compiler.planner import Plan, Planner
+from anabranch.engine.runtime.plan import Plan
+from anabranch.engine.runtime.waits import device_done
 
 # Each trip that the device has yet to make holds its values.
 MAX_TRIPS_AHEAD = 16
-
-
-def call_for(node: Node, args: list[Any], planner: Planner) -> Call | None:
-    """How to carry out a control-flow node, or None for any other."""
-    if node.target == WAIT:
-        return Call(forks.wait, args, in_steps=True)
-    if not node.blocks:
-        return None
-    captured = list(dict.fromkeys(value for block in node.blocks for value in free_values(block)))
-    plans = [planner.plan(block, captured) for block in node.blocks]
-    if node.target == nodes.IF:
-        return Call(partial(run_if, plans), [*args, *captured], in_steps=True)
-    if node.target == nodes.LOOP:
-        steps = partial(run_loop, plans[0], len(node.outputs))
-    elif node.target == CALL:
-        steps = partial(run_call, plans[0])
-    else:
-        begin = forks.fork if node.target == FORK else forks.defer
-        steps = partial(begin, _branch_of(node, plans[0], planner))
-    return Call(steps, [*args, *captured], in_steps=True)
-
-
-def _branch_of(node: Node, plan: Plan, planner: Planner) -> forks.ForkPlan:
-    aliases, turnstiles = planner._aliases, list(dict.fromkeys(turnstiles_of(node)))
-    return forks.ForkPlan(
-        plan,
-        dict(planner.streams),  # Enough for its block, which has just been planned.
-        turnstiles,
-        is_random=any(inner.op.random for inner in nodes_within(node)),
-        conflicts=bool(turnstiles or aliases.reads(node) or planner.footprint),
-        may_be_returned=node.output in aliases.returned_unwaited,
-        writes=bool(aliases.writes(node)),
-        notes_reads=any(v.producer.target in (FORK, nodes.LAZY) for v in aliases.returned_unwaited),
-    )
 
 
 def run_block(strand_run: StrandRun, plan: Plan, inputs: Sequence[Any]) -> Steps[list[Any]]:

@@ -2,52 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Context, copy_context
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from anabranch.devices import Device
 from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, latest, merge_fences, record_fence
 from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.pytorch import with_modes
 from anabranch.devices.reach import arrays_of
-from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
+from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.arguments import futures_in
 from anabranch.engine.runtime.frames import Frame, StrandRun
+from anabranch.engine.runtime.plan import ForkPlan
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler
-from anabranch.engine.runtime.waits import Steps, device_done, until
+from anabranch.engine.runtime.waits import device_done
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
 from anabranch.futures.future import News
-
-if TYPE_CHECKING:
-    from anabranch.engine.compiler.planner import Plan
-
-
-@dataclass(frozen=True, slots=True)
-class ForkPlan:
-    """What all runs of a fork's or a lazy's block share."""
-
-    plan: Plan
-    streams: Mapping[Device, int]
-    turnstiles: Sequence[Turnstile]
-    is_random: bool
-    # It shares written memory, an ordered task or a memory limit with other nodes, so its own node
-    # lasts until it has ended.
-    conflicts: bool
-    may_be_returned: bool
-    writes: bool
-    notes_reads: bool  # Some fork or lazy of its graph may outlast the run, and may wait for it.
 
 
 class _Tie:

@@ -12,14 +12,13 @@ from anabranch.devices.checks import FlagCheck, send
 from anabranch.devices.fence import Fence, latest, merge_fences
 from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import wait_for
-from anabranch.engine.compiler.strands import Strand
+from anabranch.engine.ordering.wait import Wait
+from anabranch.engine.runtime.memory import MemoryBudget
+from anabranch.engine.runtime.plan import Plan, Strand
 
 if TYPE_CHECKING:
-    from anabranch.engine.compiler.memory import MemoryBudget
-    from anabranch.engine.compiler.planner import Plan
     from anabranch.engine.profiling.records import Track
     from anabranch.engine.runtime.run import Run
-    from anabranch.engine.runtime.waits import Wait
 
 
 class Frame:
@@ -51,7 +50,7 @@ class Frame:
         self.leaves = list(range(len(plan.leaves)))
         self.fences: dict[Strand, Fence | None] = {}
         self.unsent: dict[Strand, tuple[FlagCheck, ...]] = {}
-        self.budget: MemoryBudget | None = None
+        self.budget: MemoryBudget[StrandRun] | None = None
 
     def results(self) -> list[Any]:
         return [self.slots[slot] for slot in self.plan.result_slots]

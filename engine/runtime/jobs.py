@@ -23,18 +23,10 @@ from anabranch.engine.errors import InputError
 from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.wait import Steps, Wait, until
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.scheduler import Scheduler, Work
-from anabranch.engine.runtime.waits import (
-    Steps,
-    Wait,
-    device_done,
-    download,
-    finish,
-    is_deferred,
-    until,
-    unwrapped,
-)
+from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
 from anabranch.futures import Future, gather
 from anabranch.futures.dependencies import expedite
 from anabranch.futures.dispatch import local

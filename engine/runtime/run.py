@@ -26,17 +26,18 @@ from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import guarded
-from anabranch.engine.compiler.memory import Demand, Footprint, MemoryBudget
-from anabranch.engine.compiler.strands import HAND_OFF_SECONDS, Strand
 from anabranch.engine.ir.notes import blame, node_in_traceback, node_on_stack
+from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.sizes import Symbol
-from anabranch.engine.ops.evaluation import as_result
 from anabranch.engine.ordering.limiter import Ticket
 from anabranch.engine.ordering.reentry import exclusively
+from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.frames import Frame, StrandRun
+from anabranch.engine.runtime.memory import Demand, MemoryBudget, MemoryNeeds
+from anabranch.engine.runtime.plan import HAND_OFF_SECONDS, Plan, Strand
 from anabranch.engine.runtime.run_future import RunFuture, Unchecked
 from anabranch.engine.runtime.scheduler import Scheduler
-from anabranch.engine.runtime.waits import Steps, Wait, unwrapped
+from anabranch.engine.runtime.waits import unwrapped
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
 from anabranch.futures.dependencies import expedite
@@ -45,7 +46,6 @@ from anabranch.futures.failure import failure_of_device, forget_relays
 from anabranch.futures.future import FAILED, completion_of
 
 if TYPE_CHECKING:
-    from anabranch.engine.compiler.planner import Plan
     from anabranch.engine.ir.task import Turnstile
     from anabranch.engine.ordering.access import Access
     from anabranch.engine.ordering.places import Place
@@ -95,8 +95,8 @@ class Run:
         self._help_is_coming = False
         self._has_begun = False
         self._unannounced: list[Future[Any]] = []
-        self._windows: dict[MemoryBudget, None] = {}
-        self._demands: dict[Footprint, Demand] = {}
+        self._budgets: dict[MemoryBudget[StrandRun], None] = {}
+        self._demands: dict[MemoryNeeds, Demand] = {}
         self._tickets: list[Ticket] = []
         self._kept: list[Any] = []  # What must outlive its device work.
         self._results: Sequence[Any] = ()
@@ -197,13 +197,13 @@ class Run:
         self.stopped = True
         for wait in list(self.waits):
             wait.interrupt()
-        if self._windows:  # On a worker, where Ctrl-C cannot lose what they held back.
-            self.scheduler.post_clean_up(self._open_windows)
+        if self._budgets:  # On a worker, where Ctrl-C cannot lose what they held back.
+            self.scheduler.post_clean_up(self._open_budgets)
         if self._cheap or self._costly:
             self._post()
 
-    def _open_windows(self) -> None:
-        for budget in list(self._windows):
+    def _open_budgets(self) -> None:
+        for budget in list(self._budgets):
             for strand_run in budget.open():
                 self._resume(strand_run)
 
@@ -259,7 +259,7 @@ class Run:
             self.scheduler.workers.post(self._summons, self.is_urgent)
 
     def _resume(self, strand_run: StrandRun) -> None:
-        """Queue an strand_run from outside `_drive`."""
+        """Queue a strand from outside `_drive`."""
         if strand_run.wait is not None:
             del self.waits[strand_run.wait]
             strand_run.wait = None
@@ -384,7 +384,7 @@ class Run:
         elif self.is_urgent:
             expedite(wait.future)
 
-    def demand(self, footprint: Footprint) -> Demand:
+    def demand(self, footprint: MemoryNeeds) -> Demand:
         if footprint not in self._demands:
             self._demands[footprint] = footprint.measure(self.sizes, self.scale)
         return self._demands[footprint]
@@ -395,7 +395,7 @@ class Run:
             demand = self.demand(footprint)
             room = footprint.limit if footprint.is_outermost else demand.serial_peak
             frame.budget = MemoryBudget(demand, room)
-            self._windows[frame.budget] = None
+            self._budgets[frame.budget] = None
             if self.stopped:
                 frame.budget.open()
         if not frame.plan.strands:
@@ -405,7 +405,7 @@ class Run:
 
     def _make_ready(self, frame: Frame, strand: Strand) -> None:
         strand_run = StrandRun(self, frame, strand)
-        if frame.budget is None or frame.budget.admits(strand_run):
+        if frame.budget is None or frame.budget.admits(strand.index, strand_run):
             is_costly = strand.is_opaque or strand.seconds(self.scale) >= HAND_OFF_SECONDS
             (self._costly if is_costly else self._cheap).append(strand_run)
 
@@ -463,7 +463,7 @@ class Run:
         assert budget is not None
 
         def fired(error: BaseException | None) -> None:
-            for strand_run in reversed(budget.retire(strand)):
+            for strand_run in reversed(budget.retire(strand.index)):
                 self._resume(strand_run)
             counter.end()
 
@@ -481,7 +481,7 @@ class Run:
             except Exception as error:
                 self._fail(error)
         if frame.budget:
-            self._windows.pop(frame.budget, None)
+            self._budgets.pop(frame.budget, None)
             if owner.frame is not None and owner.fence is not None and not self.stopped:
                 # Or a loop would run ahead of the device, holding every trip's values.
                 self._park(owner, Wait(completion_of(owner.fence), is_sure=True))

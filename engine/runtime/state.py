@@ -11,7 +11,7 @@ from anabranch.devices.fence import Fence
 from anabranch.engine.errors import StateError
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.verify import where
-from anabranch.engine.runtime.waits import Steps
+from anabranch.engine.ordering.wait import Steps
 
 # A run copies host state up to this size before its first write, which takes microseconds.
 _UNDO_BYTES = 1 << 18

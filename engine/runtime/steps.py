@@ -20,10 +20,10 @@ from anabranch.devices.stream import current_backend_stream, entered_device
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.ir.task import Task, Turnstile
-from anabranch.engine.ops.draws import CounterGenerator
 from anabranch.engine.ordering.access import enclosing
+from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.runtime.frames import StrandRun
-from anabranch.engine.runtime.waits import Steps, device_done, download, finish, is_deferred
+from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred
 from anabranch.futures.future import SUCCEEDED, completion_of
 
 
@@ -163,14 +163,3 @@ def by_way_of_host(move: Callable[[Any], Any], strand_run: StrandRun, value: Any
     strand_run.send_checks()
     own_kind = [strand_run.strand.device.kind]
     return move((yield from download(value, strand_run.fence, own_kind)))
-
-
-def new_generator(is_users: bool, strand_run: StrandRun) -> Any:
-    """A generator for one draw. One that lived longer would be shared between streams.
-
-    A user's operator may call any method of the array library's own.
-    """
-    seed, device = int(strand_run.run.seeds().integers(1 << 63)), strand_run.strand.device
-    if device.kind == "cuda" and not is_users:
-        return CounterGenerator(device.xp, seed)
-    return device.xp.random.default_rng(seed)

@@ -30,13 +30,14 @@ from anabranch.engine.ir.verify import where
 from anabranch.engine.ordering.access import Access, enclosing, has_writers
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import afterwards, exclusively
+from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.interface import interface_of
 from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import task_paths
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler, Work
-from anabranch.engine.runtime.waits import Steps, device_done, download, until
+from anabranch.engine.runtime.waits import device_done, download
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
 from anabranch.engine.serving.batch_extremes import extremes_of

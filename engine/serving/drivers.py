@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.scheduler import Scheduler
-from anabranch.engine.runtime.waits import Steps, Wait
 from anabranch.futures import Future
 from anabranch.futures.dependencies import expedite
 

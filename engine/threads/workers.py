@@ -13,8 +13,8 @@ from typing import Any
 
 from anabranch.devices.threads import NO_THREAD, guarded, log, start_afresh
 from anabranch.engine.errors import Overloaded
-from anabranch.engine.profiling.records import current
 from anabranch.engine.threads.blas import budget
+from anabranch.engine.threads.timing import current
 from anabranch.futures import Future
 from anabranch.futures.blocking import Sleeper
 from anabranch.futures.dispatch import ThreadState, local

@@ -21,7 +21,7 @@ from anabranch.engine.compiler.replay.steps import Routine, Step
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.nodes import CONSTANT
 from anabranch.engine.ir.notes import blame
-from anabranch.engine.ops.evaluation import as_result
+from anabranch.engine.ir.operators import as_result
 
 # A GPU takes about as long over an array of this size as the host takes to launch the kernel.
 MAX_ARRAY_BYTES = 4 << 20

@@ -10,7 +10,7 @@ from anabranch.devices.checks import collector
 from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.notes import blame
-from anabranch.engine.ops.evaluation import as_result
+from anabranch.engine.ir.operators import as_result
 
 
 class Step:

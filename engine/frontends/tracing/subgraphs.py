@@ -14,6 +14,7 @@ from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
 from anabranch.engine.ir.graph import bind_arguments
 from anabranch.engine.ir.keywords import lookalikes, possible_swap, used_orders, wrong_order
+from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
@@ -26,7 +27,7 @@ from anabranch.engine.ir.types import (
     Type,
 )
 from anabranch.engine.ir.verify import where
-from anabranch.engine.ops.evaluation import Evaluator, as_result
+from anabranch.engine.ops.evaluation import Evaluator
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.recorder import Recorder

@@ -1,0 +1,90 @@
+"""What the scheduler is given to run. The compiler fills these records in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anabranch.devices import CPU, Device
+from anabranch.engine.ir import Node
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.runtime.memory import MemoryNeeds
+
+HAND_OFF_SECONDS = 5e-5  # About what it takes to wake another thread.
+
+
+class Strand:
+    """The unit of scheduling. It starts when all in `after` have finished."""
+
+    __slots__ = (
+        "after",
+        "borrows",
+        "device",
+        "fixed_seconds",
+        "function",
+        "has_heir",
+        "index",
+        "is_opaque",
+        "join",
+        "lines",
+        "nodes",
+        "releases",
+        "stream",
+        "successors",
+        "suspends",
+        "varying_seconds",
+    )
+
+    function: Callable[..., Any]  # Called with the slots of its frame, and its `StrandRun`.
+    lines: list[Node | None]  # The node on each line of the function.
+    suspends: bool  # Whether the function is a generator.
+
+    def __init__(self, device: Device, after: list[Strand]) -> None:
+        self.device = device
+        self.after = after
+        self.nodes: list[Node] = []
+        self.successors: list[Strand] = []  # Most urgent last.
+        self.fixed_seconds = self.varying_seconds = 0.0
+        self.is_opaque = False  # It may take any time, or block its thread.
+        self.index = self.stream = 0
+        self.has_heir = False
+        self.join = -1  # Its counter, if it has several predecessors.
+        self.borrows: tuple[int, ...] = ()  # Slots that may hold another stream's memory.
+        self.releases: tuple[tuple[int, int], ...] = ()  # Shared slots, with their counters.
+
+    def seconds(self, scale: float) -> float:
+        """The host's time for it. Queuing kernels takes next to none."""
+        if self.is_opaque:
+            return math.inf
+        return self.fixed_seconds + self.varying_seconds * scale if self.device is CPU else 0.0
+
+
+@dataclass(slots=True)
+class Plan:
+    """How a block runs. Immutable, and shared by all runs."""
+
+    strands: list[Strand]  # In a valid serial order.
+    roots: list[Strand]  # The first to run is last.
+    leaves: list[Strand]
+    initial_slots: list[Any]  # The inputs go into the first ones.
+    result_slots: list[int]
+    counters: list[list[int]]
+    footprint: MemoryNeeds | None
+
+
+@dataclass(frozen=True, slots=True)
+class ForkPlan:
+    """What all runs of a fork's or a lazy's block share."""
+
+    plan: Plan
+    streams: Mapping[Device, int]
+    turnstiles: Sequence[Turnstile]
+    is_random: bool
+    # It shares written memory, an ordered task or a memory limit with other nodes, so its own node
+    # lasts until it has ended.
+    conflicts: bool
+    may_be_returned: bool
+    writes: bool
+    notes_reads: bool  # Some fork or lazy of its graph may outlast the run, and may wait for it.
