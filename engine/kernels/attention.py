@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anabranch.devices import Device
 from anabranch.engine.kernels.buffers import aligned_empty
 from anabranch.engine.kernels.formulas import REALS
-from anabranch.engine.kernels.geometry import Block, Fill, cut, part_of
+from anabranch.engine.kernels.geometry import Block, cut, part_of
 from anabranch.engine.kernels.numba.attention import AttentionKernel
 from anabranch.engine.kernels.numba.scripts import LEAST_PART_SECONDS
 from anabranch.engine.kernels.resources import Resources
@@ -26,15 +26,6 @@ _LEAST_SUM = 1e-15  # Of a row's exponentials. Above it, those that have underfl
 
 
 _compiled = cache(AttentionKernel)
-
-
-class _Work(NamedTuple):
-    query: Any
-    key: Any
-    value: Any
-    out: Any
-    mask: Any  # With four axes, or None.
-    scale: float
 
 
 def _seconds(query: Any, value: Any) -> float:
@@ -68,24 +59,9 @@ class Attention:
     def __call__(
         self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
     ) -> Any:
-        work = self._work(query, key, value, mask, is_causal, scale, gqa)
-        if work is None:
+        if not _is_regular(query, key, value, mask, gqa):
             with np.errstate(all="ignore"):
                 return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
-        if not (self._resources.jit and self._run_compiled(*work)):
-            self._run_in_blocks(*work)
-        return work.out
-
-    def start(self, *operands: Any) -> tuple[Any, Fill] | None:
-        """Room for the result, and a function to fill it. A row is a query, with all its heads."""
-        work = self._work(*operands)
-        return None if work is None else (work.out, partial(self._fill, work))
-
-    def _work(
-        self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
-    ) -> _Work | None:
-        if not _is_regular(query, key, value, mask, gqa):
-            return None
         (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
         buffers, dtype = self._resources.buffers, query.dtype
         if self._heads_last:
@@ -98,23 +74,10 @@ class Attention:
             mask = np.asarray(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
             if 0 in mask.strides:  # It was expanded, and a copy of it should not be.
                 mask = mask[tuple([slice(None if step else 1) for step in mask.strides])]
-        return _Work(query, key, value, out, mask, scale)
-
-    def _fill(self, work: _Work, rows: slice) -> None:
-        query, key, value, out, mask, scale = work
-        length, start = query.shape[2], rows.start
-        while start < rows.stop:  # The end of one sequence, whole ones, and the start of another.
-            sequence, first = divmod(start, length)
-            count = min(length - first, rows.stop - start)
-            sequences = slice(
-                sequence, sequence + ((rows.stop - start) // count if count == length else 1)
-            )
-            block = sequences, slice(None), slice(first, first + count)
-            masked = None if mask is None else part_of(mask, block)
-            self._run_in_blocks(
-                query[block], key[sequences], value[sequences], out[block], masked, scale
-            )
-            start += count * (sequences.stop - sequence)
+        work = query, key, value, out, mask, scale
+        if not (self._resources.jit and self._run_compiled(*work)):
+            self._run_in_blocks(*work)
+        return out
 
     def _run_compiled(
         self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float

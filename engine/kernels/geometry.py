@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,6 @@ from anabranch.engine.ir.types import TensorType
 
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[slice, ...]
-Fill: TypeAlias = Callable[[slice], None]  # It computes these rows of some result.
 PLANS_KEPT = 256  # By each kernel. Texts come in a hundred lengths or more, and each has its own.
 _ALL = slice(None)
 

@@ -164,7 +164,6 @@ class Matrix:
 
     def __init__(self, resources: Resources, parts: Sequence[Any]) -> None:
         self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
-        self.settled: Any = None  # The form's one array, once no other form will replace it.
         self.dtype = parts[0].dtype
         self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
         self._resources = resources
@@ -186,9 +185,7 @@ class Matrix:
                 workshop.resume()
             return
         jit, granule = self._resources.jit, self._stacked_granule()
-        if self._is_dense and not (jit or granule):
-            self.settled = self.form.parts[0]  # type: ignore[union-attr]
-        elif jit or granule or rows < _MANY_ROWS:
+        if jit or granule or (rows < _MANY_ROWS and not self._is_dense):
             try:
                 is_due = not self._countdown.pop()
             except IndexError:
@@ -227,5 +224,4 @@ class Matrix:
         elif granule := self._stacked_granule():
             self.form = StackedMatrix(form, self.width, granule)
         elif not self._is_dense:
-            self.settled = form.dense()
-            self.form = BlasMatrix([self.settled])
+            self.form = BlasMatrix([form.dense()])

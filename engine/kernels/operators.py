@@ -9,7 +9,6 @@ from anabranch.engine.ir import Node
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op, declare
 
 ATTENTION = "tuned.Attention"
-CHAIN = "tuned.Chain"
 GROUP = "tuned.Group"
 REGION = "tuned.Region"
 ROW_MAP = "tuned.RowMap"
@@ -28,9 +27,7 @@ def name_of(node: Node) -> str:
             name.removeprefix("torch.ops.aten.").removeprefix("numpy.").partition(".")[0]
             for name in names
         )
-    return (
-        kernel_of(node).name if node.target in (ATTENTION, CHAIN, ROW_MAP, WINDOWS) else node.target
-    )
+    return kernel_of(node).name if node.target in (ATTENTION, ROW_MAP, WINDOWS) else node.target
 
 
 def _seconds(node: Node) -> float | None:
@@ -42,7 +39,6 @@ def _declare(name: str, **traits: Any) -> None:
 
 
 _declare(ATTENTION, seconds_per_element=2e-8)
-_declare(CHAIN, cost=_seconds)
 _declare(GROUP, cost=_seconds, elementwise=True)
 _declare(REGION, cost=_seconds)
 _declare(ROW_MAP, cost=_seconds)

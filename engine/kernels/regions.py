@@ -6,14 +6,13 @@ Workers then meet once for a whole stretch of a model, and its intermediates sta
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from anabranch.engine.kernels.geometry import (
     PLANS_KEPT,
     Block,
-    Fill,
     Geometry,
     Shape,
     cut,
@@ -28,7 +27,6 @@ from anabranch.engine.kernels.numba.host import as_array
 from anabranch.engine.kernels.operators import ROW_MAP, kernel_of
 from anabranch.engine.kernels.outlines import Layout, outline_of
 from anabranch.engine.kernels.region_scripts import RegionScripts
-from anabranch.engine.kernels.region_ufuncs import RegionUfuncs
 from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.kernels.routines import Routine
 
@@ -46,7 +44,6 @@ class _Plan(NamedTuple):
     shape: Shape  # Of the result.
     rows: int
     matrices: tuple[Layout, ...] | None  # If the rows of each operand are evenly spaced.
-    ufuncs: RegionUfuncs | None
 
 
 class Region:
@@ -62,30 +59,23 @@ class Region:
         depths = {node.operands[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
-        outline = outline_of(resources, routine)
-        self._scripts = RegionScripts(resources, outline) if outline and resources.jit else None
-        ufuncs_for = None
-        if outline and not resources.jit:
-            ufuncs_for = partial(RegionUfuncs, resources.buffers, outline)
-        self.may_start = ufuncs_for is not None
-        self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine, tails, ufuncs_for))
+        outline = outline_of(resources, routine) if resources.jit else None
+        self._scripts = RegionScripts(resources, outline) if outline else None
+        self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine, tails))
 
     def __call__(self, *operands: Any) -> Any:
         plan = self._plan_for(layouts_of(operands))
         if plan is None:
             return self.routine.run(None, None, *operands)
-        geometry, shapes, shape, rows, matrices, ufuncs = plan
-        if ufuncs:
-            if are_few(rows):
-                return ufuncs.run(operands)
-            out, fill = ufuncs.start(operands)
-            self.share(fill, rows)
-            return out
+        geometry, shapes, shape, rows, matrices = plan
         if self._scripts and matrices:
             out = self._scripts.run(matrices, shape, operands)
             if out is not None:
                 return out
-        hands, limit = self._division(rows)
+        is_long = rows * self._seconds_per_row > _SHARED_SECONDS
+        hands = self._resources.team.hands() if is_long else 1
+        hands = hands if rows >= _MIN_ROWS * hands else 1
+        limit = min(self._block_rows, -(-rows // hands))
         if rows <= limit:
             return self.routine.run(None, None, *operands)
         out = self._resources.buffers.empty(shape, self.routine.result.dtype)
@@ -93,28 +83,6 @@ class Region:
         task = partial(self._run_block, given, shapes, out.reshape(*geometry.merged, -1))
         self._resources.team.share(task, cut(geometry.merged, limit, hands), hands)
         return out
-
-    def start(self, *operands: Any) -> tuple[Any, Fill] | None:
-        """Room for the result, and a function to fill it, which alone reads the operands."""
-        plan = self._plan_for(layouts_of(operands))
-        return plan.ufuncs.start(operands) if plan and plan.ufuncs else None
-
-    def share(self, fill: Fill, rows: int, weight: float = 1) -> None:
-        """Have all rows filled. `weight` is the cost of that, beside this region's own."""
-        hands, limit = self._division(rows, weight)
-        if rows <= limit:
-            fill(slice(0, rows))
-        else:
-            self._resources.team.share(
-                fill, [part for (part,) in cut((rows,), limit, hands)], hands
-            )
-
-    def _division(self, rows: int, weight: float = 1) -> tuple[int, int]:
-        """The number of hands, and the most rows in a block."""
-        is_long = weight * rows * self._seconds_per_row > _SHARED_SECONDS
-        hands = self._resources.team.hands() if is_long else 1
-        hands = hands if rows >= _MIN_ROWS * hands else 1
-        return hands, min(self._block_rows, -(-rows // hands))
 
     def _run_block(self, given: list[Any], shapes: list[Any], out: Any, block: Block) -> None:
         target = out[block]
@@ -124,21 +92,11 @@ class Region:
             target[...] = result
 
 
-def are_few(rows: int) -> bool:
-    """Whether no workers would share so many rows."""
-    return rows < 2 * _MIN_ROWS
-
-
 def _example_shape(value: Any) -> tuple[int, ...]:
     return value.type.example.shape if value.type.may_hold_arrays() else ()
 
 
-def _plan(
-    routine: Routine,
-    tails: Sequence[Shape],
-    ufuncs_for: Callable[..., RegionUfuncs] | None,
-    layouts: Sequence[Any],
-) -> _Plan | None:
+def _plan(routine: Routine, tails: Sequence[Shape], layouts: Sequence[Any]) -> _Plan | None:
     if not all(map(is_as_planned, layouts, routine.expected)):
         return None
     heads = []
@@ -155,11 +113,8 @@ def _plan(
     shapes = [math.prod(head) > 1 and (*head, *tail) for head, tail in pairs]
     is_flat = math.prod(geometry.merged[:-1]) == 1
     matrices = tuple(map(_as_matrix, layouts, geometry.strides)) if is_flat else None
-    shape, ufuncs = (*geometry.shape, routine.result.example.shape[-1]), None
-    if matrices and ufuncs_for:
-        ufuncs = ufuncs_for(matrices, [len(extents(layout)[0]) for layout in layouts], shape)
-        ufuncs = ufuncs if ufuncs.is_complete else None
-    return _Plan(geometry, shapes, shape, math.prod(geometry.shape), matrices, ufuncs)
+    shape = (*geometry.shape, routine.result.example.shape[-1])
+    return _Plan(geometry, shapes, shape, math.prod(geometry.shape), matrices)
 
 
 def _as_matrix(layout: Any, row_strides: tuple[int, ...]) -> Layout:

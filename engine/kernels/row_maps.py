@@ -50,15 +50,12 @@ class Product:
             x[...] = scattered
         rows = x.reshape(-1, matrix.depth)
         with np.errstate(all="ignore") if matrix.form.uses_blas else nullcontext():
-            self.multiply(out.reshape(-1, matrix.width), rows)
+            self._multiply(rows, out.reshape(-1, matrix.width))
         return out
 
-    def multiply(self, out: Any, rows: Any) -> None:
-        """Both are matrices with dense rows. `out` comes first, as in every step of a region."""
+    def _multiply(self, rows: Any, out: Any) -> None:
+        """Both are matrices with dense rows."""
         matrix, team = self.matrix, self._resources.team
-        if matrix.settled is not None and not team.is_warm():
-            np.matmul(rows, matrix.settled, out)
-            return
         matrix.note_use(len(rows))
         width, form = matrix.width, matrix.form
         is_long = len(rows) * self._seconds_per_row > _SHARED_SECONDS

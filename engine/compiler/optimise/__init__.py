@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from anabranch.engine.compiler.optimise.attention import block_attention
-from anabranch.engine.compiler.optimise.chaining import chain_regions
 from anabranch.engine.compiler.optimise.convolutions import fold_batch_norms, put_channels_last
 from anabranch.engine.compiler.optimise.decomposed import (
     drop_copies,
@@ -41,4 +40,3 @@ def tune(graph: Graph, resources: Resources) -> None:
     fuse_groups(editor)
     fuse_norms(editor)
     fuse_regions(editor)
-    chain_regions(editor)

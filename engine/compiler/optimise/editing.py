@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -154,13 +154,3 @@ class Editor:
             self._exposed[value] = None
         result.replace_all_uses_with(value)
         node.erase()
-
-    def replace_together(self, nodes: Sequence[Node], target: str, /, *args: Any) -> None:
-        """Let one new node, in the place of the last, give the results of `nodes`."""
-        results = [node.output for node in nodes]
-        with self.before(nodes[-1]):
-            arguments = {str(position): item for position, item in enumerate(args)}
-            joint = self.graph.insert(target, arguments, [result.type for result in results])
-        joint.origin, joint.scope = nodes[0].origin, nodes[0].scope
-        for node, value in reversed(list(zip(nodes, joint.outputs, strict=True))):
-            self.replace(node, value)

@@ -30,7 +30,7 @@ from anabranch.engine.ops.bounds import check_indices
 from anabranch.engine.ops.numpy_elements import extreme_place
 
 Axes = tuple[int, ...]
-DOT_BLOCK = 1024  # BLAS adds in turn to a few partial sums, so a longer dot product would drift.
+_DOT_BLOCK = 1024  # BLAS adds in turn to a few partial sums, so a longer dot product would drift.
 
 
 def _count(x: Tensor, over: Axes) -> int:
@@ -71,10 +71,10 @@ def row_sums(rows: Tensor, squared: bool = False) -> Tensor:
         other = x if squared else np.ones(x.shape[-1], x.dtype)
         return x @ other if x.ndim == 2 and not squared else np.vecdot(x, other)
 
-    count, rest = divmod(rows.shape[-1], DOT_BLOCK)
-    if rows.shape[-1] <= DOT_BLOCK:
+    count, rest = divmod(rows.shape[-1], _DOT_BLOCK)
+    if rows.shape[-1] <= _DOT_BLOCK:
         return total(rows)[..., None]
-    blocks = rows[..., rest:].reshape(*rows.shape[:-1], count, DOT_BLOCK)
+    blocks = rows[..., rest:].reshape(*rows.shape[:-1], count, _DOT_BLOCK)
     sums = total(blocks).sum(axis=-1, dtype=np.float64)
     if rest:
         sums += total(rows[..., :rest])

@@ -124,12 +124,12 @@ def _gelu_in_blocks(x: Any, out: Any) -> Any:
     source, target = x.reshape(-1), out.reshape(-1)
     size = -(-x.size // max(math.ceil(x.size / _BLOCK), 1)) or 1
     for start in range(0, x.size, size):
-        gelu_of_block(source[start : start + size], target[start : start + size])
+        _gelu_of_block(source[start : start + size], target[start : start + size])
     return out
 
 
-def gelu_of_block(x: Any, out: Any) -> Any:
-    """For float32 on the host. It overflows on the way, so the caller silences NumPy's warnings."""
+def _gelu_of_block(x: Any, out: Any) -> Any:
+    """It overflows on the way, so the caller silences NumPy's warnings."""
     exp, b3, a3, b2, a2, b1, a1, c, one = _gelu_steps()
     # As one allocation: the C library would hand two back to the system after every call.
     room = np.empty((2, *x.shape), np.float32)

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels.groups import Group
-from anabranch.engine.kernels.ufunc_source import FULL, ufunc_function
 from tests.engine.kernels.tuned import (
     Builder,
     check_every_form,
@@ -48,19 +46,15 @@ def test_a_compiled_sum_is_within_a_few_roundings(engine, dtype, step):
 
 
 @pytest.mark.parametrize("width", [300, LONG])
-def test_a_layer_norm_in_every_form(engine, monkeypatch, width):
+def test_a_layer_norm_in_every_form(engine, width):
     x, b = offset_rows(width), Builder()
     graph = b.finish(b.neg(b.layer_norm(b.input(x), [width])))
-    program, groups, call = engine.compile(graph), [], Group.__call__
-    monkeypatch.setattr(Group, "__call__", lambda *a, **k: groups.append(a[0]) or call(*a, **k))
+    program = engine.compile(graph)
     warm_up(program, x)
     with compiled_calls() as calls:
         compiled = program(x)
     assert calls
-    by_ufuncs = np.empty_like(x)
-    function = ufunc_function(groups[0].formula, width, (FULL,), None)
-    function(by_ufuncs.reshape(-1, width), x.reshape(-1, width))
-    for result in (ab.interpret(graph, x), compiled, by_ufuncs):
+    for result in (ab.interpret(graph, x), compiled, engine.compile(graph, jit=False)(x)):
         np.testing.assert_allclose(result, -standardized(x), rtol=0, atol=1e-5)
 
 

@@ -3,6 +3,8 @@ from functools import partial
 import numpy as np
 import pytest
 
+import anabranch as ab
+from anabranch.engine.ir.types import TensorType
 from anabranch.engine.kernels.attention import Attention
 from anabranch.engine.kernels.numba.recipes import PART_SIZE
 from anabranch.engine.kernels.resources import Resources
@@ -126,3 +128,59 @@ def test_operands_in_the_other_byte_order():
     swapped = partial(kernel, *given.astype(given.dtype.newbyteorder()), None, False, None, False)
     warm_up(swapped)
     assert_same(swapped().astype("f4"), expected)
+
+
+def layer(b, x):
+    return b.linear(x, normal(192, 192) / 14, normal(192))
+
+
+def attended(b, batch, length, mask=None, join=(1, 2), groups=4, **options):
+    query = b.input(normal(batch, 4, length, 48))
+    key, value = (b.input(normal(batch, groups, 70, 48)) for _ in "kv")
+    mask = mask if mask is None else b.input(mask)
+    heads = b.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True, **options)
+    return b.reshape(b.transpose__int(heads, *join), [batch, length, 192])
+
+
+def check_in_blocks(graph, inputs):
+    """Reused buffers hold the answers to other inputs, so an early read would show."""
+    with ab.Engine(threads=3) as engine:
+        program = engine.compile(graph, jit=False)
+        assert steps(program)[0] == "attention"
+        for sign in (1, -1, 2, -2):
+            given = [x if x.dtype == bool else x * sign for x in inputs]
+            assert_same(program.submit(*given).result(), ab.interpret(graph, *given))
+
+
+@pytest.mark.parametrize(
+    ("batch", "length"), [(1, 12), (5, 19), (6, 16), (1, 200), (5, 61), (40, 33), (300, 1)]
+)
+@pytest.mark.parametrize("mask", ["none", "causal", "per key", "per query and head"])
+def test_rows_are_cut_anywhere_within_or_between_sequences(batch, length, mask):
+    b = Builder()
+    masks = {"per key": normal(batch, 1, 1, 70) > -1, "per query and head": normal(4, length, 70)}
+    first = b.gelu(
+        layer(b, attended(b, batch, length, masks.get(mask), groups=2, is_causal=mask == "causal"))
+    )
+    graph = b.finish(layer(b, first), first)
+    check_in_blocks(graph, b.inputs)
+
+
+@pytest.mark.parametrize("join", [(2, 3), (0, 2), (1, 1)])
+def test_views_that_mix_the_queries(join):
+    b = Builder()
+    check_in_blocks(b.finish(layer(b, attended(b, 4, 64, join=join))), b.inputs)
+
+
+def test_an_error_in_attention_names_it():
+    b = Builder()
+    graph = b.finish(layer(b, attended(b, 2, 100)))
+    for value in b._known:
+        shape = (*[None for _ in value.type.shape[1:]], value.type.shape[-1])
+        value.type = TensorType(value.type.dtype, shape, value.type.example)
+    query, key, value = b.inputs
+    with ab.Engine() as engine:
+        program = engine.compile(graph, jit=False)
+        assert steps(program)[0] == "attention"
+        with pytest.raises(ValueError, match=r"in node %v0 "):
+            program(query, key, value[:, :, :60])

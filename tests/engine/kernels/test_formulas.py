@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels.groups import Group
 from anabranch.engine.kernels.numba.workshop import workshop
-from anabranch.engine.kernels.ufunc_source import extent, ufunc_function
 from tests.engine.kernels import formula_cases as cases
 from tests.engine.kernels.tuned import compiled_calls, steps
 
@@ -52,26 +50,3 @@ def test_on_the_host_a_group_gives_the_unfused_answer(engine, name, dtype, jit):
         result = program(*inputs)
     assert bool(calls) == jit
     cases.assert_as_unfused(name, result, ab.interpret(graph, *inputs))
-
-
-@pytest.mark.parametrize("in_place", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", NAMES)
-def test_as_ufuncs_a_formula_gives_the_unfused_answer(engine, monkeypatch, name, dtype, in_place):
-    graph, inputs = case(name, dtype)
-    expected, seen, call = ab.interpret(graph, *inputs), [], Group.__call__
-    monkeypatch.setattr(Group, "__call__", lambda *a, **k: seen.append(a) or call(*a, **k))
-    engine.compile(graph, jit=False)(*inputs)
-    ((group, *given),) = seen
-    operands = [
-        x if x.ndim == 1 else np.broadcast_to(x, expected.shape).reshape(-1, cases.WIDTH).copy()
-        for x in given
-    ]
-    full = [position for position, x in enumerate(operands) if x.ndim == 2]
-    overwritten = full[-1] if in_place else None
-    out = operands[overwritten] if in_place else np.empty_like(operands[full[-1]])
-    kept = [(x, x.copy()) for x in operands if x is not out]
-    extents = tuple(extent(x.ndim == 2, True) for x in operands)
-    ufunc_function(group.formula, cases.WIDTH, extents, overwritten)(out, *operands)
-    cases.assert_as_unfused(name, out.reshape(expected.shape), expected)
-    assert all(np.array_equal(*pair, equal_nan=True) for pair in kept)

@@ -1,6 +1,7 @@
-"""Regions as scripts and as ufunc calls, at row counts on each side of every change of method."""
+"""Regions, compiled and on NumPy, at row counts on each side of every change of method."""
 
 import random
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,6 @@ from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.kernels import regions
 from anabranch.engine.kernels.numba.scripts import tapered
 from anabranch.engine.kernels.numba.workshop import workshop
-from anabranch.engine.kernels.region_ufuncs import RegionUfuncs
 from tests.engine.kernels.tuned import (
     Builder,
     assert_same,
@@ -22,6 +22,7 @@ from tests.engine.kernels.tuned import (
     steps,
     warm_up,
 )
+from tests.rigs import TIMEOUT
 
 ROWS = [1, 2, 7, 48, 95, 96, 131, 700, 2500]
 
@@ -48,10 +49,8 @@ def gated_block(rows, dtype="f4"):
 
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_any_number_of_rows_in_any_spacing(monkeypatch, threads, jit):
+def test_any_number_of_rows_in_any_spacing(threads, jit):
     graph, x, gain, offset = gated_block(100)
-    filled, run = [], RegionUfuncs._run
-    monkeypatch.setattr(RegionUfuncs, "_run", lambda *args: filled.append(1) or run(*args))
     with ab.Engine(threads=threads) as engine:
         program = engine.compile(graph, jit=jit)
         assert len(steps(program)) == 1
@@ -63,10 +62,9 @@ def test_any_number_of_rows_in_any_spacing(monkeypatch, threads, jit):
                 expected = ab.interpret(graph, *inputs)
                 assert_same(program.submit(*inputs).result(), expected)
                 workshop.finish()
-                filled.clear()
                 with scripted_jobs() as jobs:
                     assert_same(program.submit(*inputs).result(), expected)
-                assert (len(jobs), bool(filled)) == (jit, not jit)
+                assert len(jobs) == jit
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -130,3 +128,29 @@ def test_tapered_pieces_cover_their_total_in_whole_units():
         assert sum(lengths) == total and min(lengths) > 0
         assert not any(start % unit for start in starts)
         assert max(lengths) < most + unit + least // 2 + 1
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_other_readers_do_not_wait_for_the_next_regions_operands(jit):
+    was_read = threading.Event()
+
+    @ab.task(blocking=True)
+    def fetch(x):
+        assert was_read.wait(TIMEOUT)
+        return x
+
+    @ab.task(blocking=True)
+    def read(_):
+        was_read.set()
+
+    def layer(x):
+        return b.linear(x, normal(192, 192) / 14, normal(192))
+
+    b = Builder()
+    x = b.input(normal(200, 192))
+    first, fetched = layer(x), b.graph.call(fetch, x)
+    fetched.type, b._known[fetched] = x.type, b.inputs[0]
+    graph = b.finish(layer(b.add__Tensor(first, fetched)), b.graph.call(read, first))
+    with ab.Engine(threads=2) as engine:
+        answer, _ = engine.compile(graph, jit=jit).submit(*b.inputs).result()
+    assert_same(answer, ab.interpret(graph, *b.inputs)[0])

@@ -90,7 +90,7 @@ def test_a_kernel_releases_the_gil(engine):
     program = engine.compile(ab.trace(function, x))
     warm_up(program, x)
     (node,) = program.compiled.graph.find_nodes("tuned.Group")
-    kernel, seen = node.attributes["0"]._compiled, threading.Event()
+    kernel, seen = node.attributes["0"].compiled, threading.Event()
 
     def compute():
         for _ in range(2000):
