@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import aten, tensor_of
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import aten, tensor_of
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.kernels.formulas import (
     BOOL,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = [np.dtype("f4"), np.dtype("f2"), BFLOAT16, np.dtype("f8")]

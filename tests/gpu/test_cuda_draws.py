@@ -7,7 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 from anabranch.engine.ops import draws
 from tests.gpu.launches import launches, queued_by
 

@@ -8,7 +8,7 @@ import pytest
 from ml_dtypes import bfloat16, finfo
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import ANY, type_of
 from anabranch.engine.kernels.cuda import launching as cuda
 from tests.engine.kernels.tuned import Builder, far_batch_norm

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import ANY
 from tests.engine.compiler.replay.helpers import WARM
 from tests.engine.kernels.tuned import Builder

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 from anabranch.engine.ops.aten.products import linear, matmul
 from tests.engine.kernels.tuned import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt

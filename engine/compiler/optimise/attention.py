@@ -5,14 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import (
-    Editor,
-    arguments_of,
-    atens,
-    is_real,
-    tensor_of,
-)
+from anabranch.engine.compiler.optimise.editing import Editor, arguments_of, is_real
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import atens, tensor_of
 from anabranch.engine.kernels.attention import Attention, DeviceAttention
 from anabranch.engine.kernels.operators import ATTENTION
 

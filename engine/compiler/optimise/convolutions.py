@@ -15,16 +15,14 @@ from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import (
     Editor,
     arguments_of,
-    aten,
-    atens,
     is_large,
     is_real,
     retyped,
     sole_result,
-    tensor_of,
 )
 from anabranch.engine.compiler.optimise.products import add_bias, add_product
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.ir.nodes import LIST_PACK
 from anabranch.engine.kernels.operators import ROW_MAP, WINDOWS
 from anabranch.engine.kernels.row_maps import WindowMaximum, Windows, WindowSum

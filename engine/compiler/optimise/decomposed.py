@@ -9,15 +9,9 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import (
-    Editor,
-    arguments_of,
-    aten,
-    atens,
-    is_real,
-    tensor_of,
-)
+from anabranch.engine.compiler.optimise.editing import Editor, arguments_of, is_real
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.ops.aten.rules import FLOAT32, is_half, is_integral
 
 _VIEWS = "view _unsafe_view"

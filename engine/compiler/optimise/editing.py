@@ -10,6 +10,7 @@ import numpy as np
 
 from anabranch.devices import CPU
 from anabranch.engine.ir import Graph, Node, Value
+from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import CONSTANT, reads_of
 from anabranch.engine.ir.types import Example, TensorType
 from anabranch.engine.kernels.formulas import REALS
@@ -21,22 +22,6 @@ _SMALL_SIZE = 1 << 11
 _SMALL_PRODUCT = 1 << 15
 _BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "tuned.", "_operator.")
 _READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
-
-
-def aten(overload: str) -> str:
-    return f"torch.ops.aten.{overload}" if "." in overload else f"torch.ops.aten.{overload}.default"
-
-
-def atens(overloads: str) -> frozenset[str]:
-    return frozenset(map(aten, overloads.split()))
-
-
-def tensor_of(item: object) -> Any:
-    """The type of a value whose dtype, rank and example sizes are known, or else None."""
-    type_ = item.type if isinstance(item, Value) else None
-    if not isinstance(type_, TensorType) or type_.dtype is None or type_.shape is None:
-        return None
-    return type_ if type_.example and len(type_.example.shape) == len(type_.shape) else None
 
 
 def is_real(item: object) -> bool:

@@ -13,15 +13,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import (
-    Editor,
-    is_large,
-    operands_of,
-    sole_result,
-    tensor_of,
-)
+from anabranch.engine.compiler.optimise.editing import Editor, is_large, operands_of, sole_result
 from anabranch.engine.compiler.optimise.norms import NORMS, axes_of
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.kernels.formulas import Formula
 from anabranch.engine.kernels.groups import BLOCK_BYTES, DeviceGroup, Group, repays

@@ -12,16 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.compiler.optimise.editing import (
-    arguments_of,
-    operands_of,
-    sole_result,
-    tensor_of,
-)
+from anabranch.engine.compiler.optimise.editing import arguments_of, operands_of, sole_result
 from anabranch.engine.compiler.optimise.fusion import takes_launches
 from anabranch.engine.compiler.optimise.norms import NORMS, axes_of
 from anabranch.engine.compiler.optimise.writes import pure_overload
 from anabranch.engine.ir import Graph, Node, Value
+from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.types import ScalarType, TensorType
 from anabranch.engine.kernels.cuda.launching import DeviceKernel

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from anabranch.engine.compiler.optimise.editing import arguments_of, atens, tensor_of
+from anabranch.engine.compiler.optimise.editing import arguments_of
 from anabranch.engine.ir import Node
+from anabranch.engine.ir.matching import atens, tensor_of
 from anabranch.engine.kernels.formulas import Axes
 
 NORMS = atens(

@@ -13,14 +13,12 @@ from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import (
     Editor,
     arguments_of,
-    aten,
-    atens,
     is_real,
     operands_of,
-    tensor_of,
     with_width,
 )
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.ir.types import TensorType
 from anabranch.engine.kernels.lowering import formula_of
 from anabranch.engine.kernels.matrices import Matrix

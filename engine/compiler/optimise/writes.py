@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import Editor, is_large, is_real, tensor_of
+from anabranch.engine.compiler.optimise.editing import Editor, is_large, is_real
 from anabranch.engine.ir import Block, Node, Value
+from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import INPUT
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.kernels.formulas import is_narrow

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import type_of
 from anabranch.engine.kernels.numba.workshop import workshop
 from anabranch.engine.kernels.operators import name_of

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler.optimise.editing import aten
+from anabranch.engine.ir.matching import aten
 
 # The shapes of each operator's arguments, by their parts in `row @ ones + bias`.
 LAYERS = {
