@@ -1,16 +1,15 @@
-"""The contract that the `cpu`, `cuda` and `sim` back ends fulfil."""
+"""The contract that every back end fulfils."""
 
 from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, ClassVar, Self, TypeAlias
 
 from anabranch.devices.device import Device
-
-if TYPE_CHECKING:
-    from anabranch.devices.holdings import Group
+from anabranch.devices.errors import DeviceError
+from anabranch.devices.registry import own_streams
 
 Array: TypeAlias = Any
 OnFired: TypeAlias = Callable[[BaseException | None], object]
@@ -141,15 +140,69 @@ class BackendStream(ABC):
         return None
 
 
+class Group:
+    """Arrays that a value holds, or that code can read."""
+
+    __slots__ = ()
+    devices: tuple[Device, ...]
+
+    def alive(self) -> list[Array]:
+        """Those that are arrays of a back end."""
+        return []
+
+    def identities(self) -> Iterable[Hashable]:
+        """They change whenever its arrays do."""
+        return ()
+
+    def for_reader(self) -> Group:
+        """What a reader keeps until its kernels have finished."""
+        return self
+
+    def borrow(self) -> None:
+        """For a reader whose streams are current, if keeping the group does not keep them."""
+
+    def lend(self, to_any_user_stream: bool) -> None:
+        """Keep them from reuse under this thread's current streams."""
+
+    def note_hold(self, event: Event) -> None:
+        """Hear that it is kept until `event`, on a stream that is not the pool's."""
+
+    def library_streams(self) -> Iterable[BackendStream]:
+        """For another library's arrays: the streams on which this thread would use them."""
+        return ()
+
+    def library_work(self) -> Sequence[Event]:
+        """For another library's arrays: what this thread has queued there."""
+        return ()
+
+
+class Stamp(ABC):
+    """A time that an accelerator takes when a stream gets to it. It orders nothing."""
+
+    __slots__ = ()
+    is_simulated: ClassVar[bool]
+
+    @abstractmethod
+    def seconds_since(self, other: Self) -> float | None:
+        """The time from `other`, of the same device, or None unless both have been taken.
+
+        It neither blocks nor raises, and the simulator does not count it as a wait.
+        """
+
+
 class Backend(ABC):
     """One kind of device. Transfers are queued on the current stream and never wait."""
 
     array_type: type[Any]
     # A real pool caches memory per stream, so reusing a stream is cheaper than spreading out.
     prefers_warm_streams = True
+    is_accelerator = True
+    has_foreign_arrays = False  # Whether `foreign_among` can find any.
 
     def __init__(self) -> None:
         self.devices_in_use: dict[Device, None] = {}
+        if self.is_accelerator:  # Its module is being imported, so its arrays can now exist.
+            own_streams[:] = [None]
 
     @abstractmethod
     def count(self) -> int: ...
@@ -223,6 +276,14 @@ class Backend(ABC):
 
     def hand_off(self) -> Event | None:
         """A fired event that tells another thread what this one has waited for."""
+        return None
+
+    def new_capture(self, home: BackendStream) -> Any:
+        """A `Capture` to be launched on `home`. Without one, kernels are launched one by one."""
+        raise DeviceError(f"work on {home.device} cannot be captured")
+
+    def stamp(self, stream: BackendStream) -> Stamp | None:
+        """Queue a timestamp. None if the device has none or refuses: its work reports a fault."""
         return None
 
     def special_function(self, name: str) -> Callable[..., Array] | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from anabranch.devices.backend import Array, BackendStream, Event
 from anabranch.devices.checks import collector
+from anabranch.devices.device import backend_of
 from anabranch.devices.pool import POOL_STREAMS
 from anabranch.devices.stream import enter, leave
 
@@ -114,6 +114,5 @@ class Capture(ABC):
 
 def capture_for(home: BackendStream) -> Capture:
     """A capture to be launched on `home`, which is an accelerator's stream and is current."""
-    module = importlib.import_module(f"anabranch.devices.{home.device.kind}.capture")
-    capture: Capture = module.CAPTURE(home)
+    capture: Capture = backend_of(home.device).new_capture(home)
     return capture

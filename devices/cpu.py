@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.backend import Array, Backend, BackendStream, Event, OnFired
-from anabranch.devices.device import CPU, Device, own_streams
+from anabranch.devices.device import CPU, Device
+from anabranch.devices.registry import own_streams
 from anabranch.devices.threads import log, start_afresh
 
 
@@ -170,6 +171,7 @@ def host_jobs() -> int:
 
 class CpuBackend(Backend):
     array_type = np.ndarray
+    is_accelerator = False
 
     def count(self) -> int:
         return 1

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
+import contextlib
 import re
-import sys
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from anabranch.devices.errors import DeviceError, WrongDevice
+from anabranch.devices.registry import accelerators, load_backend, registered
 
 if TYPE_CHECKING:
     from anabranch.devices.backend import Backend
 
-SIM_DEVICES = 8
-SIM_MODULE = "anabranch.devices.sim"
-
-_NAME = re.compile(r"(cpu|cuda|sim)(?::([0-9]{1,4}))?")
-_backends: dict[str, Backend] = {}
-
-# Not empty once the simulator or a CPU stream is in use. A list is the quickest thing to ask.
-own_streams: list[None] = []
+_NAME = re.compile(r"(\w+)(?::([0-9]{1,4}))?")
 
 
 class Device:
@@ -45,11 +38,12 @@ class Device:
         if known := cls._known.get(text):
             return known
         match = _NAME.fullmatch(text)
-        if not match:
-            raise WrongDevice(f"{name!r} is no device: expected 'cpu', 'cuda:N' or 'sim:N'")
+        if not match or match[1] not in registered:
+            *others, last = [repr(kind if kind == "cpu" else f"{kind}:N") for kind in registered]
+            raise WrongDevice(f"{name!r} is no device: expected {', '.join(others)} or {last}")
         kind, index = match[1], 0 if match[1] == "cpu" else int(match[2] or 0)
-        if kind == "sim" and index >= SIM_DEVICES:
-            raise WrongDevice(f"there is no {text}: use sim:0 to sim:{SIM_DEVICES - 1}")
+        if (count := registered[kind].simulated) and index >= count:
+            raise WrongDevice(f"there is no {text}: use {kind}:0 to {kind}:{count - 1}")
         device = super().__new__(cls)
         device.kind, device.index, device._usable = kind, index, None
         device._name = "cpu" if kind == "cpu" else f"{kind}:{index}"
@@ -82,20 +76,6 @@ DeviceLike: TypeAlias = Device | str | int
 CPU = Device("cpu")
 
 
-def load_backend(kind: str) -> Backend:
-    """Import a back end at its first use."""
-    if kind not in _backends:
-        try:
-            module = importlib.import_module(f"anabranch.devices.{kind}")
-        except ImportError as error:
-            raise DeviceError(
-                f"CUDA needs CuPy, which cannot be imported ({error}). Install Anabranch with its "
-                "'cuda12' or 'cuda13' extra, or try the simulated device 'sim:0'."
-            ) from error
-        _backends[kind] = module.BACKEND
-    return _backends[kind]
-
-
 def backend_of(device: Device) -> Backend:
     """The back end of `device`. Raises `DeviceError` if the device is not there."""
     if device._usable is None:
@@ -106,23 +86,9 @@ def backend_of(device: Device) -> Backend:
     return device._usable
 
 
-def accelerators() -> list[Backend]:
-    """The back ends whose arrays can exist in this process. Loads neither CuPy nor `sim`."""
-    modules = sys.modules
-    found = [load_backend("sim")] if SIM_MODULE in modules else []
-    if modules.get("cupy") is not None:
-        found.append(load_backend("cuda"))
-    return found
-
-
 def is_cuda(xp: Any) -> bool:
     """Whether an array namespace is CuPy itself, and so can run kernels of our own."""
     return bool(xp.__name__ == "cupy")
-
-
-def has_streams() -> bool:
-    """Whether any stream may have work. The hottest paths write this out."""
-    return bool(own_streams) or "cupy" in sys.modules
 
 
 def device_of(value: object) -> Device | None:
@@ -135,8 +101,9 @@ def device_of(value: object) -> Device | None:
 
 def available_devices() -> list[Device]:
     """The CPU and every GPU present. The simulated devices always exist and are not listed."""
-    try:
-        gpus = load_backend("cuda").count()
-    except DeviceError:
-        gpus = 0
-    return [CPU, *map(Device, range(gpus))]
+    found: list[Device] = []
+    for kind, entry in list(registered.items()):
+        with contextlib.suppress(DeviceError):
+            count = 0 if entry.simulated else load_backend(kind).count()
+            found += [Device(f"{kind}:{index}") for index in range(count)]
+    return found

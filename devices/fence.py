@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Array, BackendStream, Event, OnFired
+from anabranch.devices.backend import Array, BackendStream, Event, Group, OnFired
 from anabranch.devices.checks import Check, outstanding
-from anabranch.devices.device import CPU, Device, accelerators, backend_of
-from anabranch.devices.holdings import Group, Held, Noted
+from anabranch.devices.device import CPU, Device, backend_of
+from anabranch.devices.holdings import Held, Noted
+from anabranch.devices.registry import accelerators
 from anabranch.devices.stream import (
     current_backend_stream,
     current_device,

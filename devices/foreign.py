@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import pytorch
-from anabranch.devices.backend import Array
-from anabranch.devices.device import Device, device_of, load_backend
+from anabranch.devices.backend import Array, Group
+from anabranch.devices.device import Device, device_of
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.holdings import Group
+from anabranch.devices.registry import ARRAY_LIBRARY, accelerators, load_backend, tensors_on_gpu
 from anabranch.devices.structure import ATOMS, find_arrays
 
 DLPACK_CUDA = (2, 13)  # Device memory, and managed memory.
@@ -79,17 +79,18 @@ def foreign_in(value: object) -> Group | None:
     if type(value) in ATOMS:
         return None
     prepare_for_tensors(value)
-    if modules.get("cupy") is None:
-        return None
-    backend = load_backend("cuda")
-    seen: dict[int, object] = {}
-    find_arrays(value, (backend.array_type,), seen)
-    return backend.foreign_among(seen.values())
+    for backend in accelerators():
+        if backend.has_foreign_arrays:
+            seen: dict[int, object] = {}
+            find_arrays(value, (backend.array_type,), seen)
+            if group := backend.foreign_among(seen.values()):
+                return group
+    return None
 
 
 def prepare_for_tensors(value: object) -> None:
     """Load CuPy if `value` holds PyTorch's GPU tensors, or else wait for their streams."""
-    if not pytorch.uses_cuda or modules.get("cupy") is not None:
+    if not tensors_on_gpu or modules.get(ARRAY_LIBRARY) is not None:
         return
     tensors = find_arrays(value, pytorch.tensor_types())
     if devices := {tensor.device for tensor in tensors if tensor.is_cuda}:

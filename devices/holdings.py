@@ -9,49 +9,13 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
-from anabranch.devices.backend import Array, BackendStream, Event
+from anabranch.devices.backend import Array, BackendStream, Event, Group
 from anabranch.devices.device import Device, backend_of, device_of
 from anabranch.devices.lifetime import lend, root_of
 from anabranch.devices.stream import current_backend_stream, stream_for_arrays
 
 LARGE = 32
 _STREAMS_REMEMBERED, _CONTAINERS_REMEMBERED = 128, 16
-
-
-class Group:
-    """Arrays that a value holds, or that code can read."""
-
-    __slots__ = ()
-    devices: tuple[Device, ...]
-
-    def alive(self) -> list[Array]:
-        """Those that are arrays of a back end."""
-        return []
-
-    def identities(self) -> Iterable[Hashable]:
-        """They change whenever its arrays do."""
-        return ()
-
-    def for_reader(self) -> Group:
-        """What a reader keeps until its kernels have finished."""
-        return self
-
-    def borrow(self) -> None:
-        """For a reader whose streams are current, if keeping the group does not keep them."""
-
-    def lend(self, to_any_user_stream: bool) -> None:
-        """Keep them from reuse under this thread's current streams."""
-
-    def note_hold(self, event: Event) -> None:
-        """Hear that it is kept until `event`, on a stream that is not the pool's."""
-
-    def library_streams(self) -> Iterable[BackendStream]:
-        """For another library's arrays: the streams on which this thread would use them."""
-        return ()
-
-    def library_work(self) -> Sequence[Event]:
-        """For another library's arrays: what this thread has queued there."""
-        return ()
 
 
 class Held(Group):

@@ -8,14 +8,14 @@ from itertools import chain
 from typing import Any
 
 from anabranch.devices import faults
-from anabranch.devices.backend import BackendStream, Event
+from anabranch.devices.backend import BackendStream, Event, Group
 from anabranch.devices.cpu import host_jobs, host_work
-from anabranch.devices.device import CPU, Device, accelerators, backend_of
+from anabranch.devices.device import CPU, Device, backend_of
 from anabranch.devices.fence import Fence, latest, merge_fences
-from anabranch.devices.holdings import Group
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.pool import pool_of
 from anabranch.devices.reach import Reach
+from anabranch.devices.registry import accelerators
 from anabranch.devices.stream import (
     current_backend_stream,
     current_device,

@@ -8,32 +8,16 @@ from contextvars import Context, ContextVar
 from sys import modules
 from typing import Any, NamedTuple, TypeVar, cast
 
-from anabranch.devices.device import own_streams
+from anabranch.devices.registry import unwatched, watch_tensor_library
 
 T = TypeVar("T")
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
-# Lists, as `own_streams` is, since the hottest paths ask them.
-unwatched: list[None] = [None]
-uses_cuda: list[None] = []
-
 
 def tensor_types() -> tuple[type[Any], ...]:
     tensor = getattr(modules.get("torch"), "Tensor", None)
     return (tensor,) if tensor else ()
-
-
-def watch_for_cuda() -> None:
-    """Have futures search their values from the moment that PyTorch first uses a GPU."""
-    with contextlib.suppress(AttributeError):  # Another thread is still importing it.
-        modules["torch"].cuda._lazy_call(_note_cuda)
-        unwatched.clear()
-
-
-def _note_cuda() -> None:
-    uses_cuda.append(None)
-    own_streams.append(None)
 
 
 def current_stream_on(index: int) -> int | None:
@@ -123,7 +107,7 @@ class _ContextWithModes(NamedTuple):
 def with_modes(context: Context) -> Context:
     """`context`, for `run` and `copy` alone, in this thread's modes, such as `no_grad`."""
     if unwatched and "torch" in modules:
-        watch_for_cuda()
+        watch_tensor_library()
     modes = modes_here()
     if modes is not context.get(inherited_modes):
         context.run(inherited_modes.set, modes)

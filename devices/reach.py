@@ -11,10 +11,12 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from anabranch.devices.device import Device, accelerators
+from anabranch.devices.backend import Group
+from anabranch.devices.device import Device
 from anabranch.devices.fence import Fence
 from anabranch.devices.foreign import prepare_for_tensors
-from anabranch.devices.holdings import LARGE, Group, Held, devices_of, share, share_again
+from anabranch.devices.holdings import LARGE, Held, devices_of, share, share_again
+from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import ATOMS, NOT_ENTERED, Opaque
 
 _CONTAINERS = (list, tuple, set, deque, dict)

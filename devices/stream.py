@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from anabranch.devices.backend import BackendStream, Event
-from anabranch.devices.device import CPU, Device, DeviceLike, accelerators, backend_of
+from anabranch.devices.device import CPU, Device, DeviceLike, backend_of
 from anabranch.devices.lifetime import note_user_stream
+from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import Opaque
 
 

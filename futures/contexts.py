@@ -12,6 +12,7 @@ from sys import modules
 from types import FrameType
 
 from anabranch.devices.pytorch import with_modes
+from anabranch.devices.registry import TENSOR_LIBRARY
 from anabranch.devices.threads import after_fork
 from anabranch.futures.dispatch import drain, local
 from anabranch.futures.loops import Loop, is_running, running_loop
@@ -42,7 +43,7 @@ def inherited_context() -> Context:
 def context_for_work(loop: Loop | None) -> Context:
     """`context_on`, with the state that PyTorch keeps for each thread, such as `no_grad`."""
     context = context_on(loop)
-    return with_modes(context) if "torch" in modules else context
+    return with_modes(context) if TENSOR_LIBRARY in modules else context
 
 
 def context_on(loop: Loop | None) -> Context:

@@ -18,10 +18,15 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Protocol, Typ
 from weakref import ref
 
 from anabranch.devices import DeviceLike, faults
-from anabranch.devices.device import own_streams
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import origin_here
-from anabranch.devices.pytorch import unwatched, watch_for_cuda
+from anabranch.devices.registry import (
+    ARRAY_LIBRARY,
+    TENSOR_LIBRARY,
+    own_streams,
+    unwatched,
+    watch_tensor_library,
+)
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
 from anabranch.futures.blocking import Deadline, block
@@ -107,7 +112,7 @@ class Future(Opaque, Generic[T]):
         after a cancel it does nothing.
         """
         try:
-            if own_streams or "cupy" in modules or (unwatched and "torch" in modules):
+            if own_streams or ARRAY_LIBRARY in modules or (unwatched and TENSOR_LIBRARY in modules):
                 settled = self.settle_value(result, None, arrays)
             else:  # What `settle_value` comes to without devices, less a call.
                 settled = self.settle(SUCCEEDED, result, None)
@@ -222,9 +227,9 @@ class Future(Opaque, Generic[T]):
         return True
 
     def settle_value(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
-        if unwatched and "torch" in modules:
-            watch_for_cuda()
-        if not own_streams and "cupy" not in modules:
+        if unwatched and TENSOR_LIBRARY in modules:
+            watch_tensor_library()
+        if not own_streams and ARRAY_LIBRARY not in modules:
             return self.settle(SUCCEEDED, value, None)
         try:
             fence, unfinished = fence_of(value, arrays, self.device_bound, after)
@@ -449,7 +454,7 @@ class Future(Opaque, Generic[T]):
         except (AttributeError, KeyError):  # Another thread is still importing it.
             is_on_loop = False
         child._context = inherited_context() if is_on_loop else copy_context()
-        if (own_streams or "cupy" in modules) and self.device_bound != ():
+        if (own_streams or ARRAY_LIBRARY in modules) and self.device_bound != ():
             child._origin = origin_here(callback)
         self.listeners[child] = True  # From here on it is `subscribe`, less a call.
         if not self.status:

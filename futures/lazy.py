@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from anabranch.devices import faults
-from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease, origin_here
 from anabranch.devices.reach import arrays_of
+from anabranch.devices.registry import has_streams
 from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dispatch import ThreadState, local

@@ -14,9 +14,9 @@ from weakref import ref
 
 from anabranch.devices import CPU, current_stream, faults
 from anabranch.devices.cpu import host_jobs
-from anabranch.devices.device import has_streams, own_streams
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, host_work_since, is_on_host, origin_here
+from anabranch.devices.registry import ARRAY_LIBRARY, has_streams, own_streams
 from anabranch.devices.threads import log, spawn_or_call
 from anabranch.futures import adapters, coroutines
 from anabranch.futures.contexts import inherited_context
@@ -104,7 +104,7 @@ class Then(Future[T]):
                         value = context.run(callback, source)
             if self._flattens:
                 settled = self._flatten(value, lease, context)
-            elif own_streams or "cupy" in modules:
+            elif own_streams or ARRAY_LIBRARY in modules:
                 settled = self.settle_value(value, lease.fence if lease else host_work_since(jobs))
                 self._lease = None
             else:  # What `settle_value` comes to without devices, less two calls.

@@ -14,7 +14,7 @@ from pathlib import Path
 import cupy
 import numpy as np
 
-SURFACE = Path(__file__).parents[1] / "devices" / "sim" / "cupy_surface.json"
+SURFACE = Path(__file__).parents[1] / "devices" / "cupy_surface.json"
 
 PAIRS = {
     "cupy": (np, cupy),

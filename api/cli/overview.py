@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from anabranch.cli.array_files import input_keys, output_keys
 from anabranch.devices import CPU, Device, DeviceError, available_devices
-from anabranch.devices.device import SIM_DEVICES, backend_of
+from anabranch.devices.device import backend_of
+from anabranch.devices.registry import SIM_DEVICES
 from anabranch.engine.ir import Graph, nodes
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import Symbol, symbols_in

@@ -15,15 +15,16 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Array, Backend, BackendStream, Event
+from anabranch.devices.backend import Array, Backend, BackendStream, Event, Group, Stamp
+from anabranch.devices.cuda.capture import CudaCapture
 from anabranch.devices.cuda.flags import any_of_each
 from anabranch.devices.cuda.foreign import array_over, foreign_among, named_streams
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.cuda.statuses import reporting
 from anabranch.devices.cuda.streams import CudaStream, PerThreadDefaultStream
+from anabranch.devices.cuda.timing import CudaStamp
 from anabranch.devices.device import CPU, Device
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.holdings import Group
 from anabranch.devices.lifetime import note_user_stream
 from anabranch.devices.pytorch import current_stream_on
 
@@ -43,6 +44,7 @@ class _Handle(int):
 
 class CudaBackend(Backend):
     array_type = cupy.ndarray
+    has_foreign_arrays = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -195,6 +197,15 @@ class CudaBackend(Backend):
 
     def any_of_each(self, flags: Sequence[Array]) -> Array:
         return any_of_each(flags)
+
+    def new_capture(self, home: BackendStream) -> CudaCapture:
+        return CudaCapture(home)
+
+    def stamp(self, stream: BackendStream) -> Stamp | None:
+        try:
+            return CudaStamp(stream)
+        except (DeviceError, MemoryError):
+            return None
 
     def special_function(self, name: str) -> Callable[..., Array] | None:
         return getattr(importlib.import_module("cupyx.scipy.special"), name, None)

@@ -49,6 +49,3 @@ class CudaCapture(Capture):
 
     def _end(self, origin: BackendStream) -> None:
         self._graph = origin.native.end_capture()
-
-
-CAPTURE = CudaCapture

@@ -15,11 +15,10 @@ import cupy
 from cupy.cuda import runtime
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Array, BackendStream, Event
+from anabranch.devices.backend import Array, BackendStream, Event, Group
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.device import Device, backend_of
 from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of, has_dlpack
-from anabranch.devices.holdings import Group
 from anabranch.devices.pool import StreamPool
 from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.stream import wait_for

@@ -5,10 +5,9 @@ from __future__ import annotations
 import cupy
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import BackendStream
+from anabranch.devices.backend import BackendStream, Stamp
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.cuda.statuses import reporting
-from anabranch.devices.timing import Stamp
 
 
 class CudaStamp(Stamp):
@@ -31,6 +30,3 @@ class CudaStamp(Stamp):
                 return float(cupy.cuda.get_elapsed_time(other._event, self._event)) / 1e3
         except runtime.CUDARuntimeError:
             return None
-
-
-STAMP = CudaStamp

@@ -1,7 +1,5 @@
 """A GPU stand-in that computes at once with NumPy and reports every missing event."""
 
-from anabranch.devices.device import own_streams
 from anabranch.devices.sim.backend import SimBackend
 
 BACKEND = SimBackend()
-own_streams.append(None)

@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.backend import Array, Backend, BackendStream, Event
-from anabranch.devices.device import SIM_DEVICES, Device
+from anabranch.devices.backend import Array, Backend, BackendStream, Event, Stamp
+from anabranch.devices.device import Device
+from anabranch.devices.registry import SIM_DEVICES
 from anabranch.devices.sim import clocks
 from anabranch.devices.sim.array import SimArray, launch, log
-from anabranch.devices.sim.capture import side_streams
+from anabranch.devices.sim.capture import SimCapture, side_streams
 from anabranch.devices.sim.clocks import SimEvent, SimStream, machine, merged
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.namespace import Namespace
+from anabranch.devices.sim.timing import SimStamp
 
 _namespace = cache(Namespace)
 _stream_numbers = itertools.count(1)
@@ -104,6 +106,12 @@ class SimBackend(Backend):
 
     def hand_off(self) -> Event | None:
         return clocks.host.thread.hand_off()
+
+    def new_capture(self, home: BackendStream) -> SimCapture:
+        return SimCapture(home)
+
+    def stamp(self, stream: BackendStream) -> Stamp | None:
+        return SimStamp(stream)
 
     def special_function(self, name: str) -> Callable[..., Array] | None:
         if name not in ("erf", "erfc"):

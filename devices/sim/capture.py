@@ -206,6 +206,3 @@ class SimCapture(Capture):
         """`targets` has, for each array that `compute` returns, its memory, or None for a view."""
         assert isinstance(stream, _Branch)
         self.tape.append((stream.number, _Kernel(name, compute, reads, writes, targets)))
-
-
-CAPTURE = SimCapture

@@ -1,16 +1,10 @@
-"""Which of NumPy's names and arguments CuPy has, so that the simulator refuses the rest.
+"""The simulator refuses those of NumPy's names and arguments that CuPy lacks."""
 
-`cupy_surface.json` is written by `tools/snapshot_cupy.py`. For each namespace it lists the names
-that both libraries have, each with the NumPy keywords that CuPy's version lacks.
-"""
-
-import json
 from collections.abc import Iterable
-from importlib.resources import files
 
-SURFACE: dict[str, dict[str, list[str]]] = json.loads(
-    files("anabranch.devices.sim").joinpath("cupy_surface.json").read_text(encoding="utf-8")
-)
+from anabranch.devices.cupy_surface import cupy_surface
+
+SURFACE = cupy_surface()
 
 
 def require_name(namespace: str, name: str) -> None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import time
 
-from anabranch.devices.backend import BackendStream
+from anabranch.devices.backend import BackendStream, Stamp
 from anabranch.devices.sim.clocks import SimStream, machine
-from anabranch.devices.timing import Stamp
 
 
 class SimStamp(Stamp):
@@ -26,6 +25,3 @@ class SimStamp(Stamp):
         if self._taken_at is None or other._taken_at is None:
             return None
         return (self._taken_at - other._taken_at) / 1e9
-
-
-STAMP = SimStamp

@@ -18,11 +18,11 @@ import distributed
 
 from anabranch.devices import CPU, device_of, to_host
 from anabranch.devices.cpu import host_work
-from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.reach import arrays_of
+from anabranch.devices.registry import has_streams
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import json
 import math
 import operator
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.resources import files
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices import to_host
 from anabranch.devices.checks import fail_if
+from anabranch.devices.cupy_surface import cupy_surface
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops import numpy_linalg as linalg
@@ -73,14 +72,6 @@ def parameters_of(function: Any) -> tuple[inspect.Parameter, ...]:
         return ()
 
 
-@cache
-def _surface() -> dict[str, dict[str, list[str]]]:
-    # Read as a file, since importing the simulator would make every future search for its arrays.
-    path = files("anabranch.devices") / "sim" / "cupy_surface.json"
-    surface: dict[str, dict[str, list[str]]] = json.loads(path.read_text(encoding="utf-8"))
-    return surface
-
-
 def _lacking(keyword: str) -> GraphError:
     return GraphError(f"CuPy lacks its argument {keyword!r}")
 
@@ -101,7 +92,7 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
         args += [kwargs.pop(p.name) for p in required[len(args) :] if p.name in kwargs]
     space, _, name = path.rpartition(".")
     space = space if space == "ndarray" else f"cupy.{space}".rstrip(".")
-    lacking = _surface().get(space, {}).get(name, [])
+    lacking = cupy_surface().get(space, {}).get(name, [])
     lacking = [*lacking, *_ALSO_LACKING.get(path, ())]
     defaults = {p.name: p.default for p in parameters}
     for keyword, item in list(kwargs.items()):

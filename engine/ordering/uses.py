@@ -8,8 +8,8 @@ from weakref import ref
 
 import numpy as np
 
-from anabranch.devices.device import accelerators
 from anabranch.devices.foreign import is_foreign, memory_of
+from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import ATOMS, Leaves, find_arrays
 from anabranch.engine.ordering.regions import Layout
 from anabranch.futures import Future

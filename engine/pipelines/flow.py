@@ -17,10 +17,10 @@ from typing import Any
 from weakref import ref
 
 from anabranch.devices import Device
-from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import origin_here
 from anabranch.devices.pytorch import with_modes
+from anabranch.devices.registry import has_streams
 from anabranch.devices.threads import NO_THREAD, guarded
 from anabranch.engine.errors import EngineClosed, InputError
 from anabranch.engine.pipelines.progress import ProgressBar

@@ -15,9 +15,9 @@ from time import perf_counter_ns as now
 from typing import Literal, NamedTuple, TypeVar, cast
 
 from anabranch.devices import Device
-from anabranch.devices.backend import BackendStream
+from anabranch.devices.backend import BackendStream, Stamp
+from anabranch.devices.device import backend_of
 from anabranch.devices.stream import current_backend_stream
-from anabranch.devices.timing import Stamp, stamp
 from anabranch.engine.threads.timing import current
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ class Reading(NamedTuple):
 
 def read_clock(stream: BackendStream) -> Reading | None:
     asked_at = now()
-    taken = stamp(stream)
+    taken = backend_of(stream.device).stamp(stream)
     return None if taken is None else Reading(taken, asked_at, stream.device, str(stream))
 
 

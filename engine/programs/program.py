@@ -12,10 +12,10 @@ import numpy as np
 
 from anabranch.devices import CPU, faults
 from anabranch.devices.cpu import host_work
-from anabranch.devices.device import has_streams, own_streams
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.reach import arrays_of
+from anabranch.devices.registry import has_streams, own_streams
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.compiler.compiling import Compiled

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, latest, merge_fences, record_fence
 from anabranch.devices.lease import origin_here, with_origin
 from anabranch.devices.pytorch import with_modes
 from anabranch.devices.reach import arrays_of
+from anabranch.devices.registry import has_streams
 from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively

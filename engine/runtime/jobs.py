@@ -12,10 +12,11 @@ from types import MethodType
 from typing import Any
 
 from anabranch.devices import CPU, Device, device_of, faults
-from anabranch.devices.device import backend_of, has_streams, own_streams
+from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, host_work_since, origin_here, with_origin
 from anabranch.devices.reach import arrays_of
+from anabranch.devices.registry import ARRAY_LIBRARY, has_streams, own_streams
 from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.structure import Leaves, map_leaves
 from anabranch.devices.transfer import bring
@@ -93,7 +94,7 @@ class Job(Work):
             workers.require_thread()
         if (profiler := scheduler.profiler) is not None:
             profiler.watch_job(self, fn)
-        if self._inputs or type(fn) is Task or profiler or own_streams or "cupy" in modules:
+        if self._inputs or type(fn) is Task or profiler or own_streams or ARRAY_LIBRARY in modules:
             self._plan_steps(fn, (args, kwargs), origin)
         is_queued = False
         try:

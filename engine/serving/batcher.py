@@ -19,11 +19,11 @@ from typing import Any, TypeAlias
 
 from anabranch.devices import faults
 from anabranch.devices.cpu import host_work
-from anabranch.devices.device import has_streams
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.pytorch import in_modes, modes_here
 from anabranch.devices.reach import arrays_of
+from anabranch.devices.registry import has_streams
 from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.errors import GraphError, Overloaded
 from anabranch.engine.ir.verify import where

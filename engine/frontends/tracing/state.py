@@ -23,7 +23,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices.device import accelerators
+from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import ATOMS, Opaque
 from anabranch.engine.frontends.tracing import places
 from anabranch.engine.frontends.tracing.places import (
