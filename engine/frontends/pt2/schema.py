@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ast
-import threading
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from anabranch.devices.threads import guarded
 from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import CHARACTER, ITEM, Budget
+from anabranch.engine.frontends.python_syntax import syntax_tree
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
 from anabranch.engine.ir.types import Example, TensorType
 
@@ -62,9 +61,6 @@ _FUNCTIONS = {
     "PythonMod": "mod",
 }
 
-# CPython 3.11 counts the depth of the trees that it builds in state that all threads share.
-_parsing = guarded(threading.Lock())
-
 
 def only_entry(union: Mapping[str, Any]) -> tuple[str, Any]:
     (entry,) = union.items()
@@ -88,8 +84,7 @@ def parse_expression(text: str) -> ast.expr:
     if len(text) > MAX_EXPRESSION_LENGTH:
         raise SyntaxError(f"it is longer than the limit of {MAX_EXPRESSION_LENGTH:,} characters")
     try:
-        with _parsing:
-            return ast.parse(text, mode="eval").body
+        return cast(ast.expr, syntax_tree(text, "eval").body)
     except (MemoryError, RecursionError):  # The parser's two ways to say so.
         raise SyntaxError("it is nested too deeply") from None
 

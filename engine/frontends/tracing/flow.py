@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anabranch.engine.frontends.python_syntax import syntax_tree
 from anabranch.engine.frontends.tracing.bytecode import instruction_at
 from anabranch.engine.frontends.tracing.owners import Owners
 from anabranch.engine.frontends.tracing.places import UNNAMED, Change, Name
@@ -65,7 +66,7 @@ class Site(NamedTuple):
 def _functions_in(source: str) -> dict[tuple[str, int], list[Any]]:
     found: dict[tuple[str, int], list[Any]] = {}
     try:
-        tree = ast.parse(source)
+        tree = syntax_tree(source)
     except SyntaxError:
         return found
     for node in ast.walk(tree):

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import subprocess
 import sys
 import threading
 import tracemalloc
@@ -84,6 +85,25 @@ def test_eight_threads_load_at_once():
     with ThreadPoolExecutor(len(names)) as pool:
         for name, graph in zip(names, pool.map(load, names), strict=True):
             assert_answers(partial(ab.interpret, graph), name)
+
+
+FORKED_DURING_A_PARSE = """
+import os, signal, sys
+import anabranch as ab
+from anabranch.engine.frontends import python_syntax
+
+with python_syntax._parsing:  # As by another thread, which the child will not have.
+    if (child := os.fork()) == 0:
+        signal.alarm(25)
+        ab.load(sys.argv[1])
+        os._exit(0)
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs os.fork")
+def test_a_child_that_is_forked_during_a_load_can_load():
+    subprocess.run([sys.executable, "-c", FORKED_DURING_A_PARSE, path_of("guarded")], check=True)
 
 
 def test_tied_weights_are_one_array():
