@@ -10,16 +10,18 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from anabranch.devices import Device
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import nodes, spelling
-from anabranch.engine.ir.graph import NO_TRIP_LIMIT, Graph
-from anabranch.engine.ir.nodes import Block, Node, Value
+from anabranch.engine.ir.nodes import NO_TRIP_LIMIT, Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import symbols_in
 from anabranch.engine.ir.types import ScalarType, Type
+
+if TYPE_CHECKING:
+    from anabranch.engine.ir.graph import Graph
 
 MAX_BOXES = 1000
 MAX_ARROWS = 2000

@@ -13,11 +13,17 @@ from anabranch.devices import Device, DeviceLike, Error, device_of, to_host
 from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import nodes, pickling
-from anabranch.engine.ir.copying import copy_block
-from anabranch.engine.ir.copying import copy_node as copy_node
+from anabranch.engine.ir.copying import copy_block, copy_node
 from anabranch.engine.ir.keywords import lookalikes, possible_swap
-from anabranch.engine.ir.nodes import Block, Node, Value
-from anabranch.engine.ir.operators import REGISTRY, op_for_function
+from anabranch.engine.ir.nodes import (
+    Block,
+    Node,
+    Value,
+    by_position,
+    nodes_within,
+    type_of_argument,
+)
+from anabranch.engine.ir.operators import REGISTRY, as_result, op_for_function
 from anabranch.engine.ir.recording import recording, users_line
 from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.ir.type_rules import as_type, common_type, conflicts
@@ -31,11 +37,10 @@ from anabranch.engine.ir.types import (
     ScalarType,
     SequenceType,
     Type,
+    is_named_tuple,
     type_of,
 )
 from anabranch.engine.ir.verify import verify
-
-NO_TRIP_LIMIT = 2**63 - 1
 
 
 class Graph:
@@ -105,10 +110,8 @@ class Graph:
         else:
             raise GraphError(f"expected an operator's name or a function, got {target!r}")
         op = REGISTRY.get(resolved) if isinstance(resolved, str) else resolved.op
-        if op is None:  # It may yet be registered. If not, verifying or compiling says so.
-            arguments = {str(position): item for position, item in enumerate(args)} | kwargs
-        else:
-            arguments = op.name_arguments(args, kwargs)
+        # With no operator, it may yet be registered. If not, verifying or compiling says so.
+        arguments = op.name_arguments(args, kwargs) if op else by_position(args) | kwargs
         node = self.insert(resolved, arguments)
         node.origin = users_line()
         return node.output
@@ -143,7 +146,7 @@ class Graph:
             if len(first) != len(second):
                 raise GraphError(f"one branch has {len(first)} results, the other {len(second)}")
         pairs = zip(first, second, strict=True)
-        return _as_result([node.add_output(common_type(a.type, b.type)) for a, b in pairs])
+        return as_result([node.add_output(common_type(a.type, b.type)) for a, b in pairs])
 
     def loop(
         self, body: Callable[..., Any], *carried: Any, trips: Any = None, condition: Any = True
@@ -153,9 +156,8 @@ class Graph:
         `body(trip, *carried)` is called now, to add the nodes of one trip. It returns the next
         condition, then the next carried values. This returns the last ones: None, one, or a tuple.
         """
-        operands = (NO_TRIP_LIMIT if trips is None else trips, condition, *carried)
-        arguments = {str(position): item for position, item in enumerate(operands)}
-        with self._control(nodes.LOOP, arguments) as node:
+        operands = (nodes.NO_TRIP_LIMIT if trips is None else trips, condition, *carried)
+        with self._control(nodes.LOOP, by_position(operands)) as node:
             block = node.add_block()
             for type_ in (ScalarType(int), *(ANY for _ in carried)):
                 block.add_input(type_)
@@ -164,7 +166,7 @@ class Graph:
                     f"a loop's body must return a condition and {len(carried)} carried values, "
                     f"got {count} results"
                 )
-        return _as_result([node.add_output() for _ in carried])
+        return as_result([node.add_output() for _ in carried])
 
     def fork(self, body: Callable[[], Any]) -> Value:
         """Add a `prim.Fork` of the nodes that `body` adds. `prim.Wait` gives its result."""
@@ -214,14 +216,13 @@ class Graph:
             raise GraphError("to inline a graph into one of its own blocks, inline a copy")
         given = list(zip(other.inputs, bind_arguments(other, inputs), strict=True))
         for value, item in given:
-            if conflicts(value.type, found := item.type if type(item) is Value else type_of(item)):
+            if conflicts(value.type, found := type_of_argument(item)):
                 raise GraphError(f"input {value.name!r}: expected {value.type}, got {found}")
         twins.update({value: self.value_of(item) for value, item in given})
         for source in sources:
             if source.target == nodes.KEYWORD_ORDER:  # It is about the other graph's own inputs.
                 continue
-            top = copy_node(source, point, twins)
-            for node in (top, *(inner for block in top.blocks for inner in block.walk())):
+            for node in nodes_within(copy_node(source, point, twins)):
                 node.device = node.device or self.default_device
                 node.scope = ".".join(filter(None, (self._scope, node.scope)))
                 if node.target == nodes.CONSTANT:
@@ -269,7 +270,7 @@ class Graph:
             target, parts = nodes.LIST_PACK, item
         elif isinstance(item, tuple):
             target, parts = nodes.TUPLE_PACK, list(item)
-            extra = {"kind": type(item)} if hasattr(item, "_make") else {}
+            extra = {"kind": type(item)} if is_named_tuple(type(item)) else {}
         elif isinstance(item, dict):
             target, parts, extra = nodes.DICT_PACK, list(item.values()), {"keys": tuple(item)}
         else:
@@ -277,13 +278,12 @@ class Graph:
         parts = [self.pack(part) for part in parts]
         if not always and not any(isinstance(part, Value) for part in parts):
             return item
-        types = tuple(part.type if isinstance(part, Value) else type_of(part) for part in parts)
+        types = tuple(map(type_of_argument, parts))
         type_: Type = ANY if isinstance(item, slice) else SequenceType(type(item), types)
         if isinstance(item, dict):
             type_ = DictType(tuple(zip(item, types, strict=True)))
-        arguments = {str(position): part for position, part in enumerate(parts)} | extra
         point = self._live_point()
-        return point.block.insert(point, target, arguments, [type_]).output
+        return point.block.insert(point, target, by_position(parts) | extra, [type_]).output
 
     def _live_point(self) -> Node:
         """The node that new ones go before. If it has been erased, they go where it was."""
@@ -456,10 +456,6 @@ def _drawing() -> Any:
     from anabranch.engine.ir import drawing
 
     return drawing
-
-
-def _as_result(values: list[Value]) -> Any:
-    return values[0] if len(values) == 1 else tuple(values) or None
 
 
 def bind_arguments(graph: Graph, inputs: Sequence[Any] | Mapping[str, Any]) -> list[Any]:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from anabranch.engine.ir.nodes import KEYWORD_ORDER
 from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.ir.type_rules import conflicts
 from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, TensorType, Type
 
 if TYPE_CHECKING:
@@ -64,11 +65,8 @@ def wrong_order(
 def _differ(one: Type, other: Type) -> bool:
     """Whether no argument fits both. Dtypes do not tell, since arguments may be converted."""
     match one, other:
-        case TensorType(_, tuple(first)), TensorType(_, tuple(second)):
-            pairs = zip(first, second, strict=False)
-            return len(first) != len(second) or any(
-                type(a) is type(b) is int and a != b for a, b in pairs
-            )
+        case TensorType(_, first), TensorType(_, second):
+            return conflicts(TensorType(None, first), TensorType(None, second))
         case (LiteralType(), TensorType(_, shape)) | (TensorType(_, shape), LiteralType()):
             return bool(shape)
         case (DictType(), TensorType()) | (TensorType(), DictType()):

@@ -15,7 +15,7 @@ from anabranch.engine.ir import order
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.task import Task
-from anabranch.engine.ir.types import ANY, Type
+from anabranch.engine.ir.types import ANY, Type, type_of
 from anabranch.engine.ir.warning_filters import filtered
 
 if TYPE_CHECKING:
@@ -41,6 +41,8 @@ LAZY = "prim.Lazy"
 WAIT = "prim.Wait"
 CALL = "prim.Call"
 UNPACK = "prim.ListUnpack"
+
+NO_TRIP_LIMIT = 2**63 - 1
 
 
 class Use(NamedTuple):
@@ -514,3 +516,17 @@ def reads_of(node: Node) -> list[Value]:
     if not node.blocks:
         return node.operands
     return [*node.operands, *(value for block in node.blocks for value in free_values(block))]
+
+
+def nodes_within(node: Node) -> list[Node]:
+    """The node, and those in its blocks at any depth."""
+    return [node, *(inner for block in node.blocks for inner in block.walk())]
+
+
+def by_position(items: Iterable[Any]) -> dict[str, Any]:
+    """As the arguments of an operator that declares no names for them."""
+    return {str(position): item for position, item in enumerate(items)}
+
+
+def type_of_argument(item: Any) -> Type:
+    return item.type if isinstance(item, Value) else type_of(item)

@@ -50,8 +50,11 @@ def users_frame() -> FrameType | None:
     """The innermost frame on the stack that is neither ours nor NumPy's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("anabranch", "numpy", "contextlib"):
+        if package_of(frame) not in ("anabranch", "numpy", "contextlib"):
             return frame
         frame = frame.f_back
     return None
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]

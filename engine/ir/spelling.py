@@ -12,6 +12,7 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.engine.ir.scalar import Scalar
+from anabranch.engine.ir.types import is_named_tuple
 
 FORMAT_VERSION = 1
 ESCAPES = {"\\": "\\", '"': '"', "n": "\n", "r": "\r", "t": "\t"}
@@ -186,7 +187,3 @@ class Speller:
             with np.errstate(all="ignore"):
                 plain = float(str(item)) if kind(float(str(item))) == item else plain
         return f"numpy.{kind.__name__}({self.literal(plain)})"
-
-
-def is_named_tuple(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_make")

@@ -68,7 +68,7 @@ class Task(Opaque):
         writes = _argument_names(fn, [mutates] if isinstance(mutates, int | str) else mutates)
         if pure and (ordered or writes):
             raise ValueError(f"the task {self.name} cannot be pure, and also ordered or mutating")
-        self.op = Op(TASK, lambda xp: fn, views=EVERY_ARGUMENT, writes=writes)
+        self.op = _op_for(fn, writes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recording.recorder is not None:
@@ -93,7 +93,7 @@ class Task(Opaque):
         if type(fn) is MethodType and isinstance(original := fn.__func__, Task):
             fn = self.fn = MethodType(original.fn, fn.__self__)
         self.__wrapped__ = fn
-        self.op = Op(TASK, lambda xp: fn, views=EVERY_ARGUMENT, writes=writes)
+        self.op = _op_for(fn, writes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Task:
         # A function is never copied, so those who share its state must share its turns too.
@@ -117,6 +117,10 @@ class Task(Opaque):
             f"{vars(self)['__qualname__']}._finder",
         )
         return vars(self).setdefault("_finder", find)  # type: ignore[no-any-return]
+
+
+def _op_for(fn: Callable[..., Any], writes: Collection[str]) -> Op:
+    return Op(TASK, lambda xp: fn, views=EVERY_ARGUMENT, writes=writes)
 
 
 class _ByName:
@@ -153,9 +157,9 @@ def bound(fn: Any) -> Any:
     if type(fn) is not MethodType or not isinstance(fn.__func__, Task):
         return fn
     task = copy.copy(fn.__func__)
-    method = task.fn = MethodType(task.fn, fn.__self__)
+    task.fn = MethodType(task.fn, fn.__self__)
     writes = frozenset(str(int(name) - 1) if name.isdecimal() else name for name in task.op.writes)
-    task.op = Op(TASK, lambda xp: method, views=EVERY_ARGUMENT, writes=writes)
+    task.op = _op_for(task.fn, writes)
     return task
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import types
 import typing
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from anabranch.devices import Device
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.types import (
     ANY,
+    NUMBERS,
     SCALAR_KINDS,
     DeviceType,
     DictType,
@@ -36,7 +36,6 @@ from anabranch.futures import Future, Lazy
 
 NONE = LiteralType(None)
 
-_WIDENING = (bool, int, float, complex)
 _PLAIN_ANNOTATIONS: dict[Any, Type] = {
     Any: ANY,
     object: ANY,
@@ -121,7 +120,7 @@ def conflicts(expected: Type, found: Type) -> bool:
         case ScalarType(one), ScalarType(other):
             if one is str or other is str:
                 return one is not other
-            return _WIDENING.index(other) > _WIDENING.index(one)
+            return NUMBERS.index(other) > NUMBERS.index(one)
         case SequenceType(_, ones), SequenceType(_, others):
             return len(ones) != len(others) or any(map(conflicts, ones, others))
         case DictType(ones), DictType(others):
@@ -130,11 +129,9 @@ def conflicts(expected: Type, found: Type) -> bool:
                 conflicts(item, theirs[key]) for key, item in ones
             )
         case ListType(item), SequenceType(_, items):
-            return _any_conflicts(item, items)
+            return any(conflicts(item, part) for part in items)
         case MappingType(keys, values), DictType(pairs):
-            return _any_conflicts(keys, (type_of(key) for key, _ in pairs)) or _any_conflicts(
-                values, (item for _, item in pairs)
-            )
+            return any(conflicts(keys, type_of(k)) or conflicts(values, item) for k, item in pairs)
         case MappingType(), MappingType():
             return conflicts(expected.key, found.key) or conflicts(expected.value, found.value)
         case (SequenceType(), ListType()) | (DictType(), MappingType()):
@@ -150,10 +147,6 @@ def conflicts(expected: Type, found: Type) -> bool:
         case (ObjectType(), _) | (_, ObjectType()):
             return False  # A subclass may be anything else too.
     return type(expected) is not type(found)
-
-
-def _any_conflicts(expected: Type, items: Iterable[Type]) -> bool:
-    return any(conflicts(expected, item) for item in items)
 
 
 def _tensors_conflict(one: TensorType, other: TensorType) -> bool:

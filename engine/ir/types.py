@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsIndex
 
@@ -22,7 +22,7 @@ class Type:
 
     def may_hold_arrays(self) -> bool:
         """False only where no array, and nothing else that a node could change, is inside."""
-        return True
+        return type(self) not in _WITHOUT_ARRAYS
 
     def __str__(self) -> str:
         return "Any"
@@ -35,7 +35,8 @@ class Type:
 
 
 ANY = Type()
-SCALAR_KINDS = (bool, int, float, complex, str)
+NUMBERS = (bool, int, float, complex)  # Each widens to those after it.
+SCALAR_KINDS = (*NUMBERS, str)
 _ONLY_INT = frozenset([int])
 
 
@@ -97,9 +98,6 @@ class ScalarType(Type):
         if self.kind not in SCALAR_KINDS:
             raise TypeError(f"expected bool, int, float, complex or str, got {self.kind!r}")
 
-    def may_hold_arrays(self) -> bool:
-        return False
-
     def __str__(self) -> str:
         return self.kind.__name__
 
@@ -111,9 +109,6 @@ class LiteralType(Type):
     value: Any
     # For an object that can change: what a trace has read of it.
     held: Held | None = field(default=None, init=False, compare=False, repr=False)
-
-    def may_hold_arrays(self) -> bool:
-        return False
 
     def __str__(self) -> str:
         return repr(self.value)
@@ -190,9 +185,6 @@ class OptionalType(Type):
 class DeviceType(Type):
     """A `Device`."""
 
-    def may_hold_arrays(self) -> bool:
-        return False
-
     def __str__(self) -> str:
         return "Device"
 
@@ -200,9 +192,6 @@ class DeviceType(Type):
 @dataclass(frozen=True, slots=True)
 class DTypeType(Type):
     """A `numpy.dtype`."""
-
-    def may_hold_arrays(self) -> bool:
-        return False
 
     def __str__(self) -> str:
         return "DType"
@@ -213,9 +202,6 @@ class EnumType(Type):
     """A member of the enumeration `kind`."""
 
     kind: type[enum.Enum]
-
-    def may_hold_arrays(self) -> bool:
-        return False
 
     def __str__(self) -> str:
         return self.kind.__name__
@@ -256,6 +242,9 @@ class LazyType(Type):
         return f"Lazy[{self.item}]"
 
 
+_WITHOUT_ARRAYS = frozenset([ScalarType, LiteralType, DeviceType, DTypeType, EnumType])
+
+
 def _pairs(items: Any) -> tuple[tuple[Any, Type], ...]:
     return tuple(items.items() if isinstance(items, Mapping) else items)
 
@@ -279,6 +268,22 @@ def type_of(value: object) -> Type:
     return LiteralType(None) if value is None else ANY
 
 
+def item_types(type_: Type) -> dict[Any, Type]:
+    """By position or key, for a sequence or a dict of fixed size. Empty for any other type."""
+    if isinstance(type_, SequenceType):
+        return dict(enumerate(type_.items))
+    return dict(type_.items) if isinstance(type_, DictType) else {}
+
+
+def is_named_tuple(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_make")
+
+
+def sequence_of(kind: Any, items: Iterable[Any]) -> Any:
+    """A list, a tuple or a named tuple."""
+    return getattr(kind, "_make", kind)(items)
+
+
 def examples_in(type_: Type) -> list[tuple[TensorType, Example]] | None:
     """Each tensor in a value of this type with its example, or None if any size is unknown."""
     if isinstance(type_, TensorType):
@@ -287,10 +292,7 @@ def examples_in(type_: Type) -> list[tuple[TensorType, Example]] | None:
         return []
     if isinstance(type_, OptionalType):
         return examples_in(type_.item)
-    if isinstance(type_, SequenceType):
-        parts = [examples_in(item) for item in type_.items]
-    elif isinstance(type_, DictType):
-        parts = [examples_in(item) for _, item in type_.items]
-    else:
+    if not isinstance(type_, SequenceType | DictType):
         return None
+    parts = [examples_in(item) for item in item_types(type_).values()]
     return None if None in parts else [tensor for part in parts for tensor in part or ()]

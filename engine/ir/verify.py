@@ -9,7 +9,7 @@ from anabranch.devices import Device
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import nodes
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.nodes import Block, Node, Value
+from anabranch.engine.ir.nodes import Block, Node, Value, type_of_argument
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.type_rules import conflicts
 from anabranch.engine.ir.types import (
@@ -130,10 +130,6 @@ def _why_not_visible(value: Value, reader: Node) -> str:
     return "is used outside its block"
 
 
-def _type(item: Any) -> Type:
-    return item.type if isinstance(item, Value) else type_of(item)
-
-
 def _expect(what: str, expected: Type, found: Type) -> None:
     if conflicts(expected, found):
         raise GraphError(f"{what}: expected {expected}, got {found}")
@@ -141,7 +137,7 @@ def _expect(what: str, expected: Type, found: Type) -> None:
 
 def _expect_flow(sources: Iterable[Any], targets: Iterable[Value]) -> None:
     for source, target in zip(sources, targets, strict=True):
-        if conflicts(target.type, found := _type(source)):
+        if conflicts(target.type, found := type_of_argument(source)):
             raise GraphError(f"{target!r}: expected {target.type}, got {found} from {source!r}")
 
 
@@ -158,7 +154,7 @@ def _only_output(node: Node) -> Value:
 
 
 def _expect_condition(item: Any) -> None:
-    found = _type(item)
+    found = type_of_argument(item)
     shape = found.shape if isinstance(found, TensorType) else None
     is_many = any(type(size) is int and size != 1 for size in shape or ())
     if is_many or isinstance(found, FutureType | LazyType):
@@ -178,7 +174,7 @@ def _check_loop(node: Node, args: list[Any]) -> None:
         raise GraphError(f"a loop takes a trip count, a condition and its {count} values")
     _expect_blocks(node, (count + 1, count + 1))
     (trip, *inside), (go_on, *following) = node.blocks[0].inputs, node.blocks[0].outputs
-    _expect("its trip count", ScalarType(float), _type(args[0]))  # It may be infinite.
+    _expect("its trip count", ScalarType(float), type_of_argument(args[0]))  # It may be infinite.
     _expect(f"the trip number {trip!r}", trip.type, _INT)
     _expect_condition(args[1])
     _expect_condition(go_on)
@@ -220,12 +216,12 @@ def _check_constant(node: Node, args: list[Any]) -> None:
 
 
 def _check_passed_on(node: Node, args: list[Any]) -> None:
-    _expect_result(node, _type(args[0]))
+    _expect_result(node, type_of_argument(args[0]))
 
 
 def _check_pack(node: Node, args: list[Any]) -> None:
     kind = list if node.target == nodes.LIST_PACK else tuple
-    _expect_result(node, SequenceType(kind, tuple(map(_type, args))))
+    _expect_result(node, SequenceType(kind, tuple(map(type_of_argument, args))))
 
 
 def _check_dict_pack(node: Node, args: list[Any]) -> None:
@@ -237,11 +233,11 @@ def _check_dict_pack(node: Node, args: list[Any]) -> None:
 
 
 def _check_get_item(node: Node, args: list[Any]) -> None:
-    container, key = _type(args[0]), args[1]
+    container, key = type_of_argument(args[0]), args[1]
     if isinstance(container, ListType) and type(key) is int:
         _expect_result(node, container.item)
     elif isinstance(container, MappingType):
-        _expect("its key", container.key, _type(key))
+        _expect("its key", container.key, type_of_argument(key))
         _expect_result(node, container.value)
     # A list or a dict may have been changed since it got its type.
     elif isinstance(container, SequenceType) and container.kind is not list and type(key) is int:
@@ -253,7 +249,7 @@ def _check_get_item(node: Node, args: list[Any]) -> None:
 
 
 def _check_wait(node: Node, args: list[Any]) -> None:
-    awaited = _type(args[0])
+    awaited = type_of_argument(args[0])
     if isinstance(awaited, FutureType | LazyType):
         _expect_result(node, awaited.item)
     elif isinstance(awaited, TensorType | ScalarType | SequenceType | ListType | DictType):

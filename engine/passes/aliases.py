@@ -7,21 +7,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from anabranch.engine.errors import GraphError
-from anabranch.engine.ir import Graph, Node, Value
-from anabranch.engine.ir.nodes import (
-    CALL,
-    CONSTANT,
-    FORK,
-    GET_ITEM,
-    INPUT,
-    LAZY,
-    LITERAL,
-    LOOP,
-    PACKS,
-    TRANSFER,
-    WAIT,
-    reads_of,
-)
+from anabranch.engine.ir import Graph, Node, Value, nodes
+from anabranch.engine.ir.nodes import nodes_within, reads_of
 from anabranch.engine.ir.operators import EVERY_ARGUMENT
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
 from anabranch.engine.ops.prim import GET_ATTR, LEN, OBJECT_PACK, PROPERTY, READY
@@ -32,7 +19,7 @@ Path: TypeAlias = tuple[Any, ...]
 NOTHING: frozenset[Value] = frozenset()
 
 # Their result holds its sources, and is none of them.
-_WRAPPERS = (*PACKS, OBJECT_PACK, FORK, LAZY, READY)
+_WRAPPERS = (*nodes.PACKS, OBJECT_PACK, nodes.FORK, nodes.LAZY, READY)
 _LOOKS = (LEN, PROPERTY)  # They give no part of what they read.
 _NO_PART = object()
 
@@ -41,10 +28,10 @@ def has_effects(node: Node) -> bool:
     """Whether running `node` matters even if nothing reads its outputs."""
     if node.blocks:
         inner = (inner for block in node.blocks for inner in block)
-        return node.target != LAZY and any(map(has_effects, inner))
+        return node.target != nodes.LAZY and any(map(has_effects, inner))
     op = node.op
     is_opaque = node.task and not node.task.pure
-    return bool(is_opaque or op.check or op.random or node.target == WAIT or node.written())
+    return bool(is_opaque or op.check or op.random or node.target == nodes.WAIT or node.written())
 
 
 def _closure(start: Iterable[Value], edges: Mapping[Value, list[Value]]) -> dict[Value, None]:
@@ -77,7 +64,7 @@ def _fixed_part(node: Node) -> Any:
     """The key or the attribute that `node` reads, if that is all it does and it never varies."""
     if node.target == GET_ATTR and "name" in node.attributes:
         return (node.attributes["name"],)
-    if node.target != GET_ITEM or isinstance(node.operands[0].type, TensorType):
+    if node.target != nodes.GET_ITEM or isinstance(node.operands[0].type, TensorType):
         return _NO_PART
     key = node.attributes.get("key", _NO_PART)
     items = getattr(node.operands[0].type, "items", ())
@@ -127,7 +114,7 @@ class Aliases:
         self._storages: dict[Value, frozenset[Value]] = {}
         self._find_storages()
         self._read_later = {value for node in self._deferred for value in reads_of(node)}
-        self._note_lazies([node for node in self._deferred if node.target == LAZY])
+        self._note_lazies([node for node in self._deferred if node.target == nodes.LAZY])
 
     def _note_all(self, graph: Graph) -> None:
         # Most nodes only read. Per target: the arguments without which there is nothing to note.
@@ -162,26 +149,26 @@ class Aliases:
                 self._guessed.update(node.outputs)
         if node.task:
             self._ordered_tasks += [node] if node.task.turnstile else []
-        elif node.target == CONSTANT:
+        elif node.target == nodes.CONSTANT:
             self._constants[node.attributes["name"]].append(node.output)
-        elif node.target == LITERAL and node.output.type.may_hold_arrays():
+        elif node.target == nodes.LITERAL and node.output.type.may_hold_arrays():
             self._constants[id(node.attributes.get("value"))].append(node.output)
         elif node.blocks:
             self._note_blocks(node)
 
     def _note_blocks(self, node: Node) -> None:
         args = node.op.arrange(node.arguments)[0]
-        if node.target == LOOP:
+        if node.target == nodes.LOOP:
             (body,) = node.blocks
             carried = zip(args[2:], body.inputs[1:], body.outputs[1:], node.outputs, strict=True)
             for first, inside, following, final in carried:
                 self._link(inside, [following, first])
                 self._link(final, [inside])
             return
-        if node.target == CALL:
+        if node.target == nodes.CALL:
             for given, inside in zip(args, node.blocks[0].inputs, strict=True):
                 self._link(inside, [given])
-        elif node.target in (FORK, LAZY):
+        elif node.target in (nodes.FORK, nodes.LAZY):
             self._deferred.append(node)
         for block in node.blocks:
             for output, result in zip(node.outputs, block.outputs, strict=True):
@@ -222,7 +209,7 @@ class Aliases:
     def _containers_behind(self, value: Value, is_inside: bool) -> Iterator[tuple[Value, bool]]:
         """`is_inside` says that the update may have been to something that `value` holds."""
         producer, stored = value.producer, self._stored.get(value, ())
-        is_same = producer.blocks or producer.target in (INPUT, TRANSFER)
+        is_same = producer.blocks or producer.target in (nodes.INPUT, nodes.TRANSFER)
         is_wrapper = producer.target in _WRAPPERS
         for source in self._sources.get(value, ()):
             if isinstance(source.type, TensorType):
@@ -279,7 +266,7 @@ class Aliases:
             self._lazies = self.views_of(node.output for node in lazies if self.reads(node))
 
     def _may_force(self, node: Node) -> bool:
-        is_waiter = node.target == WAIT or node.task is not None
+        is_waiter = node.target == nodes.WAIT or node.task is not None
         return is_waiter and any(value in self._lazies for value in node.operands)
 
     def storages(self, value: Value) -> frozenset[Value]:
@@ -292,8 +279,8 @@ class Aliases:
         found = [self.storages(value) for value in reads_of(node)]
         if not (node.blocks or self._lazies):
             return NOTHING.union(*found)
-        for inner in (node, *(inner for block in node.blocks for inner in block.walk())):
-            if inner.target == CONSTANT and inner is not node:
+        for inner in nodes_within(node):
+            if inner.target == nodes.CONSTANT and inner is not node:
                 found.append(self.storages(inner.output))
             elif self._lazies and self._may_force(inner):
                 found.append(self._lazily_read)
@@ -303,7 +290,7 @@ class Aliases:
         if not self._storages:
             return NOTHING
         found = [self.writes(inner) for block in node.blocks for inner in block]
-        if self._lazies and node.target == LAZY:
+        if self._lazies and node.target == nodes.LAZY:
             # So that no copy made before it stands in for what it will read later.
             found.append(self.reads(node))
         elif self._lazies and self._may_force(node):
@@ -332,7 +319,9 @@ class Aliases:
     def returned_unwaited(self) -> dict[Value, None]:
         """What the outputs may hold, leaving out the futures whose values alone they hold."""
         if self._unwaited is None:
-            edges = {view: s for view, s in self._sources.items() if view.producer.target != WAIT}
+            edges = {
+                view: s for view, s in self._sources.items() if view.producer.target != nodes.WAIT
+            }
             self._unwaited = _closure(self._returned, edges)
         return self._unwaited
 

@@ -9,7 +9,12 @@ from __future__ import annotations
 import dataclasses
 
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ir.types import ANY, DictType, ObjectType, SequenceType, TensorType, Type
+from anabranch.engine.ir.types import (
+    ANY,
+    TensorType,
+    Type,
+    item_types,
+)
 from anabranch.engine.passes.aliases import Aliases, Path, input_parts
 from anabranch.engine.passes.ownership import written_inputs
 from anabranch.engine.passes.widening import reads_only_a_shape, works_in_any_width
@@ -70,17 +75,10 @@ class AsGiven:
 
 
 def _integers_at(inputs: dict[str, Type], path: Path) -> TensorType | None:
-    type_: Type | None = inputs[path[0]]
+    type_ = inputs[path[0]]
     for key in path[1:]:
-        match type_:
-            case SequenceType():
-                type_ = dict(enumerate(type_.items)).get(key)
-            case DictType():
-                type_ = dict(type_.items).get(key)
-            case ObjectType():
-                type_ = next((item for name, item in type_.attributes if (name,) == key), None)
-            case _:
-                return None
+        fields = {(name,): item for name, item in getattr(type_, "attributes", ())}
+        type_ = (fields or item_types(type_)).get(key, ANY)
     if isinstance(type_, TensorType) and type_.dtype is not None and type_.dtype.kind in "iu":
         return type_
     return None

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ir.nodes import reads_of
+from anabranch.engine.ir.nodes import nodes_within, reads_of
 from anabranch.engine.ir.types import (
     ANY,
     FutureType,
@@ -31,12 +31,6 @@ from anabranch.engine.passes.aliases import NOTHING, Aliases, has_effects
 # The slowest stage may be this much slower than it has to be, if less then crosses the cuts.
 _SLACK = 1.05
 _UNKNOWN_BYTES = 1 << 20
-
-
-def nodes_within(node: Node) -> Iterator[Node]:
-    yield node
-    for block in node.blocks:
-        yield from block.walk()
 
 
 class Cuts:
@@ -159,11 +153,8 @@ class Cuts:
             for task in (inner.task for inner in nodes_within(node)):
                 if task and task.turnstile:
                     start = first.setdefault(task.turnstile, position)
-                    yield (
-                        start + 1,
-                        position,
-                        f"the ordered task {task.name} is called on both sides",
-                    )
+                    why = f"the ordered task {task.name} is called on both sides"
+                    yield start + 1, position, why
 
     def balanced(self, stages: int) -> list[int]:
         """The cuts that forward least, of those whose slowest stage is about as fast as any's."""

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.engine.ir import Block, Graph, Node, Value, nodes
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.graph import copy_node
+from anabranch.engine.ir.copying import copy_node
 from anabranch.engine.ir.types import ANY
 from anabranch.engine.ops.prim import COPY_INTO
 from anabranch.engine.ops.views import VIEW
@@ -127,7 +127,7 @@ class _Placer:
     def _slice_then_transfer(self, node: Node) -> None:
         device, old = node.device or self._default, node.output
         args, kwargs = node.op.arrange(node.arguments)
-        arguments = {str(n): item for n, item in enumerate(args)} | kwargs | {"by": node.target}
+        arguments = nodes.by_position(args) | kwargs | {"by": node.target}
         taken = node.block.insert(node, VIEW, arguments, [old.type])
         taken.device, taken.origin, taken.scope = device, node.origin, node.scope
         new = taken.output

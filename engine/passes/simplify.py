@@ -11,14 +11,14 @@ from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CONSTANT, IF, LITERAL, TRANSFER, WAIT
-from anabranch.engine.ir.types import examples_in, type_of
+from anabranch.engine.ir.types import NUMBERS, examples_in, type_of
 from anabranch.engine.ops.prim import GET_ATTR
 from anabranch.engine.passes.aliases import Aliases, has_effects, may_change
 from anabranch.engine.passes.inlining import splice
 
 # A result is kept as a constant if it is this small, or no larger than what it was made from.
 _SMALL_BYTES = 1 << 20
-_NUMBERS = (bool, int, float, complex, type(None))
+_NUMBERS = (*NUMBERS, type(None))
 
 
 @collector_paused()

@@ -13,13 +13,20 @@ from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.graph import copy_node
-from anabranch.engine.ir.nodes import reads_of
+from anabranch.engine.ir.copying import copy_node
+from anabranch.engine.ir.nodes import nodes_within, reads_of
 from anabranch.engine.ir.sizes import Expression, Size, symbols_in
-from anabranch.engine.ir.types import ANY, DictType, ScalarType, SequenceType, TensorType, Type
+from anabranch.engine.ir.types import (
+    ANY,
+    ScalarType,
+    SequenceType,
+    TensorType,
+    Type,
+    item_types,
+)
 from anabranch.engine.ops.prim import COPY, COUNT_RUN
 from anabranch.engine.passes.aliases import Aliases
-from anabranch.engine.passes.cuts import Cuts, nodes_within
+from anabranch.engine.passes.cuts import Cuts
 from anabranch.engine.passes.inlining import inline_calls
 from anabranch.engine.passes.ownership import written_constants
 from anabranch.engine.passes.simplify import drop_dead_nodes
@@ -165,10 +172,9 @@ def _with_repeated(
 def _sizes(type_: Type) -> Sequence[Size]:
     if isinstance(type_, TensorType):
         return type_.shape or ()
-    if isinstance(type_, SequenceType | DictType):
-        items = type_.items if isinstance(type_, SequenceType) else dict(type_.items).values()
-        return [size for item in items for size in _sizes(item)]
-    return [type_.size] if isinstance(type_, ScalarType) else []
+    if isinstance(type_, ScalarType):
+        return [type_.size]
+    return [size for item in item_types(type_).values() for size in _sizes(item)]
 
 
 def _checkable(type_: Type, known: Collection[Size]) -> Type:

@@ -169,9 +169,8 @@ def note_later_uses(stage: Graph, later: Iterable[Node], forwarded: Sequence[Val
         step.kind in (_Kind.COMPUTES, _Kind.DEPENDS) or step.name in _INDEXING.split()
         for step in steps
     ) or any(step.written for step in steps):
-        arguments: dict[str, Any] = {str(n): value for n, value in enumerate(stage.outputs)}
         text = json.dumps([[value.name for value in forwarded], steps], default=str)
-        stage.insert(USES_WIDTH, arguments | {"later": text}, [])
+        stage.insert(USES_WIDTH, nodes.by_position(stage.outputs) | {"later": text}, [])
 
 
 def drop_input_notes(graph: Graph) -> Graph:

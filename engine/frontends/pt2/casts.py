@@ -6,25 +6,24 @@ dtype of its result. The archive records that dtype, so the conversions are work
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
 from anabranch.engine.frontends.pt2.schema import ATEN
-from anabranch.engine.ir import Value
+from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.types import TensorType, Type
 
-if TYPE_CHECKING:
-    from anabranch.engine.frontends.pt2.scope import Scope
+_Insert = Callable[[str, dict[str, Any], list[Type]], Node]
 
 _FLOAT32 = np.dtype(np.float32)
 _AUTOCAST_DTYPES = ("float32", "float16", "bfloat16")
 
 
 def write_out(
-    scope: Scope, target: str, arguments: dict[str, Any], results: list[Type], autocasts: bool
+    insert: _Insert, target: str, arguments: dict[str, Any], results: list[Type], autocasts: bool
 ) -> dict[str, Any]:
     """The arguments, converted so that the operator gives the recorded `results` by itself."""
     dtypes = {t.dtype for t in results if isinstance(t, TensorType) and _is_float(t.dtype)}
@@ -39,7 +38,7 @@ def write_out(
         if "dtype" in (op.parameters or ()):
             return arguments | {"dtype": dtype}
         if any(_tensors(arguments.get("self"))):
-            return arguments | {"self": _cast(scope, arguments["self"], dtype)}
+            return arguments | {"self": _cast(insert, arguments["self"], dtype)}
     # A norm of narrow floats keeps its float32 weights.
     if (
         not autocasts
@@ -55,7 +54,7 @@ def write_out(
             # Beside a tensor with axes, one without counts as a number and keeps its precision.
             is_eligible = type_.shape or dtype == _FLOAT32
             if is_eligible and type_.dtype != dtype and str(type_.dtype) in _AUTOCAST_DTYPES:
-                return _cast(scope, item, dtype)
+                return _cast(insert, item, dtype)
         return item
 
     return {name: convert(item) for name, item in arguments.items()}
@@ -77,8 +76,8 @@ def _tensors(item: Any) -> Iterator[TensorType]:
         yield item.type
 
 
-def _cast(scope: Scope, value: Value, dtype: np.dtype[Any]) -> Value:
+def _cast(insert: _Insert, value: Value, dtype: np.dtype[Any]) -> Value:
     (before,) = _tensors(value)
     example = before.example and before.example._replace(itemsize=dtype.itemsize)
     after = TensorType(dtype, before.shape, example)
-    return scope.insert(f"{ATEN}_to_copy.default", {"self": value, "dtype": dtype}, [after]).output
+    return insert(f"{ATEN}_to_copy.default", {"self": value, "dtype": dtype}, [after]).output

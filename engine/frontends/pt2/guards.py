@@ -16,9 +16,10 @@ from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import CHARACTER, NODE, Budget
 from anabranch.engine.frontends.pt2.schema import parse_expression
 from anabranch.engine.ir import Graph, Value
+from anabranch.engine.ir.nodes import type_of_argument
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import Size
-from anabranch.engine.ir.types import LiteralType, ScalarType, TensorType, type_of
+from anabranch.engine.ir.types import LiteralType, ScalarType, TensorType
 from anabranch.engine.ops.prim import GUARD, SIZE
 
 _OPERATORS: dict[type, str] = {
@@ -162,7 +163,7 @@ class _Translator:
         arguments = REGISTRY[target].name_arguments(operands, {})
         kind = _KINDS.get(target.rpartition(".")[2])
         if kind is None:
-            types = {item.type if isinstance(item, Value) else type_of(item) for item in operands}
+            types = set(map(type_of_argument, operands))
             kind = float if ScalarType(float) in types else bool if types == {_BOOL} else int
         return self._graph.insert(target, arguments, [ScalarType(kind)]).output
 

@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
 Arguments = dict[str, Any]
 
-_UNLIMITED = 2**63 - 1
-
 
 def _finish(block: Block, results: Iterable[Any]) -> None:
     for result in results:
@@ -41,8 +39,7 @@ def _repeat(
     scope: Scope, trips: Any, initial: list[Any], types: list[Type], trip: Callable[..., list[Any]]
 ) -> list[Value]:
     """`trip(number, *carried)` gives whether to go on, then the next carried values."""
-    arguments = {str(position): item for position, item in enumerate([trips, True, *initial])}
-    node = scope.insert(nodes.LOOP, arguments, types)
+    node = scope.insert(nodes.LOOP, nodes.by_position([trips, True, *initial]), types)
     with scope.graph.inserting_before(block := node.add_block()):
         _finish(block, trip(*map(block.add_input, [ScalarType(int), *types])))
     return node.outputs
@@ -71,7 +68,7 @@ def _while_loop(scope: Scope, arguments: Arguments, types: list[Type]) -> list[A
         )
         return [holds, *following]
 
-    return _repeat(scope, _UNLIMITED, initial, types, trip)
+    return _repeat(scope, nodes.NO_TRIP_LIMIT, initial, types, trip)
 
 
 def _over_rows(
@@ -170,10 +167,8 @@ def _with_effects(scope: Scope, arguments: Arguments, types: list[Type]) -> list
     """Its token keeps effects in order. Here their operators' declarations do that."""
     _, target, *args = (item for name, item in arguments.items() if name.isdecimal())
     named = {name: item for name, item in arguments.items() if not name.isdecimal()}
-    if op := REGISTRY.get(expect(target, str)):
-        named = op.name_arguments(args, named)
-    else:
-        named = {str(position): item for position, item in enumerate(args)} | named
+    op = REGISTRY.get(expect(target, str))
+    named = op.name_arguments(args, named) if op else nodes.by_position(args) | named
     return [None, *_call(scope, target, named, types[1:])]
 
 

@@ -19,7 +19,7 @@ from anabranch.engine.frontends.pt2.weights import add_weights
 from anabranch.engine.ir import Graph, Value, nodes
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.operators import REGISTRY
-from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, Type
+from anabranch.engine.ir.types import DictType, LiteralType, SequenceType, Type, item_types
 from anabranch.engine.ops.prim import COPY, COPY_INTO
 
 # The reader follows the schema without checking each step. These are how a wrong step shows.
@@ -153,10 +153,7 @@ class _Reader:
             return
         if tree.kind is dict and not tree.is_class and tree.names and len(tree.names) > 1:
             self._dicts[value] = tree.names
-        parts = (
-            value.type.items if isinstance(value.type, DictType) else enumerate(value.type.items)
-        )
-        for position, (key, type_) in enumerate(parts):
+        for position, (key, type_) in enumerate(item_types(value.type).items()):
             part = self._graph.insert(nodes.GET_ITEM, {"container": value, "key": key}, [type_])
             step = tree.names[position] if tree.names else key
             longer = [(*path, step) for path in paths]

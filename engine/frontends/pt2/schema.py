@@ -12,6 +12,7 @@ from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.budget import CHARACTER, ITEM, Budget
 from anabranch.engine.frontends.python_syntax import syntax_tree
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
+from anabranch.engine.ir.spelling import dtype_named
 from anabranch.engine.ir.types import Example, TensorType
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ MAJOR_VERSION = 8
 MAX_EXPRESSION_LENGTH = 50_000
 
 # The schema's own numbering, which is not PyTorch's.
-_NUMPY_DTYPES = {
+_DTYPES = {
     1: "uint8",
     2: "int8",
     3: "int16",
@@ -33,17 +34,15 @@ _NUMPY_DTYPES = {
     10: "complex64",
     11: "complex128",
     12: "bool",
-    28: "uint16",
-    34: "uint32",
-    35: "uint64",
-}
-_NARROW_FLOATS = {
     13: "bfloat16",
+    28: "uint16",
     29: "float8_e4m3fn",
     30: "float8_e5m2",
     31: "float8_e4m3fnuz",
     32: "float8_e5m2fnuz",
     33: "float8_e8m0fnu",
+    34: "uint32",
+    35: "uint64",
 }
 _COMPLEX32 = 9
 
@@ -90,13 +89,8 @@ def parse_expression(text: str) -> ast.expr:
 
 
 def dtype_of(code: int) -> np.dtype[Any]:
-    if code in _NUMPY_DTYPES:
-        return np.dtype(_NUMPY_DTYPES[code])
-    if code in _NARROW_FLOATS:
-        import ml_dtypes
-
-        narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _NARROW_FLOATS[code]))
-        return narrow
+    if code in _DTYPES:
+        return dtype_named(_DTYPES[code])
     name = "complex32" if code == _COMPLEX32 else f"number {code!r:.40}"
     raise ArchiveError(
         f"it uses the dtype {name}, which is not supported: convert those tensors before exporting"

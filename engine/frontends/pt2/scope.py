@@ -132,7 +132,7 @@ class Scope:
             target, outputs = _UPDATING_BATCH_NORM, [*outputs, _NOTHING, _NOTHING]
             del arguments["cudnn_enabled"]
         types = list(map(self.type_of, outputs))
-        arguments = casts.write_out(self, target, arguments, types, self._autocasts)
+        arguments = casts.write_out(self.insert, target, arguments, types, self._autocasts)
         node = self.insert(target, arguments, ())
         for output, type_ in zip(outputs, types, strict=True):
             self._bind(output, node.add_output(type_, name_in(output)))

@@ -16,13 +16,8 @@ from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import Fault, brief
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.scalar import Scalar
-from anabranch.engine.ir.spelling import (
-    ESCAPES,
-    PYTHON_TYPES,
-    dtype_named,
-    is_named_tuple,
-    numpy_type_named,
-)
+from anabranch.engine.ir.spelling import ESCAPES, PYTHON_TYPES, dtype_named, numpy_type_named
+from anabranch.engine.ir.types import NUMBERS, is_named_tuple
 
 _WORDS = {
     "None": None,
@@ -36,7 +31,6 @@ _WORDS = {
 }
 _INTEGER = re.compile(r"[-+]?(?:(0[xX].*)|(0[0-9]+)|[0-9]+)")
 _ESCAPE = re.compile(r'\\(?:([\\"nrt])|(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}))')
-_NUMBERS = (bool, int, float, complex)
 
 
 def text_of(token: Token) -> str:
@@ -69,7 +63,7 @@ def _record(kind: Any, *items: Any) -> Any:
 
 def _numpy_scalar(kind: type, item: Any) -> Any:
     # NumPy would take a number as the length of a buffer to allocate.
-    _require(item, *((str, bytes) if issubclass(kind, np.flexible) else _NUMBERS))
+    _require(item, *((str, bytes) if issubclass(kind, np.flexible) else NUMBERS))
     with np.errstate(over="raise", invalid="raise"):
         return kind(item)
 

@@ -58,7 +58,7 @@ def translate(
 ) -> tuple[str, dict[str, Any]]:
     """The target and arguments that mean here what these mean in NativeRT."""
     if target == nodes.LIST_PACK and all(map(_ITEM_NAME.fullmatch, arguments)):
-        return target, {str(position): item for position, item in enumerate(arguments.values())}
+        return target, nodes.by_position(arguments.values())
     if target == nodes.UNPACK and output_count == 1 and list(arguments) == ["input"]:
         # Our only output would be the list itself.
         return nodes.GET_ITEM, {"container": arguments["input"], "key": 0}

@@ -15,6 +15,7 @@ from anabranch.engine.frontends.text.supplied import Supplied
 from anabranch.engine.frontends.text.syntax import Fault, brief
 from anabranch.engine.frontends.text.types import TypeReader
 from anabranch.engine.ir import Graph, Node, Task, Value
+from anabranch.engine.ir.nodes import by_position
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import ANY, ListType, TensorType, Type
@@ -190,7 +191,7 @@ def named_arguments(
     if not args:
         return kwargs
     if op is None:
-        named = {str(position): item for position, item in enumerate(args)}
+        named = by_position(args)
         if twice := named.keys() & kwargs.keys():
             raise Fault(token, f"the argument {twice.pop()} is given twice")
         return named | kwargs

@@ -40,6 +40,7 @@ from anabranch.engine.ir.types import (
     SequenceType,
     TensorType,
     Type,
+    sequence_of,
 )
 from anabranch.engine.ops import prim
 from anabranch.engine.ops.torchscript import PREFIX, dtype_for
@@ -169,10 +170,8 @@ class Lowering:
                 self._add(statement, target, *items)
                 return items[: len(results)]
             if name in ("min", "max") and results == [ScalarType(float)]:  # Also of an int.
-                items, target = (
-                    [self._add(statement, target, *items).add_output()],
-                    PREFIX + "float",
-                )
+                extreme = self._add(statement, target, *items).add_output()
+                return self._emit(statement, f"{PREFIX}float", extreme)
             return self._emit(statement, target, *items)
         target = self._overloads.choose(namespace, name, types)
         if target in ("torch.ops.aten.to.prim_Device", "torch.ops.aten.to.prim_dtype"):
@@ -460,7 +459,7 @@ def _typed(item: Any, type_: Type) -> Any:
         }
     if isinstance(type_, SequenceType):
         parts = [_typed(*pair) for pair in zip(item, type_.items, strict=True)]
-        return getattr(type_.kind, "_make", tuple)(parts)
+        return sequence_of(type_.kind, parts)
     if isinstance(type_, TensorType) or isinstance(item, Elements):
         raise TypeError("a tensor's type and elements must go together")
     return item

@@ -10,7 +10,7 @@ from lark import Token
 
 from anabranch.engine.frontends.text.syntax import Fault
 from anabranch.engine.ir import Task
-from anabranch.engine.ir.spelling import is_named_tuple
+from anabranch.engine.ir.types import is_named_tuple
 
 
 class Supplied:

@@ -45,6 +45,11 @@ def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
     return instructions(code)[index_at(code, offset)]
 
 
+def operation_of(frame: FrameType) -> str:
+    """The name of the instruction that it is running."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
 def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
     """The value of the expression that ends at an instruction, and the index before it, or -1.
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dis
 import weakref
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ import numpy as np
 from anabranch.devices import CPU, to_host
 from anabranch.devices.device import backend_of
 from anabranch.devices.subclasses import lost_meaning
+from anabranch.engine.frontends.tracing.bytecode import index_at, instructions, operation_of
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.ir.contents import have_same_bytes
 from anabranch.engine.ir.recording import SourceLine, users_frame, users_line
@@ -80,12 +79,9 @@ class Captures:
 
 def would_rebind_shared_name() -> bool:
     """Whether the user's line is like `self.total += x`, which would store a stand-in there."""
-    frame: FrameType | None = users_frame()
-    if frame is None:
+    frame = users_frame()
+    if frame is None or operation_of(frame) != "BINARY_OP":
         return False
-    ahead = (i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti)
-    if next(ahead).opname != "BINARY_OP":
-        return False
-    store = next(i for i in ahead if i.opname != "EXTENDED_ARG")
+    store = instructions(frame.f_code)[index_at(frame.f_code, frame.f_lasti) + 1]
     is_own_cell = store.opname == "STORE_DEREF" and store.argval in frame.f_code.co_cellvars
     return not (store.opname.startswith("STORE_FAST") or is_own_cell)

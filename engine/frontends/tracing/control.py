@@ -13,7 +13,7 @@ import numpy as np
 
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.structure import find_arrays
-from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, NUMBERS, Basis, type_for
+from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis, type_for
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import (
     Traced,
@@ -23,10 +23,18 @@ from anabranch.engine.frontends.tracing.tracers import (
     TracedObject,
 )
 from anabranch.engine.ir import Block, Node, Value, nodes
-from anabranch.engine.ir.graph import NO_TRIP_LIMIT
+from anabranch.engine.ir.nodes import NO_TRIP_LIMIT
 from anabranch.engine.ir.recording import recording
 from anabranch.engine.ir.type_rules import common_type
-from anabranch.engine.ir.types import ANY, FutureType, LazyType, ScalarType, TensorType
+from anabranch.engine.ir.types import (
+    ANY,
+    NUMBERS,
+    FutureType,
+    LazyType,
+    ScalarType,
+    TensorType,
+    sequence_of,
+)
 from anabranch.engine.ops.prim import READY
 from anabranch.futures import Future, Lazy
 from anabranch.futures.future import ready
@@ -166,7 +174,7 @@ def _record_loop(recorder: Recorder, test: Any, body: Any, carried: Any) -> tupl
     initial = _Flat(recorder, carried)
     starts = _condition(recorder, test(*initial.rebuild(iter(initial.leaves))))
     operands = (NO_TRIP_LIMIT, starts, *map(recorder.lower, initial.leaves))
-    node = recorder.insert(nodes.LOOP, {str(i): item for i, item in enumerate(operands)}, [])
+    node = recorder.insert(nodes.LOOP, nodes.by_position(operands), [])
     block = node.add_block()
     block.add_input(ScalarType(int))
     # The body is traced once for all trips, so it may rely on nothing that the first one has.
@@ -305,7 +313,7 @@ class _Flat:
         if kind is dict:
             items = {key: self.rebuild(leaves, part) for key, part in parts[0].items()}
             return {key: items[key] for key in parts[1]}
-        return getattr(kind, "_make", kind)([self.rebuild(leaves, part) for part in parts[0]])
+        return sequence_of(kind, [self.rebuild(leaves, part) for part in parts[0]])
 
     def require_like(self, other: _Flat, problem: str) -> None:
         one, another = (flat.rebuild(itertools.repeat(_HOLE)) for flat in (self, other))

@@ -22,18 +22,18 @@ ON_REQUEST: Errors = (FloatingPointError, RuntimeWarning)
 _BAD_ARGUMENT: Errors = (ValueError, IndexError, ZeroDivisionError, OverflowError)
 
 
-def _words(text: str) -> frozenset[str]:
+def words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_CHECK_VALUES = _words("""bincount histogram histogram2d nanargmax nanargmin choose
+_CHECK_VALUES = words("""bincount histogram histogram2d nanargmax nanargmin choose
 ravel_multi_index unravel_index floordiv truediv mod pow lshift rshift ceil floor trunc""")
 # These check the values of each argument but the first.
-_CHECK_THE_REST = _words("""__getitem__ __setitem__ at average compress cov delete digitize insert
+_CHECK_THE_REST = words("""__getitem__ __setitem__ at average compress cov delete digitize insert
 nanpercentile nanquantile percentile place put put_along_axis quantile reduceat repeat searchsorted
 take take_along_axis""")
-_NEVER_SINGULAR = _words("cross det matmul multi_dot outer qr slogdet vecdot vector_norm")
-_TAKE_ANY_SIZE = _words("""all any astype clip copy cumprod cumsum flatten flip mean nan_to_num
+_NEVER_SINGULAR = words("cross det matmul multi_dot outer qr slogdet vecdot vector_norm")
+_TAKE_ANY_SIZE = words("""all any astype clip copy cumprod cumsum flatten flip mean nan_to_num
 ones_like prod ravel round sort std sum swapaxes transpose var where zeros_like""")
 
 

@@ -9,7 +9,6 @@ import io
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -36,7 +35,11 @@ from anabranch.engine.frontends.tracing.watch import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
 from anabranch.engine.ir.contents import Held, contents
 from anabranch.engine.ir.recording import SourceLine, users_line
-from anabranch.engine.ir.types import DictType, LiteralType, ObjectType, SequenceType, Type
+from anabranch.engine.ir.types import (
+    LiteralType,
+    Type,
+    item_types,
+)
 from anabranch.engine.ops.prim import COPY, GUARD
 
 if TYPE_CHECKING:
@@ -275,21 +278,15 @@ class Review:
     def pin_objects(self) -> None:
         """Give each object among the inputs a record of the attributes that the result rests on."""
         for value in self._recorder.graph.inputs:
-            value.type = self._pinned(value.type)
+            self._pin(value.type)
 
-    def _pinned(self, type_: Type) -> Type:
-        if isinstance(type_, SequenceType):
-            return replace(type_, items=tuple(map(self._pinned, type_.items)))
-        if isinstance(type_, DictType):
-            return DictType(tuple((key, self._pinned(item)) for key, item in type_.items))
-        if isinstance(type_, ObjectType):
-            return replace(
-                type_, attributes=tuple((k, self._pinned(t)) for k, t in type_.attributes)
-            )
+    def _pin(self, type_: Type) -> None:
+        for part in (item_types(type_) or dict(getattr(type_, "attributes", ()))).values():
+            self._pin(part)
         if not isinstance(type_, LiteralType) or type(type_.value) in ATOMS:
-            return type_
+            return
         if isinstance(type_.value, enum.Enum | np.dtype | type | np.ufunc):
-            return type_
+            return
         changed = {name.text for change in self._changes for name in change.names}
 
         @functools.cache
@@ -302,7 +299,6 @@ class Review:
 
         held = Held(type_.value, is_read, self._recorder.captures.copy_of)
         object.__setattr__(type_, "held", held)
-        return type_
 
 
 def _uses(code: CodeType, verb: str, name: str) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.frontends.tracing.bytecode import UNKNOWN, instructions, operand
-from anabranch.engine.frontends.tracing.inference import Basis
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.frontends.tracing.tracers import Traced, TracedArray, TracedObject
 from anabranch.engine.ir.types import ScalarType
@@ -85,8 +84,8 @@ def _check_is(item: Any, other: Any) -> None:
         recorder = item._recorder
         arguments = {"value": recorder.lower(item), "other": other}
         value = recorder.insert(IS, arguments, [ScalarType(bool)]).output
-        found = Traced(recorder, value, False, value.type, Basis.VALUES)
-        recorder.guard(found, f"`is {other!r}`, which needs ab.task(...) and ab.cond(...) to vary,")
+        what = f"`is {other!r}`, which needs ab.task(...) and ab.cond(...) to vary,"
+        recorder.require(value, False, what)
 
 
 def _compares_alike(frame: FrameType, call: int, real: type) -> bool:

@@ -12,19 +12,19 @@ import numpy as np
 from anabranch.engine.ir.operators import REGISTRY, Op
 from anabranch.engine.ir.types import (
     ANY,
+    NUMBERS,
     DictType,
     Example,
     ScalarType,
     SequenceType,
     TensorType,
     Type,
+    is_named_tuple,
 )
 from anabranch.engine.ops.prim import OBJECT_PACK
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.tracers import Traced
-
-NUMBERS = (bool, int, float, complex)
 
 _RANK_VARIES = {"numpy.squeeze", "numpy.cov", "numpy.corrcoef", "numpy.cross"}
 _DTYPE_VARIES = {"numpy.linalg.eig", "numpy.linalg.eigvals"}
@@ -97,6 +97,6 @@ def type_for(example: Any, known: Known) -> Type:
         return ANY  # The next list or dict may be of another size.
     if type(example) is dict:
         return DictType(tuple((key, type_for(item, known)) for key, item in example.items()))
-    if type(example) in (list, tuple) or (isinstance(example, tuple) and hasattr(example, "_make")):
+    if type(example) in (list, tuple) or is_named_tuple(type(example)):
         return SequenceType(type(example), tuple(type_for(item, known) for item in example))
     return ANY

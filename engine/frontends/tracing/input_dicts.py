@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.engine.frontends.tracing.inference import Basis
 from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Value, nodes
-from anabranch.engine.ir.recording import recording
+from anabranch.engine.ir.recording import package_of, recording
 from anabranch.engine.ir.types import ANY
 from anabranch.engine.ops.prim import GET_ATTR, PROPERTY
 
@@ -29,10 +29,8 @@ class InputDict(dict[Any, Any]):
             return
         recorder = whole._recorder
         keys = recorder.insert(PROPERTY, {"array": whole._value, "name": "keys"}, [ANY]).output
-        recorder.guard(
-            Traced(recorder, keys, whole._example, ANY, Basis.INPUTS),
-            "pass the dict's keys in the example's order, which the function uses: that order",
-        )
+        what = "pass the dict's keys in the example's order, which the function uses: that order"
+        recorder.require(keys, whole._example, what)
         if keys.producer.block is recorder.graph.block:  # A branch's guard may never run.
             self._unguarded = None
 
@@ -44,7 +42,7 @@ class InputDict(dict[Any, Any]):
 def _using_order(name: str) -> Callable[..., Any]:
     def method(self: InputDict) -> Any:
         # The tracer looks through its inputs for reasons of its own.
-        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] != "anabranch":
+        if package_of(sys._getframe(1)) != "anabranch":
             self.fix_order()
         return getattr(dict, name)(self)
 

@@ -6,17 +6,17 @@ with `**` uses no order yet: that depends on the function that gets it.
 
 from __future__ import annotations
 
-import dis
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
+from anabranch.engine.frontends.tracing.bytecode import operation_of
 from anabranch.engine.frontends.tracing.input_dicts import InputDict
 from anabranch.engine.ir import Graph, Task, nodes
 from anabranch.engine.ir.keywords import used_orders
-from anabranch.engine.ir.recording import SourceLine, recording, users_line
+from anabranch.engine.ir.recording import SourceLine, package_of, recording, users_line
 
 
 class KeywordOrder:
@@ -40,7 +40,7 @@ class KeywordOrder:
     def on_call(self, frame: FrameType) -> None:
         if not self._calls or frame.f_back is not self._calls[-1][0]:
             return
-        if not _operation(self._calls[-1][0]).endswith("CALL_FUNCTION_EX"):
+        if not operation_of(self._calls[-1][0]).endswith("CALL_FUNCTION_EX"):
             return
         code, variables = frame.f_code, frame.f_locals
         named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -52,7 +52,7 @@ class KeywordOrder:
         if not {*named, *given}.issuperset(names):  # Another function, called from one in C.
             return
         self._calls.pop()
-        if frame.f_globals.get("__name__", "").partition(".")[0] == "anabranch":
+        if package_of(frame) == "anabranch":
             callee = variables.get("fn", variables.get("self"))
             self.used.setdefault(self._among(_ordered_for(callee, given)), line)
         elif rest and len(self._among(given)) > 1:
@@ -77,14 +77,10 @@ class _Keywords(InputDict):
         if recording.recorder is None:
             return
         caller = sys._getframe(2)
-        if _operation(caller) != "DICT_MERGE":
+        if operation_of(caller) != "DICT_MERGE":
             self._order.note_use(dict.keys(self))
         else:
             self._order.note_call(caller, dict.keys(self))
-
-
-def _operation(frame: FrameType) -> str:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def _ordered_for(callee: Any, keys: Iterable[str]) -> Iterable[str]:
@@ -93,8 +89,12 @@ def _ordered_for(callee: Any, keys: Iterable[str]) -> Iterable[str]:
         return [name for names in used_orders(callee) for name in names if name in keys]
     if not callable(callee):
         return ()
+    named = parameters_of(callee.fn if isinstance(callee, Task) else callee)
+    return [key for key in keys if key not in named]
+
+
+def parameters_of(fn: Any) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(callee.fn if isinstance(callee, Task) else callee).parameters
+        return inspect.signature(fn).parameters
     except ValueError:  # Some built-ins have no signature.
-        return keys
-    return [key for key in keys if key not in parameters]
+        return {}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from anabranch.devices.structure import find_arrays
-from anabranch.engine.frontends.tracing import tracers
-from anabranch.engine.frontends.tracing.inference import NUMBERS
+from anabranch.engine.frontends.tracing.failures import words
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
+from anabranch.engine.frontends.tracing.tracers import Traced, TracedArray, TracedNumber
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
+from anabranch.engine.ir.types import NUMBERS
 from anabranch.engine.ops.numpy_devices import parameters_of
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM, TO_LIST
 
@@ -22,23 +23,19 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # Parameters whose values have no bearing on the result's shape. A device takes no lists for them.
-_ARRAYS = _words("""A a a1 a2 a_max a_min append ar ar1 ar2 arr array ary b condition dst element
+_ARRAYS = words("""A a a1 a2 a_max a_min append ar ar1 ar2 arr array ary b condition dst element
 fill_value fp indices m mask max min out p prepend prototype q self src test_elements v val vals
 values weights where x xi xp y""")
-_LISTS_OF_ARRAYS = _words(
+_LISTS_OF_ARRAYS = words(
     "args arrays arys choicelist choices condlist keys operands tup varargs xi"
 )
 # Parameters that a device takes only as Python's numbers.
-_SIZES = _words("""M N axes axis axis1 axis2 constant_values decimals destination
+_SIZES = words("""M N axes axis axis1 axis2 constant_values decimals destination
 indices_or_sections k kth minlength n new_shape newshape num obj offset pad_width range repeats reps
 s shape shift source start start_or_stop step stop window_shape""")
 # NumPy makes arrays of the numbers given to these, and CuPy does not.
-_WITHOUT_NUMBERS = _words("""append array_equal array_equiv broadcast_arrays convolve correlate
+_WITHOUT_NUMBERS = words("""append array_equal array_equiv broadcast_arrays convolve correlate
 digitize dot hstack inner interp isin kron outer searchsorted stack""")
 _ASK_FOR_THE_DTYPE = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 
@@ -162,17 +159,17 @@ def _index_parts(recorder: Recorder, index: Any) -> list[Any]:
 
 
 def _is_scalar(item: Any) -> bool:
-    return type(item) is tracers.TracedArray and isinstance(item._example, np.integer)
+    return type(item) is TracedArray and isinstance(item._example, np.integer)
 
 
 def _is_traced_mask(item: Any) -> bool:
-    if not isinstance(item, tracers.Traced):
+    if not isinstance(item, Traced):
         return False
     return np.asarray(item._example).dtype == bool
 
 
 def _holds_traced(item: Any) -> bool:
-    return bool(find_arrays(item, (tracers.Traced,)))
+    return bool(find_arrays(item, (Traced,)))
 
 
 def _as_array(recorder: Recorder, item: Any, numbers_too: bool = False) -> Any:
@@ -183,7 +180,7 @@ def _as_array(recorder: Recorder, item: Any, numbers_too: bool = False) -> Any:
 
 
 def _as_numbers(recorder: Recorder, item: Any) -> Any:
-    if type(item) is tracers.TracedArray:
+    if type(item) is TracedArray:
         return recorder.call(TO_LIST, [item])
     if type(item) in (list, tuple):
         return type(item)(_as_numbers(recorder, part) for part in item)
@@ -191,19 +188,19 @@ def _as_numbers(recorder: Recorder, item: Any) -> Any:
 
 
 def _measure(name: str, a: Any, axis: int | None = None) -> Any:
-    if type(a) is not tracers.TracedArray:
-        return getattr(np, name)(0) if type(a) is tracers.TracedNumber else a._refuse_to_read()
+    if type(a) is not TracedArray:
+        return getattr(np, name)(0) if type(a) is TracedNumber else a._refuse_to_read()
     return getattr(a, name) if axis is None else a.shape[axis]
 
 
 def _of_same_dtype(item: Any) -> Any:
-    if type(item) is tracers.TracedArray:
+    if type(item) is TracedArray:
         return np.empty(0, item.dtype)
-    return item._example if type(item) is tracers.TracedNumber else item
+    return item._example if type(item) is TracedNumber else item
 
 
 @cache
-def _parameter_names(function: Callable[..., Any]) -> tuple[Sequence[str], str]:
+def _parameter_names(function: Callable[..., Any]) -> tuple[list[str], str]:
     """Those of its positional parameters, and the name for any further arguments."""
     parameters = parameters_of(function)
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]

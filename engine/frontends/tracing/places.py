@@ -6,7 +6,6 @@ import array
 import collections
 import contextlib
 import ctypes
-import dis
 import functools
 import gc
 import io
@@ -23,6 +22,7 @@ import numpy as np
 
 from anabranch.devices import current_stream, device_of, to_device, to_host
 from anabranch.devices.structure import ATOMS
+from anabranch.engine.frontends.tracing.bytecode import instructions
 from anabranch.engine.ir.contents import attributes_of, cell_contents, dict_of, have_same_bytes
 
 MISSING: Any = object()
@@ -303,7 +303,7 @@ def _sources_of(iterator: Any) -> list[Any]:
 def _is_endless(iterator: Any) -> bool:
     kind = type(iterator)
     if kind is types.GeneratorType:
-        if not any(item.opname in _RETURNS for item in dis.get_instructions(iterator.gi_code)):
+        if not any(item.opname in _RETURNS for item in instructions(iterator.gi_code)):
             return True
     elif kind not in (map, zip, filter, enumerate, itertools.accumulate):
         return kind in (itertools.count, itertools.cycle)

@@ -12,7 +12,7 @@ import numpy as np
 from anabranch.devices import CPU, device_of
 from anabranch.devices.structure import ATOMS, Opaque, find_arrays, map_leaves
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing import control, subgraphs
+from anabranch.engine.frontends.tracing import control, numpy_calls, subgraphs
 from anabranch.engine.frontends.tracing.captures import (
     WRITES_CAPTURED,
     Captures,
@@ -22,7 +22,6 @@ from anabranch.engine.frontends.tracing.failures import possible_errors
 from anabranch.engine.frontends.tracing.inference import (
     ALL_KNOWN,
     NOTHING_KNOWN,
-    NUMBERS,
     Basis,
     Known,
     fields_of,
@@ -50,6 +49,7 @@ from anabranch.engine.ir.recording import recording, users_line
 from anabranch.engine.ir.task import writing
 from anabranch.engine.ir.types import (
     ANY,
+    NUMBERS,
     DictType,
     LiteralType,
     ObjectType,
@@ -57,6 +57,7 @@ from anabranch.engine.ir.types import (
     SequenceType,
     TensorType,
     Type,
+    sequence_of,
     type_of,
 )
 from anabranch.engine.ops.direct_call import call_directly
@@ -127,7 +128,7 @@ class Recorder(Opaque):
         else:
             values = [self.part(value, key, item) for key, item in enumerate(type_.items)]
         items = [self.stand_in(*pair, known) for pair in zip(values, example, strict=True)]
-        return getattr(type_.kind, "_make", type_.kind)(items)
+        return sequence_of(type_.kind, items)
 
     def part(self, container: Value, key: Any, type_: Type) -> Value:
         return self.insert(nodes.GET_ITEM, {"container": container, "key": key}, [type_]).output
@@ -170,7 +171,7 @@ class Recorder(Opaque):
         if (fields := fields_of(item)) is None:
             raise refusal(f"a {kind.__name__} holds traced values: use a dataclass, tuple or dict")
         lowered, examples = self.split(fields, operands)
-        arguments = {str(position): part for position, part in enumerate(lowered.values())}
+        arguments = nodes.by_position(lowered.values())
         node = self.insert(OBJECT_PACK, arguments | {"kind": kind, "keys": tuple(fields)}, [ANY])
         return node.output, with_fields(kind, examples)
 
@@ -214,6 +215,12 @@ class Recorder(Opaque):
 
     # Calls
 
+    call_ufunc = numpy_calls.call_ufunc
+    call_function = numpy_calls.call_function
+    call_method = numpy_calls.call_method
+    get_item = numpy_calls.get_item
+    set_item = numpy_calls.set_item
+
     def _split_arguments(
         self, op: Op, arguments: Mapping[str, Any]
     ) -> tuple[dict[str, Any], dict[str, Any], list[Traced]]:
@@ -256,9 +263,7 @@ class Recorder(Opaque):
             known = Known(is_typed, True, True, max(operand._basis for operand in operands))
         else:
             known = known_of(op, operands, is_sized=is_sized, is_counted=is_counted)
-            if not isinstance(
-                result, np.ndarray
-            ):  # CuPy gives an array for any of NumPy's numbers.
+            if not isinstance(result, np.ndarray):  # CuPy has arrays for NumPy's numbers.
                 result = _with_numpy_scalars(result)
         value = self.insert(target, lowered, [type_for(result, known)]).output
         count_varies = is_sized or not known.rank or (target == "numpy.unstack" and not known.shape)
@@ -368,6 +373,10 @@ class Recorder(Opaque):
         self.insert(GUARD, arguments, [])
         self.guarded.add(traced._value)
         return traced._example
+
+    def require(self, value: Value, example: Any, what: str) -> Any:
+        """`guard` for a value that the traced function never holds."""
+        return self.guard(Traced(self, value, example, value.type, Basis.INPUTS), what)
 
 
 def _array_contents(item: Any) -> Any:

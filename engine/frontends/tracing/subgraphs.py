@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, NUMBERS, Basis, type_for
+from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis, type_for
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
@@ -18,6 +18,7 @@ from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
+    NUMBERS,
     DictType,
     LiteralType,
     OptionalType,
@@ -25,6 +26,8 @@ from anabranch.engine.ir.types import (
     SequenceType,
     TensorType,
     Type,
+    item_types,
+    sequence_of,
 )
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.evaluation import Evaluator
@@ -82,7 +85,7 @@ def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> Non
         expect(item is type_.value or item == type_.value)
         expect(not (type_.held and type_.held.has_changed(item)))
     elif isinstance(type_, SequenceType | DictType):
-        parts = dict(type_.items if isinstance(type_, DictType) else enumerate(type_.items))
+        parts = item_types(type_)
         expect(len(item) == len(parts))
         for key, part in parts.items():
             _require(item[key], part, f"{what}[{key!r}]", sizes)
@@ -126,7 +129,7 @@ def _stand_in(recorder: Recorder, value: Value, example: Any) -> Any:
         if len(parts) == len(example) and isinstance(example, dict):
             return dict(zip(example, parts, strict=True))
         if len(parts) == len(example):
-            return getattr(example, "_make", type(example))(parts)
+            return sequence_of(type(example), parts)
     if isinstance(example, np.ndarray | np.generic) and not isinstance(value.type, TensorType):
         return TracedArray(recorder, value, example, type_for(example, NOTHING_KNOWN), Basis.INPUTS)
     if value.type == ANY and type(example) in NUMBERS:

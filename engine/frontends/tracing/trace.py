@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -17,7 +16,7 @@ from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing.frozen import Review
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
-from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
+from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder, parameters_of
 from anabranch.engine.frontends.tracing.leftovers import retire
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
@@ -37,6 +36,7 @@ from anabranch.engine.ir.types import (
     SequenceType,
     TensorType,
     Type,
+    sequence_of,
 )
 from anabranch.engine.ops.prim import APPEND, SET_ATTR, SET_ITEM
 
@@ -57,7 +57,7 @@ def trace(
     The examples, and the arrays that `fn` captures, are copied and never written. Each task is
     called once, to learn what it returns.
     """
-    given = dict(zip(_parameter_names(fn, len(examples)), examples, strict=True)) | named_examples
+    given = dict(zip(_input_names(fn, len(examples)), examples, strict=True)) | named_examples
     varying = {
         name: [axes] if isinstance(axes, int) else list(axes)
         for name, axes in (dynamic or {}).items()
@@ -159,11 +159,8 @@ def _record(
         recorder.watch.keywords.note_in(graph)
 
 
-def _parameter_names(fn: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # Some built-ins have no signature.
-        parameters = []
+def _input_names(fn: Callable[..., Any], count: int) -> list[str]:
+    parameters = parameters_of(fn).values()
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][:count]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "arg")
     return names + [f"{rest}_{index}" for index in range(count - len(names))]
@@ -185,7 +182,7 @@ def _copy(example: Any) -> Any:
     if isinstance(example, dict):
         return {key: _copy(item) for key, item in example.items()}
     if isinstance(example, list | tuple):
-        return getattr(example, "_make", type(example))(map(_copy, example))
+        return sequence_of(type(example), map(_copy, example))
     if fields := _array_fields(example):
         return with_fields(type(example), _copy(fields))
     return _copy(as_array(example)) if is_foreign(example) else example

@@ -14,7 +14,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from anabranch.devices.structure import Opaque
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing import numpy_calls
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
 from anabranch.engine.frontends.tracing.places import is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
@@ -118,21 +117,17 @@ class Traced(Opaque):
         return error
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        return numpy_calls.call_ufunc(self._recorder, ufunc, method, args, kwargs)
+        return self._recorder.call_ufunc(ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return numpy_calls.call_function(self._recorder, function, args, kwargs)
+        return self._recorder.call_function(function, args, kwargs)
 
     def _guarded(self, name: str) -> Any:
-        recorder = self._recorder
         example = REGISTRY[PROPERTY].kernel_for(np)(self._example, name)
-        arguments = {"array": recorder.lower(self), "name": name}
-        value = recorder.insert(PROPERTY, arguments, [type_of(example)]).output
-        found = Traced(recorder, value, example, value.type, Basis.INPUTS)
-        is_question = type(example) is bool
-        return recorder.guard(
-            found, f"the test {name!r}" if is_question else f"the {name} of a value"
-        )
+        what = f"the test {name!r}" if type(example) is bool else f"the {name} of a value"
+        arguments = {"array": self._recorder.lower(self), "name": name}
+        value = self._recorder.insert(PROPERTY, arguments, [type_of(example)]).output
+        return self._recorder.require(value, example, what)
 
 
 class TracedFuture(Traced):
@@ -315,10 +310,10 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        return numpy_calls.get_item(self._recorder, self, index)
+        return self._recorder.get_item(self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        numpy_calls.set_item(self._recorder, self, index, value)
+        self._recorder.set_item(self, index, value)
 
     def __round__(self, digits: int | None = None) -> Any:
         return self._refuse_to_read() if digits is None else np.round(self, digits)
@@ -353,11 +348,11 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
         if name in _FUNCTION_METHODS:
             return partial(self._call_as_function, getattr(np, name))
         if (target := f"numpy.ndarray.{name}") in REGISTRY and not REGISTRY[target].on_host:
-            return partial(numpy_calls.call_method, self._recorder, target, self)
+            return partial(self._recorder.call_method, target, self)
         raise refusal(f"the array attribute {name} is not supported. {USE_A_TASK}")
 
     def _call_as_function(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return numpy_calls.call_function(self._recorder, function, (self, *args), kwargs)
+        return self._recorder.call_function(function, (self, *args), kwargs)
 
 
 def _in_place(name: str) -> Callable[..., Any]:

@@ -29,7 +29,7 @@ from anabranch.engine.frontends.tracing.state import CLOCKS, State
 from anabranch.engine.frontends.tracing.task_state import TaskState
 from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Task
-from anabranch.engine.ir.recording import SourceLine, users_line
+from anabranch.engine.ir.recording import SourceLine, package_of, users_line
 from anabranch.engine.ir.warning_filters import IGNORE_ALL, Conditional, Filters
 
 CLOCK = "the clock was read"
@@ -183,7 +183,7 @@ class Watch:
             self._calls.append((errors, users_line(), refused))
         for frame in self._frames(sys._getframe(2)):
             if frame.f_code.co_exceptiontable and (
-                _is_users(frame) or (refused and _package_of(frame) == "numpy")
+                _is_users(frame) or (refused and package_of(frame) == "numpy")
             ):
                 self._check_caught(list(bytecode.caught_by(frame)), (errors, users_line(), refused))
 
@@ -323,7 +323,7 @@ class Watch:
         if (
             code.co_argcount
             and caller
-            and (_is_users(caller) or _package_of(caller) == "contextlib")
+            and (_is_users(caller) or package_of(caller) == "contextlib")
         ):
             manager = frame.f_locals[code.co_varnames[0]]
             if code.co_name == "__enter__":
@@ -413,7 +413,7 @@ class Watch:
 
     def _on_built_in(self, frame: FrameType, function: Any, home: str) -> None:
         name, owner = function.__name__, function.__self__
-        if _package_of(frame) == "anabranch" or name.startswith("__"):
+        if package_of(frame) == "anabranch" or name.startswith("__"):
             return
         if name in _DATES:
             is_clock = isinstance(owner, type) and issubclass(owner, datetime.date)
@@ -440,14 +440,14 @@ class Watch:
 
 def _leaves_a_mark(frame: FrameType, name: str, home: str) -> bool:
     is_outward = name in ("print", "input") or _reaches_out(home)
-    is_ours = _package_of(frame) in ("anabranch", "contextlib")
+    is_ours = package_of(frame) in ("anabranch", "contextlib")
     return is_outward and not (is_ours or name.startswith("__"))
 
 
 def _times_a_wait(frame: FrameType) -> bool:
     """The standard library reads the clock for its timeouts. A loop's `time` hands it on."""
     is_handed_on = frame.f_code.co_name == "time" and frame.f_back and _is_users(frame.f_back)
-    return _package_of(frame) in (*_THREADS, "queue", "subprocess") and not is_handed_on
+    return package_of(frame) in (*_THREADS, "queue", "subprocess") and not is_handed_on
 
 
 def _reads_the_clock(name: str, frame: FrameType) -> bool:
@@ -460,10 +460,6 @@ def _reads_the_clock(name: str, frame: FrameType) -> bool:
 
 def _is_users(frame: FrameType) -> bool:
     return is_users(frame.f_globals.get("__name__"))
-
-
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 @functools.cache
