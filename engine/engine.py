@@ -122,13 +122,13 @@ class Engine(Opaque):
         """
         _require_count("max_spans", max_spans, 1)
         scheduler = self.scheduler
-        profiler = Profiler(max_spans or MAX_SPANS, self.threads)
+        profiler = Profiler(max_spans or MAX_SPANS, scheduler.workers)
         try:
-            scheduler.start_recording(profiler)
+            scheduler.attach(profiler)
             yield Profile(profiler)
         finally:
-            if scheduler.profiler is profiler:
-                scheduler.profiler = None
+            if scheduler.observer is profiler:
+                scheduler.observer = None
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new work, finish the rest, and end every future that this engine gave out.

@@ -64,27 +64,23 @@ def generate(
     if source not in cache:
         cache[source] = _compile(source)
     strand.function = FunctionType(cache[source], _GLOBALS, None, tuple(writer.bound))
-    strand.function.__doc__ = source  # For `with_marks`, and for whoever debugs it.
+    strand.source = source
     strand.lines = [None, None, *writer.line_nodes]
     strand.suspends = any(call.in_steps or call.settle for call in calls)
 
 
-def with_marks(strand: Strand, original: object, substitute: object) -> Callable[..., Any]:
-    """A twin of the strand's function that calls its keyword `mark` with the time of each node.
+def with_marks(strand: Strand) -> Callable[..., Any]:
+    """A copy of the strand's function that calls its keyword `mark` with the time of each node.
 
-    It is bound to `substitute` in place of `original`. Its lines keep their numbers, so an error
-    finds its node as usual.
+    Its lines keep their numbers, so an error finds its node as usual.
     """
-    header, *lines = str(strand.function.__doc__).split("\n ")
+    header, *lines = strand.source.split("\n ")
     marked = None
     for index, (line, node) in enumerate(zip(lines, strand.lines[2:], strict=True)):
         if node is not marked and not line.startswith("if "):  # That may stop before the node.
             lines[index], marked = f"mark(now()); {line}", node
     source = "\n ".join([header.replace("):", ", *, mark):"), *lines])
-    bound = [
-        substitute if item is original else item for item in strand.function.__defaults__ or ()
-    ]
-    return FunctionType(_compile_twin(source), _GLOBALS, None, tuple(bound))
+    return FunctionType(_compile_marked(source), _GLOBALS, None, strand.function.__defaults__)
 
 
 def _compile(source: str) -> CodeType:
@@ -92,7 +88,7 @@ def _compile(source: str) -> CodeType:
     return next(item for item in module.co_consts if isinstance(item, CodeType))
 
 
-_compile_twin = lru_cache(maxsize=64)(_compile)  # The strands of a wide graph are much alike.
+_compile_marked = lru_cache(maxsize=64)(_compile)  # The strands of a wide graph are much alike.
 
 
 class _Writer:

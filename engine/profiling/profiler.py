@@ -1,7 +1,7 @@
-"""Recording for `Engine.profile`, by subclasses of the runs and jobs that it covers.
+"""The observer behind `Engine.profile`, which notes the scheduler's events on tracks.
 
-Work that is not profiled runs none of this. A profiled strand runs a twin of its function, made
-at first need, that reads the clock before each node.
+A profiled strand runs a copy of its function, made at first need, that reads the clock before each
+node.
 """
 
 from __future__ import annotations
@@ -9,19 +9,20 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 from time import perf_counter_ns as now
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from anabranch.devices import CPU, Device, device_of
-from anabranch.devices.fence import Fence, device_arrays
+from anabranch.devices.backend import BackendStream
+from anabranch.devices.fence import device_arrays
 from anabranch.devices.stream import current_backend_stream, entered_device
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.compiler.codegen import with_marks
 from anabranch.engine.ordering.turns import Turn
-from anabranch.engine.ordering.wait import Steps, Wait
+from anabranch.engine.ordering.wait import Wait
 from anabranch.engine.profiling.labels import job_label, node_label, strand_name
 from anabranch.engine.profiling.records import (
     IO_THREAD,
@@ -33,15 +34,15 @@ from anabranch.engine.profiling.records import (
     Track,
     current_track,
 )
-from anabranch.engine.programs.program import Program
-from anabranch.engine.runtime import forks
-from anabranch.engine.runtime.frames import Frame, StrandRun
-from anabranch.engine.runtime.jobs import Job
-from anabranch.engine.runtime.plan import Strand
-from anabranch.engine.runtime.run import Run
+from anabranch.engine.runtime.frames import Frame
+from anabranch.engine.runtime.observer import Function
+from anabranch.engine.runtime.plan import Plan, Strand
 from anabranch.engine.runtime.waits import unwrapped
+from anabranch.engine.threads.workers import Workers
 from anabranch.futures import Future
 from anabranch.futures.future import CANCELLED, FAILED
+
+T = TypeVar("T")
 
 _OUTCOMES = {FAILED: "failed", CANCELLED: "cancelled"}
 # How many callbacks and collectors back a future's producer is looked for. Without a bound, work
@@ -49,32 +50,18 @@ _OUTCOMES = {FAILED: "failed", CANCELLED: "cancelled"}
 _MAX_LINKS = 8
 
 
-class _Twin(NamedTuple):
-    function: Callable[..., Any]
+class _Timed(NamedTuple):
+    function: Function
     name: str
     labels: Sequence[Label]
 
 
-def _twin_of(strand: Strand) -> _Twin:
-    # On the function, so that it goes when the program does.
-    twin: _Twin | None = vars(strand.function).get("twin")
-    if twin is None:
+def _timed(strand: Strand) -> _Timed:
+    timed: _Timed | None = strand.observed
+    if timed is None:
         labels = [node_label(node) for node in strand.nodes]
-        function = with_marks(strand, forks.wait, _wait_noted)
-        twin = vars(strand.function)["twin"] = _Twin(function, strand_name(labels), labels)
-    return twin
-
-
-def _wait_noted(strand_run: StrandRun, value: Any) -> Steps[Any]:
-    """`forks.wait`. A fork that has ended already causes no pause, yet is depended on."""
-    run = strand_run.run
-    if isinstance(value, Future) and (track := current_track()) and run.profiler:
-        run.profiler.note_need(track, [value])
-    return forks.wait(strand_run, value)
-
-
-def _moment_of(track: Track | None) -> tuple[Track, int] | None:
-    return None if track is None else (track, now())
+        timed = strand.observed = _Timed(with_marks(strand), strand_name(labels), labels)
+    return timed
 
 
 def _failed(error: BaseException) -> str:
@@ -82,94 +69,52 @@ def _failed(error: BaseException) -> str:
 
 
 class Profiler(Recording):
-    def __init__(self, max_spans: int, threads: int) -> None:
-        super().__init__(max_spans, threads)
+    def __init__(self, max_spans: int, workers: Workers) -> None:
+        super().__init__(max_spans, workers.size)
+        self.workers = workers
         self._producers: weakref.WeakKeyDictionary[Future[Any], Track]
         self._producers = weakref.WeakKeyDictionary()
-        self._programs: weakref.WeakKeyDictionary[Program, str] = weakref.WeakKeyDictionary()
+        self._programs: weakref.WeakKeyDictionary[Plan, str] = weakref.WeakKeyDictionary()
         self._program_numbers = itertools.count(1)
 
-    def watch_run(self, run: Any) -> None:
-        """Record `run`, which no worker has seen yet."""
-        if isinstance(run, _RecordedRun):  # Ctrl-C cut its start short, and this is the retry.
-            return
-        if track := self._run_track(run.program()):
-            self._producers[run.future] = track
-            self.note_need(track, run.input_futures)
-            run.track = track
-            run.__class__ = _mixed(_RecordedRun, run.__class__)
-
-    def watch_job(self, job: Any, fn: Callable[..., Any]) -> None:
-        """Record `job`, which no worker has seen yet. It must then run as steps."""
+    def job_submitted(
+        self, job: Future[Any], fn: Function, inputs: Sequence[Future[Any]]
+    ) -> _Job | None:
         label = job_label(fn)
-        if track := self._root_track(label.name, [label, None], 3):  # With its device work.
-            self._producers[job] = track
-            self.note_need(track, job.inputs())
-            job._recorder, job._track = self, track
-            job.__class__ = _mixed(_RecordedJob, job.__class__)
+        track = self._root_track(label.name, [label, None], 3)  # With its device work.
+        return _Job(self, self._producing(track, job, inputs)) if track else None
 
-    def run_inline(self, program: Program, slots: list[Any], strand_run: Any) -> None:
-        """The loop of `Program._run_inline`."""
-        run = self._run_track(program)
-        tracks: dict[Strand, Track] = {}
-        try:
-            for strand in program.compiled.plan.strands:
-                strand_run.strand = strand
-                track = run and self.strand_track(strand, run, (run, run.made_at), tracks)
-                if track is None:
-                    strand.function(slots, strand_run)
-                    continue
-                track.enter()
-                try:
-                    _twin_of(strand).function(slots, strand_run, mark=track.times.append)
-                except BaseException as error:
-                    track.outcome = _failed(error)
-                    raise
-                finally:
-                    track.leave()
-                    track.end()
-        except BaseException as error:
-            if run:
-                run.outcome = _failed(error)
-            raise
-        finally:
-            if run:
-                run.follows += [(now(), track) for track in tracks.values()]
-                run.ended_at = now()
+    def run_submitted(
+        self, run: Future[Any], plan: Plan | None, inputs: Sequence[Future[Any]]
+    ) -> _Strand | None:
+        track = self._run_track(plan)
+        return _Strand(self, self._producing(track, run, inputs), None) if track else None
 
-    def _run_track(self, program: Program | None) -> Track | None:
+    def inline_run_began(self, plan: Plan) -> _Frame | None:
+        track = self._run_track(plan)
+        return _InlineFrame(self, track, track.made_at) if track else None
+
+    def _producing(self, track: Track, future: Future[Any], inputs: Sequence[Future[Any]]) -> Track:
+        self._producers[future] = track
+        self.note_need(track, inputs)
+        return track
+
+    def _run_track(self, plan: Plan | None) -> Track | None:
         if self.limit.is_reached:
             return None
-        if program is None:
+        if plan is None:
             return self._root_track("a fork or lazy", (), 1)
-        if program not in self._programs:
-            for strand in program.compiled.plan.strands:  # Before the run's clock starts.
-                _twin_of(strand)
-            self._programs.setdefault(program, f"program {next(self._program_numbers)}")
-        return self._root_track(self._programs[program], (), 1)
+        if plan not in self._programs:
+            for strand in plan.strands:  # Before the run's clock starts.
+                _timed(strand)
+            self._programs.setdefault(plan, f"program {next(self._program_numbers)}")
+        return self._root_track(self._programs[plan], (), 1)
 
     def _root_track(self, name: str, labels: Sequence[Label | None], spans: int) -> Track | None:
         if not self.limit.reserve(spans):
             return None
-        track = Track(self.limit, name, labels, None, _moment_of(current_track()))
-        self.tracks.append(track)
-        return track
-
-    def strand_track(
-        self,
-        strand: Strand,
-        run: Track,
-        parent: tuple[Track, int] | None,
-        siblings: dict[Strand, Track],
-    ) -> Track | None:
-        if not self.limit.reserve(len(strand.nodes) * (1 if strand.device is CPU else 2)):
-            return None
-        twin = _twin_of(strand)
-        # Only a memory limit wakes a strand that has not begun.
-        track = siblings[strand] = Track(
-            self.limit, twin.name, twin.labels, run, parent, "memory_limit"
-        )
-        track.after = [siblings[earlier] for earlier in strand.after if earlier in siblings]
+        maker = current_track()
+        track = Track(self.limit, name, labels, None, (maker, now()) if maker else None)
         self.tracks.append(track)
         return track
 
@@ -184,152 +129,130 @@ class Profiler(Recording):
                 else:
                     unknown.update(dict.fromkeys(future.sources()))
 
-    def note_awaited(self, track: Track) -> None:
-        """Note that this thread is about to block until `track` has ended."""
-        if (blocked := current_track()) and self.limit.reserve(1):
-            blocked.follows.append((now(), track))
 
-    def note_pause(self, track: Track, wait: Wait) -> None:
-        track.pause(TURN if isinstance(wait.future, Turn) else wait.reason)
-        self.note_need(track, [wait.future])
+class _Work:
+    def __init__(self, profiler: Profiler, track: Track) -> None:
+        self._profiler = profiler
+        self._track = track
 
+    def woken(self) -> None:
+        self._track.wake()
 
-class _RecordedRun(Run):
-    profiler: Profiler
-    track: Track
+    def expedited(self) -> None:
+        if (blocked := current_track()) and self._profiler.limit.reserve(1):
+            blocked.follows.append((now(), self._track))
 
-    def _track_of(self, strand_run: StrandRun) -> Track | None:
-        frame = strand_run.frame
-        return self.track if frame is None else frame.tracks.get(strand_run.strand)
+    def failed(self, error: BaseException) -> None:
+        self._track.outcome = self._track.outcome or _failed(error)
 
-    def expedite(self) -> None:
-        self.profiler.note_awaited(self.track)
-        super().expedite()
+    def settles(self, status: int) -> None:
+        self._track.outcome = self._track.outcome or _OUTCOMES.get(status, "")
 
-    def _open(self, frame: Frame) -> None:
-        frame.tracks, frame.opened_by = {}, _moment_of(self._track_of(frame.owner))
-        super()._open(frame)
+    def finished(self) -> None:
+        self._track.end()
 
-    def _make_ready(self, frame: Frame, strand: Strand) -> None:
-        if not self.stopped:
-            self.profiler.strand_track(strand, self.track, frame.opened_by, frame.tracks)
-        super()._make_ready(frame, strand)
-
-    def _resume(self, strand_run: StrandRun) -> None:
-        if track := self._track_of(strand_run):
-            track.wake()
-        super()._resume(strand_run)
-
-    def _step(self, strand_run: StrandRun, function: Callable[..., Any] | None = None) -> Any:
-        track = self._track_of(strand_run)
-        # A loop's node resumes after each trip, so its stretches count against the limit.
-        if track is None or (track.stretches and not self.profiler.limit.reserve(1)):
-            return super()._step(strand_run, function)
-        if track is not self.track and strand_run.context is None:
-            mark = track.times.append if strand_run.stream is None else track.mark
-            function = partial(_twin_of(strand_run.strand).function, mark=mark)
-        track.enter(strand_run.stream)
+    def _time(self, take: Callable[[], T], stream: BackendStream | None) -> T:
+        track = self._track
+        track.enter(stream)
         try:
-            request = super()._step(strand_run, function)
+            request = take()
         except BaseException as error:
             track.outcome = _failed(error)
             raise
         finally:
             track.leave()
+            del take  # An error's traceback keeps this frame.
         if isinstance(request, Wait):
-            self.profiler.note_pause(track, request)
+            track.pause(TURN if isinstance(request.future, Turn) else request.reason)
+            self._profiler.note_need(track, [request.future])
         elif isinstance(request, Frame):
             track.pause(NESTED_BLOCK)
-        elif request is not None:
-            track.pause(WORKER if request is self.scheduler.workers else IO_THREAD)
+        elif isinstance(request, Workers):
+            track.pause(WORKER if request is self._profiler.workers else IO_THREAD)
         return request
 
-    def _close(self, frame: Frame) -> None:
-        if owner := self._track_of(frame.owner):
-            leaves = filter(None, map(frame.tracks.get, frame.plan.leaves))
-            if not self.profiler.limit.is_reached:
-                owner.follows += [(now(), leaf) for leaf in leaves]
-            owner.wake()
-        super()._close(frame)
 
-    def _finish(self, strand_run: StrandRun) -> None:
-        if track := self._track_of(strand_run):
-            track.end()
-        super()._finish(strand_run)
-
-    def _fail(self, error: BaseException, is_verdict: bool = False) -> None:
-        self.track.outcome = self.track.outcome or _failed(error)
-        super()._fail(error, is_verdict)
-
-    def stop(self) -> None:
-        self._note_outcome()
-        super().stop()
-
-    def _wind_up(self, root: StrandRun) -> Fence | None:
-        self._note_outcome()
-        return super()._wind_up(root)
-
-    def _note_outcome(self) -> None:
-        if (future := self.future) is not None and not self.track.outcome:
-            self.track.outcome = _OUTCOMES.get(future.status, "")
-
-
-class _RecordedJob(Job):
-    """Its span and outcome are noted before its future completes, for a reader who is quick."""
-
-    __slots__ = ()
-    _recorder: Profiler
-    _track: Track
-
-    def _plan_steps(self, fn: Callable[..., Any], arguments: Any, origin: Fence | None) -> None:
+class _Job(_Work):
+    def step(self, take: Callable[[], T]) -> T:
         try:
-            super()._plan_steps(fn, arguments, origin)
-        except Exception as refusal:  # `submit` raises it, and no worker will see the job.
-            self._track.outcome = _failed(refusal)
-            raise
-
-    def _placed(self, device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
-        placed = super()._placed(device, partial(_marked, self._track, fn))
-        return partial(_call_on_current_stream, self._track, device, placed)
-
-    def on_expedite(self) -> None:
-        self._recorder.note_awaited(self._track)
-        super().on_expedite()
-
-    def _enqueue(self) -> None:
-        self._track.wake()
-        super()._enqueue()
-
-    def _step(self, steps: Steps[bool]) -> Any:
-        track = self._track
-        track.enter()
-        try:
-            outcome = super()._step(steps)
-            if isinstance(outcome, Wait):
-                self._recorder.note_pause(track, outcome)
-            return outcome
-        except BaseException as error:
-            track.outcome = _failed(error)
+            return self._time(take, None)
+        except BaseException:
+            self.settles(FAILED)
             raise
         finally:
-            track.leave()
-            del self  # An error's traceback keeps this frame.
+            del take
 
-    def settle(self, state: int, value: Any, fence: Fence | None) -> bool:
-        track = self._track
-        if track.ended_at is None:
-            track.outcome, track.ended_at = track.outcome or _OUTCOMES.get(state, ""), now()
-        return super().settle(state, value, fence)
+    def settles(self, status: int) -> None:
+        if self._track.ended_at is None:
+            super().settles(status)
+            self._track.ended_at = now()
 
-    def _wind_up(self) -> None:
-        self._track.end()
-        super()._wind_up()
+    def timed(
+        self, fn: Function, home: Device | None, placed: Callable[[Function], Function]
+    ) -> Function:
+        marked = partial(_marked, self._track, fn)
+        return partial(_call_on_current_stream, self._track, home, placed(marked))
 
 
-@cache
-def _mixed(recorded: type, kind: type) -> type:
-    """The class that a run or a job is changed to, which spares all others any further check."""
-    return type(kind.__name__, (recorded, kind), {"__slots__": ()})
+class _Strand(_Work):
+    """Without a `strand`, it is a run's own steps."""
+
+    def __init__(self, profiler: Profiler, track: Track, strand: Strand | None) -> None:
+        super().__init__(profiler, track)
+        self._strand = strand
+
+    def step(self, take: Callable[[Function | None], T], stream: BackendStream | None) -> T:
+        track, function = self._track, None
+        # A loop's node resumes after each trip, so its stretches count against the limit.
+        if track.stretches and not self._profiler.limit.reserve(1):
+            return take(None)
+        if self._strand and not track.stretches:
+            mark = track.times.append if stream is None else track.mark
+            function = partial(_timed(self._strand).function, mark=mark)
+        return self._time(partial(take, function), stream)
+
+    def needs(self, future: Future[Any]) -> None:
+        if current_track() is self._track:
+            self._profiler.note_need(self._track, [future])
+
+    def frame_opened(self) -> _Frame:
+        return _Frame(self._profiler, self._track, now())
+
+
+class _Frame:
+    def __init__(self, profiler: Profiler, owner: Track, opened_at: int) -> None:
+        self._profiler = profiler
+        self._owner = owner
+        self._opened_by = owner, opened_at
+        self._tracks: dict[Strand, Track] = {}
+
+    def strand_ready(self, strand: Strand) -> _Strand | None:
+        limit, tracks = self._profiler.limit, self._tracks
+        if not limit.reserve(len(strand.nodes) * (1 if strand.device is CPU else 2)):
+            return None
+        timed, run = _timed(strand), self._owner.run or self._owner
+        # Only a memory limit wakes a strand that has not begun.
+        track = Track(limit, timed.name, timed.labels, run, self._opened_by, "memory_limit")
+        track.after = [tracks[earlier] for earlier in strand.after if earlier in tracks]
+        tracks[strand] = track
+        self._profiler.tracks.append(track)
+        return _Strand(self._profiler, track, strand)
+
+    def closed(self, leaves: Sequence[Strand]) -> None:
+        if not self._profiler.limit.is_reached:
+            self._owner.follows += [(now(), t) for t in map(self._tracks.get, leaves) if t]
+        self._owner.wake()
+
+
+class _InlineFrame(_Frame):
+    """The run has no steps of its own, so it ends with its frame, and as its last strand did."""
+
+    def closed(self, leaves: Sequence[Strand]) -> None:
+        run = self._owner
+        for track in self._tracks.values():
+            run.outcome = track.outcome
+            run.follows.append((now(), track))
+        run.ended_at = now()
 
 
 def _marked(track: Track, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,8 +20,6 @@ from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.compiler.compiling import Compiled
 from anabranch.engine.compiler.signature import Accepted
 from anabranch.engine.errors import Overloaded
-from anabranch.engine.ir.notes import blame, node_in_traceback
-from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, enclosing, follow_finished_writes, has_writers
 from anabranch.engine.ordering.limiter import Limiter, Ticket
@@ -31,6 +28,7 @@ from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.frames import StrandRun
+from anabranch.engine.runtime.inline import run_inline
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.state import ended_before, half_written
@@ -44,7 +42,6 @@ from anabranch.futures.loops import Loop, despite_cancels, running_loop
 
 # A blocking call that is this short runs on its caller's thread, and saves two hand-offs.
 _INLINE_SECONDS = 2e-3
-_NEVER_STOPPED = SimpleNamespace(stopped=False)
 
 
 class Program(Opaque):
@@ -118,7 +115,8 @@ class Program(Opaque):
                     accepted = signature.accept(inputs)
                     seconds = self._fixed_seconds + self._varying_seconds * accepted.scale
                     if seconds < _INLINE_SECONDS:
-                        return self._run_inline(accepted.with_twins())
+                        plan, observer = self.compiled.plan, self._scheduler.observer
+                        return run_inline(plan, accepted.with_twins(), observer)
             finally:
                 try:
                     access.end()
@@ -172,21 +170,6 @@ class Program(Opaque):
         It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
         """
         self._resets += 1
-
-    def _run_inline(self, inputs: list[Any]) -> Any:
-        plan = self.compiled.plan
-        slots = plan.initial_slots.copy()
-        slots[: len(inputs)] = inputs
-        try:
-            if (profiler := self._scheduler.profiler) is not None:
-                profiler.run_inline(self, slots, SimpleNamespace(run=_NEVER_STOPPED))
-            else:
-                for strand in plan.strands:
-                    strand.function(slots, SimpleNamespace(run=_NEVER_STOPPED, strand=strand))
-        except Exception as error:
-            blame(error, node_in_traceback(error))
-            raise
-        return as_result([slots[slot] for slot in plan.result_slots])
 
     def __repr__(self) -> str:
         return f"<Program of {self.compiled.graph!r} in {len(self.compiled.plan.strands)} strands>"
@@ -248,9 +231,6 @@ class _ProgramRun(Run):
         self.place = Place(self.future, program._turnstiles, self.access, program._run_limiter)
         self.turns = self.place.turns
 
-    def program(self) -> Program:
-        return self._program
-
     def start(self) -> Future[Any]:
         future: Future[Any] = self.future
         self._number = next(self._program._run_numbers)
@@ -268,11 +248,11 @@ class _ProgramRun(Run):
         if refusal is not None and (future := self.future):
             future.abandon(refusal)
             # It holds nothing now. Queued for the overloaded workers, refusals would pile up.
-            if self.profiler is None:
+            if self.observer is None:
                 future.run = None
                 self.scheduler.pending.pop(future, None)
                 return
-        self._begin(self._steps, self._program.compiled.streams)
+        self._begin(self._steps, self._program.compiled.streams, self._program.compiled.plan)
 
     def stop(self) -> None:
         self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.

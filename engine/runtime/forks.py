@@ -112,7 +112,7 @@ class _BranchRun(Run):
         if not holds_parent and (whole := self.access):
             self.place = Place(future, (), access := self._claim_memory())
             exclusively(partial(access.start_within, whole))
-        self.profiler = by.run.profiler  # A profile covers a run whole, or not at all.
+        self.observer = by.run.observer  # A profile covers a run whole, or not at all.
         self._begins_after = merge_fences([self._begins_after, by.fence])
         self._tie = _Tie(by.run, future, _outermost(by.frame) if holds_parent else None)
         if by.run.stopped:  # It stopped before there was a tie to interrupt.
@@ -243,12 +243,14 @@ def fork(branch: ForkPlan, strand_run: StrandRun, *captured: Any) -> Steps[Futur
 def defer(branch: ForkPlan, strand_run: StrandRun, *captured: Any) -> Steps[Lazy[Any]]:
     reads = _reads_of(captured)  # A task may keep it, and start it at any time.
     return _BlockLazy(_prepare(branch, strand_run, captured, reads), reads)
-    yield  # Only a generator is given the strand_run.
+    yield  # Only a generator is given the `StrandRun`.
 
 
 def wait(strand_run: StrandRun, value: Any) -> Steps[Any]:
     if not isinstance(value, Future):  # A future given to a program arrives as its value.
         return value
+    if strand_run.observer is not None:
+        strand_run.observer.needs(value)
     note_host_waits(strand_run)
     if isinstance(value, _BlockLazy):
         strand_run.send_checks()

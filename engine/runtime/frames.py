@@ -14,10 +14,10 @@ from anabranch.devices.lifetime import lend
 from anabranch.devices.stream import wait_for
 from anabranch.engine.ordering.wait import Wait
 from anabranch.engine.runtime.memory import MemoryBudget
+from anabranch.engine.runtime.observer import FrameObserver, StrandObserver
 from anabranch.engine.runtime.plan import Plan, Strand
 
 if TYPE_CHECKING:
-    from anabranch.engine.profiling.records import Track
     from anabranch.engine.runtime.run import Run
 
 
@@ -29,17 +29,12 @@ class Frame:
         "counters",
         "fences",
         "leaves",
-        "opened_by",
+        "observer",
         "owner",
         "plan",
         "slots",
-        "tracks",
         "unsent",
     )
-
-    # Set only in a run that is being profiled.
-    opened_by: tuple[Track, int] | None
-    tracks: dict[Strand, Track]
 
     def __init__(self, plan: Plan, inputs: Sequence[Any], owner: StrandRun) -> None:
         self.plan = plan
@@ -51,6 +46,7 @@ class Frame:
         self.fences: dict[Strand, Fence | None] = {}
         self.unsent: dict[Strand, tuple[FlagCheck, ...]] = {}
         self.budget: MemoryBudget[StrandRun] | None = None
+        self.observer: FrameObserver | None = None
 
     def results(self) -> list[Any]:
         return [self.slots[slot] for slot in self.plan.result_slots]
@@ -73,6 +69,7 @@ class StrandRun:
         "context",
         "fence",
         "frame",
+        "observer",
         "run",
         "steps",
         "strand",
@@ -94,6 +91,7 @@ class StrandRun:
         self.unsent: tuple[FlagCheck, ...] = ()
         self.stream: BackendStream | None = None
         self.wait: Wait | None = None  # While it is parked.
+        self.observer: StrandObserver | None = None
 
     def follow(self, fence: Fence | None) -> None:
         """Order the rest of this strand, and all after it, behind more device work."""

@@ -26,6 +26,7 @@ from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.wait import Steps, Wait, until
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
+from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
 from anabranch.futures import Future, gather
@@ -49,11 +50,10 @@ class Job(Work):
         "_inputs",
         "is_expedited",
         "_lease",
+        "_observer",
         "_place",
-        "_recorder",
         "runner",
         "_steps",
-        "_track",
         "_wait",
         "_was_called",
         "_workers",
@@ -87,15 +87,21 @@ class Job(Work):
         self._place: Place | None = None
         self._lease: Lease | None = None
         self._inputs: Leaves | None = None
+        self._observer: JobObserver | None = None
         if kwargs or not PLAIN.issuperset(map(type, args)):
             inputs = futures_in((args, kwargs))
             self._inputs = inputs if inputs.found else None
         if not workers.threads:
             workers.require_thread()
-        if (profiler := scheduler.profiler) is not None:
-            profiler.watch_job(self, fn)
-        if self._inputs or type(fn) is Task or profiler or own_streams or ARRAY_LIBRARY in modules:
-            self._plan_steps(fn, (args, kwargs), origin)
+        if (observer := scheduler.observer) is not None:
+            self._observer = observer.job_submitted(self, fn, self.inputs())
+        if self._inputs or type(fn) is Task or observer or own_streams or ARRAY_LIBRARY in modules:
+            try:
+                self._plan_steps(fn, (args, kwargs), origin)
+            except Exception as refusal:  # No worker will see the job.
+                if self._observer is not None:
+                    self._observer.failed(refusal)
+                raise
         is_queued = False
         try:
             scheduler.register(self)
@@ -149,28 +155,27 @@ class Job(Work):
             self._has_begun = self._queued = True
         self._post()
 
-    def _enqueue(self) -> None:
-        self._wait, self._queued = None, True
-        self._post()
-
     def _post(self) -> None:
         if hasattr(self, "_queued"):
             self._workers.post(self._advance, self.is_expedited)
 
     def _end_of(self, wait: Wait) -> None:
-        if self._wait is wait:
-            self._enqueue()
-        else:  # Ctrl-C came between marking it as queued and telling a worker.
-            self._post()
+        if self._wait is wait:  # Or Ctrl-C came between marking it as queued and telling a worker.
+            if self._observer is not None:
+                self._observer.woken()
+            self._wait, self._queued = None, True
+        self._post()
 
     def on_expedite(self) -> None:
+        if self._observer is not None:
+            self._observer.expedited()
         if not self.is_expedited:
             self.is_expedited = True
             self._post()
 
     def _advance(self) -> None:
         try:
-            del self._queued  # A expedited job is in the queue twice.
+            del self._queued  # An expedited job is in the queue twice.
         except AttributeError:
             return
         thread = self.runner = local.thread
@@ -186,7 +191,10 @@ class Job(Work):
                     if self.status:  # Cancelled during the call, so no step will be taken.
                         discard(result)
             if self._steps is not None:
-                outcome = self._context.run(self._step, self._steps)
+                if self._observer is None:
+                    outcome = self._context.run(self._step)
+                else:
+                    outcome = self._context.run(self._observer.step, self._step)
                 if isinstance(outcome, Wait):
                     self._park(outcome)
                     return
@@ -209,8 +217,9 @@ class Job(Work):
         elif self.is_expedited:
             expedite(wait.future)
 
-    def _step(self, steps: Steps[bool]) -> Any:
+    def _step(self) -> Any:
         """Run to the next wait and return it, or to the end and return whether it settled."""
+        steps: Any = self._steps
         try:
             if self.status:
                 steps.close()
@@ -222,6 +231,8 @@ class Job(Work):
             del self
 
     def _wind_up(self) -> None:
+        if self._observer is not None:
+            self._observer.finished()
         self._call = self._context = self._steps = self._inputs = self.runner = self._given = None
         work_done = None
         if self._lease is not None:  # A future that it has returned may have added to it.
@@ -247,6 +258,8 @@ class Job(Work):
         return lease.so_far() if (lease := self._lease) else None
 
     def on_abandon(self) -> None:
+        if self._observer is not None:
+            self._observer.settles(self.status)
         # A worker that takes it from here on sees the state, and reads neither of these.
         if self.runner is None:
             self._call = self._inputs = self._given = None
@@ -279,6 +292,8 @@ class Job(Work):
                 else:
                     yield from until(inputs, cancels=inputs, reason="its inputs")
                 if inputs.status != SUCCEEDED:
+                    if self._observer is not None:
+                        self._observer.settles(inputs.status)
                     return self.settle_as(inputs)
                 after = inputs.fence
                 del inputs  # A cancel must be able to let go of the values.
@@ -296,7 +311,10 @@ class Job(Work):
                 if task and task.device and task.op.writes:
                     _require_written_at_home(task, task.device, args, kwargs)
             fn, home = (task.fn, task.device) if task else (fn, None)
-            call = self._placed(home, fn)
+            if self._observer is None:
+                call = _placed(home, fn)
+            else:
+                call = self._observer.timed(fn, home, partial(_placed, home))
             if not has_streams():
                 result = call(*args, **kwargs)
             else:
@@ -326,12 +344,11 @@ class Job(Work):
             del fn, call, args, kwargs
             if is_deferred(result):
                 return (yield from self._finish(result))
+            if self._observer is not None:
+                self._observer.settles(SUCCEEDED)
             return self.settle_value(result, self._work_done())
         finally:
             del self
-
-    def _placed(self, device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return fn if device is None else partial(_with_arrays_on, device, fn)
 
     def _finish(self, result: Any) -> Steps[bool]:
         try:
@@ -342,6 +359,8 @@ class Job(Work):
             inner = yield from finish(
                 result, self._scheduler, lease, place.access if place else None
             )
+            if self._observer is not None:
+                self._observer.settles(inner.status)
             return follow(self, inner, self._work_done())
         finally:
             del self
@@ -351,6 +370,10 @@ def _access_of(task: Task, args: Any, kwargs: Any) -> Access:
     named = task.op.name_arguments(args, kwargs)
     written = [(value, ()) for name, value in named.items() if name in task.op.writes]
     return Access(list(named.values()), written)
+
+
+def _placed(device: Device | None, fn: Callable[..., Any]) -> Callable[..., Any]:
+    return fn if device is None else partial(_with_arrays_on, device, fn)
 
 
 def _with_arrays_on(device: Device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

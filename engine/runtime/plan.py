@@ -30,7 +30,9 @@ class Strand:
         "join",
         "lines",
         "nodes",
+        "observed",
         "releases",
+        "source",
         "stream",
         "successors",
         "suspends",
@@ -38,6 +40,7 @@ class Strand:
     )
 
     function: Callable[..., Any]  # Called with the slots of its frame, and its `StrandRun`.
+    source: str  # Of the function.
     lines: list[Node | None]  # The node on each line of the function.
     suspends: bool  # Whether the function is a generator.
 
@@ -53,6 +56,7 @@ class Strand:
         self.join = -1  # Its counter, if it has several predecessors.
         self.borrows: tuple[int, ...] = ()  # Slots that may hold another stream's memory.
         self.releases: tuple[tuple[int, int], ...] = ()  # Shared slots, with their counters.
+        self.observed: Any = None  # What observers keep for it, so that it goes with the plan.
 
     def seconds(self, scale: float) -> float:
         """The host's time for it. Queuing kernels takes next to none."""
@@ -61,7 +65,7 @@ class Strand:
         return self.fixed_seconds + self.varying_seconds * scale if self.device is CPU else 0.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Plan:
     """How a block runs. Immutable, and shared by all runs."""
 

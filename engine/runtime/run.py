@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.devices import CPU, Device, faults
 from anabranch.devices.backend import Array, BackendStream, Event
@@ -29,11 +29,16 @@ from anabranch.devices.threads import guarded
 from anabranch.engine.ir.notes import blame, node_in_traceback, node_on_stack
 from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.sizes import Symbol
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.limiter import Ticket
+from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
+from anabranch.engine.ordering.turns import Turn
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.memory import Demand, MemoryBudget, MemoryNeeds
+from anabranch.engine.runtime.observer import RunObserver
 from anabranch.engine.runtime.plan import HAND_OFF_SECONDS, Plan, Strand
 from anabranch.engine.runtime.run_future import RunFuture, Unchecked
 from anabranch.engine.runtime.scheduler import Scheduler
@@ -45,18 +50,11 @@ from anabranch.futures.dispatch import ThreadState, local
 from anabranch.futures.failure import failure_of_device, forget_relays
 from anabranch.futures.future import FAILED, completion_of
 
-if TYPE_CHECKING:
-    from anabranch.engine.ir.task import Turnstile
-    from anabranch.engine.ordering.access import Access
-    from anabranch.engine.ordering.places import Place
-    from anabranch.engine.ordering.turns import Turn
-    from anabranch.engine.programs.program import Program
-
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
 _MAX_UNSENT_CHECKS = 256  # Each keeps its flags, and nested loops make them without bound.
 
 
-class _Summons(weakref.ref["Run"]):
+class _DriveJob(weakref.ref["Run"]):
     """A job in the workers' queue. It may stay there long after its run has ended."""
 
     __slots__ = ()
@@ -73,7 +71,8 @@ class Run:
 
     def __init__(self, scheduler: Scheduler, origin: Fence | None, context: Context) -> None:
         self.scheduler = scheduler
-        self.profiler = scheduler.profiler
+        self.observer = scheduler.observer
+        self._observed_by: RunObserver | None = None
         self.future: Any = RunFuture(self)
         self.stopped = self.is_urgent = False
         self.origin = origin
@@ -91,7 +90,7 @@ class Run:
         self._context = context
         self._cheap: deque[StrandRun] = deque()
         self._costly: deque[StrandRun] = deque()  # Worth waking another worker for.
-        self._summons = _Summons(self)
+        self._drive_job = _DriveJob(self)
         self._help_is_coming = False
         self._has_begun = False
         self._unannounced: list[Future[Any]] = []
@@ -107,10 +106,6 @@ class Run:
     def seeds(self) -> Any:
         raise NotImplementedError
 
-    def program(self) -> Program | None:
-        """The program, unless this runs only a block of one."""
-        return None
-
     def require_whole_state(self) -> None:
         """Called when its turn at an ordered task has come."""
 
@@ -122,19 +117,26 @@ class Run:
         self.turns[turnstile].end(work)
 
     def _begin(
-        self, steps_of: Callable[[StrandRun], Steps[None]], devices: Iterable[Device]
+        self,
+        steps_of: Callable[[StrandRun], Steps[None]],
+        devices: Iterable[Device],
+        plan: Plan | None = None,
     ) -> None:
-        """Hand the run to the workers. Its first steps end by calling `_run_plan`."""
+        """Hand the run to the workers. Its first steps end by calling `_run_plan`.
+
+        `plan` is that of a whole program, by which an observer tells the programs apart.
+        """
         if self._has_begun:  # It is called again if Ctrl-C cuts it short.
             self._post()
             return
-        if self.profiler is not None:
-            self.profiler.watch_run(self)
+        if self.observer is not None and self._observed_by is None:
+            self._observed_by = self.observer.run_submitted(self.future, plan, self.input_futures)
         for device in devices:
             faults.watch(device, self.future)
             self.future.unchecked = self.future.unchecked or Unchecked(self.future)
         root = StrandRun(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self._context.copy(), steps_of(root)
+        root.observer = self._observed_by
         self._has_begun = True
         self._costly.append(root)
         self._post()
@@ -159,6 +161,8 @@ class Run:
     def _wind_up(self, root: StrandRun) -> Fence | None:
         """Called once, when no node is running and none will. Returns all of the device work."""
         future, scheduler = self.future, self.scheduler
+        if self._observed_by is not None:
+            self._observed_by.settles(future.status)
         work = self._all_work(root.fence)
         future.cover(work)
         for device, streams in self.streams.items():
@@ -194,6 +198,8 @@ class Run:
     # Stopping
 
     def stop(self) -> None:
+        if self._observed_by is not None and (future := self.future) is not None:
+            self._observed_by.settles(future.status)
         self.stopped = True
         for wait in list(self.waits):
             wait.interrupt()
@@ -228,6 +234,8 @@ class Run:
         self._unannounced.append(future)
 
     def _fail(self, error: BaseException, is_verdict: bool = False) -> None:
+        if self._observed_by is not None:
+            self._observed_by.failed(error)
         node, error = node_in_traceback(error), unwrapped(error)
         blame(error, node or node_in_traceback(error))
         forget_relays(error)
@@ -248,18 +256,22 @@ class Run:
     # Driving
 
     def expedite(self) -> None:
+        if self._observed_by is not None:
+            self._observed_by.expedited()
         was_urgent, self.is_urgent = self.is_urgent, True
         if not was_urgent and (self._cheap or self._costly):
             self._post()
 
     def _post(self) -> None:
         if self.stopped:
-            self.scheduler.post_clean_up(self._summons)
+            self.scheduler.post_clean_up(self._drive_job)
         else:
-            self.scheduler.workers.post(self._summons, self.is_urgent)
+            self.scheduler.workers.post(self._drive_job, self.is_urgent)
 
     def _resume(self, strand_run: StrandRun) -> None:
         """Queue a strand from outside `_drive`."""
+        if strand_run.observer is not None:
+            strand_run.observer.woken()
         if strand_run.wait is not None:
             del self.waits[strand_run.wait]
             strand_run.wait = None
@@ -278,7 +290,7 @@ class Run:
                 continue  # Another worker took it.
             if costly and not cheap and not self._help_is_coming:
                 self._help_is_coming = True
-                self.scheduler.workers.post(self._summons, self.is_urgent)
+                self.scheduler.workers.post(self._drive_job, self.is_urgent)
             self._advance(strand_run)
         thread.work = None
         del self.threads[thread]
@@ -303,10 +315,12 @@ class Run:
             if self.stopped:
                 if strand_run.steps is not None:
                     strand_run.steps.close()
-            elif strand_run.strand.device is CPU:
+            elif strand_run.strand.device is not CPU:
+                request = self._step_on_stream(strand_run)
+            elif strand_run.observer is None:
                 request = self._step(strand_run)
             else:
-                request = self._step_on_stream(strand_run)
+                request = strand_run.observer.step(partial(self._step, strand_run), None)
             if request is not None and self.tracks_devices:  # It may resume on another thread.
                 strand_run.fence = record_fence((), strand_run.fence)
         except BaseException as error:
@@ -335,7 +349,7 @@ class Run:
     def _step(self, strand_run: StrandRun, function: Callable[..., Any] | None = None) -> Any:
         """Run a strand to its end and return None, or to a pause and return what it asks for.
 
-        A profile passes a `function` that stands in for the strand's own.
+        An observer passes a `function` that stands in for the strand's own.
         """
         context = strand_run.context
         if context is None:
@@ -364,7 +378,9 @@ class Run:
         enter(strand_run.stream)
         collector.collect = partial(_defer_check, strand_run)
         try:
-            return self._step(strand_run)
+            if strand_run.observer is None:
+                return self._step(strand_run)
+            return strand_run.observer.step(partial(self._step, strand_run), strand_run.stream)
         finally:
             collector.collect = None
             leave()
@@ -390,6 +406,8 @@ class Run:
         return self._demands[footprint]
 
     def _open(self, frame: Frame) -> None:
+        if frame.owner.observer is not None:
+            frame.observer = frame.owner.observer.frame_opened()
         if footprint := frame.plan.footprint:
             # A nested block was granted only what it needs with one branch running at a time.
             demand = self.demand(footprint)
@@ -405,6 +423,8 @@ class Run:
 
     def _make_ready(self, frame: Frame, strand: Strand) -> None:
         strand_run = StrandRun(self, frame, strand)
+        if frame.observer is not None and not self.stopped:
+            strand_run.observer = frame.observer.strand_ready(strand)
         if frame.budget is None or frame.budget.admits(strand.index, strand_run):
             is_costly = strand.is_opaque or strand.seconds(self.scale) >= HAND_OFF_SECONDS
             (self._costly if is_costly else self._cheap).append(strand_run)
@@ -413,6 +433,8 @@ class Run:
 
     def _finish(self, strand_run: StrandRun) -> None:
         strand, frame = strand_run.strand, strand_run.frame
+        if strand_run.observer is not None:
+            strand_run.observer.finished()
         strand_run.steps = None
         if strand is _OUTSIDE_ANY_FRAME:
             self._wind_up(strand_run)
@@ -475,6 +497,8 @@ class Run:
 
     def _close(self, frame: Frame) -> None:
         owner = frame.owner
+        if frame.observer is not None:
+            frame.observer.closed(frame.plan.leaves)
         if self.tracks_devices and not self.stopped:
             try:
                 frame.hand_on(frame.plan.leaves, owner)

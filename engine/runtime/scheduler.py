@@ -7,13 +7,14 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, guarded, log, spawn
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering.reentry import put_off
+from anabranch.engine.runtime.observer import Observer
 from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.threads.workers import WorkCounter, Workers
 from anabranch.futures import Future, FutureCancelled
@@ -23,9 +24,6 @@ from anabranch.futures.failure import Failure
 from anabranch.futures.future import CANCELLED, FAILED, Underway
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
 from anabranch.futures.spare_loops import start_asyncio_loop
-
-if TYPE_CHECKING:
-    from anabranch.engine.profiling.profiler import Profiler
 
 MAX_BLOCKING_TASKS = 128
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
@@ -92,7 +90,7 @@ class Scheduler(Opaque):
         _schedulers.add(self)
 
     def _start_afresh(self) -> None:
-        self.profiler: Profiler | None = None  # While a profile is open.
+        self.observer: Observer | None = None  # While a profile is open.
         self.counter = WorkCounter()
         self.workers = Workers(self._threads, "anabranch-worker", self.counter, self._manage_blas)
         self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.counter, False)
@@ -152,11 +150,11 @@ class Scheduler(Opaque):
         if work.status:
             pending.pop(work, None)
 
-    def start_recording(self, profiler: Profiler) -> None:
+    def attach(self, observer: Observer) -> None:
         with self._lock:
-            if self.profiler is not None:
+            if self.observer is not None:
                 raise RuntimeError("the engine is being profiled already: end that profile first")
-            self.profiler = profiler
+            self.observer = observer
 
     def own_loop(self) -> Loop:
         """An asyncio loop for the coroutines of submitters who have none."""

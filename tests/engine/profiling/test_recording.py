@@ -12,6 +12,8 @@ import pytest
 import anabranch as ab
 from anabranch.engine.profiling.records import Reading
 from anabranch.engine.profiling.timeline import _align
+from anabranch.engine.runtime.jobs import Job
+from anabranch.engine.runtime.run import Run
 from tests.engine.profiling.traces import names, only, read
 from tests.rigs import TIMEOUT, queued, until_quiet
 
@@ -368,21 +370,36 @@ def test_a_profile_keeps_no_program_and_no_array_alive(engine):
 
 
 def test_no_code_of_the_profiler_runs_when_it_is_off():
-    files = set()
-    threading.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
+    modules = set()
+    threading.setprofile(lambda frame, *_: modules.add(frame.f_globals.get("__name__", "")))
     try:
         with ab.Engine(threads=2) as engine:
             program = engine.compile(ab.trace(chain, X))
+            sys.setprofile(threading.getprofile())
             with engine.profile():
                 program(X)
-            sys.setprofile(threading.getprofile())
+            package = ab.Profile.__module__.rpartition(".")[0]
+            assert [module for module in modules if module.startswith(package)]
+            modules.clear()
             program(X), program.submit(X).result(), engine.submit(abs, 1).result()
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
-    assert any(file.endswith("run.py") for file in files)
-    assert not [file for file in files if file.endswith(("records.py", "profiler.py"))]
+    assert {Run.__module__, Job.__module__} <= modules
+    assert not [module for module in modules if module.startswith(package)]
     assert "mark" not in program.compiled.plan.strands[0].function.__code__.co_varnames
+
+
+def test_profiled_work_keeps_its_class(engine):
+    program, gate = engine.compile(ab.trace(chain, X)), ab.Future()
+
+    def classes():
+        return type(engine.submit(abs, gate)), type(program.submit(gate).run)
+
+    plain = classes()
+    with engine.profile():
+        assert classes() == plain
+    gate.set_result(X)
 
 
 def test_one_profile_at_a_time(engine, tmp_path):
