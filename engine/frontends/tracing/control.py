@@ -14,14 +14,14 @@ import numpy as np
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis, type_for
-from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.tracers import (
+from anabranch.engine.frontends.tracing.proxies import (
     Traced,
     TracedArray,
     TracedFuture,
     TracedNumber,
     TracedObject,
 )
+from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.ir import Block, Node, Value, nodes
 from anabranch.engine.ir.nodes import NO_TRIP_LIMIT
 from anabranch.engine.ir.recording import recording

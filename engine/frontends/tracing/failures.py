@@ -13,7 +13,7 @@ from anabranch.engine.ir.operators import Op
 from anabranch.engine.ir.types import ANY, TensorType
 
 if TYPE_CHECKING:
-    from anabranch.engine.frontends.tracing.tracers import Traced
+    from anabranch.engine.frontends.tracing.proxies import Traced
 
 Errors = tuple[type[BaseException], ...]
 

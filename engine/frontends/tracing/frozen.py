@@ -17,9 +17,9 @@ import numpy as np
 from anabranch.devices.structure import ATOMS
 from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing.bytecode import instruction_at, instructions
-from anabranch.engine.frontends.tracing.flow import Flow, Site
+from anabranch.engine.frontends.tracing.dataflow import Flow, Site
 from anabranch.engine.frontends.tracing.identity import TYPE_DIFFERS
-from anabranch.engine.frontends.tracing.places import (
+from anabranch.engine.frontends.tracing.locations import (
     UNTOLD,
     Attributes,
     Change,
@@ -29,9 +29,9 @@ from anabranch.engine.frontends.tracing.places import (
     Position,
     Sealed,
 )
+from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
-from anabranch.engine.frontends.tracing.tracers import Traced
-from anabranch.engine.frontends.tracing.watch import CLOCK, DRAW
+from anabranch.engine.frontends.tracing.watcher import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
 from anabranch.engine.ir.contents import Held, contents
 from anabranch.engine.ir.recording import SourceLine, users_line

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.frontends.tracing.bytecode import UNKNOWN, instructions, operand
+from anabranch.engine.frontends.tracing.proxies import Traced, TracedArray, TracedObject
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
-from anabranch.engine.frontends.tracing.tracers import Traced, TracedArray, TracedObject
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.ops.prim import IS
 

@@ -24,7 +24,7 @@ from anabranch.engine.ir.types import (
 from anabranch.engine.ops.prim import OBJECT_PACK
 
 if TYPE_CHECKING:
-    from anabranch.engine.frontends.tracing.tracers import Traced
+    from anabranch.engine.frontends.tracing.proxies import Traced
 
 _RANK_VARIES = {"numpy.squeeze", "numpy.cov", "numpy.corrcoef", "numpy.cross"}
 _DTYPE_VARIES = {"numpy.linalg.eig", "numpy.linalg.eigvals"}

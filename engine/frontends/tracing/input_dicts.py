@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.engine.frontends.tracing.inference import Basis
-from anabranch.engine.frontends.tracing.tracers import Traced
+from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.ir import Value, nodes
 from anabranch.engine.ir.recording import package_of, recording
 from anabranch.engine.ir.types import ANY

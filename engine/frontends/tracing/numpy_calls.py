@@ -10,8 +10,8 @@ import numpy as np
 
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.frontends.tracing.failures import words
+from anabranch.engine.frontends.tracing.proxies import Traced, TracedArray, TracedNumber
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
-from anabranch.engine.frontends.tracing.tracers import Traced, TracedArray, TracedNumber
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
 from anabranch.engine.ir.types import NUMBERS
 from anabranch.engine.ops.numpy_devices import parameters_of

@@ -11,7 +11,7 @@ import numpy as np
 
 from anabranch.devices.structure import Opaque
 from anabranch.engine.frontends.tracing.bytecode import instructions
-from anabranch.engine.frontends.tracing.places import is_users
+from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.ir.contents import attributes_of
 
 _MOST_CALLS = 64  # Of one function. After more, its variables may have held anything.

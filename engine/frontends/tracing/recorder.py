@@ -31,17 +31,17 @@ from anabranch.engine.frontends.tracing.inference import (
 )
 from anabranch.engine.frontends.tracing.input_dicts import InputDict, dict_for
 from anabranch.engine.frontends.tracing.numpy_calls import unwatched
-from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.state import State
-from anabranch.engine.frontends.tracing.task_state import identity_of
-from anabranch.engine.frontends.tracing.task_writes import needed_writable, written_arguments
-from anabranch.engine.frontends.tracing.tracers import (
+from anabranch.engine.frontends.tracing.proxies import (
     Traced,
     TracedArray,
     TracedNumber,
     TracedObject,
 )
-from anabranch.engine.frontends.tracing.watch import Watch
+from anabranch.engine.frontends.tracing.refusals import refusal
+from anabranch.engine.frontends.tracing.state import State
+from anabranch.engine.frontends.tracing.task_state import identity_of
+from anabranch.engine.frontends.tracing.task_writes import needed_writable, written_arguments
+from anabranch.engine.frontends.tracing.watcher import Watch
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
 from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.operators import REGISTRY, Op

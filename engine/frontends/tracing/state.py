@@ -25,8 +25,8 @@ import numpy as np
 
 from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import ATOMS, Opaque
-from anabranch.engine.frontends.tracing import places
-from anabranch.engine.frontends.tracing.places import (
+from anabranch.engine.frontends.tracing import locations
+from anabranch.engine.frontends.tracing.locations import (
     MISSING,
     UNNAMED,
     Attributes,
@@ -149,7 +149,7 @@ class State:
     def _note(self, place: Place) -> None:
         self.places.append(place)
         inside = [id(place.owner)]
-        if type(place) is places.Draws:
+        if type(place) is locations.Draws:
             self.generators.append(place)
         elif isinstance(place, Elements | Items | Attributes):
             parts = place.before[None] if type(place) is Elements else place.before.values()
@@ -189,13 +189,13 @@ class State:
         elif kind is np.random.Generator:
             self._meet([item.bit_generator, item.bit_generator.seed_seq], inside)
         elif _is_generator(kind):
-            yield places.Draws(item)
+            yield locations.Draws(item)
         elif kind is types.FunctionType:
             yield from self._enter_function(item)
         elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             self._meet([item.__self__, getattr(item, "__func__", None)], inside)
         elif issubclass(kind, io.IOBase):
-            yield (places.Position if _is_only_read(item) else places.Sealed)(item)
+            yield (locations.Position if _is_only_read(item) else locations.Sealed)(item)
         else:
             yield from self._enter_builtin_part(item)
             if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind is threading.local:
@@ -204,46 +204,46 @@ class State:
     def _enter_array(self, item: Any) -> Iterator[Place]:
         if not isinstance(item, np.ndarray):
             if self._is_whole:  # Reading it waits for the device.
-                yield places.Data(item)
+                yield locations.Data(item)
             self.is_partial = True
         elif item.dtype == object:
             yield Elements(item)
         elif item.flags.writeable:
             if item.nbytes <= _LARGEST_COPY or (self._is_whole and not isinstance(item, np.memmap)):
-                yield places.Data(item)
+                yield locations.Data(item)
             else:
                 self.is_partial = True
 
     def _enter_builtin_part(self, item: Any) -> Iterator[Place]:
         """What it holds other than attributes."""
         kind, inside = type(item), [id(item)]
-        is_iterator = places.has_next(item) and not is_users(kind.__module__)
+        is_iterator = locations.has_next(item) and not is_users(kind.__module__)
         if issubclass(kind, dict):
-            yield from (Items(item), places.Order(item))
+            yield from (Items(item), locations.Order(item))
         elif issubclass(kind, list | set | collections.deque):
             yield Elements(item)
         elif issubclass(kind, _WRAPPERS) or is_iterator:
             parts = gc.get_referents(item)
             self._meet(parts, inside)
             if not issubclass(kind, tuple | frozenset) and any(map(_is_clock, parts)):
-                yield places.Clock(item)
+                yield locations.Clock(item)
             elif is_iterator:
-                yield places.Position(item)
+                yield locations.Position(item)
         elif issubclass(kind, _BUFFERS):
             try:
                 is_small = np.frombuffer(item, np.uint8).size <= _LARGEST_COPY
             except (ValueError, BufferError):  # It is closed, or has gaps.
                 is_small = False
-            yield from [places.Data(item)] if is_small else ()
+            yield from [locations.Data(item)] if is_small else ()
             self.is_partial |= not is_small
         elif kind is weakref.ref:
             self._meet([item()], inside)
         elif kind is contextvars.ContextVar:
-            yield places.Variable(item)
+            yield locations.Variable(item)
         elif kind is _CACHED:
             self.is_partial = True
         elif not (kind.__dictoffset__ or hasattr(kind, "__slots__") or _package(kind) in _CONSTANT):
-            yield places.Sealed(item)
+            yield locations.Sealed(item)
 
     def _enter_function(self, function: types.FunctionType) -> Iterator[Place]:
         code = function.__code__
@@ -257,7 +257,7 @@ class State:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if id(cell) not in self._seen:
                 self._seen[id(cell)] = cell
-                yield places.Cell(cell, name)
+                yield locations.Cell(cell, name)
         yield Attributes(function)
         # All of a library would be reached, and little of it runs.
         is_own = is_users(function.__globals__.get("__name__")) and not is_installed(code)

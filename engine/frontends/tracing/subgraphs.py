@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis, type_for
+from anabranch.engine.frontends.tracing.proxies import TracedArray, TracedNumber
 from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.tracers import TracedArray, TracedNumber
 from anabranch.engine.ir import Graph, Value, nodes
 from anabranch.engine.ir.graph import bind_arguments
 from anabranch.engine.ir.keywords import lookalikes, possible_swap, used_orders, wrong_order

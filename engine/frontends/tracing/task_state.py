@@ -9,8 +9,8 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from anabranch.engine.frontends.tracing.flow import STORES, Flow
-from anabranch.engine.frontends.tracing.places import Change, Draws, Global, Position, Sealed
+from anabranch.engine.frontends.tracing.dataflow import STORES, Flow
+from anabranch.engine.frontends.tracing.locations import Change, Draws, Global, Position, Sealed
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.state import State
 from anabranch.engine.ir import Graph, Task

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.structure import map_leaves
-from anabranch.engine.frontends.tracing.flow import OUTPUTS, WRITING, definition, written_by
-from anabranch.engine.frontends.tracing.places import Sealed
+from anabranch.engine.frontends.tracing.dataflow import OUTPUTS, WRITING, definition, written_by
+from anabranch.engine.frontends.tracing.locations import Sealed
 from anabranch.engine.frontends.tracing.state import State, is_installed
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.warning_filters import IGNORE_ALL, filtered

@@ -14,15 +14,15 @@ from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.errors import GraphError
+from anabranch.engine.frontends.tracing.escaped import retire
 from anabranch.engine.frontends.tracing.frozen import Review
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder, parameters_of
-from anabranch.engine.frontends.tracing.leftovers import retire
+from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.engine.frontends.tracing.state import State
-from anabranch.engine.frontends.tracing.tracers import Traced
-from anabranch.engine.frontends.tracing.watch import Watch
+from anabranch.engine.frontends.tracing.watcher import Watch
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.recording import users_line
 from anabranch.engine.ir.sizes import Symbol

@@ -15,7 +15,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from anabranch.devices.structure import Opaque
 from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
-from anabranch.engine.frontends.tracing.places import is_users
+from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir import Value, nodes
 from anabranch.engine.ir.operators import REGISTRY

@@ -17,17 +17,17 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing import bytecode, numpy_calls, tracers
+from anabranch.engine.frontends.tracing import bytecode, numpy_calls, proxies
+from anabranch.engine.frontends.tracing.dataflow import Site, is_made
 from anabranch.engine.frontends.tracing.failures import ON_REQUEST, Errors
-from anabranch.engine.frontends.tracing.flow import Site, is_made
 from anabranch.engine.frontends.tracing.identity import check_test
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
+from anabranch.engine.frontends.tracing.locations import Change, is_users
 from anabranch.engine.frontends.tracing.owners import Owners
-from anabranch.engine.frontends.tracing.places import Change, is_users
+from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.frontends.tracing.state import CLOCKS, State
 from anabranch.engine.frontends.tracing.task_state import TaskState
-from anabranch.engine.frontends.tracing.tracers import Traced
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.recording import SourceLine, package_of, users_line
 from anabranch.engine.ir.warning_filters import IGNORE_ALL, Conditional, Filters
@@ -44,7 +44,7 @@ functools heapq itertools json math operator pickle random re sre statistics str
 typing unicodedata weakref""".split()  # noqa: SIM905
 _UNSET = dict.fromkeys(("divide", "over", "under", "invalid"), "call")
 # The modules that each traced call passes through. Nothing in them is of interest.
-_RECORDING = {id(globals()), *(id(vars(m)) for m in (tracers, numpy_calls, np.lib.mixins))}
+_RECORDING = {id(globals()), *(id(vars(m)) for m in (proxies, numpy_calls, np.lib.mixins))}
 _CATCH_ALL = {Exception, BaseException}
 _THREADS = ("threading", "concurrent", "multiprocessing", "asyncio")
 _UNWATCHED = ("logging", "importlib._bootstrap", "_frozen_importlib")

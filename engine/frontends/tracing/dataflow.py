@@ -19,8 +19,8 @@ import numpy as np
 
 from anabranch.engine.frontends.python_syntax import syntax_tree
 from anabranch.engine.frontends.tracing.bytecode import instruction_at
+from anabranch.engine.frontends.tracing.locations import UNNAMED, Change, Name
 from anabranch.engine.frontends.tracing.owners import Owners
-from anabranch.engine.frontends.tracing.places import UNNAMED, Change, Name
 from anabranch.engine.frontends.tracing.state import REACH_ANY_ATTRIBUTE
 from anabranch.engine.ir.recording import SourceLine
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.structure import map_leaves
-from anabranch.engine.frontends.tracing.tracers import Traced, TracedFuture
+from anabranch.engine.frontends.tracing.proxies import Traced, TracedFuture
 from anabranch.engine.ops.python_ops import BINARY
 from anabranch.futures.future import ready
 
