@@ -88,9 +88,9 @@ class Signature:
         self._written = written
         self.writes = bool(written)
         as_given = AsGiven(graph)
-        self._widening = Widening(graph, as_given.takers, as_given.parts)
-        self._as_given = {path: path in as_given.twins for path in as_given.parts.values()}
-        self._twins = list(as_given.twins)
+        self._widening = Widening(graph, as_given.narrow_readers, as_given.parts)
+        self._as_given = {path: path in as_given.widened for path in as_given.parts.values()}
+        self._twins = list(as_given.widened)
         tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
         self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
 

@@ -78,7 +78,7 @@ def checksum(array: Any) -> Any:
     return array.dtype, array.shape, zlib.crc32(data)
 
 
-class Held:
+class AttributeSnapshot:
     """The attributes of an object that a trace has read, at any depth, as they were then.
 
     Arrays are compared with a copy, which is exact and takes half the time of a checksum.

@@ -49,10 +49,10 @@ class Box:
 
 
 @dataclass(slots=True, eq=False)
-class Frame:
+class Enclosure:
     title: str
     is_block: bool
-    parts: list[Box | Frame]
+    parts: list[Box | Enclosure]
     layer: tuple[str, ...] = ()
 
 
@@ -72,7 +72,7 @@ class Diagram:
         self.boxes: list[Box] = []
         self._is_limited = is_limited
         self._arrows = 0
-        self._speller = spelling.Speller()
+        self._literals = spelling.LiteralWriter()
         self._mentions: dict[Value, _Mention] = {}
         self._box_of: dict[Value, Box] = {}
         self._ports: list[Box] = []
@@ -98,7 +98,7 @@ class Diagram:
         exits = [self._add(Box("port", name), [value]) for name, value in ends]
         for box, (_, value) in zip(exits, ends, strict=True):
             box.notes = [self._mentions[value].text] if value in self._mentions else []
-        self.parts: list[Box | Frame] = [*self._ports, *body, *exits]
+        self.parts: list[Box | Enclosure] = [*self._ports, *body, *exits]
 
     def _choose(self, block: Block, scope: str) -> None:
         shown = self._shown[block] = []
@@ -119,7 +119,7 @@ class Diagram:
             name = str(node.attributes.get("name"))
             return _Mention(".".join(name.split(".")[-2:]))
         if node.target == nodes.LITERAL:
-            return _Mention(short(self._speller.literal(node.attributes.get("value"))))
+            return _Mention(short(self._literals.literal(node.attributes.get("value"))))
         if isinstance(value.type, ScalarType):
             symbols = set(symbols_in(value.type.size))
             if symbols and symbols <= self._input_sizes:
@@ -137,7 +137,7 @@ class Diagram:
 
     def _spell(self, item: Any) -> str:
         if not isinstance(item, Value):
-            return short(self._speller.literal(item))
+            return short(self._literals.literal(item))
         return self._mentions[item].text if item in self._mentions else repr(item)
 
     def _sources(self, values: Iterable[Value]) -> Iterator[Value]:
@@ -175,8 +175,8 @@ class Diagram:
             self._ports.append(self._add(Box("port", value.name, results=types), (), [value]))
         return self._box_of[value]
 
-    def _body(self, block: Block, framed: int) -> list[Box | Frame]:
-        parts: list[Box | Frame] = []
+    def _body(self, block: Block, framed: int) -> list[Box | Enclosure]:
+        parts: list[Box | Enclosure] = []
         for run in _runs(self._shown[block], self._depth):
             if len(run) > 1:
                 parts.append(self._folded(run))
@@ -228,10 +228,10 @@ class Diagram:
                 return True
         return False
 
-    def _control(self, node: Node) -> Frame:
+    def _control(self, node: Node) -> Enclosure:
         layer, name = _layer(node), _operator(node)
         head = self._add(Box("control", name, node.device, self._arguments(node)), node.operands)
-        frame = Frame("", True, [head], layer)
+        frame = Enclosure("", True, [head], layer)
         end = Box("end", f"end of {name}", node.device, results=_definitions(node.outputs))
         titles = itertools.chain(_BLOCK_TITLES.get(node.target, ()), itertools.repeat("body"))
         for block, title in zip(node.blocks, titles, strict=False):
@@ -246,7 +246,7 @@ class Diagram:
                 if box in inside and not box.follows and inside.isdisjoint(box.reads):
                     box.follows = entry
             end.reads[results] = f"the results of {title}"
-            frame.parts.append(Frame("", True, [entry, *body, results]))
+            frame.parts.append(Enclosure("", True, [entry, *body, results]))
         frame.parts.append(self._add(end, (), node.outputs))
         return frame
 
@@ -293,9 +293,9 @@ def _runs(shown: Sequence[Node], depth: int) -> Iterator[list[Node]]:
             yield from ([node] for node in run)
 
 
-def _in_frames(parts: Sequence[Box | Frame], framed: int) -> list[Box | Frame]:
+def _in_frames(parts: Sequence[Box | Enclosure], framed: int) -> list[Box | Enclosure]:
     """Put a frame around the neighbours of each layer. The first `framed` names have theirs."""
-    result: list[Box | Frame] = []
+    result: list[Box | Enclosure] = []
     for name, group in itertools.groupby(parts, lambda part: part.layer[framed : framed + 1]):
         members = list(group)
         if not name or len(members) == 1:
@@ -303,7 +303,7 @@ def _in_frames(parts: Sequence[Box | Frame], framed: int) -> list[Box | Frame]:
             continue
         inner = _in_frames(members, framed + 1)
         if len(inner) > 1:  # Otherwise the one frame inside says it all.
-            inner = [Frame(_title(members[0].layer[: framed + 1]), False, inner)]
+            inner = [Enclosure(_title(members[0].layer[: framed + 1]), False, inner)]
         result += inner
     return result
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.devices import CPU, Device
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.diagram import Box, Diagram, Frame, short, wrapped
+from anabranch.engine.ir.diagram import Box, Diagram, Enclosure, short, wrapped
 from anabranch.engine.ir.safe_writing import write_all
 from anabranch.engine.ir.spelling import printable
 
@@ -61,7 +61,7 @@ def render(graph: Graph, format: str, scope: str, depth: int | None) -> bytes:
         ) from error
     with collector_paused():
         diagram = Diagram(graph, scope, depth, is_limited=format != "dot")
-        picture = _Writer(diagram).write(graphviz.Digraph("graph"))
+        picture = _DotWriter(diagram).write(graphviz.Digraph("graph"))
     if format == "dot":
         return str(picture.source).encode()
     if format == "png":
@@ -78,7 +78,7 @@ def render(graph: Graph, format: str, scope: str, depth: int | None) -> bytes:
         raise GraphError(f"Graphviz could not draw the graph: {reason}") from None
 
 
-class _Writer:
+class _DotWriter:
     def __init__(self, diagram: Diagram) -> None:
         self._diagram = diagram
         self._names = {box: f"n{number}" for number, box in enumerate(diagram.boxes)}
@@ -102,7 +102,7 @@ class _Writer:
                 picture.edge(self._names[box.follows], name, style="dotted", arrowhead="none")
         return picture
 
-    def _parts(self, picture: Any, parts: Iterable[Box | Frame]) -> None:
+    def _parts(self, picture: Any, parts: Iterable[Box | Enclosure]) -> None:
         for part in parts:
             if isinstance(part, Box):
                 looks = {"fillcolor": self._colours[part.device]} | _SHAPES[part.kind]

@@ -377,12 +377,12 @@ class Graph:
 
     def copy(self) -> Graph:
         """An independent graph. The constants' arrays and the tasks are shared."""
-        twin = Graph()
-        twin.constants = dict(self.constants)
-        twins: dict[Value, Value] = {}
-        copy_block(self.block, twin.block, twins)
-        twin.by_keyword = {twins[value] for value in self.by_keyword if value in twins}
-        return twin
+        duplicate = Graph()
+        duplicate.constants = dict(self.constants)
+        copies: dict[Value, Value] = {}
+        copy_block(self.block, duplicate.block, copies)
+        duplicate.by_keyword = {copies[value] for value in self.by_keyword if value in copies}
+        return duplicate
 
     def __copy__(self) -> Graph:
         return self.copy()

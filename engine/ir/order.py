@@ -39,12 +39,12 @@ def _make_room(start: Node) -> None:
     This is Dietz and Sleator's rule, which keeps the amortised cost logarithmic.
     """
     base, last = start.preceding.order, start.block.output_node
-    crowd, end = [start], start.following
-    while end is not last and end.order - base <= (len(crowd) + 1) ** 2:
-        crowd.append(end)
+    run, end = [start], start.following
+    while end is not last and end.order - base <= (len(run) + 1) ** 2:
+        run.append(end)
         end = end.following
     if end is last:
-        last.order = base + (len(crowd) + 1) * GAP
-    step = (end.order - base) // (len(crowd) + 1)
-    for index, node in enumerate(crowd, 1):
+        last.order = base + (len(run) + 1) * GAP
+    step = (end.order - base) // (len(run) + 1)
+    for index, node in enumerate(run, 1):
         node.order = base + index * step

@@ -12,7 +12,7 @@ from anabranch.engine.ir import spelling
 from anabranch.engine.ir.nodes import Block, Node, Value
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
-from anabranch.engine.ir.spelling import FORMAT_VERSION, Speller, quoted
+from anabranch.engine.ir.spelling import FORMAT_VERSION, LiteralWriter, quoted
 from anabranch.engine.ir.task import Task
 from anabranch.engine.ir.types import (
     DictType,
@@ -39,7 +39,7 @@ UNSTATED_BOUNDS = (0, None)
 _WRAPPER_NAMES = {kind: name for name, kind in WRAPPERS.items()}
 
 
-class Printer(Speller):
+class Printer(LiteralWriter):
     """`text` is the graph's text, and `named` holds the Python objects that it names."""
 
     def __init__(self, graph: Graph) -> None:

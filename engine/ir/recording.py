@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from anabranch.engine.ir.task import Task
 
 
-class Recorder(Protocol):
+class ActiveTrace(Protocol):
     graph: Graph
 
     def note_refusal(self, error: GraphError) -> None: ...
@@ -25,7 +25,7 @@ class Recorder(Protocol):
 
 
 class _Recording(threading.local):
-    recorder: Recorder | None = None
+    recorder: ActiveTrace | None = None
 
 
 recording = _Recording()

@@ -93,7 +93,7 @@ def _float(number: float) -> str:
     return "-nan" if math.isnan(number) and math.copysign(1, number) < 0 else repr(number)
 
 
-class Speller:
+class LiteralWriter:
     """Writes literals. Whatever has no spelling gets a name, and is kept under it in `named`."""
 
     def __init__(self) -> None:

@@ -100,9 +100,9 @@ class Task(Opaque):
         if (fn := copy.deepcopy(self.fn, memo)) is self.fn:
             return self
         if id(self) not in memo:  # The function's object may hold this task.
-            twin = memo[id(self)] = copy.copy(self)
+            duplicate = memo[id(self)] = copy.copy(self)
             fields, writes = self.__getstate__()
-            twin.__setstate__((copy.deepcopy(fields, memo) | {"fn": fn}, writes))
+            duplicate.__setstate__((copy.deepcopy(fields, memo) | {"fn": fn}, writes))
         return memo[id(self)]  # type: ignore[no-any-return]
 
     @property
@@ -165,10 +165,10 @@ def bound(fn: Any) -> Any:
 
 def writing(task: Task, names: Iterable[str]) -> Task:
     """A task like this one, and taking turns with it, that also writes these arguments."""
-    twin = copy.copy(task)
-    twin.pure = False
-    twin.op = dataclasses.replace(task.op, writes=frozenset([*task.op.writes, *names]))
-    return twin
+    duplicate = copy.copy(task)
+    duplicate.pure = False
+    duplicate.op = dataclasses.replace(task.op, writes=frozenset([*task.op.writes, *names]))
+    return duplicate
 
 
 def _argument_names(fn: Callable[..., Any], arguments: Iterable[int | str]) -> frozenset[str]:

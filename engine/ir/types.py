@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from anabranch.devices import Device
-from anabranch.engine.ir.contents import Held
+from anabranch.engine.ir.contents import AttributeSnapshot
 from anabranch.engine.ir.sizes import Expression, Size, Symbol
 
 
@@ -108,7 +108,7 @@ class LiteralType(Type):
 
     value: Any
     # For an object that can change: what a trace has read of it.
-    held: Held | None = field(default=None, init=False, compare=False, repr=False)
+    held: AttributeSnapshot | None = field(default=None, init=False, compare=False, repr=False)
 
     def __str__(self) -> str:
         return repr(self.value)

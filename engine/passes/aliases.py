@@ -332,7 +332,7 @@ class Aliases:
     def is_view(self, value: Value) -> bool:
         return value in self._sources
 
-    def stand_in(self, newcomer: Value, value: Value) -> None:
+    def treat_alike(self, newcomer: Value, value: Value) -> None:
         """Treat `newcomer`, which a pass has put in the place of the written `value`, like it."""
         self._storages[newcomer] = self._storages[value]
         self.written[newcomer] = None

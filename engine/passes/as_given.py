@@ -23,9 +23,9 @@ from anabranch.engine.passes.widening import reads_only_a_shape, works_in_any_wi
 class AsGiven:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self.takers: set[Node] = set()  # The nodes that get narrow arrays.
+        self.narrow_readers: set[Node] = set()
         self.parts: dict[Value, Path] = {}  # The inputs that are not widened.
-        self.twins: dict[Path, TensorType] = {}  # Those that other nodes need widened as well.
+        self.widened: dict[Path, TensorType] = {}  # Those that other nodes need widened as well.
         if not any(node.task for node in graph.block.walk()):
             return
         inputs = {value.name: value.type for value in graph.inputs}
@@ -33,39 +33,41 @@ class AsGiven:
         types = {path: type_ for path in parts.values() if (type_ := _integers_at(inputs, path))}
         if not types:
             return
-        takers = _takers(graph, parts)
-        paths = {path for value, path in parts.items() if not takers.isdisjoint(value.users)}
+        narrow_readers = _narrow_readers(graph, parts)
+        paths = {
+            path for value, path in parts.items() if not narrow_readers.isdisjoint(value.users)
+        }
         written = written_inputs(graph, Aliases(graph)) if paths & types.keys() else {}
         for value, path in parts.items():
             is_written = any(path[:length] in written for length in range(1, len(path) + 1))
             if path in paths and path in types and not is_written:
                 self.parts[value] = path
         reached = set(self.parts)
-        for node in filter(takers.__contains__, graph.block.walk()):
+        for node in filter(narrow_readers.__contains__, graph.block.walk()):
             if not reached.isdisjoint(node.operands):
-                self.takers.add(node)
+                self.narrow_readers.add(node)
                 reached.update(() if node.task else node.outputs)
         # In an order that every copy of the graph agrees on.
         for value, path in sorted(self.parts.items(), key=lambda pair: repr(pair[1])):
-            if any(map(self._needs_twin, value.users)):
-                self.twins[path] = types[path]
+            if any(map(self._needs_widened, value.users)):
+                self.widened[path] = types[path]
 
-    def _needs_twin(self, user: Node) -> bool:
-        return user not in self.takers and not reads_only_a_shape(user)
+    def _needs_widened(self, user: Node) -> bool:
+        return user not in self.narrow_readers and not reads_only_a_shape(user)
 
     def rewrite(self) -> Graph:
-        """Add an input for each twin, which `Signature.accept` supplies."""
+        """Add an input for each widened copy, which `Signature.accept` supplies."""
         graph = self._graph
-        twins = {
+        widened = {
             path: graph.input(graph.unique_name("widened"), type_)
-            for path, type_ in self.twins.items()
+            for path, type_ in self.widened.items()
         }
         for value, path in self.parts.items():
-            for user in filter(self._needs_twin, value.users):
+            for user in filter(self._needs_widened, value.users):
                 for position, operand in enumerate(user.inputs):
                     if operand is value:
-                        user.set_input(position, twins[path])
-        results = (value for node in self.takers if not node.task for value in node.outputs)
+                        user.set_input(position, widened[path])
+        results = (value for node in self.narrow_readers if not node.task for value in node.outputs)
         for value in (*self.parts, *results):  # No kernel may count on their dtypes.
             type_ = value.type
             value.type = (
@@ -84,7 +86,7 @@ def _integers_at(inputs: dict[str, Type], path: Path) -> TensorType | None:
     return None
 
 
-def _takers(graph: Graph, parts: dict[Value, Path]) -> set[Node]:
+def _narrow_readers(graph: Graph, parts: dict[Value, Path]) -> set[Node]:
     """Tasks, NumPy's work on their results, and the nodes whose results go only to those."""
     found: set[Node] = set()
     order = [node for node in graph.block.walk() if parts.keys().isdisjoint(node.outputs)]

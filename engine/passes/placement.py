@@ -186,9 +186,9 @@ class _Placer:
         return copies[key]
 
     def _repeat(self, node: Node, device: Device, before: Node, parts: dict[Value, Value]) -> Value:
-        twin = copy_node(node, before, parts)
-        twin.device = device
-        return twin.output
+        duplicate = copy_node(node, before, parts)
+        duplicate.device = device
+        return duplicate.output
 
     def _transfer(self, value: Value, device: Device, before: Node, blamed: Node) -> Value:
         node = before.block.insert(before, nodes.TRANSFER, {"value": value}, [value.type])
@@ -215,5 +215,5 @@ class _Placer:
                 pinned = self._transfer(value, home, node.following, node)
                 for user, position in uses:
                     user.set_input(position, pinned)
-                self._aliases.stand_in(pinned, value)
+                self._aliases.treat_alike(pinned, value)
                 self._location[pinned] = home

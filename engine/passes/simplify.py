@@ -140,10 +140,10 @@ def merge_duplicates(graph: Graph) -> Graph:
             elif not _escapes(node, escaping) or (
                 earlier.block is block and not _escapes(earlier, escaping)
             ):
-                for value, twin in zip(node.outputs, earlier.outputs, strict=True):
-                    value.replace_all_uses_with(twin)
+                for value, duplicate in zip(node.outputs, earlier.outputs, strict=True):
+                    value.replace_all_uses_with(duplicate)
                     if value in escaping:
-                        escaping[twin] = None
+                        escaping[duplicate] = None
                 node.erase()
         for key in added:
             del seen[key]

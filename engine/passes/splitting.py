@@ -127,22 +127,22 @@ def _stage(graph: Graph, cuts: Cuts, start: int, end: int, device: Device) -> Gr
     inputs = cuts.crossing(start) if start else graph.inputs
     outputs = graph.outputs if is_last else cuts.crossing(end)
     known = {size for value in inputs for size in _sizes(value.type)}
-    twins: dict[Value, Value] = {}
+    copies: dict[Value, Value] = {}
     for value in inputs:
         type_ = _checkable(cuts.type_when_forwarded(value), known) if start else value.type
-        twins[value] = stage.input(value.name, type_)
+        copies[value] = stage.input(value.name, type_)
     if not start:
-        stage.by_keyword = {twins[value] for value in inputs if value in graph.by_keyword}
+        stage.by_keyword = {copies[value] for value in inputs if value in graph.by_keyword}
     for value in inputs if start else ():
         # A program writes to an input only on that input's own device.
         if cuts.is_written_after(value, start):
-            twins[value] = stage.insert(COPY, {"value": twins[value]}, [value.type]).output
+            copies[value] = stage.insert(COPY, {"value": copies[value]}, [value.type]).output
 
     work = cuts.work[start:end]
     needed = _with_repeated(work, outputs, cuts.repeated)
     for node in sorted(needed, key=lambda node: node.order):
-        copy_node(node, stage.block.output_node, twins)
-    stage.output(*(twins[value] for value in outputs))
+        copy_node(node, stage.block.output_node, copies)
+    stage.output(*(copies[value] for value in outputs))
     if not (start or is_last):
         note_later_uses(stage, cuts.work[end:], outputs)
 

@@ -59,15 +59,17 @@ class _Step(NamedTuple):
 
 
 class Widening:
-    def __init__(self, graph: Graph, takers: Collection[Node], as_given: Collection[Value]) -> None:
-        """The nodes `takers` get the inputs `as_given` unwidened."""
+    def __init__(
+        self, graph: Graph, narrow_readers: Collection[Node], as_given: Collection[Value]
+    ) -> None:
+        """The nodes `narrow_readers` get the inputs `as_given` unwidened."""
         self._names: dict[Path, list[str]] = {}
         parts = input_parts(graph)
         for value, path in parts.items():
             self._names.setdefault(path, []).append(value.name)
         reached = set(filter(_may_be_widened, parts))
         rest = (node for node in graph.block if not (node.outputs and node.outputs[0] in parts))
-        self._steps = list(_follow(rest, reached, takers, as_given)) if reached else []
+        self._steps = list(_follow(rest, reached, narrow_readers, as_given)) if reached else []
         self._small_results = dict(_small_results(parts))
 
     def objection(
@@ -184,13 +186,13 @@ def drop_input_notes(graph: Graph) -> Graph:
 def _follow(
     block: Iterable[Node],
     reached: set[Value],
-    takers: Collection[Node],
+    narrow_readers: Collection[Node],
     as_given: Collection[Value],
 ) -> Iterator[_Step]:
     for node in block:
         if reached.isdisjoint(node.operands):
             pass
-        elif node in takers:
+        elif node in narrow_readers:
             yield _Step(
                 _Kind.DEPENDS, _where(node), _names(set(node.operands).difference(as_given))
             )
@@ -201,14 +203,14 @@ def _follow(
             if step.kind not in (_Kind.FORGETS, _Kind.DEPENDS):
                 reached.update(node.outputs)
         for inner in node.blocks:
-            yield from _follow(inner, reached, takers, as_given)
+            yield from _follow(inner, reached, narrow_readers, as_given)
         if node.target == nodes.IF:
             for result, *sources in zip(
                 node.outputs, *(b.outputs for b in node.blocks), strict=True
             ):
                 if not reached.isdisjoint(sources):
                     reached.add(result)
-                    terms = tuple(map(_term, _company(sources)))
+                    terms = tuple(map(_term, _narrow_peers(sources)))
                     yield _Step(_Kind.HOLDS, "", _names(sources), (result.name,), terms=terms)
         elif results := [v for inner in node.blocks for v in inner.outputs if v in reached]:
             yield _Step(_Kind.DEPENDS, _where(node), _names(results))
@@ -294,7 +296,7 @@ def _step_for(node: Node) -> _Step:
     elif kind is _Kind.TOTALS:
         terms = intervals.count_and_axis(*node.op.arrange(node.arguments))
     elif kind is _Kind.HOLDS:
-        terms = _company(node.operands)
+        terms = _narrow_peers(node.operands)
     return _Step(
         _Kind.DEPENDS if terms is None else kind,
         _where(node),
@@ -307,7 +309,7 @@ def _step_for(node: Node) -> _Step:
     )
 
 
-def _company(values: Iterable[Value]) -> list[Value]:
+def _narrow_peers(values: Iterable[Value]) -> list[Value]:
     """Those that may be joined to a narrow array and leave it narrow."""
     return [v for v in values if _may_hold_integers(v) and _dtype_of(v) != np.dtype(np.int64)]
 

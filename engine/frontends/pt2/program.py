@@ -52,7 +52,7 @@ def read_program(file: IO[bytes], mapped: bool) -> Graph:
                 f"its schema has the major version {major}, which is {age} than the supported "
                 f"{MAJOR_VERSION}: {advice}"
             )
-        return _Reader(archive, program).read()
+        return _ProgramReader(archive, program).read()
     except ArchiveError:
         raise
     except MemoryError:
@@ -70,7 +70,7 @@ def read_program(file: IO[bytes], mapped: bool) -> Graph:
     )
 
 
-class _Reader:
+class _ProgramReader:
     def __init__(self, archive: Archive, program: Mapping[str, Any]) -> None:
         self._archive = archive
         self._guards = program.get("guards_code", [])
@@ -177,10 +177,10 @@ class _Reader:
                     f"it has an output of the kind {kind}, as a training graph does: "
                     "export the model for inference"
                 )
-        graph, doomed = self._graph, _views_of([value for value in destinations if value])
+        graph, overwritten = self._graph, _views_of([value for value in destinations if value])
         results = [
             graph.insert(COPY, {"value": result}, [result.type]).output
-            if isinstance(result, Value) and result in doomed
+            if isinstance(result, Value) and result in overwritten
             else result
             for result in results
         ]

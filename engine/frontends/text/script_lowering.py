@@ -19,8 +19,8 @@ from anabranch.engine.frontends.text.script_syntax import (
     NO_GRAD,
     UNTYPED,
     Body,
-    Elements,
     Statement,
+    TensorLiteral,
     is_hidden,
 )
 from anabranch.engine.frontends.text.script_types import INT, literal_type, output_type
@@ -219,7 +219,7 @@ class Lowering:
             remedy = f"give parse() constants={{{token[1:]!r}: array}}" if is_tensor else _EXPORT
             return self._missing(statement, "the text does not hold its exact value", remedy)
         try:
-            if isinstance(item, Elements) and is_tensor:
+            if isinstance(item, TensorLiteral) and is_tensor:
                 return [self._graph.constant(np.array(item.numbers, dtype).reshape(item.shape))]
             return [_typed(item, type_)]
         except DeviceError as error:
@@ -460,6 +460,6 @@ def _typed(item: Any, type_: Type) -> Any:
     if isinstance(type_, SequenceType):
         parts = [_typed(*pair) for pair in zip(item, type_.items, strict=True)]
         return sequence_of(type_.kind, parts)
-    if isinstance(type_, TensorType) or isinstance(item, Elements):
+    if isinstance(type_, TensorType) or isinstance(item, TensorLiteral):
         raise TypeError("a tensor's type and elements must go together")
     return item

@@ -57,7 +57,7 @@ _ESCAPES = dict(zip(b"abfnrtv", b"\a\b\f\n\r\t\v", strict=True))
 
 
 @dataclass(frozen=True)
-class Elements:
+class TensorLiteral:
     """A tensor constant."""
 
     numbers: list[Any]
@@ -71,7 +71,7 @@ class Hidden:
 def is_hidden(item: Any) -> bool:
     if isinstance(item, list | tuple | dict):
         parts = [*item, *item.values()] if isinstance(item, dict) else item
-        return any(isinstance(part, Elements) or is_hidden(part) for part in parts)
+        return any(isinstance(part, TensorLiteral) or is_hidden(part) for part in parts)
     return isinstance(item, Hidden)
 
 
@@ -197,17 +197,17 @@ class ScriptReader:
         are_plain = all(type(key) in SCALAR_KINDS for key, _ in entries)
         return dict(entries) if are_plain else Hidden()
 
-    def tensor(self, number: Any) -> Elements:
-        return Elements([number], (1,) * self._rank)
+    def tensor(self, number: Any) -> TensorLiteral:
+        return TensorLiteral([number], (1,) * self._rank)
 
-    def elements(self, token: Token) -> Elements | Hidden:
+    def elements(self, token: Token) -> TensorLiteral | Hidden:
         """PyTorch rounds them to four decimals, unless all are whole numbers."""
         printed, _, type_ = token.partition("[")
         words = _SLICE_LABEL.sub(" ", printed).split()
         sizes = re.split("[{}]", type_)[1].split(",")
         if not all(map(_WHOLE_NUMBER.fullmatch, (*words, *sizes))):
             return Hidden()
-        return Elements(list(map(float, words)), tuple(map(int, sizes)))
+        return TensorLiteral(list(map(float, words)), tuple(map(int, sizes)))
 
     def hidden(self, token: Token) -> Hidden:
         return Hidden()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from anabranch.engine.frontends.text.script_calls import built_in
-from anabranch.engine.frontends.text.script_syntax import Elements, Hidden
+from anabranch.engine.frontends.text.script_syntax import Hidden, TensorLiteral
 from anabranch.engine.ir.type_rules import NONE
 from anabranch.engine.ir.types import (
     ANY,
@@ -52,7 +52,7 @@ _KEEP_THEIR_CONTAINER = ("add", "add_", "append", "copy", "list", "slice", "sort
 
 
 def literal_type(item: Any) -> Type:
-    if isinstance(item, Elements | Hidden):
+    if isinstance(item, TensorLiteral | Hidden):
         return TensorType()
     if isinstance(item, dict):
         return MappingType(*map(literal_type, next(iter(item.items()), ("", Hidden()))))

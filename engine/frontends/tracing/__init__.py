@@ -1,4 +1,4 @@
-"""Turning NumPy code into a graph, by running it on stand-ins for its arrays."""
+"""Turning NumPy code into a graph, by running it on proxies for its arrays."""
 
 from anabranch.engine.frontends.tracing.control import cond, fork, join, on_device, while_loop
 from anabranch.engine.frontends.tracing.trace import trace

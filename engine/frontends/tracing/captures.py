@@ -31,11 +31,11 @@ class _Replacement:
     def __init__(self, plain: Any, example: Any) -> None:
         self.example = example
         self.line = users_line()
-        self.is_sole_heir = False
+        self.plain_has_died = False
         self._plain = weakref.ref(plain, self._died) if plain.base is None else None
 
     def _died(self, _: object) -> None:
-        self.is_sole_heir = users_line() == self.line
+        self.plain_has_died = users_line() == self.line
 
 
 class Captures:
@@ -73,12 +73,12 @@ class Captures:
 
     def refuse_lost_writes(self) -> None:
         for replacement, line in self._written.items():
-            if not replacement.is_sole_heir:
+            if not replacement.plain_has_died:
                 raise refusal(WRITES_CAPTURED, line)
 
 
 def would_rebind_shared_name() -> bool:
-    """Whether the user's line is like `self.total += x`, which would store a stand-in there."""
+    """Whether the user's line is like `self.total += x`, which would store a proxy there."""
     frame = users_frame()
     if frame is None or operation_of(frame) != "BINARY_OP":
         return False

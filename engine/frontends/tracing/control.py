@@ -13,7 +13,7 @@ import numpy as np
 
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.structure import find_arrays
-from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis, type_for
+from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, DependsOn, type_for
 from anabranch.engine.frontends.tracing.proxies import (
     Traced,
     TracedArray,
@@ -71,9 +71,9 @@ def cond(pred: Any, if_true: Callable[..., T], if_false: Callable[..., T], *oper
     node = recorder.insert(nodes.IF, {"condition": _condition(recorder, pred)}, [])
     results = []
     for branch in (if_true, if_false):
-        watched = recorder.watch.block(branch, *operands)
+        watched = recorder.watcher.block(branch, *operands)
         with recorder.inside(*recorder.blocks, node.add_block()), watched:
-            results.append(_Flat(recorder, branch(*operands)))
+            results.append(_Flattened(recorder, branch(*operands)))
             results[-1].end_block()
     first, second = results
     first.require_like(second, "the branches of ab.cond return different structures")
@@ -126,11 +126,11 @@ def join(future: Future[T]) -> T:
 
 
 def traced_future(recorder: Recorder, future: Future[Any]) -> TracedFuture | None:
-    """The stand-in for a Lazy that was made in this trace. It is recorded when first needed."""
+    """The proxy for a Lazy that was made in this trace. It is recorded when first needed."""
     if future in recorder.lazies:
         return cast(TracedFuture, recorder.lazies[future])
     if future.done() and not future.exception() and find_arrays(future.value(), (Traced,)):
-        result = _Flat(recorder, future.value())
+        result = _Flattened(recorder, future.value())
         node = recorder.insert(READY, {"value": result.pack()}, [])
         return result.as_future(node, LazyType)
     calls: list[Any] = future.unstarted if isinstance(future, Lazy) else []
@@ -144,7 +144,7 @@ def traced_future(recorder: Recorder, future: Future[Any]) -> TracedFuture | Non
         node = recorder.insert(nodes.LAZY, {}, [])
     call = calls.pop()
     body = partial(*call.args, **call.keywords)
-    with recorder.watch.block(body):
+    with recorder.watcher.block(body):
         traced = _record_deferred(recorder, node, recorder.blocks[:depth], body)
     recorder.lazies[future] = traced
     calls.append(traced.wait)
@@ -155,7 +155,7 @@ def _record_deferred(
     recorder: Recorder, node: Node, enclosing: list[Block], body: Callable[[], Any]
 ) -> TracedFuture:
     with recorder.inside(*enclosing, block := node.add_block()):
-        result = _Flat(recorder, body())
+        result = _Flattened(recorder, body())
         block.add_output(result.pack())
     return result.as_future(node, FutureType if node.target == nodes.FORK else LazyType)
 
@@ -171,7 +171,7 @@ def _next_carried(carried: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
 
 
 def _record_loop(recorder: Recorder, test: Any, body: Any, carried: Any) -> tuple[Any, ...]:
-    initial = _Flat(recorder, carried)
+    initial = _Flattened(recorder, carried)
     starts = _condition(recorder, test(*initial.rebuild(iter(initial.leaves))))
     operands = (NO_TRIP_LIMIT, starts, *map(recorder.lower, initial.leaves))
     node = recorder.insert(nodes.LOOP, nodes.by_position(operands), [])
@@ -179,9 +179,9 @@ def _record_loop(recorder: Recorder, test: Any, body: Any, carried: Any) -> tupl
     block.add_input(ScalarType(int))
     # The body is traced once for all trips, so it may rely on nothing that the first one has.
     parameters = [_uncertain(leaf, block.add_input) for leaf in initial.leaves]
-    with recorder.inside(*recorder.blocks, block), recorder.watch.block(test, body):
+    with recorder.inside(*recorder.blocks, block), recorder.watcher.block(test, body):
         given = initial.rebuild(iter(parameters))
-        following = _Flat(recorder, _next_carried(given, body(*given)))
+        following = _Flattened(recorder, _next_carried(given, body(*given)))
         initial.require_like(following, "the body of ab.while_loop changes what is carried")
         goes_on = test(*following.rebuild(iter(following.leaves)))
         block.add_output(recorder.graph.value_of(_condition(recorder, goes_on)))
@@ -233,27 +233,27 @@ def _uncertain(leaf: Traced, make_value: Callable[[Any], Value]) -> Traced:
         return _like(leaf, value, type_)
     if type(leaf) is TracedNumber:
         value = make_value(leaf._value.type)
-        return TracedNumber(leaf._recorder, value, leaf._example, ANY, Basis.VALUES)
+        return TracedNumber(leaf._recorder, value, leaf._example, ANY, DependsOn.VALUES)
     return _like(leaf, make_value(ANY), leaf._type)
 
 
 def _like(leaf: Traced, value: Value, type_: Any) -> Traced:
-    twin = type(leaf)(leaf._recorder, value, leaf._example, type_, leaf._basis)
-    if isinstance(leaf, TracedFuture) and isinstance(twin, TracedFuture):
-        twin._rebuild = leaf._rebuild
-    return twin
+    duplicate = type(leaf)(leaf._recorder, value, leaf._example, type_, leaf._depends_on)
+    if isinstance(leaf, TracedFuture) and isinstance(duplicate, TracedFuture):
+        duplicate._rebuild = leaf._rebuild
+    return duplicate
 
 
 def _either(recorder: Recorder, value: Value, likely: Traced, other: Traced) -> Traced:
-    """A stand-in for `value`, which is one of the two. Its example is `likely`'s, if it may."""
+    """A proxy for `value`, which is one of the two. Its example is `likely`'s, if it may."""
     kinds = {type(likely), type(other)}
     if kinds == {TracedNumber}:
         type_ = likely._type if likely._type == other._type else ANY
-        return TracedNumber(recorder, value, likely._example, type_, Basis.VALUES)
+        return TracedNumber(recorder, value, likely._example, type_, DependsOn.VALUES)
     if kinds - {TracedArray, TracedNumber}:
         if kinds == {TracedFuture} and likely._type == other._type:
             return _like(likely, value, likely._type)
-        return TracedObject(recorder, value, likely._example, ANY, Basis.VALUES)
+        return TracedObject(recorder, value, likely._example, ANY, DependsOn.VALUES)
     # A later write must meet whichever of the two would refuse it.
     is_alike = np.shape(likely._example) == np.shape(other._example)
     if type(likely) is TracedNumber or (is_alike and _is_guarded_from_writes(recorder, other)):
@@ -263,7 +263,9 @@ def _either(recorder: Recorder, value: Value, likely: Traced, other: Traced) -> 
     type_ = likely._type if is_same else example
     if isinstance(value.type, TensorType) and not is_same:
         value.type = example
-    return TracedArray(recorder, value, likely._example, type_, min(likely._basis, Basis.COUNTS))
+    return TracedArray(
+        recorder, value, likely._example, type_, min(likely._depends_on, DependsOn.COUNTS)
+    )
 
 
 def _is_guarded_from_writes(recorder: Recorder, leaf: Traced) -> bool:
@@ -273,8 +275,8 @@ def _is_guarded_from_writes(recorder: Recorder, leaf: Traced) -> bool:
     return not example.flags.writeable or recorder.captures.is_replacement(example)
 
 
-class _Flat:
-    """What crosses the edge of a block: stand-ins, and the structure that holds them."""
+class _Flattened:
+    """What crosses the edge of a block: proxies, and the structure that holds them."""
 
     def __init__(self, recorder: Recorder, tree: Any) -> None:
         self._recorder = recorder
@@ -293,7 +295,7 @@ class _Flat:
         if type(item) in NUMBERS or issubclass(type(item), np.generic):
             is_number = type(item) in NUMBERS
             value = recorder.graph.value_of(item if is_number else np.asarray(item))
-            item = recorder.stand_in(value, item)
+            item = recorder.proxy(value, item)
         elif not isinstance(item, Traced):
             lowered = recorder.lower(item)
             if isinstance(lowered, Value):
@@ -315,7 +317,7 @@ class _Flat:
             return {key: items[key] for key in parts[1]}
         return sequence_of(kind, [self.rebuild(leaves, part) for part in parts[0]])
 
-    def require_like(self, other: _Flat, problem: str) -> None:
+    def require_like(self, other: _Flattened, problem: str) -> None:
         one, another = (flat.rebuild(itertools.repeat(_HOLE)) for flat in (self, other))
         if one != another:
             raise refusal(f"{problem}: {one} and {another}")
@@ -332,7 +334,7 @@ class _Flat:
     def as_future(self, node: Node, kind: Any) -> TracedFuture:
         output = node.add_output(kind(self._packed.type))
         example = ready(self.rebuild(leaf._example for leaf in self.leaves))
-        future = TracedFuture(self._recorder, output, example, output.type, Basis.VALUES)
+        future = TracedFuture(self._recorder, output, example, output.type, DependsOn.VALUES)
         future._rebuild = self._unpack
         return future
 

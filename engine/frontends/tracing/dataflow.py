@@ -92,8 +92,8 @@ def definition(code: CodeType) -> Any:
     return candidates[0] if candidates else None
 
 
-def is_made(code: CodeType) -> bool:
-    """Whether it is the `__init__` that a dataclass was given, which only stores its arguments."""
+def is_dataclass_init(code: CodeType) -> bool:
+    """A dataclass is given one that has no source, and only stores its arguments."""
     return code.co_name == "__init__" and code.co_filename == "<string>"
 
 
@@ -133,7 +133,7 @@ def _catches_running_out(node: ast.AST) -> bool:
     return any(getattr(part, "attr", getattr(part, "id", None)) in _RUN_OUT for part in parts)
 
 
-class Flow:
+class DataFlow:
     def __init__(
         self,
         callers: Mapping[CodeType, set[Site | None]],
@@ -152,7 +152,9 @@ class Flow:
         found = {code: definition(code) for code in callers if code.co_name not in inline}
         self.definitions = {code: node for code, node in found.items() if node}
         self.nodes = set(self.definitions.values())
-        self._sourceless = [code for code, node in found.items() if not (node or is_made(code))]
+        self._sourceless = [
+            code for code, node in found.items() if not (node or is_dataclass_init(code))
+        ]
         self.callees: dict[Any, list[CodeType]] = {}  # By the call's end, or else by name.
         for code in self.definitions:
             ends: list[Any] = [site.end for site in callers[code] if site]
@@ -165,7 +167,7 @@ class Flow:
         }
 
     @classmethod
-    def of_tasks(cls, codes: Iterable[CodeType], roots: list[CodeType]) -> Flow:
+    def of_tasks(cls, codes: Iterable[CodeType], roots: list[CodeType]) -> DataFlow:
         """A task runs in each run, so it raises what it should: only its result counts."""
         flow = cls({code: {None} if code in roots else set() for code in codes}, set(), Owners())
         flow.counts_raises = False
@@ -181,11 +183,11 @@ class Flow:
         return any(name[0] == "." for name in names) and bool(REACH_ANY_ATTRIBUTE & self._used)
 
     def from_sites(self, sites: Iterable[Site]) -> SourceLine | None:
-        return _Search(self, {site.end for site in sites}).run()
+        return _TaintSearch(self, {site.end for site in sites}).run()
 
     def from_names(self, names: Iterable[str]) -> SourceLine | None:
         """A line that reads them, if they reach the result."""
-        return _Search(self, {key for name in names for key in _keys_of(Name(name))}).run()
+        return _TaintSearch(self, {key for name in names for key in _keys_of(Name(name))}).run()
 
     def from_changes(self, changes: Iterable[Change], run_out: bool = False) -> SourceLine | None:
         """`run_out` says that taking items from them will fail in a later call."""
@@ -194,7 +196,7 @@ class Flow:
             keys = [key for name in change.names for key in _keys_of(name)]
             items = () if change.item is None else (change.item, ...)
             marked.update([(key, item) for key in keys for item in items] or keys)
-        return _Search(self, marked, run_out).run()
+        return _TaintSearch(self, marked, run_out).run()
 
 
 def _keys_of(name: Name) -> list[Any]:
@@ -204,10 +206,10 @@ def _keys_of(name: Name) -> list[Any]:
     return [(owner, text) for text in texts for owner in (name.owner, _SOME)]
 
 
-class _Search:
+class _TaintSearch:
     """Marks all that depends on what is marked, until that includes the result or stops growing."""
 
-    def __init__(self, flow: Flow, marked: set[Any], run_out: bool = False) -> None:
+    def __init__(self, flow: DataFlow, marked: set[Any], run_out: bool = False) -> None:
         self._flow = flow
         self._run_out = run_out
         self._handler: ast.AST | None = None  # The statement that would catch that failure.

@@ -1,4 +1,4 @@
-"""A stand-in that outlives its trace where it cannot be replaced, as in a log record."""
+"""A proxy that outlives its trace where it cannot be replaced, as in a log record."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from anabranch.engine.ops.python_ops import BINARY
 from anabranch.futures.future import ready
 
 
-class Leftover(Traced):
+class EscapedProxy(Traced):
     """It passes everything on to its example's value."""
 
     __slots__ = ()
@@ -25,7 +25,7 @@ class Leftover(Traced):
     def __class__(self) -> type:
         return type(self._example)
 
-    def _is_settled(self) -> bool:
+    def _is_plain_value(self) -> bool:
         return True
 
     def __getattr__(self, name: str) -> Any:
@@ -44,14 +44,14 @@ class Leftover(Traced):
         return _on_examples(function)(*args, **kwargs)
 
 
-def retire(item: Traced) -> None:
+def mark_escaped(item: Traced) -> None:
     if type(item) is TracedFuture:
         item._example = ready(item._example)
-    vars(object)["__class__"].__set__(item, Leftover)  # A stand-in's own `__class__` hides this.
+    vars(object)["__class__"].__set__(item, EscapedProxy)  # A proxy's own `__class__` hides this.
 
 
 def _example_of(item: Any) -> Any:
-    return item._example if type(item) is Leftover else item
+    return item._example if type(item) is EscapedProxy else item
 
 
 def _on_examples(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -65,10 +65,10 @@ def _on_examples(function: Callable[..., Any], reflected: bool = False) -> Calla
 _BUILT_IN: Any = (bool, int, float, complex, hash, repr, str, format, len, iter, reversed, round)
 _OTHERS: Any = (divmod, math.floor, math.ceil, math.trunc, copy.copy, operator.call)
 for _function in (*_BUILT_IN, *_OTHERS):
-    setattr(Leftover, f"__{_function.__name__}__", _on_examples(_function))
+    setattr(EscapedProxy, f"__{_function.__name__}__", _on_examples(_function))
 for _name in f"{BINARY} abs invert neg pos index contains getitem setitem delitem".split():
     _stem, _function = _name.rstrip("_"), getattr(operator, _name)
-    setattr(Leftover, f"__{_stem}__", _on_examples(_function))
+    setattr(EscapedProxy, f"__{_stem}__", _on_examples(_function))
     if hasattr(operator, f"i{_stem}"):
-        setattr(Leftover, f"__i{_stem}__", _on_examples(getattr(operator, f"i{_stem}")))
-        setattr(Leftover, f"__r{_stem}__", _on_examples(_function, reflected=True))
+        setattr(EscapedProxy, f"__i{_stem}__", _on_examples(getattr(operator, f"i{_stem}")))
+        setattr(EscapedProxy, f"__r{_stem}__", _on_examples(_function, reflected=True))

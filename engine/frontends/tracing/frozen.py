@@ -17,23 +17,23 @@ import numpy as np
 from anabranch.devices.structure import ATOMS
 from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing.bytecode import instruction_at, instructions
-from anabranch.engine.frontends.tracing.dataflow import Flow, Site
+from anabranch.engine.frontends.tracing.dataflow import DataFlow, Site
 from anabranch.engine.frontends.tracing.identity import TYPE_DIFFERS
 from anabranch.engine.frontends.tracing.locations import (
-    UNTOLD,
+    UNKNOWN_POSITION,
     Attributes,
     Change,
     Clock,
-    Draws,
     Global,
+    NativeState,
     Position,
-    Sealed,
+    RngState,
 )
 from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.frontends.tracing.watcher import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
-from anabranch.engine.ir.contents import Held, contents
+from anabranch.engine.ir.contents import AttributeSnapshot, contents
 from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.types import (
     LiteralType,
@@ -69,26 +69,26 @@ class _Suspect(NamedTuple):
     feeds: bool  # Whether it is known to feed the result.
 
 
-class Review:
+class FrozenStateCheck:
     def __init__(self, recorder: Recorder, trace_again: Callable[[bool], Recorder]) -> None:
         self._recorder = recorder
-        self._watch = watch = recorder.watch
+        self._watcher = watcher = recorder.watcher
         self._trace_again = trace_again
         self._changes = [
             change
-            for change in watch.state.changes()
-            if type(change.place) is not Draws and not watch.task_state.has_undone(change)
+            for change in watcher.state.changes()
+            if type(change.location) is not RngState and not watcher.task_state.has_undone(change)
         ]
-        root = next(iter(watch.callers), None)
+        root = next(iter(watcher.callers), None)
         self._start = SourceLine(root.co_filename, root.co_firstlineno) if root else users_line()
-        self._flow: Flow | None = None
+        self._flow: DataFlow | None = None
 
     @property
-    def flow(self) -> Flow:
+    def flow(self) -> DataFlow:
         if self._flow is None:  # Most traces need no source parsed.
             everything = self._recorder.graph.block.walk()
             effects = {node.origin for node in everything if node.task or node.written()}
-            self._flow = Flow(self._watch.callers, effects, self._watch.owners)
+            self._flow = DataFlow(self._watcher.callers, effects, self._watcher.owners)
         return self._flow
 
     def _feeding(self, changes: list[Change]) -> Iterator[tuple[Change, SourceLine]]:
@@ -103,18 +103,25 @@ class Review:
     def _running_out(self, changes: list[Change]) -> Iterator[tuple[Change, SourceLine]]:
         """Taking an item matters even if it is dropped, where it will fail in a later call."""
         taken = [change for change in changes if change.takes_items]
-        places = {*(self._watch.state.places if taken else ()), *(c.place for c in taken)}
-        endless = [place for place in places if type(place) is Position and place.is_endless]
-        renewed = {id(item) for place in endless for item in (place.owner, *place.sources)}
-        for change in {c.place: c for c in taken if id(c.place.owner) not in renewed}.values():
+        locations = {
+            *(self._watcher.state.locations if taken else ()),
+            *(c.location for c in taken),
+        }
+        endless = [
+            location for location in locations if type(location) is Position and location.is_endless
+        ]
+        renewed = {id(item) for location in endless for item in (location.owner, *location.sources)}
+        for change in {
+            c.location: c for c in taken if id(c.location.owner) not in renewed
+        }.values():
             if line := self.flow.from_changes([change], run_out=True):
                 yield change, line
 
     def _task_that_reads(self, change: Change) -> SourceLine | None:
         """Runs repeat a task, and not the assignment that the function made for it."""
-        if not isinstance(change.place, Attributes | Global):
+        if not isinstance(change.location, Attributes | Global):
             return None
-        if not any(_uses(code, "STORE_", change.key) for code in self._watch.callers):
+        if not any(_uses(code, "STORE_", change.key) for code in self._watcher.callers):
             return None
         for node in self._recorder.graph.block.walk():
             code = getattr(node.task and node.task.fn, "__code__", None)
@@ -138,8 +145,8 @@ class Review:
         return not any(node.written() for node in self._recorder.graph.block.walk())
 
     def check(self) -> None:
-        problems = dict.fromkeys(self._watch.type_reads, TYPE_DIFFERS)
-        problems |= dict.fromkeys(self._watch.warning_logs, _WARNINGS_READ)
+        problems = dict.fromkeys(self._watcher.type_reads, TYPE_DIFFERS)
+        problems |= dict.fromkeys(self._watcher.warning_logs, _WARNINGS_READ)
         for site, problem in problems.items():
             if self.flow.from_sites([site]) or self.flow.lacks_source(site):
                 raise refusal(problem, site.line)
@@ -150,25 +157,25 @@ class Review:
 
     def _check_blocks(self) -> Iterator[tuple[Change, GraphError]]:
         """Refuse what must not be changed in a block, and give what may be only a cache."""
-        changes = self._watch.block_changes
+        changes = self._watcher.block_changes
         line: SourceLine | None
-        sure = [c for c in changes if not c.fills_a_cache and type(c.place) is not Draws]
+        sure = [c for c in changes if not c.fills_a_cache and type(c.location) is not RngState]
         for change, line in itertools.chain(self._feeding(sure), self._running_out(sure)):
             raise refusal(f"{change} {_IN_A_BLOCK}", line)
         for change in sure:
             # With no source to go by, a variable of the function's own is taken to matter.
-            if not self._watch.state.has_met(change.place.owner) and self.flow.lacks_source():
+            if not self._watcher.state.has_met(change.location.owner) and self.flow.lacks_source():
                 raise refusal(f"{change} {_IN_A_BLOCK}", self._start)
         caches = [change for change in changes if change.fills_a_cache]
         for change in changes if not caches else ():
-            if type(change.place) is Draws and (line := self._line_of_draws(change)):
+            if type(change.location) is RngState and (line := self._line_of_draws(change)):
                 raise self._refusal(change, line)
         return self._in_doubt([*caches, *(c for c in sure if c.is_unnamed)], _IN_A_BLOCK)
 
     def _check_tasks(self) -> Iterator[tuple[Change, GraphError]]:
-        changes = [c for c in self._watch.task_state.changes if type(c.place) is not Draws]
+        changes = [c for c in self._watcher.task_state.changes if type(c.location) is not RngState]
         # A container may be just passed to the task. What is rebound is read by value.
-        rebound = [c for c in changes if isinstance(c.place, Attributes | Global)]
+        rebound = [c for c in changes if isinstance(c.location, Attributes | Global)]
         for change, line in self._feeding([c for c in rebound if not c.fills_a_cache]):
             raise refusal(f"{change} {_BY_A_TASK}", line)
         return self._in_doubt(changes, _BY_A_TASK)
@@ -192,58 +199,60 @@ class Review:
                 change.put(value)
 
     def _line_of_draws(self, change: Change) -> SourceLine | None:
-        sites = self._watch.draw_sites.get(id(change.place.owner))
+        sites = self._watcher.draw_sites.get(id(change.location.owner))
         return self.flow.from_sites(sites) if sites else self.flow.from_changes([change])
 
     def _check_state(self) -> None:
         """Refuse what feeds the result, unless a second trace shows that it was only a cache."""
-        watch = self._watch
+        watcher = self._watcher
         line: SourceLine | None
         changes = [c for c in self._changes if not (c.fills_a_cache and self._is_constant(c.new))]
         for change, line in self._feeding(list(filter(_is_used_up, changes))):
             raise self._refusal(change, line)
         suspects = []
         for change, line in self._running_out(changes):
-            if change.new is UNTOLD and not watch.state.has_named("seek"):
+            if change.new is UNKNOWN_POSITION and not watcher.state.has_named("seek"):
                 raise self._refusal(change, line)
             suspects.append(_Suspect(change, line, True))
-        for change in watch.draws:
+        for change in watcher.draws:
             line = self._line_of_draws(change)
-            feeds = bool(line) or not isinstance(change.place.owner, random.Random)
+            feeds = bool(line) or not isinstance(change.location.owner, random.Random)
             suspects.append(_Suspect(change, line or self._start, feeds))
-        for site in watch.sources:
+        for site in watcher.sources:
             if (line := self.flow.from_sites([site])) or self.flow.lacks_source(site):
                 suspects.append(_Suspect(site, site.line, bool(line) and not _seeds_afresh(site)))
         for change in changes:
             if line := self._task_that_reads(change):
                 suspects.append(_Suspect(change, line, True))
         first_read = next(self._feeding(changes), None)
-        outward = self.flow.from_sites(watch.outward) if watch.outward else None
-        is_needed = suspects or first_read or outward or any(map(self._is_hidden, changes))
-        # It also shows what the source does not, so it is made wherever it leaves no mark.
-        is_sealed = any(isinstance(change.place, Sealed) for change in changes)
-        leaves_marks = watch.has_logged or watch.outward or is_sealed
-        is_possible = not leaves_marks and len(changes) == len(self._changes)
-        if not (is_needed or (is_possible and (changes or watch.state.is_partial))):
+        io_line = self.flow.from_sites(watcher.io_sites) if watcher.io_sites else None
+        is_needed = suspects or first_read or io_line or any(map(self._is_hidden, changes))
+        # It also shows what the source does not, so it is made wherever it has no effects.
+        has_native_state = any(isinstance(change.location, NativeState) for change in changes)
+        has_effects = watcher.has_logged or watcher.io_sites or has_native_state
+        is_possible = not has_effects and len(changes) == len(self._changes)
+        if not (is_needed or (is_possible and (changes or watcher.state.is_partial))):
             return
 
         def blame() -> GraphError:
-            if first_read and not outward:
+            if first_read and not io_line:
                 return self._refusal(*first_read)
             if suspects:
                 return self._refusal(*suspects[0][:2])
-            if changes and not outward:
+            if changes and not io_line:
                 return self._refusal(changes[0], self._start)
-            return refusal(_DIFFERS, outward or self._start)
+            return refusal(_DIFFERS, io_line or self._start)
 
         drawn = [what for what, _, _ in suspects if isinstance(what, Change)]
         between = {change: contents(change.now()) for change in (*changes, *drawn)}
         with self._second_trace(blame) as second:
             going_on = [c for c in between if contents(c.now()) != between[c]]
             for what, line, feeds in suspects:
-                if feeds and what in (second.watch.sources if type(what) is Site else going_on):
+                if feeds and what in (second.watcher.sources if type(what) is Site else going_on):
                     raise self._refusal(what, line)
-            for change, line in self._feeding([c for c in going_on if type(c.place) is not Draws]):
+            for change, line in self._feeding(
+                [c for c in going_on if type(c.location) is not RngState]
+            ):
                 raise self._refusal(change, line)
 
     @contextlib.contextmanager
@@ -251,7 +260,7 @@ class Review:
         self, blame: Callable[[], GraphError], *, undoes_blocks: bool = False
     ) -> Iterator[Recorder]:
         """It must give the same graph. What it changes is undone."""
-        state = self._watch.state.copy()
+        state = self._watcher.state.copy()
         try:
             try:
                 second = self._trace_again(undoes_blocks)
@@ -266,8 +275,8 @@ class Review:
 
     def _refusal(self, suspect: Change | Site, line: SourceLine | None) -> GraphError:
         if isinstance(suspect, Site):
-            what = self._watch.sources[suspect]
-        elif not (what := {Draws: DRAW, Clock: CLOCK}.get(type(suspect.place), "")):
+            what = self._watcher.sources[suspect]
+        elif not (what := {RngState: DRAW, Clock: CLOCK}.get(type(suspect.location), "")):
             problem = f"the function changes {suspect} and reads it, so every run would start from"
             return refusal(
                 f"{problem} the same state. Keep it in {_REMEDY} it in and return it", line
@@ -297,7 +306,7 @@ class Review:
                 return False
             return bool(self.flow.may_miss(spellings) or self.flow.from_names(spellings))
 
-        held = Held(type_.value, is_read, self._recorder.captures.copy_of)
+        held = AttributeSnapshot(type_.value, is_read, self._recorder.captures.copy_of)
         object.__setattr__(type_, "held", held)
 
 
@@ -308,7 +317,9 @@ def _uses(code: CodeType, verb: str, name: str) -> bool:
 
 def _is_used_up(change: Change) -> bool:
     """A second call would take another item from an iterator. A file may be rewound first."""
-    return isinstance(change.place, Position) and not isinstance(change.place.owner, io.IOBase)
+    return isinstance(change.location, Position) and not isinstance(
+        change.location.owner, io.IOBase
+    )
 
 
 def _seeds_afresh(site: Site) -> bool:

@@ -1,4 +1,4 @@
-"""Tests that Python answers without asking a stand-in: `is`, `type(x)`, `hasattr` and the like."""
+"""Tests that Python answers without asking a proxy: `is`, `type(x)`, `hasattr` and the like."""
 
 from __future__ import annotations
 
@@ -50,11 +50,11 @@ def check_test(frame: FrameType, index: int, results: Mapping[int, Any]) -> bool
 
 
 def _is_traced(item: Any) -> bool:
-    return issubclass(type(item), Traced) and not item._is_settled()
+    return issubclass(type(item), Traced) and not item._is_plain_value()
 
 
 def _check_attribute(item: Traced, name: Any) -> bool:
-    """True if the stand-in may answer otherwise than the real value whether it has this."""
+    """True if the proxy may answer otherwise than the real value whether it has this."""
     if type(name) is not str:
         return item._may_be_anything()
     has_it = (

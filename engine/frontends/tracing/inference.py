@@ -30,7 +30,7 @@ _RANK_VARIES = {"numpy.squeeze", "numpy.cov", "numpy.corrcoef", "numpy.cross"}
 _DTYPE_VARIES = {"numpy.linalg.eig", "numpy.linalg.eigvals"}
 
 
-class Basis(IntEnum):
+class DependsOn(IntEnum):
     """What a number, or an array's shape, may depend on."""
 
     INPUTS = 0  # The inputs' sizes and numbers.
@@ -44,7 +44,7 @@ class Known(NamedTuple):
     dtype: bool
     rank: bool
     shape: bool
-    basis: Basis = Basis.INPUTS
+    depends_on: DependsOn = DependsOn.INPUTS
 
 
 NOTHING_KNOWN = Known(False, False, False)
@@ -67,23 +67,27 @@ def with_fields(kind: type, fields: Mapping[str, Any]) -> Any:
 def known_of(op: Op, operands: Sequence[Traced], *, is_sized: bool, is_counted: bool) -> Known:
     """`is_sized` says that an operand serves as a size, an axis or the bound of a slice."""
     dtype = rank = shape = True
-    basis = Basis.COUNTS if is_counted else Basis.INPUTS
+    depends_on = DependsOn.COUNTS if is_counted else DependsOn.INPUTS
     for operand in operands:
         type_ = operand._type
         if type(type_) is TensorType:
             dtype = dtype and type_.dtype is not None
             rank = rank and type_.shape is not None
             shape = shape and type_.shape == operand._example.shape
-            basis = max(basis, operand._basis)
+            depends_on = max(depends_on, operand._depends_on)
         else:
             is_number = type(operand._example) in NUMBERS
             dtype = dtype and (type_ is not ANY or (is_sized and op.seconds_per_element == 0))
             rank = rank and is_number and type_ is not ANY
             shape = shape and rank
-            basis = max(basis, min(operand._basis, Basis.COUNTS)) if is_sized else basis
+            depends_on = (
+                max(depends_on, min(operand._depends_on, DependsOn.COUNTS))
+                if is_sized
+                else depends_on
+            )
     shape = shape and not (is_sized or is_counted)
     rank = rank and (shape or op.name not in _RANK_VARIES)
-    return Known(dtype and op.name not in _DTYPE_VARIES, rank, shape, basis)
+    return Known(dtype and op.name not in _DTYPE_VARIES, rank, shape, depends_on)
 
 
 def type_for(example: Any, known: Known) -> Type:

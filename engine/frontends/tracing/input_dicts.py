@@ -1,4 +1,4 @@
-"""The stand-in for a dict among the inputs, which notices when its order is used."""
+"""The proxy for a dict among the inputs, which notices when its order is used."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from anabranch.engine.frontends.tracing.inference import Basis
+from anabranch.engine.frontends.tracing.inference import DependsOn
 from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.ir import Value, nodes
 from anabranch.engine.ir.recording import package_of, recording
@@ -54,12 +54,12 @@ for _name in ("__iter__", "__reversed__", "items", "keys", "popitem", "values"):
 
 
 def dict_for(recorder: Recorder, value: Value, items: dict[Any, Any]) -> dict[Any, Any]:
-    """The stand-in for the dict `value`, given those for its items."""
+    """The proxy for the dict `value`, given those for its items."""
     whole = value
     while whole.producer.target in (nodes.GET_ITEM, GET_ATTR):
         whole = whole.producer.operands[0]
     if len(items) < 2 or whole.producer is not recorder.graph.block.input_node:
         return items
-    stand_in = InputDict(items)
-    stand_in._unguarded = Traced(recorder, value, tuple(items), ANY, Basis.INPUTS)
-    return stand_in
+    proxy = InputDict(items)
+    proxy._unguarded = Traced(recorder, value, tuple(items), ANY, DependsOn.INPUTS)
+    return proxy

@@ -1,6 +1,6 @@
 """Noticing when a traced function uses the order of its `**kwargs`.
 
-Python makes that dict itself, so it is exchanged for a stand-in as the frame begins. Passing it on
+Python makes that dict itself, so it is exchanged for a proxy as the frame begins. Passing it on
 with `**` uses no order yet: that depends on the function that gets it.
 """
 
@@ -56,8 +56,8 @@ class KeywordOrder:
             callee = variables.get("fn", variables.get("self"))
             self.used.setdefault(self._among(_ordered_for(callee, given)), line)
         elif rest and len(self._among(given)) > 1:
-            stand_in = variables[rest] = _Keywords(given)
-            stand_in._order = self
+            proxy = variables[rest] = _Keywords(given)
+            proxy._order = self
 
     def note_in(self, graph: Graph) -> None:
         """At the start, where the first stage of a split graph has it."""

@@ -28,7 +28,7 @@ from anabranch.engine.ir.contents import attributes_of, cell_contents, dict_of, 
 MISSING: Any = object()
 # The name of state that code may know by any name, such as an argument of a partial.
 UNNAMED = "?"
-UNTOLD = -1  # The position of a file that is closed, or is being read by lines.
+UNKNOWN_POSITION = -1  # The position of a file that is closed, or is being read by lines.
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 
 
@@ -51,7 +51,7 @@ class Name(NamedTuple):
     owner: int | None = None  # For an attribute of one instance, the id of that.
 
 
-class Place:
+class Location:
     """Something that can change. `read` gives its parts by key, and `write` sets one of them."""
 
     def __init__(self, owner: Any) -> None:
@@ -80,7 +80,7 @@ class Place:
         return set()
 
 
-class Attributes(Place):
+class Attributes(Location):
     def read(self) -> dict[Any, Any]:
         if issubclass(type(self.owner), type):
             return {k: v for k, v in vars(self.owner).items() if not k.startswith("__")}
@@ -107,7 +107,7 @@ class Attributes(Place):
         return {Name(f".{key}", id(self.owner))} if is_plain or is_users(kind.__module__) else set()
 
 
-class Items(Place):
+class Items(Location):
     def read(self) -> dict[Any, Any]:
         return dict(dict.items(self.owner))
 
@@ -160,7 +160,7 @@ class Variable(Items):
             self.owner.set(value)
 
 
-class Elements(Place):
+class Elements(Location):
     def read(self) -> dict[Any, Any]:
         is_array = isinstance(self.owner, np.ndarray)
         return {None: list(self.owner.flat if is_array else self.owner)}
@@ -178,7 +178,7 @@ class Elements(Place):
         return _are_identical(one, other)
 
 
-class Order(Place):
+class KeyOrder(Location):
     """That of a dict's keys, as long as they are the same keys."""
 
     def read(self) -> dict[Any, Any]:
@@ -193,7 +193,7 @@ class Order(Place):
         return _are_identical(one, other) or set(map(id, one)) != set(map(id, other))
 
 
-class Data(Place):
+class Data(Location):
     """The numbers in an array on any device, or in a buffer such as those of `ctypes`."""
 
     def _view(self) -> Any:
@@ -225,7 +225,7 @@ class Data(Place):
         return [] if have_same_bytes(old, now) else [(None, old, now.copy())]
 
 
-class Draws(Place):
+class RngState(Location):
     def read(self) -> dict[Any, Any]:
         owner = self.owner
         if isinstance(owner, random.Random):
@@ -253,7 +253,7 @@ class Draws(Place):
         return have_same_bytes(one, other) if type(one) is np.ndarray else bool(one == other)
 
 
-class Sealed(Place):
+class NativeState(Location):
     """What an extension object or a file keeps. A change shows, but cannot be put back."""
 
     def read(self) -> dict[Any, Any]:
@@ -262,7 +262,7 @@ class Sealed(Place):
             try:
                 return {None: owner.tell() if owner.seekable() else 0}
             except (OSError, ValueError):
-                return {None: UNTOLD}
+                return {None: UNKNOWN_POSITION}
         if type(owner) is queue.SimpleQueue:
             return {None: owner.qsize()}
         if type(owner) is types.GeneratorType:
@@ -282,7 +282,7 @@ class Sealed(Place):
         return bool(one == other)
 
 
-class Position(Sealed):
+class Position(NativeState):
     """How far an iterator, or a file that is only read, has got."""
 
     @property
@@ -320,7 +320,7 @@ class Clock(Position):
 
 @dataclass(eq=False)
 class Change:
-    place: Place
+    location: Location
     key: Any
     old: Any
     new: Any
@@ -328,11 +328,11 @@ class Change:
     item: str | None  # Its key, where `names` are those of the dict itself.
 
     def now(self) -> Any:
-        return self.place.read().get(self.key, MISSING)
+        return self.location.read().get(self.key, MISSING)
 
     def put(self, value: Any) -> None:
         with contextlib.suppress(KeyError, AttributeError):  # It is gone already.
-            self.place.write(self.key, value)
+            self.location.write(self.key, value)
 
     def undo(self) -> None:
         self.put(self.old)
@@ -343,16 +343,18 @@ class Change:
 
     @property
     def takes_items(self) -> bool:
-        if type(self.place) is Elements:
+        if type(self.location) is Elements:
             return len(self.new) < len(self.old)
-        if type(self.place.owner) is queue.SimpleQueue:
+        if type(self.location.owner) is queue.SimpleQueue:
             return bool(self.new < self.old)
-        return type(self.place) is Position or (type(self.place) is Items and self.new is MISSING)
+        return type(self.location) is Position or (
+            type(self.location) is Items and self.new is MISSING
+        )
 
     @property
     def fills_a_cache(self) -> bool:
         """As opposed to setting a flag or a count."""
-        if not isinstance(self.place, Attributes | Items) or type(self.new) is bool:
+        if not isinstance(self.location, Attributes | Items) or type(self.new) is bool:
             return False
         if type(self.key) is str and type(self.new) in (int, str):
             return False

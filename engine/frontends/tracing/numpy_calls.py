@@ -45,12 +45,12 @@ def unwatched(record: Function) -> Function:
 
     @wraps(record)
     def call(recorder: Recorder, /, *args: Any, **kwargs: Any) -> Any:
-        was_on = recorder.watch.pause()
+        was_on = recorder.watcher.pause()
         try:
             return record(recorder, *args, **kwargs)
         finally:
             if was_on:
-                recorder.watch.resume()
+                recorder.watcher.resume()
 
     return cast(Function, call)
 

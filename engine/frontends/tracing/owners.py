@@ -15,7 +15,7 @@ from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.ir.contents import attributes_of
 
 _MOST_CALLS = 64  # Of one function. After more, its variables may have held anything.
-_AN_ARRAY = object()  # Or a stand-in. None is kept, since an array may have to die on its line.
+_AN_ARRAY = object()  # Or a proxy. None is kept, since an array may have to die on its line.
 
 
 class Owners:

@@ -1,4 +1,4 @@
-"""The stand-ins that a traced function computes with."""
+"""The proxies that a traced function computes with."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from anabranch.devices.structure import Opaque
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis
+from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, DependsOn
 from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir import Value, nodes
@@ -48,20 +48,28 @@ class Traced(Opaque):
     `_type` is what the tracer may rely on. It can differ from what the graph says of the value.
     """
 
-    # Subclasses add none, so that each can become a `Leftover`.
-    __slots__ = ("__weakref__", "_basis", "_example", "_rebuild", "_recorder", "_type", "_value")
+    # Subclasses add none, so that each can become a `EscapedProxy`.
+    __slots__ = (
+        "__weakref__",
+        "_depends_on",
+        "_example",
+        "_rebuild",
+        "_recorder",
+        "_type",
+        "_value",
+    )
 
     def __init__(
-        self, recorder: Recorder, value: Value, example: Any, type_: Type, basis: Basis
+        self, recorder: Recorder, value: Value, example: Any, type_: Type, depends_on: DependsOn
     ) -> None:
         self._recorder = recorder
         self._value = value
         self._example = example
         self._type: Any = type_
-        self._basis = basis
-        recorder.stand_ins.append(weakref.ref(self))
+        self._depends_on = depends_on
+        recorder.proxies.append(weakref.ref(self))
 
-    def _is_settled(self) -> bool:
+    def _is_plain_value(self) -> bool:
         """A number that a guard has fixed may outlive its trace, as the key of an `lru_cache`."""
         return recording.recorder is not self._recorder and self._value in self._recorder.guarded
 
@@ -104,16 +112,18 @@ class Traced(Opaque):
         self._refuse_to_read()
 
     def __repr__(self) -> str:
-        self._recorder.watch.note_type_read(sys._getframe(1))
+        self._recorder.watcher.note_type_read(sys._getframe(1))
         return f"<traced {self._type}>"
 
     def _refusal(self, problem: str) -> GraphError:
-        watch, frame = self._recorder.watch, users_frame()
+        watcher, frame = self._recorder.watcher, users_frame()
         if recording.recorder is not None:
             return refusal(problem)
         # This is another thread, whose handlers cannot be seen.
         is_in_own_code = frame and is_users(frame.f_globals.get("__name__"))
-        watch.refuse(error := refusal(problem, None if is_in_own_code else watch.handed_over_at))
+        watcher.refuse(
+            error := refusal(problem, None if is_in_own_code else watcher.handed_over_at)
+        )
         return error
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -131,14 +141,14 @@ class Traced(Opaque):
 
 
 class TracedFuture(Traced):
-    """A fork or a lazy. Its example is a stand-in for the value, as that is inside the block."""
+    """A fork or a lazy. Its example is a proxy for the value, as that is inside the block."""
 
     __slots__ = ()
     _rebuild: Callable[[Value], Any]
 
     def wait(self, timeout: float | None = None) -> Any:
         recorder = self._recorder
-        recorder.watch.before_call(None)
+        recorder.watcher.before_call(None)
         node = recorder.insert(nodes.WAIT, {"value": recorder.lower(self)}, [self._type.item])
         return self._rebuild(node.output)
 
@@ -153,7 +163,7 @@ class TracedObject(Traced):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        self._recorder.watch.note_type_read(sys._getframe(1))  # As by a pattern of `match`.
+        self._recorder.watcher.note_type_read(sys._getframe(1))  # As by a pattern of `match`.
         return TracedObject
 
     def __len__(self) -> int:
@@ -187,14 +197,14 @@ class TracedNumber(Traced):
         return type(self._example)  # So that `isinstance` takes the branch that it would untraced.
 
     def _fixed(self) -> Any:
-        if self._is_settled():
+        if self._is_plain_value():
             return self._example
-        if self._basis is Basis.VALUES:
+        if self._depends_on is DependsOn.VALUES:
             self._refuse_to_read()
         return self._recorder.guard(self, "a size or number")
 
     def __bool__(self) -> bool:
-        if self._basis is not Basis.INPUTS:
+        if self._depends_on is not DependsOn.INPUTS:
             return Traced.__bool__(self)
         return not self._recorder.call("_operator.not_", [self])._fixed()
 
@@ -235,7 +245,7 @@ class TracedNumber(Traced):
 def _number_operator(target: str, reflected: bool = False) -> Callable[..., Any]:
     def method(self: TracedNumber, *other: Any) -> Any:
         operands = [*other, self] if reflected else [self, *other]
-        if self._is_settled():
+        if self._is_plain_value():
             plain = (self._example if item is self else item for item in operands)
             return REGISTRY[target].kernel_for(np)(*plain)
         if other and isinstance(other[0], np.ndarray | np.generic):

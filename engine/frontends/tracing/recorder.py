@@ -22,7 +22,7 @@ from anabranch.engine.frontends.tracing.failures import possible_errors
 from anabranch.engine.frontends.tracing.inference import (
     ALL_KNOWN,
     NOTHING_KNOWN,
-    Basis,
+    DependsOn,
     Known,
     fields_of,
     known_of,
@@ -38,10 +38,10 @@ from anabranch.engine.frontends.tracing.proxies import (
     TracedObject,
 )
 from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.state import State
+from anabranch.engine.frontends.tracing.state import ReachableState
 from anabranch.engine.frontends.tracing.task_state import identity_of
 from anabranch.engine.frontends.tracing.task_writes import needed_writable, written_arguments
-from anabranch.engine.frontends.tracing.watcher import Watch
+from anabranch.engine.frontends.tracing.watcher import Watcher
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
 from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.operators import REGISTRY, Op
@@ -68,12 +68,12 @@ _NEW_BUFFERS = {f"numpy.{name}{like}" for name in ("empty", "zeros") for like in
 
 
 class Recorder(Opaque):
-    def __init__(self, graph: Graph, watch: Watch, earlier: Recorder | None = None) -> None:
+    def __init__(self, graph: Graph, watcher: Watcher, earlier: Recorder | None = None) -> None:
         self.graph = graph
-        self.watch = watch
+        self.watcher = watcher
         self.captures = Captures()
         self.guarded: set[Value] = set()
-        self.stand_ins: list[weakref.ref[Traced]] = earlier.stand_ins if earlier else []
+        self.proxies: list[weakref.ref[Traced]] = earlier.proxies if earlier else []
         self._needed_writable: dict[Any, list[str]] = {}  # For each way of calling a task.
         # A second trace of a function takes the outcomes of its tasks from the first.
         self._outcomes: list[Any] = []
@@ -95,39 +95,39 @@ class Recorder(Opaque):
 
     def insert(self, target: str | Task, arguments: dict[str, Any], types: list[Type]) -> Node:
         node = self.graph.insert(target, arguments, types)
-        node.origin, node.errstate = users_line(), self.watch.errstate
+        node.origin, node.errstate = users_line(), self.watcher.errstate
         return node
 
     def note_refusal(self, error: GraphError) -> None:
-        self.watch.note_refusal(error)
+        self.watcher.note_refusal(error)
 
-    # From values to stand-ins
+    # From values to proxies
 
-    def stand_in(self, value: Value, example: Any, known: Known = ALL_KNOWN) -> Any:
+    def proxy(self, value: Value, example: Any, known: Known = ALL_KNOWN) -> Any:
         """What the traced function sees of `value`. Containers of fixed size are taken apart."""
         type_ = value.type
         if isinstance(type_, TensorType):
-            return TracedArray(self, value, example, type_, min(known.basis, Basis.COUNTS))
+            return TracedArray(self, value, example, type_, min(known.depends_on, DependsOn.COUNTS))
         if isinstance(type_, LiteralType):
             return example
         if isinstance(type_, ScalarType) and type_.kind is not str:
-            basis = Basis.VALUES if known is NOTHING_KNOWN else known.basis
-            return TracedNumber(self, value, example, type_ if known.dtype else ANY, basis)
+            depends_on = DependsOn.VALUES if known is NOTHING_KNOWN else known.depends_on
+            return TracedNumber(self, value, example, type_ if known.dtype else ANY, depends_on)
         if isinstance(type_, DictType):
             parts = {key: self.part(value, key, item) for key, item in type_.items}
-            by_key = {key: self.stand_in(part, example[key], known) for key, part in parts.items()}
+            by_key = {key: self.proxy(part, example[key], known) for key, part in parts.items()}
             return dict_for(self, value, by_key)
         if isinstance(type_, ObjectType) and known is ALL_KNOWN:
             parts = {name: self.field(value, name, item) for name, item in type_.attributes}
-            fields = {name: self.stand_in(v, getattr(example, name)) for name, v in parts.items()}
+            fields = {name: self.proxy(v, getattr(example, name)) for name, v in parts.items()}
             return with_fields(type_.kind, fields)
         if not isinstance(type_, SequenceType):
-            return TracedObject(self, value, example, ANY, Basis.VALUES)
+            return TracedObject(self, value, example, ANY, DependsOn.VALUES)
         if known is NOTHING_KNOWN and len(type_.items) > 1:  # Unpacking checks the length.
             values = self.insert(nodes.UNPACK, {"input": value}, list(type_.items)).outputs
         else:
             values = [self.part(value, key, item) for key, item in enumerate(type_.items)]
-        items = [self.stand_in(*pair, known) for pair in zip(values, example, strict=True)]
+        items = [self.proxy(*pair, known) for pair in zip(values, example, strict=True)]
         return sequence_of(type_.kind, items)
 
     def part(self, container: Value, key: Any, type_: Type) -> Value:
@@ -136,20 +136,20 @@ class Recorder(Opaque):
     def field(self, owner: Value, name: str, type_: Type) -> Value:
         return self.insert(GET_ATTR, {"object": owner, "name": name}, [type_]).output
 
-    # From stand-ins to values
+    # From proxies to values
 
     @unwatched
     def lower(self, item: Any) -> Any:
-        """`item` as the graph takes it: stand-ins become values, and arrays snapshots."""
+        """`item` as the graph takes it: proxies become values, and arrays snapshots."""
         return self.split(item, [])[0]
 
     def split(self, item: Any, operands: list[Traced]) -> tuple[Any, Any]:
-        """`item` as the graph takes it, and its example. Its stand-ins are added to `operands`."""
+        """`item` as the graph takes it, and its example. Its proxies are added to `operands`."""
         kind = type(item)
         if kind in ATOMS:
             return item, item
         if issubclass(kind, Traced):
-            if item._is_settled():
+            if item._is_plain_value():
                 return self.split(item._example, operands)
             if item._recorder is not self or recording.recorder is not self:
                 raise item._refusal(
@@ -196,7 +196,7 @@ class Recorder(Opaque):
         node = self.insert(COPY, {"value": snapshot}, [type_of(snapshot)])
         example = np.array(snapshot)
         self.captures.replace(plain, example)
-        return TracedArray(self, node.output, example, node.output.type, Basis.INPUTS)
+        return TracedArray(self, node.output, example, node.output.type, DependsOn.INPUTS)
 
     def writable(self, out: Any) -> Any:
         """What to write in place of `out`, which may be a scratch array that is not traced."""
@@ -241,14 +241,14 @@ class Recorder(Opaque):
         is_counted: bool = False,
         known: Known | None = None,
     ) -> Any:
-        """Record an operator, and return stand-ins for its result."""
+        """Record an operator, and return proxies for its result."""
         op = REGISTRY[target]
         arguments = op.name_arguments(args, kwargs or {})
         lowered, examples, operands = self._split_arguments(op, arguments)
         if known is NOTHING_KNOWN:
-            self.watch.before_call(None)
+            self.watcher.before_call(None)
         elif target != SIZE:
-            self.watch.before_call(possible_errors(op, lowered, operands, is_sized))
+            self.watcher.before_call(possible_errors(op, lowered, operands, is_sized))
         example_args, example_kwargs = op.arrange(examples)
         result = op.kernel_for(np)(*example_args, **example_kwargs)
         if result is None and known is None:
@@ -257,10 +257,10 @@ class Recorder(Opaque):
         if op.on_host:
             known = NOTHING_KNOWN
         elif op.structural:
-            known = known or Known(True, True, True, operands[0]._basis)
+            known = known or Known(True, True, True, operands[0]._depends_on)
         elif type(result) in NUMBERS and not target.startswith("numpy."):
             is_typed = all(operand._type is not ANY for operand in operands)
-            known = Known(is_typed, True, True, max(operand._basis for operand in operands))
+            known = Known(is_typed, True, True, max(operand._depends_on for operand in operands))
         else:
             known = known_of(op, operands, is_sized=is_sized, is_counted=is_counted)
             if not isinstance(result, np.ndarray):  # CuPy has arrays for NumPy's numbers.
@@ -268,16 +268,16 @@ class Recorder(Opaque):
         value = self.insert(target, lowered, [type_for(result, known)]).output
         count_varies = is_sized or not known.rank or (target == "numpy.unstack" and not known.shape)
         if count_varies and isinstance(result, list | tuple) and known is not NOTHING_KNOWN:
-            whole = TracedObject(self, value, result, ANY, Basis.INPUTS)
+            whole = TracedObject(self, value, result, ANY, DependsOn.INPUTS)
             self.guard(self.call(LEN, [whole]), "the number of results")
         for name in op.writes:  # Such as `out`, which comes back as the very same array.
             if name in arguments and examples[name] is result:
                 return arguments[name]
-        return self.stand_in(value, result, known)
+        return self.proxy(value, result, known)
 
     @unwatched
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.watch.before_call(None)
+        self.watcher.before_call(None)
         arguments = task.op.name_arguments(args, kwargs)
         lowered, examples, _ = self._split_arguments(task.op, arguments)
         undeclared = [
@@ -309,7 +309,7 @@ class Recorder(Opaque):
         # A task is free to return another shape or dtype next time.
         node = self.insert(task, lowered, [type_for(result, NOTHING_KNOWN)])
         node.task_views = views
-        return self.stand_in(node.output, result, NOTHING_KNOWN)
+        return self.proxy(node.output, result, NOTHING_KNOWN)
 
     def _run_task(
         self, task: Task, lowered: Mapping[str, Any], examples: Mapping[str, Any], arrays: list[str]
@@ -330,7 +330,7 @@ class Recorder(Opaque):
         way = (identity_of(task), *arrays, None, *flags)
         is_tried = bool(arrays) and way not in self._needed_writable
         is_tried = is_tried and device in (None, CPU) and not task.blocking
-        with self.untraced([task], fixed, notes_marks=is_tried) as state:
+        with self.untraced([task], fixed, notes_effects=is_tried) as state:
             result, views = call_directly(called, device, examples)
 
         def is_written(name: str) -> bool:
@@ -344,23 +344,27 @@ class Recorder(Opaque):
         written = list(filter(is_written, before))
         changed = [examples[name] for name in examples.keys() & {*written, *task.op.writes}]
         is_repeatable = all(type(item) is np.ndarray for item in changed)
-        if is_tried and is_repeatable and not self.watch.task_left_marks:
+        if is_tried and is_repeatable and not self.watcher.task_had_effects:
             with _recording_by(None):
                 self._needed_writable[way] = needed_writable(task, examples, arrays, state)
         return result, views, written, self._needed_writable.setdefault(way, [])
 
     @unwatched
     def call_graph(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.watch.before_call(None)
+        self.watcher.before_call(None)
         return subgraphs.call_graph(self, graph, args, kwargs)
 
     @contextlib.contextmanager
     def untraced(
-        self, tasks: Iterable[Task | None], given: Sequence[Any] = (), *, notes_marks: bool = False
-    ) -> Iterator[State]:
+        self,
+        tasks: Iterable[Task | None],
+        given: Sequence[Any] = (),
+        *,
+        notes_effects: bool = False,
+    ) -> Iterator[ReachableState]:
         """For running these tasks on examples. They may keep state in what they are `given`."""
         with (
-            self.watch.tasks(list(filter(None, tasks)), given, notes_marks) as state,
+            self.watcher.tasks(list(filter(None, tasks)), given, notes_effects) as state,
             _recording_by(None),
         ):
             yield state
@@ -376,7 +380,7 @@ class Recorder(Opaque):
 
     def require(self, value: Value, example: Any, what: str) -> Any:
         """`guard` for a value that the traced function never holds."""
-        return self.guard(Traced(self, value, example, value.type, Basis.INPUTS), what)
+        return self.guard(Traced(self, value, example, value.type, DependsOn.INPUTS), what)
 
 
 def _array_contents(item: Any) -> Any:

@@ -34,8 +34,8 @@ from anabranch.engine.frontends.tracing.locations import (
     Elements,
     Global,
     Items,
+    Location,
     Name,
-    Place,
     is_users,
 )
 from anabranch.engine.ir.contents import attributes_of
@@ -58,23 +58,23 @@ _LONGEST_ENTERED = 10_000  # The items of a longer container are compared, and n
 _LARGEST_COPY = 1 << 26  # Bytes.
 
 
-class State:
-    """Each place is noted when it is first met, and compared with that later.
+class ReachableState:
+    """Each location is noted when it is first met, and compared with that later.
 
     The user's objects are entered only by the attributes that some code has named, so the cost
     does not grow with what else they hold. `is_whole` enters all, and copies arrays of any size.
     """
 
     def __init__(self, *, is_whole: bool = False) -> None:
-        self.places: list[Place] = []
-        self.generators: list[Place] = []
+        self.locations: list[Location] = []
+        self.generators: list[Location] = []
         self.is_partial = False  # Whether something was met in which a change would not show.
         self.unwatched: dict[types.CodeType, Any] = {}  # Found by `add_unwatched`, with globals.
         self._is_whole = self._enters_all = is_whole
         self._reads_functions = False
         self._device_arrays = tuple(backend.array_type for backend in accelerators())
         self._named = {"__class__", "__wrapped__"}
-        self._unnamed: dict[str, list[Place]] = collections.defaultdict(list)
+        self._unnamed: dict[str, list[Location]] = collections.defaultdict(list)
         self._seen: dict[Any, Any] = {}  # Holds what it has seen, so that no id is reused.
         # For each object, the names that it was met under, and the ids of what holds it.
         self._holders: dict[int, set[Name | int]] = collections.defaultdict(set)
@@ -117,8 +117,8 @@ class State:
         self._named.update(names)
         self._enters_all |= not REACH_ANY_ATTRIBUTE.isdisjoint(names)
         for name in list(self._unnamed) if self._enters_all else names:
-            for place in self._unnamed.pop(name, ()):
-                self._meet([place.before[name]], place.names(name))
+            for location in self._unnamed.pop(name, ()):
+                self._meet([location.before[name]], location.names(name))
         if "environ" in names or "getenv" in names:
             self._meet([os.environ], map(Name, ("environ", ".environ", "getenv", ".getenv")))
         self.is_partial |= "globals" in names
@@ -140,39 +140,41 @@ class State:
                 self._holders[id(item)].update(holders)
                 self._pending.append(item)
 
-    def _is_out_of_reach(self, place: Place, key: Any) -> bool:
-        if self._enters_all or type(place) is not Attributes or key in self._named:
+    def _is_out_of_reach(self, location: Location, key: Any) -> bool:
+        if self._enters_all or type(location) is not Attributes or key in self._named:
             return False
-        kind: Any = type(place.owner)
+        kind: Any = type(location.owner)
         return _has_only_users_code(kind)
 
-    def _note(self, place: Place) -> None:
-        self.places.append(place)
-        inside = [id(place.owner)]
-        if type(place) is locations.Draws:
-            self.generators.append(place)
-        elif isinstance(place, Elements | Items | Attributes):
-            parts = place.before[None] if type(place) is Elements else place.before.values()
+    def _note(self, location: Location) -> None:
+        self.locations.append(location)
+        inside = [id(location.owner)]
+        if type(location) is locations.RngState:
+            self.generators.append(location)
+        elif isinstance(location, Elements | Items | Attributes):
+            parts = (
+                location.before[None] if type(location) is Elements else location.before.values()
+            )
             if len(parts) > _LONGEST_ENTERED:
                 self.is_partial |= not ATOMS.issuperset(map(type, parts))
-            elif type(place) in (Elements, Items):
+            elif type(location) in (Elements, Items):
                 self._meet(parts, inside)
             else:
-                for key, part in place.before.items():
-                    if self._is_out_of_reach(place, key):
-                        self._unnamed[key].append(place)
+                for key, part in location.before.items():
+                    if self._is_out_of_reach(location, key):
+                        self._unnamed[key].append(location)
                     elif type(part) not in ATOMS:
-                        self._meet([part], place.names(key) or inside)
+                        self._meet([part], location.names(key) or inside)
 
     def _walk(self) -> None:
         while self._pending:
             item = self._pending.pop()
             if id(item) not in self._seen:
                 self._seen[id(item)] = item
-                for place in self._enter(item):
-                    self._note(place)
+                for location in self._enter(item):
+                    self._note(location)
 
-    def _enter(self, item: Any) -> Iterator[Place]:
+    def _enter(self, item: Any) -> Iterator[Location]:
         kind, inside = type(item), [id(item)]
         if kind is list:
             yield Elements(item)
@@ -189,19 +191,19 @@ class State:
         elif kind is np.random.Generator:
             self._meet([item.bit_generator, item.bit_generator.seed_seq], inside)
         elif _is_generator(kind):
-            yield locations.Draws(item)
+            yield locations.RngState(item)
         elif kind is types.FunctionType:
             yield from self._enter_function(item)
         elif kind in (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType):
             self._meet([item.__self__, getattr(item, "__func__", None)], inside)
         elif issubclass(kind, io.IOBase):
-            yield (locations.Position if _is_only_read(item) else locations.Sealed)(item)
+            yield (locations.Position if _is_only_read(item) else locations.NativeState)(item)
         else:
             yield from self._enter_builtin_part(item)
             if kind.__dictoffset__ or hasattr(kind, "__slots__") or kind is threading.local:
                 yield Attributes(item)
 
-    def _enter_array(self, item: Any) -> Iterator[Place]:
+    def _enter_array(self, item: Any) -> Iterator[Location]:
         if not isinstance(item, np.ndarray):
             if self._is_whole:  # Reading it waits for the device.
                 yield locations.Data(item)
@@ -214,12 +216,12 @@ class State:
             else:
                 self.is_partial = True
 
-    def _enter_builtin_part(self, item: Any) -> Iterator[Place]:
+    def _enter_builtin_part(self, item: Any) -> Iterator[Location]:
         """What it holds other than attributes."""
         kind, inside = type(item), [id(item)]
         is_iterator = locations.has_next(item) and not is_users(kind.__module__)
         if issubclass(kind, dict):
-            yield from (Items(item), locations.Order(item))
+            yield from (Items(item), locations.KeyOrder(item))
         elif issubclass(kind, list | set | collections.deque):
             yield Elements(item)
         elif issubclass(kind, _WRAPPERS) or is_iterator:
@@ -243,9 +245,9 @@ class State:
         elif kind is _CACHED:
             self.is_partial = True
         elif not (kind.__dictoffset__ or hasattr(kind, "__slots__") or _package(kind) in _CONSTANT):
-            yield locations.Sealed(item)
+            yield locations.NativeState(item)
 
-    def _enter_function(self, function: types.FunctionType) -> Iterator[Place]:
+    def _enter_function(self, function: types.FunctionType) -> Iterator[Location]:
         code = function.__code__
         defaults = zip(
             code.co_varnames[: code.co_argcount][::-1],
@@ -276,30 +278,34 @@ class State:
                 known |= self._holders[holder]
         return {holder for holder in holders if isinstance(holder, Name)} or {Name(UNNAMED)}
 
-    def changes(self, among: Iterable[Place] | None = None) -> list[Change]:
+    def changes(self, among: Iterable[Location] | None = None) -> list[Change]:
         """What is out of the code's reach is left out: another thread has changed that."""
         found = []
-        for place in self.places if among is None else among:
-            for key, old, new in place.differences():
-                if not self._is_out_of_reach(place, key):
-                    names = place.names(key) or self._names_of(place.owner)
-                    is_item = type(place) is Items and type(key) is str
-                    is_item = is_item and names == self._holders[id(place.owner)]
-                    found.append(Change(place, key, old, new, names, key if is_item else None))
+        for location in self.locations if among is None else among:
+            for key, old, new in location.differences():
+                if not self._is_out_of_reach(location, key):
+                    names = location.names(key) or self._names_of(location.owner)
+                    is_item = type(location) is Items and type(key) is str
+                    is_item = is_item and names == self._holders[id(location.owner)]
+                    found.append(Change(location, key, old, new, names, key if is_item else None))
         return found
 
-    def copy(self) -> State:
-        """The same places and all that they hold by now, noted afresh."""
-        twin = State()
-        twin._holders, twin._named, twin._enters_all = self._holders, self._named, self._enters_all
-        for place in self.places:
-            if isinstance(place, Global):
-                twin._seen[id(place.owner)] = place.owner
-                twin._note(type(place)(place.owner, place.name))
+    def copy(self) -> ReachableState:
+        """The same locations and all that they hold by now, noted afresh."""
+        duplicate = ReachableState()
+        duplicate._holders, duplicate._named, duplicate._enters_all = (
+            self._holders,
+            self._named,
+            self._enters_all,
+        )
+        for location in self.locations:
+            if isinstance(location, Global):
+                duplicate._seen[id(location.owner)] = location.owner
+                duplicate._note(type(location)(location.owner, location.name))
             else:
-                twin._pending.append(place.owner)
-        twin._walk()
-        return twin
+                duplicate._pending.append(location.owner)
+        duplicate._walk()
+        return duplicate
 
     def replace(self, change: Callable[[Any], Any]) -> None:
         """Apply `change` to all that has been stored since, and to the parts of that."""
@@ -315,21 +321,21 @@ class State:
                 object.__setattr__(rebuilt, name, part)
             return rebuilt
 
-        holders = (p for p in self.places if isinstance(p, Items | Attributes | Elements))
+        holders = (p for p in self.locations if isinstance(p, Items | Attributes | Elements))
         found = self.changes(holders)
-        stored = State()
+        stored = ReachableState()
         stored._seen, stored._enters_all = dict(self._seen), True
-        stored._meet([each.new for each in found if type(each.place) is not Elements], [])
-        stored._meet([x for each in found if type(each.place) is Elements for x in each.new], [])
+        stored._meet([each.new for each in found if type(each.location) is not Elements], [])
+        stored._meet([x for each in found if type(each.location) is Elements for x in each.new], [])
         stored._walk()
-        for place in [*{each.place: None for each in found}, *stored.places]:
-            if isinstance(place, Items | Attributes | Elements):
-                for key, old in place.read().items():
-                    new = list(map(deeply, old)) if isinstance(place, Elements) else deeply(old)
+        for location in [*{each.location: None for each in found}, *stored.locations]:
+            if isinstance(location, Items | Attributes | Elements):
+                for key, old in location.read().items():
+                    new = list(map(deeply, old)) if isinstance(location, Elements) else deeply(old)
                     if (new_key := deeply(key)) is not key:
-                        place.write(key, MISSING)
-                    if new_key is not key or not place.is_same(old, new):
-                        place.write(new_key, new)
+                        location.write(key, MISSING)
+                    if new_key is not key or not location.is_same(old, new):
+                        location.write(new_key, new)
 
 
 def is_installed(code: types.CodeType) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, Basis, type_for
+from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, DependsOn, type_for
 from anabranch.engine.frontends.tracing.proxies import TracedArray, TracedNumber
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.ir import Graph, Value, nodes
@@ -50,13 +50,13 @@ def call_graph(
     for value, item in zip(graph.inputs, given, strict=True):
         _require(item, value.type, f"the graph's input {value.name!r}", sizes)
     lowered, examples = recorder.split(given, [])
-    twins: dict[Value, Value] = {}
-    outputs = recorder.graph.inline(graph, dict(zip(names, lowered, strict=True)), twins)
-    for original, twin in twins.items():
+    copies: dict[Value, Value] = {}
+    outputs = recorder.graph.inline(graph, dict(zip(names, lowered, strict=True)), copies)
+    for original, duplicate in copies.items():
         if original.producer is not graph.block.input_node:
-            twin.type = _without_symbols(twin.type)
-            if outer := recorder.watch.errstate:
-                twin.producer.errstate = outer | dict(original.producer.errstate or {})
+            duplicate.type = _without_symbols(duplicate.type)
+            if outer := recorder.watcher.errstate:
+                duplicate.producer.errstate = outer | dict(original.producer.errstate or {})
     # The caller must not write them, and the examples must not change the graph's state.
     has_writes = any(node.written() for node in graph.block.walk())
     constants = {
@@ -67,7 +67,7 @@ def call_graph(
     with recorder.untraced(node.task for node in graph.block.walk()):
         results = evaluator.run_block(graph.block, examples)
     pairs = zip(outputs, results, strict=True)
-    return as_result([_stand_in(recorder, value, result) for value, result in pairs])
+    return as_result([_proxy(recorder, value, result) for value, result in pairs])
 
 
 def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> None:
@@ -117,13 +117,13 @@ def _without_symbols(type_: Type) -> Type:
     return type_
 
 
-def _stand_in(recorder: Recorder, value: Value, example: Any) -> Any:
+def _proxy(recorder: Recorder, value: Value, example: Any) -> Any:
     producer = value.producer
     if producer.target in nodes.PACKS:
         args, _ = producer.op.arrange(producer.arguments)
         results = example.values() if isinstance(example, dict) else example
         parts = [
-            _stand_in(recorder, part, result) if isinstance(part, Value) else part
+            _proxy(recorder, part, result) if isinstance(part, Value) else part
             for part, result in zip(args, results, strict=False)
         ]
         if len(parts) == len(example) and isinstance(example, dict):
@@ -131,7 +131,9 @@ def _stand_in(recorder: Recorder, value: Value, example: Any) -> Any:
         if len(parts) == len(example):
             return sequence_of(type(example), parts)
     if isinstance(example, np.ndarray | np.generic) and not isinstance(value.type, TensorType):
-        return TracedArray(recorder, value, example, type_for(example, NOTHING_KNOWN), Basis.INPUTS)
+        return TracedArray(
+            recorder, value, example, type_for(example, NOTHING_KNOWN), DependsOn.INPUTS
+        )
     if value.type == ANY and type(example) in NUMBERS:
-        return TracedNumber(recorder, value, example, ANY, Basis.VALUES)
-    return recorder.stand_in(value, example, NOTHING_KNOWN)
+        return TracedNumber(recorder, value, example, ANY, DependsOn.VALUES)
+    return recorder.proxy(value, example, NOTHING_KNOWN)

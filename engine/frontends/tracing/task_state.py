@@ -9,51 +9,59 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from anabranch.engine.frontends.tracing.dataflow import STORES, Flow
-from anabranch.engine.frontends.tracing.locations import Change, Draws, Global, Position, Sealed
+from anabranch.engine.frontends.tracing.dataflow import STORES, DataFlow
+from anabranch.engine.frontends.tracing.locations import (
+    Change,
+    Global,
+    NativeState,
+    Position,
+    RngState,
+)
 from anabranch.engine.frontends.tracing.refusals import refusal
-from anabranch.engine.frontends.tracing.state import State
+from anabranch.engine.frontends.tracing.state import ReachableState
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile
 
 
-class _Reader:
+class _TaskReads:
     """What some tasks can reach, and the source that tells which of that feeds their results."""
 
-    def __init__(self, tasks: Sequence[Task], state: State) -> None:
+    def __init__(self, tasks: Sequence[Task], state: ReachableState) -> None:
         self.tasks = tasks
         self._met = state.met()
         self._codes = list(state.unwatched)
-        self._flow: Flow | None = None
+        self._flow: DataFlow | None = None
 
     def reads(self, change: Change) -> bool:
-        place = change.place
-        key = (id(place.owner), place.name) if type(place) is Global else id(place.owner)
+        location = change.location
+        key = (
+            (id(location.owner), location.name) if type(location) is Global else id(location.owner)
+        )
         if key not in self._met or _is_draw(change) or _is_resource(change):
             return False
-        self._flow = self._flow or Flow.of_tasks(self._codes, list(map(_code_of, self.tasks)))
+        self._flow = self._flow or DataFlow.of_tasks(self._codes, list(map(_code_of, self.tasks)))
         if all(_code_of(t) in self._flow.definitions or t.name in STORES for t in self.tasks):
             return bool(self._flow.from_changes([change]))
-        return any(t.turnstile for t in self.tasks) and not isinstance(place.owner, io.IOBase)
+        return any(t.turnstile for t in self.tasks) and not isinstance(location.owner, io.IOBase)
 
 
 class TaskState:
     def __init__(self) -> None:
         self.changes: list[Change] = []
         self._to_undo: set[Change] = set()
-        # For each part of a place, its changes, with the tasks and all the changes of that call.
+        # For each part of a location, its changes, with the tasks and all the changes of that call.
         self._calls: dict[Any, list[tuple[Change, Sequence[Task], list[Change]]]] = {}
         # These go by the tasks' identities.
-        self._readers: dict[Any, _Reader] = {}
+        self._readers: dict[Any, _TaskReads] = {}
         self._stateless: set[Any] = set()
         self._drawing: set[Any] = set()
         self._keeping: set[Any] = set()
 
     @contextlib.contextmanager
-    def observe(self, tasks: Sequence[Task], given: Sequence[Any]) -> Iterator[State]:
+    def observe(self, tasks: Sequence[Task], given: Sequence[Any]) -> Iterator[ReachableState]:
         """For one call of these. They may keep state in what they are `given`."""
         is_ordered = any(task.turnstile for task in tasks)
-        state = State(is_whole=is_ordered)
+        state = ReachableState(is_whole=is_ordered)
         tasks = [
             task for task in tasks if task.turnstile or identity_of(task) not in self._stateless
         ]
@@ -69,17 +77,17 @@ class TaskState:
             changes = state.changes()
             self.changes += changes
             self._to_undo.update(changes if is_ordered else filter(_is_draw, changes))
-        reader = self._readers.setdefault(tuple(identities), _Reader(tasks, state))
+        reader = self._readers.setdefault(tuple(identities), _TaskReads(tasks, state))
         if not changes:
             self._stateless.update(identities)
             return
         if any(map(_is_draw, changes)):
             self._drawing.update(identities)
         for change in changes:
-            part = (id(change.place.owner), change.key)
+            part = (id(change.location.owner), change.key)
             self._calls.setdefault(part, []).append((change, tasks, changes))
-            is_stuck = is_ordered and type(change.place) is Position
-            if is_stuck or (isinstance(change.place, Sealed) and reader.reads(change)):
+            is_stuck = is_ordered and type(change.location) is Position
+            if is_stuck or (isinstance(change.location, NativeState) and reader.reads(change)):
                 raise refusal(
                     f"a task advanced {change} for the example, which cannot be undone. Give the "
                     "task an example of its result, with ab.task(..., returns=...)"
@@ -100,8 +108,8 @@ class TaskState:
                 change.undo()
 
     def has_undone(self, change: Change) -> bool:
-        """Undoing looks like a change to whoever first met the place after the task had run."""
-        calls = self._calls.get((id(change.place.owner), change.key), ())
+        """Undoing looks like a change to whoever first met the location after the task had run."""
+        calls = self._calls.get((id(change.location.owner), change.key), ())
         return any(made in self._to_undo for made, _, _ in calls)
 
     def declare(self, graph: Graph) -> None:
@@ -112,12 +120,12 @@ class TaskState:
                 # Waits on I/O must go on overlapping, whatever they count or number.
                 keeps = identity_of(task) in self._keeping and not task.blocking
                 if keeps or (task.pure and identity_of(task) in self._drawing):
-                    node.task = twin = copy.copy(task)
-                    twin.pure, twin.turnstile = False, turnstile if keeps else None
+                    node.task = duplicate = copy.copy(task)
+                    duplicate.pure, duplicate.turnstile = False, turnstile if keeps else None
 
 
 def _is_draw(change: Change) -> bool:
-    return type(change.place) is Draws
+    return type(change.location) is RngState
 
 
 def _is_resource(change: Change) -> bool:

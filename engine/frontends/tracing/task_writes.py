@@ -14,8 +14,8 @@ import numpy as np
 
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.frontends.tracing.dataflow import OUTPUTS, WRITING, definition, written_by
-from anabranch.engine.frontends.tracing.locations import Sealed
-from anabranch.engine.frontends.tracing.state import State, is_installed
+from anabranch.engine.frontends.tracing.locations import NativeState
+from anabranch.engine.frontends.tracing.state import ReachableState, is_installed
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.warning_filters import IGNORE_ALL, filtered
 from anabranch.engine.ops.direct_call import call_directly
@@ -25,14 +25,16 @@ _DEEPEST = 4  # Of calls from function to function.
 
 
 def needed_writable(
-    task: Task, examples: Mapping[str, Any], names: list[str], state: State
+    task: Task, examples: Mapping[str, Any], names: list[str], state: ReachableState
 ) -> list[str]:
     """Those of these arrays that the task fails on if they are read-only. Compiled code shows so.
 
     The example's own call cannot serve for this, since some code copies a read-only array where
     it would write another. These calls are made only if `state`, from that call, can be put back.
     """
-    if any(isinstance(place, Sealed) for place in state.places):  # Such as a connection.
+    if any(
+        isinstance(location, NativeState) for location in state.locations
+    ):  # Such as a connection.
         return []
 
     def fails_on(locked: list[str]) -> bool:
@@ -81,7 +83,7 @@ def _writes(fn: Any, argument: str, depth: int) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _uses(code: types.CodeType, argument: str) -> tuple[bool, list[tuple[str, str]]]:
-    """Whether it writes the argument, and the functions that it passes that to, with the place."""
+    """Whether it writes the argument, and the functions that it passes that to, and as what."""
     positions = {str(i): name for i, name in enumerate(code.co_varnames[: code.co_argcount])}
     aliases, calls = {positions.get(argument, argument)}, []
 

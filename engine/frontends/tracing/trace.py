@@ -14,15 +14,15 @@ from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing.escaped import retire
-from anabranch.engine.frontends.tracing.frozen import Review
+from anabranch.engine.frontends.tracing.escaped import mark_escaped
+from anabranch.engine.frontends.tracing.frozen import FrozenStateCheck
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder, parameters_of
 from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
-from anabranch.engine.frontends.tracing.state import State
-from anabranch.engine.frontends.tracing.watcher import Watch
+from anabranch.engine.frontends.tracing.state import ReachableState
+from anabranch.engine.frontends.tracing.watcher import Watcher
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.recording import users_line
 from anabranch.engine.ir.sizes import Symbol
@@ -65,40 +65,40 @@ def trace(
     if unknown := varying.keys() - given.keys():
         raise GraphError(f"dynamic names {unknown.pop()!r}, but the inputs are {list(given)}")
     state = _state_of(fn, given)
-    recorder = Recorder(Graph(), Watch(state))
+    recorder = Recorder(Graph(), Watcher(state))
 
     def trace_again(undoes_blocks: bool) -> Recorder:
-        second = Recorder(Graph(), Watch(State(), undoes_blocks), recorder)
+        second = Recorder(Graph(), Watcher(ReachableState(), undoes_blocks), recorder)
         try:
             _record(second, fn, given, len(examples), varying)
         finally:
-            second.watch.state.replace(_real)
+            second.watcher.state.replace(_real)
         return second
 
     try:
         try:
             _record(recorder, fn, given, len(examples), varying)
         finally:
-            recorder.watch.task_state.undo()
-        review = Review(recorder, trace_again)
-        review.check()
-    except BaseException:  # What a stand-in has replaced is put back, and not the example's value.
+            recorder.watcher.task_state.undo()
+        frozen = FrozenStateCheck(recorder, trace_again)
+        frozen.check()
+    except BaseException:  # What a proxy has replaced is put back, and not the example's value.
         for change in state.changes():
             if find_arrays(change.new, (Traced,)):
                 change.undo()
         raise
     finally:
         state.replace(_real)
-        for reference in recorder.stand_ins:
+        for reference in recorder.proxies:
             if (item := reference()) is not None:
-                retire(item)
-    review.pin_objects()
-    recorder.watch.task_state.declare(recorder.graph)
+                mark_escaped(item)
+    frozen.pin_objects()
+    recorder.watcher.task_state.declare(recorder.graph)
     return recorder.graph
 
 
-def _state_of(fn: Callable[..., Any], given: Mapping[str, Any]) -> State:
-    state = State()
+def _state_of(fn: Callable[..., Any], given: Mapping[str, Any]) -> ReachableState:
+    state = ReachableState()
     state.add_generators()
     state.add(fn)
     for name, example in given.items():
@@ -133,30 +133,30 @@ def _record(
         graph.input(name, _input_type(example, name, varying.get(name, [])))
         for name, example in copies.items()
     ]
-    stand_ins = {value.name: recorder.stand_in(value, copies[value.name]) for value in inputs}
-    outlines = {name: _outline(item) for name, item in stand_ins.items()}
-    args = [stand_ins[value.name] for value in inputs[:positional]]
-    kwargs = {name: stand_ins[name] for name in list(given)[positional:]}
+    proxies = {value.name: recorder.proxy(value, copies[value.name]) for value in inputs}
+    outlines = {name: _outline(item) for name, item in proxies.items()}
+    args = [proxies[value.name] for value in inputs[:positional]]
+    kwargs = {name: proxies[name] for name in list(given)[positional:]}
 
     def call() -> None:
         if len(kwargs) > 1:
-            recorder.watch.keywords = KeywordOrder(kwargs, sys._getframe())
+            recorder.watcher.keywords = KeywordOrder(kwargs, sys._getframe())
         try:
             result = fn(*args, **kwargs)
         except ValueError as error:
             if isinstance(error.__cause__, GraphError):  # NumPy hides what `float(x)` has raised.
                 raise error.__cause__ from None
             raise
-        with recorder.watch.paused():
+        with recorder.watcher.paused():
             for value in inputs:
-                _record_updates(recorder, stand_ins[value.name], outlines[value.name], value, ())
+                _record_updates(recorder, proxies[value.name], outlines[value.name], value, ())
             graph.output(recorder.lower(result))  # This traces a lazy that is returned.
 
     with recorder.inside(graph.block):
-        recorder.watch.run(call)
+        recorder.watcher.run(call)
     recorder.captures.refuse_lost_writes()
-    if recorder.watch.keywords:
-        recorder.watch.keywords.note_in(graph)
+    if recorder.watcher.keywords:
+        recorder.watcher.keywords.note_in(graph)
 
 
 def _input_names(fn: Callable[..., Any], count: int) -> list[str]:
@@ -228,7 +228,7 @@ def _outline(item: Any) -> Any:
 def _record_updates(
     recorder: Recorder, item: Any, outline: Any, whole: Value, path: tuple[Any, ...]
 ) -> None:
-    """Repeat on an input's containers what the function did to their stand-ins."""
+    """Repeat on an input's containers what the function did to their proxies."""
     if outline is None:
         return
     current = fields_of(item) or _parts(item) or {}

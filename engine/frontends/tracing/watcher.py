@@ -1,4 +1,4 @@
-"""Looking at a traced function's frames while it runs, for what its stand-ins are not told."""
+"""Looking at a traced function's frames while it runs, for what its proxies are not told."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing import bytecode, numpy_calls, proxies
-from anabranch.engine.frontends.tracing.dataflow import Site, is_made
+from anabranch.engine.frontends.tracing.dataflow import Site, is_dataclass_init
 from anabranch.engine.frontends.tracing.failures import ON_REQUEST, Errors
 from anabranch.engine.frontends.tracing.identity import check_test
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder
@@ -26,7 +26,7 @@ from anabranch.engine.frontends.tracing.locations import Change, is_users
 from anabranch.engine.frontends.tracing.owners import Owners
 from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
-from anabranch.engine.frontends.tracing.state import CLOCKS, State
+from anabranch.engine.frontends.tracing.state import CLOCKS, ReachableState
 from anabranch.engine.frontends.tracing.task_state import TaskState
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.recording import SourceLine, package_of, users_line
@@ -39,7 +39,7 @@ _DATES = {"now", "utcnow", "today"}
 _SOURCE_NAMES = CLOCKS | _DATES | {"times", "seed", "urandom", "getrandom", "random", "getrandbits"}
 _SOURCE_NAMES |= {"print", "input"}
 # Their built-in functions only compute. The standard library's others may reach out of Python.
-_INWARD = """abc array binascii bisect builtins cmath collections contextvars datetime decimal
+_WITHOUT_IO = """abc array binascii bisect builtins cmath collections contextvars datetime decimal
 functools heapq itertools json math operator pickle random re sre statistics string struct sys time
 typing unicodedata weakref""".split()  # noqa: SIM905
 _UNSET = dict.fromkeys(("divide", "over", "under", "invalid"), "call")
@@ -57,18 +57,18 @@ def _ignore(problem: str, flags: int) -> None:
     """
 
 
-class Watch:
-    def __init__(self, state: State, undoes_blocks: bool = False) -> None:
+class Watcher:
+    def __init__(self, state: ReachableState, undoes_blocks: bool = False) -> None:
         self.state = state
         self.callers: dict[CodeType, set[Site | None]] = {}
         self.owners = Owners()
         self.sources: dict[Site, str] = {}  # Where clocks and the system's entropy were read.
-        self.outward: set[Site] = set()  # Where files, threads and the like were used.
+        self.io_sites: set[Site] = set()  # Where files, threads and the like were used.
         self.has_logged = False
         self.handed_over_at: SourceLine | None = None
         self.type_reads: set[Site] = set()
         self.warning_logs: set[Site] = set()  # Where the warnings of traced calls were recorded.
-        self.task_left_marks = False  # Whether the latest task that was watched logged or did I/O.
+        self.task_had_effects = False  # Whether the latest task that was watched logged or did I/O.
         self.block_changes: list[Change] = []
         self.task_state = TaskState()
         self.draws: list[Change] = []
@@ -174,7 +174,7 @@ class Watch:
         self.refused = self.refused or error
 
     def note_type_read(self, frame: FrameType) -> None:
-        """The class or the text of a stand-in may be logged, but is not that of the value."""
+        """The class or the text of a proxy may be logged, but is not that of the value."""
         if self._root and _is_users(frame):
             self.type_reads.add(Site(frame.f_code, frame.f_lasti))
 
@@ -220,7 +220,7 @@ class Watch:
     def block(self, *roots: Any) -> Iterator[None]:
         """For tracing code that a run may repeat or skip."""
         with self.paused():
-            state = State()
+            state = ReachableState()
             if self.state.has_named("seed"):  # Otherwise such a draw is refused wherever it is.
                 state.add_generators()
             state.add(roots)
@@ -238,8 +238,8 @@ class Watch:
 
     @contextlib.contextmanager
     def tasks(
-        self, tasks: Sequence[Task], given: Sequence[Any], notes_marks: bool
-    ) -> Iterator[State]:
+        self, tasks: Sequence[Task], given: Sequence[Any], notes_effects: bool
+    ) -> Iterator[ReachableState]:
         """For running tasks on examples. Unlike the traced function, they may draw at random."""
         with self.paused():
             self._note_draws()
@@ -248,8 +248,8 @@ class Watch:
                 with self.task_state.observe(tasks, given) as state:
                     # An ordered task may keep state in a library.
                     self._states = [state] if any(task.turnstile for task in tasks) else []
-                    self.task_left_marks = False
-                    if self._states or notes_marks:
+                    self.task_had_effects = False
+                    if self._states or notes_effects:
                         self.resume()
                     try:
                         yield state
@@ -257,8 +257,8 @@ class Watch:
                         self.pause()
             finally:
                 self._states, self._in_task = outer, False
-                for place in self.state.generators:
-                    place.before = place.read()
+                for location in self.state.generators:
+                    location.before = location.read()
 
     def _note_draws(self) -> None:
         self.draws += self.state.changes(self.state.generators)
@@ -272,7 +272,7 @@ class Watch:
 
     def _site(self, frame: FrameType | None) -> Site | None:
         for caller in self._frames(frame):
-            if _is_users(caller) and not is_made(caller.f_code):
+            if _is_users(caller) and not is_dataclass_init(caller.f_code):
                 return Site(caller.f_code, caller.f_lasti)
         return None
 
@@ -287,8 +287,8 @@ class Watch:
             owner = arg.__self__
             home = owner.__name__ if type(owner) is ModuleType else type(owner).__module__
             if self._in_task:
-                self.task_left_marks |= _leaves_a_mark(frame, arg.__name__, home)
-            elif arg.__name__ in _SOURCE_NAMES or _reaches_out(home):
+                self.task_had_effects |= _is_an_effect(frame, arg.__name__, home)
+            elif arg.__name__ in _SOURCE_NAMES or _may_do_io(home):
                 self._on_built_in(frame, arg, home)
         elif event == "call":
             if self.keywords:
@@ -299,7 +299,7 @@ class Watch:
             elif module in _UNWATCHED:
                 self._unwatched = frame
                 self.has_logged |= module == "logging" and not self._in_task
-                self.task_left_marks |= module == "logging"
+                self.task_had_effects |= module == "logging"
             elif name == "__init__" and module in ("warnings", "_py_warnings"):
                 if frame.f_locals.get("record") and (site := self._site(frame)):
                     self._recording_warnings[id(frame.f_locals["self"])] = site
@@ -353,7 +353,7 @@ class Watch:
         if self._in_task or caller is None or not _is_users(caller):
             return
         site = Site(caller.f_code, caller.f_lasti)
-        self.outward.add(site)
+        self.io_sites.add(site)
         self.handed_over_at = site.line
         for item in list(frame.f_locals.values()):
             if type(item) in (FunctionType, MethodType, functools.partial):
@@ -364,7 +364,7 @@ class Watch:
                     self.callers[code].add(site)
 
     def _read_unwatched(self, fn: Any) -> None:
-        found = State()
+        found = ReachableState()
         found.add_unwatched(fn)
         for code, namespace in found.unwatched.items():
             if code not in self.callers:
@@ -431,17 +431,17 @@ class Watch:
                 self._note(self.draw_sites.setdefault(id(owner), set()), frame)
             elif name == "print":
                 self.has_logged = True
-            elif name in ("input", "random", "getrandbits") or _reaches_out(home):
-                self._note(self.outward, frame)
+            elif name in ("input", "random", "getrandbits") or _may_do_io(home):
+                self._note(self.io_sites, frame)
             return
         if site := self._site(frame):
             self.sources[site] = what
 
 
-def _leaves_a_mark(frame: FrameType, name: str, home: str) -> bool:
-    is_outward = name in ("print", "input") or _reaches_out(home)
+def _is_an_effect(frame: FrameType, name: str, home: str) -> bool:
+    does_io = name in ("print", "input") or _may_do_io(home)
     is_ours = package_of(frame) in ("anabranch", "contextlib")
-    return is_outward and not (is_ours or name.startswith("__"))
+    return does_io and not (is_ours or name.startswith("__"))
 
 
 def _times_a_wait(frame: FrameType) -> bool:
@@ -468,5 +468,5 @@ def _runs_threads(module: Any) -> bool:
 
 
 @functools.cache
-def _reaches_out(module: str) -> bool:
-    return module in sys.stdlib_module_names and module.lstrip("_") not in _INWARD
+def _may_do_io(module: str) -> bool:
+    return module in sys.stdlib_module_names and module.lstrip("_") not in _WITHOUT_IO

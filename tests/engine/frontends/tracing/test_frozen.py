@@ -188,7 +188,7 @@ def methods_of(kind):
     return [name for name, item in vars(kind).items() if callable(item) and name[0] != "_"]
 
 
-def assert_no_stand_in(item):
+def assert_no_proxy(item):
     assert "<traced" not in repr(item)
 
 
@@ -197,7 +197,7 @@ def test_state_that_feeds_the_result_is_refused(name):
     owner = Stateful()
     with pytest.raises(ab.GraphError, match=REFUSAL + ".*(ordered=True|carry it)"):
         ab.trace(getattr(owner, name), X)
-    assert_no_stand_in(vars(owner))
+    assert_no_proxy(vars(owner))
 
 
 def test_state_is_found_in_arguments_and_without_source():
@@ -351,12 +351,12 @@ def test_logs_counts_and_caches_are_accepted(name, dynamic):
     owner, plain = Harmless(), Harmless()
     graph = ab.trace(getattr(owner, name), X, dynamic=dynamic)
     assert owner.calls <= 1
-    assert_no_stand_in([vars(owner), owner.spy.mock_calls])
+    assert_no_proxy([vars(owner), owner.spy.mock_calls])
     for x in (X, X * 3):
         np.testing.assert_equal(ab.interpret(graph, x), getattr(plain, name)(x))
 
 
-def test_a_refused_trace_puts_back_what_its_stand_ins_replaced():
+def test_a_refused_trace_puts_back_what_its_proxies_replaced():
     owner = Stateful()
     tail = owner.tail
 
@@ -472,7 +472,7 @@ def test_a_test_of_a_tasks_result_is_guarded(engine, fn):
         lambda x, s: x if isinstance(ab.task(dict)(a=x), dict) else -x,
     ],
 )
-def test_a_test_that_a_stand_in_would_fail_is_refused(fn):
+def test_a_test_that_a_proxy_would_fail_is_refused(fn):
     with pytest.raises(ab.GraphError, match=REFUSAL + ".*task"):
         ab.trace(fn, X, 2.0)
 

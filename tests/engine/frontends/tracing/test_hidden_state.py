@@ -25,7 +25,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.frontends.tracing.state import State
+from anabranch.engine.frontends.tracing.state import ReachableState
 
 X = np.array([1.0, -2.0, 3.0])
 INPUTS = [X, X * 3, -X, X]
@@ -340,14 +340,14 @@ def test_only_the_attributes_that_code_names_are_looked_into():
     def fn(x):
         return x * owner.gain + owner.other
 
-    state = State()
+    state = ReachableState()
     state.add(fn)
     state.add_code(fn.__code__, fn.__globals__)
     assert state.has_met(owner.other)
     assert not state.has_met(owner.rest)
 
 
-def test_a_built_in_keeps_no_stand_in():
+def test_a_built_in_keeps_no_proxy():
     kept = []
     ab.trace(kept.append, X)
     assert [type(item) for item in kept] == [np.ndarray]

@@ -242,7 +242,7 @@ def test_a_question_about_a_tasks_result_is_guarded(engine, fn):
         lambda x: x if (detect(-x) if x.ndim else x) is None else -x,
     ],
 )
-def test_a_question_that_a_stand_in_answers_wrongly_is_refused(fn):
+def test_a_question_that_a_proxy_answers_wrongly_is_refused(fn):
     with pytest.raises(ab.GraphError, match=REFUSAL + ".*task"):
         ab.trace(fn, X)
 
@@ -283,7 +283,7 @@ def test_looking_for_writes_leaves_no_mark(capsys):
 
 
 @pytest.mark.parametrize("is_refused", [False, True])
-def test_a_stand_in_that_cannot_be_replaced_serves_as_its_example(caplog, is_refused):
+def test_a_proxy_that_cannot_be_replaced_serves_as_its_example(caplog, is_refused):
     sent, future = queue.SimpleQueue(), concurrent.futures.Future()
     rows, kept = [[] for _ in range(10_001)], []
 
