@@ -8,9 +8,11 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.futures.adapters import shared_adapter
+from anabranch.futures.base import SUCCEEDED
 from anabranch.futures.blocking import Deadline, block
 from anabranch.futures.dispatch import Tally, ThreadState
-from anabranch.futures.future import SUCCEEDED, Future, News, completion_of, ready
+from anabranch.futures.future import Future
+from anabranch.futures.signals import News, completion_of, ready
 
 T = TypeVar("T")
 

@@ -14,12 +14,13 @@ from typing import Any, ClassVar, NamedTuple
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.threads import after_fork, guarded
+from anabranch.futures.base import CANCELLED, FAILED
 from anabranch.futures.contexts import home_loop, is_handed_down
 from anabranch.futures.dependencies import upstream, wait_graph, waiting_for_itself
 from anabranch.futures.dispatch import Waiter, coroutine_work
 from anabranch.futures.errors import BrokenPromise, FutureCancelled
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import CANCELLED, FAILED, Future
+from anabranch.futures.future import Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, keep_while_open, running_loop
 from anabranch.futures.spare_loops import stand_in_for
 from anabranch.futures.stepping import OnStreams, discard

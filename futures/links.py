@@ -19,13 +19,15 @@ from anabranch.devices.lease import Lease, host_work_since, is_on_host, origin_h
 from anabranch.devices.registry import ARRAY_LIBRARY, has_streams, own_streams
 from anabranch.devices.threads import log, spawn_or_call
 from anabranch.futures import adapters, coroutines
+from anabranch.futures.base import FAILED, SUCCEEDED
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dependencies import expedite, needs
 from anabranch.futures.dispatch import ThreadState, dispatch, local
 from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
-from anabranch.futures.future import FAILED, SUCCEEDED, Executor, Future, completion_of
+from anabranch.futures.future import Executor, Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.signals import completion_of
 from anabranch.futures.stepping import discard
 
 T = TypeVar("T")

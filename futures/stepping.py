@@ -22,8 +22,8 @@ from anabranch.devices.fence import Fence
 from anabranch.devices.lease import Lease
 from anabranch.devices.pytorch import SteppedModes, inherited_modes, modes_here
 from anabranch.devices.stream import note_streams_in
-from anabranch.futures.future import completion_of
 from anabranch.futures.loops import Loop, is_asyncio, until_done
+from anabranch.futures.signals import completion_of
 
 MAX_STEPS_AHEAD = 16
 

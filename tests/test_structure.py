@@ -13,6 +13,7 @@ FILES = [
 ]
 PASSED_AROUND = {
     "Future",
+    "FutureBase",
     "Event",
     "Stream",
     "Engine",

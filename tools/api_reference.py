@@ -10,22 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import anabranch as ab
+from anabranch.futures.base import FutureBase
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = (ab, ab.ir, ab.passes, ab.testing)
 # Users get these from a method, and never call the class.
 MADE_FOR_USERS = (ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
 PROTOCOLS = ("__call__", "__iter__", "__await__", "__enter__", "__aenter__")
-UNSHOWN_BASES = ("object", "ABC", "Generic", "Opaque", "tuple")
+UNSHOWN_BASES = ("object", "ABC", "FutureBase", "Generic", "Opaque", "tuple")
 # Members that our packages use of each other. They are not public, and may change.
 INTERNAL = {
     ab.Event: "acknowledge fired has_passed inherited notify poll source",
-    ab.Future: """abandon all_work announce awaited blocking_result break_if_orphaned candidates
-        cover current_waits depend_on device_bound device_completion fence for_device_run
-        has_failed has_producer is_expedited is_foreign is_in_line is_unchecked listeners
-        on_abandon on_device_failed on_expedite outcome preempt queued_so_far runner
-        running_function running_threads settle settle_as settle_error settle_own_error
-        settle_value settle_withheld signal sources status subscribe unclaimed""",
+    FutureBase: " ".join(vars(FutureBase)),
     ab.Graph: "pack",
     ab.Lazy: "lease run_once unstarted",
     ab.Stream: "backend_stream",

@@ -102,7 +102,7 @@ class Interrupted(enum.Enum):
 
 # These call none of the user's code, so any that runs above them has broken in.
 _NEVER_CALLING_OUT = {
-    *("threads", "dispatch", "future", "workers", "scheduler", "wait", "waits"),
+    *("threads", "dispatch", "future", "base", "signals", "workers", "scheduler", "wait", "waits"),
     *(
         "reentry",
         "limiter",

@@ -27,7 +27,7 @@ from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import device_done
 from anabranch.futures import Future, Lazy
 from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.future import News
+from anabranch.futures.signals import News
 
 
 class _Tie:

@@ -18,11 +18,12 @@ from anabranch.engine.runtime.observer import Observer
 from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.threads.workers import WorkCounter, Workers
 from anabranch.futures import Future, FutureCancelled
+from anabranch.futures.base import CANCELLED, FAILED
 from anabranch.futures.coroutines import CoroutineFuture
 from anabranch.futures.dispatch import Process, ThreadState, coroutine_work, local
 from anabranch.futures.failure import Failure
-from anabranch.futures.future import CANCELLED, FAILED, Underway
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.signals import Underway
 from anabranch.futures.spare_loops import start_asyncio_loop
 
 MAX_BLOCKING_TASKS = 128

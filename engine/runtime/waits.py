@@ -21,8 +21,8 @@ from anabranch.futures.adapters import is_foreign_future
 from anabranch.futures.contexts import home_loop
 from anabranch.futures.dependencies import needs
 from anabranch.futures.dispatch import local
-from anabranch.futures.future import completion_of
 from anabranch.futures.placement import may_be_filling
+from anabranch.futures.signals import completion_of
 from anabranch.futures.stepping import discard
 
 T = TypeVar("T")

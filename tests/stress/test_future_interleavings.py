@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 
 import anabranch as ab
+from anabranch.futures import base, links
 from anabranch.futures import future as future_module
-from anabranch.futures import links
 from tests.stress.explorer import Stuck, explore, sample
 from tests.stress.harness import Injected, amount
 
@@ -219,6 +219,7 @@ def two_readers_wait_for_a_device(race):
 def test_every_interleaving(play, rng, monkeypatch):
     if not play.__name__.endswith("a_device"):  # Take the paths of a process that has none.
         monkeypatch.setattr(future_module, "modules", {})
+        monkeypatch.setattr(base, "modules", {})
         monkeypatch.setattr(links, "modules", {})
     assert explore(play, preemptions=amount(1, 2)) > 10
     sample(play, rng, amount(30, 1000))

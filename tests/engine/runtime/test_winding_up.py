@@ -13,7 +13,7 @@ import anabranch as ab
 from anabranch.devices.transfer import start_download
 from anabranch.engine.runtime.scheduler import Work
 from anabranch.engine.threads.workers import WorkCounter
-from anabranch.futures import future as future_module
+from anabranch.futures import base
 from tests.rigs import TIMEOUT, until_quiet
 
 
@@ -47,7 +47,7 @@ def test_a_coroutine_that_is_returned_after_a_cancel_is_closed(engine):
 
 def test_a_close_waits_for_host_memory_that_is_still_filling(monkeypatch):
     engine, publishers = ab.Engine(threads=1), []
-    monkeypatch.setattr(future_module, "spawn_or_call", publishers.append)
+    monkeypatch.setattr(base, "spawn_or_call", publishers.append)
     with ab.testing.hold("sim:0"):
         filling = engine.submit(ab.task(start_download, device="sim:0"), np.ones(3))
         total = engine.submit(np.sum, filling)

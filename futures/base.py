@@ -1,0 +1,286 @@
+"""The state of a future, how it is settled, and the hooks. `lowlevel.py` gives the protocol."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from sys import modules
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from anabranch.devices import DeviceLike, faults
+from anabranch.devices.fence import Fence, merge_fences
+from anabranch.devices.registry import (
+    ARRAY_LIBRARY,
+    TENSOR_LIBRARY,
+    own_streams,
+    unwatched,
+    watch_tensor_library,
+)
+from anabranch.devices.structure import Opaque
+from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
+from anabranch.futures.dispatch import Listener, ThreadState, Waiter, dispatch, local
+from anabranch.futures.failure import Failure, failure_of_device
+from anabranch.futures.placement import Bound, fence_of, parse_bound
+
+if TYPE_CHECKING:
+    from anabranch.futures.future import Future
+
+L = TypeVar("L", bound=Listener)
+
+PENDING, SUCCEEDED, FAILED, CANCELLED = range(4)
+
+
+def claim_slot(name: str) -> tuple[str, ...]:
+    """The slot for an attribute that racing threads claim by deleting it.
+
+    In early releases of free-threaded 3.14 two threads can both delete one slot. Deleting from an
+    object's dictionary is atomic everywhere, so there a future has one, for these attributes.
+    """
+    return () if FREE_THREADED else (name,)
+
+
+class FutureBase(Opaque):
+    """The members of `Future` that are not public. Subclass `Future`, and never this."""
+
+    __slots__ = (
+        *(claim_slot("unclaimed") or ["__dict__"]),
+        "__weakref__",
+        "device_bound",
+        "fence",
+        *claim_slot("_is_withheld"),  # Set while its value has come, but may not be seen yet.
+        "listeners",
+        "status",
+        "outcome",
+    )
+
+    outcome: Any  # The value, or a Failure.
+    is_unchecked = False  # Whether it may succeed before its device's checks are known.
+    is_foreign = False  # Whether another library is to complete it.
+    is_in_line = False  # Whether it completes when earlier work has had its turn.
+    # These two are slots in the subclasses that have a use for them.
+    is_expedited = False
+    runner: ThreadState | None = None  # The thread that is running its function.
+
+    def __init__(self, devices: Iterable[DeviceLike] | None = None) -> None:
+        self.unclaimed = True
+        self.status = PENDING
+        self.listeners: dict[Listener, Literal[True]] = {}
+        self.fence: Fence | None = None
+        self.device_bound: Bound = None
+        if devices is not None:
+            self.device_bound = parse_bound(devices)
+            for device in self.device_bound:
+                faults.watch(device, self)
+
+    def has_failed(self) -> bool:
+        return self.status > SUCCEEDED
+
+    def abandon(self, reason: BaseException, state: int = FAILED) -> bool:
+        try:
+            return self.announce(self.preempt(reason, state))
+        except INTERRUPTS:
+            if self.status == state:
+                self.on_abandon()
+            self.announce(True)
+            raise
+
+    def preempt(self, reason: BaseException, state: int = FAILED) -> bool:
+        """Settle the future from outside. That was asked for, so it is no error to go unread."""
+        failure = Failure(reason)
+        failure.silence()
+        return self._cut_short(state, failure)
+
+    def on_device_failed(self, error: BaseException) -> Callable[[], object] | None:
+        if self.status or not self._cut_short(FAILED, failure_of_device(error)):
+            return None
+        return partial(self.announce, True)
+
+    def _cut_short(self, state: int, failure: Failure) -> bool:
+        if not self.settle(state, failure, self.queued_so_far()):
+            fence = self.fence
+            if self.status or not self.settle_withheld(
+                state, failure, fence and fence.order_only()
+            ):
+                return False
+        self.on_abandon()
+        return True
+
+    def queued_so_far(self) -> Fence | None:
+        """For the reader of work that ends early, who may go on to change its inputs."""
+        return None
+
+    def cover(self, work: Fence | None) -> None:
+        """Its code has ended. If a cancel or a fault came first, readers now follow `work` too."""
+        if work and work.events and self.has_failed() and work is not self.fence:
+            self.outcome.later_work = merge_fences([self.outcome.later_work, work.order_only()])
+
+    def all_work(self) -> Fence | None:
+        """Its fence, and what its code went on to queue after a cancel or a fault."""
+        return (
+            merge_fences([self.fence, self.outcome.later_work]) if self.has_failed() else self.fence
+        )
+
+    def depend_on(self, fence: Fence | None) -> None:
+        """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
+        for device in fence.homes() if fence else ():
+            faults.watch(device, self)
+        for event in fence.events if fence else ():
+            if not event.fired:
+                faults.watch(event.source.device, self, until=event)
+
+    def on_abandon(self) -> None:
+        """Give up the work behind a future that has been ended from outside. It may be repeated."""
+
+    def settle(self, state: int, value: Any, fence: Fence | None) -> bool:
+        """Take the outcome, unless there is one. The caller then sees to the listeners."""
+        try:
+            del self.unclaimed
+        except AttributeError:
+            # Without a GIL the winner may still be between its claim and its last store.
+            while not self.status and not hasattr(self, "_is_withheld"):
+                time.sleep(0)
+            return False
+        self.outcome = value
+        self.fence = fence
+        self.status = state
+        return True
+
+    def settle_value(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
+        if unwatched and TENSOR_LIBRARY in modules:
+            watch_tensor_library()
+        if not own_streams and ARRAY_LIBRARY not in modules:
+            return self.settle(SUCCEEDED, value, None)
+        try:
+            fence, unfinished = fence_of(value, arrays, self.device_bound, after)
+            if fence and fence.checks and not self.is_unchecked:
+                unfinished, fence = (
+                    merge_fences([fence.verdict(), unfinished]),
+                    fence.but(checks=()),
+                )
+            has_passed = not unfinished or all(event.poll() for event in unfinished.events)
+        except Exception as error:
+            return self.settle_error(error, after and after.order_only())
+        if unfinished is None:
+            return self.settle(SUCCEEDED, value, fence)
+        if not self.settle(PENDING, value, fence):
+            return False
+        self._is_withheld = True
+        if has_passed:
+            unfinished.notify(self._end_withholding)
+        else:
+            workers = local.thread.workers
+
+            def release(error: BaseException | None) -> None:
+                self.announce(self._end_withholding(error))
+
+            counted = workers.counted(release) if workers else release
+            unfinished.notify(lambda error: spawn_or_call(partial(counted, error)))
+        return True
+
+    def _end_withholding(self, error: BaseException | None) -> bool:
+        """The host memory of a withheld value has been written, and its checks are known."""
+        fence = self.fence
+        if error is None:
+            return self.settle_withheld(SUCCEEDED, self.outcome, fence)
+        failure = failure_of_device(error)  # After a cancel it logs itself.
+        return self.settle_withheld(FAILED, failure, fence and fence.order_only())
+
+    def settle_withheld(self, state: int, value: Any, fence: Fence | None) -> bool:
+        """`settle` for one whose value has been withheld."""
+        try:
+            del self._is_withheld
+        except AttributeError:
+            return False
+        self.outcome = value
+        self.fence = fence
+        self.status = state
+        return True
+
+    def settle_error(self, error: BaseException, queued: Fence | None = None) -> bool:
+        failure = Failure(error)
+        settled = self.settle(FAILED, failure, queued)
+        if not settled:
+            failure.silence()
+        return settled
+
+    def settle_own_error(self, error: BaseException, queued: Fence | None = None) -> bool:
+        """Fail with what its own code has raised. After a cancel that is logged instead."""
+        if self.settle_error(error, queued):
+            return True
+        if self.has_failed() and not self.outcome.holds(error):
+            Failure(error)  # Nobody can read it, so it logs itself.
+        return False
+
+    def settle_as(self, source: Future[Any], after: Fence | None = None) -> bool:
+        fence = (
+            source.fence if after is None else merge_fences([source.fence, after.but(checks=())])
+        )
+        return self.settle(min(source.status, FAILED), source.outcome, fence)
+
+    def announce(self, settled: bool) -> bool:
+        if settled and self.listeners and self.status:
+            dispatch(self)  # type: ignore[arg-type]
+        return settled
+
+    def signal(self) -> None:
+        """Succeed, as a future that only tells of a moment does. It may be repeated."""
+        self.settle(SUCCEEDED, None, None)
+        self.announce(True)
+
+    def subscribe(self, listener: L) -> L:
+        self.listeners[listener] = True
+        if not self.status:
+            return listener
+        try:
+            dispatch(self, listener)  # type: ignore[arg-type]
+            return listener
+        finally:
+            del listener  # Its callback's traceback may keep this frame.
+
+    def blocking_result(self, timeout: float | None, async_form: str) -> Any:
+        """`result`, which advises a caller on an event loop to write `async_form` instead."""
+        raise NotImplementedError
+
+    def device_completion(self) -> Future[None]:
+        """A future for the end of this done future's device work. Only waiters may listen."""
+        raise NotImplementedError
+
+    def sources(self) -> Iterable[Future[Any]]:
+        """The futures that this one cannot succeed without."""
+        return ()
+
+    def candidates(self) -> Iterable[Future[Any]]:
+        """Futures of which any one would complete it."""
+        return ()
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        """Other futures that it waits for just now, and may yet do without."""
+        return ()
+
+    def running_threads(self) -> Iterable[ThreadState]:
+        """Those that are running its code."""
+        return filter(None, [self.runner])
+
+    def running_function(self) -> object:
+        """What those threads were given to call, where that is known."""
+        return None
+
+    def current_waits(self) -> Iterable[Waiter]:
+        """The waits that its running code is in."""
+        return [waiter for thread in self.running_threads() for waiter in list(thread.waiters)]
+
+    def for_device_run(self) -> Future[Any]:
+        """What a run on a device may take in its place, so as to queue its kernels sooner."""
+        return self  # type: ignore[return-value]
+
+    def has_producer(self) -> bool:
+        """Whether something is known to be working on it. A user's own may never complete."""
+        kind = type(self)
+        return kind.__base__ is not FutureBase and kind.__module__.startswith("anabranch.")
+
+    def on_expedite(self) -> None:
+        """Hear that a worker is about to block on this future."""
+
+    def break_if_orphaned(self) -> None:
+        """Fail, now or later, if what was to complete it has been dropped."""
