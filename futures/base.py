@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from anabranch.devices import DeviceLike, faults
 from anabranch.devices.fence import Fence, merge_fences
+from anabranch.devices.lease import Lease
 from anabranch.devices.registry import (
     ARRAY_LIBRARY,
     TENSOR_LIBRARY,
@@ -73,10 +74,14 @@ class FutureBase(Opaque):
             for device in self.device_bound:
                 faults.watch(device, self)
 
+    # Settling and announcing
+
     def has_failed(self) -> bool:
+        """Whether it has an error, or was cancelled."""
         return self.status > SUCCEEDED
 
     def abandon(self, reason: BaseException, state: int = FAILED) -> bool:
+        """`preempt`, and announce. Returns False if it was complete already."""
         try:
             return self.announce(self.preempt(reason, state))
         except INTERRUPTS:
@@ -92,6 +97,7 @@ class FutureBase(Opaque):
         return self._cut_short(state, failure)
 
     def on_device_failed(self, error: BaseException) -> Callable[[], object] | None:
+        """Hear of a fault that `depend_on` watches for. Returns what announces the failure."""
         if self.status or not self._cut_short(FAILED, failure_of_device(error)):
             return None
         return partial(self.announce, True)
@@ -105,10 +111,6 @@ class FutureBase(Opaque):
                 return False
         self.on_abandon()
         return True
-
-    def queued_so_far(self) -> Fence | None:
-        """For the reader of work that ends early, who may go on to change its inputs."""
-        return None
 
     def cover(self, work: Fence | None) -> None:
         """Its code has ended. If a cancel or a fault came first, readers now follow `work` too."""
@@ -129,9 +131,6 @@ class FutureBase(Opaque):
             if not event.fired:
                 faults.watch(event.source.device, self, until=event)
 
-    def on_abandon(self) -> None:
-        """Give up the work behind a future that has been ended from outside. It may be repeated."""
-
     def settle(self, state: int, value: Any, fence: Fence | None) -> bool:
         """Take the outcome, unless there is one. The caller then sees to the listeners."""
         try:
@@ -147,6 +146,7 @@ class FutureBase(Opaque):
         return True
 
     def settle_value(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
+        """Succeed, with a fence of the arrays in `value` that follows the work `after`."""
         if unwatched and TENSOR_LIBRARY in modules:
             watch_tensor_library()
         if not own_streams and ARRAY_LIBRARY not in modules:
@@ -198,6 +198,7 @@ class FutureBase(Opaque):
         return True
 
     def settle_error(self, error: BaseException, queued: Fence | None = None) -> bool:
+        """Fail. Readers follow `queued`, the device work that came before the error."""
         failure = Failure(error)
         settled = self.settle(FAILED, failure, queued)
         if not settled:
@@ -213,12 +214,14 @@ class FutureBase(Opaque):
         return False
 
     def settle_as(self, source: Future[Any], after: Fence | None = None) -> bool:
+        """Take the outcome of `source`, which is done, with no new search for arrays."""
         fence = (
             source.fence if after is None else merge_fences([source.fence, after.but(checks=())])
         )
         return self.settle(min(source.status, FAILED), source.outcome, fence)
 
     def announce(self, settled: bool) -> bool:
+        """Call the listeners on this thread, if `settled`. Returns `settled`."""
         if settled and self.listeners and self.status:
             dispatch(self)  # type: ignore[arg-type]
         return settled
@@ -228,7 +231,10 @@ class FutureBase(Opaque):
         self.settle(SUCCEEDED, None, None)
         self.announce(True)
 
+    # Listening
+
     def subscribe(self, listener: L) -> L:
+        """Have `listener` called once it is done: here and now, if it is done already."""
         self.listeners[listener] = True
         if not self.status:
             return listener
@@ -238,6 +244,17 @@ class FutureBase(Opaque):
         finally:
             del listener  # Its callback's traceback may keep this frame.
 
+    def listen(self, listener: Listener) -> bool:
+        """`subscribe`, but it starts and calls nothing. False if it is done, and no call is due.
+
+        The completer may then still make one, so the listener must bear hearing twice.
+        """
+        if not self.status:
+            self.listeners[listener] = True
+        return not self.status
+
+    # Hooks
+
     def blocking_result(self, timeout: float | None, async_form: str) -> Any:
         """`result`, which advises a caller on an event loop to write `async_form` instead."""
         raise NotImplementedError
@@ -245,6 +262,14 @@ class FutureBase(Opaque):
     def device_completion(self) -> Future[None]:
         """A future for the end of this done future's device work. Only waiters may listen."""
         raise NotImplementedError
+
+    def on_abandon(self) -> None:
+        """Give up the work behind a future that has been ended from outside. It may be repeated."""
+
+    def queued_so_far(self) -> Fence | None:
+        """The work of its `lease`, if any, for whoever reads an early end and reuses the inputs."""
+        lease: Lease | None = getattr(self, "lease", None)
+        return lease.so_far() if lease else None
 
     def sources(self) -> Iterable[Future[Any]]:
         """The futures that this one cannot succeed without."""

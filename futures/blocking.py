@@ -58,8 +58,7 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
         sleeper = Sleeper(future, timeout is None and thread.work is not None, thread.work)
         lists = note_wait(sleeper, thread)
         try:
-            future.listeners[sleeper] = True
-            if not future.status:
+            if future.listen(sleeper):
                 with thread.workers.standing_in() if thread.workers else nullcontext():
                     _sleep(sleeper, timeout, loop)
         finally:

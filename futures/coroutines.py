@@ -47,7 +47,7 @@ class Ending(Future[None]):
     def signal(self) -> None:
         self.coroutine = None
         _live.pop(self, None)
-        self.try_set_result(None)
+        self.try_set_result(None)  # Unlike the base's, with what this thread has waited for.
 
     def on_expedite(self) -> None:
         self.is_expedited = True
@@ -90,13 +90,13 @@ after_fork(_Moves.reset)
 
 
 class CoroutineFuture(Future[Any]):
-    __slots__ = ("_awaitable", "_lease", "_task", "ended", "interrupt", "loop", "owner")
+    __slots__ = ("_awaitable", "_task", "ended", "interrupt", "lease", "loop", "owner")
 
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
         self.loop = loop
         self.ended = Ending(self)
-        self._lease: Lease | None = None
+        self.lease: Lease | None = None
         self.owner = weakref.ref(owner) if owner else None  # The future that its user holds.
         # These three are set on the loop only.
         self._awaitable: object = None
@@ -108,7 +108,7 @@ class CoroutineFuture(Future[Any]):
 
         Callable from any thread.
         """
-        self._lease, _live[self.ended] = lease, None
+        self.lease, _live[self.ended] = lease, None
         loop, spawn = self.loop, _OnLoop(self).spawn  # From the next line on, it can be moved.
         _unstarted[self] = _Start(awaitable, lease, context.copy())
         call_soon(loop, spawn)
@@ -141,9 +141,6 @@ class CoroutineFuture(Future[Any]):
         if not self.ended.status:  # Otherwise it has an outcome, which may be withheld.
             self.abandon(reason, state)
             self.ended.signal()
-
-    def queued_so_far(self) -> Fence | None:
-        return lease.so_far() if (lease := self._lease) else None
 
     def cover(self, work: Fence | None) -> None:
         super().cover(work)
@@ -278,7 +275,7 @@ async def _run(
     else:
         future.announce(future.settle_value(value, lease.fence if lease else None))
     finally:
-        future._task = future._lease = future._awaitable = None
+        future._task = future.lease = future._awaitable = None
         if lease:
             future.cover(lease.fence)
         if not hasattr(future, "unclaimed"):

@@ -100,9 +100,6 @@ class Lazy(Future[T]):
         lease, self.lease = self.lease, None
         return lease.fence if lease else None
 
-    def queued_so_far(self) -> Fence | None:
-        return lease.so_far() if (lease := self.lease) else None
-
     def _start_to_wait(self) -> None:
         if self.runner is local.thread and not self.status:
             raise RuntimeError("a Lazy cannot wait for its own value: it would hang")

@@ -68,10 +68,10 @@ class Then(Future[T]):
     It refers to the parent weakly, so a chain that is dropped unfinished is freed at once.
     """
 
-    __slots__ = ("_callback", "_context", "_lease", "_origin", "_parent", "_watch", "runner")
+    __slots__ = ("_callback", "_context", "_origin", "_parent", "_watch", "lease", "runner")
     is_waiter = False
     _flattens = False
-    _lease: Lease | None  # Unset until its callback has needed one.
+    lease: Lease | None  # Unset until its callback has needed one.
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -108,7 +108,7 @@ class Then(Future[T]):
                 settled = self._flatten(value, lease, context)
             elif own_streams or ARRAY_LIBRARY in modules:
                 settled = self.settle_value(value, lease.fence if lease else host_work_since(jobs))
-                self._lease = None
+                self.lease = None
             else:  # What `settle_value` comes to without devices, less two calls.
                 self.runner = None
                 try:
@@ -119,7 +119,7 @@ class Then(Future[T]):
                 self.status = SUCCEEDED
                 return self
         except BaseException as error:
-            queued, self._lease = lease.fence if lease else source.fence, None
+            queued, self.lease = lease.fence if lease else source.fence, None
             if source.status != SUCCEEDED and source.outcome.holds(error):
                 # Passing an error on is not reading it, and must not lengthen its traceback.
                 if not was_read:
@@ -154,13 +154,9 @@ class Then(Future[T]):
             lease = _lease_for(parent, callback, origin).__enter__()
         except Exception as fault:
             return parent if parent.has_failed() else _failed_with(fault), None
-        self._lease = lease
+        self.lease = lease
         lease.watch_for(self)
         return parent, lease
-
-    def queued_so_far(self) -> Fence | None:
-        lease: Lease | None = getattr(self, "_lease", None)
-        return lease.so_far() if lease else None
 
     def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         raise NotImplementedError
@@ -168,7 +164,7 @@ class Then(Future[T]):
     def on_abandon(self) -> None:
         for source in self.sources():
             source.listeners.pop(self, None)
-        self._callback = self._context = self._parent = self._origin = self._lease = None
+        self._callback = self._context = self._parent = self._origin = self.lease = None
 
     def sources(self) -> Iterable[Future[Any]]:
         reference = self._parent
@@ -299,7 +295,7 @@ class ThenAsync(Then[T]):
                 return Then.on_done(self, source, thread)
             finally:
                 del self
-        self._parent = self._coroutine = self._lease = None
+        self._parent = self._coroutine = self.lease = None
         return self if follow(self, source, self._after) and self.status else None
 
     def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
@@ -324,7 +320,7 @@ class ThenAsync(Then[T]):
             inner = self._coroutine = coroutines.CoroutineFuture(loop, self)
             inner.start(value, lease, context)
         if inner.status:
-            self._lease = None
+            self.lease = None
             return follow(self, inner, after)
         if needs(inner, self):
             raise RuntimeError(

@@ -212,8 +212,7 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
             lists = note_wait(waiter, thread)
             if own is None or own.ended.is_expedited:
                 expedite(future)
-        future.listeners[waiter] = True
-        if not future.status:
+        if future.listen(waiter):
             yield from suspension()
     finally:
         future.listeners.pop(waiter, None)

@@ -1,0 +1,61 @@
+"""All that a subclass of `Future`, a listener or a scheduler may use. None of it is public.
+
+The members are those of `FutureBase`, which documents each. A future takes no lock, so it can be
+completed from a finalizer or a signal handler, and busy threads never queue up on it.
+
+**Claiming.** Whoever deletes the `unclaimed` slot is the one completer. Every `settle` method does
+that, and returns whether it won.
+
+**Settling** stores `outcome` and `fence`, and `status` last, so a reader that sees a status sees
+the rest. It calls no listener. A value that a device is still writing to host memory is withheld:
+the future is claimed, stays pending, and announces itself later.
+
+**Announcing** calls the listeners: `future.announce(future.settle_value(value, None))`. It may be
+repeated, so code that Ctrl-C can cut short calls `announce(True)` on its way out.
+
+**Listeners** are the keys of `listeners`. Whoever pops one owns its call, so
+`listeners.pop(listener, False)` also withdraws it. A registrant adds its entry first and reads
+`status` second, and the completer does the reverse, so at least one sees the other. `subscribe`
+and `listen` keep that order. `on_done` must not raise. If it settles another future, it returns
+that one and does not announce it, which is why no chain overflows the stack.
+
+**Hooks** are what a subclass overrides. `on_abandon` stops its work after a cancel. `sources`,
+`candidates` and `awaited` say what it waits for, which is how deadlocks are found and work is
+expedited. Any thread may call a hook at any time, so none may block.
+
+**A scheduler** sets `local.thread.work` and the future's `runner` while it runs that future's code.
+It sets `local.thread.workers` on its own threads, so that one that blocks is replaced.
+"""
+
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
+from anabranch.futures.adapters import is_foreign_future
+from anabranch.futures.base import CANCELLED, FAILED, PENDING, SUCCEEDED, FutureBase, claim_slot
+from anabranch.futures.blocking import Sleeper, block
+from anabranch.futures.contexts import callers_loop, context_for_work, context_on, home_loop
+from anabranch.futures.coroutines import CoroutineFuture, Ending
+from anabranch.futures.dependencies import (
+    Graph,
+    cycles_in,
+    expedite,
+    needs,
+    until_wound_up,
+    wait_graph,
+)
+from anabranch.futures.dispatch import Listener, Process, ThreadState, Waiter, coroutine_work, local
+from anabranch.futures.errors import Misuse
+from anabranch.futures.failure import Failure, failure_of_device, forget_relays
+from anabranch.futures.links import follow
+from anabranch.futures.loops import (
+    Loop,
+    call_soon,
+    despite_cancels,
+    is_asyncio,
+    running_loop,
+    until_done,
+)
+from anabranch.futures.placement import may_be_filling
+from anabranch.futures.signals import News, Underway, completion_of, ready
+from anabranch.futures.spare_loops import start_asyncio_loop
+from anabranch.futures.stepping import discard
