@@ -23,9 +23,13 @@ from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
 from anabranch.engine.threads import blas  # It registers itself.
 from anabranch.futures import Future
-from anabranch.futures.blocking import block
-from anabranch.futures.contexts import callers_loop, context_for_work
-from anabranch.futures.loops import despite_cancels, running_loop
+from anabranch.futures.lowlevel import (
+    block,
+    callers_loop,
+    context_for_work,
+    despite_cancels,
+    running_loop,
+)
 
 T = TypeVar("T")
 

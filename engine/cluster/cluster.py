@@ -21,8 +21,7 @@ from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.ordering.reentry import Interrupted, interrupted
 from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
-from anabranch.futures.blocking import block
-from anabranch.futures.loops import despite_cancels
+from anabranch.futures.lowlevel import block, despite_cancels
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from anabranch.futures import Future
-from anabranch.futures.dispatch import Listener, ThreadState
+from anabranch.futures.lowlevel import Listener, ThreadState
 
 
 class _Listeners(dict[Listener, Literal[True]]):

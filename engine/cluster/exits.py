@@ -24,9 +24,7 @@ from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
 from anabranch.engine.runtime.scheduler import _end_without_callbacks, all_schedulers
 from anabranch.futures import Future
-from anabranch.futures.base import FAILED, SUCCEEDED
-from anabranch.futures.dispatch import Process
-from anabranch.futures.failure import Failure
+from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Process
 
 _EXITED = "the interpreter exited before this run could begin"
 _IDLE_POLL_SECONDS = 0.2

@@ -23,9 +23,7 @@ from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
-from anabranch.futures.base import FAILED, SUCCEEDED
-from anabranch.futures.errors import Misuse
-from anabranch.futures.failure import Failure
+from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Misuse
 
 
 class ClusterProgram(Opaque):

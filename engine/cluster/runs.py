@@ -35,9 +35,7 @@ from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.futures import Future, gather
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.loops import until_done
-from anabranch.futures.signals import News, completion_of
+from anabranch.futures.lowlevel import SUCCEEDED, News, completion_of, until_done
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram

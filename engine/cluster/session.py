@@ -31,11 +31,16 @@ from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.threads.blas import usable_cores
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future, FutureCancelled, gather
-from anabranch.futures.base import CANCELLED, FAILED, SUCCEEDED
-from anabranch.futures.dependencies import wait_graph
-from anabranch.futures.dispatch import ThreadState, local
-from anabranch.futures.failure import Failure
-from anabranch.futures.loops import running_loop
+from anabranch.futures.lowlevel import (
+    CANCELLED,
+    FAILED,
+    SUCCEEDED,
+    Failure,
+    ThreadState,
+    local,
+    running_loop,
+    wait_graph,
+)
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram

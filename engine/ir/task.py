@@ -19,7 +19,7 @@ from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op
 from anabranch.engine.ir.recording import recording
 from anabranch.futures import Future
-from anabranch.futures.signals import ready
+from anabranch.futures.lowlevel import ready
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

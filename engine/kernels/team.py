@@ -26,7 +26,7 @@ from anabranch.engine.threads.blas import budget
 from anabranch.engine.threads.timing import as_parts_of_this_node, current
 from anabranch.engine.threads.workers import Workers
 from anabranch.futures import Future, FutureCancelled
-from anabranch.futures.dispatch import local
+from anabranch.futures.lowlevel import local
 
 # After a product, OpenBLAS's threads spin for about this long on the cores that helpers need.
 _BLAS_SPIN_SECONDS = 0.1

@@ -26,7 +26,7 @@ from anabranch.engine.ir import Task
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ops.prim import COPY_INTO
 from anabranch.futures import Future, as_future
-from anabranch.futures.adapters import is_foreign_future
+from anabranch.futures.lowlevel import is_foreign_future
 
 
 def call_directly(

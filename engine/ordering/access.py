@@ -23,8 +23,7 @@ from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.regions import Layout, Region, RegionIndex
 from anabranch.engine.ordering.uses import Uses
 from anabranch.futures import Future
-from anabranch.futures.dependencies import until_wound_up
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.lowlevel import ThreadState, until_wound_up
 
 _MAX_NESTING = 256
 _FUTURES_LOOKED_AT = 8  # The oldest that runs wait for may be done, and yet to say so.

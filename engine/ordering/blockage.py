@@ -16,7 +16,7 @@ from anabranch.devices.reach import LIBRARIES
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.threads import FREE_THREADED
 from anabranch.futures import Future
-from anabranch.futures.coroutines import Ending
+from anabranch.futures.lowlevel import Ending
 
 _WAITING_MODULES = {
     *("threading", "queue", "asyncio.locks", "asyncio.queues", "trio._sync", "trio._channel"),

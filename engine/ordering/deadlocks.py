@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.devices.threads import NO_THREAD, after_fork, log, spawn
 from anabranch.engine.ordering.blockage import awaits_pool, blocked_at, has_busy_thread
 from anabranch.futures import Future
-from anabranch.futures.dependencies import Graph, cycles_in, wait_graph
+from anabranch.futures.lowlevel import Graph, cycles_in, wait_graph
 
 if TYPE_CHECKING:
     from anabranch.engine.ordering.places import Place

@@ -12,7 +12,7 @@ from anabranch.devices.fence import FinishedWork
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ordering.reentry import afterwards
 from anabranch.futures import Future
-from anabranch.futures.dependencies import until_wound_up
+from anabranch.futures.lowlevel import until_wound_up
 
 
 class Limiter:

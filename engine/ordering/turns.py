@@ -11,9 +11,7 @@ from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.futures import Future
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.dependencies import until_wound_up
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.lowlevel import SUCCEEDED, ThreadState, until_wound_up
 
 
 class _Process:

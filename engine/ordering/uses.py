@@ -13,7 +13,7 @@ from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import ATOMS, Leaves, find_arrays
 from anabranch.engine.ordering.regions import Layout
 from anabranch.futures import Future
-from anabranch.futures.base import SUCCEEDED
+from anabranch.futures.lowlevel import SUCCEEDED
 
 # The keys and attributes that lead to the written part of a value. None if it is only read.
 Written: TypeAlias = Sequence[Any] | None

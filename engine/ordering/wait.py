@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.lowlevel import ThreadState
 
 T = TypeVar("T")
 

@@ -29,11 +29,15 @@ from anabranch.engine.pipelines.sources import AsyncSource, ListedSource, Signal
 from anabranch.engine.pipelines.stages import Consumer, Skip, Stage, Start
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.futures import Future
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.dependencies import expedite
-from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.loops import Loop
-from anabranch.futures.signals import News, completion_of, ready
+from anabranch.futures.lowlevel import (
+    SUCCEEDED,
+    Loop,
+    News,
+    ThreadState,
+    completion_of,
+    expedite,
+    ready,
+)
 
 _SKIP = Skip.SKIP
 

@@ -17,8 +17,7 @@ from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.stages import Skip, Stage, WithOptions, prepare
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS
 from anabranch.futures import Future
-from anabranch.futures.blocking import block
-from anabranch.futures.loops import Loop, despite_cancels, is_asyncio, running_loop
+from anabranch.futures.lowlevel import Loop, block, despite_cancels, is_asyncio, running_loop
 
 
 def _require_depth(depth: Any) -> None:

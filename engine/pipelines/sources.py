@@ -20,13 +20,18 @@ from anabranch.engine.ordering.access import follow_finished_writes
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import BrokenPromise, Future, FutureCancelled
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.blocking import block
-from anabranch.futures.contexts import context_for_work, context_on
-from anabranch.futures.coroutines import CoroutineFuture
-from anabranch.futures.dispatch import local
-from anabranch.futures.loops import Loop, call_soon
-from anabranch.futures.signals import completion_of, ready
+from anabranch.futures.lowlevel import (
+    SUCCEEDED,
+    CoroutineFuture,
+    Loop,
+    block,
+    call_soon,
+    completion_of,
+    context_for_work,
+    context_on,
+    local,
+    ready,
+)
 
 _ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
 

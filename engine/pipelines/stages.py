@@ -23,9 +23,7 @@ from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future, as_future
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.contexts import context_for_work
-from anabranch.futures.loops import Loop
+from anabranch.futures.lowlevel import SUCCEEDED, Loop, context_for_work
 
 
 class Consumer(NamedTuple):

@@ -40,7 +40,7 @@ from anabranch.engine.runtime.plan import Plan, Strand
 from anabranch.engine.runtime.waits import unwrapped
 from anabranch.engine.threads.workers import Workers
 from anabranch.futures import Future
-from anabranch.futures.base import CANCELLED, FAILED
+from anabranch.futures.lowlevel import CANCELLED, FAILED
 
 T = TypeVar("T")
 

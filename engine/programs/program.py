@@ -34,11 +34,17 @@ from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.state import ended_before, half_written
 from anabranch.engine.runtime.waits import device_done, download
 from anabranch.futures import Future, gather
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.blocking import block
-from anabranch.futures.contexts import callers_loop, context_for_work, context_on
-from anabranch.futures.errors import Misuse
-from anabranch.futures.loops import Loop, despite_cancels, running_loop
+from anabranch.futures.lowlevel import (
+    SUCCEEDED,
+    Loop,
+    Misuse,
+    block,
+    callers_loop,
+    context_for_work,
+    context_on,
+    despite_cancels,
+    running_loop,
+)
 
 # A blocking call that is this short runs on its caller's thread, and saves two hand-offs.
 _INLINE_SECONDS = 2e-3

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from anabranch.devices.threads import NO_THREAD, after_fork
 from anabranch.engine.runtime import scheduler as cores
 from anabranch.engine.runtime.stalls import StallWatch
-from anabranch.futures.dispatch import Process
+from anabranch.futures.lowlevel import Process
 
 _LONGEST_PAUSE_SECONDS = 0.02
 _IDLE_IN_A_POOL = ("concurrent.futures.thread", "_worker")

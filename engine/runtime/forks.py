@@ -26,8 +26,7 @@ from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import device_done
 from anabranch.futures import Future, Lazy
-from anabranch.futures.dispatch import ThreadState
-from anabranch.futures.signals import News
+from anabranch.futures.lowlevel import News, ThreadState
 
 
 class _Tie:

@@ -30,11 +30,15 @@ from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
 from anabranch.futures import Future, gather
-from anabranch.futures.base import PENDING, SUCCEEDED, claim_slot
-from anabranch.futures.dependencies import expedite
-from anabranch.futures.dispatch import local
-from anabranch.futures.links import follow
-from anabranch.futures.stepping import discard
+from anabranch.futures.lowlevel import (
+    PENDING,
+    SUCCEEDED,
+    claim_slot,
+    discard,
+    expedite,
+    follow,
+    local,
+)
 
 
 class Job(Work):

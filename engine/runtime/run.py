@@ -45,11 +45,15 @@ from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import unwrapped
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
-from anabranch.futures.base import FAILED
-from anabranch.futures.dependencies import expedite
-from anabranch.futures.dispatch import ThreadState, local
-from anabranch.futures.failure import failure_of_device, forget_relays
-from anabranch.futures.signals import completion_of
+from anabranch.futures.lowlevel import (
+    FAILED,
+    ThreadState,
+    completion_of,
+    expedite,
+    failure_of_device,
+    forget_relays,
+    local,
+)
 
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
 _MAX_UNSENT_CHECKS = 256  # Each keeps its flags, and nested loops make them without bound.

@@ -14,7 +14,7 @@ from anabranch.engine.ir.notes import node_on_stack
 from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime.scheduler import Work
 from anabranch.futures import Future
-from anabranch.futures.dispatch import ThreadState
+from anabranch.futures.lowlevel import ThreadState
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.run import Run

@@ -18,13 +18,22 @@ from anabranch.engine.runtime.observer import Observer
 from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.threads.workers import WorkCounter, Workers
 from anabranch.futures import Future, FutureCancelled
-from anabranch.futures.base import CANCELLED, FAILED
-from anabranch.futures.coroutines import CoroutineFuture
-from anabranch.futures.dispatch import Process, ThreadState, coroutine_work, local
-from anabranch.futures.failure import Failure
-from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
-from anabranch.futures.signals import Underway
-from anabranch.futures.spare_loops import start_asyncio_loop
+from anabranch.futures.lowlevel import (
+    CANCELLED,
+    FAILED,
+    CoroutineFuture,
+    Failure,
+    Loop,
+    Process,
+    ThreadState,
+    Underway,
+    call_soon,
+    coroutine_work,
+    is_asyncio,
+    local,
+    running_loop,
+    start_asyncio_loop,
+)
 
 MAX_BLOCKING_TASKS = 128
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering import deadlocks
 from anabranch.futures import Future
-from anabranch.futures.coroutines import Ending
-from anabranch.futures.dependencies import wait_graph
-from anabranch.futures.dispatch import Waiter
+from anabranch.futures.lowlevel import Ending, Waiter, wait_graph
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.scheduler import Scheduler

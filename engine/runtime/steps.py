@@ -24,8 +24,7 @@ from anabranch.engine.ordering.access import enclosing
 from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred
-from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.signals import completion_of
+from anabranch.futures.lowlevel import SUCCEEDED, completion_of
 
 
 def settle(

@@ -16,14 +16,17 @@ from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.threads.timing import current
-from anabranch.futures import Future, as_future, coroutines
-from anabranch.futures.adapters import is_foreign_future
-from anabranch.futures.contexts import home_loop
-from anabranch.futures.dependencies import needs
-from anabranch.futures.dispatch import local
-from anabranch.futures.placement import may_be_filling
-from anabranch.futures.signals import completion_of
-from anabranch.futures.stepping import discard
+from anabranch.futures import Future, as_future
+from anabranch.futures.lowlevel import (
+    CoroutineFuture,
+    completion_of,
+    discard,
+    home_loop,
+    is_foreign_future,
+    local,
+    may_be_filling,
+    needs,
+)
 
 T = TypeVar("T")
 
@@ -54,7 +57,7 @@ def finish(
     except BaseException:
         discard(result)
         raise
-    future = coroutines.CoroutineFuture(loop, local.thread.work)
+    future = CoroutineFuture(loop, local.thread.work)
     scheduler.coroutines[future] = False
     try:
         future.start(result, lease, copy_context())

@@ -48,7 +48,7 @@ from anabranch.engine.serving.batch_queue import Batch, BatchQueue
 from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.threads.blas import usable_cores
 from anabranch.futures import Future, gather
-from anabranch.futures.base import SUCCEEDED
+from anabranch.futures.lowlevel import SUCCEEDED
 
 # For each request that a batch has decided, the call that settles it. The rest run again, alone.
 _Outcomes: TypeAlias = dict["_Request", Callable[[], bool]]

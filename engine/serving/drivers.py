@@ -9,7 +9,7 @@ from typing import Any
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future
-from anabranch.futures.dependencies import expedite
+from anabranch.futures.lowlevel import expedite
 
 
 class Driver:

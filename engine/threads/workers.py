@@ -16,8 +16,7 @@ from anabranch.engine.errors import Overloaded
 from anabranch.engine.threads.blas import budget
 from anabranch.engine.threads.timing import current
 from anabranch.futures import Future
-from anabranch.futures.blocking import Sleeper
-from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.lowlevel import Sleeper, ThreadState, local
 
 MAX_BLOCKED_WORKERS = 256
 _MORE_BLOCKED_WORKERS = 64

@@ -37,7 +37,7 @@ from anabranch.engine.ir.types import (
 )
 from anabranch.engine.ops.prim import READY
 from anabranch.futures import Future, Lazy
-from anabranch.futures.signals import ready
+from anabranch.futures.lowlevel import ready
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.recorder import Recorder

@@ -13,7 +13,7 @@ import numpy as np
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.frontends.tracing.proxies import Traced, TracedFuture
 from anabranch.engine.ops.python_ops import BINARY
-from anabranch.futures.signals import ready
+from anabranch.futures.lowlevel import ready
 
 
 class EscapedProxy(Traced):
