@@ -31,7 +31,7 @@ class Deadline:
         return None if self._end is None else self._end - time.monotonic()
 
 
-class Sleeper(Waiter):
+class ThreadWaiter(Waiter):
     __slots__ = ("asleep", "work")
 
     def __init__(self, future: Future[Any], is_endless: bool, work: Future[Any] | None) -> None:
@@ -55,7 +55,7 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
         loop = running_loop()
         if async_form and loop is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
-        sleeper = Sleeper(future, timeout is None and thread.work is not None, thread.work)
+        sleeper = ThreadWaiter(future, timeout is None and thread.work is not None, thread.work)
         lists = note_wait(sleeper, thread)
         try:
             if future.listen(sleeper):
@@ -70,7 +70,7 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
         raise TimeoutError("the future did not complete in time")
 
 
-def _sleep(sleeper: Sleeper, timeout: float | None, loop: Loop | None) -> None:
+def _sleep(sleeper: ThreadWaiter, timeout: float | None, loop: Loop | None) -> None:
     deadline, began = Deadline(timeout), time.monotonic()
     while True:  # With no condition, for the reason given in `drain`.
         seconds = nap(timeout)

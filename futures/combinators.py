@@ -10,9 +10,9 @@ from anabranch.devices.fence import Fence, merge_fences
 from anabranch.futures.adapters import shared_adapter
 from anabranch.futures.base import SUCCEEDED
 from anabranch.futures.blocking import Deadline, block
-from anabranch.futures.dispatch import Tally, ThreadState
+from anabranch.futures.dispatch import Countdown, ThreadState
 from anabranch.futures.future import Future
-from anabranch.futures.signals import News, completion_of, ready
+from anabranch.futures.signals import ChangeSignal, completion_of, ready
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ class _Any(_Collector):
         return self._members
 
 
-class _All(_Collector, Tally):
+class _All(_Collector, Countdown):
     """Whoever finds no member left finishes it. Several may, and `settle` picks one of them."""
 
     __slots__ = ("_form", "_left")
@@ -250,7 +250,7 @@ class _Arrivals:
     def __init__(self, members: list[Future[Any]]) -> None:
         self.unseen = _Unseen(members)
         self.done: deque[Future[Any]] = deque()
-        self.news = News(self.unseen)
+        self.news = ChangeSignal(self.unseen)
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self.done.append(source)
@@ -272,7 +272,7 @@ class AsCompleted(Generic[T]):
         """A member that has finished. If there is none, the arrivals' `news` tells of the next."""
         arrivals = self._arrivals
         if arrivals.news.status:
-            arrivals.news = News(arrivals.unseen)
+            arrivals.news = ChangeSignal(arrivals.unseen)
         while arrivals.done:
             member = arrivals.done.popleft()
             if member in self._unseen:

@@ -29,11 +29,11 @@ _SHORT_WAIT_SECONDS = 0.1  # A wait with a shorter timeout is a poll, and simply
 _PATIENCE_SECONDS = 1.0
 
 
-_live: dict[Ending, None] = {}
+_live: dict[CoroutineEnd, None] = {}
 after_fork(_live.clear)
 
 
-class Ending(Future[None]):
+class CoroutineEnd(Future[None]):
     """Completes once a coroutine has really ended, which after a cancel is later."""
 
     __slots__ = ("coroutine", "is_expedited", "waiters")
@@ -95,7 +95,7 @@ class CoroutineFuture(Future[Any]):
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
         self.loop = loop
-        self.ended = Ending(self)
+        self.ended = CoroutineEnd(self)
         self.lease: Lease | None = None
         self.owner = weakref.ref(owner) if owner else None  # The future that its user holds.
         # These three are set on the loop only.
@@ -172,7 +172,7 @@ def rescue(future: Future[Any], loop: Loop, seconds: float) -> None:
     began = time.thread_time()
     graph, stuck, has_other_hope, is_unknown = wait_graph([future]), set(), False, False
     for link, awaited in graph.items():
-        if isinstance(link, Ending) and (coroutine := link.coroutine):
+        if isinstance(link, CoroutineEnd) and (coroutine := link.coroutine):
             coroutine.move_off(loop)
             if coroutine.loop is loop:
                 stuck.add(link)

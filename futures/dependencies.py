@@ -56,7 +56,7 @@ def awaited_by(link: Future[Any]) -> list[Future[Any]]:
     return [future for future in awaited if not future.status]
 
 
-def until_wound_up(work: Future[Any] | None) -> list[Future[Any]]:
+def awaited_until_end(work: Future[Any] | None) -> list[Future[Any]]:
     """What a wait for the end of `work` leads to. Its code may run on after a cancel."""
     if work is None:
         return []

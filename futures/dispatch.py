@@ -69,7 +69,7 @@ def note_wait(waiter: Waiter, thread: ThreadState) -> list[dict[Waiter, None]]:
     return lists
 
 
-class Tally:
+class Countdown:
     """A listener that waits for many futures, and for most of them only ticks one off."""
 
     __slots__ = ()
@@ -159,7 +159,7 @@ def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     """Run the listeners of `future`, which is done, or `only` one that has just been added."""
     listeners = [*future.listeners] if only is None else [only]
     is_alone = len(listeners) == 1
-    if is_alone and isinstance(listeners[0], Tally) and listeners[0]._tick_off(future):
+    if is_alone and isinstance(listeners[0], Countdown) and listeners[0]._tick_off(future):
         return
     thread = local.thread
     stack = thread.stack

@@ -32,15 +32,15 @@ It sets `local.thread.workers` on its own threads, so that one that blocks is re
 
 from anabranch.futures.adapters import is_foreign_future
 from anabranch.futures.base import CANCELLED, FAILED, PENDING, SUCCEEDED, FutureBase, claim_slot
-from anabranch.futures.blocking import Sleeper, block
+from anabranch.futures.blocking import ThreadWaiter, block
 from anabranch.futures.contexts import callers_loop, context_for_work, context_on, home_loop
-from anabranch.futures.coroutines import CoroutineFuture, Ending
+from anabranch.futures.coroutines import CoroutineEnd, CoroutineFuture
 from anabranch.futures.dependencies import (
     Graph,
+    awaited_until_end,
     cycles_in,
     expedite,
     needs,
-    until_wound_up,
     wait_graph,
 )
 from anabranch.futures.dispatch import Listener, Process, ThreadState, Waiter, coroutine_work, local
@@ -56,6 +56,6 @@ from anabranch.futures.loops import (
     until_done,
 )
 from anabranch.futures.placement import may_be_filling
-from anabranch.futures.signals import News, Underway, completion_of, ready
+from anabranch.futures.signals import ChangeSignal, GuaranteedFuture, completion_of, ready
 from anabranch.futures.spare_loops import start_asyncio_loop
 from anabranch.futures.stepping import discard

@@ -8,7 +8,7 @@ from weakref import ref
 
 from anabranch.devices.fence import Fence
 from anabranch.futures.base import SUCCEEDED
-from anabranch.futures.dependencies import until_wound_up
+from anabranch.futures.dependencies import awaited_until_end
 from anabranch.futures.future import Future
 
 T = TypeVar("T")
@@ -21,13 +21,13 @@ def ready(value: T) -> Future[T]:
     return future
 
 
-class Underway(Future[T]):
+class GuaranteedFuture(Future[T]):
     """A future that is sure to complete, though not by any work that can be followed."""
 
     __slots__ = ()
 
 
-class News(Future[None]):
+class ChangeSignal(Future[None]):
     """Completes at the next change in `subject`, so that a wait for it leads to that one's work."""
 
     __slots__ = ("_subject",)
@@ -37,7 +37,7 @@ class News(Future[None]):
         self._subject = ref(subject)
 
     def awaited(self) -> Iterable[Future[Any]]:
-        return until_wound_up(self._subject())
+        return awaited_until_end(self._subject())
 
 
 _COMPLETED = ready(None)
@@ -48,7 +48,7 @@ def completion_of(fence: Fence | None) -> Future[None]:
     if fence is None or not fence.events:
         return _COMPLETED
     if not fence.completions:
-        completion: Future[None] = Underway()
+        completion: Future[None] = GuaranteedFuture()
 
         def device_done(error: BaseException | None) -> None:
             if error is None:

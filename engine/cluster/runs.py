@@ -35,7 +35,7 @@ from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.futures import Future, gather
-from anabranch.futures.lowlevel import SUCCEEDED, News, completion_of, until_done
+from anabranch.futures.lowlevel import SUCCEEDED, ChangeSignal, completion_of, until_done
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram
@@ -59,8 +59,8 @@ class RemoteRun(OnDemand):
         # A payload may hold copies, made too soon if earlier work is still to write the arrays.
         self._unpacked = marked if may_be_written or has_writers() else None
         self._after = None if self._unpacked is None else _work_here(marked)
-        self._sent = News(self)
-        self._ended = News(self)  # Dask has finished it, or it has failed.
+        self._sent = ChangeSignal(self)
+        self._ended = ChangeSignal(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
         self._interest: Interest | None = None
         self._place = Place(

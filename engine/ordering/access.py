@@ -23,7 +23,7 @@ from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.regions import Layout, Region, RegionIndex
 from anabranch.engine.ordering.uses import Uses
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import ThreadState, until_wound_up
+from anabranch.futures.lowlevel import ThreadState, awaited_until_end
 
 _MAX_NESTING = 256
 _FUTURES_LOOKED_AT = 8  # The oldest that runs wait for may be done, and yet to say so.
@@ -459,7 +459,7 @@ class _Change(Future[None]):
         self.holder = holder
 
     def awaited(self) -> Iterable[Future[Any]]:
-        return until_wound_up(self.holder() if self.holder else None)
+        return awaited_until_end(self.holder() if self.holder else None)
 
 
 def _region_of(layout: Layout, owner: Callable[[], object]) -> _Users:

@@ -16,7 +16,7 @@ from anabranch.devices.reach import LIBRARIES
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.threads import FREE_THREADED
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import Ending
+from anabranch.futures.lowlevel import CoroutineEnd
 
 _WAITING_MODULES = {
     *("threading", "queue", "asyncio.locks", "asyncio.queues", "trio._sync", "trio._channel"),
@@ -38,7 +38,7 @@ def _module_of(frame: FrameType) -> str:
 
 def blocked_at(link: Future[Any], frames: dict[int, FrameType]) -> tuple[FrameType, int] | None:
     """Where its code is blocked so. That stays equal until the code goes on."""
-    if isinstance(link, Ending):
+    if isinstance(link, CoroutineEnd):
         stack = link.frames()
         called = [*stack[:1], *(callee for caller, callee in pairwise(stack) if _is_users(caller))]
         found = [frame for frame in called if _module_of(frame) in _WAITING_MODULES]

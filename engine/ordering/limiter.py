@@ -12,7 +12,7 @@ from anabranch.devices.fence import FinishedWork
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ordering.reentry import afterwards
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import until_wound_up
+from anabranch.futures.lowlevel import awaited_until_end
 
 
 class Limiter:
@@ -92,4 +92,4 @@ class Ticket(Future[None]):
     def awaited(self) -> Iterable[Future[Any]]:
         inside = list(self.limiter._inside) if self in self.limiter._queue else ()
         holders = [other._holder() for other in inside if isinstance(other, Ticket)]
-        return [future for holder in holders for future in until_wound_up(holder)]
+        return [future for holder in holders for future in awaited_until_end(holder)]

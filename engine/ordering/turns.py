@@ -11,7 +11,7 @@ from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import SUCCEEDED, ThreadState, until_wound_up
+from anabranch.futures.lowlevel import SUCCEEDED, ThreadState, awaited_until_end
 
 
 class _Process:
@@ -50,7 +50,7 @@ class Turn(Future[None]):
 
     def awaited(self) -> Iterable[Future[Any]]:
         holder = self._holder
-        return [*until_wound_up(holder() if holder else None), *filter(None, [self.previous])]
+        return [*awaited_until_end(holder() if holder else None), *filter(None, [self.previous])]
 
     def on_expedite(self) -> None:
         self.is_expedited = True

@@ -31,8 +31,8 @@ from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import (
     SUCCEEDED,
+    ChangeSignal,
     Loop,
-    News,
     ThreadState,
     completion_of,
     expedite,
@@ -422,7 +422,7 @@ class Flow(Work):
 
 def _news_of(flow: Callable[[], Future[Any] | None]) -> Future[None]:
     """Weakly, or the flow and its signal would form a cycle."""
-    return News(subject) if (subject := flow()) else Future()
+    return ChangeSignal(subject) if (subject := flow()) else Future()
 
 
 def _failed(error: BaseException) -> Future[Any]:

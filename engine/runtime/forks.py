@@ -26,7 +26,7 @@ from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import device_done
 from anabranch.futures import Future, Lazy
-from anabranch.futures.lowlevel import News, ThreadState
+from anabranch.futures.lowlevel import ChangeSignal, ThreadState
 
 
 class _Tie:
@@ -82,7 +82,7 @@ class _BranchRun(Run):
         super().__init__(origin.scheduler, origin.streams, origin.context)
         self.scale = origin.scale
         # A failed future does not tell that the other nodes have returned. This does.
-        self.ended: Future[Any] = News(self.future)
+        self.ended: Future[Any] = ChangeSignal(self.future)
         self._branch = branch
         self._captured = list(captured)
         self.reads = reads

@@ -23,10 +23,10 @@ from anabranch.futures.lowlevel import (
     FAILED,
     CoroutineFuture,
     Failure,
+    GuaranteedFuture,
     Loop,
     Process,
     ThreadState,
-    Underway,
     call_soon,
     coroutine_work,
     is_asyncio,
@@ -112,7 +112,7 @@ class Scheduler(Opaque):
         self._lock = guarded(threading.Lock())
         self._own_loops: list[Loop] = []
         self._stop_loops: list[Callable[[], object]] = []
-        self._closed: Future[None] = Underway([])
+        self._closed: Future[None] = GuaranteedFuture([])
         self._not_wound_down = [None]
         self.give_up_at: float | None = None
         self.is_sweeping = self._swept = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering import deadlocks
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import Ending, Waiter, wait_graph
+from anabranch.futures.lowlevel import CoroutineEnd, Waiter, wait_graph
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.scheduler import Scheduler
@@ -55,7 +55,7 @@ def _end_stall(scheduler: Scheduler, waiters: list[Waiter], futures: set[Future[
     needed_by = defaultdict(list)
     for link, awaited in graph.items():
         link.break_if_orphaned()
-        if isinstance(link, Ending) and (coroutine := link.coroutine):
+        if isinstance(link, CoroutineEnd) and (coroutine := link.coroutine):
             scheduler.abandon_if_blocked(
                 coroutine
             )  # One of `then_async` is not listed with the engine.

@@ -16,7 +16,7 @@ from anabranch.engine.errors import Overloaded
 from anabranch.engine.threads.blas import budget
 from anabranch.engine.threads.timing import current
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import Sleeper, ThreadState, local
+from anabranch.futures.lowlevel import ThreadState, ThreadWaiter, local
 
 MAX_BLOCKED_WORKERS = 256
 _MORE_BLOCKED_WORKERS = 64
@@ -302,7 +302,7 @@ def _waits_above() -> int:
         above: list[Future[Any] | None] = []
         for future in level:
             for listener in list(future.listeners) if future else ():
-                is_sleeper = isinstance(listener, Sleeper)
+                is_sleeper = isinstance(listener, ThreadWaiter)
                 link: Any = getattr(listener, "work", None) if is_sleeper else listener
                 if isinstance(link, Future) and link not in seen:
                     seen.add(link)
