@@ -20,9 +20,8 @@ from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import CONSTANT, PACKS
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import ANY, examples_in
-from anabranch.engine.kernels.numba.workshop import has_numba
+from anabranch.engine.kernels.numba.kernel_cache import has_numba
 from anabranch.engine.kernels.resources import Resources
-from anabranch.engine.kernels.team import team
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.as_given import AsGiven
 from anabranch.engine.passes.ownership import (
@@ -33,6 +32,7 @@ from anabranch.engine.passes.ownership import (
 from anabranch.engine.passes.widening import drop_input_notes
 from anabranch.engine.runtime.plan import Plan
 from anabranch.engine.runtime.state import State
+from anabranch.engine.threads.parallel import team
 
 # Now, since a child that is forked during another thread's import can never import that module.
 backend_of(CPU)

@@ -13,7 +13,7 @@ from anabranch.engine.kernels.buffers import aligned_empty
 from anabranch.engine.kernels.formulas import REALS
 from anabranch.engine.kernels.geometry import Block, cut, part_of
 from anabranch.engine.kernels.numba.attention import AttentionKernel
-from anabranch.engine.kernels.numba.scripts import LEAST_PART_SECONDS
+from anabranch.engine.kernels.numba.call_lists import LEAST_PART_SECONDS
 from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.ops.aten.attention import attention
 from anabranch.engine.ops.aten.special import fastest_exp

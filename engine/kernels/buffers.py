@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.threads import after_fork, spawn
+from anabranch.engine.kernels.numba.handwritten import CACHE_LINE
 from anabranch.engine.kernels.numba.host import address_of
-from anabranch.engine.kernels.numba.recipes import CACHE_LINE
 
 _POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.
 _MAX_KEPT_BYTES = 1 << 28

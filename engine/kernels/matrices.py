@@ -14,9 +14,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.buffers import aligned_empty
-from anabranch.engine.kernels.numba.host import Rows, address_of
-from anabranch.engine.kernels.numba.recipes import MAX_TILE_BYTES, TILE_ROWS, Tiled
-from anabranch.engine.kernels.numba.scripts import (
+from anabranch.engine.kernels.numba.call_lists import (
     COLUMNS,
     FIRST_COLUMN,
     ROWS,
@@ -24,7 +22,9 @@ from anabranch.engine.kernels.numba.scripts import (
     Call,
     Linear,
 )
-from anabranch.engine.kernels.numba.workshop import Order, workshop
+from anabranch.engine.kernels.numba.handwritten import MAX_TILE_BYTES, TILE_ROWS, Tiled
+from anabranch.engine.kernels.numba.host import Rows, address_of
+from anabranch.engine.kernels.numba.kernel_cache import Order, workshop
 from anabranch.engine.kernels.resources import Resources
 
 _LAY_OUT_AT_USE = 3

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
 
 from anabranch.engine.kernels.buffers import Buffers, pool
-from anabranch.engine.kernels.numba.scripts import Job
+from anabranch.engine.kernels.numba.call_lists import Job
 
 T = TypeVar("T")
 

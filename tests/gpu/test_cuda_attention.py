@@ -9,7 +9,7 @@ import anabranch as ab
 from anabranch.engine.ops.aten.cuda import launching
 from tests.engine.compiler.replay.helpers import WARM, stretches
 from tests.engine.kernels.decompositions import FORMS, decomposed_attention
-from tests.engine.kernels.tuned import Builder
+from tests.engine.kernels.helpers import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
 
 

@@ -11,7 +11,7 @@ import anabranch as ab
 from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import ANY, type_of
 from anabranch.engine.kernels.cuda import launching as cuda
-from tests.engine.kernels.tuned import Builder, far_batch_norm
+from tests.engine.kernels.helpers import Builder, far_batch_norm
 from tests.gpu.launches import launches, queued_by
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

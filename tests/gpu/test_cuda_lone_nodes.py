@@ -7,7 +7,7 @@ import anabranch as ab
 from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import ANY
 from tests.engine.compiler.replay.helpers import WARM
-from tests.engine.kernels.tuned import Builder
+from tests.engine.kernels.helpers import Builder
 from tests.gpu.launches import BFLOAT16, Call, assert_close, launches, normal, queued_by, spoilt
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 import anabranch as ab
 from anabranch.engine.ops import cuda_lookups
 from tests.engine.compiler.replay.helpers import WARM
-from tests.engine.kernels.tuned import Builder, normal
+from tests.engine.kernels.helpers import Builder, normal
 from tests.engine.ops.test_late_index_errors import GRAPHS, first
 from tests.gpu.launches import downloads, launches, queued_by
 

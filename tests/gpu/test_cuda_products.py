@@ -8,7 +8,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ir.matching import aten
 from anabranch.engine.ops.aten.products import linear, matmul
-from tests.engine.kernels.tuned import Builder
+from tests.engine.kernels.helpers import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
 from tests.rigs import gpus
 

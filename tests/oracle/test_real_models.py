@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from tests.engine.kernels.tuned import warm_up
+from tests.engine.kernels.helpers import warm_up
 from tools.export_models import MODELS, token_batch
 
 

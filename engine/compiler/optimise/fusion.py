@@ -19,10 +19,10 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.kernels.formulas import Formula
-from anabranch.engine.kernels.groups import BLOCK_BYTES, DeviceGroup, Group, repays
+from anabranch.engine.kernels.fused_loops import BLOCK_BYTES, DeviceGroup, Group, repays
+from anabranch.engine.kernels.fused_rows import Region
 from anabranch.engine.kernels.lowering import formula_of, has_halves
 from anabranch.engine.kernels.operators import GROUP, REGION, ROW_MAP, kernel_of
-from anabranch.engine.kernels.regions import Region
 from anabranch.engine.kernels.routines import Routine
 
 # Compilers take more than linear time, and a CUDA kernel's arguments must fit in 4 KB.

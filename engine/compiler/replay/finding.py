@@ -10,7 +10,7 @@ from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.compiler.dependencies import is_bound_ahead
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
 from anabranch.engine.compiler.planner import _use_cupy_arguments
-from anabranch.engine.compiler.replay.recordings import MAX_ARRAY_BYTES, Recordings, is_weight
+from anabranch.engine.compiler.replay.device_graphs import MAX_ARRAY_BYTES, Recordings, is_weight
 from anabranch.engine.compiler.replay.segment import Stretch
 from anabranch.engine.compiler.replay.steps import Step, with_views
 from anabranch.engine.errors import GraphError

@@ -14,7 +14,7 @@ from anabranch.devices.device import backend_of
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import guarded, log
 from anabranch.engine.compiler.codegen import Call
-from anabranch.engine.compiler.replay.recordings import (
+from anabranch.engine.compiler.replay.device_graphs import (
     Recording,
     Recordings,
     Refused,

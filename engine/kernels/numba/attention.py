@@ -9,16 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.geometry import PLANS_KEPT
-from anabranch.engine.kernels.numba.host import address_of
-from anabranch.engine.kernels.numba.recipes import (
-    MAX_TILE_BYTES,
-    NO_MASK,
-    NUMBER_MASK,
-    QUERY_BLOCK,
-    TRUTH_MASK,
-    Tiled,
-)
-from anabranch.engine.kernels.numba.scripts import (
+from anabranch.engine.kernels.numba.call_lists import (
     FIRST_ROW,
     LEAST_PART_SECONDS,
     MOST_PART_SECONDS,
@@ -31,7 +22,16 @@ from anabranch.engine.kernels.numba.scripts import (
     given,
     tapered,
 )
-from anabranch.engine.kernels.numba.workshop import workshop
+from anabranch.engine.kernels.numba.handwritten import (
+    MAX_TILE_BYTES,
+    NO_MASK,
+    NUMBER_MASK,
+    QUERY_BLOCK,
+    TRUTH_MASK,
+    Tiled,
+)
+from anabranch.engine.kernels.numba.host import address_of
+from anabranch.engine.kernels.numba.kernel_cache import workshop
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 
 _HEADER = 8  # Given numbers before those of the operands.

@@ -19,7 +19,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from anabranch.engine.kernels.numba import builder
+from anabranch.engine.kernels.numba.builder import main as builder
 
 _PYTHON_NAME = re.compile(r"(platform-)?(python|pypy)[\d.]*(t|d|w|_d|-dbg)?(\.exe)?", re.IGNORECASE)
 _KERNEL_LINE = re.compile(f"{builder.MARK} ([0-9a-f]+) {builder.MARK}")

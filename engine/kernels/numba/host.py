@@ -13,7 +13,9 @@ import numpy as np
 
 from anabranch.engine.kernels.formulas import Formula
 from anabranch.engine.kernels.geometry import PLANS_KEPT, line_up
-from anabranch.engine.kernels.numba.numba_source import (
+from anabranch.engine.kernels.numba.call_lists import ROWS, Call, Linear
+from anabranch.engine.kernels.numba.kernel_cache import Order, workshop
+from anabranch.engine.kernels.numba.source import (
     ANGLES,
     AXES,
     DENSE,
@@ -22,8 +24,6 @@ from anabranch.engine.kernels.numba.numba_source import (
     UNIFORM,
     Variant,
 )
-from anabranch.engine.kernels.numba.scripts import ROWS, Call, Linear
-from anabranch.engine.kernels.numba.workshop import Order, workshop
 
 # A kernel goes over a row several times, which gains little once the row has left the cache.
 MAX_ROW = 1 << 16

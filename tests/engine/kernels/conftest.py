@@ -1,6 +1,6 @@
 import pytest
 
-from tests.engine.kernels.tuned import reseed
+from tests.engine.kernels.helpers import reseed
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tests.engine.kernels.tuned import Builder
+from tests.engine.kernels.helpers import Builder
 
 FLOAT32 = np.dtype("f4")
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import anabranch as ab
-from tests.engine.kernels.tuned import Builder
+from tests.engine.kernels.helpers import Builder
 
 WIDTH = 67  # No multiple of a vector.
 

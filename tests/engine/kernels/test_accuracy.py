@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from tests.engine.kernels.tuned import (
+from tests.engine.kernels.helpers import (
     Builder,
     check_every_form,
     compiled_calls,

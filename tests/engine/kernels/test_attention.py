@@ -6,10 +6,10 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ir.types import TensorType
 from anabranch.engine.kernels.attention import Attention
-from anabranch.engine.kernels.numba.recipes import PART_SIZE
+from anabranch.engine.kernels.numba.handwritten import PART_SIZE
 from anabranch.engine.kernels.resources import Resources
-from anabranch.engine.kernels.team import team
-from tests.engine.kernels.tuned import (
+from anabranch.engine.threads.parallel import team
+from tests.engine.kernels.helpers import (
     Builder,
     assert_same,
     check_every_form,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from tests.engine.kernels.tuned import Builder, assert_same, check_every_form, normal, steps
+from tests.engine.kernels.helpers import Builder, assert_same, check_every_form, normal, steps
 
 
 def batch_norm(b, x, channels, variance=None):

@@ -5,7 +5,7 @@ import pytest
 
 import anabranch as ab
 from tests.engine.kernels.decompositions import FORMS, MASK, decomposed_attention, operands
-from tests.engine.kernels.tuned import Builder, normal, steps
+from tests.engine.kernels.helpers import Builder, normal, steps
 
 ATTENTION = "scaled_dot_product_attention"
 

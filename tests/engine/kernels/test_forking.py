@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.kernels.numba.workshop import has_numba
+from anabranch.engine.kernels.numba.kernel_cache import has_numba
 
 PRELUDE = """
 import faulthandler, gc, os, sys, threading, traceback
@@ -81,7 +81,7 @@ def test_a_pause_that_begins_as_another_ends_leaves_the_collector_on(monkeypatch
 def test_a_forked_child_gets_its_kernels_at_whatever_stage_they_were():
     run("""
     import time, numpy as np, anabranch as ab
-    from anabranch.engine.kernels.team import team
+    from anabranch.engine.threads.parallel import team
     from anabranch.engine.kernels.numba import workshop as module
 
     w, x = np.ones((256, 256), "f4") / 256, np.ones((512, 256), "f4")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels.numba.workshop import workshop
+from anabranch.engine.kernels.numba.kernel_cache import workshop
 from tests.engine.kernels import formula_cases as cases
-from tests.engine.kernels.tuned import compiled_calls, steps
+from tests.engine.kernels.helpers import compiled_calls, steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 NAMES, DTYPES = [*cases.ELEMENTWISE, *cases.ROWS], [np.float32, np.float64]

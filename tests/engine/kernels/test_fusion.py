@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels import groups, regions
-from tests.engine.kernels.tuned import (
+from anabranch.engine.kernels import fused_loops as groups
+from anabranch.engine.kernels import fused_rows as regions
+from tests.engine.kernels.helpers import (
     assert_same,
     check_every_form,
     compiled_calls,

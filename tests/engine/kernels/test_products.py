@@ -5,9 +5,9 @@ import anabranch as ab
 from anabranch.engine.kernels import resources
 from anabranch.engine.kernels.matrices import PackedMatrix, StackedMatrix
 from anabranch.engine.kernels.numba import objects
-from anabranch.engine.kernels.numba.workshop import workshop
+from anabranch.engine.kernels.numba.kernel_cache import workshop
 from anabranch.engine.threads.blas import budget
-from tests.engine.kernels.tuned import (
+from tests.engine.kernels.helpers import (
     Builder,
     assert_same,
     check_every_form,

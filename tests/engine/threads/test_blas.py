@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController, threadpool_limits
 import anabranch as ab
 from anabranch.engine.threads import blas, blas_limits, blas_search
 from anabranch.engine.threads.blas import budget
-from tests.engine.kernels.test_team import blas_threads
+from tests.engine.threads.test_parallel import blas_threads
 from tests.rigs import TIMEOUT
 
 LIBRARIES = ThreadpoolController().select(user_api="blas").lib_controllers

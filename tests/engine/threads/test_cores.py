@@ -5,7 +5,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.threads import cores
 from anabranch.engine.threads.blas import budget
-from tests.engine.kernels.test_team import blas_threads
+from tests.engine.threads.test_parallel import blas_threads
 from tests.rigs import TIMEOUT
 
 GROUPS, MOUNTS, ROOT = "/proc/self/cgroup", "/proc/self/mountinfo", "/sys/fs/cgroup"

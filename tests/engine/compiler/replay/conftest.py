@@ -1,7 +1,7 @@
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler.replay.recordings import Recording
+from anabranch.engine.compiler.replay.device_graphs import Recording
 from anabranch.engine.ir.operators import REGISTRY
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.device import backend_of
-from anabranch.engine.compiler.replay import recordings as replay_recordings
+from anabranch.engine.compiler.replay import device_graphs as replay_recordings
 from tests.engine.frontends.tracing.test_numpy_cases import assert_same, on
 from tests.engine.passes.test_random_blocks import Builder
 from tests.numpy_cases import CASES

@@ -9,7 +9,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices.capture import Capture
 from anabranch.devices.sim.capture import SimCapture, _Branch
-from anabranch.engine.compiler.replay.recordings import Recordings
+from anabranch.engine.compiler.replay.device_graphs import Recordings
 from tests.engine.compiler.replay.helpers import (
     WARM,
     X,

@@ -9,8 +9,8 @@ from array import array
 from collections.abc import Callable
 from typing import Any
 
-from anabranch.engine.kernels.numba.recipes import JOB, PART_SIZE, POSTED, SKIPPING
-from anabranch.engine.kernels.numba.scripts import EVERY, Job
+from anabranch.engine.kernels.numba.call_lists import EVERY, Job
+from anabranch.engine.kernels.numba.handwritten import JOB, PART_SIZE, POSTED, SKIPPING
 
 _SLICE_SECONDS = 0.02  # So often, a thread comes back from a long job to look for a cancel.
 _LINGER_NANOSECONDS = 2_000_000 if os.name == "posix" else 0

@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 from anabranch.devices.threads import after_fork, log, spawn
 from anabranch.engine.kernels.numba import building
-from anabranch.engine.kernels.numba.cache import KernelCache
+from anabranch.engine.kernels.numba.disk_cache import KernelCache
 
 T = TypeVar("T")
 

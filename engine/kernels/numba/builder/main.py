@@ -35,7 +35,7 @@ def main() -> None:
     if hasattr(os, "nice"):
         os.nice(10)  # Answers come first.
 
-    from anabranch.engine.kernels.numba.numba_objects import build_all
+    from anabranch.engine.kernels.numba.builder.compiling import build_all
 
     for code in build_all(sources):
         print(f"\n{MARK} {code.hex()} {MARK}", flush=True)

@@ -12,12 +12,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from anabranch.engine.kernels.buffer_plans import Layout, Outline, Step
+from anabranch.engine.kernels.fused_loops import Group
 from anabranch.engine.kernels.geometry import PLANS_KEPT
-from anabranch.engine.kernels.groups import Group
 from anabranch.engine.kernels.matrices import PackedMatrix
-from anabranch.engine.kernels.numba.host import Rows, address_of, as_array
-from anabranch.engine.kernels.numba.recipes import MAX_TILE_BYTES, TILE_ROWS
-from anabranch.engine.kernels.numba.scripts import (
+from anabranch.engine.kernels.numba.call_lists import (
     FIRST_ROW,
     LEAST_PART_SECONDS,
     MOST_PART_SECONDS,
@@ -31,7 +30,8 @@ from anabranch.engine.kernels.numba.scripts import (
     given,
     tapered,
 )
-from anabranch.engine.kernels.outlines import Layout, Outline, Step
+from anabranch.engine.kernels.numba.handwritten import MAX_TILE_BYTES, TILE_ROWS
+from anabranch.engine.kernels.numba.host import Rows, address_of, as_array
 from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.kernels.row_maps import Product
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD

@@ -15,10 +15,10 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from anabranch.engine.kernels.numba import recipes
-from anabranch.engine.kernels.numba.numba_math import inlined, pointer
-from anabranch.engine.kernels.numba.numba_vectors import call, primitive
-from anabranch.engine.kernels.numba.recipes import MAX_TABLE, PART_SIZE, PART_VARIABLES
+from anabranch.engine.kernels.numba import handwritten as recipes
+from anabranch.engine.kernels.numba.builder.elementary import inlined, pointer
+from anabranch.engine.kernels.numba.builder.vectors import call, primitive
+from anabranch.engine.kernels.numba.handwritten import MAX_TABLE, PART_SIZE, PART_VARIABLES
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _INTEGER = numba.int64

@@ -7,8 +7,8 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.kernels.buffers import Buffers
-from anabranch.engine.kernels.numba import boards
-from anabranch.engine.kernels.numba.scripts import (
+from anabranch.engine.kernels.numba import part_queue as boards
+from anabranch.engine.kernels.numba.call_lists import (
     FIRST_ROW,
     SCRATCH,
     Call,
@@ -16,9 +16,9 @@ from anabranch.engine.kernels.numba.scripts import (
     Script,
     given,
 )
-from anabranch.engine.kernels.numba.workshop import Order, has_numba, workshop
-from anabranch.engine.kernels.team import team
-from tests.engine.kernels.test_team import blas_threads, refuse_to_post
+from anabranch.engine.kernels.numba.kernel_cache import Order, has_numba, workshop
+from anabranch.engine.threads.parallel import team
+from tests.engine.threads.test_parallel import blas_threads, refuse_to_post
 from tests.rigs import TIMEOUT, until_quiet
 
 pytestmark = pytest.mark.skipif(not has_numba(), reason="needs the jit extra")

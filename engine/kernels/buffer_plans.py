@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.engine.ir import Node, Value
-from anabranch.engine.kernels.groups import Group
+from anabranch.engine.kernels.fused_loops import Group
 from anabranch.engine.kernels.lowering import formula_of
-from anabranch.engine.kernels.numba.scripts import whole_lines
+from anabranch.engine.kernels.numba.call_lists import whole_lines
 from anabranch.engine.kernels.operators import GROUP, ROW_MAP
 from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.kernels.routines import Routine

@@ -18,10 +18,10 @@ from weakref import WeakKeyDictionary
 
 from anabranch.devices.threads import after_fork
 from anabranch.engine.kernels.buffers import Buffers
-from anabranch.engine.kernels.crew import Crew
-from anabranch.engine.kernels.numba.boards import Board
+from anabranch.engine.kernels.numba.call_lists import Job
 from anabranch.engine.kernels.numba.host import address_of
-from anabranch.engine.kernels.numba.scripts import Job
+from anabranch.engine.kernels.numba.part_queue import Board
+from anabranch.engine.kernels.numba.polling import Crew
 from anabranch.engine.threads.blas import budget
 from anabranch.engine.threads.timing import as_parts_of_this_node, current
 from anabranch.engine.threads.workers import Workers

@@ -9,10 +9,10 @@ import llvmlite.binding as llvm
 import numba
 
 from anabranch.engine.kernels.numba import objects
-from anabranch.engine.kernels.numba.numba_attention import attention
-from anabranch.engine.kernels.numba.numba_executor import executor
-from anabranch.engine.kernels.numba.numba_math import namespace
-from anabranch.engine.kernels.numba.numba_products import product
+from anabranch.engine.kernels.numba.builder.attention import attention
+from anabranch.engine.kernels.numba.builder.elementary import namespace
+from anabranch.engine.kernels.numba.builder.executor import executor
+from anabranch.engine.kernels.numba.builder.products import product
 
 # LLVM ends a process that loads code with a symbol that it cannot find.
 _IN_THE_C_LIBRARY = (

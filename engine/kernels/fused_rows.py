@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
+from anabranch.engine.kernels.buffer_plans import Layout, outline_of
+from anabranch.engine.kernels.compiled_rows import RegionScripts
 from anabranch.engine.kernels.geometry import (
     PLANS_KEPT,
     Block,
@@ -25,8 +27,6 @@ from anabranch.engine.kernels.geometry import (
 )
 from anabranch.engine.kernels.numba.host import as_array
 from anabranch.engine.kernels.operators import ROW_MAP, kernel_of
-from anabranch.engine.kernels.outlines import Layout, outline_of
-from anabranch.engine.kernels.region_scripts import RegionScripts
 from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.kernels.routines import Routine
 

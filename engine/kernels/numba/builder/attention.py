@@ -11,10 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.kernels.numba.numba_math import inlined, ln2_in_parts, pointer
-from anabranch.engine.kernels.numba.numba_products import multiplier
-from anabranch.engine.kernels.numba.numba_vectors import Vectors, prefetch
-from anabranch.engine.kernels.numba.recipes import CACHE_LINE, NUMBER_MASK, QUERY_BLOCK, TRUTH_MASK
+from anabranch.engine.kernels.numba.builder.elementary import inlined, ln2_in_parts, pointer
+from anabranch.engine.kernels.numba.builder.products import multiplier
+from anabranch.engine.kernels.numba.builder.vectors import Vectors, prefetch
+from anabranch.engine.kernels.numba.handwritten import (
+    CACHE_LINE,
+    NUMBER_MASK,
+    QUERY_BLOCK,
+    TRUTH_MASK,
+)
 
 
 def _exponential(real: Any, v: Vectors) -> Any:

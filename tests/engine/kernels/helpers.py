@@ -8,9 +8,9 @@ import numpy as np
 import anabranch as ab
 from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import type_of
-from anabranch.engine.kernels.numba.workshop import workshop
+from anabranch.engine.kernels.numba.kernel_cache import workshop
 from anabranch.engine.kernels.operators import name_of
-from anabranch.engine.kernels.team import team
+from anabranch.engine.threads.parallel import team
 
 
 class Builder:

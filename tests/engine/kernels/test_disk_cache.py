@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from anabranch.engine.kernels.numba import cache
-from anabranch.engine.kernels.numba.cache import KernelCache
+from anabranch.engine.kernels.numba import disk_cache as cache
+from anabranch.engine.kernels.numba.disk_cache import KernelCache
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="is about owners and modes")
 A, B, C, D = (letter * 64 for letter in "abcd")

@@ -13,9 +13,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from anabranch.engine.kernels.numba.numba_math import inlined, pointer
-from anabranch.engine.kernels.numba.numba_vectors import call, emit_prefetch, primitive, splat
-from anabranch.engine.kernels.numba.recipes import CACHE_LINE, TILE_ROWS
+from anabranch.engine.kernels.numba.builder.elementary import inlined, pointer
+from anabranch.engine.kernels.numba.builder.vectors import call, emit_prefetch, primitive, splat
+from anabranch.engine.kernels.numba.handwritten import CACHE_LINE, TILE_ROWS
 
 _DEPTH_BLOCK = 384  # So much of a panel stays in the nearest caches while all rows pass it.
 _ROW_BLOCK = 22 * TILE_ROWS

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels.numba import workshop as module
-from anabranch.engine.kernels.numba.workshop import workshop
-from tests.engine.kernels.tuned import assert_same, compiled_calls, normal, warm_up
+from anabranch.engine.kernels.numba import kernel_cache as module
+from anabranch.engine.kernels.numba.kernel_cache import workshop
+from tests.engine.kernels.helpers import assert_same, compiled_calls, normal, warm_up
 from tests.rigs import TIMEOUT
 
 
@@ -118,7 +118,7 @@ import sys, numpy as np
 if not {has_numba}:
     sys.modules["numba"] = sys.modules["llvmlite"] = None
 import anabranch as ab
-from anabranch.engine.kernels.numba.workshop import workshop
+from anabranch.engine.kernels.numba.kernel_cache import workshop
 x = np.ones(1 << 20, "f4")
 with ab.Engine() as engine:
     program = engine.compile(ab.trace(lambda x: x * x + 1.25, x))

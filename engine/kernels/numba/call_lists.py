@@ -12,8 +12,13 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from anabranch.engine.kernels.numba.recipes import CACHE_LINE, MAX_TABLE, PART_VARIABLES, Executor
-from anabranch.engine.kernels.numba.workshop import Order, workshop
+from anabranch.engine.kernels.numba.handwritten import (
+    CACHE_LINE,
+    MAX_TABLE,
+    PART_VARIABLES,
+    Executor,
+)
+from anabranch.engine.kernels.numba.kernel_cache import Order, workshop
 
 EVERY = 1 << 40  # As a number of columns: all that there are.
 LEAST_PART_SECONDS = 2e-5  # Less would not pay for moving the data to another core.

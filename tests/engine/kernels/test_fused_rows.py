@@ -10,10 +10,10 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ir.sizes import Symbol
-from anabranch.engine.kernels import regions
-from anabranch.engine.kernels.numba.scripts import tapered
-from anabranch.engine.kernels.numba.workshop import workshop
-from tests.engine.kernels.tuned import (
+from anabranch.engine.kernels import fused_rows as regions
+from anabranch.engine.kernels.numba.call_lists import tapered
+from anabranch.engine.kernels.numba.kernel_cache import workshop
+from tests.engine.kernels.helpers import (
     Builder,
     assert_same,
     check_every_form,

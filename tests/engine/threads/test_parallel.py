@@ -9,9 +9,9 @@ from threadpoolctl import threadpool_info
 
 import anabranch as ab
 from anabranch.engine.kernels.attention import Attention
-from anabranch.engine.kernels.team import team
 from anabranch.engine.threads.blas import budget
-from tests.engine.kernels.tuned import Builder, normal
+from anabranch.engine.threads.parallel import team
+from tests.engine.kernels.helpers import Builder, normal
 from tests.rigs import TIMEOUT, until_quiet
 
 

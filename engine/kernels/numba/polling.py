@@ -11,8 +11,8 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 
-from anabranch.engine.kernels.numba.boards import Board
-from anabranch.engine.kernels.numba.scripts import Job
+from anabranch.engine.kernels.numba.call_lists import Job
+from anabranch.engine.kernels.numba.part_queue import Board
 from anabranch.engine.threads.workers import Workers
 
 

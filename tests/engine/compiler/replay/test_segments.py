@@ -10,7 +10,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices.capture import Capture
 from anabranch.devices.device import backend_of
-from anabranch.engine.compiler.replay import recordings as replay_recordings
+from anabranch.engine.compiler.replay import device_graphs as replay_recordings
 from tests.engine.compiler.replay.helpers import (
     WARM,
     WEIGHT,
