@@ -58,12 +58,12 @@ def let_threads_go_idle():
 
 def warm_up(*calls):
     """Wait for what a busy program gets in the background: kernels, and weights laid out."""
-    from anabranch.engine.kernels.numba.kernel_cache import workshop
+    from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 
     for _ in range(2):
         for call in calls * 3:
             call()
-        workshop.finish()
+        kernel_cache.finish()
 
 
 def duration(seconds):

@@ -9,9 +9,9 @@ from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.devices.device import backend_of
 from anabranch.engine import passes
 from anabranch.engine.compiler.memory import Footprint
-from anabranch.engine.compiler.optimise import tune
+from anabranch.engine.compiler.optimise import optimise
 from anabranch.engine.compiler.planner import Planner
-from anabranch.engine.compiler.replay.finding import replay_stretches
+from anabranch.engine.compiler.replay.finding import replay_segments
 from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.compiler.support import require_runnable
 from anabranch.engine.compiler.weights import Weights, snapshot
@@ -21,7 +21,6 @@ from anabranch.engine.ir.nodes import CONSTANT, PACKS
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import ANY, examples_in
 from anabranch.engine.kernels.numba.kernel_cache import has_numba
-from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.as_given import AsGiven
 from anabranch.engine.passes.ownership import (
@@ -32,7 +31,6 @@ from anabranch.engine.passes.ownership import (
 from anabranch.engine.passes.widening import drop_input_notes
 from anabranch.engine.runtime.plan import Plan
 from anabranch.engine.runtime.state import State
-from anabranch.engine.threads.parallel import team
 
 # Now, since a child that is forked during another thread's import can never import that module.
 backend_of(CPU)
@@ -41,7 +39,7 @@ backend_of(CPU)
 @dataclass(frozen=True, slots=True)
 class Compiled:
     graph: Graph
-    outline: Graph | None  # For a batcher to read: tuning hides the operators in kernels.
+    outline: Graph | None  # For a batcher to read: fusion hides the operators in kernels.
     signature: Signature
     plan: Plan
     weights: Weights
@@ -78,11 +76,11 @@ def compile_graph(
     accelerator_kinds = {used.kind for used in devices} - {"cpu"}
     if accelerator_kinds:
         _drop_unread_originals(graph)
-    # Tuned kernels and recordings keep buffers of their own, which a limit could not count.
+    # Fused kernels and device graphs keep buffers of their own, which a limit could not count.
     if optimize and memory_limit is None:
-        tune(graph, Resources(team, jit and has_numba()))
+        optimise(graph, jit and has_numba())
     if accelerator_kinds and capture and memory_limit is None:
-        replay_stretches(graph)
+        replay_segments(graph)
 
     aliases = Aliases(graph)
     state = written_constants(graph, aliases)

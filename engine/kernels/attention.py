@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import Device
-from anabranch.engine.kernels.buffers import aligned_empty
+from anabranch.engine.kernels.buffers import aligned_empty, pool
 from anabranch.engine.kernels.formulas import REALS
 from anabranch.engine.kernels.geometry import Block, cut, part_of
 from anabranch.engine.kernels.numba.attention import AttentionKernel
 from anabranch.engine.kernels.numba.call_lists import LEAST_PART_SECONDS
-from anabranch.engine.kernels.resources import Resources
+from anabranch.engine.kernels.numba.polling import run_launch
 from anabranch.engine.ops.aten.attention import attention
 from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
+from anabranch.engine.threads import parallel
 
 _BLOCK_SCORES = 1 << 18
 _MIN_QUERIES = 64  # BLAS repacks the keys and values for each block.
@@ -52,8 +53,8 @@ class Attention:
 
     name = "attention"
 
-    def __init__(self, resources: Resources, heads_last: bool) -> None:
-        self._resources = resources
+    def __init__(self, use_numba: bool, heads_last: bool) -> None:
+        self._use_numba = use_numba
         self._heads_last = heads_last
 
     def __call__(
@@ -63,11 +64,11 @@ class Attention:
             with np.errstate(all="ignore"):
                 return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
         (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
-        buffers, dtype = self._resources.buffers, query.dtype
+        dtype = query.dtype
         if self._heads_last:
-            out = buffers.empty((batch, length, heads, width), dtype).swapaxes(1, 2)
+            out = pool.empty((batch, length, heads, width), dtype).swapaxes(1, 2)
         else:
-            out = buffers.empty((batch, heads, length, width), dtype)
+            out = pool.empty((batch, heads, length, width), dtype)
         scale = 1 / math.sqrt(depth) if scale is None else float(scale)
         mask = np.tri(length, span, dtype=bool) if is_causal else mask
         if mask is not None:
@@ -75,24 +76,24 @@ class Attention:
             if 0 in mask.strides:  # It was expanded, and a copy of it should not be.
                 mask = mask[tuple([slice(None if step else 1) for step in mask.strides])]
         work = query, key, value, out, mask, scale
-        if not (self._resources.jit and self._run_compiled(*work)):
+        if not (self._use_numba and self._run_compiled(*work)):
             self._run_in_blocks(*work)
         return out
 
     def _run_compiled(
         self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float
     ) -> bool:
-        kernel, team = _compiled(query.dtype), self._resources.team
-        if not kernel.script.is_ready(out.size // out.shape[-1] * key.shape[2]):
+        kernel = _compiled(query.dtype)
+        if not kernel.call_list.is_ready(out.size // out.shape[-1] * key.shape[2]):
             return False
         factor, masks = np.array([scale]), _dense_masks(mask, key.shape[2], query.dtype)
         numbers = kernel.numbers(factor, query, key, value, out, *masks)
         if numbers is None:
             return False
-        hands = team.hands() if _seconds(query, value) > 4 * LEAST_PART_SECONDS else 1
-        team.perform(
-            kernel.job_for(query.shape, value.shape, hands), numbers, self._resources.buffers
+        threads = (
+            parallel.available_threads() if _seconds(query, value) > 4 * LEAST_PART_SECONDS else 1
         )
+        run_launch(kernel.launch_for(query.shape, value.shape, threads), numbers)
         return True
 
     @np.errstate(all="ignore")
@@ -100,7 +101,6 @@ class Attention:
         self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float
     ) -> None:
         (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
-        team = self._resources.team
         operands = [query, key, value, out]
         if mask is not None and not _hides_nothing(mask):
             operands.append(mask)
@@ -109,11 +109,11 @@ class Attention:
                 x.reshape(len(x), min(x.shape[1], groups), -1, *x.shape[2:]) for x in operands
             ]
         rows = batch * heads * length
-        hands = team.hands() if _seconds(query, value) > _SHARED_SECONDS else 1
+        threads = parallel.available_threads() if _seconds(query, value) > _SHARED_SECONDS else 1
         attend, limit = partial(self._attend, scale), max(_BLOCK_SCORES // span, _MIN_QUERIES)
-        limit = max(min(limit, -(-rows // hands)), 1)
+        limit = max(min(limit, -(-rows // threads)), 1)
         if rows <= limit:
-            with team.alone():
+            with parallel.alone():
                 attend(*operands)
             return
         query, key, value, target, *masks = operands
@@ -123,15 +123,15 @@ class Attention:
             shared = part_of(key, heads), part_of(value, heads)
             attend(query[block], *shared, target[block], *(part_of(x, block) for x in masks))
 
-        team.share(attend_to, cut(query.shape[:-1], limit, hands), hands)
+        parallel.parallel_for(attend_to, cut(query.shape[:-1], limit, threads), threads)
 
     def _attend(
         self, scale: float, query: Any, key: Any, value: Any, out: Any, mask: Any = None
     ) -> None:
         (*head, length, _), (span, width), dtype = query.shape, value.shape[-2:], query.dtype
-        empty, is_additive = self._resources.buffers.empty, mask is not None and mask.dtype != bool
+        is_additive = mask is not None and mask.dtype != bool
         exp, factor = (np.exp, 1.0) if is_additive else fastest_exp(dtype)
-        keys, scores = key.swapaxes(-1, -2), empty((*head, length, span), dtype)
+        keys, scores = key.swapaxes(-1, -2), pool.empty((*head, length, span), dtype)
         if length < _MIN_QUERIES:
             np.matmul(query * (scale * factor), keys, scores)
             weighted = None

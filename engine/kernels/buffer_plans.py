@@ -1,4 +1,4 @@
-"""A region of products and formulas as steps on matrices, with a place for each result."""
+"""Fused rows of products and formulas as steps on matrices, with a place for each result."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.engine.ir import Node, Value
-from anabranch.engine.kernels.fused_loops import Group
+from anabranch.engine.kernels.fused_loops import FusedLoop
 from anabranch.engine.kernels.lowering import formula_of
 from anabranch.engine.kernels.numba.call_lists import whole_lines
-from anabranch.engine.kernels.operators import GROUP, ROW_MAP
-from anabranch.engine.kernels.resources import Resources
+from anabranch.engine.kernels.operators import FUSED_LOOP, ROW_MAP
 from anabranch.engine.kernels.routines import Routine
 from anabranch.engine.kernels.row_maps import Product
 
@@ -27,12 +26,12 @@ class Layout(NamedTuple):
 
 
 class Step(NamedTuple):
-    kernel: Product | Group
-    reads: list[int]  # Positions among the region's operands, which the steps' results follow.
+    kernel: Product | FusedLoop
+    reads: list[int]  # Positions among the node's operands, which the steps' results follow.
     overwritten: int | None  # The position in `reads` of the one whose place the result takes.
     width: int
     dtype: np.dtype[Any]
-    offset: int | None  # Of the result, in bytes for each row. None is the region's own result.
+    offset: int | None  # Of the result, in bytes for each row. None is the node's own result.
 
     @property
     def layout(self) -> Layout:
@@ -40,25 +39,25 @@ class Step(NamedTuple):
         return Layout(self.width, size, self.width * size, size)
 
 
-class Outline(NamedTuple):
+class BufferPlan(NamedTuple):
     steps: list[Step]
     row_bytes: int  # Of all intermediates.
 
 
-def outline_of(resources: Resources, routine: Routine) -> Outline | None:
+def plan_buffers(routine: Routine) -> BufferPlan | None:
     """While the members are still in the graph. None if one is of another kind."""
-    kernels: dict[Node, tuple[Product | Group, list[Value]]] = {}
+    kernels: dict[Node, tuple[Product | FusedLoop, list[Value]]] = {}
     for node in routine.members:
-        if (found := _kernel_and_operands(resources, node)) is None:
+        if (found := _kernel_and_operands(node)) is None:
             return None
         kernels[node] = found
     results = [node.outputs[0] for node in routine.members]
     positions = {value: position for position, value in enumerate([*routine.inputs, *results])}
-    # A group works in place on an intermediate that nothing else needs.
+    # A fused loop works in place on an intermediate that nothing else needs.
     overwritten = {
         node: value
         for node, (kernel, _) in kernels.items()
-        if isinstance(kernel, Group)
+        if isinstance(kernel, FusedLoop)
         for value in reversed(routine.dying(node))
         if _row(value) == _row(node.outputs[0])
     }
@@ -68,16 +67,14 @@ def outline_of(resources: Resources, routine: Routine) -> Outline | None:
         reads = [positions[value] for value in operands]
         taken = operands.index(overwritten[node]) if node in overwritten else None
         steps.append(Step(kernel, reads, taken, *_row(result), offsets[result]))
-    return Outline(steps, row_bytes)
+    return BufferPlan(steps, row_bytes)
 
 
-def _kernel_and_operands(
-    resources: Resources, node: Node
-) -> tuple[Product | Group, list[Value]] | None:
-    if node.target not in (GROUP, ROW_MAP):  # It was too small to be a group by itself.
+def _kernel_and_operands(node: Node) -> tuple[Product | FusedLoop, list[Value]] | None:
+    if node.target not in (FUSED_LOOP, ROW_MAP):  # It was too small to be fused by itself.
         operands = list(dict.fromkeys(node.operands))
         formula = formula_of([node], operands)
-        return formula and (Group(resources, Routine([node], operands), formula, False), operands)
+        return formula and (FusedLoop(True, Routine([node], operands), formula, False), operands)
     kernel, *operands = node.op.arrange(node.arguments)[0]
     is_product = isinstance(kernel, Product) and kernel.depth == 1
     return (kernel, operands) if is_product or getattr(kernel, "formula", None) else None

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.threads import after_fork, spawn
-from anabranch.engine.kernels.numba.handwritten import CACHE_LINE
+from anabranch.engine.kernels.numba.builder.abi import CACHE_LINE
 from anabranch.engine.kernels.numba.host import address_of
 
 _POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.

@@ -1,4 +1,4 @@
-"""What a fused group computes, as arithmetic on single elements and sums along a row."""
+"""What a fused loop computes, as arithmetic on single elements and sums along a row."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class Axes(NamedTuple):
     groups: int = 0  # If there are any, axis 1 counts as two: the group, and the channel in it.
 
 
-class Sketch:
+class FormulaBuilder:
     """Collects terms, each once."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ class Sketch:
 
 def _infix(op: str, reflected: bool = False) -> Any:
     def method(self: Element, other: Any) -> Element:
-        other = self.sketch.cast(other, self.dtype)
+        other = self.builder.cast(other, self.dtype)
         return other.apply(op, self) if reflected else self.apply(op, other)
 
     return method
@@ -129,22 +129,22 @@ def _infix(op: str, reflected: bool = False) -> Any:
 class Element:
     """A term, with Python's operators."""
 
-    def __init__(self, sketch: Sketch, index: int, dtype: np.dtype[Any]) -> None:
-        self.sketch = sketch
+    def __init__(self, builder: FormulaBuilder, index: int, dtype: np.dtype[Any]) -> None:
+        self.builder = builder
         self.index = index
         self.dtype = dtype
 
     def apply(self, op: str, *others: Any) -> Element:
-        args = [self.sketch.cast(other, self.dtype) for other in others]
-        return self.sketch.term(op, BOOL if op in COMPARISONS else self.dtype, self, *args)
+        args = [self.builder.cast(other, self.dtype) for other in others]
+        return self.builder.term(op, BOOL if op in COMPARISONS else self.dtype, self, *args)
 
     def choose(self, if_true: Any, if_false: Any, dtype: np.dtype[Any]) -> Element:
-        cast = self.sketch.cast
+        cast = self.builder.cast
         choices = cast(if_true, dtype), cast(if_false, dtype)
-        return self.sketch.term("where", dtype, cast(self, BOOL), *choices)
+        return self.builder.term("where", dtype, cast(self, BOOL), *choices)
 
     def mean(self) -> Element:
-        return self.apply("sum") / self.sketch.term("width", self.dtype)  # type: ignore[no-any-return]
+        return self.apply("sum") / self.builder.term("width", self.dtype)  # type: ignore[no-any-return]
 
     def __neg__(self) -> Element:
         return self.apply("negative")

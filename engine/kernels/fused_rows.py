@@ -1,6 +1,6 @@
-"""Running products and the groups between them on a share of the rows at a time.
+"""Running products and the fused loops between them on a share of the rows at a time.
 
-Workers then meet once for a whole stretch of a model, and its intermediates stay small.
+Workers then meet once for a whole block of a model, and its intermediates stay small.
 """
 
 from __future__ import annotations
@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from anabranch.engine.kernels.buffer_plans import Layout, outline_of
-from anabranch.engine.kernels.compiled_rows import RegionScripts
+from anabranch.engine.kernels.buffer_plans import Layout, plan_buffers
+from anabranch.engine.kernels.buffers import pool
+from anabranch.engine.kernels.compiled_rows import CompiledRows
 from anabranch.engine.kernels.geometry import (
     PLANS_KEPT,
     Block,
@@ -27,8 +28,8 @@ from anabranch.engine.kernels.geometry import (
 )
 from anabranch.engine.kernels.numba.host import as_array
 from anabranch.engine.kernels.operators import ROW_MAP, kernel_of
-from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.kernels.routines import Routine
+from anabranch.engine.threads import parallel
 
 # BLAS repacks the weights for every call. With fewer rows than this, that takes over, and
 # threads do better to share each product's columns.
@@ -46,11 +47,10 @@ class _Plan(NamedTuple):
     matrices: tuple[Layout, ...] | None  # If the rows of each operand are evenly spaced.
 
 
-class Region:
-    def __init__(self, resources: Resources, routine: Routine) -> None:
+class FusedRows:
+    def __init__(self, use_numba: bool, routine: Routine) -> None:
         self.routine = routine
         self.seconds = routine.seconds
-        self._resources = resources
         example = routine.result.example.shape
         self._seconds_per_row = routine.seconds / max(math.prod(example[:-1]), 1)
         maps = [node for node in routine.members if node.target == ROW_MAP]
@@ -59,8 +59,8 @@ class Region:
         depths = {node.operands[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
         tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
-        outline = outline_of(resources, routine) if resources.jit else None
-        self._scripts = RegionScripts(resources, outline) if outline else None
+        buffer_plan = plan_buffers(routine) if use_numba else None
+        self._compiled = CompiledRows(buffer_plan) if buffer_plan else None
         self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine, tails))
 
     def __call__(self, *operands: Any) -> Any:
@@ -68,20 +68,20 @@ class Region:
         if plan is None:
             return self.routine.run(None, None, *operands)
         geometry, shapes, shape, rows, matrices = plan
-        if self._scripts and matrices:
-            out = self._scripts.run(matrices, shape, operands)
+        if self._compiled and matrices:
+            out = self._compiled.run(matrices, shape, operands)
             if out is not None:
                 return out
         is_long = rows * self._seconds_per_row > _SHARED_SECONDS
-        hands = self._resources.team.hands() if is_long else 1
-        hands = hands if rows >= _MIN_ROWS * hands else 1
-        limit = min(self._block_rows, -(-rows // hands))
+        threads = parallel.available_threads() if is_long else 1
+        threads = threads if rows >= _MIN_ROWS * threads else 1
+        limit = min(self._block_rows, -(-rows // threads))
         if rows <= limit:
             return self.routine.run(None, None, *operands)
-        out = self._resources.buffers.empty(shape, self.routine.result.dtype)
+        out = pool.empty(shape, self.routine.result.dtype)
         given = [x.reshape(own) if own else x for x, own in zip(operands, shapes, strict=True)]
         task = partial(self._run_block, given, shapes, out.reshape(*geometry.merged, -1))
-        self._resources.team.share(task, cut(geometry.merged, limit, hands), hands)
+        parallel.parallel_for(task, cut(geometry.merged, limit, threads), threads)
         return out
 
     def _run_block(self, given: list[Any], shapes: list[Any], out: Any, block: Block) -> None:

@@ -69,12 +69,12 @@ def is_row_major(shape: Shape, strides: Shape) -> bool:
     return steps == sorted(steps, reverse=True)
 
 
-def cut(shape: Shape, limit: int, hands: int = 1) -> list[Block]:
-    """Even blocks of about `limit` elements or fewer. Their number suits `hands` threads."""
+def cut(shape: Shape, limit: int, threads: int = 1) -> list[Block]:
+    """Even blocks of about `limit` elements or fewer. Their number suits `threads` threads."""
     axis = next(a for a in range(len(shape)) if math.prod(shape[a + 1 :]) <= limit)
     size, outer = shape[axis], math.prod(shape[:axis])
     count = -(-size // (limit // math.prod(shape[axis + 1 :])))
-    while count < size and outer * count % hands and outer * count < 8 * hands:
+    while count < size and outer * count % threads and outer * count < 8 * threads:
         count += 1
     bounds = itertools.pairwise(size * part // count for part in range(count + 1))
     pieces = [slice(*pair) for pair in bounds]
@@ -106,10 +106,10 @@ def is_as_planned(layout: Any, planned: Any) -> bool:
     return not rank and planned.dtype is not None and layout is planned.dtype.type
 
 
-def line_up_group(
+def line_up_loop(
     layouts: Sequence[Any], expected: Sequence[Any], has_rows: bool
 ) -> Geometry | None:
-    """The geometry of a group, if its result is C-contiguous and has the operands' joint shape."""
+    """A fused loop's geometry, if its result is C-contiguous and has the operands' joint shape."""
     if not all(map(is_as_planned, layouts, expected)):
         return None
     arrays = list(map(extents, layouts))

@@ -20,7 +20,7 @@ from anabranch.engine.kernels.formulas import (
     REALS,
     Element,
     Formula,
-    Sketch,
+    FormulaBuilder,
     Unsupported,
     is_narrow,
 )
@@ -38,11 +38,11 @@ def _computed_as(dtype: np.dtype[Any]) -> np.dtype[Any]:
 class _Site:
     """The node that is being lowered, as its rule sees it: with halves as float32."""
 
-    def __init__(self, sketch: Sketch, node: Node, has_axes: bool) -> None:
+    def __init__(self, builder: FormulaBuilder, node: Node, has_axes: bool) -> None:
         self.node = node
         self.has_axes = has_axes  # Its kernel is told which axes make a row.
         self.is_numpy = node.target.startswith("numpy.")
-        self._sketch = sketch
+        self._sketch = builder
         type_ = tensor_of(node.outputs[0])
         self.dtype, self.shape = _computed_as(type_.dtype), type_.shape
         deciding = node.operands if type_.dtype == BOOL else node.outputs[:1]
@@ -97,7 +97,7 @@ class _Site:
             return self.real(x)
         axes = list(axis) if isinstance(axis, list | tuple) else [axis]
         _require(keepdims is True and axes in ([-1], [len(self.shape) - 1]))
-        # A group tells rows from the columns beside them by their lengths in the example.
+        # A fused loop tells rows from the columns beside them by their example lengths.
         _require(
             all(tensor_of(v).example.shape[-1:] != (1,) for v in self.node.operands if tensor_of(v))
         )
@@ -148,11 +148,11 @@ def formula_of(
         return None
     if members[-1].device is CPU and any(map(has_halves, members)):  # Numba has no such types.
         return None
-    sketch = Sketch()
+    builder = FormulaBuilder()
     try:
-        known = {v: sketch.operand(position, _dtype_of(v)) for position, v in enumerate(operands)}
+        known = {v: builder.operand(position, _dtype_of(v)) for position, v in enumerate(operands)}
         for node in members:
-            site, rule = _Site(sketch, node, has_axes), _RULES[node.target]
+            site, rule = _Site(builder, node, has_axes), _RULES[node.target]
             args, kwargs = node.op.arrange({n: site.argument(n, known) for n in node.arguments})
             try:
                 _signature(rule).bind(site, *args, **kwargs)
@@ -160,10 +160,10 @@ def formula_of(
                 return None
             result = rule(site, *args, **kwargs)
             _require(result.dtype == site.dtype)
-            result = known[node.outputs[0]] = sketch.cast(result, _dtype_of(node.outputs[0]))
+            result = known[node.outputs[0]] = builder.cast(result, _dtype_of(node.outputs[0]))
     except Unsupported:
         return None
-    return sketch.finish(result)
+    return builder.finish(result)
 
 
 def _dtype_of(value: Value) -> np.dtype[Any]:

@@ -14,18 +14,20 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.buffers import aligned_empty
+from anabranch.engine.kernels.numba.builder.abi import MAX_TILE_BYTES, TILE_ROWS
 from anabranch.engine.kernels.numba.call_lists import (
     COLUMNS,
     FIRST_COLUMN,
     ROWS,
     SCRATCH,
-    Call,
+    KernelCall,
     Linear,
 )
-from anabranch.engine.kernels.numba.handwritten import MAX_TILE_BYTES, TILE_ROWS, Tiled
+from anabranch.engine.kernels.numba.handwritten import Tiled
 from anabranch.engine.kernels.numba.host import Rows, address_of
-from anabranch.engine.kernels.numba.kernel_cache import Order, workshop
+from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
 from anabranch.engine.kernels.resources import Resources
+from anabranch.engine.threads.blas import budget
 
 _LAY_OUT_AT_USE = 3
 _MANY_ROWS = 256  # From here on, the layout of the weights makes no difference to BLAS.
@@ -127,10 +129,10 @@ class PackedMatrix:
 
     uses_blas = has_threads = False
 
-    def __init__(self, source: BlasMatrix, width: int, order: Order) -> None:
-        assert order.function is not None
-        self._function: Callable[[bytes], int] = order.function
-        self._order = order
+    def __init__(self, source: BlasMatrix, width: int, handle: KernelHandle) -> None:
+        assert handle.function is not None
+        self._function: Callable[[bytes], int] = handle.function
+        self._handle = handle
         self._width = width
         self.granule = Tiled("product", source.parts[0].dtype).tile_width()
         self._panels = source.panels(self.granule)
@@ -149,11 +151,11 @@ class PackedMatrix:
         )
         self._function(table)
 
-    def call(self, rows: Rows, out: Rows) -> Call:
-        """Its call in a script. Scratch memory begins with room for a tile's part of each row."""
+    def call(self, rows: Rows, out: Rows) -> KernelCall:
+        """For a call list. Scratch memory begins with room for a tile's part of each row."""
         table: list[Linear | int] = [ROWS, rows.width, self._width, self._address, SCRATCH]
         table += [rows.start, rows.row_step, out.start, out.row_step, FIRST_COLUMN, COLUMNS]
-        return Call(self._order, table)
+        return KernelCall(self._handle, table)
 
     def dense(self) -> Any:
         return np.hstack(self._panels)[:, : self._width]
@@ -170,7 +172,7 @@ class Matrix:
         self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
         # One token for each use until it is laid out. Whoever pops the zero asks for that.
         self._countdown = [*range(_LAY_OUT_AT_USE)]
-        self._is_waiting = False  # For the workshop to lay it out.
+        self._is_waiting = False  # To be laid out in the background.
         self._granule: int | None = None
 
     def can_read(self, rows: Any) -> bool:
@@ -182,18 +184,18 @@ class Matrix:
     def note_use(self, rows: int) -> None:
         if not self._countdown:
             if self._is_waiting:
-                workshop.resume()
+                kernel_cache.resume()
             return
-        jit, granule = self._resources.jit, self._stacked_granule()
-        if jit or granule or (rows < _MANY_ROWS and not self._is_dense):
+        use_numba, granule = self._resources.use_numba, self._stacked_granule()
+        if use_numba or granule or (rows < _MANY_ROWS and not self._is_dense):
             try:
                 is_due = not self._countdown.pop()
             except IndexError:
                 return
             if is_due and self._resources.may_copy(self.depth * self.width * self.dtype.itemsize):
-                recipe = Tiled("product", self.dtype) if jit else None
+                source = Tiled("product", self.dtype) if use_numba else None
                 self._is_waiting = True
-                workshop.later(self._lay_out, recipe)
+                kernel_cache.later(self._lay_out, source)
 
     def _stacked_granule(self) -> int:
         """The width of the stacked form's panels, or zero if that form would be no faster."""
@@ -202,7 +204,7 @@ class Matrix:
         return self._granule
 
     def _choose_granule(self) -> int:
-        kernels = self._resources.team.blas_kernels()
+        kernels = budget.kernels()
         if self.depth * self.width >= _STACKED_SIZE and kernels and kernels <= _IN_PLACE_KERNELS:
             for size in (MAX_TILE_BYTES, MAX_TILE_BYTES // 2):
                 granule: int = size // self.dtype.itemsize
@@ -210,17 +212,17 @@ class Matrix:
                     return granule
         return 0
 
-    def _lay_out(self, order: Order | None) -> None:
-        # A forked child repeats the chore that was under way, which may have been all but done.
+    def _lay_out(self, handle: KernelHandle | None) -> None:
+        # A forked child repeats the callback that was under way, which may have been all but done.
         try:
             if isinstance(self.form, BlasMatrix):
-                self._replace(self.form, order)
+                self._replace(self.form, handle)
         finally:
             self._is_waiting = False
 
-    def _replace(self, form: BlasMatrix, order: Order | None) -> None:
-        if order and order.function:
-            self.form = PackedMatrix(form, self.width, order)
+    def _replace(self, form: BlasMatrix, handle: KernelHandle | None) -> None:
+        if handle and handle.function:
+            self.form = PackedMatrix(form, self.width, handle)
         elif granule := self._stacked_granule():
             self.form = StackedMatrix(form, self.width, granule)
         elif not self._is_dense:

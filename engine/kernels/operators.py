@@ -1,4 +1,4 @@
-"""The operators that tuning adds. Each calls its first argument, a kernel object, on the rest."""
+"""The operators that fusion adds. Each calls its first argument, a kernel object, on the rest."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op, declare
 
-ATTENTION = "tuned.Attention"
-GROUP = "tuned.Group"
-REGION = "tuned.Region"
-ROW_MAP = "tuned.RowMap"
-WINDOWS = "tuned.Windows"
+ATTENTION = "fused.Attention"
+FUSED_LOOP = "fused.Loop"
+FUSED_ROWS = "fused.Rows"
+ROW_MAP = "fused.RowMap"
+WINDOWS = "fused.Windows"
 
 
 def kernel_of(node: Node) -> Any:
@@ -20,8 +20,8 @@ def kernel_of(node: Node) -> Any:
 
 
 def name_of(node: Node) -> str:
-    """A node's target, or for a tuned one what it does, such as `product+add+gelu`."""
-    if node.target in (GROUP, REGION):
+    """A node's target, or for a fused one what it does, such as `product+add+gelu`."""
+    if node.target in (FUSED_LOOP, FUSED_ROWS):
         names = map(name_of, kernel_of(node).routine.members)
         return "+".join(
             name.removeprefix("torch.ops.aten.").removeprefix("numpy.").partition(".")[0]
@@ -39,7 +39,7 @@ def _declare(name: str, **traits: Any) -> None:
 
 
 _declare(ATTENTION, seconds_per_element=2e-8)
-_declare(GROUP, cost=_seconds, elementwise=True)
-_declare(REGION, cost=_seconds)
+_declare(FUSED_LOOP, cost=_seconds, elementwise=True)
+_declare(FUSED_ROWS, cost=_seconds)
 _declare(ROW_MAP, cost=_seconds)
 _declare(WINDOWS, views=EVERY_ARGUMENT, seconds_per_element=0)

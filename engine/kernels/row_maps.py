@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.kernels.buffers import pool
 from anabranch.engine.kernels.matrices import Matrix
-from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.ops.aten.convolution import window_counts
 from anabranch.engine.ops.aten.rules import as_rows
 from anabranch.engine.ops.costs import GAIN_BESIDE_BLAS, SECONDS_PER_MULTIPLY_ADD
+from anabranch.engine.threads import parallel
 
 _SHARED_SECONDS = 3e-4
 
@@ -27,8 +28,7 @@ _SHARED_SECONDS = 3e-4
 class Product:
     name = "product"
 
-    def __init__(self, resources: Resources, matrix: Matrix, depth: int, example_rows: int) -> None:
-        self._resources = resources
+    def __init__(self, matrix: Matrix, depth: int, example_rows: int) -> None:
         self.matrix = matrix
         self._seconds_per_row = matrix.depth * matrix.width * SECONDS_PER_MULTIPLY_ADD
         self.depth = depth
@@ -36,7 +36,7 @@ class Product:
         self.seconds = example_rows * self._seconds_per_row * GAIN_BESIDE_BLAS
 
     def __call__(self, x: Any, out: Any = None) -> Any:
-        matrix, buffers = self.matrix, self._resources.buffers
+        matrix = self.matrix
         if type(x) is not np.ndarray or x.ndim < self.depth:
             return x @ matrix.form.dense()
         head = x.shape[: x.ndim - self.depth]
@@ -44,9 +44,9 @@ class Product:
         if x.dtype != matrix.dtype or math.prod(x.shape[len(head) :]) != matrix.depth or not x.size:
             return (as_rows(x, self.depth) @ matrix.form.dense()).reshape(shape)
         if out is None or out.shape != shape or not out.flags.c_contiguous:
-            out = buffers.empty(shape, matrix.dtype)
+            out = pool.empty(shape, matrix.dtype)
         if self.depth > 1 or x.strides[-1] != x.itemsize:
-            scattered, x = x, buffers.empty(x.shape, x.dtype)
+            scattered, x = x, pool.empty(x.shape, x.dtype)
             x[...] = scattered
         rows = x.reshape(-1, matrix.depth)
         with np.errstate(all="ignore") if matrix.form.uses_blas else nullcontext():
@@ -55,18 +55,20 @@ class Product:
 
     def _multiply(self, rows: Any, out: Any) -> None:
         """Both are matrices with dense rows."""
-        matrix, team = self.matrix, self._resources.team
+        matrix = self.matrix
         matrix.note_use(len(rows))
         width, form = matrix.width, matrix.form
         is_long = len(rows) * self._seconds_per_row > _SHARED_SECONDS
-        if (form.has_threads and not team.is_warm()) or not (form.has_threads or is_long):
+        if (form.has_threads and not parallel.expects_helpers()) or not (
+            form.has_threads or is_long
+        ):
             form.multiply(rows, out, slice(0, width))
-        elif is_long and (hands := team.hands()) > 1:
-            step = -(-width // (hands * form.granule)) * form.granule
+        elif is_long and (threads := parallel.available_threads()) > 1:
+            step = -(-width // (threads * form.granule)) * form.granule
             bands = [slice(start, start + step) for start in range(0, width, step)]
-            team.share(partial(form.multiply, rows, out), bands, hands)
+            parallel.parallel_for(partial(form.multiply, rows, out), bands, threads)
         else:
-            with team.alone() if form.has_threads else nullcontext():
+            with parallel.alone() if form.has_threads else nullcontext():
                 form.multiply(rows, out, slice(0, width))
 
 
@@ -110,7 +112,6 @@ class Windows:
 
     name = "windows"
 
-    resources: Resources
     fill: float
     kernel: Sequence[int]
     stride: Sequence[int]
@@ -131,7 +132,7 @@ class Windows:
     def _padded(self, x: Any) -> Any:
         pairs = list(zip(x.shape[1:-1], self.padding, strict=True))
         shape = (len(x), *(n + 2 * margin for n, margin in pairs), x.shape[-1])
-        inside = padded = self.resources.buffers.empty(shape, x.dtype)
+        inside = padded = pool.empty(shape, x.dtype)
         for axis, (n, margin) in enumerate(pairs, 1):
             outer = (slice(None),) * axis
             inside[(*outer, slice(margin))] = inside[(*outer, slice(margin + n, None))] = self.fill

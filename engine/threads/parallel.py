@@ -1,4 +1,4 @@
-"""Letting idle workers help the one that runs a large node.
+"""A parallel loop, with which idle workers help the one that runs a large node.
 
 The caller takes parts too, and waits only for those that a helper has begun. So it never waits
 for a queued job, and loses nothing when no worker is free.
@@ -9,45 +9,77 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar, copy_context
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from anabranch.devices.threads import after_fork
-from anabranch.engine.kernels.buffers import Buffers
-from anabranch.engine.kernels.numba.call_lists import Job
-from anabranch.engine.kernels.numba.host import address_of
-from anabranch.engine.kernels.numba.part_queue import Board
-from anabranch.engine.kernels.numba.polling import Crew
+from anabranch.devices.threads import NO_THREAD, after_fork
 from anabranch.engine.threads.blas import budget
-from anabranch.engine.threads.timing import as_parts_of_this_node, current
+from anabranch.engine.threads.timing import as_parts_of_this_node
 from anabranch.engine.threads.workers import Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.lowlevel import local
 
+T = TypeVar("T")
+
 # After a product, OpenBLAS's threads spin for about this long on the cores that helpers need.
 _BLAS_SPIN_SECONDS = 0.1
 
-_enclosing: ContextVar[_Share | None] = ContextVar("enclosing_share", default=None)
+# Of each pool, the helpers that have stayed in compiled code for more. They have `idle()`.
+polling: WeakKeyDictionary[Workers, Any] = WeakKeyDictionary()
+after_fork(polling.clear)  # Their locks and slots may be held by threads that stayed behind.
+
+_enclosing: ContextVar[_Loop | None] = ContextVar("enclosing_loop", default=None)
+_last_helped = -_BLAS_SPIN_SECONDS
+
+
+def available_threads() -> int:
+    """How many threads would share a loop now, the caller included."""
+    workers = local.thread.workers
+    if not isinstance(workers, Workers) or _enclosing.get():
+        return 1
+    idle = workers.idle() + (pollers.idle() if (pollers := polling.get(workers)) else 0)
+    # With none idle and none queued, one may well be about to finish.
+    return 1 if idle < 0 else min(1 + max(idle, 1), workers.size)
+
+
+def parallel_for(body: Callable[[T], object], parts: Sequence[T], threads: int) -> None:
+    """Call `body` on each part, on up to `threads` threads, and return when all have ended."""
+    loop, helpers = _Loop(as_parts_of_this_node(body), parts), min(threads, len(parts)) - 1
+    with _without_blas_threads() if helpers else alone():
+        for _ in range(helpers):
+            invite(loop.take_parts)
+        loop.take_parts()
+        loop.finish()
+    if helpers:
+        note_help()
+
+
+def invite(job: Callable[[], object]) -> bool:
+    """Post a helper's job. If no thread can start, the caller takes more parts."""
+    workers: Any = local.thread.workers
+    try:
+        workers.post(job)
+    except NO_THREAD:  # Raising would leave earlier helpers at work.
+        return False
+    return True
 
 
 def _current_work() -> Future[Any] | None:
     """A helper has none of its own, but must see the cancel of the run that it helps."""
-    share = _enclosing.get()
-    return share.work if share else local.thread.work
+    loop = _enclosing.get()
+    return loop.work if loop else local.thread.work
 
 
-def _raise_if_cancelled(work: Future[Any] | None) -> None:
-    if work is not None and work.cancelled():
+def raise_if_cancelled() -> None:
+    if (work := _current_work()) is not None and work.cancelled():
         raise FutureCancelled("the run was cancelled")
 
 
-class _Share:
-    def __init__(self, task: Callable[[Any], object], parts: Sequence[Any]) -> None:
-        self.task: Any = task
+class _Loop:
+    def __init__(self, body: Callable[[Any], object], parts: Sequence[Any]) -> None:
+        self.body: Any = body
         self.errors: list[BaseException] = []
         self.ended = threading.Lock()
         self.ended.acquire()
@@ -68,9 +100,9 @@ class _Share:
             except IndexError:
                 return
             try:
-                _raise_if_cancelled(self.work)
+                raise_if_cancelled()
                 if not self.errors:
-                    self.task(part)
+                    self.body(part)
             except BaseException as error:
                 self.errors.append(error)
             if not self._unfinished.pop():
@@ -78,85 +110,37 @@ class _Share:
 
     def finish(self) -> None:
         self.ended.acquire()
-        self.task = self.work = None  # A helper's job may stay in the queue for a long time.
+        self.body = self.work = None  # A helper's job may stay in the queue for a long time.
         if self.errors:
             del self.errors[1:]
             raise self.errors.pop()
 
 
-class WorkerTeam:
-    def __init__(self) -> None:
-        self._last_shared = -_BLAS_SPIN_SECONDS
-        self._crews: WeakKeyDictionary[Workers, Crew] = WeakKeyDictionary()
+def note_help() -> None:
+    global _last_helped
+    _last_helped = time.monotonic()
 
-    def hands(self) -> int:
-        workers = local.thread.workers
-        if not isinstance(workers, Workers) or _enclosing.get():
-            return 1
-        idle, crew = workers.idle(), self._crews.get(workers)
-        if crew and not crew.leading.locked():
-            idle += len(crew.seats)
-        # With none idle and none queued, one may well be about to finish.
-        return 1 if idle < 0 else min(1 + max(idle, 1), workers.size)
 
-    def share(self, task: Callable[[Any], object], parts: Sequence[Any], hands: int) -> None:
-        share, helpers = _Share(as_parts_of_this_node(task), parts), min(hands, len(parts)) - 1
-        workers: Any = local.thread.workers
-        with self._without_blas_threads() if helpers else self.alone():
-            # Without threads the caller takes more. Raising would leave earlier helpers at work.
-            with contextlib.suppress(RuntimeError, MemoryError):
-                for _ in range(helpers):
-                    workers.post(share.take_parts)
-            share.take_parts()
-            share.finish()
-        if helpers:
-            self._last_shared = time.monotonic()
+def expects_helpers() -> bool:
+    """Whether they were at work so lately that BLAS had better not wake its own threads."""
+    return not _enclosing.get() and time.monotonic() < _last_helped + _BLAS_SPIN_SECONDS
 
-    def perform(self, job: Job, given: Sequence[int], buffers: Buffers) -> None:
-        memory = buffers.aligned(job.hands * job.scratch_bytes)
-        numbers, scratch = array("q", given), address_of(memory)
-        check = partial(_raise_if_cancelled, _current_work())
-        # A profile has to see each helper come and go.
-        if job.hands > 1 and current.track is None:
-            workers: Any = local.thread.workers
-            crew = self._crews.get(workers) or self._crews.setdefault(workers, Crew())
-            if crew.leading.acquire(blocking=False):
-                try:
-                    crew.lead(workers, job, numbers, scratch, check)
-                finally:
-                    crew.leading.release()
-                self._last_shared = time.monotonic()
-                return
-        board = Board()
-        board.post(job, numbers, scratch)
-        if job.hands == 1:
-            board.work(0, check, waits=False)
-        else:
-            self.share(partial(board.work, check=check, waits=False), range(job.hands), job.hands)
 
-    def blas_kernels(self) -> set[str | None]:
-        return budget.kernels()
+def alone() -> contextlib.AbstractContextManager[None]:
+    """For calls of BLAS outside a loop. They get its threads unless helpers are expected."""
+    # A BLAS thread that woke now would spin on a helper's core. The helper's jobs would then
+    # stay queued, so the next node would run alone too, and wake it again.
+    return _without_blas_threads() if expects_helpers() else contextlib.nullcontext()
 
-    def is_warm(self) -> bool:
-        return not _enclosing.get() and time.monotonic() < self._last_shared + _BLAS_SPIN_SECONDS
 
-    def alone(self) -> contextlib.AbstractContextManager[None]:
-        # A BLAS thread that woke now would spin on a helper's core. The helper's jobs would then
-        # stay queued, so the next node would run alone too, and wake it again.
-        return self._without_blas_threads() if self.is_warm() else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _without_blas_threads(self) -> Iterator[None]:
-        workers = local.thread.workers
-        size = workers.size if isinstance(workers, Workers) and workers.manages_blas else 0
+@contextlib.contextmanager
+def _without_blas_threads() -> Iterator[None]:
+    workers = local.thread.workers
+    size = workers.size if isinstance(workers, Workers) and workers.manages_blas else 0
+    if size:
+        budget.adjust(size, size)
+    try:
+        yield
+    finally:
         if size:
-            budget.adjust(size, size)
-        try:
-            yield
-        finally:
-            if size:
-                budget.adjust(size, -size)
-
-
-team = WorkerTeam()
-after_fork(team._crews.clear)  # Their seats and boards may be taken by threads that stayed behind.
+            budget.adjust(size, -size)

@@ -85,7 +85,7 @@ class Workers:
         self._held_back_since: float | None = None
         self._holding_back: list[SimpleQueue[None]] = []
         self.threads: dict[threading.Thread, ThreadState] = {}
-        self.summons = ctypes.c_int64()  # Calls back the workers that poll in compiled code.
+        self.wake_flag = ctypes.c_int64()  # Calls back the workers that poll in compiled code.
 
     def idle(self) -> int:
         """How many could take a job now. Below zero, jobs are waiting."""
@@ -101,7 +101,7 @@ class Workers:
         # Ctrl-C can come after any call, so the counts go up without one.
         self._counter.tokens += _ONE
         self._unfinished += _ONE
-        self.summons.value = 1
+        self.wake_flag.value = 1
         try:
             enqueue(job)
         finally:

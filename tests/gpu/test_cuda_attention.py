@@ -7,7 +7,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ops.aten.cuda import launching
-from tests.engine.compiler.replay.helpers import WARM, stretches
+from tests.engine.compiler.replay.helpers import WARM, segments
 from tests.engine.kernels.decompositions import FORMS, decomposed_attention
 from tests.engine.kernels.helpers import Builder
 from tests.gpu.launches import FLOATS, Call, assert_close, launches_of, normal, spoilt
@@ -87,7 +87,7 @@ def test_attention_is_replayed_with_its_neighbours(engine):
     for step in range(WARM):
         given = [inputs[0] + step % 3, *inputs[1:]]
         assert_close(program(*given), ab.interpret(graph, *given))
-    assert [bool(stretch.recordings.ready) for stretch in stretches(program)] == [True]
+    assert [bool(segment.cache.ready) for segment in segments(program)] == [True]
 
 
 @pytest.mark.parametrize("groups", [1, 2, 6])

@@ -11,12 +11,12 @@ import pytest
 import anabranch as ab
 from anabranch.devices import lifetime
 from anabranch.devices.capture import capture_for
-from tests.engine.compiler.replay.helpers import WARM, X, branchy, chain, check, stretches
+from tests.engine.compiler.replay.helpers import WARM, X, branchy, chain, check, segments
 from tests.rigs import TIMEOUT, until_quiet
 
 
-def recordings(program):
-    return list(stretches(program)[0].recordings.ready.values())
+def device_graphs(program):
+    return list(segments(program)[0].cache.ready.values())
 
 
 def compiled(rig, engine, function, *examples):
@@ -43,7 +43,7 @@ def test_a_replay_survives_heavy_allocation_and_an_emptied_pool(rig, cupy, engin
     litter = ab.task(lambda: [rig.full(9, X.size) for _ in range(500)], device=rig.device)
     kept = ab.wait_all([engine.submit(litter) for _ in range(16)], TIMEOUT)
     check(program, branchy, X)
-    assert recordings(program)
+    assert device_graphs(program)
     cupy.cuda.Device().synchronize()
     assert all((cupy.stack(arrays) == 9).all() for arrays in kept)
 
@@ -58,7 +58,7 @@ def test_a_dropped_program_gives_its_memory_back(rig, cupy, engine):
     before = used()
     program = compiled(rig, engine, branchy, X)
     check(program, branchy, X)
-    assert used() >= before + sum(recording.nbytes for recording in recordings(program)) > before
+    assert used() >= before + sum(graph.nbytes for graph in device_graphs(program)) > before
     del program
     used()  # This lets go of the last run, which held the program.
     assert used() <= before
@@ -71,7 +71,7 @@ def test_kernels_from_thrust_and_cub(rig, engine, function):
 
     program = compiled(rig, engine, around, X)
     check(program, around, X, calls=WARM + 2)
-    assert recordings(program)
+    assert device_graphs(program)
 
 
 def test_no_fft_is_captured_when_the_plan_cache_is_off(rig, cupy):

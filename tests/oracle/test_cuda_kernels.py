@@ -5,7 +5,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.kernels.cuda.launching import DeviceKernel
-from anabranch.engine.kernels.operators import GROUP, kernel_of
+from anabranch.engine.kernels.operators import FUSED_LOOP, kernel_of
 from tests.engine.kernels import formula_cases as cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -28,10 +28,10 @@ def case(name, dtype):
 def run_group(graph, inputs, xp):
     with ab.Engine() as engine:
         tuned = engine.compile(graph, device="sim:0").compiled.graph
-    (node,) = tuned.find_nodes(GROUP)
+    (node,) = tuned.find_nodes(FUSED_LOOP)
     group, upstream = kernel_of(node), tuned.copy()
     upstream.block.remove_output(0)
-    upstream.output(*upstream.find_nodes(GROUP)[0].inputs)
+    upstream.output(*upstream.find_nodes(FUSED_LOOP)[0].inputs)
     ab.passes.drop_dead_nodes(upstream)
     operands = ab.interpret(upstream, *inputs)
     return DeviceKernel(group.formula, group.routine.expected, xp).run(operands, None)

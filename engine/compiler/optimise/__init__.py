@@ -10,7 +10,7 @@ from anabranch.engine.compiler.optimise.decomposed import (
     spell_as_pools,
 )
 from anabranch.engine.compiler.optimise.editing import Editor, is_large
-from anabranch.engine.compiler.optimise.fusion import fuse_groups, fuse_norms, fuse_regions
+from anabranch.engine.compiler.optimise.fusion import fuse_loops, fuse_norms, fuse_rows
 from anabranch.engine.compiler.optimise.products import (
     merge_siblings,
     own_weights,
@@ -27,16 +27,17 @@ _REWRITES = (fold_batch_norms, spell_as_linear, merge_siblings, split_biases)
 _HOST_KERNELS = (put_channels_last, own_weights, block_attention)
 
 
-def tune(graph: Graph, resources: Resources) -> None:
+def optimise(graph: Graph, use_numba: bool) -> None:
     """Rewrite a placed graph in place."""
     if not any(map(is_large, graph.block.walk())):
         return
+    resources = Resources(use_numba)
     editor = Editor(graph, resources)
     if drop_private_writes(editor):
         editor = Editor(graph, resources)
     for rewrite in (*_DECOMPOSED, *_REWRITES, *_HOST_KERNELS):
         if rewrite(editor):
             drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
-    fuse_groups(editor)
+    fuse_loops(editor)
     fuse_norms(editor)
-    fuse_regions(editor)
+    fuse_rows(editor)

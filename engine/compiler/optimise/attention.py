@@ -37,7 +37,7 @@ def _kernel(editor: Editor, node: Node, operands: tuple[Any, ...]) -> Any:
     if node.device and node.device.kind == "cuda":
         return DeviceAttention(node.device, heads_last)
     if node.device is CPU and all(map(is_real, operands)):
-        return Attention(editor.resources, heads_last)
+        return Attention(editor.resources.use_numba, heads_last)
     return None
 
 

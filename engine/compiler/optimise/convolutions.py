@@ -1,7 +1,7 @@
 """Convolutions: batch norm folded in, and on the host a channels-last layout for the whole graph.
 
 With channels last a convolution is a product whose rows are positions, so that it joins the
-same regions as a linear layer does.
+same fused rows as a linear layer does.
 """
 
 from __future__ import annotations
@@ -135,7 +135,7 @@ def _settings(given: dict[str, Any], rank: int, *names: str) -> list[list[int]] 
 
 
 class _ChannelsLast:
-    """Each converted value has a twin. It is itself made from that twin, if anything reads it."""
+    """Each converted value has a channels-last twin, and is made from that if anything reads it."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
@@ -194,7 +194,7 @@ class _ChannelsLast:
         twin = self._twin(x)
         tail = (*settings[0], tensor_of(twin).example.shape[-1])
         windows = retyped(type_, (*type_.shape[:-1], *tail), (*type_.example.shape[:-1], *tail))
-        kernel = Windows(self._editor.resources, fill, *settings)
+        kernel = Windows(fill, *settings)
         return self._editor.add(WINDOWS, windows, kernel, twin)
 
     def _convolution(self, node: Node, given: dict[str, Any], type_: Any) -> Value | None:

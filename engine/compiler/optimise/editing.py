@@ -17,10 +17,10 @@ from anabranch.engine.kernels.formulas import REALS
 from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
-# In elements. Below these, the preparations of a tuned kernel cost more than it saves.
+# In elements. Below these, the preparations of a fused kernel cost more than it saves.
 _SMALL_SIZE = 1 << 11
 _SMALL_PRODUCT = 1 << 15
-_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "tuned.", "_operator.")
+_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "fused.", "_operator.")
 _READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
 
@@ -35,7 +35,7 @@ def is_large(node: Node) -> bool:
         return False
     if node.device is not CPU or not type_.is_static:
         return True
-    if not node.op.cost or node.target.startswith("tuned."):
+    if not node.op.cost or node.target.startswith("fused."):
         return bool(node.op.cost or type_.example.size >= _SMALL_SIZE)
     tensors = filter(None, map(tensor_of, (*node.operands, *node.outputs)))
     return any(tensor.example.size >= _SMALL_PRODUCT for tensor in tensors)

@@ -1,8 +1,8 @@
 """Finding the nodes that can run as one.
 
-A *group* is elementwise and row-wise operators, and becomes one kernel. A *region* is groups and
-products on the host, whose rows are independent and can go to different workers. Each has one
-result: a node joins only if all its readers have, so nothing outside waits longer for it.
+A *fused loop* is elementwise and row-wise operators, and becomes one kernel. *Fused rows* are such
+loops and products on the host, whose rows are independent and can go to different workers. Each has
+one result: a node joins only if all its readers have, so nothing outside waits longer for it.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.kernels.formulas import Formula
-from anabranch.engine.kernels.fused_loops import BLOCK_BYTES, DeviceGroup, Group, repays
-from anabranch.engine.kernels.fused_rows import Region
+from anabranch.engine.kernels.fused_loops import BLOCK_BYTES, DeviceLoop, FusedLoop, repays
+from anabranch.engine.kernels.fused_rows import FusedRows
 from anabranch.engine.kernels.lowering import formula_of, has_halves
-from anabranch.engine.kernels.operators import GROUP, REGION, ROW_MAP, kernel_of
+from anabranch.engine.kernels.operators import FUSED_LOOP, FUSED_ROWS, ROW_MAP, kernel_of
 from anabranch.engine.kernels.routines import Routine
 
 # Compilers take more than linear time, and a CUDA kernel's arguments must fit in 4 KB.
@@ -75,7 +75,7 @@ def _is_known(node: Node) -> bool:
     )
 
 
-def _fits_group(node: Node, root: Node) -> bool:
+def _fits_loop(node: Node, root: Node) -> bool:
     """A member has the result's shape, or is a column beside it. A reduction reads whole rows."""
     own, full = _shape(node.outputs[0]), _shape(root.outputs[0])
     read = [_shape(value) for value in node.operands if tensor_of(value)]
@@ -83,7 +83,7 @@ def _fits_group(node: Node, root: Node) -> bool:
     return own in (full, (*full[:-1], 1)) and (not is_reduction or read == [full])
 
 
-def _fits_region(node: Node, root: Node) -> bool:
+def _fits_rows(node: Node, root: Node) -> bool:
     if _shape(node.outputs[0])[:-1] != _shape(root.outputs[0])[:-1]:
         return False
     # Windows reach across rows, so whatever makes them has to finish first.
@@ -100,23 +100,27 @@ def _replace(editor: Editor, members: list[Node], target: str, kernel: Any) -> N
         node.erase()
 
 
-def fuse_groups(editor: Editor) -> None:
+def fuse_loops(editor: Editor) -> None:
     def has_formula(node: Node) -> bool:
         return formula_of([node], operands_of([node])) is not None
 
-    for members in _gather(editor, has_formula, _fits_group):
+    for members in _gather(editor, has_formula, _fits_loop):
         root, operands = members[-1], operands_of(members)
         formula = formula_of(members, operands)
         assert formula is not None
         is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
         if root.device is not CPU:
             if is_compound or takes_launches(root, formula):
-                _replace(editor, members, GROUP, DeviceGroup(Routine(members, operands), formula))
+                _replace(
+                    editor, members, FUSED_LOOP, DeviceLoop(Routine(members, operands), formula)
+                )
         elif (is_compound or _follows_product(root) or _is_huge(root)) and _may_repay(
             root, formula.passes
         ):
-            group = Group(editor.resources, Routine(members, operands), formula, formula.has_rows)
-            _replace(editor, members, GROUP, group)
+            loop = FusedLoop(
+                editor.resources.use_numba, Routine(members, operands), formula, formula.has_rows
+            )
+            _replace(editor, members, FUSED_LOOP, loop)
 
 
 def takes_launches(node: Node, formula: Formula) -> bool:
@@ -126,13 +130,13 @@ def takes_launches(node: Node, formula: Formula) -> bool:
 
 
 def fuse_norms(editor: Editor) -> None:
-    """On a device, each norm and softmax that no group has taken becomes one kernel."""
+    """On a device, each norm and softmax that no fused loop has taken becomes one kernel."""
     for node in list(editor.candidates(NORMS)):
         if node.device is not CPU and _is_known(node) and (axes := axes_of(node)):
             operands = operands_of([node])
             if formula := formula_of([node], operands, has_axes=True):
-                group = DeviceGroup(Routine([node], operands), formula, axes)
-                _replace(editor, [node], GROUP, group)
+                loop = DeviceLoop(Routine([node], operands), formula, axes)
+                _replace(editor, [node], FUSED_LOOP, loop)
 
 
 def _follows_product(node: Node) -> bool:
@@ -156,22 +160,29 @@ def _is_huge(node: Node) -> bool:
 def _keeps_rows_apart(node: Node) -> bool:
     if node.device is not CPU:
         return False
-    if node.target in (GROUP, ROW_MAP):
+    if node.target in (FUSED_LOOP, ROW_MAP):
         return True
     has_keywords = node.op.parameters is None and not all(map(str.isdecimal, node.arguments))
     is_literal = (isinstance(item, _LITERALS) for item in node.attributes.values())
     return node.op.elementwise and not has_keywords and all(is_literal)
 
 
-def fuse_regions(editor: Editor) -> None:
-    """Without a product it is a group again, one for which there is no formula."""
-    for members in _gather(editor, _keeps_rows_apart, _fits_region):
+def fuse_rows(editor: Editor) -> None:
+    """Without a product it is a fused loop again, one for which there is no formula."""
+    for members in _gather(editor, _keeps_rows_apart, _fits_rows):
         root, operands = members[-1], operands_of(members)
         if any(node.target == ROW_MAP for node in members):
-            _replace(editor, members, REGION, Region(editor.resources, Routine(members, operands)))
+            _replace(
+                editor,
+                members,
+                FUSED_ROWS,
+                FusedRows(editor.resources.use_numba, Routine(members, operands)),
+            )
         elif (len(members) > 1 and _may_fill_blocks(root)) or (
-            root.target != GROUP and _is_huge(root)
+            root.target != FUSED_LOOP and _is_huge(root)
         ):
-            has_rows = any(node.target == GROUP and kernel_of(node).has_rows for node in members)
-            group = Group(editor.resources, Routine(members, operands), None, has_rows)
-            _replace(editor, members, GROUP, group)
+            has_rows = any(
+                node.target == FUSED_LOOP and kernel_of(node).has_rows for node in members
+            )
+            loop = FusedLoop(editor.resources.use_numba, Routine(members, operands), None, has_rows)
+            _replace(editor, members, FUSED_LOOP, loop)

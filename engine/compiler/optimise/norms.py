@@ -1,4 +1,4 @@
-"""The axes of a norm or a softmax, for a kernel of its own where it cannot join a group."""
+"""The axes of a norm or a softmax, for a kernel of its own where it cannot join a fused loop."""
 
 from __future__ import annotations
 

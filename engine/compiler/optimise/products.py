@@ -44,7 +44,7 @@ def spell_as_linear(editor: Editor) -> bool:
         arguments = arguments_of(node)
         left, right = (arguments.pop(name, None) for name in _OPERANDS[node.target])
         matrix, bias = editor.constant(right), arguments.pop("self", None)
-        # On a device only a bias gains: it can be merged with others, or join a group.
+        # On a device only a bias gains: it can be merged with others, or be fused.
         if (
             (node.device is not CPU and bias is None)
             or matrix is None
@@ -157,7 +157,7 @@ def own_weights(editor: Editor) -> bool:
 
 
 def split_biases(editor: Editor) -> bool:
-    """On a device a layer's bias joins the group that reads the layer, which saves a launch."""
+    """On a device a layer's bias joins the fused loop that reads it, which saves a launch."""
     changed = False
     for node in editor.candidates(frozenset([LINEAR])):
         layer, users = _layer(editor, node), node.output.users
@@ -179,7 +179,7 @@ def add_product(
 ) -> Value:
     resources, rows = editor.resources, math.prod(type_.example.shape[:-1])
     matrix = _once(editor, "host", weights, lambda: Matrix(resources, [w.T for w in weights]))
-    product = editor.add(ROW_MAP, type_, Product(resources, matrix, depth, rows), x)
+    product = editor.add(ROW_MAP, type_, Product(matrix, depth, rows), x)
     return add_bias(editor, product, bias, type_)
 
 

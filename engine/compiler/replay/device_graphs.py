@@ -1,4 +1,4 @@
-"""Recording steps as a device graph, replaying that, and a program's cache of recordings."""
+"""Recording steps as a device graph, replaying that, and a program's cache of device graphs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from anabranch.engine.ir.operators import as_result
 # A GPU takes about as long over an array of this size as the host takes to launch the kernel.
 MAX_ARRAY_BYTES = 4 << 20
 MAX_CACHE_BYTES = 256 << 20
-MAX_RECORDINGS = 1024
+MAX_GRAPHS = 1024
 IDLE_SECONDS = 60.0
 _MAX_SIGHTINGS = 4096
 
@@ -84,7 +84,7 @@ def is_weight(value: Value) -> bool:
     return value.producer.target == CONSTANT
 
 
-class Recording:
+class DeviceGraph:
     """A routine for inputs of one description, as a graph with buffers of its own.
 
     Only one stream launches it. So each replay follows the last with no event, and no run waits
@@ -166,23 +166,23 @@ def _require_small(largest: int, total: int, room: int) -> None:
     if largest > MAX_ARRAY_BYTES:
         raise NotWorthIt("its arrays are too large for launches to matter")
     if total > room:
-        raise NotWorthIt("the program's recordings have no room for it")
+        raise NotWorthIt("the program's device graphs have no room for it")
 
 
-class Recordings:
-    """A program's recordings, by what they were made for and the stream that launches them.
+class GraphCache:
+    """A program's device graphs, by what they were made for and the stream that launches them.
 
-    When it is full, newcomers run plainly. Putting out a recording that is in use would make a
+    When it is full, newcomers run plainly. Putting out a graph that is in use would make a
     long cycle of shapes pay for a capture at every call.
     """
 
     def __init__(self) -> None:
-        self.ready: dict[tuple[Hashable, BackendStream], Recording] = {}
+        self.ready: dict[tuple[Hashable, BackendStream], DeviceGraph] = {}
         self._due: dict[Hashable, float] = {}  # When each key that has been seen may be recorded.
         self._lock = guarded(threading.Lock())
 
     def offer(
-        self, key: Hashable, stream: BackendStream, record: Callable[[int], Recording]
+        self, key: Hashable, stream: BackendStream, record: Callable[[int], DeviceGraph]
     ) -> None:
         """Keep `record(room)`, if the key has come before and has not just failed."""
         now = monotonic()
@@ -199,13 +199,13 @@ class Recordings:
             self.ready = {at: kept for at, kept in self.ready.items() if kept.last_used > recent}
             room = self._room()
         _require_small(0, 0, room)
-        recording = record(room)
+        graph = record(room)
         with self._lock:
-            _require_small(0, recording.nbytes, self._room())  # Another thread may have taken it.
-            self.ready[key, stream] = recording
+            _require_small(0, graph.nbytes, self._room())  # Another thread may have taken it.
+            self.ready[key, stream] = graph
             self._due[key] = -math.inf
 
     def _room(self) -> int:
-        if len(self.ready) >= MAX_RECORDINGS:
+        if len(self.ready) >= MAX_GRAPHS:
             return -1
-        return MAX_CACHE_BYTES - sum(recording.nbytes for recording in self.ready.values())
+        return MAX_CACHE_BYTES - sum(graph.nbytes for graph in self.ready.values())

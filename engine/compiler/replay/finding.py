@@ -1,4 +1,4 @@
-"""Finding the launch-bound stretches of a placed graph, and making each one node that replays."""
+"""Finding the launch-bound segments of a placed graph, and making each one node that replays."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.compiler.dependencies import is_bound_ahead
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
 from anabranch.engine.compiler.planner import _use_cupy_arguments
-from anabranch.engine.compiler.replay.device_graphs import MAX_ARRAY_BYTES, Recordings, is_weight
-from anabranch.engine.compiler.replay.segment import Stretch
+from anabranch.engine.compiler.replay.device_graphs import MAX_ARRAY_BYTES, GraphCache, is_weight
+from anabranch.engine.compiler.replay.segment import ReplaySegment
 from anabranch.engine.compiler.replay.steps import Step, with_views
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Block, Graph, Node, Value
@@ -24,26 +24,26 @@ from anabranch.engine.passes.aliases import Aliases, has_effects
 REPLAY = "prim.Replay"
 
 _MIN_NODES = 2
-_MAX_NODES = 1000  # A run cannot be cancelled inside a stretch.
+_MAX_NODES = 1000  # A run cannot be cancelled inside a segment.
 _MAX_VIEW_DEPTH = 8  # Each reader repeats the views behind it, so a long chain must be broken.
 # These look at where an array's elements lie, which differs in a replay's copy of it.
 _ABOUT_LAYOUT = ("stride", "is_contiguous")
 
 
 @define(REPLAY)
-def _replay(xp: Any, *inputs: Any, stretch: Stretch) -> Any:
-    return stretch.run(*inputs)
+def _replay(xp: Any, *inputs: Any, segment: ReplaySegment) -> Any:
+    return segment.run(*inputs)
 
 
-def replay_stretches(graph: Graph) -> None:
-    """Replace each stretch of small, pure kernels on one accelerator with a `prim.Replay`."""
-    aliases, recordings = Aliases(graph), Recordings()
+def replay_segments(graph: Graph) -> None:
+    """Replace each segment of small, pure kernels on one accelerator with a `prim.Replay`."""
+    aliases, cache = Aliases(graph), GraphCache()
     for block in [graph.block, *(block for node in graph.block.walk() for block in node.blocks)]:
         finder = _Finder(block, aliases)
-        # From the end, so that a stretch's results are known to be read by later stretches' nodes.
+        # From the end, so that a segment's results are known to be read by later segments' nodes.
         for group in sorted(finder.groups, key=lambda group: -group.members[-1].position):
             if len(group.members) >= _MIN_NODES:
-                _replace(group, finder.views, recordings)
+                _replace(group, finder.views, cache)
 
 
 @dataclass(eq=False)
@@ -161,7 +161,7 @@ def _call(node: Node) -> Call | None:
     return call
 
 
-def _replace(group: _Group, views: dict[Value, Step], recordings: Recordings) -> None:
+def _replace(group: _Group, views: dict[Value, Step], cache: GraphCache) -> None:
     steps = with_views(group.members, views)
     nodes = {step: step.node for step in steps if step.node}
     first, last = nodes[group.members[0]], nodes[group.members[-1]]
@@ -179,9 +179,9 @@ def _replace(group: _Group, views: dict[Value, Step], recordings: Recordings) ->
     for view in reversed(group.views):
         if view.order > 0 and view.is_before(replay):
             view.move_after(replay)
-    # In program order, as a stretch that is all one segment gives them.
+    # In program order, as a segment that is all one piece gives them.
     results.reverse()
     replay.outputs.reverse()
-    stretch = replay.attributes["stretch"] = Stretch(steps, results, group.device, recordings)
-    for position, value in enumerate(stretch.inputs):
+    segment = replay.attributes["segment"] = ReplaySegment(steps, results, group.device, cache)
+    for position, value in enumerate(segment.inputs):
         replay.add_input(str(position), value)

@@ -15,8 +15,8 @@ from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import guarded, log
 from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.compiler.replay.device_graphs import (
-    Recording,
-    Recordings,
+    DeviceGraph,
+    GraphCache,
     Refused,
     Undescribable,
     describe,
@@ -27,8 +27,8 @@ from anabranch.engine.ir import Value
 from anabranch.engine.ir.verify import where
 
 
-class Stretch(Opaque):
-    """Pure steps on one device, cut into segments round those that have refused to be captured.
+class ReplaySegment(Opaque):
+    """Pure steps on one device, cut into pieces round those that have refused to be captured.
 
     Only trying tells: whether a kernel waits, uploads or calls cuBLAS is nowhere declared.
     """
@@ -38,13 +38,13 @@ class Stretch(Opaque):
         steps: Sequence[Step],
         outputs: Sequence[Value],
         device: Device,
-        recordings: Recordings,
+        cache: GraphCache,
     ) -> None:
         self.inputs = inputs_of(steps)
-        self.device, self.recordings = device, recordings
+        self.device, self.cache = device, cache
         self._steps, self._outputs = steps, outputs
         self._refused: set[Step] = set()
-        self._segments: dict[tuple[object, ...], _Segment] = {}
+        self._pieces: dict[tuple[object, ...], _Piece] = {}
         self._lock = guarded(threading.Lock())
         self.run = self._arrange()
 
@@ -62,7 +62,7 @@ class Stretch(Opaque):
             (key, list(group)) for key, group in itertools.groupby(others, refused.__contains__)
         ]
         wanted = set(self._outputs)
-        known, self._segments = self._segments, {}
+        known, self._pieces = self._pieces, {}
         calls: list[Step] = []
         for is_refused, members in reversed(groups):
             steps = with_views(members, views)
@@ -71,17 +71,17 @@ class Stretch(Opaque):
             wanted.update(inputs)
             routine = Routine(steps, inputs, outputs)
             function: Callable[..., Any] = routine
-            if not is_refused:  # One that is as it was keeps its recordings.
+            if not is_refused:  # One that is as it was keeps its device graphs.
                 identity = (*steps, *outputs)
-                segment = known.get(identity) or _Segment(self, routine)
-                function = self._segments[identity] = segment
+                piece = known.get(identity) or _Piece(self, routine)
+                function = self._pieces[identity] = piece
             calls.append(Step(Call(function, list(inputs)), outputs))
         if len(calls) == 1 and (inputs, outputs) == (self.inputs, self._outputs):
             return function
         return Routine(calls[::-1], self.inputs, self._outputs)
 
     def __repr__(self) -> str:
-        return f"<stretch of {len(self._steps)} nodes>"
+        return f"<segment of {len(self._steps)} nodes>"
 
 
 def _target(step: Step) -> str:
@@ -89,34 +89,34 @@ def _target(step: Step) -> str:
     return step.node.target
 
 
-class _Segment:
+class _Piece:
     """Steps that run plainly until the same inputs have come twice, and as one graph after that."""
 
-    def __init__(self, stretch: Stretch, routine: Routine) -> None:
-        self._stretch, self._routine = stretch, routine
-        self._backend = backend_of(stretch.device)
+    def __init__(self, segment: ReplaySegment, routine: Routine) -> None:
+        self._segment, self._routine = segment, routine
+        self._backend = backend_of(segment.device)
         self._varying = [n for n, value in enumerate(routine.inputs) if not is_weight(value)]
 
     def __call__(self, *args: Any) -> Any:
-        backend, recordings = self._backend, self._stretch.recordings
+        backend, cache = self._backend, self._segment.cache
         arrays: list[Array] = []
         try:
             key = (self, *[describe(args[n], backend.array_type, arrays) for n in self._varying])
         except Undescribable:
             key = None
-        stream = backend.current_backend_stream(self._stretch.device)
-        if recording := recordings.ready.get((key, stream)):
-            return recording.replay(arrays)
+        stream = backend.current_backend_stream(self._segment.device)
+        if graph := cache.ready.get((key, stream)):
+            return graph.replay(arrays)
         # First, so that kernels are compiled, and whatever fails afterwards is the capture's doing.
         result = self._routine(*args)
         if key is not None:
             try:
-                recordings.offer(key, stream, partial(Recording, self._routine, args, stream))
+                cache.offer(key, stream, partial(DeviceGraph, self._routine, args, stream))
             except Refused as refusal:
                 _explain("%s cannot be captured: %s", refusal.step, refusal.__cause__)
-                self._stretch.refuse(refusal.step)
+                self._segment.refuse(refusal.step)
             except Exception as error:
-                _explain("the stretch up to %s is not replayed: %s", self._routine.steps[-1], error)
+                _explain("the segment up to %s is not replayed: %s", self._routine.steps[-1], error)
         return result
 
 

@@ -1,4 +1,4 @@
-"""The nodes of a stretch as calls, and running them plainly."""
+"""The nodes of a segment as calls, and running them plainly."""
 
 from __future__ import annotations
 

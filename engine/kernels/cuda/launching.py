@@ -24,7 +24,7 @@ from anabranch.engine.kernels.geometry import (
 _THREADS = 128
 _MAX_INT = (1 << 31) - 1  # The most blocks in a grid. Also, 32 bits divide faster than 64.
 _WARP_ROW = 1 << 11  # A longer row gets a block of threads.
-_BLOCK_TEAM = 512
+_ROW_BLOCK_THREADS = 512
 # One block would leave a GPU idle for long. CuPy can split a row, but only if there is no other.
 _LONG_ROW = 1 << 18
 
@@ -94,13 +94,13 @@ def _prepare(
     items, width = math.prod(outer), math.prod(inner)
     if not formula.has_rows:
         inner, inner_steps = (), [()] * len(arrays)
-    team = _team(items, width, is_dense=inner_steps[-1][-1:] == (1,))
-    threads = max(team, _THREADS)
-    blocks = -(-items * team // threads)
+    per_row = _threads_per_row(items, width, is_dense=inner_steps[-1][-1:] == (1,))
+    threads = max(per_row, _THREADS)
+    blocks = -(-items * per_row // threads)
     if blocks > _MAX_INT or (width > _LONG_ROW and items == 1):
         return None
     index: Any = np.uint32 if items * width <= _MAX_INT else np.uint64
-    source = source_of(formula, len(outer), len(inner), team, is_array, np.dtype(index))
+    source = source_of(formula, len(outer), len(inner), per_row, is_array, np.dtype(index))
     *strides, own = (
         list(map(np.int64, a + b)) for a, b in zip(outer_steps, inner_steps, strict=True)
     )
@@ -144,8 +144,8 @@ def _merged(
     return geometry.merged[-rank:], [steps[-rank:] for steps in geometry.strides]
 
 
-def _team(rows: int, width: int, is_dense: bool) -> int:
+def _threads_per_row(rows: int, width: int, is_dense: bool) -> int:
     """How many threads share a row, so that neighbouring threads touch neighbouring memory."""
     if width == 1 or (not is_dense and rows >= width):
         return 1
-    return WARP if width <= _WARP_ROW else _BLOCK_TEAM
+    return WARP if width <= _WARP_ROW else _ROW_BLOCK_THREADS

@@ -3,8 +3,8 @@
 Its arguments are the sizes of the axes, the result's strides, and then each operand: a number as a
 double, an array as a pointer and its strides in elements. The result comes last, in C order.
 
-Without a reduction a thread computes one element. With one, a team computes one row: a thread, a
-warp or a block. A term in half precision is a float that has been rounded.
+Without a reduction a thread computes one element. With one, a thread, a warp or a block computes
+one row. A term in half precision is a float that has been rounded.
 """
 
 from __future__ import annotations
@@ -81,11 +81,11 @@ def source_of(
     formula: Formula,
     outer: int,
     inner: int,
-    team: int,
+    per_row: int,
     is_array: Sequence[bool],
     index: np.dtype[Any],
 ) -> str:
-    """For `outer` axes that number the rows, and `inner` ones within a row of `team` threads."""
+    """For `outer` axes that number the rows, and `inner` ones within a row of `per_row` threads."""
     terms, rank, count = formula.terms, outer + inner, _type(index)
     parameters = [f"{count} n{axis}" for axis in range(rank)]
     parameters += [f"long long sout_{axis}" for axis in range(rank)]
@@ -110,7 +110,7 @@ def source_of(
 
     thread = "(blockIdx.x * (unsigned long long)blockDim.x + threadIdx.x)"
     lines = [
-        f"const {count} item = {thread} / {team};",
+        f"const {count} item = {thread} / {per_row};",
         f"if (item >= {' * '.join(f'n{axis}' for axis in range(outer))}) return;",
         *unravel("item", range(outer)),
     ]
@@ -119,22 +119,22 @@ def source_of(
         result = f"to_{terms[-1].dtype.name}({result})"
     if inner:
         lines.append(f"const {count} width = {' * '.join(f'n{a}' for a in range(outer, rank))};")
-        loop = [f"for ({count} j = threadIdx.x % {team}; j < width; j += {team}) {{"]
+        loop = [f"for ({count} j = threadIdx.x % {per_row}; j < width; j += {per_row}) {{"]
         loop += unravel("j", range(outer, rank))
         for goal, term in enumerate(terms):
             if term.op in REDUCTIONS:
-                lines += _reduction(goal, term, [*loop, *compute(goal)], team)
+                lines += _reduction(goal, term, [*loop, *compute(goal)], per_row)
         lines += [*loop, *compute(len(terms) - 1), f"out[{_offset('out', rank)}] = {result};", "}"]
     else:
         lines += [*compute(len(terms) - 1), f"out[item] = {result};"]
-    bounds = f"__launch_bounds__({team}) " * (team > WARP)
+    bounds = f"__launch_bounds__({per_row}) " * (per_row > WARP)
     header = f'extern "C" __global__ void {bounds}{ENTRY}({", ".join(parameters)}) {{'
     halves = dict.fromkeys(term.dtype.name for term in terms if is_narrow(term.dtype))
     return "\n".join([_HELPERS, *map(_HALVES.__getitem__, halves), header, *lines, "}"])
 
 
-def _reduction(goal: int, term: Term, loop: list[str], team: int) -> list[str]:
-    """After these lines, each thread of the team has the whole row's result."""
+def _reduction(goal: int, term: Term, loop: list[str], per_row: int) -> list[str]:
+    """After these lines, each thread of the row has its whole result."""
     total, combine = f"t{goal}", _COMBINE[term.op].format
     kind, x, lost = _type(term.dtype), f"t{term.args[0]}", f"lost{goal}"
     lines = [f"{kind} {total} = {_number(_START[term.op], term.dtype)};"]
@@ -148,9 +148,9 @@ def _reduction(goal: int, term: Term, loop: list[str], team: int) -> list[str]:
         others = f"__shfl_xor_sync(0xffffffffu, {total}, gap)"
         return f"for (int gap = {count // 2}; gap; gap /= 2) {total} = {combine(total, others)};"
 
-    if team >= WARP:
+    if per_row >= WARP:
         lines.append(among_lanes(WARP))
-    if (warps := team // WARP) > 1:
+    if (warps := per_row // WARP) > 1:
         lines += [
             f"__shared__ {kind} parts{goal}[{warps}];",
             f"if (threadIdx.x % {WARP} == 0) parts{goal}[threadIdx.x / {WARP}] = {total};",

@@ -9,29 +9,29 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.geometry import PLANS_KEPT
+from anabranch.engine.kernels.numba.builder.abi import (
+    MAX_TILE_BYTES,
+    NO_MASK,
+    NUMBER_MASK,
+    QUERY_BLOCK,
+    TRUTH_MASK,
+)
 from anabranch.engine.kernels.numba.call_lists import (
     FIRST_ROW,
     LEAST_PART_SECONDS,
     MOST_PART_SECONDS,
     ROWS,
     SCRATCH,
-    Call,
-    Job,
+    CallList,
+    KernelCall,
+    Launch,
     Piece,
-    Script,
     given,
     tapered,
 )
-from anabranch.engine.kernels.numba.handwritten import (
-    MAX_TILE_BYTES,
-    NO_MASK,
-    NUMBER_MASK,
-    QUERY_BLOCK,
-    TRUTH_MASK,
-    Tiled,
-)
+from anabranch.engine.kernels.numba.handwritten import Tiled
 from anabranch.engine.kernels.numba.host import address_of
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 
 _HEADER = 8  # Given numbers before those of the operands.
@@ -39,18 +39,20 @@ _LEAST_QUERIES = 2 * QUERY_BLOCK  # Of one head in a part, since each part packs
 
 
 class AttentionKernel:
-    """Its table has a stretch of the queries of all heads; scratch memory; the numbers of groups
+    """Its table has a range of the queries of all heads; scratch memory; the numbers of groups
     and of heads in a group; the length, span, depth and width; the kind of mask; the address of the
     scale; and for each operand its address and its strides for batch, group, head and row."""
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._dtype = dtype
         table = [FIRST_ROW, ROWS, SCRATCH, *map(given, range(_HEADER + 5 * 5))]
-        self.script = Script([Call(workshop.order_for(Tiled("attention", dtype)), table)])
-        self.job_for = lru_cache(PLANS_KEPT)(self._job)
+        self.call_list = CallList(
+            [KernelCall(kernel_cache.handle_for(Tiled("attention", dtype)), table)]
+        )
+        self.launch_for = lru_cache(PLANS_KEPT)(self._launch)
         self._numbers_for = lru_cache(PLANS_KEPT)(_numbers)
 
-    def _job(self, query: Sequence[int], value: Sequence[int], hands: int) -> Job:
+    def _launch(self, query: Sequence[int], value: Sequence[int], threads: int) -> Launch:
         """For operands of these shapes."""
         (batch, heads, length, depth), (_, _, span, width) = query, value
         rows, size = batch * heads * length, self._dtype.itemsize
@@ -58,13 +60,13 @@ class AttentionKernel:
         unit = length if length < 3 * _LEAST_QUERIES else QUERY_BLOCK
         least = max(int(LEAST_PART_SECONDS / seconds), min(length, _LEAST_QUERIES))
         most = max(int(MOST_PART_SECONDS / seconds), 8 * _LEAST_QUERIES)
-        pieces = [Piece(*stretch) for stretch in tapered(rows, hands, least, most, unit)]
+        pieces = [Piece(*span) for span in tapered(rows, threads, least, most, unit)]
         wide_span, wide_width = (n + MAX_TILE_BYTES // size for n in (span, width))
         count = wide_span * depth + wide_width * span + QUERY_BLOCK * (wide_span + wide_width + 1)
-        return self.script.job([(range(1), pieces)], hands, count * size, rows * seconds)
+        return self.call_list.launch([(range(1), pieces)], threads, count * size, rows * seconds)
 
     def numbers(self, scale: Any, *operands: Any) -> list[int] | None:
-        """What a job is given for the query, key, value, result and mask, if the kernel can read
+        """What a launch is given for the query, key, value, result and mask, if the kernel can read
         them. `scale` is an array."""
         layouts = tuple([(x.shape, x.strides, x.itemsize) for x in operands])
         if (template := self._numbers_for(layouts)) is None:

@@ -20,6 +20,10 @@ from pathlib import Path
 from typing import Any
 
 from anabranch.engine.kernels.numba.builder import main as builder
+from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL, LARGEST_SQUARE
+
+# What kernels share with NumPy's operators. The builder may not import it, so it is sent.
+CONSTANTS = {"gelu_polynomial": GELU_POLYNOMIAL.tolist(), "largest_square": float(LARGEST_SQUARE)}
 
 _PYTHON_NAME = re.compile(r"(platform-)?(python|pypy)[\d.]*(t|d|w|_d|-dbg)?(\.exe)?", re.IGNORECASE)
 _KERNEL_LINE = re.compile(f"{builder.MARK} ([0-9a-f]+) {builder.MARK}")
@@ -37,6 +41,10 @@ class BuildError(Exception):
 def fork_held_off() -> contextlib.AbstractContextManager[object]:
     """For a short step that would leave a forked child with locks held or pipes open."""
     return _no_fork
+
+
+def builder_files() -> list[Path]:
+    return sorted(Path(builder.__file__).parent.rglob("*.py"))
 
 
 def find_python() -> str | None:
@@ -84,7 +92,7 @@ def _import_path() -> str:
 
 
 def _exchange(requests: Any, replies: Any, sources: Sequence[str]) -> Iterator[bytes]:
-    unsent = memoryview(f"{json.dumps(sources)}\n".encode())
+    unsent = memoryview(f"{json.dumps([sources, CONSTANTS])}\n".encode())
     with contextlib.suppress(OSError):  # It has ended, and its output says why.
         while unsent:
             unsent = unsent[requests.write(unsent) :]

@@ -1,8 +1,8 @@
 """Calls of compiled kernels, written down so that threads can make them without the GIL.
 
-A *script* is a list of calls. Each entry of a call's table is a linear function of variables, so
-one script serves every size and address. A *part* is a stretch of a script, with values for the
-variables that say which piece of the work is meant. A *job* is the parts that make up one node.
+Each entry of a call's table is a linear function of variables, so one *call list* serves every size
+and address. A *part* is a range of its calls, with values for the variables that say which piece of
+the work is meant. A *launch* is the parts that make up one node.
 """
 
 from __future__ import annotations
@@ -12,13 +12,9 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from anabranch.engine.kernels.numba.handwritten import (
-    CACHE_LINE,
-    MAX_TABLE,
-    PART_VARIABLES,
-    Executor,
-)
-from anabranch.engine.kernels.numba.kernel_cache import Order, workshop
+from anabranch.engine.kernels.numba.builder.abi import CACHE_LINE, MAX_TABLE, PART_VARIABLES
+from anabranch.engine.kernels.numba.handwritten import Executor
+from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
 
 EVERY = 1 << 40  # As a number of columns: all that there are.
 LEAST_PART_SECONDS = 2e-5  # Less would not pay for moving the data to another core.
@@ -56,12 +52,12 @@ def whole_lines(size: int) -> int:
 
 
 def given(position: int) -> Linear:
-    """One of the numbers that come with a job."""
+    """One of the numbers that come with a launch."""
     return Linear({PART_VARIABLES + position: 1})
 
 
-class Call(NamedTuple):
-    order: Order
+class KernelCall(NamedTuple):
+    handle: KernelHandle
     table: Sequence[Linear | int]
 
 
@@ -75,13 +71,13 @@ class Piece(NamedTuple):
 Phase: TypeAlias = tuple[range, Sequence[Piece]]  # These calls are made for each piece.
 
 
-class Script:
+class CallList:
     """Its code has, for each call: the kernel's address, the table's length, the number of terms,
     and the terms. A term is a place in the table, a variable and a multiple."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
-        self.executor = workshop.order_for(Executor())
-        self.orders = [call.order for call in calls]
+    def __init__(self, calls: Sequence[KernelCall]) -> None:
+        self.executor = kernel_cache.handle_for(Executor())
+        self.handles = [call.handle for call in calls]
         self.code = array("q")
         self._starts = [0]
         self._is_linked = False
@@ -97,22 +93,26 @@ class Script:
             self._starts.append(len(self.code))
 
     def is_ready(self, elements: int) -> bool:
-        """Whether its kernels have come. If not, NumPy's `elements` count towards an order."""
+        """Whether its kernels have come. If not, NumPy's `elements` count towards a request."""
         if not self._is_linked:
-            missing = [order for order in (self.executor, *self.orders) if order.function is None]
-            for order in missing:
-                workshop.note_use(order, elements)
+            missing = [
+                handle for handle in (self.executor, *self.handles) if handle.function is None
+            ]
+            for handle in missing:
+                kernel_cache.note_use(handle, elements)
             if missing:
                 return False
-            for start, order in zip(self._starts, self.orders, strict=False):
-                self.code[start] = order.address
+            for start, handle in zip(self._starts, self.handles, strict=False):
+                self.code[start] = handle.address
             self._is_linked = True
         return True
 
-    def job(self, phases: Iterable[Phase], hands: int, scratch_bytes: int, seconds: float) -> Job:
-        """For up to `hands` threads. A phase begins once those before it have ended.
+    def launch(
+        self, phases: Iterable[Phase], threads: int, scratch_bytes: int, seconds: float
+    ) -> Launch:
+        """For up to `threads` threads. A phase begins once those before it have ended.
 
-        A part is its stretch of the code, the number of parts to wait for, and its piece.
+        A part is its range of the code, the number of parts to wait for, and its piece.
         """
         parts: list[tuple[int, ...]] = []
         widest = 1
@@ -121,25 +121,27 @@ class Script:
             parts += [(*head, *piece) for piece in pieces]
             widest = max(widest, len(pieces))
         numbers = array("q", itertools.chain(*parts))
-        return Job(self, numbers, min(hands, widest), whole_lines(scratch_bytes), seconds)
+        return Launch(self, numbers, min(threads, widest), whole_lines(scratch_bytes), seconds)
 
 
-class Job(NamedTuple):
-    script: Script
+class Launch(NamedTuple):
+    call_list: CallList
     parts: array[int]
-    hands: int
-    scratch_bytes: int  # For each hand, in whole cache lines.
-    seconds: float  # An estimate, for one hand.
+    threads: int
+    scratch_bytes: int  # For each thread, in whole cache lines.
+    seconds: float  # An estimate, for one thread.
 
 
-def tapered(total: int, hands: int, least: int, most: int, unit: int) -> Iterator[tuple[int, int]]:
+def tapered(
+    total: int, threads: int, least: int, most: int, unit: int
+) -> Iterator[tuple[int, int]]:
     """Starts and lengths that cover `total`, in multiples of `unit` but for the last.
 
-    They shrink towards the end, so that the hands finish together even if one is slow or late.
+    They shrink towards the end, so that the threads finish together even if one is slow or late.
     """
     start = 0
     while rest := total - start:
-        share = rest if hands == 1 else max(rest // (hands + 1), least, 1)
+        share = rest if threads == 1 else max(rest // (threads + 1), least, 1)
         length = -(-min(share, most) // unit) * unit
         length = rest if rest - length < least // 2 + 1 else length
         yield start, length

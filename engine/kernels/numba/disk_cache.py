@@ -65,7 +65,7 @@ def _digest(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
 
 
-class KernelCache:
+class DiskCache:
     """Without a private folder, or with a full disk, it keeps nothing. That costs only time."""
 
     def __init__(self) -> None:

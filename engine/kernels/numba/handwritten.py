@@ -1,4 +1,4 @@
-"""The kernels that are written by hand, and what their callers must know of them."""
+"""The sources of the kernels that are written by hand, in `builder`."""
 
 from __future__ import annotations
 
@@ -8,22 +8,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-CACHE_LINE = 64
-TILE_ROWS = 6
-MAX_TILE_BYTES = 256  # Of one row of a tile, on any processor.
-QUERY_BLOCK = 8 * TILE_ROWS
-NO_MASK, TRUTH_MASK, NUMBER_MASK = range(3)
-
-MAX_TABLE = 128  # Entries for one call in a script.
-PART_VARIABLES = 6
-PART_SIZE = 7
-# The cells of a board: three counts of parts, a flag and the job. Each count has a cache line.
-TAKEN, ENDED, POSTED, SKIPPING, JOB = 8, 16, 24, 25, 26
-
 
 @dataclass(frozen=True, slots=True)
 class Executor:
-    def source(self) -> str:
+    def text(self) -> str:
         return "kernel = executor"
 
 
@@ -43,5 +31,5 @@ class Tiled(NamedTuple):
     def tile_width(self) -> int:
         return math.prod(self._tile())
 
-    def source(self) -> str:
+    def text(self) -> str:
         return f"kernel = {self.name}(np.{self.dtype.name}, *{self._tile()})"

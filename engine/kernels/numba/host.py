@@ -13,8 +13,8 @@ import numpy as np
 
 from anabranch.engine.kernels.formulas import Formula
 from anabranch.engine.kernels.geometry import PLANS_KEPT, line_up
-from anabranch.engine.kernels.numba.call_lists import ROWS, Call, Linear
-from anabranch.engine.kernels.numba.kernel_cache import Order, workshop
+from anabranch.engine.kernels.numba.call_lists import ROWS, KernelCall, Linear
+from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
 from anabranch.engine.kernels.numba.source import (
     ANGLES,
     AXES,
@@ -26,7 +26,7 @@ from anabranch.engine.kernels.numba.source import (
 )
 
 # A kernel goes over a row several times, which gains little once the row has left the cache.
-MAX_ROW = 1 << 16
+_MAX_ROW = 1 << 16
 
 
 def address_of(array: Any) -> int:
@@ -34,7 +34,7 @@ def address_of(array: Any) -> int:
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
-class _Launch:
+class _Plan:
     """What the calls with one layout of operands share."""
 
     def __init__(self, formula: Formula, kinds: tuple[int, ...], table: list[int]) -> None:
@@ -42,17 +42,19 @@ class _Launch:
         self.pack = struct.Struct(f"{len(table)}q").pack
         rows = Variant(formula, kinds, None).scratch_rows()
         self.scratch_bytes = rows * table[AXES - 1] * SCRATCH_ITEMSIZE
-        self.orders: dict[int | None, Order] = {}  # By the operand that is overwritten.
+        self.handles: dict[int | None, KernelHandle] = {}  # By the operand that is overwritten.
         self._variant = formula, kinds
 
-    def order(self, overwritten: int | None) -> Order:
-        if overwritten not in self.orders:
-            self.orders[overwritten] = workshop.order_for(Variant(*self._variant, overwritten))
-        return self.orders[overwritten]
+    def handle(self, overwritten: int | None) -> KernelHandle:
+        if overwritten not in self.handles:
+            self.handles[overwritten] = kernel_cache.handle_for(
+                Variant(*self._variant, overwritten)
+            )
+        return self.handles[overwritten]
 
 
 class Rows(NamedTuple):
-    """A matrix in a script. `start` is the address of a part's first row, and steps are bytes."""
+    """A matrix in a call list. `start` is the address of a part's first row. Steps are bytes."""
 
     start: Linear
     width: int
@@ -67,33 +69,33 @@ class HostKernel:
         self.is_in_use = False
         # It learns of a huge angle only as it goes, so it must not have overwritten an operand.
         self.may_decline = any(term.op in ANGLES for term in formula.terms)
-        self._launch_for = lru_cache(PLANS_KEPT)(lambda layouts: _prepare(formula, layouts))
+        self._plan_for = lru_cache(PLANS_KEPT)(lambda layouts: _prepare(formula, layouts))
 
     def run(self, operands: Sequence[Any], out: Any) -> bool:
         """Fill `out`, which is C-contiguous and may be an operand. False if NumPy has to."""
         arrays = list(map(as_array, operands))
         arrays.append(out)
-        launch = self._launch_for(tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
-        if launch is None:
+        plan = self._plan_for(tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
+        if plan is None:
             return False
         addresses = list(map(address_of, arrays))
         first = addresses.index(addresses[-1])
-        order = launch.order(first if first < len(operands) else None)
-        if order.function is None:
-            workshop.note_use(order, out.size)
+        handle = plan.handle(first if first < len(operands) else None)
+        if handle.function is None:
+            kernel_cache.note_use(handle, out.size)
             return False
         self.is_in_use = True
-        scratch = np.empty(launch.scratch_bytes, np.uint8) if launch.scratch_bytes else None
-        table = launch.table.copy()
+        scratch = np.empty(plan.scratch_bytes, np.uint8) if plan.scratch_bytes else None
+        table = plan.table.copy()
         table[AXES :: AXES + 1] = *addresses, 0 if scratch is None else address_of(scratch)
-        return not order.function(launch.pack(*table))
+        return not handle.function(plan.pack(*table))
 
     def call(
         self, operands: Sequence[Rows], out: Rows, overwritten: int | None, scratch: Linear
-    ) -> tuple[Call, int] | None:
-        """Its call in a script, and the scratch bytes that it needs."""
+    ) -> tuple[KernelCall, int] | None:
+        """Its entry in a call list, and the scratch bytes that it needs."""
         formula, matrices = self._formula, [*operands, out]
-        if self.may_decline or (formula.has_rows and not 1 < out.width <= MAX_ROW):
+        if self.may_decline or (formula.has_rows and not 1 < out.width <= _MAX_ROW):
             return None
         steps = [x.column_step * (x.width > 1) for x in matrices]
         if any(step % x.itemsize for step, x in zip(steps, matrices, strict=True)):
@@ -108,7 +110,7 @@ class HostKernel:
         for step, x in zip(steps, matrices, strict=True):
             table += [x.start, 0, 0, x.row_step, step]
         scratch_bytes = variant.scratch_rows() * out.width * SCRATCH_ITEMSIZE
-        return Call(workshop.order_for(variant), [*table, scratch]), scratch_bytes
+        return KernelCall(kernel_cache.handle_for(variant), [*table, scratch]), scratch_bytes
 
 
 def _kind(step: int, itemsize: int) -> int:
@@ -121,11 +123,11 @@ def as_array(operand: Any) -> Any:
     return np.asarray(operand, None if isinstance(operand, np.generic) else float)
 
 
-def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Launch | None:
+def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Plan | None:
     geometry = line_up([layout[:2] for layout in layouts], formula.has_rows)
     if not geometry or geometry.shape != layouts[-1][0] or math.prod(geometry.merged[:-AXES]) > 1:
         return None
-    if formula.has_rows and geometry.merged[-1] > MAX_ROW:
+    if formula.has_rows and geometry.merged[-1] > _MAX_ROW:
         return None
     table, kinds = list(((1,) * AXES + geometry.merged)[-AXES:]), []
     for strides, (_, _, itemsize) in zip(geometry.strides, layouts, strict=True):
@@ -133,4 +135,4 @@ def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Launch | None:
             return None
         kinds.append(_kind(strides[-1], itemsize))
         table += [0, *((0,) * AXES + strides)[-AXES:]]
-    return _Launch(formula, tuple(kinds[:-1]), [*table, 0])
+    return _Plan(formula, tuple(kinds[:-1]), [*table, 0])

@@ -1,4 +1,4 @@
-"""Work in the background: getting kernels, from disk or a compiling process, and chores."""
+"""The kernels of this process. They come in the background, from disk or from the builder."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Protocol, TypeVar
 
-from anabranch.devices.threads import after_fork, log, spawn
+from anabranch.devices.threads import NO_THREAD, after_fork, log, spawn
 from anabranch.engine.kernels.numba import building
-from anabranch.engine.kernels.numba.disk_cache import KernelCache
+from anabranch.engine.kernels.numba.disk_cache import DiskCache
 
 T = TypeVar("T")
 
-# A kernel is ordered once NumPy has done about as much for it as a few milliseconds' work.
-_ORDER_AFTER_ELEMENTS = 1 << 20
+# A kernel is requested once NumPy has done about as much for it as a few milliseconds' work.
+_REQUEST_AFTER_ELEMENTS = 1 << 20
 _ELEMENTS_PER_CALL = 1 << 14
 
 
@@ -27,78 +27,81 @@ def has_numba() -> bool:
     return importlib.util.find_spec("numba") is not None
 
 
-class Recipe(Protocol):
-    def source(self) -> str:
+class KernelSource(Protocol):
+    def text(self) -> str:
         """Python that defines `kernel`, for the compiling process."""
 
 
 @dataclass(slots=True, eq=False)
-class Order:
-    recipe: Recipe
+class KernelHandle:
+    source: KernelSource
     function: Callable[[bytes], int] | None = None
     address: int = 0  # Of the function, for other compiled code to call.
     elements: int = 0
-    is_placed: bool = False
+    is_requested: bool = False
 
 
-class Workshop:
+_Callback = Callable[[KernelHandle | None], object]
+
+
+class KernelCache:
     """Callers take no lock, which a signal handler that waits for the workers could be holding.
 
-    Orders and chores stay queued until they are done, so a forked child can go on with them.
+    Requests and callbacks stay queued until done, so a forked child can go on with them.
     """
 
     def __init__(self) -> None:
-        self._orders: dict[Recipe, Order] = {}
-        self._queue: list[Order] = []
-        self._chores: deque[tuple[Callable[[Order | None], object], Order | None]] = deque()
+        self._handles: dict[KernelSource, KernelHandle] = {}
+        self._queue: list[KernelHandle] = []
+        self._callbacks: deque[tuple[_Callback, KernelHandle | None]] = deque()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._working = threading.Lock()
-        for order in self._orders.values():
-            order.is_placed = order.function is not None
+        for handle in self._handles.values():
+            handle.is_requested = handle.function is not None
 
-    def order_for(self, recipe: Recipe) -> Order:
-        return self._orders.setdefault(recipe, Order(recipe))
+    def handle_for(self, source: KernelSource) -> KernelHandle:
+        return self._handles.setdefault(source, KernelHandle(source))
 
-    def note_use(self, order: Order, elements: int) -> None:
-        order.elements += elements + _ELEMENTS_PER_CALL
-        if order.elements >= _ORDER_AFTER_ELEMENTS:
-            self._place(order)
+    def note_use(self, handle: KernelHandle, elements: int) -> None:
+        handle.elements += elements + _ELEMENTS_PER_CALL
+        if handle.elements >= _REQUEST_AFTER_ELEMENTS:
+            self._request(handle)
             self.resume()
 
-    def later(self, chore: Callable[[Order | None], object], recipe: Recipe | None) -> None:
-        """Call `chore` in the background, once the kernel for `recipe` has come or has failed."""
-        order = None if recipe is None else self.order_for(recipe)
-        if order:
-            self._place(order)
-        self._chores.append((chore, order))
+    def later(self, callback: _Callback, source: KernelSource | None) -> None:
+        """Call it in the background, once the kernel for `source` has come or has failed."""
+        handle = None if source is None else self.handle_for(source)
+        if handle:
+            self._request(handle)
+        self._callbacks.append((callback, handle))
         self.resume()
 
     def resume(self) -> None:
         """See that queued work has a thread. It has none after a fork, or if none could start."""
-        if (self._queue or self._chores) and not self._working.locked():
-            with contextlib.suppress(RuntimeError, MemoryError):  # NumPy goes on meanwhile.
+        if (self._queue or self._callbacks) and not self._working.locked():
+            with contextlib.suppress(*NO_THREAD):  # NumPy goes on meanwhile.
                 spawn(self._work)
 
     def finish(self) -> None:
         """Get every kernel that has been wanted at all, and wait for them. For measurements."""
-        for order in list(self._orders.values()):
-            if order.elements:
-                self._place(order)
+        for handle in list(self._handles.values()):
+            if handle.elements:
+                self._request(handle)
         finished = threading.Event()
-        self._chores.append((lambda _: finished.set(), None))
+        self._callbacks.append((lambda _: finished.set(), None))
         spawn(self._work)
         finished.wait()
 
-    def _place(self, order: Order) -> None:
-        if not order.is_placed:
-            self._queue.append(order)
-            order.is_placed = True
+    def _request(self, handle: KernelHandle) -> None:
+        if not handle.is_requested:
+            self._queue.append(handle)
+            handle.is_requested = True
 
     def _work(self) -> None:
         # Tested again after the release, for what came while its caller saw this thread at work.
-        while (self._queue or self._chores) and self._working.acquire(blocking=False):
+        while (self._queue or self._callbacks) and self._working.acquire(blocking=False):
             try:
                 while self._do_next():
                     pass
@@ -106,15 +109,15 @@ class Workshop:
                 self._working.release()
 
     def _do_next(self) -> bool:
-        # Looked at first: the order for a chore is queued before the chore.
-        has_chore = bool(self._chores)
-        if orders := self._queue[:]:
-            _attempt(_fill, orders)
-            del self._queue[: len(orders)]
-        elif has_chore:
-            _attempt(*self._chores[0])
-            self._chores.popleft()
-        return bool(orders) or has_chore
+        # Looked at first: the kernel for a callback is requested before it is queued.
+        has_callback = bool(self._callbacks)
+        if handles := self._queue[:]:
+            _attempt(_fill, handles)
+            del self._queue[: len(handles)]
+        elif has_callback:
+            _attempt(*self._callbacks[0])
+            self._callbacks.popleft()
+        return bool(handles) or has_callback
 
 
 def _attempt(job: Callable[[T], object], argument: T) -> None:
@@ -125,52 +128,52 @@ def _attempt(job: Callable[[T], object], argument: T) -> None:
         log.warning("a faster kernel could not be made, so NumPy goes on: %s", reason)
 
 
-def _fill(orders: list[Order]) -> None:
-    kernels = KernelCache()
-    missing = [order for order in dict.fromkeys(orders) if not _load(order, kernels)]
+def _fill(handles: list[KernelHandle]) -> None:
+    disk = DiskCache()
+    missing = [handle for handle in dict.fromkeys(handles) if not _load(handle, disk)]
     try:
         if missing:
-            _build(missing, kernels)
+            _build(missing, disk)
     finally:
-        kernels.trim()
+        disk.trim()
 
 
-def _load(order: Order, kernels: KernelCache) -> bool:
-    if order.function is None and (code := kernels.read(_source_and_name(order)[1])):
-        _install(order, code)
-    return order.function is not None
+def _load(handle: KernelHandle, disk: DiskCache) -> bool:
+    if handle.function is None and (code := disk.read(_text_and_name(handle)[1])):
+        _install(handle, code)
+    return handle.function is not None
 
 
-def _source_and_name(order: Order) -> tuple[str, str]:
+def _text_and_name(handle: KernelHandle) -> tuple[str, str]:
     with building.fork_held_off():  # Imports have locks, and so has LLVM.
         from anabranch.engine.kernels.numba import objects  # It loads LLVM.
 
-        source = order.recipe.source()
-        return source, objects.file_name(source)
+        text = handle.source.text()
+        return text, objects.file_name(text)
 
 
-def _install(order: Order, code: bytes) -> None:
+def _install(handle: KernelHandle, code: bytes) -> None:
     from anabranch.engine.kernels.numba import objects
 
     with building.fork_held_off():
-        order.address = objects.load(code)
-        order.function = objects.PROTOTYPE(order.address)
+        handle.address = objects.load(code)
+        handle.function = objects.PROTOTYPE(handle.address)
 
 
-def _build(orders: list[Order], kernels: KernelCache) -> None:
-    from anabranch.engine.kernels.numba import objects
+def _build(handles: list[KernelHandle], disk: DiskCache) -> None:
+    from anabranch.engine.kernels.numba.builder.target import processor
 
     if (python := building.find_python()) is None:
         log.info("there is no Python to compile kernels with, so NumPy goes on")
         return
     with building.fork_held_off():
-        settings = {"NUMBA_CPU_FEATURES": objects.processor()["features"]}
-    sources, names = zip(*map(_source_and_name, orders), strict=True)
+        settings = {"NUMBA_CPU_FEATURES": processor()["features"]}
+    sources, names = zip(*map(_text_and_name, handles), strict=True)
     with contextlib.closing(building.build(python, sources, settings)) as codes:
-        for order, name, code in zip(orders, names, codes, strict=False):
-            kernels.write(name, code)
-            _install(order, code)
+        for handle, name, code in zip(handles, names, codes, strict=False):
+            disk.write(name, code)
+            _install(handle, code)
 
 
-workshop = Workshop()
-after_fork(workshop._start_afresh)
+kernel_cache = KernelCache()
+after_fork(kernel_cache._start_afresh)

@@ -6,24 +6,13 @@ import ctypes
 import hashlib
 import importlib.metadata
 from functools import cache
-from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
 
-from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL
+from anabranch.engine.kernels.numba import building
+from anabranch.engine.kernels.numba.builder.target import ENTRY, processor, target_machine
 
-ENTRY = "kernel"
 PROTOTYPE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
-
-
-def processor() -> dict[str, str]:
-    features = llvm.get_host_cpu_features()
-    if features.get("avx512f"):
-        # LLVM uses half of each register on Intel processors, to keep their clock high. The
-        # products between these kernels have lowered it already.
-        features["prefer-256-bit"] = False
-    return {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
 
 
 @cache
@@ -36,20 +25,12 @@ def tile_shape() -> tuple[int, int]:
     return 16, 4 if llvm.get_process_triple().startswith(("aarch64", "arm64")) else 2
 
 
-def target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(opt=3, jit=True, **processor())
-
-
 @cache
 def _toolchain() -> str:
     """All but its source that a kernel's code depends on."""
-    folder = Path(__file__).parent
-    files = [path.read_bytes() for path in sorted(folder.glob("*.py"))]
+    files = [path.read_bytes() for path in building.builder_files()]
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
-    return repr([files, versions, GELU_POLYNOMIAL.tolist(), llvm.get_process_triple(), processor()])
+    return repr([files, versions, building.CONSTANTS, llvm.get_process_triple(), processor()])
 
 
 def file_name(source: str) -> str:

@@ -1,6 +1,6 @@
-"""Workers that stay at hand between compiled nodes.
+"""Compiled code as the body of a parallel loop, and helpers that stay in it for the next node.
 
-Waking a worker takes about as long as a small node. So one that has helped with a job polls for
+Waking a worker takes about as long as a small node. So one that has helped with a launch polls for
 the next for a moment, without the GIL. It leaves at once when other work is posted.
 """
 
@@ -8,60 +8,82 @@ from __future__ import annotations
 
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from anabranch.engine.kernels.numba.call_lists import Job
-from anabranch.engine.kernels.numba.part_queue import Board
+from anabranch.engine.kernels.buffers import pool
+from anabranch.engine.kernels.numba.call_lists import Launch
+from anabranch.engine.kernels.numba.host import address_of
+from anabranch.engine.kernels.numba.part_queue import PartQueue
+from anabranch.engine.threads import parallel
+from anabranch.engine.threads.timing import current
 from anabranch.engine.threads.workers import Workers
+from anabranch.futures.dispatch import local
 
 
-class Crew:
+def run_launch(launch: Launch, given: Sequence[int]) -> None:
+    """Its call list is ready. This returns when all its parts have ended."""
+    memory = pool.aligned(launch.threads * launch.scratch_bytes)
+    numbers, scratch = array("q", given), address_of(memory)
+    # A profile has to see each helper come and go.
+    if launch.threads > 1 and current.track is None:
+        workers: Any = local.thread.workers
+        pollers = parallel.polling.get(workers) or parallel.polling.setdefault(workers, Pollers())
+        if pollers.leading.acquire(blocking=False):
+            try:
+                pollers.lead(workers, launch, numbers, scratch)
+            finally:
+                pollers.leading.release()
+            return
+    queue = PartQueue()
+    queue.post(launch, numbers, scratch)
+    if launch.threads == 1:
+        queue.work(0)
+    else:
+        parallel.parallel_for(queue.work, range(launch.threads), launch.threads)
+
+
+class Pollers:
+    """The workers of one engine that poll its part queue. One node at a time can use them."""
+
     def __init__(self) -> None:
-        self.leading = threading.Lock()  # Held by the worker whose job is on the board.
-        self.seats: set[int] = set()  # Of the helpers that are here or on their way.
-        self._board = Board()
+        self.leading = threading.Lock()  # Held by the worker whose launch is in the queue.
+        self._slots: set[int] = set()  # Of the helpers that are here or on their way.
+        self._queue = PartQueue()
 
-    def lead(
-        self,
-        workers: Workers,
-        job: Job,
-        given: array[int],
-        scratch: int,
-        check: Callable[[], object],
-    ) -> None:
+    def idle(self) -> int:
+        return 0 if self.leading.locked() else len(self._slots)
+
+    def lead(self, workers: Workers, launch: Launch, given: array[int], scratch: int) -> None:
         """The caller holds `leading`."""
-        self._board.post(job, given, scratch)
-        _renew_summons(workers)
+        self._queue.post(launch, given, scratch)
+        _reset_wake_flag(workers)
         try:
-            if absent := [seat for seat in range(1, job.hands) if seat not in self.seats]:
-                self._board.open()  # Posting summons, and a helper who found no parts would leave.
-                for seat in absent:
-                    self._invite(workers, seat)
-                _renew_summons(workers)
+            if absent := [slot for slot in range(1, launch.threads) if slot not in self._slots]:
+                self._queue.open()  # Inviting sets the flag, and a helper with no part would leave.
+                for slot in absent:
+                    self._slots.add(slot)
+                    if not parallel.invite(partial(self._help, workers, slot)):
+                        self._slots.discard(slot)
+                _reset_wake_flag(workers)
         finally:
-            self._board.work(0, check, waits=True)
+            self._queue.work(0, waits=True)
+        parallel.note_help()
 
-    def _invite(self, workers: Workers, seat: int) -> None:
-        self.seats.add(seat)
-        try:
-            workers.post(partial(self._help, workers, seat))
-        except (RuntimeError, MemoryError):  # No thread could start, so the leader takes more.
-            self.seats.discard(seat)
-
-    def _help(self, workers: Workers, seat: int) -> None:
+    def _help(self, workers: Workers, slot: int) -> None:
         try:
             with workers.outside_blas():
-                self._board.linger(seat, workers.summons)
+                self._queue.poll(slot, workers.wake_flag)
                 # A leader who came while this one was leaving has counted on it.
-                while self.leading.locked() and self._board.linger(seat, workers.summons):
+                while self.leading.locked() and self._queue.poll(slot, workers.wake_flag):
                     pass
         finally:
-            self.seats.discard(seat)
+            self._slots.discard(slot)
 
 
-def _renew_summons(workers: Workers) -> None:
-    # Cleared first, or the summons of a job that is being posted just now could be lost.
-    workers.summons.value = 0
+def _reset_wake_flag(workers: Workers) -> None:
+    # Cleared first, or the flag of a job that is being posted just now could be lost.
+    workers.wake_flag.value = 0
     if workers.idle() < 0:
-        workers.summons.value = 1
+        workers.wake_flag.value = 1

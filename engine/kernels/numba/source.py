@@ -33,7 +33,7 @@ class Variant(NamedTuple):
     # overlap, and choose its scalar loop.
     overwritten: int | None
 
-    def source(self) -> str:
+    def text(self) -> str:
         return _Writer(self).write()
 
     def scratch_rows(self) -> int:

@@ -1,4 +1,4 @@
-"""Building typed graphs by hand, and running programs in each of their tuned forms."""
+"""Building typed graphs by hand, and running programs in each of their optimised forms."""
 
 import contextlib
 import itertools
@@ -8,9 +8,9 @@ import numpy as np
 import anabranch as ab
 from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.types import type_of
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
+from anabranch.engine.kernels.numba.part_queue import PartQueue
 from anabranch.engine.kernels.operators import name_of
-from anabranch.engine.threads.parallel import team
 
 
 class Builder:
@@ -58,32 +58,32 @@ def warm_up(program, *inputs):
     for _ in range(2):
         for _ in range(3):
             program(*inputs)
-        workshop.finish()
+        kernel_cache.finish()
 
 
 @contextlib.contextmanager
 def compiled_calls():
-    """A list that gains a recipe for each call of a compiled kernel."""
-    calls, ready = [], [order for order in workshop._orders.values() if order.function]
-    originals = [order.function for order in ready]
-    for order, function in zip(ready, originals, strict=True):
-        order.function = lambda t, o=order, f=function: calls.append(o.recipe) or f(t)
+    """A list that gains a source for each call of a compiled kernel."""
+    calls, ready = [], [handle for handle in kernel_cache._handles.values() if handle.function]
+    originals = [handle.function for handle in ready]
+    for handle, function in zip(ready, originals, strict=True):
+        handle.function = lambda t, o=handle, f=function: calls.append(o.source) or f(t)
     try:
         yield calls
     finally:
-        for order, function in zip(ready, originals, strict=True):
-            order.function = function
+        for handle, function in zip(ready, originals, strict=True):
+            handle.function = function
 
 
 @contextlib.contextmanager
-def scripted_jobs():
-    """A list that gains each job that is performed."""
-    jobs, perform = [], team.perform
-    team.perform = lambda job, *rest: jobs.append(job) or perform(job, *rest)
+def launches():
+    """A list that gains each launch of a call list."""
+    seen, post = [], PartQueue.post
+    PartQueue.post = lambda self, launch, *rest: seen.append(launch) or post(self, launch, *rest)
     try:
-        yield jobs
+        yield seen
     finally:
-        del team.perform
+        PartQueue.post = post
 
 
 def assert_same(actual, expected, tolerance=1e-5):

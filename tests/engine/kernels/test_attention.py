@@ -6,15 +6,13 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ir.types import TensorType
 from anabranch.engine.kernels.attention import Attention
-from anabranch.engine.kernels.numba.handwritten import PART_SIZE
-from anabranch.engine.kernels.resources import Resources
-from anabranch.engine.threads.parallel import team
+from anabranch.engine.kernels.numba.builder.abi import PART_SIZE
 from tests.engine.kernels.helpers import (
     Builder,
     assert_same,
     check_every_form,
+    launches,
     normal,
-    scripted_jobs,
     steps,
     warm_up,
 )
@@ -55,19 +53,19 @@ def test_masks_and_grouped_heads(engine, mask, groups):
     graph, *inputs = attention(*operands, masks()[mask], enable_gqa=True)
     program = check_every_form(engine, graph, *inputs)
     assert "attention" in steps(program) and "contiguous" not in steps(program)
-    with scripted_jobs() as jobs:
+    with launches() as launched:
         program(*inputs)
-    assert jobs
+    assert launched
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_long_causal_sequences_are_cut_between_queries(engine, dtype):
     graph, *inputs = attention(*normal(3, 1, 900, 1, 32, dtype=dtype), is_causal=True, scale=0.3)
     program = check_every_form(engine, graph, *inputs)
-    with scripted_jobs() as jobs:
+    with launches() as launched:
         program.submit(*inputs).result()
-    (job,) = jobs
-    assert len(job.parts) > PART_SIZE
+    (launch,) = launched
+    assert len(launch.parts) > PART_SIZE
 
 
 @pytest.mark.parametrize(
@@ -81,9 +79,9 @@ def test_sizes_around_those_of_a_vector(engine, length, span, depth, width):
     )
     graph, *inputs = attention(*operands, normal(length, span) > -1)
     program = check_every_form(engine, graph, *inputs)
-    with scripted_jobs() as jobs:
+    with launches() as launched:
         program(*inputs)
-    assert jobs
+    assert launched
 
 
 @pytest.mark.parametrize("gain", [30, 60, 200, -45, -200])
@@ -123,7 +121,7 @@ def test_scores_that_are_finite_only_once_scaled(engine):
 
 
 def test_operands_in_the_other_byte_order():
-    kernel, given = Attention(Resources(team, jit=True), heads_last=False), normal(3, 2, 4, 70, 16)
+    kernel, given = Attention(use_numba=True, heads_last=False), normal(3, 2, 4, 70, 16)
     expected = kernel(*given, None, False, None, False)
     swapped = partial(kernel, *given.astype(given.dtype.newbyteorder()), None, False, None, False)
     warm_up(swapped)

@@ -1,7 +1,9 @@
 """Which program compiles kernels, and that it ends with its parent."""
 
+import ast
 import os
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from anabranch.engine.kernels.numba import building
+from anabranch.engine.kernels.numba.kernel_cache import has_numba
 from tests.rigs import TIMEOUT
 
 
@@ -35,7 +38,44 @@ def test_a_failure_of_the_compiling_process_is_told_with_its_output():
     assert not building._running
 
 
-# The builder finds a stand-in for the package, which says that it has begun and never ends.
+@pytest.mark.skipif(not has_numba(), reason="needs the jit extra")
+def test_the_builder_imports_nothing_of_ours_that_is_outside_the_caches_key():
+    report = """
+import sys
+files = {name: getattr(module, "__file__", None) for name, module in sys.modules.copy().items()}
+sys.exit(repr(files))
+"""
+    with pytest.raises(building.BuildError) as ending:
+        list(building.build(sys.executable, ["def kernel(table): return 0", report], {}))
+    files = ast.literal_eval(str(ending.value).splitlines()[-1])
+    ours = ("__main__", "anabranch", "kernel_builder")
+    loaded = {Path(file) for name, file in files.items() if file and name.startswith(ours)}
+    assert len(loaded) > 5 and loaded <= set(building.builder_files())
+    # Nor does a function that only some other kernel calls.
+    for path in building.builder_files():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert "anabranch" not in ast.unparse(node), path
+
+
+@pytest.mark.skipif(not has_numba(), reason="needs the jit extra")
+def test_a_change_to_any_file_or_constant_of_the_builder_changes_the_key(monkeypatch, tmp_path):
+    from anabranch.engine.kernels.numba import objects
+
+    copy = shutil.copytree(Path(building.builder.__file__).parent, tmp_path / "builder")
+    monkeypatch.setattr(building.builder, "__file__", str(copy / "main.py"))
+    monkeypatch.setattr(objects, "_toolchain", objects._toolchain.__wrapped__)
+    names = [objects.file_name("kernel")]
+    for path in copy.rglob("*.py"):
+        path.write_text(path.read_text() + "changed = True")
+        names.append(objects.file_name("kernel"))
+    for constant in building.CONSTANTS:
+        monkeypatch.setitem(building.CONSTANTS, constant, 0)
+        names.append(objects.file_name("kernel"))
+    assert len(set(names)) == len(names) > 10
+
+
+# The builder finds a stand-in for llvmlite, which says that it has begun and never ends.
 STUCK = """
 import os, threading
 with open(os.environ["BEGUN"], "w") as pipe:
@@ -66,7 +106,7 @@ ENDINGS = {
     [*((name, "linux") for name in ENDINGS), ("a forked child lives on", "other")],
 )
 def test_the_compiling_process_never_outlives_its_parent(tmp_path, ending, platform):
-    (tmp_path / "anabranch.py").write_text(STUCK)
+    (tmp_path / "llvmlite.py").write_text(STUCK)
     # Elsewhere the kernel does not help, and only the pipe tells.
     (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.platform = {platform!r}")
     os.mkfifo(tmp_path / "begun")

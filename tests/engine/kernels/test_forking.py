@@ -81,41 +81,42 @@ def test_a_pause_that_begins_as_another_ends_leaves_the_collector_on(monkeypatch
 def test_a_forked_child_gets_its_kernels_at_whatever_stage_they_were():
     run("""
     import time, numpy as np, anabranch as ab
-    from anabranch.engine.threads.parallel import team
-    from anabranch.engine.kernels.numba import workshop as module
+    from anabranch.engine.kernels.numba.part_queue import PartQueue
+    from anabranch.engine.threads import parallel
+    from anabranch.engine.kernels.numba import kernel_cache as module
 
     w, x = np.ones((256, 256), "f4") / 256, np.ones((512, 256), "f4")
     engine = ab.Engine(threads=2)
     program = engine.compile(ab.trace(lambda x: x @ w * 2 + 1, x))
-    jobs, perform = [], team.perform
-    team.perform = lambda *args: jobs.append(1) or perform(*args)
+    launched, post = [], PartQueue.post
+    PartQueue.post = lambda *args: launched.append(1) or post(*args)
 
-    def until_scripted():
-        jobs.clear()
-        while not jobs:
+    def until_compiled():
+        launched.clear()
+        while not launched:
             assert np.allclose(program.submit(x).result(), 3)
             time.sleep(0.01)
 
-    in_a_child(until_scripted)  # Nothing has been ordered.
+    in_a_child(until_compiled)  # Nothing has been requested.
 
     parent, fill = os.getpid(), module._fill
     has_begun, may_end = threading.Event(), threading.Event()
-    def slow_fill(orders):
+    def slow_fill(handles):
         if os.getpid() == parent:
             has_begun.set(), may_end.wait()
-        fill(orders)
+        fill(handles)
     module._fill = slow_fill
-    while not module.workshop._chores:
+    while not module.kernel_cache._callbacks:
         program(x)
     has_begun.wait()
-    in_a_child(until_scripted)  # Kernels are under way, and the weights wait for them.
+    in_a_child(until_compiled)  # Kernels are under way, and the weights wait for them.
 
     may_end.set()
-    until_scripted()
-    for crew in team._crews.values():
-        crew.leading.acquire()
+    until_compiled()
+    for pollers in parallel.polling.values():
+        pollers.leading.acquire()
     module._fill = None
-    in_a_child(until_scripted)  # They have come.
+    in_a_child(until_compiled)  # They have come.
     """)
 
 

@@ -1,10 +1,10 @@
-"""A compiled group gives what its members give, for NaN, infinities and dtypes too."""
+"""A compiled loop gives what its members give, for NaN, infinities and dtypes too."""
 
 import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from tests.engine.kernels import formula_cases as cases
 from tests.engine.kernels.helpers import compiled_calls, steps
 
@@ -24,12 +24,12 @@ def _compiled():
             for dtype in DTYPES:
                 graph, inputs = case(name, dtype)
                 engine.compile(graph)(*inputs)
-    workshop.finish()
+    kernel_cache.finish()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", NAMES)
-def test_on_a_device_a_group_gives_the_unfused_answer(engine, rig, name, dtype):
+def test_on_a_device_a_fused_loop_gives_the_unfused_answer(engine, rig, name, dtype):
     graph, inputs = case(name, dtype)
     fused, plain = (engine.compile(graph, device=rig.device, optimize=on) for on in (True, False))
     assert sum("+" in step for step in steps(fused)) == 1
@@ -41,11 +41,11 @@ def test_on_a_device_a_group_gives_the_unfused_answer(engine, rig, name, dtype):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.usefixtures("_compiled")
 @pytest.mark.timeout(400)
-def test_on_the_host_a_group_gives_the_unfused_answer(engine, name, dtype, jit):
+def test_on_the_host_a_fused_loop_gives_the_unfused_answer(engine, name, dtype, jit):
     graph, inputs = case(name, dtype)
     program = engine.compile(graph, jit=jit)
     program(*inputs)
-    workshop.finish()
+    kernel_cache.finish()
     with compiled_calls() as calls:
         result = program(*inputs)
     assert bool(calls) == jit

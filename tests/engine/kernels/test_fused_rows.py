@@ -1,4 +1,4 @@
-"""Regions, compiled and on NumPy, at row counts on each side of every change of method."""
+"""Fused rows, compiled and on NumPy, at row counts on each side of every change of method."""
 
 import random
 import threading
@@ -10,15 +10,15 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ir.sizes import Symbol
-from anabranch.engine.kernels import fused_rows as regions
+from anabranch.engine.kernels import fused_rows
 from anabranch.engine.kernels.numba.call_lists import tapered
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from tests.engine.kernels.helpers import (
     Builder,
     assert_same,
     check_every_form,
+    launches,
     normal,
-    scripted_jobs,
     steps,
     warm_up,
 )
@@ -61,16 +61,16 @@ def test_any_number_of_rows_in_any_spacing(threads, jit):
                 inputs = given, gain, offset
                 expected = ab.interpret(graph, *inputs)
                 assert_same(program.submit(*inputs).result(), expected)
-                workshop.finish()
-                with scripted_jobs() as jobs:
+                kernel_cache.finish()
+                with launches() as launched:
                     assert_same(program.submit(*inputs).result(), expected)
-                assert len(jobs) == jit
+                assert len(launched) == jit
 
 
 @pytest.mark.parametrize("jit", [False, True])
 def test_sizes_that_come_in_turn_are_planned_once_each(engine, monkeypatch, jit):
-    planned, plan = [], regions._plan
-    monkeypatch.setattr(regions, "_plan", lambda *args: planned.append(1) or plan(*args))
+    planned, plan = [], fused_rows._plan
+    monkeypatch.setattr(fused_rows, "_plan", lambda *args: planned.append(1) or plan(*args))
     graph, x, gain, offset = gated_block(210)
     program = engine.compile(graph, jit=jit)
     for rows in [*range(1, 201)] * 2:
@@ -89,7 +89,7 @@ def test_a_gelu_that_overflows_on_its_way_gives_no_warning(engine, rows):
         check_every_form(engine, graph, x)
 
 
-def test_rows_that_a_script_cannot_read_are_left_to_the_members(engine):
+def test_rows_that_a_call_list_cannot_read_are_left_to_the_members(engine):
     graph, x, gain, offset = gated_block(100)
     program = check_every_form(engine, graph, x, gain, offset)
     inputs = normal(100, 400)[:, ::2], gain, offset
@@ -107,12 +107,12 @@ def test_runs_at_the_same_time_keep_their_own_answers(engine):
     assert_same(tuple(answers), tuple(expected * 10))
 
 
-def test_a_scripted_region_still_raises_under_errstate(engine):
+def test_compiled_rows_still_raise_under_errstate(engine):
     x, weights = normal(64, 200), normal(200, 200)
     program = check_every_form(engine, ab.trace(lambda x: np.exp(x @ weights / 100) + 1, x), x)
-    with scripted_jobs() as jobs:
+    with launches() as launched:
         program(x)
-    assert jobs
+    assert launched
     with np.errstate(over="raise"), pytest.raises(FloatingPointError):
         program(x * 1e4)
 
@@ -120,10 +120,10 @@ def test_a_scripted_region_still_raises_under_errstate(engine):
 def test_tapered_pieces_cover_their_total_in_whole_units():
     rng = random.Random(0)
     for _ in range(2000):
-        total, hands, unit = rng.randint(1, 3000), rng.randint(1, 9), rng.choice([1, 6, 64])
+        total, threads, unit = rng.randint(1, 3000), rng.randint(1, 9), rng.choice([1, 6, 64])
         least = rng.randint(0, 300)
         most = rng.randint(1, 600)
-        starts, lengths = zip(*tapered(total, hands, least, most, unit), strict=True)
+        starts, lengths = zip(*tapered(total, threads, least, most, unit), strict=True)
         assert list(starts) == [sum(lengths[:i]) for i in range(len(lengths))]
         assert sum(lengths) == total and min(lengths) > 0
         assert not any(start % unit for start in starts)
@@ -131,7 +131,7 @@ def test_tapered_pieces_cover_their_total_in_whole_units():
 
 
 @pytest.mark.parametrize("jit", [False, True])
-def test_other_readers_do_not_wait_for_the_next_regions_operands(jit):
+def test_other_readers_do_not_wait_for_the_next_nodes_operands(jit):
     was_read = threading.Event()
 
     @ab.task(blocking=True)

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels import fused_loops as groups
-from anabranch.engine.kernels import fused_rows as regions
+from anabranch.engine.kernels import fused_loops, fused_rows
 from tests.engine.kernels.helpers import (
     assert_same,
     check_every_form,
@@ -35,7 +34,7 @@ def test_a_chain_is_one_node_and_small_arrays_are_left_alone(engine):
     assert len(steps(engine.compile(ab.trace(chain, x, y), optimize=False))) == 6
 
 
-def test_a_value_that_is_read_elsewhere_ends_a_group(engine):
+def test_a_value_that_is_read_elsewhere_ends_a_fused_loop(engine):
     def function(x):
         shared = np.exp(x) + 1
         return shared * 2 + 1, np.sort(shared)
@@ -119,7 +118,7 @@ def test_a_huge_angle_is_left_to_numpy(engine):
     assert_same(program(x), function(x), 1e-14)
 
 
-def test_an_error_names_the_member_and_errstate_holds_for_compiled_groups(engine):
+def test_an_error_names_the_member_and_errstate_holds_for_compiled_loops(engine):
     x = np.abs(normal(*SHAPE)) + 1
     program = check_every_form(engine, ab.trace(lambda x: np.log(x - 0.5) * 2 + 1, x), x)
     x[-1] = 0.5
@@ -205,8 +204,8 @@ def _random_function(seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_give_the_interpreters_answer(engine, monkeypatch, seed):
-    monkeypatch.setattr(groups, "BLOCK_BYTES", 1 << 13)
-    monkeypatch.setattr(regions, "_MIN_ROWS", 4)
+    monkeypatch.setattr(fused_loops, "BLOCK_BYTES", 1 << 13)
+    monkeypatch.setattr(fused_rows, "_MIN_ROWS", 4)
     inputs = [normal(*shape) for shape in [(190,), (3, 1, 190), (3, 50, 1), (3, 50, 190)]]
     graph = ab.trace(_random_function(seed), *inputs)
     program, expected = engine.compile(graph, jit=False), ab.interpret(graph, *inputs)

@@ -9,7 +9,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.kernels.numba import kernel_cache as module
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from tests.engine.kernels.helpers import assert_same, compiled_calls, normal, warm_up
 from tests.rigs import TIMEOUT
 
@@ -21,9 +21,9 @@ def function(x):
 @pytest.fixture
 def builds(monkeypatch, tmp_path):
     """An empty cache, and a list that gains an item for each compiling process."""
-    workshop.finish()
+    kernel_cache.finish()
     monkeypatch.setenv("ANABRANCH_CACHE", str(tmp_path))
-    monkeypatch.setattr(workshop, "_orders", {})
+    monkeypatch.setattr(kernel_cache, "_handles", {})
     started, build = [], module._build
     monkeypatch.setattr(module, "_build", lambda *args: started.append(args) or build(*args))
     return started
@@ -31,7 +31,7 @@ def builds(monkeypatch, tmp_path):
 
 def runs_compiled(engine):
     """As a new process would find it."""
-    workshop._orders.clear()
+    kernel_cache._handles.clear()
     x = normal(1 << 20)
     program = engine.compile(ab.trace(function, x))
     warm_up(program, x)
@@ -58,7 +58,7 @@ def test_answers_do_not_wait_for_the_compiler_and_outlive_its_failure(
 ):
     has_begun, may_fail = threading.Event(), threading.Event()
 
-    def stuck(orders, kernels):
+    def stuck(handles, disk):
         has_begun.set()
         assert may_fail.wait(TIMEOUT)
         raise OSError("no such interpreter")
@@ -81,7 +81,7 @@ def test_light_use_and_jit_false_compile_nothing(engine, builds):
     engine.compile(ab.trace(function, x))(x)
     large = normal(1 << 21)
     engine.compile(ab.trace(function, large), jit=False)(large)
-    assert [order.is_placed for order in workshop._orders.values()] == [False]
+    assert [handle.is_requested for handle in kernel_cache._handles.values()] == [False]
 
 
 def test_a_kernel_releases_the_gil(engine):
@@ -89,7 +89,7 @@ def test_a_kernel_releases_the_gil(engine):
     x, out = np.ones(1 << 22, np.float32), np.zeros(1 << 22, np.float32)
     program = engine.compile(ab.trace(function, x))
     warm_up(program, x)
-    (node,) = program.compiled.graph.find_nodes("tuned.Group")
+    (node,) = program.compiled.graph.find_nodes("fused.Loop")
     kernel, seen = node.attributes["0"].compiled, threading.Event()
 
     def compute():
@@ -118,13 +118,13 @@ import sys, numpy as np
 if not {has_numba}:
     sys.modules["numba"] = sys.modules["llvmlite"] = None
 import anabranch as ab
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 x = np.ones(1 << 20, "f4")
 with ab.Engine() as engine:
     program = engine.compile(ab.trace(lambda x: x * x + 1.25, x))
-    program(x), workshop.finish()
+    program(x), kernel_cache.finish()
     assert (program(x) == 2.25).all() and not sys.modules.get("numba")
-    assert any(order.function for order in workshop._orders.values()) == {has_numba}
+    assert any(handle.function for handle in kernel_cache._handles.values()) == {has_numba}
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
@@ -145,13 +145,13 @@ def test_runs_go_on_while_no_background_thread_can_start_and_the_work_is_not_los
     def refuse(job):
         raise RuntimeError("can't start new thread")
 
-    workshop.finish()
+    kernel_cache.finish()
     x, weights = normal(8, 300), normal(300, 300).T
     program = engine.compile(ab.trace(lambda x: x @ weights, x), jit=False)
     monkeypatch.setattr(module, "spawn", refuse)
     for _ in range(5):
         assert_same(program(x), x @ weights)
-    assert len(workshop._chores) == 1
+    assert len(kernel_cache._callbacks) == 1
     monkeypatch.setattr(module, "spawn", lambda job: job())
     assert_same(program(x), x @ weights)
-    assert not workshop._chores
+    assert not kernel_cache._callbacks

@@ -5,7 +5,7 @@ import anabranch as ab
 from anabranch.engine.kernels import resources
 from anabranch.engine.kernels.matrices import PackedMatrix, StackedMatrix
 from anabranch.engine.kernels.numba import objects
-from anabranch.engine.kernels.numba.kernel_cache import workshop
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from anabranch.engine.threads.blas import budget
 from tests.engine.kernels.helpers import (
     Builder,
@@ -18,12 +18,12 @@ from tests.engine.kernels.helpers import (
 
 
 def matrices(program):
-    (region,) = program.compiled.graph.find_nodes("tuned.Region")
-    members = region.attributes["0"].routine.members
-    return [node.attributes["0"].matrix for node in members if node.target == "tuned.RowMap"]
+    (fused,) = program.compiled.graph.find_nodes("fused.Rows")
+    members = fused.attributes["0"].routine.members
+    return [node.attributes["0"].matrix for node in members if node.target == "fused.RowMap"]
 
 
-def test_a_feed_forward_block_is_one_region(engine):
+def test_a_feed_forward_block_is_one_node(engine):
     b = Builder()
     x = b.input(normal(3, 130, 96))
     hidden = b.gelu(b.linear(x, normal(400, 96), normal(400)))
@@ -36,7 +36,7 @@ def test_a_feed_forward_block_is_one_region(engine):
 def test_the_packed_product_at_every_kind_of_edge(engine, monkeypatch, dtype, tile):
     if tile:  # As for AVX-512. LLVM splits the vectors on other processors.
         monkeypatch.setattr(objects, "tile_shape", lambda: tile)
-        monkeypatch.setattr(workshop, "_orders", {})
+        monkeypatch.setattr(kernel_cache, "_handles", {})
     for depth, width in [(1, 5), (385, 64), (800, 203)]:
         weights = normal(depth, width, dtype=dtype)
         graph = ab.trace(
@@ -115,7 +115,7 @@ def test_weights_are_copied_only_once_they_are_busy_and_within_a_limit(engine, m
     monkeypatch.setattr(budget, "kernels", lambda: {"Haswell"})
     program = engine.compile(graph, jit=False)
     expected = program(*b.inputs)
-    workshop.finish()
+    kernel_cache.finish()
     one, other, again = matrices(program)
     assert one is again and np.shares_memory(one.form.parts[0], first)
     warm_up(program, *b.inputs)

@@ -9,7 +9,7 @@ import anabranch as ab
 from anabranch.devices.device import backend_of
 from anabranch.devices.pool import POOL_STREAMS, pool_of
 from anabranch.devices.stream import enter, leave
-from tests.engine.compiler.replay.helpers import WARM, X, chain, stretches
+from tests.engine.compiler.replay.helpers import WARM, X, chain, segments
 from tests.engine.control.builders import loop
 from tests.rigs import TIMEOUT, until_quiet
 
@@ -46,9 +46,9 @@ def test_a_replayed_check_fails_its_own_run_only(rig, engine):
     program = engine.compile(graph, device=rig.device, capture=True, optimize=False)
     for _ in range(WARM):
         program(X, GOOD, GOOD)
-    (stretch,) = stretches(program)
-    assert not stretch._refused and stretch.recordings.ready
-    # More runs than streams, so that replays of one recording follow each other unread.
+    (segment,) = segments(program)
+    assert not segment._refused and segment.cache.ready
+    # More runs than streams, so that replays of one device_graph follow each other unread.
     runs = [program.submit(X, GOOD + 3 * (n % 3 == 0), GOOD) for n in range(60)]
     errors = [next(ab.as_completed([run])).exception() for run in runs]
     assert [isinstance(error, IndexError) for error in errors] == [n % 3 == 0 for n in range(60)]

@@ -9,14 +9,15 @@ from threadpoolctl import threadpool_info
 
 import anabranch as ab
 from anabranch.engine.kernels.attention import Attention
+from anabranch.engine.threads import parallel
 from anabranch.engine.threads.blas import budget
-from anabranch.engine.threads.parallel import team
+from anabranch.engine.threads.parallel import available_threads, parallel_for
 from tests.engine.kernels.helpers import Builder, normal
 from tests.rigs import TIMEOUT, until_quiet
 
 
-def share(task, parts):
-    team.share(task, parts, team.hands())
+def in_parallel(task, parts):
+    parallel_for(task, parts, available_threads())
 
 
 def blas_threads():
@@ -27,10 +28,10 @@ def test_idle_workers_take_parts_with_one_blas_thread_each(engine):
     everyone, seen, before = threading.Barrier(4, timeout=TIMEOUT), [], blas_threads()
 
     def part(index):
-        seen.append((index, team.hands(), blas_threads()))
+        seen.append((index, available_threads(), blas_threads()))
         everyone.wait()
 
-    engine.submit(share, part, range(8)).result(TIMEOUT)
+    engine.submit(in_parallel, part, range(8)).result(TIMEOUT)
     assert sorted(seen) == [(index, 1, {1}) for index in range(8)]
     engine.close()
     assert blas_threads() == before
@@ -58,7 +59,7 @@ def test_the_caller_never_waits_for_a_busy_worker():
     release, done = threading.Event(), []
     with ab.Engine(threads=2) as engine:
         engine.submit(release.wait, TIMEOUT)
-        engine.submit(share, done.append, range(5)).result(TIMEOUT)
+        engine.submit(in_parallel, done.append, range(5)).result(TIMEOUT)
         release.set()
     assert done == list(range(5))
 
@@ -78,7 +79,7 @@ def test_an_error_comes_once_the_other_parts_have_ended_and_no_more_begin():
 
     def node():
         callers.append(threading.current_thread())
-        share(part, range(6))
+        in_parallel(part, range(6))
 
     with ab.Engine(threads=2) as engine, pytest.raises(KeyError):
         engine.submit(node).result(TIMEOUT)
@@ -94,14 +95,14 @@ def test_no_part_begins_after_a_cancel(logged):
         assert is_cancelled.wait(TIMEOUT)
 
     with ab.Engine(threads=1) as engine:
-        future = engine.submit(share, part, range(6))
+        future = engine.submit(in_parallel, part, range(6))
         assert has_begun.wait(TIMEOUT) and future.cancel()
         is_cancelled.set()
         until_quiet(engine)
     assert begun == [0] and not logged()
 
 
-def test_a_helper_sees_a_cancel_in_a_nested_share(logged):
+def test_a_helper_sees_a_cancel_in_a_nested_loop(logged):
     both_have_begun, is_cancelled, begun = threading.Barrier(3), threading.Event(), []
 
     def part(index):
@@ -111,7 +112,7 @@ def test_a_helper_sees_a_cancel_in_a_nested_share(logged):
             assert is_cancelled.wait(TIMEOUT)
 
     with ab.Engine(threads=2) as engine:
-        future = engine.submit(team.share, lambda _: share(part, range(6)), range(2), 2)
+        future = engine.submit(parallel_for, lambda _: in_parallel(part, range(6)), range(2), 2)
         both_have_begun.wait(TIMEOUT)
         assert future.cancel()
         is_cancelled.set()
@@ -127,8 +128,10 @@ def test_attention_that_runs_alone_wakes_no_blas_thread_among_helpers(monkeypatc
     graph = b.finish(b.scaled_dot_product_attention(x, x, x))
     seen, attend, before = set(), Attention._attend, blas_threads()
     monkeypatch.setattr(Attention, "_attend", lambda *a: seen.update(blas_threads()) or attend(*a))
-    monkeypatch.setattr(team, "hands", lambda: 1)  # As when a helper's last job is still queued.
-    monkeypatch.setattr(team, "_last_shared", math.inf if is_warm else -math.inf)
+    monkeypatch.setattr(
+        parallel, "available_threads", lambda: 1
+    )  # As when a helper's last job is still queued.
+    monkeypatch.setattr(parallel, "_last_helped", math.inf if is_warm else -math.inf)
     with ab.Engine() as engine:
         engine.compile(graph, jit=False).submit(*b.inputs).result(TIMEOUT)
     assert seen == ({1} if is_warm else before)
@@ -142,7 +145,7 @@ def test_the_caller_does_all_parts_if_no_helper_can_be_started(engine, monkeypat
     def node():
         with monkeypatch.context() as patch:
             patch.setattr(engine.scheduler.workers, "post", refuse_to_post)
-            team.share(done.append, range(5), 4)
+            parallel_for(done.append, range(5), 4)
 
     done = []
     engine.submit(node).result(TIMEOUT)

@@ -1,4 +1,4 @@
-"""Attention as one kernel. Only the compiling process imports this.
+"""Attention as one kernel.
 
 Each head's keys and values are packed once. The scores of a few queries at a time then go through
 both products and the softmax without leaving the cache.
@@ -11,15 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.kernels.numba.builder.elementary import inlined, ln2_in_parts, pointer
-from anabranch.engine.kernels.numba.builder.products import multiplier
-from anabranch.engine.kernels.numba.builder.vectors import Vectors, prefetch
-from anabranch.engine.kernels.numba.handwritten import (
-    CACHE_LINE,
-    NUMBER_MASK,
-    QUERY_BLOCK,
-    TRUTH_MASK,
-)
+from .abi import CACHE_LINE, NUMBER_MASK, QUERY_BLOCK, TRUTH_MASK
+from .elementary import inlined, ln2_in_parts, pointer
+from .products import multiplier
+from .vectors import Vectors, prefetch
 
 
 def _exponential(real: Any, v: Vectors) -> Any:

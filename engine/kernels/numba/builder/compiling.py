@@ -1,4 +1,4 @@
-"""From the sources of kernels to their machine code. Only the compiling process imports this."""
+"""From the sources of kernels to their machine code."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from anabranch.engine.kernels.numba import objects
-from anabranch.engine.kernels.numba.builder.attention import attention
-from anabranch.engine.kernels.numba.builder.elementary import namespace
-from anabranch.engine.kernels.numba.builder.executor import executor
-from anabranch.engine.kernels.numba.builder.products import product
+from . import target
+from .attention import attention
+from .elementary import namespace
+from .executor import executor
+from .products import product
 
 # LLVM ends a process that loads code with a symbol that it cannot find.
 _IN_THE_C_LIBRARY = (
@@ -30,13 +30,14 @@ def build(source: str, names: dict[str, Any]) -> bytes:
     for function in module.functions:
         if function.is_declaration and not function.name.startswith(_IN_THE_C_LIBRARY):
             raise RuntimeError(f"a kernel calls {function.name}, which only Numba provides")
-    module.get_function(compiled.native_name).name = objects.ENTRY
-    return objects.target_machine().emit_object(module)  # type: ignore[no-any-return]
+    module.get_function(compiled.native_name).name = target.ENTRY
+    return target.target_machine().emit_object(module)  # type: ignore[no-any-return]
 
 
-def build_all(sources: Iterable[str]) -> Iterator[bytes]:
+def build_all(sources: Iterable[str], constants: dict[str, Any]) -> Iterator[bytes]:
     # A polynomial is one long chain, so several vectors must be under way to fill the processor.
     llvm.set_option("anabranch", "-force-vector-interleave=4")
-    names = namespace() | {"attention": attention, "executor": executor, "product": product}
+    names = namespace(**constants)
+    names |= {"attention": attention, "executor": executor, "product": product}
     for source in sources:
         yield build(source, names)

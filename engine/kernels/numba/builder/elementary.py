@@ -1,4 +1,4 @@
-"""Elementary functions that LLVM can vectorise. Only the compiling process imports this.
+"""Elementary functions that LLVM can vectorise.
 
 The C library's take one element a call, which is several times slower than NumPy. These have no
 branch that survives compilation, and are within a few units in the last place.
@@ -15,8 +15,6 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
-
-from anabranch.engine.ops.aten.special import GELU_POLYNOMIAL, LARGEST_SQUARE
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
@@ -92,7 +90,9 @@ def ln2_in_parts(real: Any) -> tuple[Any, Any]:
     return real(float(high)), real(float(_LN2 - high))
 
 
-def library(real: Any) -> dict[str, Callable[..., Any]]:
+def library(
+    real: Any, gelu_polynomial: list[float], largest_square: float
+) -> dict[str, Callable[..., Any]]:
     """The functions for `numpy.float32` or `numpy.float64`."""
     limits, is_single = np.finfo(real), real is np.float32
     bits: Any = np.int32 if is_single else np.int64
@@ -221,17 +221,17 @@ def library(real: Any) -> dict[str, Callable[..., Any]]:
     def cos(x: Any) -> Any:
         return sine(x, 1)
 
-    fit = _polynomial(real, list(GELU_POLYNOMIAL[::-1]))
-    root_two, largest_square, root_of_half = map(real, (2**0.5, LARGEST_SQUARE, 0.5**0.5))
+    fit = _polynomial(real, gelu_polynomial[::-1])
+    root_two, top_square, root_of_half = map(real, (2**0.5, largest_square, 0.5**0.5))
 
     @define
     def erf(x: Any) -> Any:
         if not is_single:
             return real(math.erf(x))
         scaled = x * root_two
-        return tanh(scaled * fit(minimum(scaled * scaled, largest_square)))
+        return tanh(scaled * fit(minimum(scaled * scaled, top_square)))
 
-    binary_fit = _polynomial(real, [-2 / math.log(2) * float(c) for c in GELU_POLYNOMIAL[::-1]])
+    binary_fit = _polynomial(real, [-2 / math.log(2) * c for c in gelu_polynomial[::-1]])
     binary = np.polynomial.Chebyshev.interpolate(np.exp2, 6, (-0.5, 0.5))
     binary_series = _polynomial(real, list(binary.convert(kind=np.polynomial.Polynomial).coef))
     top_power = real(bias + 1)
@@ -252,7 +252,7 @@ def library(real: Any) -> dict[str, Callable[..., Any]]:
 
     @define
     def order_key(x: Any) -> Any:
-        """An integer that orders as `x` does, with NaN last."""
+        """An integer that handles as `x` does, with NaN last."""
         raw = _reinterpret(x, bits)
         key = bits(raw ^ ((raw >> sign_shift) & largest_key))
         return largest_key if x != x else key
@@ -264,11 +264,13 @@ def library(real: Any) -> dict[str, Callable[..., Any]]:
     return functions
 
 
-def namespace() -> dict[str, Any]:
+def namespace(**constants: Any) -> dict[str, Any]:
     """What a generated kernel may name. A function's name ends in its type's size."""
     names = {"np": np, "pointer": pointer, "accumulate": accumulate}
     names |= {"inf": math.inf, "nan": math.nan}
     for real in (np.float32, np.float64):
         size = np.dtype(real).itemsize
-        names |= {f"{name}{size}": function for name, function in library(real).items()}
+        names |= {
+            f"{name}{size}": function for name, function in library(real, **constants).items()
+        }
     return names

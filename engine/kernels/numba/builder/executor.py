@@ -1,6 +1,6 @@
-"""The kernel through which threads take and run a job's parts. Only the compiler imports this.
+"""The kernel through which threads take and run a launch's parts.
 
-`Board` says what its table holds. A thread that has nothing to do polls, since waking one takes
+`PartQueue` says what its table holds. A thread that has nothing to do polls, since waking one takes
 as long as a small part does. It yields its core at each look, in case another thread needs it.
 """
 
@@ -15,16 +15,15 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from anabranch.engine.kernels.numba import handwritten as recipes
-from anabranch.engine.kernels.numba.builder.elementary import inlined, pointer
-from anabranch.engine.kernels.numba.builder.vectors import call, primitive
-from anabranch.engine.kernels.numba.handwritten import MAX_TABLE, PART_SIZE, PART_VARIABLES
+from . import abi
+from .abi import MAX_TABLE, PART_SIZE, PART_VARIABLES
+from .elementary import inlined, pointer
+from .vectors import call, primitive
 
 _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 _INTEGER = numba.int64
-_TAKEN, _ENDED, _POSTED, _SKIPPING, _JOB = (
-    8 * place
-    for place in (recipes.TAKEN, recipes.ENDED, recipes.POSTED, recipes.SKIPPING, recipes.JOB)
+_TAKEN, _ENDED, _POSTED, _SKIPPING, _LAUNCH = (
+    8 * place for place in (abi.TAKEN, abi.ENDED, abi.POSTED, abi.SKIPPING, abi.LAUNCH)
 )
 
 
@@ -48,7 +47,7 @@ def _emit_room(builder: Any) -> Any:
 
 
 def _emit_clock(builder: Any) -> Any:
-    """Nanoseconds. Elsewhere than on POSIX time stands still, and `Board` lets nobody linger."""
+    """Nanoseconds. Elsewhere than on POSIX time stands still, and `PartQueue` lets nobody poll."""
     if os.name != "posix":
         return _INT64(0)
     reading = cgutils.alloca_once(builder, _INT64, 2)
@@ -72,10 +71,10 @@ _yield = primitive(numba.void(), lambda b: os.name == "posix" and call(b, "sched
 
 
 @inlined  # type: ignore[untyped-decorator]
-def _run(job: Any, part: Any, seat: int) -> None:
-    code, given, room = pointer(job[2], np.int64), pointer(job[4], np.int64), _room()
+def _run(launch: Any, part: Any, slot: int) -> None:
+    code, given, room = pointer(launch[2], np.int64), pointer(launch[4], np.int64), _room()
     own, table = pointer(_room(), np.int64), pointer(room, np.int64)
-    own[0], own[1] = 1, job[5] + seat * job[6]
+    own[0], own[1] = 1, launch[5] + slot * launch[6]
     for variable in range(2, PART_VARIABLES):
         own[variable] = part[variable + 1]
     at = part[0]
@@ -92,43 +91,43 @@ def _run(job: Any, part: Any, seat: int) -> None:
 
 
 @inlined  # type: ignore[untyped-decorator]
-def _take_part(board: int, seat: int) -> bool:
+def _take_part(queue: int, slot: int) -> bool:
     """Run the next part, if there is one."""
     while True:
-        number = _read(board + _TAKEN)
-        if number >= _read(board + _POSTED) or seat >= _read(board + _JOB):
+        number = _read(queue + _TAKEN)
+        if number >= _read(queue + _POSTED) or slot >= _read(queue + _LAUNCH):
             return False
         # The counts never go back. So if this succeeds, what was just read was of this part's
-        # job, which stays on the board until the part has ended.
-        if _advance(board + _TAKEN, number):
+        # launch, which stays on the queue until the part has ended.
+        if _advance(queue + _TAKEN, number):
             break
-    job = pointer(board + _JOB, np.int64)
-    part = pointer(job[3] + (number - job[1]) * PART_SIZE * 8, np.int64)
+    launch = pointer(queue + _LAUNCH, np.int64)
+    part = pointer(launch[3] + (number - launch[1]) * PART_SIZE * 8, np.int64)
     # Parts are taken in order, so those that this one needs are being run already.
-    while _read(board + _ENDED) < job[1] + part[2]:
+    while _read(queue + _ENDED) < launch[1] + part[2]:
         _yield()
-    if not _read(board + _SKIPPING):
-        _run(job, part, seat)
-    _count(board + _ENDED)
+    if not _read(queue + _SKIPPING):
+        _run(launch, part, slot)
+    _count(queue + _ENDED)
     return True
 
 
 def executor(table: Any) -> int:
-    board, seat, posted, awaited, most, linger, summons = (
+    queue, slot, posted, awaited, most, patience, flag = (
         table[0], table[1], table[2], table[3], table[4], table[5], table[6]
     )  # fmt: skip
     if posted:
-        _write(board + _POSTED, posted)
+        _write(queue + _POSTED, posted)
     done, deadline = 0, 0
     while done < most:
-        if _take_part(board, seat):
+        if _take_part(queue, slot):
             done, deadline = done + 1, 0
             continue
-        if linger:
-            deadline = deadline or _clock() + linger
-            if _read(summons) or _clock() > deadline:
+        if patience:
+            deadline = deadline or _clock() + patience
+            if _read(flag) or _clock() > deadline:
                 break
-        elif _read(board + _ENDED) >= awaited:
+        elif _read(queue + _ENDED) >= awaited:
             break
         _yield()
     return done

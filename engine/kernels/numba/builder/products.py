@@ -1,4 +1,4 @@
-"""A matrix product whose right operand was packed ahead. Only the compiling process imports this.
+"""A matrix product whose right operand was packed ahead.
 
 BLAS packs both operands in every call, which for a few rows takes as long as the arithmetic. Here
 the weights lie in panels of `tile_width` columns, each contiguous, and rows are read in place.
@@ -13,9 +13,9 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from anabranch.engine.kernels.numba.builder.elementary import inlined, pointer
-from anabranch.engine.kernels.numba.builder.vectors import call, emit_prefetch, primitive, splat
-from anabranch.engine.kernels.numba.handwritten import CACHE_LINE, TILE_ROWS
+from .abi import CACHE_LINE, TILE_ROWS
+from .elementary import inlined, pointer
+from .vectors import call, emit_prefetch, primitive, splat
 
 _DEPTH_BLOCK = 384  # So much of a panel stays in the nearest caches while all rows pass it.
 _ROW_BLOCK = 22 * TILE_ROWS

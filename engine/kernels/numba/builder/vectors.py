@@ -1,4 +1,4 @@
-"""Vector registers as a Numba type. Only the compiling process imports this.
+"""Vector registers as a Numba type.
 
 LLVM's own vectorising suits long rows. On short ones, most of the time goes to its preparations.
 """

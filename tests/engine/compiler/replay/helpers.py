@@ -24,8 +24,8 @@ def branchy(x):
     return sum(chain(shared + n) for n in range(4)) + chain(x)
 
 
-def stretches(program):
-    return [node.attributes["stretch"] for node in program.compiled.graph.find_nodes("prim.Replay")]
+def segments(program):
+    return [node.attributes["segment"] for node in program.compiled.graph.find_nodes("prim.Replay")]
 
 
 def check(program, function, *inputs, calls=WARM):
@@ -36,7 +36,7 @@ def check(program, function, *inputs, calls=WARM):
 
 
 def around(target):
-    """A graph of one stretch, with `target` in the middle of it."""
+    """A graph of one segment, with `target` in the middle of it."""
     graph = ab.Graph()
     (before,) = graph.inline(
         ab.trace(chain, X), [graph.input("x", ab.trace(abs, X).inputs[0].type)]

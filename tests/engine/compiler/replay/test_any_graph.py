@@ -8,7 +8,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.device import backend_of
-from anabranch.engine.compiler.replay import device_graphs as replay_recordings
+from anabranch.engine.compiler.replay import device_graphs
 from tests.engine.frontends.tracing.test_numpy_cases import assert_same, on
 from tests.engine.passes.test_random_blocks import Builder
 from tests.numpy_cases import CASES
@@ -18,7 +18,7 @@ from tests.rigs import TIMEOUT, rig_for
 @pytest.fixture
 def eagerly(monkeypatch):
     """Record even what gains nothing, and keep to one stream, so that a few calls replay."""
-    monkeypatch.setattr(replay_recordings, "_is_worth_it", lambda *counts: True)
+    monkeypatch.setattr(device_graphs, "_is_worth_it", lambda *counts: True)
     monkeypatch.setattr("anabranch.engine.compiler.replay.finding._MIN_NODES", 1)
     monkeypatch.setattr(backend_of(rig_for("sim").device), "prefers_warm_streams", True)
     monkeypatch.setattr("anabranch.devices.pool._pools", {})

@@ -9,14 +9,14 @@ import pytest
 import anabranch as ab
 from anabranch.devices.capture import Capture
 from anabranch.devices.sim.capture import SimCapture, _Branch
-from anabranch.engine.compiler.replay.device_graphs import Recordings
+from anabranch.engine.compiler.replay.device_graphs import GraphCache
 from tests.engine.compiler.replay.helpers import (
     WARM,
     X,
     branchy,
     chain,
     check,
-    stretches,
+    segments,
 )
 from tests.engine.frontends.tracing.test_numpy_cases import assert_same
 from tests.rigs import TIMEOUT, queued
@@ -30,36 +30,36 @@ def test_many_runs_in_flight_from_several_threads(rig, compiled, replays):
         queued(*futures)
     for n, future in enumerate(futures):
         assert_same(ab.to_host(future.result(TIMEOUT)), branchy(X + n / 8))
-    assert len({recording._capture.home for recording in replays}) > 1
+    assert len({graph._capture.home for graph in replays}) > 1
 
 
 def test_a_stalled_stream_holds_up_no_replay_on_another(rig, compiled, replays):
-    (stretch,) = stretches(compiled(chain, X))
+    (segment,) = segments(compiled(chain, X))
     stalled, free = ab.Stream(rig.device), ab.Stream(rig.device)
     x = ab.to_device(X, rig.device)
     ab.current_stream(rig.device).synchronize()
     for stream in (stalled, free) * 3:
-        stream.submit(stretch.run, x)
+        stream.submit(segment.run, x)
     replays.clear()
     with rig.stall(stalled):
-        stalled.submit(stretch.run, x)
-        free.submit(stretch.run, x)
+        stalled.submit(segment.run, x)
+        free.submit(segment.run, x)
         free.synchronize(TIMEOUT)
     assert len(replays) == 2
 
 
 @pytest.mark.parametrize("is_locked", [True, False])
 def test_two_threads_on_one_stream_take_turns(rig, compiled, is_locked):
-    (stretch,) = stretches(compiled(chain, X))
+    (segment,) = segments(compiled(chain, X))
     stream, has_tried = ab.Stream(rig.device), threading.Event()
 
     def run(x):
         with stream:
-            return ab.to_host(stretch.run(ab.to_device(x, rig.device)))
+            return ab.to_host(segment.run(ab.to_device(x, rig.device)))
 
     run(X), run(X)
-    (recording,) = stretch.recordings.ready.values()
-    launch, lock, rivals = recording._capture.launch, recording._lock, []
+    (graph,) = segment.cache.ready.values()
+    launch, lock, rivals = graph._capture.launch, graph._lock, []
 
     class Watched:
         def __enter__(self):
@@ -71,14 +71,14 @@ def test_two_threads_on_one_stream_take_turns(rig, compiled, is_locked):
             lock.release()
 
     def launch_after_a_rival():
-        recording._capture.launch = launch
+        graph._capture.launch = launch
         rivals.append(threads.submit(run, X + 1))
         rivals[0].add_done_callback(lambda _: has_tried.set())
         assert has_tried.wait(TIMEOUT)
         launch()
 
-    recording._lock = Watched() if is_locked else contextlib.nullcontext()
-    recording._capture.launch = launch_after_a_rival
+    graph._lock = Watched() if is_locked else contextlib.nullcontext()
+    graph._capture.launch = launch_after_a_rival
     with ThreadPoolExecutor(1) as threads:
         assert_same(run(X), chain(X if is_locked else X + 1))
     assert_same(rivals[0].result(), chain(X + 1))
@@ -91,7 +91,7 @@ class OneForAllStreams(dict):
 
 def share_between_streams(patch):
     ready = OneForAllStreams()
-    patch.setattr(Recordings, "ready", property(lambda _: ready, lambda *_: None), raising=False)
+    patch.setattr(GraphCache, "ready", property(lambda _: ready, lambda *_: None), raising=False)
 
 
 def skip_waits(is_skipped):

@@ -1,4 +1,4 @@
-"""Stretches replayed as device graphs give what they give plainly."""
+"""Segments replayed as device graphs give what they give plainly."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices.capture import Capture
 from anabranch.devices.device import backend_of
-from anabranch.engine.compiler.replay import device_graphs as replay_recordings
+from anabranch.engine.compiler.replay import device_graphs
 from tests.engine.compiler.replay.helpers import (
     WARM,
     WEIGHT,
@@ -19,7 +19,7 @@ from tests.engine.compiler.replay.helpers import (
     branchy,
     chain,
     check,
-    stretches,
+    segments,
 )
 from tests.engine.frontends.tracing.test_numpy_cases import assert_same
 from tests.rigs import TIMEOUT
@@ -33,7 +33,7 @@ def test_a_branchy_graph_is_one_node_whose_kernels_stop_being_called(compiled, r
     calls.clear()
     replays.clear()
     check(program, lambda x: chain(chain(x) * 2), X, calls=3)
-    assert (len(calls), len(replays), len(stretches(program))) == (0, 3, 1)
+    assert (len(calls), len(replays), len(segments(program))) == (0, 3, 1)
 
 
 def test_a_users_own_kernel_with_several_results_is_replayed(engine, register, replays):
@@ -61,7 +61,7 @@ def test_only_inputs_are_copied_in_and_weights_are_read_where_they_are(compiled,
         return chain(np.concatenate([WEIGHT, WEIGHT * 2])[::2].T * x)
 
     check(compiled(function, X), function, X)
-    assert {len(recording._buffers) for recording in replays} == {1}
+    assert {len(graph._buffers) for graph in replays} == {1}
 
 
 def test_outputs_are_the_callers_to_keep_and_to_change(rig, compiled, replays):
@@ -88,7 +88,7 @@ def test_views_among_the_outputs_stay_views(rig, compiled, replays):
     assert (memory_of(y), memory_of(x)) == (memory_of(view), memory_of(row))
 
 
-def test_writes_between_stretches_are_seen_in_order(compiled, replays):
+def test_writes_between_segments_are_seen_in_order(compiled, replays):
     def function(x):
         y = chain(x)
         row = y[0]
@@ -100,11 +100,11 @@ def test_writes_between_stretches_are_seen_in_order(compiled, replays):
 
     program = compiled(function, X)
     check(program, function, X)
-    assert len(stretches(program)) > 1
+    assert len(segments(program)) > 1
     assert replays
 
 
-def test_shapes_layouts_and_dtypes_each_get_their_own_recording(rig, compiled, replays):
+def test_shapes_layouts_and_dtypes_each_get_their_own_device_graph(rig, compiled, replays):
     graph = ab.Graph()
     value = graph.input("x")
     for _ in range(6):
@@ -226,7 +226,7 @@ def test_an_error_names_its_node_in_every_run(rig, compiled):
     graph = ab.Graph()
     graph.output(graph.call(np.add, graph.call(np.sin, graph.input("x")), graph.input("y")))
     program = compiled(graph)
-    assert stretches(program)
+    assert segments(program)
     for _ in range(3):
         with pytest.raises(ValueError, match="broadcast") as caught:
             program(X, X[:3])
@@ -248,38 +248,38 @@ def test_one_branchs_task_does_not_hold_up_anothers(compiled):
 
 
 def test_large_arrays_run_plainly(compiled, replays, monkeypatch):
-    large = np.ones(replay_recordings.MAX_ARRAY_BYTES // 4 + 1, np.float32)
-    assert not stretches(compiled(chain, large))
+    large = np.ones(device_graphs.MAX_ARRAY_BYTES // 4 + 1, np.float32)
+    assert not segments(compiled(chain, large))
 
     def spreads(x):
         return chain(x[:, None] * x).sum(axis=0)
 
-    monkeypatch.setattr(replay_recordings, "MAX_ARRAY_BYTES", X.nbytes)
+    monkeypatch.setattr(device_graphs, "MAX_ARRAY_BYTES", X.nbytes)
     for function in (chain, spreads):
         check(compiled(function, X, dynamic={"x": [0]}), function, np.tile(X, (2, 1)))
     check(compiled(spreads, X, dynamic={"x": [0]}), spreads, X)
     assert not replays
 
 
-@pytest.mark.parametrize("limit", [("MAX_RECORDINGS", 3), ("MAX_CACHE_BYTES", 2500)])
-def test_the_cache_is_bounded_and_idle_recordings_give_way(compiled, monkeypatch, limit):
+@pytest.mark.parametrize("limit", [("MAX_GRAPHS", 3), ("MAX_CACHE_BYTES", 2500)])
+def test_the_cache_is_bounded_and_idle_device_graphs_give_way(compiled, monkeypatch, limit):
     now = [0.0]
-    monkeypatch.setattr(replay_recordings, *limit)
-    monkeypatch.setattr(replay_recordings, "monotonic", lambda: now[0])
+    monkeypatch.setattr(device_graphs, *limit)
+    monkeypatch.setattr(device_graphs, "monotonic", lambda: now[0])
     program = compiled(chain, X, dynamic={"x": [0]})
-    (stretch,) = stretches(program)
+    (segment,) = segments(program)
 
     def rows_kept():
-        kept = stretch.recordings.ready.values()
-        assert len(kept) <= replay_recordings.MAX_RECORDINGS
-        assert sum(recording.nbytes for recording in kept) <= replay_recordings.MAX_CACHE_BYTES
-        return {len(recording._buffers[0]) for recording in kept}
+        kept = segment.cache.ready.values()
+        assert len(kept) <= device_graphs.MAX_GRAPHS
+        assert sum(graph.nbytes for graph in kept) <= device_graphs.MAX_CACHE_BYTES
+        return {len(graph._buffers[0]) for graph in kept}
 
     for rows in range(4, 12):
         check(program, chain, np.ones((rows, 4), np.float32), calls=4)
     assert 4 in rows_kept()
     assert 11 not in rows_kept()
-    now[0] += replay_recordings.IDLE_SECONDS + 1
+    now[0] += device_graphs.IDLE_SECONDS + 1
     check(program, chain, np.ones((11, 4), np.float32), calls=2)
     assert rows_kept() == {11}
 
@@ -289,12 +289,12 @@ def test_a_capture_that_fails_by_chance_costs_the_run_nothing(compiled, replays,
         raise MemoryError
 
     program = compiled(branchy, X)
-    monkeypatch.setattr(replay_recordings, "IDLE_SECONDS", 0.0)
+    monkeypatch.setattr(device_graphs, "IDLE_SECONDS", 0.0)
     with monkeypatch.context() as patch:
         patch.setattr(Capture, "_retain", out_of_memory)
         check(program, branchy, X, calls=3)
     assert not replays
-    monkeypatch.setattr(replay_recordings, "IDLE_SECONDS", 60.0)
+    monkeypatch.setattr(device_graphs, "IDLE_SECONDS", 60.0)
     check(program, branchy, X)
     assert replays
 

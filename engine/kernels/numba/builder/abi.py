@@ -1,0 +1,13 @@
+"""The numbers on which compiled kernels and their callers agree."""
+
+CACHE_LINE = 64
+TILE_ROWS = 6
+MAX_TILE_BYTES = 256  # Of one row of a tile, on any processor.
+QUERY_BLOCK = 8 * TILE_ROWS
+NO_MASK, TRUTH_MASK, NUMBER_MASK = range(3)
+
+MAX_TABLE = 128  # Entries for one call in a call list.
+PART_VARIABLES = 6
+PART_SIZE = 7
+# The cells of a part queue: three counts, each in its own cache line, a flag and the launch.
+TAKEN, ENDED, POSTED, SKIPPING, LAUNCH = 8, 16, 24, 25, 26
