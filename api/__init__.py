@@ -152,13 +152,13 @@ _HOMES = {
 if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
     def __getattr__(name: str) -> Any:
-        if name in _SUBMODULES:
-            return importlib.import_module(f"anabranch.{name}")
-        if name not in _HOMES:
+        if name not in _HOMES and name not in _SUBMODULES:
             raise AttributeError(f"module 'anabranch' has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            importlib.import_module(f"anabranch.{_HOMES[name]}"), name
-        )
+        from anabranch.engine.late_imports import importing
+
+        with importing():
+            module = importlib.import_module(f"anabranch.{_HOMES.get(name, name)}")
+        value = globals()[name] = getattr(module, name) if name in _HOMES else module
         return value
 
     def __dir__() -> list[str]:

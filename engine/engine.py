@@ -1,4 +1,4 @@
-"""The engine: the public face of the workers."""
+"""The public face of the workers. It loads the compiler and the profiler at first use."""
 
 from __future__ import annotations
 
@@ -7,17 +7,13 @@ import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from anabranch.devices import DeviceLike
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import INTERRUPTS
-from anabranch.engine.compiler.compiling import compile_graph
-from anabranch.engine.ir import Graph
+from anabranch.engine.late_imports import importing
 from anabranch.engine.ordering.reentry import Interrupted, has_a_handlers_arguments, interrupted
-from anabranch.engine.profiling.profile import MAX_SPANS, Profile
-from anabranch.engine.profiling.profiler import Profiler
-from anabranch.engine.programs.program import Program
 from anabranch.engine.runtime import exiting  # noqa: F401  # It registers itself.
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
@@ -31,7 +27,14 @@ from anabranch.futures.lowlevel import (
     running_loop,
 )
 
+if TYPE_CHECKING:
+    from anabranch.engine.ir import Graph
+    from anabranch.engine.profiling.profile import Profile
+    from anabranch.engine.programs.program import Program
+
 T = TypeVar("T")
+
+MAX_SPANS = 100_000
 
 
 def _require_count(name: str, value: int | None, least: int) -> None:
@@ -113,6 +116,9 @@ class Engine(Opaque):
         _require_count("memory_limit", memory_limit, 1)
         if max_queued is not None and max_in_flight is None:
             max_in_flight = self.threads
+        with importing():
+            from anabranch.engine.compiler.compiling import compile_graph
+            from anabranch.engine.programs.program import Program
         compiled = compile_graph(
             graph, device, placement, output_device, optimize, memory_limit, jit, capture
         )
@@ -125,6 +131,9 @@ class Engine(Opaque):
         Leaving the block waits for nothing. Recording stops at `max_spans` nodes and transfers.
         """
         _require_count("max_spans", max_spans, 1)
+        with importing():
+            from anabranch.engine.profiling.profile import Profile
+            from anabranch.engine.profiling.profiler import Profiler
         scheduler = self.scheduler
         profiler = Profiler(max_spans or MAX_SPANS, scheduler.workers)
         try:

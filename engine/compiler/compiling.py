@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anabranch.devices import CPU, Device, DeviceLike
+from anabranch.devices import Device, DeviceLike
 from anabranch.devices.device import backend_of
 from anabranch.engine import passes
 from anabranch.engine.compiler.memory import Footprint
@@ -31,9 +31,6 @@ from anabranch.engine.passes.ownership import (
 from anabranch.engine.passes.widening import drop_input_notes
 from anabranch.engine.runtime.plan import Plan
 from anabranch.engine.runtime.state import State
-
-# Now, since a child that is forked during another thread's import can never import that module.
-backend_of(CPU)
 
 
 @dataclass(frozen=True, slots=True)

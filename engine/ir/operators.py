@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch.engine.errors import GraphError
+from anabranch.engine.late_imports import importing
 
 if TYPE_CHECKING:
     from anabranch.engine.ir.nodes import Node, Value
@@ -16,6 +19,7 @@ if TYPE_CHECKING:
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 REQUIRED = inspect.Parameter.empty
+_BUILT_INS = "anabranch.engine.ops"
 
 
 class _EveryArgument(Collection[str]):
@@ -90,7 +94,47 @@ class Op:
         return args, {}
 
 
-REGISTRY: dict[str, Op] = {}
+def _declare_built_ins() -> None:
+    """Importing them declares them. It is by name, since they lie above the IR.
+
+    If their import has begun, Python waits for it, or returns at once on its own thread. The lock
+    must not be taken then: its holder may be waiting for that import.
+    """
+    with contextlib.nullcontext() if _BUILT_INS in sys.modules else importing():
+        __import__(_BUILT_INS)
+
+
+def _with_built_ins(method: Callable[..., Any]) -> Any:
+    def call(*args: Any) -> Any:
+        _declare_built_ins()
+        return method(*args)
+
+    return call
+
+
+class _Registry(dict[str, Op]):
+    """The built-in operators arrive at the first look-up that needs them. None is declared twice,
+    so what is found is final even while they arrive."""
+
+    def __missing__(self, name: str) -> Op:
+        if name not in self:
+            raise KeyError(name)
+        return self[name]
+
+    def __contains__(self, name: object) -> bool:
+        if dict.__contains__(self, name):
+            return True
+        _declare_built_ins()
+        return dict.__contains__(self, name)
+
+    def get(self, name: str, default: Any = None) -> Op | Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    __iter__, __len__ = _with_built_ins(dict.__iter__), _with_built_ins(dict.__len__)
+    keys, values, items = map(_with_built_ins, (dict.keys, dict.values, dict.items))
+
+
+REGISTRY: dict[str, Op] = _Registry()
 _by_function: dict[int, tuple[object, Op]] = {}
 
 
@@ -103,6 +147,8 @@ def declare(op: Op, stands_for: object = None) -> Op:
 
 
 def op_for_function(function: object) -> Op | None:
+    if id(function) not in _by_function:
+        _declare_built_ins()
     entry = _by_function.get(id(function))
     return entry[1] if entry else None
 

@@ -12,7 +12,6 @@ from anabranch.engine.profiling.perfetto import write_trace
 from anabranch.engine.profiling.records import Recording
 from anabranch.engine.profiling.timeline import Timeline
 
-MAX_SPANS = 100_000
 _PICTURE_FORMATS = ("png", "svg", "pdf")
 
 

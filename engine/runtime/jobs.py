@@ -40,6 +40,9 @@ from anabranch.futures.lowlevel import (
     local,
 )
 
+# Now, since a child that is forked during another thread's import can never import that module.
+backend_of(CPU)
+
 
 class Job(Work):
     """A plain function of plain arguments is just called. Anything else runs as `_steps`."""

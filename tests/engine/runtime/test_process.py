@@ -51,6 +51,146 @@ def test_futures_need_no_more_than_numpy():
     assert output_of(script) == []
 
 
+def test_a_plain_submit_loads_only_the_scheduler():
+    script = """
+        with ab.Engine() as engine:
+            assert engine.submit(abs, -1).result() == 1
+        print(*[name[17:] for name in sys.modules if name.startswith("anabranch.engine.")])
+    """
+    loaded = output_of(script)
+    parts = {name.partition(".")[0] for name in loaded}
+    assert parts == {"engine", "errors", "late_imports", "ir", "ordering", "runtime", "threads"}
+    of_graphs = {name for name in loaded if name.startswith("ir.")}
+    assert of_graphs == {"ir.operators", "ir.recording", "ir.task"}
+
+
+def test_a_plan_that_is_made_by_hand_runs_with_no_operator_loaded():
+    script = """
+        from contextvars import Context
+        from anabranch.devices import CPU
+        from anabranch.engine.runtime.inline import run_inline
+        from anabranch.engine.runtime.plan import Plan, Strand
+        from anabranch.engine.runtime.run import Run
+        from anabranch.engine.runtime.scheduler import Scheduler
+
+        def strand(target, compute, *after):
+            made = Strand(CPU, list(after))
+            made.function = lambda slots, strand_run: slots.__setitem__(target, compute(slots))
+            made.suspends, made.is_opaque = False, True
+            for earlier in after:
+                earlier.successors.append(made)
+            return made
+
+        def meeting(result):
+            both.wait(30)
+            return result
+
+        left = strand(1, lambda slots: meeting(slots[0] + 1))
+        right = strand(2, lambda slots: meeting(slots[0] * 2))
+        last = strand(3, lambda slots: slots[1] * slots[2], left, right)
+        last.join = 0
+        plan = Plan([left, right, last], [right, left], [last], [None] * 4, [3], [[0, 1]], None)
+
+        both, scheduler = threading.Barrier(2), Scheduler(2, manage_blas=False)
+        run = Run(scheduler, None, Context())
+        future = run.future
+        run._begin(lambda root: run._run_plan(plan, {}, [3], root), ())
+        print(future.result(30))
+        both = threading.Barrier(1)
+        print(run_inline(plan, [4], None))
+        above = ("ops", "compiler", "kernels", "profiling", "programs")
+        print(*[part for part in above if f"anabranch.engine.{part}" in sys.modules])
+    """
+    assert output_of(script) == ["24", "40"]
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        "REGISTRY['numpy.add']",
+        "REGISTRY.get('numpy.add')",
+        "'numpy.add' in REGISTRY",
+        "'numpy.add' in dict(REGISTRY)",
+        "(g := ab.Graph()).call(np.add, g.input('x'), 1).producer.target == 'numpy.add'",
+    ],
+)
+def test_the_first_look_up_finds_the_built_in_operators(look_up):
+    script = f"""
+        from anabranch.engine.ir.operators import REGISTRY
+        ab.Graph
+        print("anabranch.engine.ops" in sys.modules, bool({look_up}))
+    """
+    assert output_of(script) == ["False", "True"]
+
+
+def test_no_built_in_operator_is_declared_twice():
+    script = """
+        from anabranch.engine.ir.operators import REGISTRY
+        names = []
+        def note(registry, name, op):
+            names.append(name)
+            dict.__setitem__(registry, name, op)
+        type(REGISTRY).__setitem__ = note
+        print(len(REGISTRY) == len(names) > 500)
+    """
+    assert output_of(script) == ["True"]
+
+
+def test_threads_may_race_to_the_first_use():
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        engine, start = ab.Engine(), threading.Barrier(4)
+
+        def by_hand():
+            graph = ab.Graph()
+            graph.output(graph.call(np.negative, graph.input("x")))
+            return engine.compile(graph)(np.int64(1))
+
+        def traced():
+            return ab.interpret(ab.trace(lambda x: x.sum(), np.ones(2)), np.ones(2))
+
+        def displace():
+            try:
+                ab.register_op("numpy.add", lambda xp, x: x)
+            except ValueError:
+                return "refused"
+
+        def profiled():
+            with engine.profile():
+                return engine.submit(abs, -3).result()
+
+        with ThreadPoolExecutor(4) as pool:
+            uses = [by_hand, traced, displace, profiled]
+            print(*pool.map(lambda use: (start.wait(), use())[1], uses))
+    """
+    assert output_of(script) == ["-1", "2.0", "refused", "3"]
+
+
+def test_a_child_that_is_forked_during_the_first_compile_can_compile():
+    script = """
+        engine, graph = ab.Engine(), ab.Graph()
+        graph.output(graph.input("x"))
+        inside, forking = threading.Event(), threading.Event()
+
+        class Finder:
+            def find_spec(name, *rest):
+                if name == "anabranch.engine.compiler.planner":
+                    inside.set()
+                    forking.wait()
+
+        sys.meta_path.insert(0, Finder)
+        os.register_at_fork(before=forking.set)
+        threading.Thread(target=engine.compile, args=[graph]).start()
+        inside.wait()
+        if (pid := os.fork()) == 0:
+            signal.alarm(20)
+            print(engine.compile(graph)(7), flush=True)
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert output_of(script) == ["7", "0"]
+
+
 def test_ctrl_c_interrupts_every_wait():
     script = """
         stream, inside = ab.Stream("sim:0"), ab.Future()
