@@ -207,8 +207,10 @@ class Backend(ABC):
     @abstractmethod
     def count(self) -> int: ...
 
-    def require(self, device: Device) -> None:  # noqa: B027
+    def require(self, device: Device) -> None:
         """Raise `DeviceError`, saying what to do, unless `device` can be used."""
+        if device.index >= self.count():
+            raise DeviceError(f"there is no {device}: its back end has {self.count()} device(s)")
 
     @abstractmethod
     def namespace(self, device: Device) -> Any: ...
