@@ -6,15 +6,14 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from anabranch.devices import DeviceLike
-from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.late_imports import importing
 from anabranch.engine.ordering.reentry import Interrupted, has_a_handlers_arguments, interrupted
 from anabranch.engine.runtime import exiting  # noqa: F401  # It registers itself.
+from anabranch.engine.runtime.closing import Closable
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
 from anabranch.engine.threads import blas  # It registers itself.
@@ -23,7 +22,6 @@ from anabranch.futures.lowlevel import (
     block,
     callers_loop,
     context_for_work,
-    despite_cancels,
     running_loop,
 )
 
@@ -42,7 +40,16 @@ def _require_count(name: str, value: int | None, least: int) -> None:
         raise ValueError(f"{name} must be None or an integer of at least {least}, got {value!r}")
 
 
-class Engine(Opaque):
+def check_options(
+    seed: int | None, max_in_flight: int | None, max_queued: int | None, memory_limit: int | None
+) -> None:
+    _require_count("seed", seed, 0)
+    _require_count("max_in_flight", max_in_flight, 1)
+    _require_count("max_queued", max_queued, 0)
+    _require_count("memory_limit", memory_limit, 1)
+
+
+class Engine(Closable):
     """Runs tasks and programs on `threads` workers, by default one per core.
 
     With `manage_blas`, workers and BLAS threads share those cores. Use it in `with` or
@@ -110,10 +117,7 @@ class Engine(Opaque):
             capture: Whether stretches of small device kernels are replayed as CUDA graphs.
         """
         self.scheduler.require_open()
-        _require_count("seed", seed, 0)
-        _require_count("max_in_flight", max_in_flight, 1)
-        _require_count("max_queued", max_queued, 0)
-        _require_count("memory_limit", memory_limit, 1)
+        check_options(seed, max_in_flight, max_queued, memory_limit)
         if max_queued is not None and max_in_flight is None:
             max_in_flight = self.threads
         with importing():
@@ -166,36 +170,11 @@ class Engine(Opaque):
             scheduler.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
             raise
 
-    def __enter__(self) -> Engine:
-        return self
+    def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
+        return self.scheduler.close(cancel, may_block=will_wait)
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close(cancel=kind is not None)
-
-    async def __aenter__(self) -> Engine:
-        return self
-
-    async def __aexit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        scheduler, cancel = self.scheduler, kind is not None
-        if (
-            kind is GeneratorExit or scheduler.is_own_work()
-        ):  # It may not await, or would for itself.
-            scheduler.close(cancel)
-            return
-        try:
-            if not cancel:
-                await scheduler.close(False, may_block=True)
-        except GeneratorExit:
-            scheduler.close(True)
-            raise
-        except BaseException:
-            await despite_cancels(scheduler.close(True, may_block=True))
-            raise
-        await despite_cancels(scheduler.close(cancel, may_block=True))
+    def is_own_work(self) -> bool:
+        return self.scheduler.is_own_work()
 
 
 def _wait_until_closed(

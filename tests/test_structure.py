@@ -79,7 +79,7 @@ def private_uses(sources):
         package = package_of(path.parts)
         for node in ast.walk(tree):
             names = []
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("anabranch."):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("anabranch."):
                 if package_of(node.module.split(".")[1:]) != package:
                     names = [alias.name for alias in node.names if is_private(alias.name)]
             elif isinstance(node, ast.ClassDef):

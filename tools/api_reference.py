@@ -17,13 +17,25 @@ MODULES = (ab, ab.ir, ab.passes, ab.testing)
 # Users get these from a method, and never call the class.
 MADE_FOR_USERS = (ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
 PROTOCOLS = ("__call__", "__iter__", "__await__", "__enter__", "__aenter__")
-UNSHOWN_BASES = ("object", "ABC", "FutureBase", "Generic", "Opaque", "tuple")
+UNSHOWN_BASES = (
+    "object",
+    "ABC",
+    "FutureBase",
+    "Generic",
+    "Opaque",
+    "Closable",
+    "Runnable",
+    "tuple",
+)
 # Members that our packages use of each other. They are not public, and may change.
 INTERNAL = {
+    ab.Cluster: "begin_closing is_own_work",
+    ab.Engine: "begin_closing is_own_work",
     ab.Event: "acknowledge fired has_passed inherited notify poll source",
     FutureBase: " ".join(vars(FutureBase)),
     ab.Graph: "pack",
     ab.Lazy: "lease run_once unstarted",
+    ab.Program: "belongs_to interface new_run submit_bound",
     ab.Stream: "backend_stream",
     ab.ir.Block: "input_node insert output_node",
     ab.ir.Node: """errstate following in_errstate op operand_names operands operands_named order

@@ -211,7 +211,7 @@ def _require_writable(targets: dict[str, Path | None], sources: dict[str, Path |
 def _bring_written_inputs(program: "ab.Program", inputs: dict[str, Any]) -> dict[str, Any]:
     """Move what the graph writes to where it does so, which a program leaves to its caller."""
     written = {}
-    for path, home in program.compiled.signature._written.items():
+    for path, home in program.compiled.signature.written.items():
         with contextlib.suppress(LookupError, TypeError):  # The run will say what is wrong.
             inputs[path[0]] = _moved(inputs[path[0]], path[1:], home)
             written[".".join(map(str, path))] = reduce(getitem, path, inputs)

@@ -7,27 +7,26 @@ import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import CPU, Device, DeviceLike
-from anabranch.devices.structure import Opaque
 from anabranch.engine.compiler.support import require_runnable
-from anabranch.engine.engine import _require_count
+from anabranch.engine.engine import check_options
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.ordering.reentry import Interrupted, interrupted
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.runtime.closing import Closable
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import block, despite_cancels
+from anabranch.futures.lowlevel import block
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram
 
 
-class Cluster(Opaque):
+class Cluster(Closable):
     """Runs programs on the workers of a `dask.distributed.Client`, sync or async.
 
     Use it in `with` or `async with`, or call `close`. Leaving the block by an exception cancels
@@ -79,10 +78,7 @@ class Cluster(Opaque):
 
         session = self._session
         session.require_open()
-        _require_count("seed", seed, 0)
-        _require_count("max_in_flight", max_in_flight, 1)
-        _require_count("max_queued", max_queued, 0)
-        _require_count("memory_limit", memory_limit, 1)
+        check_options(seed, max_in_flight, max_queued, memory_limit)
         if max_queued is not None and max_in_flight is None:
             raise ValueError("on a cluster max_queued needs max_in_flight: workers come and go")
         if output_device is not None and Device(output_device) is not CPU:
@@ -135,34 +131,8 @@ class Cluster(Opaque):
             raise
         return closed
 
-    def __enter__(self) -> Cluster:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        self.close(cancel=kind is not None)
-
-    async def __aenter__(self) -> Cluster:
-        return self
-
-    async def __aexit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        session = self._session
-        if kind is GeneratorExit:  # It may not await any more.
-            session.close(cancel=True)
-            return
-        try:
-            if kind is None:
-                await session.close(cancel=False)
-        except GeneratorExit:
-            session.close(cancel=True)
-            raise
-        except BaseException:
-            await despite_cancels(session.close(cancel=True))
-            raise
-        await despite_cancels(session.close(cancel=kind is not None))
+    def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
+        return self._session.close(cancel)
 
 
 def _names(workers: str | int | Iterable[str | int] | None) -> list[str | int]:

@@ -22,7 +22,7 @@ from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.cluster.session import POLL_SECONDS, Session
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
-from anabranch.engine.runtime.scheduler import _end_without_callbacks, all_schedulers
+from anabranch.engine.runtime.scheduler import all_schedulers, end_without_callbacks
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Process
 
@@ -161,10 +161,10 @@ def _forked() -> None:
     failure = Failure(refusal())
     failure.silence()
     for session in list(_sessions):
-        session._refuse(refusal)
+        session.refuse(refusal)
         session._closed.settle(SUCCEEDED, None, None)
         ended: list[Future[Any]] = [r for r in session.pending() if r.settle(FAILED, failure, None)]
-        _end_without_callbacks(ended, wake_waiters=False)
+        end_without_callbacks(ended, wake_waiters=False)
 
 
 after_fork(_forked)

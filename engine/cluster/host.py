@@ -27,7 +27,6 @@ from anabranch.engine.engine import Engine
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.programs.program import Program
-from anabranch.engine.runtime.scheduler import _schedulers
 from anabranch.futures import Future, gather
 
 
@@ -134,8 +133,8 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             raise Reschedule
         try:
             # The client numbers the runs, so that their random draws are the same on any worker.
-            program._run_numbers = iter([order.number])  # type: ignore[assignment]
-            program._resets = order.resets
+            program.run_numbers = iter([order.number])
+            program.resets = order.resets
             args, kwargs = program.compiled.signature.unbind(_filled(order.inputs, sources))
             future = self._runs[order.key] = program.submit(*args, **kwargs)
         except Exception as error:
@@ -197,7 +196,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
 def _new_engine(threads: int) -> Engine:
     """Only its worker ends it. In a client's process, an exit would have it refuse runs."""
     engine = Engine(threads)
-    _schedulers.discard(engine.scheduler)
+    engine.scheduler.leave_to_owner()
     return engine
 
 

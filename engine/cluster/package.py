@@ -14,7 +14,6 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
-from anabranch.devices import to_host
 from anabranch.devices.threads import guarded
 from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.compiler.weights import snapshot
@@ -130,7 +129,7 @@ class Package:
                 compiled.weights.fence, self.saved.buffers
             )
             compiled.buffers.resets, compiled.buffers.damage = self.saved.resets, self.saved.damage
-            program._out_of_step = self.saved.out_of_step
+            program.out_of_step = self.saved.out_of_step
         return program
 
     def with_state_of(self, program: Program) -> Payload:
@@ -139,17 +138,10 @@ class Package:
         The functions are the very objects that it calls, so they bring what they have captured.
         """
         weights, state = program.compiled.weights, program.compiled.buffers
-        for turnstile in program._turnstiles:
+        for turnstile in program.turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
-        if weights.fence:
-            weights.fence.order_current_streams()
-        written = {id(weights._constants[name]): name for name in weights._written}
-        current = {
-            written[host]: np.array(to_host(array))
-            for (host, _), array in weights._placed.items()
-            if host in written and not state.damage
-        }
-        saved = Saved(current, state.resets, state.damage, program._out_of_step)
+        current = {} if state.damage else weights.current()
+        saved = Saved(current, state.resets, state.damage, program.out_of_step)
         tasks = [node.task for node in program.compiled.graph.block.walk() if node.task]
         with _compiling, contextlib.ExitStack() as stack:
             for task in tasks:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import uuid
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from distributed.protocol import to_serialize
 
-from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import log
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.errors import state_lost
@@ -22,12 +20,18 @@ from anabranch.engine.cluster.store import program_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.programs.runnable import Runnable
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Misuse
+from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure
 
 
-class ClusterProgram(Opaque):
-    """What `Cluster.compile` returns. It is called as a `Program` is, from any thread or loop."""
+class ClusterProgram(Runnable):
+    """What `Cluster.compile` returns. It is called as a `Program` is, from any thread or loop.
+
+    If the worker with its state has died, `reset` lets it start afresh on another.
+    """
+
+    belongs_to = "cluster"
 
     def __init__(
         self,
@@ -39,17 +43,15 @@ class ClusterProgram(Opaque):
         workers: list[Any],
         resources: dict[str, float],
     ) -> None:
+        # Dask keeps no order, so the worker with the state gets one run at a time.
+        super().__init__([Turnstile()] if described.state else [])
         self._session = session
         self._described = described
         self._name = f"anabranch_{uuid.uuid4().hex}"
         self._has_effects = has_effects or bool(described.state)
         self._restrictions: dict[str, Any] = {"workers": workers, "resources": resources}
-        self._run_numbers = itertools.count()
-        self._resets = 0
         self._resets_sent = 0  # The most that any run has brought to the workers.
         self._limiter = limiter
-        # Dask keeps no order, so the worker with the state gets one run at a time.
-        self._turnstiles = [Turnstile()] if described.state else []
         self._loss: Callable[[], Exception] | None = None
         self._ready: Future[None] = Future([])  # Compiled on the workers that are there already.
         self._is_posted = False
@@ -60,48 +62,12 @@ class ClusterProgram(Opaque):
         if session.refusal:  # Closed or lost just now, by somebody who may have missed this.
             self._finish_preparing(session.refusal())
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Start a run and return its future at once. Cancelling the future stops the run.
-
-        A wrong input raises `InputError` here; one that arrives by a future fails the run.
-        """
-        self._session.require_open()
-        return RemoteRun(self, self._described.signature.bind(args, kwargs)).start()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run, and block until the outputs have arrived. Ctrl-C stops the run."""
-        future = self.submit(*args, **kwargs)
-        try:
-            return future.blocking_result(None, "await program.run(...)")
-        finally:
-            future.cancel()
-            del future  # An error's traceback keeps this frame.
-
-    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run, and await the outputs. Cancelling the awaiting task stops the run."""
-        future = self.submit(*args, **kwargs)
-        try:
-            return await future
-        finally:
-            future.cancel()
-            del future
-
-    def reset(self) -> None:
-        """Let the runs submitted from now on start from the initial state. This never waits.
-
-        It clears a `StateError`. What an `ordered` task keeps stays as it is, on its worker. If
-        that worker has died, the program starts afresh on another.
-        """
-        self._resets += 1
-
-    def __reduce__(self) -> NoReturn:
-        raise Misuse(
-            "a program cannot be pickled or copied, since it belongs to its cluster: "
-            "send or copy its graph, and compile that"
-        )
-
-    def _interface(self) -> Interface:
+    def interface(self) -> Interface:
         return self._described
+
+    def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RemoteRun:
+        self._session.require_open()
+        return RemoteRun(self, self._described.signature.bind(args, kwargs))
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._described.inputs.items())
@@ -136,14 +102,14 @@ class ClusterProgram(Opaque):
             client=client.id,
             topic=self._session.topic,
             package=to_serialize(package),
-            has_state=bool(self._turnstiles),
+            has_state=bool(self.turnstiles),
             **restrictions,
         )
         if not able:
             held = "".join(f" with {key}={item}" for key, item in restrictions.items() if item)
             log.warning("there is no worker%s yet: the runs of %r wait for one", held, self)
             return
-        workers = list(able[:1] if self._turnstiles else able)
+        workers = list(able[:1] if self.turnstiles else able)
         replies = await client.run(host.load, self._name, workers=workers, on_error="return")
         for worker, reply in replies.items():
             if isinstance(reply, Payload):
@@ -164,7 +130,7 @@ class ClusterProgram(Opaque):
     def _lose_state(self, worker: str) -> None:
         self._loss = partial(state_lost, worker)
         for run in self._session.pending():
-            needs_it = program_of(run._key) == self._name and run._resets <= self._resets_sent
+            needs_it = program_of(run._key) == self._name and run.resets <= self._resets_sent
             # The value of one that has ended may have been copied to another worker.
             if needs_it and not run._ended.status:
                 run._give_up(state_lost(worker))

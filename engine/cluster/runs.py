@@ -29,10 +29,11 @@ from anabranch.engine.cluster.demand import Interest, OnDemand, Part
 from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.cluster.session import enrol
 from anabranch.engine.errors import InputError, Overloaded
-from anabranch.engine.ordering.access import Access, _finished_reads, has_writers
-from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.access import Access, finished_reads, has_writers
+from anabranch.engine.ordering.places import INPUTS, Place
 from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.pipelines.stages import Skip
+from anabranch.engine.programs.runnable import RemoteResult
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.futures import Future, gather
 from anabranch.futures.lowlevel import SUCCEEDED, ChangeSignal, completion_of, until_done
@@ -46,13 +47,13 @@ _LARGE_TASKS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 1 <
 T = TypeVar("T")
 
 
-class RemoteRun(OnDemand):
+class RemoteRun(OnDemand, RemoteResult):
     def __init__(self, program: ClusterProgram, inputs: list[Any]) -> None:
         super().__init__()
         self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
         self._session = program._session
         self._program: Any = program
-        self._resets = program._resets
+        self.resets = program.resets
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         marked, may_be_written = self._mark(inputs), has_writers() or bool(host_work())
         self._inputs: Any = self._pack(marked, is_trial=may_be_written)
@@ -63,9 +64,8 @@ class RemoteRun(OnDemand):
         self._ended = ChangeSignal(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
         self._interest: Interest | None = None
-        self._place = Place(
-            self, program._turnstiles, Access(inputs).hold_for(self), program._limiter
-        )
+        self.access = Access(inputs).hold_for(self)
+        self._place = Place(self, program.turnstiles, self.access, program._limiter)
         self._task: asyncio.Task[None] | None = None
         self._blocker: Future[Any] | None = None
         self._woken: Future[None] | None = None  # Ends the wait for `_blocker`, perhaps early.
@@ -73,7 +73,7 @@ class RemoteRun(OnDemand):
         # Here, so that a Lazy runs on the caller's thread and not on Dask's.
         outside = [f for f in self._feeds if isinstance(f, Future) and not self._is_peer(f)]
         self._arrivals = gather(outside) if outside else None
-        self._number = next(program._run_numbers)  # Last: a call that raises takes no draws.
+        self._number = next(program.run_numbers)  # Last: a call that raises takes no draws.
         self._key = f"{program._name}-{self._number}"
 
     # On the caller's thread
@@ -107,6 +107,10 @@ class RemoteRun(OnDemand):
         accepted = self._program._described.signature.accept(marked).values
         return _payload(with_values(futures_in(accepted)), is_trial)
 
+    @property
+    def future(self) -> RemoteRun:
+        return self
+
     def start(self) -> RemoteRun:
         session = self._session
         try:
@@ -135,12 +139,11 @@ class RemoteRun(OnDemand):
             if self._is_passed_on:
                 self._session.post(self._fetch_if_due)
 
-    def _leave_in_place(self) -> Future[None]:
-        """For a pipeline: it will be passed on. Returns a future of the run's end."""
+    def leave_in_place(self) -> Future[None]:
         self._is_passed_on = self._place.is_polled = True
         return self._ended
 
-    def _part(self, key: Any) -> Part:
+    def part(self, key: Any) -> Part:
         return Part(self, key)
 
     def done(self) -> bool:
@@ -221,7 +224,7 @@ class RemoteRun(OnDemand):
                     self._blocker = self._woken = None
 
     async def _wait_for_input(self, future: Future[Any]) -> None:
-        await self._go_through(self._place.wait_for_inputs(future))
+        await self._go_through(self._place.hold_until(future, future, INPUTS))
 
     def _is_stalled(self) -> bool:
         """Whether it waits for an input or a turn. If all runs do, none will ever move.
@@ -285,18 +288,18 @@ class RemoteRun(OnDemand):
 
     async def _send_and_finish(self) -> None:
         program, client = self._program, self._session.client
-        await program._require_state(self._resets)
+        await program._require_state(self.resets)
         inputs, unpacked = self._inputs, self._unpacked
         if self.status:  # Cancelled just now, so its inputs may have gone.
             return
         if unpacked is not None:
             inputs = self._pack(unpacked)
         order = host.Order(
-            self._key, self._number, self._resets, inputs, program._has_effects, self._session.topic
+            self._key, self._number, self.resets, inputs, program._has_effects, self._session.topic
         )
         sources = list(map(self._source, self._feeds))
         if reads := _work_here([unpacked, self._arrivals and self._arrivals.value()]):
-            _finished_reads.add(reads)  # The copies have ended. Later writers' streams must know.
+            finished_reads.add(reads)  # The copies have ended. Later writers' streams must know.
         self._session.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(

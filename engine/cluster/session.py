@@ -184,12 +184,12 @@ class Session(Opaque):
             self._end_requests(FutureCancelled, "the cluster was closed", CANCELLED)
             # Before the refusal too, with which a run would fail if its program is still loading.
             self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
-            self._refuse(partial(EngineClosed, "the cluster is closed"))
+            self.refuse(partial(EngineClosed, "the cluster is closed"))
             self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
         self.post(self._begin_closing)
         return self._closed
 
-    def _refuse(self, refusal: Callable[[], BaseException]) -> Callable[[], BaseException]:
+    def refuse(self, refusal: Callable[[], BaseException]) -> Callable[[], BaseException]:
         """Before a sweep. A run is entered in `runs` first and looks at this second."""
         self.refusal = self.refusal or refusal
         return self.refusal
@@ -211,7 +211,7 @@ class Session(Opaque):
         self.scheduler.let_go()
 
     def _lose(self) -> None:
-        refusal = self._refuse(partial(SchedulerLost, _GONE))
+        refusal = self.refuse(partial(SchedulerLost, _GONE))
         self._end_requests(SchedulerLost, _GONE)
         self._sweep(refusal())
         for program in _living(self.programs):
@@ -327,7 +327,7 @@ class Session(Opaque):
         except Exception as error:
             error.add_note("while setting up Dask's scheduler, which needs anabranch installed")
             cause = self.explain(error)
-            self._refuse(lambda: cause.with_traceback(None))
+            self.refuse(lambda: cause.with_traceback(None))
         finally:
             self._lose()
 
@@ -387,7 +387,7 @@ class Session(Opaque):
                 run._fetch_if_due()  # Its value is about to leave the workers.
             while not self.refusal and (not self.is_at_rest() or self.clear_the_way(_NO_INPUT)):
                 await asyncio.sleep(POLL_SECONDS)
-            self._refuse(partial(EngineClosed, "the cluster is closed"))
+            self.refuse(partial(EngineClosed, "the cluster is closed"))
             self._end_requests(EngineClosed, _NO_INPUT)
             self._sweep(EngineClosed(_NO_INPUT))
             for run in _living(self.runs):

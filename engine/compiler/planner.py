@@ -131,7 +131,7 @@ class Planner:
             source = value.producer
             if (
                 source.target == nodes.CONSTANT
-                and source.attributes["name"] in self._weights._written
+                and source.attributes["name"] in self._weights.written
             ):
                 for storage in self._aliases.storages(value):
                     self._state_in[storage].append(source)

@@ -82,21 +82,21 @@ class _WrittenParts:
 
 class Signature:
     def __init__(self, graph: Graph, written: Mapping[Path, Device]) -> None:
-        self._types = {value.name: value.type for value in graph.inputs}
+        self.types = {value.name: value.type for value in graph.inputs}
         self._lookalikes = lookalikes(graph)
         self._orders = used_orders(graph)
-        self._written = written
+        self.written = written
         self.writes = bool(written)
         as_given = AsGiven(graph)
         self._widening = Widening(graph, as_given.narrow_readers, as_given.parts)
         self._as_given = {path: path in as_given.widened for path in as_given.parts.values()}
-        self._twins = list(as_given.widened)
+        self.twins = list(as_given.widened)
         tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
         self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments in the order of the inputs."""
-        types = self._types
+        types = self.types
         if self._lookalikes and (problem := possible_swap(self._lookalikes, len(args), kwargs)):
             self._refuse(problem)
         if len(args) == len(types) and not kwargs:
@@ -122,34 +122,34 @@ class Signature:
     def unbind(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """Arguments that `bind` turns into `values`."""
         count = min(self._lookalikes, default=len(values))
-        return values[:count], dict(zip(list(self._types)[count:], values[count:], strict=True))
+        return values[:count], dict(zip(list(self.types)[count:], values[count:], strict=True))
 
     def written_among(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The arguments that the graph writes, of a call that has not been checked."""
-        named = {**dict(zip(self._types, args, strict=False)), **kwargs}
-        return [named[path[0]] for path in self._written if path[0] in named]
+        named = {**dict(zip(self.types, args, strict=False)), **kwargs}
+        return [named[path[0]] for path in self.written if path[0] in named]
 
     def written_in(self, values: Sequence[Any]) -> Iterable[tuple[Any, Path]]:
         """Each bound argument that the graph writes, with the path to the written part."""
-        if not self._written:
+        if not self.written:
             return ()
-        return _WrittenParts(dict(zip(self._types, values, strict=True)), self._written)
+        return _WrittenParts(dict(zip(self.types, values, strict=True)), self.written)
 
     def _refuse(self, problem: str) -> NoReturn:
-        expected = ", ".join(f"{name}: {type_}" for name, type_ in self._types.items())
+        expected = ", ".join(f"{name}: {type_}" for name, type_ in self.types.items())
         raise InputError(f"{problem}; expected ({expected})")
 
     def accept(self, values: Sequence[Any]) -> Accepted:
         """Check bound arguments, and convert those that are only read and differ harmlessly."""
-        check = _Check(self._written, self._widening, self._as_given)
-        types = self._types.items()
+        check = _Check(self.written, self._widening, self._as_given)
+        types = self.types.items()
         accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
         check.derived_sizes()
         if check.widened:
             self._check_widening(check.widened, check.numbers)
-        if self._written:
-            check.no_overlap(dict(zip(self._types, accepted, strict=True)))
-        twins = [check.twins[path] for path in self._twins] if self._twins else ()
+        if self.written:
+            check.no_overlap(dict(zip(self.types, accepted, strict=True)))
+        twins = [check.twins[path] for path in self.twins] if self.twins else ()
         return Accepted(accepted, check.sizes, check.scale, twins)
 
     def _check_widening(self, widened: Sequence[_Widened], numbers: Mapping[Path, int]) -> None:

@@ -34,7 +34,7 @@ enclosing: ContextVar[Access | None] = ContextVar("enclosing_access", default=No
 
 _numbers = itertools.count()
 _order = attrgetter("order")
-_finished_reads, _finished_writes = FinishedWork(), FinishedWork()
+finished_reads, _finished_writes = FinishedWork(), FinishedWork()
 
 
 class _Users(Region):
@@ -179,7 +179,7 @@ class Access:
             blocker._change = blocker._change or _Change(blocker._holder)
             self.blocker, self.blocked_by = blocker._change, blocker
             return False
-        fences += [_finished_writes.fence(), _finished_reads.fence() if self.ended else None]
+        fences += [_finished_writes.fence(), finished_reads.fence() if self.ended else None]
         self._state, self.blocker, self.after = _ACTIVE, None, merge_fences(fences)
         self._overtakers, self.blocked_by = (), None
         return True
@@ -305,7 +305,7 @@ class Access:
 
     def _land(self, work: Fence | None, error: BaseException | None) -> None:
         if work is not None:
-            (_finished_reads if self.ended is None else _finished_writes).add(work)
+            (finished_reads if self.ended is None else _finished_writes).add(work)
         self._state = _OVER  # First, and `_is_listed` is read second. `_list` does the reverse.
         if self._is_listed or self.ended is not None:
             exclusively(self._hand_over)

@@ -19,14 +19,14 @@ class Limiter:
     """Call its methods `exclusively`. Each may be repeated."""
 
     def __init__(self, capacity: int, max_queued: int | None = None) -> None:
-        self._capacity = capacity
+        self.capacity = capacity
         self._max_queued = max_queued
         self.finished = FinishedWork()  # Of those that have left.
         self._empty()
 
     def _empty(self) -> None:
         self._process = os.getpid()
-        self._free = self._capacity
+        self._free = self.capacity
         self._inside: dict[Future[None], int] = {}
         self._queue: OrderedDict[Future[None], int] = OrderedDict()
         self._expected: dict[Future[None], None] = {}

@@ -22,9 +22,10 @@ from anabranch.engine.ordering.limiter import Limiter, Ticket
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.turns import Turn, take_turns
 from anabranch.engine.ordering.wait import Steps, Wait, until
-from anabranch.futures import Future
+from anabranch.futures import Future, gather
 
 _numbers = itertools.count()
+INPUTS = "its inputs"
 SHARED_MEMORY = "memory that an earlier run uses"
 
 
@@ -91,10 +92,6 @@ class Place:
     def _join(self) -> None:
         self._join_queues(self._join_memory())
 
-    def wait_for_inputs(self, inputs: Future[Any]) -> Steps[None]:
-        """`inputs` is a collector of its own, which is cancelled if its holder is stopped."""
-        yield from self._hold_until(inputs, inputs, "its inputs")
-
     def come(self) -> Steps[Fence | None]:
         """With its inputs there: wait for memory and the limiter. Returns the work to follow."""
         self.has_inputs, access = True, self.access
@@ -103,7 +100,7 @@ class Place:
         while access and not (access.is_active() or access.start()):
             assert access.blocker is not None
             Watched.places[self] = None
-            yield from self._hold_until(access.blocker, None, SHARED_MEMORY)
+            yield from self.hold_until(access.blocker, None, SHARED_MEMORY)
             if self._has_stepped_aside:
                 exclusively(self._join)
         if ticket := self.ticket:
@@ -113,7 +110,7 @@ class Place:
         after = access.after if access else None
         return merge_fences([after, ticket.limiter.finished.fence()]) if ticket else after
 
-    def _hold_until(
+    def hold_until(
         self, future: Future[Any], cancels: Future[Any] | None, reason: str
     ) -> Steps[None]:
         try:
@@ -182,6 +179,20 @@ class Place:
             turn.end(work)
         if self.access:
             self.access.end(work)
+
+
+def await_inputs(futures: list[Future[Any]], place: Place | None) -> Steps[Future[Any]]:
+    """Wait for `futures`, holding `place`. Returns their collector, which is done.
+
+    If the waiter is stopped, the collector is cancelled, and nothing here keeps their values.
+    """
+    inputs = gather(futures)
+    del futures
+    if place:
+        yield from place.hold_until(inputs, inputs, INPUTS)
+    elif not inputs.status:
+        yield Wait(inputs, cancels=inputs, reason=INPUTS)
+    return inputs
 
 
 def _is_in_a_pool() -> bool:

@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
+from anabranch.futures.dependencies import expedite
 from anabranch.futures.lowlevel import ThreadState
 
 T = TypeVar("T")
 
 Steps: TypeAlias = Generator[Any, None, T]
+
+
+class Parked(Protocol):
+    """A job, a run or a batch, at a pause."""
+
+    @property
+    def stopped(self) -> bool: ...
+    @property
+    def is_expedited(self) -> bool: ...
 
 
 class Wait:
@@ -41,7 +51,9 @@ class Wait:
         self._cancels = cancels
         self._resume: Callable[[], object] | None = None
 
-    def start(self, resume: Callable[[], object], counter: WorkCounter) -> None:
+    def start(
+        self, resume: Callable[[], object], counter: WorkCounter, parked: Parked | None = None
+    ) -> None:
         """Call `resume`, from any thread, when done or interrupted. It must not block.
 
         If Ctrl-C cuts it short it is called again, and must then do only what is left.
@@ -53,6 +65,12 @@ class Wait:
                 counter.in_line[self] = self.future
         self._resume = resume
         self.future.subscribe(self)
+        if parked is None:
+            return
+        if parked.stopped:  # Before there was a wait to interrupt.
+            self.interrupt()
+        elif parked.is_expedited:
+            expedite(self.future)
 
     def interrupt(self) -> None:
         if self._cancels is not None:

@@ -223,10 +223,10 @@ class Flow(Work):
             workers = self._scheduler.workers
         workers.post(self.advance, self.is_expedited)
 
-    def _hear_of_closing(self) -> None:
+    def on_closing(self) -> None:
         self.advance()
 
-    def _hear_of_exit(self) -> None:
+    def on_exit(self) -> None:
         if self._reader is threading.main_thread() or not self._reader.is_alive():
             self.abandon(EngineClosed("the interpreter exited before the pipeline had finished"))
 

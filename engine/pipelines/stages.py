@@ -19,6 +19,7 @@ from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
 from anabranch.engine.passes.ownership import returns_written_inputs
 from anabranch.engine.programs.program import Program
+from anabranch.engine.programs.runnable import RemoteResult, Runnable
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import Scheduler
@@ -146,7 +147,7 @@ def _once_queued(result: Future[Any]) -> Future[Any] | None:
 
 
 def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    types = list(program.compiled.signature._types.values())
+    types = list(program.compiled.signature.types.values())
     count = len(types)
     if isinstance(value, Mapping) and (count != 1 or isinstance(types[0], TensorType)):
         return (), value
@@ -163,23 +164,19 @@ def _run(program: Program, item: Future[Any], consumer: Consumer) -> Future[Any]
     item = item.for_device_run()
     inputs = program.compiled.signature.bind(*_arguments(program, item.value()))
     inputs = [_argument(part, item.fence) for part in inputs]
-    return program._submit(inputs, *consumer)
+    return program.submit_bound(inputs, *consumer)
 
 
 class _Remote:
     """A program that is not local. It is given futures, which may know where their values are.
 
-    Between two such programs a value need not come here at all, if its future has these methods:
-
-    - `_leave_in_place()`: do not fetch the value unless somebody waits for it. Returns a future
-      that completes when the run has ended. The next program then gets the pending future.
-    - `_part(key)`: a future of `value[key]`, for a program with several inputs.
+    Between two such programs, a `RemoteResult` is passed on while it is still pending.
     """
 
     def __init__(self, program: Any, previous: Any) -> None:
         self._program = program
-        if hasattr(program, "_interface"):
-            self._takes_one = len(program._interface().inputs) == 1
+        if isinstance(program, Runnable):
+            self._takes_one = len(program.interface().inputs) == 1
         else:
             kinds = [p.kind for p in inspect.signature(program.submit).parameters.values()]
             self._takes_one = (
@@ -187,15 +184,15 @@ class _Remote:
             )
         # The keys of the previous stage's result, where they are known without seeing it.
         self._keys: range | list[Any] | None = None
-        match previous._interface().output if hasattr(previous, "_interface") else None:
+        match previous.interface().output if isinstance(previous, Runnable) else None:
             case SequenceType(kind, items) if issubclass(kind, tuple):
                 self._keys = range(len(items))
             case DictType(items):
                 self._keys = [key for key, _ in items]
 
     def expect(self, result: Any) -> Future[Any] | None:
-        can_bind = self._takes_one or (self._keys is not None and hasattr(result, "_part"))
-        return result._leave_in_place() if can_bind and hasattr(result, "_leave_in_place") else None
+        can_bind = self._takes_one or self._keys is not None
+        return result.leave_in_place() if can_bind and isinstance(result, RemoteResult) else None
 
     def start(self, item: Future[Any], consumer: Consumer) -> Future[Any]:
         keys = self._keys
@@ -206,10 +203,14 @@ class _Remote:
         submit = self._program.submit
         if self._takes_one or keys is None:
             return as_future(submit(item))
-        part = getattr(item, "_part", lambda key: carrying(item.value()[key], item.fence))
+        part = item.part if isinstance(item, RemoteResult) else partial(_part_of, item)
         if isinstance(keys, range):
             return as_future(submit(*map(part, keys)))
         return as_future(submit(**{name: part(name) for name in keys}))
+
+
+def _part_of(item: Future[Any], key: Any) -> Future[Any]:
+    return carrying(item.value()[key], item.fence)
 
 
 def carrying(value: Any, fence: Fence | None) -> Future[Any]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from anabranch.engine.compiler.compiling import outline_of
 from anabranch.engine.compiler.signature import Signature
@@ -37,28 +35,9 @@ class Interface:
         checks = signature or Signature(graph, written)
         return cls(
             checks,
-            dict(checks._types),
+            dict(checks.types),
             outputs[0] if len(outputs) == 1 else SequenceType(tuple, tuple(outputs)),
             tuple(sorted(state)),
             tuple(dict.fromkeys(path[0] for path in written)),
             None if signature else outline_of(graph),
         )
-
-
-def interface_of(program: Any) -> Interface:
-    """A program that is not local describes itself, with a method `_interface()`."""
-    if hasattr(program, "_interface"):
-        return program._interface()  # type: ignore[no-any-return]
-    if not hasattr(program, "compiled"):
-        raise TypeError(f"expected a program, as engine.compile(graph) returns, got {program!r}")
-    graph, scheduler, limiter = program.compiled.graph, program._scheduler, program._run_limiter
-    tasks = [node.task for node in graph.block.walk() if node.task]
-    runs_at_once = None
-    if limiter:
-        runs_at_once = limiter._capacity
-    elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
-        runs_at_once = max(2, scheduler.workers.size)  # One worker can still feed a device ahead.
-    interface = Interface.of_graph(graph, program.compiled.signature)
-    return replace(
-        interface, outline=program.compiled.outline, scheduler=scheduler, runs_at_once=runs_at_once
-    )

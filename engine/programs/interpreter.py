@@ -29,7 +29,7 @@ def interpret(graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
     aliases = Aliases(graph)
     signature = Signature(graph, dict.fromkeys(written_inputs(graph, aliases), CPU))
     inputs = to_host(signature.accept(signature.bind(args, kwargs)).with_twins())
-    if signature._twins:
+    if signature.twins:
         graph = AsGiven(graph.copy()).rewrite()
     state = {name: np.array(graph.constants[name]) for name in written_constants(graph, aliases)}
     results = Evaluator(graph.constants | state, blame).run_block(graph.block, inputs)

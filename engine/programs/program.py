@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import inspect
 import operator
+from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +16,19 @@ from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams, own_streams
-from anabranch.devices.structure import Leaves, Opaque
+from anabranch.devices.structure import Leaves
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.compiler.compiling import Compiled
 from anabranch.engine.compiler.signature import Accepted
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
-from anabranch.engine.ordering.access import Access, enclosing, follow_finished_writes, has_writers
+from anabranch.engine.ordering.access import Access, enclosing, has_writers
 from anabranch.engine.ordering.limiter import Limiter, Ticket
-from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.places import Place, await_inputs
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.ordering.wait import Steps, until
+from anabranch.engine.programs.interface import Interface
+from anabranch.engine.programs.runnable import Runnable, block_on
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.inline import run_inline
@@ -33,16 +36,13 @@ from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.state import ended_before, half_written
 from anabranch.engine.runtime.waits import device_done, download
-from anabranch.futures import Future, gather
+from anabranch.futures import Future
 from anabranch.futures.lowlevel import (
     SUCCEEDED,
     Loop,
-    Misuse,
-    block,
     callers_loop,
     context_for_work,
     context_on,
-    despite_cancels,
     running_loop,
 )
 
@@ -50,7 +50,7 @@ from anabranch.futures.lowlevel import (
 _INLINE_SECONDS = 2e-3
 
 
-class Program(Opaque):
+class Program(Runnable):
     """A graph that `Engine.compile` has made ready. Safe to call from many threads and loops.
 
     Inputs go by position or by name. They may be futures, host arrays, device arrays or DLPack
@@ -66,41 +66,51 @@ class Program(Opaque):
         max_in_flight: int | None,
         max_queued: int | None,
     ) -> None:
+        super().__init__([*compiled.turnstiles, *filter(None, [compiled.state])])
         self._engine = engine  # Kept alive: a dropped engine stops its threads.
         self._scheduler = scheduler
         self.compiled = compiled
         self._seed = seed
-        self._run_numbers = itertools.count()
-        self._resets = 0
         # Of a run that left an ordered task out of step: the resets before it, and how it ended.
-        self._out_of_step: tuple[int, str] | None = None
+        self.out_of_step: tuple[int, str] | None = None
         self._run_limiter = None if max_in_flight is None else Limiter(max_in_flight, max_queued)
         self._memory_limiter = compiled.footprint and Limiter(compiled.footprint.limit)
-        self._turnstiles = [*compiled.turnstiles, *filter(None, [compiled.state])]
         # Runs that take turns must also get their memory in that order, or a later one could
         # hold it while waiting for an earlier one.
-        self._memory_order = Turnstile() if self._memory_limiter and self._turnstiles else None
-        self._turnstiles += filter(None, [self._memory_order])
+        self._memory_order = Turnstile() if self._memory_limiter and self.turnstiles else None
+        self.turnstiles += filter(None, [self._memory_order])
 
         strands = compiled.plan.strands
         self._may_run_inline = (
-            not (compiled.streams or self._run_limiter or self._memory_limiter or self._turnstiles)
+            not (compiled.streams or self._run_limiter or self._memory_limiter or self.turnstiles)
             and not any(strand.suspends for strand in strands)
             and not any(node.op.random for strand in strands for node in strand.nodes)
         )
         self._fixed_seconds = sum(strand.fixed_seconds for strand in strands)
         self._varying_seconds = sum(strand.varying_seconds for strand in strands)
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Start a run and return its future at once. Cancelling the future stops the run.
+    def interface(self) -> Interface:
+        compiled, scheduler = self.compiled, self._scheduler
+        tasks = [node.task for node in compiled.graph.block.walk() if node.task]
+        runs_at_once = None
+        if self._run_limiter:
+            runs_at_once = self._run_limiter.capacity
+        elif not any(task.blocking or inspect.iscoroutinefunction(task.fn) for task in tasks):
+            runs_at_once = max(2, scheduler.workers.size)  # One can still feed a device ahead.
+        interface = Interface.of_graph(compiled.graph, compiled.signature)
+        return replace(
+            interface, outline=compiled.outline, scheduler=scheduler, runs_at_once=runs_at_once
+        )
 
-        A wrong input raises `InputError` here; one that arrives by a future fails the run.
-        """
-        return self._submit(self.compiled.signature.bind(args, kwargs), callers_loop())
+    def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ProgramRun:
+        if self._scheduler.closing:
+            self._scheduler.require_open()
+        return _ProgramRun(self, self.compiled.signature.bind(args, kwargs), callers_loop())
 
-    def _submit(
-        self, inputs: list[Any], loop: Loop | None, origin: Fence | None = None
+    def submit_bound(
+        self, inputs: list[Any], loop: Loop | None, origin: Fence | None
     ) -> Future[Any]:
+        """`submit` on behalf of a caller elsewhere, who has that loop and device work."""
         self._scheduler.require_open()
         return _ProgramRun(self, inputs, loop, None, origin).start()
 
@@ -109,7 +119,8 @@ class Program(Opaque):
 
         If the graph writes an input, this raises only once no node can write it any more.
         """
-        self._scheduler.require_open()
+        if self._scheduler.closing:
+            self._scheduler.require_open()
         signature = self.compiled.signature
         inputs = signature.bind(args, kwargs)
         accepted = None
@@ -129,53 +140,10 @@ class Program(Opaque):
                 except INTERRUPTS:  # Or later runs would wait for it for ever.
                     access.end()
                     raise
-        run = _ProgramRun(self, inputs, callers_loop(), accepted, blocks=True)
-        future, writes_ended = run.future, run.access.ended
+        # This frame keeps nothing of it, so that the inputs that were converted can go early.
+        held = [_ProgramRun(self, inputs, callers_loop(), accepted, blocks=True)]
         del inputs, accepted
-        try:
-            run.start()
-            del run
-            return future.blocking_result(None, "await program.run(...)")
-        finally:
-            future.cancel()
-            del future  # An error's traceback keeps this frame.
-            if writes_ended is not None:
-                block(writes_ended, None, None)
-                follow_finished_writes()
-
-    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Run, and await the outputs. Cancelling the awaiting task stops the run.
-
-        If the graph writes an input, this raises only once no node can write it any more.
-        """
-        self._scheduler.require_open()
-        run = _ProgramRun(self, self.compiled.signature.bind(args, kwargs), callers_loop())
-        future, writes_ended = run.start(), run.access.ended
-        del run
-        try:
-            return await future
-        except GeneratorExit:  # It is being thrown away, and may not await again.
-            writes_ended = None
-            raise
-        finally:
-            future.cancel()
-            del future
-            if writes_ended is not None:
-                await despite_cancels(writes_ended)
-                follow_finished_writes()
-
-    def __reduce__(self) -> NoReturn:
-        raise Misuse(
-            "a program cannot be pickled or copied, since it belongs to its engine: "
-            "send or copy its graph, and compile that"
-        )
-
-    def reset(self) -> None:
-        """Let the runs submitted from now on start from the initial state. This never waits.
-
-        It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
-        """
-        self._resets += 1
+        return block_on(held.pop())
 
     def __repr__(self) -> str:
         return f"<Program of {self.compiled.graph!r} in {len(self.compiled.plan.strands)} strands>"
@@ -199,7 +167,7 @@ class _ProgramRun(Run):
         scheduler.workers.require_thread()
         self._program = program
         self._random: np.random.Generator | None = None
-        self._resets = program._resets
+        self._resets = program.resets
         self._passed: list[Turnstile] = []  # Of the ordered tasks that it has finished with.
         self._has_started = self._holds_state = self._has_called = False
         self._arguments: Leaves | None = None  # While the inputs have yet to be checked for good.
@@ -232,14 +200,14 @@ class _ProgramRun(Run):
         is_kept = blocks and compiled.signature.writes and self._accepted is not None
         self.access.hold_for(self.future, is_kept=is_kept)
         if compiled.task_devices:
-            self._context.run(enclosing.set, self.access)
+            self.context.run(enclosing.set, self.access)
         self.input_futures = futures.found if futures else []
-        self.place = Place(self.future, program._turnstiles, self.access, program._run_limiter)
+        self.place = Place(self.future, program.turnstiles, self.access, program._run_limiter)
         self.turns = self.place.turns
 
     def start(self) -> Future[Any]:
         future: Future[Any] = self.future
-        self._number = next(self._program._run_numbers)
+        self._number = next(self._program.run_numbers)
         try:
             self.scheduler.register(self.future)
             has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
@@ -258,7 +226,7 @@ class _ProgramRun(Run):
                 future.run = None
                 self.scheduler.pending.pop(future, None)
                 return
-        self._begin(self._steps, self._program.compiled.streams, self._program.compiled.plan)
+        self.begin(self._steps, self._program.compiled.streams, self._program.compiled.plan)
 
     def stop(self) -> None:
         self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.
@@ -266,17 +234,17 @@ class _ProgramRun(Run):
             self._arguments = self._accepted = self._given = None
             self.input_futures = []
             self.place.withdraw()
-            for ticket in list(self._tickets):
+            for ticket in list(self.tickets):
                 exclusively(partial(ticket.limiter.leave, ticket))
         super().stop()
 
-    def _wind_up(self, root: StrandRun) -> Fence | None:
+    def wind_up(self, root: StrandRun) -> Fence | None:
         if ticket := self.place.ticket:
-            self._tickets.append(ticket)
+            self.tickets.append(ticket)
         self._arguments = self._accepted = None
-        if self._program._turnstiles:
+        if self._program.turnstiles:
             self._leave_state()
-        return super()._wind_up(root)
+        return super().wind_up(root)
 
     def _leave_state(self) -> None:
         """Before the turns are passed on, so that the next run finds the outcome."""
@@ -284,18 +252,18 @@ class _ProgramRun(Run):
         ending = "was cancelled" if self.future.cancelled() else "failed"
         missed, has_advanced = None, self._has_called or bool(self._passed)
         if self._holds_state:
-            missed = compiled.buffers.end_run(None if self._results else ending)
+            missed = compiled.buffers.end_run(None if self.results else ending)
             has_advanced |= missed is None
-        if self._results or not has_advanced:
+        if self.results or not has_advanced:
             return
         if left := set(compiled.turnstiles).difference(self._passed):
             tasks = (node for node in compiled.graph.block.walk() if node.task)
             *_, missed = (node for node in tasks if node.task and node.task.turnstile in left)
-        if missed and not (program._out_of_step and program._out_of_step[0] >= self._resets):
-            program._out_of_step = self._resets, ended_before(ending, missed)
+        if missed and not (program.out_of_step and program.out_of_step[0] >= self._resets):
+            program.out_of_step = self._resets, ended_before(ending, missed)
 
     def require_whole_state(self) -> None:
-        if (damage := self._program._out_of_step) and damage[0] >= self._resets:
+        if (damage := self._program.out_of_step) and damage[0] >= self._resets:
             raise half_written(damage[1])
 
     def note_call(self, turnstile: Turnstile) -> None:
@@ -305,10 +273,10 @@ class _ProgramRun(Run):
         self._passed.append(turnstile)
         super().pass_turn(turnstile, work)
 
-    def _pass_on(self, work: Fence | None) -> None:
+    def pass_on(self, work: Fence | None) -> None:
         if self._holds_state:
             self._program.compiled.buffers.follow(work)
-        super()._pass_on(work)
+        super().pass_on(work)
 
     def seeds(self) -> np.random.Generator:
         if self._random is None:
@@ -321,11 +289,10 @@ class _ProgramRun(Run):
         program, compiled = self._program, self._program.compiled
         after = None
         if self.input_futures:
-            arrivals = gather(self.input_futures)
-            yield from self.place.wait_for_inputs(arrivals)
+            arrivals = yield from await_inputs(self.input_futures, self.place)
             if arrivals.status != SUCCEEDED:
                 if self.future.settle_as(arrivals):
-                    self._settled(self.future)
+                    self.announce_later(self.future)
                 return
             after, self.input_futures = arrivals.fence, []
             del arrivals
@@ -364,8 +331,8 @@ class _ProgramRun(Run):
             inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})
             after = merge_fences([after, compiled.weights.fence])
             root.fence = after and after.without_arrays()
-        self._kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
-        yield from self._run_plan(compiled.plan, compiled.streams, inputs, root)
+        self.kept.append(compiled)  # It holds the weights, and whatever its tasks captured.
+        yield from self.run_plan(compiled.plan, compiled.streams, inputs, root)
 
     def _take_state(self, after: Fence | None) -> Fence | None:
         compiled = self._program.compiled
@@ -399,7 +366,7 @@ class _ProgramRun(Run):
         order = self._program._memory_order
         if order:
             yield from self.turns[order].come()
-        self._tickets.append(ticket := Ticket(limiter, self.future))
+        self.tickets.append(ticket := Ticket(limiter, self.future))
         exclusively(enter)
         if order:
             self.turns[order].end(None)

@@ -44,7 +44,7 @@ def finish_accepted_work() -> None:
     Process.is_exiting = True
     try:
         for work in accepted:
-            work._hear_of_exit()
+            work.on_exit()
         # Any thread may be helping that work. After it, a daemon must not keep the exit waiting.
         _wait_while_busy(watches, is_any_left)
         for scheduler in reopened:

@@ -88,7 +88,7 @@ class _BranchRun(Run):
         self.reads = reads
         self._begins_after = after
         self._random = random
-        self._kept.append(branch)
+        self.kept.append(branch)
         self._tie: _Tie | None = None
         self._on_host: Fence | None = None
 
@@ -99,7 +99,7 @@ class _BranchRun(Run):
     def start(self, by: StrandRun | None, *, holds_parent: bool = True) -> None:
         future = self.future
         self.scheduler.register(future)
-        begin = partial(self._begin, self._steps, self._branch.streams)
+        begin = partial(self.begin, self._steps, self._branch.streams)
         if by is None:  # A lazy that its run has returned is a run like any other.
             if has_streams():
                 self._follow(origin_here())
@@ -128,8 +128,8 @@ class _BranchRun(Run):
     def _claim_memory(self) -> Access:
         written = [(value, ()) for value in self.reads] if self._branch.writes else []
         access = self.access = Access(self.reads, written).hold_for(self.future)
-        self._context = self._context.copy()
-        self._context.run(enclosing.set, access)
+        self.context = self.context.copy()
+        self.context.run(enclosing.set, access)
         return access
 
     def _steps(self, root: StrandRun) -> Steps[None]:
@@ -140,10 +140,10 @@ class _BranchRun(Run):
             root.fence = merge_fences([root.fence, (yield from self.place.come())])
         for turn in self.turns.values():
             root.fence = merge_fences([root.fence, (yield from turn.come())])
-        yield from self._run_plan(self._branch.plan, self._branch.streams, self._captured, root)
+        yield from self.run_plan(self._branch.plan, self._branch.streams, self._captured, root)
 
-    def _wind_up(self, root: StrandRun) -> Fence | None:
-        work = super()._wind_up(root)
+    def wind_up(self, root: StrandRun) -> Fence | None:
+        work = super().wind_up(root)
         tie, self._tie, self._captured, self.reads = self._tie, None, [], ()
         if tie is not None:
             tie.undo(self)

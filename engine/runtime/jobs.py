@@ -23,19 +23,18 @@ from anabranch.devices.transfer import bring
 from anabranch.engine.errors import InputError
 from anabranch.engine.ir.task import Task, bound
 from anabranch.engine.ordering.access import Access, enclosing
-from anabranch.engine.ordering.places import Place
-from anabranch.engine.ordering.wait import Steps, Wait, until
+from anabranch.engine.ordering.places import Place, await_inputs
+from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
-from anabranch.futures import Future, gather
+from anabranch.futures import Future
 from anabranch.futures.lowlevel import (
     PENDING,
     SUCCEEDED,
     claim_slot,
     discard,
-    expedite,
     follow,
     local,
 )
@@ -153,6 +152,10 @@ class Job(Work):
             place.is_polled = True
         return self.status != PENDING
 
+    @property
+    def stopped(self) -> bool:
+        return self.status != PENDING
+
     def inputs(self) -> list[Future[Any]]:
         return inputs.found if (inputs := self._inputs) else []
 
@@ -203,7 +206,9 @@ class Job(Work):
                 else:
                     outcome = self._context.run(self._observer.step, self._step)
                 if isinstance(outcome, Wait):
-                    self._park(outcome)
+                    # Outside the context, which the worker that resumes the job must enter.
+                    self._wait, self.runner = outcome, None
+                    outcome.start(partial(self._end_of, outcome), self._scheduler.counter, self)
                     return
                 settled = outcome
         except BaseException as error:
@@ -214,15 +219,6 @@ class Job(Work):
         if settled and self.listeners:
             self.announce(True)
         del self  # An error's traceback keeps this frame.
-
-    def _park(self, wait: Wait) -> None:
-        """Outside the context, which the worker that resumes the job must enter."""
-        self._wait, self.runner = wait, None
-        wait.start(partial(self._end_of, wait), self._scheduler.counter)
-        if self.status:  # Ended from outside before there was a wait to interrupt.
-            wait.interrupt()
-        elif self.is_expedited:
-            expedite(wait.future)
 
     def _step(self) -> Any:
         """Run to the next wait and return it, or to the end and return whether it settled."""
@@ -285,7 +281,7 @@ class Job(Work):
         fn = call[0] if (call := self._call) else None
         return fn.fn if isinstance(fn, Task) else fn
 
-    def _describe(self, thread: threading.Thread) -> str:
+    def describe(self, thread: threading.Thread) -> str:
         fn = self._call[0] if self._call else None
         return f"the task {getattr(fn, '__name__', fn)}"
 
@@ -293,11 +289,7 @@ class Job(Work):
         try:
             place, after = self._place, None
             if self._inputs:
-                inputs = gather(self.inputs())
-                if place:
-                    yield from place.wait_for_inputs(inputs)
-                else:
-                    yield from until(inputs, cancels=inputs, reason="its inputs")
+                inputs = yield from await_inputs(self.inputs(), place)
                 if inputs.status != SUCCEEDED:
                     if self._observer is not None:
                         self._observer.settles(inputs.status)

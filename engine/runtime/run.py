@@ -49,7 +49,6 @@ from anabranch.futures.lowlevel import (
     FAILED,
     ThreadState,
     completion_of,
-    expedite,
     failure_of_device,
     forget_relays,
     local,
@@ -70,7 +69,7 @@ class _DriveJob(weakref.ref["Run"]):
 
 
 class Run:
-    """Schedules the strands of a run. A subclass says how it begins."""
+    """Schedules the strands of a run. A subclass gives `begin` the steps that lead up to them."""
 
     access: Access | None = None  # Its use of memory, or that of the run that waits for it.
 
@@ -79,7 +78,7 @@ class Run:
         self.observer = scheduler.observer
         self._observed_by: RunObserver | None = None
         self.future: Any = RunFuture(self)
-        self.stopped = self.is_urgent = False
+        self.stopped = self.is_expedited = False
         self.origin = origin
         self.tracks_devices = origin is not None
         self.sizes: Mapping[Symbol, int] = {}
@@ -92,7 +91,7 @@ class Run:
         self.trips_ahead: deque[Fence] = deque()  # Of its loops, for the device to catch up with.
         self.waits: dict[Wait, None] = {}
         self.threads: dict[ThreadState, None] = {}  # Those that are working on it.
-        self._context = context
+        self.context = context
         self._cheap: deque[StrandRun] = deque()
         self._costly: deque[StrandRun] = deque()  # Worth waking another worker for.
         self._drive_job = _DriveJob(self)
@@ -101,9 +100,9 @@ class Run:
         self._unannounced: list[Future[Any]] = []
         self._budgets: dict[MemoryBudget[StrandRun], None] = {}
         self._demands: dict[MemoryNeeds, Demand] = {}
-        self._tickets: list[Ticket] = []
-        self._kept: list[Any] = []  # What must outlive its device work.
-        self._results: Sequence[Any] = ()
+        self.tickets: list[Ticket] = []
+        self.kept: list[Any] = []  # What must outlive its device work.
+        self.results: Sequence[Any] = ()
         self._events: tuple[Event, ...] = ()
         self._after: Fence | None = None  # The device work that it began behind.
         self._events_lock = guarded(threading.Lock())
@@ -121,13 +120,13 @@ class Run:
         """Its last call of an ordered task has returned."""
         self.turns[turnstile].end(work)
 
-    def _begin(
+    def begin(
         self,
         steps_of: Callable[[StrandRun], Steps[None]],
         devices: Iterable[Device],
         plan: Plan | None = None,
     ) -> None:
-        """Hand the run to the workers. Its first steps end by calling `_run_plan`.
+        """Hand the run to the workers. Its first steps end by calling `run_plan`.
 
         `plan` is that of a whole program, by which an observer tells the programs apart.
         """
@@ -140,13 +139,13 @@ class Run:
             faults.watch(device, self.future)
             self.future.unchecked = self.future.unchecked or Unchecked(self.future)
         root = StrandRun(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
-        root.context, root.steps = self._context.copy(), steps_of(root)
+        root.context, root.steps = self.context.copy(), steps_of(root)
         root.observer = self._observed_by
         self._has_begun = True
         self._costly.append(root)
         self._post()
 
-    def _run_plan(
+    def run_plan(
         self, plan: Plan, streams: Mapping[Device, int], inputs: list[Any], root: StrandRun
     ) -> Steps[None]:
         """Run `plan` after `root.fence`. This empties `inputs`, so that they can be freed early."""
@@ -156,14 +155,14 @@ class Run:
                 count, root.fence.events if root.fence else ()
             )
         if streams:
-            self._kept += device_arrays(inputs)
+            self.kept += device_arrays(inputs)
         frame = Frame(plan, inputs, root)
         inputs.clear()
         yield frame
         root.send_checks()
-        self._results = [as_result(frame.results())]
+        self.results = [as_result(frame.results())]
 
-    def _wind_up(self, root: StrandRun) -> Fence | None:
+    def wind_up(self, root: StrandRun) -> Fence | None:
         """Called once, when no node is running and none will. Returns all of the device work."""
         future, scheduler = self.future, self.scheduler
         if self._observed_by is not None:
@@ -173,20 +172,20 @@ class Run:
         for device, streams in self.streams.items():
             pool_of(device).give_back(streams)
         for event in self._events:
-            hold_until(event, self._kept)
+            hold_until(event, self.kept)
         # Before the future completes, so that its reader finds the run's place free.
-        if work is not None or self._tickets:
+        if work is not None or self.tickets:
             scheduler.counter.begin()
-            (work or Fence()).notify(partial(_release, self._tickets, work, scheduler.counter))
-        if self._results and future.settle_value(self._results[0], work):
-            self._settled(future)
+            (work or Fence()).notify(partial(_release, self.tickets, work, scheduler.counter))
+        if self.results and future.settle_value(self.results[0], work):
+            self.announce_later(future)
             unchecked = future.unchecked
-            if unchecked and not future.status and unchecked.offer(self._results[0], work):
-                self._settled(unchecked)
+            if unchecked and not future.status and unchecked.offer(self.results[0], work):
+                self.announce_later(unchecked)
         # After it, so that a run which is to get this one's result is known to use that memory.
-        self._pass_on(work)
+        self.pass_on(work)
         self.future = future.run = None
-        self._kept, self._results, self.input_futures = [], (), []
+        self.kept, self.results, self.input_futures = [], (), []
         scheduler.forget_once_done(future)
         return work
 
@@ -196,7 +195,7 @@ class Run:
             self._events = latest([*self._events, *fence.events])
             self._after = (self._after or Fence()).with_scope(fence.scope)
 
-    def _pass_on(self, work: Fence | None) -> None:
+    def pass_on(self, work: Fence | None) -> None:
         if self.place:
             self.place.give_up(work)
 
@@ -234,7 +233,7 @@ class Run:
         work = merge_fences([own, *in_tasks])
         return work if work and work.events else None
 
-    def _settled(self, future: Future[Any]) -> None:
+    def announce_later(self, future: Future[Any]) -> None:
         """Callbacks run once this worker has done its part for the run: they may block."""
         self._unannounced.append(future)
 
@@ -255,7 +254,7 @@ class Run:
         else:
             settled = future.settle_own_error(error, queued)
         if settled:
-            self._settled(future)
+            self.announce_later(future)
         self.stop()
 
     # Driving
@@ -263,15 +262,15 @@ class Run:
     def expedite(self) -> None:
         if self._observed_by is not None:
             self._observed_by.expedited()
-        was_urgent, self.is_urgent = self.is_urgent, True
-        if not was_urgent and (self._cheap or self._costly):
+        was_expedited, self.is_expedited = self.is_expedited, True
+        if not was_expedited and (self._cheap or self._costly):
             self._post()
 
     def _post(self) -> None:
         if self.stopped:
             self.scheduler.post_clean_up(self._drive_job)
         else:
-            self.scheduler.workers.post(self._drive_job, self.is_urgent)
+            self.scheduler.workers.post(self._drive_job, self.is_expedited)
 
     def _resume(self, strand_run: StrandRun) -> None:
         """Queue a strand from outside `_drive`."""
@@ -295,7 +294,7 @@ class Run:
                 continue  # Another worker took it.
             if costly and not cheap and not self._help_is_coming:
                 self._help_is_coming = True
-                self.scheduler.workers.post(self._drive_job, self.is_urgent)
+                self.scheduler.workers.post(self._drive_job, self.is_expedited)
             self._advance(strand_run)
         thread.work = None
         del self.threads[thread]
@@ -342,7 +341,7 @@ class Run:
         elif request is self.scheduler.workers:
             self._resume(strand_run)
         else:
-            request.post(partial(self._drive_blocking, strand_run), self.is_urgent)
+            request.post(partial(self._drive_blocking, strand_run), self.is_expedited)
 
     def _failed_check(self, strand_run: StrandRun) -> BaseException | None:
         checks = strand_run.fence.checks if strand_run.fence else ()
@@ -359,7 +358,7 @@ class Run:
         context = strand_run.context
         if context is None:
             strand, frame = strand_run.strand, strand_run.frame
-            context = strand_run.context = self._context.copy()
+            context = strand_run.context = self.context.copy()
             if self.tracks_devices and strand_run.stream is None:
                 frame.hand_on(strand.after, strand_run)
             if strand_run.fence is not None:
@@ -399,11 +398,7 @@ class Run:
 
         strand_run.wait = wait
         self.waits[wait] = None
-        wait.start(resume, self.scheduler.counter)
-        if self.stopped:  # It stopped before there was a wait to interrupt.
-            wait.interrupt()
-        elif self.is_urgent:
-            expedite(wait.future)
+        wait.start(resume, self.scheduler.counter, self)
 
     def demand(self, footprint: MemoryNeeds) -> Demand:
         if footprint not in self._demands:
@@ -442,7 +437,7 @@ class Run:
             strand_run.observer.finished()
         strand_run.steps = None
         if strand is _OUTSIDE_ANY_FRAME:
-            self._wind_up(strand_run)
+            self.wind_up(strand_run)
             return
         event = None
         if self.tracks_devices:

@@ -65,7 +65,7 @@ class RunFuture(Work):
 
     @property
     def is_expedited(self) -> bool:  # type: ignore[override]
-        return (run := self.run) is not None and run.is_urgent
+        return (run := self.run) is not None and run.is_expedited
 
     def on_abandon(self) -> None:
         if run := self.run:
@@ -108,6 +108,6 @@ class RunFuture(Work):
             run.place.is_polled = True
         return super().done()
 
-    def _describe(self, thread: threading.Thread) -> str:
+    def describe(self, thread: threading.Thread) -> str:
         node = node_on_stack(sys._current_frames().get(thread.ident or 0))
         return where(node) if node else "a run"

@@ -47,14 +47,14 @@ class Work(Future[Any]):
 
     __slots__ = ()
 
-    def _describe(self, thread: threading.Thread) -> str:
+    def describe(self, thread: threading.Thread) -> str:
         """What `thread` is running for it."""
         raise NotImplementedError
 
-    def _hear_of_closing(self) -> None:
+    def on_closing(self) -> None:
         """For work that would otherwise go on only if somebody asked for more."""
 
-    def _hear_of_exit(self) -> None:
+    def on_exit(self) -> None:
         """The same, while other threads may still be asking."""
 
     def settle_own_error(self, error: BaseException, queued: Fence | None = None) -> bool:
@@ -77,7 +77,7 @@ def all_schedulers() -> list[Scheduler]:
     return list(_schedulers)
 
 
-def _end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
+def end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
     """Pass failures on to children and collectors, and run none of the user's code."""
     while ended:
         future = ended.pop()
@@ -118,6 +118,10 @@ class Scheduler(Opaque):
         self.is_sweeping = self._swept = False
         self._closer: int | None = None  # The thread that is winding the engine down.
         self._blocked_loop: Loop | None = None
+
+    def leave_to_owner(self) -> None:
+        """Neither the interpreter's exit nor a fork will touch it."""
+        _schedulers.discard(self)
 
     def require_open(self) -> None:
         # Work in flight may still submit its own parts, or a graceful close could not finish it.
@@ -218,7 +222,7 @@ class Scheduler(Opaque):
         for coroutine in list(self.coroutines):
             self.abandon_if_blocked(coroutine)
         for work in list(self.pending):
-            work._hear_of_closing()
+            work.on_closing()
 
     def is_winding_down(self) -> bool:
         return not self._not_wound_down
@@ -305,14 +309,14 @@ class Scheduler(Opaque):
         for pool in self.pools:
             for thread, state in pool.threads.copy().items():
                 if isinstance(work := state.work, Work):
-                    what = work._describe(thread)
+                    what = work.describe(thread)
                     log.warning("gave up waiting after %g s for %s", GRACE_SECONDS, what)
 
     def cancel_at_exit(self, deadline: float) -> None:
         """Python 3.12 may start no thread by now, so this does the least that is needed, here."""
         self.closing, self.give_up_at = True, deadline
         ended = self._sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
-        _end_without_callbacks(ended, wake_waiters=True)
+        end_without_callbacks(ended, wake_waiters=True)
         for coroutine in list(self.coroutines):
             self.abandon_if_blocked(coroutine)
 
@@ -322,7 +326,7 @@ class Scheduler(Opaque):
         failure = Failure(EngineClosed("this work stayed in the process that was forked"))
         failure.silence()
         ended: list[Future[Any]] = [w for w in inherited if w.settle(FAILED, failure, None)]
-        _end_without_callbacks(ended, wake_waiters=False)
+        end_without_callbacks(ended, wake_waiters=False)
 
 
 def _forked() -> None:

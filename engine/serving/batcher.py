@@ -28,11 +28,11 @@ from anabranch.devices.structure import Leaves, Opaque
 from anabranch.engine.errors import GraphError, Overloaded
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ordering.access import Access, enclosing, has_writers
-from anabranch.engine.ordering.places import Place
+from anabranch.engine.ordering.places import Place, await_inputs
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.wait import Steps, until
-from anabranch.engine.programs.interface import interface_of
 from anabranch.engine.programs.program import Program
+from anabranch.engine.programs.runnable import Runnable
 from anabranch.engine.runtime import task_paths
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.run_future import RunFuture
@@ -47,7 +47,7 @@ from anabranch.engine.serving.batch_outputs import Splitter, output_label
 from anabranch.engine.serving.batch_queue import Batch, BatchQueue
 from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.threads.blas import usable_cores
-from anabranch.futures import Future, gather
+from anabranch.futures import Future
 from anabranch.futures.lowlevel import SUCCEEDED
 
 # For each request that a batch has decided, the call that settles it. The rest run again, alone.
@@ -83,7 +83,11 @@ class Batcher(Opaque):
         max_queued: int | None = None,
     ) -> None:
         _check_options(max_size, max_delay, pad, max_queued)
-        interface = interface_of(program)
+        if not isinstance(program, Runnable):
+            raise TypeError(
+                f"expected a program, as engine.compile(graph) returns, got {program!r}"
+            )
+        interface = program.interface()
         if interface.state:
             raise GraphError(f"cannot batch a program with state: it {interface.state[0]}")
         if interface.written_inputs:
@@ -162,8 +166,7 @@ class Batcher(Opaque):
         """While it waits it keeps the inputs in no variable, so that a cancel lets go of them."""
         try:
             if request._futures():
-                arrivals = gather(request._futures())
-                yield from request._place.wait_for_inputs(arrivals)
+                arrivals = yield from await_inputs(request._futures(), request._place)
                 if arrivals.status != SUCCEEDED:
                     request._finish(request.settle_as(arrivals))
                     return
@@ -203,6 +206,10 @@ class Batcher(Opaque):
         if (unwanted := self._queue.withdraw(request)) and (serving := self._runs.get(unwanted)):
             afterwards(serving.stop)
 
+    def _forget(self, request: _Request) -> None:
+        self._expedited.pop(request, None)
+        self._scheduler.forget_once_done(request)
+
     def _start(self, batch: Batch[_Request]) -> None:
         serving = Driver(self._scheduler, self._serve(batch), goes_first=True)
         serving = self._runs.setdefault(batch, serving)
@@ -223,9 +230,7 @@ class Batcher(Opaque):
             if len(parts) == 1:
                 outcomes = {request: partial(request.settle_error, error) for request in parts}
         self._runs.pop(batch, None)
-        if (
-            self._scheduler.is_sweeping
-        ):  # The closing engine ends every request, with its own reason.
+        if self._scheduler.is_sweeping:  # The close ends every request, with its own reason.
             parts, outcomes = {}, {}
         # Before anybody hears, so that a caller's next request finds the program idle.
         exclusively(partial(self._queue.end, batch, [r for r in parts if r not in outcomes]))
@@ -293,7 +298,7 @@ class Batcher(Opaque):
             inputs = list(joined.values.values())
             if isinstance(self._program, Program) and has_streams():  # Its tasks follow them all.
                 origin = merge_fences([origin_here(), *(request._origin for request in requests)])
-                submit = partial(self._program._submit, inputs, None, origin)
+                submit = partial(self._program.submit_bound, inputs, None, origin)
             else:
                 args, kwargs = self._signature.unbind(inputs)
                 submit = partial(self._program.submit, *args, **kwargs)
@@ -398,8 +403,7 @@ class _Request(Work):
     def _let_go(self) -> None:
         self._arguments = self._rows = self._after = self._origin = self._run = None
         self._place.give_up(None)
-        self._batcher._expedited.pop(self, None)
-        self._batcher._scheduler.forget_once_done(self)
+        self._batcher._forget(self)
 
     def on_abandon(self) -> None:
         if driver := self._driver:
@@ -432,7 +436,7 @@ class _Request(Work):
     def awaited(self) -> Iterable[Future[Any]]:
         return [future for driver in self._drivers() for future in driver.awaited()]
 
-    def _describe(self, thread: threading.Thread) -> str:
+    def describe(self, thread: threading.Thread) -> str:
         return "a batched request"
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import expedite
 
 
 class Driver:
@@ -23,7 +22,7 @@ class Driver:
         self._goes_first = goes_first
         self._due = [None]
         self._wait: Wait | None = None
-        self.is_expedited = self._is_stopped = False
+        self.is_expedited = self.stopped = False
 
     def step(self) -> None:
         try:
@@ -32,11 +31,7 @@ class Driver:
             return
         if wait := next(self._steps, None):
             self._wait = wait
-            wait.start(partial(self._resume, wait), self._scheduler.counter)
-            if self._is_stopped:  # Before there was a wait to interrupt.
-                wait.interrupt()
-            elif self.is_expedited:
-                expedite(wait.future)
+            wait.start(partial(self._resume, wait), self._scheduler.counter, self)
 
     def _resume(self, wait: Wait) -> None:
         if self._wait is wait:
@@ -44,7 +39,7 @@ class Driver:
         self.post()
 
     def post(self) -> None:
-        if self._due and self._is_stopped:
+        if self._due and self.stopped:
             self._scheduler.post_clean_up(self.step)
         elif self._due:
             self._scheduler.workers.post(self.step, self._goes_first or self.is_expedited)
@@ -56,7 +51,7 @@ class Driver:
 
     def stop(self) -> None:
         """Cut its waits short, so that the steps come to their end."""
-        self._is_stopped = True
+        self.stopped = True
         if wait := self._wait:
             wait.interrupt()
         self.post()

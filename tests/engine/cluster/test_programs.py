@@ -395,7 +395,7 @@ async def test_a_batcher_works_on_top_and_as_a_stage(cluster, engine):
     requests = [np.full((1 + n % 2, 3), float(n)) for n in range(20)]
     answers = await asyncio.gather(*(batcher.run(x, x) for x in requests))
     assert_same(answers, [x * 2 for x in requests])
-    assert next(add._run_numbers) < 20
+    assert next(add.run_numbers) < 20
     pair = cluster.compile(ab.trace(lambda x: (x, x * 2), X, dynamic={"x": [0]}))
     results = ab.Pipeline(engine, [pair, batcher]).map(requests[:4])
     assert_same([y async for y in results], [x * 3 for x in requests[:4]])

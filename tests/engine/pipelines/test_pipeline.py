@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import anabranch as ab
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.programs.runnable import RemoteResult, Runnable
 from anabranch.futures.loops import running_loop
 from tests.futures.test_event_loops import RUNNERS, until
 from tests.rigs import TIMEOUT, until_quiet
@@ -190,16 +191,16 @@ def test_a_batcher_is_a_stage(engine):
 
 
 def test_a_value_may_stay_where_it_is_between_two_such_programs(engine):
-    class Far(ab.Future):
+    class Far(RemoteResult):
         """It completes only if nobody has said that its value may stay where it is."""
 
         stays = False
 
-        def _leave_in_place(self):
+        def leave_in_place(self):
             self.stays = True
             return self.run
 
-        def _part(self, key):
+        def part(self, key):
             return far(lambda value: value[key], self)
 
     def far(fn, *inputs):
@@ -207,10 +208,10 @@ def test_a_value_may_stay_where_it_is_between_two_such_programs(engine):
         future.run = engine.submit(fn, *(getattr(x, "run", x) for x in inputs))
         return future
 
-    class Remote:
+    class Remote(Runnable):
         def __init__(self, fn, *examples):
             self.fn, self.made = fn, []
-            self._interface = lambda: Interface.of_graph(ab.trace(fn, *examples))
+            self.interface = lambda: Interface.of_graph(ab.trace(fn, *examples))
 
         def submit(self, *inputs):
             self.made.append(far(self.fn, *inputs))

@@ -1,10 +1,8 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.programs.interface import Interface, interface_of
+from anabranch.engine.programs.interface import Interface
 
 
 def test_a_program_and_its_graph_are_described_alike(engine):
@@ -13,8 +11,7 @@ def test_a_program_and_its_graph_are_described_alike(engine):
         return ab.task(np.copy, ordered=True)(x), y
 
     graph = ab.trace(bump, np.ones(3), np.ones(2, np.int32))
-    remote = SimpleNamespace(_interface=lambda: Interface.of_graph(graph))
-    for interface in map(interface_of, [engine.compile(graph), remote]):
+    for interface in [engine.compile(graph).interface(), Interface.of_graph(graph)]:
         types = {name: str(type_) for name, type_ in interface.inputs.items()}
         assert types == {"x": "float64[3]", "y": "int32[2]"}
         assert str(interface.output.items[1]) == "int32[2]"
@@ -25,4 +22,4 @@ def test_a_program_and_its_graph_are_described_alike(engine):
 
 def test_what_is_no_program_is_named():
     with pytest.raises(TypeError, match=r"engine\.compile.*<Graph"):
-        interface_of(ab.Graph())
+        ab.Batcher(ab.Graph(), 8, 0)

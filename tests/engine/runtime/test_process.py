@@ -94,7 +94,7 @@ def test_a_plan_that_is_made_by_hand_runs_with_no_operator_loaded():
         both, scheduler = threading.Barrier(2), Scheduler(2, manage_blas=False)
         run = Run(scheduler, None, Context())
         future = run.future
-        run._begin(lambda root: run._run_plan(plan, {}, [3], root), ())
+        run.begin(lambda root: run.run_plan(plan, {}, [3], root), ())
         print(future.result(30))
         both = threading.Barrier(1)
         print(run_inline(plan, [4], None))

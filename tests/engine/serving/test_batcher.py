@@ -17,6 +17,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.programs.runnable import Runnable
 from tests.engine.serving.batching import NEVER, Spy, assert_same, numbered, results, spied
 from tests.rigs import TIMEOUT, until_quiet
 
@@ -332,15 +333,15 @@ def test_a_program_that_runs_elsewhere():
     spy = Spy()
     graph = ab.trace(lambda x: spy(x) * 2, EXAMPLE, dynamic={"x": [0, 1]})
 
-    class Remote:
-        def _interface(self):
+    class Remote(Runnable):
+        def interface(self):
             return Interface.of_graph(graph)
 
         def submit(self, *inputs):
             return ab.as_future(threads.submit(ab.interpret, graph, *inputs))
 
     with ThreadPoolExecutor(2) as threads:
-        batcher, requests = ab.Batcher(Remote(), 8, NEVER, {"x": 0}), numbered((1, 2), (2, 5))
+        batcher, requests = ab.Batcher(Remote([]), 8, NEVER, {"x": 0}), numbered((1, 2), (2, 5))
         batcher.submit(requests[0]).result(TIMEOUT)  # It shows how long that one's answer is.
         with spy.busy(batcher, ROW):
             futures = [batcher.submit(x) for x in requests]

@@ -1,0 +1,114 @@
+"""What all programs have in common, be they local or on a cluster."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NoReturn, Protocol
+
+from anabranch.devices.structure import Opaque
+from anabranch.engine.ir.task import Turnstile
+from anabranch.engine.ordering.access import Access, follow_finished_writes
+from anabranch.engine.programs.interface import Interface
+from anabranch.futures import Future
+from anabranch.futures.blocking import block
+from anabranch.futures.errors import Misuse
+from anabranch.futures.loops import despite_cancels
+
+
+class NewRun(Protocol):
+    """A run whose inputs have been checked, and that has had no effect yet."""
+
+    access: Access
+
+    @property
+    def future(self) -> Future[Any]: ...
+    def start(self) -> Future[Any]: ...
+
+
+class RemoteResult(Future[Any]):
+    """The future of a run elsewhere, whose value need not come here on its way to another."""
+
+    def leave_in_place(self) -> Future[Any]:
+        """Fetch the value only if somebody waits for it. Returns a future of the run's end."""
+        raise NotImplementedError
+
+    def part(self, key: Any) -> Future[Any]:
+        """A future of `value[key]`, for a program with several inputs."""
+        raise NotImplementedError
+
+
+class Runnable(Opaque):
+    """Batchers and pipelines know a program by this class, and use `interface` and `submit`."""
+
+    belongs_to = "engine"
+
+    def __init__(self, turnstiles: list[Turnstile]) -> None:
+        self.turnstiles = turnstiles  # Each run takes a turn at all of them.
+        self.run_numbers: Iterator[int] = itertools.count()  # They select the random draws.
+        self.resets = 0
+
+    def interface(self) -> Interface:
+        raise NotImplementedError
+
+    def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NewRun:
+        raise NotImplementedError
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Start a run and return its future at once. Cancelling the future stops the run.
+
+        A wrong input raises `InputError` here; one that arrives by a future fails the run.
+        """
+        return self.new_run(args, kwargs).start()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and block until the outputs are ready. Ctrl-C stops the run."""
+        return block_on(self.new_run(args, kwargs))
+
+    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run, and await the outputs. Cancelling the awaiting task stops the run.
+
+        If the graph writes an input, this raises only once no node can write it any more.
+        """
+        run = self.new_run(args, kwargs)
+        future, writes_ended = run.start(), run.access.ended
+        del run
+        try:
+            return await future
+        except GeneratorExit:  # It is being thrown away, and may not await again.
+            writes_ended = None
+            raise
+        finally:
+            future.cancel()
+            del future
+            if writes_ended is not None:
+                await despite_cancels(writes_ended)
+                follow_finished_writes()
+
+    def reset(self) -> None:
+        """Let the runs submitted from now on start from the initial state. This never waits.
+
+        It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
+        """
+        self.resets += 1
+
+    def __reduce__(self) -> NoReturn:
+        raise Misuse(
+            f"a program cannot be pickled or copied, since it belongs to its {self.belongs_to}: "
+            "send or copy its graph, and compile that"
+        )
+
+
+def block_on(run: NewRun) -> Any:
+    """Start `run`, and return its result."""
+    future, writes_ended = run.future, run.access.ended
+    try:
+        run.start()
+        del run
+        return future.blocking_result(None, "await program.run(...)")
+    finally:
+        future.cancel()
+        del future  # An error's traceback keeps this frame.
+        if writes_ended is not None:
+            block(writes_ended, None, None)
+            follow_finished_writes()
