@@ -150,9 +150,8 @@ class Fence:
         for device in self.scope.union(self.devices(), self.homes()):
             if device is not CPU and device not in faults.failed:
                 self.order(stream_for_arrays(device))
-                for stream in backend_of(device).library_streams(
-                    device
-                ):  # Its inputs may be theirs.
+                # Its inputs may be theirs.
+                for stream in backend_of(device).library_streams(device):
                     self.order(stream)
         for group in self.arrays:
             for stream in group.library_streams():

@@ -37,12 +37,8 @@ class Held(Group):
     def lend(self, to_any_user_stream: bool) -> None:
         for array in self._arrays.values():
             if device := device_of(array):
-                lend(
-                    array,
-                    device,
-                    current_backend_stream(device),
-                    to_any_user_stream=to_any_user_stream,
-                )
+                stream = current_backend_stream(device)
+                lend(array, device, stream, to_any_user_stream=to_any_user_stream)
 
     def note_hold(self, event: Event) -> None:
         self._passed[event.source] = event
@@ -63,9 +59,8 @@ class Noted(Group):
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._references: list[weakref.ref[Array]] = []
         self._held: weakref.ref[Held] | None = None
-        self._lent: dict[
-            tuple[weakref.ref[BackendStream], bool], int
-        ] = {}  # How many, from the first on.
+        # How many have been lent to each stream, from the first on.
+        self._lent: dict[tuple[weakref.ref[BackendStream], bool], int] = {}
         self.devices = devices_of(arrays)
         self._add(arrays)
 

@@ -69,11 +69,9 @@ def with_origin(
         return after
     concerned = {*devices, *(after.homes() if after else ())}
     events = [event for event in origin.events if event.source.device in concerned]
-    return (
-        merge_fences([after, Fence(events, origin.hand_offs)])
-        if events or origin.hand_offs
-        else after
-    )
+    if events or origin.hand_offs:
+        return merge_fences([after, Fence(events, origin.hand_offs)])
+    return after
 
 
 def host_work_since(jobs: int) -> Fence | None:
@@ -260,11 +258,8 @@ class Lease:
         used = [device for device in others if device in self._named or device in self._others]
         self.reaches_a_device |= bool(used)
         # Whatever it returned, since it may have written in place.
-        own = [
-            stream.record_or_finish()
-            for stream, _ in self._entered
-            if stream.device in self.devices
-        ]
+        streams = [stream for stream, _ in self._entered if stream.device in self.devices]
+        own = [stream.record_or_finish() for stream in streams]
         held = [*self._inputs, *self._reached]
         own += [event for group in held for event in group.library_work()]
         for event in own:
@@ -326,11 +321,8 @@ class Lease:
     def so_far(self) -> Fence:
         """`fence`, from any thread, while the block may still be running."""
         try:
-            events = [
-                stream.record_or_finish()
-                for stream, _ in list(self._entered)
-                if stream.device is not CPU
-            ]
+            streams = [stream for stream, _ in list(self._entered) if stream.device is not CPU]
+            events = [stream.record_or_finish() for stream in streams]
             events += filter(None, [stream.backlog() for stream in list(self._others.values())])
         except Exception:  # The device has failed.
             events = []

@@ -34,9 +34,9 @@ def to_device(x: Any, device: DeviceLike) -> Any:
     that is already there is returned as it is.
     """
     target = Device(device)
-    if not (isinstance(x, np.ndarray) or device_of(x)) and (loss := lost_meaning(x)):
-        raise InputError(f"on {target}, {loss}")
     if not (isinstance(x, np.ndarray) or device_of(x)):
+        if loss := lost_meaning(x):
+            raise InputError(f"on {target}, {loss}")
         x = as_array(x) if is_foreign(x) else map_leaves(x, _adopted)
         if not (device_arrays(x) or find_arrays(x, (np.ndarray,))):
             x = as_array(x)

@@ -119,9 +119,8 @@ class FutureBase(Opaque):
 
     def all_work(self) -> Fence | None:
         """Its fence, and what its code went on to queue after a cancel or a fault."""
-        return (
-            merge_fences([self.fence, self.outcome.later_work]) if self.has_failed() else self.fence
-        )
+        later_work = self.outcome.later_work if self.has_failed() else None
+        return merge_fences([self.fence, later_work]) if later_work else self.fence
 
     def depend_on(self, fence: Fence | None) -> None:
         """Fail with any device that has yet to do the work behind `fence`, or holds its result."""
@@ -154,10 +153,8 @@ class FutureBase(Opaque):
         try:
             fence, unfinished = fence_of(value, arrays, self.device_bound, after)
             if fence and fence.checks and not self.is_unchecked:
-                unfinished, fence = (
-                    merge_fences([fence.verdict(), unfinished]),
-                    fence.but(checks=()),
-                )
+                unfinished = merge_fences([fence.verdict(), unfinished])
+                fence = fence.but(checks=())
             has_passed = not unfinished or all(event.poll() for event in unfinished.events)
         except Exception as error:
             return self.settle_error(error, after and after.order_only())
@@ -215,9 +212,7 @@ class FutureBase(Opaque):
 
     def settle_as(self, source: Future[Any], after: Fence | None = None) -> bool:
         """Take the outcome of `source`, which is done, with no new search for arrays."""
-        fence = (
-            source.fence if after is None else merge_fences([source.fence, after.but(checks=())])
-        )
+        fence = merge_fences([source.fence, after.but(checks=())]) if after else source.fence
         return self.settle(min(source.status, FAILED), source.outcome, fence)
 
     def announce(self, settled: bool) -> bool:
@@ -305,7 +300,9 @@ class FutureBase(Opaque):
         return kind.__base__ is not FutureBase and kind.__module__.startswith("anabranch.")
 
     def on_expedite(self) -> None:
-        """Hear that a worker is about to block on this future."""
+        """Hear that a worker is about to block on it. With an `is_expedited` slot, that is set."""
+        if type(self).is_expedited is not False:
+            self.is_expedited = True
 
     def break_if_orphaned(self) -> None:
         """Fail, now or later, if what was to complete it has been dropped."""

@@ -235,9 +235,6 @@ class _Unseen(Future[None]):
         self.is_expedited = False
         self.members = dict.fromkeys(members)
 
-    def on_expedite(self) -> None:
-        self.is_expedited = True
-
     def awaited(self) -> Iterable[Future[Any]]:
         return list(self.members)
 

@@ -49,9 +49,6 @@ class CoroutineEnd(Future[None]):
         _live.pop(self, None)
         self.try_set_result(None)  # Unlike the base's, with what this thread has waited for.
 
-    def on_expedite(self) -> None:
-        self.is_expedited = True
-
     def current_waits(self) -> Iterable[Waiter]:
         return list(self.waiters)
 

@@ -110,9 +110,8 @@ class ThreadState:
         self.interrupt: BaseException | None = None
         self.lazies = 0  # Whose functions it is running.
         self.ident = threading.get_ident()
-        self.waiters: dict[
-            Waiter, None
-        ] = {}  # Its own wait, or those on a loop that its work runs.
+        # Its own wait, or those on a loop that its work runs.
+        self.waiters: dict[Waiter, None] = {}
         self.work: Future[Any] | None = None  # The future of the task or run being executed.
         self.workers: Workers | None = None
 

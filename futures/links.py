@@ -203,9 +203,6 @@ class ThenOn(Then[T]):
         self.is_expedited = False
         self._job: Future[Any] | None = None
 
-    def on_expedite(self) -> None:
-        self.is_expedited = True
-
     def awaited(self) -> Iterable[Future[Any]]:
         return filter(None, [self._job])
 
@@ -342,9 +339,6 @@ class ThenAsync(Then[T]):
         elif self.is_expedited:
             expedite(inner)
         return False
-
-    def on_expedite(self) -> None:
-        self.is_expedited = True
 
     def on_abandon(self) -> None:
         super().on_abandon()

@@ -96,14 +96,12 @@ class CudaBackend(Backend):
             return streams[device]
         if not stream.ptr:
             return self.default_stream(device)
-        backend_stream = self._streams.get((device.index, stream.ptr))
-        if backend_stream is None:
-            backend_stream = self._streams[device.index, stream.ptr] = foreign = CudaStream(
-                device, stream
-            )
+        known = self._streams.get(key := (device.index, stream.ptr))
+        if known is None:
+            known = self._streams[key] = foreign = CudaStream(device, stream)
             foreign.is_foreign = True
-            note_user_stream(backend_stream)
-        return backend_stream
+            note_user_stream(known)
+        return known
 
     def stream_at(self, device: Device, pointer: int) -> BackendStream:
         """The stream with this handle, which may be another library's."""
@@ -120,10 +118,10 @@ class CudaBackend(Backend):
         return self._borrowed_streams.setdefault(key, stream)
 
     def foreign_among(self, objects: Iterable[object]) -> Group | None:
-        return foreign_among(objects, self)
+        return foreign_among(objects, self.stream_at)
 
     def array_over(self, foreign: object) -> Array:
-        return array_over(foreign, self)
+        return array_over(foreign, self.stream_at)
 
     def library_streams(self, device: Device) -> Iterable[BackendStream]:
         return filter(None, [self._pytorch_stream(device), *named_streams(device)])

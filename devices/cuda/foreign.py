@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from sys import modules
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import cupy
@@ -21,11 +21,11 @@ from anabranch.devices.device import Device, backend_of
 from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of, has_dlpack
 from anabranch.devices.pool import StreamPool
 from anabranch.devices.pytorch import tensor_types
-from anabranch.devices.stream import wait_for
+from anabranch.devices.registry import load_backend
+from anabranch.devices.stream import current_backend_stream, wait_for
 from anabranch.devices.structure import NOT_ENTERED
 
-if TYPE_CHECKING:
-    from anabranch.devices.cuda.backend import CudaBackend
+StreamAt = Callable[[Device, int], BackendStream]  # The stream with a handle.
 
 
 class _Named:
@@ -48,21 +48,21 @@ def named_streams(device: Device) -> list[BackendStream]:
     return [named.stream for named in _per_thread.named.values() if named.stream.device is device]
 
 
-def foreign_among(objects: Iterable[object], backend: CudaBackend) -> Group | None:
+def foreign_among(objects: Iterable[object], stream_at: StreamAt) -> Group | None:
     candidates = [item for item in objects if _may_be_an_array(type(item))]  # type: ignore[arg-type]
     found = [(item, device) for item in candidates if (device := _device_of(item))]
-    return Foreign(found, backend) if found else None
+    return Foreign(found, stream_at) if found else None
 
 
-def array_over(foreign: Any, backend: CudaBackend) -> Array:
+def array_over(foreign: Any, stream_at: StreamAt) -> Array:
     """CuPy alone would block the host on the interface's stream, and copy from another GPU."""
     device = _device_of(foreign) or Device(runtime.getDevice())  # An empty one has no address.
-    owner = Foreign([(foreign, device)], backend)
+    owner = Foreign([(foreign, device)], stream_at)
     interface = {**foreign.__cuda_array_interface__, "stream": None}
     with selecting(device.index):
         array = cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=owner))
     for event in owner.library_work():
-        wait_for(backend.current_backend_stream(device), event)
+        wait_for(current_backend_stream(device), event)
     return array
 
 
@@ -112,10 +112,10 @@ def _work_behind_dlpack(arrays: list[Any], device: Device) -> Event:
 
 
 class Foreign(Group):
-    __slots__ = ("_arrays", "_backend", "_named", "devices")
+    __slots__ = ("_arrays", "_named", "_stream_at", "devices")
 
-    def __init__(self, arrays: list[tuple[Any, Device]], backend: CudaBackend) -> None:
-        self._arrays, self._backend = arrays, backend
+    def __init__(self, arrays: list[tuple[Any, Device]], stream_at: StreamAt) -> None:
+        self._arrays, self._stream_at = arrays, stream_at
         self._named: set[_Named] = set()
         self.devices = tuple(dict.fromkeys(device for _, device in arrays))
 
@@ -126,15 +126,15 @@ class Foreign(Group):
     def _stream_named_by(self, array: Any, device: Device) -> BackendStream | None:
         if isinstance(array, tensor_types()):
             pointer = modules["torch"].cuda.current_stream(device.index).cuda_stream
-            return self._backend.stream_at(device, pointer)
+            return self._stream_at(device, pointer)
         if (pointer := (cuda_interface_of(array) or {}).get("stream")) is None:
             return None
-        stream = self._backend.stream_at(device, pointer)
+        stream = self._stream_at(device, pointer)
         self._named.add(_per_thread.named.setdefault(stream, _Named(stream)))
         return stream
 
     def library_streams(self) -> Iterable[BackendStream]:
-        default = self._backend.default_stream
+        default = load_backend("cuda").default_stream
         return {self._stream_named_by(*entry) or default(entry[1]) for entry in self._usable()}
 
     def library_work(self) -> Sequence[Event]:
@@ -145,7 +145,7 @@ class Foreign(Group):
             if has_dlpack(array) and not isinstance(array, tensor_types()):
                 exporters.setdefault(device, []).append(array)
             else:
-                stream = stream or self._backend.default_stream(device)
+                stream = stream or backend_of(device).default_stream(device)
             if stream:
                 streams[stream] = None
         behind_dlpack = [_work_behind_dlpack(some, device) for device, some in exporters.items()]
