@@ -140,7 +140,7 @@ class BackendStream(ABC):
         return None
 
 
-class Group:
+class ArrayGroup:
     """Arrays that a value holds, or that code can read."""
 
     __slots__ = ()
@@ -154,7 +154,7 @@ class Group:
         """They change whenever its arrays do."""
         return ()
 
-    def for_reader(self) -> Group:
+    def for_reader(self) -> ArrayGroup:
         """What a reader keeps until its kernels have finished."""
         return self
 
@@ -256,7 +256,7 @@ class Backend(ABC):
     def copy_across(self, array: Array, device: Device) -> Array:
         """Copy a C-contiguous array of this back end to another of its devices."""
 
-    def foreign_among(self, objects: Iterable[object]) -> Group | None:
+    def foreign_among(self, objects: Iterable[object]) -> ArrayGroup | None:
         """Those that are other libraries' arrays on its devices."""
         return None
 

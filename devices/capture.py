@@ -28,7 +28,7 @@ class Capture(ABC):
         self._memory: list[object] = []
         # Streams that no other thread knows of: a query or a wait would spoil the capture.
         # Each has its last event, and the least recently used comes first.
-        self._tips: dict[BackendStream, Event] = {}
+        self._last_events: dict[BackendStream, Event] = {}
 
     def __enter__(self) -> Capture:
         self._origin = self._new_branch()
@@ -54,20 +54,20 @@ class Capture(ABC):
             leave()
             collector.collect = collect
         event = stream.record()
-        del self._tips[stream]
-        self._tips[stream] = event
+        del self._last_events[stream]
+        self._last_events[stream] = event
         return event
 
     def _branch_after(self, after: Sequence[Event]) -> BackendStream:
         for event in after:
-            if self._tips[event.source] is event:
+            if self._last_events[event.source] is event:
                 return event.source  # type: ignore[no-any-return]
-        if len(self._tips) == POOL_STREAMS:
-            return next(iter(self._tips))
-        stream = self._new_branch() if self._tips else self._origin
+        if len(self._last_events) == POOL_STREAMS:
+            return next(iter(self._last_events))
+        stream = self._new_branch() if self._last_events else self._origin
         if stream is not self._origin:
             stream.wait(self._start)
-        self._tips[stream] = self._start
+        self._last_events[stream] = self._start
         return stream
 
     def __exit__(self, kind: object, *details: object) -> None:
@@ -80,11 +80,11 @@ class Capture(ABC):
             if kind is None:
                 raise
         finally:
-            self._tips.clear()
+            self._last_events.clear()
             del self._origin, self._start
 
     def _rejoin(self) -> None:
-        for stream in self._tips:
+        for stream in self._last_events:
             if stream is not self._origin:
                 self._origin.wait(stream.record())
 

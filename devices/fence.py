@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Array, BackendStream, Event, Group, OnFired
+from anabranch.devices.backend import Array, ArrayGroup, BackendStream, Event, OnFired
 from anabranch.devices.checks import Check, outstanding
 from anabranch.devices.device import CPU, Device, backend_of
-from anabranch.devices.holdings import Held, Noted
+from anabranch.devices.holdings import HeldArrays, WeakArrays
 from anabranch.devices.registry import accelerators
 from anabranch.devices.stream import (
     current_backend_stream,
@@ -71,7 +71,7 @@ class Fence:
         events: Sequence[Event] = (),
         hand_offs: Sequence[Event] = (),
         *,
-        arrays: Sequence[Group] = (),
+        arrays: Sequence[ArrayGroup] = (),
         device: Device | None = None,
         checks: Sequence[Check] = (),
         scope: frozenset[Device] = frozenset(),
@@ -226,8 +226,8 @@ def merge_fences(fences: Iterable[Fence | None]) -> Fence | None:
         events = tuple(event for event in events if event not in passed)
     groups = list(dict.fromkeys(group for part in parts for group in part.arrays))
     if len(groups) > _FEW:
-        foreign = [group for group in groups if not isinstance(group, Held | Noted)]
-        groups = [Noted([array for group in groups for array in group.alive()]), *foreign]
+        foreign = [group for group in groups if not isinstance(group, HeldArrays | WeakArrays)]
+        groups = [WeakArrays([array for group in groups for array in group.alive()]), *foreign]
     checks = outstanding(check for part in parts for check in part.checks)
     return Fence(
         events,
@@ -247,7 +247,7 @@ def device_arrays(value: object) -> list[Array]:
 
 
 def record_fence(
-    arrays: Sequence[Array], after: Fence | None = None, foreign: Group | None = None
+    arrays: Sequence[Array], after: Fence | None = None, foreign: ArrayGroup | None = None
 ) -> Fence | None:
     """The fence of `arrays` and `foreign` ones, as produced by this thread's current streams.
 
@@ -258,7 +258,7 @@ def record_fence(
         return Fence((), hand_offs) if hand_offs else None
     selected = current_device() if after is None or after is UNSTARTED else after.device
     after = after or UNSTARTED
-    groups = [group for group in (Noted(arrays) if arrays else None, foreign) if group]
+    groups = [group for group in (WeakArrays(arrays) if arrays else None, foreign) if group]
     homes = dict.fromkeys([device for group in groups for device in group.devices])
     covered = after.devices() if after.recorded is None else after.recorded
     events = [

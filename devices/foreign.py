@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import pytorch
-from anabranch.devices.backend import Array, Group
+from anabranch.devices.backend import Array, ArrayGroup
 from anabranch.devices.device import Device, device_of
 from anabranch.devices.errors import DeviceError
 from anabranch.devices.registry import ARRAY_LIBRARY, accelerators, load_backend, tensors_on_gpu
@@ -74,7 +74,7 @@ def is_on_gpu(value: Any) -> bool:
     return is_foreign(value) and foreign_in(value) is not None
 
 
-def foreign_in(value: object) -> Group | None:
+def foreign_in(value: object) -> ArrayGroup | None:
     """The other libraries' GPU arrays that `value` holds."""
     if type(value) in ATOMS:
         return None

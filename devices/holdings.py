@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
-from anabranch.devices.backend import Array, BackendStream, Event, Group
+from anabranch.devices.backend import Array, ArrayGroup, BackendStream, Event
 from anabranch.devices.device import Device, backend_of, device_of
 from anabranch.devices.lifetime import lend, root_of
 from anabranch.devices.stream import current_backend_stream, stream_for_arrays
@@ -18,7 +18,7 @@ LARGE = 32
 _STREAMS_REMEMBERED, _CONTAINERS_REMEMBERED = 128, 16
 
 
-class Held(Group):
+class HeldArrays(ArrayGroup):
     """Arrays that stay alive for as long as it does."""
 
     __slots__ = ("__weakref__", "_arrays", "_passed", "devices")
@@ -48,7 +48,7 @@ class Held(Group):
             backend_of(stream.device).released(self._arrays.values(), event)
 
 
-class Noted(Group):
+class WeakArrays(ArrayGroup):
     """Arrays that are referred to weakly: the producer may replace what its container holds.
 
     A reader holds a few. Many are lent once to each stream, which serves all its later readers.
@@ -58,7 +58,7 @@ class Noted(Group):
 
     def __init__(self, arrays: Sequence[Array]) -> None:
         self._references: list[weakref.ref[Array]] = []
-        self._held: weakref.ref[Held] | None = None
+        self._held: weakref.ref[HeldArrays] | None = None
         # How many have been lent to each stream, from the first on.
         self._lent: dict[tuple[weakref.ref[BackendStream], bool], int] = {}
         self.devices = devices_of(arrays)
@@ -74,11 +74,11 @@ class Noted(Group):
     def identities(self) -> Iterable[Hashable]:
         return [(id(self._references), len(self._references))]
 
-    def for_reader(self) -> Group:
+    def for_reader(self) -> ArrayGroup:
         if len(self._references) >= LARGE:
             return self
         if self._held is None or (held := self._held()) is None:
-            held = Held(self.alive())
+            held = HeldArrays(self.alive())
             self._held = weakref.ref(held)
         return held
 
@@ -104,14 +104,14 @@ class _Contents:
     """The arrays that a large container has been seen to hold."""
 
     def __init__(self) -> None:
-        self.noted = Noted([])
+        self.arrays = WeakArrays([])
         self.homes: dict[int, Device | None] = {}  # By identity, of those that are still alive.
         self.watches: list[weakref.ref[Array]] = []
         # Where its items lay, how many arrays were alive then, and the group that stood for them.
-        self.last: tuple[bytes, int, Noted] | None = None
+        self.last: tuple[bytes, int, WeakArrays] | None = None
 
     def add(self, arrays: Sequence[Array]) -> None:
-        self.noted._add(arrays)  # First, since another reader takes `homes` to mean that.
+        self.arrays._add(arrays)  # First, since another reader takes `homes` to mean that.
         self.homes.update(zip(map(id, arrays), map(device_of, arrays), strict=True))
         self.watches += [weakref.ref(a, partial(self.homes.pop, id(a))) for a in arrays]
 
@@ -124,7 +124,7 @@ def _addresses_in(items: tuple[object, ...]) -> bytes:
     return ctypes.string_at(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__)
 
 
-def share_again(container: object, items: Iterable[object]) -> Group | None:
+def share_again(container: object, items: Iterable[object]) -> ArrayGroup | None:
     """The arrays of a large container, if its `items` are those that it had when last shared."""
     if (contents := _contents.get(id(container))) and (last := contents.last):
         addresses, alive, group = last
@@ -134,7 +134,9 @@ def share_again(container: object, items: Iterable[object]) -> Group | None:
     return None
 
 
-def share(container: object, arrays: Sequence[Array], items: tuple[object, ...] | None) -> Group:
+def share(
+    container: object, arrays: Sequence[Array], items: tuple[object, ...] | None
+) -> ArrayGroup:
     """`items` is all that it holds, for `share_again`, if that is just these arrays and None."""
     by_identity = dict(zip(map(id, arrays), arrays, strict=True))
     contents = _contents.pop(id(container), None) or _Contents()
@@ -142,7 +144,7 @@ def share(container: object, arrays: Sequence[Array], items: tuple[object, ...] 
     if len(contents.watches) + len(new) >= 2 * len(by_identity):  # Half have left the container.
         contents, new = _Contents(), set(by_identity)
     contents.add([by_identity[identity] for identity in new])
-    group = copy.copy(contents.noted)
+    group = copy.copy(contents.arrays)
     group.devices = tuple(filter(None, dict.fromkeys(map(contents.homes.get, by_identity))))
     for device in group.devices:
         backend_of(device)  # It counts as in use from now on.

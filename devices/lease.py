@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from anabranch.devices import faults
-from anabranch.devices.backend import BackendStream, Event, Group
+from anabranch.devices.backend import ArrayGroup, BackendStream, Event
 from anabranch.devices.cpu import host_jobs, host_work
 from anabranch.devices.device import CPU, Device, backend_of
 from anabranch.devices.fence import Fence, latest, merge_fences
@@ -149,7 +149,7 @@ class Lease:
                 state_streams[new] = backend_of(new).new_stream(new)
             self._own_streams = state_streams
         self._entered: list[tuple[BackendStream, bool]] = []  # Each with whether it is the pool's.
-        self._reached: list[Group] = []
+        self._reached: list[ArrayGroup] = []
         self._named: set[Device] = set()
         self._is_stepping = False
         self.searches = True  # Otherwise it goes by what it found when it was last entered.
@@ -222,7 +222,7 @@ class Lease:
         enter(stream := current_backend_stream(device))
         self._entered.append((stream, False))
 
-    def _search(self) -> tuple[list[Group], set[Device]]:
+    def _search(self) -> tuple[list[ArrayGroup], set[Device]]:
         if not self.code:
             return [], set()
         limit = MAX_SEARCHED if self.reaches_a_device else MAX_SEARCHED_WITHOUT_DEVICE

@@ -11,17 +11,17 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from anabranch.devices.backend import Group
+from anabranch.devices.backend import ArrayGroup
 from anabranch.devices.device import Device
 from anabranch.devices.fence import Fence
 from anabranch.devices.foreign import prepare_for_tensors
-from anabranch.devices.holdings import LARGE, Held, devices_of, share, share_again
+from anabranch.devices.holdings import LARGE, HeldArrays, devices_of, share, share_again
 from anabranch.devices.registry import accelerators
 from anabranch.devices.structure import ATOMS, NOT_ENTERED, Opaque
 
 _CONTAINERS = (list, tuple, set, deque, dict)
 # Through these the whole process can be reached, and they hold no data of the user's.
-_PLUMBING = {"logging", "threading", "asyncio", "_asyncio", "uvloop", "trio", "concurrent"}
+_INFRASTRUCTURE = {"logging", "threading", "asyncio", "_asyncio", "uvloop", "trio", "concurrent"}
 # Objects with these are read by code that names none of their attributes.
 _HOOKS = ("__getattr__", "__getitem__", "__iter__", "__dataclass_fields__", "__matmul__")
 LIBRARIES = (sys.prefix, sys.base_prefix, "<frozen")
@@ -46,7 +46,7 @@ class Reach:
     """
 
     def __init__(self, roots: Iterable[object], limit: float, *, in_code: bool = True) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[ArrayGroup] = []
         self.named: set[Device] = set()
         backends = accelerators()
         self._types = tuple([backend.array_type for backend in backends])
@@ -69,7 +69,7 @@ class Reach:
             self._in_code = False
             self._search()
         if self._loose:
-            self.groups.append(Held(self._loose))
+            self.groups.append(HeldArrays(self._loose))
 
     def _search(self) -> None:
         pending, seen = self._pending, self._seen
@@ -153,8 +153,8 @@ class Reach:
 
 @lru_cache(maxsize=1024)
 def _is_entered(kind: type) -> bool:
-    is_plumbing = str(kind.__module__).partition(".")[0] in _PLUMBING
-    return not issubclass(kind, NOT_ENTERED) and (not is_plumbing or "Queue" in kind.__name__)
+    is_infrastructure = str(kind.__module__).partition(".")[0] in _INFRASTRUCTURE
+    return not issubclass(kind, NOT_ENTERED) and (not is_infrastructure or "Queue" in kind.__name__)
 
 
 @lru_cache(maxsize=1024)

@@ -60,11 +60,11 @@ def as_future(future: Any) -> Future[Any]:
     if future.done():
         copy_outcome(adapter, future)
     elif not _is_asyncio_future(future):
-        future.add_done_callback(_Courier(adapter))
+        future.add_done_callback(_ForeignCallback(adapter))
     elif future.get_loop() is running_loop():
-        _listen_on_loop(_Courier(adapter), future)
+        _listen_on_loop(_ForeignCallback(adapter), future)
     else:
-        call_soon(future.get_loop(), partial(_listen_on_loop, _Courier(adapter), future))
+        call_soon(future.get_loop(), partial(_listen_on_loop, _ForeignCallback(adapter), future))
     return adapter
 
 
@@ -80,7 +80,7 @@ class _Adapter(Future[Any]):
         return False
 
 
-class _Courier:
+class _ForeignCallback:
     """A foreign future's callback. Dropped uncalled, it fails the adapter, as a promise would."""
 
     __slots__ = ("_adapter",)
@@ -101,11 +101,11 @@ class _Courier:
             adapter.abandon(BrokenPromise("the future was dropped, or its event loop has closed"))
 
 
-def _listen_on_loop(courier: _Courier, foreign: Any) -> None:
+def _listen_on_loop(callback: _ForeignCallback, foreign: Any) -> None:
     """Somebody may hold on to the future after its loop has closed, so the loop has one too."""
-    loop, adapter = foreign.get_loop(), courier._adapter
-    foreign.add_done_callback(courier)
-    keeper = weakref.ref(keep_while_open(loop, _Courier(adapter)))
+    loop, adapter = foreign.get_loop(), callback._adapter
+    foreign.add_done_callback(callback)
+    keeper = weakref.ref(keep_while_open(loop, _ForeignCallback(adapter)))
     adapter.add_done_callback(lambda _: (timer := keeper()) and call_soon(loop, timer.cancel))
 
 

@@ -50,49 +50,49 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
     thread = local.thread
     future.break_if_orphaned()
     if thread.depth or thread.lazies or thread.work is not None:
-        _untangle(future, thread)
+        _prepare_nested_wait(future, thread)
     if not future.status and (timeout is None or timeout > 0):
         loop = running_loop()
         if async_form and loop is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
-        sleeper = ThreadWaiter(future, timeout is None and thread.work is not None, thread.work)
-        lists = note_wait(sleeper, thread)
+        waiter = ThreadWaiter(future, timeout is None and thread.work is not None, thread.work)
+        lists = note_wait(waiter, thread)
         try:
-            if future.listen(sleeper):
+            if future.listen(waiter):
                 with thread.workers.standing_in() if thread.workers else nullcontext():
-                    _sleep(sleeper, timeout, loop)
+                    _sleep(waiter, timeout, loop)
         finally:
             for waiters in lists:
-                waiters.pop(sleeper, None)
-            future.listeners.pop(sleeper, None)
-        sleeper.raise_if_refused()
+                waiters.pop(waiter, None)
+            future.listeners.pop(waiter, None)
+        waiter.raise_if_refused()
     if not future.status:
         raise TimeoutError("the future did not complete in time")
 
 
-def _sleep(sleeper: ThreadWaiter, timeout: float | None, loop: Loop | None) -> None:
+def _sleep(waiter: ThreadWaiter, timeout: float | None, loop: Loop | None) -> None:
     deadline, began = Deadline(timeout), time.monotonic()
     while True:  # With no condition, for the reason given in `drain`.
         seconds = nap(timeout)
         if loop is not None:
-            seconds = min(seconds, _look_after_coroutines(sleeper.future, loop, began))
-        if sleeper.asleep.acquire(timeout=seconds):
+            seconds = min(seconds, _check_coroutines(waiter.future, loop, began))
+        if waiter.asleep.acquire(timeout=seconds):
             break
         if timeout is not None and seconds >= timeout:
             break
         timeout = deadline.remaining()
 
 
-def _look_after_coroutines(future: Future[Any], loop: Loop, began: float) -> float:
+def _check_coroutines(future: Future[Any], loop: Loop, began: float) -> float:
     """Returns when to look again: nothing announces that the wait has come to need one."""
-    from anabranch.futures.coroutines import rescue  # It builds on Future, which builds on this.
+    from anabranch.futures import coroutines  # It builds on Future, which builds on this.
 
     blocked_for = time.monotonic() - began
-    rescue(future, loop, blocked_for)
+    coroutines.unblock_coroutines(future, loop, blocked_for)
     return _FIRST_LOOK_SECONDS + blocked_for / 4
 
 
-def _untangle(future: Future[Any], thread: ThreadState) -> None:
+def _prepare_nested_wait(future: Future[Any], thread: ThreadState) -> None:
     """Run the callbacks that this thread owes `future`, and refuse a wait on its own work."""
     for link, is_needed in upstream(future):
         if is_needed and (link is thread.work or link.runner is thread):

@@ -76,7 +76,7 @@ class _All(_Collector, Countdown):
         else:
             self._finish()
 
-    def _tick_off(self, source: Future[Any]) -> bool:
+    def _count_down(self, source: Future[Any]) -> bool:
         if source.status != SUCCEEDED or source.fence is not None:
             return False
         self._left.pop(source, None)
@@ -225,7 +225,7 @@ def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list
         del values
 
 
-class _Unseen(Future[None]):
+class _Remaining(Future[None]):
     """It never completes. It leads from a wait for the next member to all that are left."""
 
     __slots__ = ("is_expedited", "members")
@@ -240,21 +240,21 @@ class _Unseen(Future[None]):
 
 
 class _Arrivals:
-    """The reader renews `news` and then looks at `done`. Members do the reverse."""
+    """The reader renews `changed` and then looks at `done`. Members do the reverse."""
 
     is_waiter = False
 
     def __init__(self, members: list[Future[Any]]) -> None:
-        self.unseen = _Unseen(members)
+        self.unseen = _Remaining(members)
         self.done: deque[Future[Any]] = deque()
-        self.news = ChangeSignal(self.unseen)
+        self.changed = ChangeSignal(self.unseen)
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self.done.append(source)
-        news = self.news
-        if not news.status:
-            news.settle(SUCCEEDED, None, None)
-        return news
+        changed = self.changed
+        if not changed.status:
+            changed.settle(SUCCEEDED, None, None)
+        return changed
 
 
 class AsCompleted(Generic[T]):
@@ -266,10 +266,10 @@ class AsCompleted(Generic[T]):
             member.subscribe(self._arrivals)
 
     def _take(self) -> Future[T] | None:
-        """A member that has finished. If there is none, the arrivals' `news` tells of the next."""
+        """A member that has finished. If there is none, `arrivals.changed` tells of the next."""
         arrivals = self._arrivals
-        if arrivals.news.status:
-            arrivals.news = ChangeSignal(arrivals.unseen)
+        if arrivals.changed.status:
+            arrivals.changed = ChangeSignal(arrivals.unseen)
         while arrivals.done:
             member = arrivals.done.popleft()
             if member in self._unseen:
@@ -284,7 +284,7 @@ class AsCompleted(Generic[T]):
         while self._unseen:
             if (member := self._take()) is not None:
                 return member
-            block(self._arrivals.news, self._deadline.remaining(), "async for")
+            block(self._arrivals.changed, self._deadline.remaining(), "async for")
         raise StopIteration
 
     def __aiter__(self) -> AsCompleted[T]:
@@ -295,12 +295,12 @@ class AsCompleted(Generic[T]):
             if (member := self._take()) is not None:
                 return member
             if (remaining := self._deadline.remaining()) is None:
-                await self._arrivals.news
+                await self._arrivals.changed
             else:
                 import anyio
 
                 with anyio.fail_after(remaining):
-                    await self._arrivals.news
+                    await self._arrivals.changed
         raise StopAsyncIteration
 
     def __del__(self) -> None:

@@ -22,11 +22,11 @@ from anabranch.futures.errors import BrokenPromise, FutureCancelled
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, keep_while_open, running_loop
-from anabranch.futures.spare_loops import stand_in_for
+from anabranch.futures.spare_loops import spare_loop_for
 from anabranch.futures.stepping import OnStreams, discard
 
 _SHORT_WAIT_SECONDS = 0.1  # A wait with a shorter timeout is a poll, and simply times out.
-_PATIENCE_SECONDS = 1.0
+_MOVE_AFTER_SECONDS = 1.0
 
 
 _live: dict[CoroutineEnd, None] = {}
@@ -119,7 +119,7 @@ class CoroutineFuture(Future[Any]):
         """If it has yet to start on `blocked`, start it on a loop that stands in for that."""
         with _Moves.lock:
             if self.loop is blocked and not self.has_started():
-                spare = stand_in_for(blocked)
+                spare = spare_loop_for(blocked)
                 if start := _unstarted.pop(self, None):
                     self.loop = spare
                     start.context.run(home_loop.set, spare)
@@ -158,34 +158,34 @@ class CoroutineFuture(Future[Any]):
         return is_own_task
 
 
-class _Rescue:
+class _Unblocking:
     not_before = 0.0
 
 
-def rescue(future: Future[Any], loop: Loop, seconds: float) -> None:
+def unblock_coroutines(future: Future[Any], loop: Loop, seconds: float) -> None:
     """See to the coroutines on `loop`, whose thread has been blocked on `future` for `seconds`."""
-    if not _live or time.monotonic() < _Rescue.not_before:
+    if not _live or time.monotonic() < _Unblocking.not_before:
         return
     began = time.thread_time()
-    graph, stuck, has_other_hope, is_unknown = wait_graph([future]), set(), False, False
+    graph, stuck, has_other_way, is_unknown = wait_graph([future]), set(), False, False
     for link, awaited in graph.items():
         if isinstance(link, CoroutineEnd) and (coroutine := link.coroutine):
             coroutine.move_off(loop)
             if coroutine.loop is loop:
                 stuck.add(link)
                 continue
-        has_other_hope |= not awaited
+        has_other_way |= not awaited
         is_unknown |= not (awaited or link.has_producer())
     # A wait may need a coroutine in a way that cannot be seen. But one that is moved for nothing
     # loses the use of its loop's connections, so that is not done at once.
-    for other, start in list(_unstarted.items()) if seconds > _PATIENCE_SECONDS else ():
+    for other, start in list(_unstarted.items()) if seconds > _MOVE_AFTER_SECONDS else ():
         if is_unknown or start.context.get(is_handed_down):
             other.move_off(loop)
     # Or a loop of waits, each for the next of many futures, would take quadratic time.
-    _Rescue.not_before = time.monotonic() + 10 * (time.thread_time() - began)
+    _Unblocking.not_before = time.monotonic() + 10 * (time.thread_time() - began)
     if not stuck or seconds < _SHORT_WAIT_SECONDS:
         return
-    if not has_other_hope or any(link in stuck for link, needed in upstream(future) if needed):
+    if not has_other_way or any(link in stuck for link, needed in upstream(future) if needed):
         raise RuntimeError(
             "this wait would hang: it blocks the event loop on which a coroutine that it needs "
             "has already started. Await the future instead."

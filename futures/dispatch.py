@@ -70,11 +70,11 @@ def note_wait(waiter: Waiter, thread: ThreadState) -> list[dict[Waiter, None]]:
 
 
 class Countdown:
-    """A listener that waits for many futures, and for most of them only ticks one off."""
+    """A listener that waits for many futures, and for most of them only counts down."""
 
     __slots__ = ()
 
-    def _tick_off(self, source: Future[Any]) -> bool:
+    def _count_down(self, source: Future[Any]) -> bool:
         """Hear that `source` is done, and leave it. Return False to be fired in the usual way.
 
         Nobody has claimed the call, so it may be made twice, and on two threads at once.
@@ -158,7 +158,7 @@ def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     """Run the listeners of `future`, which is done, or `only` one that has just been added."""
     listeners = [*future.listeners] if only is None else [only]
     is_alone = len(listeners) == 1
-    if is_alone and isinstance(listeners[0], Countdown) and listeners[0]._tick_off(future):
+    if is_alone and isinstance(listeners[0], Countdown) and listeners[0]._count_down(future):
         return
     thread = local.thread
     stack = thread.stack

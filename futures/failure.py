@@ -59,7 +59,7 @@ class Failure:
             log.error("a future failed and nobody read its error", exc_info=self.restore())
 
 
-def forget_relays(error: BaseException) -> None:
+def drop_internal_frames(error: BaseException) -> None:
     """If only our own code has read `error` from a future and raised it again, undo that.
 
     Those frames hold that future, and so the error itself, which only the collector could free.

@@ -77,7 +77,7 @@ def keep_while_open(loop: Loop, *things: object) -> Any:
     return loop.call_later(1e9, lambda *kept: None, *things)
 
 
-class Portal:
+class WakeQueue:
     """Carries wake-ups to one loop, with one signal to the loop for a whole burst."""
 
     __slots__ = ("_loop", "_signalled", "_wakes")
@@ -116,7 +116,7 @@ class Portal:
 
 
 class _Latest(threading.local):
-    portal: Portal | None = None  # A thread runs one loop at a time.
+    queue: WakeQueue | None = None  # A thread runs one loop at a time.
 
 
 _latest = _Latest()
@@ -125,19 +125,19 @@ _latest = _Latest()
 class LoopWaiter(Waiter):
     """Calls `wake` on `loop` when a future is done. Make it on that loop's thread."""
 
-    __slots__ = ("_portal", "_wake")
+    __slots__ = ("_queue", "_wake")
 
     def __init__(self, loop: Loop, wake: Callable[[], object]) -> None:
-        portal = _latest.portal
-        if portal is None or portal._loop is not loop:
-            portal = _latest.portal = Portal(loop)
-        portal._signalled = False  # Ctrl-C may have made the loop drop the last signal.
-        self._portal = portal
+        queue = _latest.queue
+        if queue is None or queue._loop is not loop:
+            queue = _latest.queue = WakeQueue(loop)
+        queue._signalled = False  # Ctrl-C may have made the loop drop the last signal.
+        self._queue = queue
         self._wake = wake
         self.refusal = None
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> None:
-        self._portal.post(self._wake)
+        self._queue.post(self._wake)
 
 
 class _Suspension:
@@ -222,7 +222,7 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
         waiter.raise_if_refused()
 
 
-async def despite_cancels(future: Future[Any]) -> None:
+async def wait_shielded(future: Future[Any]) -> None:
     """Wait until `future` is done, in a cancelled scope too. A cancel is raised afterwards."""
     if future.status:
         return

@@ -45,15 +45,15 @@ from anabranch.futures.dependencies import (
 )
 from anabranch.futures.dispatch import Listener, Process, ThreadState, Waiter, coroutine_work, local
 from anabranch.futures.errors import Misuse
-from anabranch.futures.failure import Failure, failure_of_device, forget_relays
+from anabranch.futures.failure import Failure, drop_internal_frames, failure_of_device
 from anabranch.futures.links import follow
 from anabranch.futures.loops import (
     Loop,
     call_soon,
-    despite_cancels,
     is_asyncio,
     running_loop,
     until_done,
+    wait_shielded,
 )
 from anabranch.futures.placement import may_be_filling
 from anabranch.futures.signals import ChangeSignal, GuaranteedFuture, completion_of, ready

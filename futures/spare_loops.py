@@ -55,7 +55,7 @@ def _start_trio_loop() -> Loop:
     return outcome
 
 
-def stand_in_for(blocked: Loop) -> Loop:
+def spare_loop_for(blocked: Loop) -> Loop:
     """A loop of the same library as `blocked`."""
     spares = _spares.setdefault(is_asyncio(blocked), [])
     position = spares.index(blocked) + 1 if blocked in spares else 0

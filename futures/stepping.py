@@ -28,7 +28,7 @@ from anabranch.futures.signals import completion_of
 MAX_STEPS_AHEAD = 16
 
 # Under trio: the lease of the coroutine that a task descends from, and that one's own task.
-_lineage: ContextVar[tuple[Lease | None, object] | None] = ContextVar("lineage", default=None)
+_ancestor: ContextVar[tuple[Lease | None, object] | None] = ContextVar("lineage", default=None)
 
 
 def discard(awaitable: Awaitable[Any]) -> None:
@@ -50,8 +50,8 @@ class OnStreams:
 
     def __await__(self) -> Generator[Any, Any, Any]:
         steps, lease = self._awaitable.__await__(), self._lease
-        if _lineage.get() is not None:  # It was submitted by such a task, and is none of them.
-            _lineage.set(None)
+        if _ancestor.get() is not None:  # It was submitted by such a task, and is none of them.
+            _ancestor.set(None)
         modes = inherited_modes.get()
         if lease is None and modes is None:
             return (yield from steps)
@@ -107,9 +107,9 @@ class OnStreams:
         """The tasks that it starts meanwhile get its streams, and its PyTorch modes."""
         loop = self._loop
         if not is_asyncio(loop):
-            if _lineage.get() is None:
+            if _ancestor.get() is None:
                 lowlevel = sys.modules["trio"].lowlevel
-                _lineage.set((lease, lowlevel.current_task()))
+                _ancestor.set((lease, lowlevel.current_task()))
                 lowlevel.add_instrument(_instrument())
             yield
             return
@@ -172,14 +172,14 @@ def _instrument() -> Any:
             self._modes: dict[object, SteppedModes] = {}
 
         def task_spawned(self, task: Any) -> None:
-            if _lineage.get() and task.context.get(_lineage) and (modes := modes_here()):
+            if _ancestor.get() and task.context.get(_ancestor) and (modes := modes_here()):
                 self._modes[task] = SteppedModes(modes)
 
         def task_exited(self, task: Any) -> None:
             self._modes.pop(task, None)
 
         def before_task_step(self, task: Any) -> None:
-            lease, ancestor = task.context.get(_lineage) or (None, task)
+            lease, ancestor = task.context.get(_ancestor) or (None, task)
             if task is not ancestor:
                 self._steps[task] = step = contextlib.ExitStack()
                 if modes := self._modes.get(task):

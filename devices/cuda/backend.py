@@ -15,7 +15,7 @@ import cupyx
 import numpy as np
 from cupy.cuda import runtime
 
-from anabranch.devices.backend import Array, Backend, BackendStream, Event, Group, Stamp
+from anabranch.devices.backend import Array, ArrayGroup, Backend, BackendStream, Event, Stamp
 from anabranch.devices.cuda.capture import CudaCapture
 from anabranch.devices.cuda.flags import any_of_each
 from anabranch.devices.cuda.foreign import array_over, foreign_among, named_streams
@@ -56,17 +56,17 @@ class CudaBackend(Backend):
         self._per_thread = _PerThread()
 
     @cached_property
-    def _census(self) -> tuple[int, Any]:
+    def _device_count(self) -> tuple[int, Any]:
         try:
             return runtime.getDeviceCount(), None
         except runtime.CUDARuntimeError as error:
             return 0, error
 
     def count(self) -> int:
-        return self._census[0]
+        return self._device_count[0]
 
     def require(self, device: Device) -> None:
-        count, error = self._census
+        count, error = self._device_count
         if error is not None and error.status != _NO_DEVICE:
             raise DeviceError(
                 f"{device} needs an NVIDIA driver, and none that suits this CuPy was found "
@@ -117,7 +117,7 @@ class CudaBackend(Backend):
         stream = CudaStream(device, cupy.cuda.Stream.from_external(_Handle(pointer)))
         return self._borrowed_streams.setdefault(key, stream)
 
-    def foreign_among(self, objects: Iterable[object]) -> Group | None:
+    def foreign_among(self, objects: Iterable[object]) -> ArrayGroup | None:
         return foreign_among(objects, self.stream_at)
 
     def array_over(self, foreign: object) -> Array:

@@ -15,7 +15,7 @@ import cupy
 from cupy.cuda import runtime
 
 from anabranch.devices import faults
-from anabranch.devices.backend import Array, BackendStream, Event, Group
+from anabranch.devices.backend import Array, ArrayGroup, BackendStream, Event
 from anabranch.devices.cuda.selection import selecting
 from anabranch.devices.device import Device, backend_of
 from anabranch.devices.foreign import DLPACK_CUDA, cuda_interface_of, has_dlpack
@@ -48,16 +48,16 @@ def named_streams(device: Device) -> list[BackendStream]:
     return [named.stream for named in _per_thread.named.values() if named.stream.device is device]
 
 
-def foreign_among(objects: Iterable[object], stream_at: StreamAt) -> Group | None:
+def foreign_among(objects: Iterable[object], stream_at: StreamAt) -> ArrayGroup | None:
     candidates = [item for item in objects if _may_be_an_array(type(item))]  # type: ignore[arg-type]
     found = [(item, device) for item in candidates if (device := _device_of(item))]
-    return Foreign(found, stream_at) if found else None
+    return ForeignArrays(found, stream_at) if found else None
 
 
 def array_over(foreign: Any, stream_at: StreamAt) -> Array:
     """CuPy alone would block the host on the interface's stream, and copy from another GPU."""
     device = _device_of(foreign) or Device(runtime.getDevice())  # An empty one has no address.
-    owner = Foreign([(foreign, device)], stream_at)
+    owner = ForeignArrays([(foreign, device)], stream_at)
     interface = {**foreign.__cuda_array_interface__, "stream": None}
     with selecting(device.index):
         array = cupy.asarray(SimpleNamespace(__cuda_array_interface__=interface, owner=owner))
@@ -91,27 +91,27 @@ def _device_of(item: Any) -> Device | None:
 
 
 @cache
-def _followers(device: Device) -> StreamPool:
+def _waiting_streams(device: Device) -> StreamPool:
     """Streams that only wait. They are apart from the device's pool, so as to hold up no kernel."""
     return StreamPool(device)
 
 
 def _work_behind_dlpack(arrays: list[Any], device: Device) -> Event:
     """DLPack names no stream, but makes the one that it is given wait for its own."""
-    (follower,) = taken = _followers(device).take()
+    (waiting,) = taken = _waiting_streams(device).take()
     try:
         with selecting(device.index):
             for array in arrays:
                 try:
-                    array.__dlpack__(stream=follower.native.ptr)
+                    array.__dlpack__(stream=waiting.native.ptr)
                 except Exception:  # It cannot be exported, or the code has just deleted it.
-                    follower.wait(backend_of(device).default_stream(device).record())
-        return follower.record_or_finish()
+                    waiting.wait(backend_of(device).default_stream(device).record())
+        return waiting.record_or_finish()
     finally:
-        _followers(device).give_back(taken)
+        _waiting_streams(device).give_back(taken)
 
 
-class Foreign(Group):
+class ForeignArrays(ArrayGroup):
     __slots__ = ("_arrays", "_named", "_stream_at", "devices")
 
     def __init__(self, arrays: list[tuple[Any, Device]], stream_at: StreamAt) -> None:

@@ -254,7 +254,7 @@ def launch(
         _require_current(name, stream)
         log(stream, name, reads, writes)  # First, so that a refused write changes nothing.
     with np.errstate(all="ignore"):  # A GPU gives no floating-point warnings.
-        result = capture.rehearse(compute, writes) if capture else compute()
+        result = capture.dry_run(compute, writes) if capture else compute()
 
     fresh: list[SimArray] = []
     targets: list[Any] = []  # For each array in the result, its new memory if it has any.

@@ -59,14 +59,14 @@ class _Branch(SimStream):
 
     def record(self) -> Event:
         self.capture.require_unspoilt()
-        mark = _Mark(self, len(self.capture.tape))
-        self.capture.tape.append((self.number, partial(_record_mark, mark._order)))
+        mark = _Mark(self, len(self.capture.actions))
+        self.capture.actions.append((self.number, partial(_record_mark, mark._order)))
         return mark
 
     def wait(self, event: Event) -> None:
         if getattr(event.source, "capture", None) is not self.capture:
             self.capture.spoil()
-        self.capture.tape.append((self.number, partial(_wait_for_mark, event._order)))
+        self.capture.actions.append((self.number, partial(_wait_for_mark, event._order)))
 
     def busy(self) -> bool:
         return True
@@ -123,7 +123,7 @@ class SimCapture(Capture):
     def __init__(self, home: BackendStream) -> None:
         super().__init__(home)
         # Each entry is a branch's number, and what to do there at a launch.
-        self.tape: list[tuple[int, Callable[[SimStream, dict[int, Event]], None]]] = []
+        self.actions: list[tuple[int, Callable[[SimStream, dict[int, Event]], None]]] = []
         self._branch_count = 0
         self._is_spoilt = False
         self._results: list[Any] = []
@@ -136,7 +136,7 @@ class SimCapture(Capture):
             while len(sides) < self._branch_count - 1:
                 sides.append(backend_of(self.home.device).new_stream(self.home.device))
             streams: list[Any] = [self.home, *sides]
-            for number, action in self.tape:
+            for number, action in self.actions:
                 action(streams[number], events)
 
     def _new_branch(self) -> BackendStream:
@@ -176,7 +176,7 @@ class SimCapture(Capture):
         if is_listed or (name in _UPLOADS and not (args and isinstance(args[0], SimArray))):
             raise DeviceError("a stream that is being captured cannot copy from the host")
 
-    def rehearse(self, compute: Callable[[], Any], writes: Sequence[SimArray]) -> Any:
+    def dry_run(self, compute: Callable[[], Any], writes: Sequence[SimArray]) -> Any:
         """Call `compute` for the shapes of its results, leaving older memory as it was."""
         saved = [(a._data, a._data.copy()) for a in writes if a._block not in self._own]
         try:
@@ -205,4 +205,4 @@ class SimCapture(Capture):
     ) -> None:
         """`targets` has, for each array that `compute` returns, its memory, or None for a view."""
         assert isinstance(stream, _Branch)
-        self.tape.append((stream.number, _Kernel(name, compute, reads, writes, targets)))
+        self.actions.append((stream.number, _Kernel(name, compute, reads, writes, targets)))

@@ -272,7 +272,7 @@ class SimStream(BackendStream):
 _streams: weakref.WeakValueDictionary[StreamId, SimStream] = weakref.WeakValueDictionary()
 
 
-def has_run_dry(stream: StreamId, tick: int) -> bool:
+def is_dropped_and_idle(stream: StreamId, tick: int) -> bool:
     """Whether the user has dropped the stream, and no hold keeps its work up to `tick` pending."""
     backend_stream = _streams.get(stream)
     is_dropped = backend_stream is None or (

@@ -18,7 +18,7 @@ from anabranch.devices.sim.clocks import (
     StreamId,
     describe,
     has_passed,
-    has_run_dry,
+    is_dropped_and_idle,
     machine,
 )
 
@@ -147,4 +147,6 @@ def allocate(stream: SimStream, nbytes: int) -> Block:
         if size in free and not free[size]:
             del free[size]
         # Otherwise one careless test would fail the next one to allocate on the default stream.
-        return Block(stream, size, [a for a in earlier_use if not has_run_dry(a.stream, a.tick)])
+        return Block(
+            stream, size, [a for a in earlier_use if not is_dropped_and_idle(a.stream, a.tick)]
+        )

@@ -17,7 +17,7 @@ from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.stages import Skip, Stage, WithOptions, prepare
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import Loop, block, despite_cancels, is_asyncio, running_loop
+from anabranch.futures.lowlevel import Loop, block, is_asyncio, running_loop, wait_shielded
 
 
 def _require_depth(depth: Any) -> None:
@@ -185,7 +185,7 @@ class Results(Opaque):
     async def aclose(self) -> None:
         """`close` for async code."""
         if cleanup := self._stop():
-            await despite_cancels(cleanup)
+            await wait_shielded(cleanup)
 
     def _stop(self) -> Future[None] | None:
         """Returns the end of the source's cleanup, where that is worth waiting for."""

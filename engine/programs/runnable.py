@@ -13,7 +13,7 @@ from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
 from anabranch.futures.blocking import block
 from anabranch.futures.errors import Misuse
-from anabranch.futures.loops import despite_cancels
+from anabranch.futures.loops import wait_shielded
 
 
 class NewRun(Protocol):
@@ -82,7 +82,7 @@ class Runnable(Opaque):
             future.cancel()
             del future
             if writes_ended is not None:
-                await despite_cancels(writes_ended)
+                await wait_shielded(writes_ended)
                 follow_finished_writes()
 
     def reset(self) -> None:

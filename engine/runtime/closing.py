@@ -7,7 +7,7 @@ from typing import Self
 
 from anabranch.devices.structure import Opaque
 from anabranch.futures import Future
-from anabranch.futures.loops import despite_cancels
+from anabranch.futures.loops import wait_shielded
 
 
 class Closable(Opaque):
@@ -49,6 +49,6 @@ class Closable(Opaque):
             self.begin_closing(True, will_wait=False)
             raise
         except BaseException:
-            await despite_cancels(self.begin_closing(True, will_wait=True))
+            await wait_shielded(self.begin_closing(True, will_wait=True))
             raise
-        await despite_cancels(self.begin_closing(cancel, will_wait=True))
+        await wait_shielded(self.begin_closing(cancel, will_wait=True))

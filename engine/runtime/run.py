@@ -49,8 +49,8 @@ from anabranch.futures.lowlevel import (
     FAILED,
     ThreadState,
     completion_of,
+    drop_internal_frames,
     failure_of_device,
-    forget_relays,
     local,
 )
 
@@ -242,7 +242,7 @@ class Run:
             self._observed_by.failed(error)
         node, error = node_in_traceback(error), unwrapped(error)
         blame(error, node or node_in_traceback(error))
-        forget_relays(error)
+        drop_internal_frames(error)
         future, queued = self.future, self.queued_so_far()
         # That has asked the devices. To the launch that met it, a fault is CuPy's own error.
         if fault := next(filter(None, map(faults.failed.get, list(self.streams))), None):

@@ -71,7 +71,7 @@ def test_a_wait_for_a_coroutine_that_has_started_on_the_blocked_loop_raises(
 def test_a_wait_for_a_plain_future_lets_the_coroutine_that_completes_it_start(
     engine, run, monkeypatch
 ):
-    monkeypatch.setattr(coroutines, "_PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(coroutines, "_MOVE_AFTER_SECONDS", 0.001)
     plain = ab.Future()
 
     async def work():
@@ -149,5 +149,5 @@ def test_a_coroutine_that_a_needed_task_waits_for_unseen_is_moved_too(engine, ru
     async def main():
         assert engine.submit(job).result(TIMEOUT) == 7
 
-    monkeypatch.setattr(coroutines, "_PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr(coroutines, "_MOVE_AFTER_SECONDS", 0.001)
     run(main)

@@ -32,7 +32,7 @@ class LateWriter:
         def telling(wait):
             return lambda *args: (self.go.set(), wait(*args))[1]
 
-        for name in ("block", "despite_cancels"):
+        for name in ("block", "wait_shielded"):
             monkeypatch.setattr(programs, name, telling(getattr(programs, name)))
         graph = ab.Graph()
         written = graph.call(ab.task(write, mutates=[0]), graph.input("x"))
