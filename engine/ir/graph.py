@@ -384,8 +384,7 @@ class Graph:
         duplicate.by_keyword = {copies[value] for value in self.by_keyword if value in copies}
         return duplicate
 
-    def __copy__(self) -> Graph:
-        return self.copy()
+    __copy__ = copy
 
     def __getstate__(self) -> dict[str, Any]:
         return pickling.flatten(self)

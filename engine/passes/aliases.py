@@ -272,6 +272,9 @@ class Aliases:
     def storages(self, value: Value) -> frozenset[Value]:
         return self._storages.get(value, NOTHING)
 
+    def touches_written(self, node: Node) -> bool:
+        return any(map(self.storages, (*node.operands, *node.outputs)))
+
     def reads(self, node: Node) -> frozenset[Value]:
         """The storages from outside a node that it or its blocks may read or write."""
         if not self._storages:

@@ -50,7 +50,7 @@ class Cuts:
                 not (node.task or node.blocks or has_effects(node))
                 and node.target not in (GET_ATTR, nodes.TRANSFER, READY)
                 and all(value.producer in self.repeated for value in node.operands)
-                and not any(map(aliases.storages, (*node.operands, *node.outputs)))
+                and not aliases.touches_written(node)
                 and not any(value in handed_out for value in node.outputs)
             )
             if is_repeated:

@@ -128,7 +128,7 @@ def merge_duplicates(graph: Graph) -> Graph:
         for node in block:
             for nested in node.blocks:
                 merge(nested, seen)
-            if node.blocks or (aliases.written and _touches_written(node, aliases)):
+            if node.blocks or (aliases.written and aliases.touches_written(node)):
                 continue
             key = _identity_of(node)
             earlier = seen.setdefault(key, node)
@@ -150,10 +150,6 @@ def merge_duplicates(graph: Graph) -> Graph:
 
     merge(graph.block, {})
     return graph
-
-
-def _touches_written(node: Node, aliases: Aliases) -> bool:
-    return any(map(aliases.storages, (*node.operands, *node.outputs)))
 
 
 def _escapes(node: Node, escaping: dict[Value, None]) -> bool:

@@ -45,6 +45,13 @@ def instruction_at(code: CodeType, offset: int) -> dis.Instruction:
     return instructions(code)[index_at(code, offset)]
 
 
+@functools.lru_cache(maxsize=1024)
+def shared_names(code: CodeType, verb: str) -> frozenset[str]:
+    """The attributes, nonlocals and globals that it uses. `verb` is "LOAD" or "STORE"."""
+    kinds = [f"{verb}_{kind}" for kind in ("ATTR", "DEREF", "GLOBAL")]
+    return frozenset(item.argval for item in instructions(code) if item.opname in kinds)
+
+
 def operation_of(frame: FrameType) -> str:
     """The name of the instruction that it is running."""
     return dis.opname[frame.f_code.co_code[frame.f_lasti]]

@@ -9,14 +9,13 @@ import io
 import itertools
 import random
 from collections.abc import Callable, Iterator
-from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from anabranch.devices.structure import ATOMS
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing.bytecode import instruction_at, instructions
+from anabranch.engine.frontends.tracing.bytecode import instruction_at, instructions, shared_names
 from anabranch.engine.frontends.tracing.dataflow import DataFlow, Site
 from anabranch.engine.frontends.tracing.identity import TYPE_DIFFERS
 from anabranch.engine.frontends.tracing.locations import (
@@ -121,11 +120,11 @@ class FrozenStateCheck:
         """Runs repeat a task, and not the assignment that the function made for it."""
         if not isinstance(change.location, Attributes | Global):
             return None
-        if not any(_uses(code, "STORE_", change.key) for code in self._watcher.callers):
+        if not any(change.key in shared_names(code, "STORE") for code in self._watcher.callers):
             return None
         for node in self._recorder.graph.block.walk():
             code = getattr(node.task and node.task.fn, "__code__", None)
-            if code and _uses(code, "LOAD_", change.key) and not _uses(code, "STORE_", change.key):
+            if code and change.key in shared_names(code, "LOAD") - shared_names(code, "STORE"):
                 return node.origin
         return None
 
@@ -308,11 +307,6 @@ class FrozenStateCheck:
 
         held = AttributeSnapshot(type_.value, is_read, self._recorder.captures.copy_of)
         object.__setattr__(type_, "held", held)
-
-
-def _uses(code: CodeType, verb: str, name: str) -> bool:
-    kinds = [verb + kind for kind in ("ATTR", "DEREF", "GLOBAL")]
-    return any(item.opname in kinds and item.argval == name for item in instructions(code))
 
 
 def _is_used_up(change: Change) -> bool:

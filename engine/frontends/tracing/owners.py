@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.structure import Opaque
-from anabranch.engine.frontends.tracing.bytecode import instructions
+from anabranch.engine.frontends.tracing.bytecode import instructions, shared_names
 from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.ir.contents import attributes_of
 
@@ -39,8 +39,7 @@ class Owners:
 
     def _calls_of(self, code: types.CodeType) -> list[dict[str, Any]]:
         if code not in self._calls:
-            kinds = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
-            self._rebound.update(item.argval for item in instructions(code) if item.opname in kinds)
+            self._rebound |= shared_names(code, "STORE")
         return self._calls.setdefault(code, [])
 
     def of(self, code: types.CodeType, node: ast.AST) -> list[int] | None:

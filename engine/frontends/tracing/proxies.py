@@ -208,30 +208,6 @@ class TracedNumber(Traced):
             return Traced.__bool__(self)
         return not self._recorder.call("_operator.not_", [self])._fixed()
 
-    def __index__(self) -> int:
-        return operator.index(self._fixed())
-
-    def __int__(self) -> int:
-        return int(self._fixed())
-
-    def __float__(self) -> float:
-        return float(self._fixed())
-
-    def __complex__(self) -> complex:
-        return complex(self._fixed())
-
-    def __hash__(self) -> int:
-        return hash(self._fixed())
-
-    def __format__(self, spec: str) -> str:
-        return format(self._fixed(), spec)
-
-    def __str__(self) -> str:
-        return str(self._fixed())
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self._fixed(), digits)
-
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
@@ -240,6 +216,10 @@ class TracedNumber(Traced):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         return np.asarray(self._fixed(), dtype)
+
+
+def _on_fixed(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args: function(self._fixed(), *args)
 
 
 def _number_operator(target: str, reflected: bool = False) -> Callable[..., Any]:
@@ -261,6 +241,9 @@ def _number_operator(target: str, reflected: bool = False) -> Callable[..., Any]
     return method
 
 
+_CONVERSIONS: Any = (operator.index, int, float, complex, hash, format, str, round)
+for _function in _CONVERSIONS:
+    setattr(TracedNumber, f"__{_function.__name__}__", _on_fixed(_function))
 for _name in BINARY.split():
     _target, _stem = f"_operator.{_name}", _name.rstrip("_")
     setattr(TracedNumber, f"__{_stem}__", _number_operator(_target))
