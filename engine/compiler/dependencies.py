@@ -6,7 +6,16 @@ from collections import defaultdict
 from weakref import WeakKeyDictionary
 
 from anabranch.engine.ir import Block, Graph, Node, Value
-from anabranch.engine.ir.nodes import CONSTANT, FORK, LAZY, LITERAL, LOOP, WAIT, reads_of
+from anabranch.engine.ir.nodes import (
+    CONSTANT,
+    FORK,
+    LAZY,
+    LITERAL,
+    LOOP,
+    WAIT,
+    nodes_within,
+    reads_of,
+)
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ops.prim import GUARD, RAISE
 from anabranch.engine.passes.aliases import Aliases, has_effects
@@ -14,10 +23,6 @@ from anabranch.engine.passes.aliases import Aliases, has_effects
 
 def is_bound_ahead(node: Node) -> bool:
     return node.target in (CONSTANT, LITERAL)
-
-
-def nodes_within(node: Node) -> list[Node]:
-    return [node, *(inner for block in node.blocks for inner in block.walk())]
 
 
 def turnstiles_of(node: Node) -> list[Turnstile]:

@@ -10,19 +10,14 @@ from typing import Any
 
 from anabranch.devices import CPU, Device
 from anabranch.engine.compiler.codegen import Call, Storage, generate
-from anabranch.engine.compiler.dependencies import (
-    find_dependencies,
-    is_bound_ahead,
-    nodes_within,
-    turnstiles_of,
-)
+from anabranch.engine.compiler.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
 from anabranch.engine.compiler.memory import Footprint, allocates, check_size
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
 from anabranch.engine.compiler.strands import cut
 from anabranch.engine.compiler.weights import Weights
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Block, Node, Value, nodes
-from anabranch.engine.ir.nodes import free_values, reads_of
+from anabranch.engine.ir.nodes import free_values, nodes_within, reads_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import TensorType, examples_in
 from anabranch.engine.ir.verify import where

@@ -33,17 +33,15 @@ class AsGiven:
         types = {path: type_ for path in parts.values() if (type_ := _integers_at(inputs, path))}
         if not types:
             return
-        narrow_readers = _narrow_readers(graph, parts)
-        paths = {
-            path for value, path in parts.items() if not narrow_readers.isdisjoint(value.users)
-        }
+        readers = _narrow_readers(graph, parts)
+        paths = {path for value, path in parts.items() if not readers.isdisjoint(value.users)}
         written = written_inputs(graph, Aliases(graph)) if paths & types.keys() else {}
         for value, path in parts.items():
             is_written = any(path[:length] in written for length in range(1, len(path) + 1))
             if path in paths and path in types and not is_written:
                 self.parts[value] = path
         reached = set(self.parts)
-        for node in filter(narrow_readers.__contains__, graph.block.walk()):
+        for node in filter(readers.__contains__, graph.block.walk()):
             if not reached.isdisjoint(node.operands):
                 self.narrow_readers.add(node)
                 reached.update(() if node.task else node.outputs)

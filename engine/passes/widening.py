@@ -60,16 +60,16 @@ class _Step(NamedTuple):
 
 class Widening:
     def __init__(
-        self, graph: Graph, narrow_readers: Collection[Node], as_given: Collection[Value]
+        self, graph: Graph, readers: Collection[Node], as_given: Collection[Value]
     ) -> None:
-        """The nodes `narrow_readers` get the inputs `as_given` unwidened."""
+        """The nodes `readers` get the inputs `as_given` unwidened."""
         self._names: dict[Path, list[str]] = {}
         parts = input_parts(graph)
         for value, path in parts.items():
             self._names.setdefault(path, []).append(value.name)
         reached = set(filter(_may_be_widened, parts))
         rest = (node for node in graph.block if not (node.outputs and node.outputs[0] in parts))
-        self._steps = list(_follow(rest, reached, narrow_readers, as_given)) if reached else []
+        self._steps = list(_follow(rest, reached, readers, as_given)) if reached else []
         self._small_results = dict(_small_results(parts))
 
     def objection(
@@ -186,13 +186,13 @@ def drop_input_notes(graph: Graph) -> Graph:
 def _follow(
     block: Iterable[Node],
     reached: set[Value],
-    narrow_readers: Collection[Node],
+    readers: Collection[Node],
     as_given: Collection[Value],
 ) -> Iterator[_Step]:
     for node in block:
         if reached.isdisjoint(node.operands):
             pass
-        elif node in narrow_readers:
+        elif node in readers:
             yield _Step(
                 _Kind.DEPENDS, _where(node), _names(set(node.operands).difference(as_given))
             )
@@ -203,7 +203,7 @@ def _follow(
             if step.kind not in (_Kind.FORGETS, _Kind.DEPENDS):
                 reached.update(node.outputs)
         for inner in node.blocks:
-            yield from _follow(inner, reached, narrow_readers, as_given)
+            yield from _follow(inner, reached, readers, as_given)
         if node.target == nodes.IF:
             for result, *sources in zip(
                 node.outputs, *(b.outputs for b in node.blocks), strict=True

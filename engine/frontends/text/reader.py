@@ -149,9 +149,6 @@ class GraphReader(TypeReader):
             raise Fault(token, f"expected one of {', '.join(_NOTES)}, got {brief(token)}")
         return token, arguments
 
-    def outputs(self, *definitions: _Definition) -> tuple[_Definition, ...]:
-        return definitions
-
     def call(
         self,
         outputs: tuple[_Definition, ...],

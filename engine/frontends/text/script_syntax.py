@@ -237,9 +237,6 @@ class ScriptReader:
     def tuple_type(self, *items: Type) -> Type:
         return SequenceType(tuple, items)
 
-    def detail(self, type_: Type) -> Type:
-        return type_
-
     def field(self, name: Token, type_: Type) -> tuple[str, Type]:
         return name.value, type_
 

@@ -238,7 +238,7 @@ def _uncertain(leaf: Traced, make_value: Callable[[Any], Value]) -> Traced:
 
 
 def _like(leaf: Traced, value: Value, type_: Any) -> Traced:
-    duplicate = type(leaf)(leaf._recorder, value, leaf._example, type_, leaf._depends_on)
+    duplicate = type(leaf)(leaf._recorder, value, leaf._example, type_, leaf._depends)
     if isinstance(leaf, TracedFuture) and isinstance(duplicate, TracedFuture):
         duplicate._rebuild = leaf._rebuild
     return duplicate
@@ -263,9 +263,8 @@ def _either(recorder: Recorder, value: Value, likely: Traced, other: Traced) -> 
     type_ = likely._type if is_same else example
     if isinstance(value.type, TensorType) and not is_same:
         value.type = example
-    return TracedArray(
-        recorder, value, likely._example, type_, min(likely._depends_on, DependsOn.COUNTS)
-    )
+    depends_on = min(likely._depends, DependsOn.COUNTS)
+    return TracedArray(recorder, value, likely._example, type_, depends_on)
 
 
 def _is_guarded_from_writes(recorder: Recorder, leaf: Traced) -> bool:

@@ -152,9 +152,7 @@ class DataFlow:
         found = {code: definition(code) for code in callers if code.co_name not in inline}
         self.definitions = {code: node for code, node in found.items() if node}
         self.nodes = set(self.definitions.values())
-        self._sourceless = [
-            code for code, node in found.items() if not (node or is_dataclass_init(code))
-        ]
+        self._sourceless = {c for c in found.keys() - self.definitions if not is_dataclass_init(c)}
         self.callees: dict[Any, list[CodeType]] = {}  # By the call's end, or else by name.
         for code in self.definitions:
             ends: list[Any] = [site.end for site in callers[code] if site]

@@ -27,6 +27,8 @@ from anabranch.engine.frontends.tracing.locations import (
     NativeState,
     Position,
     RngState,
+    is_endless,
+    sources_of,
 )
 from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
@@ -76,7 +78,7 @@ class FrozenStateCheck:
         self._changes = [
             change
             for change in watcher.state.changes()
-            if type(change.location) is not RngState and not watcher.task_state.has_undone(change)
+            if not change.is_draw and not watcher.task_state.has_undone(change)
         ]
         root = next(iter(watcher.callers), None)
         self._start = SourceLine(root.co_filename, root.co_firstlineno) if root else users_line()
@@ -101,18 +103,11 @@ class FrozenStateCheck:
 
     def _running_out(self, changes: list[Change]) -> Iterator[tuple[Change, SourceLine]]:
         """Taking an item matters even if it is dropped, where it will fail in a later call."""
-        taken = [change for change in changes if change.takes_items]
-        locations = {
-            *(self._watcher.state.locations if taken else ()),
-            *(c.location for c in taken),
-        }
-        endless = [
-            location for location in locations if type(location) is Position and location.is_endless
-        ]
-        renewed = {id(item) for location in endless for item in (location.owner, *location.sources)}
-        for change in {
-            c.location: c for c in taken if id(c.location.owner) not in renewed
-        }.values():
+        taken = {change.location: change for change in changes if change.takes_items}
+        known = (*self._watcher.state.locations, *taken) if taken else ()
+        endless = [at.owner for at in known if type(at) is Position and is_endless(at.owner)]
+        renewed = {id(item) for owner in endless for item in (owner, *sources_of(owner))}
+        for change in (c for at, c in taken.items() if id(at.owner) not in renewed):
             if line := self.flow.from_changes([change], run_out=True):
                 yield change, line
 
@@ -158,7 +153,7 @@ class FrozenStateCheck:
         """Refuse what must not be changed in a block, and give what may be only a cache."""
         changes = self._watcher.block_changes
         line: SourceLine | None
-        sure = [c for c in changes if not c.fills_a_cache and type(c.location) is not RngState]
+        sure = [c for c in changes if not c.fills_a_cache and not c.is_draw]
         for change, line in itertools.chain(self._feeding(sure), self._running_out(sure)):
             raise refusal(f"{change} {_IN_A_BLOCK}", line)
         for change in sure:
@@ -167,12 +162,12 @@ class FrozenStateCheck:
                 raise refusal(f"{change} {_IN_A_BLOCK}", self._start)
         caches = [change for change in changes if change.fills_a_cache]
         for change in changes if not caches else ():
-            if type(change.location) is RngState and (line := self._line_of_draws(change)):
+            if change.is_draw and (line := self._line_of_draws(change)):
                 raise self._refusal(change, line)
         return self._in_doubt([*caches, *(c for c in sure if c.is_unnamed)], _IN_A_BLOCK)
 
     def _check_tasks(self) -> Iterator[tuple[Change, GraphError]]:
-        changes = [c for c in self._watcher.task_state.changes if type(c.location) is not RngState]
+        changes = [c for c in self._watcher.task_state.changes if not c.is_draw]
         # A container may be just passed to the task. What is rebound is read by value.
         rebound = [c for c in changes if isinstance(c.location, Attributes | Global)]
         for change, line in self._feeding([c for c in rebound if not c.fills_a_cache]):
@@ -249,9 +244,7 @@ class FrozenStateCheck:
             for what, line, feeds in suspects:
                 if feeds and what in (second.watcher.sources if type(what) is Site else going_on):
                     raise self._refusal(what, line)
-            for change, line in self._feeding(
-                [c for c in going_on if type(c.location) is not RngState]
-            ):
+            for change, line in self._feeding([c for c in going_on if not c.is_draw]):
                 raise self._refusal(change, line)
 
     @contextlib.contextmanager
@@ -311,9 +304,8 @@ class FrozenStateCheck:
 
 def _is_used_up(change: Change) -> bool:
     """A second call would take another item from an iterator. A file may be rewound first."""
-    return isinstance(change.location, Position) and not isinstance(
-        change.location.owner, io.IOBase
-    )
+    location = change.location
+    return isinstance(location, Position) and not isinstance(location.owner, io.IOBase)
 
 
 def _seeds_afresh(site: Site) -> bool:

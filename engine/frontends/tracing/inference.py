@@ -74,17 +74,14 @@ def known_of(op: Op, operands: Sequence[Traced], *, is_sized: bool, is_counted: 
             dtype = dtype and type_.dtype is not None
             rank = rank and type_.shape is not None
             shape = shape and type_.shape == operand._example.shape
-            depends_on = max(depends_on, operand._depends_on)
+            depends_on = max(depends_on, operand._depends)
         else:
             is_number = type(operand._example) in NUMBERS
             dtype = dtype and (type_ is not ANY or (is_sized and op.seconds_per_element == 0))
             rank = rank and is_number and type_ is not ANY
             shape = shape and rank
-            depends_on = (
-                max(depends_on, min(operand._depends_on, DependsOn.COUNTS))
-                if is_sized
-                else depends_on
-            )
+            if is_sized:
+                depends_on = max(depends_on, min(operand._depends, DependsOn.COUNTS))
     shape = shape and not (is_sized or is_counted)
     rank = rank and (shape or op.name not in _RANK_VARIES)
     return Known(dtype and op.name not in _DTYPE_VARIES, rank, shape, depends_on)

@@ -285,30 +285,22 @@ class NativeState(Location):
 class Position(NativeState):
     """How far an iterator, or a file that is only read, has got."""
 
-    @property
-    def is_endless(self) -> bool:
-        return _is_endless(self.owner)
 
-    @property
-    def sources(self) -> list[Any]:
-        """The iterators that it takes its items from."""
-        return _sources_of(self.owner)
-
-
-def _sources_of(iterator: Any) -> list[Any]:
+def sources_of(iterator: Any) -> list[Any]:
+    """The iterators that it takes its items from."""
     parts = (x for p in gc.get_referents(iterator) for x in (p if type(p) is tuple else [p]))
     return [part for part in parts if has_next(part)]
 
 
-def _is_endless(iterator: Any) -> bool:
+def is_endless(iterator: Any) -> bool:
     kind = type(iterator)
     if kind is types.GeneratorType:
         if not any(item.opname in _RETURNS for item in instructions(iterator.gi_code)):
             return True
     elif kind not in (map, zip, filter, enumerate, itertools.accumulate):
         return kind in (itertools.count, itertools.cycle)
-    sources = _sources_of(iterator)
-    return bool(sources) and all(map(_is_endless, sources))
+    sources = sources_of(iterator)
+    return bool(sources) and all(map(is_endless, sources))
 
 
 class Clock(Position):
@@ -338,18 +330,21 @@ class Change:
         self.put(self.old)
 
     @property
+    def is_draw(self) -> bool:
+        return type(self.location) is RngState
+
+    @property
     def is_unnamed(self) -> bool:
         return Name(UNNAMED) in self.names
 
     @property
     def takes_items(self) -> bool:
-        if type(self.location) is Elements:
+        kind = type(self.location)
+        if kind is Elements:
             return len(self.new) < len(self.old)
         if type(self.location.owner) is queue.SimpleQueue:
             return bool(self.new < self.old)
-        return type(self.location) is Position or (
-            type(self.location) is Items and self.new is MISSING
-        )
+        return kind is Position or (kind is Items and self.new is MISSING)
 
     @property
     def fills_a_cache(self) -> bool:

@@ -48,16 +48,8 @@ class Traced(Opaque):
     `_type` is what the tracer may rely on. It can differ from what the graph says of the value.
     """
 
-    # Subclasses add none, so that each can become a `EscapedProxy`.
-    __slots__ = (
-        "__weakref__",
-        "_depends_on",
-        "_example",
-        "_rebuild",
-        "_recorder",
-        "_type",
-        "_value",
-    )
+    # Subclasses add none, so that each can become an `EscapedProxy`.
+    __slots__ = ("__weakref__", "_depends", "_example", "_rebuild", "_recorder", "_type", "_value")
 
     def __init__(
         self, recorder: Recorder, value: Value, example: Any, type_: Type, depends_on: DependsOn
@@ -66,7 +58,7 @@ class Traced(Opaque):
         self._value = value
         self._example = example
         self._type: Any = type_
-        self._depends_on = depends_on
+        self._depends = depends_on
         recorder.proxies.append(weakref.ref(self))
 
     def _is_plain_value(self) -> bool:
@@ -121,9 +113,8 @@ class Traced(Opaque):
             return refusal(problem)
         # This is another thread, whose handlers cannot be seen.
         is_in_own_code = frame and is_users(frame.f_globals.get("__name__"))
-        watcher.refuse(
-            error := refusal(problem, None if is_in_own_code else watcher.handed_over_at)
-        )
+        error = refusal(problem, None if is_in_own_code else watcher.handed_over_at)
+        watcher.refuse(error)
         return error
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -199,12 +190,12 @@ class TracedNumber(Traced):
     def _fixed(self) -> Any:
         if self._is_plain_value():
             return self._example
-        if self._depends_on is DependsOn.VALUES:
+        if self._depends is DependsOn.VALUES:
             self._refuse_to_read()
         return self._recorder.guard(self, "a size or number")
 
     def __bool__(self) -> bool:
-        if self._depends_on is not DependsOn.INPUTS:
+        if self._depends is not DependsOn.INPUTS:
             return Traced.__bool__(self)
         return not self._recorder.call("_operator.not_", [self])._fixed()
 

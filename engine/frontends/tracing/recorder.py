@@ -220,6 +220,7 @@ class Recorder(Opaque):
     call_method = numpy_calls.call_method
     get_item = numpy_calls.get_item
     set_item = numpy_calls.set_item
+    call_graph = unwatched(subgraphs.call_graph)
 
     def _split_arguments(
         self, op: Op, arguments: Mapping[str, Any]
@@ -257,10 +258,10 @@ class Recorder(Opaque):
         if op.on_host:
             known = NOTHING_KNOWN
         elif op.structural:
-            known = known or Known(True, True, True, operands[0]._depends_on)
+            known = known or Known(True, True, True, operands[0]._depends)
         elif type(result) in NUMBERS and not target.startswith("numpy."):
             is_typed = all(operand._type is not ANY for operand in operands)
-            known = Known(is_typed, True, True, max(operand._depends_on for operand in operands))
+            known = Known(is_typed, True, True, max(operand._depends for operand in operands))
         else:
             known = known_of(op, operands, is_sized=is_sized, is_counted=is_counted)
             if not isinstance(result, np.ndarray):  # CuPy has arrays for NumPy's numbers.
@@ -330,7 +331,7 @@ class Recorder(Opaque):
         way = (identity_of(task), *arrays, None, *flags)
         is_tried = bool(arrays) and way not in self._needed_writable
         is_tried = is_tried and device in (None, CPU) and not task.blocking
-        with self.untraced([task], fixed, notes_effects=is_tried) as state:
+        with self.untraced([task], fixed, note_effects=is_tried) as state:
             result, views = call_directly(called, device, examples)
 
         def is_written(name: str) -> bool:
@@ -349,22 +350,13 @@ class Recorder(Opaque):
                 self._needed_writable[way] = needed_writable(task, examples, arrays, state)
         return result, views, written, self._needed_writable.setdefault(way, [])
 
-    @unwatched
-    def call_graph(self, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self.watcher.before_call(None)
-        return subgraphs.call_graph(self, graph, args, kwargs)
-
     @contextlib.contextmanager
     def untraced(
-        self,
-        tasks: Iterable[Task | None],
-        given: Sequence[Any] = (),
-        *,
-        notes_effects: bool = False,
+        self, tasks: Iterable[Task | None], given: Sequence[Any] = (), *, note_effects: bool = False
     ) -> Iterator[ReachableState]:
         """For running these tasks on examples. They may keep state in what they are `given`."""
         with (
-            self.watcher.tasks(list(filter(None, tasks)), given, notes_effects) as state,
+            self.watcher.tasks(list(filter(None, tasks)), given, note_effects) as state,
             _recording_by(None),
         ):
             yield state

@@ -152,15 +152,14 @@ class ReachableState:
         if type(location) is locations.RngState:
             self.generators.append(location)
         elif isinstance(location, Elements | Items | Attributes):
-            parts = (
-                location.before[None] if type(location) is Elements else location.before.values()
-            )
+            before = location.before
+            parts = before[None] if type(location) is Elements else before.values()
             if len(parts) > _LONGEST_ENTERED:
                 self.is_partial |= not ATOMS.issuperset(map(type, parts))
             elif type(location) in (Elements, Items):
                 self._meet(parts, inside)
             else:
-                for key, part in location.before.items():
+                for key, part in before.items():
                     if self._is_out_of_reach(location, key):
                         self._unnamed[key].append(location)
                     elif type(part) not in ATOMS:
@@ -292,20 +291,16 @@ class ReachableState:
 
     def copy(self) -> ReachableState:
         """The same locations and all that they hold by now, noted afresh."""
-        duplicate = ReachableState()
-        duplicate._holders, duplicate._named, duplicate._enters_all = (
-            self._holders,
-            self._named,
-            self._enters_all,
-        )
+        new = ReachableState()
+        new._holders, new._named, new._enters_all = self._holders, self._named, self._enters_all
         for location in self.locations:
             if isinstance(location, Global):
-                duplicate._seen[id(location.owner)] = location.owner
-                duplicate._note(type(location)(location.owner, location.name))
+                new._seen[id(location.owner)] = location.owner
+                new._note(type(location)(location.owner, location.name))
             else:
-                duplicate._pending.append(location.owner)
-        duplicate._walk()
-        return duplicate
+                new._pending.append(location.owner)
+        new._walk()
+        return new
 
     def replace(self, change: Callable[[Any], Any]) -> None:
         """Apply `change` to all that has been stored since, and to the parts of that."""

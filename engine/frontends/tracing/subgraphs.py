@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 def call_graph(
     recorder: Recorder, graph: Graph, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
+    recorder.watcher.before_call(None)
     names = [value.name for value in graph.inputs]
     if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
         raise refusal(f"the graph takes the inputs {names}, each once")
@@ -131,9 +132,8 @@ def _proxy(recorder: Recorder, value: Value, example: Any) -> Any:
         if len(parts) == len(example):
             return sequence_of(type(example), parts)
     if isinstance(example, np.ndarray | np.generic) and not isinstance(value.type, TensorType):
-        return TracedArray(
-            recorder, value, example, type_for(example, NOTHING_KNOWN), DependsOn.INPUTS
-        )
+        type_ = type_for(example, NOTHING_KNOWN)
+        return TracedArray(recorder, value, example, type_, DependsOn.INPUTS)
     if value.type == ANY and type(example) in NUMBERS:
         return TracedNumber(recorder, value, example, ANY, DependsOn.VALUES)
     return recorder.proxy(value, example, NOTHING_KNOWN)

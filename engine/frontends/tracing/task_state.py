@@ -10,13 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anabranch.engine.frontends.tracing.dataflow import STORES, DataFlow
-from anabranch.engine.frontends.tracing.locations import (
-    Change,
-    Global,
-    NativeState,
-    Position,
-    RngState,
-)
+from anabranch.engine.frontends.tracing.locations import Change, Global, NativeState, Position
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.state import ReachableState
 from anabranch.engine.ir import Graph, Task
@@ -33,16 +27,14 @@ class _TaskReads:
         self._flow: DataFlow | None = None
 
     def reads(self, change: Change) -> bool:
-        location = change.location
-        key = (
-            (id(location.owner), location.name) if type(location) is Global else id(location.owner)
-        )
-        if key not in self._met or _is_draw(change) or _is_resource(change):
+        location, owner = change.location, change.location.owner
+        key = (id(owner), location.name) if type(location) is Global else id(owner)
+        if key not in self._met or change.is_draw or _is_resource(change):
             return False
         self._flow = self._flow or DataFlow.of_tasks(self._codes, list(map(_code_of, self.tasks)))
         if all(_code_of(t) in self._flow.definitions or t.name in STORES for t in self.tasks):
             return bool(self._flow.from_changes([change]))
-        return any(t.turnstile for t in self.tasks) and not isinstance(location.owner, io.IOBase)
+        return any(t.turnstile for t in self.tasks) and not isinstance(owner, io.IOBase)
 
 
 class TaskState:
@@ -76,12 +68,12 @@ class TaskState:
         finally:
             changes = state.changes()
             self.changes += changes
-            self._to_undo.update(changes if is_ordered else filter(_is_draw, changes))
+            self._to_undo.update(changes if is_ordered else (c for c in changes if c.is_draw))
         reader = self._readers.setdefault(tuple(identities), _TaskReads(tasks, state))
         if not changes:
             self._stateless.update(identities)
             return
-        if any(map(_is_draw, changes)):
+        if any(change.is_draw for change in changes):
             self._drawing.update(identities)
         for change in changes:
             part = (id(change.location.owner), change.key)
@@ -122,10 +114,6 @@ class TaskState:
                 if keeps or (task.pure and identity_of(task) in self._drawing):
                     node.task = duplicate = copy.copy(task)
                     duplicate.pure, duplicate.turnstile = False, turnstile if keeps else None
-
-
-def _is_draw(change: Change) -> bool:
-    return type(change.location) is RngState
 
 
 def _is_resource(change: Change) -> bool:

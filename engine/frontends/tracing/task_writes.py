@@ -32,9 +32,7 @@ def needed_writable(
     The example's own call cannot serve for this, since some code copies a read-only array where
     it would write another. These calls are made only if `state`, from that call, can be put back.
     """
-    if any(
-        isinstance(location, NativeState) for location in state.locations
-    ):  # Such as a connection.
+    if any(isinstance(at, NativeState) for at in state.locations):  # Such as a connection.
         return []
 
     def fails_on(locked: list[str]) -> bool:

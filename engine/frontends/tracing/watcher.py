@@ -238,7 +238,7 @@ class Watcher:
 
     @contextlib.contextmanager
     def tasks(
-        self, tasks: Sequence[Task], given: Sequence[Any], notes_effects: bool
+        self, tasks: Sequence[Task], given: Sequence[Any], note_effects: bool
     ) -> Iterator[ReachableState]:
         """For running tasks on examples. Unlike the traced function, they may draw at random."""
         with self.paused():
@@ -249,7 +249,7 @@ class Watcher:
                     # An ordered task may keep state in a library.
                     self._states = [state] if any(task.turnstile for task in tasks) else []
                     self.task_had_effects = False
-                    if self._states or notes_effects:
+                    if self._states or note_effects:
                         self.resume()
                     try:
                         yield state
