@@ -7,7 +7,7 @@ import inspect
 import re
 import textwrap
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import anabranch as ab
 from anabranch.futures.base import FutureBase
@@ -85,6 +85,10 @@ def class_entries(module, name, kind):
         drops_self = not isinstance(member, staticmethod)
         signature = signature_of(function, drops_self) if is_function else ""
         yield Entry(module, f"{name}.{member_name}", signature, function)
+        if function is ab.Pipeline.map:  # Its iterator's class has no public name.
+            iterator = get_type_hints(function)["return"]
+            _, *methods = class_entries(module, f"{name}.map(...)", iterator)
+            yield from methods
 
 
 def entries():
