@@ -158,7 +158,7 @@ class Lowering:
         items, types = [item for item, _ in operands], [type_ for _, type_ in operands]
         results = [type_ for _, type_ in statement.outputs]
         if statement.blocks and namespace != "aten":  # Compiling says that it is not supported.
-            return self._control(statement, operands, f"torch.ops.{namespace}.{name}")
+            return self._with_blocks(statement, operands, f"torch.ops.{namespace}.{name}")
         _expect(statement, "blocks", len(statement.blocks), 0)
         if statement.operator in _ALWAYS:
             return [_ALWAYS[statement.operator]]
@@ -267,7 +267,7 @@ class Lowering:
             _expect(statement, "blocks", len(statement.blocks), 2)
         if type(condition := operands[0].item) is bool:
             return self._results(statement.blocks[0 if condition else 1])
-        outputs = self._control(statement, operands)
+        outputs = self._with_blocks(statement, operands)
         # In `unknown and False`, both branches give the same constant.
         for position, ends in enumerate(zip(*(b.results for b in statement.blocks), strict=False)):
             one, other = (self._use(token).item for token in ends)
@@ -275,7 +275,7 @@ class Lowering:
                 outputs[position] = one
         return outputs
 
-    def _control(
+    def _with_blocks(
         self, statement: Statement, operands: list[_Operand], target: str = ""
     ) -> list[Any]:
         target = target or statement.operator.replace("::", ".")
@@ -394,7 +394,7 @@ _SPECIAL: dict[str, Callable[..., Sequence[Any]]] = {
     "prim::data": Lowering._cast,
     "prim::profile": Lowering._cast,
     "prim::If": Lowering._if,
-    "prim::Loop": Lowering._control,
+    "prim::Loop": Lowering._with_blocks,
     "prim::fork": Lowering._deferred,
     "prim::awaitable": Lowering._deferred,
     "prim::CallFunction": Lowering._call_function,

@@ -57,7 +57,7 @@ class KeywordOrder:
             self.used.setdefault(self._among(_ordered_for(callee, given)), line)
         elif rest and len(self._among(given)) > 1:
             proxy = variables[rest] = _Keywords(given)
-            proxy._order = self
+            proxy._keywords = self
 
     def note_in(self, graph: Graph) -> None:
         """At the start, where the first stage of a split graph has it."""
@@ -70,17 +70,17 @@ class KeywordOrder:
 
 
 class _Keywords(InputDict):
-    __slots__ = ("_order",)
-    _order: KeywordOrder
+    __slots__ = ("_keywords",)
+    _keywords: KeywordOrder
 
     def fix_order(self) -> None:
         if recording.recorder is None:
             return
         caller = sys._getframe(2)
         if operation_of(caller) != "DICT_MERGE":
-            self._order.note_use(dict.keys(self))
+            self._keywords.note_use(dict.keys(self))
         else:
-            self._order.note_call(caller, dict.keys(self))
+            self._keywords.note_call(caller, dict.keys(self))
 
 
 def _ordered_for(callee: Any, keys: Iterable[str]) -> Iterable[str]:
