@@ -41,7 +41,7 @@ from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.state import ReachableState
 from anabranch.engine.frontends.tracing.task_state import identity_of
 from anabranch.engine.frontends.tracing.task_writes import needed_writable, written_arguments
-from anabranch.engine.frontends.tracing.watcher import Watcher
+from anabranch.engine.frontends.tracing.watcher import FrameWatcher
 from anabranch.engine.ir import Block, Graph, Node, Task, Value, nodes
 from anabranch.engine.ir.contents import contents
 from anabranch.engine.ir.operators import REGISTRY, Op
@@ -68,7 +68,9 @@ _NEW_BUFFERS = {f"numpy.{name}{like}" for name in ("empty", "zeros") for like in
 
 
 class Recorder(Opaque):
-    def __init__(self, graph: Graph, watcher: Watcher, earlier: Recorder | None = None) -> None:
+    def __init__(
+        self, graph: Graph, watcher: FrameWatcher, earlier: Recorder | None = None
+    ) -> None:
         self.graph = graph
         self.watcher = watcher
         self.captures = Captures()

@@ -22,7 +22,7 @@ from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
 from anabranch.engine.frontends.tracing.state import ReachableState
-from anabranch.engine.frontends.tracing.watcher import Watcher
+from anabranch.engine.frontends.tracing.watcher import FrameWatcher
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.recording import users_line
 from anabranch.engine.ir.sizes import Symbol
@@ -65,10 +65,10 @@ def trace(
     if unknown := varying.keys() - given.keys():
         raise GraphError(f"dynamic names {unknown.pop()!r}, but the inputs are {list(given)}")
     state = _state_of(fn, given)
-    recorder = Recorder(Graph(), Watcher(state))
+    recorder = Recorder(Graph(), FrameWatcher(state))
 
     def trace_again(undoes_blocks: bool) -> Recorder:
-        second = Recorder(Graph(), Watcher(ReachableState(), undoes_blocks), recorder)
+        second = Recorder(Graph(), FrameWatcher(ReachableState(), undoes_blocks), recorder)
         try:
             _record(second, fn, given, len(examples), varying)
         finally:

@@ -57,7 +57,7 @@ def _ignore(problem: str, flags: int) -> None:
     """
 
 
-class Watcher:
+class FrameWatcher:
     def __init__(self, state: ReachableState, undoes_blocks: bool = False) -> None:
         self.state = state
         self.callers: dict[CodeType, set[Site | None]] = {}
