@@ -9,21 +9,18 @@ from types import CodeType
 from typing import Any
 
 from anabranch.devices import CPU, Device
-from anabranch.engine.compiler.codegen import Call, Storage, generate
+from anabranch.engine.compiler.codegen import Storage, StrandCall, generate
 from anabranch.engine.compiler.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
 from anabranch.engine.compiler.memory import Footprint, allocates, check_size
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
 from anabranch.engine.compiler.strands import cut
 from anabranch.engine.compiler.weights import Weights
-from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Block, Node, Value, nodes
 from anabranch.engine.ir.nodes import free_values, nodes_within, reads_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ir.types import TensorType, examples_in
-from anabranch.engine.ir.verify import where
-from anabranch.engine.kernels.routines import fits_result
+from anabranch.engine.ops.calls import call_of, find_kernel, fits_result
 from anabranch.engine.ops.draws import CounterGenerator
-from anabranch.engine.ops.numpy_devices import masked_call
 from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.runtime import control, forks, steps, task_paths
@@ -156,7 +153,7 @@ class Planner:
             or self._aliases.is_view(value)
         )
 
-    def _call(self, node: Node) -> Call:
+    def _call(self, node: Node) -> StrandCall:
         call = self._plain_call(node)
         if node.block.owner is None and self._state_written_by(node):
             self.state.writers.append(node)
@@ -183,7 +180,7 @@ class Planner:
         arrays = self._state_written_by(node)
         return self.state.watch(node, arrays, function) if arrays else function
 
-    def _plain_call(self, node: Node) -> Call:
+    def _plain_call(self, node: Node) -> StrandCall:
         args, kwargs = node.op.arrange(node.arguments)
         device = node.device or CPU
         if task := node.task:
@@ -193,18 +190,16 @@ class Planner:
                 fn = partial(task_paths.call, fn)
             in_steps = partial(steps.call_task, task, fn)
             if task.turnstile or task.blocking or task.op.writes or device is not CPU:
-                return Call(self._watched(node, in_steps), args, kwargs, in_steps=True)
-            return Call(fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
+                return StrandCall(self._watched(node, in_steps), args, kwargs, in_steps=True)
+            return StrandCall(fn, args, kwargs, settle=(PLAIN, steps.settle), on_streams=in_steps)
         if node.target == nodes.WAIT:
-            return Call(forks.wait, args, in_steps=True)
+            return StrandCall(forks.wait, args, in_steps=True)
         if node.blocks:
             return self._control_call(node, args)
         if node.target == nodes.TRANSFER:
             return self._transfer_call(node, args)
-        call = Call(in_one_launch(node, self._kernel(node, device)), args, kwargs)
-        if node.op.cupy_arguments and device is not CPU:
-            _use_cupy_arguments(call, node, device)
-        call.function = node.in_errstate(call.function)
+        plain = call_of(node, in_one_launch(node, self._kernel(node, device)))
+        call = StrandCall(plain.function, plain.args, plain.kwargs)
         if node.op.random:
             call.rng = partial(_new_generator, _is_users(node))
         if node.op.elementwise and not (kwargs or call.kwargs) and not node.written():
@@ -214,7 +209,7 @@ class Planner:
             call.function, call.in_steps = partial(steps.call_checked, call.function), True
         return call
 
-    def _control_call(self, node: Node, args: list[Any]) -> Call:
+    def _control_call(self, node: Node, args: list[Any]) -> StrandCall:
         captured = list(dict.fromkeys(v for block in node.blocks for v in free_values(block)))
         plans = [self.plan(block, captured) for block in node.blocks]
         if node.target == nodes.IF:
@@ -226,7 +221,7 @@ class Planner:
         else:
             begin = forks.fork if node.target == nodes.FORK else forks.defer
             function = partial(begin, self._fork_plan(node, plans[0]))
-        return Call(function, [*args, *captured], in_steps=True)
+        return StrandCall(function, [*args, *captured], in_steps=True)
 
     def _fork_plan(self, node: Node, plan: Plan) -> ForkPlan:
         aliases, turnstiles = self._aliases, list(dict.fromkeys(turnstiles_of(node)))
@@ -249,21 +244,18 @@ class Planner:
         has_effects = node.op.random and _is_users(node)
         return has_effects or any(v in self._lasting for v in node.written())
 
-    def _transfer_call(self, node: Node, args: list[Any]) -> Call:
+    def _transfer_call(self, node: Node, args: list[Any]) -> StrandCall:
         if node.device is CPU:
-            return Call(steps.to_host, args, in_steps=True)
+            return StrandCall(steps.to_host, args, in_steps=True)
         move = partial(steps.to_current_device, isinstance(node.output.type, TensorType))
         if self._mixes_back_ends:
-            return Call(partial(steps.by_way_of_host, move), args, in_steps=True)
-        return Call(move, args)
+            return StrandCall(partial(steps.by_way_of_host, move), args, in_steps=True)
+        return StrandCall(move, args)
 
     def _kernel(self, node: Node, device: Device) -> Callable[..., Any]:
         key = (node.target, device)
         if key not in self._kernels:
-            try:
-                self._kernels[key] = node.op.kernel_for(device.xp)
-            except AttributeError as error:
-                raise _unsupported(node, "CuPy lacks it") from error
+            self._kernels[key] = find_kernel(node)
         return self._kernels[key]
 
     def _can_take_result(self, value: Value, node: Node) -> bool:
@@ -280,25 +272,6 @@ class Planner:
             return False
         # A task may have kept it.
         return not (self._aliases.is_viewed(value) or any(user.task for user in value.users))
-
-
-def _unsupported(node: Node, reason: object) -> GraphError:
-    return GraphError(
-        f"{where(node)} cannot run on {node.device}, because {reason}: "
-        "trace it inside `with on_device('cpu'):`"
-    )
-
-
-def _use_cupy_arguments(call: Call, node: Node, device: Device) -> None:
-    """Put a NumPy call in the words that CuPy takes."""
-    assert node.op.cupy_arguments is not None
-    try:
-        args, kwargs = node.op.cupy_arguments(call.args, call.kwargs)
-    except GraphError as lack:
-        raise _unsupported(node, lack) from None
-    if "where" in kwargs and node.op.elementwise:
-        call.function = partial(masked_call, node.target.removeprefix("numpy."), device.xp)
-    call.args, call.kwargs = args, kwargs
 
 
 def _new_generator(is_users: bool, strand_run: StrandRun) -> Any:

@@ -17,10 +17,9 @@ from anabranch.devices.capture import capture_for
 from anabranch.devices.checks import fail_if
 from anabranch.devices.device import backend_of
 from anabranch.devices.threads import guarded
-from anabranch.engine.compiler.replay.steps import Routine, Step
+from anabranch.engine.compiler.replay.steps import Step, StepList
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.nodes import CONSTANT
-from anabranch.engine.ir.notes import blame
 from anabranch.engine.ir.operators import as_result
 
 # A GPU takes about as long over an array of this size as the host takes to launch the kernel.
@@ -92,7 +91,7 @@ class DeviceGraph:
     """
 
     def __init__(
-        self, routine: Routine, args: Sequence[Any], stream: BackendStream, room: int
+        self, routine: StepList, args: Sequence[Any], stream: BackendStream, room: int
     ) -> None:
         self._backend = backend_of(stream.device)
         self._array_type = array_type = self._backend.array_type
@@ -110,16 +109,13 @@ class DeviceGraph:
         with capture_for(stream) as capture:
             for step in routine.steps:
                 after = [made_at[value] for value in step.reads if value in made_at]
-                earlier_checks = len(capture.checks)
                 try:
-                    event = capture.add(partial(step.run, values), after)
+                    event = capture.add(partial(_run, step, values), after)
                     self._arrays([values[v] for v in step.outputs if v in routine.outputs])
                 except MemoryError:
                     raise
                 except Exception as error:
                     raise Refused(step) from error
-                for _, due in capture.checks[earlier_checks:]:
-                    blame(due, step.node)
                 made_at |= dict.fromkeys(step.outputs, event)
                 _require_small(capture.largest, sum(sizes) + capture.nbytes, room)
         self._capture = capture
@@ -148,6 +144,11 @@ class DeviceGraph:
         for position, (_, error) in enumerate(checks):
             fail_if(flags[position, ...], _for_one_run(error))
         return result
+
+
+def _run(step: Step, values: dict[Value, Any]) -> None:
+    results = StepList([step], step.reads, step.outputs).results([values[v] for v in step.reads])
+    values.update(zip(step.outputs, results, strict=True))
 
 
 def _for_one_run(error: Exception) -> Exception:

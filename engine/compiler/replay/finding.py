@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.devices import CPU, Device
-from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.compiler.dependencies import is_bound_ahead
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
-from anabranch.engine.compiler.planner import _use_cupy_arguments
 from anabranch.engine.compiler.replay.device_graphs import MAX_ARRAY_BYTES, GraphCache, is_weight
 from anabranch.engine.compiler.replay.segment import ReplaySegment
 from anabranch.engine.compiler.replay.steps import Step, with_views
@@ -18,6 +16,7 @@ from anabranch.engine.ir import Block, Graph, Node, Value
 from anabranch.engine.ir.nodes import TRANSFER, reads_of
 from anabranch.engine.ir.operators import define
 from anabranch.engine.ir.types import examples_in
+from anabranch.engine.ops.calls import call_of, find_kernel
 from anabranch.engine.ops.costs import ProductCost
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
@@ -123,8 +122,11 @@ class _Finder:
             if depth > _MAX_VIEW_DEPTH or aliases.reads(node):
                 return None
             self._depths |= dict.fromkeys(outputs, depth)
-        call = _call(node)
-        return None if call is None else Step(call, outputs, node, position, is_view)
+        try:
+            call = call_of(node, in_one_launch(node, find_kernel(node)))
+        except GraphError:  # The device cannot run it, which the planner will explain.
+            return None
+        return Step(call, outputs, node, position, is_view)
 
 
 def _may_be_captured(node: Node) -> bool:
@@ -145,20 +147,6 @@ def _may_be_captured(node: Node) -> bool:
         if not is_weight(value)
         for type_, example in examples_in(value.type) or ()
     )
-
-
-def _call(node: Node) -> Call | None:
-    """None if the device cannot run it, which the planner will explain."""
-    device = node.device or CPU
-    try:
-        kernel = in_one_launch(node, node.op.kernel_for(device.xp))
-        call = Call(kernel, *node.op.arrange(node.arguments))
-        if node.op.cupy_arguments:
-            _use_cupy_arguments(call, node, device)
-    except (AttributeError, GraphError):
-        return None
-    call.function = node.in_errstate(call.function)
-    return call
 
 
 def _replace(group: _Group, views: dict[Value, Step], cache: GraphCache) -> None:

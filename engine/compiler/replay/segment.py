@@ -13,7 +13,6 @@ from anabranch.devices.backend import Array
 from anabranch.devices.device import backend_of
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import guarded, log
-from anabranch.engine.compiler.codegen import Call
 from anabranch.engine.compiler.replay.device_graphs import (
     DeviceGraph,
     GraphCache,
@@ -22,9 +21,10 @@ from anabranch.engine.compiler.replay.device_graphs import (
     describe,
     is_weight,
 )
-from anabranch.engine.compiler.replay.steps import Routine, Step, inputs_of, with_views
+from anabranch.engine.compiler.replay.steps import Step, StepList, inputs_of, with_views
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.verify import where
+from anabranch.engine.ops.calls import Call
 
 
 class ReplaySegment(Opaque):
@@ -69,7 +69,7 @@ class ReplaySegment(Opaque):
             inputs = inputs_of(steps)
             outputs = [value for step in members for value in step.outputs if value in wanted]
             wanted.update(inputs)
-            routine = Routine(steps, inputs, outputs)
+            routine = StepList(steps, inputs, outputs)
             function: Callable[..., Any] = routine
             if not is_refused:  # One that is as it was keeps its device graphs.
                 identity = (*steps, *outputs)
@@ -78,7 +78,7 @@ class ReplaySegment(Opaque):
             calls.append(Step(Call(function, list(inputs)), outputs))
         if len(calls) == 1 and (inputs, outputs) == (self.inputs, self._outputs):
             return function
-        return Routine(calls[::-1], self.inputs, self._outputs)
+        return StepList(calls[::-1], self.inputs, self._outputs)
 
     def __repr__(self) -> str:
         return f"<segment of {len(self._steps)} nodes>"
@@ -92,7 +92,7 @@ def _target(step: Step) -> str:
 class _Piece:
     """Steps that run plainly until the same inputs have come twice, and as one graph after that."""
 
-    def __init__(self, segment: ReplaySegment, routine: Routine) -> None:
+    def __init__(self, segment: ReplaySegment, routine: StepList) -> None:
         self._segment, self._routine = segment, routine
         self._backend = backend_of(segment.device)
         self._varying = [n for n, value in enumerate(routine.inputs) if not is_weight(value)]

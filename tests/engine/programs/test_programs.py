@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler import codegen
 from anabranch.engine.ir.operators import REGISTRY, Op
 from tests.futures.test_future import MyError, done, failed, throw
 from tests.rigs import TIMEOUT, until_quiet
@@ -84,7 +83,9 @@ def test_one_program_serves_many_threads(engine):
 def test_no_text_of_the_users_enters_generated_source(engine, monkeypatch):
     sources, hostile = [], "x); raise SystemExit #\n"
     monkeypatch.setattr(
-        codegen, "compile", lambda s, *a: sources.append(s) or compile(s, *a), raising=False
+        "anabranch.engine.ops.calls.compile",
+        lambda s, *a: sources.append(s) or compile(s, *a),
+        raising=False,
     )
     graph = ab.Graph()
     graph.output(graph.call(dict, **{hostile: graph.input(hostile), "text": hostile}))
