@@ -17,6 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    """Many tests collect garbage, and each time would go through all the modules and test items."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def engine():
     """Four workers whatever the machine, so that barriers of up to four parties are met."""

@@ -1,8 +1,8 @@
 """Running threads one at a time, and switching between them where the test says.
 
-A thread may be stopped before any instruction of ours that can touch shared state. That is finer
-than the GIL ever switches, so code that passes does not lean on it. The locks, queues and threads
-that our modules use are replaced by ones that block by handing the turn to another thread. So a
+A thread may be stopped before any instruction of ours that can touch shared state (`points`). That
+is finer than the GIL ever switches, so code that passes does not lean on it. Our locks, queues and
+threads are replaced by ones that block by handing the turn to another thread (`primitives`). So a
 lost wake-up is no timeout: it is the moment when no thread can go on.
 
 A scenario is a function of `race`. It sets things up, calls `race(f, g, ...)`, which returns the
@@ -10,41 +10,18 @@ results once no thread has anything left to do, and then makes its assertions.
 """
 
 import contextlib
-import dis
 import gc
 import sys
 import threading
-import time
-from collections import deque
-from functools import partial
-from pathlib import Path
-from queue import Empty
+from collections import Counter
 
 import pytest
 
 import anabranch as ab
-from anabranch.engine.compiler import memory
-from anabranch.engine.ordering import deadlocks, reentry
-from anabranch.engine.pipelines import sources
-from anabranch.engine.runtime import run, scheduler
-from anabranch.engine.serving import batch_outputs, batch_queue
-from anabranch.engine.threads import workers
-from anabranch.futures import blocking, future
 from tests.stress.harness import PATIENCE, forget_other_accesses
+from tests.stress.points import our_points, stepped_modules
+from tests.stress.primitives import Abandoned, Thread, here, replace_primitives
 
-_SHARING = (
-    "ATTR",
-    "SUBSCR",
-    "CALL",
-    "JUMP_IF",
-    "JUMP_FORWARD_IF",
-    "TO_BOOL",
-    "EXTEND",
-    "BINARY_OP",
-)
-_STEPS = {code for name, code in dis.opmap.items() if any(part in name for part in _SHARING)}
-_STEPS -= {dis.opmap.get("PRECALL")}
-_FOLDERS = tuple(str(Path(module.__file__).parent) for module in (future, run, sources))
 _MAX_STEPS = 1_000_000
 
 
@@ -52,178 +29,107 @@ class Stuck(AssertionError):
     """No thread can go on, and one has not finished."""
 
 
-class _Abandoned(BaseException):
-    """Unwinds the threads of a schedule that is over."""
-
-
-class _Thread(threading.Thread):
-    def __init__(self, schedule, target, args=(), name=None, daemon=True):
-        super().__init__(name=name, daemon=True)
-        self.schedule, self.function = schedule, partial(target, *args)
-        self.turn = threading.Lock()
-        self.turn.acquire()
-        self.can_go = lambda: True
-        self.has_ended = False
-        self.result = None
-
-    def start(self):
-        self.schedule.threads.append(self)
-        super().start()
-
-    def run(self):
-        self.turn.acquire()
-        try:
-            if not self.schedule.is_over:
-                sys._getframe().f_trace_opcodes = True  # Python 3.12 looks for this first.
-                sys.settrace(self.schedule.trace)
-                self.result = self.function()
-        except _Abandoned:
-            pass
-        except BaseException as error:
-            self.schedule.errors.append(error)
-        sys.settrace(None)
-        self.function, self.has_ended, self.can_go = None, True, lambda: False
-        self.schedule.pass_turn()
-
-    def join(self, timeout=None):
-        self.schedule.wait_until(lambda: self.has_ended)
-
-
-class _Lock:
-    def __init__(self, schedule, is_reentrant):
-        self._schedule, self._is_reentrant = schedule, is_reentrant
-        self._holders = []
-
-    def acquire(self, timeout=-1):
-        """A wait with a timeout ends at whichever moment the schedule next runs its thread."""
-        me = threading.get_ident()
-        if timeout < 0 and not (self._is_reentrant and me in self._holders):
-            self._schedule.wait_until(lambda: not self._holders)
-        elif timeout >= 0 and self._holders:
-            return False
-        self._holders.append(me)
-        return True
-
-    def locked(self):
-        return bool(self._holders)
-
-    def release(self, *exception):
-        self._holders.pop()
-
-    __enter__, __exit__ = acquire, release
-
-
-class _Queue:
-    def __init__(self, schedule):
-        self._schedule, self._items = schedule, deque()
-        self.put = self._items.append
-
-    def get(self, timeout=None):
-        self._schedule.wait_until(lambda: self._items)
-        return self._items.popleft()
-
-    def get_nowait(self):
-        if not self._items:
-            raise Empty
-        return self._items.popleft()
-
-
-class _Module:
-    """A module with some of its names replaced."""
-
-    def __init__(self, module, **names):
-        self._module = module
-        vars(self).update(names)
-
-    def __getattr__(self, name):
-        return getattr(self._module, name)
-
-
 class Schedule:
-    """One interleaving. `choose(step, options, is_forced)` picks a thread by its number.
+    """One interleaving. In this one each thread goes on until it blocks, and then the oldest does.
 
-    The first option is the thread that is running, unless that cannot go on. Before the step
-    `open_from`, one that can go on does so unasked, except at the steps in `chosen`.
+    A site is an instruction, as its code's id and its offset, or None for any wait.
     """
 
-    def __init__(self, choose, folders, chosen=(), open_from=0):
-        self._choose, self._folders = choose, folders
-        self._chosen, self._open_from = chosen, open_from
+    def __init__(self, points):
+        self._points = points
         self._quiet = threading.Semaphore(0)
         self._running = None
+        self._tracers = {}  # By the id of their code.
+        self._conditions = 0  # Being waited for, of the kind that nothing announces.
+        self.may_have_woken = False  # Whether more threads can go on than at the last choice.
         self.threads, self.errors, self.switches = [], [], []
+        self.entered = set()  # The files that threads were followed into.
         self.steps = 0
         self.is_over = False
 
+    def follows(self, thread, code=None):
+        """Whether `thread` may have to be stopped, in `code` or anywhere."""
+        return True
+
+    def reach(self, site, frame):
+        """The running thread is about to carry out an instruction."""
+
+    def choose(self, site, options, is_forced):
+        """The number of the thread to run. The first is the running one's, unless `is_forced`."""
+        return options[0]
+
     def trace(self, frame, event, argument):
-        if not frame.f_code.co_filename.startswith(self._folders):
+        code = frame.f_code
+        if code.co_filename not in self._points.files or not self.follows(self._running, code):
             return None
-        frame.f_trace = self._trace_step  # Python 3.13 needs this before the next line.
+        if (step := self._tracers.get(id(code))) is None:
+            self.entered.add(code.co_filename)
+            step = self._tracers[id(code)] = self._tracer(id(code), self._points.in_code(code))
+        frame.f_trace = step  # Python 3.13 needs this before the next line.
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
-        return self._trace_step
+        return step
 
-    def _trace_step(self, frame, event, argument):
-        if event == "opcode" and frame.f_code.co_code[frame.f_lasti] in _STEPS:
-            if (step := self.steps + 1) < self._open_from and step not in self._chosen:
-                self.steps = step
-            else:
-                self._offer_turn(frame)
-        return self._trace_step
+    def _tracer(self, code_id, offsets):
+        def step(frame, event, argument):
+            if frame.f_lasti in offsets and event == "opcode" and not self.is_over:
+                self.steps += 1
+                self.reach((code_id, frame.f_lasti), frame)
 
-    def _offer_turn(self, frame, must_yield=False):
+        return step
+
+    def offer_turn(self, site=None, frame=None, must_yield=False):
         if not self.is_over:
             me = self._running
-            if self.pass_turn(frame, must_yield) is not me:
+            if self.pass_turn(site, frame, must_yield) is not me:
                 me.turn.acquire()
 
-    def pass_turn(self, frame=None, must_yield=False):
+    def pass_turn(self, site=None, frame=None, must_yield=False):
         if self.is_over:
             return None
         me = self._running
-        options = [n for n, other in enumerate(self.threads) if other is not me and other.can_go()]
+        options = [other.number for other in self.threads if other is not me and other.can_go()]
         can_stay = me is not None and bool(me.can_go()) and not (must_yield and options)
         if can_stay:
-            options.insert(0, self.threads.index(me))
-        self.steps += 1
+            options.insert(0, me.number)
+        self.steps += site is None
+        self.may_have_woken = bool(self._conditions)
         if not options or self.steps > _MAX_STEPS:
             self._running = None
             self._quiet.release()
             return None
-        number = self._choose(self.steps, options, not can_stay) if options[1:] else options[0]
-        chosen = self._running = self.threads[number]
+        chosen = self.threads[self.choose(site, options, not can_stay)]
+        self._running = chosen
         if chosen is not me:
             place = f" before {frame.f_code.co_qualname}:{frame.f_lineno}" if frame else ""
-            self.switches.append(f"step {self.steps}: to thread {number}{place}")
+            self.switches.append(f"to thread {chosen.number}{place}")
             chosen.turn.release()
         return chosen
 
-    def wait_until(self, condition):
+    def block_until(self, condition):
+        """Whoever makes `condition` true sets `may_have_woken`."""
         if not condition():
             me = threading.current_thread()
-            assert isinstance(me, _Thread), "only the functions given to race() may block"
+            assert isinstance(me, Thread), "only the functions given to race() may block"
             me.can_go = condition
-            self._offer_turn(None)
+            self.offer_turn()
             if self.is_over:
-                raise _Abandoned
+                raise Abandoned
             me.can_go = lambda: True
 
+    def wait_until(self, condition):
+        self._conditions += 1
+        self.block_until(condition)
+        self._conditions -= 1
+
     def let_others_go(self):
-        self._offer_turn(None, must_yield=True)
-
-    def _spin(self, seconds):
-        """A completer that lost spins until the winner is done. Two could take turns for ever."""
-        contested = sys._getframe(1).f_locals["self"]
-        self.wait_until(lambda: contested.status)
-
-    def spawn(self, function):
-        thread = _Thread(self, function)
-        thread.start()
-        return thread
+        self.offer_turn(must_yield=True)
 
     def __call__(self, *functions):
-        parties = [self.spawn(function) for function in functions]
+        parties = [Thread(target=function) for function in functions]
+        for party in parties:
+            party.start()
         self.pass_turn()
-        assert self._quiet.acquire(timeout=PATIENCE), "a thread blocks on something real"
+        assert self._quiet.acquire(timeout=PATIENCE), "a thread spins, or blocks on something real"
         if self.errors:
             raise self.errors[0]
         if stuck := [n for n, party in enumerate(parties) if not party.has_ended]:
@@ -233,103 +139,153 @@ class Schedule:
     def all_threads_have_ended(self):
         return all(thread.has_ended for thread in self.threads)
 
-    def abandon(self):
-        self.is_over = True
-        for thread in self.threads:
-            if not thread.has_ended:
-                thread.turn.release()
-        for thread in self.threads:
-            threading.Thread.join(thread, PATIENCE)
-
-    @contextlib.contextmanager
-    def in_control(self):
-        threads = _Module(
-            threading,
-            Lock=lambda: _Lock(self, is_reentrant=False),
-            RLock=lambda: _Lock(self, is_reentrant=True),
-            Thread=lambda **options: _Thread(self, **options),
-        )
-        with pytest.MonkeyPatch.context() as patch:
-            for module in (batch_outputs, sources, blocking, scheduler, memory, run, workers):
-                patch.setattr(module, "threading", threads)
-            patch.setattr(future, "time", _Module(time, sleep=self._spin))
-            patch.setattr(blocking, "nap", lambda remaining: remaining or -1)
-            patch.setattr(workers, "SimpleQueue", lambda: _Queue(self))
-            patch.setattr(batch_queue, "SimpleQueue", lambda: _Queue(self))
-            patch.setattr(reentry._Section, "lock", threads.RLock())
-            patch.setattr(deadlocks, "spawn", lambda watch: None)  # It goes by the clock.
-            patch.setattr(deadlocks.Watched, "no_thread", [None])
-            forget_other_accesses(patch)  # They would add steps.
-            patch.setattr(scheduler, "spawn", self.spawn)
-            patch.setattr(batch_queue, "spawn", self.spawn)
-            patch.setattr(scheduler, "GRACE_SECONDS", 1e6)
-            patch.setattr(scheduler, "_cores", set())  # At exit they would wait on our queues.
-            try:
-                yield
-            finally:
-                self.abandon()
+    def play(self, scenario):
+        gc.disable()  # A finalizer of some other test's would add steps.
+        here.schedule = self
+        try:
+            scenario(self)
+        except BaseException as error:
+            error.add_note("\n".join(["The schedule was:", *self.switches]))
+            raise
+        finally:
+            self.is_over = True
+            for thread in self.threads:
+                if not thread.has_ended:
+                    thread.turn.release()
+                threading.Thread.join(thread, PATIENCE)
+            here.schedule = None
+            self._tracers.clear()
+            gc.enable()
+        return self
 
 
-def _play(scenario, choose, folders, *limits):
-    schedule = Schedule(choose, folders, *limits)
-    gc.disable()  # A finalizer of some other test's would add steps.
-    try:
-        with schedule.in_control():
-            scenario(schedule)
-    except BaseException as error:
-        error.add_note("\n".join(["The schedule was:", *schedule.switches]))
-        raise
-    finally:
-        gc.enable()
-    return schedule
+class _Chosen(Schedule):
+    """It departs from the plain schedule by `choices`, and lists the further ones that were open.
+
+    A choice is made when a thread comes to a site for the nth time. So only that code is traced,
+    on that thread and until then, unless the schedule `may_preempt` once more.
+    """
+
+    def __init__(self, points, choices, may_preempt):
+        super().__init__(points)
+        self._may_preempt = may_preempt
+        self._visits = Counter()
+        self.unmade = dict(choices)
+        self.further = []
+        self._followed = {(number, site[0]) for number, site, _ in choices if site}
+
+    def follows(self, thread, code=None):
+        if code is None:
+            return self._may_preempt or any(number == thread.number for number, _ in self._followed)
+        return self._may_preempt or (thread.number, id(code)) in self._followed
+
+    def _visit(self, site):
+        number = self._running and self._running.number
+        self._visits[number, site] += 1
+        self._moment = number, site, self._visits[number, site]
+
+    def reach(self, site, frame):
+        self._visit(site)
+        is_open = self._may_preempt and not self.unmade and not self._points.is_private(frame)
+        if is_open or self._moment in self.unmade:
+            self.offer_turn(site, frame)
+        if not (self.unmade or self._may_preempt):
+            sys.settrace(None)
+
+    def choose(self, site, options, is_forced):
+        if site is None:
+            self._visit(site)
+        if self.unmade.get(self._moment) in options:
+            return self.unmade.pop(self._moment)
+        if not self.unmade:
+            self.further += [(self._moment, other, is_forced) for other in options[1:]]
+        return options[0]
 
 
-def explore(scenario, preemptions, vary_forced=True, folders=_FOLDERS):
+class _Random(Schedule):
+    """Threads have random priorities, and the running one drops to the lowest at a few steps.
+
+    So one can stay stopped, between any two instructions, while the others do all that they can.
+    """
+
+    def __init__(self, points, rng, length):
+        super().__init__(points)
+        self._rng, self._priorities = rng, {}
+        self._drops = {rng.randint(1, length) for _ in range(rng.choice([1, 2, 3, 10, 50]))}
+
+    def reach(self, site, frame):
+        if self.may_have_woken or self.steps in self._drops or self.steps > _MAX_STEPS:
+            self.offer_turn(site, frame)
+
+    def choose(self, site, options, is_forced):
+        priorities = self._priorities
+        if self.steps in self._drops:
+            priorities[options[0]] = -self.steps
+        for number in options:
+            if number not in priorities:
+                priorities[number] = self._rng.random()
+        # One that has yielded takes the turn back at the next step, if it outranks the other.
+        self.may_have_woken |= is_forced
+        return max(options, key=priorities.get)
+
+
+def _set_everywhere(patch, name, value):
+    owners = [module for module in stepped_modules().values() if name in vars(module)]
+    assert owners, f"no module has {name} any more"
+    for module in owners:
+        patch.setattr(module, name, value)
+
+
+def hide_devices(patch):
+    """Take the paths of a process that has never used a stream."""
+    _set_everywhere(patch, "own_streams", [])
+    _set_everywhere(patch, "modules", {})
+
+
+@contextlib.contextmanager
+def _in_control(scenario, points):
+    """Gives the plain schedule. Playing it fills the caches, so the next ones take equal steps."""
+    with pytest.MonkeyPatch.context() as patch:
+        forget_other_accesses(patch)  # They would add steps.
+        _set_everywhere(patch, "GRACE_SECONDS", 1e6)
+        _set_everywhere(patch, "_schedulers", set())  # Exit would wait for an abandoned one.
+        replace_primitives(patch)
+        yield Schedule(points).play(scenario)
+
+
+def explore(scenario, preemptions, vary_forced=True, points=None):
     """Play every schedule that stops a thread that could go on at most `preemptions` times.
 
     Without `vary_forced`, a thread that blocks passes the turn to the oldest that can take it, and
     any other choice counts as a preemption. Returns the number of schedules.
     """
-    untried, count = [({}, 0)], 0
-    while untried:
-        choices, used = untried.pop()
-
-        def choose(step, options, is_forced, choices=choices, used=used):
-            if step in choices:
-                return choices[step]
-            cost = used + (not (is_forced and vary_forced))
-            if cost <= preemptions and step > max(choices, default=0):
-                untried.extend(({**choices, step: other}, cost) for other in options[1:])
-            return options[0]
-
-        open_from = max(choices, default=0) if used < preemptions else _MAX_STEPS
-        _play(scenario, choose, folders, choices, open_from)
-        count += 1
-    return count
+    points = points or our_points()
+    untried, played, missed = [({}, 0)], 0, 0
+    with _in_control(scenario, points):
+        while untried:
+            choices, used = untried.pop()
+            schedule = _Chosen(points, choices, used < preemptions).play(scenario)
+            played, missed = played + (not schedule.unmade), missed + bool(schedule.unmade)
+            for moment, other, is_forced in schedule.further:
+                if (cost := used + (not (is_forced and vary_forced))) <= preemptions:
+                    untried.append(({**choices, moment: other}, cost))
+    # A few steps depend on the clock, or on what the process's other threads have done.
+    assert missed <= played / 10, "the scenario does not repeat itself, so points go untried"
+    return played
 
 
 def sample(scenario, rng, count):
-    """Play `count` random schedules, for a scenario with too many to play them all.
+    """Play `count` random schedules, for a scenario with too many to play them all."""
+    with _in_control(scenario, our_points()) as schedule:
+        for _ in range(count):
+            schedule = _Random(our_points(), rng, schedule.steps).play(scenario)
 
-    Threads have random priorities, and the running one drops to the lowest at a few random steps.
-    So one can stay stopped, between any two instructions, while the others do all that they can.
-    """
-    length = 1000
-    for _ in range(count):
-        priorities = {}
-        drops = {rng.randint(1, length) for _ in range(rng.choice([1, 2, 3, 10, 50]))}
 
-        def choose(step, options, is_forced, priorities=priorities, drops=drops):
-            if step in drops:
-                priorities[options[0]] = -step
-            for number in options:
-                if number not in priorities:
-                    priorities[number] = rng.random()
-            return max(options, key=priorities.get)
-
-        length = _play(scenario, choose, _FOLDERS).steps
+def modules_entered(scenario):
+    with _in_control(scenario, our_points()) as schedule:
+        return {name for name, m in stepped_modules().items() if m.__file__ in schedule.entered}
 
 
 def controlled_engine(threads):
-    """The BLAS limit is the process's, and has a real lock."""
+    """The BLAS limit is the process's, and an abandoned schedule would leave it set."""
     return ab.Engine(threads, manage_blas=False)

@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 
 import anabranch as ab
-from anabranch.futures import base, links
 from anabranch.futures import future as future_module
-from tests.stress.explorer import Stuck, explore, sample
+from anabranch.futures import links
+from tests.stress.explorer import Stuck, explore, hide_devices, sample
 from tests.stress.harness import Injected, amount
+from tests.stress.points import Points, our_points
 
 SCENARIOS = []
 
@@ -217,12 +218,13 @@ def two_readers_wait_for_a_device(race):
 
 @pytest.mark.parametrize("play", SCENARIOS, ids=lambda function: function.__name__)
 def test_every_interleaving(play, rng, monkeypatch):
-    if not play.__name__.endswith("a_device"):  # Take the paths of a process that has none.
-        monkeypatch.setattr(future_module, "modules", {})
-        monkeypatch.setattr(base, "modules", {})
-        monkeypatch.setattr(links, "modules", {})
-    assert explore(play, preemptions=amount(1, 2)) > 10
+    # Two preemptions among the many steps of `devices` would make millions of schedules.
+    assert explore(play, amount(1, 2), points=our_points(without=("devices",))) > 10
+    explore(play, preemptions=amount(0, 1))
     sample(play, rng, amount(30, 1000))
+    if not play.__name__.endswith("a_device"):
+        hide_devices(monkeypatch)
+        assert explore(play, preemptions=amount(1, 2)) > 10
 
 
 def test_the_explorer_finds_a_lost_callback(monkeypatch):
@@ -257,5 +259,5 @@ def test_the_explorer_switches_inside_a_line():
         counts.add(counter.count)
 
     counts = set()
-    explore(play, preemptions=1, folders=__file__)
+    explore(play, preemptions=1, points=Points([__file__]))
     assert counts == {1, 2}

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import gc
 import itertools
-import os
 import signal
 import sys
 import threading
@@ -20,8 +19,8 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ordering import access
 from tests.stress.harness import PATIENCE, Injected, single, until
+from tests.stress.points import OURS
 
-OURS = os.path.dirname(ab.__file__)  # noqa: PTH120
 SCENARIOS = []
 
 

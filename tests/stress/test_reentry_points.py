@@ -17,7 +17,8 @@ import pytest
 import anabranch as ab
 from tests.engine.runtime.kinds import same, submitter, writer
 from tests.stress.harness import PATIENCE, amount
-from tests.stress.test_interrupt_points import OURS, ends
+from tests.stress.points import OURS
+from tests.stress.test_interrupt_points import ends
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "SIGUSR1"), reason="needs SIGUSR1")
 

@@ -11,13 +11,14 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ordering import access
-from tests.stress.explorer import controlled_engine, explore, sample
+from tests.stress.explorer import controlled_engine, explore, hide_devices, sample
 from tests.stress.harness import FORM, Injected, amount, single
+from tests.stress.points import our_points
 
-SCENARIOS = []
+SCENARIOS, ON_DEVICES = [], set()
 
 
-def scenario(threads):
+def scenario(threads, on_devices=False):
     def register(function):
         def play(race):
             engine = controlled_engine(threads)
@@ -27,6 +28,8 @@ def scenario(threads):
             assert not engine.scheduler.pending
             assert not (access._Table.writers or access._Table.regions or access._Table.unlisted)
 
+        if on_devices:
+            ON_DEVICES.add(play)
         SCENARIOS.append(pytest.param(play, id=function.__name__))
         return function
 
@@ -293,12 +296,66 @@ def batched_requests_pass_over_a_cancelled_one(race, engine):
     assert answers[::2] == [[-1], [-3]]
 
 
+@scenario(threads=1, on_devices=True)
+def callbacks_borrow_streams_for_one_array(race, engine):
+    source = ab.Future()
+    array = ab.Device("sim:0").xp.ones(1)
+
+    def doubled():
+        return ab.to_host(source.then(lambda done: done.value() * 2).result()).tolist()
+
+    assert race(doubled, doubled, partial(source.set_result, array)) == [[2], [2], None]
+
+
+@scenario(threads=2, on_devices=True)
+def a_run_on_a_device_is_cancelled_beside_another(race, engine):
+    def doubled(x):
+        with ab.on_device("sim:0"):
+            return x + x
+
+    program = engine.compile(ab.trace(doubled, np.ones(1)), output_device="cpu", jit=False)
+    first, second = program.submit(np.ones(1)), program.submit(np.full(1, 2.0))
+    assert race(first.cancel, second.result)[1].tolist() == [4]
+
+
+@scenario(threads=1, on_devices=True)
+def a_device_fails_as_its_result_is_awaited(race, engine):
+    future, array = ab.Future(), ab.Device("sim:1").xp.ones(1)
+    fault = ab.testing.inject_fault("sim:1", Injected())
+
+    def read():
+        with pytest.raises(Injected):
+            future.then(ab.Future.value).result()
+
+    with ab.testing.hold("sim:1"), contextlib.ExitStack() as faults:
+        array += 1
+        future.set_result(array)
+        race(read, partial(faults.enter_context, fault))
+
+
+@scenario(threads=1, on_devices=True)
+def two_threads_start_a_cpu_stream(race, engine):
+    stream, calls = ab.Stream("cpu"), []
+
+    def use(number):
+        stream.submit(calls.append, number)
+        stream.synchronize()
+        return number in calls
+
+    assert race(partial(use, 1), partial(use, 2)) == [True, True]
+    assert sorted(calls) == [1, 2]
+
+
 @pytest.mark.parametrize("play", SCENARIOS)
-def test_random_interleavings(play, rng):
+def test_random_interleavings(play, rng, monkeypatch):
     sample(play, rng, amount(25, 500))
+    if play not in ON_DEVICES:
+        hide_devices(monkeypatch)
+        sample(play, rng, amount(10, 100))
 
 
 @pytest.mark.skipif(FORM != "long", reason="thousands of schedules each")
 @pytest.mark.parametrize("play", SCENARIOS)
 def test_a_preemption_at_every_step(play):
-    assert explore(play, preemptions=1, vary_forced=False) > 100
+    points = our_points(without=() if play in ON_DEVICES else ("devices",))
+    assert explore(play, preemptions=1, vary_forced=False, points=points) > 100
