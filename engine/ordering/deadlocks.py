@@ -32,7 +32,7 @@ class Watched:
     waiting: dict[Place, bool]  # Each with whether it needs the thread.
     blocked: dict[Future[Any], tuple[Any, float]]  # Where its code is blocked, and since when.
     last_busy = 0.0  # When a thread that might release such code was last seen at work.
-    no_thread: list[None]  # Whoever pops its item starts the thread, or is that thread.
+    no_thread: list[None]  # The thread that pops its item is the one that looks.
 
 
 def _start_afresh() -> None:
@@ -45,11 +45,9 @@ after_fork(_start_afresh)
 
 def keep_watch() -> None:
     """Where no thread can be had, the next work that has to wait tries again."""
-    if Watched.waiting and _claim_thread():
-        try:
+    if Watched.waiting and Watched.no_thread:
+        with contextlib.suppress(*NO_THREAD):
             spawn(_watch)
-        except NO_THREAD:
-            Watched.no_thread.append(None)
 
 
 def _claim_thread() -> bool:
@@ -59,17 +57,23 @@ def _claim_thread() -> bool:
 
 
 def _watch() -> None:
-    pause = _FIRST_LOOK_SECONDS
-    while True:
+    pause, has_failed = _FIRST_LOOK_SECONDS, False
+    is_watcher = _claim_thread()  # Here, where Ctrl-C cannot come between the claim and its use.
+    while is_watcher:
         time.sleep(pause)
-        began = time.thread_time()
+        began, pause = time.thread_time(), min(2 * pause, _LATER_LOOK_SECONDS)
+        try:
+            if look():
+                pause = _FIRST_LOOK_SECONDS
+        except Exception:  # It reads the user's objects as they change, and none would replace it.
+            if not has_failed:
+                log.exception("a search for deadlocks failed, and will be repeated")
+            has_failed = True
+        pause = max(pause, 10 * (time.thread_time() - began))
         if not any(list(Watched.waiting.values())):
             Watched.blocked = {}
             Watched.no_thread.append(None)  # First, so that one which waits from now on is seen.
-            if not (any(list(Watched.waiting.values())) and _claim_thread()):
-                return
-        pause = _FIRST_LOOK_SECONDS if look() else min(2 * pause, _LATER_LOOK_SECONDS)
-        pause = max(pause, 10 * (time.thread_time() - began))
+            is_watcher = any(list(Watched.waiting.values())) and _claim_thread()
 
 
 def look(closing: Collection[Future[Any]] = ()) -> bool:
@@ -146,7 +150,8 @@ def _end_patience(
             if is_overdue or place.holder() in closing:
                 giving_way.append(place)
         elif place.access and (outer := place.access.blocked_by) and place.is_from_a_pool:
-            is_waiting = any(awaits_pool(link, frames) for link in graph[future])
+            # The graph lacks a wait that its holder has yet to begin, or that has just ended.
+            is_waiting = any(awaits_pool(link, frames) for link in graph.get(future, ()))
             if is_waiting and outer.is_active() and (is_overdue or outer.uses_a_pool):
                 outer.uses_a_pool = found = True
                 place.go_ahead(outer)
