@@ -332,7 +332,7 @@ def test_ctrl_c_stops_an_endless_run(anabranch):
         x=X,
     )
     before = files()
-    start = "import signal, anabranch.cli as c; signal.signal(2, signal.default_int_handler)"
+    start = "import signal, anabranch.cli.main as c; signal.signal(2, signal.default_int_handler)"
     line = [sys.executable, "-c", f"{start}; c.main()", *RUN.split()]
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         try:

@@ -13,6 +13,7 @@ from anabranch.engine.compiler.optimise import optimise
 from anabranch.engine.compiler.planner import Planner
 from anabranch.engine.compiler.replay.finding import replay_segments
 from anabranch.engine.compiler.signature import Signature
+from anabranch.engine.compiler.state import State
 from anabranch.engine.compiler.support import require_runnable
 from anabranch.engine.compiler.weights import Weights, snapshot
 from anabranch.engine.ir import Graph, Value
@@ -30,7 +31,6 @@ from anabranch.engine.passes.ownership import (
 )
 from anabranch.engine.passes.widening import drop_input_notes
 from anabranch.engine.runtime.plan import Plan
-from anabranch.engine.runtime.state import State
 
 
 @dataclass(frozen=True, slots=True)

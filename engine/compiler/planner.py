@@ -9,10 +9,12 @@ from types import CodeType
 from typing import Any
 
 from anabranch.devices import CPU, Device
+from anabranch.engine.compiler import task_paths
 from anabranch.engine.compiler.codegen import Storage, StrandCall, generate
 from anabranch.engine.compiler.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
 from anabranch.engine.compiler.memory import Footprint, allocates, check_size
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
+from anabranch.engine.compiler.state import State
 from anabranch.engine.compiler.strands import cut
 from anabranch.engine.compiler.weights import Weights
 from anabranch.engine.ir import Block, Node, Value, nodes
@@ -23,11 +25,10 @@ from anabranch.engine.ops.calls import call_of, find_kernel, fits_result
 from anabranch.engine.ops.draws import CounterGenerator
 from anabranch.engine.ops.subclass_results import check_result, is_task_result
 from anabranch.engine.passes.aliases import Aliases
-from anabranch.engine.runtime import control, forks, steps, task_paths
+from anabranch.engine.runtime import control, forks, steps
 from anabranch.engine.runtime.arguments import PLAIN
 from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.plan import ForkPlan, Plan, Strand
-from anabranch.engine.runtime.state import State
 
 _REUSE_BYTES = 1 << 14  # Below this, a new buffer costs less than NumPy's check for overlap.
 

@@ -20,6 +20,7 @@ from anabranch.devices.structure import Leaves
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.compiler.compiling import Compiled
 from anabranch.engine.compiler.signature import Accepted
+from anabranch.engine.compiler.state import ended_before, half_written
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, enclosing, has_writers
@@ -34,7 +35,6 @@ from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.inline import run_inline
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.scheduler import Scheduler
-from anabranch.engine.runtime.state import ended_before, half_written
 from anabranch.engine.runtime.waits import device_done, download
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import (

@@ -19,9 +19,9 @@ from anabranch.devices import to_host
 from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded, log
+from anabranch.engine.compiler.task_paths import Instructions
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes.ownership import Path
-from anabranch.engine.runtime.task_paths import Instructions
 from anabranch.engine.serving.batch_extremes import Extremes, Records
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Rows
 from anabranch.engine.serving.batch_trees import flatten, is_array

@@ -25,6 +25,7 @@ from anabranch.devices.pytorch import in_modes, modes_here
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
 from anabranch.devices.structure import Leaves, Opaque
+from anabranch.engine.compiler import task_paths
 from anabranch.engine.errors import GraphError, Overloaded
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ordering.access import Access, enclosing, has_writers
@@ -33,7 +34,6 @@ from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.program import Program
 from anabranch.engine.programs.runnable import Runnable
-from anabranch.engine.runtime import task_paths
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler, Work
