@@ -2,6 +2,7 @@
 
 import ast
 import re
+import tomllib
 from collections import defaultdict
 from pathlib import Path
 
@@ -110,3 +111,10 @@ def test_the_search_finds_imports_attributes_and_overrides():
     }
     found = sorted(use.removeprefix("engine/upper/c.py:") for use in private_uses(sources))
     assert found == ["1: _helper", "2: _kept", "3: _hook"]
+
+
+def test_every_package_is_installed():
+    folders = {path.parent.parts for path in FILES}
+    found = {".".join(["anabranch", *parts[parts[0] == "api" :]]) for parts in folders}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    assert found == set(project["tool"]["setuptools"]["packages"])

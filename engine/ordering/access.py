@@ -293,17 +293,17 @@ class Access:
                 lambda future: self.end(merge_fences([work, future.fence]))
             )
         elif work is None or self._state != _ACTIVE:
-            self._land(None, None)
+            self._on_device_done(None, None)
         elif not work.events:
-            self._land(work, None)
+            self._on_device_done(work, None)
         else:
             self._work = work.order_only()
             self._state = _ON_DEVICE
             if self._is_listed:
                 exclusively(self._hand_over)
-            self._work.notify(partial(self._land, self._work))
+            self._work.notify(partial(self._on_device_done, self._work))
 
-    def _land(self, work: Fence | None, error: BaseException | None) -> None:
+    def _on_device_done(self, work: Fence | None, error: BaseException | None) -> None:
         if work is not None:
             (finished_reads if self.ended is None else _finished_writes).add(work)
         self._state = _OVER  # First, and `_is_listed` is read second. `_list` does the reverse.

@@ -102,19 +102,19 @@ class Interrupted(enum.Enum):
 
 # These call none of the user's code, so any that runs above them has broken in.
 _NEVER_CALLING_OUT = {
-    *("threads", "dispatch", "future", "base", "signals", "workers", "scheduler", "wait", "waits"),
-    *(
-        "reentry",
-        "limiter",
-        "access",
-        "regions",
-        "places",
-        "turns",
-        "deadlocks",
-        "flow",
-        "batch_queue",
-    ),
+    f"anabranch.{package}.{module}"
+    for package, modules in {
+        "devices": "threads",
+        "futures": "base dispatch future signals",
+        "engine.threads": "workers",
+        "engine.ordering": "access deadlocks limiter places reentry regions turns wait",
+        "engine.runtime": "scheduler waits",
+        "engine.serving": "batch_queue",
+        "engine.pipelines": "flow",
+    }.items()
+    for module in modules.split()
 }
+_ASLEEP = ("anabranch.futures.blocking", "_sleep")
 
 
 def interrupted() -> Interrupted:
@@ -125,7 +125,7 @@ def interrupted() -> Interrupted:
     while frame is not None and (caller := frame.f_back) is not None:
         is_handler |= frame.f_code in handlers or frame.f_code.co_name == "__del__"
         if (module := _module_of(caller)) and not _module_of(frame):
-            if (module, caller.f_code.co_name) == ("blocking", "_sleep"):
+            if (module, caller.f_code.co_name) == _ASLEEP:
                 is_asleep = True
             elif is_handler or module in _NEVER_CALLING_OUT:
                 return Interrupted.OUR_CODE
@@ -153,9 +153,9 @@ def has_a_handlers_arguments() -> bool:
 
 
 def _module_of(frame: FrameType) -> str:
-    """The last part of its name, if the module is one of ours."""
+    """Its name, if the module is one of ours."""
     name: str = frame.f_globals.get("__name__") or ""
-    return name.rpartition(".")[2] if name.startswith("anabranch.") else ""
+    return name if name.startswith("anabranch.") else ""
 
 
 def _handlers() -> set[CodeType | None]:

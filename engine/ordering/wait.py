@@ -8,8 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
-from anabranch.futures.dependencies import expedite
-from anabranch.futures.lowlevel import ThreadState
+from anabranch.futures.lowlevel import ThreadState, expedite
 
 T = TypeVar("T")
 

@@ -6,6 +6,7 @@ import bisect
 from dataclasses import dataclass
 
 from anabranch.engine.profiling.timeline import Step, Timeline
+from anabranch.engine.profiling.wording import duration
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,3 +74,10 @@ def _busy_periods(timeline: Timeline) -> list[tuple[int, int]]:
         else:
             periods.append((start, end))
     return periods
+
+
+def speed_up(overlap: Overlap) -> str:
+    return (
+        f"{duration(overlap.work)} of work in {duration(overlap.elapsed)}: "
+        f"speed-up {overlap.reached:.2f}x reached, {overlap.possible:.2f}x possible"
+    )

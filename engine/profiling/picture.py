@@ -13,9 +13,9 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from anabranch.engine.ir.spelling import printable
-from anabranch.engine.profiling.critical_path import overlap_of
+from anabranch.engine.profiling.critical_path import overlap_of, speed_up
 from anabranch.engine.profiling.timeline import SIMULATED, Row, Span, Timeline
-from anabranch.engine.profiling.wording import brief, speed_up, unit_for
+from anabranch.engine.profiling.wording import brief, unit_for
 
 MAX_ROWS = 48
 

@@ -203,10 +203,10 @@ class _Strand(_Work):
 
     def step(self, take: Callable[[Function | None], T], stream: BackendStream | None) -> T:
         track, function = self._track, None
-        # A loop's node resumes after each trip, so its stretches count against the limit.
-        if track.stretches and not self._profiler.limit.reserve(1):
+        # A loop's node resumes after each trip, so its intervals count against the limit.
+        if track.intervals and not self._profiler.limit.reserve(1):
             return take(None)
-        if self._strand and not track.stretches:
+        if self._strand and not track.intervals:
             mark = track.times.append if stream is None else track.mark
             function = partial(_timed(self._strand).function, mark=mark)
         return self._time(partial(take, function), stream)

@@ -58,7 +58,7 @@ _this = _This()
 
 
 @dataclass(slots=True)
-class Stretch:
+class Interval:
     """A track's time on one thread, from `times[first]` to `times[last]`."""
 
     thread: Thread
@@ -114,7 +114,7 @@ class Recording:
 class Track:
     """One execution of a strand or a job, or a run's own steps around its strands.
 
-    Each reading in `times` begins a stretch, ends one, or moves on to the next of `labels`.
+    Each reading in `times` begins an interval, ends one, or moves on to the next of `labels`.
     """
 
     __slots__ = (
@@ -125,6 +125,7 @@ class Track:
         "downloads",
         "ended_at",
         "follows",
+        "intervals",
         "labels",
         "made_at",
         "name",
@@ -135,7 +136,6 @@ class Track:
         "readings",
         "run",
         "stream",
-        "stretches",
         "times",
         "woken_at",
     )
@@ -160,7 +160,7 @@ class Track:
         self.ended_at: int | None = None
         self.outcome = ""  # Empty unless it failed or was cancelled.
         self.times: list[int] = []
-        self.stretches: list[Stretch] = []
+        self.intervals: list[Interval] = []
         self.pauses: list[Pause] = []
         self.stream: BackendStream | None = None  # While it queues device work.
         self.readings: dict[int, Reading | None] = {}  # By position in `times`.
@@ -171,13 +171,13 @@ class Track:
         self._paused_at: int | None = self.made_at
 
     def enter(self, stream: BackendStream | None = None) -> None:
-        """Begin a stretch on this thread, which ends the pause before it."""
+        """Begin an interval on this thread, which ends the pause before it."""
         self._end_pause()
         first = len(self.times)
         self.stream = stream if first else None  # The first node's own reading comes next anyway.
         self.mark(now())
         self.stream = stream
-        self.stretches.append(Stretch(_this.thread, first, current_track()))
+        self.intervals.append(Interval(_this.thread, first, current_track()))
         current.track = self
 
     def mark(self, time: int) -> None:
@@ -186,8 +186,8 @@ class Track:
         self.times.append(time)
 
     def leave(self) -> None:
-        stretch = self.stretches[-1]
-        current.track, stretch.last = stretch.outer, len(self.times)
+        interval = self.intervals[-1]
+        current.track, interval.last = interval.outer, len(self.times)
         self.mark(now())
         self.stream = None
 
@@ -222,7 +222,7 @@ class Track:
         return value
 
     def pause(self, reason: str) -> None:
-        self.stretches[-1].paused_for = reason
+        self.intervals[-1].paused_for = reason
         self._reason, self._paused_at, self.woken_at = reason, now(), None
 
     def wake(self) -> None:

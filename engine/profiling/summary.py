@@ -13,10 +13,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from anabranch.engine.ir.spelling import printable
-from anabranch.engine.profiling.critical_path import Overlap, overlap_of
+from anabranch.engine.profiling.critical_path import Overlap, overlap_of, speed_up
 from anabranch.engine.profiling.records import Label, Track
 from anabranch.engine.profiling.timeline import Step, Timeline
-from anabranch.engine.profiling.wording import duration, speed_up
+from anabranch.engine.profiling.wording import duration
 
 Key = TypeVar("Key", bound=Hashable)
 

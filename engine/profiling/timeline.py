@@ -18,10 +18,10 @@ from anabranch.engine.profiling.records import (
     NESTED_BLOCK,
     TURN,
     WORKER,
+    Interval,
     Label,
     Reading,
     Recording,
-    Stretch,
     Thread,
     Track,
 )
@@ -171,22 +171,24 @@ class Timeline:
         times = track.times.copy()  # First: what is read after it can only be newer.
         steps = [Step(track.made_at, track.made_at)]
         position, shown = -1, -1
-        for stretch in track.stretches.copy():
-            if stretch.first >= len(times):
+        for interval in track.intervals.copy():
+            if interval.first >= len(times):
                 break
-            last = stretch.last if stretch.last is not None and stretch.last < len(times) else None
-            for index in range(stretch.first, len(times) if last is None else last):
-                position += index > stretch.first
+            last = (
+                interval.last if interval.last is not None and interval.last < len(times) else None
+            )
+            for index in range(interval.first, len(times) if last is None else last):
+                position += index > interval.first
                 is_running = index + 1 == len(times) and last is None
                 end = max(self._now, times[index]) if is_running else times[index + 1]
-                step = Step(times[index], end, is_nested=stretch.outer in self.steps_of)
+                step = Step(times[index], end, is_nested=interval.outer in self.steps_of)
                 steps.append(step)
                 # All that an ordered or blocking task does before these pauses is ask for them.
-                only_asks = index + 1 == last and stretch.paused_for in (TURN, IO_THREAD)
+                only_asks = index + 1 == last and interval.paused_for in (TURN, IO_THREAD)
                 if 0 <= position < len(track.labels) and not only_asks:
                     step.label = track.labels[position]
                 if step.label:
-                    self._add_spans(step, track, stretch, index, shown == position, is_running)
+                    self._add_spans(step, track, interval, index, shown == position, is_running)
                     shown = position
         if spans := [span for step in steps[::-1] for span in step.spans][:1]:
             spans[0].outcome = spans[0].outcome or track.outcome
@@ -197,7 +199,7 @@ class Timeline:
         return [*steps, Step(end, end)]
 
     def _add_spans(
-        self, step: Step, track: Track, on: Stretch, index: int, is_resumed: bool, is_running: bool
+        self, step: Step, track: Track, on: Interval, index: int, is_resumed: bool, is_running: bool
     ) -> None:
         assert step.label is not None
         row, outcome = self._row_of(on.thread), "still running" * is_running

@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from anabranch.engine.profiling.records import Label
-
-if TYPE_CHECKING:
-    from anabranch.engine.profiling.critical_path import Overlap
 
 _PREFIXES = ("torch.ops.", "numpy.", "prim.")
 
@@ -21,13 +16,6 @@ def duration(nanoseconds: float) -> str:
     unit, size = unit_for(nanoseconds)
     count = nanoseconds / size
     return f"{count:.{0 if count >= 100 else 1 if count >= 10 else 2}f} {unit}"
-
-
-def speed_up(overlap: Overlap) -> str:
-    return (
-        f"{duration(overlap.work)} of work in {duration(overlap.elapsed)}: "
-        f"speed-up {overlap.reached:.2f}x reached, {overlap.possible:.2f}x possible"
-    )
 
 
 def brief(name: str) -> str:

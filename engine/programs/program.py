@@ -186,9 +186,7 @@ class _ProgramRun(Run):
             if may_be_written and (twins or any(map(operator.is_not, inputs, values))):
                 self._arguments = futures or futures_in(inputs)
         self._given = None
-        if (
-            compiled.streams or has_streams()
-        ):  # Only now, since a DLPack input may have loaded CuPy.
+        if compiled.streams or has_streams():  # Only now: a DLPack input may have loaded CuPy.
             self._given = arrays_of(self._accepted.with_twins() if self._accepted else inputs)
             origin = origin or origin_here()
         self.access = Access(inputs, compiled.signature.written_in(inputs))

@@ -11,9 +11,7 @@ from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, follow_finished_writes
 from anabranch.engine.programs.interface import Interface
 from anabranch.futures import Future
-from anabranch.futures.blocking import block
-from anabranch.futures.errors import Misuse
-from anabranch.futures.loops import wait_shielded
+from anabranch.futures.lowlevel import Misuse, block, wait_shielded
 
 
 class NewRun(Protocol):

@@ -7,7 +7,7 @@ from typing import Self
 
 from anabranch.devices.structure import Opaque
 from anabranch.futures import Future
-from anabranch.futures.loops import wait_shielded
+from anabranch.futures.lowlevel import wait_shielded
 
 
 class Closable(Opaque):

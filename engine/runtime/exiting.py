@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from anabranch.devices.threads import NO_THREAD, after_fork
-from anabranch.engine.runtime import scheduler as cores
+from anabranch.engine.runtime.scheduler import GRACE_SECONDS, all_schedulers
 from anabranch.engine.runtime.stalls import StallWatch
 from anabranch.futures.lowlevel import Process
 
@@ -31,10 +31,10 @@ def is_normal() -> bool:
 
 def finish_accepted_work() -> None:
     """All engines together, since the work of one may start work on another."""
-    engines = [scheduler for scheduler in cores.all_schedulers() if scheduler.give_up_at is None]
+    engines = [scheduler for scheduler in all_schedulers() if scheduler.give_up_at is None]
     reopened = [scheduler for scheduler in engines if not scheduler.closing]
     accepted = [work for scheduler in engines for work in list(scheduler.pending)]
-    watches = [StallWatch(scheduler, cores.GRACE_SECONDS) for scheduler in engines]
+    watches = [StallWatch(scheduler, GRACE_SECONDS) for scheduler in engines]
 
     def is_any_left() -> bool:
         while accepted and accepted[-1].status:
@@ -116,8 +116,8 @@ def _at_exit() -> None:
 
 def _cancel_the_rest() -> None:
     """Running nodes get a moment. Workers are daemons, so that is all."""
-    deadline = time.monotonic() + cores.GRACE_SECONDS
-    everyone = cores.all_schedulers()
+    deadline = time.monotonic() + GRACE_SECONDS
+    everyone = all_schedulers()
     unwarned = [scheduler for scheduler in everyone if scheduler.give_up_at is None]
     for scheduler in unwarned:
         scheduler.cancel_at_exit(deadline)

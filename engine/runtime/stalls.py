@@ -56,9 +56,7 @@ def _end_stall(scheduler: Scheduler, waiters: list[Waiter], futures: set[Future[
     for link, awaited in graph.items():
         link.break_if_orphaned()
         if isinstance(link, CoroutineEnd) and (coroutine := link.coroutine):
-            scheduler.abandon_if_blocked(
-                coroutine
-            )  # One of `then_async` is not listed with the engine.
+            scheduler.abandon_if_blocked(coroutine)  # The engine lists none of `then_async`.
         for future in awaited:
             needed_by[future].append(link)
     ends = [link for link, awaited in graph.items() if not awaited]

@@ -31,6 +31,7 @@ from anabranch.futures.lowlevel import (
 T = TypeVar("T")
 
 COROUTINE = "a coroutine"  # The reason for a pause, during which a task goes on elsewhere.
+_OUR_GENERATORS = "anabranch.engine."  # How the names of their modules begin.
 
 
 def is_deferred(result: object) -> bool:
@@ -105,6 +106,6 @@ def unwrapped(error: BaseException) -> BaseException:
     cause = error.__cause__
     if type(error) is RuntimeError and isinstance(cause, StopIteration) and cause.__traceback__:
         module = cause.__traceback__.tb_frame.f_globals.get("__name__", "")
-        if module.startswith("anabranch.engine."):
+        if module.startswith(_OUR_GENERATORS):
             return cause
     return error

@@ -19,7 +19,7 @@ from anabranch.engine.kernels.numba.part_queue import PartQueue
 from anabranch.engine.threads import parallel
 from anabranch.engine.threads.timing import current
 from anabranch.engine.threads.workers import Workers
-from anabranch.futures.dispatch import local
+from anabranch.futures.lowlevel import local
 
 
 def run_launch(launch: Launch, given: Sequence[int]) -> None:

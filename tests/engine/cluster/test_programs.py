@@ -566,9 +566,9 @@ def test_an_exception_in_the_block_cancels_the_work(site, door):
 def test_a_close_cancels_its_runs_before_a_refusal_could_fail_them(site, monkeypatch):
     cluster = ab.Cluster(site.client)
     future = cluster.compile(doubling()).submit(ab.Future())
-    seen, refuse = [], cluster._session._refuse
+    seen, refuse = [], cluster._session.refuse
     monkeypatch.setattr(
-        cluster._session, "_refuse", lambda why: seen.append(future.cancelled()) or refuse(why)
+        cluster._session, "refuse", lambda why: seen.append(future.cancelled()) or refuse(why)
     )
     cluster.close(cancel=True)
     assert seen and all(seen)

@@ -17,6 +17,7 @@ from anabranch.engine.compiler import codegen
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.profiling import perfetto, profiler, records, timeline
 from anabranch.engine.profiling.picture import MAX_ROWS, draw
+from anabranch.engine.threads.timing import as_parts_of_this_node
 from tests.engine.profiling.traces import names, read
 from tests.rigs import TIMEOUT, until_quiet
 from tools import timeline as readme_picture
@@ -192,7 +193,7 @@ def test_a_short_call_inside_a_job_is_not_counted_twice(serial, taking, monkeypa
 
 def test_parts_that_other_threads_do_for_a_node_are_shown_and_counted(serial, taking, tmp_path):
     def shared():
-        do_part = records.as_parts_of_this_node(taking(10, "part"))
+        do_part = as_parts_of_this_node(taking(10, "part"))
         helper = threading.Thread(target=do_part, args=[0], name="helper")
         helper.start()
         helper.join()

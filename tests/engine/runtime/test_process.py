@@ -1,11 +1,14 @@
 """Importing, Ctrl-C, exit and fork, each in a process of its own."""
 
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
 
 import pytest
+
+import anabranch as ab
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
 
@@ -121,6 +124,17 @@ def test_the_first_look_up_finds_the_built_in_operators(look_up):
         print("anabranch.engine.ops" in sys.modules, bool({look_up}))
     """
     assert output_of(script) == ["False", "True"]
+
+
+def test_a_graph_is_unpickled_before_any_operator_has_been_loaded():
+    sent = pickle.dumps(ab.trace(lambda x: x * 3, 1.0))
+    script = f"""
+        import pickle
+        graph = pickle.loads({sent!r})
+        graph.verify()
+        print(ab.Engine().compile(graph)(2.0))
+    """
+    assert output_of(script) == ["6.0"]
 
 
 def test_no_built_in_operator_is_declared_twice():
