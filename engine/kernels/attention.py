@@ -90,9 +90,8 @@ class Attention:
         numbers = kernel.numbers(factor, query, key, value, out, *masks)
         if numbers is None:
             return False
-        threads = (
-            parallel.available_threads() if _seconds(query, value) > 4 * LEAST_PART_SECONDS else 1
-        )
+        is_long = _seconds(query, value) > 4 * LEAST_PART_SECONDS
+        threads = parallel.available_threads() if is_long else 1
         run_launch(kernel.launch_for(query.shape, value.shape, threads), numbers)
         return True
 

@@ -70,19 +70,14 @@ class FusedLoop:
         plan = self._plan_for(layouts_of(operands))
         if plan is None:
             return self.routine.run(None, None, *operands)
-        kernel = self.compiled
-        if kernel and self.needs_numpy():
-            kernel = None
+        kernel = None if self.compiled and self.needs_numpy() else self.compiled
         shape, merged = plan.geometry.shape, plan.geometry.merged
         fits = out is not None and out.shape == shape and out.dtype == self._dtype
         is_in_place = fits and any(map(partial(_overlaps, out), operands))
         if not (fits and out.flags.c_contiguous) or (is_in_place and kernel and kernel.may_decline):
             out, is_in_place = pool.empty(shape, self._dtype), False
-        threads = (
-            parallel.available_threads()
-            if plan.size * self._seconds_per_element > _SHARED_SECONDS
-            else 1
-        )
+        is_long = plan.size * self._seconds_per_element > _SHARED_SECONDS
+        threads = parallel.available_threads() if is_long else 1
         limit = BLOCK_BYTES // max(self._dtype.itemsize, 4)
         if kernel and kernel.is_in_use and threads > 1 and plan.size > limit * _COMPILED_BLOCKS:
             limit *= _COMPILED_BLOCKS
@@ -104,9 +99,7 @@ class FusedLoop:
             target, pairs = whole[block], zip(given, plan.is_cut, strict=True)
             parts = [part_of(x, block) if is_cut else x for x, is_cut in pairs]
             if not (kernel and kernel.run(parts, target)):
-                result = self.routine.run(target, None if is_in_place else target, *parts)
-                if result is not target:
-                    target[...] = result
+                self.routine.fill(target, None if is_in_place else target, parts)
 
         parallel.parallel_for(run_block, blocks, threads)
         return out

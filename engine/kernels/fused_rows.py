@@ -29,6 +29,7 @@ from anabranch.engine.kernels.geometry import (
 from anabranch.engine.kernels.numba.host import as_array
 from anabranch.engine.kernels.operators import ROW_MAP, kernel_of
 from anabranch.engine.kernels.routines import Routine
+from anabranch.engine.ops.costs import example_shape
 from anabranch.engine.threads import parallel
 
 # BLAS repacks the weights for every call. With fewer rows than this, that takes over, and
@@ -58,7 +59,7 @@ class FusedRows:
         self._block_rows = max(_BLOCK_ROWS, _BLOCK_ELEMENTS // widest)
         depths = {node.operands[0]: kernel_of(node).depth for node in maps}
         # How many of each operand's axes belong to one row, and what their sizes were planned as.
-        tails = [_example_shape(value)[-depths.get(value, 1) :] for value in routine.inputs]
+        tails = [(example_shape(v) or ())[-depths.get(v, 1) :] for v in routine.inputs]
         buffer_plan = plan_buffers(routine) if use_numba else None
         self._compiled = CompiledRows(buffer_plan) if buffer_plan else None
         self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine, tails))
@@ -80,20 +81,15 @@ class FusedRows:
             return self.routine.run(None, None, *operands)
         out = pool.empty(shape, self.routine.result.dtype)
         given = [x.reshape(own) if own else x for x, own in zip(operands, shapes, strict=True)]
-        task = partial(self._run_block, given, shapes, out.reshape(*geometry.merged, -1))
-        parallel.parallel_for(task, cut(geometry.merged, limit, threads), threads)
+        whole = out.reshape(*geometry.merged, -1)
+
+        def run_block(block: Block) -> None:
+            target = whole[block]
+            parts = [part_of(x, block) if own else x for x, own in zip(given, shapes, strict=True)]
+            self.routine.fill(target, target, parts)
+
+        parallel.parallel_for(run_block, cut(geometry.merged, limit, threads), threads)
         return out
-
-    def _run_block(self, given: list[Any], shapes: list[Any], out: Any, block: Block) -> None:
-        target = out[block]
-        parts = [part_of(x, block) if own else x for x, own in zip(given, shapes, strict=True)]
-        result = self.routine.run(target, target, *parts)
-        if result is not target:
-            target[...] = result
-
-
-def _example_shape(value: Any) -> tuple[int, ...]:
-    return value.type.example.shape if value.type.may_hold_arrays() else ()
 
 
 def _plan(routine: Routine, tails: Sequence[Shape], layouts: Sequence[Any]) -> _Plan | None:

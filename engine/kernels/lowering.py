@@ -42,7 +42,7 @@ class _Site:
         self.node = node
         self.has_axes = has_axes  # Its kernel is told which axes make a row.
         self.is_numpy = node.target.startswith("numpy.")
-        self._sketch = builder
+        self._builder = builder
         type_ = tensor_of(node.outputs[0])
         self.dtype, self.shape = _computed_as(type_.dtype), type_.shape
         deciding = node.operands if type_.dtype == BOOL else node.outputs[:1]
@@ -59,7 +59,7 @@ class _Site:
         elif item is not given and item.dtype.kind in "iu" and tensor_of(given).shape:
             item = self.rounded(item)
         if isinstance(item, Element):
-            return self._sketch.cast(item, _computed_as(item.dtype))
+            return self._builder.cast(item, _computed_as(item.dtype))
         return item
 
     def _number(self, name: str, item: Any) -> Any:
@@ -74,19 +74,19 @@ class _Site:
         return item if nearest == item else nearest
 
     def rounded(self, x: Element) -> Element:
-        return x if self.half is None else self._sketch.cast(x, self.half)
+        return x if self.half is None else self._builder.cast(x, self.half)
 
     def real(self, item: Any) -> Any:
         """An operand as the result's floating-point type, in which both libraries compute."""
         _require(self.dtype in REALS)
-        return self._sketch.cast(item, self.dtype)
+        return self._builder.cast(item, self.dtype)
 
     def compared(self, *items: Any) -> list[Element]:
         """The libraries promote mixed operands differently, so those have no formula."""
         dtypes = {tensor_of(value).dtype for value in self.node.operands if tensor_of(value)}
         dtypes |= {item.dtype for item in items if isinstance(item, np.generic)}
         _require(len(dtypes) == 1 and (dtype := _computed_as(*dtypes)) in REALS)
-        return [self._sketch.cast(item, dtype) for item in items]
+        return [self._builder.cast(item, dtype) for item in items]
 
     def row(self, x: Any, axis: Any, keepdims: Any = True) -> Any:
         """`x`, if the node works along its last axis."""

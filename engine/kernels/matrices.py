@@ -26,10 +26,10 @@ from anabranch.engine.kernels.numba.call_lists import (
 from anabranch.engine.kernels.numba.handwritten import Tiled
 from anabranch.engine.kernels.numba.host import Rows, address_of
 from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
-from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.threads.blas import budget
 
 _LAY_OUT_AT_USE = 3
+_MAX_COPIED_BYTES = 1 << 30  # For a program. They take memory beside the originals.
 _MANY_ROWS = 256  # From here on, the layout of the weights makes no difference to BLAS.
 _STRIP = 32  # Columns that are copied at a time, so that both sides stay in cache.
 # With these kernels OpenBLAS multiplies in place, on one thread, up to so many multiply-adds.
@@ -162,13 +162,13 @@ class PackedMatrix:
 
 
 class Matrix:
-    """Nodes that read the same weights share one."""
+    """Nodes that read the same weights share one. A program's matrices share `copied_bytes`."""
 
-    def __init__(self, resources: Resources, parts: Sequence[Any]) -> None:
+    def __init__(self, parts: Sequence[Any], use_numba: bool, copied_bytes: list[int]) -> None:
         self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
         self.dtype = parts[0].dtype
         self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
-        self._resources = resources
+        self._use_numba, self._copied_bytes = use_numba, copied_bytes
         self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
         # One token for each use until it is laid out. Whoever pops the zero asks for that.
         self._countdown = [*range(_LAY_OUT_AT_USE)]
@@ -186,13 +186,15 @@ class Matrix:
             if self._is_waiting:
                 kernel_cache.resume()
             return
-        use_numba, granule = self._resources.use_numba, self._stacked_granule()
+        use_numba, granule = self._use_numba, self._stacked_granule()
         if use_numba or granule or (rows < _MANY_ROWS and not self._is_dense):
             try:
                 is_due = not self._countdown.pop()
             except IndexError:
                 return
-            if is_due and self._resources.may_copy(self.depth * self.width * self.dtype.itemsize):
+            size = self.depth * self.width * self.dtype.itemsize
+            if is_due and sum(self._copied_bytes) + size <= _MAX_COPIED_BYTES:
+                self._copied_bytes.append(size)
                 source = Tiled("product", self.dtype) if use_numba else None
                 self._is_waiting = True
                 kernel_cache.later(self._lay_out, source)

@@ -31,6 +31,10 @@ class Routine:
         self._last_reader = {value: node for node in members for value in node.operands}
         self.run = self._generate()
 
+    def fill(self, out: Any, scratch: Any, operands: Sequence[Any]) -> None:
+        if (result := self.run(out, scratch, *operands)) is not out:
+            out[...] = result
+
     def dying(self, node: Node) -> list[Value]:
         """The results of other members that `node` is the last to read."""
         read = dict.fromkeys(node.operands)

@@ -19,7 +19,6 @@ from anabranch.engine.compiler.optimise.products import (
 )
 from anabranch.engine.compiler.optimise.writes import drop_private_writes
 from anabranch.engine.ir import Graph
-from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.passes import drop_dead_nodes
 
 _DECOMPOSED = (join_attention, spell_as_pools, drop_copies)
@@ -31,12 +30,14 @@ def optimise(graph: Graph, use_numba: bool) -> None:
     """Rewrite a placed graph in place."""
     if not any(map(is_large, graph.block.walk())):
         return
-    resources = Resources(use_numba)
-    editor = Editor(graph, resources)
-    if drop_private_writes(editor):
-        editor = Editor(graph, resources)
+    editor = Editor(graph, use_numba)
+    drop_private_writes(editor)
+    if editor.has_changed:  # So have the aliases.
+        editor = Editor(graph, use_numba)
     for rewrite in (*_DECOMPOSED, *_REWRITES, *_HOST_KERNELS):
-        if rewrite(editor):
+        editor.has_changed = False
+        rewrite(editor)
+        if editor.has_changed:
             drop_dead_nodes(graph)  # A reader that is left over would keep a value from fusing.
     fuse_loops(editor)
     fuse_norms(editor)

@@ -14,20 +14,14 @@ from anabranch.engine.kernels.operators import ATTENTION
 _COPIES = atens("contiguous clone")
 
 
-def block_attention(editor: Editor) -> bool:
-    changed = False
+def block_attention(editor: Editor) -> None:
     for node in editor.candidates(atens("scaled_dot_product_attention")):
         query, key, value, mask, dropout, *settings = arguments_of(node).values()
         if dropout != 0 or not editor.may_change_layouts:
             continue
         if kernel := _kernel(editor, node, (query, key, value)):
             operands = [_uncopied(editor, x) for x in (query, key, value)]
-            with editor.before(node):
-                type_ = tensor_of(node.output)
-                result = editor.add(ATTENTION, type_, kernel, *operands, mask, *settings)
-            editor.replace(node, result)
-            changed = True
-    return changed
+            editor.replace_by(node, ATTENTION, kernel, *operands, mask, *settings)
 
 
 def _kernel(editor: Editor, node: Node, operands: tuple[Any, ...]) -> Any:
@@ -37,7 +31,7 @@ def _kernel(editor: Editor, node: Node, operands: tuple[Any, ...]) -> Any:
     if node.device and node.device.kind == "cuda":
         return DeviceAttention(node.device, heads_last)
     if node.device is CPU and all(map(is_real, operands)):
-        return Attention(editor.resources.use_numba, heads_last)
+        return Attention(editor.use_numba, heads_last)
     return None
 
 

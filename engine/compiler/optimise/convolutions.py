@@ -52,9 +52,8 @@ def _filters(editor: Editor, node: Node) -> tuple[Any, Any] | None:
     return (weight, bias) if fits and (has_bias or given["bias"] is None) else None
 
 
-def fold_batch_norms(editor: Editor) -> bool:
+def fold_batch_norms(editor: Editor) -> None:
     """In eval mode it is a scale and a shift, which go into the convolution before it, if any."""
-    changed = False
     for node in editor.candidates(_BATCH_NORMS):
         x, affine = node.arguments["input"], _as_affine(editor, node)
         if affine is None:
@@ -78,8 +77,6 @@ def fold_batch_norms(editor: Editor) -> bool:
                 )
                 result = add_bias(editor, scaled, on_axis(shift, 1, rank), type_)
         editor.replace(node, result)
-        changed = True
-    return changed
 
 
 def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
@@ -107,14 +104,13 @@ def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
     return (centre, scale, shift) if np.isfinite(scale).all() else None
 
 
-def put_channels_last(editor: Editor) -> bool:
+def put_channels_last(editor: Editor) -> None:
     if not editor.may_change_layouts:
-        return False
+        return
     layout = _ChannelsLast(editor)
     for node in editor.graph.block.walk():
         if node.target in _CONVOLUTIONS or (layout.twins and node.operands):
             layout.visit(node)
-    return bool(layout.twins)
 
 
 def _permuted(type_: Any, order: list[int]) -> Any:
@@ -166,8 +162,7 @@ class _ChannelsLast:
         x, *order = arguments_of(node).values()
         is_swap = rank == 3 and order in ([1, 2], [2, 1], [-1, -2], [-2, -1])
         if x in self.twins and (is_swap or order == [_to_last(rank)]):
-            node.output.replace_all_uses_with(self.twins[x])
-            node.erase()
+            self._editor.bypass(node, self.twins[x])
 
     def _convert(self, node: Node, type_: Any) -> Value | None:
         given = arguments_of(node)

@@ -17,26 +17,21 @@ from anabranch.engine.ops.aten.rules import FLOAT32, is_half, is_integral
 _VIEWS = "view _unsafe_view"
 
 
-def drop_copies(editor: Editor) -> bool:
+def drop_copies(editor: Editor) -> None:
     """Where nothing writes either array, and nobody outside sees the copy, the original serves."""
-    changed = False
     if not editor.may_change_layouts or editor.graph.find_nodes(aten("view.dtype")):
-        return False
+        return
     for node in editor.candidates(atens("clone")):
         source, memory_format = arguments_of(node).values()
         if node.device is CPU or editor.is_exposed(node.output) or not tensor_of(source):
             continue
         # Each of several readers might make the new layout for itself.
         if memory_format in (None, "preserve_format") or len(node.output.use_set) == 1:
-            node.output.replace_all_uses_with(source)
-            node.erase()
-            changed = True
-    return changed
+            editor.bypass(node, source)
 
 
-def spell_as_pools(editor: Editor) -> bool:
+def spell_as_pools(editor: Editor) -> None:
     """A mean of whole planes or volumes was an adaptive pool, which has a kernel of its own."""
-    changed = False
     for node in editor.candidates(atens("mean.dim")):
         x, dims, keepdim, dtype = arguments_of(node).values()
         type_ = tensor_of(x)
@@ -44,26 +39,17 @@ def spell_as_pools(editor: Editor) -> bool:
             continue
         rank = len(dims) if dims in ([-1, -2], [-1, -2, -3]) else 0
         if rank and len(type_.shape) - rank in (1, 2) and (is_real(x) or is_half(type_.dtype)):
-            with editor.before(node):
-                pool, result = aten(f"adaptive_avg_pool{rank}d"), tensor_of(node.output)
-                pooled = editor.add(pool, result, self=x, output_size=[1] * rank)
-            editor.replace(node, pooled)
-            changed = True
-    return changed
+            editor.replace_by(
+                node, aten(f"adaptive_avg_pool{rank}d"), self=x, output_size=[1] * rank
+            )
 
 
-def join_attention(editor: Editor) -> bool:
-    changed = False
+def join_attention(editor: Editor) -> None:
     for node in list(editor.candidates(atens(_VIEWS))):
         if node.device is not CPU and is_real(node.output):
             with contextlib.suppress(_Mismatch):
                 last, arguments = _Reader(editor).attention(node)
-                with editor.before(last):
-                    target = aten("scaled_dot_product_attention")
-                    result = editor.add(target, tensor_of(last.output), **arguments)
-                editor.replace(last, result)
-                changed = True
-    return changed
+                editor.replace_by(last, aten("scaled_dot_product_attention"), **arguments)
 
 
 class _Mismatch(Exception):

@@ -14,7 +14,6 @@ from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import CONSTANT, reads_of
 from anabranch.engine.ir.types import Example, TensorType
 from anabranch.engine.kernels.formulas import REALS
-from anabranch.engine.kernels.resources import Resources
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
 # In elements. Below these, the preparations of a fused kernel cost more than it saves.
@@ -68,11 +67,13 @@ def with_width(type_: Any, width: int) -> TensorType:
 class Editor:
     """Values that a rewrite adds are never written, so one alias analysis serves them all."""
 
-    def __init__(self, graph: Graph, resources: Resources) -> None:
+    def __init__(self, graph: Graph, use_numba: bool) -> None:
         self.graph = graph
-        self.resources = resources
+        self.use_numba = use_numba
+        self.has_changed = False
         self.aliases = Aliases(graph)
         self.matrices: dict[Any, Any] = {}  # By their weights' memory, which nodes may share.
+        self.copied_bytes: list[int] = []  # Of those that have been laid out anew.
         self._replaced: Node | None = None
         self._exposed = self._find_exposed()
         self._may_change_layouts: bool | None = None
@@ -137,5 +138,15 @@ class Editor:
         value.name = result.name
         if result in self._exposed:
             self._exposed[value] = None
-        result.replace_all_uses_with(value)
+        self.bypass(node, value)
+
+    def replace_by(self, node: Node, target: str, /, *args: Any, **kwargs: Any) -> None:
+        """Put one new node, with a result of the same type, in the place of `node`."""
+        with self.before(node):
+            result = self.add(target, tensor_of(node.outputs[0]), *args, **kwargs)
+        self.replace(node, result)
+
+    def bypass(self, node: Node, value: Value) -> None:
+        node.outputs[0].replace_all_uses_with(value)
         node.erase()
+        self.has_changed = True

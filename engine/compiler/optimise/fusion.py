@@ -92,10 +92,7 @@ def _fits_rows(node: Node, root: Node) -> bool:
 
 
 def _replace(editor: Editor, members: list[Node], target: str, kernel: Any) -> None:
-    root = members[-1]
-    with editor.before(root):
-        result = editor.add(target, tensor_of(root.outputs[0]), kernel, *kernel.routine.inputs)
-    editor.replace(root, result)
+    editor.replace_by(members[-1], target, kernel, *kernel.routine.inputs)
     for node in reversed(members[:-1]):
         node.erase()
 
@@ -118,7 +115,7 @@ def fuse_loops(editor: Editor) -> None:
             root, formula.passes
         ):
             loop = FusedLoop(
-                editor.resources.use_numba, Routine(members, operands), formula, formula.has_rows
+                editor.use_numba, Routine(members, operands), formula, formula.has_rows
             )
             _replace(editor, members, FUSED_LOOP, loop)
 
@@ -172,17 +169,11 @@ def fuse_rows(editor: Editor) -> None:
     for members in _gather(editor, _keeps_rows_apart, _fits_rows):
         root, operands = members[-1], operands_of(members)
         if any(node.target == ROW_MAP for node in members):
-            _replace(
-                editor,
-                members,
-                FUSED_ROWS,
-                FusedRows(editor.resources.use_numba, Routine(members, operands)),
-            )
+            rows = FusedRows(editor.use_numba, Routine(members, operands))
+            _replace(editor, members, FUSED_ROWS, rows)
         elif (len(members) > 1 and _may_fill_blocks(root)) or (
             root.target != FUSED_LOOP and _is_huge(root)
         ):
-            has_rows = any(
-                node.target == FUSED_LOOP and kernel_of(node).has_rows for node in members
-            )
-            loop = FusedLoop(editor.resources.use_numba, Routine(members, operands), None, has_rows)
+            has_rows = any(n.target == FUSED_LOOP and kernel_of(n).has_rows for n in members)
+            loop = FusedLoop(editor.use_numba, Routine(members, operands), None, has_rows)
             _replace(editor, members, FUSED_LOOP, loop)

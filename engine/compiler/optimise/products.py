@@ -37,9 +37,8 @@ _OPERANDS = {
 _UNSCALED: tuple[dict[str, int], ...] = ({}, {"alpha": 1, "beta": 1})
 
 
-def spell_as_linear(editor: Editor) -> bool:
+def spell_as_linear(editor: Editor) -> None:
     """`x @ w` and `addmm` become `linear`, without the reshapes to a matrix and back."""
-    changed = False
     for node in editor.candidates(frozenset(_OPERANDS)):
         arguments = arguments_of(node)
         left, right = (arguments.pop(name, None) for name in _OPERANDS[node.target])
@@ -53,13 +52,7 @@ def spell_as_linear(editor: Editor) -> bool:
             continue
         if _fits(left, matrix.T, editor.constant(bias), bias):
             left, last = _without_reshapes(editor, left, node)
-            with editor.before(last):
-                result = editor.add(
-                    LINEAR, tensor_of(last.output), input=left, weight=matrix.T, bias=bias
-                )
-            editor.replace(last, result)
-            changed = True
-    return changed
+            editor.replace_by(last, LINEAR, input=left, weight=matrix.T, bias=bias)
 
 
 def _fits(x: Any, weight: Any, bias: Any, given_bias: Any) -> bool:
@@ -101,16 +94,15 @@ def _layer(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
     return layer if _fits(*layer, bias) else None
 
 
-def merge_siblings(editor: Editor) -> bool:
+def merge_siblings(editor: Editor) -> None:
     """Layers that read one input, such as query, key and value, become one wider product."""
     families: dict[Any, list[tuple[Node, Any, Any]]] = defaultdict(list)
     for node in editor.candidates(frozenset([LINEAR])) if editor.may_change_layouts else ():
         if (layer := _layer(editor, node)) and not editor.is_exposed(node.output):
             families[layer[0], node.block, node.device].append((node, *layer[1:]))
-    siblings = [family for family in families.values() if len(family) > 1]
-    for family in siblings:
-        _merge(editor, *zip(*family, strict=True))
-    return bool(siblings)
+    for family in families.values():
+        if len(family) > 1:
+            _merge(editor, *zip(*family, strict=True))
 
 
 def _merge(editor: Editor, nodes: Sequence[Node], weights: Any, biases: Any) -> None:
@@ -129,9 +121,7 @@ def _merge(editor: Editor, nodes: Sequence[Node], weights: Any, biases: Any) -> 
     start = 0
     for node, weight in zip(nodes, weights, strict=True):
         bounds = {"dim": -1, "start": start, "end": start + len(weight)}
-        with editor.before(node):
-            piece = editor.add(aten("slice.Tensor"), tensor_of(node.output), self=whole, **bounds)
-        editor.replace(node, piece)
+        editor.replace_by(node, aten("slice.Tensor"), self=whole, **bounds)
         start += len(weight)
 
 
@@ -143,22 +133,18 @@ def _once(editor: Editor, kind: str, weights: Sequence[Any], make: Callable[[], 
     return editor.matrices[key][0]
 
 
-def own_weights(editor: Editor) -> bool:
+def own_weights(editor: Editor) -> None:
     """On the host a layer becomes a product that holds its weights, and a sum that can fuse."""
-    changed = False
     for node in editor.candidates(frozenset([LINEAR])):
         if node.device is CPU and (layer := _layer(editor, node)):
             x, weight, bias = layer
             with editor.before(node):
                 result = add_product(editor, x, [weight], bias, tensor_of(node.output))
             editor.replace(node, result)
-            changed = True
-    return changed
 
 
-def split_biases(editor: Editor) -> bool:
+def split_biases(editor: Editor) -> None:
     """On a device a layer's bias joins the fused loop that reads it, which saves a launch."""
-    changed = False
     for node in editor.candidates(frozenset([LINEAR])):
         layer, users = _layer(editor, node), node.output.users
         if node.device is CPU or not layer or layer[2] is None or len(users) != 1:
@@ -170,15 +156,15 @@ def split_biases(editor: Editor) -> bool:
                 product = editor.add(LINEAR, type_, **given | {"bias": None})
                 result = add_bias(editor, product, given["bias"], type_)
             editor.replace(node, result)
-            changed = True
-    return changed
 
 
 def add_product(
     editor: Editor, x: Value, weights: Sequence[Any], bias: Any, type_: Any, depth: int = 1
 ) -> Value:
-    resources, rows = editor.resources, math.prod(type_.example.shape[:-1])
-    matrix = _once(editor, "host", weights, lambda: Matrix(resources, [w.T for w in weights]))
+    rows, parts = math.prod(type_.example.shape[:-1]), [weight.T for weight in weights]
+    matrix = _once(
+        editor, "host", weights, lambda: Matrix(parts, editor.use_numba, editor.copied_bytes)
+    )
     product = editor.add(ROW_MAP, type_, Product(matrix, depth, rows), x)
     return add_bias(editor, product, bias, type_)
 

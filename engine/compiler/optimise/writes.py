@@ -18,7 +18,7 @@ from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.kernels.formulas import is_narrow
 
 
-def drop_private_writes(editor: Editor) -> bool:
+def drop_private_writes(editor: Editor) -> None:
     aliases = editor.aliases
     # Whether a reshape is a view depends on the layout, which the pure form need not keep.
     views = (v for v in aliases.written if aliases.is_view(v) and not _is_from_a_write(v))
@@ -64,7 +64,6 @@ def drop_private_writes(editor: Editor) -> bool:
                 for reader in (*block, block.output_node):
                     shared.update(v for v in reader.operands if v.producer.block is not block)
         visit(editor.graph.block)
-    return bool(successors)
 
 
 def _latest(value: Value, successors: dict[Value, Value]) -> Value:

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels import resources
 from anabranch.engine.kernels.matrices import PackedMatrix, StackedMatrix
 from anabranch.engine.kernels.numba import objects
 from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
@@ -111,7 +110,7 @@ def test_weights_are_copied_only_once_they_are_busy_and_within_a_limit(engine, m
     first, second = normal(300, 300), normal(300, 300)
     first.flags.writeable = second.flags.writeable = False
     graph = b.finish(b.linear(b.linear(b.linear(b.input(normal(8, 300)), first), second), first))
-    monkeypatch.setattr(resources, "_MAX_COPIED_BYTES", first.nbytes)
+    monkeypatch.setattr("anabranch.engine.kernels.matrices._MAX_COPIED_BYTES", first.nbytes)
     monkeypatch.setattr(budget, "kernels", lambda: {"Haswell"})
     program = engine.compile(graph, jit=False)
     expected = program(*b.inputs)
