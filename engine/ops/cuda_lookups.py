@@ -15,12 +15,19 @@ import numpy as np
 
 from anabranch.devices.checks import fail_if
 from anabranch.devices.device import is_cuda
+from anabranch.engine.ops.cuda_indexing import (
+    INTEGERS,
+    broadcast_steps,
+    index_type,
+    integer_type,
+    offset,
+    unravel,
+)
 
 _THREADS = 256
 _MAX_BLOCKS = 2048  # Enough to fill a GPU. Beyond that each thread takes several elements.
-_MAX_INT = (1 << 31) - 1  # 32 bits divide faster than 64.
 _MAX_STRIDES = 256  # A kernel's arguments must fit in 4 KB.
-_TYPES = {1: "char", 2: "short", 4: "int", 8: "long long", 16: "Pair"}
+_TYPES = INTEGERS | {16: "Pair"}
 
 
 class _Picker(NamedTuple):
@@ -37,7 +44,7 @@ def out_of_range(size: int) -> IndexError:
 
 
 def check_range(xp: Any, indices: Any, size: int, allow_negative: bool) -> None:
-    picker = _Picker(indices, _steps(indices), size, 0)
+    picker = _Picker(indices, broadcast_steps(indices), size, 0)
     _launch(xp, indices.shape, None, (), [picker], allow_negative)
 
 
@@ -52,7 +59,7 @@ def indexed(xp: Any, x: Any, parts: Sequence[Any], allow_negative: bool = True) 
         joint = np.broadcast_shapes(*(parts[axis].shape for axis in axes))
     except ValueError:
         return None
-    kept, steps = [axis for axis in range(x.ndim) if axis not in axes], _steps(x)
+    kept, steps = [axis for axis in range(x.ndim) if axis not in axes], broadcast_steps(x)
     # As in NumPy, the picked axes come first unless they are neighbours.
     at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     shape, kept_steps = [x.shape[axis] for axis in kept], [steps[axis] for axis in kept]
@@ -61,7 +68,7 @@ def indexed(xp: Any, x: Any, parts: Sequence[Any], allow_negative: bool = True) 
         return None
     pickers = []
     for axis in axes:
-        own = _steps(parts[axis]) + [0] * (len(kept) - at)
+        own = broadcast_steps(parts[axis]) + [0] * (len(kept) - at)
         pickers.append(
             _Picker(parts[axis], [0] * (len(shape) - len(own)) + own, x.shape[axis], steps[axis])
         )
@@ -76,8 +83,8 @@ def gathered(xp: Any, x: Any, indices: Any, axis: int) -> Any:
     """PyTorch's `gather`, for indices whose shape is known to fit."""
     if not (is_cuda(xp) and _suits(xp, x, [indices])):
         return None
-    steps = _steps(x)
-    picker = _Picker(indices, _steps(indices), x.shape[axis], steps[axis])
+    steps = broadcast_steps(x)
+    picker = _Picker(indices, broadcast_steps(indices), x.shape[axis], steps[axis])
     steps[axis] = 0
     return _launch(xp, indices.shape, x, steps, [picker], allow_negative=False)
 
@@ -94,11 +101,6 @@ def _suits(xp: Any, x: Any, parts: Sequence[Any]) -> bool:
     )
 
 
-def _steps(array: Any) -> list[int]:
-    pairs = zip(array.shape, array.strides, strict=True)
-    return [stride // array.itemsize if size > 1 else 0 for size, stride in pairs]
-
-
 def _launch(
     xp: Any,
     shape: Sequence[int],
@@ -109,7 +111,7 @@ def _launch(
 ) -> Any:
     """Without a `source` it only checks."""
     size, axes = math.prod(shape), [axis for axis, n in enumerate(shape) if n > 1]
-    count: Any = np.uint32 if size <= _MAX_INT else np.uint64
+    count = index_type(size)
     blocks = min(-(-size // _THREADS), _MAX_BLOCKS)
     flags = xp.empty((len(pickers), blocks), bool)
     args = [flags, count(size), *(count(shape[axis]) for axis in axes)]
@@ -128,10 +130,6 @@ def _launch(
     return out
 
 
-def _integer(dtype: np.dtype[Any]) -> str:
-    return f"{'un' * (dtype.kind == 'u')}signed {_TYPES[dtype.itemsize]}"
-
-
 @lru_cache(maxsize=256)
 def _kernel(
     xp: Any,
@@ -141,28 +139,21 @@ def _kernel(
     itemsize: int,
     allow_negative: bool,
 ) -> Any:
-    count, axes, pickers = _integer(counted_as), range(rank), range(len(dtypes))
-
-    def offset(name: object) -> str:
-        return " + ".join(f"i{axis} * s{name}_{axis}" for axis in axes) or "0"
-
+    count, axes, pickers = integer_type(counted_as), range(rank), range(len(dtypes))
     parameters = ["bool* flags", f"{count} total", *(f"{count} n{axis}" for axis in axes)]
-    body = [f"{count} rest = item;"]
-    body += [f"const {count} i{a} = rest % n{a}; rest /= n{a};" for a in axes[:0:-1]]
-    body += [f"const {count} i0 = rest;"]
+    body = unravel(count, "item", axes)
     for k, dtype in enumerate(dtypes):
-        parameters += [f"const {_integer(dtype)}* p{k}", *(f"long long s{k}_{a}" for a in axes)]
+        parameters += [f"const {integer_type(dtype)}* p{k}", *(f"long long s{k}_{a}" for a in axes)]
         parameters += [f"long long size{k}", f"long long step{k}"]
-        body.append(f"long long j{k} = p{k}[{offset(k)}];")
+        body.append(f"long long j{k} = p{k}[{offset(k, rank)}];")
         if allow_negative and dtype.kind == "i":
             body.append(f"if (j{k} < 0) j{k} += size{k};")
         body.append(f"if (j{k} < 0 || j{k} >= size{k}) {{ bad{k} = true; j{k} = 0; }}")
     if itemsize:
         parameters += [f"const {_TYPES[itemsize]}* x", *(f"long long sx_{a}" for a in axes)]
         parameters.append(f"{_TYPES[itemsize]}* out")
-        body.append(
-            f"out[item] = x[{offset('x')}{''.join(f' + j{k} * step{k}' for k in pickers)}];"
-        )
+        picked = "".join(f" + j{k} * step{k}" for k in pickers)
+        body.append(f"out[item] = x[{offset('x', rank)}{picked}];")
     first = f"{count} item = blockIdx.x * blockDim.x + threadIdx.x"
     lines = [
         "struct Pair { long long first, second; };",

@@ -13,6 +13,7 @@ import numpy as np
 
 from anabranch.devices.checks import fail_if
 from anabranch.devices.device import is_cuda
+from anabranch.engine.ops.cuda_indexing import integer_type
 
 # CuPy floors the rounded quotient, which makes 1 // 0.1 ten, and 1 % inf NaN.
 _FLOORED = """
@@ -81,11 +82,8 @@ def _kernel(
     given: tuple[Any, ...],
     made: tuple[Any, ...],
 ) -> Any:
-    if dtype.kind in "iu":
-        stem = {1: "char", 2: "short", 4: "int", 8: "long long"}[dtype.itemsize]
-        computed = f"{'signed' if dtype.kind == 'i' else 'unsigned'} {stem}"
-    else:
-        computed = "double" if dtype.itemsize == 8 else "float"
+    real = "double" if dtype.itemsize == 8 else "float"
+    computed = integer_type(dtype) if dtype.kind in "iu" else real
     inputs, outputs = dict(zip("xyz", given, strict=False)), dict(zip("rs", made, strict=False))
     # Rounding to `R` makes a step in float16 what it is in NumPy.
     types = f"typedef {computed} T; typedef {'float16' if dtype == np.float16 else 'T'} R;"

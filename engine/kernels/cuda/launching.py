@@ -20,9 +20,9 @@ from anabranch.engine.kernels.geometry import (
     layouts_of,
     line_up,
 )
+from anabranch.engine.ops.cuda_indexing import MAX_INT, index_type
 
 _THREADS = 128
-_MAX_INT = (1 << 31) - 1  # The most blocks in a grid. Also, 32 bits divide faster than 64.
 _WARP_ROW = 1 << 11  # A longer row gets a block of threads.
 _ROW_BLOCK_THREADS = 512
 # One block would leave a GPU idle for long. CuPy can split a row, but only if there is no other.
@@ -97,9 +97,9 @@ def _prepare(
     per_row = _threads_per_row(items, width, is_dense=inner_steps[-1][-1:] == (1,))
     threads = max(per_row, _THREADS)
     blocks = -(-items * per_row // threads)
-    if blocks > _MAX_INT or (width > _LONG_ROW and items == 1):
+    if blocks > MAX_INT or (width > _LONG_ROW and items == 1):  # A grid can have no more blocks.
         return None
-    index: Any = np.uint32 if items * width <= _MAX_INT else np.uint64
+    index = index_type(items * width)
     source = source_of(formula, len(outer), len(inner), per_row, is_array, np.dtype(index))
     *strides, own = (
         list(map(np.int64, a + b)) for a, b in zip(outer_steps, inner_steps, strict=True)

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.formulas import INFIX, REDUCTIONS, Formula, Term, is_narrow
+from anabranch.engine.ops.cuda_indexing import integer_type, offset, unravel
 
 ENTRY = "fused"
 WARP = 32
@@ -55,14 +56,13 @@ __device__ unsigned short to_bfloat16(float x) {
   return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }""",
 }
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _COMBINE = {"sum": "{} + {}", "max": "maximum({}, {})", "min": "minimum({}, {})"}
 _START = {"sum": 0.0, "max": -math.inf, "min": math.inf}
 
 
 def _type(dtype: np.dtype[Any]) -> str:
     if dtype.kind in "iu":
-        return f"{'un' * (dtype.kind == 'u')}signed {_INTEGERS[dtype.itemsize]}"
+        return integer_type(dtype)
     return "float" if is_narrow(dtype) else {"?": "bool", "f": "float", "d": "double"}[dtype.char]
 
 
@@ -104,15 +104,11 @@ def source_of(
             if terms[i].op not in REDUCTIONS
         ]
 
-    def unravel(flat: str, axes: range) -> list[str]:
-        later = (f"const {count} i{a} = rest % n{a}; rest /= n{a};" for a in axes[:0:-1])
-        return [f"{count} rest = {flat};", *later, f"const {count} i{axes[0]} = rest;"]
-
     thread = "(blockIdx.x * (unsigned long long)blockDim.x + threadIdx.x)"
     lines = [
         f"const {count} item = {thread} / {per_row};",
         f"if (item >= {' * '.join(f'n{axis}' for axis in range(outer))}) return;",
-        *unravel("item", range(outer)),
+        *unravel(count, "item", range(outer)),
     ]
     result = f"t{terms[-1].args[0]}"
     if is_narrow(terms[-1].dtype):
@@ -120,11 +116,11 @@ def source_of(
     if inner:
         lines.append(f"const {count} width = {' * '.join(f'n{a}' for a in range(outer, rank))};")
         loop = [f"for ({count} j = threadIdx.x % {per_row}; j < width; j += {per_row}) {{"]
-        loop += unravel("j", range(outer, rank))
+        loop += unravel(count, "j", range(outer, rank))
         for goal, term in enumerate(terms):
             if term.op in REDUCTIONS:
                 lines += _reduction(goal, term, [*loop, *compute(goal)], per_row)
-        lines += [*loop, *compute(len(terms) - 1), f"out[{_offset('out', rank)}] = {result};", "}"]
+        lines += [*loop, *compute(len(terms) - 1), f"out[{offset('out', rank)}] = {result};", "}"]
     else:
         lines += [*compute(len(terms) - 1), f"out[item] = {result};"]
     bounds = f"__launch_bounds__({per_row}) " * (per_row > WARP)
@@ -161,16 +157,12 @@ def _reduction(goal: int, term: Term, loop: list[str], per_row: int) -> list[str
     return lines
 
 
-def _offset(name: object, rank: int) -> str:
-    return " + ".join(f"i{axis} * s{name}_{axis}" for axis in range(rank))
-
-
 def _expression(term: Term, rank: int, is_array: Sequence[bool]) -> str:
     args = [f"t{index}" for index in term.args]
     match term.op:
         case "operand":
             k = term.detail
-            read = f"p{k}[{_offset(k, rank)}]" if is_array[k] else f"p{k}"
+            read = f"p{k}[{offset(k, rank)}]" if is_array[k] else f"p{k}"
             return f"from_{term.dtype.name}({read})" if is_narrow(term.dtype) else read
         case "number":
             return _number(float.fromhex(term.detail), term.dtype)

@@ -7,14 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.ops.aten.cuda.launching import (
-    are_floats,
-    blocks_for,
-    is_storable,
-    launch,
-    steps,
-)
+from anabranch.engine.ops.aten.cuda.launching import are_floats, blocks_for, is_storable, launch
 from anabranch.engine.ops.aten.rules import BOOL, Tensor
+from anabranch.engine.ops.cuda_indexing import broadcast_steps
 
 _SIDE = 16  # As in attention.cu.
 _ENOUGH_BLOCKS = 512  # To keep a large GPU busy.
@@ -97,5 +92,4 @@ def _layout(x: Tensor, batch: tuple[int, ...]) -> list[int]:
     absent = len(batch) + 2 - x.ndim
     shape = (1,) * absent + x.shape
     repeats = [full // own for full, own in zip(batch, shape, strict=False)]
-    own_steps = (step if size > 1 else 0 for size, step in zip(x.shape, steps(x), strict=True))
-    return [*repeats, *[0] * absent, *own_steps]
+    return [*repeats, *[0] * absent, *broadcast_steps(x)]

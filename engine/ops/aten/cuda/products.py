@@ -27,9 +27,8 @@ _MAY_USE_TF32 = os.environ.get("CUPY_TF32", "0") not in ("", "0")  # CuPy's swit
 
 
 Names = Sequence[Any]  # Of an operand's axes.
-_LONG_VECTOR = (
-    1 << 14
-)  # Beyond this a reduction, which spreads over the GPU, is worth its launches.
+# Beyond this a reduction, which spreads over the GPU, is worth its launches.
+_LONG_VECTOR = 1 << 14
 
 
 def _are_operands(xp: Any, left: Tensor, right: Tensor) -> bool:
