@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 import anabranch as ab
 from anabranch.engine.ir.sizes import Symbol
@@ -73,8 +74,9 @@ def test_sizes_that_come_in_turn_are_planned_once_each(engine, monkeypatch, jit)
     monkeypatch.setattr(fused_rows, "_plan", lambda *args: planned.append(1) or plan(*args))
     graph, x, gain, offset = gated_block(210)
     program = engine.compile(graph, jit=jit)
-    for rows in [*range(1, 201)] * 2:
-        program(x[:rows], gain[:rows], offset)
+    with threadpool_limits(1):  # On a busy machine, BLAS's threads wait long for each other.
+        for rows in [*range(1, 201)] * 2:
+            program(x[:rows], gain[:rows], offset)
     assert len(planned) == 200
 
 
