@@ -114,7 +114,7 @@ class Engine(Closable):
             max_queued: Runs past this many in that queue fail at once with `Overloaded`.
             memory_limit: The bytes of intermediates that all its runs together may hold.
             jit: Whether fused groups become Numba kernels, where the `jit` extra is installed.
-            capture: Whether stretches of small device kernels are replayed as CUDA graphs.
+            capture: Whether segments of small device kernels are replayed as CUDA graphs.
         """
         self.scheduler.require_open()
         check_options(seed, max_in_flight, max_queued, memory_limit)

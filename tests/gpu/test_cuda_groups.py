@@ -155,7 +155,7 @@ def test_strided_operands_take_the_generated_kernel(engine):
 
 
 def test_a_kernel_counts_in_64_bits_where_32_would_not_do(engine, monkeypatch):
-    monkeypatch.setattr(cuda, "_MAX_INT", 100)
+    monkeypatch.setattr("anabranch.engine.ops.cuda_indexing.MAX_INT", 100)
     x = values("f4", *IMAGE)
     check(engine, built(lambda b, x: b.softmax__int(x, -1), x), x, ulps=32)
 
@@ -174,7 +174,7 @@ with ab.Engine(threads=1) as engine:
 """
 
 
-def test_a_groups_members_may_be_the_first_kernels_of_a_process():
+def test_a_fused_loops_members_may_be_the_first_kernels_of_a_process():
     subprocess.run([sys.executable, "-c", FIRST_USE], check=True, timeout=100)
 
 
@@ -201,6 +201,6 @@ def test_a_few_very_long_rows_are_one_launch(engine, monkeypatch):
     check(engine, built(lambda b, x: b.group_norm(x, 2), x), x, ulps=1, floor=1e-5)
 
 
-def test_a_conversion_joins_its_group(engine):
+def test_a_conversion_joins_its_fused_loop(engine):
     x = values("f4", *IMAGE)
     check(engine, built(lambda b, x: b._to_copy(b.lt__Scalar(x, 1), x.type.dtype), x), x)
