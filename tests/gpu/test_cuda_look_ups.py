@@ -76,7 +76,7 @@ def test_every_operator_with_indices_checks_them(engine, build):
 
 def test_one_bad_index_is_found_among_more_than_the_grid_has_threads(engine, monkeypatch):
     monkeypatch.setattr(cuda_lookups, "_MAX_BLOCKS", 40)
-    monkeypatch.setattr(cuda_lookups, "_MAX_INT", 100)
+    monkeypatch.setattr("anabranch.engine.ops.cuda_indexing.MAX_INT", 100)
     x, index = np.arange(3.0), np.arange(25_000, dtype=np.uint64) % 3
     graph = ab.trace(lambda x, i: x[i] + x[i[:1]], x, index)
     check(engine, graph, x, index)

@@ -27,14 +27,14 @@ def case(name, dtype):
 
 def run_group(graph, inputs, xp):
     with ab.Engine() as engine:
-        tuned = engine.compile(graph, device="sim:0").compiled.graph
-    (node,) = tuned.find_nodes(FUSED_LOOP)
-    group, upstream = kernel_of(node), tuned.copy()
+        optimised = engine.compile(graph, device="sim:0").compiled.graph
+    (node,) = optimised.find_nodes(FUSED_LOOP)
+    loop, upstream = kernel_of(node), optimised.copy()
     upstream.block.remove_output(0)
     upstream.output(*upstream.find_nodes(FUSED_LOOP)[0].inputs)
     ab.passes.drop_dead_nodes(upstream)
     operands = ab.interpret(upstream, *inputs)
-    return DeviceKernel(group.formula, group.routine.expected, xp).run(operands, None)
+    return DeviceKernel(loop.formula, loop.routine.expected, xp).run(operands, None)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*CASES, ("mixed", None)])
