@@ -1,8 +1,9 @@
 PYTHON ?= python3
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/anabranch
 
-# Three environments: `make test` and `make demo` must work where PyTorch and compilers are absent,
-# and the third has two GPUs, by way of tests/cuda_standin.
+# The demo's environment has no extras, and `make test` must work where PyTorch and compilers are
+# absent. The last has two GPUs, by way of tests/cuda_standin.
+DEMO := .venv-demo
 VENV := .venv
 ORACLE := .venv-oracle
 CUDA := .venv-cuda
@@ -14,18 +15,52 @@ EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
 STANDIN := $(shell find tests/cuda_standin -type f -not -name 'test_*' -not -name '*.md' -not -name '*.pyc')
 ON_STANDIN := $(CUDA)/bin/python -m pytest -q --timeout 900
+TWO_AT_A_TIME := --jobs 2 --keep-going --output-sync --no-print-directory
 
-.PHONY: demo test stress lint examples wheel-check oracle models bench gpu clean
+# The heart, less the tests that take seconds each, and some tests of every other package.
+QUICK_HEART := tests/futures tests/devices tests/engine/runtime tests/engine/ordering \
+	--ignore tests/futures/test_typing.py --ignore tests/engine/runtime/test_exit.py \
+	--ignore tests/engine/runtime/test_process.py \
+	-k 'not (thousand or million or dropped_unfinished or never_starve)'
+QUICK_OTHERS := tests/test_public_api.py tests/test_packaging.py $(addprefix tests/engine/, \
+	cluster/test_package.py compiler/test_input_types.py compiler/test_memory_limit.py control \
+	frontends/test_load.py frontends/pt2/test_programs.py frontends/text/test_torchscript.py \
+	frontends/tracing/test_tracing.py ir/test_editing.py kernels/test_polling.py ops/test_aten.py \
+	passes/test_passes.py pipelines/test_pipeline_on_devices.py profiling/test_recording.py \
+	programs/test_programs.py serving/test_batcher.py threads/test_parallel.py)
+
+# These take longest, so each is a part of its own, and they start in this order.
+STRESS_FILES := scheduler_interleavings soak chaos future_interleavings
+STRESS_PARTS := $(addprefix stress-,$(STRESS_FILES))
+LONG_FORM := ANABRANCH_STRESS=long $(VENV)/bin/python -m pytest -q
+
+.PHONY: demo quick quick-heart quick-others test stress stress-others $(STRESS_PARTS)
+.PHONY: lint examples wheel-check oracle models bench gpu clean
 .PHONY: test-cuda cuda-operators cuda-only cuda-shared setup setup-oracle setup-cuda
 
-demo: setup
-	$(VENV)/bin/python examples/digits.py
+demo: $(DEMO)/installed-$(SOURCES)
+	$(DEMO)/bin/python examples/digits.py
+
+quick: setup
+	$(MAKE) $(TWO_AT_A_TIME) quick-heart quick-others
+
+quick-heart: setup
+	$(VENV)/bin/python -m pytest -q $(QUICK_HEART)
+
+quick-others: setup
+	$(VENV)/bin/python -m pytest -q $(QUICK_OTHERS)
 
 test: setup
 	$(VENV)/bin/python -m pytest -q --ignore tests/oracle
 
 stress: setup
-	ANABRANCH_STRESS=long $(VENV)/bin/python -m pytest -q tests/stress tests/streams
+	$(MAKE) $(TWO_AT_A_TIME) $(STRESS_PARTS) stress-others
+
+$(STRESS_PARTS): stress-%: setup
+	$(LONG_FORM) tests/stress/test_$*.py
+
+stress-others: setup
+	$(LONG_FORM) tests/stress tests/streams $(STRESS_FILES:%=--ignore tests/stress/test_%.py)
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -43,12 +78,12 @@ models: setup-oracle
 	$(ORACLE)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) $(MODELS)
 
 oracle: setup models
-	$(ORACLE)/bin/python -m pytest -q tests/oracle
+	$(ORACLE)/bin/python -m pytest -q tests/oracle $(ORACLE_OPTIONS)
 
 # Two parts at a time, since most of the time goes into compiling kernels.
 test-cuda: setup-cuda
 	$(CUDA)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) minilm
-	$(MAKE) --jobs 2 --keep-going --output-sync --no-print-directory cuda-operators cuda-only cuda-shared
+	$(MAKE) $(TWO_AT_A_TIME) cuda-operators cuda-only cuda-shared
 
 cuda-operators: setup-cuda
 	$(ON_STANDIN) tests/oracle/test_aten_operators.py
@@ -71,8 +106,9 @@ setup: $(VENV)/installed-$(SOURCES)
 setup-oracle: $(ORACLE)/installed-$(SOURCES)
 setup-cuda: $(CUDA)/standin-built
 
-$(VENV)/installed-$(SOURCES): EXTRAS := test,lint
-$(ORACLE)/installed-$(SOURCES) $(CUDA)/installed-$(SOURCES): EXTRAS := test,oracle
+$(DEMO)/installed-$(SOURCES): EXTRAS :=
+$(VENV)/installed-$(SOURCES): EXTRAS := [test,lint]
+$(ORACLE)/installed-$(SOURCES) $(CUDA)/installed-$(SOURCES): EXTRAS := [test,oracle]
 
 $(CUDA)/standin-built: $(STANDIN) | $(CUDA)/installed-$(SOURCES)
 	tests/cuda_standin/build $(CUDA) $(CACHE)/cuda-standin
@@ -82,10 +118,10 @@ $(CUDA)/standin-built: $(STANDIN) | $(CUDA)/installed-$(SOURCES)
 # that a test or benchmark starts would compile the source again.
 %/installed-$(SOURCES): pyproject.toml
 	test -x $*/bin/pip || $(PYTHON) -m venv $*
-	$*/bin/pip install $(EDITABLE) '.[$(EXTRAS)]'
+	$*/bin/pip install $(EDITABLE) '.$(EXTRAS)'
 	$*/bin/python -m compileall -q build/__editable__.*
 	rm -f $*/installed-*
 	touch $@
 
 clean:
-	rm -rf $(VENV) $(ORACLE) $(CUDA) build dist *.egg-info
+	rm -rf $(DEMO) $(VENV) $(ORACLE) $(CUDA) build dist *.egg-info

@@ -1,5 +1,6 @@
 """What is installed is what the tree holds, and what is promised can be reached."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -24,3 +25,10 @@ def test_every_pinned_name_is_reached_from_a_plain_import():
     program = "\n".join(["import anabranch", *(line.partition("(")[0] for line in pinned)])
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_make_quick_has_tests_of_every_package():
+    lists = re.findall(r"(?m)^QUICK_\w+ :=((?:.*\\\n)*.*)", (ROOT / "Makefile").read_text("utf-8"))
+    named = set(re.split(r"[\s/]", " ".join(lists)))
+    packages = {path.parent.name for path in ROOT.glob("engine/*/__init__.py")}
+    assert {"devices", "futures", *packages} - named == set()
