@@ -19,7 +19,6 @@ NOT_ENTERED = {
     "engine.runtime.exiting": "it needs a process of its own",
     "engine.serving.batch_checks": "a batch is checked only where no proof shows it sound",
     "engine.threads.blas": "the limit is the process's",
-    "engine.threads.parallel": "only kernels use it, on large arrays",
     "futures.coroutines": "an event loop waits where no schedule can follow",
     "futures.spare_loops": "the same",
 }

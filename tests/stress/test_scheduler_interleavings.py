@@ -11,6 +11,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ordering import access
+from anabranch.engine.threads.parallel import parallel_for
 from tests.stress.explorer import controlled_engine, explore, hide_devices, sample
 from tests.stress.harness import FORM, Injected, amount, single
 from tests.stress.points import our_points
@@ -294,6 +295,15 @@ def batched_requests_pass_over_a_cancelled_one(race, engine):
         partial(ask, 1.0), lambda: batcher.submit(np.ones(1)).cancel(), partial(ask, 3.0)
     )
     assert answers[::2] == [[-1], [-3]]
+
+
+@scenario(threads=2)
+def a_parallel_loop_returns_when_each_part_has_run_once(race, engine):
+    def loop():
+        parallel_for((parts := []).append, range(3), threads=2)
+        return sorted(parts)
+
+    assert race(engine.submit(loop).wait) == [[0, 1, 2]]
 
 
 @scenario(threads=1, on_devices=True)
