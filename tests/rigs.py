@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import time
 
@@ -15,6 +16,7 @@ from anabranch.devices.pool import pool_of
 from anabranch.devices.threads import FREE_THREADED
 
 TIMEOUT = 10  # Seconds. Only a failing test waits this long.
+LONGEST_STALL = 60  # Seconds, after which a GPU goes on, so that a host wait cannot hang a test.
 SIZE = 1 << 14
 
 # Streams that share a hardware queue wait for each other, so a stalled one would hold up others.
@@ -84,9 +86,11 @@ __device__ unsigned long long now() {
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
     return nanoseconds;
 }
-extern "C" __global__ void spin(volatile int* go, unsigned long long linger) {
+extern "C" __global__ void spin(
+    volatile int* go, unsigned long long limit, unsigned long long linger
+) {
     unsigned long long start = now();
-    while (go && !*go && now() - start < 8000000000ULL) {}
+    while (go && !*go && now() - start < limit) {}
     start = now();
     while (now() - start < linger) {}
 }
@@ -102,7 +106,7 @@ class CudaRig(Rig):
 
         self._spin = cupy.RawKernel(SPIN, "spin")
         self._flags = cupyx.zeros_pinned(4096, np.int32)
-        self._flags_used = 0
+        self._numbers = itertools.count()
         self._side = ab.Stream(self.device)
         # Loading a kernel waits for the whole GPU, so those that tests use are loaded now.
         self.spin(0)
@@ -123,15 +127,15 @@ class CudaRig(Rig):
         return gpus()[1]
 
     def spin(self, seconds, flag_address=0):
-        self._spin((1,), (1,), (np.uint64(flag_address), np.uint64(seconds * 1e9)))
+        arguments = tuple(map(np.uint64, (flag_address, LONGEST_STALL * 1e9, seconds * 1e9)))
+        self._spin((1,), (1,), arguments)
 
     def lag(self):
         self.spin(0.02)
 
     @contextlib.contextmanager
     def stall(self, stream=None):
-        flag = self._flags[self._flags_used :][:1]
-        self._flags_used += 1
+        flag, began = self._flags[next(self._numbers) :][:1], time.monotonic()
         with stream or self._side:
             # It lingers after its release, so that unordered work has every chance to overtake.
             self.spin(0.02, flag.ctypes.data)
@@ -143,6 +147,7 @@ class CudaRig(Rig):
             yield
         finally:
             flag[0] = 1
+        assert time.monotonic() - began < LONGEST_STALL, "the stall gave way before its block ended"
 
 
 @functools.cache

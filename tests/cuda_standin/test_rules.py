@@ -46,13 +46,19 @@ def test_a_missing_event_gives_a_wrong_value(waits):
     assert y.get()[0] == waits
 
 
-@pytest.mark.parametrize("non_blocking", [False, True])
-def test_the_legacy_stream_waits_for_blocking_streams_only(non_blocking):
-    stream = Stream(non_blocking=non_blocking)
-    with cuda_standin.hold(stream, limit=0.3):
-        held = stream.record()
+def test_the_legacy_stream_waits_for_blocking_streams_only():
+    blocking, non_blocking = Stream(), Stream(non_blocking=True)
+    with cuda_standin.hold(non_blocking):
+        cuda_standin.delay(0.3, blocking)
+        delayed, held = blocking.record(), non_blocking.record()
         Stream.null.record().synchronize()
-        assert held.done != non_blocking
+        assert (delayed.done, held.done) == (True, False)
+
+
+def test_a_hold_that_gives_way_says_so():
+    stream = Stream()
+    with pytest.raises(AssertionError, match="gave way"), cuda_standin.hold(stream, limit=0.01):
+        stream.synchronize()
 
 
 def test_launches_are_counted_by_device():

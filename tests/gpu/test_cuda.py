@@ -1,6 +1,7 @@
 """What only CuPy and CUDA can show. The suites that it shares with the simulator are elsewhere."""
 
 import asyncio
+import contextlib
 import gc
 import sys
 import threading
@@ -183,14 +184,16 @@ def test_the_steps_of_a_copy_between_gpus_also_work_within_one(rig, cupy):
 
 def test_an_early_event_is_not_stuck_behind_a_later_one_on_its_stream(rig):
     stream = ab.Stream(rig.device)
-    stream.submit(rig.spin, 0.3)
-    early = stream.record()
-    with rig.stall(stream):
-        late = stream.record()
-        with pytest.raises(TimeoutError):
-            late.synchronize(0.05)
-        early.synchronize(3)
-        assert not late.query()
+    with contextlib.ExitStack() as first_stall:
+        first_stall.enter_context(rig.stall(stream))
+        early = stream.record()
+        with rig.stall(stream):
+            late = stream.record()
+            with pytest.raises(TimeoutError):
+                late.synchronize(0.05)
+            first_stall.close()
+            early.synchronize(TIMEOUT)
+            assert not late.query()
 
 
 def test_a_busy_stream_has_one_waiter_however_many_events(rig):
@@ -208,28 +211,31 @@ def test_a_busy_stream_has_one_waiter_however_many_events(rig):
 
 
 async def test_awaiting_a_long_kernel_burns_no_core(rig, engine):
-    future = engine.submit(ab.task(lambda: rig.spin(1.0), device=rig.device))
-    waiter, ticks, start = asyncio.ensure_future(future), 0, time.process_time()
-    while not waiter.done():
-        await asyncio.wait([waiter], timeout=0.02)
-        ticks += 1
-    assert ticks > 10
-    assert time.process_time() - start < 0.5
+    with rig.stall():
+        future = engine.submit(ab.task(lambda: rig.spin(0), device=rig.device))
+        waiter, start = asyncio.ensure_future(future), time.process_time()
+        for _ in range(50):
+            await asyncio.wait([waiter], timeout=0.02)
+        assert not waiter.done()
+        assert time.process_time() - start < 0.5
+    await waiter
 
 
-def test_branches_overlap_on_the_device(rig, cupy, engine):
-    def timed():
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        start.record()
-        rig.spin(0.2)
-        end.record()
-        return start, end
+def test_branches_overlap_on_the_device(rig, engine):
+    starts = []
+
+    def begin_and_stall():
+        starts.append(ab.current_stream().record())
+        stalls.enter_context(rig.stall(ab.current_stream()))
 
     graph = ab.Graph()
-    graph.output(graph.call(timed), graph.call(timed))
-    (start, end), (other_start, other_end) = engine.compile(graph, device=rig.device)()
-    assert cupy.cuda.get_elapsed_time(start, other_end) > 0
-    assert cupy.cuda.get_elapsed_time(other_start, end) > 0
+    graph.output(graph.call(begin_and_stall), graph.call(begin_and_stall))
+    with contextlib.ExitStack() as stalls:
+        queued(run := engine.compile(graph, device=rig.device).submit())
+        assert len(starts) == 2
+        for start in starts:  # Neither branch can end, so each has begun beside the other.
+            start.synchronize(TIMEOUT)
+    run.result(TIMEOUT)
 
 
 def test_a_torch_tensor_goes_in_by_dlpack_after_its_stream(rig, engine):

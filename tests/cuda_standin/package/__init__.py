@@ -105,19 +105,23 @@ def delay(seconds, stream=None):
 
 
 @contextlib.contextmanager
-def hold(stream=None, limit=30.0):
+def hold(stream=None, limit=120.0):
     """Keep what is queued on the stream from now on from running, until the block ends.
 
     It gives way after `limit` seconds, so that a host wait inside the block cannot hang a test.
+    The block then ends with an error, since what it has checked was not held.
     """
     import ctypes
+    import time
 
-    gate = ctypes.c_void_p()
+    gate, began = ctypes.c_void_p(), time.monotonic()
     _call("hold", _handle(stream), ctypes.c_double(limit), ctypes.byref(gate))
     try:
         yield
     finally:
         _function("release")(gate)
+    if time.monotonic() - began >= limit:
+        raise AssertionError("the hold gave way before its block ended")
 
 
 @contextlib.contextmanager
