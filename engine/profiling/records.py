@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import perf_counter_ns as now
 from typing import Literal, NamedTuple, TypeVar, cast
 
@@ -111,64 +111,38 @@ class Recording:
         self.tracks: list[Track] = []
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Track:
     """One execution of a strand or a job, or a run's own steps around its strands.
 
     Each reading in `times` begins an interval, ends one, or moves on to the next of `labels`.
     """
 
-    __slots__ = (
-        "_limit",
-        "_paused_at",
-        "_reason",
-        "after",
-        "downloads",
-        "ended_at",
-        "follows",
-        "intervals",
-        "labels",
-        "made_at",
-        "name",
-        "outcome",
-        "parent",
-        "parts",
-        "pauses",
-        "readings",
-        "run",
-        "stream",
-        "times",
-        "woken_at",
-    )
+    _limit: Limit
+    name: str
+    labels: Sequence[Label | None]
+    run: Track | None  # For a strand, the track of its run.
+    parent: tuple[Track, int] | None  # The track that made its run or opened its block, and when.
+    _reason: str = WORKER
+    after: Sequence[Track] = ()  # The strands that come before it in its block.
+    # Those whose end it needed from a time on.
+    follows: list[tuple[int, Track]] = field(default_factory=list)
+    made_at: int = field(init=False)
+    ended_at: int | None = None
+    outcome: str = ""  # Empty unless it failed or was cancelled.
+    times: list[int] = field(default_factory=list)
+    intervals: list[Interval] = field(default_factory=list)
+    pauses: list[Pause] = field(default_factory=list)
+    stream: BackendStream | None = None  # While it queues device work.
+    readings: dict[int, Reading | None] = field(default_factory=dict)  # By position in `times`.
+    downloads: list[tuple[Reading | None, Reading | None]] = field(default_factory=list)
+    # Of its nodes, done by other threads.
+    parts: list[tuple[Thread, int, int]] = field(default_factory=list)
+    woken_at: int | None = None
+    _paused_at: int | None = None
 
-    def __init__(
-        self,
-        limit: Limit,
-        name: str,
-        labels: Sequence[Label | None],
-        run: Track | None,
-        parent: tuple[Track, int] | None,
-        reason: str = WORKER,
-    ) -> None:
-        self._limit = limit
-        self.name = name
-        self.labels = labels
-        self.run = run  # For a strand, the track of its run.
-        self.parent = parent  # The track that made its run or opened its block, and when.
-        self.after: Sequence[Track] = ()  # The strands that come before it in its block.
-        self.follows: list[tuple[int, Track]] = []  # Those whose end it needed from a time on.
-        self.made_at = now()
-        self.ended_at: int | None = None
-        self.outcome = ""  # Empty unless it failed or was cancelled.
-        self.times: list[int] = []
-        self.intervals: list[Interval] = []
-        self.pauses: list[Pause] = []
-        self.stream: BackendStream | None = None  # While it queues device work.
-        self.readings: dict[int, Reading | None] = {}  # By position in `times`.
-        self.downloads: list[tuple[Reading | None, Reading | None]] = []
-        self.parts: list[tuple[Thread, int, int]] = []  # Of its nodes, done by other threads.
-        self.woken_at: int | None = None
-        self._reason = reason
-        self._paused_at: int | None = self.made_at
+    def __post_init__(self) -> None:
+        self.made_at = self._paused_at = now()
 
     def enter(self, stream: BackendStream | None = None) -> None:
         """Begin an interval on this thread, which ends the pause before it."""

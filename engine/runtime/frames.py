@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextvars import Context
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices import device_of
@@ -61,37 +62,23 @@ class Frame:
             heir.unsent = tuple({check: None for s in strands for check in self.unsent.get(s, ())})
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class StrandRun:
     """A strand of one frame, from ready to finished. `fence` is the device work that it follows."""
 
-    __slots__ = (
-        "borrowed",
-        "context",
-        "fence",
-        "frame",
-        "observer",
-        "run",
-        "steps",
-        "strand",
-        "stream",
-        "unsent",
-        "wait",
-    )
-
-    borrowed: list[Any]  # Other streams' arrays, held until this strand's device work has ended.
-
-    def __init__(self, run: Run, frame: Frame, strand: Strand) -> None:
-        self.run = run
-        self.frame = frame
-        self.strand = strand
-        self.context: Context | None = None
-        self.steps: Any = None
-        self.fence: Fence | None = None
-        # Checks behind this point that `fence` lacks. They wait to share one download.
-        self.unsent: tuple[FlagCheck, ...] = ()
-        self.stream: BackendStream | None = None
-        self.wait: Wait | None = None  # While it is parked.
-        self.observer: StrandObserver | None = None
+    run: Run
+    frame: Frame
+    strand: Strand
+    context: Context | None = None
+    steps: Any = None
+    fence: Fence | None = None
+    # Checks behind this point that `fence` lacks. They wait to share one download.
+    unsent: tuple[FlagCheck, ...] = ()
+    stream: BackendStream | None = None
+    # Other streams' arrays, held until this strand's device work has ended.
+    borrowed: list[Any] = field(init=False)
+    wait: Wait | None = None  # While it is parked.
+    observer: StrandObserver | None = None
 
     def follow(self, fence: Fence | None) -> None:
         """Order the rest of this strand, and all after it, behind more device work."""

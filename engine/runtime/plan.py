@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from anabranch.devices import CPU, Device
@@ -15,48 +15,28 @@ from anabranch.engine.runtime.memory import MemoryNeeds
 HAND_OFF_SECONDS = 5e-5  # About what it takes to wake another thread.
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Strand:
     """The unit of scheduling. It starts when all in `after` have finished."""
 
-    __slots__ = (
-        "after",
-        "borrows",
-        "device",
-        "fixed_seconds",
-        "function",
-        "has_heir",
-        "index",
-        "is_opaque",
-        "join",
-        "lines",
-        "nodes",
-        "observed",
-        "releases",
-        "source",
-        "stream",
-        "successors",
-        "suspends",
-        "varying_seconds",
-    )
-
-    function: Callable[..., Any]  # Called with the slots of its frame, and its `StrandRun`.
-    source: str  # Of the function.
-    lines: list[Node | None]  # The node on each line of the function.
-    suspends: bool  # Whether the function is a generator.
-
-    def __init__(self, device: Device, after: list[Strand]) -> None:
-        self.device = device
-        self.after = after
-        self.nodes: list[Node] = []
-        self.successors: list[Strand] = []  # Most urgent last.
-        self.fixed_seconds = self.varying_seconds = 0.0
-        self.is_opaque = False  # It may take any time, or block its thread.
-        self.index = self.stream = 0
-        self.has_heir = False
-        self.join = -1  # Its counter, if it has several predecessors.
-        self.borrows: tuple[int, ...] = ()  # Slots that may hold another stream's memory.
-        self.releases: tuple[tuple[int, int], ...] = ()  # Shared slots, with their counters.
-        self.observed: Any = None  # What observers keep for it, so that it goes with the plan.
+    device: Device
+    after: list[Strand]
+    nodes: list[Node] = field(default_factory=list)
+    successors: list[Strand] = field(default_factory=list)  # Most urgent last.
+    fixed_seconds: float = 0.0
+    varying_seconds: float = 0.0
+    is_opaque: bool = False  # It may take any time, or block its thread.
+    index: int = 0
+    stream: int = 0
+    has_heir: bool = False  # A successor goes on with its stream.
+    join: int = -1  # Its counter, if it has several predecessors.
+    borrows: tuple[int, ...] = ()  # Slots that may hold another stream's memory.
+    releases: tuple[tuple[int, int], ...] = ()  # Shared slots, with their counters.
+    function: Callable[..., Any] = field(init=False)  # Of its frame's slots and its `StrandRun`.
+    source: str = field(init=False)
+    lines: list[Node | None] = field(init=False)  # The node on each line of the function.
+    suspends: bool = field(init=False)  # Whether the function is a generator.
+    observed: Any = None  # What observers keep for it, so that it goes with the plan.
 
     def seconds(self, scale: float) -> float:
         """The host's time for it. Queuing kernels takes next to none."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.programs import program as programs
+from anabranch.engine.programs import runnable
 from tests.engine.runtime.kinds import Door, on_every_loop, until
 from tests.futures.test_future import MyError
 from tests.rigs import TIMEOUT
@@ -33,7 +33,7 @@ class LateWriter:
             return lambda *args: (self.go.set(), wait(*args))[1]
 
         for name in ("block", "wait_shielded"):
-            monkeypatch.setattr(programs, name, telling(getattr(programs, name)))
+            monkeypatch.setattr(runnable, name, telling(getattr(runnable, name)))
         graph = ab.Graph()
         written = graph.call(ab.task(write, mutates=[0]), graph.input("x"))
         graph.output(written, *[graph.call(fail) for _ in range(fails)])
