@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from anabranch.engine.threads import cores
 from tests.stress.harness import FORM, amount
 
 # The short form is the same every time. The long one tries something new.
@@ -50,6 +51,13 @@ def fast_switching():
     sys.setswitchinterval(1e-6)
     yield
     sys.setswitchinterval(interval)
+
+
+@pytest.fixture(autouse=True)
+def cores_counted_once(monkeypatch):
+    """Each new engine reads the system's CPU quotas, and a test here may make thousands."""
+    quotas = list(cores._quotas())
+    monkeypatch.setattr(cores, "_quotas", lambda: quotas)
 
 
 @pytest.fixture(autouse=True)

@@ -215,9 +215,11 @@ def cancelling_a_coroutine(interrupted):
         job.cancel()
 
 
+DOUBLING = ab.trace(lambda x: x * 2, np.ones(2), dynamic={"x": [0]})
+
+
 def doubling(engine):
-    graph = ab.trace(lambda x: x * 2, np.ones(2), dynamic={"x": [0]})
-    return ab.Batcher(engine.compile(graph), max_size=4, max_delay=1000)
+    return ab.Batcher(engine.compile(DOUBLING), max_size=4, max_delay=1000)
 
 
 @scenario
