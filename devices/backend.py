@@ -212,6 +212,9 @@ class Backend(ABC):
         if device.index >= self.count():
             raise DeviceError(f"there is no {device}: its back end has {self.count()} device(s)")
 
+    def describe(self, device: Device) -> str:
+        return "An accelerator"
+
     @abstractmethod
     def namespace(self, device: Device) -> Any: ...
 

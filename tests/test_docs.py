@@ -23,3 +23,12 @@ def test_the_code_on_a_page_runs(page):
     )
     assert blocks
     subprocess.run([sys.executable, "-W", "error", "-c", "\n".join(blocks)], check=True, cwd=ROOT)
+
+
+def test_the_way_through_the_code_names_files_and_functions_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    paths = set(re.findall(r"`((?:api|devices|futures|engine|tests)/[\w./]*)`", text))
+    assert len(paths) > 40
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    for name, path in re.findall(r"`(?:\w+\.)?(\w+)`(?:\s+in|,\s+of)\s+`([\w/]+\.py)`", text):
+        assert re.search(rf"(def|class) {name}\b", (ROOT / path).read_text("utf-8")), (name, path)

@@ -90,15 +90,10 @@ def plan_table(program: Program) -> Table:
 
 def device_rows() -> list[tuple[str, str]]:
     rows = [("cpu", f"NumPy, on {_counted(blas.usable_cores(), 'core')}")]
-    rows += [(str(gpu), _describe_gpu(gpu)) for gpu in available_devices()[1:]]
+    rows += [(str(gpu), backend_of(gpu).describe(gpu)) for gpu in available_devices()[1:]]
     try:
         backend_of(Device(0))
     except DeviceError as reason:
         rows.append(("no GPU", str(reason)))
     rows.append((f"sim:0 to sim:{SIM_DEVICES - 1}", "Simulated GPUs, which compute on the CPU"))
     return rows
-
-
-def _describe_gpu(gpu: Device) -> str:
-    properties = gpu.xp.cuda.runtime.getDeviceProperties(gpu.index)
-    return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.1f} GiB"

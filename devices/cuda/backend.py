@@ -65,6 +65,10 @@ class CudaBackend(Backend):
     def count(self) -> int:
         return self._device_count[0]
 
+    def describe(self, device: Device) -> str:
+        properties = runtime.getDeviceProperties(device.index)
+        return f"{properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.1f} GiB"
+
     def require(self, device: Device) -> None:
         count, error = self._device_count
         if error is not None and error.status != _NO_DEVICE:

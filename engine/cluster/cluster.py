@@ -37,9 +37,9 @@ class Cluster(Closable):
         if find_spec("distributed") is None:
             raise ImportError("Cluster needs Dask: pip install 'anabranch[cluster]'")
         from anabranch.engine.cluster import exits
-        from anabranch.engine.cluster.session import Session
+        from anabranch.engine.cluster.session import Connection
 
-        self._session = Session(client)
+        self._session = Connection(client)
         exits.watch(self._session)
 
     def compile(

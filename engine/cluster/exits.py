@@ -19,7 +19,7 @@ from dask.utils import parse_timedelta
 
 from anabranch.devices.threads import after_fork
 from anabranch.engine.cluster.runs import RemoteRun
-from anabranch.engine.cluster.session import POLL_SECONDS, Session
+from anabranch.engine.cluster.session import POLL_SECONDS, Connection
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
 from anabranch.engine.runtime.scheduler import all_schedulers, end_without_callbacks
@@ -28,10 +28,10 @@ from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Process
 
 _EXITED = "the interpreter exited before this run could begin"
 _IDLE_POLL_SECONDS = 0.2
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_sessions: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
-def watch(session: Session) -> None:
+def watch(session: Connection) -> None:
     _sessions.add(session)
 
 
@@ -46,18 +46,18 @@ def _is_up_to_dask(run: RemoteRun) -> bool:
     return is_fed or not (run._is_stalled() or run._is_left_in_place())
 
 
-def _is_moving(session: Session) -> bool:
+def _is_moving(session: Connection) -> bool:
     return not session.is_at_rest() or any(map(_is_up_to_dask, session.pending()))
 
 
-def _end_the_rest(session: Session) -> bool:
+def _end_the_rest(session: Connection) -> bool:
     runs = [run for run in session.pending() if not run._is_left_in_place()]
     for run in runs:
         run._give_up(EngineClosed(_EXITED))
     return bool(runs)
 
 
-async def _give_up_without_workers(session: Session) -> None:
+async def _give_up_without_workers(session: Connection) -> None:
     """Workers may be starting. If none comes, exit still must, whoever waits for the runs."""
     client, since = session.client, dict[RemoteRun, float]()
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
@@ -77,17 +77,17 @@ async def _give_up_without_workers(session: Session) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _guard_the_engines_exit(session: Session) -> None:
+async def _guard_the_engines_exit(session: Connection) -> None:
     """They finish their work when the other threads have ended, and it may wait for a run."""
     while not (Process.is_exiting or session.refusal):
         await asyncio.sleep(_IDLE_POLL_SECONDS)
     await _give_up_without_workers(session)
 
 
-def _on_each_loop(sessions: list[Session], call: Callable[[Session], bool]) -> bool:
+def _on_each_loop(sessions: list[Connection], call: Callable[[Connection], bool]) -> bool:
     """Returns whether any call returned True."""
 
-    async def ask(session: Session) -> bool:
+    async def ask(session: Connection) -> bool:
         return call(session)
 
     is_any = False
@@ -100,7 +100,7 @@ def _on_each_loop(sessions: list[Session], call: Callable[[Session], bool]) -> b
     return is_any
 
 
-def _finish(sessions: list[Session], is_last_chance: bool) -> None:
+def _finish(sessions: list[Connection], is_last_chance: bool) -> None:
     """Engines and clusters together, since the work of each may feed or start the other's."""
     guards = [
         asyncio.run_coroutine_threadsafe(_give_up_without_workers(session), session._loop)

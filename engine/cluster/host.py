@@ -43,7 +43,7 @@ class Skipped(Payload):
 
 
 @dataclass
-class Order:
+class RunRequest:
     """One run, as the client asks for it."""
 
     key: str
@@ -114,7 +114,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             self._programs.pop(name, None)
             return wrap_error(error)
 
-    async def run(self, order: Order, sources: Sequence[Any]) -> Payload | RemoteError:
+    async def run(self, order: RunRequest, sources: Sequence[Any]) -> Payload | RemoteError:
         worker = self._worker
         loaded = await self.program(program_of(order.key))
         if loaded is None:
@@ -211,7 +211,7 @@ def _filled(inputs: Payload, sources: Sequence[Any]) -> Any:
     return map_leaves(inputs.open(), fill, in_dataclasses=False)
 
 
-def _packed(outputs: Any, order: Order) -> Payload | RemoteError:
+def _packed(outputs: Any, order: RunRequest) -> Payload | RemoteError:
     try:
         kind = Skipped if outputs is Skip.SKIP else Payload
         # A task with effects may return its own state, and change it before this has been read.
@@ -227,7 +227,7 @@ async def load(name: str, dask_worker: Any) -> Payload | None:
     return Payload(program) if isinstance(program, RemoteError) else None
 
 
-async def run(order: Order, *sources: Any) -> Payload:
+async def run(order: RunRequest, *sources: Any) -> Payload:
     """The Dask task of a run. It takes one of the worker's slots, and the engine's threads."""
     outcome = await (await Host.of(get_worker())).run(order, sources)
     if isinstance(outcome, RemoteError):

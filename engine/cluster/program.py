@@ -15,7 +15,7 @@ from anabranch.engine.cluster import host
 from anabranch.engine.cluster.errors import state_lost
 from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.cluster.runs import RemoteRun
-from anabranch.engine.cluster.session import Session, enrol
+from anabranch.engine.cluster.session import Connection, enrol
 from anabranch.engine.cluster.store import program_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
@@ -35,7 +35,7 @@ class ClusterProgram(Runnable):
 
     def __init__(
         self,
-        session: Session,
+        session: Connection,
         described: Interface,
         package: Payload,
         has_effects: bool,

@@ -294,7 +294,7 @@ class RemoteRun(OnDemand, RemoteResult):
             return
         if unpacked is not None:
             inputs = self._pack(unpacked)
-        order = host.Order(
+        order = host.RunRequest(
             self._key, self._number, self.resets, inputs, program._has_effects, self._session.topic
         )
         sources = list(map(self._source, self._feeds))

@@ -75,7 +75,7 @@ def _is_disconnection(error: BaseException) -> bool:
 class _Batching(Scheduler):
     """Serves the batchers of a cluster's programs, whose requests end with the cluster's runs."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Connection) -> None:
         super().__init__(usable_cores(), manage_blas=False)
         self._session = weakref.ref(session)
         weakref.finalize(session, self.let_go).atexit = False
@@ -86,7 +86,7 @@ class _Batching(Scheduler):
         super().require_open()
 
 
-class Session(Opaque):
+class Connection(Opaque):
     def __init__(self, client: Any) -> None:
         if not isinstance(client, distributed.Client):
             raise TypeError(f"expected a dask.distributed.Client, got {client!r}")

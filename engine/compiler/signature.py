@@ -63,10 +63,10 @@ class Accepted(NamedTuple):
     values: list[Any]
     sizes: dict[Symbol, int]
     scale: float  # How large the inputs are beside the examples, where sizes vary.
-    twins: Sequence[Any]  # For the inputs that `AsGiven.rewrite` adds.
+    widened: Sequence[Any]  # For the inputs that `AsGiven.rewrite` adds.
 
-    def with_twins(self) -> list[Any]:
-        return [*self.values, *self.twins] if self.twins else self.values
+    def with_widened(self) -> list[Any]:
+        return [*self.values, *self.widened] if self.widened else self.values
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +90,7 @@ class Signature:
         as_given = AsGiven(graph)
         self._widening = Widening(graph, as_given.narrow_readers, as_given.parts)
         self._as_given = {path: path in as_given.widened for path in as_given.parts.values()}
-        self.twins = list(as_given.widened)
+        self.widened = list(as_given.widened)
         tensors = [t for value in graph.inputs for t in examples_in(value.type) or ()]
         self.is_dynamic = any(not type_.is_static for type_, _ in tensors)
 
@@ -149,8 +149,8 @@ class Signature:
             self._check_widening(check.widened, check.numbers)
         if self.written:
             check.no_overlap(dict(zip(self.types, accepted, strict=True)))
-        twins = [check.twins[path] for path in self.twins] if self.twins else ()
-        return Accepted(accepted, check.sizes, check.scale, twins)
+        widened = [check.widened[path] for path in self.widened] if self.widened else ()
+        return Accepted(accepted, check.sizes, check.scale, widened)
 
     def _check_widening(self, widened: Sequence[_Widened], numbers: Mapping[Path, int]) -> None:
         objection = self._widening.objection
@@ -214,9 +214,9 @@ class _Check:
     def __init__(
         self, written: Mapping[Path, Device], widening: Widening, as_given: Mapping[Path, bool]
     ) -> None:
-        """`as_given` has the inputs that stay narrow, and whether each needs a widened twin."""
+        """`as_given` has the inputs that stay narrow, and whether each needs a widened copy."""
         self._as_given = as_given
-        self.twins: dict[Path, Any] = {}
+        self.widened: dict[Path, Any] = {}
         self._written = written
         self._widening = widening
         self._setters: dict[Symbol, tuple[Path, str]] = {}
@@ -361,7 +361,7 @@ class _Check:
             # It stays a scalar, which is what a task or the caller would get.
             array, narrow = array[()], None if narrow is None else value
         if self._as_given and self._as_given.get(path):
-            self.twins[path] = array
+            self.widened[path] = array
         return array if narrow is None else narrow
 
     def _as_array(self, value: Any, type_: TensorType, path: Path) -> Any:

@@ -5,17 +5,14 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-import threading
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, overload
 
 from anabranch.devices.structure import find_arrays, map_leaves
-from anabranch.devices.threads import guarded
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.operators import REGISTRY, Kernel, Op, declare
-
-_registering = guarded(threading.Lock())
+from anabranch.engine.late_imports import importing
 
 
 @overload
@@ -100,7 +97,7 @@ def register_op(
             writes=written,
             random=random or effects,  # Draws are kept, and kept in order, just as effects must be.
         )
-        with _registering:
+        with importing():  # As the built-in ones are declared, so a fork never splits it.
             if name in REGISTRY and not replace:
                 raise GraphError(
                     f"there is already an operator {name}: pass replace=True to take its place"

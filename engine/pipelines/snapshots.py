@@ -62,20 +62,20 @@ _ONE_VIEW = _references_to_base(np.empty(1)[:])
 class _Loan:
     """A buffer of the source's, and the copy that the items `first` to `last` have in its place."""
 
-    def __init__(self, original: Any, twin: Any, number: int, is_refilled: bool) -> None:
+    def __init__(self, original: Any, copied: Any, number: int, is_refilled: bool) -> None:
         # If the source drops an array, there is nothing to pass back.
         is_owner = isinstance(original, np.ndarray) and original.base is None
         self.original: Callable[[], Any] = ref(original) if is_owner else lambda: original
-        self.twin = twin
+        self.copied = copied
         self.first = self.last = number
         self.is_refilled = is_refilled  # The source has been seen to refill this memory.
         # Nothing is passed back to such a buffer, so there is no need to know what it held.
-        self.given = None if is_refilled and _is_memory(twin) else _contents(twin)
+        self.given = None if is_refilled and _is_memory(copied) else _contents(copied)
         self.found = self.given if _is_memory(original) else _contents(original)
         self.is_in_doubt = False  # Whether a later item should see a write to it.
 
     def is_written(self) -> bool:
-        return not _is_same(_contents(self.twin), self.given)
+        return not _is_same(_contents(self.copied), self.given)
 
     def is_stale(self) -> bool:
         original = self.original()
@@ -112,9 +112,9 @@ class Snapshots:
     def take_back_state(self) -> None:
         """The first stage has finished with the last item."""
         lent, self._lent_state, self.holds_state = self._lent_state, [], False
-        originals = {id(twin): original for twin, original in lent}
-        for twin, original in lent:
-            _pass_back(twin, original, originals)
+        originals = {id(copied): original for copied, original in lent}
+        for copied, original in lent:
+            _pass_back(copied, original, originals)
 
     def begin_read(self) -> None:
         with self._lock:
@@ -147,7 +147,7 @@ class Snapshots:
 
     def _settle(self) -> None:
         loans, remaining = self._loans, []
-        originals = {id(loan.twin): loan.original() for loan in loans}
+        originals = {id(loan.copied): loan.original() for loan in loans}
         for loan in loans:
             if loan.is_in_doubt and loan.first <= self._finished and loan.is_written():
                 self._loans = []
@@ -159,7 +159,7 @@ class Snapshots:
             elif (original := loan.original()) is None or loan.is_refilled:
                 continue
             elif loan.is_written() and not loan.is_stale():
-                _pass_back(loan.twin, original, originals)
+                _pass_back(loan.copied, original, originals)
         self._loans = remaining  # Only now, since whoever finds none does not take the lock.
 
     def _is_shared(self, identity: int, others: int) -> bool:
@@ -196,10 +196,10 @@ class Snapshots:
             changed = self._changed(part, keys, is_kept, made)
             if not (is_kept or changed):
                 return part
-            twin = part.copy()
+            copied = part.copy()
             for key, new in changed.items():
-                twin[key] = new
-            return self._lend(part, twin) if is_kept else twin
+                copied[key] = new
+            return self._lend(part, copied) if is_kept else copied
         if type(part) is tuple or (isinstance(part, tuple) and hasattr(part, "_make")):
             changed = self._changed(part, range(len(part)), is_kept, made)
             parts = (changed.get(position, old) for position, old in enumerate(part))
@@ -214,10 +214,10 @@ class Snapshots:
         changed = self._changed(_Attributes(part), names, is_kept, made)
         if not (changed or (is_kept and self._is_in_state)):
             return part
-        twin = _blank_copy(part) if is_kept else part
+        copied = _blank_copy(part) if is_kept else part
         for name, new in changed.items():
-            object.__setattr__(twin, name, new)  # It may be frozen.
-        return self._lend(part, twin) if is_kept else part
+            object.__setattr__(copied, name, new)  # It may be frozen.
+        return self._lend(part, copied) if is_kept else part
 
     def _may_be_refilled(self, buffer: Any, is_kept: bool) -> bool:
         if isinstance(buffer, memoryview):
@@ -259,40 +259,40 @@ class Snapshots:
         parts = {key: self._part(holder, key, is_kept, made) for key in keys}
         return {key: new for key, new in parts.items() if new is not holder[key]}
 
-    def _lend(self, original: Any, twin: Any = None) -> Any:
+    def _lend(self, original: Any, copied: Any = None) -> Any:
         if self._is_in_state:
-            return self._lend_state(original, twin)
-        if twin is None and device_of(original) and not self._may_write:
+            return self._lend_state(original, copied)
+        if copied is None and device_of(original) and not self._may_write:
             return _copy(original)  # Looking for writes would make the host wait for the device.
         earlier = [loan for loan in self._loans if _overlap(loan.original(), original)]
         earlier = [loan for loan in earlier if loan.first < self._number]
         is_refilled = any(
             loan.is_refilled
             or loan.is_stale()
-            or (twin is not None and not _is_same(_contents(twin), loan.given))
+            or (copied is not None and not _is_same(_contents(copied), loan.given))
             for loan in earlier
         )
         for loan in earlier:
             loan.is_refilled = is_refilled
             # An unchanged container is taken to be shared, as a log is. Items that have one copy
             # between them are in doubt once it turns out to be refilled.
-            loan.is_in_doubt = loan.first < loan.last if is_refilled else twin is None
+            loan.is_in_doubt = loan.first < loan.last if is_refilled else copied is None
         for loan in () if is_refilled else earlier:
             if loan.original() is original:  # Such as weights that come with every item.
                 loan.last = self._number
-                return loan.twin
-        twin = _copy(original) if twin is None else twin
-        self._loans.append(_Loan(original, twin, self._number, is_refilled))
-        return twin
+                return loan.copied
+        copied = _copy(original) if copied is None else copied
+        self._loans.append(_Loan(original, copied, self._number, is_refilled))
+        return copied
 
-    def _lend_state(self, original: Any, twin: Any) -> Any:
+    def _lend_state(self, original: Any, copied: Any) -> Any:
         self.holds_state = True
         if not self._first.returns_state:
             return original
         # Later stages would be reading the result while the source refilled it.
-        twin = _copy(original) if twin is None else twin
-        self._lent_state.append((twin, original))
-        return twin
+        copied = _copy(original) if copied is None else copied
+        self._lent_state.append((copied, original))
+        return copied
 
 
 class _Attributes:
@@ -331,10 +331,10 @@ def _blank_copy(original: Any) -> Any:
     if not _is_plain_object(original):
         return copy.copy(original)
     kind: Any = type(original)
-    twin = kind.__new__(kind)  # Its own way of copying may go deep, or refuse.
+    copied = kind.__new__(kind)  # Its own way of copying may go deep, or refuse.
     for name, part in attributes_of(original).items():
-        object.__setattr__(twin, name, part)
-    return twin
+        object.__setattr__(copied, name, part)
+    return copied
 
 
 def _is_memory(part: Any) -> bool:
@@ -359,10 +359,10 @@ def _copy(buffer: Any) -> Any:
     if device := device_of(buffer):
         with current_stream(device):
             return buffer.copy()
-    twin = buffer.clone() if _is_host_tensor(buffer) else copy.copy(buffer)
+    copied = buffer.clone() if _is_host_tensor(buffer) else copy.copy(buffer)
     if isinstance(buffer, np.ndarray):
-        twin.flags.writeable = buffer.flags.writeable
-    return twin
+        copied.flags.writeable = buffer.flags.writeable
+    return copied
 
 
 def _contents(buffer: Any) -> tuple[Any, ...] | list[Any]:
@@ -390,27 +390,27 @@ def _overlap(one: Any, other: Any) -> bool:
     return is_near and a.shares_memory(b)
 
 
-def _pass_back(twin: Any, original: Any, originals: dict[int, Any]) -> None:
+def _pass_back(copied: Any, original: Any, originals: dict[int, Any]) -> None:
     def own(part: Any) -> Any:
         found = originals.get(id(part))
         return part if found is None else found
 
     if isinstance(original, dict):
         original.clear()
-        original.update({key: own(part) for key, part in twin.items()})
+        original.update({key: own(part) for key, part in copied.items()})
     elif isinstance(original, list):
-        original[:] = map(own, twin)
+        original[:] = map(own, copied)
     elif isinstance(original, deque):
         original.clear()
-        original.extend(map(own, twin))
+        original.extend(map(own, copied))
     elif not _is_memory(original):
-        for name, part in attributes_of(twin).items():
+        for name, part in attributes_of(copied).items():
             object.__setattr__(original, name, own(part))
     elif isinstance(original, bytearray | array.array):
-        original[:] = twin
+        original[:] = copied
     elif device := device_of(original):
         with current_stream(device) as stream:
-            original[...] = twin
+            original[...] = copied
             stream.synchronize()
     else:
-        _as_array(original)[...] = _as_array(twin)
+        _as_array(original)[...] = _as_array(copied)

@@ -28,8 +28,8 @@ def interpret(graph: Graph, /, *args: Any, **kwargs: Any) -> Any:
     require_runnable(graph)
     aliases = Aliases(graph)
     signature = Signature(graph, dict.fromkeys(written_inputs(graph, aliases), CPU))
-    inputs = to_host(signature.accept(signature.bind(args, kwargs)).with_twins())
-    if signature.twins:
+    inputs = to_host(signature.accept(signature.bind(args, kwargs)).with_widened())
+    if signature.widened:
         graph = AsGiven(graph.copy()).rewrite()
     state = {name: np.array(graph.constants[name]) for name in written_constants(graph, aliases)}
     results = Evaluator(graph.constants | state, blame).run_block(graph.block, inputs)

@@ -133,7 +133,7 @@ class Program(Runnable):
                     seconds = self._fixed_seconds + self._varying_seconds * accepted.scale
                     if seconds < _INLINE_SECONDS:
                         plan, observer = self.compiled.plan, self._scheduler.observer
-                        return run_inline(plan, accepted.with_twins(), observer)
+                        return run_inline(plan, accepted.with_widened(), observer)
             finally:
                 try:
                     access.end()
@@ -182,12 +182,12 @@ class _ProgramRun(Run):
             may_be_written = has_writers() or bool(own_streams and host_work())
             self._accepted = accepted or compiled.signature.accept(inputs)
             # A converted input is a copy, made too soon if earlier work is still to write it.
-            values, twins = self._accepted.values, self._accepted.twins
-            if may_be_written and (twins or any(map(operator.is_not, inputs, values))):
+            values, widened = self._accepted.values, self._accepted.widened
+            if may_be_written and (widened or any(map(operator.is_not, inputs, values))):
                 self._arguments = futures or futures_in(inputs)
         self._given = None
         if compiled.streams or has_streams():  # Only now: a DLPack input may have loaded CuPy.
-            self._given = arrays_of(self._accepted.with_twins() if self._accepted else inputs)
+            self._given = arrays_of(self._accepted.with_widened() if self._accepted else inputs)
             origin = origin or origin_here()
         self.access = Access(inputs, compiled.signature.written_in(inputs))
 
@@ -323,7 +323,7 @@ class _ProgramRun(Run):
         accepted, self._accepted = self._accepted, None
         if self.stopped or accepted is None:
             return
-        inputs = accepted.with_twins()
+        inputs = accepted.with_widened()
         del accepted
         if self.tracks_devices:
             inputs = yield from download(inputs, after, {d.kind for d in compiled.streams})

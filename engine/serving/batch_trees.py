@@ -80,10 +80,10 @@ def rebuild(value: Any, leaves: Mapping[Path, Any], path: Path = ()) -> Any:
     rebuilt = {key: rebuild(part, leaves, (*path, key)) for key, part in parts.items()}
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(rebuilt.values())
-    twin = copy.copy(value)
+    copied = copy.copy(value)
     for key, part in rebuilt.items():
-        if isinstance(twin, dict):
-            twin[key] = part
+        if isinstance(copied, dict):
+            copied[key] = part
         else:
-            object.__setattr__(twin, key, part)  # The dataclass may be frozen.
-    return twin
+            object.__setattr__(copied, key, part)  # The dataclass may be frozen.
+    return copied

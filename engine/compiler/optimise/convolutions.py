@@ -109,7 +109,7 @@ def put_channels_last(editor: Editor) -> None:
         return
     layout = _ChannelsLast(editor)
     for node in editor.graph.block.walk():
-        if node.target in _CONVOLUTIONS or (layout.twins and node.operands):
+        if node.target in _CONVOLUTIONS or (layout.converted and node.operands):
             layout.visit(node)
 
 
@@ -131,11 +131,11 @@ def _settings(given: dict[str, Any], rank: int, *names: str) -> list[list[int]] 
 
 
 class _ChannelsLast:
-    """Each converted value has a channels-last twin, and is made from that if anything reads it."""
+    """Each converted value has a channels-last form, and is made from that if anything reads it."""
 
     def __init__(self, editor: Editor) -> None:
         self._editor = editor
-        self.twins: dict[Value, Value] = {}
+        self.converted: dict[Value, Value] = {}
 
     def visit(self, node: Node) -> None:
         editor = self._editor
@@ -149,48 +149,48 @@ class _ChannelsLast:
             self._cancel(node, rank)
             return
         with editor.before(node):
-            twin = self._convert(node, _permuted(type_, _to_last(rank)))
-            if twin is None:
+            form = self._convert(node, _permuted(type_, _to_last(rank)))
+            if form is None:
                 return
-            back = editor.add(_PERMUTE, type_, self=twin, dims=[0, rank - 1, *range(1, rank - 1)])
+            back = editor.add(_PERMUTE, type_, self=form, dims=[0, rank - 1, *range(1, rank - 1)])
             result = editor.add(aten("contiguous"), type_, self=back)
         editor.replace(node, result)
-        self.twins[result] = twin
+        self.converted[result] = form
 
     def _cancel(self, node: Node, rank: int) -> None:
-        """A graph that itself moves the channels last just reads the twin."""
+        """A graph that itself moves the channels last just reads that form."""
         x, *order = arguments_of(node).values()
         is_swap = rank == 3 and order in ([1, 2], [2, 1], [-1, -2], [-2, -1])
-        if x in self.twins and (is_swap or order == [_to_last(rank)]):
-            self._editor.bypass(node, self.twins[x])
+        if x in self.converted and (is_swap or order == [_to_last(rank)]):
+            self._editor.bypass(node, self.converted[x])
 
     def _convert(self, node: Node, type_: Any) -> Value | None:
         given = arguments_of(node)
         if node.target in _CONVOLUTIONS:
             return self._convolution(node, given, type_)
-        if _MAX_POOLS.get(node.target) == len(type_.shape) and given["self"] in self.twins:
+        if _MAX_POOLS.get(node.target) == len(type_.shape) and given["self"] in self.converted:
             return self._max_pool(given, type_)
         if node.target == aten("cat"):
             return self._concatenation(given, type_)
         is_aten = node.target.startswith("torch.ops.aten.")
-        if is_aten and node.op.elementwise and any(value in self.twins for value in node.operands):
+        if is_aten and node.op.elementwise and not self.converted.keys().isdisjoint(node.operands):
             return self._elementwise(node, type_)
         return None
 
-    def _twin(self, value: Value) -> Value:
-        if value in self.twins:
-            return self.twins[value]
+    def _converted(self, value: Value) -> Value:
+        if value in self.converted:
+            return self.converted[value]
         order = _to_last(len(tensor_of(value).shape))
         type_ = _permuted(tensor_of(value), order)
         view = self._editor.add(_PERMUTE, type_, self=value, dims=order)
         return self._editor.add(aten("contiguous"), type_, self=view)
 
     def _windows(self, x: Value, type_: Any, settings: list[list[int]], fill: float) -> Value:
-        twin = self._twin(x)
-        tail = (*settings[0], tensor_of(twin).example.shape[-1])
+        form = self._converted(x)
+        tail = (*settings[0], tensor_of(form).example.shape[-1])
         windows = retyped(type_, (*type_.shape[:-1], *tail), (*type_.example.shape[:-1], *tail))
         kernel = Windows(fill, *settings)
-        return self._editor.add(WINDOWS, windows, kernel, twin)
+        return self._editor.add(WINDOWS, windows, kernel, form)
 
     def _convolution(self, node: Node, given: dict[str, Any], type_: Any) -> Value | None:
         editor, x, rank = self._editor, given["input"], len(type_.shape) - 2
@@ -204,7 +204,7 @@ class _ChannelsLast:
         if given["groups"] == 1 and channels == inputs:
             weights = [np.moveaxis(weight, 1, -1).reshape(outputs, -1)]
             if {*kernel, *settings[0]} == {1} and not any(settings[1]):
-                return add_product(editor, self._twin(x), weights, bias, type_)
+                return add_product(editor, self._converted(x), weights, bias, type_)
             windows = self._windows(x, type_, [kernel, *settings], 0)
             return add_product(editor, windows, weights, bias, type_, depth=rank + 1)
         if given["groups"] == outputs == channels and inputs == 1:
@@ -235,9 +235,9 @@ class _ChannelsLast:
         pack = getattr(given["tensors"], "producer", None)
         if not pack or pack.target != LIST_PACK or pack.attributes or given["dim"] != 1:
             return None
-        if not all(part in self.twins for part in pack.operands):
+        if not all(part in self.converted for part in pack.operands):
             return None
-        parts = [self.twins[part] for part in pack.operands]
+        parts = [self.converted[part] for part in pack.operands]
         return self._editor.add(aten("cat"), type_, tensors=parts, dim=-1)
 
     def _elementwise(self, node: Node, type_: Any) -> Value | None:
@@ -252,7 +252,7 @@ class _ChannelsLast:
             if not isinstance(item, Value) or item not in tensors or not tensor_of(item).shape:
                 return item
             if (array := editor.constant(item)) is None:
-                return self._twin(item)
+                return self._converted(item)
             padded = array.reshape((1,) * (rank - array.ndim) + array.shape)
             return padded.transpose(_to_last(rank)).copy()
 
