@@ -21,6 +21,7 @@ import anabranch as ab
 from anabranch import cli
 from anabranch.cli import overview
 from tests.engine.frontends.pt2.samples import calls_of, path_of
+from tests.rigs import require_gpu
 
 SCALE = "graph(%x: float32[n, 2], %by: float):\n  %y = numpy.multiply(%x, %by)\n  return(%y)"
 X = np.float32([[1, 2], [3, 4]])
@@ -408,11 +409,16 @@ def test_devices(anabranch, monkeypatch):
     assert (ran.status, names[0], names[-1]) == (0, "cpu", "sim:0")
     assert names[1:-1] == (list(map(str, ab.available_devices()[1:])) or ["no"])
 
-    properties = {"name": b"Some GPU", "totalGlobalMem": 3 * 2**29}
-    runtime = SimpleNamespace(getDeviceProperties={1: properties}.get)
-    monkeypatch.setattr(ab.Device, "xp", SimpleNamespace(cuda=SimpleNamespace(runtime=runtime)))
-    monkeypatch.setattr(overview, "available_devices", lambda: [ab.Device("cpu"), ab.Device(1)])
-    assert "cuda:1 Some GPU, 1.5 GiB" in " ".join(anabranch("devices").out.split())
+    others = [ab.Device("cpu"), ab.Device("sim:1")]
+    monkeypatch.setattr(overview, "available_devices", lambda: others)
+    assert "sim:1 An accelerator" in " ".join(anabranch("devices").out.split())
+
+
+def test_devices_gives_each_gpus_name_and_memory(anabranch):
+    require_gpu()
+    properties = ab.Device(0).xp.cuda.runtime.getDeviceProperties(0)
+    row = f"cuda:0 {properties['name'].decode()}, {properties['totalGlobalMem'] / 2**30:.1f} GiB"
+    assert row in " ".join(anabranch("devices").out.split())
 
 
 def test_the_commands_in_the_manual_run(anabranch):

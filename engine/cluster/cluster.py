@@ -37,10 +37,10 @@ class Cluster(Closable):
         if find_spec("distributed") is None:
             raise ImportError("Cluster needs Dask: pip install 'anabranch[cluster]'")
         from anabranch.engine.cluster import exits
-        from anabranch.engine.cluster.session import Connection
+        from anabranch.engine.cluster.connection import Connection
 
-        self._session = Connection(client)
-        exits.watch(self._session)
+        self._connection = Connection(client)
+        exits.watch(self._connection)
 
     def compile(
         self,
@@ -76,8 +76,8 @@ class Cluster(Closable):
         from anabranch.engine.cluster import package
         from anabranch.engine.cluster.program import ClusterProgram
 
-        session = self._session
-        session.require_open()
+        connection = self._connection
+        connection.require_open()
         check_options(seed, max_in_flight, max_queued, memory_limit)
         if max_queued is not None and max_in_flight is None:
             raise ValueError("on a cluster max_queued needs max_in_flight: workers come and go")
@@ -100,7 +100,9 @@ class Cluster(Closable):
         with collector_paused():
             require_runnable(graph)
             described = Interface.of_graph(graph)
-            described = replace(described, runs_at_once=max_in_flight, scheduler=session.scheduler)
+            described = replace(
+                described, runs_at_once=max_in_flight, scheduler=connection.scheduler
+            )
             if described.written_inputs:
                 raise GraphError(
                     f"the graph writes its input {described.written_inputs[0]!r}, and a worker "
@@ -108,8 +110,10 @@ class Cluster(Closable):
                 )
             payload, has_effects = package.pack(graph, options), package.has_effects(graph)
         limiter = None if max_in_flight is None else Limiter(max_in_flight, max_queued)
-        program = ClusterProgram(session, described, payload, has_effects, limiter, *restrictions)
-        if not session.is_on_loop():
+        program = ClusterProgram(
+            connection, described, payload, has_effects, limiter, *restrictions
+        )
+        if not connection.is_on_loop():
             block(program._ready, None, None)
             program._ready.value()
         return program
@@ -120,19 +124,21 @@ class Cluster(Closable):
         With `cancel`, all is cancelled at once. It blocks, except on an async client's own loop:
         there, await the future that it returns.
         """
-        session = self._session
+        connection = self._connection
         try:
-            closed = session.close(cancel)
-            is_in_the_way = session.is_on_loop() or session.is_own_work() or sys.is_finalizing()
+            closed = connection.close(cancel)
+            is_in_the_way = (
+                connection.is_on_loop() or connection.is_own_work() or sys.is_finalizing()
+            )
             if not (is_in_the_way or interrupted() is Interrupted.OUR_CODE):  # It would hang.
                 block(closed, None, None)
         except KeyboardInterrupt:
-            session.close(cancel=True)
+            connection.close(cancel=True)
             raise
         return closed
 
     def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
-        return self._session.close(cancel)
+        return self._connection.close(cancel)
 
 
 def _names(workers: str | int | Iterable[str | int] | None) -> list[str | int]:

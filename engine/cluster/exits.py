@@ -18,8 +18,8 @@ import distributed
 from dask.utils import parse_timedelta
 
 from anabranch.devices.threads import after_fork
+from anabranch.engine.cluster.connection import POLL_SECONDS, Connection
 from anabranch.engine.cluster.runs import RemoteRun
-from anabranch.engine.cluster.session import POLL_SECONDS, Connection
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
 from anabranch.engine.runtime.scheduler import all_schedulers, end_without_callbacks
@@ -28,11 +28,11 @@ from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Process
 
 _EXITED = "the interpreter exited before this run could begin"
 _IDLE_POLL_SECONDS = 0.2
-_sessions: weakref.WeakSet[Connection] = weakref.WeakSet()
+_connections: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
-def watch(session: Connection) -> None:
-    _sessions.add(session)
+def watch(connection: Connection) -> None:
+    _connections.add(connection)
 
 
 def _is_any_engine_busy() -> bool:
@@ -46,27 +46,27 @@ def _is_up_to_dask(run: RemoteRun) -> bool:
     return is_fed or not (run._is_stalled() or run._is_left_in_place())
 
 
-def _is_moving(session: Connection) -> bool:
-    return not session.is_at_rest() or any(map(_is_up_to_dask, session.pending()))
+def _is_moving(connection: Connection) -> bool:
+    return not connection.is_at_rest() or any(map(_is_up_to_dask, connection.pending()))
 
 
-def _end_the_rest(session: Connection) -> bool:
-    runs = [run for run in session.pending() if not run._is_left_in_place()]
+def _end_the_rest(connection: Connection) -> bool:
+    runs = [run for run in connection.pending() if not run._is_left_in_place()]
     for run in runs:
         run._give_up(EngineClosed(_EXITED))
     return bool(runs)
 
 
-async def _give_up_without_workers(session: Connection) -> None:
+async def _give_up_without_workers(connection: Connection) -> None:
     """Workers may be starting. If none comes, exit still must, whoever waits for the runs."""
-    client, since = session.client, dict[RemoteRun, float]()
+    client, since = connection.client, dict[RemoteRun, float]()
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
-    while not session.refusal:
-        if since and session.started.status:
-            with contextlib.suppress(OSError):  # The session hears of that by itself.
+    while not connection.refusal:
+        if since and connection.started.status:
+            with contextlib.suppress(OSError):  # The connection hears of that by itself.
                 if await client.scheduler.anabranch_is_busy(client=client.id):
                     since.clear()
-        now, runs = time.monotonic(), session.pending()
+        now, runs = time.monotonic(), connection.pending()
         since = {run: since.get(run, now) for run in runs if _is_up_to_dask(run)}
         overdue = {run for run in since if now > since[run] + patience}
         # The runs in line behind these would each wait as long.
@@ -77,34 +77,34 @@ async def _give_up_without_workers(session: Connection) -> None:
         await asyncio.sleep(POLL_SECONDS)
 
 
-async def _guard_the_engines_exit(session: Connection) -> None:
+async def _guard_the_engines_exit(connection: Connection) -> None:
     """They finish their work when the other threads have ended, and it may wait for a run."""
-    while not (Process.is_exiting or session.refusal):
+    while not (Process.is_exiting or connection.refusal):
         await asyncio.sleep(_IDLE_POLL_SECONDS)
-    await _give_up_without_workers(session)
+    await _give_up_without_workers(connection)
 
 
-def _on_each_loop(sessions: list[Connection], call: Callable[[Connection], bool]) -> bool:
+def _on_each_loop(connections: list[Connection], call: Callable[[Connection], bool]) -> bool:
     """Returns whether any call returned True."""
 
-    async def ask(session: Connection) -> bool:
-        return call(session)
+    async def ask(connection: Connection) -> bool:
+        return call(connection)
 
     is_any = False
-    for session in sessions:
-        if session._loop.is_running() and not session.refusal:
-            answer = asyncio.run_coroutine_threadsafe(ask(session), session._loop)
-            while session._loop.is_running() and not wait([answer], POLL_SECONDS).done:
+    for connection in connections:
+        if connection._loop.is_running() and not connection.refusal:
+            answer = asyncio.run_coroutine_threadsafe(ask(connection), connection._loop)
+            while connection._loop.is_running() and not wait([answer], POLL_SECONDS).done:
                 pass
             is_any |= answer.done() and not answer.cancelled() and answer.result()
     return is_any
 
 
-def _finish(sessions: list[Connection], is_last_chance: bool) -> None:
+def _finish(connections: list[Connection], is_last_chance: bool) -> None:
     """Engines and clusters together, since the work of each may feed or start the other's."""
     guards = [
-        asyncio.run_coroutine_threadsafe(_give_up_without_workers(session), session._loop)
-        for session in sessions
+        asyncio.run_coroutine_threadsafe(_give_up_without_workers(connection), connection._loop)
+        for connection in connections
     ]
     try:
         rests, is_alone = 0, False
@@ -118,14 +118,14 @@ def _finish(sessions: list[Connection], is_last_chance: bool) -> None:
                 rests = 0
             else:
                 time.sleep(POLL_SECONDS)
-                rests = 0 if _on_each_loop(sessions, _is_moving) else rests + 1
+                rests = 0 if _on_each_loop(connections, _is_moving) else rests + 1
             may_clear = rests == 2 and (is_alone or is_last_chance)
-            if may_clear and _on_each_loop(sessions, lambda s: s.clear_the_way(_EXITED)):
+            if may_clear and _on_each_loop(connections, lambda s: s.clear_the_way(_EXITED)):
                 rests = 0
         if is_last_chance:
-            _on_each_loop(sessions, _end_the_rest)
+            _on_each_loop(connections, _end_the_rest)
         elif not is_alone:
-            _on_each_loop(sessions, lambda s: bool(s.start(_guard_the_engines_exit(s))))
+            _on_each_loop(connections, lambda s: bool(s.start(_guard_the_engines_exit(s))))
     finally:
         for guard in guards:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
@@ -133,18 +133,18 @@ def _finish(sessions: list[Connection], is_last_chance: bool) -> None:
 
 
 def _exit(is_last_chance: bool) -> None:
-    sessions = [session for session in list(_sessions) if not session.refusal]
+    connections = [connection for connection in list(_connections) if not connection.refusal]
     try:
-        for session in sessions:
-            if not session._loop.is_running():
-                session._lose()
+        for connection in connections:
+            if not connection._loop.is_running():
+                connection._lose()
             elif not is_normal():
-                session.close(cancel=True)
-        if going_on := [session for session in sessions if not session.refusal]:
+                connection.close(cancel=True)
+        if going_on := [connection for connection in connections if not connection.refusal]:
             _finish(going_on, is_last_chance)
     except KeyboardInterrupt:
-        for session in sessions:
-            session.close(cancel=True)
+        for connection in connections:
+            connection.close(cancel=True)
         raise
 
 
@@ -160,10 +160,12 @@ def _forked() -> None:
     refusal = partial(EngineClosed, "this cluster stayed in the process that was forked")
     failure = Failure(refusal())
     failure.silence()
-    for session in list(_sessions):
-        session.refuse(refusal)
-        session._closed.settle(SUCCEEDED, None, None)
-        ended: list[Future[Any]] = [r for r in session.pending() if r.settle(FAILED, failure, None)]
+    for connection in list(_connections):
+        connection.refuse(refusal)
+        connection._closed.settle(SUCCEEDED, None, None)
+        ended: list[Future[Any]] = [
+            r for r in connection.pending() if r.settle(FAILED, failure, None)
+        ]
         end_without_callbacks(ended, wake_waiters=False)
 
 

@@ -12,10 +12,10 @@ from distributed.protocol import to_serialize
 
 from anabranch.devices.threads import log
 from anabranch.engine.cluster import host
+from anabranch.engine.cluster.connection import Connection, enrol
 from anabranch.engine.cluster.errors import state_lost
 from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.cluster.runs import RemoteRun
-from anabranch.engine.cluster.session import Connection, enrol
 from anabranch.engine.cluster.store import program_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
@@ -35,7 +35,7 @@ class ClusterProgram(Runnable):
 
     def __init__(
         self,
-        session: Connection,
+        connection: Connection,
         described: Interface,
         package: Payload,
         has_effects: bool,
@@ -45,7 +45,7 @@ class ClusterProgram(Runnable):
     ) -> None:
         # Dask keeps no order, so the worker with the state gets one run at a time.
         super().__init__([Turnstile()] if described.state else [])
-        self._session = session
+        self._connection = connection
         self._described = described
         self._name = f"anabranch_{uuid.uuid4().hex}"
         self._has_effects = has_effects or bool(described.state)
@@ -55,18 +55,18 @@ class ClusterProgram(Runnable):
         self._loss: Callable[[], Exception] | None = None
         self._ready: Future[None] = Future([])  # Compiled on the workers that are there already.
         self._is_posted = False
-        weakref.finalize(self, session.post, partial(session.drop, self._name)).atexit = False
-        enrol(session.programs, self._name, self)
-        session.post(lambda: session.start(self._prepare(package)))
+        weakref.finalize(self, connection.post, partial(connection.drop, self._name)).atexit = False
+        enrol(connection.programs, self._name, self)
+        connection.post(lambda: connection.start(self._prepare(package)))
         self._is_posted = True
-        if session.refusal:  # Closed or lost just now, by somebody who may have missed this.
-            self._finish_preparing(session.refusal())
+        if connection.refusal:  # Closed or lost just now, by somebody who may have missed this.
+            self._finish_preparing(connection.refusal())
 
     def interface(self) -> Interface:
         return self._described
 
     def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RemoteRun:
-        self._session.require_open()
+        self._connection.require_open()
         return RemoteRun(self, self._described.signature.bind(args, kwargs))
 
     def __repr__(self) -> str:
@@ -76,15 +76,15 @@ class ClusterProgram(Runnable):
     # On the client's loop
 
     async def _prepare(self, package: Payload) -> None:
-        session = self._session
+        connection = self._connection
         try:
-            await session.started
-            if session.refusal:
-                raise session.refusal()
+            await connection.started
+            if connection.refusal:
+                raise connection.refusal()
             await self._load(package)
         except Exception as error:
-            session.drop(self._name)
-            self._finish_preparing(session.explain(error))
+            connection.drop(self._name)
+            self._finish_preparing(connection.explain(error))
         else:
             self._finish_preparing(None)
 
@@ -96,11 +96,11 @@ class ClusterProgram(Runnable):
 
     async def _load(self, package: Payload) -> None:
         """Leave the package with the scheduler, and have the present workers compile it."""
-        client, restrictions = self._session.client, self._restrictions
+        client, restrictions = self._connection.client, self._restrictions
         able = await client.scheduler.anabranch_publish(
             program=self._name,
             client=client.id,
-            topic=self._session.topic,
+            topic=self._connection.topic,
             package=to_serialize(package),
             has_state=bool(self.turnstiles),
             **restrictions,
@@ -123,13 +123,13 @@ class ClusterProgram(Runnable):
         if loss := self._loss:
             if resets <= self._resets_sent:
                 raise loss()
-            await self._session.client.scheduler.anabranch_restart(program=self._name)
+            await self._connection.client.scheduler.anabranch_restart(program=self._name)
             self._loss = None
         self._resets_sent = max(self._resets_sent, resets)
 
     def _lose_state(self, worker: str) -> None:
         self._loss = partial(state_lost, worker)
-        for run in self._session.pending():
+        for run in self._connection.pending():
             needs_it = program_of(run._key) == self._name and run.resets <= self._resets_sent
             # The value of one that has ended may have been copied to another worker.
             if needs_it and not run._ended.status:

@@ -25,9 +25,9 @@ from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
+from anabranch.engine.cluster.connection import enrol
 from anabranch.engine.cluster.demand import Interest, OnDemand, Part
 from anabranch.engine.cluster.payloads import Payload
-from anabranch.engine.cluster.session import enrol
 from anabranch.engine.errors import InputError, Overloaded
 from anabranch.engine.ordering.access import Access, finished_reads, has_writers
 from anabranch.engine.ordering.places import INPUTS, Place
@@ -51,7 +51,7 @@ class RemoteRun(OnDemand, RemoteResult):
     def __init__(self, program: ClusterProgram, inputs: list[Any]) -> None:
         super().__init__()
         self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
-        self._session = program._session
+        self._connection = program._connection
         self._program: Any = program
         self.resets = program.resets
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
@@ -79,7 +79,7 @@ class RemoteRun(OnDemand, RemoteResult):
     # On the caller's thread
 
     def _is_peer(self, feed: object) -> bool:
-        return isinstance(feed, RemoteRun) and feed._session.client is self._session.client
+        return isinstance(feed, RemoteRun) and feed._connection.client is self._connection.client
 
     def _has_arrived(self, feed: Any) -> bool:
         if self._is_peer(feed):  # Asking it would fetch its value.
@@ -112,11 +112,11 @@ class RemoteRun(OnDemand, RemoteResult):
         return self
 
     def start(self) -> RemoteRun:
-        session = self._session
+        connection = self._connection
         try:
-            enrol(session.runs, self._key, self)
-            if session.refusal:  # Closed or lost just now, and the sweep may have missed this.
-                self.abandon(session.refusal())
+            enrol(connection.runs, self._key, self)
+            if connection.refusal:  # Closed or lost just now, and the sweep may have missed this.
+                self.abandon(connection.refusal())
             else:
                 self._place.take(all(map(self._has_arrived, self._feeds)), self._set_off)
         except BaseException:  # Or its place would stay taken, and it might still run.
@@ -130,14 +130,14 @@ class RemoteRun(OnDemand, RemoteResult):
             return
         for feed in filter(self._is_peer, self._feeds):
             feed._is_passed_on = True
-        self._session.post(self._begin)
+        self._connection.post(self._begin)
         self._is_posted = True
 
     def _want(self) -> None:
         if not (self._is_wanted or self.status):
             self._is_wanted = True
             if self._is_passed_on:
-                self._session.post(self._fetch_if_due)
+                self._connection.post(self._fetch_if_due)
 
     def leave_in_place(self) -> Future[None]:
         self._is_passed_on = self._place.is_polled = True
@@ -159,7 +159,7 @@ class RemoteRun(OnDemand, RemoteResult):
         return super().blocking_result(timeout, async_form)
 
     def _refuse_to_hang(self, timeout: float | None) -> None:
-        if timeout is None and not self.status and self._session.is_on_loop():
+        if timeout is None and not self.status and self._connection.is_on_loop():
             raise RuntimeError("this wait would block the Dask client's own loop: use `await`")
 
     def sources(self) -> Iterable[Future[Any]]:
@@ -172,14 +172,14 @@ class RemoteRun(OnDemand, RemoteResult):
         return not self._is_stalled()
 
     def on_abandon(self) -> None:
-        self._session.post(self._clean_up)
+        self._connection.post(self._clean_up)
         # Now, so that the caller finds its place free and its arrays let go.
         self._inputs = self._unpacked = None
         self._place.withdraw()
 
     def __del__(self) -> None:
         if self._handle is not None:
-            self._session.release_soon(self._handle)
+            self._connection.release_soon(self._handle)
 
     # On the client's loop
 
@@ -196,7 +196,7 @@ class RemoteRun(OnDemand, RemoteResult):
             if not feed._ended.status:
                 self._interest = self._interest or Interest(self.sources())
                 feed._note(self._interest)
-        self._task = self._session.start(self._drive())
+        self._task = self._connection.start(self._drive())
 
     async def _drive(self) -> None:
         try:
@@ -204,7 +204,7 @@ class RemoteRun(OnDemand, RemoteResult):
             if not self.status:
                 await self._send_and_finish()
         except Exception as error:
-            self._give_up(self._session.explain(error))
+            self._give_up(self._connection.explain(error))
 
     @types.coroutine
     def _go_through(self, steps: Steps[T]) -> Generator[Any, Any, T]:
@@ -217,7 +217,7 @@ class RemoteRun(OnDemand, RemoteResult):
                 self._blocker, woken = wait.future, Future[None]()
                 self._woken = woken
                 try:
-                    wait.start(woken.signal, self._session.counter)
+                    wait.start(woken.signal, self._connection.counter)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -287,7 +287,7 @@ class RemoteRun(OnDemand, RemoteResult):
             watching.cancel()
 
     async def _send_and_finish(self) -> None:
-        program, client = self._program, self._session.client
+        program, client = self._program, self._connection.client
         await program._require_state(self.resets)
         inputs, unpacked = self._inputs, self._unpacked
         if self.status:  # Cancelled just now, so its inputs may have gone.
@@ -295,12 +295,17 @@ class RemoteRun(OnDemand, RemoteResult):
         if unpacked is not None:
             inputs = self._pack(unpacked)
         order = host.RunRequest(
-            self._key, self._number, self.resets, inputs, program._has_effects, self._session.topic
+            self._key,
+            self._number,
+            self.resets,
+            inputs,
+            program._has_effects,
+            self._connection.topic,
         )
         sources = list(map(self._source, self._feeds))
         if reads := _work_here([unpacked, self._arrivals and self._arrivals.value()]):
             finished_reads.add(reads)  # The copies have ended. Later writers' streams must know.
-        self._session.release_spent()
+        self._connection.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(
                 host.run, order, *sources, key=self._key, **program._restrictions
@@ -315,9 +320,9 @@ class RemoteRun(OnDemand, RemoteResult):
         self._task = None
         # A pipeline must know this before it passes the future on.
         if handle.type is host.Skipped and self.settle(SUCCEEDED, Skip.SKIP, None):
-            self._session.announce(self)
+            self._connection.announce(self)
         if self._ended.settle(SUCCEEDED, None, None):
-            self._session.announce(self._ended)
+            self._connection.announce(self._ended)
         self._fetch_if_due()
 
     def _source(self, feed: Any) -> Any:
@@ -331,11 +336,11 @@ class RemoteRun(OnDemand, RemoteResult):
 
     def _is_due(self) -> bool:
         # `_is_passed_on` is read first here and second in `_want`, so no request is missed.
-        return not self._is_passed_on or self._is_wanted or self._session.is_closing
+        return not self._is_passed_on or self._is_wanted or self._connection.is_closing
 
     def _fetch_if_due(self) -> None:
         if self._is_due() and self._ended.status and not self.status and self._task is None:
-            self._task = self._session.start(self._fetch())
+            self._task = self._connection.start(self._fetch())
 
     def _hear_of_saving(self) -> None:
         """The scheduler has its value now. Dask's own fetch would wait for a worker to hold it."""
@@ -346,33 +351,35 @@ class RemoteRun(OnDemand, RemoteResult):
         self._fetch_if_due()
 
     async def _fetch(self) -> None:
-        session, payload = self._session, None
+        connection, payload = self._connection, None
         try:
             if self._is_saved:
-                payload = (await session.client.scheduler.anabranch_result(key=self._key))["result"]
-            value = (payload or await session.fetch(self._handle)).open()
+                payload = (await connection.client.scheduler.anabranch_result(key=self._key))[
+                    "result"
+                ]
+            value = (payload or await connection.fetch(self._handle)).open()
         except Exception as error:
-            self._give_up(self._session.explain(error))
+            self._give_up(self._connection.explain(error))
             return
         self._task = None
         if self.settle(SUCCEEDED, value, None):
-            self._session.announce(self)
+            self._connection.announce(self)
 
     def _give_up(self, error: BaseException) -> None:
         self._release()
         if self.settle_error(error):
             self._clean_up()
-            self._session.announce(self)
+            self._connection.announce(self)
 
     def _turn_away(self, reason: BaseException) -> None:
         """For a close or an exit. That was asked for, so it is no error to go unread."""
         if self.preempt(reason):
-            self._session.announce(self)
+            self._connection.announce(self)
 
     def _follow(self, failed: Future[Any]) -> None:
         if self.settle_as(failed):
             self._clean_up()
-            self._session.announce(self)
+            self._connection.announce(self)
 
     def _clean_up(self) -> None:
         """After a failure or a cancel. Its followers fail too, in a loop: chains may be long."""
@@ -385,15 +392,15 @@ class RemoteRun(OnDemand, RemoteResult):
                 run._arrivals.cancel()
             run._task = run._arrivals = run._inputs = run._unpacked = run._blocker = None
             if run._handle is not None and not run._ended.status:
-                run._session.note_withdrawn(run._key)
+                run._connection.note_withdrawn(run._key)
             run._release()
             run._let_go()
             pending += [follower for follower in run._followers if follower.settle_as(run)]
             run._followers = {}
             if run._ended.settle_as(run):
-                run._session.announce(run._ended)
+                run._connection.announce(run._ended)
             if run is not self:
-                run._session.announce(run)
+                run._connection.announce(run)
 
     def _release(self) -> None:
         """Dask then frees the value, or withdraws the task."""

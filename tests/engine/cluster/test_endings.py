@@ -65,7 +65,7 @@ def test_a_close_treats_batched_requests_as_runs(cluster, door, cancel):
     orphan = batcher.submit(ab.Future())
     child = requests[-1].then(lambda done: batcher.submit(done.value()).result())
     blocked = requests[0].then(lambda _: orphan.result())
-    closed = cluster._session.close(cancel)
+    closed = cluster._connection.close(cancel)
     with pytest.raises(ab.EngineClosed):
         batcher.submit(x)
     door.open()
@@ -112,7 +112,7 @@ def test_a_signal_handler_may_close_inside_a_call(cluster, interrupt, call):
     program = cluster.compile(graph_of(abs, ordered=True))
     earlier = program.submit(-1)
     closes = []
-    interrupt(cluster._session, "post", lambda: closes.append(cluster.close()))
+    interrupt(cluster._connection, "post", lambda: closes.append(cluster.close()))
     with contextlib.suppress(ab.EngineClosed):  # It races with the close, which cannot wait for it.
         program(0) if call == "submit" else cluster.compile(graph_of(abs))
     closes[0].result(PATIENCE)
@@ -135,7 +135,7 @@ def test_a_block_that_is_left_in_a_cancelled_scope_cleans_up(
                 if is_cancelled_inside:
                     await future
         assert scope.cancelled_caught and future.cancelled()
-        assert cluster._session._closed.done()
+        assert cluster._connection._closed.done()
 
     anyio.run(main, backend=backend)
     assert door.wait_for(2)[1] == "stopped"

@@ -329,13 +329,13 @@ async def test_a_cancelled_run_gives_up_its_place_and_its_inputs_at_once(site):
 def test_a_submit_that_raises_has_had_no_effect(cluster, door, monkeypatch):
     graph = graph_of(door.sign, ordered=True)
     program = cluster.compile(graph, max_in_flight=1, max_queued=0)
-    post = cluster._session.post
+    post = cluster._connection.post
 
     def fail_once(call):
-        monkeypatch.setattr(cluster._session, "post", post)
+        monkeypatch.setattr(cluster._connection, "post", post)
         raise MemoryError
 
-    monkeypatch.setattr(cluster._session, "post", fail_once)
+    monkeypatch.setattr(cluster._connection, "post", fail_once)
     with pytest.raises(MemoryError):
         program.submit("refused")
     program.submit("accepted").result(PATIENCE)
@@ -350,7 +350,7 @@ def test_a_callback_waits_for_a_thread_when_there_is_none(cluster, monkeypatch):
             raise refusals.pop()
         spawn(job)
 
-    monkeypatch.setattr("anabranch.engine.cluster.session.spawn", scarce)
+    monkeypatch.setattr("anabranch.engine.cluster.connection.spawn", scarce)
     given = ab.Future()
     child = cluster.compile(graph_of(abs)).submit(given).then(lambda done: done.value() + 1)
     given.set_result(-1)
@@ -566,9 +566,9 @@ def test_an_exception_in_the_block_cancels_the_work(site, door):
 def test_a_close_cancels_its_runs_before_a_refusal_could_fail_them(site, monkeypatch):
     cluster = ab.Cluster(site.client)
     future = cluster.compile(doubling()).submit(ab.Future())
-    seen, refuse = [], cluster._session.refuse
+    seen, refuse = [], cluster._connection.refuse
     monkeypatch.setattr(
-        cluster._session, "refuse", lambda why: seen.append(future.cancelled()) or refuse(why)
+        cluster._connection, "refuse", lambda why: seen.append(future.cancelled()) or refuse(why)
     )
     cluster.close(cancel=True)
     assert seen and all(seen)

@@ -75,14 +75,14 @@ def _is_disconnection(error: BaseException) -> bool:
 class _Batching(Scheduler):
     """Serves the batchers of a cluster's programs, whose requests end with the cluster's runs."""
 
-    def __init__(self, session: Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         super().__init__(usable_cores(), manage_blas=False)
-        self._session = weakref.ref(session)
-        weakref.finalize(session, self.let_go).atexit = False
+        self._connection = weakref.ref(connection)
+        weakref.finalize(connection, self.let_go).atexit = False
 
     def require_open(self) -> None:
-        if session := self._session():
-            session.require_open()
+        if connection := self._connection():
+            connection.require_open()
         super().require_open()
 
 
@@ -247,7 +247,7 @@ class Connection(Opaque):
         for thread in [*list(self._announcing.values()), *batching]:
             links = wait_graph([waiter.future for waiter in list(thread.waiters)] if thread else [])
             if not any(
-                getattr(x, "_session", None) is self or x in scheduler.pending for x in links
+                getattr(x, "_connection", None) is self or x in scheduler.pending for x in links
             ):
                 return False
         runs = self.pending()
