@@ -18,12 +18,7 @@ from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
 from anabranch.engine.threads import blas  # It registers itself.
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import (
-    block,
-    callers_loop,
-    context_for_work,
-    running_loop,
-)
+from anabranch.futures.lowlevel import block, callers_loop, context_for_work, running_loop
 
 if TYPE_CHECKING:
     from anabranch.engine.ir import Graph

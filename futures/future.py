@@ -10,12 +10,7 @@ from weakref import ref
 
 from anabranch.devices.fence import Fence
 from anabranch.devices.lease import origin_here
-from anabranch.devices.registry import (
-    ARRAY_LIBRARY,
-    TENSOR_LIBRARY,
-    own_streams,
-    unwatched,
-)
+from anabranch.devices.registry import ARRAY_LIBRARY, TENSOR_LIBRARY, own_streams, unwatched
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.futures.base import CANCELLED, PENDING, SUCCEEDED, FutureBase
 from anabranch.futures.blocking import Deadline, block

@@ -17,12 +17,7 @@ import distributed
 
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import log, spawn
-from anabranch.engine.cluster.errors import (
-    RemoteError,
-    SchedulerLost,
-    WorkerLost,
-    cannot_repeat,
-)
+from anabranch.engine.cluster.errors import RemoteError, SchedulerLost, WorkerLost, cannot_repeat
 from anabranch.engine.cluster.payloads import error_from_bytes, unwrap_error
 from anabranch.engine.cluster.store import ProgramStore
 from anabranch.engine.errors import EngineClosed

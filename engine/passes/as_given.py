@@ -9,12 +9,7 @@ from __future__ import annotations
 import dataclasses
 
 from anabranch.engine.ir import Graph, Node, Value, nodes
-from anabranch.engine.ir.types import (
-    ANY,
-    TensorType,
-    Type,
-    item_types,
-)
+from anabranch.engine.ir.types import ANY, TensorType, Type, item_types
 from anabranch.engine.passes.aliases import Aliases, Path, input_parts
 from anabranch.engine.passes.ownership import written_inputs
 from anabranch.engine.passes.widening import reads_only_a_shape, works_in_any_width

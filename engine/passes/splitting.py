@@ -16,14 +16,7 @@ from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.copying import copy_node
 from anabranch.engine.ir.nodes import nodes_within, reads_of
 from anabranch.engine.ir.sizes import Expression, Size, symbols_in
-from anabranch.engine.ir.types import (
-    ANY,
-    ScalarType,
-    SequenceType,
-    TensorType,
-    Type,
-    item_types,
-)
+from anabranch.engine.ir.types import ANY, ScalarType, SequenceType, TensorType, Type, item_types
 from anabranch.engine.ops.prim import COPY, COUNT_RUN
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.passes.cuts import Cuts

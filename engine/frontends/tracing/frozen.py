@@ -36,11 +36,7 @@ from anabranch.engine.frontends.tracing.watcher import CLOCK, DRAW
 from anabranch.engine.ir import Block, Graph, Value, nodes
 from anabranch.engine.ir.contents import AttributeSnapshot, contents
 from anabranch.engine.ir.recording import SourceLine, users_line
-from anabranch.engine.ir.types import (
-    LiteralType,
-    Type,
-    item_types,
-)
+from anabranch.engine.ir.types import LiteralType, Type, item_types
 from anabranch.engine.ops.prim import COPY, GUARD
 
 if TYPE_CHECKING:

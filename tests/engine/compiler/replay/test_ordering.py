@@ -10,14 +10,7 @@ import anabranch as ab
 from anabranch.devices.capture import Capture
 from anabranch.devices.sim.capture import SimCapture, _Branch
 from anabranch.engine.compiler.replay.device_graphs import GraphCache
-from tests.engine.compiler.replay.helpers import (
-    WARM,
-    X,
-    branchy,
-    chain,
-    check,
-    segments,
-)
+from tests.engine.compiler.replay.helpers import WARM, X, branchy, chain, check, segments
 from tests.engine.frontends.tracing.test_numpy_cases import assert_same
 from tests.rigs import TIMEOUT, queued
 
