@@ -149,7 +149,7 @@ class Signature:
             self._check_widening(check.widened, check.numbers)
         if self.written:
             check.no_overlap(dict(zip(self.types, accepted, strict=True)))
-        widened = [check.widened[path] for path in self.widened] if self.widened else ()
+        widened = [check.widened_copies[path] for path in self.widened] if self.widened else ()
         return Accepted(accepted, check.sizes, check.scale, widened)
 
     def _check_widening(self, widened: Sequence[_Widened], numbers: Mapping[Path, int]) -> None:
@@ -216,7 +216,7 @@ class _Check:
     ) -> None:
         """`as_given` has the inputs that stay narrow, and whether each needs a widened copy."""
         self._as_given = as_given
-        self.widened: dict[Path, Any] = {}
+        self.widened_copies: dict[Path, Any] = {}
         self._written = written
         self._widening = widening
         self._setters: dict[Symbol, tuple[Path, str]] = {}
@@ -361,7 +361,7 @@ class _Check:
             # It stays a scalar, which is what a task or the caller would get.
             array, narrow = array[()], None if narrow is None else value
         if self._as_given and self._as_given.get(path):
-            self.widened[path] = array
+            self.widened_copies[path] = array
         return array if narrow is None else narrow
 
     def _as_array(self, value: Any, type_: TensorType, path: Path) -> Any:
