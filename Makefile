@@ -15,6 +15,8 @@ EDITABLE := --quiet --config-settings editable_mode=strict --editable
 
 STANDIN := $(shell find tests/cuda_standin -type f -not -name 'test_*' -not -name '*.md' -not -name '*.pyc')
 ON_STANDIN := $(CUDA)/bin/python -m pytest -q --timeout 900
+# Without them most CUDA tests would skip, and the rest pass.
+HAS_TWO_GPUS := import anabranch, cuda_standin; assert anabranch.available_devices()[1:] == ["cuda:0", "cuda:1"]
 TWO_AT_A_TIME := --jobs 2 --keep-going --output-sync --no-print-directory
 
 # The heart, less the tests that take seconds each, and some tests of every other package.
@@ -82,6 +84,7 @@ oracle: setup models
 
 # Two parts at a time, since most of the time goes into compiling kernels.
 test-cuda: setup-cuda
+	$(CUDA)/bin/python -c '$(HAS_TWO_GPUS)'
 	$(CUDA)/bin/python -m tools.export_models --keep $(ANABRANCH_MODELS) minilm
 	$(MAKE) $(TWO_AT_A_TIME) cuda-operators cuda-only cuda-shared
 

@@ -102,7 +102,7 @@ def send(checks: Sequence[FlagCheck]) -> None:
     for device, group in unsent.items():
         # On an idle stream the verdict need not wait for the kernels that followed the checks.
         pool, last = pool_of(device), group[-1]._made.source
-        (spare,) = pool.take()
+        (spare,) = pool.take(after=[group[-1]._made])
         try:
             _download(group, last if spare.busy() else spare)
         finally:

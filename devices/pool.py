@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
+from itertools import cycle, islice
 
 from anabranch.devices.backend import BackendStream, Event
 from anabranch.devices.device import Device, backend_of
@@ -11,6 +12,8 @@ from anabranch.devices.threads import after_fork, guarded
 
 # CUDA multiplexes streams onto eight hardware queues by default, and each stream caches memory.
 POOL_STREAMS = 8
+# Work that must wait for the device anyway leaves these to work that need not.
+_KEPT_IDLE = 2
 
 
 class StreamPool:
@@ -23,7 +26,7 @@ class StreamPool:
         self._by_age = list(self._borrowers)
 
     def take(self, count: int = 1, after: Iterable[Event] = ()) -> list[BackendStream]:
-        """Borrow `count` different streams, idle ones first. They are shared when all are busy.
+        """Borrow `count` streams, for work that follows `after`. They differ if enough are idle.
 
         The first borrower to follow an event inherits that event's stream, so a chain stays on
         one stream and leaves the others free. If that stream has been lent since, it may be
@@ -31,22 +34,26 @@ class StreamPool:
         """
         with self._lock:
             borrowers = self._borrowers
+            events = [event for event in after if event.source in borrowers]
+            unfinished = [event for event in events if not event.has_passed()]
             taken: list[BackendStream] = []
-            inherited: list[BackendStream] = []
-            for event in after:
-                if event.source in borrowers and not event.inherited:
+            for event in unfinished or events:
+                stream = event.source
+                is_free = not (event.inherited or borrowers[stream] or stream in taken)
+                is_last = event._loan == stream.loans and (unfinished or not stream.busy())
+                if is_free and is_last and len(taken) < count:
                     event.inherited = True
-                    inherited = [event.source]
-                    taken = [*inherited] if event._loan == event.source.loans else []
-                    break
-            for stream in self._by_age if self._prefers_warm else borrowers:
-                if len(taken) == count:
-                    break
-                if not borrowers[stream] and stream not in taken and not stream.busy():
                     taken.append(stream)
-            if len(taken) < count:
-                others = dict.fromkeys([*inherited, *sorted(borrowers, key=borrowers.__getitem__)])
-                taken += [stream for stream in others if stream not in taken][: count - len(taken)]
+            if lacking := count - len(taken):
+                ordered = self._by_age if self._prefers_warm else borrowers
+                idle = (s for s in ordered if not (borrowers[s] or s in taken or s.busy()))
+                kept = _KEPT_IDLE if unfinished else 0
+                found = list(islice(idle, lacking + kept))
+                taken += found[: max(len(found) - kept, 0)]
+            if lacking := count - len(taken):
+                shared = [*taken, *(event.source for event in unfinished)]
+                shared = shared or sorted(borrowers, key=lambda s: (s.busy(), borrowers[s]))
+                taken += islice(cycle(shared), lacking)
             for stream in taken:
                 borrowers[stream] = borrowers.pop(stream) + 1
                 stream.loans += 1

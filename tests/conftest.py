@@ -1,5 +1,6 @@
 import gc
 import logging
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +22,27 @@ def pytest_collection_finish():
     """Many tests collect garbage, and each time would go through all the modules and test items."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--skip-uninstalled",
+        action="store_true",
+        help="skip the files that need a package which is not installed, as on a borrowed GPU",
+    )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and collector.config.getoption("--skip-uninstalled"):
+        missing = re.search(
+            r"ModuleNotFoundError: [^'\n]*?(?:'|import of )(\w+)", report.longreprtext
+        )
+        if missing and missing[1] not in ("anabranch", "tests", "cupy"):
+            report.outcome = "skipped"
+            report.longrepr = str(collector.path), 0, f"needs {missing[1]}"
+    return report
 
 
 @pytest.fixture

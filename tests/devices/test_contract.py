@@ -1,6 +1,7 @@
 """What every back end promises."""
 
 import dataclasses
+import itertools
 import subprocess
 import sys
 import threading
@@ -206,4 +207,47 @@ def test_a_chain_does_not_follow_its_stream_into_another_borrowers_wait(rig):
         pool.give_back(everything)
         (second,) = pool.take(after=[event])
         assert second is not first
-        assert pool.take(after=[second.record()]) == [second]
+
+
+def borrow(pool, after, count=1):
+    """Borrow streams, queue a wait for `after` on each, and return an event for each."""
+    streams = pool.take(count, after)
+    for stream, event in itertools.product(streams, after):
+        stream.wait(event)
+    events = [stream.record() for stream in streams]
+    pool.give_back(streams)
+    return events
+
+
+def test_a_chain_keeps_to_its_stream_whatever_else_it_reads(rig):
+    pool, stalled = StreamPool(rig.device), ab.Stream(rig.device)
+    with rig.stall(stalled):
+        first = last = borrow(pool, [stalled.record()])
+        for _ in range(POOL_STREAMS):
+            (finished,) = borrow(pool, [])
+            finished.synchronize(TIMEOUT)
+            last = borrow(pool, [finished, *last])
+            assert last[0].source is first[0].source
+
+
+@pytest.mark.parametrize(("readers", "branches"), [(2, 1), (1, 2), (3, POOL_STREAMS)])
+def test_work_behind_a_stall_leaves_streams_for_other_work(rig, readers, branches):
+    pool, stalled = StreamPool(rig.device), ab.Stream(rig.device)
+    with rig.stall(stalled):
+        last = borrow(pool, [stalled.record()])
+        for _ in range(2 * POOL_STREAMS):
+            last = [borrow(pool, last, branches) for _ in range(readers)][-1][-1:]
+        pool.take()  # Somebody waits for the host with this one.
+        for event in borrow(pool, [], POOL_STREAMS):
+            event.synchronize(TIMEOUT)
+        pool.take()
+        borrow(pool, [])[0].synchronize(TIMEOUT)
+
+
+def test_a_finished_result_does_not_wait_for_what_its_stream_was_given_next(rig):
+    pool, stalled = StreamPool(rig.device), ab.Stream(rig.device)
+    (early,) = borrow(pool, [])
+    early.synchronize(TIMEOUT)
+    with rig.stall(stalled):
+        early.source.wait(stalled.record())
+        borrow(pool, [early])[0].synchronize(TIMEOUT)
