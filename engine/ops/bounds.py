@@ -29,6 +29,12 @@ def check_indices(xp: Any, indices: Any, size: int, *, allow_negative: bool = Tr
     fail_if(is_outside, out_of_range(size))
 
 
+def require_within(indices: Any, size: int, error: Exception) -> None:
+    """Fail unless all lie in `range(size)`. CuPy's own checks wait for the device."""
+    wide = indices.astype(np.int64, copy=False)
+    fail_if(((wide < 0) | (wide >= size)).any(), error)
+
+
 def checked_index(xp: Any, shape: tuple[int, ...], index: Any) -> Any:
     """Check each integer array or list in a NumPy-style index against the axis that it indexes."""
     parts = index if isinstance(index, tuple) else (index,)

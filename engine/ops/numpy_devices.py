@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import to_host
-from anabranch.devices.checks import fail_if
 from anabranch.devices.cupy_surface import cupy_surface
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ops import numpy_elements as elements
@@ -20,7 +19,7 @@ from anabranch.engine.ops import numpy_linalg as linalg
 from anabranch.engine.ops import numpy_statistics as statistics
 from anabranch.engine.ops.aten.cuda.products import numpy_matmul
 from anabranch.engine.ops.aten.scattering import combine_at
-from anabranch.engine.ops.bounds import check_indices, checked_index
+from anabranch.engine.ops.bounds import check_indices, checked_index, require_within
 from anabranch.engine.ops.cuda_lookups import indexed, taken
 
 Arguments = tuple[list[Any], dict[str, Any]]
@@ -36,6 +35,12 @@ _REDUCTIONS = {
     "minimum": "min",
     "logical_and": "all",
     "logical_or": "any",
+}
+# CuPy's ufuncs have every method, and refuse most of them only when called.
+_UFUNCS_WITH = {
+    "accumulate": "add multiply",
+    "reduceat": "add",
+    "at": "add subtract maximum minimum bitwise_and bitwise_or bitwise_xor",
 }
 # The values that a device takes for an argument, where those are fewer than NumPy's.
 _CHOICES: dict[tuple[str, str], Callable[[Any], bool]] = {
@@ -167,9 +172,8 @@ def respell_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) -> A
 
 
 def respell_reduction(name: str, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
-    kwargs = (
-        dict(zip(("axis", "dtype", "out", "keepdims", "initial"), args[1:], strict=False)) | kwargs
-    )
+    positional = ("axis", "dtype", "out", "keepdims", "initial")
+    kwargs = dict(zip(positional, args[1:], strict=False)) | kwargs
     for keyword in kwargs.keys() & {"initial", "where"}:
         raise _lacking(keyword)
     if name not in ("add", "multiply") and kwargs.pop("dtype", None) is not None:
@@ -191,22 +195,18 @@ def masked_call(name: str, xp: Any, /, *args: Any, where: Any, **kwargs: Any) ->
     return out
 
 
-def ufunc_method(name: str, method: str, xp: Any) -> Callable[..., Any]:
-    if xp is not np and method == "reduce" and name in _REDUCTIONS:
-        return getattr(xp, _REDUCTIONS[name])  # type: ignore[no-any-return]
-    # CuPy's ufuncs have every method, and refuse most of them only when called.
-    supported = {
-        "outer": name,
-        "accumulate": "add multiply",
-        "reduceat": "add",
-        "at": "add subtract maximum minimum bitwise_and bitwise_or bitwise_xor",
-    }
-    if xp is not np and name not in supported.get(method, "").split():
+def ufunc_method(name: str, method: str, xp: Any) -> Any:
+    if xp is np:
+        return getattr(getattr(np, name), method)
+    if method == "reduce" and name in _REDUCTIONS:
+        return getattr(xp, _REDUCTIONS[name])
+    if method != "outer" and name not in _UFUNCS_WITH.get(method, "").split():
         raise AttributeError(f"CuPy has no {name}.{method}")
-    kernel: Callable[..., Any] = getattr(getattr(xp, name), method)
-    own = {"at": partial(_at, name), "outer": partial(_outer, name)}
-    own["reduceat"] = partial(statistics.add_reduceat)
-    return partial(own[method], xp) if xp is not np and method in own else kernel
+    kernel = getattr(getattr(xp, name), method)
+    if method == "reduceat":
+        return partial(statistics.add_reduceat, xp)
+    own: Any = {"at": _at, "outer": _outer}.get(method)
+    return partial(own, name, xp) if own else kernel
 
 
 def _outer(name: str, xp: Any, a: Any, b: Any, **options: Any) -> Any:
@@ -306,19 +306,14 @@ def choose(xp: Any, a: Any, choices: Any, out: Any = None, mode: str = "raise") 
         choices = (xp.asarray(choice).astype(dtype, copy=False) for choice in choices)
         choices = xp.stack(xp.broadcast_arrays(a, *choices)[1:])
     if mode == "raise":
-        _require_within(a, len(choices), "invalid entry in choice array")
+        require_within(a, len(choices), ValueError("invalid entry in choice array"))
     return statistics.stored(xp.choose(a, choices, None, "clip" if mode == "raise" else mode), out)
-
-
-def _require_within(indices: Any, size: int, message: str) -> None:
-    """CuPy's own checks wait for the device."""
-    wide = indices.astype(np.int64, copy=False)
-    fail_if(((wide < 0) | (wide >= size)).any(), ValueError(message))
 
 
 def unravel_index(xp: Any, indices: Any, shape: Any, order: str = "C") -> Any:
     sizes, rest = np.atleast_1d(shape).tolist(), xp.asarray(indices).astype(np.int64, copy=False)
-    _require_within(rest, math.prod(sizes), f"an index is out of bounds for the shape {shape}")
+    error = ValueError(f"an index is out of bounds for the shape {shape}")
+    require_within(rest, math.prod(sizes), error)
     places = []
     for size in sizes[::-1] if order == "C" else sizes:
         rest, place = xp.divmod(rest, size)
@@ -346,7 +341,7 @@ def ravel_multi_index(
     modes = [mode] * len(dims) if isinstance(mode, str) else mode
     for index, size, how in zip(indices, dims, modes, strict=True):
         if how == "raise":
-            _require_within(index, size, "invalid entry in coordinates array")
+            require_within(index, size, ValueError("invalid entry in coordinates array"))
     modes = tuple("clip" if how == "raise" else how for how in modes)
     return xp.ravel_multi_index(indices, dims, modes, order)
 

@@ -193,9 +193,8 @@ def clip(xp: Any, a: Any, low: Any, high: Any, out: Any = None) -> Any:
     if dtype.kind not in "iuf":
         return xp.minimum(xp.maximum(a, low), high, out=out)
     # Like the fused form, it keeps the sign of a zero only between two single numbers.
-    below, above = (
-        ("<", ">") if all(getattr(x, "size", 1) == 1 for x in (low, high)) else ("<=", ">=")
-    )
+    are_single = all(getattr(x, "size", 1) == 1 for x in (low, high))
+    below, above = ("<", ">") if are_single else ("<=", ">=")
     body = f"r = x {below} y || y != y ? y : x; r = r {above} z || z != z ? z : r;"
     return _launch(xp, "clip", body, dtype, (a, low, high), [out])
 
@@ -256,14 +255,8 @@ def rounded(xp: Any, a: Any, decimals: int = 0, out: Any = None) -> Any:
         return _launch(xp, "round", f"r = {body};", a.dtype, (a, 10.0 ** abs(decimals)), [out])
     if decimals > 0:
         return xp.round(a, decimals, out)
-    return _launch(
-        xp,
-        "round",
-        "r = rint(x / y) * y;",
-        np.dtype(float),
-        (a, 10.0**-decimals),
-        [xp.empty_like(a) if out is None else out],
-    )
+    scale, out = 10.0**-decimals, xp.empty_like(a) if out is None else out
+    return _launch(xp, "round", "r = rint(x / y) * y;", np.dtype(float), (a, scale), [out])
 
 
 def extreme_place(name: str, xp: Any, a: Any, axis: Any = None, **options: Any) -> Any:

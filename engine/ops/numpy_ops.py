@@ -109,17 +109,9 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
         writes |= {"reduceat": ("out", "4"), "outer": ("out",)}
     for method, written in writes.items():
         kernel_for = partial(on_devices.ufunc_method, name, method)
-        cupy_arguments = partial(on_devices.respell_reduction, name) if method == "reduce" else None
-        declare(
-            Op(
-                f"numpy.{name}.{method}",
-                kernel_for,
-                None,
-                written,
-                written,
-                cupy_arguments=cupy_arguments,
-            )
-        )
+        translate = partial(on_devices.respell_reduction, name) if method == "reduce" else None
+        target = f"numpy.{name}.{method}"
+        declare(Op(target, kernel_for, views=written, writes=written, cupy_arguments=translate))
 
 
 def _copies_by_default(node: Node) -> bool:

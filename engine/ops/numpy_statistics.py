@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from anabranch.devices.checks import fail_if
+from anabranch.engine.ops.bounds import require_within
 
 QUANTILE_METHODS = ("linear", "lower", "higher", "midpoint", "nearest")
 
@@ -163,7 +164,7 @@ def add_reduceat(
     """CuPy subtracts running totals, so one NaN or large term spoils all the later sums."""
     starts, size = xp.asarray(indices).astype(np.int64), array.shape[axis]
     error = IndexError(f"an index is out of range for add.reduceat on an axis of size {size}")
-    fail_if(((starts < 0) | (starts >= size)).any(), error)
+    require_within(starts, size, error)
     dtype = np.add.reduce(np.zeros(1, array.dtype), dtype=dtype).dtype
     sums = xp.moveaxis(array, axis, -1).astype(np.float32 if dtype == np.float16 else dtype)
     starts = xp.clip(starts, 0, size - 1)

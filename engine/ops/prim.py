@@ -43,19 +43,10 @@ declare(Op(nodes.CALL, _no_kernel, on_host=True))
 # Their block has no parameters and one result. A fork starts it; a lazy leaves that to a wait.
 declare(Op(nodes.FORK, _no_kernel, {}, on_host=True))
 declare(Op(nodes.LAZY, _no_kernel, {}, on_host=True))
-declare(
-    Op(
-        nodes.WAIT,
-        _no_kernel,
-        {"value": REQUIRED},
-        ("value",),
-        structural=True,
-        on_host=True,
-        waits=True,
-    )
-)
+_ONE_VALUE: dict[str, Any] = {"parameters": {"value": REQUIRED}, "views": ("value",)}
+declare(Op(nodes.WAIT, _no_kernel, **_ONE_VALUE, structural=True, on_host=True, waits=True))
 # Moves the arrays in a value to the node's device. Those already there are passed on.
-declare(Op(nodes.TRANSFER, _no_kernel, {"value": REQUIRED}, views=("value",)))
+declare(Op(nodes.TRANSFER, _no_kernel, **_ONE_VALUE))
 
 
 @define(nodes.LITERAL, structural=True)
@@ -80,9 +71,8 @@ def _pack_dict(xp: Any, *items: Any, keys: tuple[Any, ...]) -> dict[Any, Any]:
 
 @define(OBJECT_PACK, structural=True, views=EVERY_ARGUMENT)
 def _pack_object(xp: Any, *items: Any, kind: type, keys: tuple[str, ...]) -> Any:
-    packed: Any = object.__new__(
-        kind
-    )  # Its `__post_init__` has been traced, and must not run again.
+    # Its `__post_init__` has been traced, and must not run again.
+    packed: Any = object.__new__(kind)
     for name, item in zip(keys, items, strict=True):
         object.__setattr__(packed, _field(name), item)  # It may be frozen.
     return packed

@@ -108,10 +108,6 @@ def _only(container: Any) -> Any:
     return item
 
 
-def _range_length(start: int, stop: int, step: int) -> int:
-    return len(range(start, stop, step))
-
-
 def _unwrap(item: Any) -> Any:
     if item is None:
         raise ValueError("expected a value, got None")
@@ -141,7 +137,7 @@ _READ_NO_DATA: _Table = [
     ("is_floating_point", "tensor", lambda tensor: tensor.dtype.kind in "fV"),
     ("is", "a b", operator.is_),
     ("is_not", "a b", operator.is_not),
-    ("range_length", "start stop step", _range_length),
+    ("range_length", "start stop step", lambda *bounds: len(range(*bounds))),
     ("derive_index", "index start step", lambda index, start, step: start + index * step),
     ("contains", "container key", operator.contains),
     ("index", "container key", lambda container, key: container.index(key)),

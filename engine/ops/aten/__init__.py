@@ -1,6 +1,6 @@
 """PyTorch's operators, with PyTorch's rules, written against a device's array namespace."""
 
-from anabranch.engine.ops.aten import (
+from anabranch.engine.ops.aten import (  # noqa: F401 (importing a module declares its operators)
     activations,
     arranging,
     assertions,
@@ -25,29 +25,3 @@ from anabranch.engine.ops.aten import (
     shapes,
     sorting,
 )
-
-__all__ = [
-    "activations",
-    "arranging",
-    "assertions",
-    "attention",
-    "conversions",
-    "convolution",
-    "creation",
-    "distances",
-    "elementwise",
-    "fourier",
-    "indexing",
-    "linalg",
-    "normalization",
-    "padding",
-    "pooling",
-    "products",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "sampling",
-    "scattering",
-    "shapes",
-    "sorting",
-]

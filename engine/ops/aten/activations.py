@@ -11,7 +11,7 @@ from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten import special
 from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.elementwise import clamp
-from anabranch.engine.ops.aten.pointwise import formulas, pointwise
+from anabranch.engine.ops.aten.pointwise import pointwise
 from anabranch.engine.ops.aten.reductions import sum_
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
@@ -97,21 +97,17 @@ def leaky_relu(xp: Any, self: Tensor, negative_slope: Any = 0.01) -> Tensor:
     return xp.where(self > 0, self, self * literal(negative_slope, self.dtype))
 
 
+@pointwise("log_sigmoid", in_place=False)
 def log_sigmoid(xp: Any, self: Tensor) -> Tensor:
     return xp.minimum(self, 0) - xp.log1p(xp.exp(-abs(self)))
 
 
-formulas(
-    {
-        "hardsigmoid": lambda xp, self: clamp(xp, self + 3, 0, 6) / 6,
-        "hardswish": lambda xp, self: self * clamp(xp, self + 3, 0, 6) / 6,
-        "mish": lambda xp, self: self * xp.tanh(_softplus(xp, self)),
-        "relu6": lambda xp, self: clamp(xp, self, 0, 6),
-        "selu": lambda xp, self: _elu(xp, self, 1.6732632423543772, 1.0507009873554805),
-    }
-)
+pointwise("hardsigmoid")(lambda xp, self: clamp(xp, self + 3, 0, 6) / 6)
+pointwise("hardswish")(lambda xp, self: self * clamp(xp, self + 3, 0, 6) / 6)
+pointwise("mish")(lambda xp, self: self * xp.tanh(_softplus(xp, self)))
+pointwise("relu6")(lambda xp, self: clamp(xp, self, 0, 6))
+pointwise("selu")(lambda xp, self: _elu(xp, self, 1.6732632423543772, 1.0507009873554805))
 pointwise("celu")(lambda xp, self, alpha=1.0: _elu(xp, self, alpha, 1, 1 / alpha))
-pointwise("log_sigmoid", in_place=False)(log_sigmoid)
 pointwise("hardshrink", in_place=False)(
     lambda xp, self, lambd=0.5: xp.where(abs(self) <= lambd, 0, self)
 )

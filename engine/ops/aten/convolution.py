@@ -21,7 +21,6 @@ from anabranch.engine.ops.costs import example_shape
 # Unfolded elements at a time: on the host few enough for the cache, on a device for its memory.
 _HOST_BLOCK = 1 << 20
 _DEVICE_BLOCK = 1 << 26
-_GENERAL = "input weight bias stride padding dilation transposed output_padding groups"
 
 Sizes = Sequence[int]
 
@@ -29,9 +28,6 @@ Sizes = Sequence[int]
 def _cost(node: Node) -> float | None:
     weight, result = example_shape(node.arguments.get("weight")), example_shape(node.outputs[0])
     return None if not weight or not result else math.prod(result + weight[1:]) * 3e-11
-
-
-_LAYER: dict[str, Any] = {"cost": _cost}
 
 
 def window_counts(sizes: Sizes, kernel: Sizes, stride: Sizes, dilation: Sizes) -> list[int]:
@@ -153,7 +149,10 @@ def _on_cuda(
     return compute(xp, x, weight, bias, axes, groups)
 
 
-@aten("convolution", **_LAYER)
+@aten(
+    "_convolution", ignores=schema("benchmark deterministic cudnn_enabled allow_tf32"), cost=_cost
+)
+@aten("convolution", cost=_cost)
 def _convolve(
     xp: Any,
     input: Tensor,
@@ -195,14 +194,6 @@ def _convolve(
     return result if x.ndim == input.ndim else result[0]
 
 
-aten(
-    "_convolution",
-    schema(_GENERAL),
-    ignores=schema("benchmark deterministic cudnn_enabled allow_tf32"),
-    **_LAYER,
-)(_convolve)
-
-
 def _plain(xp: Any, input: Tensor, weight: Tensor, bias: Tensor, *settings: Any) -> Tensor:
     stride, padding, dilation, groups = settings
     return _convolve(xp, input, weight, bias, stride, padding, dilation, False, [0], groups)
@@ -217,13 +208,11 @@ for _rank in (1, 2, 3):
     _ones, _zeros = [1] * _rank, [0] * _rank
     _common = schema("input weight", bias=None, stride=_ones, padding=_zeros)
     _rest = {"dilation": _ones, "groups": 1}
-    aten(f"conv{_rank}d", _common | _rest, **_LAYER)(_plain)
-    aten(f"conv{_rank}d.padding", _common | {"padding": "valid"} | _rest, **_LAYER)(_plain)
-    aten(
-        f"conv_transpose{_rank}d" + ".input" * (_rank > 1),
-        _common | {"output_padding": _zeros, "groups": 1, "dilation": _ones},
-        **_LAYER,
-    )(_plain_transposed)
+    aten(f"conv{_rank}d", _common | _rest, cost=_cost)(_plain)
+    aten(f"conv{_rank}d.padding", _common | {"padding": "valid"} | _rest, cost=_cost)(_plain)
+    _rest = {"output_padding": _zeros, "groups": 1, "dilation": _ones}
+    _overload = f"conv_transpose{_rank}d" + ".input" * (_rank > 1)
+    aten(_overload, _common | _rest, cost=_cost)(_plain_transposed)
 
 
 @aten("im2col")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import Kernel
-from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, schema
+from anabranch.engine.ops.aten.declaring import PLACEMENT, aten
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
     INT64,
@@ -24,10 +24,9 @@ from anabranch.engine.ops.aten.shapes import as_strided
 LIKE = PLACEMENT | {"memory_format": None}
 
 
-def factory(overloads: str, required: str = "", **traits: Any) -> Callable[[Kernel], Kernel]:
+def factory(overloads: str, **traits: Any) -> Callable[[Kernel], Kernel]:
     """Declare a kernel whose last argument is `dtype`."""
-    parameters = schema(required, dtype=None) if required else None
-    return aten(overloads, parameters, **{"ignores": PLACEMENT, **traits})
+    return aten(overloads, **{"ignores": PLACEMENT, **traits})
 
 
 def chosen(dtype: Any, default: Any = FLOAT32) -> Any:

@@ -65,9 +65,9 @@ def _cosine(xp: Any, x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) ->
 
 
 def _reduced(xp: Any, losses: Tensor, reduction: int) -> Tensor:
-    return (
-        losses if reduction == _NONE else (mean if reduction == _MEAN else sum_)(xp, losses, None)
-    )
+    if reduction == _NONE:
+        return losses
+    return (mean if reduction == _MEAN else sum_)(xp, losses, None)
 
 
 @aten("smooth_l1_loss", **_PAIR)
@@ -177,6 +177,5 @@ def _divergence(
 ) -> Tensor:
     if log_target:
         return _reduced(xp, xp.exp(target) * (target - self), reduction)
-    return _reduced(
-        xp, xp.where(target == 0, 0, target * xp.log(target)) - target * self, reduction
-    )
+    losses = xp.where(target == 0, 0, target * xp.log(target)) - target * self
+    return _reduced(xp, losses, reduction)

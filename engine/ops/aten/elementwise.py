@@ -11,7 +11,7 @@ from anabranch.devices.checks import fail_if
 from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten import special
 from anabranch.engine.ops.aten.declaring import alias, aten, schema
-from anabranch.engine.ops.aten.pointwise import both, formulas, pointwise, ufunc
+from anabranch.engine.ops.aten.pointwise import both, pointwise, ufunc
 from anabranch.engine.ops.aten.rules import (
     BOOL,
     FLOAT32,
@@ -59,6 +59,7 @@ def _floor_divide(xp: Any, self: Tensor, other: Tensor) -> Tensor:
     return elements.ufunc("floor_divide", xp)(self, _divisor(other))
 
 
+@pointwise("remainder.Scalar_Tensor", 2, in_place=False)
 @pointwise(both("remainder"), 2)
 def _remainder(xp: Any, self: Tensor, other: Tensor) -> Tensor:
     if is_integral(self.dtype):
@@ -166,11 +167,8 @@ def _replace_non_finite(
 aten("square", in_place=True, widen=True)(
     lambda xp, self: self.astype(np.int64) if self.dtype == BOOL else self * self
 )
-
-
-@aten("abs absolute", in_place=True, widen=True)
-def _absolute(xp: Any, self: Tensor) -> Tensor:
-    return xp.abs(self)  # Not pointwise, since a complex tensor gives a real one.
+# Not pointwise, since a complex tensor gives a real one.
+aten("abs absolute", in_place=True, widen=True)(lambda xp, self: xp.abs(self))
 
 
 @pointwise("logit", to_float=True)
@@ -228,10 +226,7 @@ def _logical(name: str, arguments: str) -> None:
     aten(name, schema(arguments), in_place=True)(kernel)
 
 
-def _times_log(xp: Any, factor: Tensor, logarithm: Tensor, argument: Tensor) -> Tensor:
-    return xp.where((factor == 0) & ~xp.isnan(argument), 0, factor * logarithm)
-
-
+@pointwise("sign")
 def _sign(xp: Any, self: Tensor) -> Tensor:
     return self.copy() if self.dtype == BOOL else (self > 0).astype(self.dtype) - (self < 0)
 
@@ -257,82 +252,60 @@ for _name in ("left", "right"):
     _overloads = f"bitwise_{_name}_shift.Tensor bitwise_{_name}_shift.Tensor_Scalar"
     ufunc(f"{_overloads} {both(f'__{_name[0]}shift__')}", f"{_name}_shift", _PAIR)
 ufunc(both("eq"), "equal", _PAIR, predicate=True, **_CHEAP)
-for _name, _long in {
-    "ge": "greater_equal",
-    "gt": "greater",
-    "le": "less_equal",
-    "lt": "less",
-    "ne": "not_equal",
-}.items():
-    ufunc(both(f"{_name} {_long}"), _long, _PAIR, predicate=True, **_CHEAP)
+ufunc(both("ne not_equal"), "not_equal", _PAIR, predicate=True, **_CHEAP)
+ufunc(both("ge greater_equal"), "greater_equal", _PAIR, predicate=True, **_CHEAP)
+ufunc(both("gt greater"), "greater", _PAIR, predicate=True, **_CHEAP)
+ufunc(both("le less_equal"), "less_equal", _PAIR, predicate=True, **_CHEAP)
+ufunc(both("lt less"), "less", _PAIR, predicate=True, **_CHEAP)
 for _name in ("isfinite", "isinf", "isnan", "signbit"):
     ufunc(_name, _name, predicate=True, in_place=False, **_CHEAP)
 for _name in ("cos", "cosh", "sin", "sinh", "tan", "tanh"):
     ufunc(_name, _name, to_float=True)
     ufunc(f"a{_name} arc{_name}", f"arc{_name}", to_float=True)
-for _name in ("exp", "exp2", "expm1", "log", "log10", "log1p", "log2", "sqrt"):
+for _name in (
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log10",
+    "log1p",
+    "log2",
+    "sqrt",
+    "deg2rad",
+    "rad2deg",
+):
     ufunc(_name, _name, to_float=True)
-for _name in ("deg2rad", "rad2deg"):
-    ufunc(_name, _name, to_float=True)
-for _overloads, _name in {
-    "ceil": "ceil",
-    "floor": "floor",
-    "round": "rint",
-    "trunc fix": "trunc",
-}.items():
-    _rounding(_overloads, _name)
+_rounding("ceil", "ceil")
+_rounding("floor", "floor")
+_rounding("round", "rint")
+_rounding("trunc fix", "trunc")
 
-formulas(
-    {
-        "erf": lambda xp, self: special.erf(self),
-        "erfc": lambda xp, self: special.erfc(self),
-        "erfinv": lambda xp, self: special.erfinv(xp, self),
-        "reciprocal": lambda xp, self: 1 / self,
-        "rsqrt": lambda xp, self: 1 / xp.sqrt(self),
-        "sinc": lambda xp, self: elements.sinc(xp, self),
-    },
-    to_float=True,
-)
-formulas(
-    {
-        "frac": lambda xp, self: self - xp.trunc(self),
-        "round.decimals": lambda xp, self, decimals: elements.rounded(xp, self, decimals),
-        "sign": _sign,
-        "sgn": lambda xp, self: xp.sign(self) if self.dtype.kind == "c" else _sign(xp, self),
-    }
-)
-formulas(
-    {
-        "isneginf": lambda xp, self: self == -math.inf,
-        "isposinf": lambda xp, self: self == math.inf,
-    },
-    predicate=True,
-    in_place=False,
-)
-pointwise("remainder.Scalar_Tensor", 2, in_place=False)(_remainder)
+pointwise("erf", to_float=True)(lambda xp, self: special.erf(self))
+pointwise("erfc", to_float=True)(lambda xp, self: special.erfc(self))
+pointwise("erfinv", to_float=True)(lambda xp, self: special.erfinv(xp, self))
+pointwise("lgamma", to_float=True)(lambda xp, self: special.log_gamma(xp, self))
+pointwise("reciprocal", to_float=True)(lambda xp, self: 1 / self)
+pointwise("rsqrt", to_float=True)(lambda xp, self: 1 / xp.sqrt(self))
+pointwise("sinc", to_float=True)(lambda xp, self: elements.sinc(xp, self))
+pointwise("frac")(lambda xp, self: self - xp.trunc(self))
+pointwise("round.decimals")(lambda xp, self, decimals: elements.rounded(xp, self, decimals))
+pointwise("sgn")(lambda xp, self: xp.sign(self) if self.dtype.kind == "c" else _sign(xp, self))
+pointwise("isneginf", predicate=True, in_place=False)(lambda xp, self: self == -math.inf)
+pointwise("isposinf", predicate=True, in_place=False)(lambda xp, self: self == math.inf)
+pointwise("heaviside", 2)(lambda xp, self, values: xp.where(self == 0, values, self > 0))
 pointwise("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", 2, to_float=True, in_place=False)(
-    lambda xp, self, other: _times_log(xp, self, xp.log(other), other)
+    lambda xp, self, other: xp.where((self == 0) & ~xp.isnan(other), 0, self * xp.log(other))
 )
-formulas(
-    {
-        "addcdiv": lambda xp, self, tensor1, tensor2, value=1: (
-            self + _scaled(tensor1, value) / tensor2
-        ),
-        "addcmul": lambda xp, self, tensor1, tensor2, value=1: (
-            self + _scaled(tensor1, value) * tensor2
-        ),
-        both("lerp"): lambda xp, self, end, weight: self + weight * (end - self),
-    },
-    3,
+pointwise("ldexp.Tensor", 2, to_float=True, in_place="ldexp_")(
+    lambda xp, self, other: self * xp.exp2(other)
 )
-formulas({"heaviside": lambda xp, self, values: xp.where(self == 0, values, self > 0)}, 2)
-formulas(
-    {"ldexp.Tensor": lambda xp, self, other: self * xp.exp2(other)},
-    2,
-    to_float=True,
-    in_place="ldexp_",
+pointwise("addcdiv", 3)(
+    lambda xp, self, tensor1, tensor2, value=1: self + _scaled(tensor1, value) / tensor2
 )
-formulas({"lgamma": lambda xp, self: special.log_gamma(xp, self)}, to_float=True)
+pointwise("addcmul", 3)(
+    lambda xp, self, tensor1, tensor2, value=1: self + _scaled(tensor1, value) * tensor2
+)
+pointwise(both("lerp"), 3)(lambda xp, self, end, weight: self + weight * (end - self))
 
 
 @aten("float_power.Tensor_Tensor float_power.Tensor_Scalar float_power.Scalar")

@@ -14,6 +14,7 @@ from anabranch.engine.ops.aten.rules import (
     as_dtype,
     axis,
     contiguous,
+    on_axis,
     result_type,
     widened,
 )
@@ -57,7 +58,7 @@ def positions_along(xp: Any, shape: tuple[int, ...], dim: int, index: Tensor) ->
     _require_fit(shape, dim, index)
     check_indices(xp, index, shape[dim], allow_negative=False)
     return tuple(
-        _integers(index) if i == dim else xp.arange(n).reshape((n,) + (1,) * (index.ndim - i - 1))
+        _integers(index) if i == dim else on_axis(xp.arange(n), i, index.ndim)
         for i, n in enumerate(index.shape)
     )
 
@@ -86,6 +87,10 @@ def _take_along(xp: Any, self: Tensor, indices: Tensor, dim: int | None = None) 
     return contiguous(xp.take_along_axis(self, _integers(indices), axis(dim, self.ndim)))
 
 
+def is_mask(part: Any) -> bool:
+    return not isinstance(part, slice) and part.dtype == BOOL
+
+
 def numpy_index(xp: Any, shape: tuple[int, ...], indices: list[Tensor]) -> tuple[Any, ...]:
     """ATen's list of indices, where None skips an axis and bytes are a mask, in NumPy's terms."""
 
@@ -96,10 +101,9 @@ def numpy_index(xp: Any, shape: tuple[int, ...], indices: list[Tensor]) -> tuple
 
     parts, at = tuple(map(convert, indices)), 0
     for part in parts:  # NumPy lets an empty mask of any shape pass.
-        is_mask = not isinstance(part, slice) and part.dtype == BOOL
-        if is_mask and part.shape != shape[at : at + part.ndim]:
+        if is_mask(part) and part.shape != shape[at : at + part.ndim]:
             raise IndexError(f"a mask of shape {part.shape} does not fit the shape {shape}")
-        at += part.ndim if is_mask else 1
+        at += part.ndim if is_mask(part) else 1
     return parts if xp is np else checked_index(xp, shape, parts)
 
 

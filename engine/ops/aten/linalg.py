@@ -29,17 +29,6 @@ def _no_factors(xp: Any, matrices: Tensor) -> tuple[Tensor, Tensor]:
     return xp.empty(0, matrices.dtype), xp.empty(0, np.int32)
 
 
-@aten("inverse", schema("self"), **_DENSE)
-@aten("linalg_inv", **_DENSE)
-def _inverse(xp: Any, A: Tensor) -> Tensor:
-    return numpy_linalg.inv(xp, A)
-
-
-@aten("linalg_det", **_DENSE)
-def _determinant(xp: Any, A: Tensor) -> Tensor:
-    return xp.linalg.det(A)
-
-
 @aten("linalg_cholesky", **_DENSE)
 def _cholesky(xp: Any, self: Tensor, upper: bool = False) -> Tensor:
     lower = numpy_linalg.cholesky(xp, self)
@@ -75,8 +64,11 @@ def _check_status(xp: Any, info: Tensor, api_name: str) -> None:
     fail_if((info != 0).any(), np.linalg.LinAlgError(f"{api_name} failed"))
 
 
-aten("linalg_inv_ex", **_UNCHECKED)(lambda xp, A: (_inverse(xp, A), _status(xp, A)))
-aten("_linalg_det", **_DENSE)(lambda xp, A: (_determinant(xp, A), *_no_factors(xp, A)))
+aten("inverse", schema("self"), **_DENSE)(numpy_linalg.inv)
+aten("linalg_inv", schema("A"), **_DENSE)(numpy_linalg.inv)
+aten("linalg_inv_ex", **_UNCHECKED)(lambda xp, A: (numpy_linalg.inv(xp, A), _status(xp, A)))
+aten("linalg_det", **_DENSE)(lambda xp, A: xp.linalg.det(A))
+aten("_linalg_det", **_DENSE)(lambda xp, A: (xp.linalg.det(A), *_no_factors(xp, A)))
 aten("linalg_slogdet", **_DENSE)(lambda xp, A: tuple(xp.linalg.slogdet(A)))
 aten("linalg_cholesky_ex", **_UNCHECKED)(
     lambda xp, self, upper=False: (_cholesky(xp, self, upper), _status(xp, self))

@@ -67,7 +67,7 @@ def _affine_by_channel(fresh: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 @aten("native_layer_norm", **_NORM)
-def _layer_norm_with_statistics(
+def _layer_norm(
     xp: Any, input: Tensor, normalized_shape: list[int], weight: Tensor, bias: Tensor, eps: float
 ) -> Triple:
     rows, mean, scale = _standardize(xp, _trailing_rows(input, normalized_shape), eps)
@@ -75,17 +75,8 @@ def _layer_norm_with_statistics(
     return _affine(rows.reshape(input.shape), weight, bias), mean.reshape(kept), scale.reshape(kept)
 
 
-@aten("layer_norm", ignores={"cudnn_enable": True}, **_NORM)
-def layer_norm(
-    xp: Any,
-    input: Tensor,
-    normalized_shape: list[int],
-    weight: Tensor = None,
-    bias: Tensor = None,
-    eps: float = 1e-5,
-) -> Tensor:
-    rows, _, _ = _standardize(xp, _trailing_rows(input, normalized_shape), eps)
-    return _affine(rows.reshape(input.shape), weight, bias)
+_LAYER = schema("input normalized_shape", weight=None, bias=None, eps=1e-5, cudnn_enable=True)
+aten("layer_norm", _LAYER, **_NORM)(lambda xp, *args: _layer_norm(xp, *args[:-1])[0])
 
 
 @aten("rms_norm", **_NORM)
@@ -128,7 +119,7 @@ def _batch_statistics(xp: Any, input: Tensor) -> Triple:
 
 
 @aten("native_batch_norm", **_NORM)
-def _batch_norm_with_statistics(
+def _batch_norm(
     xp: Any,
     input: Tensor,
     weight: Tensor,
@@ -157,21 +148,21 @@ def _batch_norm_with_statistics(
 
 
 aten("batch_norm", schema(f"{_BATCH} training momentum eps cudnn_enabled"), **_NORM)(
-    lambda xp, *args: _batch_norm_with_statistics(xp, *args[:-1])[0]
+    lambda xp, *args: _batch_norm(xp, *args[:-1])[0]
 )
 aten("_native_batch_norm_legit_no_training", schema(f"{_BATCH} momentum eps"), **_NORM)(
-    lambda xp, *args: _batch_norm_with_statistics(xp, *args[:5], *(False, *args[5:]))
+    lambda xp, *args: _batch_norm(xp, *args[:5], *(False, *args[5:]))
 )
 aten(
     "_native_batch_norm_legit.no_stats", schema("input weight bias training momentum eps"), **_NORM
-)(lambda xp, *args: _batch_norm_with_statistics(xp, *args[:3], *(None, None, *args[3:])))
+)(lambda xp, *args: _batch_norm(xp, *args[:3], *(None, None, *args[3:])))
 
 
 @aten("_native_batch_norm_legit_functional", schema(f"{_BATCH} training momentum eps"))
 def _batch_norm_with_update(xp: Any, input: Tensor, *args: Any) -> tuple[Tensor, ...]:
     *vectors, training, momentum, _ = args
     wide: Any = [widened(x) if hasattr(x, "dtype") else x for x in (input, *args)]
-    result, *saved = _batch_norm_with_statistics(xp, *wide)
+    result, *saved = _batch_norm(xp, *wide)
     running = wide[3:5]
     if training:
         _, mean, variance = _batch_statistics(xp, wide[0])
@@ -200,7 +191,7 @@ def _instance_norm(xp: Any, input: Tensor, weight: Tensor, bias: Tensor, *rest: 
     mean, variance, use_input_stats, _, eps, _ = rest
     if use_input_stats:
         return _group_norm(xp, input, input.shape[1], weight, bias, eps)
-    return _batch_norm_with_statistics(xp, input, weight, bias, mean, variance, False, 0, eps)[0]
+    return _batch_norm(xp, input, weight, bias, mean, variance, False, 0, eps)[0]
 
 
 @aten("_weight_norm_interface")

@@ -7,7 +7,7 @@ from typing import Any
 
 from anabranch.engine.ir.operators import Kernel
 from anabranch.engine.ops import numpy_elements as elements
-from anabranch.engine.ops.aten.declaring import Function, aten, parameters_of, schema
+from anabranch.engine.ops.aten.declaring import aten, parameters_of, schema
 from anabranch.engine.ops.aten.rules import (
     BOOL,
     FLOAT32,
@@ -109,8 +109,3 @@ def ufunc(overloads: str, name: str, arguments: str = "self", **options: Any) ->
 
     parameters = schema(arguments)
     pointwise(overloads, len(parameters), parameters, **options)(formula)
-
-
-def formulas(table: Mapping[str, Function], operands: int = 1, **options: Any) -> None:
-    for overloads, formula in table.items():
-        pointwise(overloads, operands, **options)(formula)

@@ -92,11 +92,9 @@ def _declare_blended(
     aten(name, parameters, promote=promote, in_place=True, cost=ProductCost(left))(kernel)
 
 
-@aten("outer ger")
+@aten("outer ger", promote=2)
 def _outer(xp: Any, self: Tensor, vec2: Tensor) -> Tensor:
-    dtype = result_type(self, vec2)
-    column, row = widened(as_dtype(self, dtype))[:, None], widened(as_dtype(vec2, dtype))
-    return (column * row).astype(dtype, copy=False)
+    return (widened(self)[:, None] * widened(vec2)).astype(self.dtype, copy=False)
 
 
 _declare_blended("addmm", "mat1", "mat2")
@@ -238,11 +236,9 @@ def _grouped_product(
     return result
 
 
-@aten("kron")
+@aten("kron", promote=2)
 def _kronecker(xp: Any, self: Tensor, other: Tensor) -> Tensor:
-    dtype = result_type(self, other)
-    product = xp.kron(widened(as_dtype(self, dtype)), widened(as_dtype(other, dtype)))
-    return product.astype(dtype, order="C", copy=False)
+    return xp.kron(widened(self), widened(other)).astype(self.dtype, order="C", copy=False)
 
 
 # What the experts of a transformers model export as, where `_grouped_mm` has no kernel.

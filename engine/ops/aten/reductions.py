@@ -222,16 +222,14 @@ def _p_norm(xp: Any, self: Tensor, p: Any, *rest: Any) -> Tensor:
     return vector_norm(xp, self, 2 if p is None else p, *rest)
 
 
+_MATRIX_OPTIONS = {"dim": [-2, -1], "keepdim": False, "dtype": None}
+
+
+@aten("linalg_matrix_norm.str_ord", schema("self", ord="fro", **_MATRIX_OPTIONS))
+@aten("linalg_matrix_norm", schema("self ord", **_MATRIX_OPTIONS))
 @aten("linalg_norm.ord_str", schema("self ord", dim=None, keepdim=False, dtype=None))
-@aten("linalg_norm")
-def _norm(
-    xp: Any,
-    self: Tensor,
-    ord: Any = None,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Tensor:
+@aten("linalg_norm", schema("self", ord=None, dim=None, keepdim=False, dtype=None))
+def _norm(xp: Any, self: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
     over = axes(dim, self.ndim)
     if ord in (None, "fro") or len(over) != 2:
         return _p_norm(xp, self, None if ord == "fro" else ord, dim, keepdim, dtype)
@@ -296,9 +294,7 @@ def _log_cumsum_exp(xp: Any, self: Tensor, dim: int) -> Tensor:
 
 aten("_is_all_true")(lambda xp, self: self.all())
 aten("_is_any_true")(lambda xp, self: self.any())
-aten("frobenius_norm.dim")(
-    lambda xp, self, dim, keepdim=False: vector_norm(xp, self, 2, dim, keepdim)
-)
+aten("frobenius_norm.dim")(lambda xp, self, dim, keepdim=False: _p_norm(xp, self, 2, dim, keepdim))
 
 
 @aten("sum_to_size", views=("self",))
@@ -309,10 +305,6 @@ def _sum_to_size(xp: Any, self: Tensor, size: list[int]) -> Tensor:
 
 
 aten("dist", promote=2, widen=True)(lambda xp, self, other, p=2: vector_norm(xp, self - other, p))
-aten("linalg_matrix_norm", schema("self ord", dim=[-2, -1], keepdim=False, dtype=None))(_norm)
-aten(
-    "linalg_matrix_norm.str_ord", schema("self", ord="fro", dim=[-2, -1], keepdim=False, dtype=None)
-)(_norm)
 
 
 @aten("renorm", in_place=True, widen=True)

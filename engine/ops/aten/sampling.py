@@ -151,30 +151,20 @@ def _multinomial(
     return xp.stack(rows).reshape((*self.shape[:-1], num_samples))
 
 
-@aten("rrelu", in_place=True, widen=True, **_GENERATOR)
+_SLOPES = {"lower": 0.125, "upper": 1 / 3, "training": False}
+
+
+@aten("rrelu", schema("self", **_SLOPES), in_place=True, widen=True, **_GENERATOR)
 def _random_relu(
-    xp: Any,
-    self: Tensor,
-    lower: float = 0.125,
-    upper: float = 1 / 3,
-    training: bool = False,
-    *,
-    rng: Any,
+    xp: Any, self: Tensor, lower: float, upper: float, training: bool, *, rng: Any
 ) -> Tensor:
     slope = _uniform_like(xp, self, lower, upper, rng=rng) if training else (lower + upper) / 2
     return leaky_relu(xp, self, slope)
 
 
-@aten("rrelu_with_noise_functional", widen=True, **_GENERATOR)
+@aten("rrelu_with_noise_functional", schema("self noise", **_SLOPES), widen=True, **_GENERATOR)
 def _random_relu_with_slopes(
-    xp: Any,
-    self: Tensor,
-    noise: Tensor,
-    lower: float = 0.125,
-    upper: float = 1 / 3,
-    training: bool = False,
-    *,
-    rng: Any,
+    xp: Any, self: Tensor, noise: Tensor, lower: float, upper: float, training: bool, *, rng: Any
 ) -> tuple[Tensor, Tensor]:
     if not training:
         return leaky_relu(xp, self, (lower + upper) / 2), noise.copy()

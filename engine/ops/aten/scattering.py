@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.conversions import copy_into
-from anabranch.engine.ops.aten.declaring import (
-    Function,
-    alias,
-    aten,
-    mutation,
-    parameters_of,
-    schema,
-)
-from anabranch.engine.ops.aten.indexing import embedding, numpy_index, positions_along
+from anabranch.engine.ops.aten.declaring import alias, aten, mutation, parameters_of, schema
+from anabranch.engine.ops.aten.indexing import embedding, is_mask, numpy_index, positions_along
 from anabranch.engine.ops.aten.reductions import scan
 from anabranch.engine.ops.aten.rules import (
     INT64,
@@ -33,6 +27,7 @@ from anabranch.engine.ops.aten.shapes import as_strided, diagonal, select, slice
 from anabranch.engine.ops.bounds import check_indices
 
 _SCATTER: dict[str, Any] = {"seconds_per_element": 5e-9}
+_WIDE: dict[str, Any] = {"widen": True, **_SCATTER}
 _UFUNCS = {
     "add": "add",
     "sum": "add",
@@ -83,6 +78,11 @@ def _reduce_into(
     target[...] = flat.reshape(target.shape)
 
 
+@mutation("scatter.src", schema("self dim index src"), **_SCATTER)
+@mutation("scatter.value", schema("self dim index value"), **_SCATTER)
+@mutation("scatter.reduce", schema("self dim index src reduce"), **_SCATTER)
+@mutation("scatter.value_reduce", schema("self dim index value reduce"), **_SCATTER)
+@mutation("scatter_reduce.two", schema("self dim index src reduce", include_self=True), **_SCATTER)
 def _scatter(
     xp: Any, self: Tensor, dim: int, index: Tensor, src: Any, reduce: Any = None, *rest: bool
 ) -> None:
@@ -101,14 +101,6 @@ def _scatter(
         _reduce_into(xp, target, positions, values, reduce, *rest)
 
 
-for _overload, _parameters in {
-    "scatter.src": schema("self dim index src"),
-    "scatter.value": schema("self dim index value"),
-    "scatter.reduce": schema("self dim index src reduce"),
-    "scatter.value_reduce": schema("self dim index value reduce"),
-    "scatter_reduce.two": schema("self dim index src reduce", include_self=True),
-}.items():
-    mutation(_overload, _parameters, **_SCATTER)(_scatter)
 mutation("scatter_add", **_SCATTER)(
     lambda xp, self, dim, index, src: _scatter(xp, self, dim, index, src, "sum")
 )
@@ -121,7 +113,7 @@ def _index_put(
     index, values = numpy_index(xp, self.shape, indices), literal(values, self.dtype)
     if accumulate:
         _reduce_into(xp, self, index, values, "sum")
-    elif xp is not np and len(index) == 1 and _is_mask(index[0]) and values.size == 1:
+    elif xp is not np and len(index) == 1 and is_mask(index[0]) and values.size == 1:
         mask = index[0].reshape(index[0].shape + (1,) * (self.ndim - index[0].ndim))
         # Indexing by a mask would make the host wait to count it.
         self[...] = xp.where(mask, widened(values).reshape(()), widened(self))
@@ -130,10 +122,6 @@ def _index_put(
 
 
 alias("_unsafe_index_put", "index_put")
-
-
-def _is_mask(part: Any) -> bool:
-    return not isinstance(part, slice) and part.dtype.kind == "b"
 
 
 def _slices_at(xp: Any, self: Tensor, dim: int, index: Tensor, negative: bool = False) -> Any:
@@ -185,7 +173,7 @@ def _masked_scatter(xp: Any, self: Tensor, mask: Tensor, source: Tensor) -> Tens
     return xp.where(mask, widened(taken), widened(self)).astype(self.dtype, order="C", copy=False)
 
 
-def _declare_view_scatter(name: str, view: Function) -> None:
+def _declare_view_scatter(name: str, view: Callable[..., Tensor]) -> None:
     """The pure form of a write through a view."""
 
     def kernel(xp: Any, self: Tensor, src: Tensor, *settings: Any) -> Tensor:
@@ -206,9 +194,8 @@ _declare_view_scatter("slice_scatter", slice_)
 def _with_diagonal(xp: Any, self: Tensor, fill_value: Any, wrap: bool = False) -> Tensor:
     result = self.copy()
     step = sum(math.prod(self.shape[dim + 1 :]) for dim in range(self.ndim))
-    result.reshape(-1)[: None if wrap else step * min(self.shape) : step] = literal(
-        fill_value, self.dtype
-    )
+    end = None if wrap else step * min(self.shape)
+    result.reshape(-1)[:end:step] = literal(fill_value, self.dtype)
     return result
 
 
@@ -222,13 +209,8 @@ _BAGS = schema(
 )
 
 
-@aten("embedding_bag", _BAGS, widen=True, **_SCATTER)
-@aten(
-    "_embedding_bag _embedding_bag_forward_only",
-    _BAGS | {"padding_idx": -1},
-    widen=True,
-    **_SCATTER,
-)
+@aten("embedding_bag", _BAGS, **_WIDE)
+@aten("_embedding_bag _embedding_bag_forward_only", _BAGS | {"padding_idx": -1}, **_WIDE)
 def _embedding_bag(
     xp: Any, weight: Tensor, indices: Tensor, offsets: Tensor, *settings: Any
 ) -> tuple[Tensor, ...]:
@@ -246,9 +228,7 @@ def _embedding_bag(
     return result[:count], bags, xp.zeros(count, INT64), xp.zeros(count, INT64)
 
 
-@aten(
-    "embedding_bag.padding_idx", schema(" ".join([*_BAGS, "padding_idx"])), widen=True, **_SCATTER
-)
+@aten("embedding_bag.padding_idx", schema(" ".join([*_BAGS, "padding_idx"])), **_WIDE)
 def _padded_bags(xp: Any, weight: Tensor, *args: Any) -> tuple[Tensor, ...]:
     """Here a negative index counts from the end. In the other forms, -1 stands for none."""
     *others, padding = args
@@ -270,7 +250,7 @@ def _bincount(xp: Any, self: Tensor, weights: Tensor = None, minlength: int = 0)
     return totals.astype(dtype)
 
 
-@aten("histc", widen=True, **_SCATTER)
+@aten("histc", **_WIDE)
 def _histogram(xp: Any, self: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> Tensor:
     values, counts = self.reshape(-1), xp.zeros(bins)
     if self.size:

@@ -63,14 +63,12 @@ _view("atleast_2d")(lambda xp, self: xp.atleast_2d(self))
 _view("atleast_3d")(lambda xp, self: xp.atleast_3d(self))
 _view("expand_as")(lambda xp, self, other: expand(xp, self, other.shape))
 _view("broadcast_to")(lambda xp, self, size: expand(xp, self, size))
-_view("mH adjoint matrix_H")(
-    lambda xp, self: (
-        xp.conj(self).swapaxes(-1, -2) if self.dtype.kind == "c" else self.swapaxes(-1, -2)
-    )
-)
 _view("real")(lambda xp, self: self.real)
 _view("imag")(lambda xp, self: self.imag)
 _view("conj _conj")(lambda xp, self: xp.conj(self) if self.dtype.kind == "c" else self)
+_view("mH adjoint matrix_H")(
+    lambda xp, self: (xp.conj(self) if self.dtype.kind == "c" else self).swapaxes(-1, -2)
+)
 
 
 @_view("view_as_real", "view_as_real_copy")
@@ -195,16 +193,14 @@ def _broadcast_tensors(xp: Any, tensors: list[Tensor]) -> list[Tensor]:
     return [expand(xp, tensor, shape) for tensor in tensors]
 
 
+@aten("meshgrid", schema("tensors"), views=("tensors",), seconds_per_element=0)
+@aten("meshgrid.indexing", schema("tensors indexing"), views=("tensors",), seconds_per_element=0)
 def meshgrid(xp: Any, tensors: list[Tensor], indexing: str = "ij") -> Any:
     order = list(range(len(tensors)))
     if indexing == "xy":
         order[:2] = order[1::-1]
     shapes = ([-1 if i == place else 1 for i in range(len(order))] for place in order)
     return _broadcast_tensors(xp, [t.reshape(s) for t, s in zip(tensors, shapes, strict=True)])
-
-
-for _overload, _names in {"meshgrid": "tensors", "meshgrid.indexing": "tensors indexing"}.items():
-    aten(_overload, schema(_names), views=("tensors",), seconds_per_element=0)(meshgrid)
 
 
 def restrided(xp: Any, x: Tensor, shape: Sequence[int], strides: Sequence[int]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.checks import fail_if
-from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.declaring import aten, parameters_of, schema
 from anabranch.engine.ops.aten.reductions import scan
 from anabranch.engine.ops.aten.rules import (
     INT64,
@@ -53,15 +53,10 @@ def _sort(xp: Any, self: Tensor, dim: int = -1, descending: bool = False) -> Pai
     return _picked(xp, self, dim, _order(_lanes(xp, self, dim), descending))
 
 
-aten("sort.stable", **_SORT)(
-    lambda xp, self, stable, dim=-1, descending=False: _sort(xp, self, dim, descending)
-)
-aten("argsort", **_SORT)(
-    lambda xp, self, dim=-1, descending=False: _sort(xp, self, dim, descending)[1]
-)
-aten("argsort.stable", **_SORT)(
-    lambda xp, self, stable, dim=-1, descending=False: _sort(xp, self, dim, descending)[1]
-)
+aten("argsort", parameters_of(_sort), **_SORT)(lambda xp, *args: _sort(xp, *args)[1])
+_STABLE = schema("self stable", dim=-1, descending=False)  # Every sort here is stable.
+aten("sort.stable", _STABLE, **_SORT)(lambda xp, self, _, *rest: _sort(xp, self, *rest))
+aten("argsort.stable", _STABLE, **_SORT)(lambda xp, self, _, *rest: _sort(xp, self, *rest)[1])
 aten("msort", **_SORT)(lambda xp, self: _sort(xp, self, 0)[0])
 
 
@@ -161,12 +156,10 @@ def _unique_consecutive(
     return values, _if_wanted(xp, inverse, return_inverse), _if_wanted(xp, counts, return_counts)
 
 
-@aten(
-    "_unique2",
-    schema("self", sorted=True, return_inverse=False, return_counts=False),
-    data_dependent=True,
-    **_SORT,
-)
+_UNIQUE_OPTIONS = {"sorted": True, "return_inverse": False, "return_counts": False}
+
+
+@aten("_unique2", schema("self", **_UNIQUE_OPTIONS), data_dependent=True, **_SORT)
 def _unique(xp: Any, self: Tensor, _: bool, inverts: bool, counts: bool) -> tuple[Tensor, ...]:
     flat = self.reshape(-1)
     order, inverse = _order(flat, False), xp.empty(self.size, INT64)
@@ -175,15 +168,8 @@ def _unique(xp: Any, self: Tensor, _: bool, inverts: bool, counts: bool) -> tupl
     return values, _if_wanted(xp, inverse, inverts or counts), _if_wanted(xp, lengths, counts)
 
 
-@aten("unique_dim", data_dependent=True, **_SORT)
-def _unique_slices(
-    xp: Any,
-    self: Tensor,
-    dim: int,
-    sorted: bool = True,
-    return_inverse: bool = False,
-    return_counts: bool = False,
-) -> tuple[Tensor, ...]:
+@aten("unique_dim", ignores=_UNIQUE_OPTIONS, data_dependent=True, **_SORT)
+def _unique_slices(xp: Any, self: Tensor, dim: int) -> tuple[Tensor, ...]:
     items = self.swapaxes(dim, 0)
     order = xp.lexsort(as_rows(items, items.ndim - 1).T[::-1].copy())
     inverse = xp.empty(len(items), INT64)

@@ -88,9 +88,8 @@ def contract(
         return None
     sizes = dict(zip((*lefts, *rights), left.shape + right.shape, strict=False))
     shapes = [tuple(sizes.get(name) for name in names) for names in (lefts, rights)]
-    if shapes != [left.shape, right.shape] or not set(lefts) ^ set(rights) <= set(kept) <= set(
-        sizes
-    ):
+    keeps_unshared = set(lefts) ^ set(rights) <= set(kept) <= set(sizes)
+    if shapes != [left.shape, right.shape] or not keeps_unshared:
         return None
     batch = [name for name in kept if name in lefts and name in rights]
     summed = [name for name in lefts if name not in kept]
