@@ -73,9 +73,6 @@ class CounterGenerator:
     def random(self, size: Any, dtype: Any = np.float64) -> Any:
         return self.draw("random", size, dtype, dtype)
 
-    def standard_normal(self, size: Any, dtype: Any = np.float64) -> Any:
-        return self.draw("standard_normal", size, dtype, dtype)
-
     def standard_exponential(self, size: Any) -> Any:
         return self.draw("standard_exponential", size, np.float64, np.float64)
 
@@ -111,6 +108,6 @@ def scaled_draw(
     rng: Any, method: str, size: Any, scale: Any, shift: Any, dtype: Any, wide: Any = np.float64
 ) -> Any:
     """`rng.method(size, wide) * scale + shift` as `dtype`, on any device."""
-    if isinstance(rng, CounterGenerator) and np.dtype(dtype).kind != "c":
+    if isinstance(rng, CounterGenerator):
         return rng.draw(method, size, wide, dtype, "x * a + b", scale, shift)
     return (getattr(rng, method)(size, dtype=wide) * scale + shift).astype(dtype, copy=False)

@@ -171,6 +171,15 @@ aten("square", in_place=True, widen=True)(
 aten("abs absolute", in_place=True, widen=True)(lambda xp, self: xp.abs(self))
 
 
+@pointwise(both("lerp"), 3)
+def lerp(xp: Any, self: Tensor, end: Tensor, weight: Tensor) -> Tensor:
+    """It steps from the nearer end, so that a weight of 1 gives `end` however far off `self` is."""
+    is_near, gap = abs(weight) < 0.5, end - self
+    if isinstance(is_near, np.bool_):
+        return self + weight * gap if is_near else end + (weight - 1) * gap
+    return xp.where(is_near, self + weight * gap, end + (weight - 1) * gap)
+
+
 @pointwise("logit", to_float=True)
 def _logit(xp: Any, self: Tensor, eps: float | None = None) -> Tensor:
     self = self if eps is None else clamp(xp, self, eps, 1 - eps)
@@ -305,7 +314,6 @@ pointwise("addcdiv", 3)(
 pointwise("addcmul", 3)(
     lambda xp, self, tensor1, tensor2, value=1: self + _scaled(tensor1, value) * tensor2
 )
-pointwise(both("lerp"), 3)(lambda xp, self, end, weight: self + weight * (end - self))
 
 
 @aten("float_power.Tensor_Tensor float_power.Tensor_Scalar float_power.Scalar")

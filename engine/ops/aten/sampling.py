@@ -24,6 +24,8 @@ def _drawn_as(dtype: Any) -> Any:
 
 
 def _uniform(xp: Any, rng: Any, size: Sequence[int], dtype: Any = FLOAT32) -> Tensor:
+    if dtype.kind == "c":
+        return _scaled(rng, "random", size, 1, 0, dtype)
     if not is_half(dtype):
         return rng.random(tuple(size), dtype=_drawn_as(dtype)).astype(dtype, copy=False)
     spacing = float(limits(dtype).epsneg)  # Rounding to the nearest would reach 1.
@@ -33,13 +35,21 @@ def _uniform(xp: Any, rng: Any, size: Sequence[int], dtype: Any = FLOAT32) -> Te
 
 
 def _normal(xp: Any, rng: Any, size: Sequence[int], dtype: Any) -> Tensor:
+    if dtype.kind == "c":
+        return _scaled(rng, "standard_normal", size, 1, 0, dtype)
     if isinstance(rng, CounterGenerator):
         return rng.draw("standard_normal", size, _drawn_as(dtype), dtype)
     return rng.standard_normal(tuple(size), dtype=_drawn_as(dtype)).astype(dtype, copy=False)
 
 
 def _scaled(rng: Any, method: str, size: Any, scale: Any, shift: Any, dtype: Any) -> Tensor:
-    return scaled_draw(rng, method, tuple(size), scale, shift, dtype, _drawn_as(dtype))
+    if dtype.kind != "c":
+        return scaled_draw(rng, method, tuple(size), scale, shift, dtype, _drawn_as(dtype))
+    # Each part is drawn, and shifted by a number. The parts of a normal draw share its variance.
+    share = 0.5**0.5 if method == "standard_normal" else 1
+    parts = _scaled(rng, method, (*size, 2), share, 0, np.finfo(dtype).dtype)
+    shift = shift if hasattr(shift, "dtype") else complex(shift, shift)
+    return (parts.view(dtype)[..., 0] * scale + shift).astype(dtype, copy=False)
 
 
 def _declare_draw(name: str, draw: Callable[..., Tensor]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.declaring import aten, parameters_of, schema
+from anabranch.engine.ops.aten.elementwise import lerp
 from anabranch.engine.ops.aten.reductions import scan
 from anabranch.engine.ops.aten.rules import (
     INT64,
@@ -203,11 +204,16 @@ def _quantile(
     ranked, shares = xp.sort(lanes), xp.asarray(q, self.dtype)
     fail_if(~((shares >= 0) & (shares <= 1)).all(), ValueError("a quantile lies between 0 and 1"))
     at = shares.reshape(-1).clip(0, 1) * (lanes.shape[-1] - 1)
-    below, above = xp.floor(at), xp.ceil(at)
-    choices = {"lower": below, "higher": above, "nearest": xp.rint(at), "linear": at}
-    weight = (choices | {"midpoint": (below + above) / 2})[interpolation] - below
-    low, high = (ranked.take(rank.astype(INT64), -1) for rank in (below, above))
-    result = xp.where(xp.isnan(ranked[..., -1:]), np.nan, low + weight * (high - low))
+
+    def value_at(rank: Tensor) -> Tensor:
+        return ranked.take(rank.astype(INT64), -1)
+
+    if rounding := {"lower": xp.floor, "higher": xp.ceil, "nearest": xp.rint}.get(interpolation):
+        result = value_at(rounding(at))
+    else:
+        weight = {"linear": at - xp.floor(at), "midpoint": at.dtype.type(0.5)}[interpolation]
+        result = lerp(xp, value_at(xp.floor(at)), value_at(xp.ceil(at)), weight)
+    result = xp.where(xp.isnan(ranked[..., -1:]), np.nan, result)
     over = axes(dim, self.ndim)
     kept = [1 if i in over else n for i, n in enumerate(self.shape) if keepdim or i not in over]
     return xp.moveaxis(result, -1, 0).copy().reshape((*shares.shape, *kept))

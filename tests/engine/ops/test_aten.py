@@ -83,6 +83,28 @@ def test_experts_multiply_their_own_rows(engine, device):
     assert ab.to_host(result).ravel().tolist() == [2, 7, 7, 0]
 
 
+@devices
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        ("lower", [-1e10, 1, math.inf]),
+        ("higher", [1, math.inf, math.inf]),
+        ("nearest", [1, 1, math.inf]),
+    ],
+)
+def test_a_quantile_by_rank_is_one_of_the_values(engine, device, method, expected):
+    x, q = np.array([1, math.inf, -1e10], np.float32), np.array([0.4, 0.6, 1], np.float32)
+    assert run(engine, device, "quantile", x, q, None, False, method).tolist() == expected
+
+
+@devices
+def test_an_interpolation_reaches_its_end_from_afar(engine, device):
+    start, end = np.full(2, -1e10, np.float32), np.ones(2, np.float32)
+    assert run(engine, device, "lerp.Scalar", start, end, 1.0).tolist() == [1, 1]
+    weights = np.array([0, 1], np.float32)
+    assert run(engine, device, "lerp.Tensor", start, end, weights).tolist() == [-1e10, 1]
+
+
 COUNT = 20_000
 ONES = np.ones(COUNT, np.float32)
 
@@ -110,6 +132,24 @@ def test_draws_have_their_distributions_moments(engine, device, overload, args, 
     drawn = run(engine, device, overload, *args).astype(float)
     assert drawn.mean() == pytest.approx(mean, abs=5 * math.sqrt(variance / COUNT))
     assert drawn.var() == pytest.approx(variance, rel=0.1)
+
+
+@devices
+@pytest.mark.parametrize(
+    ("overload", "args", "mean", "variance"),
+    [
+        ("rand_like", (), 0.5 + 0.5j, 1 / 12),
+        ("randn_like", (), 0, 1 / 2),
+        ("uniform", (1.0, 4.0), 2.5 + 2.5j, 3 / 4),
+        ("normal_functional", (3.0, 2.0), 3 + 3j, 2),
+        ("normal.Tensor_float", (2.0,), 1, 2),
+    ],
+)
+def test_both_parts_of_a_complex_number_are_drawn(engine, device, overload, args, mean, variance):
+    drawn = run(engine, device, overload, ONES.astype(np.complex64), *args)
+    assert (drawn.dtype, drawn.shape) == (np.complex64, ONES.shape)
+    assert drawn.mean() == pytest.approx(mean, abs=5 * math.sqrt(2 * variance / COUNT))
+    np.testing.assert_allclose(np.cov(drawn.real, drawn.imag) / variance, np.eye(2), atol=0.1)
 
 
 @devices
