@@ -87,7 +87,7 @@ def register_op(
             named = dict(zip(keywords, args[count:], strict=True))
             result = kernel(xp, *args[:count], **named, **supplied)
             others = [item for position, item in enumerate(args) if position not in may_share]
-            return _apart_from([*others, *supplied.values()], result, xp)
+            return _without_aliases([*others, *supplied.values()], result, xp)
 
         op = Op(
             name,
@@ -108,7 +108,7 @@ def register_op(
     return register if kernel is None else register(kernel)
 
 
-def _apart_from(arguments: list[Any], result: Any, xp: Any) -> Any:
+def _without_aliases(arguments: list[Any], result: Any, xp: Any) -> Any:
     """`result`, with copies of what shares memory with `arguments`, as the scheduler assumes."""
     arrays = find_arrays(arguments, (xp.ndarray,))
 

@@ -26,7 +26,7 @@ Arguments = tuple[list[Any], dict[str, Any]]
 
 _RENAMED = {"correction": "ddof", "min": "a_min", "max": "a_max"}
 # These choose an algorithm or a host class, and CuPy has one of each. Its sorts are stable.
-_WITHOUT_MEANING = {"kind", "stable", "subok", "sorted", "device", "like"}
+_IGNORED = {"kind", "stable", "subok", "sorted", "device", "like"}
 _UFUNC_KEYWORDS = {"casting", "dtype", "out", "where"}
 _REDUCTIONS = {
     "add": "sum",
@@ -81,7 +81,7 @@ def _lacking(keyword: str) -> GraphError:
     return GraphError(f"CuPy lacks its argument {keyword!r}")
 
 
-def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
+def translate_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     """Required arguments by position and the others by name, which is where the two agree."""
     parameters = parameters_of(operator.attrgetter(path)(np))
     args, kwargs = list(args), dict(kwargs)
@@ -101,7 +101,7 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
     lacking = [*lacking, *_ALSO_LACKING.get(path, ())]
     defaults = {p.name: p.default for p in parameters}
     for keyword, item in list(kwargs.items()):
-        if keyword in _WITHOUT_MEANING or (keyword in lacking and item is defaults.get(keyword)):
+        if keyword in _IGNORED or (keyword in lacking and item is defaults.get(keyword)):
             del kwargs[keyword]
         elif keyword in _RENAMED and space != "ndarray":
             kwargs[_RENAMED[keyword]] = kwargs.pop(keyword)
@@ -109,7 +109,7 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
             raise _lacking(keyword)
         elif (path, keyword) in _CHOICES and not _CHOICES[path, keyword](item):
             raise GraphError(f"CuPy lacks {keyword}={item!r}")
-    if lack := _lack_of(path, args, kwargs):
+    if lack := _unsupported_use(path, args, kwargs):
         raise GraphError(f"CuPy lacks {lack}")
     if path in _WITH_AXIS_OF_SCALAR:
         _drop_axis_of_scalar(args[0], kwargs)
@@ -118,7 +118,7 @@ def respell_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Argu
     return args, kwargs
 
 
-def _lack_of(path: str, args: list[Any], kwargs: dict[str, Any]) -> str | None:
+def _unsupported_use(path: str, args: list[Any], kwargs: dict[str, Any]) -> str | None:
     """What it lacks that depends on the types of the arguments."""
     kinds, dtype = set(map(_kind_of, args)), kwargs.get("dtype")
     if "c" in kinds and path.startswith(("histogram", "logspace")):
@@ -157,7 +157,7 @@ def _is_long(item: Any) -> bool:
     return type(item) is int and not -(2**63) <= item < 2**64
 
 
-def respell_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
+def translate_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     for keyword in kwargs.keys() - _UFUNC_KEYWORDS - {"subok"}:
         raise _lacking(keyword)
     if "where" in kwargs and ufunc.nout > 1:
@@ -171,7 +171,7 @@ def respell_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) -> A
     return args, {keyword: item for keyword, item in kwargs.items() if keyword != "subok"}
 
 
-def respell_reduction(name: str, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
+def translate_reduction(name: str, args: list[Any], kwargs: dict[str, Any]) -> Arguments:
     positional = ("axis", "dtype", "out", "keepdims", "initial")
     kwargs = dict(zip(positional, args[1:], strict=False)) | kwargs
     for keyword in kwargs.keys() & {"initial", "where"}:
@@ -234,10 +234,10 @@ def _at(name: str, xp: Any, array: Any, index: Any, values: Any) -> None:
     if (dtype.kind in "iu" and dtype.itemsize >= 4) or (dtype.kind == "f" and name == "add"):
         getattr(xp, name).at(array, index, values)
         return
-    places = xp.arange(array.size).reshape(array.shape)[index]
-    if places.size:
-        flat, values = array.flatten(), xp.broadcast_to(xp.asarray(values, dtype), places.shape)
-        combine_at(xp, name, flat, places.reshape(-1), values.reshape(-1))
+    positions = xp.arange(array.size).reshape(array.shape)[index]
+    if positions.size:
+        flat, values = array.flatten(), xp.broadcast_to(xp.asarray(values, dtype), positions.shape)
+        combine_at(xp, name, flat, positions.reshape(-1), values.reshape(-1))
         array[...] = flat.reshape(array.shape)
 
 
@@ -314,11 +314,11 @@ def unravel_index(xp: Any, indices: Any, shape: Any, order: str = "C") -> Any:
     sizes, rest = np.atleast_1d(shape).tolist(), xp.asarray(indices).astype(np.int64, copy=False)
     error = ValueError(f"an index is out of bounds for the shape {shape}")
     require_within(rest, math.prod(sizes), error)
-    places = []
+    positions = []
     for size in sizes[::-1] if order == "C" else sizes:
-        rest, place = xp.divmod(rest, size)
-        places.append(place)
-    return tuple(places[::-1] if order == "C" else places)
+        rest, position = xp.divmod(rest, size)
+        positions.append(position)
+    return tuple(positions[::-1] if order == "C" else positions)
 
 
 def compress(xp: Any, condition: Any, a: Any, axis: int | None = None, out: Any = None) -> Any:
@@ -408,8 +408,8 @@ _WRONG_IF_EMPTY |= {"nanmean", "nanmedian", "nanstd", "nanvar"}
 _KERNELS: dict[str, Callable[..., Any]] = {
     "angle": elements.angle,
     "arange": arange,
-    "argmax": partial(elements.extreme_place, "argmax"),
-    "argmin": partial(elements.extreme_place, "argmin"),
+    "argmax": partial(elements.arg_extreme, "argmax"),
+    "argmin": partial(elements.arg_extreme, "argmin"),
     "around": elements.rounded,
     "array": partial(as_array, "array"),
     "asarray": partial(as_array, "asarray"),
@@ -445,8 +445,8 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     "matmul": numpy_matmul,
     "median": partial(_then_stored, "median"),
     "meshgrid": meshgrid,
-    "nanargmax": partial(statistics.nan_place, "argmax"),
-    "nanargmin": partial(statistics.nan_place, "argmin"),
+    "nanargmax": partial(statistics.nan_arg_extreme, "argmax"),
+    "nanargmin": partial(statistics.nan_arg_extreme, "argmin"),
     "nanmedian": statistics.nanmedian,
     "nanstd": partial(statistics.spread, "nanstd"),
     "nanvar": partial(statistics.spread, "nanvar"),

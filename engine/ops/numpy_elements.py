@@ -259,7 +259,7 @@ def rounded(xp: Any, a: Any, decimals: int = 0, out: Any = None) -> Any:
     return _launch(xp, "round", "r = rint(x / y) * y;", np.dtype(float), (a, scale), [out])
 
 
-def extreme_place(name: str, xp: Any, a: Any, axis: Any = None, **options: Any) -> Any:
+def arg_extreme(name: str, xp: Any, a: Any, axis: Any = None, **options: Any) -> Any:
     """`argmax` or `argmin`. Of several NaNs, CuPy's give any, and NumPy's the first."""
     if a.dtype.kind != "f" or not a.size or not is_cuda(xp):
         return getattr(a, name)(axis=axis, **options)
@@ -311,11 +311,11 @@ def convolve(name: str, xp: Any, a: Any, v: Any, mode: str | None = None) -> Any
     start = {"full": 0, "same": middle, "valid": shorter - 1}[mode]
     v = v if name == "convolve" else v.conj()[::-1]
     a, v = (x.astype(result.dtype, copy=False).reshape(-1) for x in (a, v))
-    return _summing_again(xp)(a, v, start, result)
+    return _direct_sum_kernel(xp)(a, v, start, result)
 
 
 @cache
-def _summing_again(xp: Any) -> Any:
+def _direct_sum_kernel(xp: Any) -> Any:
     return xp.ElementwiseKernel(
         "raw T a, raw T v, int64 start",
         "T total",

@@ -62,15 +62,15 @@ def cholesky(xp: Any, a: Any) -> Any:
     slack = 8 * a.shape[-1] * float(np.finfo(found.dtype).eps)
     holds = (found > 0) & (pivots > 0) & (abs(pivots - found * found) <= slack * wanted)
     # NaN and infinities pass through a factorisation without an error.
-    is_judged = xp.isfinite(xp.tril(a)).all(axis=-1).cumprod(axis=-1) != 0
-    fail_if((is_judged & ~holds).any(), LinAlgError("Matrix is not positive definite"))
+    is_checked = xp.isfinite(xp.tril(a)).all(axis=-1).cumprod(axis=-1) != 0
+    fail_if((is_checked & ~holds).any(), LinAlgError("Matrix is not positive definite"))
     return lower
 
 
 def by_svd(name: str, xp: Any, a: Any, *args: Any, **options: Any) -> Any:
     if a.ndim > 1:
-        is_hopeless = ~xp.isfinite(a) if name == "lstsq" else xp.isnan(a)
-        fail_if(is_hopeless.any(), LinAlgError("SVD did not converge"))
+        is_invalid = ~xp.isfinite(a) if name == "lstsq" else xp.isnan(a)
+        fail_if(is_invalid.any(), LinAlgError("SVD did not converge"))
     return getattr(xp.linalg, name)(a, *args, **options)
 
 

@@ -79,7 +79,7 @@ def _declare(path: str, **traits: Any) -> None:
         return  # It came with a later version of NumPy.
     traits.setdefault("writes", _spellings_of_out(function))
     traits.setdefault("views", traits["writes"])
-    traits.setdefault("cupy_arguments", partial(on_devices.respell_function, path))
+    traits.setdefault("cupy_arguments", partial(on_devices.translate_function, path))
     declare(Op(f"numpy.{path}", partial(_function_in, path), **traits), function)
 
 
@@ -89,7 +89,7 @@ def _declare_method(name: str, **traits: Any) -> None:
             array = np.empty(array.shape, array.dtype)
         return getattr(array, name)(*args, **kwargs)
 
-    traits["cupy_arguments"] = partial(on_devices.respell_function, f"ndarray.{name}")
+    traits["cupy_arguments"] = partial(on_devices.translate_function, f"ndarray.{name}")
     declare(Op(f"numpy.ndarray.{name}", lambda xp: call, **traits), getattr(np.ndarray, name))
 
 
@@ -100,7 +100,7 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
         traits["cost"] = ProductCost("0")
     elif name not in _ARITHMETIC:
         traits["seconds_per_element"] = 4e-9
-    _declare(name, writes=outs, cupy_arguments=partial(on_devices.respell_ufunc, ufunc), **traits)
+    _declare(name, writes=outs, cupy_arguments=partial(on_devices.translate_ufunc, ufunc), **traits)
     if not traits["elementwise"]:
         return
     writes: dict[str, tuple[str, ...]] = {"at": ("0",)}
@@ -109,7 +109,7 @@ def _declare_ufunc(ufunc: np.ufunc) -> None:
         writes |= {"reduceat": ("out", "4"), "outer": ("out",)}
     for method, written in writes.items():
         kernel_for = partial(on_devices.ufunc_method, name, method)
-        translate = partial(on_devices.respell_reduction, name) if method == "reduce" else None
+        translate = partial(on_devices.translate_reduction, name) if method == "reduce" else None
         target = f"numpy.{name}.{method}"
         declare(Op(target, kernel_for, views=written, writes=written, cupy_arguments=translate))
 

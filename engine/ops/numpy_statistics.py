@@ -33,12 +33,12 @@ def _axes(a: Any, axis: Any) -> tuple[int, ...]:
     return tuple(range(a.ndim)) if axis is None else normalize_axis_tuple(axis, a.ndim)
 
 
-def _lanes(xp: Any, a: Any, axis: Any, keepdims: bool) -> tuple[Any, list[int]]:
+def _reduced_rows(xp: Any, a: Any, axis: Any, keepdims: bool) -> tuple[Any, list[int]]:
     """A matrix with a row for each result of a reduction, and the shape of those results."""
     over = _axes(a, axis)
     kept = [n for i, n in enumerate(a.shape) if i not in over]
-    lanes = xp.moveaxis(a, over, tuple(range(-len(over), 0))).reshape(math.prod(kept), -1)
-    return lanes, [1 if i in over else n for i, n in enumerate(a.shape)] if keepdims else kept
+    rows = xp.moveaxis(a, over, tuple(range(-len(over), 0))).reshape(math.prod(kept), -1)
+    return rows, [1 if i in over else n for i, n in enumerate(a.shape)] if keepdims else kept
 
 
 def spread(
@@ -72,13 +72,13 @@ def nanmedian(
     """CuPy's puts the largest finite number for NaN, which then sorts before infinity."""
     if a.dtype.kind != "f":
         return stored(xp.nanmedian(a, axis, keepdims=keepdims), out)
-    lanes, shape = _lanes(xp, a, axis, keepdims)
-    ranked, counts = xp.sort(lanes), (lanes == lanes).sum(axis=1, keepdims=True)
+    rows, shape = _reduced_rows(xp, a, axis, keepdims)
+    ranked, counts = xp.sort(rows), (rows == rows).sum(axis=1, keepdims=True)
     low, high = (xp.take_along_axis(ranked, k // 2, 1) for k in (counts - 1, counts))
     return stored(xp.where(counts % 2, low, (low + high) / 2).reshape(shape), out)
 
 
-def nan_place(name: str, xp: Any, a: Any, axis: int | None = None, **options: Any) -> Any:
+def nan_arg_extreme(name: str, xp: Any, a: Any, axis: int | None = None, **options: Any) -> Any:
     if a.dtype.kind in "fc" and a.size:
         is_nan = xp.isnan(a)
         fail_if(is_nan.all(axis=axis).any(), ValueError("All-NaN slice encountered"))
@@ -131,14 +131,14 @@ def quantile(
         host_q = q.get()  # Booleans cannot be interpolated, so only the kind of error is open.
     # This checks a `q` from the host too.
     dtype = getattr(np, name)(np.zeros(1, a.dtype), host_q, method=method).dtype
-    shares = q if on_device else xp.asarray(q)
+    fractions = q if on_device else xp.asarray(q)
     if on_device and q.size:
         fits = (q >= 0) & (q <= whole)
         fail_if(~fits.all(), ValueError(f"{name.title()}s must be in the range [0, {whole}]"))
-        shares = xp.where(fits, q, 0)
-    lanes, shape = _lanes(xp, a, axis, keepdims)
-    ranked, last = xp.sort(lanes), lanes.shape[1] - 1
-    at = last * (shares / 100 if whole == 100 else shares).reshape(-1)
+        fractions = xp.where(fits, q, 0)
+    rows, shape = _reduced_rows(xp, a, axis, keepdims)
+    ranked, last = xp.sort(rows), rows.shape[1] - 1
+    at = last * (fractions / 100 if whole == 100 else fractions).reshape(-1)
 
     def value_at(rank: Any) -> Any:
         return ranked.take(xp.minimum(rank.astype(np.int64), last), 1)
@@ -155,7 +155,7 @@ def quantile(
         result = xp.where(weight < 0.5, low + step * weight, high - step * (1 - weight))
     if a.dtype.kind == "f":
         result = xp.where(xp.isnan(ranked[:, -1:]), np.nan, result)
-    return stored(result.T.astype(dtype, order="C").reshape((*shares.shape, *shape)), out)
+    return stored(result.T.astype(dtype, order="C").reshape((*fractions.shape, *shape)), out)
 
 
 def add_reduceat(

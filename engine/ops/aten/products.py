@@ -70,7 +70,7 @@ def linear(xp: Any, input: Tensor, weight: Tensor, bias: Tensor = None) -> Tenso
     return result.astype(input.dtype, copy=False)
 
 
-def _blend(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+def _scaled_sum(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     product = widened(product)
     if is_integral(product.dtype):  # PyTorch drops their fractions.
         beta, alpha = literal(beta, product.dtype), literal(alpha, product.dtype)
@@ -81,12 +81,12 @@ def _blend(self: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     return product.astype(self.dtype, copy=False)
 
 
-def _declare_blended(
+def _declare_multiply_add(
     name: str, left: str, right: str, product: Any = _product, promote: int = 0
 ) -> None:
     def kernel(xp: Any, self: Tensor, one: Tensor, other: Tensor, beta: Any, alpha: Any) -> Tensor:
         whole = multiply_add(xp, self, one, other, beta, alpha) if product is _product else None
-        return _blend(self, product(xp, one, other), beta, alpha) if whole is None else whole
+        return _scaled_sum(self, product(xp, one, other), beta, alpha) if whole is None else whole
 
     parameters = schema(f"self {left} {right}", beta=1, alpha=1)
     aten(name, parameters, promote=promote, in_place=True, cost=ProductCost(left))(kernel)
@@ -97,11 +97,11 @@ def _outer(xp: Any, self: Tensor, vec2: Tensor) -> Tensor:
     return (widened(self)[:, None] * widened(vec2)).astype(self.dtype, copy=False)
 
 
-_declare_blended("addmm", "mat1", "mat2")
-_declare_blended("addmv", "mat", "vec")
-_declare_blended("addr", "vec1", "vec2", _outer, promote=3)
-_declare_blended("baddbmm", "batch1", "batch2")
-_declare_blended("addbmm", "batch1", "batch2", lambda xp, a, b: _product(xp, a, b).sum(axis=0))
+_declare_multiply_add("addmm", "mat1", "mat2")
+_declare_multiply_add("addmv", "mat", "vec")
+_declare_multiply_add("addr", "vec1", "vec2", _outer, promote=3)
+_declare_multiply_add("baddbmm", "batch1", "batch2")
+_declare_multiply_add("addbmm", "batch1", "batch2", lambda xp, a, b: _product(xp, a, b).sum(axis=0))
 
 
 @aten("bilinear", cost=ProductCost("input1"))

@@ -27,7 +27,7 @@ from anabranch.engine.ops.aten.rules import (
     widened,
 )
 from anabranch.engine.ops.bounds import check_indices
-from anabranch.engine.ops.numpy_elements import extreme_place
+from anabranch.engine.ops.numpy_elements import arg_extreme
 
 Axes = tuple[int, ...]
 _DOT_BLOCK = 1024  # BLAS adds in turn to a few partial sums, so a longer dot product would drift.
@@ -51,11 +51,11 @@ def _totalling(total: Callable[[Any, Tensor, Axes, bool], Tensor]) -> Callable[.
 
 
 def _sum(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
-    is_long = xp is np and x.dtype == np.float32 and _added_in_turn(x, over) > 256
+    is_long = xp is np and x.dtype == np.float32 and _sequential_terms(x, over) > 256
     return x.sum(axis=over, keepdims=keepdim, dtype=np.float64 if is_long else None)
 
 
-def _added_in_turn(x: Tensor, over: Axes) -> int:
+def _sequential_terms(x: Tensor, over: Axes) -> int:
     """NumPy sums pairwise only along memory. Across it, a long float32 sum would drift."""
     run = 1
     for dim in sorted(over, key=x.strides.__getitem__):
@@ -110,7 +110,7 @@ aten("count_nonzero.dim_IntList")(lambda xp, self, dim: sum_(xp, as_dtype(self, 
 aten("trace")(lambda xp, self: sum_(xp, self.diagonal(), None))
 
 
-def _declare_truth(name: str) -> None:
+def _declare_logical(name: str) -> None:
     @aten(f"{name}.dims")
     @aten(f"{name}.dim", schema("self dim", keepdim=False))
     @aten(name, schema("self"))
@@ -120,8 +120,8 @@ def _declare_truth(name: str) -> None:
         return result.astype(np.uint8) if self.dtype == np.uint8 else result
 
 
-_declare_truth("all")
-_declare_truth("any")
+_declare_logical("all")
+_declare_logical("any")
 
 
 def _declare_extreme(name: str) -> Callable[..., Tensor]:
@@ -133,8 +133,8 @@ def _declare_extreme(name: str) -> Callable[..., Tensor]:
     @aten(f"arg{name}", widen=True)
     def index(xp: Any, self: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
         dim = axis(dim, self.ndim) if dim is not None and self.ndim else None
-        places = extreme_place(f"arg{name}", xp, self, dim, keepdims=keepdim)
-        return places.astype(INT64, copy=False)
+        positions = arg_extreme(f"arg{name}", xp, self, dim, keepdims=keepdim)
+        return positions.astype(INT64, copy=False)
 
     aten(f"{name}.dim", widen=True)(
         lambda xp, self, dim, keepdim=False: (
@@ -163,7 +163,7 @@ def centred(xp: Any, x: Tensor, dim: Any) -> tuple[Tensor, Tensor]:
     return deviation, xp.where(xp.isfinite(rounding), centre + rounding, centre)
 
 
-def _declare_spread(name: str, takes_root: bool, with_mean: bool) -> None:
+def _declare_variance(name: str, takes_root: bool, with_mean: bool) -> None:
     @aten(f"{name}.correction", widen=True, seconds_per_element=3e-9)
     def kernel(
         xp: Any, self: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False
@@ -184,7 +184,7 @@ def _declare_spread(name: str, takes_root: bool, with_mean: bool) -> None:
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    _declare_spread(_name, _name.startswith("std"), _name.endswith("mean"))
+    _declare_variance(_name, _name.startswith("std"), _name.endswith("mean"))
 
 
 @aten("logsumexp special_logsumexp", widen=True, seconds_per_element=4e-9)
@@ -238,7 +238,7 @@ def _norm(xp: Any, self: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: Any) 
     return result.astype(self.real.dtype, copy=False)
 
 
-def _declare_running(name: str) -> None:
+def _declare_cumulative(name: str) -> None:
     @aten(name, in_place=True, seconds_per_element=3e-9)
     def kernel(xp: Any, self: Tensor, dim: int, dtype: Any = None) -> Tensor:
         dtype = _accumulated_as(self, dtype)
@@ -248,8 +248,8 @@ def _declare_running(name: str) -> None:
         return result.astype(dtype, order="C", copy=False).reshape(self.shape)
 
 
-_declare_running("cumsum")
-_declare_running("cumprod")
+_declare_cumulative("cumsum")
+_declare_cumulative("cumprod")
 
 
 def scan(arrays: list[Tensor], dim: int, combine: Callable[..., list[Tensor]]) -> list[Tensor]:
@@ -264,7 +264,7 @@ def scan(arrays: list[Tensor], dim: int, combine: Callable[..., list[Tensor]]) -
     return arrays
 
 
-def _declare_running_extreme(name: str, beats: str) -> None:
+def _declare_cumulative_extreme(name: str, beats: str) -> None:
     @aten(name, widen=True, seconds_per_element=2e-8)
     def kernel(xp: Any, self: Tensor, dim: int) -> tuple[Tensor, ...]:
         def combine(old: Tensor, old_at: Tensor, new: Tensor, new_at: Tensor) -> list[Tensor]:
@@ -272,12 +272,12 @@ def _declare_running_extreme(name: str, beats: str) -> None:
             return [xp.where(wins, new, old), xp.where(wins, new_at, old_at)]
 
         x, dim = xp.atleast_1d(self), axis(dim, self.ndim)
-        places = xp.broadcast_to(on_axis(xp.arange(x.shape[dim]), dim, x.ndim), x.shape)
-        return tuple(result.reshape(self.shape) for result in scan([x, places], dim, combine))
+        positions = xp.broadcast_to(on_axis(xp.arange(x.shape[dim]), dim, x.ndim), x.shape)
+        return tuple(result.reshape(self.shape) for result in scan([x, positions], dim, combine))
 
 
-_declare_running_extreme("cummax", "greater_equal")
-_declare_running_extreme("cummin", "less_equal")
+_declare_cumulative_extreme("cummax", "greater_equal")
+_declare_cumulative_extreme("cummin", "less_equal")
 
 
 @aten("logcumsumexp", widen=True, seconds_per_element=5e-8)

@@ -164,7 +164,9 @@ _declare_resizing("_upsample_bilinear2d_aa", 2, _antialiased(lambda d: _triangle
 _declare_resizing("_upsample_bicubic2d_aa", 2, _antialiased(lambda d: _cubic(np, d, -0.5), 2))
 
 
-def _confined(xp: Any, at: Tensor, size: int, padding_mode: int, align_corners: bool) -> Tensor:
+def _apply_padding(
+    xp: Any, at: Tensor, size: int, padding_mode: int, align_corners: bool
+) -> Tensor:
     if padding_mode == _ZEROS:
         return at
     if padding_mode == _REFLECTION:
@@ -179,13 +181,13 @@ def _grid_taps(
     shifted = (coordinates + 1) / 2
     at = shifted * (size - 1) if align_corners else shifted * size - 0.5
     if mode != _BICUBIC:  # Which confines each tap by itself.
-        at = _confined(xp, at, size, padding_mode, align_corners)
+        at = _apply_padding(xp, at, size, padding_mode, align_corners)
     taps = []
     for offset in {_BILINEAR: (0, 1), _NEAREST: (0,), _BICUBIC: (-1, 0, 1, 2)}[mode]:
         place = xp.rint(at) if mode == _NEAREST else xp.floor(at) + offset
         if mode == _BICUBIC:
             weight = _cubic(xp, place - at)
-            place = _confined(xp, place, size, padding_mode, align_corners)
+            place = _apply_padding(xp, place, size, padding_mode, align_corners)
         else:
             weight = xp.ones_like(at) if mode == _NEAREST else _triangle(xp, place - at)
         inside = (place >= 0) & (place < size)

@@ -35,13 +35,13 @@ def _order(x: Tensor, descending: bool) -> Tensor:
     return x.shape[-1] - 1 - x[..., ::-1].argsort(axis=-1, kind="stable")[..., ::-1]
 
 
-def _lanes(xp: Any, self: Tensor, dim: int) -> Tensor:
+def _axis_last(xp: Any, self: Tensor, dim: int) -> Tensor:
     return xp.atleast_1d(self).swapaxes(axis(dim, self.ndim), -1)
 
 
-def _picked(xp: Any, self: Tensor, dim: int, places: Tensor, keepdim: bool = True) -> Pair:
-    """The values at `places` in the lanes, and those places, with the axis back where it was."""
-    pair = xp.take_along_axis(_lanes(xp, self, dim), places, -1), places
+def _picked(xp: Any, self: Tensor, dim: int, positions: Tensor, keepdim: bool = True) -> Pair:
+    """The values at `positions` in the rows, and those positions, with the axis back in place."""
+    pair = xp.take_along_axis(_axis_last(xp, self, dim), positions, -1), positions
     dim = axis(dim, self.ndim)
     values, indices = (result.swapaxes(dim, -1).copy() for result in pair)
     if keepdim and self.ndim:
@@ -51,7 +51,7 @@ def _picked(xp: Any, self: Tensor, dim: int, places: Tensor, keepdim: bool = Tru
 
 @aten("sort", **_SORT)
 def _sort(xp: Any, self: Tensor, dim: int = -1, descending: bool = False) -> Pair:
-    return _picked(xp, self, dim, _order(_lanes(xp, self, dim), descending))
+    return _picked(xp, self, dim, _order(_axis_last(xp, self, dim), descending))
 
 
 aten("argsort", parameters_of(_sort), **_SORT)(lambda xp, *args: _sort(xp, *args)[1])
@@ -63,33 +63,33 @@ aten("msort", **_SORT)(lambda xp, self: _sort(xp, self, 0)[0])
 
 @aten("topk", ignores={"sorted": True}, **_SORT)
 def _top(xp: Any, self: Tensor, k: int, dim: int = -1, largest: bool = True) -> Pair:
-    lanes = _lanes(xp, self, dim)
-    size = lanes.shape[-1]
+    rows = _axis_last(xp, self, dim)
+    size = rows.shape[-1]
     if not 0 <= k <= size:
         raise IndexError(f"cannot take the top {k} of {size} elements")
     if xp is not np or not 0 < 16 * k < size:
-        return _picked(xp, self, dim, _order(lanes, largest)[..., :k])
-    split = lanes.argpartition(size - k if largest else k - 1, axis=-1)
+        return _picked(xp, self, dim, _order(rows, largest)[..., :k])
+    split = rows.argpartition(size - k if largest else k - 1, axis=-1)
     chosen = np.sort(split[..., size - k :] if largest else split[..., :k])
-    order = _order(np.take_along_axis(lanes, chosen, -1), largest)
+    order = _order(np.take_along_axis(rows, chosen, -1), largest)
     return _picked(xp, self, dim, np.take_along_axis(chosen, order, -1))
 
 
 @aten("kthvalue", **_SORT)
 def _kth(xp: Any, self: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Pair:
-    lanes = _lanes(xp, self, dim)
-    if not 1 <= k <= lanes.shape[-1]:
-        raise IndexError(f"there is no element number {k} among {lanes.shape[-1]}")
-    return _picked(xp, self, dim, _order(lanes, False)[..., k - 1 : k], keepdim)
+    rows = _axis_last(xp, self, dim)
+    if not 1 <= k <= rows.shape[-1]:
+        raise IndexError(f"there is no element number {k} among {rows.shape[-1]}")
+    return _picked(xp, self, dim, _order(rows, False)[..., k - 1 : k], keepdim)
 
 
 @aten("median.dim", **_SORT)
 def _median(xp: Any, self: Tensor, dim: int, keepdim: bool = False) -> Pair:
     """The lower of two middle values, or the first NaN."""
-    lanes = _lanes(xp, self, dim)
-    middle, is_nan = _order(lanes, False)[..., (lanes.shape[-1] - 1) // 2], lanes != lanes
-    places = xp.where(is_nan.any(axis=-1), is_nan.argmax(axis=-1), middle)
-    return _picked(xp, self, dim, places[..., None], keepdim)
+    rows = _axis_last(xp, self, dim)
+    middle, is_nan = _order(rows, False)[..., (rows.shape[-1] - 1) // 2], rows != rows
+    positions = xp.where(is_nan.any(axis=-1), is_nan.argmax(axis=-1), middle)
+    return _picked(xp, self, dim, positions[..., None], keepdim)
 
 
 @aten("median", **_SORT)
@@ -181,12 +181,12 @@ def _unique_slices(xp: Any, self: Tensor, dim: int) -> tuple[Tensor, ...]:
 @aten("mode", **_SORT)
 def _most_common(xp: Any, self: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     """The smallest of the most common values, and the last place that has it."""
-    lanes = _lanes(xp, self, dim)
-    order = _order(lanes, False)
-    ranked, ranks = xp.take_along_axis(lanes, order, -1), xp.arange(lanes.shape[-1])
-    starts = xp.zeros(lanes.shape, INT64)
+    rows = _axis_last(xp, self, dim)
+    order = _order(rows, False)
+    ranked, ranks = xp.take_along_axis(rows, order, -1), xp.arange(rows.shape[-1])
+    starts = xp.zeros(rows.shape, INT64)
     starts[..., 1:] = (ranked[..., 1:] != ranked[..., :-1]) * ranks[1:]
-    (starts,) = scan([starts], lanes.ndim - 1, lambda one, other: [xp.maximum(one, other)])
+    (starts,) = scan([starts], rows.ndim - 1, lambda one, other: [xp.maximum(one, other)])
     ends = (ranks - starts).argmax(axis=-1)[..., None]
     return _picked(xp, self, dim, xp.take_along_axis(order, ends, -1), keepdim)
 
@@ -200,10 +200,11 @@ def _quantile(
     keepdim: bool = False,
     interpolation: str = "linear",
 ) -> Tensor:
-    lanes = self.reshape(-1) if dim is None else xp.moveaxis(xp.atleast_1d(self), dim, -1)
-    ranked, shares = xp.sort(lanes), xp.asarray(q, self.dtype)
-    fail_if(~((shares >= 0) & (shares <= 1)).all(), ValueError("a quantile lies between 0 and 1"))
-    at = shares.reshape(-1).clip(0, 1) * (lanes.shape[-1] - 1)
+    rows = self.reshape(-1) if dim is None else xp.moveaxis(xp.atleast_1d(self), dim, -1)
+    ranked, fractions = xp.sort(rows), xp.asarray(q, self.dtype)
+    fits = (fractions >= 0) & (fractions <= 1)
+    fail_if(~fits.all(), ValueError("a quantile lies between 0 and 1"))
+    at = fractions.reshape(-1).clip(0, 1) * (rows.shape[-1] - 1)
 
     def value_at(rank: Tensor) -> Tensor:
         return ranked.take(rank.astype(INT64), -1)
@@ -216,4 +217,4 @@ def _quantile(
     result = xp.where(xp.isnan(ranked[..., -1:]), np.nan, result)
     over = axes(dim, self.ndim)
     kept = [1 if i in over else n for i, n in enumerate(self.shape) if keepdim or i not in over]
-    return xp.moveaxis(result, -1, 0).copy().reshape((*shares.shape, *kept))
+    return xp.moveaxis(result, -1, 0).copy().reshape((*fractions.shape, *kept))
