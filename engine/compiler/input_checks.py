@@ -7,7 +7,7 @@ import itertools
 import numbers
 import operator
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,9 +35,11 @@ from anabranch.engine.ir.types import (
     SequenceType,
     TensorType,
     Type,
+    sequence_of,
     type_of,
 )
 from anabranch.engine.ordering.regions import Layout, Region, RegionIndex
+from anabranch.engine.passes.intervals import Bounds
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.passes.widening import Widening
 from anabranch.futures import Future, Lazy
@@ -50,18 +52,16 @@ _NUMBER_CLASSES: dict[type, Any] = {
 }
 
 
-_Widened: TypeAlias = tuple[Path, Any, TensorType]  # With the array as it was given.
-
-
 class _Attribute(NamedTuple):
     """A step of a path that is no key."""
 
     name: str
 
 
-def _label(path: Path) -> str:
+def label(path: Path, kind: str = "input") -> str:
+    """As in `input 'pair'[0]`."""
     steps = (f".{key.name}" if isinstance(key, _Attribute) else f"[{key!r}]" for key in path[1:])
-    return f"input {path[0]!r}{''.join(steps)}"
+    return f"{kind} {path[0]!r}{''.join(steps)}"
 
 
 def _describe(value: Any) -> str:
@@ -75,7 +75,7 @@ def _describe(value: Any) -> str:
 
 
 def _mismatch(path: Path, type_: Type, value: Any, detail: str = "") -> InputError:
-    return InputError(f"{_label(path)}: expected {type_}, got {_describe(value)}{detail}")
+    return InputError(f"{label(path)}: expected {type_}, got {_describe(value)}{detail}")
 
 
 def _lost_meaning_in(value: Any) -> str | None:
@@ -85,7 +85,7 @@ def _lost_meaning_in(value: Any) -> str | None:
     return None if device_of(value) else lost_meaning(value)
 
 
-class _Check:
+class InputChecker:
     def __init__(
         self, written: Mapping[Path, Device], widening: Widening, as_given: Mapping[Path, bool]
     ) -> None:
@@ -100,8 +100,8 @@ class _Check:
         self._written_paths: list[Path] = []
         self.sizes: dict[Symbol, int] = {}
         self.scale = 1.0
-        self.widened: list[_Widened] = []
-        self.numbers: dict[Path, int] = {}
+        self.widened: list[tuple[Path, Any, TensorType]] = []  # Each array as it was given.
+        self._numbers: dict[Path, int] = {}
 
     def value(self, value: Any, type_: Type, path: Path) -> Any:
         accepted = self._convert(value, type_, path)
@@ -117,10 +117,10 @@ class _Check:
         match type_:
             case LiteralType(fixed):
                 if not _is_same_literal(value, fixed):
-                    raise InputError(f"{_label(path)} is fixed: expected {type_}, got {value!r}")
+                    raise InputError(f"{label(path)} is fixed: expected {type_}, got {value!r}")
                 if type_.held and type_.held.has_changed(value):
                     raise InputError(
-                        f"{_label(path)} has changed since it was traced, and the graph holds its "
+                        f"{label(path)} has changed since it was traced, and the graph holds its "
                         "old values. Trace again, or pass what changes as arrays or numbers"
                     )
             case SequenceType() | ListType():
@@ -155,7 +155,7 @@ class _Check:
         # Only a graph that may grow the list, or name the fields, can tell the kinds apart.
         kind_matters = isinstance(type_, ListType) or hasattr(kind, "_make")
         if any(map(operator.is_not, items, value)) or (kind_matters and type(value) is not kind):
-            return getattr(kind, "_make", kind)(items)
+            return sequence_of(kind, items)
         return value
 
     def _mapping(self, value: Any, type_: DictType | MappingType, path: Path) -> Any:
@@ -170,7 +170,7 @@ class _Check:
             for key in value:
                 if conflicts(type_.key, type_of(key)):
                     raise InputError(
-                        f"{_label(path)}: expected keys of the type {type_.key}, got {key!r}"
+                        f"{label(path)}: expected keys of the type {type_.key}, got {key!r}"
                     )
         parts = {key: self.value(value[key], t, (*path, key)) for key, t in types.items()}
         if all(part is value[key] for key, part in parts.items()):
@@ -202,10 +202,10 @@ class _Check:
                 raise _mismatch(path, type_, value, f": as an int, {why}. {remedy}")
             value = kind(value)
         if kind is int:
-            self.numbers[path] = value
+            self._numbers[path] = value
         if type_.size is not None:
             if type(type_.size) is int and type_.size != value:
-                raise InputError(f"{_label(path)} is fixed: expected {type_.size}, got {value!r}")
+                raise InputError(f"{label(path)} is fixed: expected {type_.size}, got {value!r}")
             self._size(type_.size, value, path, "its value")
         return value
 
@@ -269,11 +269,11 @@ class _Check:
             first_path, first = self._setters.setdefault(size, (path, what))
             if self.sizes.setdefault(size, actual) != actual:
                 raise InputError(
-                    f"{_label(path)}: {what} is {actual}, but expected {self.sizes[size]}, "
-                    f"to match {first} of {_label(first_path)}"
+                    f"{label(path)}: {what} is {actual}, but expected {self.sizes[size]}, "
+                    f"to match {first} of {label(first_path)}"
                 )
-            if not _in_range(size, actual):
-                raise InputError(f"{_label(path)}: {what} is {actual}, but expected {_range(size)}")
+            if not size.allows(actual):
+                raise InputError(f"{label(path)}: {what} is {actual}, but expected {_range(size)}")
 
     def derived_sizes(self) -> None:
         for size, actual, path, what in self._derived:
@@ -284,18 +284,36 @@ class _Check:
             if expected != actual:
                 ranges = ", ".join(f"{symbol} is {_range(symbol)}" for symbol in symbols_in(size))
                 wanted = f"{size}, where {ranges}" if expected is None else f"{size} = {expected}"
-                raise InputError(f"{_label(path)}: {what} is {actual}, but expected {wanted}")
+                raise InputError(f"{label(path)}: {what} is {actual}, but expected {wanted}")
 
     def _solve(self, size: Expression, symbol: Symbol, actual: int) -> None:
         """PyTorch derives an input's size from another only as `a * symbol + b`."""
         at_zero, at_one = (evaluate(size, self.sizes | {symbol: n}) for n in (0, 1))
         if at_zero is not None and at_one is not None and at_one != at_zero:
             solution, remainder = divmod(actual - at_zero, at_one - at_zero)
-            if not remainder and _in_range(symbol, solution):
+            if not remainder and symbol.allows(solution):
                 self.sizes[symbol] = solution
 
+    def harmless_widening(self) -> None:
+        objection, widened, numbers = self._widening.objection, self.widened, self._numbers
+        # The dtypes alone mostly settle it. Reading the values would wait for their device.
+        if not objection({path: Bounds.of_dtype(a.dtype) for path, a, _ in widened}, numbers, {}):
+            return
+        bounds = {path: _bounds_of(array) for path, array, _ in widened}
+        arrays = {path: array for path, array, _ in widened}
+        if why := objection(bounds, numbers, arrays):
+            alone = (w for w in widened if objection({w[0]: bounds[w[0]]}, numbers, arrays))
+            path, array, type_ = next(alone, widened[0])
+            raise _mismatch(
+                path,
+                type_,
+                array,
+                f": it is not widened, since {why}. Trace or export with {array.dtype}, or "
+                f"convert it with astype({str(type_.dtype)!r}) if that is what you mean",
+            )
+
     def _check_written(self, given: Any, accepted: Any, path: Path) -> None:
-        problem = f"{_label(path)} is written by the graph, so it"
+        problem = f"{label(path)} is written by the graph, so it"
         # DLPack and subclasses of ndarray give views, unless the dtype had to change as well.
         if accepted is not given and not (
             is_foreign(given)
@@ -331,9 +349,16 @@ class _Check:
             if len(sharing) > 1:
                 sharing.remove(path[0])
                 raise InputError(
-                    f"{_label(path)} is written by the graph, so it must not overlap "
+                    f"{label(path)} is written by the graph, so it must not overlap "
                     f"input {sharing[0]!r}"
                 )
+
+
+def _bounds_of(array: Any) -> Bounds:
+    if not array.size:
+        return Bounds(array.dtype, 0, 0)
+    with current_stream(device_of(array) or CPU):
+        return Bounds(array.dtype, int(array.min()), int(array.max()))
 
 
 def _region_of(array: Any) -> Region:
@@ -361,12 +386,6 @@ def _device_or_dtype(value: Any, type_: Type, path: Path) -> Any:
     except (TypeError, ValueError, DeviceError) as error:
         raise _mismatch(path, type_, value, f" ({error})") from None
     raise _mismatch(path, type_, value)
-
-
-def _in_range(symbol: Symbol, size: int) -> bool:
-    return (symbol.low is None or size >= symbol.low) and (
-        symbol.high is None or size <= symbol.high
-    )
 
 
 def _range(symbol: Symbol) -> str:

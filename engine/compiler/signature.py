@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
-from anabranch.devices import CPU, Device, current_stream, device_of
-from anabranch.engine.compiler.input_checks import _Check, _mismatch, _Widened
+from anabranch.devices import Device
+from anabranch.engine.compiler.input_checks import InputChecker
 from anabranch.engine.errors import InputError
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.keywords import lookalikes, possible_swap, used_orders, wrong_order
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import LiteralType, OptionalType, examples_in
 from anabranch.engine.passes.as_given import AsGiven
-from anabranch.engine.passes.intervals import Bounds
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.passes.widening import Widening
 
@@ -101,38 +100,13 @@ class Signature:
 
     def accept(self, values: Sequence[Any]) -> Accepted:
         """Check bound arguments, and convert those that are only read and differ harmlessly."""
-        check = _Check(self.written, self._widening, self._as_given)
+        check = InputChecker(self.written, self._widening, self._as_given)
         types = self.types.items()
         accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
         check.derived_sizes()
         if check.widened:
-            self._check_widening(check.widened, check.numbers)
+            check.harmless_widening()
         if self.written:
             check.no_overlap(dict(zip(self.types, accepted, strict=True)))
         widened = [check.widened_copies[path] for path in self.widened] if self.widened else ()
         return Accepted(accepted, check.sizes, check.scale, widened)
-
-    def _check_widening(self, widened: Sequence[_Widened], numbers: Mapping[Path, int]) -> None:
-        objection = self._widening.objection
-        # The dtypes alone mostly settle it. Reading the values would wait for their device.
-        if not objection({path: Bounds.of_dtype(a.dtype) for path, a, _ in widened}, numbers, {}):
-            return
-        bounds = {path: _bounds_of(array) for path, array, _ in widened}
-        arrays = {path: array for path, array, _ in widened}
-        if why := objection(bounds, numbers, arrays):
-            alone = (w for w in widened if objection({w[0]: bounds[w[0]]}, numbers, arrays))
-            path, array, type_ = next(alone, widened[0])
-            raise _mismatch(
-                path,
-                type_,
-                array,
-                f": it is not widened, since {why}. Trace or export with {array.dtype}, or "
-                f"convert it with astype({str(type_.dtype)!r}) if that is what you mean",
-            )
-
-
-def _bounds_of(array: Any) -> Bounds:
-    if not array.size:
-        return Bounds(array.dtype, 0, 0)
-    with current_stream(device_of(array) or CPU):
-        return Bounds(array.dtype, int(array.min()), int(array.max()))

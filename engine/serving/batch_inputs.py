@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from anabranch.devices import CPU, current_stream, device_of
+from anabranch.engine.compiler.input_checks import label
 from anabranch.engine.errors import GraphError, InputError
 from anabranch.engine.ir.sizes import Size, Symbol, symbols_in
 from anabranch.engine.ir.types import DictType, TensorType, Type
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.programs.interface import Interface
-from anabranch.engine.serving.batch_trees import flatten, is_array, label, leaf_types, rebuild
+from anabranch.engine.serving.batch_trees import flatten, is_array, leaf_types, rebuild
 
 Axis: TypeAlias = tuple[Path, int]
 ROWS: Axis = ((), 0)  # Stands for axis 0 of every input that is joined.
@@ -74,7 +75,7 @@ class Joiner:
         for (path, axis), size in self.declared.items():
             if not self.is_rows((path, axis)) and self.batch_symbols.intersection(symbols_in(size)):
                 raise GraphError(
-                    f"cannot batch: axis {axis} of {label('input', path)} depends on the number "
+                    f"cannot batch: axis {axis} of {label(path)} depends on the number "
                     f"of rows, in {self._types[path]}"
                 )
 
@@ -117,7 +118,7 @@ class Joiner:
         arrays = {path: leaf for path, leaf in leaves.items() if is_array(leaf) and leaf.ndim}
         joined = {path: array for path, array in arrays.items() if path not in self._shared}
         if len({array.shape[0] for array in joined.values()}) != 1:
-            found = ", ".join(f"{label('input', p)} has {a.shape[0]}" for p, a in joined.items())
+            found = ", ".join(f"{label(p)} has {a.shape[0]}" for p, a in joined.items())
             raise InputError(
                 "a request's arrays must have the same number of rows, along axis 0: "
                 + (found or "it has no array with that axis")

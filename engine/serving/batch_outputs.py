@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded
+from anabranch.engine.compiler.input_checks import label
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.sizes import symbols_in
 from anabranch.engine.ir.types import LiteralType, TensorType, Type
@@ -20,19 +21,13 @@ from anabranch.engine.passes.ownership import Path
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Joiner, Rows, on_its_device
-from anabranch.engine.serving.batch_trees import (
-    flatten,
-    is_output_array,
-    label,
-    leaf_types,
-    rebuild,
-)
+from anabranch.engine.serving.batch_trees import flatten, is_output_array, leaf_types, rebuild
 
 _MOST_SEEN = 4096
 
 
 def output_label(path: Path) -> str:
-    return label("output" if path else "the output", path)
+    return label(path, "output") if path else "the output"
 
 
 def _refuse(path: Path, problem: str) -> NoReturn:

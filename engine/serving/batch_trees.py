@@ -24,11 +24,6 @@ def is_output_array(item: Any) -> bool:
     return is_array(item) or (is_foreign(item) and hasattr(item, "__getitem__"))
 
 
-def label(kind: str, path: Path) -> str:
-    """As in `input 'pair'[0]`."""
-    return " ".join([kind, *map(repr, path[:1])]) + "".join(f"[{key!r}]" for key in path[1:])
-
-
 def leaf_types(type_: Type, path: Path = ()) -> Iterator[tuple[Path, Type]]:
     if isinstance(type_, OptionalType):
         yield from leaf_types(type_.item, path)
