@@ -58,8 +58,9 @@ def enrol(register: dict[str, weakref.ref[T]], name: str, item: T) -> None:
     register[name] = weakref.ref(item, lambda _: register.pop(name, None))
 
 
-def _living(register: dict[str, weakref.ref[T]]) -> list[T]:
-    return [item for ref in list(register.values()) if (item := ref()) is not None]
+def _living(register: dict[str, weakref.ref[T]], names: Iterable[str] | None = None) -> list[T]:
+    refs = list(register.values() if names is None else map(register.get, names))
+    return [item for ref in refs if ref and (item := ref()) is not None]
 
 
 def _is_disconnection(error: BaseException) -> bool:
@@ -117,7 +118,7 @@ class Connection(Opaque):
             self._loop.call_soon_threadsafe(call, context=contextvars.Context())
         except RuntimeError:  # The loop has closed with its client, so nothing else runs there.
             if not self._closed.status:
-                self._complete(self._closed)
+                self.complete(self._closed)
                 self._lose()
 
     def is_on_loop(self) -> bool:
@@ -210,12 +211,12 @@ class Connection(Opaque):
         self._end_requests(SchedulerLost, _GONE)
         self._sweep(refusal())
         for program in _living(self.programs):
-            program._finish_preparing(refusal())
-        self._complete(self.started)
-        self._complete(self._closed)  # The scheduler frees what a client leaves behind.
+            program._ready.abandon(refusal())
+        self.complete(self.started)
+        self.complete(self._closed)  # The scheduler frees what a client leaves behind.
 
-    def _complete(self, future: Future[None]) -> None:
-        if future.settle(SUCCEEDED, None, None):
+    def complete(self, future: Future[Any], value: Any = None) -> None:
+        if future.settle(SUCCEEDED, value, None):
             self.announce(future)
 
     # On the loop
@@ -308,7 +309,7 @@ class Connection(Opaque):
                 await client
             await client.register_plugin(ProgramStore())
             client.subscribe_topic(self.topic, self._hear)
-            self._complete(self.started)
+            self.complete(self.started)
             while True:
                 sentinel = distributed.Future(f"anabranch-{uuid.uuid4().hex}", client)
                 try:
@@ -328,23 +329,20 @@ class Connection(Opaque):
 
     def _hear(self, event: tuple[float, dict[str, Any]]) -> None:
         _, news = event
-        if (ref := self.programs.get(news.get("program", ""))) and (program := ref()):
+        for program in _living(self.programs, [news.get("program", "")]):
             program._lose_state(news["worker"])
-        for run in self._runs_among(news.get("runs", ())):
+        for run in _living(self.runs, news.get("runs", ())):
             run._give_up(cannot_repeat())
-        for run in self._runs_among(news.get("saved", ())):
+        for run in _living(self.runs, news.get("saved", ())):
             run._hear_of_saving()
         if key := news.get("failed"):
             # A run that has just been cancelled may not have been taken back yet.
             is_unheard = key in self._withdrawn or any(
-                run.status and run._handle is not None for run in self._runs_among([key])
+                run.status and run._handle is not None for run in _living(self.runs, [key])
             )
             if is_unheard:
                 error = error_from_bytes(news["error"])
                 log.error("a run failed after it had been cancelled", exc_info=error)
-
-    def _runs_among(self, keys: Iterable[str]) -> list[RemoteRun]:
-        return [run for key in keys if (ref := self.runs.get(key)) and (run := ref())]
 
     def explain(self, error: BaseException) -> BaseException:
         """What an error that came out of Dask means to the reader of a run."""
@@ -398,4 +396,4 @@ class Connection(Opaque):
         finally:
             for task in self._tasks - {self._closer}:
                 task.cancel()
-            self._complete(self._closed)
+            self.complete(self._closed)

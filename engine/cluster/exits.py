@@ -120,12 +120,12 @@ def _finish(connections: list[Connection], is_last_chance: bool) -> None:
                 time.sleep(POLL_SECONDS)
                 rests = 0 if _on_each_loop(connections, _is_moving) else rests + 1
             may_clear = rests == 2 and (is_alone or is_last_chance)
-            if may_clear and _on_each_loop(connections, lambda s: s.clear_the_way(_EXITED)):
+            if may_clear and _on_each_loop(connections, lambda c: c.clear_the_way(_EXITED)):
                 rests = 0
         if is_last_chance:
             _on_each_loop(connections, _end_the_rest)
         elif not is_alone:
-            _on_each_loop(connections, lambda s: bool(s.start(_guard_the_engines_exit(s))))
+            _on_each_loop(connections, lambda c: bool(c.start(_guard_the_engines_exit(c))))
     finally:
         for guard in guards:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
@@ -163,9 +163,8 @@ def _forked() -> None:
     for connection in list(_connections):
         connection.refuse(refusal)
         connection._closed.settle(SUCCEEDED, None, None)
-        ended: list[Future[Any]] = [
-            r for r in connection.pending() if r.settle(FAILED, failure, None)
-        ]
+        runs = connection.pending()
+        ended: list[Future[Any]] = [run for run in runs if run.settle(FAILED, failure, None)]
         end_without_callbacks(ended, wake_waiters=False)
 
 

@@ -124,11 +124,9 @@ class Package:
                 for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
                     del REGISTRY[name]
         if self.saved:
-            compiled = program.compiled
-            compiled.weights.fence = compiled.weights.restore(
-                compiled.weights.fence, self.saved.buffers
-            )
-            compiled.buffers.resets, compiled.buffers.damage = self.saved.resets, self.saved.damage
+            weights, state = program.compiled.weights, program.compiled.buffers
+            weights.fence = weights.restore(weights.fence, self.saved.buffers)
+            state.resets, state.damage = self.saved.resets, self.saved.damage
             program.out_of_step = self.saved.out_of_step
         return program
 

@@ -22,7 +22,6 @@ from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.programs.runnable import Runnable
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure
 
 
 class ClusterProgram(Runnable):
@@ -60,7 +59,7 @@ class ClusterProgram(Runnable):
         connection.post(lambda: connection.start(self._prepare(package)))
         self._is_posted = True
         if connection.refusal:  # Closed or lost just now, by somebody who may have missed this.
-            self._finish_preparing(connection.refusal())
+            self._ready.abandon(connection.refusal())
 
     def interface(self) -> Interface:
         return self._described
@@ -84,15 +83,10 @@ class ClusterProgram(Runnable):
             await self._load(package)
         except Exception as error:
             connection.drop(self._name)
-            self._finish_preparing(connection.explain(error))
+            # Not logged: `compile` raises it, or else each run does.
+            self._ready.abandon(connection.explain(error))
         else:
-            self._finish_preparing(None)
-
-    def _finish_preparing(self, error: BaseException | None) -> None:
-        failure = None if error is None else Failure(error)
-        if failure:
-            failure.silence()  # `compile` raises it, or else each run does.
-        self._ready.announce(self._ready.settle(FAILED if failure else SUCCEEDED, failure, None))
+            self._ready.signal()
 
     async def _load(self, package: Payload) -> None:
         """Leave the package with the scheduler, and have the present workers compile it."""

@@ -319,10 +319,9 @@ class RemoteRun(OnDemand, RemoteResult):
         self._let_go()
         self._task = None
         # A pipeline must know this before it passes the future on.
-        if handle.type is host.Skipped and self.settle(SUCCEEDED, Skip.SKIP, None):
-            self._connection.announce(self)
-        if self._ended.settle(SUCCEEDED, None, None):
-            self._connection.announce(self._ended)
+        if handle.type is host.Skipped:
+            self._connection.complete(self, Skip.SKIP)
+        self._connection.complete(self._ended)
         self._fetch_if_due()
 
     def _source(self, feed: Any) -> Any:
@@ -354,16 +353,14 @@ class RemoteRun(OnDemand, RemoteResult):
         connection, payload = self._connection, None
         try:
             if self._is_saved:
-                payload = (await connection.client.scheduler.anabranch_result(key=self._key))[
-                    "result"
-                ]
+                reply = await connection.client.scheduler.anabranch_result(key=self._key)
+                payload = reply["result"]
             value = (payload or await connection.fetch(self._handle)).open()
         except Exception as error:
-            self._give_up(self._connection.explain(error))
+            self._give_up(connection.explain(error))
             return
         self._task = None
-        if self.settle(SUCCEEDED, value, None):
-            self._connection.announce(self)
+        connection.complete(self, value)
 
     def _give_up(self, error: BaseException) -> None:
         self._release()

@@ -74,9 +74,7 @@ class _Station:
 
     def load(self) -> int:
         if self.completions:
-            self.completions = [
-                completion for completion in self.completions if not completion.status
-            ]
+            self.completions = [work for work in self.completions if not work.status]
         return len(self.items) + len(self.completions)
 
     def is_drained(self) -> bool:
@@ -239,10 +237,10 @@ class Flow(Work):
         for station in self._stations:
             with contextlib.suppress(IndexError):
                 item = station.items[0]
-                is_queued = item.future.status and item.future.fence
-                awaited.append(
-                    item.future.device_completion() if is_queued else item.ended or item.future
-                )
+                if item.future.status and item.future.fence:  # Its device work is queued.
+                    awaited.append(item.future.device_completion())
+                else:
+                    awaited.append(item.ended or item.future)
             awaited += station.completions
         return awaited
 
@@ -337,10 +335,8 @@ class Flow(Work):
         return True
 
     def _has_fired(self, completion: Future[None]) -> bool:
-        if not completion.status and self._event_listener:
-            completion.listeners[self._event_listener] = (
-                True  # First, and the state is read second.
-            )
+        if listener := self._event_listener:
+            completion.listen(listener)
         return completion.done()
 
     def _leave(self, station: _Station) -> None:

@@ -64,9 +64,11 @@ class Source:
 
     ended: Future[None]  # The source has been let go of, and closed if it is a generator.
 
-    def __init__(self, scheduler: Scheduler, receiver: Receiver) -> None:
+    def __init__(self, scheduler: Scheduler, receiver: Receiver, items: Any, origin: Fence | None):
         self._scheduler = scheduler
         self._receiver: Any = receiver
+        self._items = items
+        self._origin = origin
         self._allowed = self._read = 0
         self._is_reading = self._is_closed = False
         self._changed = Signal()
@@ -158,16 +160,10 @@ class Source:
 class ListedSource(Source):
     """A list, a tuple or a range cannot keep its reader waiting, so it needs no thread."""
 
-    def __init__(
-        self, scheduler: Scheduler, receiver: Receiver, items: Iterable[Any], origin: Fence | None
-    ):
-        super().__init__(scheduler, receiver)
-        self.ended = ready(None)
-        self._items = iter(items)
-        self._origin = origin
+    ended = ready(None)
 
     def start(self) -> None:
-        pass
+        self._items = iter(self._items)
 
     def allow(self, total: int) -> None:
         while self._read < total and self._receiver:
@@ -198,18 +194,15 @@ class _Reading(Future[None]):
 class SyncSource(Source):
     """One thread reads it from first to last, since it may hold what belongs to a thread."""
 
-    def __init__(
-        self, scheduler: Scheduler, receiver: Receiver, items: Iterable[Any], origin: Fence | None
-    ):
-        super().__init__(scheduler, receiver)
+    def __init__(self, scheduler: Scheduler, receiver: Receiver, items: Any, origin: Fence | None):
+        super().__init__(scheduler, receiver, items, origin)
         self.ended = _Reading()
-        self._items: Any = items
         # For a task's pipeline, the source is a part of that task, whose waits are expedited.
         work = local.thread.work and self.ended
         self._is_engines_own = scheduler.is_own_work()
         self._thread = threading.Thread(
             target=context_for_work(None).run,
-            args=(self._serve, origin, work),
+            args=(self._serve, work),
             name="anabranch-source",
             daemon=True,
         )
@@ -222,7 +215,7 @@ class SyncSource(Source):
             self.ended.set_result(None)
             raise
 
-    def _serve(self, origin: Fence | None, work: Future[Any] | None) -> None:
+    def _serve(self, work: Future[Any] | None) -> None:
         thread = self.ended.runner = local.thread
         thread.work = work
         if self._is_engines_own:
@@ -232,10 +225,13 @@ class SyncSource(Source):
             cleanup.callback(self.ended.set_result, None)
             error = None
             try:
-                _follow(origin)
-                if (device := origin and origin.device) and device is not CPU:
-                    enter(backend_of(device).default_stream(device))
-                    cleanup.callback(leave)
+                # It works on the default streams, and may read whatever its consumer has made.
+                if origin := self._origin:
+                    completion_of(origin.on_host()).wait()
+                    origin.order_current_streams()
+                    if (device := origin.device) and device is not CPU:
+                        enter(backend_of(device).default_stream(device))
+                        cleanup.callback(leave)
                 self._read_all(cleanup)
             except BaseException as raised:
                 error = raised
@@ -277,13 +273,6 @@ class SyncSource(Source):
         return not self._is_reading  # Nothing can interrupt a read on a thread.
 
 
-def _follow(origin: Fence | None) -> None:
-    """A source works on the default streams, and may read whatever its consumer has made."""
-    if origin is not None:
-        completion_of(origin.on_host()).wait()
-        origin.order_current_streams()
-
-
 def _close_quietly(close: Callable[[], object]) -> None:
     try:
         close()
@@ -295,16 +284,9 @@ class AsyncSource(Source):
     """One task reads it from first to last, since it may hold a timeout or a task group open."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        receiver: Receiver,
-        items: AsyncIterable[Any],
-        origin: Fence | None,
-        loop: Loop,
+        self, scheduler: Scheduler, receiver: Receiver, items: Any, origin: Fence | None, loop: Loop
     ):
-        super().__init__(scheduler, receiver)
-        self._origin = origin
-        self._items: Any = items
+        super().__init__(scheduler, receiver, items, origin)
         self._reader = CoroutineFuture(loop, None)
         self.ended = self._reader.ended
 

@@ -210,10 +210,10 @@ class _Remote:
 
 
 def _part_of(item: Future[Any], key: Any) -> Future[Any]:
-    return carrying(item.value()[key], item.fence)
+    return _carrying(item.value()[key], item.fence)
 
 
-def carrying(value: Any, fence: Fence | None) -> Future[Any]:
+def _carrying(value: Any, fence: Fence | None) -> Future[Any]:
     """A future of `value`, which the device work behind `fence` produces."""
     future: Future[Any] = Future()
     future.settle(SUCCEEDED, value, fence)
@@ -225,9 +225,9 @@ def _argument(value: Any, fence: Fence | None) -> Any:
     if fence is None:
         return value
     if type(value) in PLAIN or not futures_in(value).found:
-        return carrying(value, fence)
+        return _carrying(value, fence)
 
     def wrap(leaf: Any) -> Any:
-        return leaf if isinstance(leaf, Future) else carrying(leaf, fence)
+        return leaf if isinstance(leaf, Future) else _carrying(leaf, fence)
 
     return map_leaves(value, wrap, in_dataclasses=False)

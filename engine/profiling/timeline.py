@@ -174,9 +174,9 @@ class Timeline:
         for interval in track.intervals.copy():
             if interval.first >= len(times):
                 break
-            last = (
-                interval.last if interval.last is not None and interval.last < len(times) else None
-            )
+            last = interval.last
+            if last is not None and last >= len(times):  # It ended after `times` was copied.
+                last = None
             for index in range(interval.first, len(times) if last is None else last):
                 position += index > interval.first
                 is_running = index + 1 == len(times) and last is None
