@@ -116,7 +116,7 @@ def _run(
         writers: dict[Path, Callable[[Path], object]] = {profile: trace.save} if profile else {}
         safe_writing.write_all(writers | {output: partial(array_files.write, arrays=arrays)})
         rows = [(key, f"{array.dtype}{list(array.shape)}") for key, array in arrays.items()]
-        _print(overview.Table(f"Saved in {output}", (), rows))
+        _print(overview.Listing(f"Saved in {output}", (), rows))
         if profile:
             _console().print(_text(f"\n{trace.summary()}", has_lines=True), soft_wrap=True)
 
@@ -169,7 +169,7 @@ def _devices() -> None:
         from anabranch.cli import overview
 
         rows = [(name, _advised(about)) for name, about in overview.device_rows()]
-        _print(overview.Table("Devices", (), rows))
+        _print(overview.Listing("Devices", (), rows))
 
 
 def _load(graph: Path, constants: Path | None) -> "ab.Graph":
@@ -276,7 +276,7 @@ def _say(level: str, message: str) -> None:
     _console(to_stderr=True).print(label + _text(message, has_lines=True), soft_wrap=True)
 
 
-def _print(table: "overview.Table") -> None:
+def _print(table: "overview.Listing") -> None:
     rows = table.rows or [["none"]]
     has_header = bool(table.columns and table.rows)
     grid = Table(box=None, show_header=has_header, header_style="dim", padding=(0, 0, 0, 2))

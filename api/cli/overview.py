@@ -22,7 +22,7 @@ _STRANDS_SHOWN = 100
 _PREDECESSORS_SHOWN = 6
 
 
-class Table(NamedTuple):
+class Listing(NamedTuple):
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -32,13 +32,13 @@ def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
-def graph_tables(graph: Graph) -> Iterator[Table]:
+def graph_tables(graph: Graph) -> Iterator[Listing]:
     inputs = [(key, str(type_), _remark(type_)) for key, type_ in input_keys(graph)]
-    yield Table("Inputs", (), inputs)
-    yield Table("Outputs", (), [(key, str(type_)) for key, type_ in output_keys(graph)])
+    yield Listing("Inputs", (), inputs)
+    yield Listing("Outputs", (), [(key, str(type_)) for key, type_ in output_keys(graph)])
     counts = Counter(node.target for node in graph.block.walk() if node.target != nodes.CONSTANT)
     weights = sum(array.nbytes for array in graph.constants.values())
-    yield Table(
+    yield Listing(
         f"Operators: {_counted(counts.total(), 'node')}, and "
         f"{_counted(len(graph.constants), 'constant')} of {weights / 1e6:,.1f} MB",
         (),
@@ -63,7 +63,7 @@ def _bounds(symbol: Symbol) -> str:
     return f"{symbol} at least {symbol.low}" if symbol.low else ""
 
 
-def plan_table(program: Program) -> Table:
+def plan_table(program: Program) -> Listing:
     strands = program.compiled.plan.strands
     numbers = {strand: str(number) for number, strand in enumerate(strands)}
 
@@ -85,7 +85,7 @@ def plan_table(program: Program) -> Table:
     if len(strands) > _STRANDS_SHOWN:
         title += f"; the first {_STRANDS_SHOWN} follow"
     columns = ("Strand", "Runs on", "Nodes", "After", "First and last")
-    return Table(title, columns, list(map(row, strands[:_STRANDS_SHOWN])))
+    return Listing(title, columns, list(map(row, strands[:_STRANDS_SHOWN])))
 
 
 def device_rows() -> list[tuple[str, str]]:

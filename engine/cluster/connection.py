@@ -68,7 +68,7 @@ def _is_disconnection(error: BaseException) -> bool:
     return is_cancel or isinstance(error, distributed.comm.CommClosedError)
 
 
-class _Batching(Scheduler):
+class _BatchScheduler(Scheduler):
     """Serves the batchers of a cluster's programs, whose requests end with the cluster's runs."""
 
     def __init__(self, connection: Connection) -> None:
@@ -93,7 +93,7 @@ class Connection(Opaque):
         self.programs: dict[str, weakref.ref[ClusterProgram]] = {}
         self.started: Future[None] = Future([])
         self.is_closing = False
-        self.scheduler = _Batching(self)
+        self.scheduler = _BatchScheduler(self)
         # For the waits of runs. An exit would wait for the engine's, and has no way to end these.
         self.counter = WorkCounter()
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.

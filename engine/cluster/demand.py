@@ -22,8 +22,8 @@ class _Listeners(dict[Listener, Literal[True]]):
             owner._want()
 
 
-class Interest(Future[None]):
-    """Listens for a run that goes on from a value where it lies.
+class DependentListener(Future[None]):
+    """Listens on behalf of a run that will read the value on a worker, so nothing is fetched.
 
     A run gives up its place only to later ones that are wanted. `Place.is_polled` cannot say that
     for a listener which needs the earlier run too, and so would gain nothing.
@@ -52,8 +52,8 @@ class OnDemand(Future[Any]):
         """Called any number of times, from any thread."""
         raise NotImplementedError
 
-    def _note(self, interest: Interest) -> None:
-        dict.__setitem__(self.listeners, interest, True)
+    def _listen_without_wanting(self, listener: DependentListener) -> None:
+        dict.__setitem__(self.listeners, listener, True)
 
     def done(self) -> bool:
         self._want()  # Or a loop that polls it would never end.

@@ -31,7 +31,7 @@ from anabranch.futures import Future, gather
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
+class Placeholder:
     """Marks where, among a run's inputs, the value of a future belongs."""
 
     index: int
@@ -60,7 +60,7 @@ class _Loaded:
     package: Package | None  # Kept only if it has state, which may have to move.
 
 
-class Host(WorkerPlugin):  # type: ignore[misc]
+class EnginePlugin(WorkerPlugin):  # type: ignore[misc]
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._engine: Engine | None = None
@@ -73,7 +73,7 @@ class Host(WorkerPlugin):  # type: ignore[misc]
         )
 
     @classmethod
-    async def of(cls, worker: Any) -> Host:
+    async def of(cls, worker: Any) -> EnginePlugin:
         if NAME not in worker.plugins:
             await worker.plugin_add(plugin=cls(worker), name=NAME)
         return worker.plugins[NAME]  # type: ignore[no-any-return]
@@ -114,29 +114,29 @@ class Host(WorkerPlugin):  # type: ignore[misc]
             self._programs.pop(name, None)
             return wrap_error(error)
 
-    async def run(self, order: RunRequest, sources: Sequence[Any]) -> Payload | RemoteError:
+    async def run(self, request: RunRequest, sources: Sequence[Any]) -> Payload | RemoteError:
         worker = self._worker
-        loaded = await self.program(program_of(order.key))
+        loaded = await self.program(program_of(request.key))
         if loaded is None:
             raise Reschedule
         if isinstance(loaded, RemoteError):
             return copy.copy(loaded)  # Raising it would add to its traceback.
         program = loaded.program
-        if order.has_effects:
-            answer = await worker.scheduler.anabranch_begin(key=order.key, worker=worker.address)
+        if request.has_effects:
+            answer = await worker.scheduler.anabranch_begin(key=request.key, worker=worker.address)
             if answer == ELSEWHERE:
                 raise Reschedule
             if answer != GRANTED:
                 return wrap_error(cannot_repeat())
         # Dask may withdraw a task and then want it again, so a stopped run must not count as done.
-        if worker.state.tasks[order.key].state == "cancelled":
+        if worker.state.tasks[request.key].state == "cancelled":
             raise Reschedule
         try:
             # The client numbers the runs, so that their random draws are the same on any worker.
-            program.run_numbers = iter([order.number])
-            program.resets = order.resets
-            args, kwargs = program.compiled.signature.unbind(_filled(order.inputs, sources))
-            future = self._runs[order.key] = program.submit(*args, **kwargs)
+            program.run_numbers = iter([request.number])
+            program.resets = request.resets
+            args, kwargs = program.compiled.signature.unbind(_filled(request.inputs, sources))
+            future = self._runs[request.key] = program.submit(*args, **kwargs)
         except Exception as error:
             return wrap_error(error)
         try:
@@ -144,15 +144,15 @@ class Host(WorkerPlugin):  # type: ignore[misc]
         except Exception as error:  # From its device.
             return wrap_error(error)
         finally:
-            del self._runs[order.key]
+            del self._runs[request.key]
             future.cancel()
         if future.cancelled():
             raise Reschedule
         if not future.has_failed():
-            return _packed(outcome, order)
+            return _packed(outcome, request)
         wrapper = wrap_error(outcome)
         # A cancel may be on its way here. Dask would then drop the error, and nobody would log it.
-        worker.log_event(order.topic, {"failed": order.key, "error": error_as_bytes(wrapper)})
+        worker.log_event(request.topic, {"failed": request.key, "error": error_as_bytes(wrapper)})
         return wrapper
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
@@ -206,16 +206,18 @@ def _filled(inputs: Payload, sources: Sequence[Any]) -> Any:
     values = [source.open() if isinstance(source, Payload) else source for source in sources]
 
     def fill(item: Any) -> Any:
-        return reduce(getitem, item.path, values[item.index]) if isinstance(item, Slot) else item
+        if isinstance(item, Placeholder):
+            return reduce(getitem, item.path, values[item.index])
+        return item
 
     return map_leaves(inputs.open(), fill, in_dataclasses=False)
 
 
-def _packed(outputs: Any, order: RunRequest) -> Payload | RemoteError:
+def _packed(outputs: Any, request: RunRequest) -> Payload | RemoteError:
     try:
         kind = Skipped if outputs is Skip.SKIP else Payload
         # A task with effects may return its own state, and change it before this has been read.
-        return kind(to_host(outputs), copy=order.has_effects)
+        return kind(to_host(outputs), copy=request.has_effects)
     except Exception as error:
         error.add_note("while sending the outputs of a run from its worker")
         return wrap_error(error)
@@ -223,13 +225,13 @@ def _packed(outputs: Any, order: RunRequest) -> Payload | RemoteError:
 
 async def load(name: str, dask_worker: Any) -> Payload | None:
     """For `Client.run`. Returns the error, if compiling fails."""
-    program = await (await Host.of(dask_worker)).program(name)
+    program = await (await EnginePlugin.of(dask_worker)).program(name)
     return Payload(program) if isinstance(program, RemoteError) else None
 
 
-async def run(order: RunRequest, *sources: Any) -> Payload:
+async def run(request: RunRequest, *sources: Any) -> Payload:
     """The Dask task of a run. It takes one of the worker's slots, and the engine's threads."""
-    outcome = await (await Host.of(get_worker())).run(order, sources)
+    outcome = await (await EnginePlugin.of(get_worker())).run(request, sources)
     if isinstance(outcome, RemoteError):
         raise outcome
     return outcome

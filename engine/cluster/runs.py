@@ -26,7 +26,7 @@ from anabranch.devices.registry import has_streams
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.cluster import host
 from anabranch.engine.cluster.connection import enrol
-from anabranch.engine.cluster.demand import Interest, OnDemand, Part
+from anabranch.engine.cluster.demand import DependentListener, OnDemand, Part
 from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.errors import InputError, Overloaded
 from anabranch.engine.ordering.access import Access, finished_reads, has_writers
@@ -63,7 +63,7 @@ class RemoteRun(OnDemand, RemoteResult):
         self._sent = ChangeSignal(self)
         self._ended = ChangeSignal(self)  # Dask has finished it, or it has failed.
         self._followers: dict[RemoteRun, None] = {}
-        self._interest: Interest | None = None
+        self._listener: DependentListener | None = None
         self.access = Access(inputs).hold_for(self)
         self._place = Place(self, program.turnstiles, self.access, program._limiter)
         self._task: asyncio.Task[None] | None = None
@@ -94,8 +94,8 @@ class RemoteRun(OnDemand, RemoteResult):
             if not isinstance(item, Future | distributed.Future):
                 return item
             if isinstance(item, Part) and self._is_peer(item.whole):
-                return host.Slot(places.setdefault(item.whole, len(places)), (item.key,))
-            return host.Slot(places.setdefault(item, len(places)), ())
+                return host.Placeholder(places.setdefault(item.whole, len(places)), (item.key,))
+            return host.Placeholder(places.setdefault(item, len(places)), ())
 
         marked = map_leaves(inputs, mark, in_dataclasses=False)
         self._feeds = list(places)
@@ -194,8 +194,8 @@ class RemoteRun(OnDemand, RemoteResult):
                 return
             feed._followers[self] = None
             if not feed._ended.status:
-                self._interest = self._interest or Interest(self.sources())
-                feed._note(self._interest)
+                self._listener = self._listener or DependentListener(self.sources())
+                feed._listen_without_wanting(self._listener)
         self._task = self._connection.start(self._drive())
 
     async def _drive(self) -> None:
@@ -294,7 +294,7 @@ class RemoteRun(OnDemand, RemoteResult):
             return
         if unpacked is not None:
             inputs = self._pack(unpacked)
-        order = host.RunRequest(
+        request = host.RunRequest(
             self._key,
             self._number,
             self.resets,
@@ -308,10 +308,10 @@ class RemoteRun(OnDemand, RemoteResult):
         self._connection.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(
-                host.run, order, *sources, key=self._key, **program._restrictions
+                host.run, request, *sources, key=self._key, **program._restrictions
             )
         self._inputs = self._unpacked = self._arrivals = None
-        del inputs, unpacked, order, sources, program
+        del inputs, unpacked, request, sources, program
         self._sent.set_result(None)
         await handle.exception()
         if handle.status in ("error", "cancelled"):
@@ -409,11 +409,11 @@ class RemoteRun(OnDemand, RemoteResult):
         """Of all that only an unfinished run needs."""
         for feed in filter(self._is_peer, self._feeds):
             feed._followers.pop(self, None)
-            if self._interest:
-                feed.listeners.pop(self._interest, None)
+            if self._listener:
+                feed.listeners.pop(self._listener, None)
         self._place.withdraw()
         self._place.give_up(None)
-        self._feeds, self._interest, self._program = [], None, None
+        self._feeds, self._listener, self._program = [], None, None
 
 
 def _work_here(value: object) -> Fence | None:

@@ -60,7 +60,7 @@ class Item:
             future.outcome.silence()  # The consumer has left, so it is no error to go unread.
 
 
-class _Station:
+class _StageQueue:
     """The items at one stage, oldest first."""
 
     __slots__ = ("completions", "device", "flush", "has_all", "items")
@@ -117,11 +117,11 @@ class Flow(Work):
         self._is_engines_own = scheduler.may_submit()
         self._reader = threading.current_thread()  # The last to have asked for an item.
 
-        self._inbox = _Station()
-        self._stations = [self._inbox, *(_Station(stage.flush) for stage in stages)]
+        self._inbox = _StageQueue()
+        self._queues = [self._inbox, *(_StageQueue(stage.flush) for stage in stages)]
         self._ready: deque[Item] = deque()  # These still count against the last stage.
         self._received = self._admitted = 0
-        self._failed_at = -1  # The station that an item which will end the loop has reached.
+        self._failed_at = -1  # The queue that an item which will end the loop has reached.
         self._is_finished = self._is_closed = False
         self._changed = Signal(partial(_news_of, ref(self)))
         self.is_expedited = False
@@ -234,14 +234,14 @@ class Flow(Work):
     def awaited(self) -> Iterable[Future[Any]]:
         """Of each stage the oldest item, so that expediting them leaves them in order."""
         awaited = list(self.source.awaited()) if self.source else []
-        for station in self._stations:
+        for queue in self._queues:
             with contextlib.suppress(IndexError):
-                item = station.items[0]
+                item = queue.items[0]
                 if item.future.status and item.future.fence:  # Its device work is queued.
                     awaited.append(item.future.device_completion())
                 else:
                     awaited.append(item.ended or item.future)
-            awaited += station.completions
+            awaited += queue.completions
         return awaited
 
     def advance(self) -> None:
@@ -273,40 +273,40 @@ class Flow(Work):
 
     def _move(self) -> None:
         """From the last stage back, so that each finds the room that the next one has made."""
-        stations, last = self._stations, len(self._stages)
-        self._deliver(stations[last])
+        queues, last = self._queues, len(self._stages)
+        self._deliver(queues[last])
         for position in range(last, 0, -1):
             if position <= self._failed_at:
                 return
-            stage, station = self._stages[position - 1], stations[position]
-            room = stage.depth - station.load() - (len(self._ready) if position == last else 0)
+            stage, queue = self._stages[position - 1], queues[position]
+            room = stage.depth - queue.load() - (len(self._ready) if position == last else 0)
             while (item := self._head(position - 1)) and room > 0:
-                self._leave(stations[position - 1])
+                self._leave(queues[position - 1])
                 self._enter(position, stage.start, item, self._consumer)
                 room -= 1
-            if not station.has_all and stations[position - 1].is_drained():
+            if not queue.has_all and queues[position - 1].is_drained():
                 self._finish(position, room)
         assert self.source is not None
         self.source.allow(self._admitted + room)
         for future in self.awaited() if self.is_expedited else ():
             expedite(future)
 
-    def _deliver(self, station: _Station) -> None:
+    def _deliver(self, queue: _StageQueue) -> None:
         has_changed = False
         while (item := self._head(len(self._stages))) and self._has_completed(item):
-            self._leave(station)
+            self._leave(queue)
             self._ready.append(item)
             has_changed = True
-        if station.is_drained() and not self._is_finished:
+        if queue.is_drained() and not self._is_finished:
             self._is_finished = has_changed = True
         if has_changed:
             self._changed.fire()
 
     def _head(self, position: int) -> Item | None:
-        """A station's oldest item, if it may move on. Those that were dropped go here."""
-        station = self._stations[position]
-        while station.items:
-            item = station.items[0]
+        """A queue's oldest item, if it may move on. Those that were dropped go here."""
+        queue = self._queues[position]
+        while queue.items:
+            item = queue.items[0]
             if not item.future.status:
                 return item if item.ended and item.ended.status else None
             if item.future.status != SUCCEEDED:
@@ -318,7 +318,7 @@ class Flow(Work):
                 return None
             if item.future.status == SUCCEEDED:
                 self._count(item)
-                self._leave(station)
+                self._leave(queue)
                 self._has_news = True
         return None
 
@@ -339,22 +339,22 @@ class Flow(Work):
             completion.listen(listener)
         return completion.done()
 
-    def _leave(self, station: _Station) -> None:
-        item = station.items.popleft()
-        if station is self._inbox:
+    def _leave(self, queue: _StageQueue) -> None:
+        item = queue.items.popleft()
+        if queue is self._inbox:
             self._admitted += 1
         elif not self._has_fired(completion := completion_of(item.future.for_device_run().fence)):
-            station.completions.append(completion)
+            queue.completions.append(completion)
 
     def _enter(self, position: int, start: Start, item: Item, consumer: Consumer) -> None:
         """An item that has failed is not worked on, but keeps its place in the line."""
         stages = self._stages
-        self._stations[position].items.append(item)
+        self._queues[position].items.append(item)
         item.ended = None
         if not item.future.has_failed():
             item.stage = stages[position - 1]
             if len(homes := item.future.fence.homes() if item.future.fence else []) == 1:
-                self._stations[position].device = homes[0]
+                self._queues[position].device = homes[0]
             try:
                 item.future = start(item.future, consumer)
             except Exception as error:
@@ -366,15 +366,15 @@ class Flow(Work):
         (item.ended or item.future).subscribe(self)
 
     def _finish(self, position: int, room: int) -> None:
-        station = self._stations[position]
-        if station.flush:
-            if station.items or room <= 0:
+        queue = self._queues[position]
+        if queue.flush:
+            if queue.items or room <= 0:
                 return
             loop, origin = self._consumer
-            if station.device is not None:  # It is one more call, and runs where the last did.
-                origin = (origin or Fence()).but(device=station.device)
-            self._enter(position, station.flush, Item(ready(None), None), Consumer(loop, origin))
-        station.has_all = self._has_news = True
+            if queue.device is not None:  # It is one more call, and runs where the last did.
+                origin = (origin or Fence()).but(device=queue.device)
+            self._enter(position, queue.flush, Item(ready(None), None), Consumer(loop, origin))
+        queue.has_all = self._has_news = True
 
     def _judge(self, item: Item, position: int) -> None:
         """If a failed item will end the loop, stop what is behind it, and flush nothing."""
@@ -385,11 +385,11 @@ class Flow(Work):
         item.is_fatal, self._failed_at = True, position
         assert self.source is not None
         self.source.close()
-        for station in self._stations:
-            station.flush = None
-        for earlier in self._stations[:position]:
+        for queue in self._queues:
+            queue.flush = None
+        for earlier in self._queues[:position]:
             self._discard(earlier.items)
-        self._discard(self._stations[position].items, keep=item)
+        self._discard(self._queues[position].items, keep=item)
 
     def _count(self, item: Item) -> None:
         if self._progress and item.number is not None:
@@ -399,8 +399,8 @@ class Flow(Work):
         """Called again for whatever arrives late."""
         if self.source:
             self.source.close()
-        for station in self._stations:
-            self._discard(station.items)
+        for queue in self._queues:
+            self._discard(queue.items)
         if self._is_closed:
             self._discard(self._ready)
         self._event_listener = None

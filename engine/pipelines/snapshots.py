@@ -59,7 +59,7 @@ _ONE_REFERENCE = _references([object()], 0)
 _ONE_VIEW = _references_to_base(np.empty(1)[:])
 
 
-class _Loan:
+class _Snapshot:
     """A buffer of the source's, and the copy that the items `first` to `last` have in its place."""
 
     def __init__(self, original: Any, copied: Any, number: int, is_refilled: bool) -> None:
@@ -93,14 +93,14 @@ class Snapshots:
         self._spent: Counter[int] | None = None  # During `end_read`, once it has been asked for.
         self._state: set[int] = set()  # The parts of this item that the first stage writes.
         self.holds_state = False  # The source can reach those, so it must wait for the run.
-        self._lent_state: list[tuple[Any, Any]] = []  # Copies of it, each with its original.
+        self._copied_state: list[tuple[Any, Any]] = []  # Copies of it, each with its original.
         self._is_in_state = False
         self._source: Any = None  # During `end_read`.
         # The item at which the source was searched, and the memory that it could write.
         self._search: tuple[int, set[int] | None] | None = None
         self._handed_on: dict[int, Any] = {}  # The owners of memory that it never writes.
         self._lock = guarded(threading.Lock())
-        self._loans: list[_Loan] = []
+        self._taken: list[_Snapshot] = []
         self._is_reading = False
         self._number = self._finished = -1
 
@@ -111,9 +111,9 @@ class Snapshots:
 
     def take_back_state(self) -> None:
         """The first stage has finished with the last item."""
-        lent, self._lent_state, self.holds_state = self._lent_state, [], False
-        originals = {id(copied): original for copied, original in lent}
-        for copied, original in lent:
+        copies, self._copied_state, self.holds_state = self._copied_state, [], False
+        originals = {id(copied): original for copied, original in copies}
+        for copied, original in copies:
             _pass_back(copied, original, originals)
 
     def begin_read(self) -> None:
@@ -123,7 +123,7 @@ class Snapshots:
     def end_read(self, box: list[Any], source: Any) -> Any:
         """The item as the stages get it. `box` holds the caller's only reference, or nothing."""
         self._number += 1
-        if not self._loans and (not box or type(box[0]) in ATOMS or not self._may_refill):
+        if not self._taken and (not box or type(box[0]) in ATOMS or not self._may_refill):
             self._is_reading = False
             return box.pop() if box else None
         with self._lock:
@@ -141,26 +141,26 @@ class Snapshots:
     def finish(self, number: int) -> None:
         """No stage has the items up to `number` any more."""
         self._finished = number
-        if self._loans:
+        if self._taken:
             with self._lock:
                 self._settle()
 
     def _settle(self) -> None:
-        loans, remaining = self._loans, []
-        originals = {id(loan.copied): loan.original() for loan in loans}
-        for loan in loans:
-            if loan.is_in_doubt and loan.first <= self._finished and loan.is_written():
-                self._loans = []
+        taken, remaining = self._taken, []
+        originals = {id(snapshot.copied): snapshot.original() for snapshot in taken}
+        for snapshot in taken:
+            if snapshot.is_in_doubt and snapshot.first <= self._finished and snapshot.is_written():
+                self._taken = []
                 raise InputError(_AMBIGUOUS)
             # During a read, the source may be halfway through refilling it.
-            if loan.last > self._finished or self._is_reading:
-                if loan.is_in_doubt or loan.original() is not None:
-                    remaining.append(loan)
-            elif (original := loan.original()) is None or loan.is_refilled:
+            if snapshot.last > self._finished or self._is_reading:
+                if snapshot.is_in_doubt or snapshot.original() is not None:
+                    remaining.append(snapshot)
+            elif (original := snapshot.original()) is None or snapshot.is_refilled:
                 continue
-            elif loan.is_written() and not loan.is_stale():
-                _pass_back(loan.copied, original, originals)
-        self._loans = remaining  # Only now, since whoever finds none does not take the lock.
+            elif snapshot.is_written() and not snapshot.is_stale():
+                _pass_back(snapshot.copied, original, originals)
+        self._taken = remaining  # Only now, since whoever finds none does not take the lock.
 
     def _is_shared(self, identity: int, others: int) -> bool:
         """Whether the source can use any of the `others` references to an object."""
@@ -190,7 +190,7 @@ class Snapshots:
     def _replacement(self, part: Any, is_kept: bool, made: dict[int, Any]) -> Any:
         if _is_memory(part):
             is_safe = not self._may_be_refilled(part, is_kept) or self._is_only_handed_on(part)
-            return part if is_safe else self._lend(part)
+            return part if is_safe else self._take(part)
         if type(part) in (*_LISTS, *_DICTS):
             keys = range(len(part)) if type(part) in _LISTS else list(part)
             changed = self._changed(part, keys, is_kept, made)
@@ -199,7 +199,7 @@ class Snapshots:
             copied = part.copy()
             for key, new in changed.items():
                 copied[key] = new
-            return self._lend(part, copied) if is_kept else copied
+            return self._take(part, copied) if is_kept else copied
         if type(part) is tuple or (isinstance(part, tuple) and hasattr(part, "_make")):
             changed = self._changed(part, range(len(part)), is_kept, made)
             parts = (changed.get(position, old) for position, old in enumerate(part))
@@ -217,7 +217,7 @@ class Snapshots:
         copied = _blank_copy(part) if is_kept else part
         for name, new in changed.items():
             object.__setattr__(copied, name, new)  # It may be frozen.
-        return self._lend(part, copied) if is_kept else part
+        return self._take(part, copied) if is_kept else part
 
     def _may_be_refilled(self, buffer: Any, is_kept: bool) -> bool:
         if isinstance(buffer, memoryview):
@@ -259,39 +259,39 @@ class Snapshots:
         parts = {key: self._part(holder, key, is_kept, made) for key in keys}
         return {key: new for key, new in parts.items() if new is not holder[key]}
 
-    def _lend(self, original: Any, copied: Any = None) -> Any:
+    def _take(self, original: Any, copied: Any = None) -> Any:
         if self._is_in_state:
-            return self._lend_state(original, copied)
+            return self._take_state(original, copied)
         if copied is None and device_of(original) and not self._may_write:
             return _copy(original)  # Looking for writes would make the host wait for the device.
-        earlier = [loan for loan in self._loans if _overlap(loan.original(), original)]
-        earlier = [loan for loan in earlier if loan.first < self._number]
+        earlier = [snapshot for snapshot in self._taken if _overlap(snapshot.original(), original)]
+        earlier = [snapshot for snapshot in earlier if snapshot.first < self._number]
         is_refilled = any(
-            loan.is_refilled
-            or loan.is_stale()
-            or (copied is not None and not _is_same(_contents(copied), loan.given))
-            for loan in earlier
+            snapshot.is_refilled
+            or snapshot.is_stale()
+            or (copied is not None and not _is_same(_contents(copied), snapshot.given))
+            for snapshot in earlier
         )
-        for loan in earlier:
-            loan.is_refilled = is_refilled
+        for snapshot in earlier:
+            snapshot.is_refilled = is_refilled
             # An unchanged container is taken to be shared, as a log is. Items that have one copy
             # between them are in doubt once it turns out to be refilled.
-            loan.is_in_doubt = loan.first < loan.last if is_refilled else copied is None
-        for loan in () if is_refilled else earlier:
-            if loan.original() is original:  # Such as weights that come with every item.
-                loan.last = self._number
-                return loan.copied
+            snapshot.is_in_doubt = snapshot.first < snapshot.last if is_refilled else copied is None
+        for snapshot in () if is_refilled else earlier:
+            if snapshot.original() is original:  # Such as weights that come with every item.
+                snapshot.last = self._number
+                return snapshot.copied
         copied = _copy(original) if copied is None else copied
-        self._loans.append(_Loan(original, copied, self._number, is_refilled))
+        self._taken.append(_Snapshot(original, copied, self._number, is_refilled))
         return copied
 
-    def _lend_state(self, original: Any, copied: Any) -> Any:
+    def _take_state(self, original: Any, copied: Any) -> Any:
         self.holds_state = True
         if not self._first.returns_state:
             return original
         # Later stages would be reading the result while the source refilled it.
         copied = _copy(original) if copied is None else copied
-        self._lent_state.append((copied, original))
+        self._copied_state.append((copied, original))
         return copied
 
 

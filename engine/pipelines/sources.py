@@ -181,7 +181,7 @@ class ListedSource(Source):
         self._items, self._receiver = iter(()), None
 
 
-class _Reading(Future[None]):
+class _ThreadEnd(Future[None]):
     """The end of a source's thread, which leads to whatever that is blocked on."""
 
     __slots__ = ("runner",)
@@ -196,7 +196,7 @@ class SyncSource(Source):
 
     def __init__(self, scheduler: Scheduler, receiver: Receiver, items: Any, origin: Fence | None):
         super().__init__(scheduler, receiver, items, origin)
-        self.ended = _Reading()
+        self.ended = _ThreadEnd()
         # For a task's pipeline, the source is a part of that task, whose waits are expedited.
         work = local.thread.work and self.ended
         self._is_engines_own = scheduler.is_own_work()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from dataclasses import dataclass
 
-from anabranch.engine.profiling.timeline import Step, Timeline
+from anabranch.engine.profiling.timeline import TimedStep, Timeline
 from anabranch.engine.profiling.wording import duration
 
 
@@ -15,7 +15,7 @@ class Overlap:
 
     work: int  # What the nodes take one after another.
     elapsed: int  # For how long anything was in flight.
-    path: list[Step]  # The critical path, in order.
+    path: list[TimedStep]  # The critical path, in order.
 
     @property
     def path_time(self) -> int:
@@ -38,8 +38,9 @@ def overlap_of(timeline: Timeline) -> Overlap:
     """
     periods = _busy_periods(timeline)
     starts = [start for start, _ in periods]
-    longest: dict[Step, tuple[int, Step | None]] = {}  # The path up to each step, and whence.
-    ends: dict[int, Step] = {}
+    # The length of the path up to each step, and the step before it.
+    longest: dict[TimedStep, tuple[int, TimedStep | None]] = {}
+    ends: dict[int, TimedStep] = {}
     for step in timeline.steps:  # By their starts, so each comes after all that it follows.
         period = bisect.bisect_right(starts, step.start) - 1
         rivals = [other for other in step.after if other in longest and other.end >= starts[period]]
@@ -48,9 +49,9 @@ def overlap_of(timeline: Timeline) -> Overlap:
         longest[step] = length, before
         if period not in ends or length > longest[ends[period]][0]:
             ends[period] = step
-    path: list[Step] = []
+    path: list[TimedStep] = []
     for end in reversed(ends.values()):
-        link: Step | None = end
+        link: TimedStep | None = end
         while link is not None:
             if link.spans:
                 path.append(link)

@@ -79,20 +79,20 @@ class Profiler(Recording):
 
     def job_submitted(
         self, job: Future[Any], fn: Function, inputs: Sequence[Future[Any]]
-    ) -> _Job | None:
+    ) -> _JobRecorder | None:
         label = job_label(fn)
         track = self._root_track(label.name, [label, None], 3)  # With its device work.
-        return _Job(self, self._producing(track, job, inputs)) if track else None
+        return _JobRecorder(self, self._producing(track, job, inputs)) if track else None
 
     def run_submitted(
         self, run: Future[Any], plan: Plan | None, inputs: Sequence[Future[Any]]
-    ) -> _Strand | None:
+    ) -> _StrandRecorder | None:
         track = self._run_track(plan)
-        return _Strand(self, self._producing(track, run, inputs), None) if track else None
+        return _StrandRecorder(self, self._producing(track, run, inputs), None) if track else None
 
-    def inline_run_began(self, plan: Plan) -> _Frame | None:
+    def inline_run_began(self, plan: Plan) -> _FrameRecorder | None:
         track = self._run_track(plan)
-        return _InlineFrame(self, track, track.made_at) if track else None
+        return _InlineFrameRecorder(self, track, track.made_at) if track else None
 
     def _producing(self, track: Track, future: Future[Any], inputs: Sequence[Future[Any]]) -> Track:
         self._producers[future] = track
@@ -130,7 +130,7 @@ class Profiler(Recording):
                     unknown.update(dict.fromkeys(future.sources()))
 
 
-class _Work:
+class _Recorder:
     def __init__(self, profiler: Profiler, track: Track) -> None:
         self._profiler = profiler
         self._track = track
@@ -172,7 +172,7 @@ class _Work:
         return request
 
 
-class _Job(_Work):
+class _JobRecorder(_Recorder):
     def step(self, take: Callable[[], T]) -> T:
         try:
             return self._time(take, None)
@@ -194,7 +194,7 @@ class _Job(_Work):
         return partial(_call_on_current_stream, self._track, home, placed(marked))
 
 
-class _Strand(_Work):
+class _StrandRecorder(_Recorder):
     """Without a `strand`, it is a run's own steps."""
 
     def __init__(self, profiler: Profiler, track: Track, strand: Strand | None) -> None:
@@ -215,18 +215,18 @@ class _Strand(_Work):
         if current_track() is self._track:
             self._profiler.note_need(self._track, [future])
 
-    def frame_opened(self) -> _Frame:
-        return _Frame(self._profiler, self._track, now())
+    def frame_opened(self) -> _FrameRecorder:
+        return _FrameRecorder(self._profiler, self._track, now())
 
 
-class _Frame:
+class _FrameRecorder:
     def __init__(self, profiler: Profiler, owner: Track, opened_at: int) -> None:
         self._profiler = profiler
         self._owner = owner
         self._opened_by = owner, opened_at
         self._tracks: dict[Strand, Track] = {}
 
-    def strand_ready(self, strand: Strand) -> _Strand | None:
+    def strand_ready(self, strand: Strand) -> _StrandRecorder | None:
         limit, tracks = self._profiler.limit, self._tracks
         if not limit.reserve(len(strand.nodes) * (1 if strand.device is CPU else 2)):
             return None
@@ -236,7 +236,7 @@ class _Frame:
         track.after = [tracks[earlier] for earlier in strand.after if earlier in tracks]
         tracks[strand] = track
         self._profiler.tracks.append(track)
-        return _Strand(self._profiler, track, strand)
+        return _StrandRecorder(self._profiler, track, strand)
 
     def closed(self, leaves: Sequence[Strand]) -> None:
         if not self._profiler.limit.is_reached:
@@ -244,7 +244,7 @@ class _Frame:
         self._owner.wake()
 
 
-class _InlineFrame(_Frame):
+class _InlineFrameRecorder(_FrameRecorder):
     """The run has no steps of its own, so it ends with its frame, and as its last strand did."""
 
     def closed(self, leaves: Sequence[Strand]) -> None:

@@ -74,7 +74,7 @@ class Pause(NamedTuple):
     end: int
 
 
-class Reading(NamedTuple):
+class ClockReading(NamedTuple):
     """A device's timestamp, and when the host asked for it."""
 
     stamp: Stamp
@@ -83,13 +83,13 @@ class Reading(NamedTuple):
     stream: str
 
 
-def read_clock(stream: BackendStream) -> Reading | None:
+def read_clock(stream: BackendStream) -> ClockReading | None:
     asked_at = now()
     taken = backend_of(stream.device).stamp(stream)
-    return None if taken is None else Reading(taken, asked_at, stream.device, str(stream))
+    return None if taken is None else ClockReading(taken, asked_at, stream.device, str(stream))
 
 
-class Limit:
+class SpanLimit:
     """Whatever a recording grows by is reserved here first."""
 
     def __init__(self, max_spans: int) -> None:
@@ -106,7 +106,7 @@ class Limit:
 
 class Recording:
     def __init__(self, max_spans: int, threads: int) -> None:
-        self.limit = Limit(max_spans)
+        self.limit = SpanLimit(max_spans)
         self.threads = threads
         self.tracks: list[Track] = []
 
@@ -118,7 +118,7 @@ class Track:
     Each reading in `times` begins an interval, ends one, or moves on to the next of `labels`.
     """
 
-    _limit: Limit
+    _limit: SpanLimit
     name: str
     labels: Sequence[Label | None]
     run: Track | None  # For a strand, the track of its run.
@@ -134,8 +134,10 @@ class Track:
     intervals: list[Interval] = field(default_factory=list)
     pauses: list[Pause] = field(default_factory=list)
     stream: BackendStream | None = None  # While it queues device work.
-    readings: dict[int, Reading | None] = field(default_factory=dict)  # By position in `times`.
-    downloads: list[tuple[Reading | None, Reading | None]] = field(default_factory=list)
+    readings: dict[int, ClockReading | None] = field(
+        default_factory=dict
+    )  # By position in `times`.
+    downloads: list[tuple[ClockReading | None, ClockReading | None]] = field(default_factory=list)
     # Of its nodes, done by other threads.
     parts: list[tuple[Thread, int, int]] = field(default_factory=list)
     woken_at: int | None = None

@@ -15,7 +15,7 @@ from rich.text import Text
 from anabranch.engine.ir.spelling import printable
 from anabranch.engine.profiling.critical_path import Overlap, overlap_of, speed_up
 from anabranch.engine.profiling.records import Label, Track
-from anabranch.engine.profiling.timeline import Step, Timeline
+from anabranch.engine.profiling.timeline import TimedStep, Timeline
 from anabranch.engine.profiling.wording import duration
 
 Key = TypeVar("Key", bound=Hashable)
@@ -47,9 +47,9 @@ class _Costs(Generic[Key]):
 
     def __init__(
         self,
-        steps: Iterable[Step],
+        steps: Iterable[TimedStep],
         key: Callable[[Label], Key],
-        time: Callable[[Step], int] = Step.work,
+        time: Callable[[TimedStep], int] = TimedStep.work,
     ) -> None:
         self.time: Counter[Key] = Counter()
         self._calls: Counter[Key] = Counter()
@@ -87,7 +87,7 @@ def _plural(count: int, noun: str) -> str:
 
 
 def _critical_path(overlap: Overlap, top: int | None) -> str:
-    costs, total = _Costs(overlap.path, lambda label: label, Step.cost), overlap.path_time
+    costs, total = _Costs(overlap.path, lambda label: label, TimedStep.cost), overlap.path_time
     shown = set(costs.ranked[:top])
     in_order = sorted(costs.time, key=lambda label: label not in shown)
     rows = [[*costs.figures(label, total), *_describe(label)] for label in in_order]

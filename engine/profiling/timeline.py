@@ -18,9 +18,9 @@ from anabranch.engine.profiling.records import (
     NESTED_BLOCK,
     TURN,
     WORKER,
+    ClockReading,
     Interval,
     Label,
-    Reading,
     Recording,
     Thread,
     Track,
@@ -61,14 +61,14 @@ class Span:
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class TimedStep:
     """A node's time on one thread, with the device work that it queued, or a mere point."""
 
     start: int
     end: int
     label: Label | None = None
     spans: list[Span] = field(default_factory=list)
-    after: list[Step] = field(default_factory=list)
+    after: list[TimedStep] = field(default_factory=list)
     is_nested: bool = False  # Its time is also that of a node further up the stack.
     helped: int = 0  # The time that other threads spent on parts of it.
 
@@ -92,7 +92,7 @@ class Timeline:
         self._now = perf_counter_ns()
         self._rows: dict[Thread, Row] = {}
         self._thread_counts: Counter[str] = Counter()
-        self.steps_of: dict[Track, list[Step]] = {track: [] for track in self.tracks}
+        self.steps_of: dict[Track, list[TimedStep]] = {track: [] for track in self.tracks}
         self._device_time = _align(r for track in self.tracks for r in _readings_of(track))
         for track in self.tracks:
             self.steps_of[track] = self._steps(track)
@@ -166,10 +166,10 @@ class Timeline:
             self._rows[thread] = Row(HOST, f"{name} {count}" if is_numbered else name)
         return self._rows[thread]
 
-    def _steps(self, track: Track) -> list[Step]:
+    def _steps(self, track: Track) -> list[TimedStep]:
         """The track in order, between a point where it was made and one where it ended."""
         times = track.times.copy()  # First: what is read after it can only be newer.
-        steps = [Step(track.made_at, track.made_at)]
+        steps = [TimedStep(track.made_at, track.made_at)]
         position, shown = -1, -1
         for interval in track.intervals.copy():
             if interval.first >= len(times):
@@ -181,7 +181,7 @@ class Timeline:
                 position += index > interval.first
                 is_running = index + 1 == len(times) and last is None
                 end = max(self._now, times[index]) if is_running else times[index + 1]
-                step = Step(times[index], end, is_nested=interval.outer in self.steps_of)
+                step = TimedStep(times[index], end, is_nested=interval.outer in self.steps_of)
                 steps.append(step)
                 # All that an ordered or blocking task does before these pauses is ask for them.
                 only_asks = index + 1 == last and interval.paused_for in (TURN, IO_THREAD)
@@ -196,10 +196,16 @@ class Timeline:
         self._add_downloads(track, steps)
         self._add_coroutines(track, steps)
         end = max(track.ended_at or 0, *(step.end for step in steps))
-        return [*steps, Step(end, end)]
+        return [*steps, TimedStep(end, end)]
 
     def _add_spans(
-        self, step: Step, track: Track, on: Interval, index: int, is_resumed: bool, is_running: bool
+        self,
+        step: TimedStep,
+        track: Track,
+        on: Interval,
+        index: int,
+        is_resumed: bool,
+        is_running: bool,
     ) -> None:
         assert step.label is not None
         row, outcome = self._row_of(on.thread), "still running" * is_running
@@ -210,10 +216,10 @@ class Timeline:
 
     def _add_device_span(
         self,
-        step: Step,
+        step: TimedStep,
         track: Track,
-        begun: Reading | None,
-        ended: Reading | None,
+        begun: ClockReading | None,
+        ended: ClockReading | None,
         is_resumed: bool,
     ) -> None:
         start, end = self._device_time.get(begun), self._device_time.get(ended)
@@ -228,21 +234,21 @@ class Timeline:
         row = Row(group, begun.stream)
         step.spans.append(Span(step.label, row, start, max(start, end), track, is_resumed))
 
-    def _add_parts(self, track: Track, steps: list[Step]) -> None:
+    def _add_parts(self, track: Track, steps: list[TimedStep]) -> None:
         for thread, start, end in track.parts.copy():
             if (step := _step_at(steps, start)).label:
                 step.spans.append(Span(step.label, self._row_of(thread), start, end, track, True))
                 step.helped += end - start
 
-    def _add_downloads(self, track: Track, steps: list[Step]) -> None:
+    def _add_downloads(self, track: Track, steps: list[TimedStep]) -> None:
         for begun, ended in track.downloads.copy():
             step = _step_at(steps, begun.asked_at) if begun else steps[0]
             if step.label and step.label.kind != "transfer":  # A node fetched its own operand.
-                step = Step(step.end, step.end)
+                step = TimedStep(step.end, step.end)
                 bisect.insort_left(steps, step, key=lambda step: step.start)
             self._add_device_span(step, track, begun, ended, False)
 
-    def _add_coroutines(self, track: Track, steps: list[Step]) -> None:
+    def _add_coroutines(self, track: Track, steps: list[TimedStep]) -> None:
         """A coroutine holds no thread, but a serial run would have to wait for it all the same."""
         for reason, start, end in track.pauses.copy():
             if reason != COROUTINE:
@@ -250,7 +256,7 @@ class Timeline:
             index = bisect.bisect_right(steps, start, key=lambda step: step.start)
             if label := next(filter(None, (steps[i].label for i in range(index - 1, 0, -1))), None):
                 span = Span(label, _COROUTINES, start, end, track, True)
-                steps.insert(index, Step(start, end, label, [span]))
+                steps.insert(index, TimedStep(start, end, label, [span]))
 
     def _link(self, track: Track) -> None:
         steps = self.steps_of[track]
@@ -266,7 +272,7 @@ class Timeline:
                 steps[index].after.append(_last_finished(theirs, steps[index].start))
 
     def _link_ordered_calls(self) -> None:
-        last_call: dict[int, Step] = {}
+        last_call: dict[int, TimedStep] = {}
         for step in self.steps:
             if step.label and step.label.turnstile and not step.spans[0].is_resumed:
                 if earlier := last_call.get(step.label.turnstile):
@@ -274,11 +280,11 @@ class Timeline:
                 last_call[step.label.turnstile] = step
 
 
-def _step_at(steps: Sequence[Step], time: int) -> Step:
+def _step_at(steps: Sequence[TimedStep], time: int) -> TimedStep:
     return steps[max(bisect.bisect_right(steps, time, key=lambda step: step.start) - 1, 0)]
 
 
-def _last_finished(steps: Sequence[Step], time: int) -> Step:
+def _last_finished(steps: Sequence[TimedStep], time: int) -> TimedStep:
     return steps[max(bisect.bisect_right(steps, time, key=lambda step: step.end) - 1, 0)]
 
 
@@ -287,23 +293,23 @@ def _place_of(row: Row) -> tuple[bool, str, bool, str, int, str]:
     return row.group != HOST, row.group, stem != "worker", stem, len(row.name), row.name
 
 
-def _readings_of(track: Track) -> Iterable[Reading]:
+def _readings_of(track: Track) -> Iterable[ClockReading]:
     pairs = track.downloads.copy()
     return filter(None, [*track.readings.copy().values(), *itertools.chain(*pairs)])
 
 
-def _align(readings: Iterable[Reading]) -> dict[Reading | None, int]:
+def _align(readings: Iterable[ClockReading]) -> dict[ClockReading | None, int]:
     """The host's time of each timestamp that its device has taken.
 
     No timestamp is taken before the host asks for it, and one on an idle stream is taken at once.
     So the earliest shift that keeps to the first rule is right to within a launch's latency,
     and nothing has to wait for the device to find it.
     """
-    by_device: dict[Device, list[Reading]] = defaultdict(list)
+    by_device: dict[Device, list[ClockReading]] = defaultdict(list)
     for reading in sorted(readings, key=lambda reading: reading.asked_at):
         if reading.stamp.seconds_since(reading.stamp) is not None:
             by_device[reading.device].append(reading)
-    times: dict[Reading | None, int] = {}
+    times: dict[ClockReading | None, int] = {}
     for taken in by_device.values():
         # From neighbour to neighbour, since CUDA gives a long interval only in single precision.
         gaps = (b.stamp.seconds_since(a.stamp) or 0.0 for a, b in itertools.pairwise(taken))

@@ -27,7 +27,9 @@ class Batch(Generic[R]):
 
 
 @dataclass(slots=True, eq=False)
-class _Group(Generic[R]):
+class _Bucket(Generic[R]):
+    """The waiting requests of one group."""
+
     key: Hashable
     requests: OrderedDict[R, int] = field(default_factory=OrderedDict)  # Each with its rows.
     rows: int = 0
@@ -61,10 +63,10 @@ class BatchQueue(Generic[R]):
         self._process = os.getpid()
         self._emptied: SimpleQueue[None] = SimpleQueue()
         self._expected: dict[R, None] = {}  # Their inputs have yet to arrive.
-        # When each is due, its group and its rows. Soonest first.
-        self._waiting: OrderedDict[R, tuple[float, _Group[R], int]] = OrderedDict()
-        self._groups: dict[Hashable, _Group[R]] = {}
-        self._full: OrderedDict[_Group[R], None] = OrderedDict()
+        # When each is due, its bucket and its rows. Soonest first.
+        self._waiting: OrderedDict[R, tuple[float, _Bucket[R], int]] = OrderedDict()
+        self._buckets: dict[Hashable, _Bucket[R]] = {}
+        self._full: OrderedDict[_Bucket[R], None] = OrderedDict()
         self._running: OrderedDict[Batch[R], bool] = OrderedDict()  # Whether it is claimed.
         self._batch_of: dict[R, Batch[R]] = {}
         self._has_timer = False
@@ -133,10 +135,10 @@ class BatchQueue(Generic[R]):
         """Finish a change that Ctrl-C cut short, going by `_waiting` and `_running` alone."""
         self._batch_of = {request: batch for batch in self._running for request in batch.requests}
         waiting, self._waiting = self._waiting, OrderedDict()
-        self._groups, self._full = {}, OrderedDict()
-        for request, (due, group, rows) in waiting.items():
+        self._buckets, self._full = {}, OrderedDict()
+        for request, (due, bucket, rows) in waiting.items():
             if request not in self._batch_of:
-                self._enter(request, group.key, rows, due)
+                self._enter(request, bucket.key, rows, due)
         for batch in [batch for batch, is_claimed in self._running.items() if not is_claimed]:
             if batch.requests:
                 self._begin(batch)
@@ -146,20 +148,20 @@ class BatchQueue(Generic[R]):
         self._start_what_may()
 
     def _enter(self, request: R, key: Hashable, rows: int, due: float) -> None:
-        group = self._groups.get(key) or self._groups.setdefault(key, _Group(key))
-        self._waiting[request] = (due, group, rows)
-        group.requests[request] = rows
-        group.rows += rows
-        if group.rows >= self._max_size:
-            self._full[group] = None
+        bucket = self._buckets.get(key) or self._buckets.setdefault(key, _Bucket(key))
+        self._waiting[request] = (due, bucket, rows)
+        bucket.requests[request] = rows
+        bucket.rows += rows
+        if bucket.rows >= self._max_size:
+            self._full[bucket] = None
 
     def _leave(self, request: R) -> None:
-        _, group, _ = self._waiting.pop(request)
-        group.rows -= group.requests.pop(request)
-        if group.rows < self._max_size:
-            self._full.pop(group, None)
-        if not group.requests:
-            del self._groups[group.key]
+        _, bucket, _ = self._waiting.pop(request)
+        bucket.rows -= bucket.requests.pop(request)
+        if bucket.rows < self._max_size:
+            self._full.pop(bucket, None)
+        if not bucket.requests:
+            del self._buckets[bucket.key]
         if self._has_timer and not self._waiting:
             self._emptied.put(None)  # The timer has nothing left to wait for.
 
@@ -168,9 +170,9 @@ class BatchQueue(Generic[R]):
 
     def _start_what_may(self) -> None:
         while self._may_start_another():
-            due, group, _ = next(iter(self._waiting.values()))
+            due, bucket, _ = next(iter(self._waiting.values()))
             if not self._running or due <= time.monotonic():
-                self._begin(self._take(group))
+                self._begin(self._take(bucket))
             elif self._full:
                 self._begin(self._take(next(iter(self._full))))
             else:
@@ -182,12 +184,12 @@ class BatchQueue(Generic[R]):
     def _begin(self, batch: Batch[R]) -> None:
         afterwards(partial(self._start, batch, next(iter(batch.requests))))
 
-    def _take(self, group: _Group[R]) -> Batch[R]:
+    def _take(self, bucket: _Bucket[R]) -> Batch[R]:
         batch: Batch[R] = Batch()
         self._running[batch] = False
         room = self._max_size
-        while group.requests:
-            request, rows = next(iter(group.requests.items()))
+        while bucket.requests:
+            request, rows = next(iter(bucket.requests.items()))
             if batch.requests and rows > room:
                 break
             room -= rows

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.profiling.records import Reading
+from anabranch.engine.profiling.records import ClockReading
 from anabranch.engine.profiling.timeline import _align
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.run import Run
@@ -283,8 +283,8 @@ def test_a_device_clock_is_set_against_the_hosts_by_its_promptest_timestamp():
 
     # Asked for and taken at: behind a backlog, at once on another stream, and not yet.
     times = [(1_000, 500.000_009), (2_000, 500.000_002), (3_000, None)]
-    readings = [Reading(Stamp(taken), asked, "cuda:0", "") for asked, taken in times]
-    other_gpu = Reading(Stamp(7.0), 5_000, "cuda:1", "")
+    readings = [ClockReading(Stamp(taken), asked, "cuda:0", "") for asked, taken in times]
+    other_gpu = ClockReading(Stamp(7.0), 5_000, "cuda:1", "")
     aligned = _align([*readings, other_gpu])
     assert aligned == {readings[0]: 9_000, readings[1]: 2_000, other_gpu: 5_000}
 

@@ -371,7 +371,7 @@ def test_many_threads_with_bad_and_cancelled_requests(engine, device, logged):
         list(threads.map(client, range(4)))
     engine.close()
     queue = batcher._queue
-    assert not (queue._waiting or queue._groups or queue._running or queue._batch_of)
+    assert not (queue._waiting or queue._buckets or queue._running or queue._batch_of)
     assert not (batcher._runs or engine.scheduler.pending)
     assert all(isinstance(error, KeyError) for error in logged())  # Failed, then cancelled unread.
 
