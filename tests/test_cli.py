@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch import cli
 from anabranch.cli import overview
+from anabranch.cli.main import main
 from tests.engine.frontends.pt2.samples import calls_of, path_of
 from tests.rigs import require_gpu
 
@@ -40,7 +40,7 @@ def anabranch(tmp_path, monkeypatch, capsys):
     def command(line, *more):
         monkeypatch.setattr(sys, "argv", ["anabranch", *line.split(), *map(str, more)])
         with pytest.raises(SystemExit) as exit:
-            cli.main()
+            main()
         out, err = capsys.readouterr()
         return SimpleNamespace(status=exit.value.code, out=out, err=err)
 
