@@ -158,7 +158,7 @@ if not TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
         with importing():
             module = importlib.import_module(f"anabranch.{_HOMES.get(name, name)}")
-        value = globals()[name] = getattr(module, name) if name in _HOMES else module
+            value = globals()[name] = getattr(module, name) if name in _HOMES else module
         return value
 
     def __dir__() -> list[str]:

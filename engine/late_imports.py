@@ -1,7 +1,9 @@
 """Importing parts of the engine at first use, which may be on any thread."""
 
 import contextlib
+import importlib
 import os
+import sys
 import threading
 from contextlib import AbstractContextManager
 
@@ -17,6 +19,12 @@ def importing() -> AbstractContextManager[object]:
     child that is forked during another thread's import can never import that module.
     """
     return _lock
+
+
+def _finish_other_imports() -> None:
+    """An `import` statement or an unpickling enters our modules without the lock."""
+    for name in [name for name in list(sys.modules) if name.startswith("anabranch.")]:
+        importlib.import_module(name)  # It waits for a thread that is still running the module.
 
 
 def _after_fork_in_parent() -> None:
@@ -35,3 +43,4 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_after_fork_in_parent,
         after_in_child=_after_fork_in_child,
     )
+    os.register_at_fork(before=_finish_other_imports)  # It runs first: they may need the lock.

@@ -206,6 +206,9 @@ class ThenOn(Then[T]):
     def awaited(self) -> Iterable[Future[Any]]:
         return filter(None, [self._job])
 
+    def running_function(self) -> object:
+        return self._callback
+
     def on_abandon(self) -> None:
         super().on_abandon()
         job, self._job = self._job, None

@@ -29,7 +29,7 @@ class Layout(NamedTuple):
     def of(cls, array: Any) -> Layout:
         device = CPU if type(array) is np.ndarray else device_of(array) or CPU
         address = backend_of(device).address_of(array)
-        return cls(device, address, array.shape, array.strides, array.itemsize)
+        return cls(device, address, array.shape, array.strides, array.dtype.itemsize)
 
 
 class Region:

@@ -30,7 +30,7 @@ from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import PENDING, SUCCEEDED, claim_slot, discard, follow, local
+from anabranch.futures.lowlevel import FAILED, PENDING, SUCCEEDED, claim_slot, discard, follow, local
 
 # Now, since a child that is forked during another thread's import can never import that module.
 backend_of(CPU)
@@ -228,6 +228,7 @@ class Job(Work):
 
     def _wind_up(self) -> None:
         if self._observer is not None:
+            self._observer.settles(self.status)
             self._observer.finished()
         self._call = self._context = self._steps = self._inputs = self.runner = self._given = None
         work_done = None
@@ -352,7 +353,7 @@ class Job(Work):
                 result, self._scheduler, lease, place.access if place else None
             )
             if self._observer is not None:
-                self._observer.settles(inner.status)
+                self._observer.settles(min(inner.status, FAILED))  # The cancel was not its own.
             return follow(self, inner, self._work_done())
         finally:
             del self

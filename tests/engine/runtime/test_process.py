@@ -180,6 +180,31 @@ def test_threads_may_race_to_the_first_use():
     assert output_of(script) == ["-1", "2.0", "refused", "3"]
 
 
+@pytest.mark.parametrize(
+    "use", ["ab.Graph", "__import__('anabranch.ir')", "__import__('anabranch.engine.ir.graph')"]
+)
+def test_a_child_that_is_forked_during_the_first_use_of_graphs_can_make_one(use):
+    script = f"""
+        engine, inside, forking = ab.Engine(), threading.Event(), threading.Event()
+
+        def pause(frame, event, argument):
+            if frame.f_globals.get("__name__") == "anabranch.engine.ir.nodes":
+                sys.setprofile(None)
+                inside.set()
+                forking.wait()
+
+        os.register_at_fork(before=forking.set)
+        threading.Thread(target=lambda: (sys.setprofile(pause), {use})).start()
+        inside.wait()
+        if (pid := os.fork()) == 0:
+            signal.alarm(20)
+            print(len(ab.Graph().inputs), flush=True)
+            os._exit(0)
+        print(os.waitpid(pid, 0)[1])
+    """
+    assert output_of(script) == ["0", "0"]
+
+
 def test_a_child_that_is_forked_during_the_first_compile_can_compile():
     script = """
         engine, graph = ab.Engine(), ab.Graph()
