@@ -194,6 +194,7 @@ class Backend(ABC):
     """One kind of device. Transfers are queued on the current stream and never wait."""
 
     array_type: type[Any]
+    library_name = "its array library"  # For errors.
     # A real pool caches memory per stream, so reusing a stream is cheaper than spreading out.
     prefers_warm_streams = True
     is_accelerator = True

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from anabranch.devices import faults
 from anabranch.devices.backend import Array, ArrayGroup, BackendStream, Event, OnFired
 from anabranch.devices.checks import Check, outstanding
@@ -244,6 +246,11 @@ def device_arrays(value: object) -> list[Array]:
     if type(value) in ATOMS or not (backends := accelerators()):
         return []
     return find_arrays(value, tuple(backend.array_type for backend in backends))
+
+
+def all_arrays(value: object) -> list[Array]:
+    """Those and NumPy's, in one search, which does not enter a device's array."""
+    return find_arrays(value, (np.ndarray, *(backend.array_type for backend in accelerators())))
 
 
 def record_fence(

@@ -13,16 +13,8 @@ FILES = [
     for path in sorted((ROOT / folder).rglob("*.py"))
 ]
 PASSED_AROUND = {
-    "Future",
-    "FutureBase",
-    "Event",
-    "Stream",
-    "Engine",
-    "Program",
-    "Graph",
-    "Block",
-    "Node",
-    "Value",
+    *("Future", "FutureBase", "Event", "Stream", "Engine", "Scheduler", "Program"),
+    *("Graph", "Block", "Node", "Value"),
 }
 OF_NAMED_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 
@@ -39,8 +31,17 @@ def is_own(node):
     return ast.unparse(node.value) in ("self", "cls", "super()")
 
 
+def reached_for(node):
+    """The name in `other.name`, or in `getattr(other, "name")` and its kin."""
+    match node:
+        case ast.Attribute() if not is_own(node):
+            return node.attr
+        case ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [other, ast.Constant(name), *_]):
+            return None if ast.unparse(other) == "self" else name
+
+
 def defined_by(kind):
-    """The private attributes that a class's body declares or assigns."""
+    """The private attributes that the body of a class or a module declares or assigns."""
     names = set()
     for statement in kind.body:
         targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
@@ -60,6 +61,8 @@ def private_uses(sources):
     trees = {path: ast.parse(source) for path, source in sources.items()}
     classes, owners, exported = {}, defaultdict(set), defaultdict(set)
     for path, tree in trees.items():
+        for name in defined_by(tree):
+            owners[name].add(package_of(path.parts))
         for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
             classes[package_of(path.parts), kind.name] = kind
             for name in defined_by(kind):
@@ -89,9 +92,9 @@ def private_uses(sources):
                     n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and is_own(n)
                 }
                 names = sorted(foreign & (used | defined_by(node)))
-            elif isinstance(node, ast.Attribute) and not is_own(node):
-                homes = exported[node.attr] or owners[node.attr]
-                names = [node.attr] if homes and package not in homes else []
+            elif name := reached_for(node):
+                homes = exported[name] or owners[name]
+                names = [name] if homes and package not in homes else []
             yield from (f"{path}:{node.lineno}: {name}" for name in names)
 
 
@@ -101,16 +104,19 @@ def test_no_package_uses_a_private_name_of_another():
 
 def test_the_search_finds_imports_attributes_and_overrides():
     sources = {
-        Path("engine/lower/a.py"): "class Base:\n    _kept = 1\n    def _hook(self): ...",
+        Path(
+            "engine/lower/a.py"
+        ): "class Base:\n    _kept = 1\n    def _hook(self): ...\n_table = {}",
         Path("engine/lower/b.py"): "from anabranch.engine.lower.a import _helper\nbase._kept",
         Path("engine/upper/c.py"): (
             "from anabranch.engine.lower.a import Base, _helper\n"
             "base._kept\n"
-            "class Derived(Base):\n    def _hook(self): ..."
+            "class Derived(Base):\n    def _hook(self): ...\n"
+            "a._table, getattr(base, '_kept')"
         ),
     }
     found = sorted(use.removeprefix("engine/upper/c.py:") for use in private_uses(sources))
-    assert found == ["1: _helper", "2: _kept", "3: _hook"]
+    assert found == ["1: _helper", "2: _kept", "3: _hook", "5: _kept", "5: _table"]
 
 
 def test_every_package_is_installed():

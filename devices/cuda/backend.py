@@ -43,6 +43,7 @@ class _Handle(int):
 
 
 class CudaBackend(Backend):
+    library_name = "CuPy"
     array_type = cupy.ndarray
     has_foreign_arrays = True
 

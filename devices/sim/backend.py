@@ -34,6 +34,7 @@ def _copy_in(data: Any, device: Device, name: str, reads: list[SimArray]) -> Sim
 
 
 class SimBackend(Backend):
+    library_name = "CuPy"  # It refuses what that would.
     array_type = SimArray
     prefers_warm_streams = False  # Spreading work over streams exposes more missing events.
 

@@ -97,7 +97,7 @@ class Connection(Opaque):
         # For the waits of runs. An exit would wait for the engine's, and has no way to end these.
         self.counter = WorkCounter()
         self.refusal: Callable[[], BaseException] | None = None  # Once nothing more can run.
-        self._closed: Future[None] = Future([])
+        self.closed: Future[None] = Future([])
         self._tasks: set[asyncio.Task[None]] = set()
         self._announcing: dict[object, ThreadState | None] = {}  # Who runs each batch of callbacks.
         self._closer: asyncio.Task[None] | None = None
@@ -117,8 +117,8 @@ class Connection(Opaque):
         try:
             self._loop.call_soon_threadsafe(call, context=contextvars.Context())
         except RuntimeError:  # The loop has closed with its client, so nothing else runs there.
-            if not self._closed.status:
-                self.complete(self._closed)
+            if not self.closed.status:
+                self.complete(self.closed)
                 self._lose()
 
     def is_on_loop(self) -> bool:
@@ -183,7 +183,7 @@ class Connection(Opaque):
             self.refuse(partial(EngineClosed, "the cluster is closed"))
             self._sweep(FutureCancelled("the cluster was closed"), CANCELLED)
         self.post(self._begin_closing)
-        return self._closed
+        return self.closed
 
     def refuse(self, refusal: Callable[[], BaseException]) -> Callable[[], BaseException]:
         """Before a sweep. A run is entered in `runs` first and looks at this second."""
@@ -202,7 +202,7 @@ class Connection(Opaque):
             self.announce(run)
 
     def _end_requests(self, error: type[Exception], reason: str, state: int = FAILED) -> None:
-        for request in self.scheduler._sweep(error, reason, state):
+        for request in self.scheduler.sweep(error, reason, state):
             self.announce(request)
         self.scheduler.let_go()
 
@@ -213,7 +213,7 @@ class Connection(Opaque):
         for program in _living(self.programs):
             program._ready.abandon(refusal())
         self.complete(self.started)
-        self.complete(self._closed)  # The scheduler frees what a client leaves behind.
+        self.complete(self.closed)  # The scheduler frees what a client leaves behind.
 
     def complete(self, future: Future[Any], value: Any = None) -> None:
         if future.settle(SUCCEEDED, value, None):
@@ -371,7 +371,7 @@ class Connection(Opaque):
             self.start(tell())
 
     def _begin_closing(self) -> None:
-        if self._closer is None and not self._closed.status:
+        if self._closer is None and not self.closed.status:
             self._closer = self.start(self._wind_down())
 
     async def _wind_down(self) -> None:
@@ -389,11 +389,11 @@ class Connection(Opaque):
             # A package that is still on its way would be left behind.
             sending = [program._ready for program in _living(self.programs) if program._is_posted]
             await gather([self.started, *sending], return_exceptions=True)
-            if not self._closed.status and self.client.status == "running":
+            if not self.closed.status and self.client.status == "running":
                 with contextlib.suppress(OSError):
                     self.client.unsubscribe_topic(self.topic)
                     await self.client.scheduler.anabranch_close(topic=self.topic)
         finally:
             for task in self._tasks - {self._closer}:
                 task.cancel()
-            self.complete(self._closed)
+            self.complete(self.closed)

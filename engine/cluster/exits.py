@@ -162,7 +162,7 @@ def _forked() -> None:
     failure.silence()
     for connection in list(_connections):
         connection.refuse(refusal)
-        connection._closed.settle(SUCCEEDED, None, None)
+        connection.closed.settle(SUCCEEDED, None, None)
         runs = connection.pending()
         ended: list[Future[Any]] = [run for run in runs if run.settle(FAILED, failure, None)]
         end_without_callbacks(ended, wake_waiters=False)

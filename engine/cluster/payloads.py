@@ -94,16 +94,16 @@ def wrap_error(error: BaseException) -> RemoteError:
     link: BaseException | None = error
     while link is not None and len(chain) <= _CAUSES_SENT:
         frames = link.__traceback__ and Traceback(link.__traceback__).as_dict()
-        chain.append((_recipe(link), _summary(link), frames, link.__cause__ is not None))
+        chain.append((_constructor_call(link), _summary(link), frames, link.__cause__ is not None))
         link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
     return wrapper
 
 
 def unwrap_error(wrapper: RemoteError) -> BaseException:
     earlier: BaseException | None = None
-    for recipe, summary, frames, has_cause in reversed(vars(wrapper).get("chain", ())):
+    for call, summary, frames, has_cause in reversed(vars(wrapper).get("chain", ())):
         try:
-            error = recipe.open()()
+            error = call.open()()
         except Exception:  # Its class may be one that only the workers can import.
             error = RemoteError(summary)
         # Not by assignment, which a frozen dataclass refuses.
@@ -125,7 +125,7 @@ def _summary(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error))[:4000].strip()
 
 
-def _recipe(error: BaseException) -> Payload | None:
+def _constructor_call(error: BaseException) -> Payload | None:
     """A payload of a function that makes `error` again."""
     attributes = {name: _portable(item) for name, item in vars(error).items()}
     with contextlib.suppress(Exception):
@@ -134,9 +134,9 @@ def _recipe(error: BaseException) -> Payload | None:
             return Payload(partial(_group, type(error), error.message, members, attributes))
         make, args, *state = cast(Any, error.__reduce__())
         is_custom = state and state[0] is not vars(error)
-        recipe = Payload(partial(_made, make, args, state[0] if is_custom else attributes))
-        if str(recipe.open()()) == str(error):  # Many a constructor takes other arguments.
-            return recipe
+        call = Payload(partial(_made, make, args, state[0] if is_custom else attributes))
+        if str(call.open()()) == str(error):  # Many a constructor takes other arguments.
+            return call
     with contextlib.suppress(Exception):
         return Payload(partial(_likeness, type(error), [*map(_portable, error.args)], attributes))
     return None

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceError, current_stream, device_of
-from anabranch.devices.fence import device_arrays
+from anabranch.devices.fence import all_arrays
 from anabranch.devices.foreign import as_array, is_foreign
-from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.errors import InputError
 from anabranch.engine.ir.sizes import Expression, Size, Symbol, evaluate, symbols_in
@@ -394,9 +393,7 @@ def _range(symbol: Symbol) -> str:
 
 
 def _arrays_in(value: Any) -> list[Any]:
-    if type(value) is np.ndarray:
-        return [value]
-    return [*find_arrays(value, (np.ndarray,)), *device_arrays(value)]
+    return [value] if type(value) is np.ndarray else all_arrays(value)
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -8,11 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from anabranch.devices import CPU
-from anabranch.devices.fence import device_arrays
-from anabranch.devices.structure import find_arrays
+from anabranch.devices.fence import all_arrays
 from anabranch.engine.compiler.dependencies import is_bound_ahead
 from anabranch.engine.errors import MemoryLimitError
 from anabranch.engine.ir import Block, Node, Value
@@ -42,7 +39,7 @@ def _too_large(node: Node, size: int, others: int, limit: int) -> MemoryLimitErr
 
 def check_size(node: Node, limit: int, result: Any) -> None:
     """For a result whose size could only be estimated."""
-    size = sum(a.nbytes for a in (*find_arrays(result, (np.ndarray,)), *device_arrays(result)))
+    size = sum(array.nbytes for array in all_arrays(result))
     if size > limit:
         raise _too_large(node, size, 0, limit)
 

@@ -15,6 +15,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from anabranch.devices import CPU
+from anabranch.devices.device import backend_of
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.types import TensorType
@@ -41,7 +42,8 @@ def find_kernel(node: Node) -> Callable[..., Any]:
     try:
         return node.op.kernel_for((node.device or CPU).xp)
     except AttributeError as error:
-        raise _unsupported(node, "CuPy lacks it") from error
+        library = backend_of(node.device or CPU).library_name
+        raise _unsupported(node, f"{library} lacks it") from error
 
 
 def call_of(node: Node, kernel: Callable[..., Any]) -> Call:

@@ -18,9 +18,9 @@ from anabranch.devices import (
     to_host,
 )
 from anabranch.devices.device import backend_of
-from anabranch.devices.fence import device_arrays
+from anabranch.devices.fence import all_arrays
 from anabranch.devices.lease import Lease
-from anabranch.devices.structure import ATOMS, find_arrays, map_leaves
+from anabranch.devices.structure import ATOMS, map_leaves
 from anabranch.devices.threads import spawn
 from anabranch.engine.ir import Task
 from anabranch.engine.ir.operators import REGISTRY
@@ -53,7 +53,7 @@ def call_directly(
 
 
 def _memories(value: Any) -> set[int]:
-    arrays = [*find_arrays(value, (np.ndarray,)), *device_arrays(value)]
+    arrays = all_arrays(value)
     found = {id(backend_of(device_of(array) or CPU).memory_of(array)) for array in arrays}
     return found if type(value) in ATOMS else found | {id(value)}
 

@@ -27,12 +27,12 @@ class _Section:
     entered_by: int | None = None  # The thread that is making a change.
 
 
-class _Owed(threading.local):
+class _Deferred(threading.local):
     def __init__(self) -> None:
         self.calls: dict[Callable[[], object], bool] = {}
 
 
-_owed = _Owed()
+_deferred = _Deferred()
 put_off: dict[Callable[[], object], None] = {}  # Work that was accepted may be among these.
 
 
@@ -68,11 +68,11 @@ def afterwards(call: Callable[[], object]) -> None:
     Waking anybody belongs here. It may start a thread, and wait for that, whose first finalizer
     may want the lock.
     """
-    _owed.calls[call] = True
+    _deferred.calls[call] = True
 
 
 def _catch_up() -> None:
-    calls = _owed.calls
+    calls = _deferred.calls
     if not calls or _Section.entered_by == threading.get_ident():
         return
     for call in list(calls):

@@ -19,7 +19,7 @@ from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
 from anabranch.engine.passes.ownership import returns_written_inputs
 from anabranch.engine.programs.program import Program
-from anabranch.engine.programs.runnable import RemoteResult, Runnable
+from anabranch.engine.programs.runnable import RemoteResult, is_runnable
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import Scheduler
@@ -175,7 +175,7 @@ class _Remote:
 
     def __init__(self, program: Any, previous: Any) -> None:
         self._program = program
-        if isinstance(program, Runnable):
+        if is_runnable(program):
             self._takes_one = len(program.interface().inputs) == 1
         else:
             kinds = [p.kind for p in inspect.signature(program.submit).parameters.values()]
@@ -184,7 +184,7 @@ class _Remote:
             )
         # The keys of the previous stage's result, where they are known without seeing it.
         self._keys: range | list[Any] | None = None
-        match previous.interface().output if isinstance(previous, Runnable) else None:
+        match previous.interface().output if is_runnable(previous) else None:
             case SequenceType(kind, items) if issubclass(kind, tuple):
                 self._keys = range(len(items))
             case DictType(items):

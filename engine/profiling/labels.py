@@ -40,7 +40,7 @@ def job_label(fn: Any) -> Label:
     while isinstance(fn, partial):
         fn = fn.func
     if isinstance(link := getattr(fn, "__self__", None), Future):  # `then` with an executor.
-        fn = getattr(link, "_callback", fn)
+        fn = link.running_function() or fn
     code = getattr(fn, "__code__", None)
     return Label(
         str(getattr(fn, "__name__", type(fn).__name__)),

@@ -13,13 +13,10 @@ from functools import partial
 from time import perf_counter_ns as now
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from anabranch.devices import CPU, Device, device_of
 from anabranch.devices.backend import BackendStream
-from anabranch.devices.fence import device_arrays
+from anabranch.devices.fence import all_arrays
 from anabranch.devices.stream import current_backend_stream, entered_device
-from anabranch.devices.structure import find_arrays
 from anabranch.engine.compiler.codegen import with_marks
 from anabranch.engine.ordering.turns import Turn
 from anabranch.engine.ordering.wait import Wait
@@ -277,5 +274,4 @@ def _call_on_current_stream(
 
 
 def _any_array_away(home: Device, arguments: Any) -> bool:
-    strays = [array for array in device_arrays(arguments) if device_of(array) is not home]
-    return bool(strays or find_arrays(arguments, (np.ndarray,)))
+    return any(device_of(array) is not home for array in all_arrays(arguments))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn, Protocol, TypeGuard
 
 from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.task import Turnstile
@@ -95,6 +95,11 @@ class Runnable(Opaque):
             f"a program cannot be pickled or copied, since it belongs to its {self.belongs_to}: "
             "send or copy its graph, and compile that"
         )
+
+
+def is_runnable(program: Any) -> TypeGuard[Runnable]:
+    """A user's wrapper that forwards its attributes to a program counts too."""
+    return isinstance(getattr(getattr(program, "interface", None), "__self__", None), Runnable)
 
 
 def block_on(run: NewRun) -> Any:

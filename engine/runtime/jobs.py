@@ -30,7 +30,15 @@ from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import FAILED, PENDING, SUCCEEDED, claim_slot, discard, follow, local
+from anabranch.futures.lowlevel import (
+    FAILED,
+    PENDING,
+    SUCCEEDED,
+    claim_slot,
+    discard,
+    follow,
+    local,
+)
 
 # Now, since a child that is forked during another thread's import can never import that module.
 backend_of(CPU)

@@ -197,7 +197,7 @@ class Scheduler(Opaque):
         unfinished, has_closer = list(self.pending), True
         try:
             ended = (
-                self._sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
+                self.sweep(FutureCancelled, "the engine was closed", CANCELLED) if cancel else []
             )
             self.refuse_new_work()
             self.counter.wake()
@@ -227,7 +227,7 @@ class Scheduler(Opaque):
     def is_winding_down(self) -> bool:
         return not self._not_wound_down
 
-    def _sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
+    def sweep(self, error: type[Exception], reason: str, state: int) -> list[Future[Any]]:
         """End all that is pending before any callback runs, since one may wait for another."""
 
         def end_pending() -> list[Future[Any]]:
@@ -278,7 +278,7 @@ class Scheduler(Opaque):
         self._closer = threading.get_ident()
         try:
             self._wait_until_idle()
-            self._announce(self._sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))
+            self._announce(self.sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))
             is_idle = self._wait_until_idle()
             threads = [thread for pool in self.pools for thread in list(pool.threads)]
             self.let_go()
@@ -315,7 +315,7 @@ class Scheduler(Opaque):
     def cancel_at_exit(self, deadline: float) -> None:
         """Python 3.12 may start no thread by now, so this does the least that is needed, here."""
         self.closing, self.give_up_at = True, deadline
-        ended = self._sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
+        ended = self.sweep(FutureCancelled, "the interpreter is exiting", CANCELLED)
         end_without_callbacks(ended, wake_waiters=True)
         for coroutine in list(self.coroutines):
             self.abandon_if_blocked(coroutine)

@@ -33,7 +33,7 @@ from anabranch.engine.ordering.places import Place, await_inputs
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.program import Program
-from anabranch.engine.programs.runnable import Runnable
+from anabranch.engine.programs.runnable import is_runnable
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler, Work
@@ -83,7 +83,7 @@ class Batcher(Opaque):
         max_queued: int | None = None,
     ) -> None:
         _check_options(max_size, max_delay, pad, max_queued)
-        if not isinstance(program, Runnable):
+        if not is_runnable(program):
             raise TypeError(
                 f"expected a program, as engine.compile(graph) returns, got {program!r}"
             )

@@ -91,6 +91,10 @@ def test_tasks_and_graphs_run_in_order_on_a_new_back_end():
             with paused():
                 future = queued(program.submit(produced(factor)))
             assert read(future.result()) == [function(factor)] * 4
+        written = ab.to_device(np.ones(4, np.float32), "toy:0")
+        graph = ab.trace(lambda a: np.add(a, 1, out=a), np.ones(4, np.float32))
+        engine.compile(graph, device="toy:0")(written)
+        assert read(written) == [2] * 4
         with engine.profile():
             assert read(program(np.ones(4, np.float32))) == [function(1)] * 4
     """

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import device_of, to_host
-from anabranch.devices.fence import device_arrays
+from anabranch.devices.fence import all_arrays
 from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
@@ -169,7 +169,7 @@ def _input_names(fn: Callable[..., Any], count: int) -> list[str]:
 def _array_fields(example: Any) -> dict[str, Any] | None:
     """A dataclass without arrays is a setting, and is fixed like a flag."""
     fields = fields_of(example)
-    return fields if find_arrays(fields, (np.ndarray,)) or device_arrays(fields) else None
+    return fields if all_arrays(fields) else None
 
 
 def _copy(example: Any) -> Any:

@@ -54,9 +54,9 @@ class KernelCache:
         self._handles: dict[KernelSource, KernelHandle] = {}
         self._queue: list[KernelHandle] = []
         self._callbacks: deque[tuple[_Callback, KernelHandle | None]] = deque()
-        self._start_afresh()
+        self.start_afresh()
 
-    def _start_afresh(self) -> None:
+    def start_afresh(self) -> None:
         self._working = threading.Lock()
         for handle in self._handles.values():
             handle.is_requested = handle.function is not None
@@ -176,4 +176,4 @@ def _build(handles: list[KernelHandle], disk: DiskCache) -> None:
 
 
 kernel_cache = KernelCache()
-after_fork(kernel_cache._start_afresh)
+after_fork(kernel_cache.start_afresh)

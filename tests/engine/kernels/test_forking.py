@@ -61,9 +61,17 @@ def test_compiling_and_running_on_the_cpu_import_nothing_whose_lock_a_fork_could
 
     x, engine = np.ones((256, 256), "f4"), ab.Engine()
     graph = ab.trace(lambda y: np.tanh(y @ x) * 2 + 1, x)
-    before = set(sys.modules)
+    from anabranch.engine.late_imports import importing
+
+    class Finder:
+        def find_spec(name, *rest):
+            lock = getattr(importing(), "_lock", importing())
+            (guarded if lock._is_owned() else unguarded).append(name)
+
+    guarded, unguarded = [], []
+    sys.meta_path.insert(0, Finder)
     engine.compile(graph, jit=False).submit(x).result()
-    assert set(sys.modules) == before
+    assert guarded and not unguarded, unguarded
     """)
 
 

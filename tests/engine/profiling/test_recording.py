@@ -31,7 +31,7 @@ def graph_of(*functions):
     return graph
 
 
-class Limiter:
+class Gate:
     """A task that says when it has begun, and returns when told."""
 
     __name__ = "gate"
@@ -189,6 +189,18 @@ def test_a_failing_job_is_marked(engine, tmp_path):
     assert only(read(profile, tmp_path).slices, "int").args["outcome"] == "failed with ValueError"
 
 
+def test_a_job_has_the_outcome_of_its_own_future():
+    inner, gate = ab.Future(), Gate()
+    inner.cancel()
+    with ab.Engine(2) as engine, engine.profile() as profile:
+        jobs = [engine.submit(lambda: inner), engine.submit(gate)]
+        assert gate.entered.wait(TIMEOUT)
+        jobs[1].set_exception(TimeoutError())
+        gate.open.set()
+    assert all(job.exception() and not job.cancelled() for job in jobs)
+    assert "; 2 failed\n" in profile.summary()
+
+
 def test_a_job_that_is_refused_or_cancelled_is_counted(engine):
     with engine.profile() as profile:
         with pytest.raises(ab.InputError):
@@ -198,7 +210,7 @@ def test_a_job_that_is_refused_or_cancelled_is_counted(engine):
 
 
 def test_a_cancelled_run_shows_the_node_that_is_still_running(engine, tmp_path):
-    gate, graph = Limiter(), ab.Graph()
+    gate, graph = Gate(), ab.Graph()
     graph.output(graph.call(repr, graph.call(gate)))
     with engine.profile() as profile:
         future = engine.compile(graph).submit()
@@ -215,7 +227,7 @@ def test_a_cancelled_run_shows_the_node_that_is_still_running(engine, tmp_path):
 
 
 def test_what_was_waited_for_is_named(engine, tmp_path):
-    gate, graph, source = Limiter(), ab.Graph(), ab.Future()
+    gate, graph, source = Gate(), ab.Graph(), ab.Future()
     x = graph.input("x")
     slow = graph.call(ab.task(gate, ordered=True), x)
     quick = graph.call(abs, x)
