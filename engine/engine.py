@@ -54,13 +54,13 @@ class Engine(Closable):
     def __init__(self, threads: int | None = None, manage_blas: bool = True) -> None:
         _require_count("threads", threads, 1)
         blas.budget.rescan()
-        self.scheduler = Scheduler(threads or blas.usable_cores(), manage_blas)
-        weakref.finalize(self, self.scheduler.let_go).atexit = False
+        self.work_scheduler = Scheduler(threads or blas.usable_cores(), manage_blas)
+        weakref.finalize(self, self.work_scheduler.let_go).atexit = False
 
     @property
     def threads(self) -> int:
         """The number of workers, without those that stand in for blocked ones."""
-        return self.scheduler.workers.size
+        return self.work_scheduler.workers.size
 
     @overload
     def submit(
@@ -75,7 +75,7 @@ class Engine(Closable):
         values; a failed one fails this future without a call. `fn` may be a task, may return a
         future, and may be a coroutine function, which runs on your event loop if you have one.
         """
-        scheduler = self.scheduler
+        scheduler = self.work_scheduler
         if scheduler.closing:
             scheduler.require_open()
         if not callable(fn):
@@ -111,7 +111,7 @@ class Engine(Closable):
             jit: Whether fused groups become Numba kernels, where the `jit` extra is installed.
             capture: Whether segments of small device kernels are replayed as CUDA graphs.
         """
-        self.scheduler.require_open()
+        self.work_scheduler.require_open()
         check_options(seed, max_in_flight, max_queued, memory_limit)
         if max_queued is not None and max_in_flight is None:
             max_in_flight = self.threads
@@ -121,7 +121,7 @@ class Engine(Closable):
         compiled = compile_graph(
             graph, device, placement, output_device, optimize, memory_limit, jit, capture
         )
-        return Program(self, self.scheduler, compiled, seed, max_in_flight, max_queued)
+        return Program(self, self.work_scheduler, compiled, seed, max_in_flight, max_queued)
 
     @contextlib.contextmanager
     def profile(self, max_spans: int = MAX_SPANS) -> Iterator[Profile]:
@@ -133,7 +133,7 @@ class Engine(Closable):
         with importing():
             from anabranch.engine.profiling.profile import Profile
             from anabranch.engine.profiling.profiler import Profiler
-        scheduler = self.scheduler
+        scheduler = self.work_scheduler
         profiler = Profiler(max_spans or MAX_SPANS, scheduler.workers)
         try:
             scheduler.attach(profiler)
@@ -149,7 +149,7 @@ class Engine(Closable):
         With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
         A task, a signal handler or a finalizer may call it, and then does not wait for itself.
         """
-        scheduler = self.scheduler
+        scheduler = self.work_scheduler
         if sys.is_finalizing():  # Exit has closed it, and its threads are gone.
             return
         try:
@@ -166,10 +166,10 @@ class Engine(Closable):
             raise
 
     def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
-        return self.scheduler.close(cancel, may_block=will_wait)
+        return self.work_scheduler.close(cancel, may_block=will_wait)
 
     def is_own_work(self) -> bool:
-        return self.scheduler.is_own_work()
+        return self.work_scheduler.is_own_work()
 
 
 def _wait_until_closed(

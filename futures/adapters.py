@@ -93,7 +93,7 @@ class _ForeignCallback:
 
     def __del__(self) -> None:
         adapter = getattr(self, "_adapter", None)  # Ctrl-C may have cut the constructor short.
-        if adapter is None or adapter.status:
+        if adapter is None or adapter.settle_state:
             return
         if (foreign := adapter.foreign()) is not None and foreign.done():
             self(foreign)  # Its loop closed before it got to the callbacks.
@@ -200,7 +200,7 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
             try:
                 value = future._finished_value()
             except BaseException as error:
-                is_outcome = future.has_failed() and future.outcome.holds(error)
+                is_outcome = future.has_failed() and future.settled_value.holds(error)
                 if is_ctrl_c(error) and not is_outcome:
                     raise
                 target.set_exception(error)
@@ -208,14 +208,14 @@ def to_concurrent(future: Future[T]) -> concurrent.futures.Future[T]:
                 target.set_result(value)
 
     def detach(_: object) -> None:
-        future.listeners.pop(relay, None)
+        future.done_listeners.pop(relay, None)
         relay._deliver = _nothing  # Breaks a cycle that would keep the value.
         if target.cancelled():
             target.set_running_or_notify_cancel()  # Or concurrent.futures.wait would not see it.
 
     relay = _Relay(deliver)
     target.add_done_callback(detach)
-    future.subscribe(relay)
+    future.add_listener(relay)
     return target  # type: ignore[no-any-return]
 
 
@@ -229,7 +229,7 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
         if target.done():
             return
         if not (completion := future.device_completion()).done():
-            completion.subscribe(waiter)
+            completion.add_listener(waiter)
             return
         try:
             value = future._finished_value()
@@ -243,7 +243,7 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
             target.set_result(value)
 
     def detach(_: object) -> None:
-        future.listeners.pop(waiter, None)
+        future.done_listeners.pop(waiter, None)
         waiter._wake = _nothing  # Breaks a cycle that would keep the value.
 
     waiter = LoopWaiter(loop, advance)
@@ -251,5 +251,5 @@ def to_asyncio(future: Future[T]) -> asyncio.Future[T]:
     if future.done():
         advance()
     else:
-        future.subscribe(waiter)
+        future.add_listener(waiter)
     return target

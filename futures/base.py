@@ -50,23 +50,23 @@ class FutureBase(Opaque):
         "device_bound",
         "fence",
         *claim_slot("_is_withheld"),  # Set while its value has come, but may not be seen yet.
-        "listeners",
-        "status",
-        "outcome",
+        "done_listeners",
+        "settle_state",
+        "settled_value",
     )
 
-    outcome: Any  # The value, or a Failure.
+    settled_value: Any  # The value, or a Failure.
     is_unchecked = False  # Whether it may succeed before its device's checks are known.
     is_foreign = False  # Whether another library is to complete it.
     is_in_line = False  # Whether it completes when earlier work has had its turn.
     # These two are slots in the subclasses that have a use for them.
     is_expedited = False
-    runner: ThreadState | None = None  # The thread that is running its function.
+    runner_thread: ThreadState | None = None  # The thread that is running its function.
 
     def __init__(self, devices: Iterable[DeviceLike] | None = None) -> None:
         self.unclaimed = True
-        self.status = PENDING
-        self.listeners: dict[Listener, Literal[True]] = {}
+        self.settle_state = PENDING
+        self.done_listeners: dict[Listener, Literal[True]] = {}
         self.fence: Fence | None = None
         self.device_bound: Bound = None
         if devices is not None:
@@ -78,14 +78,14 @@ class FutureBase(Opaque):
 
     def has_failed(self) -> bool:
         """Whether it has an error, or was cancelled."""
-        return self.status > SUCCEEDED
+        return self.settle_state > SUCCEEDED
 
     def abandon(self, reason: BaseException, state: int = FAILED) -> bool:
         """`preempt`, and announce. Returns False if it was complete already."""
         try:
             return self.announce(self.preempt(reason, state))
         except INTERRUPTS:
-            if self.status == state:
+            if self.settle_state == state:
                 self.on_abandon()
             self.announce(True)
             raise
@@ -98,14 +98,14 @@ class FutureBase(Opaque):
 
     def on_device_failed(self, error: BaseException) -> Callable[[], object] | None:
         """Hear of a fault that `depend_on` watches for. Returns what announces the failure."""
-        if self.status or not self._cut_short(FAILED, failure_of_device(error)):
+        if self.settle_state or not self._cut_short(FAILED, failure_of_device(error)):
             return None
         return partial(self.announce, True)
 
     def _cut_short(self, state: int, failure: Failure) -> bool:
-        if not self.settle(state, failure, self.queued_so_far()):
+        if not self.settle_with(state, failure, self.queued_so_far()):
             fence = self.fence
-            if self.status or not self.settle_withheld(
+            if self.settle_state or not self.settle_withheld(
                 state, failure, fence and fence.order_only()
             ):
                 return False
@@ -115,11 +115,13 @@ class FutureBase(Opaque):
     def cover(self, work: Fence | None) -> None:
         """Its code has ended. If a cancel or a fault came first, readers now follow `work` too."""
         if work and work.events and self.has_failed() and work is not self.fence:
-            self.outcome.later_work = merge_fences([self.outcome.later_work, work.order_only()])
+            self.settled_value.later_work = merge_fences(
+                [self.settled_value.later_work, work.order_only()]
+            )
 
     def all_work(self) -> Fence | None:
         """Its fence, and what its code went on to queue after a cancel or a fault."""
-        later_work = self.outcome.later_work if self.has_failed() else None
+        later_work = self.settled_value.later_work if self.has_failed() else None
         return merge_fences([self.fence, later_work]) if later_work else self.fence
 
     def depend_on(self, fence: Fence | None) -> None:
@@ -130,18 +132,18 @@ class FutureBase(Opaque):
             if not event.fired:
                 faults.watch(event.source.device, self, until=event)
 
-    def settle(self, state: int, value: Any, fence: Fence | None) -> bool:
+    def settle_with(self, state: int, value: Any, fence: Fence | None) -> bool:
         """Take the outcome, unless there is one. The caller then sees to the listeners."""
         try:
             del self.unclaimed
         except AttributeError:
             # Without a GIL the winner may still be between its claim and its last store.
-            while not self.status and not hasattr(self, "_is_withheld"):
+            while not self.settle_state and not hasattr(self, "_is_withheld"):
                 time.sleep(0)
             return False
-        self.outcome = value
+        self.settled_value = value
         self.fence = fence
-        self.status = state
+        self.settle_state = state
         return True
 
     def settle_value(self, value: Any, after: Fence | None, arrays: Any = None) -> bool:
@@ -149,7 +151,7 @@ class FutureBase(Opaque):
         if unwatched and TENSOR_LIBRARY in modules:
             watch_tensor_library()
         if not own_streams and ARRAY_LIBRARY not in modules:
-            return self.settle(SUCCEEDED, value, None)
+            return self.settle_with(SUCCEEDED, value, None)
         try:
             fence, unfinished = fence_of(value, arrays, self.device_bound, after)
             if fence and fence.checks and not self.is_unchecked:
@@ -159,8 +161,8 @@ class FutureBase(Opaque):
         except Exception as error:
             return self.settle_error(error, after and after.order_only())
         if unfinished is None:
-            return self.settle(SUCCEEDED, value, fence)
-        if not self.settle(PENDING, value, fence):
+            return self.settle_with(SUCCEEDED, value, fence)
+        if not self.settle_with(PENDING, value, fence):
             return False
         self._is_withheld = True
         if has_passed:
@@ -179,25 +181,25 @@ class FutureBase(Opaque):
         """The host memory of a withheld value has been written, and its checks are known."""
         fence = self.fence
         if error is None:
-            return self.settle_withheld(SUCCEEDED, self.outcome, fence)
+            return self.settle_withheld(SUCCEEDED, self.settled_value, fence)
         failure = failure_of_device(error)  # After a cancel it logs itself.
         return self.settle_withheld(FAILED, failure, fence and fence.order_only())
 
     def settle_withheld(self, state: int, value: Any, fence: Fence | None) -> bool:
-        """`settle` for one whose value has been withheld."""
+        """`settle_with` for one whose value has been withheld."""
         try:
             del self._is_withheld
         except AttributeError:
             return False
-        self.outcome = value
+        self.settled_value = value
         self.fence = fence
-        self.status = state
+        self.settle_state = state
         return True
 
     def settle_error(self, error: BaseException, queued: Fence | None = None) -> bool:
         """Fail. Readers follow `queued`, the device work that came before the error."""
         failure = Failure(error)
-        settled = self.settle(FAILED, failure, queued)
+        settled = self.settle_with(FAILED, failure, queued)
         if not settled:
             failure.silence()
         return settled
@@ -206,32 +208,32 @@ class FutureBase(Opaque):
         """Fail with what its own code has raised. After a cancel that is logged instead."""
         if self.settle_error(error, queued):
             return True
-        if self.has_failed() and not self.outcome.holds(error):
+        if self.has_failed() and not self.settled_value.holds(error):
             Failure(error)  # Nobody can read it, so it logs itself.
         return False
 
     def settle_as(self, source: Future[Any], after: Fence | None = None) -> bool:
         """Take the outcome of `source`, which is done, with no new search for arrays."""
         fence = merge_fences([source.fence, after.but(checks=())]) if after else source.fence
-        return self.settle(min(source.status, FAILED), source.outcome, fence)
+        return self.settle_with(min(source.settle_state, FAILED), source.settled_value, fence)
 
     def announce(self, settled: bool) -> bool:
         """Call the listeners on this thread, if `settled`. Returns `settled`."""
-        if settled and self.listeners and self.status:
+        if settled and self.done_listeners and self.settle_state:
             dispatch(self)  # type: ignore[arg-type]
         return settled
 
-    def signal(self) -> None:
+    def settle_as_signal(self) -> None:
         """Succeed, as a future that only tells of a moment does. It may be repeated."""
-        self.settle(SUCCEEDED, None, None)
+        self.settle_with(SUCCEEDED, None, None)
         self.announce(True)
 
     # Listening
 
-    def subscribe(self, listener: L) -> L:
+    def add_listener(self, listener: L) -> L:
         """Have `listener` called once it is done: here and now, if it is done already."""
-        self.listeners[listener] = True
-        if not self.status:
+        self.done_listeners[listener] = True
+        if not self.settle_state:
             return listener
         try:
             dispatch(self, listener)  # type: ignore[arg-type]
@@ -239,14 +241,14 @@ class FutureBase(Opaque):
         finally:
             del listener  # Its callback's traceback may keep this frame.
 
-    def listen(self, listener: Listener) -> bool:
-        """`subscribe`, but it starts and calls nothing. False if it is done, and no call is due.
+    def listen_if_pending(self, listener: Listener) -> bool:
+        """`add_listener`, but it starts and calls nothing. False if it is done, and no call is due.
 
         The completer may then still make one, so the listener must bear hearing twice.
         """
-        if not self.status:
-            self.listeners[listener] = True
-        return not self.status
+        if not self.settle_state:
+            self.done_listeners[listener] = True
+        return not self.settle_state
 
     # Hooks
 
@@ -262,15 +264,15 @@ class FutureBase(Opaque):
         """Give up the work behind a future that has been ended from outside. It may be repeated."""
 
     def queued_so_far(self) -> Fence | None:
-        """The work of its `lease`, if any, for whoever reads an early end and reuses the inputs."""
-        lease: Lease | None = getattr(self, "lease", None)
+        """The work of its lease, if any, for whoever reads an early end and reuses the inputs."""
+        lease: Lease | None = getattr(self, "stream_lease", None)
         return lease.so_far() if lease else None
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         """The futures that this one cannot succeed without."""
         return ()
 
-    def candidates(self) -> Iterable[Future[Any]]:
+    def candidate_futures(self) -> Iterable[Future[Any]]:
         """Futures of which any one would complete it."""
         return ()
 
@@ -280,7 +282,7 @@ class FutureBase(Opaque):
 
     def running_threads(self) -> Iterable[ThreadState]:
         """Those that are running its code."""
-        return filter(None, [self.runner])
+        return filter(None, [self.runner_thread])
 
     def running_function(self) -> object:
         """What those threads were given to call, where that is known."""

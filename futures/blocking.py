@@ -51,22 +51,22 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
     future.break_if_orphaned()
     if thread.depth or thread.lazies or thread.work is not None:
         _prepare_nested_wait(future, thread)
-    if not future.status and (timeout is None or timeout > 0):
+    if not future.settle_state and (timeout is None or timeout > 0):
         loop = running_loop()
         if async_form and loop is not None:
             _warn(f"this wait blocks the event loop: use `{async_form}` instead")
         waiter = ThreadWaiter(future, timeout is None and thread.work is not None, thread.work)
         lists = note_wait(waiter, thread)
         try:
-            if future.listen(waiter):
+            if future.listen_if_pending(waiter):
                 with thread.workers.standing_in() if thread.workers else nullcontext():
                     _sleep(waiter, timeout, loop)
         finally:
             for waiters in lists:
                 waiters.pop(waiter, None)
-            future.listeners.pop(waiter, None)
+            future.done_listeners.pop(waiter, None)
         waiter.raise_if_refused()
-    if not future.status:
+    if not future.settle_state:
         raise TimeoutError("the future did not complete in time")
 
 
@@ -95,16 +95,16 @@ def _check_coroutines(future: Future[Any], loop: Loop, began: float) -> float:
 def _prepare_nested_wait(future: Future[Any], thread: ThreadState) -> None:
     """Run the callbacks that this thread owes `future`, and refuse a wait on its own work."""
     for link, is_needed in upstream(future):
-        if is_needed and (link is thread.work or link.runner is thread):
+        if is_needed and (link is thread.work or link.runner_thread is thread):
             raise waiting_for_itself()
-        for source in (*link.sources(), *link.candidates()) if thread.depth else ():
-            if source.status and (entry := (cast(Listener, link), source)) in thread.stack:
+        for source in (*link.source_futures(), *link.candidate_futures()) if thread.depth else ():
+            if source.settle_state and (entry := (cast(Listener, link), source)) in thread.stack:
                 # It is queued behind the callback that is waiting, so it has to go first.
                 thread.stack.append(entry)
                 drain(thread, len(thread.stack) - 1)
-    if thread.depth and not future.status:
+    if thread.depth and not future.settle_state:
         drain(thread, thread.floor)
-    if not future.status:
+    if not future.settle_state:
         expedite(future)
 
 

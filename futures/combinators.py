@@ -33,9 +33,9 @@ class _Collector(Future[Any]):
 
     def _listen(self, members: Iterable[Future[Any]]) -> Future[Any]:
         for member in members:
-            member.subscribe(self)
-            if self.status:
-                member.listeners.pop(self, None)  # The others were left by whoever settled us.
+            member.add_listener(self)
+            if self.settle_state:
+                member.done_listeners.pop(self, None)  # The others were left by whoever settled us.
                 break
         return self
 
@@ -48,25 +48,25 @@ class _Collector(Future[Any]):
     def on_abandon(self) -> None:
         members, self._members = self._members, []
         for member in members:
-            member.listeners.pop(self, None)
+            member.done_listeners.pop(self, None)
 
 
 class _Any(_Collector):
     __slots__ = ()
 
-    def candidates(self) -> Iterable[Future[Any]]:
+    def candidate_futures(self) -> Iterable[Future[Any]]:
         return self._members
 
 
 class _All(_Collector, Countdown):
-    """Whoever finds no member left finishes it. Several may, and `settle` picks one of them."""
+    """Whoever finds no member left finishes it. Several may, and the claim picks one of them."""
 
     __slots__ = ("_form", "_left")
 
     def __init__(self, members: list[Future[Any]], form: Literal["futures", "values", "outcomes"]):
         super().__init__(members)
         self._form = form
-        self._left = {member: None for member in members if member.status != SUCCEEDED}
+        self._left = {member: None for member in members if member.settle_state != SUCCEEDED}
         if pending := list(self._left):
             self._listen(pending)
             if form != "outcomes" and len(pending) < len(members):
@@ -77,16 +77,16 @@ class _All(_Collector, Countdown):
             self._finish()
 
     def _count_down(self, source: Future[Any]) -> bool:
-        if source.status != SUCCEEDED or source.fence is not None:
+        if source.settle_state != SUCCEEDED or source.fence is not None:
             return False
         self._left.pop(source, None)
         if not self._left:
             return False
-        source.listeners.pop(self, None)
+        source.done_listeners.pop(self, None)
         return True
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
-        if source.status != SUCCEEDED and self._form != "outcomes":
+        if source.settle_state != SUCCEEDED and self._form != "outcomes":
             return super().on_done(source, thread)
         self._left.pop(source, None)
         if not self._left:
@@ -97,7 +97,7 @@ class _All(_Collector, Countdown):
 
     def _finish(self) -> bool:
         members = self._members
-        if self.status:  # Only then are they let go, so what was read above is whole.
+        if self.settle_state:  # Only then are they let go, so what was read above is whole.
             return False
         try:
             settled = self._succeed_with(members)
@@ -109,15 +109,18 @@ class _All(_Collector, Countdown):
     def _succeed_with(self, members: list[Future[Any]]) -> bool:
         value: list[Any] = members
         if self._form != "futures":
-            value = [m.outcome if m.status == SUCCEEDED else m.outcome.read() for m in members]
+            value = [
+                m.settled_value if m.settle_state == SUCCEEDED else m.settled_value.read()
+                for m in members
+            ]
         fence = merge_fences([member.all_work() for member in members if member.fence is not None])
-        return self.settle(SUCCEEDED, value, fence)
+        return self.settle_with(SUCCEEDED, value, fence)
 
     def on_abandon(self) -> None:
         super().on_abandon()
         self._left = {}
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return self._members
 
 
@@ -143,8 +146,8 @@ class _Outcomes(_All):
         members = self._on_device
         faults = {n: error for n, m in members.items() if (error := _fault_of(m.fence))}
         for position, error in faults.items():
-            if members[position].status == SUCCEEDED:
-                self.outcome[position] = error
+            if members[position].settle_state == SUCCEEDED:
+                self.settled_value[position] = error
         if faults:
             self._on_device = members = {n: m for n, m in members.items() if n not in faults}
             self.fence = merge_fences([member.all_work() for member in members.values()])
@@ -156,16 +159,16 @@ class _Outcomes(_All):
                 member._follow_failed_work()
 
     def device_completion(self) -> Future[Any]:
-        return self._passed if self.status == SUCCEEDED else super().device_completion()
+        return self._passed if self.settle_state == SUCCEEDED else super().device_completion()
 
     def _order_current_streams(self, fence: Fence) -> None:
-        if self.status == SUCCEEDED:
+        if self.settle_state == SUCCEEDED:
             self._note_reader()
             fence = self.fence or Fence()
         super()._order_current_streams(fence)
 
     def _finished_value(self) -> Any:
-        if self.status == SUCCEEDED:
+        if self.settle_state == SUCCEEDED:
             self._note_reader()
         try:
             return super()._finished_value()
@@ -196,7 +199,7 @@ def collect_any(futures: Iterable[Future[T]]) -> Future[T]:
     members = _members(futures)
     if not members:
         return ready(None)  # type: ignore[arg-type]
-    finished = [member for member in members if member.status]
+    finished = [member for member in members if member.settle_state]
     return _Any(members)._listen(finished[:1] or members)
 
 
@@ -252,8 +255,8 @@ class _Arrivals:
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         self.done.append(source)
         changed = self.changed
-        if not changed.status:
-            changed.settle(SUCCEEDED, None, None)
+        if not changed.settle_state:
+            changed.settle_with(SUCCEEDED, None, None)
         return changed
 
 
@@ -263,12 +266,12 @@ class AsCompleted(Generic[T]):
         self._unseen = self._arrivals.unseen.members
         self._deadline = Deadline(timeout)
         for member in list(self._unseen):
-            member.subscribe(self._arrivals)
+            member.add_listener(self._arrivals)
 
     def _take(self) -> Future[T] | None:
         """A member that has finished. If there is none, `arrivals.changed` tells of the next."""
         arrivals = self._arrivals
-        if arrivals.changed.status:
+        if arrivals.changed.settle_state:
             arrivals.changed = ChangeSignal(arrivals.unseen)
         while arrivals.done:
             member = arrivals.done.popleft()
@@ -305,7 +308,7 @@ class AsCompleted(Generic[T]):
 
     def __del__(self) -> None:
         for member in getattr(self, "_unseen", ()):  # Ctrl-C may have cut the constructor short.
-            member.listeners.pop(self._arrivals, None)
+            member.done_listeners.pop(self._arrivals, None)
 
 
 def as_completed(futures: Iterable[Future[T]], timeout: float | None = None) -> AsCompleted[T]:

@@ -44,7 +44,7 @@ class CoroutineEnd(Future[None]):
         self.coroutine: CoroutineFuture | None = coroutine
         self.waiters: dict[Waiter, None] = {}
 
-    def signal(self) -> None:
+    def settle_as_signal(self) -> None:
         self.coroutine = None
         _live.pop(self, None)
         self.try_set_result(None)  # Unlike the base's, with what this thread has waited for.
@@ -63,7 +63,7 @@ class CoroutineEnd(Future[None]):
 
 class _Start(NamedTuple):
     awaitable: Awaitable[Any]
-    lease: Lease | None
+    stream_lease: Lease | None
     context: Context
 
 
@@ -87,13 +87,13 @@ after_fork(_Moves.reset)
 
 
 class CoroutineFuture(Future[Any]):
-    __slots__ = ("_awaitable", "_task", "ended", "interrupt", "lease", "loop", "owner")
+    __slots__ = ("_awaitable", "_task", "ended", "interrupt", "loop", "owner", "stream_lease")
 
     def __init__(self, loop: Loop, owner: Future[Any] | None) -> None:
         super().__init__()
         self.loop = loop
         self.ended = CoroutineEnd(self)
-        self.lease: Lease | None = None
+        self.stream_lease: Lease | None = None
         self.owner = weakref.ref(owner) if owner else None  # The future that its user holds.
         # These three are set on the loop only.
         self._awaitable: object = None
@@ -101,15 +101,15 @@ class CoroutineFuture(Future[Any]):
         self._task: object = None
 
     def start(self, awaitable: Awaitable[Any], lease: Lease | None, context: Context) -> None:
-        """Run `awaitable`, with each step inside `lease`, which has been entered once.
+        """Run `awaitable`, with each step inside `stream_lease`, which has been entered once.
 
         Callable from any thread.
         """
-        self.lease, _live[self.ended] = lease, None
+        self.stream_lease, _live[self.ended] = lease, None
         loop, spawn = self.loop, _OnLoop(self).spawn  # From the next line on, it can be moved.
         _unstarted[self] = _Start(awaitable, lease, context.copy())
         call_soon(loop, spawn)
-        if self.status:
+        if self.settle_state:
             self.on_abandon()
 
     def has_started(self) -> bool:
@@ -129,22 +129,22 @@ class CoroutineFuture(Future[Any]):
         if start := _unstarted.pop(self, None):  # Its loop may be a long time in getting to it.
             discard(start.awaitable)
         if self.interrupt is None and self._task is None:
-            self.ended.signal()
+            self.ended.settle_as_signal()
         else:
             call_soon(self.loop, lambda: self.interrupt and self.interrupt())
 
     def give_up(self, reason: BaseException, state: int = FAILED) -> None:
         """For when the coroutine has ended without an outcome, or never will end."""
-        if not self.ended.status:  # Otherwise it has an outcome, which may be withheld.
+        if not self.ended.settle_state:  # Otherwise it has an outcome, which may be withheld.
             self.abandon(reason, state)
-            self.ended.signal()
+            self.ended.settle_as_signal()
 
     def cover(self, work: Fence | None) -> None:
         super().cover(work)
         if self.owner and (owner := self.owner()):
             owner.cover(work)
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return (self.ended,)
 
     def check_await(self, future: Future[Any]) -> bool:
@@ -272,9 +272,9 @@ async def _run(
     else:
         future.announce(future.settle_value(value, lease.fence if lease else None))
     finally:
-        future._task = future.lease = future._awaitable = None
+        future._task = future.stream_lease = future._awaitable = None
         if lease:
             future.cover(lease.fence)
         if not hasattr(future, "unclaimed"):
-            future.ended.signal()
+            future.ended.settle_as_signal()
         del future, awaitable, lease

@@ -1,6 +1,6 @@
 """Following a pending future to what it waits for.
 
-Its `sources` and `candidates` are fixed when it is made. Deeper links come and go: the waits of
+Its sources and candidates are fixed when it is made. Deeper links come and go: the waits of
 running code, the items of a pipeline, the work that is ahead in a queue.
 """
 
@@ -23,12 +23,15 @@ MAX_LINKS_SEARCHED = 64
 def upstream(future: Future[Any]) -> Iterator[tuple[Future[Any], bool]]:
     """`future` and the pending ones that it is made of, each with whether it cannot do without."""
     pending, seen = [(future, True)], {future}
-    while pending and not future.status:
+    while pending and not future.settle_state:
         link, is_needed = pending.pop()
         yield link, is_needed
-        for sources, needed in ((link.sources(), is_needed), (link.candidates(), False)):
+        for sources, needed in (
+            (link.source_futures(), is_needed),
+            (link.candidate_futures(), False),
+        ):
             for source in sources:
-                if not source.status and source not in seen:
+                if not source.settle_state and source not in seen:
                     seen.add(source)
                     pending.append((source, needed))
 
@@ -39,8 +42,8 @@ def needs(future: Future[Any], other: Future[Any] | None) -> bool:
     for link in found:
         if link is other:
             return True
-        for source in islice(link.sources(), MAX_LINKS_SEARCHED + 1 - len(found)):
-            if not source.status:
+        for source in islice(link.source_futures(), MAX_LINKS_SEARCHED + 1 - len(found)):
+            if not source.settle_state:
                 found.append(source)
     return False
 
@@ -51,22 +54,22 @@ def waiting_for_itself() -> RuntimeError:
 
 def awaited_by(link: Future[Any]) -> list[Future[Any]]:
     """The pending futures that `link` waits for just now, by links of every kind."""
-    awaited = [*link.sources(), *link.candidates(), *link.awaited()]
+    awaited = [*link.source_futures(), *link.candidate_futures(), *link.awaited()]
     awaited += [waiter.future for waiter in link.current_waits()]
-    return [future for future in awaited if not future.status]
+    return [future for future in awaited if not future.settle_state]
 
 
 def awaited_until_end(work: Future[Any] | None) -> list[Future[Any]]:
     """What a wait for the end of `work` leads to. Its code may run on after a cancel."""
     if work is None:
         return []
-    return awaited_by(work) if work.status else [work]
+    return awaited_by(work) if work.settle_state else [work]
 
 
 def wait_graph(futures: Iterable[Future[Any]]) -> Graph:
     """`awaited_by` for those of `futures` that are pending, and for all that they lead to."""
     graph: Graph = {}
-    unvisited = [future for future in futures if not future.status]
+    unvisited = [future for future in futures if not future.settle_state]
     while unvisited:
         if (link := unvisited.pop()) not in graph:
             graph[link] = awaited_by(link)

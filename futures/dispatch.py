@@ -48,11 +48,11 @@ class Waiter:
     def refuse(self, error: Exception) -> None:
         """Have the wait raise `error`. The future is left as it is."""
         self.refusal = error
-        if self.future.listeners.pop(self, False):
+        if self.future.done_listeners.pop(self, False):
             self.on_done(self.future, local.thread)
 
     def raise_if_refused(self) -> None:
-        if self.refusal is not None and not self.future.status:
+        if self.refusal is not None and not self.future.settle_state:
             try:
                 raise self.refusal
             finally:
@@ -139,7 +139,7 @@ def stop_requested() -> bool:
 
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
-    listeners = future.listeners
+    listeners = future.done_listeners
     callbacks = []
     for listener in list(listeners):
         if not listener.is_waiter:
@@ -156,7 +156,7 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
 
 def dispatch(future: Future[Any], only: Listener | None = None) -> None:
     """Run the listeners of `future`, which is done, or `only` one that has just been added."""
-    listeners = [*future.listeners] if only is None else [only]
+    listeners = [*future.done_listeners] if only is None else [only]
     is_alone = len(listeners) == 1
     if is_alone and isinstance(listeners[0], Countdown) and listeners[0]._count_down(future):
         return
@@ -193,16 +193,16 @@ def drain(thread: ThreadState, base: int) -> None:
                     # Whoever removes the entry owns the call: the completer, a late registrant,
                     # or nobody, if it was detached.
                     while True:
-                        if not source.listeners.pop(listener, False):
+                        if not source.done_listeners.pop(listener, False):
                             break
                         thread.floor = len(stack)
                         source = listener.on_done(source, thread)
                         if source is None:
                             break
-                        if not source.listeners:
+                        if not source.done_listeners:
                             break
                         try:
-                            (listener,) = source.listeners  # A plain chain needs no stack.
+                            (listener,) = source.done_listeners  # A plain chain needs no stack.
                         except (ValueError, RuntimeError):  # Several, or they have just changed.
                             _schedule(source, thread)
                             break
@@ -223,7 +223,7 @@ def drain(thread: ThreadState, base: int) -> None:
 
 def _recover(listener: Any, source: Future[Any], error: BaseException, thread: ThreadState) -> None:
     """After Ctrl-C between two steps of `drain`, see that all other listeners still hear."""
-    if listener not in source.listeners:  # Its call was claimed, and may have been cut short.
+    if listener not in source.done_listeners:  # Its call was claimed, and may have been cut short.
         if hasattr(listener, "preempt"):
             listener.preempt(error)
             _schedule(listener, thread)

@@ -57,10 +57,10 @@ class Future(FutureBase, Generic[T]):
             if own_streams or ARRAY_LIBRARY in modules or (unwatched and TENSOR_LIBRARY in modules):
                 settled = self.settle_value(result, None, arrays)
             else:  # What `settle_value` comes to without devices, less a call.
-                settled = self.settle(SUCCEEDED, result, None)
+                settled = self.settle_with(SUCCEEDED, result, None)
             if not settled:
                 self._refuse()
-            elif self.listeners and self.status:
+            elif self.done_listeners and self.settle_state:
                 dispatch(self)
         except INTERRUPTS:  # It may have come between settling and telling.
             self.announce(True)
@@ -94,45 +94,45 @@ class Future(FutureBase, Generic[T]):
 
         Its parents and inputs keep running. Returns False if it was complete already.
         """
-        if self.status:
+        if self.settle_state:
             return False
         return self.abandon(FutureCancelled("the future was cancelled"), CANCELLED)
 
     def _refuse(self) -> None:
-        if self.status != CANCELLED:
+        if self.settle_state != CANCELLED:
             raise InvalidStateError("a future can only be marked completed once")
 
     # Reading
 
     def done(self) -> bool:
         """Whether it has a value or an error. On a device, done means that the work is queued."""
-        return self.status != PENDING
+        return self.settle_state != PENDING
 
     def cancelled(self) -> bool:
         """Whether it was cancelled itself. The child of a cancelled future has merely failed."""
-        return self.status == CANCELLED
+        return self.settle_state == CANCELLED
 
     def exception(self) -> BaseException | None:
         """The error, or None after success. Raises `InvalidStateError` while pending.
 
         Your current streams are ordered after the kernels that the failed work had queued.
         """
-        if not self.status:
+        if not self.settle_state:
             raise InvalidStateError("the future is still pending, so it has no exception yet")
-        if self.status == SUCCEEDED:
+        if self.settle_state == SUCCEEDED:
             return None
         self._follow_failed_work()
-        return self.outcome.read()  # type: ignore[no-any-return]
+        return self.settled_value.read()  # type: ignore[no-any-return]
 
     def value(self) -> T:
         """Return the value or raise the error, without blocking. A value orders no stream."""
-        if self.status == SUCCEEDED:
-            return self.outcome  # type: ignore[no-any-return]
-        if not self.status:
+        if self.settle_state == SUCCEEDED:
+            return self.settled_value  # type: ignore[no-any-return]
+        if not self.settle_state:
             raise InvalidStateError("the future is still pending: wait() for it, or await it")
         self._follow_failed_work()
         try:
-            self.outcome.throw()
+            self.settled_value.throw()
         finally:
             del self  # Otherwise future, error, traceback and this frame would form a cycle.
         raise AssertionError("unreachable")
@@ -142,12 +142,12 @@ class Future(FutureBase, Generic[T]):
 
         The host does not wait for the device. On `TimeoutError` the future is unharmed.
         """
-        if not self.status:
+        if not self.settle_state:
             block(self, timeout, "await future")
-        if self.status == SUCCEEDED:
+        if self.settle_state == SUCCEEDED:
             if self.fence is not None:
                 self._order_current_streams(self.fence)
-            return self.outcome  # type: ignore[no-any-return]
+            return self.settled_value  # type: ignore[no-any-return]
         try:
             return self.value()
         finally:
@@ -155,8 +155,8 @@ class Future(FutureBase, Generic[T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the device work has finished too, so the value is safe on any stream."""
-        if self.status == SUCCEEDED and self.fence is None:
-            return self.outcome  # type: ignore[no-any-return]
+        if self.settle_state == SUCCEEDED and self.fence is None:
+            return self.settled_value  # type: ignore[no-any-return]
         try:
             return self.blocking_result(timeout, "await future")
         finally:
@@ -165,9 +165,9 @@ class Future(FutureBase, Generic[T]):
     def blocking_result(self, timeout: float | None, async_form: str) -> T:
         try:
             deadline = Deadline(timeout)
-            if not self.status:
+            if not self.settle_state:
                 block(self, timeout, async_form)
-            if self.fence is not None and not (completion := self.device_completion()).status:
+            if self.fence is not None and not (completion := self.device_completion()).settle_state:
                 block(completion, deadline.remaining(), async_form)
             return self._finished_value()
         finally:
@@ -176,16 +176,16 @@ class Future(FutureBase, Generic[T]):
     def __await__(self) -> Generator[Any, Any, T]:
         """`result()` for asyncio, uvloop and trio. Cancelling the waiter leaves the future be."""
         try:
-            if not self.status:
+            if not self.settle_state:
                 yield from until_done(self)
-            if self.fence is not None and not (completion := self.device_completion()).status:
+            if self.fence is not None and not (completion := self.device_completion()).settle_state:
                 yield from until_done(completion)
             return self._finished_value()
         finally:
             del self
 
     def device_completion(self) -> Future[None]:
-        return signals.completion_of(self.fence if self.status == SUCCEEDED else None)
+        return signals.completion_of(self.fence if self.settle_state == SUCCEEDED else None)
 
     def _follow_failed_work(self) -> None:
         if fence := self.all_work():
@@ -197,12 +197,12 @@ class Future(FutureBase, Generic[T]):
             fence.order_current_streams()
             fence.raise_if_faulted()
         except Exception:
-            if self.status == SUCCEEDED:  # Otherwise the device has failed, which is no news.
+            if self.settle_state == SUCCEEDED:  # Otherwise the device has failed, which is no news.
                 raise
 
     def _finished_value(self) -> T:
         try:
-            if self.fence is not None and self.status == SUCCEEDED:
+            if self.fence is not None and self.settle_state == SUCCEEDED:
                 self.device_completion().value()
                 self.fence.accept_finished()
             elif self.fence is not None and self.fence.has_passed():
@@ -223,13 +223,13 @@ class Future(FutureBase, Generic[T]):
         callback's current streams are ordered after them.
         """
         if executor is not None:
-            return self.subscribe(links.ThenOn(self, callback, executor))
+            return self.add_listener(links.ThenOn(self, callback, executor))
         # Its constructor, written out because calls would be a fifth of the cost of a link.
         child: links.Then[U] = _new(links.Then)
         child.unclaimed = True
-        child.status = PENDING
-        child.listeners = {}
-        child.fence = child.runner = child._origin = None
+        child.settle_state = PENDING
+        child.done_listeners = {}
+        child.fence = child.runner_thread = child._origin = None
         child.device_bound = self.device_bound
         child._callback = callback
         child._parent = ref(self)
@@ -242,8 +242,8 @@ class Future(FutureBase, Generic[T]):
         child._context = inherited_context() if is_on_loop else copy_context()
         if (own_streams or ARRAY_LIBRARY in modules) and self.device_bound != ():
             child._origin = origin_here(callback)
-        self.listeners[child] = True  # From here on it is `subscribe`, less a call.
-        if not self.status:
+        self.done_listeners[child] = True  # From here on it is `add_listener`, less a call.
+        if not self.settle_state:
             return child
         try:
             dispatch(self, child)
@@ -263,21 +263,21 @@ class Future(FutureBase, Generic[T]):
         A coroutine function runs on the event loop that is calling `then_async`. A task or a
         callback has the loop of whoever submitted or registered it.
         """
-        return self.subscribe(links.ThenAsync(self, callback, callers_loop()))
+        return self.add_listener(links.ThenAsync(self, callback, callers_loop()))
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Call `callback(self)` when and where `then` would. An error in it is only logged."""
         listener = links.done_callback(callback, inherited_context())
         if isinstance(listener, links.LoopCallback):
-            self.subscribe(listener)  # It is a waiter, so it starts a Lazy.
+            self.add_listener(listener)  # It is a waiter, so it starts a Lazy.
         else:
-            Future.subscribe(self, listener)
+            Future.add_listener(self, listener)
 
     def remove_done_callback(self, callback: Callable[[Future[T]], object]) -> int:
         """Withdraw a callback that has not started. Returns how many times it had been added."""
         return sum(
-            self.listeners.pop(listener, False)
-            for listener in list(self.listeners)
+            self.done_listeners.pop(listener, False)
+            for listener in list(self.done_listeners)
             if isinstance(listener, links.DoneCallback) and listener.callback == callback
         )
 
@@ -295,7 +295,7 @@ class Future(FutureBase, Generic[T]):
         raise Misuse("Can not pickle or copy a future: pass its value instead")
 
     def __repr__(self) -> str:
-        return f"<Future {('pending', 'done', 'failed', 'cancelled')[self.status]}>"
+        return f"<Future {('pending', 'done', 'failed', 'cancelled')[self.settle_state]}>"
 
 
 # Last, because these build on Future and its methods hand out theirs.

@@ -28,20 +28,20 @@ class Lazy(Future[T]):
     The outcome is kept, an error too.
     """
 
-    __slots__ = ("lease", "runner", "unstarted")
+    __slots__ = ("runner_thread", "stream_lease", "unstarted")
 
     def __init__(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> None:
         if not callable(fn):
             raise TypeError(f"Lazy needs a function, got {fn!r}: Lazy.ready() wraps a value")
         super().__init__()
         self.unstarted = [partial(inherited_context().run, fn, *args, **kwargs)]
-        self.runner: ThreadState | None = None
-        self.lease: Lease | None = None
+        self.runner_thread: ThreadState | None = None
+        self.stream_lease: Lease | None = None
         if has_streams():
             inputs = arrays_of((args, kwargs))
             origin = origin_here(fn)
-            self.lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
-            for device in self.lease.devices:
+            self.stream_lease = Lease(inputs, origin=origin, code=[fn], default=origin.device)
+            for device in self.stream_lease.devices:
                 faults.watch(device, self)
 
     @staticmethod
@@ -49,7 +49,7 @@ class Lazy(Future[T]):
         """A Lazy that has its value already."""
         lazy: Lazy[T] = Lazy.__new__(Lazy)
         Future.__init__(lazy)
-        lazy.unstarted, lazy.lease, lazy.runner = [], None, None
+        lazy.unstarted, lazy.stream_lease, lazy.runner_thread = [], None, None
         lazy.set_result(value)
         return lazy
 
@@ -62,26 +62,26 @@ class Lazy(Future[T]):
                 call = self.unstarted.pop()  # Atomic: of racing threads, one gets it.
             except IndexError:
                 return
-            if self.status:
+            if self.settle_state:
                 return
-            thread = self.runner = local.thread
+            thread = self.runner_thread = local.thread
             thread.lazies += 1
             try:
-                if lease := self.lease:
+                if lease := self.stream_lease:
                     # Plain code would run after all that its reader did.
                     lease.follow(origin_here())
                 with lease or contextlib.nullcontext():
                     value = call()
             finally:
                 thread.lazies -= 1
-                self.runner = None
+                self.runner_thread = None
             self.announce(self.settle_value(value, self._work_done()))
         except BaseException as error:
             if not is_ctrl_c(error):
                 self.announce(self.settle_own_error(error, self._work_done()))
             else:
                 self.announce(self.settle_error(error, self._work_done()))
-                if self.status:
+                if self.settle_state:
                     self.exception()
                 raise
         finally:
@@ -91,17 +91,17 @@ class Lazy(Future[T]):
 
     def _is_put_off(self) -> bool:
         """Behind a CPU stream it starts once that has got there, and blocks no event loop."""
-        origin = lease.origin if (lease := self.lease) else None
+        origin = lease.origin if (lease := self.stream_lease) else None
         if unfinished := origin and origin.on_host():
             unfinished.notify(lambda error: spawn_or_call(self.run_once))
         return bool(unfinished)
 
     def _work_done(self) -> Fence | None:
-        lease, self.lease = self.lease, None
+        lease, self.stream_lease = self.stream_lease, None
         return lease.fence if lease else None
 
     def _start_to_wait(self) -> None:
-        if self.runner is local.thread and not self.status:
+        if self.runner_thread is local.thread and not self.settle_state:
             raise RuntimeError("a Lazy cannot wait for its own value: it would hang")
         try:
             self.run_once()
@@ -138,13 +138,13 @@ class Lazy(Future[T]):
         finally:
             del self
 
-    def subscribe(self, listener: Any) -> Any:
+    def add_listener(self, listener: Any) -> Any:
         try:
             self.run_once()
-            return super().subscribe(listener)
+            return super().add_listener(listener)
         finally:
             del self
 
     def on_abandon(self) -> None:
         self.unstarted.clear()
-        self.lease = None
+        self.stream_lease = None

@@ -36,7 +36,7 @@ T = TypeVar("T")
 def _is_put_off(listener: Any, source: Future[Any], origin: Fence | None) -> bool:
     """Behind a CPU stream, a callback is called again once that has got there."""
     if unfinished := origin and origin.on_host():
-        source.listeners[listener] = True  # It can still be withdrawn.
+        source.done_listeners[listener] = True  # It can still be withdrawn.
         workers, again = local.thread.workers, partial(dispatch, source, listener)
         resume = workers.counted(again) if workers else again
         unfinished.notify(lambda error: spawn_or_call(resume))
@@ -68,10 +68,18 @@ class Then(Future[T]):
     It refers to the parent weakly, so a chain that is dropped unfinished is freed at once.
     """
 
-    __slots__ = ("_callback", "_context", "_origin", "_parent", "_watch", "lease", "runner")
+    __slots__ = (
+        "_callback",
+        "_context",
+        "_origin",
+        "_parent",
+        "_watch",
+        "runner_thread",
+        "stream_lease",
+    )
     is_waiter = False
     _flattens = False
-    lease: Lease | None  # Unset until its callback has needed one.
+    stream_lease: Lease | None  # Unset until its callback has needed one.
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -79,7 +87,7 @@ class Then(Future[T]):
         self._callback: Any = callback
         self._context: Any = inherited_context()
         self._parent: Any = ref(parent)
-        self.runner: ThreadState | None = None
+        self.runner_thread: ThreadState | None = None
         self._origin = origin_here(callback) if has_streams() and self.device_bound != () else None
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
@@ -88,11 +96,11 @@ class Then(Future[T]):
             return None
         callback, context = self._callback, self._context
         self._callback = self._context = self._parent = None
-        if self.status:  # Only a cancel clears them, and it sets the state first.
+        if self.settle_state:  # Only a cancel clears them, and it sets the state first.
             return None
-        self.runner, lease = thread, None
+        self.runner_thread, lease = thread, None
         jobs = host_jobs() if own_streams else 0
-        was_read = source.status != SUCCEEDED and get_ident() in source.outcome.readers
+        was_read = source.settle_state != SUCCEEDED and get_ident() in source.settled_value.readers
         try:
             if origin is None and source.fence is None and not source.device_bound:
                 value = context.run(callback, source)
@@ -108,40 +116,40 @@ class Then(Future[T]):
                 settled = self._flatten(value, lease, context)
             elif own_streams or ARRAY_LIBRARY in modules:
                 settled = self.settle_value(value, lease.fence if lease else host_work_since(jobs))
-                self.lease = None
+                self.stream_lease = None
             else:  # What `settle_value` comes to without devices, less two calls.
-                self.runner = None
+                self.runner_thread = None
                 try:
                     del self.unclaimed
                 except AttributeError:
                     return None
-                self.outcome = value
-                self.status = SUCCEEDED
+                self.settled_value = value
+                self.settle_state = SUCCEEDED
                 return self
         except BaseException as error:
-            queued, self.lease = lease.fence if lease else source.fence, None
-            if source.status != SUCCEEDED and source.outcome.holds(error):
+            queued, self.stream_lease = lease.fence if lease else source.fence, None
+            if source.settle_state != SUCCEEDED and source.settled_value.holds(error):
                 # Passing an error on is not reading it, and must not lengthen its traceback.
                 if not was_read:
-                    source.outcome.readers.discard(get_ident())
-                source.outcome.restore()
-                settled = self.settle(FAILED, source.outcome, queued)
+                    source.settled_value.readers.discard(get_ident())
+                source.settled_value.restore()
+                settled = self.settle_with(FAILED, source.settled_value, queued)
             else:
                 settled = self.settle_own_error(error, queued)
             self.cover(queued)
             if is_ctrl_c(error):
                 thread.interrupt = error
                 if settled:
-                    self.outcome.silence()
-            self.runner = None
+                    self.settled_value.silence()
+            self.runner_thread = None
             try:
                 return self if settled else None
             finally:
                 del self  # The error's traceback keeps this frame.
-        self.runner = None
+        self.runner_thread = None
         if lease and not settled:
             self.cover(lease.fence)
-        return self if settled and self.status else None
+        return self if settled and self.settle_state else None
 
     def _enter_streams(
         self, parent: Future[Any], callback: object
@@ -154,7 +162,7 @@ class Then(Future[T]):
             lease = _lease_for(parent, callback, origin).__enter__()
         except Exception as fault:
             return parent if parent.has_failed() else _failed_with(fault), None
-        self.lease = lease
+        self.stream_lease = lease
         lease.watch_for(self)
         return parent, lease
 
@@ -162,19 +170,19 @@ class Then(Future[T]):
         raise NotImplementedError
 
     def on_abandon(self) -> None:
-        for source in self.sources():
-            source.listeners.pop(self, None)
-        self._callback = self._context = self._parent = self._origin = self.lease = None
+        for source in self.source_futures():
+            source.done_listeners.pop(self, None)
+        self._callback = self._context = self._parent = self._origin = self.stream_lease = None
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         reference = self._parent
         parent = reference and reference()
         return () if parent is None else (parent,)
 
-    def subscribe(self, listener: Any) -> Any:
+    def add_listener(self, listener: Any) -> Any:
         self.break_if_orphaned()
         try:
-            return super().subscribe(listener)
+            return super().add_listener(listener)
         finally:
             del listener  # Its callback's traceback may keep this frame.
 
@@ -188,7 +196,7 @@ class Then(Future[T]):
 
 
 def _parent_died(child: Callable[[], Future[Any] | None], parent: object) -> None:
-    if (orphan := child()) and not orphan.status:
+    if (orphan := child()) and not orphan.settle_state:
         orphan.break_if_orphaned()
 
 
@@ -212,7 +220,7 @@ class ThenOn(Then[T]):
     def on_abandon(self) -> None:
         super().on_abandon()
         job, self._job = self._job, None
-        if job is not None and self.runner is None:  # Or it would keep the parent's value.
+        if job is not None and self.runner_thread is None:  # Or it would keep the parent's value.
             job.cancel()
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
@@ -263,7 +271,7 @@ def _runs_in_other_processes(executor: Executor) -> bool:
 
 
 def _value_or_none(future: Future[Any]) -> Any:
-    return future.wait() if future.status == SUCCEEDED else None
+    return future.wait() if future.settle_state == SUCCEEDED else None
 
 
 def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, value: Any) -> Any:
@@ -295,8 +303,8 @@ class ThenAsync(Then[T]):
                 return Then.on_done(self, source, thread)
             finally:
                 del self
-        self._parent = self._coroutine = self.lease = None
-        return self if follow(self, source, self._after) and self.status else None
+        self._parent = self._coroutine = self.stream_lease = None
+        return self if follow(self, source, self._after) and self.settle_state else None
 
     def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         loop, self._loop = self._loop, None
@@ -319,8 +327,8 @@ class ThenAsync(Then[T]):
         else:
             inner = self._coroutine = coroutines.CoroutineFuture(loop, self)
             inner.start(value, lease, context)
-        if inner.status:
-            self.lease = None
+        if inner.settle_state:
+            self.stream_lease = None
             return follow(self, inner, after)
         if needs(inner, self):
             raise RuntimeError(
@@ -333,11 +341,13 @@ class ThenAsync(Then[T]):
         for device in self.device_bound or ():
             faults.watch(device, self)
         self._following, self._after, self._parent = True, after, ref(inner)
-        inner.subscribe(self)
+        inner.add_listener(self)
         if hasattr(self, "_watch"):
             self.break_if_orphaned()
-        if self.status:  # Cancelled while the callback ran, when there was nothing to stop yet.
-            inner.listeners.pop(self, None)
+        if (
+            self.settle_state
+        ):  # Cancelled while the callback ran, when there was nothing to stop yet.
+            inner.done_listeners.pop(self, None)
             self.on_abandon()
         elif self.is_expedited:
             expedite(inner)
@@ -354,10 +364,10 @@ def follow(future: Future[Any], inner: Future[Any], after: Fence | None) -> bool
     """Settle `future` as `inner` has, adding the device work `after` that led to it."""
     if after is not None and not after.events:
         after = after.but(device=None) if after.hand_offs else None
-    if inner.status != SUCCEEDED or (after is None and not future.device_bound):
+    if inner.settle_state != SUCCEEDED or (after is None and not future.device_bound):
         return future.settle_as(inner, after)
     work = merge_fences([inner.fence, after and after.without_arrays()])
-    return future.settle_value(inner.outcome, work and work.but(recorded=None))
+    return future.settle_value(inner.settled_value, work and work.but(recorded=None))
 
 
 class DoneCallback:

@@ -212,10 +212,10 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
             lists = note_wait(waiter, thread)
             if own is None or own.ended.is_expedited:
                 expedite(future)
-        if future.listen(waiter):
+        if future.listen_if_pending(waiter):
             yield from suspension()
     finally:
-        future.listeners.pop(waiter, None)
+        future.done_listeners.pop(waiter, None)
         for waiters in lists:
             waiters.pop(waiter, None)
     if waiter.refusal is not None:
@@ -224,7 +224,7 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
 
 async def wait_shielded(future: Future[Any]) -> None:
     """Wait until `future` is done, in a cancelled scope too. A cancel is raised afterwards."""
-    if future.status:
+    if future.settle_state:
         return
     shield: AbstractContextManager[Any] = nullcontext()
     if "anyio" in modules or not is_asyncio(running_loop()):
@@ -235,7 +235,7 @@ async def wait_shielded(future: Future[Any]) -> None:
     cancellation = getattr(modules.get("asyncio"), "CancelledError", ())
     cancel = None
     with shield:
-        while not future.status:
+        while not future.settle_state:
             try:
                 await _done(future)
             except cancellation as error:

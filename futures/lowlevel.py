@@ -3,28 +3,30 @@
 The members are those of `FutureBase`, which documents each. A future takes no lock, so it can be
 completed from a finalizer or a signal handler, and busy threads never queue up on it.
 
-**Claiming.** Whoever deletes the `unclaimed` slot is the one completer. Every `settle` method does
+**Claiming.** Whoever deletes the `unclaimed` slot is the one completer. Every `settle_` method does
 that, and returns whether it won.
 
-**Settling** stores `outcome` and `fence`, and `status` last, so a reader that sees a status sees
-the rest. It calls no listener. A value that a device is still writing to host memory is withheld:
-the future is claimed, stays pending, and announces itself later.
+**Settling** stores `settled_value` and `fence`, and `settle_state` last, so a reader that sees the
+state sees the rest. It calls no listener. A value that a device is still writing to host memory is
+withheld: the future is claimed, stays pending, and announces itself later.
 
 **Announcing** calls the listeners: `future.announce(future.settle_value(value, None))`. It may be
 repeated, so code that Ctrl-C can cut short calls `announce(True)` on its way out.
 
-**Listeners** are the keys of `listeners`. Whoever pops one owns its call, so
-`listeners.pop(listener, False)` also withdraws it. A registrant adds its entry first and reads
-`status` second, and the completer does the reverse, so at least one sees the other. `subscribe`
-and `listen` keep that order. `on_done` must not raise. If it settles another future, it returns
-that one and does not announce it, which is why no chain overflows the stack.
+**Listeners** are the keys of `done_listeners`. Whoever pops one owns its call, so a pop also
+withdraws it. A registrant adds its entry first and reads the state second, and the completer does
+the reverse, so at least one sees the other. `add_listener` and `listen_if_pending` keep that order.
+`on_done` must not raise. If it settles another future, it returns that one and does not announce
+it, which is why no chain overflows the stack.
 
-**Hooks** are what a subclass overrides. `on_abandon` stops its work after a cancel. `sources`,
-`candidates` and `awaited` say what it waits for, which is how deadlocks are found and work is
-expedited. Any thread may call a hook at any time, so none may block.
+**Hooks** are what a subclass overrides. `on_abandon` stops its work after a cancel.
+`source_futures`, `candidate_futures` and `awaited` say what it waits for, which is how deadlocks
+are found and work is expedited. Any thread may call a hook at any time, so none may block.
 
-**A scheduler** sets `local.thread.work` and the future's `runner` while it runs that future's code.
+**A scheduler** sets `local.thread.work` and the future's `runner_thread` while it runs its code.
 It sets `local.thread.workers` on its own threads, so that one that blocks is replaced.
+
+No member is named by an everyday word, such as `status`, which a user's subclass may well set.
 """
 
 # mypy: implicit-reexport

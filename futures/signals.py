@@ -17,7 +17,7 @@ T = TypeVar("T")
 def ready(value: T) -> Future[T]:
     """A future that has succeeded, with no search for arrays."""
     future: Future[T] = Future()
-    future.settle(SUCCEEDED, value, None)
+    future.settle_with(SUCCEEDED, value, None)
     return future
 
 
@@ -52,7 +52,7 @@ def completion_of(fence: Fence | None) -> Future[None]:
 
         def device_done(error: BaseException | None) -> None:
             if error is None:
-                completion.announce(completion.settle(SUCCEEDED, None, None))
+                completion.announce(completion.settle_with(SUCCEEDED, None, None))
             else:
                 completion.abandon(error)
 

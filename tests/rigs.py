@@ -40,7 +40,7 @@ def queued(*futures):
 
 def until_quiet(engine):
     """Wait until no worker has anything left to do: all work is queued on a device, or waits."""
-    workers = engine.scheduler.workers
+    workers = engine.work_scheduler.workers
     deadline = time.monotonic() + TIMEOUT
     while workers._unfinished:
         assert time.monotonic() < deadline

@@ -41,7 +41,7 @@ def reached_for(node):
 
 
 def defined_by(kind):
-    """The private attributes that the body of a class or a module declares or assigns."""
+    """The private attributes that a class's body declares or assigns."""
     names = set()
     for statement in kind.body:
         targets = getattr(statement, "targets", [getattr(statement, "target", statement)])
@@ -61,8 +61,6 @@ def private_uses(sources):
     trees = {path: ast.parse(source) for path, source in sources.items()}
     classes, owners, exported = {}, defaultdict(set), defaultdict(set)
     for path, tree in trees.items():
-        for name in defined_by(tree):
-            owners[name].add(package_of(path.parts))
         for kind in (node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)):
             classes[package_of(path.parts), kind.name] = kind
             for name in defined_by(kind):
@@ -80,12 +78,15 @@ def private_uses(sources):
                     yield from inherited(home, parent)
 
     for path, tree in trees.items():
-        package = package_of(path.parts)
+        package, imported = package_of(path.parts), set()
         for node in ast.walk(tree):
             names = []
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("anabranch."):
                 if package_of(node.module.split(".")[1:]) != package:
                     names = [alias.name for alias in node.names if is_private(alias.name)]
+                    imported |= {alias.asname or alias.name for alias in node.names}
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) in imported:
+                names = [node.attr] if is_private(node.attr) else []
             elif isinstance(node, ast.ClassDef):
                 foreign = {name for home, name in inherited(package, node) if home != package}
                 used = {
@@ -104,15 +105,13 @@ def test_no_package_uses_a_private_name_of_another():
 
 def test_the_search_finds_imports_attributes_and_overrides():
     sources = {
-        Path(
-            "engine/lower/a.py"
-        ): "class Base:\n    _kept = 1\n    def _hook(self): ...\n_table = {}",
+        Path("engine/lower/a.py"): "class Base:\n    _kept = 1\n    def _hook(self): ...",
         Path("engine/lower/b.py"): "from anabranch.engine.lower.a import _helper\nbase._kept",
         Path("engine/upper/c.py"): (
             "from anabranch.engine.lower.a import Base, _helper\n"
             "base._kept\n"
             "class Derived(Base):\n    def _hook(self): ...\n"
-            "a._table, getattr(base, '_kept')"
+            "Base._table, getattr(base, '_kept')"
         ),
     }
     found = sorted(use.removeprefix("engine/upper/c.py:") for use in private_uses(sources))

@@ -34,7 +34,7 @@ INTERNAL = {
     ab.Event: "acknowledge fired has_passed inherited notify poll source",
     FutureBase: " ".join(vars(FutureBase)),
     ab.Graph: "pack",
-    ab.Lazy: "lease run_once unstarted",
+    ab.Lazy: "run_once stream_lease unstarted",
     ab.Program: "belongs_to interface new_run submit_bound",
     ab.Stream: "backend_stream",
     ab.ir.Block: "input_node insert output_node",

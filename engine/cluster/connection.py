@@ -117,7 +117,7 @@ class Connection(Opaque):
         try:
             self._loop.call_soon_threadsafe(call, context=contextvars.Context())
         except RuntimeError:  # The loop has closed with its client, so nothing else runs there.
-            if not self.closed.status:
+            if not self.closed.settle_state:
                 self.complete(self.closed)
                 self._lose()
 
@@ -135,14 +135,14 @@ class Connection(Opaque):
             raise EngineClosed("the cluster is closed")
 
     def pending(self) -> list[RemoteRun]:
-        return [run for run in _living(self.runs) if not run.status]
+        return [run for run in _living(self.runs) if not run.settle_state]
 
     def announce(self, future: Future[Any]) -> None:
         """Wake the waiters now. Callbacks get a thread, since one that blocked would stop Dask."""
-        for listener in list(future.listeners):
-            if listener.is_waiter and future.listeners.pop(listener, False):
+        for listener in list(future.done_listeners):
+            if listener.is_waiter and future.done_listeners.pop(listener, False):
                 listener.on_done(future, local.thread)
-        if future.listeners:
+        if future.done_listeners:
             self._announcing[future] = None
             self._spawn_callbacks(future)
 
@@ -194,7 +194,7 @@ class Connection(Opaque):
         """End all that is pending before any callback runs, since one may wait for another."""
         failure = Failure(error)
         failure.silence()
-        ended = [run for run in self.pending() if run.settle(state, failure, None)]
+        ended = [run for run in self.pending() if run.settle_with(state, failure, None)]
         if ended and not self.is_closing:
             failure.readers.clear()  # Nobody asked for this, so it is logged if nobody reads it.
         for run in ended:
@@ -216,7 +216,7 @@ class Connection(Opaque):
         self.complete(self.closed)  # The scheduler frees what a client leaves behind.
 
     def complete(self, future: Future[Any], value: Any = None) -> None:
-        if future.settle(SUCCEEDED, value, None):
+        if future.settle_with(SUCCEEDED, value, None):
             self.announce(future)
 
     # On the loop
@@ -338,7 +338,7 @@ class Connection(Opaque):
         if key := news.get("failed"):
             # A run that has just been cancelled may not have been taken back yet.
             is_unheard = key in self._withdrawn or any(
-                run.status and run._handle is not None for run in _living(self.runs, [key])
+                run.settle_state and run._handle is not None for run in _living(self.runs, [key])
             )
             if is_unheard:
                 error = error_from_bytes(news["error"])
@@ -371,7 +371,7 @@ class Connection(Opaque):
             self.start(tell())
 
     def _begin_closing(self) -> None:
-        if self._closer is None and not self.closed.status:
+        if self._closer is None and not self.closed.settle_state:
             self._closer = self.start(self._wind_down())
 
     async def _wind_down(self) -> None:
@@ -389,7 +389,7 @@ class Connection(Opaque):
             # A package that is still on its way would be left behind.
             sending = [program._ready for program in _living(self.programs) if program._is_posted]
             await gather([self.started, *sending], return_exceptions=True)
-            if not self.closed.status and self.client.status == "running":
+            if not self.closed.settle_state and self.client.status == "running":
                 with contextlib.suppress(OSError):
                     self.client.unsubscribe_topic(self.topic)
                     await self.client.scheduler.anabranch_close(topic=self.topic)

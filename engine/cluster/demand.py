@@ -35,7 +35,7 @@ class DependentListener(Future[None]):
         super().__init__()
         self._inputs = inputs
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return self._inputs
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> None:
@@ -45,15 +45,15 @@ class DependentListener(Future[None]):
 class OnDemand(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
-        self.listeners = _Listeners()
-        self.listeners.owner = weakref.ref(self)
+        self.done_listeners = _Listeners()
+        self.done_listeners.owner = weakref.ref(self)
 
     def _want(self) -> None:
         """Called any number of times, from any thread."""
         raise NotImplementedError
 
     def _listen_without_wanting(self, listener: DependentListener) -> None:
-        dict.__setitem__(self.listeners, listener, True)
+        dict.__setitem__(self.done_listeners, listener, True)
 
     def done(self) -> bool:
         self._want()  # Or a loop that polls it would never end.
@@ -69,12 +69,12 @@ class Part(OnDemand):
         super().__init__()
         self.whole, self.key = whole, key
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return (self.whole,)
 
     def _want(self) -> None:
-        if not self.status:
-            self.whole.subscribe(self)
+        if not self.settle_state:
+            self.whole.add_listener(self)
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         if source.has_failed():

@@ -62,7 +62,7 @@ async def _give_up_without_workers(connection: Connection) -> None:
     client, since = connection.client, dict[RemoteRun, float]()
     patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
     while not connection.refusal:
-        if since and connection.started.status:
+        if since and connection.started.settle_state:
             with contextlib.suppress(OSError):  # The connection hears of that by itself.
                 if await client.scheduler.anabranch_is_busy(client=client.id):
                     since.clear()
@@ -162,9 +162,9 @@ def _forked() -> None:
     failure.silence()
     for connection in list(_connections):
         connection.refuse(refusal)
-        connection.closed.settle(SUCCEEDED, None, None)
+        connection.closed.settle_with(SUCCEEDED, None, None)
         runs = connection.pending()
-        ended: list[Future[Any]] = [run for run in runs if run.settle(FAILED, failure, None)]
+        ended: list[Future[Any]] = [run for run in runs if run.settle_with(FAILED, failure, None)]
         end_without_callbacks(ended, wake_waiters=False)
 
 

@@ -196,7 +196,7 @@ class EnginePlugin(WorkerPlugin):  # type: ignore[misc]
 def _new_engine(threads: int) -> Engine:
     """Only its worker ends it. In a client's process, an exit would have it refuse runs."""
     engine = Engine(threads)
-    engine.scheduler.leave_to_owner()
+    engine.work_scheduler.leave_to_owner()
     return engine
 
 

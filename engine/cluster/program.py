@@ -86,7 +86,7 @@ class ClusterProgram(Runnable):
             # Not logged: `compile` raises it, or else each run does.
             self._ready.abandon(connection.explain(error))
         else:
-            self._ready.signal()
+            self._ready.settle_as_signal()
 
     async def _load(self, package: Payload) -> None:
         """Leave the package with the scheduler, and have the present workers compile it."""
@@ -126,5 +126,5 @@ class ClusterProgram(Runnable):
         for run in self._connection.pending():
             needs_it = program_of(run._key) == self._name and run.resets <= self._resets_sent
             # The value of one that has ended may have been copied to another worker.
-            if needs_it and not run._ended.status:
+            if needs_it and not run._ended.settle_state:
                 run._give_up(state_lost(worker))

@@ -83,9 +83,9 @@ class RemoteRun(OnDemand, RemoteResult):
 
     def _has_arrived(self, feed: Any) -> bool:
         if self._is_peer(feed):  # Asking it would fetch its value.
-            return bool(feed._ended.status or feed.status)
+            return bool(feed._ended.settle_state or feed.settle_state)
         # Nor may this count as a poll, for which earlier work would give up its place.
-        return bool(feed.status if isinstance(feed, Future) else feed.done())
+        return bool(feed.settle_state if isinstance(feed, Future) else feed.done())
 
     def _mark(self, inputs: list[Any]) -> list[Any]:
         places: dict[Any, int] = {}
@@ -134,7 +134,7 @@ class RemoteRun(OnDemand, RemoteResult):
         self._is_posted = True
 
     def _want(self) -> None:
-        if not (self._is_wanted or self.status):
+        if not (self._is_wanted or self.settle_state):
             self._is_wanted = True
             if self._is_passed_on:
                 self._connection.post(self._fetch_if_due)
@@ -159,10 +159,10 @@ class RemoteRun(OnDemand, RemoteResult):
         return super().blocking_result(timeout, async_form)
 
     def _refuse_to_hang(self, timeout: float | None) -> None:
-        if timeout is None and not self.status and self._connection.is_on_loop():
+        if timeout is None and not self.settle_state and self._connection.is_on_loop():
             raise RuntimeError("this wait would block the Dask client's own loop: use `await`")
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return [feed for feed in self._feeds if isinstance(feed, Future)]
 
     def awaited(self) -> Iterable[Future[Any]]:
@@ -184,24 +184,26 @@ class RemoteRun(OnDemand, RemoteResult):
     # On the client's loop
 
     def _begin(self) -> None:
-        if self.status:  # Ended by somebody who may have found no place to give up.
+        if self.settle_state:  # Ended by somebody who may have found no place to give up.
             self._let_go()
-        if self.status or self._task or self._ended.status:  # Ctrl-C may have it posted twice.
+        if (
+            self.settle_state or self._task or self._ended.settle_state
+        ):  # Ctrl-C may have it posted twice.
             return
         for feed in filter(self._is_peer, self._feeds):
             if feed.has_failed():
                 self._follow(feed)
                 return
             feed._followers[self] = None
-            if not feed._ended.status:
-                self._listener = self._listener or DependentListener(self.sources())
+            if not feed._ended.settle_state:
+                self._listener = self._listener or DependentListener(self.source_futures())
                 feed._listen_without_wanting(self._listener)
         self._task = self._connection.start(self._drive())
 
     async def _drive(self) -> None:
         try:
             await self._wait_for_turn()
-            if not self.status:
+            if not self.settle_state:
                 await self._send_and_finish()
         except Exception as error:
             self._give_up(self._connection.explain(error))
@@ -217,7 +219,7 @@ class RemoteRun(OnDemand, RemoteResult):
                 self._blocker, woken = wait.future, Future[None]()
                 self._woken = woken
                 try:
-                    wait.start(woken.signal, self._connection.counter)
+                    wait.start(woken.settle_as_signal, self._connection.counter)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -232,7 +234,7 @@ class RemoteRun(OnDemand, RemoteResult):
         So does one whose `submit` has been interrupted, perhaps by the handler that is closing.
         """
         awaited = (self._blocker, self._woken)
-        return not self._is_posted or all(future and not future.status for future in awaited)
+        return not self._is_posted or all(future and not future.settle_state for future in awaited)
 
     def _waits_for_memory(self) -> bool:
         access = self._place.access
@@ -240,11 +242,11 @@ class RemoteRun(OnDemand, RemoteResult):
 
     def _is_left_in_place(self) -> bool:
         """Whether it has ended, and nobody has asked for its value."""
-        return bool(self._ended.status) and self._task is None and not self._is_due()
+        return bool(self._ended.settle_state) and self._task is None and not self._is_due()
 
     async def _wait_for_turn(self) -> None:
         place, ready = self._place, self._program._ready
-        if not ready.status:
+        if not ready.settle_state:
             await gather([ready], return_exceptions=True)
         if (error := ready.exception()) is not None:
             self._give_up(error)
@@ -290,7 +292,7 @@ class RemoteRun(OnDemand, RemoteResult):
         program, client = self._program, self._connection.client
         await program._require_state(self.resets)
         inputs, unpacked = self._inputs, self._unpacked
-        if self.status:  # Cancelled just now, so its inputs may have gone.
+        if self.settle_state:  # Cancelled just now, so its inputs may have gone.
             return
         if unpacked is not None:
             inputs = self._pack(unpacked)
@@ -329,7 +331,7 @@ class RemoteRun(OnDemand, RemoteResult):
         if isinstance(feed, distributed.Future):
             return feed
         handle = feed._handle if self._is_peer(feed) else None
-        if handle is not None and (feed.status != SUCCEEDED or handle.status == "finished"):
+        if handle is not None and (feed.settle_state != SUCCEEDED or handle.status == "finished"):
             return handle
         return _payload(feed.value())
 
@@ -338,13 +340,18 @@ class RemoteRun(OnDemand, RemoteResult):
         return not self._is_passed_on or self._is_wanted or self._connection.is_closing
 
     def _fetch_if_due(self) -> None:
-        if self._is_due() and self._ended.status and not self.status and self._task is None:
+        if (
+            self._is_due()
+            and self._ended.settle_state
+            and not self.settle_state
+            and self._task is None
+        ):
             self._task = self._connection.start(self._fetch())
 
     def _hear_of_saving(self) -> None:
         """The scheduler has its value now. Dask's own fetch would wait for a worker to hold it."""
         self._is_saved = True
-        if self._ended.status and self._task is not None:
+        if self._ended.settle_state and self._task is not None:
             self._task.cancel()
             self._task = None
         self._fetch_if_due()
@@ -388,7 +395,7 @@ class RemoteRun(OnDemand, RemoteResult):
             if run._arrivals is not None:
                 run._arrivals.cancel()
             run._task = run._arrivals = run._inputs = run._unpacked = run._blocker = None
-            if run._handle is not None and not run._ended.status:
+            if run._handle is not None and not run._ended.settle_state:
                 run._connection.note_withdrawn(run._key)
             run._release()
             run._let_go()
@@ -410,7 +417,7 @@ class RemoteRun(OnDemand, RemoteResult):
         for feed in filter(self._is_peer, self._feeds):
             feed._followers.pop(self, None)
             if self._listener:
-                feed.listeners.pop(self._listener, None)
+                feed.done_listeners.pop(self._listener, None)
         self._place.withdraw()
         self._place.give_up(None)
         self._feeds, self._listener, self._program = [], None, None

@@ -272,7 +272,7 @@ class Access:
     def last_until(self, future: Future[Any]) -> None:
         """A task that writes has returned `future`, whose work a cancel does not stop."""
         if future.has_producer() or future.is_foreign:
-            self._returned = [*(f for f in self._returned if not f.status), future]
+            self._returned = [*(f for f in self._returned if not f.settle_state), future]
 
     def step_aside(self) -> None:
         """`exclusively`: let later ones pass. The next `enter` puts it behind them."""
@@ -288,7 +288,7 @@ class Access:
 
     def end(self, work: Fence | None = None) -> None:
         """No node is running and none will. Later runs follow `work` on the device."""
-        if self._returned and (unfinished := [f for f in self._returned if not f.status]):
+        if self._returned and (unfinished := [f for f in self._returned if not f.settle_state]):
             unfinished[0].add_done_callback(
                 lambda future: self.end(merge_fences([work, future.fence]))
             )
@@ -343,7 +343,7 @@ class Access:
 
     def _hand_over(self) -> None:
         """Its result may be its input, which the runs that take it must not lose to later ones."""
-        if self._holder and (holder := self._holder()) and holder.status:
+        if self._holder and (holder := self._holder()) and holder.settle_state:
             _list_arrivals([holder])
         if self._state == _OVER:
             self._forget()
@@ -369,7 +369,7 @@ class Access:
         self._read = self._written = self._overtakers = self._wholes = self._returned = ()
         if self.ended is not None:
             _Table.writers.pop(self, None)
-            afterwards(self.ended.signal)
+            afterwards(self.ended.settle_as_signal)
 
     def _join(self, region: _Users, writes: bool, may_be_late: bool) -> None:
         if may_be_late and (region not in self._regions or writes > self._regions[region]):
@@ -399,11 +399,11 @@ class Access:
                 accesses.pop(self, None)
                 if not accesses:
                     del _Table.awaited[future]
-                    future.listeners.pop(_ARRIVALS, None)
+                    future.done_listeners.pop(_ARRIVALS, None)
 
     def _tell(self) -> None:
         if self._change is not None:
-            afterwards(self._change.signal)
+            afterwards(self._change.settle_as_signal)
             self._change = None
 
 
@@ -412,9 +412,9 @@ def _list_all(newcomer: Access) -> None:
     for access in list(_Table.unlisted):
         if access._state == _WAITING and (uses := access._uses):
             for future in list(uses.futures):
-                if not future.status:
+                if not future.settle_state:
                     _Table.awaited.setdefault(future, {})[access] = None
-                    future.listeners[_ARRIVALS] = True
+                    future.done_listeners[_ARRIVALS] = True
                 elif future in _Table.awaited:
                     _list_arrivals([future])  # Those that were earlier go first.
                 uses.add_arrival(future)
@@ -428,7 +428,7 @@ def _list_all(newcomer: Access) -> None:
 
 
 def _list_arrivals(futures: list[Future[Any]]) -> None:
-    arrived = [future for future in futures if future.status and future in _Table.awaited]
+    arrived = [future for future in futures if future.settle_state and future in _Table.awaited]
     for future in arrived:
         for access in _Table.awaited[future]:
             access._uses.add_arrival(future)

@@ -101,9 +101,9 @@ def _wanted(lacking: set[Future[Any] | None], closing: Collection[Future[Any]]) 
         if place.has_inputs and (holder := place.holder()):
             if place.is_polled or holder in closing:
                 yield holder
-            for listener in list(holder.listeners):
+            for listener in list(holder.done_listeners):
                 if listener not in verdicts:
-                    sources = listener.sources() if isinstance(listener, Future) else ()
+                    sources = listener.source_futures() if isinstance(listener, Future) else ()
                     verdicts[listener] = lacking.isdisjoint(sources)
                 if verdicts[listener]:
                     yield holder

@@ -73,7 +73,7 @@ class Limiter:
             ticket, weight = next(iter(self._queue.items()))
             if weight > self._free:
                 return
-            afterwards(ticket.signal)
+            afterwards(ticket.settle_as_signal)
             self._inside[ticket] = weight
             self._free -= weight
             del self._queue[ticket]

@@ -104,7 +104,7 @@ class Place:
             if self._has_stepped_aside:
                 exclusively(self._join)
         if ticket := self.ticket:
-            if not ticket.status:
+            if not ticket.settle_state:
                 exclusively(partial(ticket.limiter.enter, ticket, 1))
             yield from until(ticket, reason="max_in_flight")
         after = access.after if access else None
@@ -114,7 +114,7 @@ class Place:
         self, future: Future[Any], cancels: Future[Any] | None, reason: str
     ) -> Steps[None]:
         try:
-            while not future.status:
+            while not future.settle_state:
                 wait, self._next_move = Wait(future, cancels=cancels, reason=reason), None
                 if not self._has_stepped_aside:
                     self.wait = wait
@@ -123,7 +123,7 @@ class Place:
                         keep_watch()
                 yield wait
                 self.wait, move, self._next_move = None, self._next_move, None
-                if future.status or move is None:
+                if future.settle_state or move is None:
                     return
                 move()
                 if cancels is None:
@@ -190,7 +190,7 @@ def await_inputs(futures: list[Future[Any]], place: Place | None) -> Steps[Futur
     del futures
     if place:
         yield from place.hold_until(inputs, inputs, INPUTS)
-    elif not inputs.status:
+    elif not inputs.settle_state:
         yield Wait(inputs, cancels=inputs, reason=INPUTS)
     return inputs
 

@@ -44,7 +44,7 @@ class Turn(Future[None]):
         self._turnstile = weakref.ref(turnstile)
         self.is_expedited = False
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         turnstile = self._turnstile()
         return filter(None, [turnstile.occupant() if turnstile and turnstile.occupant else None])
 
@@ -68,13 +68,13 @@ class Turn(Future[None]):
 
     def end(self, after: Fence | None) -> None:
         """Pass the turn on, once it has come. Only the first call counts."""
-        if self.status or self._after is not None:
+        if self.settle_state or self._after is not None:
             return
         self._after, self._holder = record_fence((), after) or Fence(), None
         if (previous := self.previous) is None:
             self.announce(self._pass(None))
         else:
-            previous.subscribe(self)
+            previous.add_listener(self)
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         return self if self._pass(source.fence) else None
@@ -82,7 +82,7 @@ class Turn(Future[None]):
     def _pass(self, earlier: Fence | None) -> bool:
         work = merge_fences(fence.order_only() for fence in (earlier, self._after) if fence)
         self._after = self.previous = None
-        return self.settle(
+        return self.settle_with(
             SUCCEEDED, None, work if work and (work.events or work.hand_offs) else None
         )
 

@@ -67,8 +67,8 @@ class Uses:
         self.found += [(_always, Layout(None, identity), writes) for identity in objects]
 
     def add_arrival(self, future: Future[Any]) -> None:
-        for path in list(self.futures.get(future, ())) if future.status == SUCCEEDED else ():
-            self.add(future.outcome, path)
+        for path in list(self.futures.get(future, ())) if future.settle_state == SUCCEEDED else ():
+            self.add(future.settled_value, path)
 
     def search(self, value: object, writes: bool) -> None:
         for array in find_arrays(value, _array_types()):

@@ -63,7 +63,7 @@ class Wait:
             if self.future.is_in_line:
                 counter.in_line[self] = self.future
         self._resume = resume
-        self.future.subscribe(self)
+        self.future.add_listener(self)
         if parked is None:
             return
         if parked.stopped:  # Before there was a wait to interrupt.
@@ -80,7 +80,7 @@ class Wait:
     def wake(self) -> None:
         """End the pause, whether or not `future` is done."""
         try:
-            if self.future.listeners.pop(self, False):
+            if self.future.done_listeners.pop(self, False):
                 self._finish()
         except INTERRUPTS:
             self._finish()
@@ -108,5 +108,5 @@ def until(
     cancels: Future[Any] | None = None,
     reason: str = "a future",
 ) -> Steps[None]:
-    if not future.status:
+    if not future.settle_state:
         yield Wait(future, is_sure=is_sure, cancels=cancels, reason=reason)

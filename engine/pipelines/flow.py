@@ -57,7 +57,7 @@ class Item:
         if self.stage is not None:  # A future that the source gave is not ours to cancel.
             future.cancel()
         if future.has_failed() and (self.stage is not None or self.is_fatal):
-            future.outcome.silence()  # The consumer has left, so it is no error to go unread.
+            future.settled_value.silence()  # The consumer has left, so it is no error to go unread.
 
 
 class _StageQueue:
@@ -74,7 +74,7 @@ class _StageQueue:
 
     def load(self) -> int:
         if self.completions:
-            self.completions = [work for work in self.completions if not work.status]
+            self.completions = [work for work in self.completions if not work.settle_state]
         return len(self.items) + len(self.completions)
 
     def is_drained(self) -> bool:
@@ -148,7 +148,7 @@ class Flow(Work):
 
     def take(self) -> Item | Future[None] | None:
         """The next item, or what to wait for before asking again, or None at the end."""
-        changed, is_finished, state = self._changed.next, self._is_finished, self.status
+        changed, is_finished, state = self._changed.next, self._is_finished, self.settle_state
         self._reader = threading.current_thread()
         if self._is_closed:
             return None
@@ -192,8 +192,8 @@ class Flow(Work):
             future.settle_value(item, after)
         self._inbox.items.append(Item(future, self._received))
         self._received += 1
-        if not future.status:
-            future.subscribe(self)
+        if not future.settle_state:
+            future.add_listener(self)
         self.advance()
 
     def receive_end(self, error: BaseException | None) -> None:
@@ -237,7 +237,7 @@ class Flow(Work):
         for queue in self._queues:
             with contextlib.suppress(IndexError):
                 item = queue.items[0]
-                if item.future.status and item.future.fence:  # Its device work is queued.
+                if item.future.settle_state and item.future.fence:  # Its device work is queued.
                     awaited.append(item.future.device_completion())
                 else:
                     awaited.append(item.ended or item.future)
@@ -246,7 +246,7 @@ class Flow(Work):
 
     def advance(self) -> None:
         scheduler = self._scheduler
-        if scheduler.closing and not self.status:
+        if scheduler.closing and not self.settle_state:
             if not self._is_engines_own:
                 self.abandon(EngineClosed("the engine was closed before the pipeline had finished"))
             elif not scheduler.may_submit():  # Only its own threads may still submit.
@@ -261,7 +261,7 @@ class Flow(Work):
                 if not is_mine[0]:
                     return
                 self._has_news = False
-                if self.status:
+                if self.settle_state:
                     self._wind_up()
                 else:
                     self._context.run(self._move)
@@ -307,16 +307,16 @@ class Flow(Work):
         queue = self._queues[position]
         while queue.items:
             item = queue.items[0]
-            if not item.future.status:
-                return item if item.ended and item.ended.status else None
-            if item.future.status != SUCCEEDED:
+            if not item.future.settle_state:
+                return item if item.ended and item.ended.settle_state else None
+            if item.future.settle_state != SUCCEEDED:
                 self._judge(item, position)
                 return item
-            if item.future.outcome is not _SKIP:
+            if item.future.settled_value is not _SKIP:
                 return item
             if not self._has_completed(item):  # Nobody after us would hear of a fault in its work.
                 return None
-            if item.future.status == SUCCEEDED:
+            if item.future.settle_state == SUCCEEDED:
                 self._count(item)
                 self._leave(queue)
                 self._has_news = True
@@ -336,7 +336,7 @@ class Flow(Work):
 
     def _has_fired(self, completion: Future[None]) -> bool:
         if listener := self._event_listener:
-            completion.listen(listener)
+            completion.listen_if_pending(listener)
         return completion.done()
 
     def _leave(self, queue: _StageQueue) -> None:
@@ -363,7 +363,7 @@ class Flow(Work):
                 self.source.note_start(item.number, item.future)
             if position < len(stages) and (expect := stages[position].expect):
                 item.ended = expect(item.future)
-        (item.ended or item.future).subscribe(self)
+        (item.ended or item.future).add_listener(self)
 
     def _finish(self, position: int, room: int) -> None:
         queue = self._queues[position]
@@ -378,7 +378,7 @@ class Flow(Work):
 
     def _judge(self, item: Item, position: int) -> None:
         """If a failed item will end the loop, stop what is behind it, and flush nothing."""
-        error = item.future.outcome.restore()
+        error = item.future.settled_value.restore()
         is_items_own = isinstance(error, Exception) and not isinstance(error, EngineClosed)
         if self._return_exceptions and is_items_own and not item.is_fatal:
             return
@@ -412,7 +412,7 @@ class Flow(Work):
         with contextlib.suppress(IndexError):
             while items[-1] is not keep:
                 item = items.pop()
-                item.future.listeners.pop(self, None)
+                item.future.done_listeners.pop(self, None)
                 item.discard()
 
 

@@ -88,7 +88,7 @@ class Pipeline(Opaque):
         """
         if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
             raise TypeError(f"items must be an iterable or an async iterable, got {items!r}")
-        self._engine.scheduler.require_open()
+        self._engine.work_scheduler.require_open()
         return Results(self._engine, self._stages, items, return_exceptions, progress)
 
     def __repr__(self) -> str:
@@ -166,7 +166,7 @@ class Results(Opaque):
         return flow.take() if flow else None
 
     def _start(self, items: Any, loop: Loop | None) -> None:
-        scheduler = self._engine.scheduler
+        scheduler = self._engine.work_scheduler
         scheduler.require_open()
         bar = ProgressBar(_length(items)) if self._shows_progress else None
         self._flow = Flow(scheduler, self._stages, loop, self._return_exceptions, bar)

@@ -48,7 +48,7 @@ class Signal:
     def fire(self) -> None:
         """For one thread at a time."""
         fired, self.next = self.next, self._make()
-        fired.signal()
+        fired.settle_as_signal()
 
 
 class Receiver(Protocol):
@@ -90,7 +90,7 @@ class Source:
             self._is_closed = True
             self._changed.fire()
             if ended := self._run_ended:
-                ended.signal()
+                ended.settle_as_signal()
             self._wind_up()
 
     def note_start(self, number: int, result: Future[Any]) -> None:
@@ -101,16 +101,16 @@ class Source:
 
             def end(result: Future[Any]) -> None:
                 if result.has_failed() and writes_ended:  # Its nodes may still be writing.
-                    writes_ended.add_done_callback(lambda _: ended.signal())
+                    writes_ended.add_done_callback(lambda _: ended.settle_as_signal())
                 else:
-                    ended.signal()
+                    ended.settle_as_signal()
 
             result.add_done_callback(end)
 
     def _take_back_state(self, snapshots: Snapshots) -> None:
         """On the reader, after each pause."""
         run, self._run, self._run_ended = self._run, None, None
-        if run and run.status == SUCCEEDED:
+        if run and run.settle_state == SUCCEEDED:
             if run.fence:
                 run.fence.order_current_streams()
         elif run and not self._is_closed:
@@ -130,7 +130,7 @@ class Source:
     def _pause(self) -> Future[None] | None:
         """What to wait for before asking again, or None if there is room or no more need."""
         changed, ended = self._changed.next, self._run_ended
-        if ended and not (ended.status or self._is_closed):
+        if ended and not (ended.settle_state or self._is_closed):
             return ended
         return None if self._is_closed or self._read < self._allowed else changed
 
@@ -184,11 +184,11 @@ class ListedSource(Source):
 class _ThreadEnd(Future[None]):
     """The end of a source's thread, which leads to whatever that is blocked on."""
 
-    __slots__ = ("runner",)
+    __slots__ = ("runner_thread",)
 
     def __init__(self) -> None:
         super().__init__([])
-        self.runner = None
+        self.runner_thread = None
 
 
 class SyncSource(Source):
@@ -216,7 +216,7 @@ class SyncSource(Source):
             raise
 
     def _serve(self, work: Future[Any] | None) -> None:
-        thread = self.ended.runner = local.thread
+        thread = self.ended.runner_thread = local.thread
         thread.work = work
         if self._is_engines_own:
             self._scheduler.sources[self.ended] = None

@@ -72,7 +72,7 @@ class Stage:
 def prepare(
     engine: Engine, stages: Iterable[Any], depth: int, placement: Mapping[Any, Any]
 ) -> Iterator[Stage]:
-    scheduler, work = engine.scheduler, None
+    scheduler, work = engine.work_scheduler, None
     for position, given in enumerate(stages):
         options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
         previous, work, flush = work, options.work, options.flush
@@ -196,7 +196,7 @@ class _Remote:
 
     def start(self, item: Future[Any], consumer: Consumer) -> Future[Any]:
         keys = self._keys
-        if item.status:
+        if item.settle_state:
             value = item.value()
             keys = list(value) if isinstance(value, Mapping) else None
             keys = range(len(value)) if isinstance(value, tuple) else keys
@@ -216,7 +216,7 @@ def _part_of(item: Future[Any], key: Any) -> Future[Any]:
 def _carrying(value: Any, fence: Fence | None) -> Future[Any]:
     """A future of `value`, which the device work behind `fence` produces."""
     future: Future[Any] = Future()
-    future.settle(SUCCEEDED, value, fence)
+    future.settle_with(SUCCEEDED, value, fence)
     return future
 
 

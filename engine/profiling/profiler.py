@@ -124,7 +124,7 @@ class Profiler(Recording):
                 if producer := self._producers.get(future):
                     track.follows.append((now(), producer))
                 else:
-                    unknown.update(dict.fromkeys(future.sources()))
+                    unknown.update(dict.fromkeys(future.source_futures()))
 
 
 class _Recorder:

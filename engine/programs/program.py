@@ -288,7 +288,7 @@ class _ProgramRun(Run):
         after = None
         if self.input_futures:
             arrivals = yield from await_inputs(self.input_futures, self.place)
-            if arrivals.status != SUCCEEDED:
+            if arrivals.settle_state != SUCCEEDED:
                 if self.future.settle_as(arrivals):
                     self.announce_later(self.future)
                 return

@@ -37,7 +37,7 @@ def finish_accepted_work() -> None:
     watches = [StallWatch(scheduler, GRACE_SECONDS) for scheduler in engines]
 
     def is_any_left() -> bool:
-        while accepted and accepted[-1].status:
+        while accepted and accepted[-1].settle_state:
             accepted.pop()
         return bool(accepted)
 

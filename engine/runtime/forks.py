@@ -160,7 +160,7 @@ class _BlockLazy(Lazy[Any]):
     def __init__(self, make_run: Callable[[], _BranchRun], reads: Sequence[Any]) -> None:
         Future.__init__(self)  # Its run orders its own streams.
         self.unstarted = [partial(make_run)]
-        self.lease = self.runner = None
+        self.stream_lease = self.runner_thread = None
         self._work: Future[Any] | None = None
         self.reads = reads  # Until it is done.
 
@@ -171,8 +171,8 @@ class _BlockLazy(Lazy[Any]):
             return
         work = self._work = run.future
         work.owners = [self]
-        work.subscribe(self)
-        if self.status:  # Cancelled before there was work to stop.
+        work.add_listener(self)
+        if self.settle_state:  # Cancelled before there was work to stop.
             work.cancel()
         run.start(by)
 
@@ -190,10 +190,10 @@ class _BlockLazy(Lazy[Any]):
     def on_abandon(self) -> None:
         super().on_abandon()
         self.reads = ()
-        for work in self.sources():
+        for work in self.source_futures():
             work.cancel()
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return filter(None, [self._work])
 
 
@@ -210,7 +210,7 @@ def _reads_of(captured: Sequence[Any]) -> list[Any]:
         maker = future.run if isinstance(future, RunFuture) else future
         # First, since they are let go once the future is done.
         reads = maker.reads if isinstance(maker, _BranchRun | _BlockLazy) else ()
-        if reads and not future.status:
+        if reads and not future.settle_state:
             found.pop(id(future), None)
             found.update(zip(map(id, reads), reads, strict=True))
     return list(found.values())

@@ -59,7 +59,7 @@ class Job(Work):
         "_lease",
         "_observer",
         "_place",
-        "runner",
+        "runner_thread",
         "_steps",
         "_wait",
         "_was_called",
@@ -77,8 +77,8 @@ class Job(Work):
     ) -> None:
         # Future.__init__, written out because this is on the path of every submit.
         self.unclaimed = True
-        self.status = PENDING
-        self.listeners = {}
+        self.settle_state = PENDING
+        self.done_listeners = {}
         self.fence = self.device_bound = None
 
         self._scheduler = scheduler
@@ -88,7 +88,7 @@ class Job(Work):
             fn = bound(fn)
         self._call: Any = (fn, args, kwargs)
         self.is_expedited = False
-        self.runner = None
+        self.runner_thread = None
         self._steps: Steps[bool] | None = None
         self._wait: Wait | None = None
         self._place: Place | None = None
@@ -151,11 +151,11 @@ class Job(Work):
     def done(self) -> bool:
         if place := self._place:
             place.is_polled = True
-        return self.status != PENDING
+        return self.settle_state != PENDING
 
     @property
     def stopped(self) -> bool:
-        return self.status != PENDING
+        return self.settle_state != PENDING
 
     def inputs(self) -> list[Future[Any]]:
         return inputs.found if (inputs := self._inputs) else []
@@ -189,17 +189,17 @@ class Job(Work):
             del self._queued  # An expedited job is in the queue twice.
         except AttributeError:
             return
-        thread = self.runner = local.thread
+        thread = self.runner_thread = local.thread
         thread.work, settled = self, False
         try:
-            if not self.status and self._steps is None:
+            if not self.settle_state and self._steps is None:
                 fn, args, kwargs = self._call
                 result = self._context.run(fn, *args, **kwargs)
                 if type(result) in PLAIN or not is_deferred(result):
                     settled = self.settle_value(result, host_work_since(0) if own_streams else None)
                 else:
                     self._steps = self._finish(result)
-                    if self.status:  # Cancelled during the call, so no step will be taken.
+                    if self.settle_state:  # Cancelled during the call, so no step will be taken.
                         discard(result)
             if self._steps is not None:
                 if self._observer is None:
@@ -208,7 +208,7 @@ class Job(Work):
                     outcome = self._context.run(self._observer.step, self._step)
                 if isinstance(outcome, Wait):
                     # Outside the context, which the worker that resumes the job must enter.
-                    self._wait, self.runner = outcome, None
+                    self._wait, self.runner_thread = outcome, None
                     outcome.start(partial(self._end_of, outcome), self._scheduler.counter, self)
                     return
                 settled = outcome
@@ -217,7 +217,7 @@ class Job(Work):
         finally:
             thread.work = None
         self._wind_up()
-        if settled and self.listeners:
+        if settled and self.done_listeners:
             self.announce(True)
         del self  # An error's traceback keeps this frame.
 
@@ -225,7 +225,7 @@ class Job(Work):
         """Run to the next wait and return it, or to the end and return whether it settled."""
         steps: Any = self._steps
         try:
-            if self.status:
+            if self.settle_state:
                 steps.close()
                 return False
             return next(steps)
@@ -236,9 +236,11 @@ class Job(Work):
 
     def _wind_up(self) -> None:
         if self._observer is not None:
-            self._observer.settles(self.status)
+            self._observer.settles(self.settle_state)
             self._observer.finished()
-        self._call = self._context = self._steps = self._inputs = self.runner = self._given = None
+        self._call = self._context = self._steps = self._inputs = self.runner_thread = (
+            self._given
+        ) = None
         work_done = None
         if self._lease is not None:  # A future that it has returned may have added to it.
             work_done = merge_fences(f.order_only() for f in (self._lease.fence, self.fence) if f)
@@ -251,7 +253,7 @@ class Job(Work):
             counter = self._scheduler.counter
             counter.begin()
             work_done.notify(lambda error: counter.end())
-        if self.status:
+        if self.settle_state:
             self._scheduler.pending.pop(self, None)
         else:
             self._scheduler.forget_once_done(self)
@@ -264,9 +266,9 @@ class Job(Work):
 
     def on_abandon(self) -> None:
         if self._observer is not None:
-            self._observer.settles(self.status)
+            self._observer.settles(self.settle_state)
         # A worker that takes it from here on sees the state, and reads neither of these.
-        if self.runner is None:
+        if self.runner_thread is None:
             self._call = self._inputs = self._given = None
             place = self._place
             if place and not hasattr(self, "_was_called"):
@@ -274,7 +276,7 @@ class Job(Work):
         if (wait := self._wait) is not None:
             wait.interrupt()
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         wait, place = self._wait, self._place
         awaited = [wait.future] if wait else []
         return [*self.inputs(), *awaited, *(place.earlier_turns() if place else ())]
@@ -292,9 +294,9 @@ class Job(Work):
             place, after = self._place, None
             if self._inputs:
                 inputs = yield from await_inputs(self.inputs(), place)
-                if inputs.status != SUCCEEDED:
+                if inputs.settle_state != SUCCEEDED:
                     if self._observer is not None:
-                        self._observer.settles(inputs.status)
+                        self._observer.settles(inputs.settle_state)
                     return self.settle_as(inputs)
                 after = inputs.fence
                 del inputs  # A cancel must be able to let go of the values.
@@ -346,7 +348,7 @@ class Job(Work):
             if is_deferred(result):
                 return (yield from self._finish(result))
             if self._observer is not None:
-                self._observer.settles(SUCCEEDED)
+                self._observer.settles(self.settle_state or SUCCEEDED)
             return self.settle_value(result, self._work_done())
         finally:
             del self
@@ -361,7 +363,9 @@ class Job(Work):
                 result, self._scheduler, lease, place.access if place else None
             )
             if self._observer is not None:
-                self._observer.settles(min(inner.status, FAILED))  # The cancel was not its own.
+                self._observer.settles(
+                    min(inner.settle_state, FAILED)
+                )  # The cancel was not its own.
             return follow(self, inner, self._work_done())
         finally:
             del self

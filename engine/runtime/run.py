@@ -166,7 +166,7 @@ class Run:
         """Called once, when no node is running and none will. Returns all of the device work."""
         future, scheduler = self.future, self.scheduler
         if self._observed_by is not None:
-            self._observed_by.settles(future.status)
+            self._observed_by.settles(future.settle_state)
         work = self._all_work(root.fence)
         future.cover(work)
         for device, streams in self.streams.items():
@@ -180,7 +180,7 @@ class Run:
         if self.results and future.settle_value(self.results[0], work):
             self.announce_later(future)
             unchecked = future.unchecked
-            if unchecked and not future.status and unchecked.offer(self.results[0], work):
+            if unchecked and not future.settle_state and unchecked.offer(self.results[0], work):
                 self.announce_later(unchecked)
         # After it, so that a run which is to get this one's result is known to use that memory.
         self.pass_on(work)
@@ -203,7 +203,7 @@ class Run:
 
     def stop(self) -> None:
         if self._observed_by is not None and (future := self.future) is not None:
-            self._observed_by.settles(future.status)
+            self._observed_by.settles(future.settle_state)
         self.stopped = True
         for wait in list(self.waits):
             wait.interrupt()
@@ -250,7 +250,7 @@ class Run:
                 error if isinstance(error, DeviceError) else fault, queued
             )
         elif is_verdict:  # Other runs may have inherited the check. Reading one of them is enough.
-            settled = future.settle(FAILED, failure_of_device(error), queued)
+            settled = future.settle_with(FAILED, failure_of_device(error), queued)
         else:
             settled = future.settle_own_error(error, queued)
         if settled:

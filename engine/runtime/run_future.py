@@ -34,7 +34,7 @@ class Unchecked(Future[Any]):
         self._checked = weakref.ref(checked)
         self._not_cancelled: Check | None = None
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return filter(None, [self._checked()])
 
     def offer(self, value: Any, work: Fence | None) -> bool:
@@ -46,11 +46,11 @@ class Unchecked(Future[Any]):
     def follow(self, checked: Future[Any]) -> None:
         """Its takers fail too if the run is cancelled before its verdict."""
         if not self.settle_as(checked) and checked.has_failed() and self._not_cancelled:
-            self._not_cancelled.error = checked.outcome.restore()
+            self._not_cancelled.error = checked.settled_value.restore()
             # While a taker has yet to fail with this error, it must not be logged as unread.
             for check in self.fence.checks if self.fence else ():
-                if check.error and checked.outcome.holds(check.error):
-                    check.failure = checked.outcome
+                if check.error and checked.settled_value.holds(check.error):
+                    check.failure = checked.settled_value
         self.announce(True)
 
 
@@ -82,10 +82,10 @@ class RunFuture(Work):
 
     def for_device_run(self) -> Future[Any]:
         unchecked = self.unchecked
-        return self if unchecked is None or self.status else unchecked
+        return self if unchecked is None or self.settle_state else unchecked
 
     def announce(self, settled: bool) -> bool:
-        if settled and self.status and (unchecked := self.unchecked):
+        if settled and self.settle_state and (unchecked := self.unchecked):
             unchecked.follow(self)
             self.unchecked = None
         return super().announce(settled)
@@ -94,7 +94,7 @@ class RunFuture(Work):
         if run := self.run:
             run.expedite()
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         if not (run := self.run):
             return ()
         earlier = filter(None, [turn.previous for turn in list(run.turns.values())])

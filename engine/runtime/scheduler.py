@@ -81,8 +81,8 @@ def end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
     """Pass failures on to children and collectors, and run none of the user's code."""
     while ended:
         future = ended.pop()
-        for listener in list(future.listeners):
-            if not future.listeners.pop(listener, False):
+        for listener in list(future.done_listeners):
+            if not future.done_listeners.pop(listener, False):
                 continue
             if isinstance(listener, Future) and listener.settle_as(future):
                 ended.append(listener)
@@ -159,9 +159,9 @@ class Scheduler(Opaque):
     def forget_once_done(self, work: Work) -> None:
         """For work that has ended, but whose value may be withheld. A close must still find it."""
         pending = self.pending
-        if not work.status:
-            work.listeners[_Forgetter(pending)] = True
-        if work.status:
+        if not work.settle_state:
+            work.done_listeners[_Forgetter(pending)] = True
+        if work.settle_state:
             pending.pop(work, None)
 
     def attach(self, observer: Observer) -> None:
@@ -231,7 +231,7 @@ class Scheduler(Opaque):
         """End all that is pending before any callback runs, since one may wait for another."""
 
         def end_pending() -> list[Future[Any]]:
-            unfinished = (work for work in list(self.pending) if not work.status)
+            unfinished = (work for work in list(self.pending) if not work.settle_state)
             return [work for work in unfinished if work.preempt(error(reason), state)]
 
         # New parts are refused only after one pass. Work that it had yet to reach would fail with
@@ -325,7 +325,7 @@ class Scheduler(Opaque):
         self._start_afresh()
         failure = Failure(EngineClosed("this work stayed in the process that was forked"))
         failure.silence()
-        ended: list[Future[Any]] = [w for w in inherited if w.settle(FAILED, failure, None)]
+        ended: list[Future[Any]] = [w for w in inherited if w.settle_with(FAILED, failure, None)]
         end_without_callbacks(ended, wake_waiters=False)
 
 

@@ -60,7 +60,7 @@ def _end_stall(scheduler: Scheduler, waiters: list[Waiter], futures: set[Future[
         for future in awaited:
             needed_by[future].append(link)
     ends = [link for link, awaited in graph.items() if not awaited]
-    if any(link.status for link in graph) or any(end.has_producer() for end in ends):
+    if any(link.settle_state for link in graph) or any(end.has_producer() for end in ends):
         return
     if any(future.is_foreign for future in futures):  # As with any call into another library.
         return

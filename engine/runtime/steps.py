@@ -36,7 +36,11 @@ def settle(
             result, strand_run.run.scheduler, lease, enclosing.get() if writes else None
         )
         _follow(strand_run, lease, future.fence)
-        return future.outcome if future.status == SUCCEEDED else future.outcome.throw()
+        return (
+            future.settled_value
+            if future.settle_state == SUCCEEDED
+            else future.settled_value.throw()
+        )
     if lease is not None:
         own = None if lease.has_state else strand_run.strand.device
         strays = [array for array in device_arrays(result) if device_of(array) is not own]

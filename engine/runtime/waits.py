@@ -45,7 +45,7 @@ def finish(
     """Wait for a task's deferred result. A coroutine runs on its home loop, or the engine's own."""
     if not inspect.iscoroutine(result):
         future = as_future(result)
-        if not future.status and needs(future, local.thread.work):
+        if not future.settle_state and needs(future, local.thread.work):
             raise RuntimeError(
                 "a task returned its own future, or one that waits for it: it would hang"
             )

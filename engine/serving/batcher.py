@@ -167,7 +167,7 @@ class Batcher(Opaque):
         try:
             if request._futures():
                 arrivals = yield from await_inputs(request._futures(), request._place)
-                if arrivals.status != SUCCEEDED:
+                if arrivals.settle_state != SUCCEEDED:
                     request._finish(request.settle_as(arrivals))
                     return
                 request._after = merge_fences([request._after, arrivals.fence])
@@ -249,7 +249,7 @@ class Batcher(Opaque):
             return {requests[0]: partial(requests[0].settle_as, run)}
         if run.exception() is not None:
             return {}
-        chosen, extremes = self._splitter.in_doubt(run.outcome, joined, all_rows), {}
+        chosen, extremes = self._splitter.in_doubt(run.settled_value, joined, all_rows), {}
         if not self._checks.trusts(all_rows):
             with _streams_after(run.fence, joined.joined) as streams:
                 extremes = {path: extremes_of(array) for path, array in joined.joined.items()}
@@ -261,8 +261,8 @@ class Batcher(Opaque):
         elif extremes:
             chosen = sorted({*chosen, *self._checks.sample(len(requests))})
         singles = yield from self._run_singly(batch, parts, chosen)
-        with _streams_after(run.fence, run.outcome) as streams:
-            answers = self._splitter.split(run.outcome, joined, all_rows)
+        with _streams_after(run.fence, run.settled_value) as streams:
+            answers = self._splitter.split(run.settled_value, joined, all_rows)
         if singles and not (yield from self._compare(answers, streams.fence, singles, all_rows)):
             answers = {}
         elif is_on_trial and len({source for source, _ in singles.values()}) > 1:
@@ -312,9 +312,9 @@ class Batcher(Opaque):
         if not batch.requests:  # They left before the batch had begun.
             run.cancel()
         yield from until(run, cancels=run)
-        if run.status == SUCCEEDED:
+        if run.settle_state == SUCCEEDED:
             yield from device_done(run.fence)  # A bad index on a device is reported only now.
-            self._splitter.check(run.outcome, joined)
+            self._splitter.check(run.settled_value, joined)
         return run, joined
 
     def _run_singly(
@@ -344,10 +344,12 @@ class Batcher(Opaque):
         self, answers: dict[int, Any], fence: Fence | None, singles: _Singles, all_rows: list[Rows]
     ) -> Steps[bool]:
         """Whether the batch has given these requests what they got alone."""
-        if any(p not in answers or run.status != SUCCEEDED for p, (_, run) in singles.items()):
+        if any(
+            p not in answers or run.settle_state != SUCCEEDED for p, (_, run) in singles.items()
+        ):
             return False
         fences = [fence, *(run.fence for _, run in singles.values())]
-        both = [answers[p] for p in singles], [run.outcome for _, run in singles.values()]
+        both = [answers[p] for p in singles], [run.settled_value for _, run in singles.values()]
         path = self._checks.difference(*(yield from download(both, merge_fences(fences))))
         if path is None:
             sources = {source for source, _ in singles.values()}
@@ -393,7 +395,7 @@ class _Request(Work):
         return arguments.found if (arguments := self._arguments) else []
 
     def _has_callbacks(self) -> bool:
-        return not all(listener.is_waiter for listener in list(self.listeners))
+        return not all(listener.is_waiter for listener in list(self.done_listeners))
 
     def _finish(self, settled: bool) -> None:
         if settled:
@@ -414,7 +416,7 @@ class _Request(Work):
     def on_expedite(self) -> None:
         self.is_expedited = True
         self._batcher._expedited[self] = None
-        if self.status:
+        if self.settle_state:
             self._batcher._expedited.pop(self, None)
         for driver in self._drivers():
             driver.expedite()
@@ -430,7 +432,7 @@ class _Request(Work):
         serving = map(batcher._runs.get, batcher._queue.ahead_of(self))
         return list(filter(None, [self._driver, *serving]))
 
-    def sources(self) -> Iterable[Future[Any]]:
+    def source_futures(self) -> Iterable[Future[Any]]:
         return self._futures()
 
     def awaited(self) -> Iterable[Future[Any]]:

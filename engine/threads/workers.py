@@ -301,7 +301,7 @@ def _waits_above() -> int:
     while True:
         above: list[Future[Any] | None] = []
         for future in level:
-            for listener in list(future.listeners) if future else ():
+            for listener in list(future.done_listeners) if future else ():
                 is_sleeper = isinstance(listener, ThreadWaiter)
                 link: Any = getattr(listener, "work", None) if is_sleeper else listener
                 if isinstance(link, Future) and link not in seen:

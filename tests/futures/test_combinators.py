@@ -40,7 +40,7 @@ def test_the_first_failure_ends_the_wait_at_once(join, order, how):
         how, trigger.cancel
     )()
     assert joined.exception() is fails.exception()
-    assert not never.listeners
+    assert not never.done_listeners
     with pytest.raises((MyError, ab.FutureCancelled)):
         ab.wait_all([never, fails][::order])
 
@@ -62,7 +62,7 @@ def test_collect_any_keeps_the_first_outcome_and_leaves_the_losers_running():
     winner, loser = ab.Future(), ab.Future()
     first = ab.collect_any([loser, winner])
     winner.set_result("won")
-    assert (loser.done(), loser.listeners) == (False, {})
+    assert (loser.done(), loser.done_listeners) == (False, {})
     loser.set_result("lost")
     assert first.value() == "won"
 
@@ -71,7 +71,7 @@ def test_collect_any_keeps_the_first_outcome_and_leaves_the_losers_running():
 def test_cancelling_a_collector_leaves_its_members(join):
     member = ab.Future()
     join([member]).cancel()
-    assert (member.done(), member.listeners) == (False, {})
+    assert (member.done(), member.done_listeners) == (False, {})
 
 
 @pytest.mark.parametrize("join", [ab.collect_all, ab.collect_any, ab.wait_all, ab.as_completed])
@@ -96,7 +96,7 @@ def test_a_hundred_thousand_lost_races_leave_memory_flat():
     grown = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     del first
-    assert (payload(), shutdown.listeners) == (None, {})
+    assert (payload(), shutdown.done_listeners) == (None, {})
     assert grown < 20_000
 
 
@@ -124,7 +124,7 @@ def test_timed_out_and_abandoned_joins_detach():
         with pytest.raises(TimeoutError):
             wait()
     gc.collect()
-    assert not never.listeners
+    assert not never.done_listeners
 
 
 def test_concurrent_futures_come_in_and_go_out():
@@ -144,7 +144,7 @@ def test_cancelling_a_converted_future_only_detaches_it():
     converted = future.to_concurrent()
     converted.cancel()
     assert not concurrent.futures.wait([converted], TIMEOUT).not_done
-    assert (future.done(), future.listeners) == (False, {})
+    assert (future.done(), future.done_listeners) == (False, {})
 
 
 def test_races_against_a_foreign_future_leave_one_callback_on_it():

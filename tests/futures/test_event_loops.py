@@ -58,7 +58,7 @@ def test_ten_thousand_awaiters_add_no_thread(run):
         async with anyio.create_task_group() as group:
             for _ in range(10_000):
                 group.start_soon(wait)
-            await until(lambda: len(future.listeners) == 10_000)
+            await until(lambda: len(future.done_listeners) == 10_000)
             assert threading.active_count() <= threads
             future.set_result(1)
 
@@ -73,7 +73,7 @@ def test_a_cancel_scope_detaches_only_its_own_waiter(run):
             with anyio.move_on_after(0) as scope:
                 await future
             assert scope.cancelled_caught
-        assert (future.done(), future.listeners) == (False, {})
+        assert (future.done(), future.done_listeners) == (False, {})
         threading.Thread(target=future.set_result, args=(1,)).start()
         return await future
 
@@ -219,14 +219,14 @@ async def test_asyncios_own_combinators(engine):
     slow = engine.submit(release.wait, TIMEOUT)
     asyncio.get_running_loop().call_soon(release.set)
     assert await asyncio.wait([slow, never], return_when="FIRST_COMPLETED") == ({slow}, {never})
-    assert (never.done(), never.listeners) == (False, {})
+    assert (never.done(), never.done_listeners) == (False, {})
 
 
 async def test_a_burst_of_completions_wakes_the_loop_once(monkeypatch):
     loop, wakes = asyncio.get_running_loop(), []
     futures = [ab.Future() for _ in range(500)]
     waiters = [asyncio.ensure_future(future) for future in futures]
-    await until(lambda: futures[-1].listeners)
+    await until(lambda: futures[-1].done_listeners)
     original = loop.call_soon_threadsafe
     monkeypatch.setattr(loop, "call_soon_threadsafe", lambda f: wakes.append(f) or original(f))
     completer = threading.Thread(target=lambda: [future.set_result(1) for future in futures])
@@ -243,7 +243,7 @@ async def test_asyncio_futures_come_in_and_go_out():
         await failed(StopIteration()).to_asyncio()
     future = ab.Future()
     future.to_asyncio().cancel()
-    await until(lambda: not future.listeners)
+    await until(lambda: not future.done_listeners)
     converted = future.to_asyncio()
     threading.Thread(target=future.set_result, args=(6,)).start()
     assert await converted == 6

@@ -225,8 +225,10 @@ def test_then_async_does_not_search_all_of_a_long_queue(monkeypatch):
     queue, searched = [ab.Future()], []
     for _ in range(1000):
         queue.append(queue[-1].then(increment))
-    sources = type(queue[-1]).sources
-    monkeypatch.setattr(type(queue[-1]), "sources", lambda f: searched.append(f) or sources(f))
+    sources = type(queue[-1]).source_futures
+    monkeypatch.setattr(
+        type(queue[-1]), "source_futures", lambda f: searched.append(f) or sources(f)
+    )
     child = done(0).then_async(lambda parent: queue[-1])
     queue[0].set_result(0)
     assert (child.value(), len(searched) < 100) == (1000, True)
@@ -402,7 +404,7 @@ def test_a_timeout_detaches_only_its_waiter(read, timeout):
     future = ab.Future()
     with pytest.raises(TimeoutError):
         read(future, timeout)
-    assert not future.listeners
+    assert not future.done_listeners
     future.set_result(1)
     assert read(future, float("inf")) == 1
 
@@ -424,10 +426,10 @@ def test_cancelling_a_child_drops_its_callback_and_leaves_parent_and_inner_runni
     parent, inner, calls = ab.Future(), ab.Future(), []
     parent.then(calls.append).cancel()
     follower = parent.then_async(lambda parent: inner)
-    assert len(parent.listeners) == 1
+    assert len(parent.done_listeners) == 1
     parent.set_result(1)
     follower.cancel()
-    assert (calls, inner.done(), inner.listeners) == ([], False, {})
+    assert (calls, inner.done(), inner.done_listeners) == ([], False, {})
 
 
 def test_racing_threads_complete_it_once_and_run_each_callback_once():

@@ -2,6 +2,8 @@
 
 import inspect
 
+import pytest
+
 import anabranch as ab
 from anabranch.futures import lowlevel
 
@@ -14,19 +16,19 @@ class Doubled(ab.Future):
     def __init__(self, source):
         super().__init__()
         self.source, self.was_expedited = source, False
-        source.subscribe(self)
+        source.add_listener(self)
 
     def on_done(self, source, thread):
         if source.has_failed():
             settled = self.settle_as(source)
         else:
-            settled = self.settle_value(2 * source.outcome, source.fence)
+            settled = self.settle_value(2 * source.settled_value, source.fence)
         return self if settled else None
 
     def on_abandon(self):
-        self.source.listeners.pop(self, False)
+        self.source.done_listeners.pop(self, False)
 
-    def sources(self):
+    def source_futures(self):
         return [self.source]
 
     def on_expedite(self):
@@ -38,7 +40,7 @@ class Log(list):
     __hash__ = object.__hash__
 
     def on_done(self, source, thread):
-        self.append(source.status)
+        self.append(source.settle_state)
 
 
 def test_a_chain_of_subclasses_needs_no_stack():
@@ -59,7 +61,7 @@ def test_an_error_passes_through():
 
 def test_one_settler_wins_and_listeners_hear_once_it_is_announced():
     future, log = ab.Future(), Log()
-    assert future.listen(log)
+    assert future.listen_if_pending(log)
     assert future.settle_value(1, None)
     assert not future.settle_error(KeyError())
     assert (future.value(), log) == (1, [])
@@ -70,9 +72,9 @@ def test_one_settler_wins_and_listeners_hear_once_it_is_announced():
 
 def test_on_a_done_future_subscribe_calls_and_listen_does_not():
     future, log = lowlevel.ready(1), Log()
-    assert not future.listen(log)
+    assert not future.listen_if_pending(log)
     assert log == []
-    future.subscribe(log)
+    future.add_listener(log)
     assert log == [lowlevel.SUCCEEDED]
 
 
@@ -84,10 +86,26 @@ def test_the_hooks_hear_of_a_cancel_and_show_what_is_awaited():
     lowlevel.expedite(last)
     assert middle.was_expedited
     assert middle.cancel()
-    assert not source.listeners
+    assert not source.done_listeners
     assert isinstance(last.exception(), ab.FutureCancelled)
 
 
 def test_every_method_of_the_low_level_is_documented():
     methods = inspect.getmembers(lowlevel.FutureBase, inspect.isfunction)
     assert [name for name, method in methods if not (name[0] == "_" or method.__doc__)] == []
+
+
+@pytest.mark.parametrize("base", [ab.Future, ab.Engine])
+def test_everyday_attributes_of_a_users_subclass_change_nothing(base):
+    words = "status state outcome listeners sources candidates runner lease scheduler name"
+    item = type("Mine", (base,), dict.fromkeys(["settle", "subscribe", "signal", "listen"]))()
+    vars(item).update(dict.fromkeys(words.split(), "mine"))
+    assert not any(hasattr(base, word) for word in words.split())
+    if base is ab.Engine:
+        with item:
+            assert item.submit(abs, -1).result(10) == 1
+    else:
+        child = item.then(lambda parent: parent.value() + 1)
+        assert not item.done()
+        item.set_result(1)
+        assert child.value() == 2

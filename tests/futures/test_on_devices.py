@@ -337,7 +337,7 @@ def test_a_fault_fails_what_still_waits_but_already_depends_on_the_device(logged
         patient, unrelated = ab.gather([queued, never], return_exceptions=True), ab.gather([never])
         with ab.testing.inject_fault("sim:0", fault):
             assert [future.exception() for future in derived] == [fault] * 5
-    assert set(never.listeners) == {patient, unrelated}
+    assert set(never.done_listeners) == {patient, unrelated}
     del derived
     assert logged() == []
 

@@ -72,7 +72,7 @@ def test_the_child_of_a_dropped_future_fails_whoever_needs_it(engine, link, use)
 def test_a_wait_on_the_main_thread_notices_that_the_parent_is_dropped():
     parents = [ab.Future()]
     child = parents[0].then(id)
-    in_thread(lambda: (until(lambda: child.listeners), parents.clear()))
+    in_thread(lambda: (until(lambda: child.done_listeners), parents.clear()))
     with pytest.raises(ab.BrokenPromise):
         child.wait(TIMEOUT)
 
@@ -119,7 +119,7 @@ def test_a_wait_that_is_under_way_hears_that_the_parent_was_dropped(engine, wait
     child = parents[0].then(id)
     work = {"task": [lambda: child.wait()], "coroutine": [awaited], "argument": [id, child]}
     future = engine.submit(*work[waiter])
-    until(lambda: child.listeners)
+    until(lambda: child.done_listeners)
     parents.clear()
     with pytest.raises(ab.BrokenPromise):
         future.wait(TIMEOUT)

@@ -137,7 +137,7 @@ def _sleep(seconds):
         time.sleep(seconds)
     elif isinstance(contested := sys._getframe(1).f_locals.get("self"), ab.Future):
         # A completer that lost spins until the winner is done. Two could take turns for ever.
-        schedule.wait_until(lambda: contested.status)
+        schedule.wait_until(lambda: contested.settle_state)
     else:
         schedule.let_others_go()
 

@@ -169,7 +169,7 @@ class Storm:
         return isinstance(error, ab.EngineClosed) and start is self.waves[-1][0]
 
     def until_quiet(self):
-        until(lambda: not self.engine.scheduler.workers._unfinished)
+        until(lambda: not self.engine.work_scheduler.workers._unfinished)
 
     def weather(self, rng):
         starts = [start for start, _ in self.waves]
@@ -237,6 +237,6 @@ def test_each_run_ends_with_the_interpreters_answer_or_the_error_aimed_at_it(
     failures = {"failed node", "cancelled", "device fault", "out of memory", "shut down"}
     assert verdicts.keys() == {"answer", *failures}
     assert verdicts["answer"] > troubles.runs / 3
-    assert (engine.scheduler.pending, engine.scheduler.counter.tokens) == ({}, [])
+    assert (engine.work_scheduler.pending, engine.work_scheduler.counter.tokens) == ({}, [])
     for device in troubles.devices:
         assert not any(pool_of(ab.Device(device))._borrowers.values())

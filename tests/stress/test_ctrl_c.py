@@ -46,7 +46,7 @@ def test_a_ctrl_c_that_does_not_wake_the_main_thread_is_noticed_within_the_bound
     never = ab.Future()
 
     def interrupt_without_a_signal():
-        until(lambda: never.listeners)
+        until(lambda: never.done_listeners)
         threading.Event().wait(0.01)
         _thread.interrupt_main()
 

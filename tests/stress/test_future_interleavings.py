@@ -59,7 +59,7 @@ def a_producer_never_notices_a_cancel(race):
 def a_waiter_is_woken(race):
     future = ab.Future()
     assert race(future.wait, partial(future.set_result, 1)) == [1, None]
-    assert not future.listeners
+    assert not future.done_listeners
 
 
 @scenario
@@ -72,7 +72,7 @@ def a_timeout_detaches_only_its_waiter(race):
             return future.wait(1)
 
     seen, _ = race(impatient, partial(future.set_result, 1))
-    assert (seen in (None, 1), child.value(), future.listeners) == (True, 1, {})
+    assert (seen in (None, 1), child.value(), future.done_listeners) == (True, 1, {})
 
 
 @scenario
@@ -123,7 +123,7 @@ def a_cancelled_then_async_leaves_its_inner_future(race):
     head, inner = ab.Future(), ab.Future()
     child = head.then_async(lambda parent: inner)
     race(partial(head.set_result, 1), child.cancel)
-    assert (child.cancelled(), inner.done(), inner.listeners) == (True, False, {})
+    assert (child.cancelled(), inner.done(), inner.done_listeners) == (True, False, {})
 
 
 @scenario
@@ -152,7 +152,7 @@ def gather_is_cancelled_while_its_members_complete(race):
         together.cancel, completions[0], lambda: [c() for c in completions[1:]]
     )
     assert outcome(together) == (ab.FutureCancelled if was_cancelled else [0, 1, 2])
-    assert [member.listeners for member in members] == [{}] * 3
+    assert [member.done_listeners for member in members] == [{}] * 3
 
 
 @scenario
@@ -167,7 +167,7 @@ def gather_lists_an_error_that_races_with_a_value(race):
 def a_failed_gather_leaves_its_other_members(race):
     fails, never = ab.Future(), ab.Future()
     both, _ = race(partial(ab.gather, [fails, never]), partial(fails.set_exception, Injected()))
-    assert (type(both.exception()), never.listeners) == (Injected, {})
+    assert (type(both.exception()), never.done_listeners) == (Injected, {})
 
 
 @scenario
@@ -175,7 +175,7 @@ def collect_any_takes_one_and_leaves_the_rest(race):
     one, other, never = ab.Future(), ab.Future(), ab.Future()
     first = ab.collect_any([one, other, never])
     race(partial(one.set_result, 1), partial(other.set_result, 2))
-    assert (first.value() in (1, 2), never.listeners) == (True, {})
+    assert (first.value() in (1, 2), never.done_listeners) == (True, {})
 
 
 @scenario
@@ -230,9 +230,9 @@ def test_every_interleaving(play, rng, monkeypatch):
 def test_the_explorer_finds_a_lost_callback(monkeypatch):
     def look_and_then_register(self, callback):
         child = links.Then(self, callback)
-        if self.status:
+        if self.settle_state:
             future_module.dispatch(self)
-        self.listeners[child] = True
+        self.done_listeners[child] = True
         return child
 
     def play(race):

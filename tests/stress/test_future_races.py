@@ -119,8 +119,8 @@ class Arena:
         assert Counter(self.called) == Counter(self.registered)
         for future, allowed in self.derived:
             assert outcome(future) in allowed()
-            assert not future.listeners
-        assert not any(future.listeners for future in self.futures)
+            assert not future.done_listeners
+        assert not any(future.done_listeners for future in self.futures)
 
 
 def test_every_future_ends_once_every_callback_runs_once_and_no_waiter_is_lost(rng):

@@ -68,8 +68,8 @@ def engine_that_closes(threads=1):
     """Closing hangs, or leaves a thread, if an interrupt has upset any count."""
     engine = ab.Engine(threads, manage_blas=False)
     yield engine
-    engine.scheduler.close(cancel=False).wait(PATIENCE)
-    assert not engine.scheduler.workers.threads
+    engine.work_scheduler.close(cancel=False).wait(PATIENCE)
+    assert not engine.work_scheduler.workers.threads
 
 
 def completing(way, interrupted):
@@ -90,7 +90,7 @@ def completing(way, interrupted):
         children += [engine.submit(id, future), engine.submit(lambda: future)]
         children += [engine.compile(single(lambda x: future)).submit(1)]
         children += [engine.submit(awaiting), engine.submit(ab.task(blocking, blocking=True))]
-        until(lambda: len(future.listeners) == len(children))
+        until(lambda: len(future.done_listeners) == len(children))
         arrivals, calls = ab.as_completed([future], PATIENCE), []
         future.add_done_callback(calls.append)
         interrupted(partial(way, future))
@@ -153,7 +153,7 @@ def cancelling_a_run_that_waits(interrupted):
     with engine_that_closes() as engine:
         program = engine.compile(graph, max_in_flight=1, memory_limit=1000)
         run = program.submit(0)
-        until(lambda: never.listeners)
+        until(lambda: never.done_listeners)
         interrupted(run.cancel)
         run.cancel()
         assert program.submit(1).wait(PATIENCE) == (1, 1)
@@ -191,7 +191,7 @@ def cancelling_a_queued_run(interrupted):
         graph = single(ab.task(lambda x: release, mutates=[0]))
         program = engine.compile(graph, max_in_flight=1, max_queued=1)
         first, queued = program.submit(x), program.submit(x)
-        until(lambda: release.listeners and not engine.scheduler.workers._unfinished)
+        until(lambda: release.done_listeners and not engine.work_scheduler.workers._unfinished)
         interrupted(queued.cancel)
         queued.cancel()
         last = program.submit(x)
@@ -210,7 +210,7 @@ def cancelling_a_coroutine(interrupted):
     with engine_that_closes() as engine:
         job = engine.submit(for_ever)
         assert started.wait(PATIENCE)
-        until(lambda: not engine.scheduler.workers._unfinished)
+        until(lambda: not engine.work_scheduler.workers._unfinished)
         interrupted(job.cancel)
         job.cancel()
 
@@ -264,7 +264,7 @@ def completing_the_input_of_a_batched_request(interrupted):
     rows = ab.Future()
     with engine_that_closes() as engine:
         request = doubling(engine).submit(rows)
-        until(lambda: rows.listeners and not engine.scheduler.workers._unfinished)
+        until(lambda: rows.done_listeners and not engine.work_scheduler.workers._unfinished)
         interrupted(partial(rows.set_result, np.ones(1)))
         rows.try_set_result(np.ones(1))
         ends(request)
@@ -277,14 +277,14 @@ def reading_a_pipeline(interrupted):
         with contextlib.closing(pipeline.map([-1, -2])) as results:
             interrupted(partial(next, results))
         assert list(pipeline.map([-3])) == [3]
-        until(lambda: not engine.scheduler.pending)
+        until(lambda: not engine.work_scheduler.pending)
 
 
 def closing(cancel, interrupted):
     with engine_that_closes() as engine:
         never = ab.Future()
         children = [engine.submit(id, never).then(id) for _ in range(2)]
-        until(lambda: len(never.listeners) == 2)
+        until(lambda: len(never.done_listeners) == 2)
         interrupted(partial(engine.close, cancel))
     ends(*children)
 

@@ -93,8 +93,8 @@ def test_submit_and_cancel_may_break_in_at_any_point(kind, action, way):
         return has_struck
 
     assert next(point for point in itertools.count() if not play(point)) > 5
-    engine.scheduler.close(cancel=False).wait(PATIENCE)
-    assert not engine.scheduler.pending
+    engine.work_scheduler.close(cancel=False).wait(PATIENCE)
+    assert not engine.work_scheduler.pending
 
 
 @pytest.mark.parametrize("action", [*ACTIONS, "wait", "close"])
@@ -116,8 +116,8 @@ def test_a_close_may_break_in_at_any_point(kind, action, rng):
                 actions[action]()
 
         has_struck = break_in(point, way, lambda: engine.close(cancel), act)
-        assert engine.scheduler.closing or not has_struck
-        engine.scheduler.close(cancel=False).wait(PATIENCE)
+        assert engine.work_scheduler.closing or not has_struck
+        engine.work_scheduler.close(cancel=False).wait(PATIENCE)
         ends(*filter(None, futures))
         assert cancel or futures[0].value() == 1
         return has_struck

@@ -57,7 +57,7 @@ def test_a_cancelled_node_keeps_its_place_until_it_returns_and_frees_it_once(eng
     for count in (1, 2, 3):
         until(lambda count=count: len(inside) >= count)
         until(
-            lambda: len(engine.scheduler.workers._unfinished) == 1
+            lambda: len(engine.work_scheduler.workers._unfinished) == 1
         )  # Only the worker in the node.
         assert inside == list(range(count))
         leave.release()
@@ -87,7 +87,7 @@ def test_a_hundred_thousand_timed_out_awaits_leave_memory_flat():
     # That call's alone: other threads may be at work, and without a GIL the collector allocates.
     ours = snapshot.filter_traces([tracemalloc.Filter(True, __file__, line, all_frames=True)])
     grown = sum(trace.size for trace in ours.traces)
-    assert (shutdown.listeners, grown < 20_000) == ({}, True)
+    assert (shutdown.done_listeners, grown < 20_000) == ({}, True)
 
 
 async def test_ten_thousand_large_inputs_are_held_back_and_the_loop_keeps_turning(engine):
@@ -140,7 +140,7 @@ def test_a_line_of_tiny_nodes_costs_at_most_one_hand_off_a_run(engine, callers, 
         return x
 
     x, posts = np.ones(16), []
-    program, workers = engine.compile(ab.trace(line, x), jit=False), engine.scheduler.workers
+    program, workers = engine.compile(ab.trace(line, x), jit=False), engine.work_scheduler.workers
     post = workers.post
     monkeypatch.setattr(workers, "post", lambda job, urgent=False: posts.append(job) or post(job))
     called = in_threads(*[partial(program, x)] * callers)

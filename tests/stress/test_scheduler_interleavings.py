@@ -26,7 +26,7 @@ def scenario(threads, on_devices=False):
             function(race, engine)
             race(engine.close)
             assert race.all_threads_have_ended()
-            assert not engine.scheduler.pending
+            assert not engine.work_scheduler.pending
             assert not (access._Table.writers or access._Table.regions or access._Table.unlisted)
 
         if on_devices:
@@ -69,7 +69,7 @@ def a_job_is_cancelled_as_it_parks(race, engine):
     never, calls = ab.Future(), []
     job = engine.submit(calls.append, never)
     race(job.cancel)
-    assert (calls, never.listeners, engine.scheduler.pending) == ([], {}, {})
+    assert (calls, never.done_listeners, engine.work_scheduler.pending) == ([], {}, {})
 
 
 @scenario(threads=1)
@@ -136,7 +136,7 @@ def a_run_is_cancelled_as_a_node_parks(race, engine):
     never = ab.Future()
     run = engine.compile(single(lambda x: never)).submit(1)
     race(run.cancel)
-    assert (never.listeners, engine.scheduler.pending) == ({}, {})
+    assert (never.done_listeners, engine.work_scheduler.pending) == ({}, {})
 
 
 @scenario(threads=2)

@@ -89,7 +89,7 @@ def live_events():
 async def census(engine):
     """What the process holds, once the engine is idle."""
     async with asyncio.timeout(PATIENCE):
-        while engine.scheduler.counter.tokens or engine.scheduler.pending:
+        while engine.work_scheduler.counter.tokens or engine.work_scheduler.pending:
             await asyncio.sleep(0.001)
     lifetime.release_held_memory()
     # First, because it also empties Python's free lists, which take many runs to fill.
@@ -135,7 +135,7 @@ def test_memory_threads_events_and_files_stay_flat(rng, no_collector):
         before = runner.run(census(engine))
         runner.run(batches(ways, runs))
         after = runner.run(census(engine))
-        io_threads = len(engine.scheduler.blocking_workers.threads)
+        io_threads = len(engine.work_scheduler.blocking_workers.threads)
 
     assert endings.keys() == {"NoneType", "Injected", "FutureCancelled", "Overloaded"}
     # The same allowance for either number of runs. One object per cancelled run exceeds it.

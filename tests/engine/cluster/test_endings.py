@@ -135,7 +135,7 @@ def test_a_block_that_is_left_in_a_cancelled_scope_cleans_up(
                 if is_cancelled_inside:
                     await future
         assert scope.cancelled_caught and future.cancelled()
-        assert cluster._connection._closed.done()
+        assert cluster._connection.closed.done()
 
     anyio.run(main, backend=backend)
     assert door.wait_for(2)[1] == "stopped"

@@ -78,7 +78,7 @@ def test_a_phase_waits_for_the_slowest_part_of_the_last(engine):
 def test_a_helper_stays_for_the_next_launch_and_leaves_blas_its_threads(two_workers, monkeypatch):
     both, workers, posted = (
         threading.Barrier(2, timeout=TIMEOUT),
-        two_workers.scheduler.workers,
+        two_workers.work_scheduler.workers,
         [],
     )
     run, post = launch_of(lambda *_: both.wait(), [range(2)], 2), workers.post
@@ -109,7 +109,7 @@ def test_a_helper_leaves_once_launches_stop_coming(engine):
     both = threading.Barrier(2, timeout=TIMEOUT)
     engine.submit(launch_of(lambda *_: both.wait(), [range(2)], 2)).result(TIMEOUT)
     until_quiet(engine)
-    assert not both.broken and not parallel.polling[engine.scheduler.workers].idle()
+    assert not both.broken and not parallel.polling[engine.work_scheduler.workers].idle()
 
 
 def test_the_leader_never_waits_for_a_busy_worker():
@@ -156,7 +156,7 @@ def test_a_slot_whose_helper_could_not_be_started_is_offered_again(engine, monke
 
     def lead():
         with monkeypatch.context() as patch:
-            patch.setattr(engine.scheduler.workers, "post", refuse_to_post)
+            patch.setattr(engine.work_scheduler.workers, "post", refuse_to_post)
             alone()
         together()
 

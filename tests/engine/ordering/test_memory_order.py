@@ -82,7 +82,7 @@ def test_a_short_blocking_call_waits_for_an_earlier_writer(engine):
     writer("run", engine, update)(x, engine.submit(door, 1))
     program = engine.compile(ab.trace(np.sum, x))
     total = engine.submit(lambda: program(x))
-    until(lambda: len(engine.scheduler.pending) == 4 or total.done())
+    until(lambda: len(engine.work_scheduler.pending) == 4 or total.done())
     door.open()
     assert total.wait(TIMEOUT) == 4
 
@@ -112,7 +112,7 @@ def test_memory_that_arrives_by_a_future_waits_for_a_later_run_that_has_begun(en
     second = writer(writing, engine, lambda x, y: update(door(x), y))(x, 5)
     door.await_caller()
     late.set_result(x)
-    until(lambda: len(engine.scheduler.workers._unfinished) == 1)
+    until(lambda: len(engine.work_scheduler.workers._unfinished) == 1)
     door.open()
     ab.wait_all([first, second], TIMEOUT)
     assert x[0] == 11
@@ -191,7 +191,7 @@ def test_a_cancelled_writer_keeps_its_memory_until_it_returns(engine, writing):
     door.await_caller()
     assert running.cancel()
     total = submitter("run", engine, np.sum)(x)
-    until(lambda: len(engine.scheduler.workers._unfinished) == 1)
+    until(lambda: len(engine.work_scheduler.workers._unfinished) == 1)
     door.open()
     assert total.wait(TIMEOUT) == 4
 
@@ -278,7 +278,7 @@ def test_a_close_waits_for_a_run_that_another_engines_writer_holds_up(engine):
     other = ab.Engine(1)
     total = submitter("run", other, np.sum)(x)
     closed = in_thread(other.close)
-    until(lambda: other.scheduler.closing)
+    until(lambda: other.work_scheduler.closing)
     door.open()
     closed.wait(TIMEOUT)
     assert total.value() == 1
@@ -349,10 +349,10 @@ def test_a_cancelled_writer_lasts_as_long_as_the_work_that_it_returned(engine, k
     x, door = np.zeros(1), Door()
     run = writer(kind, engine, lambda x, _: engine.submit(lambda: add_one(door(x))))(x)
     door.await_caller()
-    until(lambda: len(engine.scheduler.workers._unfinished) == 1)
+    until(lambda: len(engine.work_scheduler.workers._unfinished) == 1)
     run.cancel()
     total = submitter("run", engine, np.sum)(x)
-    until(lambda: len(engine.scheduler.workers._unfinished) == 1)
+    until(lambda: len(engine.work_scheduler.workers._unfinished) == 1)
     door.open()
     assert total.wait(TIMEOUT) == 1
 

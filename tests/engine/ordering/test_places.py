@@ -167,7 +167,7 @@ def test_a_thread_in_a_function_of_c_is_busy(engine, line, looks, monkeypatch, r
     with theirs, make(1) as executor, ours:
         reading = executor.submit(theirs.recv, 1)
         reading.add_done_callback(lambda _: door.open())
-        until(reading.running if runner == "pool" else lambda: reading.runner)
+        until(reading.running if runner == "pool" else lambda: reading.runner_thread)
         first, second = line(engine.submit(door, 1)), line(2)
         second.then(id)
         looks()
@@ -312,7 +312,7 @@ def test_a_close_lets_a_place_give_way(engine, line):
     door = Door()
     second = line(engine.submit(door).then_async(lambda _: line(1)))
     closed = in_thread(engine.close)
-    until(lambda: engine.scheduler.closing)
+    until(lambda: engine.work_scheduler.closing)
     door.open()
     closed.wait(TIMEOUT)
     assert second.value() == 11

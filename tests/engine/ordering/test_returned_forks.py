@@ -100,7 +100,9 @@ def test_a_writer_waits_for_a_fork_that_reads_another_forks_view(engine, through
 
     run = engine.compile(ab.trace(function, x)).submit(x)
     early.await_caller()
-    until(lambda: len(engine.scheduler.pending) == 3 + through_a_lazy)  # Both forks have begun.
+    until(
+        lambda: len(engine.work_scheduler.pending) == 3 + through_a_lazy
+    )  # Both forks have begun.
     early.open()
     (fork,) = run.result(TIMEOUT)
     door.await_caller()

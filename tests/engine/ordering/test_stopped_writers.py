@@ -111,6 +111,6 @@ def test_a_cancelled_call_that_only_reads_waits_for_no_node(engine, run):
             group.cancel_scope.cancel()
 
     run(main)
-    assert engine.scheduler.pending
+    assert engine.work_scheduler.pending
     door.open()
-    until(lambda: not engine.scheduler.pending)
+    until(lambda: not engine.work_scheduler.pending)

@@ -491,7 +491,7 @@ def test_break_stops_the_work_and_frees_everything_without_the_collector(engine,
         assert endless.was_stopped.wait(TIMEOUT)
         until_quiet(engine)
         assert not endless.alive
-        assert not engine.scheduler.pending
+        assert not engine.work_scheduler.pending
     finally:
         gc.enable()
     assert logged() == []
@@ -580,7 +580,7 @@ def test_a_task_finishes_its_pipeline_on_one_worker_while_the_engine_closes():
         pipeline = ab.Pipeline(engine, [np.ones, ab.trace(np.sum, np.ones(2))])
 
         def total():
-            while not engine.scheduler.closing:
+            while not engine.work_scheduler.closing:
                 threading.Event().wait(0.001)
             return sum(pipeline.map([2] * 20))
 

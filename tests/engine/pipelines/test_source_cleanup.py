@@ -51,9 +51,9 @@ def test_a_source_has_cleaned_up_when_the_engine_has_closed(source, ending):
         elif ending == "error":
             with pytest.raises(MyError):
                 next(results)
-        for reader in list(engine.scheduler.readers):  # It was left in the middle of a read.
+        for reader in list(engine.work_scheduler.readers):  # It was left in the middle of a read.
             reader.wait(TIMEOUT)
-    until(lambda: not engine.scheduler.readers)
+    until(lambda: not engine.work_scheduler.readers)
     assert log == ["cleaned"]
 
 
@@ -71,7 +71,7 @@ def test_a_source_cleans_up_when_an_async_loop_is_left(run, source, ending):
                         break
                     if ending == "cancel":
                         scope.cancel()
-        until(lambda: not engine.scheduler.readers)
+        until(lambda: not engine.work_scheduler.readers)
         return log.copy()
 
     assert run(main) == ["cleaned"]
@@ -116,7 +116,7 @@ def test_a_plain_source_is_closed_when_its_read_returns_and_its_error_logged(eng
     assert next(results) == 0
     door.await_caller()
     results.close()
-    until(lambda: engine.scheduler.readers)
+    until(lambda: engine.work_scheduler.readers)
     door.open()
-    until(lambda: not engine.scheduler.readers)
+    until(lambda: not engine.work_scheduler.readers)
     assert logged() == [error]

@@ -324,7 +324,7 @@ def test_no_new_node_starts_even_among_a_strands_costly_nodes(engine, monkeypatc
         future.wait(TIMEOUT)
     release.set()
     until_quiet(engine)
-    assert (calls, engine.scheduler.pending) == ([1], {})
+    assert (calls, engine.work_scheduler.pending) == ([1], {})
 
 
 async def test_cancelling_the_awaiting_task_cancels_the_run(engine):

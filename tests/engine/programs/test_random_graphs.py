@@ -114,7 +114,7 @@ def test_under_cancels_faults_and_closing_each_run_ends_and_gives_everything_bac
             with ab.testing.inject_fault("sim:0", fault):
                 until_quiet(engine)
     engine.close(cancel=seed % 4 == 0)
-    assert not engine.scheduler.pending
+    assert not engine.work_scheduler.pending
     for future in futures:
         if (error := future.exception()) is None:
             np.testing.assert_allclose(ab.to_host(future.result(TIMEOUT)), expected)

@@ -208,4 +208,4 @@ def test_a_close_that_has_broken_in_does_not_wait_for_the_lock_beneath_it(monkey
             reference = weakref.ref(owners[0], lambda _: engine.close())
             owners.clear()
             assert reference() is None
-    assert engine.scheduler.closing and future.wait(TIMEOUT) == 1
+    assert engine.work_scheduler.closing and future.wait(TIMEOUT) == 1

@@ -162,7 +162,7 @@ def test_a_waiting_worker_runs_nothing_inline_and_its_stand_in_retires():
         stand_in, waiter = inner.wait(TIMEOUT)
         assert stand_in is not waiter
         until_quiet(engine)
-        assert engine.submit(lambda: engine.scheduler.workers._available).wait(TIMEOUT) <= 2
+        assert engine.submit(lambda: engine.work_scheduler.workers._available).wait(TIMEOUT) <= 2
 
 
 def test_past_the_limit_of_blocked_workers_a_wait_raises():
@@ -237,7 +237,7 @@ def test_cancelling_leaves_inputs_running_and_lets_go_of_them(engine):
     for future in futures:
         future.cancel()
     until_quiet(engine)
-    assert (source.done(), source.listeners, engine.scheduler.pending) == (False, {}, {})
+    assert (source.done(), source.done_listeners, engine.work_scheduler.pending) == (False, {}, {})
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -28,7 +28,7 @@ def cancel_midway(kind, then):
         door.await_caller()
         cancel()
         if kind == "batched request":  # Its batch's run is cancelled by a worker.
-            until(lambda: all(work.done() for work in list(engine.scheduler.pending)))
+            until(lambda: all(work.done() for work in list(engine.work_scheduler.pending)))
         door.open()
 
 

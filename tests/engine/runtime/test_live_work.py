@@ -93,7 +93,7 @@ def test_a_run_whose_input_fails_frees_its_place(engine, kind):
         x.set_exception(MyError())
         with pytest.raises(MyError):
             future.wait(TIMEOUT)
-        until(lambda: not engine.scheduler.pending)
+        until(lambda: not engine.work_scheduler.pending)
 
 
 def test_a_run_that_waits_for_its_input_does_not_keep_out_the_run_that_makes_it(engine):

@@ -45,7 +45,7 @@ def test_a_submit_that_gets_no_thread_never_runs_and_keeps_no_place(kind, error)
         submit = make_submit(kind, engine, calls)
         with raising(threading.Thread, "start", error), pytest.raises(type(error)):
             submit(x)
-        assert not engine.scheduler.pending
+        assert not engine.work_scheduler.pending
         x[0] = 2
         submit(x).wait(TIMEOUT)
     assert calls == [2]
@@ -64,7 +64,7 @@ def test_a_submit_that_runs_out_of_memory_halfway_never_runs_and_keeps_no_place(
     calls, x = [], row(1)
     with ab.Engine(threads=2) as engine:
         submit = make_submit(kind, engine, calls)
-        engine.scheduler.pending = Full()
+        engine.work_scheduler.pending = Full()
         with pytest.raises(MemoryError):
             submit(x)
         x[0] = 2
@@ -114,7 +114,7 @@ def test_a_close_needs_no_new_thread(cancel):
     with raising(threading.Thread, "start", ERRORS[0]):
         engine.close(cancel)
     assert isinstance(future.exception(), ab.FutureCancelled if cancel else ab.EngineClosed)
-    assert not engine.scheduler.workers.threads
+    assert not engine.work_scheduler.workers.threads
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ def test_a_close_waits_for_host_memory_that_is_still_filling(monkeypatch):
         filling = engine.submit(ab.task(start_download, device="sim:0"), np.ones(3))
         total = engine.submit(np.sum, filling)
         until_quiet(engine)
-    assert engine.scheduler.counter.tokens
-    closed = engine.scheduler.close(cancel=False)
+    assert engine.work_scheduler.counter.tokens
+    closed = engine.work_scheduler.close(cancel=False)
     publishers.pop()()
     closed.wait(TIMEOUT)
     assert total.value() == 3
@@ -130,10 +130,10 @@ def test_work_that_starts_a_part_while_a_close_cancels_the_rest_is_cancelled_too
     with ab.Engine(threads=2) as engine:
         nested = engine.compile(ab.trace(lambda x: held(x), np.ones(1)))
         program = engine.compile(ab.trace(lambda x: parts[part](gated(x)), np.ones(1)))
-        engine.scheduler.register(earlier := Earlier())
+        engine.work_scheduler.register(earlier := Earlier())
         later = program.submit(np.ones(1))
         later.add_done_callback(lambda _: has_tried.set())
         engine.close(cancel=True)
     assert earlier.cancelled() and later.cancelled()
     assert "the engine was closed" in str(later.exception())
-    assert list(engine.scheduler.pending) == [earlier]
+    assert list(engine.work_scheduler.pending) == [earlier]

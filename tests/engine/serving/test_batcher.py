@@ -213,8 +213,8 @@ def test_futures_as_inputs_hold_up_only_their_own_request(engine):
     assert futures[3].cancel()
     until_quiet(engine)
     assert not never.done()
-    assert not never.listeners
-    assert not engine.scheduler.pending
+    assert not never.done_listeners
+    assert not engine.work_scheduler.pending
 
 
 def test_loops_and_threads_share_one_batch(engine):
@@ -268,7 +268,7 @@ def test_closing_the_engine_finishes_the_requests_that_wait():
     with spy.busy(batcher, ROW):
         bad, stranded = batcher.submit(-ROW), batcher.submit(ab.Future())
         futures = [batcher.submit(ROW) for _ in range(5)]
-        closed = engine.scheduler.close(cancel=False)
+        closed = engine.work_scheduler.close(cancel=False)
         with pytest.raises(ab.EngineClosed):
             batcher.submit(ROW)
     closed.result(TIMEOUT)
@@ -282,7 +282,7 @@ def test_closing_with_cancel_ends_every_request(engine):
     batcher = ab.Batcher(program, 2, NEVER)
     with spy.busy(batcher, ROW) as first:
         futures = [first, *(batcher.submit(ROW) for _ in range(3))]
-        closed = engine.scheduler.close(cancel=True)
+        closed = engine.work_scheduler.close(cancel=True)
         assert all(future.cancelled() for future in futures)
     closed.result(TIMEOUT)
 
@@ -372,7 +372,7 @@ def test_many_threads_with_bad_and_cancelled_requests(engine, device, logged):
     engine.close()
     queue = batcher._queue
     assert not (queue._waiting or queue._buckets or queue._running or queue._batch_of)
-    assert not (batcher._runs or engine.scheduler.pending)
+    assert not (batcher._runs or engine.work_scheduler.pending)
     assert all(isinstance(error, KeyError) for error in logged())  # Failed, then cancelled unread.
 
 

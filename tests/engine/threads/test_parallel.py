@@ -72,7 +72,7 @@ def test_an_error_comes_once_the_other_parts_have_ended_and_no_more_begin():
         if threading.current_thread() not in callers:
             raise KeyError(index)
         deadline = time.monotonic() + TIMEOUT
-        while len(engine.scheduler.workers._unfinished) > 1:  # Until the helper has left.
+        while len(engine.work_scheduler.workers._unfinished) > 1:  # Until the helper has left.
             assert time.monotonic() < deadline
             time.sleep(0.001)
         ended.append(index)
@@ -144,7 +144,7 @@ def refuse_to_post(job):
 def test_the_caller_does_all_parts_if_no_helper_can_be_started(engine, monkeypatch):
     def node():
         with monkeypatch.context() as patch:
-            patch.setattr(engine.scheduler.workers, "post", refuse_to_post)
+            patch.setattr(engine.work_scheduler.workers, "post", refuse_to_post)
             parallel_for(done.append, range(5), 4)
 
     done = []
