@@ -76,7 +76,7 @@ async def served(app):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            async with httpx.AsyncClient(base_url=url, timeout=60, trust_env=False) as client:
+            async with httpx.AsyncClient(base_url=url, timeout=300, trust_env=False) as client:
                 yield server, client
         finally:
             server.should_exit = True
@@ -87,7 +87,9 @@ async def check(graph, device):
     rng = np.random.default_rng(0)
     sentences = [rng.integers(1, 1000, length).tolist() for length in rng.integers(3, 24, 32)]
     async with served(make_app(graph, device)) as (_, client):
-        posts = [client.post("/embed", json={"input_ids": ids}) for ids in [*sentences, [10**6]]]
+        # The simulator is slow, and the batcher checks its first batches against single runs.
+        queries = [{"input_ids": ids, "timeout": 300} for ids in [*sentences, [10**6]]]
+        posts = [client.post("/embed", json=query) for query in queries]
         *replies, refusal = await asyncio.gather(*posts)
     for ids, reply in zip(sentences, replies, strict=True):
         serial = embedding(ab.interpret(graph, **model_inputs(ids)))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -14,6 +15,7 @@ from examples import embedding_service as service
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
 
 
+@pytest.mark.timeout(600)
 def test_it_checks_itself_on_minilm():
     printed = subprocess.check_output([sys.executable, service.__file__], text=True)
     assert "model: MiniLM" in printed
