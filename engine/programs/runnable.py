@@ -99,7 +99,7 @@ class Runnable(Opaque):
 
 def is_runnable(program: Any) -> TypeGuard[Runnable]:
     """A user's wrapper that forwards its attributes to a program counts too."""
-    return isinstance(getattr(getattr(program, "interface", None), "__self__", None), Runnable)
+    return isinstance(getattr(getattr(program, "new_run", None), "__self__", None), Runnable)
 
 
 def block_on(run: NewRun) -> Any:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -23,3 +25,23 @@ def test_a_program_and_its_graph_are_described_alike(engine):
 def test_what_is_no_program_is_named():
     with pytest.raises(TypeError, match=r"engine\.compile.*<Graph"):
         ab.Batcher(ab.Graph(), 8, 0)
+
+
+def test_a_batcher_takes_a_wrapper_that_forwards_to_a_program(engine):
+    program, sizes = (
+        engine.compile(ab.load(Path(__file__).parents[3] / "examples/data/digits.pt2")),
+        [],
+    )
+
+    class Counting:
+        def __getattr__(self, name):
+            return getattr(program, name)
+
+        def submit(self, *args, **kwargs):
+            sizes.append(len([*args, *kwargs.values()][0]))
+            return program.submit(*args, **kwargs)
+
+    x = np.ones((2, 169), np.float32)
+    answer = ab.Batcher(Counting(), 8, 0).submit(x).result(10)
+    np.testing.assert_allclose(answer, program(x), rtol=1e-5)
+    assert sizes[0] == 2
