@@ -233,6 +233,11 @@ class Recorder(Opaque):
         self._note_writes(op, examples)
         return lowered, examples, operands
 
+    def compute(self, op: Op, examples: Mapping[str, Any]) -> Any:
+        """The example of a call's result."""
+        args, kwargs = op.arrange(examples)
+        return op.kernel_for(np)(*args, **kwargs)
+
     @unwatched
     def call(
         self,
@@ -252,8 +257,7 @@ class Recorder(Opaque):
             self.watcher.before_call(None)
         elif target != SIZE:
             self.watcher.before_call(possible_errors(op, lowered, operands, is_sized))
-        example_args, example_kwargs = op.arrange(examples)
-        result = op.kernel_for(np)(*example_args, **example_kwargs)
+        result = self.compute(op, examples)
         if result is None and known is None:
             self.insert(target, lowered, [])
             return None
