@@ -66,6 +66,11 @@ class FusedLoop:
         """Only NumPy can raise for an overflow."""
         return self.obeys_errstate and not _QUIET.issuperset(np.geterr().values())
 
+    def request(self) -> None:
+        if self.compiled:
+            types = [*self.routine.expected, self.routine.result]
+            self.compiled.request([getattr(type_, "example", None) for type_ in types])
+
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         plan = self._plan_for(layouts_of(operands))
         if plan is None:

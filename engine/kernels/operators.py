@@ -5,7 +5,8 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from anabranch.engine.ir import Node
+from anabranch.devices import CPU
+from anabranch.engine.ir import Graph, Node
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op, declare
 
 ATTENTION = "fused.Attention"
@@ -28,6 +29,13 @@ def name_of(node: Node) -> str:
             for name in names
         )
     return kernel_of(node).name if node.target in (ATTENTION, ROW_MAP, WINDOWS) else node.target
+
+
+def request_kernels(graph: Graph) -> None:
+    """Ask in the background for the kernels that the example shapes need. It never waits."""
+    for node in graph.block.walk():
+        if node.target == FUSED_LOOP and node.device is CPU:
+            kernel_of(node).request()
 
 
 def _seconds(node: Node) -> float | None:

@@ -31,12 +31,33 @@ polling: WeakKeyDictionary[Workers, Any] = WeakKeyDictionary()
 after_fork(polling.clear)  # Their locks and slots may be held by threads that stayed behind.
 
 _enclosing: ContextVar[_Loop | None] = ContextVar("enclosing_loop", default=None)
+_helpers: ContextVar[Workers | None] = ContextVar("helpers", default=None)
 _last_helped = -_BLAS_SPIN_SECONDS
+
+
+class helped_by:  # noqa: N801
+    """Inside the block, loops on any thread invite these workers, and no cancel is raised."""
+
+    __slots__ = ("_token", "_workers")
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+
+    def __enter__(self) -> None:
+        self._token = _helpers.set(self._workers)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        _helpers.reset(self._token)
+
+
+def current_workers() -> Any:
+    """Those that a loop on this thread may invite, if any."""
+    return _helpers.get() or local.thread.workers
 
 
 def available_threads() -> int:
     """How many threads would share a loop now, the caller included."""
-    workers = local.thread.workers
+    workers = current_workers()
     if not isinstance(workers, Workers) or _enclosing.get():
         return 1
     idle = workers.idle() + (pollers.idle() if (pollers := polling.get(workers)) else 0)
@@ -58,9 +79,8 @@ def parallel_for(body: Callable[[T], object], parts: Sequence[T], threads: int) 
 
 def invite(job: Callable[[], object]) -> bool:
     """Post a helper's job. If no thread can start, the caller takes more parts."""
-    workers: Any = local.thread.workers
     try:
-        workers.post(job)
+        current_workers().post(job)
     except NO_THREAD:  # Raising would leave earlier helpers at work.
         return False
     return True
@@ -68,6 +88,8 @@ def invite(job: Callable[[], object]) -> bool:
 
 def _current_work() -> Future[Any] | None:
     """A helper has none of its own, but must see the cancel of the run that it helps."""
+    if _helpers.get():
+        return None
     loop = _enclosing.get()
     return loop.work if loop else local.thread.work
 
@@ -135,7 +157,7 @@ def alone() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def _without_blas_threads() -> Iterator[None]:
-    workers = local.thread.workers
+    workers = current_workers()
     size = workers.size if isinstance(workers, Workers) and workers.manages_blas else 0
     if size:
         budget.adjust(size, size)

@@ -71,6 +71,15 @@ class HostKernel:
         self.may_decline = any(term.op in ANGLES for term in formula.terms)
         self._plan_for = lru_cache(PLANS_KEPT)(lambda layouts: _prepare(formula, layouts))
 
+    def request(self, examples: Sequence[Any]) -> None:
+        """Ask for the kernel that dense operands and a result of these shapes would need."""
+        layouts = []
+        for shape, size in (example or ((), 8) for example in examples):
+            strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            layouts.append((shape, strides, size))
+        if plan := self._plan_for(tuple(layouts)):
+            kernel_cache.request(plan.handle(None))
+
     def run(self, operands: Sequence[Any], out: Any) -> bool:
         """Fill `out`, which is C-contiguous and may be an operand. False if NumPy has to."""
         arrays = list(map(as_array, operands))

@@ -67,8 +67,11 @@ class KernelCache:
     def note_use(self, handle: KernelHandle, elements: int) -> None:
         handle.elements += elements + _ELEMENTS_PER_CALL
         if handle.elements >= _REQUEST_AFTER_ELEMENTS:
-            self._request(handle)
-            self.resume()
+            self.request(handle)
+
+    def request(self, handle: KernelHandle) -> None:
+        self._request(handle)
+        self.resume()
 
     def later(self, callback: _Callback, source: KernelSource | None) -> None:
         """Call it in the background, once the kernel for `source` has come or has failed."""

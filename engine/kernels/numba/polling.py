@@ -10,7 +10,6 @@ import threading
 from array import array
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from anabranch.engine.kernels.buffers import pool
 from anabranch.engine.kernels.numba.call_lists import Launch
@@ -19,7 +18,6 @@ from anabranch.engine.kernels.numba.part_queue import PartQueue
 from anabranch.engine.threads import parallel
 from anabranch.engine.threads.timing import current
 from anabranch.engine.threads.workers import Workers
-from anabranch.futures.lowlevel import local
 
 
 def run_launch(launch: Launch, given: Sequence[int]) -> None:
@@ -28,7 +26,7 @@ def run_launch(launch: Launch, given: Sequence[int]) -> None:
     numbers, scratch = array("q", given), address_of(memory)
     # A profile has to see each helper come and go.
     if launch.threads > 1 and current.track is None:
-        workers: Any = local.thread.workers
+        workers = parallel.current_workers()
         pollers = parallel.polling.get(workers) or parallel.polling.setdefault(workers, Pollers())
         if pollers.leading.acquire(blocking=False):
             try:

@@ -150,3 +150,23 @@ def test_the_caller_does_all_parts_if_no_helper_can_be_started(engine, monkeypat
     done = []
     engine.submit(node).result(TIMEOUT)
     assert done == list(range(5))
+
+
+def test_any_thread_can_be_helped_and_sees_no_cancel_meanwhile(engine):
+    everyone, workers = threading.Barrier(4, timeout=TIMEOUT), engine.work_scheduler.workers
+    with parallel.helped_by(workers):
+        in_parallel(lambda _: everyone.wait(), range(4))
+    assert available_threads() == 1
+    has_begun, is_cancelled, done = threading.Event(), threading.Event(), []
+
+    def task():
+        has_begun.set()
+        assert is_cancelled.wait(TIMEOUT)
+        with parallel.helped_by(workers):
+            in_parallel(done.append, range(3))
+
+    future = engine.submit(task)
+    assert has_begun.wait(TIMEOUT) and future.cancel()
+    is_cancelled.set()
+    engine.close()
+    assert sorted(done) == [0, 1, 2]
