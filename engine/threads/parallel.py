@@ -35,7 +35,7 @@ _helpers: ContextVar[Workers | None] = ContextVar("helpers", default=None)
 _last_helped = -_BLAS_SPIN_SECONDS
 
 
-class helped_by:  # noqa: N801
+class helped_by:
     """Inside the block, loops on any thread invite these workers, and no cancel is raised."""
 
     __slots__ = ("_token", "_workers")
