@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from anabranch.engine.ir import Graph
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
+    from anabranch.engine.jit.decorator import Jitted, jit
     from anabranch.engine.ops.custom import register_op
     from anabranch.engine.passes.splitting import split
     from anabranch.engine.pipelines.pipeline import Pipeline
@@ -79,6 +80,7 @@ __all__ = [
     "GraphError",
     "InputError",
     "InvalidStateError",
+    "Jitted",
     "Lazy",
     "Overloaded",
     "ParseError",
@@ -101,6 +103,7 @@ __all__ = [
     "fork",
     "gather",
     "interpret",
+    "jit",
     "join",
     "load",
     "on_device",
@@ -128,6 +131,7 @@ _HOMES = {
     "Graph": "engine.ir",
     "GraphError": "engine.errors",
     "InputError": "engine.errors",
+    "Jitted": "engine.jit.decorator",
     "Overloaded": "engine.errors",
     "ParseError": "engine.errors",
     "Pipeline": "engine.pipelines.pipeline",
@@ -138,6 +142,7 @@ _HOMES = {
     "cond": "engine.frontends.tracing",
     "fork": "engine.frontends.tracing",
     "interpret": "engine.programs.interpreter",
+    "jit": "engine.jit.decorator",
     "join": "engine.frontends.tracing",
     "load": "engine.frontends.load",
     "on_device": "engine.frontends.tracing",

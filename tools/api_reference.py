@@ -15,7 +15,7 @@ from anabranch.futures.base import FutureBase
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = (ab, ab.ir, ab.passes, ab.testing)
 # Users get these from a method, and never call the class.
-MADE_FOR_USERS = (ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
+MADE_FOR_USERS = (ab.Jitted, ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
 PROTOCOLS = ("__call__", "__iter__", "__await__", "__enter__", "__aenter__")
 UNSHOWN_BASES = (
     "object",

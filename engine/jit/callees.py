@@ -1,0 +1,120 @@
+"""The calls in a function's code, and which of them can be part of a region."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from anabranch.engine.frontends.tracing.failures import words
+from anabranch.engine.ir.operators import op_for_function
+from anabranch.engine.jit.instructions import NULL_COMES_FIRST, Kind, Operation
+
+VIEW_METHODS = words("ravel reshape squeeze swapaxes transpose")
+ARRAY_METHODS = VIEW_METHODS | words("""all any argmax argmin argsort astype clip conj conjugate
+copy cumprod cumsum dot flatten max mean min prod round std sum var""")
+UFUNC_METHODS = words("accumulate outer reduce")
+# These have no array to work on, or write one, or what they make depends on more than its type.
+_LEFT_OUT = words("""arange array bartlett blackman copyto empty empty_like eye fill_diagonal full
+hamming hanning identity linspace logspace meshgrid ones place put put_along_axis putmask tri
+zeros concatenate hstack vstack pad tile repeat""")
+_ON_NUMBERS = {
+    id(function)
+    for function in (
+        *(abs, complex, float, int, len, max, min, round),
+        *(kind for kind in np.sctypeDict.values() if issubclass(kind, np.number)),
+        *(getattr(math, name) for name in words("ceil cos exp floor hypot log pow sin sqrt tan")),
+    )
+}
+_UNKNOWN: Any = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """The operations that push its NULL and its function, and that call it. For a method, the
+    first two are one."""
+
+    null: int
+    callee: int
+    index: int
+    name: str
+    may_join: bool  # As far as can be told before it runs.
+
+
+def works_on_numbers(function: Any) -> bool:
+    return id(function) in _ON_NUMBERS or type(function) is np.ufunc
+
+
+def works_on_arrays(function: Any) -> bool:
+    op = op_for_function(function)
+    if op is None or not op.name.startswith(("numpy.", "scipy.")):
+        return function is abs
+    return not (op.random or op.on_host or op.name.rpartition(".")[2] in _LEFT_OUT)
+
+
+def find_calls(operations: Sequence[Operation], function: FunctionType) -> Iterator[Call]:
+    """Those whose function is a name or an attribute, inner ones first."""
+    depths = list(itertools.accumulate(operation.growth for operation in operations))
+    for index, operation in enumerate(operations):
+        if operation.kind is not Kind.CALL and operation.name != "CALL_FUNCTION_EX":
+            continue
+        # The arguments lie above the function's two slots, of which the result takes the first.
+        end = index - 1
+        while depths[end] > depths[index] + 1 and not operations[end].ends_block:
+            end -= 1
+        if depths[end] == depths[index] + 1 and (span := _callee_span(operations, end)):
+            path = _path_to(operations, span[1])
+            name = ".".join(op.arg[1] if op.kind is Kind.LOAD else op.arg for op in path)
+            is_nested = any(op.kind is Kind.CALL for op in operations[end:index])
+            may_join = operation.kind is Kind.CALL and _may_join(path, function, is_nested)
+            yield Call(*span, index, name, may_join)
+
+
+def _callee_span(operations: Sequence[Operation], end: int) -> tuple[int, int] | None:
+    """A decorator's call has no NULL, and what is in the function's place is its argument."""
+    if operations[end].kind is Kind.METHOD:
+        return end, end
+    callee = end if NULL_COMES_FIRST else end - 1
+    path = _path_to(operations, callee)
+    null = callee - len(path) if NULL_COMES_FIRST else end
+    if path and path[0].kind is Kind.LOAD and operations[null].kind is Kind.NULL:
+        return null, callee
+    return None
+
+
+def _path_to(operations: Sequence[Operation], index: int) -> list[Operation]:
+    start = index - (operations[index].kind is Kind.METHOD)
+    while operations[start].kind is Kind.ATTRIBUTE:
+        start -= 1
+    return list(operations[start + (operations[start].kind is not Kind.LOAD) : index + 1])
+
+
+def _may_join(path: Sequence[Operation], function: FunctionType, is_nested: bool) -> bool:
+    root, *names = path
+    value = _value_of(root.arg, function) if root.kind is Kind.LOAD else _UNKNOWN
+    while names and type(value) is ModuleType:
+        value = vars(value).get(names.pop(0).arg)
+    if names or value is _UNKNOWN:
+        name = path[-1].arg
+        if path[-1].kind is Kind.LOAD:
+            return False
+        return name in ARRAY_METHODS | UFUNC_METHODS or works_on_arrays(vars(np).get(name))
+    # What another call gives to `float` is likely to be array work, which cannot wait.
+    return works_on_arrays(value) or (works_on_numbers(value) and not is_nested)
+
+
+def _value_of(variable: tuple[str, str], function: FunctionType) -> Any:
+    scope, name = variable
+    if scope == "global":
+        return function.__globals__.get(name, vars(builtins).get(name))
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    try:
+        return cells[name].cell_contents if scope == "cell" else _UNKNOWN
+    except (KeyError, ValueError):
+        return _UNKNOWN

@@ -1,0 +1,57 @@
+"""What all the fast paths under one `ab.jit` function share.
+
+Rewritten code holds them as constants, where the collector cannot see them. So neither they nor
+this may hold that code, or the user's function.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from anabranch.devices import Device
+from anabranch.devices.threads import after_fork, guarded
+from anabranch.engine.engine import Engine
+
+# Rewriting and planning may take so many seconds, and then this share of the time that passes.
+_FREE_SECONDS, _SHARE = 0.03, 0.3
+
+_shared: list[Engine] = []
+_lock = guarded(threading.RLock())
+
+
+def _forget_engine() -> None:
+    global _lock
+    _lock = guarded(threading.RLock())
+    _shared.clear()
+
+
+after_fork(_forget_engine)
+
+
+class Context:
+    def __init__(self, engine: Engine | None, device: Device | None) -> None:
+        self._engine = engine
+        self.device = device
+        self.changes = 0  # It goes up when a fast path has learnt what calls for new code.
+        self.worthy_runs = 0  # Of regions whose arrays were large enough to be deferred.
+        self.spent = 0.0
+        self._first_use: float | None = None
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is not None:
+            return self._engine
+        if not _shared:
+            with _lock:
+                _shared.extend([] if _shared else [Engine()])
+        return _shared[0]
+
+    def may_spend(self) -> bool:
+        """Whether there is time for more preparation. A device's work cannot be left undone."""
+        now = time.perf_counter()
+        self._first_use = self._first_use or now
+        if self.device or self.spent < _FREE_SECONDS + _SHARE * (now - self._first_use):
+            return True
+        self.changes += 1  # So that the next call probes again.
+        return False

@@ -1,0 +1,210 @@
+"""`ab.jit`, and the choice for each call between rewritten code and the function itself."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+import sys
+from collections.abc import Callable
+from time import perf_counter
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+import numpy as np
+
+from anabranch.devices import CPU, Device, DeviceLike
+from anabranch.engine.engine import Engine
+from anabranch.engine.frontends.tracing.task_writes import written_arguments
+from anabranch.engine.ir.recording import recording
+from anabranch.engine.ir.task import Task, writing
+from anabranch.engine.jit.arguments import call_on
+from anabranch.engine.jit.context import Context
+from anabranch.engine.jit.explaining import explain
+from anabranch.engine.jit.fast_paths import LEAST_SECONDS
+from anabranch.engine.jit.functions import Functions, with_code
+from anabranch.futures import Future
+
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+T = TypeVar("T")
+
+_LARGE = 1 << 11  # Elements. Calls with such an argument are judged apart from the others.
+_CALLS_PER_PROBE = 100
+_SURPRISE = 4  # A call that takes so many times as long as the probing one did leads to another.
+_ARRAY = np.ndarray
+_RESUMED = (AsyncGeneratorType, CoroutineType, GeneratorType)
+
+
+class _Schedule:
+    """When to probe next. Between probes, calls without worthy regions are plain."""
+
+    __slots__ = ("credit", "is_plain", "limit")
+
+    def __init__(self) -> None:
+        self.is_plain = False
+        self.credit = 0.0  # Seconds of calls until the next probe.
+        self.limit = math.inf
+
+
+class Jitted(Generic[P, T]):
+    """What `ab.jit` returns. It is called as the function is, from any thread."""
+
+    __wrapped__: Callable[P, T]
+
+    def __init__(self, fn: Callable[P, T], engine: Engine | None, device: Device | None) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        context = Context(engine, None if device is CPU else device)
+        package = str(getattr(fn, "__module__", None)).partition(".")[0]
+        self._functions = Functions(context, package, functools.partial(_inside, context.device))
+        self._small, self._large = _Schedule(), _Schedule()
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call the function, and return what it returns. Nothing is left to be done later."""
+        schedule = self._small
+        for item in (*args, *kwargs.values()) if kwargs else args:
+            if type(item) is _ARRAY and item.size >= _LARGE:
+                schedule = self._large
+                break
+        if not schedule.is_plain:
+            return self._call_rewritten(schedule, args, kwargs)  # type: ignore[no-any-return]
+        start = perf_counter()
+        result = self.__wrapped__(*args, **kwargs)
+        seconds = perf_counter() - start
+        schedule.credit -= seconds
+        if schedule.credit < 0 or seconds > schedule.limit:
+            schedule.is_plain, schedule.credit = False, 0.0
+        return result
+
+    def _call_rewritten(self, schedule: _Schedule, args: Any, kwargs: Any) -> Any:
+        functions, context = self._functions, self._functions.context
+        if recording.recorder is not None:
+            return self.__wrapped__(*args, **kwargs)
+        if context.device:
+            return call_on(
+                context.device, functions.rewritten(self.__wrapped__, True), args, kwargs
+            )
+        is_probing = schedule.credit <= 0
+        if is_probing:
+            functions.wake()
+        function = functions.rewritten(self.__wrapped__, is_probing)
+        runs, changes, spent, start = (
+            context.worthy_runs,
+            context.changes,
+            context.spent,
+            perf_counter(),
+        )
+        result = function(*args, **kwargs)
+        seconds = perf_counter() - start - (context.spent - spent)
+        if type(result) in _RESUMED:  # Its work is still to come.
+            schedule.credit = 0.0
+        elif not is_probing:
+            schedule.credit = 0.0 if seconds > schedule.limit else schedule.credit - seconds
+        elif seconds < LEAST_SECONDS or context.changes == changes:
+            schedule.is_plain = context.worthy_runs == runs
+            schedule.credit = _CALLS_PER_PROBE * max(seconds, LEAST_SECONDS)
+            schedule.limit = _SURPRISE * max(seconds, LEAST_SECONDS)
+        return result
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[T]:
+        """Return a future of the call, made on a worker. Arguments may be futures.
+
+        Calls whose code visibly writes an argument keep their order on that array.
+        """
+        names = [*map(str, range(len(args))), *kwargs]
+        written = written_arguments(self.__wrapped__, names)
+        function = writing(Task(self), written) if written else self
+        return self._functions.context.engine.submit(function, *args, **kwargs)
+
+    async def run(self, /, *args: Any, **kwargs: Any) -> T:
+        """`submit`, awaited. Cancelling the awaiting task keeps a queued call from starting."""
+        future = self.submit(*args, **kwargs)
+        try:
+            return await future
+        finally:
+            future.cancel()
+
+    def explain(self) -> str:
+        """By source line: what was fused, what ran plainly and why, and the measured gain."""
+        return explain(getattr(self, "__qualname__", repr(self.__wrapped__)), self._functions)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Jitted[Concatenate[Any, Q], T], instance: object, owner: type | None = None
+    ) -> Jitted[Q, T]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        bind = getattr(type(self.__wrapped__), "__get__", None)
+        if (
+            bind is None
+            or (function := bind(self.__wrapped__, instance, owner)) is self.__wrapped__
+        ):
+            return self
+        bound = object.__new__(Jitted)
+        bound.__dict__ = self.__dict__ | {"__wrapped__": function}
+        return bound
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    def __reduce__(self) -> Any:
+        """A decorator takes its function's name, under which `pickle` would look for that."""
+        function, name = self.__wrapped__, getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError):
+            if operator.attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                if self.__module__ != "__main__":
+                    return name
+                function = self._renamed
+        return jit, (function, None, self._functions.context.device)
+
+    @property
+    def _renamed(self) -> Any:
+        """The function, under a name that finds it. `cloudpickle` sends it whole."""
+        fn: Any = self.__wrapped__
+        renamed = with_code(fn, fn.__code__)
+        renamed.__qualname__ = f"{fn.__qualname__}._renamed"
+        return vars(self).setdefault("_renamed", renamed)
+
+    def __repr__(self) -> str:
+        return f"<jit of {self.__wrapped__!r}>"
+
+
+def _inside(device: Device | None, callee: Any) -> Any:
+    """The function of a nested `ab.jit` that can share its caller's arrays on the device."""
+    is_shared = device and type(callee) is Jitted
+    return (
+        callee.__wrapped__
+        if is_shared and callee._functions.context.device in (None, device)
+        else None
+    )
+
+
+@overload
+def jit(
+    fn: Callable[P, T], engine: Engine | None = None, device: DeviceLike | None = None
+) -> Jitted[P, T]: ...
+@overload
+def jit(
+    *, engine: Engine | None = None, device: DeviceLike | None = None
+) -> Callable[[Callable[P, T]], Jitted[P, T]]: ...
+def jit(fn: Any = None, engine: Engine | None = None, device: DeviceLike | None = None) -> Any:
+    """Make NumPy code faster as it stands. Its Python runs on every call, with the same results.
+
+    Runs of array operations are fused and shared among workers, where that is measured to pay.
+
+    Args:
+        engine: Whose workers help, and run `submit`. By default a shared one, made at first use.
+        device: Where the array work goes. Results come back where the arguments were.
+    """
+    if engine is not None and not isinstance(engine, Engine):
+        raise TypeError(f"engine must be an Engine or None, got {engine!r}")
+    target = None if device is None else Device(device)
+    if fn is None:
+        return functools.partial(jit, engine=engine, device=target)
+    if isinstance(fn, classmethod | staticmethod):
+        return type(fn)(Jitted(fn.__func__, engine, target))
+    if not callable(fn):
+        raise TypeError(f"jit needs a function, got {fn!r}")
+    return Jitted(fn, engine, target)

@@ -1,0 +1,170 @@
+"""A region's deferred work as a graph, compiled like any other, and run on the caller's thread."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices import CPU, Device
+from anabranch.engine.compiler.compiling import compile_graph
+from anabranch.engine.errors import GraphError
+from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.nodes import PACKS
+from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.jit.instructions import OPERATORS
+from anabranch.engine.jit.recording import RegionRecorder
+from anabranch.engine.jit.regions import Region, Step
+from anabranch.engine.jit.specializing import Obstacle, Specialization
+from anabranch.engine.kernels.operators import FUSED_LOOP, name_of, request_kernels
+from anabranch.engine.ops.calls import call_of, find_kernel
+from anabranch.engine.passes.aliases import Aliases
+from anabranch.engine.runtime.inline import run_inline, run_with_helpers
+from anabranch.engine.runtime.plan import Strand
+from anabranch.engine.runtime.scheduler import Scheduler
+from anabranch.engine.threads import parallel
+
+_COSTLY = 4e-9  # Seconds for each element, as an operator declares them.
+
+
+class Refusal(Exception):
+    def __init__(self, step: Step, obstacle: Obstacle) -> None:
+        self.step, self.obstacle = step, obstacle
+
+
+class RegionProgram:
+    """It raises before it has written an operand, or not at all, unless NumPy is set to raise."""
+
+    def __init__(
+        self,
+        region: Region,
+        work: Specialization,
+        examples: Sequence[Any],
+        file: str,
+        device: Device,
+    ) -> None:
+        self.device = device
+        self._count = len(work.results)
+        recorder, steps = _record(work, examples, file, device)
+        graph, aliases = recorder.graph, Aliases(recorder.graph)
+        store = _find_store(region, steps, aliases, set(graph.inputs))
+        written = aliases.sources_of(store.written()) if store else {}
+        self.written = [place for place, value in enumerate(graph.inputs) if value in written]
+        if device is not CPU:
+            _require_separate_results(graph.outputs, steps, aliases, set(graph.inputs))
+        self._compiled = compile_graph(graph, device, None, None, True, None, True, False)
+        request_kernels(self._compiled.graph)
+        nodes = list(self._compiled.graph.block.walk())
+        self.fused = [name_of(node) for node in nodes if node.target == FUSED_LOOP]
+        self.unfused = [name_of(n).removeprefix("numpy.") for n in nodes if _is_numpys_work(n)]
+        # A store on a worker could go on after Ctrl-C has reached the caller.
+        self.has_branches = not store and sum(map(_takes_one_core, self._compiled.plan.strands)) > 1
+
+    def run(self, operands: list[Any], scheduler: Scheduler | None, is_long: bool) -> Sequence[Any]:
+        """On a device, the caller has entered the stream. On the CPU, `scheduler` lends workers."""
+        plan, observer = self._compiled.plan, scheduler.observer if scheduler else None
+        if fence := self._compiled.weights.fence:
+            fence.order_current_streams()
+        if scheduler is None or scheduler.closing:
+            result = run_inline(plan, operands, None)
+        else:
+            with parallel.helped_by(scheduler.workers):
+                if self.has_branches and is_long:
+                    result = run_with_helpers(plan, operands, scheduler)
+                else:
+                    result = run_inline(plan, operands, observer)
+        return (result,) if self._count == 1 else result or ()
+
+
+def _is_numpys_work(node: Node) -> bool:
+    return node.target.startswith("numpy.") and bool(node.op.seconds_per_element)
+
+
+def _takes_one_core(strand: Strand) -> bool:
+    """Whether it has costly work that workers cannot share, as they do a fused loop."""
+    nodes = filter(_is_numpys_work, strand.nodes)
+    return any(node.op.cost or node.op.seconds_per_element >= _COSTLY for node in nodes)
+
+
+def _record(
+    work: Specialization, examples: Sequence[Any], file: str, device: Device
+) -> tuple[RegionRecorder, dict[Node, Step]]:
+    """The steps are run on the tracer's proxies. Each node comes with its step."""
+    recorder, steps = RegionRecorder(), dict[Node, Step]()
+    with recorder.inside(recorder.graph.block), np.errstate(all="ignore"):
+        inputs = list(map(recorder.input, examples))
+        values = work.settings | {step: inputs[place] for step, place in work.operands.items()}
+        for step in work.steps:
+            recorder.origin, recorder.nodes = SourceLine(file, step.line), []
+            try:
+                values[step] = _apply(step, [values.get(arg, arg.detail) for arg in step.args])
+                for node in recorder.nodes if device is not CPU else ():
+                    _require_on(node, device)
+            except Exception as error:
+                reason = str(error) if type(error) is Obstacle else "a graph cannot hold it"
+                raise Refusal(step, Obstacle(reason)) from None
+            steps |= dict.fromkeys(recorder.nodes, step)
+        recorder.graph.output(*(recorder.lower(values[step]) for step in work.results))
+    return recorder, steps
+
+
+def _apply(step: Step, args: list[Any]) -> Any:
+    assert step.function is not None
+    if step.function is getattr:
+        return getattr(args[0], step.detail)
+    if step.function is operator.call:
+        first = len(args) - len(step.detail)
+        return args[0](*args[1:first], **dict(zip(step.detail, args[first:], strict=True)))
+    result = step.function(*args)
+    if step.function in OPERATORS and isinstance(result, np.integer):
+        raise Obstacle("NumPy checks single integers for overflow")
+    return result
+
+
+def _require_on(node: Node, device: Device) -> None:
+    node.device = device
+    try:
+        call_of(node, find_kernel(node))
+    except GraphError:
+        raise Obstacle(f"{device} lacks {node.target}") from None
+
+
+def _find_store(
+    region: Region, steps: dict[Node, Step], aliases: Aliases, inputs: set[Value]
+) -> Node | None:
+    """The node that writes an operand. It must wait for all that could fail."""
+    stores = (n for n in steps if not inputs.isdisjoint(aliases.sources_of(n.written())))
+    if (store := next(stores, None)) is None:
+        return None
+    if steps[store].index != region.steps[-1].index:
+        raise Refusal(steps[store], Obstacle("it writes an array"))
+    needed = set(store.operands)
+    for node in reversed(list(store.block)):
+        if not needed.isdisjoint([*node.outputs, *node.written()]):
+            needed.update(node.operands)
+        elif node is not store and node in steps and not node.op.structural:
+            obstacle = Obstacle("other work comes before its store", not region.without_store)
+            raise Refusal(steps[store], obstacle)
+    return store
+
+
+def _require_separate_results(
+    outputs: Sequence[Value], steps: dict[Node, Step], aliases: Aliases, inputs: set[Value]
+) -> None:
+    """Each gets a host array of its own, so none may be a view of another, or of an operand."""
+    taken = set(inputs)
+    results = list(dict.fromkeys(outputs))
+    for value in results:
+        if value.producer.target in PACKS:
+            results += value.producer.operands
+        elif value not in inputs:
+            sources = aliases.sources_of([value]).keys()
+            if not taken.isdisjoint(sources):
+                views = (node for node in steps if node.viewed() and not node.written())
+                view = next(
+                    (n for n in views if n.outputs[0] in {*sources, *taken}), value.producer
+                )
+                raise Refusal(steps[view], Obstacle("it keeps a view"))
+            taken.update(sources)

@@ -1,0 +1,104 @@
+"""The tracer's recorder, for a region: it learns the types of results without computing them.
+
+An example here is one element that is repeated to the full shape, so it takes no memory. Views
+are taken of such examples. Other calls are tried on small arrays, whose sizes stand for the real
+ones. No answer depends on a size that is found so: in the graph, only dtypes and ranks are fixed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from anabranch.devices.structure import find_arrays, map_leaves
+from anabranch.engine.errors import GraphError
+from anabranch.engine.frontends.tracing.recorder import Recorder
+from anabranch.engine.ir import Graph, Node, Task
+from anabranch.engine.ir.operators import Op
+from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.ir.types import Example, ScalarType, TensorType, Type
+from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
+
+_LARGEST_KEPT = 4  # Such sizes mean something to a call such as `cross`.
+_SPACING = 3  # So that a size can be told from its neighbours, as `diff` makes them.
+
+
+def example_of(value: Any) -> Any:
+    """For an array on any device, or a number."""
+    if isinstance(value, int | float | complex | np.generic):
+        return value
+    return _repeated(value.shape, value.dtype)
+
+
+def _repeated(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return np.ndarray(shape, dtype, np.ones(1, dtype), strides=(0,) * len(shape))
+
+
+class _NoFrames:
+    """In place of the watcher of frames. A region has no Python that could need watching."""
+
+    errstate = None
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args: None
+
+
+class RegionRecorder(Recorder):
+    def __init__(self) -> None:
+        super().__init__(Graph(), _NoFrames())  # type: ignore[arg-type]
+        self.origin: SourceLine | None = None
+        self.nodes: list[Node] = []
+
+    def input(self, example: Any) -> Any:
+        type_: Type
+        if isinstance(example, np.ndarray | np.generic):
+            shape = example.shape
+            type_ = TensorType(
+                example.dtype, (None,) * len(shape), Example(shape, example.itemsize)
+            )
+        else:
+            type_ = ScalarType(type(example))
+        return self.proxy(self.graph.input(f"x{len(self.graph.inputs)}", type_), example)
+
+    def insert(self, target: str | Task, arguments: dict[str, Any], types: list[Type]) -> Node:
+        node = self.graph.insert(target, arguments, types)
+        if node.op.check or node.op.on_host:
+            raise GraphError("Python needs the value")
+        node.origin = self.origin
+        self.nodes.append(node)
+        return node
+
+    def compute(self, op: Op, examples: Mapping[str, Any]) -> Any:
+        if op.name == SET_ITEM:
+            return None
+        arrays = find_arrays(dict(examples), (np.ndarray,))
+        is_view = op.seconds_per_element == 0 or (op.name == GET_ITEM and len(arrays) == 1)
+        if is_view or op.structural or not arrays:
+            return super().compute(op, examples)
+        large = sorted({n for array in arrays for n in array.shape if n > _LARGEST_KEPT})
+        small = {n: _LARGEST_KEPT + _SPACING * rank + 2 for rank, n in enumerate(large)}
+        samples = {id(array): _sample(array, small) for array in arrays}
+        originals = {id(samples[id(array)]): array for array in arrays}
+        sizes = {n: n for n in range(_LARGEST_KEPT + 1)}
+        sizes |= {small[n] + more: n + more for n in large for more in (-1, 0, 1)}
+
+        def enlarged(result: Any) -> Any:
+            if type(result) is not np.ndarray or id(result) in originals:
+                return originals.get(id(result), result)
+            if not sizes.keys() >= {*result.shape}:
+                raise GraphError("the shape of its result cannot be foreseen")
+            return _repeated(tuple(sizes[n] for n in result.shape), result.dtype)
+
+        given = map_leaves(dict(examples), lambda item: samples.get(id(item), item))
+        return map_leaves(super().compute(op, given), enlarged)
+
+
+def _sample(array: Any, sizes: Mapping[int, int]) -> Any:
+    """Integers suit as indices, masks select everything, and a matrix has an inverse."""
+    shape = tuple(sizes.get(n, n) for n in array.shape)
+    sample = np.full(shape, array.dtype.kind not in "iu", array.dtype)
+    if array.dtype.kind in "fc" and len(shape) > 1:
+        sample += np.eye(*shape[-2:], dtype=array.dtype)
+    return sample
