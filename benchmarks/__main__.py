@@ -9,7 +9,7 @@ from benchmarks.harness import machine
 CPU_BENCHMARKS = sorted(
     path.stem
     for path in Path(__file__).parent.glob("*.py")
-    if not path.stem.startswith(("_", "gpu", "harness"))
+    if not path.stem.startswith(("_", "gpu", "harness", "jit_"))
 )
 
 print(machine(), flush=True)
