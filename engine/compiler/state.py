@@ -42,7 +42,7 @@ class State:
         else:
             self._device_writers.append(node)
         can_undo = all(id(array) in self._small for array in arrays)
-        is_built_in = node.target.startswith(("torch.ops.aten.", "numpy."))
+        is_built_in = node.target.startswith(("torch.ops.aten.", "numpy.", "fused."))
         checks_first = is_built_in and node.target != "numpy.put"  # That checks as it writes.
 
         def write(*args: Any, **kwargs: Any) -> Any:

@@ -28,7 +28,6 @@ class Layout(NamedTuple):
 class Step(NamedTuple):
     kernel: Product | FusedLoop
     reads: list[int]  # Positions among the node's operands, which the steps' results follow.
-    overwritten: int | None  # The position in `reads` of the one whose place the result takes.
     width: int
     dtype: np.dtype[Any]
     offset: int | None  # Of the result, in bytes for each row. None is the node's own result.
@@ -63,10 +62,9 @@ def plan_buffers(routine: Routine) -> BufferPlan | None:
     }
     offsets, row_bytes = _lay_out(routine, overwritten)
     steps = []
-    for (node, (kernel, operands)), result in zip(kernels.items(), results, strict=True):
+    for (kernel, operands), result in zip(kernels.values(), results, strict=True):
         reads = [positions[value] for value in operands]
-        taken = operands.index(overwritten[node]) if node in overwritten else None
-        steps.append(Step(kernel, reads, taken, *_row(result), offsets[result]))
+        steps.append(Step(kernel, reads, *_row(result), offsets[result]))
     return BufferPlan(steps, row_bytes)
 
 

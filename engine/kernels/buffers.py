@@ -8,14 +8,13 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices.threads import after_fork, spawn
 from anabranch.engine.kernels.numba.builder.abi import CACHE_LINE
-from anabranch.engine.kernels.numba.host import address_of
 
 _POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.
 _MAX_KEPT_BYTES = 1 << 28
@@ -24,6 +23,18 @@ _QUIET_SECONDS = 2.0
 _BYTE = np.dtype(np.uint8)
 # glibc keeps freed blocks of up to 32 MiB in its heaps unless it is asked for them.
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+_WORD = ctypes.sizeof(ctypes.c_size_t)
+_AFTER_HEADERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
+
+
+def address_of(array: Any) -> int:
+    """What NumPy's C macro `PyArray_DATA` reads. `array.ctypes.data` takes ten times as long."""
+    return _AFTER_HEADERS[id(array) // _WORD]  # type: ignore[no-any-return]
+
+
+def addresses_of(arrays: Iterable[Any]) -> list[int]:
+    return [_AFTER_HEADERS[id(array) // _WORD] for array in arrays]
 
 
 class Buffers:

@@ -13,7 +13,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anabranch.engine.kernels.buffer_plans import BufferPlan, Layout, Step
-from anabranch.engine.kernels.buffers import pool
+from anabranch.engine.kernels.buffers import addresses_of, pool
 from anabranch.engine.kernels.fused_loops import FusedLoop
 from anabranch.engine.kernels.geometry import PLANS_KEPT
 from anabranch.engine.kernels.matrices import PackedMatrix
@@ -29,10 +29,12 @@ from anabranch.engine.kernels.numba.call_lists import (
     Launch,
     Linear,
     Piece,
+    Rows,
     given,
     tapered,
 )
-from anabranch.engine.kernels.numba.host import Rows, address_of, as_array
+from anabranch.engine.kernels.numba.host import as_array
+from anabranch.engine.kernels.numba.nests import call_on_rows
 from anabranch.engine.kernels.numba.polling import run_launch
 from anabranch.engine.kernels.row_maps import Product
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
@@ -86,10 +88,13 @@ class CompiledRows:
         if planned is None or not planned[0].call_list.is_ready(rows * shape[-1]):
             return None
         launch, shared_bytes = planned
+        try:
+            arrays = list(map(as_array, operands))
+        except OverflowError:
+            return None
         out = pool.empty(shape, self._steps[-1].dtype)
         shared = pool.aligned(shared_bytes) if shared_bytes else out
-        arrays = [shared, out, *map(as_array, operands)]
-        run_launch(launch, [rows, *map(address_of, arrays)])
+        run_launch(launch, [rows, *addresses_of([shared, out, *arrays])])
         return out
 
     def _launch(
@@ -135,7 +140,7 @@ class CompiledRows:
                 if not kernel.matrix.can_read(*operands):
                     return None
                 calls.append(kernel.matrix.form.call(operands[0], out))
-            elif made := kernel.compiled.call(operands, out, step.overwritten, scratch):
+            elif made := call_on_rows(kernel.formula, operands, out, scratch):
                 calls.append(made[0])
                 loop_bytes = max(loop_bytes, made[1])
             else:

@@ -1,15 +1,16 @@
-"""What a fused loop computes, as arithmetic on single elements and sums along a row."""
+"""What a fused loop computes, as arithmetic on single elements and reductions of rows."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 BOOL = np.dtype(bool)
 REALS = (np.dtype(np.float32), np.dtype(np.float64))
-REDUCTIONS = ("sum", "max", "min")
+REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 COMPARISONS = {
     "equal": "==",
     "greater": ">",
@@ -19,8 +20,16 @@ COMPARISONS = {
     "not_equal": "!=",
 }
 INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&", "or": "|"}
-INFIX |= COMPARISONS
-_PASSES = {"operand": 0, "number": 0, "cast": 0, "width": 0, "gelu": 15, "erf": 15}
+INFIX |= {"xor": "^"} | COMPARISONS
+_ON_TRUTHS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+_PASSES = {"operand": 0, "number": 0, "cast": 0, "width": 0, "whole": 0, "gelu": 15, "erf": 15}
+# In additions, as compiled for the host.
+_COSTS = {"operand": 1, "number": 0, "cast": 0, "width": 0, "whole": 0, "divide": 4, "sqrt": 6}
+_COSTS |= dict.fromkeys(("floor_divide", "remainder", "hypot"), 10)
+ELEMENTARY = frozenset(
+    "arctan2 cos erf exp expm1 gelu log log10 log1p log2 power sin tanh".split()  # noqa: SIM905
+)
+_COSTS |= dict.fromkeys(ELEMENTARY, 20)
 
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:
@@ -33,7 +42,10 @@ class Unsupported(Exception):
 
 
 class Term(NamedTuple):
-    """One step. `detail` is an operand's position, or a number in hexadecimal."""
+    """One step. `detail` is an operand's position, an integer, or a float in hexadecimal.
+
+    `whole` gives its argument, which must have the loop's full shape: a mask does not broadcast.
+    """
 
     op: str
     dtype: np.dtype[Any]
@@ -42,13 +54,53 @@ class Term(NamedTuple):
 
 
 class Formula(NamedTuple):
-    """Terms that refer to earlier ones by position. The last is the result."""
+    """Terms that refer to earlier ones by position. The last ones are the results."""
 
     terms: tuple[Term, ...]
+    result_count: int = 1
+    stores: bool = False  # The last result goes into the last operand, which is the *target*.
+    row: tuple[int, ...] = ()  # The axes that every reduction covers, counted from the end.
+    # The operands and results that lack those axes, as a reduction does without `keepdims`.
+    dropped: frozenset[int] = frozenset()
+    # For a Python int that becomes a narrower integer: its position, and the range that fits.
+    limits: tuple[tuple[int, int, int], ...] = ()
+
+    @property
+    def results(self) -> range:
+        return range(len(self.terms) - self.result_count, len(self.terms))
 
     @property
     def has_rows(self) -> bool:
-        return any(term.op in REDUCTIONS for term in self.terms)
+        return bool(self.row)
+
+    @property
+    def host_passes(self) -> int:
+        """The same with regard to time. NumPy is slow at elementary functions and masks."""
+        is_slow = [term.op in ELEMENTARY or term.op == "whole" for term in self.terms]
+        return max(self.passes, 1) + 4 * sum(is_slow)
+
+    @property
+    def cost(self) -> int:
+        return sum(_COSTS.get(term.op, 1) for term in self.terms)
+
+    def operands(self) -> dict[int, int]:
+        """By position, the terms of the operands that are read. A target need not be."""
+        used = {index for term in self.terms for index in term.args}
+        return {t.detail: i for i, t in enumerate(self.terms) if t.op == "operand" and i in used}
+
+    def with_all_axes(self, arrays: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+        """The shapes and strides of the operands, with a last axis for those that lack it."""
+        return [
+            ((*own, 1), (*steps, 0)) if position in self.dropped and own else (own, steps)
+            for position, (own, steps) in enumerate(arrays)
+        ]
+
+    def after_reductions(self) -> list[bool]:
+        """Which terms are reductions, or need one."""
+        found: list[bool] = []
+        for term in self.terms:
+            found.append(term.op in REDUCTIONS or any(found[index] for index in term.args))
+        return found
 
     @property
     def passes(self) -> int:
@@ -87,35 +139,71 @@ class FormulaBuilder:
     """Collects terms, each once."""
 
     def __init__(self) -> None:
+        self.row: tuple[int, ...] = ()
         self._terms: dict[Term, int] = {}
+        self._python_ints: dict[int, int] = {}  # Their positions, by their terms.
+        self._limits: dict[tuple[int, int, int], None] = {}
 
     def term(self, op: str, dtype: np.dtype[Any], *args: Element, detail: Any = None) -> Element:
         term = Term(op, dtype, tuple(arg.index for arg in args), detail)
         return Element(self, self._terms.setdefault(term, len(self._terms)), dtype)
 
-    def operand(self, position: int, dtype: np.dtype[Any]) -> Element:
-        if (
-            not (dtype.kind in "biuf" or is_narrow(dtype))
-            or dtype.char == "g"
-            or not dtype.isnative
-        ):
-            raise Unsupported
-        return self.term("operand", dtype, detail=position)
+    def operand(self, position: int, dtype: np.dtype[Any], is_python: bool = False) -> Element:
+        element = self.term("operand", _supported(dtype), detail=position)
+        if is_python and dtype.kind == "i":
+            self._python_ints[element.index] = position
+        return element
 
     def cast(self, item: Any, dtype: np.dtype[Any]) -> Element:
-        if isinstance(item, Element):
-            return item if item.dtype == dtype else self.term("cast", dtype, item)
-        if dtype.kind != "f" or not isinstance(item, int | float | np.integer | np.floating):
-            raise Unsupported
-        largest = float(np.finfo(dtype).max)
-        if (
-            largest < abs(item if isinstance(item, int) else float(item)) < math.inf
-        ):  # Operators differ in what they make of that.
-            raise Unsupported
-        return self.term("number", dtype, detail=float(dtype.type(item)).hex())
+        if not isinstance(item, Element):
+            return self.term("number", _supported(dtype), detail=_spelled(item, dtype))
+        if item.index in self._python_ints and item.dtype != dtype:
+            if dtype.kind in "iu":
+                limits = np.iinfo(dtype)
+                self._limits[self._python_ints[item.index], limits.min, limits.max] = None
+            elif dtype != BOOL:  # NumPy makes a double of it first.
+                item = self.term("cast", REALS[1], item)
+        return item if item.dtype == dtype else self.term("cast", _supported(dtype), item)
 
-    def finish(self, result: Element) -> Formula:
-        return Formula((*self._terms, Term("cast", result.dtype, (result.index,))))
+    def finish(
+        self, results: Sequence[Element], stores: bool = False, dropped: Iterable[int] = ()
+    ) -> Formula:
+        """In `dropped`, the results are numbered after the operands."""
+        terms = (*self._terms, *(Term("cast", x.dtype, (x.index,)) for x in results))
+        return Formula(terms, len(results), stores, self.row, frozenset(dropped), (*self._limits,))
+
+
+def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if not (dtype.kind in "biuf" or is_narrow(dtype)) or dtype.char == "g" or not dtype.isnative:
+        raise Unsupported
+    return dtype
+
+
+def _spelled(number: Any, dtype: np.dtype[Any]) -> Any:
+    """Operators differ in what they make of a number that does not fit, so that has no formula."""
+    if not isinstance(number, int | float | np.integer | np.floating | np.bool_):
+        raise Unsupported
+    if dtype == BOOL:
+        return bool(number)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if isinstance(number, float | np.floating) or not limits.min <= int(number) <= limits.max:
+            raise Unsupported
+        return int(number)
+    size = abs(number if isinstance(number, int) else float(number))
+    if dtype.kind != "f" or float(np.finfo(dtype).max) < size < math.inf:
+        raise Unsupported
+    return float(dtype.type(number)).hex()
+
+
+def identity_of(reduction: str, dtype: np.dtype[Any]) -> Any:
+    if reduction in ("sum", "prod"):
+        return dtype.type(reduction == "prod").item()
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min if reduction == "max" else np.iinfo(dtype).max
+    if dtype == BOOL:
+        return reduction == "min"
+    return -math.inf if reduction == "max" else math.inf
 
 
 def _infix(op: str, reflected: bool = False) -> Any:
@@ -136,6 +224,8 @@ class Element:
 
     def apply(self, op: str, *others: Any) -> Element:
         args = [self.builder.cast(other, self.dtype) for other in others]
+        if self.dtype == BOOL:
+            op = _ON_TRUTHS.get(op, op)
         return self.builder.term(op, BOOL if op in COMPARISONS else self.dtype, self, *args)
 
     def choose(self, if_true: Any, if_false: Any, dtype: np.dtype[Any]) -> Element:

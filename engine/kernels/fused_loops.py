@@ -1,4 +1,4 @@
-"""Running elementwise and row-wise operators as one loop.
+"""Running elementwise operators, reductions and a store as one loop.
 
 On the host that is a compiled kernel once there is one, and until then the members' own kernels
 on blocks that fit the cache. Operands that neither suits get the members one after another.
@@ -9,31 +9,44 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anabranch.devices import CPU
+from anabranch.engine.ir.operators import as_result
+from anabranch.engine.ir.types import TensorType
+from anabranch.engine.kernels.blocks import Blocks, block_size
 from anabranch.engine.kernels.buffers import pool
 from anabranch.engine.kernels.cuda.launching import DeviceKernel
 from anabranch.engine.kernels.formulas import Axes, Formula
 from anabranch.engine.kernels.geometry import (
     PLANS_KEPT,
-    Block,
-    Geometry,
-    cut,
+    Shape,
+    are_rows,
+    extents,
+    is_as_planned,
+    is_row_major,
     layouts_of,
-    line_up_loop,
-    part_of,
+    line_up,
 )
-from anabranch.engine.kernels.numba.host import HostKernel
+from anabranch.engine.kernels.numba.host import HostKernel, NeedsCopies, host_kernel
+from anabranch.engine.kernels.numba.source import may_decline
+from anabranch.engine.kernels.operators import FUSED_LOOP, kernel_of
 from anabranch.engine.kernels.routines import Routine
+from anabranch.engine.kernels.spaces import (
+    Space,
+    dense_strides,
+    joint_shape,
+    memory_order,
+    miniature,
+    overlaps_itself,
+    space_of,
+)
 from anabranch.engine.threads import parallel
 
-BLOCK_BYTES = 1 << 18  # Smaller ones fit a nearer cache, but threads then queue for the GIL.
-_COMPILED_BLOCKS = 4  # A compiled kernel has no intermediates, and takes so many at a time.
-_SHARED_SECONDS = 4e-4  # By the estimate for NumPy. Less is not worth waking another worker.
 _QUIET = {"ignore", "warn"}
+_STAGED_PASSES = 5  # With fewer, the copies of a staged store take what blocks have saved.
 
 
 def repays(passes: int, size: int) -> bool:
@@ -41,13 +54,39 @@ def repays(passes: int, size: int) -> bool:
     return passes * (size + 1500) >= 40_000
 
 
-class _Plan(NamedTuple):
-    geometry: Geometry
-    size: int
-    is_cut: list[bool]  # For each operand, whether blocks get a part of it.
+class _Plan:
+    """What the calls with one layout of operands share."""
+
+    def __init__(self, routine: Routine, layouts: Sequence[Any], shapes: list[Shape]) -> None:
+        self._routine, self._layouts = routine, layouts
+        self.is_row_major = all(is_row_major(*extents(layout)) for layout in set(layouts))
+        self.results = list(zip(shapes, [v.type.dtype for v in routine.results], strict=False))  # type: ignore[attr-defined]
+        self.has_scalars = () in shapes
+        self.kernel: HostKernel | None = None
+        self.blocks: Any = None  # Makes them, if they suit.
+        self.size = 0
+        self._samples: list[Any] = []
+
+    def _make_samples(self) -> list[Any]:
+        """Tiny results, whose axes lie in the order that NumPy gives them."""
+        operands = list(map(miniature, self._layouts))
+        with np.errstate(all="ignore"):
+            made = self._routine.run(None, None, *operands) if self.results else ()
+        return list(map(np.asarray, [made] if len(self.results) == 1 else made))
+
+    def allocate(self) -> list[Any]:
+        if not self.is_row_major:
+            self._samples = self._samples or self._make_samples()
+            pairs = zip(self._samples, self.results, strict=True)
+            return [np.empty_like(sample, shape=shape) for sample, (shape, _) in pairs]
+        # Code that runs as the caller's own must give arrays that own their memory.
+        empty = np.empty if parallel.is_helped() else pool.empty
+        return [empty(shape, dtype) for shape, dtype in self.results]
 
 
 class FusedLoop:
+    """Without a formula, its members are elementwise operators and simple fused loops."""
+
     def __init__(
         self, use_numba: bool, routine: Routine, formula: Formula | None, has_rows: bool
     ) -> None:
@@ -55,59 +94,91 @@ class FusedLoop:
         self.formula = formula
         self.has_rows = has_rows
         self.seconds = routine.seconds
-        self._dtype = routine.result.dtype
-        self._seconds_per_element = routine.seconds / max(routine.result.example.size, 1)
-        self.compiled = HostKernel(formula) if formula and use_numba else None
-        self.obeys_errstate = any(node.target.startswith("numpy.") for node in routine.members)
-        passes = formula.passes if formula else 2 * len(routine.members)
-        self._plan_for = lru_cache(PLANS_KEPT)(partial(_plan, routine.expected, has_rows, passes))
+        self._seconds_per_element = routine.seconds / max(routine.largest, 1)
+        self._may_decline = bool(formula and may_decline(formula))
+        self.obeys_errstate = any(
+            node.target.startswith("numpy.")
+            or (node.target == FUSED_LOOP and kernel_of(node).obeys_errstate)
+            for node in routine.members
+        )
+        plan = (
+            partial(_plan, routine, formula, use_numba)
+            if formula
+            else partial(_plan_blocks, routine, has_rows)
+        )
+        self._plan_for = lru_cache(PLANS_KEPT)(plan)
 
     def needs_numpy(self) -> bool:
         """Only NumPy can raise for an overflow."""
         return self.obeys_errstate and not _QUIET.issuperset(np.geterr().values())
 
     def request(self) -> None:
-        if self.compiled:
-            types = [*self.routine.expected, self.routine.result]
-            self.compiled.request([getattr(type_, "example", None) for type_ in types])
+        """Ask for the kernel that C-contiguous operands of the example shapes need."""
+        plan = self._plan_for(tuple(map(_example_layout, self.routine.expected)))
+        if plan and plan.kernel:
+            plan.kernel.request()
+        for node in self.routine.members:
+            if node.target == FUSED_LOOP:
+                kernel_of(node).request()
 
-    def __call__(self, *operands: Any, out: Any = None) -> Any:
+    def __call__(self, *operands: Any, out: Any = None, into: Any = None) -> Any:
+        """`out` may take the result of a simple loop. `into` is the target of a store."""
+        routine = self.routine
+        if routine.stores:
+            operands += (into,)
         plan = self._plan_for(layouts_of(operands))
-        if plan is None:
-            return self.routine.run(None, None, *operands)
-        kernel = None if self.compiled and self.needs_numpy() else self.compiled
-        shape, merged = plan.geometry.shape, plan.geometry.merged
-        fits = out is not None and out.shape == shape and out.dtype == self._dtype
-        is_in_place = fits and any(map(partial(_overlaps, out), operands))
-        if not (fits and out.flags.c_contiguous) or (is_in_place and kernel and kernel.may_decline):
-            out, is_in_place = pool.empty(shape, self._dtype), False
-        is_long = plan.size * self._seconds_per_element > _SHARED_SECONDS
-        threads = parallel.available_threads() if is_long else 1
-        limit = BLOCK_BYTES // max(self._dtype.itemsize, 4)
-        if kernel and kernel.is_in_use and threads > 1 and plan.size > limit * _COMPILED_BLOCKS:
-            limit *= _COMPILED_BLOCKS
-        elif kernel and (kernel.is_in_use or plan.size <= limit):
-            if kernel.run(operands, out):
-                return out
-            kernel = None
-        if plan.size <= limit:
-            return self.routine.run(out, None if is_in_place else out, *operands)
-        if self.has_rows:
-            blocks = cut(merged[:-1], max(limit // merged[-1], 1), threads)
+        if plan is None or (routine.stores and not into.flags.writeable):
+            return self._run_members(operands)
+        checks = self.needs_numpy()
+        if checks and (not plan.kernel or np.geterr()["under"] not in _QUIET):
+            return self._run_members(operands)
+        is_in_place = False
+        if out is not None and self._can_fill(out, plan):
+            is_in_place = any(map(partial(_overlaps, out), operands))
+            is_at_risk = is_in_place and (checks or self._may_decline)
+            results = plan.allocate() if is_at_risk else [out]
+            is_in_place &= not is_at_risk
         else:
-            blocks = cut(merged, limit, threads)
-        pairs = zip(operands, plan.geometry.shapes, plan.is_cut, strict=True)
-        given = [x.reshape(own) if is_cut else x for x, own, is_cut in pairs]
-        whole = out.reshape(merged)
+            results = plan.allocate() if plan.results else []
+        try:
+            is_done = plan.kernel and plan.kernel.run(operands, results, checks)
+        except NeedsCopies as need:
+            copies = [x.copy() if n in need.args[0] else x for n, x in enumerate(operands)]
+        else:
+            if is_done or self._run_blocks(plan, operands, results, is_in_place, checks):
+                if plan.has_scalars:
+                    results = [result if result.ndim else result[()] for result in results]
+                return results[0] if len(results) == 1 else tuple(results) or None
+            if routine.is_simple and plan.is_row_major and not checks:
+                return routine.run(results[0], None if is_in_place else results[0], *operands)
+            del results
+            return self._run_members(operands)
+        del results
+        return self(*copies[:-1], into=into)
 
-        def run_block(block: Block) -> None:
-            target, pairs = whole[block], zip(given, plan.is_cut, strict=True)
-            parts = [part_of(x, block) if is_cut else x for x, is_cut in pairs]
-            if not (kernel and kernel.run(parts, target)):
-                self.routine.fill(target, None if is_in_place else target, parts)
+    def _can_fill(self, out: Any, plan: _Plan) -> bool:
+        is_dense = self.routine.is_simple and plan.is_row_major and out.flags.c_contiguous
+        return is_dense and (out.shape, out.dtype) == plan.results[0]
 
-        parallel.parallel_for(run_block, blocks, threads)
-        return out
+    def _run_blocks(
+        self, plan: _Plan, operands: Any, results: Any, is_in_place: bool, checks: bool
+    ) -> bool:
+        """An error is to be reported once, and not for each block."""
+        if checks or not plan.blocks or plan.size <= block_size(self.routine):
+            return False
+        if (blocks := plan.blocks()) is None:
+            return False
+        blocks.run(operands, results, plan.size * self._seconds_per_element, is_in_place)
+        return True
+
+    def _run_members(self, operands: Sequence[Any]) -> Any:
+        if not (self.routine.stores and parallel.is_helped() and self.needs_numpy()):
+            return self.routine.run(None, None, *operands)
+        # A ufunc raises for a value only once it has written, and the caller counts on no effect.
+        stage = operands[-1].copy("K")
+        results = self.routine.run(None, None, *operands[:-1], stage)
+        operands[-1][...] = stage
+        return results
 
 
 def _overlaps(out: Any, operand: Any) -> bool:
@@ -115,15 +186,79 @@ def _overlaps(out: Any, operand: Any) -> bool:
     return operand is out or (type(operand) is np.ndarray and np.may_share_memory(out, operand))
 
 
-def _plan(
-    expected: Sequence[Any], has_rows: bool, passes: int, layouts: Sequence[Any]
-) -> _Plan | None:
-    geometry = line_up_loop(layouts, expected, has_rows)
-    if geometry is None or not repays(passes, size := math.prod(geometry.shape)):
+def _example_layout(type_: Any) -> Any:
+    if not isinstance(type_, TensorType):
+        return type_.kind
+    assert type_.example is not None
+    return type_.dtype, type_.example.shape, dense_strides(*type_.example)
+
+
+def _plan_blocks(routine: Routine, has_rows: bool, layouts: Sequence[Any]) -> _Plan | None:
+    if not all(map(is_as_planned, layouts, routine.expected)):
         return None
-    # A vector along the rows stays as it is, since a layer norm expects its weight that way.
-    is_cut = [math.prod(own[:-1] if has_rows else own) > 1 for own in geometry.shapes]
-    return _Plan(geometry, size, is_cut)
+    arrays = list(map(extents, layouts))
+    geometry = line_up(arrays, has_rows)
+    if not geometry or not repays(2 * len(routine.members), math.prod(geometry.shape)):
+        return None
+    *outer, width = geometry.shape
+    plan = _Plan(routine, layouts, [geometry.shape])
+    if not plan.is_row_major or (
+        has_rows and not (outer and are_rows(arrays, routine.expected, width))
+    ):
+        return None
+    blocks = Blocks(routine, geometry, has_rows)
+    plan.size, plan.blocks = math.prod(geometry.shape), lambda: blocks
+    return plan
+
+
+def _plan(
+    routine: Routine, formula: Formula, use_numba: bool, layouts: Sequence[Any]
+) -> _Plan | None:
+    arrays = list(map(extents, layouts))
+    shape = joint_shape([own for n, (own, _) in enumerate(arrays) if n not in formula.dropped])
+    if not shape or not repays(formula.host_passes, math.prod(shape)):
+        return None
+    if not all(map(is_as_planned, layouts, routine.expected)):
+        return None
+    if formula.stores and (type(layouts[-1]) is not tuple or overlaps_itself(*layouts[-1])):
+        return None
+    if not (space := space_of(formula, arrays)):
+        return None
+    plan = _Plan(routine, layouts, space.shapes)
+    plan.size = space.size
+    if plan.is_row_major:
+        strides = [dense_strides(shape, dtype.itemsize) for shape, dtype in plan.results]
+        has_rows = formula.row == (-1,) and len(space.shape) > 1
+        if (has_rows or not formula.row) and (
+            not formula.stores or formula.passes >= _STAGED_PASSES
+        ):
+            plan.blocks = lru_cache(1)(partial(_blocks, routine, formula, arrays))
+    elif not use_numba:
+        return None
+    else:
+        try:
+            strides = [result.strides for result in plan.allocate()]
+        except (ValueError, RuntimeError):  # A member, such as a norm, knows the sizes to expect.
+            return None
+    if use_numba:
+        strides = [space.spread(n, own) for n, own in enumerate(strides)]
+        strides += space.strides[-1:] * formula.stores
+        order = list(range(len(shape))) if plan.is_row_major else _order(space, strides)
+        plan.kernel = host_kernel(formula, layouts, space, strides, order)
+    return plan
+
+
+def _order(space: Space, results: list[Shape]) -> list[int]:
+    """Loops follow the memory of the last result, or else of the fullest operand."""
+    arrays = [*reversed(results), *space.strides]
+    return memory_order(max(arrays, key=lambda strides: sum(map(bool, strides))))
+
+
+def _blocks(
+    routine: Routine, formula: Formula, arrays: Sequence[tuple[Shape, Shape]]
+) -> Blocks | None:
+    geometry = line_up(formula.with_all_axes(arrays), formula.has_rows)
+    return geometry and Blocks(routine, geometry, formula.has_rows, formula.dropped)
 
 
 class DeviceLoop:
@@ -138,6 +273,11 @@ class DeviceLoop:
         if device.kind == "cuda":
             self._kernel = DeviceKernel(formula, routine.expected, device.xp, axes)
 
-    def __call__(self, *operands: Any, out: Any = None) -> Any:
-        result = self._kernel.run(operands, out) if self._kernel else None
-        return self.routine.run(None, None, *operands) if result is None else result
+    def __call__(self, *operands: Any, out: Any = None, into: Any = None) -> Any:
+        operands += (into,) * self.routine.stores
+        results = None
+        if self._kernel:
+            results = self._kernel.run(operands, out if self.routine.is_simple else None)
+        if results is None:
+            return self.routine.run(None, None, *operands)
+        return as_result(results)

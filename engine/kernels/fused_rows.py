@@ -26,7 +26,7 @@ from anabranch.engine.kernels.geometry import (
     line_up,
     part_of,
 )
-from anabranch.engine.kernels.numba.host import as_array
+from anabranch.engine.kernels.numba.host import itemsize_of
 from anabranch.engine.kernels.operators import ROW_MAP, kernel_of
 from anabranch.engine.kernels.routines import Routine
 from anabranch.engine.ops.costs import example_shape
@@ -115,6 +115,6 @@ def _plan(routine: Routine, tails: Sequence[Shape], layouts: Sequence[Any]) -> _
 
 def _as_matrix(layout: Any, row_strides: tuple[int, ...]) -> Layout:
     if type(layout) is not tuple:
-        return Layout(1, as_array(layout()).itemsize, 0, 0)
+        return Layout(1, itemsize_of(layout), 0, 0)
     dtype, shape, strides = layout
     return Layout((1, *shape)[-1], dtype.itemsize, row_strides[-1], (0, *strides)[-1])

@@ -99,25 +99,11 @@ def extents(layout: Any) -> tuple[Shape, Shape]:
 def is_as_planned(layout: Any, planned: Any) -> bool:
     """A task may return another dtype or rank than it did when traced, or no array at all."""
     if not isinstance(planned, TensorType):
-        return layout in (int, float)
+        return layout is planned.kind
     rank = len(planned.shape or ())
     if type(layout) is tuple:
         return bool(layout[0] == planned.dtype and len(layout[1]) == rank)
     return not rank and planned.dtype is not None and layout is planned.dtype.type
-
-
-def line_up_loop(
-    layouts: Sequence[Any], expected: Sequence[Any], has_rows: bool
-) -> Geometry | None:
-    """A fused loop's geometry, if its result is C-contiguous and has the operands' joint shape."""
-    if not all(map(is_as_planned, layouts, expected)):
-        return None
-    arrays = list(map(extents, layouts))
-    geometry = line_up(arrays, has_rows)
-    if not geometry or not all(is_row_major(*layout) for layout in arrays):
-        return None
-    *outer, width = geometry.shape
-    return geometry if not has_rows or (outer and are_rows(arrays, expected, width)) else None
 
 
 def are_rows(arrays: Sequence[tuple[Shape, Shape]], expected: Sequence[Any], width: int) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.kernels.buffers import aligned_empty
+from anabranch.engine.kernels.buffers import address_of, aligned_empty
 from anabranch.engine.kernels.numba.builder.abi import MAX_TILE_BYTES, TILE_ROWS
 from anabranch.engine.kernels.numba.call_lists import (
     COLUMNS,
@@ -22,9 +22,9 @@ from anabranch.engine.kernels.numba.call_lists import (
     SCRATCH,
     KernelCall,
     Linear,
+    Rows,
 )
 from anabranch.engine.kernels.numba.handwritten import Tiled
-from anabranch.engine.kernels.numba.host import Rows, address_of
 from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
 from anabranch.engine.threads.blas import budget
 

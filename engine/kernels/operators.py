@@ -47,7 +47,7 @@ def _declare(name: str, **traits: Any) -> None:
 
 
 _declare(ATTENTION, seconds_per_element=2e-8)
-_declare(FUSED_LOOP, cost=_seconds, elementwise=True)
+_declare(FUSED_LOOP, cost=_seconds, elementwise=True, writes=("into",))
 _declare(FUSED_ROWS, cost=_seconds)
 _declare(ROW_MAP, cost=_seconds)
 _declare(WINDOWS, views=EVERY_ARGUMENT, seconds_per_element=0)

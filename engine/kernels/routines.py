@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.notes import ROUTINE_FILE
+from anabranch.engine.kernels.numpy_rules import REDUCERS
 from anabranch.engine.kernels.operators import ROW_MAP
+from anabranch.engine.kernels.sites import subject_of, target_of
 from anabranch.engine.ops.calls import Writer, call_of, find_kernel, fits_result
-from anabranch.engine.ops.costs import host_seconds
+from anabranch.engine.ops.costs import example_shape, host_seconds
+from anabranch.engine.ops.numpy_ops import SET_ITEM
 
 
 def _is_in_place(node: Node) -> bool:
@@ -17,15 +21,34 @@ def _is_in_place(node: Node) -> bool:
 
 
 class Routine:
-    """`run(out, scratch, *operands)` gives the last member's result, in `out` if that one can.
+    """`run(out, scratch, *operands)` gives the results, as a node does.
 
-    `scratch` is `out` again if no operand is in it, and then takes the steps that lead up to it.
+    It is *simple* if it has one result, of the full shape, and no store. That goes into `out` if
+    the last member can. `scratch` is `out` again if no operand is in it, and then takes the steps
+    that lead up to it.
     """
 
-    def __init__(self, members: Sequence[Node], inputs: Sequence[Value]) -> None:
+    def __init__(
+        self,
+        members: Sequence[Node],
+        inputs: Sequence[Value],
+        results: Sequence[Value] | None = None,
+    ) -> None:
+        """`results` are by default the last member's. The target of a store is the last input."""
+        last = members[-1]
         self.members = members
         self.inputs = inputs
-        self.result: Any = members[-1].outputs[0].type
+        self.results = last.outputs[:1] if results is None else results
+        self.result: Any = subject_of(last).type
+        self.stores = target_of(last) is not None
+        reads = [value for node in members for value in node.operands]
+        is_masked = isinstance(last.arguments.get("1"), Value) and last.target == SET_ITEM
+        self.reads_target = self.stores and (is_masked or reads.count(inputs[-1]) > 1)
+        reduced = [node.operands[0] for node in members if node.target in REDUCERS]
+        shapes = [example_shape(value) or () for value in (subject_of(last), *reduced)]
+        self.largest = max(map(math.prod, shapes))
+        self.is_simple = len(self.results) == len(set(shapes)) == 1 and not self.stores
+        self.is_simple &= last.target not in REDUCERS
         self.seconds = sum(host_seconds(node) for node in members)
         self.expected = [value.type for value in inputs]
         self._last_reader = {value: node for node in members for value in node.operands}
@@ -38,7 +61,8 @@ class Routine:
     def dying(self, node: Node) -> list[Value]:
         """The results of other members that `node` is the last to read."""
         read = dict.fromkeys(node.operands)
-        return [v for v in read if self._last_reader[v] is node and v not in self.inputs]
+        kept = {*self.inputs, *self.results}
+        return [v for v in read if self._last_reader[v] is node and v not in kept]
 
     def _spare_of(self, node: Node) -> Value | None:
         dying = self.dying(node) if _is_in_place(node) else ()
@@ -50,7 +74,7 @@ class Routine:
         while spare := spares[first_in_place]:
             first_in_place = spare.producer
         calls = [call_of(node, find_kernel(node)) for node in members]
-        writer = Writer(calls, kept=last.outputs[:1])
+        writer = Writer(calls, kept=self.results)
         parameters = list(map(writer.allocate, self.inputs))
         for node, call in zip(members, calls, strict=True):
             spare = spares[node]
@@ -58,5 +82,5 @@ class Routine:
             buffer += " if out is None else out" * (node is last)
             takes_buffer = buffer and (_is_in_place(node) or node.target == ROW_MAP)
             writer.write(node, call, node.outputs, *[f"out={buffer}"] if takes_buffer else ())
-        writer.emit(last, f"return {writer.registers[last.outputs[0]]}")
+        writer.emit(last, f"return {', '.join(map(writer.registers.__getitem__, self.results))}")
         return writer.routine(ROUTINE_FILE, "out", "scratch", *parameters)

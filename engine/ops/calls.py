@@ -68,6 +68,8 @@ def _unsupported(node: Node, reason: object) -> GraphError:
 
 def fits_result(value: Value, node: Node) -> bool:
     """Whether `value` has the dtype and shape of an elementwise node's result, at any sizes."""
+    if len(node.outputs) != 1:
+        return False
     given, wanted = value.type, node.output.type
     if not (isinstance(given, TensorType) and isinstance(wanted, TensorType)):
         return False

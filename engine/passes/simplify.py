@@ -130,7 +130,7 @@ def merge_duplicates(graph: Graph) -> Graph:
                 merge(nested, seen)
             if node.blocks or (aliases.written and aliases.touches_written(node)):
                 continue
-            key = _identity_of(node)
+            key = identity_of(node)
             earlier = seen.setdefault(key, node)
             if earlier is node:
                 added.append(key)
@@ -156,7 +156,7 @@ def _escapes(node: Node, escaping: dict[Value, None]) -> bool:
     return any(value in escaping and may_change(value) for value in node.outputs)
 
 
-def _identity_of(node: Node) -> Hashable:
+def identity_of(node: Node) -> Hashable:
     attributes = [(name, _literal_key(item)) for name, item in node.attributes.items()]
     return (
         node.task or node.target,

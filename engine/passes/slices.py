@@ -25,23 +25,23 @@ def is_view(node: Node, device: Device) -> bool:
     if not (args and node.operands and args[0] is node.operands[0]):
         return False
     if node.target == GET_ITEM:
-        return _is_basic(args[1])
+        return is_basic(args[1])
     return not any(value.type.may_hold_arrays() for value in node.operands[1:])
 
 
-def _is_basic(key: Any, is_part: bool = False) -> bool:
+def is_basic(key: Any, is_part: bool = False) -> bool:
     """Whether it holds only ints, slices, None and `...`. A tuple inside one is an array."""
     if isinstance(key, Value):
         producer = key.producer
         if producer.target == nodes.LITERAL:
-            return _is_basic(producer.attributes.get("value"), is_part)
+            return is_basic(producer.attributes.get("value"), is_part)
         if producer.target == nodes.TUPLE_PACK:
-            return _is_basic(tuple(producer.arguments.values()), is_part)
+            return is_basic(tuple(producer.arguments.values()), is_part)
         if producer.target == nodes.SLICE_PACK:
             return not any(bound.type.may_hold_arrays() for bound in producer.operands)
         return isinstance(key.type, ScalarType) and key.type.kind is int
     if type(key) is tuple:
-        return not is_part and all(_is_basic(part, True) for part in key)
+        return not is_part and all(is_basic(part, True) for part in key)
     return key is None or key is ... or type(key) in (int, slice)
 
 

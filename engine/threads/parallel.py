@@ -50,6 +50,11 @@ class helped_by:
         _helpers.reset(self._token)
 
 
+def is_helped() -> bool:
+    """Whether this runs in the place of its caller's own NumPy code, inside `helped_by`."""
+    return _helpers.get() is not None
+
+
 def current_workers() -> Any:
     """Those that a loop on this thread may invite, if any."""
     return _helpers.get() or local.thread.workers

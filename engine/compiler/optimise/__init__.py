@@ -17,6 +17,7 @@ from anabranch.engine.compiler.optimise.products import (
     spell_as_linear,
     split_biases,
 )
+from anabranch.engine.compiler.optimise.spelling import merge_reads, spell_for_loops
 from anabranch.engine.compiler.optimise.writes import drop_private_writes
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes import drop_dead_nodes
@@ -31,9 +32,10 @@ def optimise(graph: Graph, use_numba: bool) -> None:
     if not any(map(is_large, graph.block.walk())):
         return
     editor = Editor(graph, use_numba)
-    drop_private_writes(editor)
-    if editor.has_changed:  # So have the aliases.
-        editor = Editor(graph, use_numba)
+    for step in (drop_private_writes, spell_for_loops, merge_reads):
+        step(editor)
+        if editor.has_changed:  # So have the aliases.
+            editor = Editor(graph, use_numba)
     for rewrite in (*_DECOMPOSED, *_REWRITES, *_HOST_KERNELS):
         editor.has_changed = False
         rewrite(editor)

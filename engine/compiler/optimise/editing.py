@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,14 @@ from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import CONSTANT, reads_of
 from anabranch.engine.ir.types import Example, TensorType
 from anabranch.engine.kernels.formulas import REALS
+from anabranch.engine.kernels.numpy_rules import REDUCERS
+from anabranch.engine.ops.numpy_ops import SET_ITEM
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
 # In elements. Below these, the preparations of a fused kernel cost more than it saves.
 _SMALL_SIZE = 1 << 11
 _SMALL_PRODUCT = 1 << 15
+_REDUCERS = {*REDUCERS, "numpy.linalg.norm"}
 _BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "fused.", "_operator.")
 _READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
@@ -29,8 +32,10 @@ def is_real(item: object) -> bool:
 
 
 def is_large(node: Node) -> bool:
-    """Whether its result is worth a rewrite. On a device, each launch that is saved counts."""
-    if not node.outputs or node.op.structural or not (type_ := tensor_of(node.outputs[0])):
+    """Whether its work is worth a rewrite. On a device, each launch that is saved counts."""
+    is_by_operand = node.target == SET_ITEM or node.target in _REDUCERS
+    values = node.operands if is_by_operand else node.outputs
+    if not values or node.op.structural or not (type_ := tensor_of(values[0])):
         return False
     if node.device is not CPU or not type_.is_static:
         return True
@@ -45,7 +50,7 @@ def sole_result(node: Node) -> Value | None:
     return None if any(value.use_set for value in node.outputs[1:]) else node.outputs[0]
 
 
-def operands_of(members: list[Node]) -> list[Value]:
+def operands_of(members: Sequence[Node]) -> list[Value]:
     """What they read from outside, each once."""
     inside = set(members)
     return list({v: None for node in members for v in node.operands if v.producer not in inside})
@@ -123,22 +128,31 @@ class Editor:
             yield
 
     def add(self, target: str, type_: TensorType, /, *args: Any, **kwargs: Any) -> Value:
+        return self.insert(target, [type_], *args, **kwargs).output
+
+    def insert(self, target: str, types: Sequence[Any], /, *args: Any, **kwargs: Any) -> Node:
         assert self._replaced is not None
         for item in (*args, *kwargs.values()):
             if isinstance(item, np.ndarray):
                 item.flags.writeable = False
         arguments = {str(position): item for position, item in enumerate(args)} | kwargs
-        node = self.graph.insert(target, arguments, [type_], self._replaced.outputs[0].name)
+        name = self._replaced.outputs[0].name if self._replaced.outputs else None
+        node = self.graph.insert(target, arguments, types, name)
         node.origin, node.scope = self._replaced.origin, self._replaced.scope
-        return node.output
+        return node
 
     def replace(self, node: Node, value: Value) -> None:
         """Let a new value stand for the sole result of `node`, under its name."""
-        result = node.outputs[0]
+        self.stand_in(value, node.outputs[0])
+        self.bypass(node, value)
+
+    def stand_in(self, value: Value, result: Value) -> None:
+        """Give a new value the name of `result`, and what is known of its memory."""
         value.name = result.name
         if result in self._exposed:
             self._exposed[value] = None
-        self.bypass(node, value)
+        if result in self.aliases.written:
+            self.aliases.treat_alike(value, result)
 
     def replace_by(self, node: Node, target: str, /, *args: Any, **kwargs: Any) -> None:
         """Put one new node, with a result of the same type, in the place of `node`."""

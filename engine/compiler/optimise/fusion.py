@@ -1,12 +1,13 @@
 """Finding the nodes that can run as one.
 
-A *fused loop* is elementwise and row-wise operators, and becomes one kernel. *Fused rows* are such
-loops and products on the host, whose rows are independent and can go to different workers. Each has
-one result: a node joins only if all its readers have, so nothing outside waits longer for it.
+A *fused loop* is elementwise operators, reductions and a store, and becomes one kernel. *Fused
+rows* are simple loops and products on the host, whose rows are independent and can go to different
+workers. They have one result: a node joins only if all its readers have.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,23 +15,28 @@ import numpy as np
 
 from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import Editor, is_large, operands_of, sole_result
+from anabranch.engine.compiler.optimise.loops import LoopFinder, inputs_of
 from anabranch.engine.compiler.optimise.norms import NORMS, axes_of
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.types import ScalarType
+from anabranch.engine.kernels.blocks import BLOCK_BYTES
 from anabranch.engine.kernels.formulas import Formula
-from anabranch.engine.kernels.fused_loops import BLOCK_BYTES, DeviceLoop, FusedLoop, repays
+from anabranch.engine.kernels.fused_loops import DeviceLoop, FusedLoop, repays
 from anabranch.engine.kernels.fused_rows import FusedRows
 from anabranch.engine.kernels.lowering import formula_of, has_halves
+from anabranch.engine.kernels.numpy_rules import REDUCERS
 from anabranch.engine.kernels.operators import FUSED_LOOP, FUSED_ROWS, ROW_MAP, kernel_of
 from anabranch.engine.kernels.routines import Routine
+from anabranch.engine.ops.numpy_ops import SET_ITEM
 
-# Compilers take more than linear time, and a CUDA kernel's arguments must fit in 4 KB.
+# Of fused rows.
 _MAX_MEMBERS = 48
 _MAX_OPERANDS = 16
 # A lone node gains only from sharing its blocks, or from a formula that saves NumPy several passes.
 _LONE_SIZE = 1 << 20
 _LONE_TERMS = 5
+_SHORT_ROW = 64  # NumPy takes as long to begin a row as to add up one of this length.
 _LITERALS = (bool, int, float, str, type(None), np.generic)
 
 
@@ -75,14 +81,6 @@ def _is_known(node: Node) -> bool:
     )
 
 
-def _fits_loop(node: Node, root: Node) -> bool:
-    """A member has the result's shape, or is a column beside it. A reduction reads whole rows."""
-    own, full = _shape(node.outputs[0]), _shape(root.outputs[0])
-    read = [_shape(value) for value in node.operands if tensor_of(value)]
-    is_reduction = any(shape[-1:] > own[-1:] for shape in read)
-    return own in (full, (*full[:-1], 1)) and (not is_reduction or read == [full])
-
-
 def _fits_rows(node: Node, root: Node) -> bool:
     if _shape(node.outputs[0])[:-1] != _shape(root.outputs[0])[:-1]:
         return False
@@ -92,32 +90,59 @@ def _fits_rows(node: Node, root: Node) -> bool:
 
 
 def _replace(editor: Editor, members: list[Node], target: str, kernel: Any) -> None:
-    editor.replace_by(members[-1], target, kernel, *kernel.routine.inputs)
-    for node in reversed(members[:-1]):
-        node.erase()
+    routine = kernel.routine
+    inputs, results = list(routine.inputs), routine.results
+    written = {"into": inputs.pop()} if routine.stores else {}
+    with editor.before(members[-1]):
+        node = editor.insert(target, [value.type for value in results], kernel, *inputs, **written)
+    for result, value in zip(results, node.outputs, strict=True):
+        editor.stand_in(value, result)
+        result.replace_all_uses_with(value)
+    for member in reversed(members):
+        member.erase()
+    editor.has_changed = True
 
 
 def fuse_loops(editor: Editor) -> None:
-    def has_formula(node: Node) -> bool:
-        return formula_of([node], operands_of([node])) is not None
-
-    for members in _gather(editor, has_formula, _fits_loop):
-        root, operands = members[-1], operands_of(members)
-        formula = formula_of(members, operands)
+    for loop in LoopFinder(editor).find():
+        members, root = list(reversed(loop.members)), loop.root
+        inputs = inputs_of(members)
+        formula = formula_of(members, inputs, results=loop.results)
         assert formula is not None
-        is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
-        if root.device is not CPU:
-            if is_compound or takes_launches(root, formula):
-                _replace(
-                    editor, members, FUSED_LOOP, DeviceLoop(Routine(members, operands), formula)
-                )
-        elif (is_compound or _follows_product(root) or _is_huge(root)) and _may_repay(
-            root, formula.passes
-        ):
-            loop = FusedLoop(
-                editor.use_numba, Routine(members, operands), formula, formula.has_rows
-            )
-            _replace(editor, members, FUSED_LOOP, loop)
+        if root.device is CPU:
+            is_worth_it = _gains_on_host(members, formula, math.prod(loop.full))
+        else:
+            is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
+            is_worth_it = is_compound or takes_launches(root, formula) or _is_masked(root)
+        if not is_worth_it:
+            continue
+        routine = Routine(members, inputs, loop.results)
+        if root.device is CPU:
+            kernel: Any = FusedLoop(editor.use_numba, routine, formula, formula.has_rows)
+        else:
+            kernel = DeviceLoop(routine, formula)
+        _replace(editor, members, FUSED_LOOP, kernel)
+
+
+def _is_masked(node: Node) -> bool:
+    return node.target == SET_ITEM and node.arguments["1"] is not ...
+
+
+def _gains_on_host(members: list[Node], formula: Formula, size: int) -> bool:
+    root = members[-1]
+    is_static = all(type_.is_static for type_ in map(tensor_of, operands_of(members)) if type_)
+    passes = formula.host_passes if root.target.startswith("numpy.") else formula.passes
+    if is_static and not repays(passes, size):
+        return False
+    if len(members) > 1 or passes >= _LONE_TERMS or _follows_product(root):
+        return True
+    if root.target in REDUCERS:
+        read = tensor_of(root.operands[0])
+        if read.dtype == bool:  # NumPy stops at the first element that decides, or counts bits.
+            return False
+        return size >= _LONE_SIZE // 8 or read.example.shape[-1] <= _SHORT_ROW
+    # An assignment is a copy, or nothing at all as the last step of `x[index] += y`.
+    return size >= _LONE_SIZE and root.target != SET_ITEM
 
 
 def takes_launches(node: Node, formula: Formula) -> bool:
@@ -140,11 +165,6 @@ def _follows_product(node: Node) -> bool:
     return any(value.producer.target == ROW_MAP for value in node.operands)
 
 
-def _may_repay(node: Node, passes: int) -> bool:
-    type_ = tensor_of(node.outputs[0])
-    return not type_.is_static or repays(passes, type_.example.size)
-
-
 def _may_fill_blocks(node: Node) -> bool:
     type_ = tensor_of(node.outputs[0])
     return bool(not type_.is_static or type_.example.size * type_.dtype.itemsize > BLOCK_BYTES)
@@ -158,7 +178,7 @@ def _keeps_rows_apart(node: Node) -> bool:
     if node.device is not CPU:
         return False
     if node.target in (FUSED_LOOP, ROW_MAP):
-        return True
+        return node.target == ROW_MAP or kernel_of(node).routine.is_simple
     has_keywords = node.op.parameters is None and not all(map(str.isdecimal, node.arguments))
     is_literal = (isinstance(item, _LITERALS) for item in node.attributes.values())
     return node.op.elementwise and not has_keywords and all(is_literal)

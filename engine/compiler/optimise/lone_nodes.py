@@ -53,7 +53,8 @@ def in_one_launch(node: Node, kernel: Callable[..., Any]) -> Callable[..., Any]:
         if generated := generated_for(layouts_of(operands, xp.ndarray)):
             # A thread must not read what another has written.
             is_shared = is_in_place and any(_overlaps(xp, written, x) for x in operands)
-            result = generated.run(operands, None if is_shared else options.get("out", written))
+            out = None if is_shared else options.get("out", written)
+            (result,) = generated.run(operands, out) or [None]
         if result is None:
             return kernel(*given, **options)
         if written is None or result is written:

@@ -16,6 +16,7 @@ from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import INPUT
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.kernels.formulas import is_narrow
+from anabranch.engine.ops.numpy_ops import GET_ITEM
 
 
 def drop_private_writes(editor: Editor) -> None:
@@ -123,7 +124,12 @@ def _is_fresh(value: Value, block: Block) -> bool:
     source = value.producer
     if source.block is not block or source is block.input_node:
         return False
-    return _only_computes(source) and bool(source.operands) and len(source.outputs) == 1
+    is_copy = source.target == GET_ITEM and source.op.is_copy and source.op.is_copy(source)
+    return (
+        bool(is_copy or _only_computes(source))
+        and bool(source.operands)
+        and len(source.outputs) == 1
+    )
 
 
 def _only_computes(node: Node) -> bool:

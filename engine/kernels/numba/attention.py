@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from anabranch.engine.kernels.buffers import address_of
 from anabranch.engine.kernels.geometry import PLANS_KEPT
 from anabranch.engine.kernels.numba.builder.abi import (
     MAX_TILE_BYTES,
@@ -30,7 +31,6 @@ from anabranch.engine.kernels.numba.call_lists import (
     tapered,
 )
 from anabranch.engine.kernels.numba.handwritten import Tiled
-from anabranch.engine.kernels.numba.host import address_of
 from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 

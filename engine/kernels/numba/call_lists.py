@@ -56,6 +56,16 @@ def given(position: int) -> Linear:
     return Linear({PART_VARIABLES + position: 1})
 
 
+class Rows(NamedTuple):
+    """A matrix. `start` is the address of a part's first row. Steps are bytes."""
+
+    start: Linear
+    width: int
+    itemsize: int
+    row_step: int
+    column_step: int
+
+
 class KernelCall(NamedTuple):
     handle: KernelHandle
     table: Sequence[Linear | int]
@@ -130,6 +140,7 @@ class Launch(NamedTuple):
     threads: int
     scratch_bytes: int  # For each thread, in whole cache lines.
     seconds: float  # An estimate, for one thread.
+    stores: bool = False  # It writes an array that others see, so once begun it must be finished.
 
 
 def tapered(

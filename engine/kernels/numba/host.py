@@ -1,147 +1,245 @@
-"""Calling compiled kernels on NumPy arrays."""
+"""Calling a formula's compiled kernels on NumPy arrays."""
 
 from __future__ import annotations
 
-import ctypes
 import math
-import struct
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from anabranch.engine.kernels.formulas import Formula
-from anabranch.engine.kernels.geometry import PLANS_KEPT, line_up
-from anabranch.engine.kernels.numba.call_lists import ROWS, KernelCall, Linear
-from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
-from anabranch.engine.kernels.numba.source import (
-    ANGLES,
-    AXES,
-    DENSE,
-    SCRATCH_ITEMSIZE,
-    STRIDED,
-    UNIFORM,
-    Variant,
-)
+from anabranch.engine.kernels.buffers import address_of, addresses_of, pool
+from anabranch.engine.kernels.formulas import REALS, Formula, FormulaBuilder
+from anabranch.engine.kernels.geometry import Shape
+from anabranch.engine.kernels.numba.nests import Axis, Chunks, Nest, axis_to_cut, merged_axes
+from anabranch.engine.kernels.numba.source import may_decline
+from anabranch.engine.kernels.overlaps import Overlaps
+from anabranch.engine.kernels.spaces import Space, dense_strides
+from anabranch.engine.kernels.totals import Total, accumulating, is_compensated, totals_of
 
-# A kernel goes over a row several times, which gains little once the row has left the cache.
-_MAX_ROW = 1 << 16
-
-
-def address_of(array: Any) -> int:
-    """What NumPy's C macro `PyArray_DATA` reads. `array.ctypes.data` takes five times as long."""
-    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
-
-
-class _Plan:
-    """What the calls with one layout of operands share."""
-
-    def __init__(self, formula: Formula, kinds: tuple[int, ...], table: list[int]) -> None:
-        self.table = table
-        self.pack = struct.Struct(f"{len(table)}q").pack
-        rows = Variant(formula, kinds, None).scratch_rows()
-        self.scratch_bytes = rows * table[AXES - 1] * SCRATCH_ITEMSIZE
-        self.handles: dict[int | None, KernelHandle] = {}  # By the operand that is overwritten.
-        self._variant = formula, kinds
-
-    def handle(self, overwritten: int | None) -> KernelHandle:
-        if overwritten not in self.handles:
-            self.handles[overwritten] = kernel_cache.handle_for(
-                Variant(*self._variant, overwritten)
-            )
-        return self.handles[overwritten]
-
-
-class Rows(NamedTuple):
-    """A matrix in a call list. `start` is the address of a part's first row. Steps are bytes."""
-
-    start: Linear
-    width: int
-    itemsize: int
-    row_step: int
-    column_step: int
-
-
-class HostKernel:
-    def __init__(self, formula: Formula) -> None:
-        self._formula = formula
-        self.is_in_use = False
-        # It learns of a huge angle only as it goes, so it must not have overwritten an operand.
-        self.may_decline = any(term.op in ANGLES for term in formula.terms)
-        self._plan_for = lru_cache(PLANS_KEPT)(lambda layouts: _prepare(formula, layouts))
-
-    def request(self, examples: Sequence[Any]) -> None:
-        """Ask for the kernel that dense operands and a result of these shapes would need."""
-        layouts = []
-        for shape, size in (example or ((), 8) for example in examples):
-            strides = tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-            layouts.append((shape, strides, size))
-        if plan := self._plan_for(tuple(layouts)):
-            kernel_cache.request(plan.handle(None))
-
-    def run(self, operands: Sequence[Any], out: Any) -> bool:
-        """Fill `out`, which is C-contiguous and may be an operand. False if NumPy has to."""
-        arrays = list(map(as_array, operands))
-        arrays.append(out)
-        plan = self._plan_for(tuple([(x.shape, x.strides, x.itemsize) for x in arrays]))
-        if plan is None:
-            return False
-        addresses = list(map(address_of, arrays))
-        first = addresses.index(addresses[-1])
-        handle = plan.handle(first if first < len(operands) else None)
-        if handle.function is None:
-            kernel_cache.note_use(handle, out.size)
-            return False
-        self.is_in_use = True
-        scratch = np.empty(plan.scratch_bytes, np.uint8) if plan.scratch_bytes else None
-        table = plan.table.copy()
-        table[AXES :: AXES + 1] = *addresses, 0 if scratch is None else address_of(scratch)
-        return not handle.function(plan.pack(*table))
-
-    def call(
-        self, operands: Sequence[Rows], out: Rows, overwritten: int | None, scratch: Linear
-    ) -> tuple[KernelCall, int] | None:
-        """Its entry in a call list, and the scratch bytes that it needs."""
-        formula, matrices = self._formula, [*operands, out]
-        if self.may_decline or (formula.has_rows and not 1 < out.width <= _MAX_ROW):
-            return None
-        steps = [x.column_step * (x.width > 1) for x in matrices]
-        if any(step % x.itemsize for step, x in zip(steps, matrices, strict=True)):
-            return None
-        kinds = tuple(map(_kind, steps, [x.itemsize for x in operands]))
-        variant = Variant(formula, kinds, overwritten)
-        is_one_row = not formula.has_rows and out.width > 1
-        is_one_row &= all(x.row_step == s * out.width for s, x in zip(steps, matrices, strict=True))
-        table: list[Linear | int] = [1, 1, ROWS, out.width]
-        if is_one_row:
-            table[2:] = 1, ROWS * out.width
-        for step, x in zip(steps, matrices, strict=True):
-            table += [x.start, 0, 0, x.row_step, step]
-        scratch_bytes = variant.scratch_rows() * out.width * SCRATCH_ITEMSIZE
-        return KernelCall(kernel_cache.handle_for(variant), [*table, scratch]), scratch_bytes
-
-
-def _kind(step: int, itemsize: int) -> int:
-    return {0: UNIFORM, itemsize: DENSE}.get(step, STRIDED)
+_FEW = 16  # Fewer rows than this are cut up, and shorter ones are read across the memory order.
+_CHUNK_ELEMENTS = 1 << 15
+_MAX_CHUNKS = 32
+_CHUNK_ROWS = 64  # Of totals that a chunk adds up at least, so that its own take little memory.
+_NUMBERS = {int: np.int64, float: np.float64}
 
 
 def as_array(operand: Any) -> Any:
+    """Raises OverflowError for an int of more than 64 bits."""
     if type(operand) is np.ndarray:
         return operand
-    return np.asarray(operand, None if isinstance(operand, np.generic) else float)
+    return np.array(operand, _NUMBERS.get(type(operand)))
 
 
-def _prepare(formula: Formula, layouts: Sequence[Any]) -> _Plan | None:
-    geometry = line_up([layout[:2] for layout in layouts], formula.has_rows)
-    if not geometry or geometry.shape != layouts[-1][0] or math.prod(geometry.merged[:-AXES]) > 1:
+def itemsize_of(layout: Any) -> int:
+    dtype = layout[0] if type(layout) is tuple else _NUMBERS.get(layout, layout)
+    return np.dtype(dtype).itemsize
+
+
+def host_kernel(
+    formula: Formula, layouts: Sequence[Any], space: Space, strides: list[Shape], order: list[int]
+) -> HostKernel | None:
+    """For results with these `strides` in the space, whose axes lie in this `order` in memory."""
+    rank, totals = len(space.shape), totals_of(formula) if formula.row else []
+    axes = merged_axes(space.shape, space.row, order, [*space.strides, *strides])
+    width = space.shape[-1]
+    if formula.row == (-1,) and width <= _FEW and not axes[-1].is_reduced and not totals:
+        order = sorted(order, key=lambda axis: axis == rank - 1)
+        axes = merged_axes(space.shape, space.row, order, [*space.strides, *strides])
+    reduced = [axis.is_reduced for axis in axes]
+    has_whole_rows = reduced[-1] and sum(reduced) == 1
+    if totals and not (has_whole_rows and space.size >= _FEW * axes[-1].size):
+        return _Accumulating(formula, layouts, axes, totals)
+    if formula.row and not has_whole_rows:
         return None
-    if formula.has_rows and geometry.merged[-1] > _MAX_ROW:
-        return None
-    table, kinds = list(((1,) * AXES + geometry.merged)[-AXES:]), []
-    for strides, (_, _, itemsize) in zip(geometry.strides, layouts, strict=True):
-        if strides[-1] % itemsize:  # A field of a structured array.
+    if formula.stores:
+        return _Storing(formula, layouts, axes, space, order)
+    return HostKernel(formula, layouts, axes)
+
+
+class HostKernel:
+    """For operands of one layout."""
+
+    def __init__(self, formula: Formula, layouts: Sequence[Any], axes: list[Axis]) -> None:
+        self._formula, self._axes = formula, axes
+        self._numbers = [n for n, layout in enumerate(layouts) if type(layout) is not tuple]
+        self._itemsizes = list(map(itemsize_of, layouts))
+        self._itemsizes += [formula.terms[index].dtype.itemsize for index in formula.results]
+        self._nests: dict[Any, Nest] = {}
+
+    def request(self) -> None:
+        self._nest(False).request()
+
+    def run(self, operands: Sequence[Any], results: Sequence[Any], checks: bool) -> bool:
+        """Fill the results, and make the store. False if NumPy has to, and nothing was stored.
+
+        With `checks`, that is also so wherever NumPy might have an error to report.
+        """
+        nest = self._nests.get(checks) or self._nest(checks)
+        arrays = self._arrays(operands) if nest.is_ready() else None
+        return arrays is not None and nest.run(addresses_of((*arrays, *results)))
+
+    def _nest(self, checks: bool) -> Nest:
+        nest = self._nests[checks] = Nest(self._formula, self._axes, self._itemsizes, (), checks)
+        return nest
+
+    def _arrays(self, operands: Sequence[Any]) -> Sequence[Any] | None:
+        """None if an int does not fit. NumPy raises for some of those, and not for others."""
+        if not self._numbers:
+            return operands
+        for position, low, high in self._formula.limits:
+            if not low <= operands[position] <= high:
+                return None
+        arrays = list(operands)
+        try:
+            for position in self._numbers:
+                arrays[position] = as_array(arrays[position])
+        except OverflowError:
             return None
-        kinds.append(_kind(strides[-1], itemsize))
-        table += [0, *((0,) * AXES + strides)[-AXES:]]
-    return _Plan(formula, tuple(kinds[:-1]), [*table, 0])
+        return arrays
+
+
+class _Accumulating(HostKernel):
+    """Reductions over any axes. The innermost loop follows the memory, and totals are added to."""
+
+    def __init__(
+        self, formula: Formula, layouts: Sequence[Any], axes: list[Axis], totals: list[Total]
+    ) -> None:
+        super().__init__(formula, layouts, axes)
+        count, along_rows = len(layouts), axes[-1].is_reduced
+        self._totals = totals
+        self._width = math.prod(axis.size for axis in axes if axis.is_reduced)
+        self._length = math.prod(axis.size for axis in axes) // self._width
+        self._derived, self._pairs = accumulating(formula, count, along_rows)
+        self._compensated = [t.result for t in totals if is_compensated(t, along_rows)]
+        # For each array of the derived formula, the one of the given formula whose layout it has.
+        results = [count + n for n in (*range(formula.result_count), *self._compensated)]
+        like = [*range(count), *(results[result] for _, result in self._pairs), *results]
+        self._axes = [a._replace(strides=tuple(a.strides[n] for n in like)) for a in axes]
+        self._itemsizes = [self._itemsizes[n] for n in like]
+        cut, number = self._split()
+        is_total = [n - count in [total.result for total in totals] for n in like]
+        steps = [self._length * size * n for size, n in zip(self._itemsizes, is_total, strict=True)]
+        self._chunks = Chunks(cut, number, steps) if number > 1 else None
+        self._number = max(number, 1)
+
+    def _split(self) -> tuple[int, int]:
+        """A reduced axis and its number of chunks, if threads cannot share the others well."""
+        axes, kept = self._axes, axis_to_cut(self._axes, False)
+        cut = axis_to_cut(axes, True) or 0
+        if kept is not None and kept < len(axes) - 1 and axes[kept].size >= _FEW:
+            return cut, 1
+        if any(total.op == "prod" and total.dtype in REALS for total in self._totals):
+            return cut, 1
+        most = self._width * self._length // _CHUNK_ELEMENTS, self._width // _CHUNK_ROWS
+        return cut, min(axes[cut].size, _MAX_CHUNKS, *most)
+
+    def _nest(self, checks: bool) -> Nest:
+        nest = self._nests[checks] = Nest(
+            self._derived, self._axes, self._itemsizes, self._pairs, checks, chunks=self._chunks
+        )
+        return nest
+
+    def run(self, operands: Sequence[Any], results: Sequence[Any], checks: bool) -> bool:
+        nest = self._nests.get(checks) or self._nest(checks)
+        if not nest.is_ready() or (arrays := self._arrays(operands)) is None:
+            return False
+        places, ends = addresses_of(results), []
+        for total in self._totals:
+            parts = flat = results[total.result].ravel("K")
+            has_lost = total.result in self._compensated
+            if has_lost or self._number > 1:
+                parts = np.empty((self._number * (1 + has_lost), self._length), total.dtype)
+                places[total.result] = address_of(parts)
+            if has_lost:
+                places.append(address_of(parts) + parts.nbytes // 2)
+            parts.fill(total.identity)
+            ends.append((total, parts, flat))
+        if not nest.run([*addresses_of(arrays), *[places[n] for _, n in self._pairs], *places]):
+            return False
+        for total, parts, flat in ends:
+            total.finish(np, parts, flat, self._width)
+        return True
+
+
+class _Storing(HostKernel):
+    """It writes straight into the target, unless it reads other elements of that or may decline.
+    Then it fills a *stage*, which is copied."""
+
+    def __init__(
+        self,
+        formula: Formula,
+        layouts: Sequence[Any],
+        axes: list[Axis],
+        space: Space,
+        order: list[int],
+    ) -> None:
+        super().__init__(formula, layouts, axes)
+        self._space, self._order, self._target = space, order, layouts[-1]
+        self._may_decline = may_decline(formula)
+        self._copying: tuple[Nest | None, Shape] | None = None
+        self._overlaps = Overlaps(layouts, space, formula.operands())
+
+    def request(self) -> None:
+        position = len(self._space.strides) - 1
+        same = (position,) * (position in self._formula.operands())
+        (self._staging(False) if self._may_decline else self._in_place(same)).request()
+
+    def run(self, operands: Sequence[Any], results: Sequence[Any], checks: bool) -> bool:
+        if (arrays := self._arrays(operands)) is None:
+            return False
+        addresses = addresses_of((*arrays, *results, arrays[-1]))
+        same, small, is_shifted = self._overlaps.find(arrays, addresses)
+        if not (is_shifted or small or checks or self._may_decline):
+            nest = self._nests.get(same) or self._in_place(same)
+            return nest.is_ready() and nest.run(addresses)
+        if small and not (is_shifted or checks or self._may_decline):
+            raise NeedsCopies(small)
+        nest = self._nests.get(checks) or self._staging(checks)
+        if not nest.is_ready():
+            return False
+        self._copying = self._copying or self._plan_copy()
+        target, (copying, steps) = arrays[-1], self._copying
+        stage = pool.empty((target.size,), target.dtype)
+        addresses[-1] = address_of(stage)
+        if not nest.run(addresses):
+            return False
+        if copying and copying.is_ready():
+            return copying.run([addresses[-1], address_of(target)])
+        target[...] = np.ndarray(target.shape, target.dtype, stage, 0, steps)
+        return True
+
+    def _in_place(self, same: tuple[int, ...]) -> Nest:
+        last = self._formula.result_count - 1
+        pairs = tuple((position, last) for position in same) if last else ()
+        nest = self._nests[same] = Nest(
+            self._formula, self._axes, self._itemsizes, pairs, stores=True
+        )
+        return nest
+
+    def _staging(self, checks: bool) -> Nest:
+        sizes = tuple(axis.size if axis.strides[-1] else 1 for axis in self._axes)
+        pairs = zip(self._axes, sizes, dense_strides(sizes, self._itemsizes[-1]), strict=True)
+        axes = [a._replace(strides=(*a.strides[:-1], step * (n > 1))) for a, n, step in pairs]
+        nest = self._nests[checks] = Nest(self._formula, axes, self._itemsizes, (), checks)
+        return nest
+
+    def _plan_copy(self) -> tuple[Nest | None, Shape]:
+        """The loops that copy a stage which is large enough to share, and the stage's strides."""
+        dtype, shape, strides = self._target
+        order = [axis for axis in self._order if axis < len(shape)]
+        steps = dense_strides(shape, dtype.itemsize, order)
+        axes = merged_axes(shape, (), order, [steps, strides])
+        nest = Nest(_copy_of(dtype.itemsize), axes, [dtype.itemsize] * 2, stores=True)
+        return nest if nest.is_long else None, steps
+
+
+class NeedsCopies(Exception):
+    """The operands at these positions are small, and lie in the target."""
+
+
+@cache
+def _copy_of(itemsize: int) -> Formula:
+    builder = FormulaBuilder()
+    return builder.finish([builder.operand(0, np.dtype(f"u{itemsize}"))])

@@ -36,6 +36,7 @@ class PartQueue:
         self._cells = array("q", bytes(8 * LAUNCH + _LAUNCH.size))
         self._address = _address(self._cells)
         self._end = self._slice = 0
+        self._stores = False
         self._execute: Any = None
 
     def post(self, launch: Launch, given: array[int], scratch: int) -> None:
@@ -47,7 +48,9 @@ class PartQueue:
         )
         self._cells[SKIPPING] = 0
         self._end, self._execute = start + count, launch.call_list.executor.function
-        self._slice = int(count * _SLICE_SECONDS / max(launch.seconds, 1e-9)) + 1
+        self._stores = launch.stores
+        parts = int(count * _SLICE_SECONDS / max(launch.seconds, 1e-9)) + 1
+        self._slice = EVERY if launch.stores else parts
 
     def open(self) -> None:
         """Let others take parts already. `work` must follow."""
@@ -56,16 +59,20 @@ class PartQueue:
     def work(self, slot: int, waits: bool = False) -> None:
         """Take parts until none is left, and with `waits` until all have ended.
 
-        After a cancel, the parts that have not begun are skipped.
+        After a cancel, the parts that have not begun are skipped, unless they are a store's.
         """
         table = _TABLE.pack(self._address, slot, self._end, self._end * waits, self._slice, 0, 0)
         try:
             while self._execute(table) == self._slice:
                 raise_if_cancelled()
         except BaseException:
-            self._cells[SKIPPING] = 1
-            self._execute(_TABLE.pack(self._address, slot, self._end, self._end, EVERY, 0, 0))
+            self.wind_up(slot)
             raise
+
+    def wind_up(self, slot: int) -> None:
+        """See the launch to its end. It may be repeated."""
+        self._cells[SKIPPING] = not self._stores
+        self._execute(_TABLE.pack(self._address, slot, self._end, self._end, EVERY, 0, 0))
 
     def poll(self, slot: int, flag: ctypes.c_int64) -> int:
         """Take parts of one launch after another, until they stop coming or `flag` is set."""

@@ -11,9 +11,8 @@ from array import array
 from collections.abc import Sequence
 from functools import partial
 
-from anabranch.engine.kernels.buffers import pool
+from anabranch.engine.kernels.buffers import address_of, pool
 from anabranch.engine.kernels.numba.call_lists import Launch
-from anabranch.engine.kernels.numba.host import address_of
 from anabranch.engine.kernels.numba.part_queue import PartQueue
 from anabranch.engine.threads import parallel
 from anabranch.engine.threads.timing import current
@@ -22,8 +21,8 @@ from anabranch.engine.threads.workers import Workers
 
 def run_launch(launch: Launch, given: Sequence[int]) -> None:
     """Its call list is ready. This returns when all its parts have ended."""
-    memory = pool.aligned(launch.threads * launch.scratch_bytes)
-    numbers, scratch = array("q", given), address_of(memory)
+    memory = pool.aligned(launch.threads * launch.scratch_bytes) if launch.scratch_bytes else None
+    numbers, scratch = array("q", given), 0 if memory is None else address_of(memory)
     # A profile has to see each helper come and go.
     if launch.threads > 1 and current.track is None:
         workers = parallel.current_workers()
@@ -36,7 +35,8 @@ def run_launch(launch: Launch, given: Sequence[int]) -> None:
             return
     queue = PartQueue()
     queue.post(launch, numbers, scratch)
-    if launch.threads == 1:
+    # Ctrl-C would end the wait of `parallel_for` while a helper is still at work.
+    if launch.threads == 1 or threading.current_thread() is threading.main_thread():
         queue.work(0)
     else:
         parallel.parallel_for(queue.work, range(launch.threads), launch.threads)
@@ -65,8 +65,10 @@ class Pollers:
                     if not parallel.invite(partial(self._help, workers, slot)):
                         self._slots.discard(slot)
                 _reset_wake_flag(workers)
-        finally:
             self._queue.work(0, waits=True)
+        except BaseException:
+            self._queue.wind_up(0)
+            raise
         parallel.note_help()
 
     def _help(self, workers: Workers, slot: int) -> None:

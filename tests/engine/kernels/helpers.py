@@ -6,11 +6,15 @@ import itertools
 import numpy as np
 
 import anabranch as ab
-from anabranch.engine.ir.matching import aten
-from anabranch.engine.ir.types import type_of
+from anabranch.engine.compiler.compiling import compile_graph
+from anabranch.engine.ir.matching import aten, tensor_of
+from anabranch.engine.ir.nodes import with_ends
+from anabranch.engine.ir.types import TensorType, type_of
 from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from anabranch.engine.kernels.numba.part_queue import PartQueue
 from anabranch.engine.kernels.operators import name_of
+from anabranch.engine.runtime.inline import run_inline
+from anabranch.engine.threads import parallel
 
 
 class Builder:
@@ -48,7 +52,7 @@ class Builder:
 
 def steps(program):
     """What the program's nodes do, constants and packs aside."""
-    nodes = program.compiled.graph.block.walk()
+    nodes = getattr(program, "compiled", program).graph.block.walk()
     names = [name_of(node) for node in nodes if not node.op.structural]
     return [name.removeprefix("torch.ops.aten.").removesuffix(".default") for name in names]
 
@@ -84,6 +88,22 @@ def launches():
         yield seen
     finally:
         PartQueue.post = post
+
+
+def as_region(function, *inputs, device="cpu", jit=True):
+    """Compiled for any sizes, and without the checks of a program's inputs, which may overlap."""
+    with np.errstate(all="ignore"):
+        graph = ab.trace(function, *(x.copy() if type(x) is np.ndarray else x for x in inputs))
+    for node in with_ends(graph.block):
+        for value in node.outputs:
+            if type_ := tensor_of(value):
+                value.type = TensorType(type_.dtype, (None,) * len(type_.shape), type_.example)
+    return compile_graph(graph, device, None, None, True, None, jit, False)
+
+
+def run_region(compiled, engine, *inputs):
+    with parallel.helped_by(engine.work_scheduler.workers):
+        return run_inline(compiled.plan, list(inputs), None)
 
 
 def assert_same(actual, expected, tolerance=1e-5):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.kernels import fused_loops, fused_rows
+from anabranch.engine.kernels import blocks, fused_rows
 from tests.engine.kernels.helpers import (
     assert_same,
     check_every_form,
@@ -34,21 +34,28 @@ def test_a_chain_is_one_node_and_small_arrays_are_left_alone(engine):
     assert len(steps(engine.compile(ab.trace(chain, x, y), optimize=False))) == 6
 
 
-def test_a_value_that_is_read_elsewhere_ends_a_fused_loop(engine):
+def test_a_value_that_is_read_elsewhere_is_a_second_result_unless_it_is_needed_sooner(engine):
     def function(x):
         shared = np.exp(x) + 1
         return shared * 2 + 1, np.sort(shared)
 
+    def sooner(x):
+        shared = np.exp(x) + 1
+        return np.sort(shared), shared * 2 + 1
+
     x = normal(*SHAPE)
     program = engine.compile(ab.trace(function, x), jit=False)
-    assert steps(program) == ["exp+add", "multiply+add", "numpy.sort"]
+    assert steps(program) == ["exp+add+multiply+add", "numpy.sort"]
     assert_same(program(x), function(x))
+    program = engine.compile(ab.trace(sooner, x), jit=False)
+    assert steps(program) == ["exp+add", "numpy.sort", "multiply+add"]
+    assert_same(program(x), sooner(x))
 
 
 def test_an_operator_without_a_formula_still_runs_in_blocks(engine):
     x = normal(*SHAPE)
-    program = check_every_form(engine, ab.trace(lambda x: np.arctan(x * 2 + 1) // 0.3, x), x)
-    assert steps(program) == ["multiply+add+arctan+floor_divide"]
+    program = check_every_form(engine, ab.trace(lambda x: np.cbrt(x * 2 + 1) // 0.3, x), x)
+    assert steps(program) == ["multiply+add+cbrt+floor_divide"]
 
 
 @pytest.mark.parametrize("function", [chain, softmax])
@@ -190,7 +197,7 @@ def _random_function(seed):
                 case 5:
                     values.append(a.max(axis=rng.choice([-1, 0]), keepdims=True))
                 case 6:
-                    values.append(np.arctan(a))
+                    values.append(np.arcsinh(a))
                 case 7 | 8 if a.ndim > 1 and a.shape[-1] == 190:
                     values.append(a @ (rng.random((190, 190), np.float32) / 95))
                 case 9 if len(values) > len(inputs):
@@ -204,7 +211,7 @@ def _random_function(seed):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_random_graphs_give_the_interpreters_answer(engine, monkeypatch, seed):
-    monkeypatch.setattr(fused_loops, "BLOCK_BYTES", 1 << 13)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 13)
     monkeypatch.setattr(fused_rows, "_MIN_ROWS", 4)
     inputs = [normal(*shape) for shape in [(190,), (3, 1, 190), (3, 50, 1), (3, 50, 190)]]
     graph = ab.trace(_random_function(seed), *inputs)

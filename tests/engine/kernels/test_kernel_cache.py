@@ -90,12 +90,13 @@ def test_a_kernel_releases_the_gil(engine):
     program = engine.compile(ab.trace(function, x))
     warm_up(program, x)
     (node,) = program.compiled.graph.find_nodes("fused.Loop")
-    kernel, seen = node.attributes["0"].compiled, threading.Event()
+    kernel, seen = node.attributes["0"], threading.Event()
 
     def compute():
         for _ in range(2000):
             x[0] = x[-1] = 3 - x[0]
-            if not kernel.run([x], out) or seen.is_set():
+            kernel(x, out=out)
+            if seen.is_set():
                 return
 
     thread, interval = threading.Thread(target=compute), sys.getswitchinterval()

@@ -6,7 +6,8 @@ MAX_TILE_BYTES = 256  # Of one row of a tile, on any processor.
 QUERY_BLOCK = 8 * TILE_ROWS
 NO_MASK, TRUTH_MASK, NUMBER_MASK = range(3)
 
-MAX_TABLE = 128  # Entries for one call in a call list.
+AREAS = 18  # Of memory that a loop writes: its results, what their sums lose, and scratch.
+MAX_TABLE = 1024  # Entries for one call in a call list.
 PART_VARIABLES = 6
 PART_SIZE = 7
 # The cells of a part queue: three counts, each in its own cache line, a flag and the launch.

@@ -12,17 +12,22 @@ from . import target
 from .attention import attention
 from .elementary import namespace
 from .executor import executor
+from .integers import integer_functions
+from .memory import accesses
 from .products import product
 
 # LLVM ends a process that loads code with a symbol that it cannot find.
 _IN_THE_C_LIBRARY = (
-    *("llvm.", "erf", "ceil", "floor", "rint", "sqrt", "fabs", "copysign"),
+    *("llvm.", "erf", "ceil", "floor", "rint", "sqrt", "fabs", "copysign", "trunc"),
     *("clock_gettime", "sched_yield"),
 )
 
 
 def build(source: str, names: dict[str, Any]) -> bytes:
+    """The source may set `vectors`, to say how many a loop takes at a time."""
+    names["vectors"] = 4
     exec(source, names)
+    llvm.set_option("anabranch", f"-force-vector-interleave={names['vectors']}")
     signature = numba.int64(numba.types.CPointer(numba.int64))
     # Once the body is inside its wrapper, LLVM sees that the wrapper's error handling is dead.
     compiled = numba.cfunc(signature, error_model="numpy", forceinline=True)(names["kernel"])
@@ -35,9 +40,7 @@ def build(source: str, names: dict[str, Any]) -> bytes:
 
 
 def build_all(sources: Iterable[str], constants: dict[str, Any]) -> Iterator[bytes]:
-    # A polynomial is one long chain, so several vectors must be under way to fill the processor.
-    llvm.set_option("anabranch", "-force-vector-interleave=4")
-    names = namespace(**constants)
+    names = namespace(**constants) | accesses() | integer_functions()
     names |= {"attention": attention, "executor": executor, "product": product}
     for source in sources:
         yield build(source, names)

@@ -17,6 +17,7 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
+_LN10 = Fraction("2.302585092994045684017991454684364207601101488628772976033328")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
 
 inlined: Any = numba.njit(
@@ -44,6 +45,12 @@ def _reinterpret(context: Any, x: Any, kind: Any) -> Any:
 def accumulate(context: Any, total: Any, x: Any) -> Any:
     """An addition that may be regrouped, so that a sum keeps a vector of partial sums."""
     return x(x, x), lambda target, builder, _, args: builder.fadd(*args, flags=("reassoc",))
+
+
+@_intrinsic  # type: ignore[untyped-decorator]
+def select(context: Any, condition: Any, a: Any, b: Any) -> Any:
+    """Numba takes far longer to compile a conditional expression."""
+    return a(condition, a, a), lambda target, builder, _, args: builder.select(*args)
 
 
 def _emit_multiply_add(name: str, builder: Any, args: Any) -> Any:
@@ -177,17 +184,116 @@ def library(
     rounder_bits = rounder.view(bits)
 
     @define
-    def log(x: Any) -> Any:
+    def split_log(x: Any) -> Any:
+        """n and f such that x = 2**n * (1 + f), where 1 + f is within a factor of √2 of 1."""
         is_subnormal = x < tiny
         shifted = bits(_reinterpret(x * boost if is_subnormal else x, bits) + offset)
         n = _reinterpret(bits((shifted >> mantissa) + rounder_bits), real) - biased_rounder
         n = n - boost_exponent if is_subnormal else n
-        f = _reinterpret(bits((shifted & fraction) + root_half), real) - one
+        return n, _reinterpret(bits((shifted & fraction) + root_half), real) - one
+
+    @define
+    def log_or_limit(x: Any, result: Any) -> Any:
+        special = select(x == zero, -infinity, select(x < zero, nan, x))
+        return select((x > zero) & (x < infinity), result, special)
+
+    @define
+    def log(x: Any) -> Any:
+        n, f = split_log(x)
         s = f / (f + two)
         near = _multiply_add(s, _multiply_add(log_series(s * s) * s, s, -f), f)
-        result = _multiply_add(n, ln2_high, _multiply_add(n, ln2_low, near))
-        special = -infinity if x == zero else nan if x < zero else x
-        return result if (x > zero) & (x < infinity) else special
+        return log_or_limit(x, _multiply_add(n, ln2_high, _multiply_add(n, ln2_low, near)))
+
+    # These four are for doubles. They keep a second double of digits, so that a result that is
+    # a whole number, such as 10 ** 3 or its logarithm, comes out exactly.
+    ln2_first, ln2_rest = _parts(_LN2, 2)
+    (binary_first, binary_rest), (decimal_first, decimal_rest) = (
+        _parts(1 / base, 2) for base in (_LN2, _LN10)
+    )
+    long_log_series = series(lambda k: 2 / (2 * k + 3), 4, 12)
+    long_exp_series = series(lambda k: 1 / math.factorial(k + 2), 6, 13)
+
+    @define
+    def long_log(x: Any) -> Any:
+        """The logarithm, and what rounding has left of it."""
+        n, f = split_log(x)
+        inverse = one / (f + two)
+        s = f * inverse
+        s_rest = _exact_multiply_add(-s, f, f - two * s) * inverse
+        tail = _multiply_add(long_log_series(s * s) * s, s * s, two * s_rest * (one + s * s))
+        whole = n * ln2_first
+        rest = _multiply_add(n, ln2_rest, _exact_multiply_add(n, ln2_first, -whole))
+        total, rest = add_exactly(whole, rest + tail, two * s)
+        result = total + rest
+        return result, rest - (result - total)
+
+    @define
+    def log2(x: Any) -> Any:
+        first, rest = long_log(x)
+        rest = _multiply_add(first, binary_rest, rest * binary_first)
+        return log_or_limit(x, _exact_multiply_add(first, binary_first, rest))
+
+    @define
+    def log10(x: Any) -> Any:
+        first, rest = long_log(x)
+        rest = _multiply_add(first, decimal_rest, rest * decimal_first)
+        return log_or_limit(x, _exact_multiply_add(first, decimal_first, rest))
+
+    @define
+    def power(x: Any, y: Any) -> Any:
+        first, rest = long_log(abs(x))
+        t = y * log_or_limit(abs(x), first)
+        rest = _multiply_add(y, rest, _exact_multiply_add(y, first, -t))
+        is_within = (t > lowest) & (t < highest)
+        safe = select(is_within, t, zero)
+        n = _multiply_add(safe, log2_e, rounder) - rounder
+        r, rest = add_exactly(
+            _exact_multiply_add(n, -ln2_first, safe), zero, _multiply_add(n, -ln2_rest, rest)
+        )
+        head = one + r
+        tail = _multiply_add(long_exp_series(r) * r, r, _multiply_add(rest, head, (one - head) + r))
+        step = _multiply_add(n, half, rounder) - rounder
+        result = (head + tail) * power_of_two(step) * power_of_two(n - step)
+        result = select(is_within, result, select(t < zero, zero, t * infinity))
+        result = select((y == zero) | ((abs(x) == one) & ((y == y) | (x == one))), one, result)
+        is_whole = np.floor(y) == y
+        result = select(is_whole & (np.floor(y * half) != y * half), np.copysign(result, x), result)
+        return select((x < zero) & (x > -infinity) & (not is_whole), nan, result)
+
+    huge = real(2.0 ** (bias // 2 - 2))
+    shrunk, grown = real(2.0 ** -(3 * bias // 4)), real(2.0 ** (3 * bias // 4))
+    little = real(2.0 ** (mantissa - bias // 2))
+
+    @define
+    def hypot(x: Any, y: Any) -> Any:
+        larger = maximum(abs(x), abs(y))
+        scale = select(larger > huge, shrunk, select(larger < little, grown, one))
+        back = select(larger > huge, grown, select(larger < little, shrunk, one))
+        a, b = x * scale, y * scale
+        result = np.sqrt(_multiply_add(a, a, b * b)) * back
+        return select((abs(x) == infinity) | (abs(y) == infinity), infinity, result)
+
+    arctan_series = series(lambda k: (-1) ** (k + 1) / (2 * k + 3), 8, 20)
+    tan_eighth, eighth = real(math.sqrt(2) - 1), real(math.pi / 4)
+    eighth_rest = real(float(_HALF_PI / 2 - Fraction(float(eighth))))
+
+    @define
+    def arctan2(y: Any, x: Any) -> Any:
+        """So many eighths of a turn, and an angle of at most half of one."""
+        is_steep = abs(y) > abs(x)
+        low, high = select(is_steep, abs(x), abs(y)), select(is_steep, abs(y), abs(x))
+        is_far = (low > high * tan_eighth) | (low == infinity)
+        scale = select(is_far & (high > huge), half, one)
+        low, high = low * scale, high * scale
+        t = select(is_far, low - high, low) / select(is_far, low + high, high)
+        t = select(low == high, zero, t)
+        angle = _multiply_add(arctan_series(t * t) * t, t * t, t)
+        eighths = select(is_far, one, zero)
+        eighths, angle = select(is_steep, two - eighths, eighths), select(is_steep, -angle, angle)
+        is_behind = np.copysign(one, x) < zero
+        eighths = select(is_behind, two + two - eighths, eighths)
+        angle = _multiply_add(eighths, eighth_rest, select(is_behind, -angle, angle))
+        return np.copysign(_multiply_add(eighths, eighth, angle), y)
 
     @define
     def log1p(x: Any) -> Any:
@@ -266,7 +372,7 @@ def library(
 
 def namespace(**constants: Any) -> dict[str, Any]:
     """What a generated kernel may name. A function's name ends in its type's size."""
-    names = {"np": np, "pointer": pointer, "accumulate": accumulate}
+    names = {"np": np, "pointer": pointer, "accumulate": accumulate, "select": select}
     names |= {"inf": math.inf, "nan": math.nan}
     for real in (np.float32, np.float64):
         size = np.dtype(real).itemsize

@@ -1,0 +1,76 @@
+"""Which operands of a store share memory with its target."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anabranch.engine.kernels.spaces import Space, reach
+
+_KEPT = 64
+_SMALL_SHARE = 4  # Of the target. Copying so little costs less than writing the target twice.
+_MAX_WORK = 200  # For NumPy's exact test, which can take exponential time.
+
+
+class Overlap(NamedTuple):
+    """By their positions, the operands that are the target's very elements, and the small ones that
+    may have some of them. Then whether a large one has."""
+
+    same: tuple[int, ...]
+    small: tuple[int, ...]
+    is_shifted: bool
+
+
+class Overlaps:
+    """For one layout of the operands. The answer then depends only on their distances."""
+
+    def __init__(self, layouts: Sequence[Any], space: Space, read: Iterable[int]) -> None:
+        self._layouts, self._space = layouts, space
+        first, last = _reach(layouts[-1])
+        # An operand can meet the target only if its distance from that is between these.
+        self._near = [
+            (position, first - own[1], last - own[0])
+            for position in read
+            if type(layouts[position]) is tuple and (own := _reach(layouts[position]))
+        ]
+        self._known: dict[tuple[int | None, ...], Overlap] = {}
+
+    def find(self, arrays: Sequence[Any], addresses: Sequence[int]) -> Overlap:
+        """The target is the last array, and has the last address."""
+        start = addresses[-1]
+        key = tuple([d if a < (d := addresses[n] - start) < b else None for n, a, b in self._near])
+        if (found := self._known.get(key)) is None:
+            if len(self._known) >= _KEPT:
+                self._known.clear()
+            found = self._known[key] = self._classify(arrays, key)
+        return found
+
+    def _classify(self, arrays: Sequence[Any], distances: Sequence[int | None]) -> Overlap:
+        same, small, is_shifted = [], [], False
+        target, strides = self._layouts[-1], self._space.strides
+        for (position, _, _), distance in zip(self._near, distances, strict=True):
+            dtype, shape, _ = self._layouts[position]
+            if distance is None:
+                continue
+            if not distance and (dtype, strides[position]) == (target[0], strides[-1]):
+                same.append(position)
+            elif math.prod(shape) * _SMALL_SHARE <= math.prod(target[1]):
+                small.append(position)
+            else:
+                is_shifted = is_shifted or _may_share(arrays[position], arrays[-1])
+        return Overlap(tuple(same), tuple(small), is_shifted)
+
+
+def _reach(layout: Any) -> tuple[int, int]:
+    dtype, shape, strides = layout
+    return reach(shape, strides, dtype.itemsize)
+
+
+def _may_share(array: Any, other: Any) -> bool:
+    """Two columns of one matrix lie within each other's bounds, and share nothing."""
+    if type(array) is not np.ndarray:  # It is on a device.
+        return True
+    return bool(np.may_share_memory(array, other, _MAX_WORK))  # type: ignore[arg-type]
