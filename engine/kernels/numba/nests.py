@@ -174,6 +174,8 @@ class Nest:
             return self._call_list().is_ready(self._size)
         if self._handle.function is None:
             kernel_cache.note_use(self._handle, self._size)
+            if self.is_long and parallel.available_threads() > 1:  # One process can build both.
+                kernel_cache.note_use(kernel_cache.handle_for(Executor()), self._size)
             return False
         return True
 

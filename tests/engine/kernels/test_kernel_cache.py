@@ -40,11 +40,12 @@ def runs_compiled(engine):
     return bool(calls)
 
 
-def test_a_kernel_is_built_once_and_again_if_its_file_is_damaged(engine, builds, tmp_path):
-    assert runs_compiled(engine) and runs_compiled(engine) and len(builds) == 1
-    (path,) = (tmp_path / "kernels").iterdir()
-    path.write_bytes(path.read_bytes()[:-50])
-    assert runs_compiled(engine) and len(builds) == 2
+def test_a_kernel_is_built_once_and_again_if_its_file_is_damaged(builds, tmp_path):
+    with ab.Engine(threads=1) as engine:  # A loop that is shared needs a second kernel.
+        assert runs_compiled(engine) and runs_compiled(engine) and len(builds) == 1
+        (path,) = (tmp_path / "kernels").iterdir()
+        path.write_bytes(path.read_bytes()[:-50])
+        assert runs_compiled(engine) and len(builds) == 2
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(engine, builds, monkeypatch, tmp_path):
