@@ -2,7 +2,7 @@
 
     python -m tools.snapshot_cupy
 
-Needs CuPy, but no GPU. An oracle test fails when the committed file is out of date.
+Needs CuPy and SciPy, but no GPU. An oracle test fails when the committed file is out of date.
 """
 
 import inspect
@@ -12,7 +12,9 @@ import types
 from pathlib import Path
 
 import cupy
+import cupyx.scipy.special
 import numpy as np
+import scipy.special
 
 SURFACE = Path(__file__).parents[1] / "devices" / "cupy_surface.json"
 
@@ -52,8 +54,26 @@ def missing_keywords(owner, name, ours, theirs):
     return sorted(wanted - offered - {"a", "self"}) if wanted and offered else []
 
 
+def special_functions():
+    """SciPy's ufuncs with one result that are ufuncs in CuPy too, by the name that each reports."""
+    pairs = (
+        (ours, getattr(cupyx.scipy.special, name, None))
+        for name, ours in vars(scipy.special).items()
+    )
+    return sorted(
+        {
+            ours.__name__
+            for ours, theirs in pairs
+            if isinstance(ours, np.ufunc)
+            and isinstance(theirs, cupy.ufunc)
+            and (theirs.nin, theirs.nout, ours.nout) == (ours.nin, 1, 1)
+            and hasattr(cupyx.scipy.special, ours.__name__)
+        }
+    )
+
+
 def snapshot():
-    return {
+    return {"cupyx.scipy.special": {name: [] for name in special_functions()}} | {
         path: {
             name: missing_keywords(ours, name, getattr(ours, name), getattr(theirs, name))
             for name in sorted(set(dir(ours)) & set(dir(theirs)))

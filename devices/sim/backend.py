@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -19,6 +20,7 @@ from anabranch.devices.sim.capture import SimCapture, side_streams
 from anabranch.devices.sim.clocks import SimEvent, SimStream, machine, merged
 from anabranch.devices.sim.memory import Block, allocate
 from anabranch.devices.sim.namespace import Namespace
+from anabranch.devices.sim.surface import SURFACE
 from anabranch.devices.sim.timing import SimStamp
 
 _namespace = cache(Namespace)
@@ -115,7 +117,10 @@ class SimBackend(Backend):
         return SimStamp(stream)
 
     def special_function(self, name: str) -> Callable[..., Array] | None:
-        if name not in ("erf", "erfc"):
-            return None
+        if name not in ("erf", "erfc"):  # Those need no SciPy.
+            ufunc = getattr(sys.modules.get("scipy.special._ufuncs"), name, None)
+            if ufunc is None or name not in SURFACE["cupyx.scipy.special"]:
+                return None
+            return lambda *arrays: launch(name, ufunc, arrays)
         exact = np.vectorize(getattr(math, name), otypes=[float])
         return lambda x: launch(name, lambda data: exact(data).astype(data.dtype), (x,))

@@ -104,6 +104,16 @@ def _declare_built_ins() -> None:
         __import__(_BUILT_INS)
 
 
+# Each is given a name or a function that has no operator, and may declare one for it.
+declared_on_demand: list[Callable[[object], None]] = []
+
+
+def _look_for(wanted: object) -> None:
+    _declare_built_ins()
+    for declare_wanted in declared_on_demand:
+        declare_wanted(wanted)
+
+
 def _with_built_ins(method: Callable[..., Any]) -> Any:
     def call(*args: Any) -> Any:
         _declare_built_ins()
@@ -124,7 +134,7 @@ class _Registry(dict[str, Op]):
     def __contains__(self, name: object) -> bool:
         if dict.__contains__(self, name):
             return True
-        _declare_built_ins()
+        _look_for(name)
         return dict.__contains__(self, name)
 
     def get(self, name: str, default: Any = None) -> Op | Any:
@@ -148,7 +158,7 @@ def declare(op: Op, stands_for: object = None) -> Op:
 
 def op_for_function(function: object) -> Op | None:
     if id(function) not in _by_function:
-        _declare_built_ins()
+        _look_for(function)
     entry = _by_function.get(id(function))
     return entry[1] if entry else None
 

@@ -120,7 +120,7 @@ def translate_function(path: str, args: list[Any], kwargs: dict[str, Any]) -> Ar
 
 def _unsupported_use(path: str, args: list[Any], kwargs: dict[str, Any]) -> str | None:
     """What it lacks that depends on the types of the arguments."""
-    kinds, dtype = set(map(_kind_of, args)), kwargs.get("dtype")
+    kinds, dtype = set(map(kind_of, args)), kwargs.get("dtype")
     if "c" in kinds and path.startswith(("histogram", "logspace")):
         return "it for complex numbers"
     if "V" in kinds and path in _NOT_FOR_BFLOAT16:
@@ -148,7 +148,7 @@ def _rank_of(item: Any) -> int | None:
     return None if shape is None else len(shape)
 
 
-def _kind_of(item: Any) -> str | None:
+def kind_of(item: Any) -> str | None:
     """That of a value's dtype, where the graph knows it."""
     return getattr(getattr(getattr(item, "type", None), "dtype", None), "kind", None)
 
@@ -162,10 +162,10 @@ def translate_ufunc(ufunc: np.ufunc, args: list[Any], kwargs: dict[str, Any]) ->
         raise _lacking(keyword)
     if "where" in kwargs and ufunc.nout > 1:
         raise _lacking("where")
-    if ufunc in (np.degrees, np.radians) and _kind_of(args[0]) == "V":  # NumPy has no such loop.
+    if ufunc in (np.degrees, np.radians) and kind_of(args[0]) == "V":  # NumPy has no such loop.
         kwargs = {"dtype": np.float32} | kwargs
     if any(map(_is_long, args)):
-        if not any(_kind_of(item) in ("f", "c") for item in args):
+        if not any(kind_of(item) in ("f", "c") for item in args):
             raise GraphError("CuPy lacks integers of more than 64 bits")
         args = [float(item) if _is_long(item) else item for item in args]
     return args, {keyword: item for keyword, item in kwargs.items() if keyword != "subok"}

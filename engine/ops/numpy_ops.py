@@ -41,8 +41,8 @@ imag ix_ matrix_transpose moveaxis ravel real reshape rollaxis rot90 split squee
 transpose unstack vsplit lib.stride_tricks.sliding_window_view"""
 
 _DATA_DEPENDENT = """argwhere bincount compress delete extract flatnonzero histogram histogram2d
-insert intersect1d nonzero repeat setdiff1d union1d unique unique_counts unique_inverse
-unique_values where"""
+insert intersect1d nonzero repeat setdiff1d union1d unique unique_all unique_counts
+unique_inverse unique_values where"""
 
 _WRITERS = {"copyto": "dst", "fill_diagonal": "a", "place": "arr", "put": "a", "putmask": "a"}
 _WRITERS |= {"put_along_axis": "arr"}

@@ -22,6 +22,37 @@ _INSPECTORS = ("type", "isinstance", "hasattr", "getattr", "callable")
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME", "STORE_FAST_LOAD_FAST")
 
 
+class Origin:
+    """The last constant of rewritten code. All that looks at frames goes by the original.
+
+    `offsets` has the original's for each unit of the code, inverted where it has been added.
+    """
+
+    def __init__(self, code: CodeType, offsets: list[int]) -> None:
+        self.code, self.offsets = code, offsets
+
+
+def origin_of(code: CodeType) -> Origin | None:
+    constants = code.co_consts
+    return constants[-1] if constants and type(constants[-1]) is Origin else None
+
+
+def code_of(frame: FrameType) -> CodeType:
+    origin = origin_of(frame.f_code)
+    return origin.code if origin else frame.f_code
+
+
+def offset_of(frame: FrameType) -> int:
+    origin = origin_of(frame.f_code)
+    offset = origin.offsets[frame.f_lasti // 2] if origin else frame.f_lasti
+    return max(offset, ~offset)
+
+
+def is_in_added_code(frame: FrameType) -> bool:
+    origin = origin_of(frame.f_code)
+    return origin is not None and origin.offsets[frame.f_lasti // 2] < 0
+
+
 @functools.lru_cache(maxsize=1024)
 def _listing(code: CodeType) -> tuple[list[dis.Instruction], list[int], list[Any]]:
     listing: Any = dis.Bytecode(code)
@@ -54,7 +85,7 @@ def shared_names(code: CodeType, verb: str) -> frozenset[str]:
 
 def operation_of(frame: FrameType) -> str:
     """The name of the instruction that it is running."""
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return dis.opname[code_of(frame).co_code[offset_of(frame)]]
 
 
 def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
@@ -67,13 +98,22 @@ def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[A
         return UNKNOWN, -1
     value, before = _operand(frame, results.get(~index, index), results)
     # If that was a branch of a conditional expression, the rest of the expression is passed over.
-    while before > 0 and instructions(frame.f_code)[before].opname.startswith(_BRANCHING):
-        before = _operand(frame, before - 1, results)[1]
+    while before > 0 and (branch := _branch_to(code_of(frame), before + 1)) is not None:
+        before = _operand(frame, branch - 1, results)[1]
     return value, before
 
 
+def _branch_to(code: CodeType, index: int) -> int | None:
+    """The jump before a branch. From Python 3.12, the branch before may end in its own return."""
+    listed = instructions(code)
+    if listed[index - 1].opname.startswith("RETURN_"):
+        jumps = (i for i in range(index) if listed[i].opname.startswith("POP_JUMP"))
+        return next((i for i in jumps if index_at(code, listed[i].argval) == index), None)
+    return index - 1 if listed[index - 1].opname.startswith(_BRANCHING) else None
+
+
 def _operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
-    item = instructions(frame.f_code)[index]
+    item = instructions(code_of(frame))[index]
     if item.opname in _CONSTANTS:
         return item.argval, index - 1
     if item.opname.startswith(_VARIABLES):
@@ -105,11 +145,11 @@ def _operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[
             return owner[key], before
     if item.opname == "CALL" and item.arg == 1:  # As in `found.get("hit")`.
         key, before = operand(frame, index - 1, results)
-        if before > 0 and instructions(frame.f_code)[before].argval == "get":
+        if before > 0 and instructions(code_of(frame))[before].argval == "get":
             owner, before = operand(frame, before - 1, results)
             if type(owner) is dict and type(key) in (str, int):
                 return owner.get(key), before
-    return results.get(index, UNKNOWN), _index_before(frame.f_code, item.offset)
+    return results.get(index, UNKNOWN), _index_before(code_of(frame), item.offset)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -127,7 +167,7 @@ def _index_before(code: CodeType, end: int) -> int:
 
 def caught_by(frame: FrameType) -> Iterator[Any]:
     """The classes that clauses around the current instruction catch and do not raise again."""
-    code, offset = frame.f_code, frame.f_lasti
+    code, offset = code_of(frame), offset_of(frame)
     listed, _, entries = _listing(code)
     for _ in entries:
         entry = next((entry for entry in entries if entry.start <= offset < entry.end), None)
@@ -141,7 +181,7 @@ def caught_by(frame: FrameType) -> Iterator[Any]:
 
 def _clauses(frame: FrameType, start: int) -> Iterator[Any]:
     """Follow each way through a handler. One that leaves it, or raises another error, counts."""
-    code = frame.f_code
+    code = code_of(frame)
     listed = instructions(code)
     pending: list[tuple[int, Any, Any]] = [(start, BaseException, None)]
     seen = set()

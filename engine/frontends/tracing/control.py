@@ -14,6 +14,7 @@ import numpy as np
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.structure import find_arrays
 from anabranch.engine.frontends.tracing.inference import NOTHING_KNOWN, DependsOn, type_for
+from anabranch.engine.frontends.tracing.interception import intercepted
 from anabranch.engine.frontends.tracing.proxies import (
     Traced,
     TracedArray,
@@ -73,7 +74,7 @@ def cond(pred: Any, if_true: Callable[..., T], if_false: Callable[..., T], *oper
     for branch in (if_true, if_false):
         watched = recorder.watcher.block(branch, *operands)
         with recorder.inside(*recorder.blocks, node.add_block()), watched:
-            results.append(_Flattened(recorder, branch(*operands)))
+            results.append(_Flattened(recorder, intercepted(branch)(*operands)))
             results[-1].end_block()
     first, second = results
     first.require_like(second, "the branches of ab.cond return different structures")
@@ -155,7 +156,7 @@ def _record_deferred(
     recorder: Recorder, node: Node, enclosing: list[Block], body: Callable[[], Any]
 ) -> TracedFuture:
     with recorder.inside(*enclosing, block := node.add_block()):
-        result = _Flattened(recorder, body())
+        result = _Flattened(recorder, intercepted(body)())
         block.add_output(result.pack())
     return result.as_future(node, FutureType if node.target == nodes.FORK else LazyType)
 
@@ -172,7 +173,7 @@ def _next_carried(carried: tuple[Any, ...], result: Any) -> tuple[Any, ...]:
 
 def _record_loop(recorder: Recorder, test: Any, body: Any, carried: Any) -> tuple[Any, ...]:
     initial = _Flattened(recorder, carried)
-    starts = _condition(recorder, test(*initial.rebuild(iter(initial.leaves))))
+    starts = _condition(recorder, intercepted(test)(*initial.rebuild(iter(initial.leaves))))
     operands = (NO_TRIP_LIMIT, starts, *map(recorder.lower, initial.leaves))
     node = recorder.insert(nodes.LOOP, nodes.by_position(operands), [])
     block = node.add_block()
@@ -181,9 +182,9 @@ def _record_loop(recorder: Recorder, test: Any, body: Any, carried: Any) -> tupl
     parameters = [_uncertain(leaf, block.add_input) for leaf in initial.leaves]
     with recorder.inside(*recorder.blocks, block), recorder.watcher.block(test, body):
         given = initial.rebuild(iter(parameters))
-        following = _Flattened(recorder, _next_carried(given, body(*given)))
+        following = _Flattened(recorder, _next_carried(given, intercepted(body)(*given)))
         initial.require_like(following, "the body of ab.while_loop changes what is carried")
-        goes_on = test(*following.rebuild(iter(following.leaves)))
+        goes_on = intercepted(test)(*following.rebuild(iter(following.leaves)))
         block.add_output(recorder.graph.value_of(_condition(recorder, goes_on)))
         following.end_block()
     _widen_parameters(block)
@@ -222,7 +223,9 @@ def _condition(recorder: Recorder, pred: Any) -> Any:
     if not isinstance(pred, Traced):
         return bool(pred)
     if np.size(pred._example) != 1:
-        raise refusal("a condition must be one value: use .any(), .all() or np.where(...)")
+        raise refusal(
+            "a condition must be one value: use .any(), .all() or np.where(...)", jit_helps=False
+        )
     return recorder.lower(pred)
 
 

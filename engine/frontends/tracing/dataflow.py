@@ -12,13 +12,13 @@ import functools
 import linecache
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anabranch.engine.frontends.python_syntax import syntax_tree
-from anabranch.engine.frontends.tracing.bytecode import instruction_at
+from anabranch.engine.frontends.tracing.bytecode import code_of, instruction_at, offset_of
 from anabranch.engine.frontends.tracing.locations import UNNAMED, Change, Name
 from anabranch.engine.frontends.tracing.owners import Owners
 from anabranch.engine.frontends.tracing.state import REACH_ANY_ATTRIBUTE
@@ -49,6 +49,10 @@ class Site(NamedTuple):
 
     code: CodeType
     offset: int
+
+    @classmethod
+    def of(cls, frame: FrameType) -> Site:
+        return cls(code_of(frame), offset_of(frame))
 
     @property
     def end(self) -> tuple[Any, ...]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -44,10 +45,13 @@ class EscapedProxy(Traced):
         return _on_examples(function)(*args, **kwargs)
 
 
-def mark_escaped(item: Traced) -> None:
-    if type(item) is TracedFuture:
-        item._example = ready(item._example)
-    vars(object)["__class__"].__set__(item, EscapedProxy)  # A proxy's own `__class__` hides this.
+def mark_escaped(proxies: Iterable[weakref.ref[Traced]]) -> None:
+    for reference in proxies:
+        if (item := reference()) is not None:
+            if type(item) is TracedFuture:
+                item._example = ready(item._example)
+            # A proxy's own `__class__` hides this.
+            vars(object)["__class__"].__set__(item, EscapedProxy)
 
 
 def _example_of(item: Any) -> Any:

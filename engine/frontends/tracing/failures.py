@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Errors = tuple[type[BaseException], ...]
 
+ARRAY_LIBRARIES = ("numpy.", "scipy.")  # How the names of their operators begin.
 # NumPy raises these only if the caller asks for that.
 ON_REQUEST: Errors = (FloatingPointError, RuntimeWarning)
 _BAD_ARGUMENT: Errors = (ValueError, IndexError, ZeroDivisionError, OverflowError)
@@ -47,7 +48,9 @@ def possible_errors(
         "linalg" in op.name and not (name in _NEVER_SINGULAR or is_plain_norm)
     ):
         return (np.linalg.LinAlgError, *_BAD_ARGUMENT)
-    if not op.name.startswith("numpy."):  # Python's own arithmetic, or a part of a container.
+    if not op.name.startswith(
+        ARRAY_LIBRARIES
+    ):  # Python's own arithmetic, or a part of a container.
         may_fail = name in _CHECK_VALUES or any(item._type is ANY for item in operands)
         return _BAD_ARGUMENT if may_fail else ()
     may_fail = _sizes_matter(op, name, lowered, operands) or _values_matter(name, lowered, operands)

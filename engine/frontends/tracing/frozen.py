@@ -37,7 +37,7 @@ from anabranch.engine.ir import Block, Graph, Value, nodes
 from anabranch.engine.ir.contents import AttributeSnapshot, contents
 from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.types import LiteralType, Type, item_types
-from anabranch.engine.ops.prim import COPY, GUARD
+from anabranch.engine.ops.prim import GUARD
 
 if TYPE_CHECKING:
     from anabranch.engine.frontends.tracing.recorder import Recorder
@@ -324,8 +324,7 @@ def _outline(graph: Graph) -> Iterator[Any]:
         for node in block:
             if _is_needed(node, needed):
                 if node.target == nodes.CONSTANT:
-                    is_read = not all(map(_is_overwritten, node.output.users))
-                    yield is_read and contents(graph.constants[node.arguments["name"]])
+                    yield contents(graph.constants[node.arguments["name"]])
                 else:
                     yield node.target, {name: spell(x) for name, x in node.arguments.items()}
                 for inner in node.blocks:
@@ -340,14 +339,6 @@ def _outline(graph: Graph) -> Iterator[Any]:
         if _is_needed(node, needed):
             needed.update(item for item in node.arguments.values() if type(item) is Value)
     return visit(graph.block, needed)
-
-
-def _is_overwritten(node: Any) -> bool:
-    """Whether it makes a scratch array like that of `out=np.empty(3)`, which holds anything."""
-    users = list(node.output.users) if node.target == COPY else []
-    if not users or "where" in users[0].arguments:
-        return False
-    return [name for name, item in users[0].arguments.items() if item is node.output] == ["out"]
 
 
 def _is_needed(node: Any, needed: set[Value]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.frontends.tracing.bytecode import UNKNOWN, instructions, operand
+from anabranch.engine.frontends.tracing.bytecode import UNKNOWN, code_of, instructions, operand
 from anabranch.engine.frontends.tracing.proxies import Traced, TracedArray, TracedObject
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir.types import ScalarType
@@ -22,7 +22,7 @@ TYPE_DIFFERS = (
 
 def check_test(frame: FrameType, index: int, results: Mapping[int, Any]) -> bool:
     """Guard or refuse the test that `frame` is about to make. True if it reads a wrong type."""
-    test = instructions(frame.f_code)[index]
+    test = instructions(code_of(frame))[index]
     count = test.argval + 1 if test.opname == "CALL" else 2
     operands: list[Any] = []
     before = index - 1
@@ -90,7 +90,7 @@ def _check_is(item: Any, other: Any) -> None:
 
 def _compares_alike(frame: FrameType, call: int, real: type) -> bool:
     """Whether `type(x)` is just compared with classes that the real value is not of either."""
-    following = instructions(frame.f_code)[call + 1 : call + 12]
+    following = instructions(code_of(frame))[call + 1 : call + 12]
     for index, item in enumerate(following, call + 1):
         if item.opname in ("IS_OP", "COMPARE_OP", "CONTAINS_OP"):
             kinds, before = operand(frame, index - 1, {})

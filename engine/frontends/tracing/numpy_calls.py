@@ -14,6 +14,7 @@ from anabranch.engine.frontends.tracing.proxies import Traced, TracedArray, Trac
 from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, refusal
 from anabranch.engine.ir.operators import REGISTRY, op_for_function
 from anabranch.engine.ir.types import NUMBERS
+from anabranch.engine.ops import scipy_ufuncs
 from anabranch.engine.ops.numpy_devices import parameters_of
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM, TO_LIST
 
@@ -38,6 +39,13 @@ s shape shift source start start_or_stop step stop window_shape""")
 _WITHOUT_NUMBERS = words("""append array_equal array_equiv broadcast_arrays convolve correlate
 digitize dot hstack inner interp isin kron outer searchsorted stack""")
 _ASK_FOR_THE_DTYPE = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
+# The array API's names for these, which CuPy lacks.
+_SPELLED_OTHERWISE: dict[Any, Callable[..., Any]] = {
+    np.linalg.diagonal: lambda x, /, *, offset=0: np.diagonal(x, offset, -2, -1),
+    np.linalg.matrix_transpose: np.matrix_transpose,
+    np.linalg.tensordot: np.tensordot,
+    np.linalg.trace: lambda x, /, *, offset=0, dtype=None: np.trace(x, offset, -2, -1, dtype),
+}
 
 
 def unwatched(record: Function) -> Function:
@@ -63,9 +71,9 @@ def call_ufunc(recorder: Recorder, ufunc: Any, method: str, args: Any, kwargs: A
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         raise refusal(f"the ufunc {name} is not supported. {USE_A_TASK}")
     if len(kwargs.get("out", ())) == 1:
-        (out,) = kwargs["out"]
-        kwargs["out"] = recorder.writable(out)
-        args = [kwargs["out"] if item is out else item for item in args]
+        (kwargs["out"],) = kwargs["out"]
+    if target.startswith(scipy_ufuncs.MODULE) and scipy_ufuncs.reports_errors():
+        raise refusal(f"no run would make the check that SciPy's errstate makes here. {USE_A_TASK}")
     if "where" in kwargs:
         kwargs["where"] = _as_array(recorder, kwargs["where"])
     operands = [
@@ -82,6 +90,10 @@ def call_function(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> 
         return _measure(function.__name__, *args, **kwargs)
     if function in _ASK_FOR_THE_DTYPE:
         return function(*map(_of_same_dtype, args), **kwargs)
+    if function in _SPELLED_OTHERWISE:
+        return _SPELLED_OTHERWISE[function](*args, **kwargs)
+    if function in (np.asarray, np.asanyarray) and _is_converted_already(*args, **kwargs):
+        return args[0]
     op = op_for_function(function)
     if op is None:
         name = f"{function.__module__}.{function.__name__}"
@@ -96,7 +108,7 @@ def call_function(recorder: Recorder, function: Any, args: Any, kwargs: Any) -> 
         ):
             raise refusal(f"{function.__name__} cannot work in place here. {USE_A_TASK}")
         if name == "out":
-            return recorder.writable(item)
+            return item
         if isinstance(item, list) and (function in (np.einsum, np.block) or not item):
             return item  # Subscripts, a layout or nothing: as an array it would mean another thing.
         numbers_too = function.__name__ in _WITHOUT_NUMBERS
@@ -145,6 +157,15 @@ def set_item(recorder: Recorder, array: Any, index: Any, value: Any) -> None:
     if isinstance(value, list | tuple) and _holds_traced(value):
         value = _as_array(recorder, value)
     recorder.call(SET_ITEM, [array, tuple(parts) if type(index) is tuple else parts[0], value])
+
+
+def _is_converted_already(
+    item: Any = None, /, dtype: Any = None, *rest: Any, **others: Any
+) -> bool:
+    if type(item) is not TracedArray or not item._type.shape or rest or others:
+        return False
+    known = item._type.dtype
+    return known is not None and (dtype is None or (known == dtype and item.dtype == dtype))
 
 
 def _index_parts(recorder: Recorder, index: Any) -> list[Any]:

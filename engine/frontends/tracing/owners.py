@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.structure import Opaque
-from anabranch.engine.frontends.tracing.bytecode import instructions, shared_names
+from anabranch.engine.frontends.tracing.bytecode import code_of, instructions, shared_names
 from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.ir.contents import attributes_of
 
 _MOST_CALLS = 64  # Of one function. After more, its variables may have held anything.
-_AN_ARRAY = object()  # Or a proxy. None is kept, since an array may have to die on its line.
+_AN_ARRAY = object()  # Or a proxy. None is kept, since an array may have to die when it is written.
 
 
 class Owners:
@@ -27,11 +27,17 @@ class Owners:
 
     def note(self, frame: types.FrameType) -> None:
         """It is about to return."""
-        code = frame.f_code
+        code = code_of(frame)
         calls = self._calls_of(code)
         if len(calls) <= _MOST_CALLS and not code.co_flags & inspect.CO_GENERATOR:
             self._globals[code] = frame.f_globals
             calls.append({name: _kept(item) for name, item in frame.f_locals.items()})
+
+    def objects(self) -> list[Any]:
+        return [item for calls in self._calls.values() for call in calls for item in call.values()]
+
+    def clear(self) -> None:
+        self._calls.clear()
 
     def forget(self, code: types.CodeType) -> None:
         """It also runs where it is not watched."""

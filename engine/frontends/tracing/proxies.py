@@ -37,9 +37,16 @@ _ATTRIBUTES: dict[str, Callable[[Any], Any]] = {
     "mT": lambda array: np.swapaxes(array, -1, -2),
     "real": np.real,
     "imag": np.imag,
+    "device": lambda array: "cpu",
+    "to_device": lambda array: partial(_to_device, array),
     "itemsize": lambda array: array.dtype.itemsize,
     "nbytes": lambda array: array.size * array.itemsize,
 }
+
+
+def _to_device(array: Any, device: Any, /, **options: Any) -> Any:
+    np.empty(0).to_device(device, **options)  # NumPy has one device, and refuses any other.
+    return array
 
 
 class Traced(Opaque):
@@ -76,10 +83,7 @@ class Traced(Opaque):
         return AttributeError(f"a traced {type(self._example).__name__} has no attribute {name!r}")
 
     def _refuse_to_read(self, *args: object, **kwargs: object) -> NoReturn:
-        raise self._refusal(
-            "this needs a value that is known only at run time. To store it in an array, make "
-            f"that with np.zeros_like(x) or np.zeros(shape, like=x). {USE_A_TASK}"
-        )
+        raise self._refusal(f"this needs a value that is known only at run time. {USE_A_TASK}")
 
     def __bool__(self) -> bool:
         raise self._refusal(
@@ -89,9 +93,8 @@ class Traced(Opaque):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         raise self._refusal(
-            "this turns a traced value into a plain array, indexes one with it, or stores it in "
-            "one. Make that array traced, as in np.asarray(table, like=x) or "
-            f"np.zeros(shape, like=x). Or: {USE_A_TASK}"
+            "this hands a traced value to code that needs a plain array. If that is a NumPy call, "
+            f"make its array with like=x, as in np.asarray(table, like=x). Or: {USE_A_TASK}"
         )
 
     __int__: Any = _refuse_to_read
@@ -301,6 +304,9 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
 
     def __round__(self, digits: int | None = None) -> Any:
         return self._refuse_to_read() if digits is None else np.round(self, digits)
+
+    def __array_namespace__(self, /, **options: Any) -> Any:
+        return np.empty(0).__array_namespace__(**options)
 
     def __copy__(self) -> Any:
         return np.copy(self)

@@ -13,12 +13,8 @@ from anabranch.devices import CPU, device_of
 from anabranch.devices.structure import ATOMS, Opaque, find_arrays, map_leaves
 from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing import control, numpy_calls, subgraphs
-from anabranch.engine.frontends.tracing.captures import (
-    WRITES_CAPTURED,
-    Captures,
-    would_rebind_shared_name,
-)
-from anabranch.engine.frontends.tracing.failures import possible_errors
+from anabranch.engine.frontends.tracing.captures import WRITES_CAPTURED, Captures
+from anabranch.engine.frontends.tracing.failures import ARRAY_LIBRARIES, possible_errors
 from anabranch.engine.frontends.tracing.inference import (
     ALL_KNOWN,
     NOTHING_KNOWN,
@@ -38,6 +34,7 @@ from anabranch.engine.frontends.tracing.proxies import (
     TracedObject,
 )
 from anabranch.engine.frontends.tracing.refusals import refusal
+from anabranch.engine.frontends.tracing.scratch import ScratchArrays
 from anabranch.engine.frontends.tracing.state import ReachableState
 from anabranch.engine.frontends.tracing.task_state import identity_of
 from anabranch.engine.frontends.tracing.task_writes import needed_writable, written_arguments
@@ -74,6 +71,7 @@ class Recorder(Opaque):
         self.graph = graph
         self.watcher = watcher
         self.captures = Captures()
+        self.scratch: ScratchArrays | None = None  # Without it, no plain array can be written.
         self.guarded: set[Value] = set()
         self.proxies: list[weakref.ref[Traced]] = earlier.proxies if earlier else []
         self._needed_writable: dict[Any, list[str]] = {}  # For each way of calling a task.
@@ -159,6 +157,7 @@ class Recorder(Opaque):
                 )
             if item._value.producer.block not in self.blocks:
                 raise refusal("a value from a branch, loop or fork is used outside it: return it")
+            self.captures.require_current(item._example)
             operands.append(item)
             return item._value, item._example
         if issubclass(kind, list | tuple | dict | slice):
@@ -200,13 +199,32 @@ class Recorder(Opaque):
         self.captures.replace(plain, example)
         return TracedArray(self, node.output, example, node.output.type, DependsOn.INPUTS)
 
-    def writable(self, out: Any) -> Any:
-        """What to write in place of `out`, which may be a scratch array that is not traced."""
-        if type(out) is not np.ndarray:
-            return out
-        if out.base is not None or not out.flags.writeable or would_rebind_shared_name():
+    @unwatched
+    def constant(self, plain: Any) -> Any:
+        """A proxy for reading a plain array."""
+        snapshot = self.captures.snapshot(plain)
+        self.captures.note_view(plain, snapshot)
+        return self.proxy(self.graph.constant(snapshot), snapshot)
+
+    @unwatched
+    def make_writable(self, plain: Any, operands: Any, keeps_values: bool = True) -> Any:
+        """Make a plain array traced, if the function has made it. It is replaced in `operands`."""
+        if self.scratch is None:
             raise refusal(WRITES_CAPTURED)
-        return self.adopt(out)
+        return self.scratch.make_traced(self, plain, operands, keeps_values)
+
+    def _named_arguments(self, op: Op, args: Any, kwargs: Any) -> dict[str, Any]:
+        """The arrays among them that `op` writes are all traced."""
+        arguments = op.name_arguments(args, kwargs)
+        is_ours = op.name.startswith(ARRAY_LIBRARIES)
+        for name in sorted(arguments.keys() & op.writes) if recording.recorder is self else ():
+            while plain := _plain_arrays(arguments[name]):
+                others = [item for key, item in arguments.items() if key != name]
+                is_overwritten = name == "out" and is_ours and "where" not in arguments
+                keeps_values = not is_overwritten or _overlap(plain, others)
+                items = self.make_writable(plain[0], tuple(arguments.values()), keeps_values)
+                arguments = dict(zip(arguments, items, strict=True))
+        return arguments
 
     def _note_writes(self, op: Op, examples: Mapping[str, Any]) -> None:
         for name in examples.keys() & op.writes:
@@ -251,7 +269,7 @@ class Recorder(Opaque):
     ) -> Any:
         """Record an operator, and return proxies for its result."""
         op = REGISTRY[target]
-        arguments = op.name_arguments(args, kwargs or {})
+        arguments = self._named_arguments(op, args, kwargs or {})
         lowered, examples, operands = self._split_arguments(op, arguments)
         if known is NOTHING_KNOWN:
             self.watcher.before_call(None)
@@ -285,7 +303,9 @@ class Recorder(Opaque):
     @unwatched
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.watcher.before_call(None)
-        arguments = task.op.name_arguments(args, kwargs)
+        if self.scratch:
+            self.scratch.tasks[id(task.fn)] = task.fn
+        arguments = self._named_arguments(task.op, args, kwargs)
         lowered, examples, _ = self._split_arguments(task.op, arguments)
         undeclared = [
             name
@@ -379,6 +399,10 @@ class Recorder(Opaque):
     def require(self, value: Value, example: Any, what: str) -> Any:
         """`guard` for a value that the traced function never holds."""
         return self.guard(Traced(self, value, example, value.type, DependsOn.INPUTS), what)
+
+
+def _plain_arrays(item: Any) -> list[Any]:
+    return [part for part in (item if type(item) is tuple else [item]) if type(part) is np.ndarray]
 
 
 def _array_contents(item: Any) -> Any:

@@ -42,10 +42,10 @@ def call_graph(
     recorder.watcher.before_call(None)
     names = [value.name for value in graph.inputs]
     if len(args) > len(names) or kwargs.keys() & names[: len(args)]:
-        raise refusal(f"the graph takes the inputs {names}, each once")
+        raise refusal(f"the graph takes the inputs {names}, each once", jit_helps=False)
     problem = possible_swap(lookalikes(graph), len(args), kwargs)
     if problem := problem or wrong_order(used_orders(graph), [*names[: len(args)], *kwargs]):
-        raise refusal(problem)
+        raise refusal(problem, jit_helps=False)
     given = bind_arguments(graph, dict(zip(names, args, strict=False)) | dict(kwargs))
     sizes: dict[Symbol, Any] = {}
     for value, item in zip(graph.inputs, given, strict=True):
@@ -78,7 +78,7 @@ def _require(item: Any, type_: Type, what: str, sizes: dict[Symbol, Any]) -> Non
         if isinstance(holds, TracedNumber):
             holds = holds._recorder.guard(holds, f"that {what} is {type_}")
         if not holds:
-            raise refusal(f"{what}: expected {type_}, got {item!r}")
+            raise refusal(f"{what}: expected {type_}, got {item!r}", jit_helps=False)
 
     if isinstance(type_, OptionalType) and item is not None:
         _require(item, type_.item, what, sizes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,17 +15,21 @@ from anabranch.devices.foreign import as_array, is_foreign
 from anabranch.devices.structure import find_arrays
 from anabranch.devices.subclasses import lost_meaning
 from anabranch.engine.errors import GraphError
+from anabranch.engine.frontends.tracing.captures import WRITES_CAPTURED
 from anabranch.engine.frontends.tracing.escaped import mark_escaped
 from anabranch.engine.frontends.tracing.frozen import FrozenStateCheck
 from anabranch.engine.frontends.tracing.inference import fields_of, with_fields
+from anabranch.engine.frontends.tracing.interception import intercepted
 from anabranch.engine.frontends.tracing.keyword_order import KeywordOrder, parameters_of
+from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.frontends.tracing.proxies import Traced
 from anabranch.engine.frontends.tracing.recorder import Recorder
-from anabranch.engine.frontends.tracing.refusals import USE_A_TASK
+from anabranch.engine.frontends.tracing.refusals import USE_A_TASK, USE_JIT, refusal
+from anabranch.engine.frontends.tracing.scratch import ScratchArrays
 from anabranch.engine.frontends.tracing.state import ReachableState
 from anabranch.engine.frontends.tracing.watcher import FrameWatcher
 from anabranch.engine.ir import Graph, Value
-from anabranch.engine.ir.recording import users_line
+from anabranch.engine.ir.recording import SourceLine, users_line
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import (
     ANY,
@@ -66,9 +71,11 @@ def trace(
         raise GraphError(f"dynamic names {unknown.pop()!r}, but the inputs are {list(given)}")
     state = _state_of(fn, given)
     recorder = Recorder(Graph(), FrameWatcher(state))
+    scratch = recorder.scratch = ScratchArrays()
 
     def trace_again(undoes_blocks: bool) -> Recorder:
         second = Recorder(Graph(), FrameWatcher(ReachableState(), undoes_blocks), recorder)
+        second.scratch = ScratchArrays()
         try:
             _record(second, fn, given, len(examples), varying)
         finally:
@@ -86,13 +93,16 @@ def trace(
         for change in state.changes():
             if find_arrays(change.new, (Traced,)):
                 change.undo()
+        scratch.put_back()
         raise
     finally:
         state.replace(_real)
-        for reference in recorder.proxies:
-            if (item := reference()) is not None:
-                mark_escaped(item)
+        mark_escaped(recorder.proxies)
     frozen.pin_objects()
+    recorder.watcher.owners.clear()
+    recorder.lazies.clear()
+    if line := scratch.put_back():
+        raise refusal(WRITES_CAPTURED, line)
     recorder.watcher.task_state.declare(recorder.graph)
     return recorder.graph
 
@@ -138,15 +148,21 @@ def _record(
     args = [proxies[value.name] for value in inputs[:positional]]
     kwargs = {name: proxies[name] for name in list(given)[positional:]}
 
+    rewritten = intercepted(fn)
+
     def call() -> None:
         if len(kwargs) > 1:
             recorder.watcher.keywords = KeywordOrder(kwargs, sys._getframe())
         try:
-            result = fn(*args, **kwargs)
+            result = rewritten(*args, **kwargs)
         except ValueError as error:
             if isinstance(error.__cause__, GraphError):  # NumPy hides what `float(x)` has raised.
                 raise error.__cause__ from None
             raise
+        except TypeError as error:
+            if "TracedArray" not in str(error):  # Compiled code has asked for the exact type.
+                raise
+            raise refusal(f"this needs a real array. {USE_A_TASK}", _line_of(error)) from error
         with recorder.watcher.paused():
             for value in inputs:
                 _record_updates(recorder, proxies[value.name], outlines[value.name], value, ())
@@ -155,8 +171,17 @@ def _record(
     with recorder.inside(graph.block):
         recorder.watcher.run(call)
     recorder.captures.refuse_lost_writes()
+    if recorder.scratch:
+        recorder.scratch.refuse_lost_writes()
     if recorder.watcher.keywords:
         recorder.watcher.keywords.note_in(graph)
+
+
+def _line_of(error: Exception) -> SourceLine | None:
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_globals.get("__name__")):
+            return SourceLine(frame.f_code.co_filename, line)
+    return None
 
 
 def _input_names(fn: Callable[..., Any], count: int) -> list[str]:
@@ -233,7 +258,9 @@ def _record_updates(
         return
     current = fields_of(item) or _parts(item) or {}
     if outline.keys() - current.keys():
-        raise GraphError(f"cannot trace the removal of items from {whole.name}. {USE_A_TASK}")
+        raise GraphError(
+            f"cannot trace the removal of items from {whole.name}. {USE_A_TASK}. {USE_JIT}"
+        )
     is_object = not isinstance(item, list | tuple | dict)
     take = recorder.field if is_object else recorder.part
     for key, (part, inner) in outline.items():

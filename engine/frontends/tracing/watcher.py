@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.errors import GraphError
-from anabranch.engine.frontends.tracing import bytecode, numpy_calls, proxies
+from anabranch.engine.frontends.tracing import bytecode, interception, numpy_calls, proxies, scratch
 from anabranch.engine.frontends.tracing.dataflow import Site, is_dataclass_init
 from anabranch.engine.frontends.tracing.failures import ON_REQUEST, Errors
 from anabranch.engine.frontends.tracing.identity import check_test
@@ -44,7 +44,8 @@ functools heapq itertools json math operator pickle random re sre statistics str
 typing unicodedata weakref""".split()  # noqa: SIM905
 _UNSET = dict.fromkeys(("divide", "over", "under", "invalid"), "call")
 # The modules that each traced call passes through. Nothing in them is of interest.
-_RECORDING = {id(globals()), *(id(vars(m)) for m in (proxies, numpy_calls, np.lib.mixins))}
+_RECORDING = {id(vars(m)) for m in (proxies, numpy_calls, interception, scratch, np.lib.mixins)}
+_RECORDING.add(id(globals()))
 _CATCH_ALL = {Exception, BaseException}
 _THREADS = ("threading", "concurrent", "multiprocessing", "asyncio")
 _UNWATCHED = ("logging", "importlib._bootstrap", "_frozen_importlib")
@@ -176,12 +177,12 @@ class FrameWatcher:
     def note_type_read(self, frame: FrameType) -> None:
         """The class or the text of a proxy may be logged, but is not that of the value."""
         if self._root and _is_users(frame):
-            self.type_reads.add(Site(frame.f_code, frame.f_lasti))
+            self.type_reads.add(Site.of(frame))
 
     def _may_raise(self, errors: Any, refused: GraphError | None) -> None:
         if self._entered:
             self._calls.append((errors, users_line(), refused))
-        for frame in self._frames(sys._getframe(2)):
+        for frame in self.frames(sys._getframe(2)):
             if frame.f_code.co_exceptiontable and (
                 _is_users(frame) or (refused and package_of(frame) == "numpy")
             ):
@@ -209,7 +210,7 @@ class FrameWatcher:
             inner = getattr(getattr(manager, "gen", None), "gi_frame", None)
             caught = list(bytecode.caught_by(inner)) if inner and _is_users(inner) else []
         else:
-            swallows = _is_users(frame) and bytecode.may_return_true(frame.f_code)
+            swallows = _is_users(frame) and bytecode.may_return_true(bytecode.code_of(frame))
             caught = [BaseException] if swallows else []
         for call in calls if caught else ():
             self._check_caught(caught, call)
@@ -260,20 +261,24 @@ class FrameWatcher:
                 for location in self.state.generators:
                     location.before = location.read()
 
+    def has_met(self, item: Any) -> bool:
+        """Whether it is older than the call, or than a block that is being traced."""
+        return any(state.has_met(item) for state in self._states)
+
     def _note_draws(self) -> None:
         self.draws += self.state.changes(self.state.generators)
 
     # Events
 
-    def _frames(self, frame: FrameType | None) -> Iterator[FrameType]:
+    def frames(self, frame: FrameType | None) -> Iterator[FrameType]:
         while self._root and frame is not None and frame is not self._root:
             yield frame
             frame = frame.f_back
 
     def _site(self, frame: FrameType | None) -> Site | None:
-        for caller in self._frames(frame):
+        for caller in self.frames(frame):
             if _is_users(caller) and not is_dataclass_init(caller.f_code):
-                return Site(caller.f_code, caller.f_lasti)
+                return Site.of(caller)
         return None
 
     def _on_event(self, frame: FrameType, event: str, arg: Any) -> None:
@@ -332,7 +337,7 @@ class FrameWatcher:
                 self._on_exit(frame, manager)
 
     def _on_call(self, frame: FrameType) -> None:
-        code = frame.f_code
+        code = bytecode.code_of(frame)
         for state in self._states:
             state.add_code(code, frame.f_globals)
         if self._in_task or not code.co_flags & inspect.CO_OPTIMIZED:
@@ -352,7 +357,7 @@ class FrameWatcher:
         caller = frame.f_back
         if self._in_task or caller is None or not _is_users(caller):
             return
-        site = Site(caller.f_code, caller.f_lasti)
+        site = Site.of(caller)
         self.io_sites.add(site)
         self.handed_over_at = site.line
         for item in list(frame.f_locals.values()):
@@ -375,8 +380,9 @@ class FrameWatcher:
 
     def _follow(self, frame: FrameType) -> None:
         """Stop before each of the frame's instructions. A debugger goes on getting its events."""
-        tests, results = bytecode.tests_in(frame.f_code), self._results.setdefault(frame, {})
-        lines, ends = bytecode.lines_with_tests(frame.f_code), bytecode.branch_ends_in(frame.f_code)
+        code = bytecode.code_of(frame)
+        tests, results = bytecode.tests_in(code), self._results.setdefault(frame, {})
+        lines, ends = bytecode.lines_with_tests(code), bytecode.branch_ends_in(code)
         outer = self._tracers[frame] = sys.gettrace()
         is_debugged = inspect.isroutine(outer)
         theirs = frame.f_trace if is_debugged else None
@@ -387,11 +393,13 @@ class FrameWatcher:
                 if theirs:
                     theirs(frame, event, arg)
                 return step
-            results.update(ends.get(frame.f_lasti, ()))
-            if (index := tests.get(frame.f_lasti)) is not None:
+            if bytecode.is_in_added_code(frame):
+                return step
+            results.update(ends.get(offset := bytecode.offset_of(frame), ()))
+            if (index := tests.get(offset)) is not None:
                 try:
                     if check_test(frame, index, results):
-                        self.type_reads.add(Site(frame.f_code, frame.f_lasti))
+                        self.type_reads.add(Site.of(frame))
                 except GraphError as error:  # Raised from here, it would end the watching.
                     self.refuse(error)
             return step
@@ -407,8 +415,8 @@ class FrameWatcher:
             frame.f_trace = None
             sys.settrace(self._tracers.pop(frame))
         if (caller := frame.f_back) in self._results and caller is not None:
-            results, index = self._results[caller], bytecode.index_at(caller.f_code, caller.f_lasti)
-            # Any other value is let go, since it may be an array that must die on its line.
+            results, index = self._results[caller], bytecode.index_at(*Site.of(caller))
+            # Any other value is let go, since it may be an array that must die when written.
             results[index] = value if issubclass(type(value), Traced) else bytecode.UNKNOWN
 
     def _on_built_in(self, frame: FrameType, function: Any, home: str) -> None:
@@ -453,7 +461,7 @@ def _times_a_wait(frame: FrameType) -> bool:
 def _reads_the_clock(name: str, frame: FrameType) -> bool:
     """Some of `time`'s functions do so only when they are given no time."""
     most = {"strftime": 1, "localtime": 0, "gmtime": 0, "ctime": 0, "asctime": 0}.get(name)
-    call = bytecode.instruction_at(frame.f_code, frame.f_lasti)
+    call = bytecode.instruction_at(*Site.of(frame))
     is_given = most is not None and call.opname == "CALL" and call.argval > most
     return name in CLOCKS and not is_given
 

@@ -234,7 +234,7 @@ class Frozen:
         return x
 
     def numpy_swallows_the_refusal(self, x):
-        return x * np.array_equal([x[0]], [1.0])
+        return x * next(map(np.array_equal, [[x[0]]], [[1.0]]))
 
     def a_thread_swallows_the_refusal(self, x):
         with ThreadPoolExecutor(1) as pool:

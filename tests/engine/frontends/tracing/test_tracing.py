@@ -31,16 +31,6 @@ def test_branching_on_a_value_shows_the_line_and_names_cond(fn):
         ab.trace(fn, X)
 
 
-def stores_an_element(x):
-    out = np.zeros(3)
-    out[0] = x[0]
-
-
-def stores_a_slice(x):
-    out = np.zeros(3)
-    out[:] = x
-
-
 @pytest.mark.parametrize(
     "fn",
     [
@@ -48,19 +38,17 @@ def stores_a_slice(x):
         lambda x: x.tolist(),
         lambda x: x[0].item(),
         lambda x: f"{x[0]:.2f}",
-        lambda x: np.asarray(x),
-        lambda x: TABLE[x.argmax()],
+        lambda x: list(map(np.asarray, [x])),
+        lambda x: [1.0, 2.0, 3.0][x.argmax()],
         lambda x: np.apply_along_axis(sum, 0, x),
         lambda x: np.frompyfunc(abs, 1, 1)(x),
         lambda x: np.median(x, overwrite_input=True),
         lambda x: np.nan_to_num(x, False),
         lambda x: x + np.ma.masked_array(X, [0, 1, 0]),
-        stores_an_element,
-        stores_a_slice,
     ],
 )
-def test_an_unsupported_call_shows_the_line_and_names_task(fn):
-    with pytest.raises(ab.GraphError, match=r"test_tracing.py:\d+: .*ab\.task"):
+def test_an_unsupported_call_shows_the_line_and_names_task_and_jit(fn):
+    with pytest.raises(ab.GraphError, match=r"test_tracing.py:\d+: .*ab\.task.*ab\.jit"):
         ab.trace(fn, X)
 
 
@@ -104,16 +92,6 @@ def test_writes_to_captured_arrays_are_refused_and_change_nothing():
     assert holder["state"] is state
     assert type(state) is np.ndarray
     assert not state.any()
-
-
-def test_a_scratch_array_that_is_read_under_its_old_name_is_refused():
-    def stale(x):
-        scratch = np.zeros(3)
-        np.add(x, 1, out=scratch)
-        return scratch * 2
-
-    with pytest.raises(ab.GraphError, match="not traced"):
-        ab.trace(stale, X)
 
 
 def test_a_scratch_total_starts_afresh_in_each_run(engine):
