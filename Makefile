@@ -27,9 +27,10 @@ QUICK_HEART := tests/futures tests/devices tests/engine/runtime tests/engine/ord
 QUICK_OTHERS := tests/test_public_api.py tests/test_packaging.py $(addprefix tests/engine/, \
 	cluster/test_package.py compiler/test_input_types.py compiler/test_memory_limit.py control \
 	frontends/test_load.py frontends/pt2/test_programs.py frontends/text/test_torchscript.py \
-	frontends/tracing/test_tracing.py ir/test_editing.py kernels/test_polling.py ops/test_aten.py \
-	passes/test_passes.py pipelines/test_pipeline_on_devices.py profiling/test_recording.py \
-	programs/test_programs.py serving/test_batcher.py threads/test_parallel.py)
+	frontends/tracing/test_tracing.py ir/test_editing.py jit/test_python.py kernels/test_polling.py \
+	ops/test_aten.py passes/test_passes.py pipelines/test_pipeline_on_devices.py \
+	profiling/test_recording.py programs/test_programs.py serving/test_batcher.py \
+	threads/test_parallel.py)
 
 # These take longest, so each is a part of its own, and they start in this order.
 STRESS_FILES := scheduler_interleavings soak chaos future_interleavings

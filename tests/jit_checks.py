@@ -1,4 +1,4 @@
-"""Comparing an `ab.jit` function with the plain one, and making it defer whatever the clock says."""
+"""Comparing an `ab.jit` function with the plain one, and making it defer whatever it costs."""
 
 import contextlib
 import dataclasses

@@ -66,12 +66,16 @@ def class_attribute(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
 
 
+def _only_binds(kind: type) -> bool:
+    return kind in (FunctionType, staticmethod) or kind.__module__.startswith("anabranch.")
+
+
 def is_stored_attribute(owner: Any, name: str, may_be_method: bool = False) -> bool:
     """Whether reading it from an object of this type runs no code, as a property would."""
     if class_attribute(type(owner), "__getattribute__") not in _PLAIN_LOOKUPS:
         return False
     shared = class_attribute(type(owner), name)
-    is_plain = isinstance(shared, _FIELDS) or (may_be_method and type(shared) is FunctionType)
+    is_plain = isinstance(shared, _FIELDS) or (may_be_method and _only_binds(type(shared)))
     if not is_plain and class_attribute(type(shared), "__get__"):
         return False
     try:

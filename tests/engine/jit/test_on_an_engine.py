@@ -1,0 +1,115 @@
+"""`submit` and `run`, and calls beside an engine's other work."""
+
+import asyncio
+import dataclasses
+import threading
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.ir.operators import REGISTRY
+from tests.jit_checks import CALLS, assert_same
+from tests.rigs import TIMEOUT
+
+SIZE = 1 << 18
+
+
+def advance(u, rate):
+    u[1:] += rate * (u[:-1] - u[1:])
+    return u.sum()
+
+
+def test_arguments_may_be_futures(ran, engine):
+    later = ab.Promise()
+    future = ab.jit(lambda x, by: x * by + 1, engine).submit(later.future, by=engine.submit(abs, 2))
+    later.set_result(np.ones(2))
+    assert future.result(TIMEOUT).tolist() == [3, 3]
+
+
+def test_submitted_calls_that_write_one_array_keep_their_order(ran, engine):
+    ours, theirs, jitted = np.arange(50.0) ** 2, np.arange(50.0) ** 2, ab.jit(advance, engine)
+    first = ab.Promise()
+    futures = [jitted.submit(ours, rate) for rate in (engine.submit(abs, first.future), 0.2, 0.9)]
+    first.set_result(0.5)
+    expected = [advance(theirs, rate) for rate in (0.5, 0.2, 0.9)]
+    assert_same([[future.result(TIMEOUT) for future in futures], ours], [expected, theirs])
+
+
+async def test_cancelling_the_awaiter_keeps_a_queued_call_from_starting(ran):
+    calls, is_free = [], threading.Event()
+    async with ab.Engine(threads=1) as engine:
+        jitted = ab.jit(lambda x: calls.append(x) or x * 2, engine)
+        engine.submit(is_free.wait, TIMEOUT)
+        waiting = asyncio.ensure_future(jitted.run(1))
+        await asyncio.sleep(0)
+        waiting.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await waiting
+        is_free.set()
+        assert await jitted.run(2) == 4
+    assert calls == [2]
+
+
+def test_a_call_that_is_cancelled_as_it_runs_ends_as_the_plain_one_would(ran):
+    has_begun, is_cancelled = threading.Event(), threading.Event()
+
+    def simulate(u, pause):
+        for _ in range(4):
+            advance(u, 0.5)
+            pause()
+
+    ours, theirs = np.arange(float(SIZE)) ** 2, np.arange(float(SIZE)) ** 2
+    with ab.Engine(threads=2) as engine:
+        future = ab.jit(simulate, engine).submit(
+            ours, lambda: (has_begun.set(), is_cancelled.wait(TIMEOUT))
+        )
+        assert has_begun.wait(TIMEOUT) and future.cancel()
+        is_cancelled.set()
+    simulate(theirs, list)
+    assert_same(ours, theirs)
+    assert len(ran) >= 3
+
+
+def branches(a, b):
+    return np.sort(a * 2) + np.sort(b + 1)
+
+
+@pytest.mark.parametrize("state", ["busy", "closed"])
+def test_a_call_needs_no_worker(ran, state):
+    x, is_free = np.random.default_rng(0).random(SIZE), threading.Event()
+    with ab.Engine(threads=2) as engine:
+        if state == "closed":
+            engine.close()
+        for _ in range(2 * (state == "busy")):
+            engine.submit(is_free.wait, 2 * TIMEOUT)
+        jitted = ab.jit(branches, engine)
+        for _ in range(CALLS):
+            assert_same(jitted(x, x), branches(x, x))
+        assert ran and not is_free.is_set()
+        is_free.set()
+
+
+def test_independent_branches_run_side_by_side(ran, engine, monkeypatch):
+    both, sort = threading.Barrier(2, timeout=TIMEOUT), np.sort
+    x, meetings = np.random.default_rng(0).random(SIZE), []
+
+    def meeting(array):
+        if len(array) == SIZE:
+            meetings.append(both.wait())
+        return sort(array)
+
+    op = REGISTRY["numpy.sort"]
+    monkeypatch.setitem(REGISTRY, op.name, dataclasses.replace(op, kernel_for=lambda xp: meeting))
+    jitted = ab.jit(branches, engine)
+    for _ in range(2):
+        assert_same(jitted(x, x), branches(x, x))
+    assert sorted(meetings) == [0, 1] and "side by side: sort, sort" in jitted.explain()
+
+
+def test_it_serves_as_a_task_and_as_a_stage(ran, engine):
+    jitted = ab.jit(lambda x: x * 2 + 1, engine)
+    program = engine.compile(ab.trace(lambda x: ab.task(jitted)(x) + 1, np.ones(2)))
+    assert program(np.ones(2)).tolist() == [4, 4]
+    items = ab.Pipeline(engine).stage(jitted).map(np.full(2, float(n)) for n in range(4))
+    assert [item[0] for item in items] == [1, 3, 5, 7] and ran
