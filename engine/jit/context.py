@@ -7,7 +7,7 @@ this may hold that code, or the user's function.
 from __future__ import annotations
 
 import threading
-import time
+from time import perf_counter
 
 from anabranch.devices import Device
 from anabranch.devices.threads import after_fork, guarded
@@ -49,7 +49,7 @@ class Context:
 
     def may_spend(self) -> bool:
         """Whether there is time for more preparation. A device's work cannot be left undone."""
-        now = time.perf_counter()
+        now = perf_counter()
         self._first_use = self._first_use or now
         if self.device or self.spent < _FREE_SECONDS + _SHARE * (now - self._first_use):
             return True

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import operator
 import sys
@@ -16,6 +17,7 @@ import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceLike
 from anabranch.engine.engine import Engine
+from anabranch.engine.frontends.tracing.dataflow import definition
 from anabranch.engine.frontends.tracing.task_writes import written_arguments
 from anabranch.engine.ir.recording import recording
 from anabranch.engine.ir.task import Task, writing
@@ -110,12 +112,15 @@ class Jitted(Generic[P, T]):
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[T]:
         """Return a future of the call, made on a worker. Arguments may be futures.
 
-        Calls whose code visibly writes an argument keep their order on that array.
+        Calls keep their order on an argument that one of them writes, as its source shows.
+        Without a source, every argument counts as written.
         """
-        names = [*map(str, range(len(args))), *kwargs]
-        written = written_arguments(self.__wrapped__, names)
-        function = writing(Task(self), written) if written else self
-        return self._functions.context.engine.submit(function, *args, **kwargs)
+        function, names = self.__wrapped__, [*map(str, range(len(args))), *kwargs]
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        written = written_arguments(function, names) if code and definition(code) else names
+        # Only a task that writes is ordered at all, so it is said to write a name that none has.
+        task = writing(Task(self), [*written, ""])
+        return self._functions.context.engine.submit(task, *args, **kwargs)
 
     async def run(self, /, *args: Any, **kwargs: Any) -> T:
         """`submit`, awaited. Cancelling the awaiting task keeps a queued call from starting."""

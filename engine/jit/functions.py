@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from types import CodeType, FunctionType, MethodType
@@ -21,6 +22,7 @@ from anabranch.engine.jit import guards
 from anabranch.engine.jit.callees import Call, find_calls
 from anabranch.engine.jit.context import Context
 from anabranch.engine.jit.fast_paths import LEAST_SECONDS, FastPath
+from anabranch.engine.jit.inlining import expansions
 from anabranch.engine.jit.instructions import IS_KNOWN_PYTHON, Listing
 from anabranch.engine.jit.liveness import Liveness
 from anabranch.engine.jit.regions import RegionFinder
@@ -62,29 +64,35 @@ class CallSite:
 
 
 class Function:
-    def __init__(self, function: FunctionType, functions: Functions) -> None:
+    def __init__(self, function: FunctionType, receiver: Any, functions: Functions) -> None:
         self.listing = Listing(function.__code__)
-        self.calls = list(find_calls(self.listing.operations, function))
+        calls = list(find_calls(self.listing.operations, function, receiver))
+        self._expansions = expansions(self.listing, calls)
+        self.calls = [replace(call, function=None) for call in calls]  # It would keep `self` alive.
         self.barriers: dict[int, str] = {}
         self.paths: list[FastPath] = []
         self.sites: dict[Call, CallSite] = {}
         self.is_worthy = False
         self._context = functions.context
         self._functions = weakref.ref(functions)
-        self._liveness = Liveness(self.listing)
+        self._liveness = Liveness(self.listing, calls)
         self._codes: dict[bool, tuple[object, CodeType]] = {}
         self._find_regions()
 
     def _find_regions(self) -> None:
         context, file = self._context, self.listing.code.co_filename
-        finder = RegionFinder(self.listing.operations, self.calls, self._liveness, self.barriers)
+        finder = RegionFinder(
+            self.listing.operations, self.calls, self._expansions, self._liveness, self.barriers
+        )
         known = {(path.region.start, path.region.end): path for path in self.paths}
         self.paths = [
             known.get((region.start, region.end)) or FastPath(region, file, context)
             for region in finder
             if context.device or region.computes
         ]
-        calls = (call for call in self.calls if call.callee in finder.barriers)
+        # On a device, the region's own code must leave the arrays there too.
+        inlined = self._expansions if context.device else ()
+        calls = (c for c in self.calls if c.callee in finder.barriers or c.index in inlined)
         self.sites = {call: self.sites.get(call) or CallSite(self._functions) for call in calls}
 
     def all_paths(self) -> list[FastPath]:
@@ -137,27 +145,30 @@ class Functions:
 
     def rewritten(self, callee: Any, is_probing: bool, site: CallSite | None = None) -> Any:
         """What to call in its place. `site` is None for the `ab.jit` function itself."""
-        kind = type(callee)
-        if kind is MethodType:
-            function = self.rewritten(callee.__func__, is_probing, site)
-            return callee if function is callee.__func__ else MethodType(function, callee.__self__)
+        kind, receiver = type(callee), None
         if kind is partial:
-            function = self.rewritten(callee.func, is_probing, site)
-            return (
-                callee
-                if function is callee.func
-                else partial(function, *callee.args, **callee.keywords)
-            )
-        if kind is not FunctionType:
-            if (inner := self._unwrap(callee)) is not None:
-                return self.rewritten(inner, is_probing)
-            method = guards.class_attribute(kind, "__call__")
-            function = type(method) is FunctionType and self.rewritten(method, is_probing, site)
-            return callee if not function or function is method else MethodType(function, callee)
-        code = self._code_for(callee, is_probing, site)
-        return callee if code is callee.__code__ else with_code(callee, code)
+            inner = self.rewritten(callee.func, is_probing, site)
+            is_same = inner is callee.func
+            return callee if is_same else partial(inner, *callee.args, **callee.keywords)
+        if kind is FunctionType:
+            function = callee
+        elif kind is MethodType:
+            function, receiver = callee.__func__, callee.__self__
+        elif (inner := self._unwrap(callee)) is not None:
+            return self.rewritten(inner, is_probing)
+        else:
+            function, receiver = guards.class_attribute(kind, "__call__"), callee
+        if type(function) is not FunctionType:
+            return callee
+        code = self._code_for(function, receiver, is_probing, site)
+        if code is function.__code__:
+            return callee
+        function = with_code(function, code)
+        return function if receiver is None else MethodType(function, receiver)
 
-    def _code_for(self, callee: FunctionType, is_probing: bool, site: CallSite | None) -> CodeType:
+    def _code_for(
+        self, callee: FunctionType, receiver: Any, is_probing: bool, site: CallSite | None
+    ) -> CodeType:
         own, context = callee.__code__, self.context
         key = id(own)
         if self._changes != context.changes and context.may_spend():
@@ -172,7 +183,7 @@ class Functions:
         start = perf_counter()
         try:
             if key not in self.known:
-                self.known[key] = self._read(callee)
+                self.known[key] = self._read(callee, receiver)
             if site:
                 site.callees.add(key)
             code = self._codes[key, is_probing] = self.known[key].code(is_probing)
@@ -182,12 +193,12 @@ class Functions:
         context.spent += perf_counter() - start
         return code
 
-    def _read(self, callee: FunctionType) -> Function:
+    def _read(self, callee: FunctionType, receiver: Any) -> Function:
         if not IS_KNOWN_PYTHON:
             raise NotImplementedError("this version of Python is not supported yet")
         if self.context.device and callee.__code__.co_flags & _RESUMES:
             raise NotImplementedError("a generator or a coroutine cannot keep arrays on a device")
-        return Function(callee, self)
+        return Function(callee, receiver, self)
 
     def _is_followed(self, callee: FunctionType, site: CallSite | None) -> bool:
         """Libraries are called as they are, unless the `ab.jit` function is one of theirs."""

@@ -6,13 +6,20 @@ Nothing that is evaluated here runs foreign code or changes anything, so it may 
 from __future__ import annotations
 
 import collections
-from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import (
+    FunctionType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices import device_of
 from anabranch.engine.frontends.tracing.failures import words
+from anabranch.engine.kernels.buffers import address_of
 
 ARRAY_ATTRIBUTES = words("T dtype itemsize mT ndim real shape size")
 _NUMPY_NUMBERS = {kind for kind in np.sctypeDict.values() if np.dtype(kind).kind in "biufc"}
@@ -21,7 +28,9 @@ _INTEGERS = frozenset([int, *(kind for kind in _NUMPY_NUMBERS if issubclass(kind
 _BOUNDS = _INTEGERS | {type(None)}
 _INDICES = _BOUNDS | {type(...)}
 _FIELDS = (MemberDescriptorType, type(collections.namedtuple("Pair", "first").first))  # type: ignore[attr-defined]
-_PLAIN_LOOKUPS = {kind.__getattribute__ for kind in (object, tuple, ModuleType, SimpleNamespace)}
+_PLAIN_LOOKUPS = {
+    kind.__getattribute__ for kind in (object, list, tuple, ModuleType, SimpleNamespace)
+}
 _SETTINGS = frozenset([bool, int, float, str, type(None), type(...), type])
 
 
@@ -41,6 +50,14 @@ def is_basic_index(index: Any) -> bool:
     if type(index) is slice:
         return _BOUNDS.issuperset(map(type, (index.start, index.stop, index.step)))
     return type(index) in _INDICES
+
+
+def is_same_view(one: Any, other: Any) -> bool:
+    """Of host arrays that can be written."""
+    if not (type(one) is type(other) is np.ndarray and other.flags.writeable):
+        return False
+    layouts = [(address_of(x), x.dtype, x.shape, x.strides) for x in (one, other)]
+    return layouts[0] == layouts[1]
 
 
 def is_setting(value: Any) -> bool:
@@ -67,15 +84,17 @@ def class_attribute(kind: type, name: str) -> Any:
 
 
 def _only_binds(kind: type) -> bool:
-    return kind in (FunctionType, staticmethod) or kind.__module__.startswith("anabranch.")
+    return kind in (FunctionType, MethodDescriptorType, staticmethod) or kind.__module__.startswith(
+        "anabranch."
+    )
 
 
-def is_stored_attribute(owner: Any, name: str, may_be_method: bool = False) -> bool:
+def is_stored_attribute(owner: Any, name: str) -> bool:
     """Whether reading it from an object of this type runs no code, as a property would."""
     if class_attribute(type(owner), "__getattribute__") not in _PLAIN_LOOKUPS:
         return False
     shared = class_attribute(type(owner), name)
-    is_plain = isinstance(shared, _FIELDS) or (may_be_method and _only_binds(type(shared)))
+    is_plain = isinstance(shared, _FIELDS) or _only_binds(type(shared))
     if not is_plain and class_attribute(type(shared), "__get__"):
         return False
     try:

@@ -68,7 +68,7 @@ def _is_item(container: Any, index: Any) -> bool:
 def _is_attribute(name: str, owner: Any) -> bool:
     if type(owner) is np.ndarray:
         return name in guards.ARRAY_ATTRIBUTES
-    return type(owner) is list or guards.is_stored_attribute(owner, name, may_be_method=True)
+    return guards.is_stored_attribute(owner, name)
 
 
 def _sets_field(name: str, owner: Any) -> bool:

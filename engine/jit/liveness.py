@@ -8,16 +8,14 @@ from collections.abc import Sequence
 
 from bytecode.instr import TryBegin, TryEnd
 
-from anabranch.engine.frontends.tracing.failures import words
+from anabranch.engine.jit.callees import READ_FRAMES, Call
 from anabranch.engine.jit.instructions import Kind, Listing, Operation
 
-# Code that names one of these may read its variables by way of its frame.
-_READS_FRAMES = words("_getframe breakpoint currentframe eval evaluate exec locals query vars")
 _NONE: frozenset[str] = frozenset()
 
 
 class Liveness:
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, calls: Sequence[Call]) -> None:
         operations = listing.operations
         labels = {op.arg: index for index, op in enumerate(operations) if op.kind is Kind.MARK}
         self._always = _read_by_name(listing)
@@ -33,16 +31,19 @@ class Liveness:
                 handler = labels.get(getattr(operation.arg, "target", None))
             self._handlers.append(handler)
             successors.append(following)
-        self._live = self._solve(operations, successors)
+        effects = list(map(_reads_and_writes, operations))
+        for call in calls:
+            if call.may_read_frame:
+                effects[call.index] = frozenset(listing.code.co_varnames), _NONE
+        self._live = self._solve(effects, successors)
 
     def _solve(
-        self, operations: Sequence[Operation], successors: list[list[int]]
+        self, effects: Sequence[tuple[frozenset[str], frozenset[str]]], successors: list[list[int]]
     ) -> list[frozenset[str]]:
-        live, has_changed = [_NONE] * (len(operations) + 1), True
-        effects = list(map(_reads_and_writes, operations))
+        live, has_changed = [_NONE] * (len(effects) + 1), True
         while has_changed:
             has_changed = False
-            for index in reversed(range(len(operations))):
+            for index in reversed(range(len(effects))):
                 (reads, writes), handler = effects[index], self._handlers[index]
                 names = _NONE.union(*(live[other] for other in successors[index])) - writes | reads
                 names = names if handler is None else names | live[handler]
@@ -70,7 +71,7 @@ def _reads_and_writes(operation: Operation) -> tuple[frozenset[str], frozenset[s
 def _read_by_name(listing: Listing) -> frozenset[str]:
     """Libraries such as pandas and numexpr look up the words of a string in the caller's frame."""
     code = listing.code
-    if not _READS_FRAMES.isdisjoint(code.co_names):
+    if not READ_FRAMES.isdisjoint(code.co_names):
         return frozenset(code.co_varnames)
     texts = (op.arg for op in listing.operations if op.kind is Kind.CONSTANT)
     formulas = (text for text in texts if type(text) is str and not text.isidentifier())

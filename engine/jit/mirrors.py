@@ -19,7 +19,7 @@ from anabranch.devices import Device, device_of, to_device, to_host
 from anabranch.devices.stream import enter, leave, stream_for_arrays
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.jit.programs import RegionProgram
-from anabranch.engine.kernels.numba.host import address_of
+from anabranch.engine.kernels.buffers import address_of
 
 # A part of an array that is more than so much larger, and than so many bytes, goes by itself.
 _LEAST_SHARE, _SMALL_BYTES = 16, 1 << 20

@@ -14,12 +14,13 @@ from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.nodes import PACKS
 from anabranch.engine.ir.recording import SourceLine
-from anabranch.engine.jit.instructions import OPERATORS
+from anabranch.engine.jit.instructions import OPERATORS, store_item
 from anabranch.engine.jit.recording import RegionRecorder
 from anabranch.engine.jit.regions import Region, Step
 from anabranch.engine.jit.specializing import Obstacle, Specialization
 from anabranch.engine.kernels.operators import FUSED_LOOP, name_of, request_kernels
 from anabranch.engine.ops.calls import call_of, find_kernel
+from anabranch.engine.ops.numpy_ops import GET_ITEM
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.runtime.inline import run_inline, run_with_helpers
 from anabranch.engine.runtime.plan import Strand
@@ -57,8 +58,8 @@ class RegionProgram:
         self._compiled = compile_graph(graph, device, None, None, True, None, True, False)
         request_kernels(self._compiled.graph)
         nodes = list(self._compiled.graph.block.walk())
-        self.fused = [name_of(node) for node in nodes if node.target == FUSED_LOOP]
-        self.unfused = [name_of(n).removeprefix("numpy.") for n in nodes if _is_numpys_work(n)]
+        self.fused = [_spelt(name_of(node)) for node in nodes if node.target == FUSED_LOOP]
+        self.unfused = [_spelt(node.target) for node in nodes if _is_numpys_work(node)]
         # A store on a worker could go on after Ctrl-C has reached the caller.
         self.has_branches = not store and sum(map(_takes_one_core, self._compiled.plan.strands)) > 1
 
@@ -78,8 +79,14 @@ class RegionProgram:
         return (result,) if self._count == 1 else result or ()
 
 
+def _spelt(name: str) -> str:
+    name = name.removeprefix("numpy.").replace("ndarray.", "")
+    return name.replace("__getitem__", "indexing").replace("__setitem__", "store")
+
+
 def _is_numpys_work(node: Node) -> bool:
-    return node.target.startswith("numpy.") and bool(node.op.seconds_per_element)
+    is_view = not node.op.seconds_per_element or (node.target == GET_ITEM and node.viewed())
+    return node.target.startswith(("numpy.", "scipy.")) and not is_view
 
 
 def _takes_one_core(strand: Strand) -> bool:
@@ -103,7 +110,7 @@ def _record(
                 for node in recorder.nodes if device is not CPU else ():
                     _require_on(node, device)
             except Exception as error:
-                reason = str(error) if type(error) is Obstacle else "a graph cannot hold it"
+                reason = str(error) if type(error) is Obstacle else "it has no form in a graph"
                 raise Refusal(step, Obstacle(reason)) from None
             steps |= dict.fromkeys(recorder.nodes, step)
         recorder.graph.output(*(recorder.lower(values[step]) for step in work.results))
@@ -117,6 +124,8 @@ def _apply(step: Step, args: list[Any]) -> Any:
     if step.function is operator.call:
         first = len(args) - len(step.detail)
         return args[0](*args[1:first], **dict(zip(step.detail, args[first:], strict=True)))
+    if step.function is store_item and not isinstance(args[1], np.ndarray):
+        raise Obstacle("it stores into what is no array")
     result = step.function(*args)
     if step.function in OPERATORS and isinstance(result, np.integer):
         raise Obstacle("NumPy checks single integers for overflow")
@@ -138,7 +147,7 @@ def _find_store(
     stores = (n for n in steps if not inputs.isdisjoint(aliases.sources_of(n.written())))
     if (store := next(stores, None)) is None:
         return None
-    if steps[store].index != region.steps[-1].index:
+    if steps[store] is not region.steps[-1] and steps[store].function is not store_item:
         raise Refusal(steps[store], Obstacle("it writes an array"))
     needed = set(store.operands)
     for node in reversed(list(store.block)):

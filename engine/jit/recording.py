@@ -7,18 +7,19 @@ ones. No answer depends on a size that is found so: in the graph, only dtypes an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices.structure import find_arrays, map_leaves
-from anabranch.engine.errors import GraphError
 from anabranch.engine.frontends.tracing.recorder import Recorder
 from anabranch.engine.ir import Graph, Node, Task
 from anabranch.engine.ir.operators import Op
 from anabranch.engine.ir.recording import SourceLine
-from anabranch.engine.ir.types import Example, ScalarType, TensorType, Type
+from anabranch.engine.ir.types import NUMBERS, Example, ScalarType, TensorType, Type, examples_in
+from anabranch.engine.jit.specializing import Obstacle
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
 
 _LARGEST_KEPT = 4  # Such sizes mean something to a call such as `cross`.
@@ -65,14 +66,27 @@ class RegionRecorder(Recorder):
     def insert(self, target: str | Task, arguments: dict[str, Any], types: list[Type]) -> Node:
         node = self.graph.insert(target, arguments, types)
         if node.op.check or node.op.on_host:
-            raise GraphError("Python needs the value")
+            raise Obstacle("Python needs the value")
+        for type_, _ in (pair for t in types for pair in examples_in(t) or ()):
+            if type_.dtype is None or type_.shape is None:
+                raise Obstacle("the type of its result depends on the data")
         node.origin = self.origin
         self.nodes.append(node)
         return node
 
     def compute(self, op: Op, examples: Mapping[str, Any]) -> Any:
+        """What is refused here differs between NumPy and a device, or the graph's types."""
         if op.name == SET_ITEM:
             return None
+        result = self._infer(op, examples)
+        leaves = result if isinstance(result, tuple | list) else [result]
+        if op.name.startswith("numpy.") and any(type(leaf) in NUMBERS for leaf in leaves):
+            raise Obstacle("it gives one of Python's numbers")
+        if any(type(leaf) is np.ndarray and not leaf.ndim for leaf in leaves):
+            raise Obstacle("it gives an array without axes")
+        return result
+
+    def _infer(self, op: Op, examples: Mapping[str, Any]) -> Any:
         arrays = find_arrays(dict(examples), (np.ndarray,))
         is_view = op.seconds_per_element == 0 or (op.name == GET_ITEM and len(arrays) == 1)
         if is_view or op.structural or not arrays:
@@ -87,8 +101,14 @@ class RegionRecorder(Recorder):
         def enlarged(result: Any) -> Any:
             if type(result) is not np.ndarray or id(result) in originals:
                 return originals.get(id(result), result)
-            if not sizes.keys() >= {*result.shape}:
-                raise GraphError("the shape of its result cannot be foreseen")
+            if not sizes.keys() >= {*result.shape}:  # As a mask or `concatenate` may make it.
+                largest = max(arrays, key=lambda array: array.size)
+                growth = largest.size / max(samples[id(largest)].size, 1)
+                known = math.prod(sizes.get(n, n) for n in result.shape) / max(result.size, 1)
+                more = max(growth / known, 1) ** (1 / sum(n not in sizes for n in result.shape))
+                return _repeated(
+                    tuple(sizes.get(n, round(n * more)) for n in result.shape), result.dtype
+                )
             return _repeated(tuple(sizes[n] for n in result.shape), result.dtype)
 
         given = map_leaves(dict(examples), lambda item: samples.get(id(item), item))

@@ -7,7 +7,7 @@ there before. So a fast path can give up at any earlier point, and the function'
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,10 @@ class Step:
     index: int = -1  # Of its operation.
     line: int = 0
     is_constant: bool = False
+
+
+# From the step of a call to the steps of the function's body, and its result.
+Expansion = Callable[[Step], tuple[list[Step], Step]]
 
 
 @dataclass(slots=True, eq=False)
@@ -78,11 +82,13 @@ def may_write(step: Step) -> bool:
     return step.function is store_item
 
 
-class _Parser:
+class Parser:
     """Follows operations with a stack of steps. None stands for a call's NULL."""
 
-    def __init__(self, start: int) -> None:
+    def __init__(self, start: int, expansions: Mapping[int, Expansion]) -> None:
         self.region = Region(start, start)
+        self.loads: dict[Step, tuple[str, str]] = {}  # The scope and name of each loaded input.
+        self._expansions = expansions
         self.stack: list[Any] = []
         self.statement = start  # Where the stack was last empty.
         self._variables: dict[Any, Step] = {}
@@ -104,6 +110,7 @@ class _Parser:
                 if arg not in self._variables:
                     self._variables[arg] = Step(None)
                     self.region.loaded[self._variables[arg]] = operation.last
+                    self.loads[self._variables[arg]] = arg
                 stack.append(self._variables[arg])
             case Kind.CONSTANT:
                 stack.append(Step(None, detail=arg, is_constant=True))
@@ -138,8 +145,10 @@ class _Parser:
             self.stack.append(Step(None, detail=constant, is_constant=True))
             return
         step = Step(function, args, detail, self.region.end, operation.last.lineno or 0)
-        self.region.steps.append(step)
-        self.stack += [step] * (function is not store_item)
+        expand = self._expansions.get(step.index)
+        steps, result = expand(step) if expand else ([step], step)
+        self.region.steps += steps
+        self.stack += [result] * (function is not store_item)
 
 
 class RegionFinder:
@@ -149,12 +158,13 @@ class RegionFinder:
         self,
         operations: Sequence[Operation],
         calls: Sequence[Call],
-        liveness: Liveness,
+        expansions: Mapping[int, Expansion],
+        liveness: Liveness | None,
         barriers: Collection[int],
     ) -> None:
-        self._operations, self._liveness = operations, liveness
+        self._operations, self._expansions, self._liveness = operations, expansions, liveness
         self.barriers = {*barriers, *filter(self._is_barrier, range(len(operations)))}
-        self.barriers -= {call.index for call in calls if call.may_join} - {*barriers}
+        self.barriers -= {*expansions, *(c.index for c in calls if c.may_join)} - {*barriers}
         nulls = {i for i, op in enumerate(operations) if op.kind in (Kind.NULL, Kind.METHOD)}
         stores: set[int] = set()
         for call in calls:  # A region holds the whole of a call, or only parts of its arguments.
@@ -170,7 +180,9 @@ class RegionFinder:
     def _is_barrier(self, index: int) -> bool:
         operation = self._operations[index]
         if operation.kind is Kind.STORE:  # A later error must find it assigned.
-            return self._liveness.is_seen_by_handler(operation.arg[1], index)
+            return bool(
+                self._liveness and self._liveness.is_seen_by_handler(operation.arg[1], index)
+            )
         return operation.kind in (Kind.CALL, Kind.MARK, Kind.OTHER)
 
     def __iter__(self) -> Iterator[Region]:
@@ -185,7 +197,7 @@ class RegionFinder:
             start = max(end, start + 1)
 
     def _end_from(self, start: int) -> int:
-        parser = _Parser(start)
+        parser = Parser(start, self._expansions)
         region = parser.region
         for index in range(start, len(self._operations)):
             operation = self._operations[index]
@@ -204,11 +216,12 @@ class RegionFinder:
     def _region(self, start: int, end: int) -> Region | None:
         while end > start and self._operations[end - 1].kind in (Kind.LOAD, Kind.CONSTANT):
             end -= 1
-        parser = _Parser(start)
+        parser = Parser(start, self._expansions)
         for operation in self._operations[start:end]:
             parser.take(operation)
         region = parser.region
         region.left = parser.stack
+        assert self._liveness is not None
         region.unread = [n for n in region.assigned if not self._liveness.is_live(n, end)]
         for name in region.unread:
             del region.assigned[name]

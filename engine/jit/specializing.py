@@ -23,6 +23,7 @@ from anabranch.engine.jit.callees import (
     works_on_numbers,
 )
 from anabranch.engine.jit.guards import NUMBERS, is_array, is_basic_index
+from anabranch.engine.jit.inlining import LOOKUPS, function_of
 from anabranch.engine.jit.instructions import BUILDERS, store_item
 from anabranch.engine.jit.prologue import Prologue
 from anabranch.engine.jit.regions import Region, Step
@@ -99,6 +100,8 @@ class _Specializer:
             self._prologue.evaluate(step, function, args)
         elif function in BUILDERS:
             self._pending.add(step)
+        elif function in LOOKUPS:
+            self._take_lookup(step)
         elif function is getattr:
             self._take_attribute(step, args[0], step.detail)
         elif function is operator.getitem:
@@ -144,6 +147,14 @@ class _Specializer:
 
     # Steps
 
+    def _take_lookup(self, step: Step) -> None:
+        prologue = self._prologue
+        if not self._pending.isdisjoint(step.args):
+            raise Obstacle(_NEEDS_VALUE)
+        prologue.evaluate(step, step.function, step.args, step.detail)
+        if step.function is function_of and prologue.typed(step) is None:
+            raise Obstacle("it calls another function than it did at first")
+
     def _take_attribute(self, step: Step, owner: Step, name: str) -> None:
         prologue = self._prologue
         if self._is_array(owner) and name in ARRAY_METHODS:
@@ -188,10 +199,22 @@ class _Specializer:
             view = Step(operator.getitem, (container, index))
             self._prologue.evaluate(view, operator.getitem, view.args)
             if not (self._is_array(view) and self._prologue.value(view).ndim):
-                raise Obstacle("it stores one element", is_barrier=False)
+                raise Obstacle(
+                    "it stores one element. Store whole slices, if the order allows",
+                    is_barrier=False,
+                )
+            if value not in self._pending and self._is_stored_already(value, view):
+                return
             whole = Step(None, detail=..., is_constant=True)
             step = Step(store_item, (value, view, whole), None, step.index, step.line)
         self._defer(step)
+
+    def _is_stored_already(self, value: Step, view: Step) -> bool:
+        """`a[i] += b` ends by storing in `a[i]` the view that it has just updated."""
+        prologue = self._prologue
+        if is_same := guards.is_same_view(prologue.typed(value), prologue.value(view)):
+            prologue.check(value, f"{{1}}({{0}}, {prologue.name(view)})", guards.is_same_view)
+        return is_same
 
     def _take_operator(self, step: Step) -> None:
         for arg in step.args:

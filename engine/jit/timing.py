@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 _CLEAR_GAIN = 2.0
+_LONG_SECONDS = 0.01
 _MOST_PATIENCE = 64.0
 _DRIFT = 1.1  # An estimate falls at once and rises slowly, since noise only adds time.
 
@@ -33,9 +34,13 @@ class Timing:
         plain, program = self._rates
         if not self.runs[0]:
             return False
-        if self.is_due or program * _CLEAR_GAIN < plain:
+        if self.is_due or (program * _CLEAR_GAIN < plain and self._is_sure()):
             return True
         return (program < plain) == (self._credit > 0)
+
+    def _is_sure(self) -> bool:
+        """A first run meets cold memory, and a short one may have lost its core for a while."""
+        return self.runs[0] > 1 + (self.seconds(False) < _LONG_SECONDS)
 
     def note(self, by_program: bool, seconds: float, size: int, count: int = 1) -> None:
         """`count` says how many runs like it have passed."""

@@ -61,6 +61,10 @@ class KernelCache:
         for handle in self._handles.values():
             handle.is_requested = handle.function is not None
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue)
+
     def handle_for(self, source: KernelSource) -> KernelHandle:
         return self._handles.setdefault(source, KernelHandle(source))
 

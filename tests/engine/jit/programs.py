@@ -11,7 +11,13 @@ NARROW = ["{}[k]", "{}[:, k, None]", "{}[0, 0]", "{}.max(axis=0)", "{}.min(1, ke
 NUMBERS = ["2", "0.5", "rate", "k", "state.gain", "table['w'][1]", "(rate * k + 1)", "len(a)"]
 UNARY = ["-{}", "abs({})", "np.square({})", "np.floor({})", "np.roll({}, 1, 0)", "{}.copy()"]
 UNARY += ["np.clip({}, -2, 3)", "helper({})", "state.method({})", "np.sort({})", "{}.astype(float)"]
-BINARY = ["({} + {})", "({} - {})", "({} * {})", "np.maximum({}, {})", "np.where({0} > 1, {1}, {0})"]
+BINARY = [
+    "({} + {})",
+    "({} - {})",
+    "({} * {})",
+    "np.maximum({}, {})",
+    "np.where({0} > 1, {1}, {0})",
+]
 BINARY += ["({} / (abs({}) + 1))", "({} + scribble({}))", "({} if k else {})"]
 ARRAYS = ["a", "b", "c", "t", "u", "state.field", "captured"]
 

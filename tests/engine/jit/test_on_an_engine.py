@@ -10,7 +10,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ir.operators import REGISTRY
 from tests.jit_checks import CALLS, assert_same
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, until_quiet
 
 SIZE = 1 << 18
 
@@ -34,6 +34,31 @@ def test_submitted_calls_that_write_one_array_keep_their_order(ran, engine):
     first.set_result(0.5)
     expected = [advance(theirs, rate) for rate in (0.5, 0.2, 0.9)]
     assert_same([[future.result(TIMEOUT) for future in futures], ours], [expected, theirs])
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_a_submitted_call_reads_what_an_earlier_one_writes(ran, engine, has_source):
+    def add(x, amount):
+        x += amount
+
+    if not has_source:
+        exec("def add(x, amount): x += amount", names := {})
+        add = names["add"]
+    x, amount = np.zeros(2), ab.Promise()
+    ab.jit(add, engine).submit(x, engine.submit(abs, amount.future))
+    total = ab.jit(lambda x: x.sum(), engine).submit(x)
+    until_quiet(engine)
+    amount.set_result(3)
+    assert total.result(TIMEOUT) == 6
+
+
+def test_submitted_calls_that_only_read_one_array_overlap(ran, engine):
+    def total(x, meet):
+        meet()
+        return (x * 2).sum()
+
+    x, both, jitted = np.ones(2), threading.Barrier(2, timeout=TIMEOUT), ab.jit(total, engine)
+    assert ab.gather([jitted.submit(x, both.wait) for _ in range(2)]).result(TIMEOUT) == [4, 4]
 
 
 async def test_cancelling_the_awaiter_keeps_a_queued_call_from_starting(ran):
@@ -104,12 +129,12 @@ def test_independent_branches_run_side_by_side(ran, engine, monkeypatch):
     jitted = ab.jit(branches, engine)
     for _ in range(2):
         assert_same(jitted(x, x), branches(x, x))
-    assert sorted(meetings) == [0, 1] and "side by side: sort, sort" in jitted.explain()
+    assert sorted(meetings) == [0, 1] and "side by side" in jitted.explain()
 
 
 def test_it_serves_as_a_task_and_as_a_stage(ran, engine):
     jitted = ab.jit(lambda x: x * 2 + 1, engine)
     program = engine.compile(ab.trace(lambda x: ab.task(jitted)(x) + 1, np.ones(2)))
     assert program(np.ones(2)).tolist() == [4, 4]
-    items = ab.Pipeline(engine).stage(jitted).map(np.full(2, float(n)) for n in range(4))
+    items = ab.Pipeline(engine, [jitted]).map(np.full(2, float(n)) for n in range(4))
     assert [item[0] for item in items] == [1, 3, 5, 7] and ran

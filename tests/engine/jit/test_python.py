@@ -143,14 +143,14 @@ def reads_its_frame(a, b):
     return u, eval("t")
 
 
-def _look_up(formula):
-    return sys._getframe(1).f_locals[formula.split()[0]]
+def _look_up():
+    return sys._getframe(1).f_locals["t"]
 
 
 def has_its_frame_read(a, b):
     t = a * 2
     u = t + b
-    return u, _look_up("t + 1")
+    return u, _look_up()
 
 
 def sees_real_arrays(a, b):
@@ -185,6 +185,22 @@ def a_table(a, b):
     return TABLE[(a * 9).astype(int)] * 2 + np.asarray([1, 2, 3, 4]) * b
 
 
+def single_values(a, b):
+    total = same = (a * 2).sum()
+    total += 1
+    whole = np.where(a.sum() > 0, a.max(), 2.0)
+    return total, same, whole, ~np.allclose(a * 2, b), np.squeeze(a[:1] * 2 + b[:1]).ndim
+
+
+def _slope(f, h=0.5, *, axis=0):
+    middle = f[2:] - f[:-2]
+    return middle / (2 * h) + TABLE[axis]
+
+
+def small_functions(a, b):
+    return _slope(a) * b[1:-1] + _slope(h=2, f=b * a, axis=1), Base().apply(a) + 1
+
+
 def a_match(a, b):
     match (a * 2).shape, b.sum() > 0:
         case (rows, _), np.True_:
@@ -196,7 +212,7 @@ FUNCTIONS = [
     *(comprehensions, closures, callables, containers, walrus_and_chains, a_match, a_table),
     *(handler_sees_earlier_values, finally_and_suppress, a_store_comes_before_a_later_error),
     *(deleted, reads_its_frame, has_its_frame_read, sees_real_arrays, views_of_results),
-    *(updates_through_a_call, a_positional_out),
+    *(updates_through_a_call, a_positional_out, single_values, small_functions),
 ]
 
 
@@ -258,6 +274,34 @@ def test_a_name_that_is_rebound_gives_the_new_function(ran):
         for _ in range(CALLS):
             assert_same(jitted(x), apply(x))
     assert ran
+
+
+def test_fusion_crosses_small_functions_which_may_change_at_any_time(ran, monkeypatch):
+    class Rod:
+        def gradient(self, u):
+            return _slope(u) * self.scale
+
+        def flux(self, u):
+            return self.gradient(u) * u[1:-1] + 1
+
+    rod, x = Rod(), np.arange(9.0) ** 2
+    rod.scale, jitted = 2.0, ab.jit(rod.flux)
+
+    def check():
+        for _ in range(CALLS):
+            assert_same(jitted(x), rod.flux(x))
+
+    check()
+    assert {name for program in ran for name in program.fused} == {
+        "subtract+divide+add+multiply+multiply+add"
+    }
+    monkeypatch.setattr(_slope, "__defaults__", (4.0,))
+    monkeypatch.setitem(globals(), "TABLE", TABLE + 5)
+    check()
+    monkeypatch.setitem(globals(), "_slope", lambda u: u[2:] * 3)
+    check()
+    rod.gradient = lambda u: -u[2:]
+    check()
 
 
 def test_a_property_runs_once_and_in_its_turn(ran):
@@ -359,7 +403,12 @@ def at_top_level(x):
 
 def test_methods_bind_and_keep_their_signature(ran):
     model, x = Model(), np.ones(2)
-    for method in (model.method, model.static, Model.of_class, functools.partial(Model.method, model)):
+    for method in (
+        model.method,
+        model.static,
+        Model.of_class,
+        functools.partial(Model.method, model),
+    ):
         assert [method(x).tolist() for _ in range(2)] == [[3, 3]] * 2
     assert model.method.submit(x, shift=2).result().tolist() == [4, 4]
     assert list(inspect.signature(model.method).parameters) == ["x", "shift"]

@@ -1,0 +1,187 @@
+"""When work is deferred, what that may cost, and what `explain` says. The clock is the test's."""
+
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.jit import context, decorator, fast_paths, functions
+from anabranch.engine.jit.programs import RegionProgram
+from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
+from tests.jit_checks import CALLS, assert_same, default_warnings
+
+
+class Clock:
+    """A region's own code takes a nanosecond for each element, and its program `slowness` times so."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.slowness, self.programs = 1.0, 0.2, 0
+        run, start = RegionProgram.run, fast_paths.FastPath.start_clock
+
+        def running(program, operands, *args):
+            self.programs += 1
+            self.now += 1e-9 * self.slowness * sum(map(np.size, operands))
+            return run(program, operands, *args)
+
+        def starting(path, case, timing, size, examples):
+            start(path, case, timing, size, examples)
+            self.now += 1e-9 * size
+
+        monkeypatch.setattr(RegionProgram, "run", running)
+        monkeypatch.setattr(fast_paths.FastPath, "start_clock", starting)
+        monkeypatch.setattr(kernel_cache, "later", lambda callback, source: None)
+        for module in (context, decorator, fast_paths, functions):
+            monkeypatch.setattr(module, "perf_counter", lambda: self.now)
+
+    def count(self, function, *args, calls):
+        """In how many of these calls a program runs."""
+        before = self.programs
+        for _ in range(calls):
+            function(*args)
+        return self.programs - before
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    with default_warnings():
+        yield Clock(monkeypatch)
+
+
+LARGE = np.ones(1 << 20, np.int8)
+
+
+def scaled(x):
+    return x * 2 + 1
+
+
+def own_code(x):
+    return x * 2 + 1, sys._getframe().f_code
+
+
+def test_a_program_that_is_faster_is_kept(clock):
+    jitted = ab.jit(scaled)
+    assert clock.count(jitted, LARGE, calls=1) == 0
+    assert clock.count(jitted, LARGE, calls=30) >= 27
+    assert clock.count(jitted, LARGE, calls=30) == 30
+    assert "gain: 5.00x" in jitted.explain()
+
+
+def test_one_that_is_slower_is_seldom_tried_and_wins_once_it_is_faster(clock):
+    clock.slowness, jitted = 1.5, ab.jit(scaled)
+    assert 1 <= clock.count(jitted, LARGE, calls=200) <= 8
+    assert "ran plainly: deferring gave 0.67x" in jitted.explain()
+    clock.slowness = 0.2
+    clock.count(jitted, LARGE, calls=120)
+    assert clock.count(jitted, LARGE, calls=20) == 20
+
+
+def test_tiny_arrays_get_the_functions_own_code_even_beside_large_ones(clock):
+    jitted = ab.jit(own_code)
+    for _ in range(CALLS):
+        codes = [jitted(x)[1] for x in (np.ones(3), LARGE)]
+    assert codes[0] is own_code.__code__ is not codes[1] and clock.programs
+
+
+def test_arrays_that_grow_out_of_sight_are_noticed(clock):
+    def step(state):
+        clock.now += 1e-9 * state["x"].size
+        return state["x"] * 2 + 1
+
+    jitted, state = ab.jit(step), {"x": np.ones(3)}
+    assert clock.count(jitted, state, calls=10) == 0
+    state["x"] = LARGE
+    assert clock.count(jitted, state, calls=4) >= 1
+
+
+def test_a_scalar_loop_calls_no_fast_path_for_long(clock, monkeypatch):
+    def half(x):
+        return x / 2 if x else 0
+
+    def smooth(a):
+        for i in range(1, len(a)):
+            a[i] = half(a[i] + a[i - 1])
+        return a * 2 + 1
+
+    entries = []
+    for kind, name in (fast_paths.FastPath, "run"), (functions.CallSite, "resolve"):
+        method = getattr(kind, name)
+        monkeypatch.setattr(kind, name, lambda *a, m=method: entries.append(m) or m(*a))
+    assert_same(ab.jit(smooth)(np.arange(5000.0)), smooth(np.arange(5000.0)))
+    assert 0 < len(entries) < 100
+
+
+def test_a_thousand_shapes_share_one_program(ran):
+    jitted = ab.jit(scaled)
+    for size in range(1000):
+        assert_same(jitted(np.ones((size, 2))), np.full((size, 2), 3.0))
+    assert len(ran) > 990 and len(set(ran)) == 1
+
+
+def test_settings_that_keep_changing_keep_a_bounded_number_of_cases(ran):
+    jitted, x = ab.jit(lambda x, shift: np.roll(x * 2, shift) + 1), np.arange(50.0)
+    for shift in range(40):
+        assert_same(jitted(x, shift), jitted.__wrapped__(x, shift))
+    (function,) = jitted._functions.known.values()
+    assert [len(path.cases) for path in function.paths] == [8]
+
+
+def test_a_long_loop_holds_nothing_back(ran):
+    def loop(x, trips):
+        for _ in range(trips):
+            x = x * 0.5 + 1
+        return x
+
+    jitted, peaks = ab.jit(loop), []
+    for trips in (10, 200, 4000):
+        tracemalloc.start()
+        jitted(np.ones(8), trips)
+        peaks.append(tracemalloc.get_traced_memory()[1] - 9 * len(ran))
+        tracemalloc.stop()
+        assert ran
+        ran.clear()
+    assert peaks[2] < peaks[1] + 20_000
+
+
+def test_temporaries_that_nothing_reads_again_are_never_stored(ran):
+    def chain(x):
+        first = x * 2
+        second = first + x
+        third = second * first
+        return third - second
+
+    jitted, x = ab.jit(chain), np.ones(1 << 20)
+    jitted(x), jitted(x)
+    tracemalloc.start()
+    jitted(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1.5 * x.nbytes
+
+
+def test_explain_gives_the_lines_the_causes_and_what_to_change(clock):
+    def step(field, small):
+        field[1:] += 2 * (field[:-1] - field[1:])
+        if (field * 2 + 1).max() > 100:
+            return None
+        small = small * 2 + 1
+        print(end="")
+        field[0] = small[0] * 2
+        return sorted((field * 3 - 1)[:2])
+
+    jitted, first = ab.jit(step), step.__code__.co_firstlineno
+    assert "has not been called" in jitted.explain()
+    for _ in range(CALLS):
+        jitted(LARGE.copy(), np.ones(2))
+    entries = jitted.explain().split("\n  line ")[1:]
+    expected = [
+        (1, "field[1:] += 2 *", "fused: subtract+multiply+add", "gain: ", "stores into an array"),
+        (2, "fused: multiply+add+max", "a branch reads a value"),
+        (4, "small * 2 + 1", "too little time", "larger arrays"),
+        (6, "stores one element", "whole slices"),
+        (7, "fused: multiply+subtract", "it calls sorted"),
+    ]
+    for entry, (line, *words) in zip(entries, expected, strict=True):
+        assert entry.startswith(f"{first + line}: ")
+        assert [word for word in words if word not in entry] == [], entry
