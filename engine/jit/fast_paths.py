@@ -70,13 +70,13 @@ class Case:
             timing = self.timings[size.bit_length()] = Timing()
         program = self.programs.get(CPU)
         is_worthy = size >= LEAST_SIZE and timing.seconds(False) >= LEAST_SECONDS
-        path.context.worthy_runs += is_worthy and timing.runs[0] > 0
         if not (program and is_worthy and timing.prefers_program()):
             may_plan = is_worthy and not (program or self.work.obstacles)
             path.start_clock(
                 self, timing, size, list(map(example_of, operands)) if may_plan else None
             )
             return None
+        path.context.worthy_runs += 1
         modes = modes_to_report()
         if modes and program.written:  # NumPy would raise after the write, which cannot be undone.
             path.leave_store()

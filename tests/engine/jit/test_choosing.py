@@ -14,7 +14,7 @@ from tests.jit_checks import CALLS, assert_same, default_warnings
 
 
 class Clock:
-    """A region's own code takes a nanosecond for each element, and its program `slowness` times so."""
+    """A region's own code takes 1 ns for each element, and its program `slowness` times that."""
 
     def __init__(self, monkeypatch):
         self.now, self.slowness, self.programs = 1.0, 0.2, 0

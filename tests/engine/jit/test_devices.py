@@ -53,15 +53,20 @@ def test_a_time_loop_copies_each_array_once_each_way(ran, rig, copies):
 
 
 def test_arguments_on_the_device_stay_there_and_the_host_does_not_wait(ran, rig, copies):
+    def diffuse(u, steps):
+        for _ in range(steps):
+            u[1:-1] += 0.1 * laplacian(u)
+        return u * 2, steps
+
     start = np.linspace(0, 1, 50) ** 2
-    jitted = ab.jit(simulate, device=rig.device)
+    jitted = ab.jit(diffuse, device=rig.device)
     jitted(ab.to_device(start, rig.device), 4)  # Loading a kernel waits for a whole GPU.
     u = ab.to_device(start, rig.device)
     with rig.stall():
         result, _ = jitted(u, 20)
         assert copies["download"] == []
     assert result.device == u.device
-    assert_same(ab.to_host([result, u]), [simulate(start, 20)[0], start])
+    assert_same(ab.to_host([result, u]), [diffuse(start, 20)[0], start])
 
 
 def test_foreign_code_gets_real_arrays_and_its_writes_count(ran, rig):
