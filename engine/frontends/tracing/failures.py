@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anabranch.devices.structure import find_arrays
 from anabranch.engine.ir import Value
 from anabranch.engine.ir.operators import Op
 from anabranch.engine.ir.types import ANY, TensorType
@@ -78,7 +77,7 @@ def _sizes_matter(
 def _values_matter(name: str, lowered: Mapping[str, Any], operands: Sequence[Traced]) -> bool:
     rest = [item for key, item in lowered.items() if key != "0"]
     # Stored in integers, a number may be too large or NaN. Nor have they negative powers.
-    examples = [item._example for item in operands] + find_arrays(rest, (np.ndarray,))
+    examples = [item._example for item in operands] + _leaves(rest)
     kinds = {item.dtype.kind for item in examples if isinstance(item, np.ndarray | np.generic)}
     is_inexact = bool(kinds) and kinds <= set("fc")
     has_numbers = any(type(item._type) is not TensorType for item in operands)
@@ -87,8 +86,9 @@ def _values_matter(name: str, lowered: Mapping[str, Any], operands: Sequence[Tra
     if name == "__setitem__" and is_inexact:
         rest = rest[:1]
     checks_the_rest = name in _CHECK_THE_REST or (name in ("power", "fill") and not is_inexact)
-    return checks_the_rest and _has_values(rest)
+    return checks_the_rest and any(type(item) is Value for item in _leaves(rest))
 
 
-def _has_values(item: Any) -> bool:
-    return type(item) is Value or (type(item) in (list, tuple) and any(map(_has_values, item)))
+def _leaves(item: Any) -> list[Any]:
+    """A general search would go on from a value through the whole graph."""
+    return [x for part in item for x in _leaves(part)] if isinstance(item, list | tuple) else [item]

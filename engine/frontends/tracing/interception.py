@@ -35,6 +35,8 @@ Operands = tuple[Any, ...]
 
 _JIT = "anabranch.engine.jit"
 _SCALAR_TYPES = {id(kind) for kind in np.sctypeDict.values() if np.dtype(kind).kind in "biufc"}
+# Each call in a hook stops the frame watcher too, so the common cases are told without any.
+_UNTRACED = ATOMS | {np.ndarray, *np.sctypeDict.values()}
 _DISPATCHER = type(np.sum)
 _NUMPY = ("numpy", "numpy.fft", "numpy.linalg", "numpy.lib.stride_tricks")
 _ITEMS: Any = type({}.items())
@@ -68,8 +70,10 @@ def intercepted(fn: Any, reaches_libraries: bool = True) -> Any:
 
 def _rewritten_method(kind: type, name: str, reaches_libraries: bool) -> Any:
     method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-    copy = intercepted(method, reaches_libraries) if type(method) is FunctionType else method
-    return None if copy is method else copy
+    if type(method) is not FunctionType and not type(method).__module__.startswith(_JIT):
+        return None
+    copy = intercepted(method, reaches_libraries)
+    return copy if copy is not method and type(copy) is FunctionType else None
 
 
 def _recorder() -> Recorder:
@@ -80,14 +84,16 @@ def _holds_traced(items: Any, fixable_too: bool = False, depth: int = 8) -> bool
     """Where NumPy asks for a size or an input's number, a guard fixes it, and it is a constant."""
     for item in items:
         kind = type(item)
+        if kind in _UNTRACED:
+            continue
         if issubclass(kind, Traced):
             is_fixable = kind is TracedNumber and item._depends is not DependsOn.VALUES
             if (fixable_too or not is_fixable) and not item._is_plain_value():
                 return True
-        elif depth and kind not in ATOMS and issubclass(kind, list | tuple | dict | slice):
+        elif depth and issubclass(kind, list | tuple | dict | slice):
             parts = (item.start, item.stop, item.step) if kind is slice else item
             parts = dict.values(item) if issubclass(kind, dict) else parts
-            if not ATOMS.issuperset(map(type, parts)) and _holds_traced(
+            if not {*map(type, parts)} <= _UNTRACED and _holds_traced(
                 parts, fixable_too, depth - 1
             ):
                 return True
@@ -103,9 +109,10 @@ def _is_plain(item: Any) -> bool:
 
 
 def _call(operands: Operands) -> Any:
-    callee, arguments, recorder = operands[0], operands[1:], _recorder()
+    callee, arguments = operands[0], operands[1:]
     kind = type(callee)
-    if recorder is None:
+    is_pythons = kind is BuiltinMethodType and callee.__module__ in ("builtins", "math")
+    if is_pythons or (recorder := _recorder()) is None:
         return callee
     if callee is np.empty or callee is np.empty_like or callee is np.ndarray:
         return partial(_call_function if _holds_traced(arguments) else _cleared, callee)
@@ -175,27 +182,32 @@ def _convert(kind: Any, value: Any, /) -> Any:
 # Indexing
 
 
+def _meets_traced(array: Any, others: Operands, fixable_too: bool = False) -> bool:
+    is_plain = {*map(type, others)} <= _UNTRACED
+    return not is_plain and _holds_traced(others, fixable_too) and _is_plain(array)
+
+
 def _load(operands: Operands) -> Operands:
-    if _is_plain(operands[0]) and _holds_traced(operands[1:]):
+    if type(operands[0]) is np.ndarray and _meets_traced(operands[0], operands[1:]):
         operands = (_recorder().constant(operands[0]), *operands[1:])
     return operands[::-1]
 
 
 def _store(operands: Operands) -> Operands:
-    if _is_plain(operands[1]) and _holds_traced(operands):
+    if type(operands[1]) is np.ndarray and _meets_traced(operands[1], operands):
         operands = _recorder().make_writable(operands[1], operands)
     return operands[::-1]
 
 
 def _load_to_update(operands: Operands) -> Operands:
-    if _is_plain(operands[0]) and _holds_traced(operands[1:]):
+    if type(operands[0]) is np.ndarray and _meets_traced(operands[0], operands[1:]):
         operands = _recorder().make_writable(operands[0], operands)
     return operands[::-1]
 
 
 def _update(operands: Operands) -> Operands:
     """The operator would ask the proxy, but by then the container is out of reach on the stack."""
-    if _is_plain(operands[-2]) and _holds_traced(operands[-1:], fixable_too=True):
+    if type(operands[-2]) is np.ndarray and _meets_traced(operands[-2], operands[-1:], True):
         operands = _recorder().make_writable(operands[-2], operands)
     return operands[::-1]
 

@@ -1,5 +1,6 @@
 """What tracing fixes, what it leaves to run time, and what it refuses."""
 
+import gc
 from dataclasses import dataclass
 
 import numpy as np
@@ -116,6 +117,22 @@ def test_captured_arrays_are_copied_as_they_are_at_each_use():
     graph = ab.trace(twice, X)
     weights[:] = 100
     assert ab.interpret(graph, X).tolist() == [3, -6, 9]
+
+
+def test_recording_a_call_does_not_search_the_graph_so_far(monkeypatch):
+    def visits(length):
+        def chain(x):
+            for _ in range(length):
+                x = x + x
+            return x
+
+        seen, referents = [], gc.get_referents
+        with monkeypatch.context() as patch:
+            patch.setattr(gc, "get_referents", lambda item: seen.append(1) or referents(item))
+            ab.trace(chain, X)
+        return len(seen)
+
+    assert visits(40) <= 4 * visits(10)
 
 
 def test_examples_are_not_written_and_placeholders_do_not_warn():
