@@ -74,6 +74,7 @@ def first_call(function, args):
 def torch_call(function, args):
     import torch
 
+    torch.compile(lambda x: 2 * x + 1)(np.ones(8))  # Its start-up is not the kernel's cost.
     return Call(torch.compile(function), args)
 
 
