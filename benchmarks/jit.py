@@ -49,7 +49,7 @@ def in_new_process(rival, name):
             [sys.executable, "-m", "benchmarks.jit_calls", rival, name],
             stdout=subprocess.PIPE,
             stderr=None if rival == "first" else subprocess.DEVNULL,
-            env=os.environ | {"XDG_CACHE_HOME": empty},
+            env=os.environ | {"ANABRANCH_CACHE": empty},
             start_new_session=True,
         )
         with child:
