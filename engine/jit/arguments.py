@@ -12,7 +12,9 @@ from anabranch.devices import CPU, Device, device_of, to_device, to_host
 from anabranch.devices.device import backend_of
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir.contents import have_same_bytes
+from anabranch.engine.jit.host_access import is_marked
 from anabranch.engine.jit.mirrors import Mirrors, current, entered
+from anabranch.engine.jit.recording import axis_order
 
 
 def call_on(device: Device, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -44,10 +46,14 @@ def _call_with_host_arrays(
 ) -> Any:
     home = _home_of(next(iter(arrays.values())))
     with entered(mirrors.device):
-        hosts = {key: mirrors.host_array_for(array) for key, array in arrays.items()}
+        hosts = {
+            key: mirrors.host_array_for(array, axis_order(array)) for key, array in arrays.items()
+        }
     first = dict(mirrors.by_owner)
     known = {id(hosts[key]): array for key, array in arrays.items()}
     try:
+        if not is_marked(function):
+            mirrors.drop()
         result = function(
             *(hosts.get(id(x), x) for x in args),
             **{name: hosts.get(id(x), x) for name, x in kwargs.items()},

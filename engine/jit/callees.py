@@ -14,10 +14,11 @@ import numpy as np
 
 from anabranch.engine.frontends.tracing.failures import words
 from anabranch.engine.frontends.tracing.locations import is_users
+from anabranch.engine.frontends.tracing.rewriting import NULL_IS_BELOW_THE_CALLEE
 from anabranch.engine.frontends.tracing.state import is_installed
 from anabranch.engine.ir.operators import op_for_function
 from anabranch.engine.jit.guards import is_stored_attribute
-from anabranch.engine.jit.instructions import NULL_COMES_FIRST, Kind, Operation
+from anabranch.engine.jit.instructions import Kind, Operation
 
 VIEW_METHODS = words("ravel reshape squeeze swapaxes transpose")
 ARRAY_METHODS = VIEW_METHODS | words("""all any argmax argmin argsort astype clip conj conjugate
@@ -94,9 +95,9 @@ def _callee_span(operations: Sequence[Operation], end: int) -> tuple[int, int] |
     """A decorator's call has no NULL, and what is in the function's place is its argument."""
     if operations[end].kind is Kind.METHOD:
         return end, end
-    callee = end if NULL_COMES_FIRST else end - 1
+    callee = end if NULL_IS_BELOW_THE_CALLEE else end - 1
     path = _path_to(operations, callee)
-    null = callee - len(path) if NULL_COMES_FIRST else end
+    null = callee - len(path) if NULL_IS_BELOW_THE_CALLEE else end
     if path and path[0].kind is Kind.LOAD and operations[null].kind is Kind.NULL:
         return null, callee
     return None

@@ -111,7 +111,7 @@ def _ending(function: Function, path: FastPath) -> str:
             return f"it calls {calls[index]}. Arithmetic on both sides of a call cannot be fused"
         if operation.name.startswith(("RETURN", "YIELD")):
             return "the function returns or yields"
-        if operation.name.startswith(("POP_JUMP", "JUMP_IF")):
+        if operation.name.startswith(("POP_JUMP", "JUMP_IF", "COMPARE_OP", "TO_BOOL")):
             return "a branch reads a value"
         if operation.name.startswith(("JUMP", "FOR_ITER")):
             return "a loop or a branch begins or ends"

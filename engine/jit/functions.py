@@ -23,7 +23,7 @@ from anabranch.engine.jit.callees import Call, find_calls
 from anabranch.engine.jit.context import Context
 from anabranch.engine.jit.fast_paths import LEAST_SECONDS, FastPath
 from anabranch.engine.jit.inlining import expansions
-from anabranch.engine.jit.instructions import IS_KNOWN_PYTHON, Listing
+from anabranch.engine.jit.instructions import Listing
 from anabranch.engine.jit.liveness import Liveness
 from anabranch.engine.jit.regions import RegionFinder
 from anabranch.engine.jit.rewriting import rewrite
@@ -194,8 +194,6 @@ class Functions:
         return code
 
     def _read(self, callee: FunctionType, receiver: Any) -> Function:
-        if not IS_KNOWN_PYTHON:
-            raise NotImplementedError("this version of Python is not supported yet")
         if self.context.device and callee.__code__.co_flags & _RESUMES:
             raise NotImplementedError("a generator or a coroutine cannot keep arrays on a device")
         return Function(callee, receiver, self)

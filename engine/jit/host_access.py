@@ -17,16 +17,10 @@ import numpy as np
 
 from anabranch.devices.structure import ATOMS
 from anabranch.engine.frontends.tracing.failures import words
+from anabranch.engine.frontends.tracing.rewriting import NULL_IS_BELOW_THE_CALLEE
 from anabranch.engine.jit import guards
 from anabranch.engine.jit.callees import works_on_numbers
-from anabranch.engine.jit.instructions import (
-    BUILDERS,
-    NULL_COMES_FIRST,
-    Emitter,
-    Kind,
-    Operation,
-    store_item,
-)
+from anabranch.engine.jit.instructions import BUILDERS, Emitter, Kind, Operation, store_item
 from anabranch.engine.jit.mirrors import current
 
 _QUIET_KINDS = {Kind.LOAD, Kind.CONSTANT, Kind.STORE, Kind.NULL, Kind.COPY, Kind.SWAP, Kind.NOP}
@@ -45,6 +39,11 @@ _IS_WATCHED: Any = object()
 def marked(code: CodeType) -> CodeType:
     """Code that brings arrays back by itself, so that its callers need not."""
     return code.replace(co_consts=(*code.co_consts, _IS_WATCHED))
+
+
+def is_marked(function: Any) -> bool:
+    inner = function.__func__ if type(function) is MethodType else function
+    return type(inner) is FunctionType and _IS_WATCHED in inner.__code__.co_consts[-1:]
 
 
 def _unless(is_harmless: Callable[..., bool] | None, *operands: Any) -> None:
@@ -77,8 +76,7 @@ def _sets_field(name: str, owner: Any) -> bool:
 
 
 def _is_harmless_call(function: Any, *args: Any) -> bool:
-    inner = function.__func__ if type(function) is MethodType else function
-    if type(inner) is FunctionType and _IS_WATCHED in inner.__code__.co_consts[-1:]:
+    if is_marked(function):
         return True
     if type(function) is BuiltinMethodType and type(function.__self__) is list:
         return bool(function.__name__ == "append")
@@ -109,6 +107,9 @@ def before(operation: Operation, is_known_call: bool) -> list[Any]:
         test, depths = _are_numbers, [2, 1] if name == "COMPARE_OP" or operation.arg[1] > 1 else [1]
     elif kind is Kind.CALL and is_known_call:
         count = operation.arg[0]
-        test, depths = _is_harmless_call, [count + 2 - NULL_COMES_FIRST, *range(count, 0, -1)]
+        test, depths = (
+            _is_harmless_call,
+            [count + 2 - NULL_IS_BELOW_THE_CALLEE, *range(count, 0, -1)],
+        )
     emit = Emitter(operation.last)
     return [*emit.call(partial(_unless, test), depths), emit("POP_TOP")]

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+from anabranch.engine.frontends.tracing.rewriting import can_rewrite
 from anabranch.engine.jit.callees import Call, find_calls
 from anabranch.engine.jit.instructions import Kind, Listing
 from anabranch.engine.jit.regions import Expansion, Parser, RegionFinder, Step, may_write
@@ -78,12 +79,13 @@ class _Body:
         is_bound = type(callee) is MethodType
         function = callee.__func__ if is_bound else callee
         code = function.__code__
-        if code.co_flags & _LEFT_OUT or code.co_exceptiontable or len(code.co_code) > _MOST_BYTES:
+        is_simple = not (code.co_flags & _LEFT_OUT or code.co_exceptiontable or code.co_cellvars)
+        if not (is_simple and len(code.co_code) <= _MOST_BYTES and can_rewrite(code)):
             return None
         listing = Listing(code)
         operations = listing.operations
         start = [operation.name for operation in operations].index("RESUME") + 1
-        if code.co_cellvars or any(op.ends_block for op in operations[:-1]):
+        if any(op.ends_block for op in operations[:-1]):
             return None
         calls = list(find_calls(operations, function, callee.__self__ if is_bound else None))
         inner = expansions(listing, calls, depth + 1)

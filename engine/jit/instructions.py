@@ -12,12 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from bytecode import Bytecode, Instr, Label
+from bytecode import BinaryOp, Bytecode, Instr, Label
 from bytecode.instr import TryBegin, TryEnd
 
-# A later Python may give a known instruction another meaning.
-IS_KNOWN_PYTHON = sys.implementation.name == "cpython" and sys.version_info < (3, 15)
-NULL_COMES_FIRST = sys.version_info < (3, 13)  # On the stack, beside a function to call.
+from anabranch.engine.frontends.tracing.rewriting import NULL_IS_BELOW_THE_CALLEE, can_rewrite
+
 _IS_OLDEST = sys.version_info < (3, 12)
 
 Kind = enum.Enum(
@@ -118,6 +117,8 @@ OPERATORS = frozenset(
 
 class Listing:
     def __init__(self, code: CodeType) -> None:
+        if not can_rewrite(code):
+            raise NotImplementedError("its bytecode cannot be rewritten in this version of Python")
         self.code = code
         self._decoded = Bytecode.from_code(code, conserve_exception_block_stackdepth=True)
         self.operations: list[Operation] = []
@@ -156,7 +157,11 @@ def _taken_apart(item: Any) -> Iterator[Instr]:
         yield from (emit("BUILD_SLICE", 2), emit("STORE_SUBSCR"))
     elif name == "BINARY_SLICE":
         yield emit("BUILD_SLICE", 2)
-        yield emit("BINARY_SUBSCR") if sys.version_info < (3, 14) else emit("BINARY_OP", 26)
+        yield (
+            emit("BINARY_SUBSCR")
+            if sys.version_info < (3, 14)
+            else emit("BINARY_OP", BinaryOp["SUBSCR"])
+        )
     else:
         yield item
 
@@ -192,7 +197,7 @@ class Emitter:
 
     def callee(self, load: Instr) -> list[Instr]:
         null = self("PUSH_NULL")
-        return [null, load] if NULL_COMES_FIRST else [load, null]
+        return [null, load] if NULL_IS_BELOW_THE_CALLEE else [load, null]
 
     def call(
         self, function: Any, depths: Sequence[int] = (), loads: Sequence[Any] = ()

@@ -19,6 +19,7 @@ from anabranch.devices import Device, device_of, to_device, to_host
 from anabranch.devices.stream import enter, leave, stream_for_arrays
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.jit.programs import RegionProgram
+from anabranch.engine.jit.recording import axis_order, empty_in_order
 from anabranch.engine.kernels.buffers import address_of
 
 # A part of an array that is more than so much larger, and than so many bytes, goes by itself.
@@ -76,7 +77,8 @@ class Mirrors:
     def find(self, array: Any) -> tuple[_Mirror, Layout] | None:
         """Memory that no array owns gets no mirror, since it may have other names."""
         owner = _owner_of(array)
-        is_whole = owner.base is None and owner.flags.forc and owner.dtype == array.dtype
+        is_dense = owner.flags.forc or owner.transpose(axis_order(owner)).flags.c_contiguous
+        is_whole = owner.base is None and is_dense and owner.dtype == array.dtype
         steps = (address_of(array) - address_of(owner), *array.strides)
         if not (is_whole and array.size) or any(step % array.itemsize for step in steps):
             return None
@@ -85,11 +87,11 @@ class Mirrors:
             mirror = self._add(owner, to_device(np.asarray(owner).ravel("K"), self.device))
         return (mirror, _layout_in(owner, array)) if mirror else None
 
-    def host_array_for(self, array: Any) -> Any:
+    def host_array_for(self, array: Any, order: Sequence[int]) -> Any:
         """One that stands for an array on the device, and gets its elements if they are needed."""
-        host = np.empty(array.shape, array.dtype)
+        host = empty_in_order(array.shape, array.dtype, order)
         if host.size:
-            mirror = self._add(host, to_device(array, self.device).ravel())
+            mirror = self._add(host, to_device(array, self.device).transpose(order).ravel())
             mirror.written[_layout_in(host, host)] = None
         return host
 
@@ -158,11 +160,16 @@ def _run(program: RegionProgram, operands: list[Any]) -> Sequence[Any] | None:
             mirror.write_back()
     known = {id(there): here for there, here in zip(given, operands, strict=True)}
 
+    orders = iter(program.result_orders(operands) if results else ())
+
     def for_host(result: Any) -> Any:
-        if id(result) not in known and device_of(result):
-            known[id(result)] = (
-                mirrors.host_array_for(result) if result.ndim else to_host(result)[()]
-            )
-        return known.get(id(result), result)
+        if not device_of(result):
+            return result
+        if not result.ndim:
+            return known[id(result)] if id(result) in known else to_host(result)[()]
+        order = next(orders, None) or tuple(range(result.ndim))
+        if id(result) not in known:
+            known[id(result)] = mirrors.host_array_for(result, order)
+        return known[id(result)]
 
     return map_leaves(results, for_host)  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,17 +10,21 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU, Device
+from anabranch.devices.structure import map_leaves
 from anabranch.engine.compiler.compiling import compile_graph
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.nodes import PACKS
+from anabranch.engine.ir.notes import blame
 from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.jit.guards import is_array
 from anabranch.engine.jit.instructions import OPERATORS, store_item
-from anabranch.engine.jit.recording import RegionRecorder
+from anabranch.engine.jit.recording import RegionRecorder, axis_order, sample_of, small_sizes
 from anabranch.engine.jit.regions import Region, Step
 from anabranch.engine.jit.specializing import Obstacle, Specialization
 from anabranch.engine.kernels.operators import FUSED_LOOP, name_of, request_kernels
 from anabranch.engine.ops.calls import call_of, find_kernel
+from anabranch.engine.ops.evaluation import Evaluator
 from anabranch.engine.ops.numpy_ops import GET_ITEM
 from anabranch.engine.passes.aliases import Aliases
 from anabranch.engine.runtime.inline import run_inline, run_with_helpers
@@ -28,6 +33,7 @@ from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.threads import parallel
 
 _COSTLY = 4e-9  # Seconds for each element, as an operator declares them.
+_MOST_ORDERS = 64
 
 
 class Refusal(Exception):
@@ -55,6 +61,7 @@ class RegionProgram:
         self.written = [place for place, value in enumerate(graph.inputs) if value in written]
         if device is not CPU:
             _require_separate_results(graph.outputs, steps, aliases, set(graph.inputs))
+        self._graph, self._orders = graph, dict[Any, Sequence[tuple[int, ...]]]()
         self._compiled = compile_graph(graph, device, None, None, True, None, True, False)
         request_kernels(self._compiled.graph)
         nodes = list(self._compiled.graph.block.walk())
@@ -62,6 +69,21 @@ class RegionProgram:
         self.unfused = [_spelt(node.target) for node in nodes if _is_numpys_work(node)]
         # A store on a worker could go on after Ctrl-C has reached the caller.
         self.has_branches = not store and sum(map(_takes_one_core, self._compiled.plan.strands)) > 1
+
+    def result_orders(self, operands: Sequence[Any]) -> Sequence[tuple[int, ...]]:
+        """How NumPy would lay out each array among the results. A device's are all in C order."""
+        arrays = [operand for operand in operands if is_array(operand)]
+        key = tuple((axis_order(x), *(n > 1 for n in x.shape)) for x in arrays)
+        if (orders := self._orders.get(key)) is None:
+            sizes, results = small_sizes(arrays), list[Any]()
+            samples = [sample_of(x, sizes) if is_array(x) else x for x in operands]
+            with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Too small a sample.
+                evaluator = Evaluator(self._graph.constants, blame)
+                map_leaves(evaluator.run_block(self._graph.block, samples), results.append)
+            orders = [axis_order(x) for x in results if is_array(x) and x.ndim]
+            if len(self._orders) < _MOST_ORDERS:
+                self._orders[key] = orders
+        return orders
 
     def run(self, operands: list[Any], scheduler: Scheduler | None, is_long: bool) -> Sequence[Any]:
         """On a device, the caller has entered the stream. On the CPU, `scheduler` lends workers."""
@@ -133,11 +155,16 @@ def _apply(step: Step, args: list[Any]) -> Any:
 
 
 def _require_on(node: Node, device: Device) -> None:
+    flattens = node.target.endswith(("ravel", "flatten", "reshape"))
+    if flattens and {"A", "K", "a", "k"} & {x for x in node.attributes.values() if type(x) is str}:
+        raise Obstacle("its result depends on the order in memory")
     node.device = device
     try:
         call_of(node, find_kernel(node))
     except GraphError:
         raise Obstacle(f"{device} lacks {node.target}") from None
+    finally:
+        node.device = None
 
 
 def _find_store(

@@ -7,8 +7,9 @@ ones. No answer depends on a size that is found so: in the graph, only dtypes an
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from anabranch.engine.jit.specializing import Obstacle
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
 
 _LARGEST_KEPT = 4  # Such sizes mean something to a call such as `cross`.
-_SPACING = 3  # So that a size can be told from its neighbours, as `diff` makes them.
+_SPACING = 5  # Sizes that are closer keep their difference, as those of shifted slices must.
 
 
 def example_of(value: Any) -> Any:
@@ -91,12 +92,10 @@ class RegionRecorder(Recorder):
         is_view = op.seconds_per_element == 0 or (op.name == GET_ITEM and len(arrays) == 1)
         if is_view or op.structural or not arrays:
             return super().compute(op, examples)
-        large = sorted({n for array in arrays for n in array.shape if n > _LARGEST_KEPT})
-        small = {n: _LARGEST_KEPT + _SPACING * rank + 2 for rank, n in enumerate(large)}
-        samples = {id(array): _sample(array, small) for array in arrays}
+        small = small_sizes(arrays)
+        samples = {id(array): sample_of(array, small) for array in arrays}
         originals = {id(samples[id(array)]): array for array in arrays}
-        sizes = {n: n for n in range(_LARGEST_KEPT + 1)}
-        sizes |= {small[n] + more: n + more for n in large for more in (-1, 0, 1)}
+        sizes = {small[n] + more: n + more for more in (-1, 1, 0) for n in small}
 
         def enlarged(result: Any) -> Any:
             if type(result) is not np.ndarray or id(result) in originals:
@@ -115,10 +114,32 @@ class RegionRecorder(Recorder):
         return map_leaves(super().compute(op, given), enlarged)
 
 
-def _sample(array: Any, sizes: Mapping[int, int]) -> Any:
+def small_sizes(arrays: Iterable[Any]) -> dict[int, int]:
+    """A small size for each of theirs."""
+    small = {n: n for n in range(_LARGEST_KEPT + 1)}
+    sizes = sorted({*small, *(n for array in arrays for n in array.shape)})
+    for last, size in itertools.pairwise(sizes):
+        small[size] = small[last] + min(size - last, _SPACING)
+    return small
+
+
+def axis_order(array: Any) -> tuple[int, ...]:
+    """Its axes as they lie in memory, the outermost first. One that takes none keeps its place."""
+    steps = [abs(step) * (n > 1) for n, step in zip(array.shape, array.strides, strict=True)]
+    moved = iter(sorted(range(array.ndim), key=steps.__getitem__, reverse=True))
+    return tuple(next(moved) if step else axis for axis, step in enumerate(steps))
+
+
+def empty_in_order(shape: Sequence[int], dtype: np.dtype[Any], order: Sequence[int]) -> Any:
+    model = np.empty((2,) * len(shape), np.uint8).transpose(np.argsort(order))
+    return np.empty_like(model, dtype, shape=shape)
+
+
+def sample_of(array: Any, sizes: Mapping[int, int]) -> Any:
     """Integers suit as indices, masks select everything, and a matrix has an inverse."""
-    shape = tuple(sizes.get(n, n) for n in array.shape)
-    sample = np.full(shape, array.dtype.kind not in "iu", array.dtype)
+    shape = tuple(sizes[n] for n in array.shape)
+    sample = empty_in_order(shape, array.dtype, axis_order(array))
+    sample[...] = array.dtype.kind not in "iu"
     if array.dtype.kind in "fc" and len(shape) > 1:
         sample += np.eye(*shape[-2:], dtype=array.dtype)
     return sample

@@ -15,10 +15,11 @@ from typing import Any
 
 from bytecode import Label
 
+from anabranch.engine.frontends.tracing.rewriting import NULL_IS_BELOW_THE_CALLEE
 from anabranch.engine.jit import host_access
 from anabranch.engine.jit.callees import Call
 from anabranch.engine.jit.fast_paths import FastPath
-from anabranch.engine.jit.instructions import NULL_COMES_FIRST, Emitter, Kind, Listing, Operation
+from anabranch.engine.jit.instructions import Emitter, Kind, Listing, Operation
 
 _SPARE_STACK = 8
 
@@ -78,5 +79,5 @@ def _callee(operation: Operation, site: object, resolve: Callable[[Any], Any]) -
     swap = [*emit.unless(site, "is_awake", end), *emit.call(resolve, [1]), *emit.drop_below(1), end]
     if operation.kind is not Kind.METHOD:
         return [*operation.items, *swap]
-    null = [emit("PUSH_NULL"), *([emit("SWAP", 2)] if NULL_COMES_FIRST else ())]
+    null = [emit("PUSH_NULL"), *([emit("SWAP", 2)] if NULL_IS_BELOW_THE_CALLEE else ())]
     return [emit.attribute(operation.arg), *swap, *null]

@@ -20,8 +20,7 @@ from anabranch.engine.frontends.tracing.bytecode import Origin
 
 Step = tuple[Any, ...]  # An instruction's name, and its argument if it takes one.
 
-_IS_SUPPORTED = sys.version_info < (3, 15)
-_NULL_IS_BELOW_THE_CALLEE = sys.version_info < (3, 13)
+NULL_IS_BELOW_THE_CALLEE = sys.version_info < (3, 13)
 # From then on a frame keeps what a variable held before it was set from outside, unless in a cell.
 ONLY_CELLS_LET_GO = sys.version_info >= (3, 14)
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
@@ -39,6 +38,13 @@ class Hooks(NamedTuple):
     loop: Callable[..., Any]  # The iterable.
 
 
+def can_rewrite(code: CodeType) -> bool:
+    """A later Python may give a known instruction another meaning."""
+    # `bytecode` tells variables apart by name, and a comprehension's may have a nonlocal's.
+    is_clear = set(code.co_freevars).isdisjoint((*code.co_varnames, *code.co_cellvars))
+    return is_clear and sys.version_info < (3, 15)
+
+
 def rewritten(code: CodeType, hooks: Hooks) -> CodeType:
     return _rewritten(code, hooks, code.co_filename, code.co_qualname)
 
@@ -46,10 +52,8 @@ def rewritten(code: CodeType, hooks: Hooks) -> CodeType:
 @functools.lru_cache(maxsize=1024)
 def _rewritten(code: CodeType, hooks: Hooks, *names: str) -> CodeType:
     """Code objects that differ only in their `names` are equal."""
-    # `bytecode` tells variables apart by name, and a comprehension's may have a nonlocal's.
-    is_ambiguous = not set(code.co_freevars).isdisjoint((*code.co_varnames, *code.co_cellvars))
     try:
-        return _rewrite(code, hooks) if _IS_SUPPORTED and not is_ambiguous else code
+        return _rewrite(code, hooks) if can_rewrite(code) else code
     except (ValueError, RuntimeError, IndexError):  # It cannot read all that other tools generate.
         return code  # Whatever needs a hook is then refused.
 
@@ -91,7 +95,7 @@ def _spans(code: CodeType) -> list[tuple[int, int]]:
 def _steps_before(listing: Sequence[Any], index: int, hooks: Hooks) -> Iterator[Step]:
     item, following = listing[index], listing[index + 1 : index + 3]
     if (count := _arguments_of_call(listing, index)) is not None:
-        depth = count + (1 if _NULL_IS_BELOW_THE_CALLEE else 2)
+        depth = count + (1 if NULL_IS_BELOW_THE_CALLEE else 2)
         shown = count - (item.name == "CALL_FUNCTION_EX" and sys.version_info >= (3, 14))
         yield from [("COPY", depth), *[("COPY", count + 1)] * shown]  # There the last may be NULL.
         yield from [*_calling(hooks.call, shown + 1), ("SWAP", depth + 1), ("POP_TOP",)]
@@ -127,7 +131,7 @@ def _arguments_of_call(listing: Sequence[Any], index: int) -> int | None:
     count: int = listing[index + (item.name == "KW_NAMES")].arg
     # These older versions put what a decorator is applied to in the place of a callee.
     may_decorate = count == 0 and last.name in ("MAKE_FUNCTION", "CALL")
-    return None if may_decorate and _NULL_IS_BELOW_THE_CALLEE else count
+    return None if may_decorate and NULL_IS_BELOW_THE_CALLEE else count
 
 
 def _calling(hook: Callable[..., Any], count: int) -> list[Step]:
@@ -141,7 +145,7 @@ def _exchanging(hook: Callable[..., Any], count: int) -> list[Step]:
 
 def _steps_instead(item: Any, hooks: Hooks, cells: list[str]) -> list[Step]:
     name, argument = item.name, item.arg
-    null: list[Step] = [("PUSH_NULL",), *[("SWAP", 2)] * _NULL_IS_BELOW_THE_CALLEE]
+    null: list[Step] = [("PUSH_NULL",), *[("SWAP", 2)] * NULL_IS_BELOW_THE_CALLEE]
     # A method is bound at once, so that each callee is one object in one place.
     if name == "LOAD_METHOD":
         return [("LOAD_ATTR", argument), *null]

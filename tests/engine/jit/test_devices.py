@@ -138,6 +138,29 @@ def test_results_come_back_to_the_device_of_the_arguments(ran):
     assert_same(ab.to_host([result, x]), [np.full(2, 4.0), np.full(2, 3.0)])
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+def test_results_are_laid_out_as_numpys_are(ran, rig, axes):
+    def function(x):
+        y, z = x[1:] * 2 + x[:-1], x.sum(axis=0)
+        print(end="")
+        return y, z, (y + 1).ravel("K"), y.strides, z.strides
+
+    x = np.arange(210.0).reshape(5, 6, 7).transpose(axes)
+    jitted = ab.jit(function, device=rig.device)
+    for _ in range(2):
+        assert_same(jitted(x), function(x))
+    assert ran
+
+
+def test_code_that_cannot_be_rewritten_gets_its_arguments_elements(rig):
+    def rows(x):
+        yield from x * 2
+
+    x = ab.to_device(np.arange(3.0), rig.device)
+    assert list(ab.jit(rows, device=rig.device)(x)) == [0, 2, 4]
+    assert ab.to_host(ab.jit(np.cumsum, device=rig.device)(x)).tolist() == [0, 1, 3]
+
+
 def test_an_absent_device_is_an_error():
     with pytest.raises(ab.DeviceError):
         ab.jit(lambda x: x + 1, device="cuda:99")(np.ones(2))
