@@ -23,6 +23,7 @@ INFIX = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "and": "&"
 INFIX |= {"xor": "^"} | COMPARISONS
 _ON_TRUTHS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 _PASSES = {"operand": 0, "number": 0, "cast": 0, "width": 0, "whole": 0, "gelu": 15, "erf": 15}
+_PASSES |= dict.fromkeys(("complex", "imag", "real"), 0)
 # In additions, as compiled for the host.
 _COSTS = {"operand": 1, "number": 0, "cast": 0, "width": 0, "whole": 0, "divide": 4, "sqrt": 6}
 _COSTS |= dict.fromkeys(("floor_divide", "remainder", "hypot"), 10)
@@ -75,9 +76,9 @@ class Formula(NamedTuple):
 
     @property
     def host_passes(self) -> int:
-        """The same with regard to time. NumPy is slow at elementary functions and masks."""
-        is_slow = [term.op in ELEMENTARY or term.op == "whole" for term in self.terms]
-        return max(self.passes, 1) + 4 * sum(is_slow)
+        """The same with regard to time. Some functions are slow, and so are masks and rows."""
+        slow = {*ELEMENTARY, *REDUCTIONS, "whole"}
+        return max(self.passes, 1) + 4 * sum(term.op in slow for term in self.terms)
 
     @property
     def cost(self) -> int:
@@ -155,6 +156,8 @@ class FormulaBuilder:
         return element
 
     def cast(self, item: Any, dtype: np.dtype[Any]) -> Element:
+        if "c" in (dtype.kind, getattr(item, "dtype", dtype).kind):
+            return self._complex(item, dtype)
         if not isinstance(item, Element):
             return self.term("number", _supported(dtype), detail=_spelled(item, dtype))
         if item.index in self._python_ints and item.dtype != dtype:
@@ -165,6 +168,27 @@ class FormulaBuilder:
                 item = self.term("cast", REALS[1], item)
         return item if item.dtype == dtype else self.term("cast", _supported(dtype), item)
 
+    def _complex(self, item: Any, dtype: np.dtype[Any]) -> Element:
+        if _supported(dtype).kind != "c":  # NumPy warns that the imaginary part is lost.
+            raise Unsupported
+        if isinstance(item, Element) and item.dtype == dtype:
+            return item
+        if isinstance(item, Element):
+            parts = item.parts() if item.dtype.kind == "c" else (item, 0)
+        else:
+            parts = (
+                (item.real, item.imag) if isinstance(item, complex | np.complex64) else (item, 0)
+            )
+        return self.term("complex", dtype, *(self.cast(x, np.finfo(dtype).dtype) for x in parts))
+
+    def parts(self, x: Element) -> tuple[Element, Element]:
+        """Those of a complex number. Terms only load, join and store whole ones."""
+        op, _, args, _ = list(self._terms)[x.index]
+        dtype = np.finfo(x.dtype).dtype
+        if op == "complex":
+            return Element(self, args[0], dtype), Element(self, args[1], dtype)
+        return self.term("real", dtype, x), self.term("imag", dtype, x)
+
     def finish(
         self, results: Sequence[Element], stores: bool = False, dropped: Iterable[int] = ()
     ) -> Formula:
@@ -174,7 +198,7 @@ class FormulaBuilder:
 
 
 def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    if not (dtype.kind in "biuf" or is_narrow(dtype)) or dtype.char == "g" or not dtype.isnative:
+    if not (dtype.kind in "biufc" or is_narrow(dtype)) or dtype.char in "gG" or not dtype.isnative:
         raise Unsupported
     return dtype
 
@@ -231,7 +255,15 @@ class Element:
     def choose(self, if_true: Any, if_false: Any, dtype: np.dtype[Any]) -> Element:
         cast = self.builder.cast
         choices = cast(if_true, dtype), cast(if_false, dtype)
+        if dtype.kind == "c":
+            pairs = zip(choices[0].parts(), choices[1].parts(), strict=True)
+            return self.builder.term(
+                "complex", dtype, *(self.choose(a, b, a.dtype) for a, b in pairs)
+            )
         return self.builder.term("where", dtype, cast(self, BOOL), *choices)
+
+    def parts(self) -> tuple[Any, Any]:
+        return self.builder.parts(self)
 
     def mean(self) -> Element:
         return self.apply("sum") / self.builder.term("width", self.dtype)  # type: ignore[no-any-return]

@@ -33,6 +33,7 @@ from anabranch.engine.kernels.geometry import (
 from anabranch.engine.kernels.numba.host import HostKernel, NeedsCopies, host_kernel
 from anabranch.engine.kernels.numba.source import may_decline
 from anabranch.engine.kernels.operators import FUSED_LOOP, kernel_of
+from anabranch.engine.kernels.rolls import Rolled
 from anabranch.engine.kernels.routines import Routine
 from anabranch.engine.kernels.spaces import (
     Space,
@@ -46,6 +47,7 @@ from anabranch.engine.kernels.spaces import (
 from anabranch.engine.threads import parallel
 
 _QUIET = {"ignore", "warn"}
+_ROLL_PASSES = 5  # `np.roll` is written in Python.
 _STAGED_PASSES = 5  # With fewer, the copies of a staged store take what blocks have saved.
 
 
@@ -88,8 +90,15 @@ class FusedLoop:
     """Without a formula, its members are elementwise operators and simple fused loops."""
 
     def __init__(
-        self, use_numba: bool, routine: Routine, formula: Formula | None, has_rows: bool
+        self,
+        use_numba: bool,
+        routine: Routine,
+        formula: Formula | None,
+        has_rows: bool,
+        rolled: Sequence[Rolled] = (),
     ) -> None:
+        """`rolled` has the formula's operands, if those are not the routine's inputs."""
+        self._sources = [operand.source for operand in rolled]
         self.routine = routine
         self.formula = formula
         self.has_rows = has_rows
@@ -102,7 +111,7 @@ class FusedLoop:
             for node in routine.members
         )
         plan = (
-            partial(_plan, routine, formula, use_numba)
+            partial(_plan, routine, formula, use_numba, rolled)
             if formula
             else partial(_plan_blocks, routine, has_rows)
         )
@@ -140,10 +149,12 @@ class FusedLoop:
             is_in_place &= not is_at_risk
         else:
             results = plan.allocate() if plan.results else []
+        read = [operands[n] for n in self._sources] if self._sources else operands
         try:
-            is_done = plan.kernel and plan.kernel.run(operands, results, checks)
+            is_done = plan.kernel and plan.kernel.run(read, results, checks)
         except NeedsCopies as need:
-            copies = [x.copy() if n in need.args[0] else x for n, x in enumerate(operands)]
+            small = {id(read[n]) for n in need.args[0]}
+            copies = [x.copy() if id(x) in small else x for x in operands]
         else:
             if is_done or self._run_blocks(plan, operands, results, is_in_place, checks):
                 if plan.has_scalars:
@@ -212,26 +223,31 @@ def _plan_blocks(routine: Routine, has_rows: bool, layouts: Sequence[Any]) -> _P
 
 
 def _plan(
-    routine: Routine, formula: Formula, use_numba: bool, layouts: Sequence[Any]
+    routine: Routine,
+    formula: Formula,
+    use_numba: bool,
+    rolled: Sequence[Rolled],
+    given: Sequence[Any],
 ) -> _Plan | None:
+    layouts = [given[operand.source] for operand in rolled] or given
     arrays = list(map(extents, layouts))
     shape = joint_shape([own for n, (own, _) in enumerate(arrays) if n not in formula.dropped])
-    if not shape or not repays(formula.host_passes, math.prod(shape)):
+    passes = formula.host_passes + _ROLL_PASSES * sum(bool(operand.shifts) for operand in rolled)
+    if not shape or not repays(passes, math.prod(shape)):
         return None
-    if not all(map(is_as_planned, layouts, routine.expected)):
+    if not all(map(is_as_planned, given, routine.expected)):
         return None
     if formula.stores and (type(layouts[-1]) is not tuple or overlaps_itself(*layouts[-1])):
         return None
     if not (space := space_of(formula, arrays)):
         return None
-    plan = _Plan(routine, layouts, space.shapes)
+    plan = _Plan(routine, given, space.shapes)
     plan.size = space.size
     if plan.is_row_major:
         strides = [dense_strides(shape, dtype.itemsize) for shape, dtype in plan.results]
         has_rows = formula.row == (-1,) and len(space.shape) > 1
-        if (has_rows or not formula.row) and (
-            not formula.stores or formula.passes >= _STAGED_PASSES
-        ):
+        may_gain = not rolled and (not formula.stores or formula.passes >= _STAGED_PASSES)
+        if may_gain and (has_rows or not formula.row):
             plan.blocks = lru_cache(1)(partial(_blocks, routine, formula, arrays))
     elif not use_numba:
         return None
@@ -244,7 +260,8 @@ def _plan(
         strides = [space.spread(n, own) for n, own in enumerate(strides)]
         strides += space.strides[-1:] * formula.stores
         order = list(range(len(shape))) if plan.is_row_major else _order(space, strides)
-        plan.kernel = host_kernel(formula, layouts, space, strides, order)
+        shifts = [operand.shifts for operand in rolled]
+        plan.kernel = host_kernel(formula, layouts, space, strides, order, shifts)
     return plan
 
 

@@ -14,7 +14,7 @@ from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.types import ScalarType
-from anabranch.engine.kernels import numpy_rules
+from anabranch.engine.kernels import complex_rules, numpy_rules
 from anabranch.engine.kernels.formulas import (
     BOOL,
     COMPARISONS,
@@ -24,6 +24,7 @@ from anabranch.engine.kernels.formulas import (
     Unsupported,
     is_narrow,
 )
+from anabranch.engine.kernels.operators import SAME_SHAPE
 from anabranch.engine.kernels.sites import (
     RULES,
     Rule,
@@ -40,7 +41,7 @@ _signature = cache(inspect.signature)
 
 
 def has_rule(target: str) -> bool:
-    return target in RULES
+    return target in RULES or target in complex_rules.RULES
 
 
 def has_halves(node: Node) -> bool:
@@ -56,7 +57,7 @@ def formula_of(
 ) -> Formula | None:
     """`results` are by default the last member's. If that is a store, its target comes last among
     the operands, and what it stores follows the results."""
-    if not all(node.target in RULES for node in members):
+    if not all(has_rule(node.target) for node in members):
         return None
     if members[-1].device is CPU and any(map(has_halves, members)):  # Numba has no such types.
         return None
@@ -75,8 +76,20 @@ def formula_of(
     return builder.finish([*map(known.__getitem__, results), *[last] * stores], stores, dropped)
 
 
+def _rule_of(site: Site, known: dict[Value, Element]) -> Rule:
+    node, rules = site.node, RULES
+    literals = node.attributes.values()
+    dtypes = [site.dtype, *(known[value].dtype for value in node.operands)]
+    if any(dtype.kind == "c" for dtype in dtypes) or any(isinstance(x, complex) for x in literals):
+        require(site.is_numpy and node.device is CPU)  # Only Numba's kernels have such numbers.
+        is_moved = node.target in complex_rules.MOVERS or node.target == SAME_SHAPE
+        rules = RULES if is_moved else complex_rules.RULES
+    require(node.target in rules)
+    return rules[node.target]
+
+
 def _lowered(site: Site, known: dict[Value, Element]) -> Any:
-    node, rule = site.node, RULES[site.node.target]
+    node, rule = site.node, _rule_of(site, known)
     names = [name for name in node.arguments if name != "out" or target_of(node) is None]
     args, kwargs = node.op.arrange({name: site.argument(name, known) for name in names})
     try:
@@ -103,7 +116,7 @@ def _dropped(
 def _kind_of(value: Value) -> tuple[np.dtype[Any], bool]:
     """Its dtype, and whether it is a number of Python's."""
     if isinstance(value.type, ScalarType):
-        require(value.type.kind in (bool, int, float))
+        require(value.type.kind in (bool, int, float, complex))
         return np.dtype(np.int64 if value.type.kind is int else value.type.kind), True
     require(tensor_of(value))
     return tensor_of(value).dtype, False

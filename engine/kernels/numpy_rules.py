@@ -9,7 +9,8 @@ import numpy as np
 
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.kernels.formulas import BOOL, REALS, Element
-from anabranch.engine.kernels.sites import Rule, Site, rank_of, require, rule_for
+from anabranch.engine.kernels.operators import SAME_SHAPE
+from anabranch.engine.kernels.sites import RULES, Rule, Site, rank_of, require, rule_for
 from anabranch.engine.ops.numpy_elements import TAKES_ROOTS
 
 _DOUBLE = REALS[1]
@@ -171,6 +172,14 @@ _reduction("count_nonzero", lambda site, x: site.number(site.cast(x, BOOL)).appl
 _reduction("prod multiply.reduce", _product)
 _reduction("var", _variance)
 _reduction("std", lambda site, x: _variance(site, x).apply("sqrt"))
+
+
+def _same_shape(site: Site, result: Any, written: Any, /) -> Any:
+    written.apply("whole")
+    return result
+
+
+RULES[SAME_SHAPE] = _same_shape
 
 
 def _is_mask(site: Site) -> bool:

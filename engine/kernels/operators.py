@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from typing import Any
 
 from anabranch.devices import CPU
@@ -13,7 +14,9 @@ ATTENTION = "fused.Attention"
 FUSED_LOOP = "fused.Loop"
 FUSED_ROWS = "fused.Rows"
 ROW_MAP = "fused.RowMap"
+SAME_SHAPE = "fused.SameShape"
 WINDOWS = "fused.Windows"
+_PREFIX = re.compile(r"^(torch\.ops\.aten\.|numpy\.(ndarray\.)?)")
 
 
 def kernel_of(node: Node) -> Any:
@@ -23,11 +26,9 @@ def kernel_of(node: Node) -> Any:
 def name_of(node: Node) -> str:
     """A node's target, or for a fused one what it does, such as `product+add+gelu`."""
     if node.target in (FUSED_LOOP, FUSED_ROWS):
-        names = map(name_of, kernel_of(node).routine.members)
-        return "+".join(
-            name.removeprefix("torch.ops.aten.").removeprefix("numpy.").partition(".")[0]
-            for name in names
-        )
+        members = kernel_of(node).routine.members
+        names = (name_of(member) for member in members if member.target != SAME_SHAPE)
+        return "+".join(_PREFIX.sub("", name).partition(".")[0] for name in names)
     return kernel_of(node).name if node.target in (ATTENTION, ROW_MAP, WINDOWS) else node.target
 
 
@@ -46,6 +47,17 @@ def _declare(name: str, **traits: Any) -> None:
     declare(Op(name, lambda xp: operator.call, **traits))
 
 
+def _same_shape(result: Any, written: Any) -> Any:
+    """What is left of `written += x` once that is a pure node. Nothing else reads `result`."""
+    if result.shape != written.shape:
+        raise ValueError(
+            f"non-broadcastable output operand with shape {written.shape} doesn't match the "
+            f"broadcast shape {result.shape}"
+        )
+    return result
+
+
+declare(Op(SAME_SHAPE, lambda xp: _same_shape, seconds_per_element=0))
 _declare(ATTENTION, seconds_per_element=2e-8)
 _declare(FUSED_LOOP, cost=_seconds, elementwise=True, writes=("into",))
 _declare(FUSED_ROWS, cost=_seconds)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,19 +16,23 @@ _MAX_WORK = 200  # For NumPy's exact test, which can take exponential time.
 
 
 class Overlap(NamedTuple):
-    """By their positions, the operands that are the target's very elements, and the small ones that
-    may have some of them. Then whether a large one has."""
-
-    same: tuple[int, ...]
-    small: tuple[int, ...]
-    is_shifted: bool
+    same: tuple[int, ...]  # The positions of the operands that are the target's very elements,
+    small: tuple[int, ...]  # and of the small ones that may have some of them.
+    is_shifted: bool  # A large one has some.
+    distance: int  # If all that overlap are the target moved by some bytes, the most of those.
 
 
 class Overlaps:
     """For one layout of the operands. The answer then depends only on their distances."""
 
-    def __init__(self, layouts: Sequence[Any], space: Space, read: Iterable[int]) -> None:
-        self._layouts, self._space = layouts, space
+    def __init__(
+        self,
+        layouts: Sequence[Any],
+        space: Space,
+        read: Iterable[int],
+        rolled: Collection[int] = (),
+    ) -> None:
+        self._layouts, self._space, self._rolled = layouts, space, rolled
         first, last = _reach(layouts[-1])
         # An operand can meet the target only if its distance from that is between these.
         self._near = [
@@ -49,19 +53,21 @@ class Overlaps:
         return found
 
     def _classify(self, arrays: Sequence[Any], distances: Sequence[int | None]) -> Overlap:
-        same, small, is_shifted = [], [], False
+        same, small, shifted = [], [], []
         target, strides = self._layouts[-1], self._space.strides
         for (position, _, _), distance in zip(self._near, distances, strict=True):
             dtype, shape, _ = self._layouts[position]
             if distance is None:
                 continue
-            if not distance and (dtype, strides[position]) == (target[0], strides[-1]):
+            is_alike = (dtype, strides[position]) == (target[0], strides[-1])
+            if is_alike and not distance and position not in self._rolled:
                 same.append(position)
             elif math.prod(shape) * _SMALL_SHARE <= math.prod(target[1]):
                 small.append(position)
-            else:
-                is_shifted = is_shifted or _may_share(arrays[position], arrays[-1])
-        return Overlap(tuple(same), tuple(small), is_shifted)
+            elif _may_share(arrays[position], arrays[-1]):
+                shifted.append(abs(distance) * is_alike)
+        most = max(shifted) if shifted and all(shifted) and not small else 0
+        return Overlap(tuple(same), tuple(small), bool(shifted), most)
 
 
 def _reach(layout: Any) -> tuple[int, int]:

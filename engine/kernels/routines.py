@@ -10,6 +10,7 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.notes import ROUTINE_FILE
 from anabranch.engine.kernels.numpy_rules import REDUCERS
 from anabranch.engine.kernels.operators import ROW_MAP
+from anabranch.engine.kernels.rolls import ROLL
 from anabranch.engine.kernels.sites import subject_of, target_of
 from anabranch.engine.ops.calls import Writer, call_of, find_kernel, fits_result
 from anabranch.engine.ops.costs import example_shape, host_seconds
@@ -23,9 +24,9 @@ def _is_in_place(node: Node) -> bool:
 class Routine:
     """`run(out, scratch, *operands)` gives the results, as a node does.
 
-    It is *simple* if it has one result, of the full shape, and no store. That goes into `out` if
-    the last member can. `scratch` is `out` again if no operand is in it, and then takes the steps
-    that lead up to it.
+    It is *simple* if it has one result, of the full shape, and no store or roll. That goes into
+    `out` if the last member can. `scratch` is `out` again if no operand is in it, and then takes
+    the steps that lead up to it.
     """
 
     def __init__(
@@ -48,7 +49,7 @@ class Routine:
         shapes = [example_shape(value) or () for value in (subject_of(last), *reduced)]
         self.largest = max(map(math.prod, shapes))
         self.is_simple = len(self.results) == len(set(shapes)) == 1 and not self.stores
-        self.is_simple &= last.target not in REDUCERS
+        self.is_simple &= last.target not in REDUCERS and all(n.target != ROLL for n in members)
         self.seconds = sum(host_seconds(node) for node in members)
         self.expected = [value.type for value in inputs]
         self._last_reader = {value: node for node in members for value in node.operands}

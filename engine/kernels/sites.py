@@ -18,6 +18,7 @@ from anabranch.engine.kernels.formulas import (
     Unsupported,
     is_narrow,
 )
+from anabranch.engine.kernels.operators import SAME_SHAPE
 from anabranch.engine.ops.aten.rules import FLOAT32, limits
 from anabranch.engine.ops.numpy_ops import SET_ITEM
 
@@ -35,7 +36,7 @@ class Site:
     def __init__(self, builder: FormulaBuilder, node: Node, has_axes: bool) -> None:
         self.node = node
         self.has_axes = has_axes  # Its kernel is told which axes make a row.
-        self.is_numpy = node.target.startswith("numpy.")
+        self.is_numpy = is_numpys(node)
         self._builder = builder
         type_ = tensor_of(subject_of(node))
         self.own_dtype = _loop_dtype(node) if "out" in node.operand_names else type_.dtype
@@ -80,6 +81,9 @@ class Site:
         """An operand as the result's type. Only NumPy's rules for integers are known."""
         return self.cast(item, self.dtype) if self.is_numpy else self.real(item)
 
+    def joined(self, real: Element, imag: Element) -> Element:
+        return self._builder.term("complex", self.dtype, real, imag)
+
     def cast(self, item: Any, dtype: np.dtype[Any]) -> Any:
         return self._builder.cast(item, dtype)
 
@@ -123,6 +127,10 @@ class Site:
         return row
 
 
+def is_numpys(node: Node) -> bool:
+    return node.target.startswith(("numpy.", SAME_SHAPE))
+
+
 def rank_of(item: object) -> int:
     return len(type_.shape) if (type_ := tensor_of(item)) else 0
 
@@ -142,12 +150,12 @@ def subject_of(node: Node) -> Any:
 
 
 def _promoted_as(item: Any) -> Any:
-    """A dtype, or Python's int or float, which yield to an array's."""
+    """A dtype, or one of Python's numbers, which yield to an array's."""
     if tensor := tensor_of(item):
         return tensor.dtype
     kind = getattr(item.type, "kind", None) if isinstance(item, Value) else type(item)
-    require(kind in (bool, int, float) or isinstance(item, np.number | np.bool_))
-    return kind if kind in (int, float) else np.dtype(kind)
+    require(kind in (bool, int, float, complex) or isinstance(item, np.number | np.bool_))
+    return kind if kind in (int, float, complex) else np.dtype(kind)
 
 
 def _loop_dtype(node: Node) -> Any:

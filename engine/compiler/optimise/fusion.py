@@ -27,7 +27,9 @@ from anabranch.engine.kernels.fused_rows import FusedRows
 from anabranch.engine.kernels.lowering import formula_of, has_halves
 from anabranch.engine.kernels.numpy_rules import REDUCERS
 from anabranch.engine.kernels.operators import FUSED_LOOP, FUSED_ROWS, ROW_MAP, kernel_of
+from anabranch.engine.kernels.rolls import rolled
 from anabranch.engine.kernels.routines import Routine
+from anabranch.engine.kernels.sites import is_numpys
 from anabranch.engine.ops.numpy_ops import SET_ITEM
 
 # Of fused rows.
@@ -104,24 +106,25 @@ def _replace(editor: Editor, members: list[Node], target: str, kernel: Any) -> N
 
 
 def fuse_loops(editor: Editor) -> None:
-    for loop in LoopFinder(editor).find():
+    finder = LoopFinder(editor)
+    for loop in finder.find():
         members, root = list(reversed(loop.members)), loop.root
-        inputs = inputs_of(members)
-        formula = formula_of(members, inputs, results=loop.results)
+        operands = inputs_of(members)
+        formula = formula_of(members, operands, results=loop.results)
         assert formula is not None
-        if root.device is CPU:
-            is_worth_it = _gains_on_host(members, formula, math.prod(loop.full))
-        else:
+        if root.device is not CPU:
             is_compound = len(members) > 1 or formula.passes >= _LONE_TERMS
-            is_worth_it = is_compound or takes_launches(root, formula) or _is_masked(root)
-        if not is_worth_it:
+            if is_compound or takes_launches(root, formula) or _is_masked(root):
+                routine = Routine(members, operands, loop.results)
+                _replace(editor, members, FUSED_LOOP, DeviceLoop(routine, formula))
             continue
-        routine = Routine(members, inputs, loop.results)
-        if root.device is CPU:
-            kernel: Any = FusedLoop(editor.use_numba, routine, formula, formula.has_rows)
-        else:
-            kernel = DeviceLoop(routine, formula)
-        _replace(editor, members, FUSED_LOOP, kernel)
+        rolls = finder.rolls_of(loop)
+        members = sorted([*members, *rolls], key=lambda node: node.order)
+        if _gains_on_host(members, formula, math.prod(loop.full)):
+            routine = Routine(members, inputs_of(members), loop.results)
+            sources = rolled(operands, routine.inputs, rolls) if rolls else []
+            kernel = FusedLoop(editor.use_numba, routine, formula, formula.has_rows, sources)
+            _replace(editor, members, FUSED_LOOP, kernel)
 
 
 def _is_masked(node: Node) -> bool:
@@ -131,10 +134,10 @@ def _is_masked(node: Node) -> bool:
 def _gains_on_host(members: list[Node], formula: Formula, size: int) -> bool:
     root = members[-1]
     is_static = all(type_.is_static for type_ in map(tensor_of, operands_of(members)) if type_)
-    passes = formula.host_passes if root.target.startswith("numpy.") else formula.passes
+    passes = formula.host_passes if is_numpys(root) else formula.passes
     if is_static and not repays(passes, size):
         return False
-    if len(members) > 1 or passes >= _LONE_TERMS or _follows_product(root):
+    if len(members) > 1 or _follows_product(root):
         return True
     if root.target in REDUCERS:
         read = tensor_of(root.operands[0])
@@ -142,7 +145,7 @@ def _gains_on_host(members: list[Node], formula: Formula, size: int) -> bool:
             return False
         return size >= _LONE_SIZE // 8 or read.example.shape[-1] <= _SHORT_ROW
     # An assignment is a copy, or nothing at all as the last step of `x[index] += y`.
-    return size >= _LONE_SIZE and root.target != SET_ITEM
+    return passes >= _LONE_TERMS or (size >= _LONE_SIZE and root.target != SET_ITEM)
 
 
 def takes_launches(node: Node, formula: Formula) -> bool:

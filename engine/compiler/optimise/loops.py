@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import Editor, is_large, operands_of, sole_result
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import tensor_of
@@ -19,7 +20,8 @@ from anabranch.engine.kernels.lowering import formula_of, has_rule
 from anabranch.engine.kernels.numba.nests import MAX_ROW
 from anabranch.engine.kernels.numpy_rules import REDUCERS
 from anabranch.engine.kernels.operators import ROW_MAP
-from anabranch.engine.kernels.sites import rank_of, subject_of, target_of
+from anabranch.engine.kernels.rolls import MAX_BOXES, ROLL, count_boxes, shifts_of
+from anabranch.engine.kernels.sites import is_numpys, rank_of, subject_of, target_of
 from anabranch.engine.kernels.totals import totals_of
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
 from anabranch.engine.passes.aliases import has_effects
@@ -32,10 +34,6 @@ _MAX_RESULTS = 8
 
 def _shape(value: Value) -> Shape:
     return tensor_of(value).example.shape  # type: ignore[no-any-return]
-
-
-def _is_numpy(node: Node) -> bool:
-    return node.target.startswith("numpy.")
 
 
 def inputs_of(members: Sequence[Node]) -> list[Value]:
@@ -67,10 +65,10 @@ class Loop:
             if self.row not in ((), formula.row) or self.picks:
                 return False
             row, read = formula.row, _shape(node.operands[0])
-            if _is_numpy(node):
+            if is_numpys(node):
                 has_rows = row == (-1,) and len(read) > 1 and read[-1] <= MAX_ROW
             # PyTorch's loops keep the full shape, with which they can join fused rows.
-            is_first = read != full and not self.row and own == full and _is_numpy(node)
+            is_first = read != full and not self.row and own == full and is_numpys(node)
             if is_first and (has_rows or not self.members):
                 full = read
                 reads = dict.fromkeys(reads, len(own) < len(read))
@@ -136,6 +134,25 @@ class LoopFinder:
                 if not self._join(node) and is_large(node):
                     self._adopt(self._loop_of_all([node]))
         return iter(dict.fromkeys(self._loop_of.values()))
+
+    def rolls_of(self, loop: Loop) -> list[Node]:
+        """The calls of `np.roll` that only the loop reads. Its kernel can read their operands."""
+        root, found = loop.root, dict[Node, None]()
+        if loop.row or loop.picks or root.device is not CPU or not self._editor.use_numba:
+            return []
+        pending = [value.producer for value in inputs_of(list(reversed(loop.members)))]
+        while pending:
+            node = pending.pop()
+            if node in found or node.target != ROLL or node.outputs[0] is target_of(root):
+                continue
+            is_near = node.block is root.block and node.device is CPU
+            if not is_near or self._deadlines.get(node, math.inf) < self._places[root]:
+                continue
+            if shifts_of(node) and all(u in loop.members or u in found for u in node.output.users):
+                found[node] = None
+                pending.append(node.operands[0].producer)
+        fits = count_boxes(found) <= MAX_BOXES
+        return sorted(found, key=self._places.__getitem__) if fits else []
 
     def _adopt(self, loop: Loop | None) -> bool:
         if loop:
@@ -205,14 +222,14 @@ class LoopFinder:
         if self._deadlines.get(node, math.inf) < place or node.outputs[0] is target_of(root):
             return False
         outside = [user for user in node.outputs[0].users if user not in loop.members]
-        if outside and not (self._may_have_results(node) and _is_numpy(root)):
+        if outside and not (self._may_have_results(node) and is_numpys(root)):
             return False
         if any(self._place_of(user, root) <= place for user in outside):
             return False
         return loop.add(node, self._formulas[node], bool(outside))
 
     def _may_have_results(self, node: Node) -> bool:
-        return _is_numpy(node) and not self._has_products
+        return is_numpys(node) and not self._has_products
 
     def _place_of(self, user: Node, root: Node) -> float:
         if loop := self._loop_of.get(user):

@@ -15,7 +15,11 @@ from anabranch.engine.ir import Block, Node, Value
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import INPUT
 from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.kernels.formulas import is_narrow
+from anabranch.engine.kernels.lowering import has_rule
+from anabranch.engine.kernels.operators import SAME_SHAPE
+from anabranch.engine.kernels.sites import is_numpys
 from anabranch.engine.ops.numpy_ops import GET_ITEM
 
 
@@ -50,10 +54,19 @@ def drop_private_writes(editor: Editor) -> None:
             return False
         arguments = {name: item for name, item in node.arguments.items() if name != "out"}
         is_private = value not in shared and _is_fresh(value, node.block)
-        if not (is_private and _keeps_type(pure, arguments, value)):
+        if not (is_private and _keeps_dtype(pure, arguments, value)):
+            return False
+        keeps_shape = _keeps_shape(arguments, value)
+        # Otherwise a run must check it. That costs a buffer, unless both nodes join a fused loop.
+        if not keeps_shape and not (
+            is_numpys(node) and has_rule(pure) and has_rule(value.producer.target)
+        ):
             return False
         with editor.before(node):
-            result = successors[value] = editor.add(pure, tensor_of(value), **arguments)
+            result = editor.add(pure, tensor_of(value), **arguments)
+            if not keeps_shape:
+                result = editor.add(SAME_SHAPE, tensor_of(value), result, value)
+        successors[value] = result
         if node.outputs[0] in shared:
             shared.add(result)
         editor.replace(node, result)
@@ -95,20 +108,31 @@ def pure_overload(target: str) -> str | None:
     return pure.name if pure and pure.elementwise else None
 
 
-def _keeps_type(pure: str, arguments: dict[str, Any], written: Value) -> bool:
-    """Whether the pure form has the dtype and shape of what was written, at any sizes."""
+def _keeps_shape(arguments: dict[str, Any], written: Value) -> bool:
+    """Whether the pure form has the shape of what was written, at any sizes."""
+    wanted = tensor_of(written).shape
+    others = filter(None, (tensor_of(item) for item in arguments.values() if item is not written))
+    pairs = (
+        pair for given in others for pair in zip(given.shape[::-1], wanted[::-1], strict=False)
+    )
+    return all(size == 1 or (size is not None and size == full) for size, full in pairs)
+
+
+def _keeps_dtype(pure: str, arguments: dict[str, Any], written: Value) -> bool:
+    """And the rank."""
     wanted, samples = tensor_of(written), dict(arguments)
     may_fuse = wanted and is_narrow(wanted.dtype) and written.producer.device is not CPU
+    may_fuse = may_fuse or (wanted and pure.startswith("numpy.") and wanted.dtype.kind in "biuc")
     if not (is_real(written) or may_fuse) or not wanted.shape:
         return False
     for name, item in arguments.items():
-        if type(item) in (int, float, str, type(None)):
+        if type(item) in (int, float, complex, str, type(None)) or isinstance(item, np.number):
+            continue
+        if isinstance(item, Value) and isinstance(item.type, ScalarType):
+            samples[name] = item.type.kind(1)
             continue
         given = tensor_of(item)
         if not given or len(given.shape) > len(wanted.shape):
-            return False
-        pairs = () if item is written else zip(given.shape[::-1], wanted.shape[::-1], strict=False)
-        if any(size != 1 and (size is None or size != full) for size, full in pairs):
             return False
         samples[name] = np.ones((1,) * len(given.shape), given.dtype)
     op = REGISTRY[pure]

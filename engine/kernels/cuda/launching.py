@@ -102,8 +102,8 @@ class DeviceKernel:
 def _is_apart(overlaps: Overlaps, operands: Sequence[Any]) -> bool:
     """Whether no thread would read what another has written."""
     addresses = [x.data.ptr if type(x) is type(operands[-1]) else 0 for x in operands]
-    _, small, is_shifted = overlaps.find(operands, addresses)
-    return not (small or is_shifted)
+    overlap = overlaps.find(operands, addresses)
+    return not (overlap.small or overlap.is_shifted)
 
 
 @lru_cache(maxsize=1024)

@@ -102,6 +102,10 @@ class CallList:
             self.code.extend([0, len(table), len(terms), *itertools.chain(*terms)])
             self._starts.append(len(self.code))
 
+    def request(self) -> None:
+        for handle in (*self.handles, self.executor):
+            kernel_cache.request(handle)
+
     def is_ready(self, elements: int) -> bool:
         """Whether its kernels have come. If not, NumPy's `elements` count towards a request."""
         if not self._is_linked:

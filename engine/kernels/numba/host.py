@@ -3,26 +3,34 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from anabranch.engine.kernels.buffers import address_of, addresses_of, pool
-from anabranch.engine.kernels.formulas import REALS, Formula, FormulaBuilder
+from anabranch.engine.kernels.formulas import REALS, Formula
 from anabranch.engine.kernels.geometry import Shape
-from anabranch.engine.kernels.numba.nests import Axis, Chunks, Nest, axis_to_cut, merged_axes
+from anabranch.engine.kernels.numba.nests import (
+    Axis,
+    Chunks,
+    Nest,
+    axis_to_cut,
+    copy_along,
+    merged_axes,
+)
 from anabranch.engine.kernels.numba.source import may_decline
-from anabranch.engine.kernels.overlaps import Overlaps
+from anabranch.engine.kernels.numba.write_back import WriteBack, parts_for
+from anabranch.engine.kernels.overlaps import Overlap, Overlaps
 from anabranch.engine.kernels.spaces import Space, dense_strides
 from anabranch.engine.kernels.totals import Total, accumulating, is_compensated, totals_of
 
 _FEW = 16  # Fewer rows than this are cut up, and shorter ones are read across the memory order.
 _CHUNK_ELEMENTS = 1 << 15
 _MAX_CHUNKS = 32
+_OVERLAPS_KEPT = 8
 _CHUNK_ROWS = 64  # Of totals that a chunk adds up at least, so that its own take little memory.
-_NUMBERS = {int: np.int64, float: np.float64}
+_NUMBERS = {int: np.int64, float: np.float64, complex: np.complex128}
 
 
 def as_array(operand: Any) -> Any:
@@ -38,11 +46,19 @@ def itemsize_of(layout: Any) -> int:
 
 
 def host_kernel(
-    formula: Formula, layouts: Sequence[Any], space: Space, strides: list[Shape], order: list[int]
+    formula: Formula,
+    layouts: Sequence[Any],
+    space: Space,
+    strides: list[Shape],
+    order: list[int],
+    shifts: Sequence[Mapping[int, int]],
 ) -> HostKernel | None:
-    """For results with these `strides` in the space, whose axes lie in this `order` in memory."""
+    """For results with these `strides` in the space, whose axes lie in this `order` in memory.
+
+    `shifts` has those of each operand, if some are rolled.
+    """
     rank, totals = len(space.shape), totals_of(formula) if formula.row else []
-    axes = merged_axes(space.shape, space.row, order, [*space.strides, *strides])
+    axes = merged_axes(space.shape, space.row, order, [*space.strides, *strides], shifts)
     width = space.shape[-1]
     if formula.row == (-1,) and width <= _FEW and not axes[-1].is_reduced and not totals:
         order = sorted(order, key=lambda axis: axis == rank - 1)
@@ -66,7 +82,7 @@ class HostKernel:
         self._numbers = [n for n, layout in enumerate(layouts) if type(layout) is not tuple]
         self._itemsizes = list(map(itemsize_of, layouts))
         self._itemsizes += [formula.terms[index].dtype.itemsize for index in formula.results]
-        self._nests: dict[Any, Nest] = {}
+        self._nests: dict[bool, Nest] = {}  # By whether they check for errors.
 
     def request(self) -> None:
         self._nest(False).request()
@@ -179,23 +195,31 @@ class _Storing(HostKernel):
         self._space, self._order, self._target = space, order, layouts[-1]
         self._may_decline = may_decline(formula)
         self._copying: tuple[Nest | None, Shape] | None = None
-        self._overlaps = Overlaps(layouts, space, formula.operands())
+        rolled = {n for axis in axes for n, shift in enumerate(axis.shifts) if shift}
+        self._overlaps = Overlaps(layouts, space, formula.operands(), rolled)
+        self._direct: dict[Overlap, Nest | WriteBack | None] = {}
 
     def request(self) -> None:
         position = len(self._space.strides) - 1
         same = (position,) * (position in self._formula.operands())
-        (self._staging(False) if self._may_decline else self._in_place(same)).request()
+        nest = self._staging(False) if self._may_decline else self._in_place(same)
+        nest.request()
+        if nest.is_long:  # Whether it reads its target is not known yet. These kernels are shared.
+            itemsize = self._itemsizes[-1]
+            copy_along([Axis(nest.size, False, (itemsize, itemsize))], itemsize).request()
 
     def run(self, operands: Sequence[Any], results: Sequence[Any], checks: bool) -> bool:
         if (arrays := self._arrays(operands)) is None:
             return False
         addresses = addresses_of((*arrays, *results, arrays[-1]))
-        same, small, is_shifted = self._overlaps.find(arrays, addresses)
-        if not (is_shifted or small or checks or self._may_decline):
-            nest = self._nests.get(same) or self._in_place(same)
-            return nest.is_ready() and nest.run(addresses)
-        if small and not (is_shifted or checks or self._may_decline):
-            raise NeedsCopies(small)
+        if not (checks or self._may_decline):
+            overlap = self._overlaps.find(arrays, addresses)
+            if overlap.small and not overlap.is_shifted:
+                raise NeedsCopies(overlap.small)
+            if (direct := self._direct_for(overlap)) and direct.is_ready():
+                return direct.run(addresses)
+            if not overlap.is_shifted:
+                return False
         nest = self._nests.get(checks) or self._staging(checks)
         if not nest.is_ready():
             return False
@@ -210,13 +234,31 @@ class _Storing(HostKernel):
         target[...] = np.ndarray(target.shape, target.dtype, stage, 0, steps)
         return True
 
+    def _direct_for(self, overlap: Overlap) -> Nest | WriteBack | None:
+        try:
+            return self._direct[overlap]
+        except KeyError:
+            if len(self._direct) >= _OVERLAPS_KEPT:
+                self._direct.clear()
+            direct = self._direct[overlap] = self._plan_directly(overlap)
+            return direct
+
+    def _plan_directly(self, overlap: Overlap) -> Nest | WriteBack | None:
+        """None if it needs a stage for the whole target."""
+        if not overlap.is_shifted:
+            return self._in_place(overlap.same)
+        steps = tuple(axis.strides[-1] for axis in self._axes)
+        is_nested = abs(steps[0]) == max(map(abs, steps)) and not self._formula.row
+        if not (overlap.distance and is_nested) or any(axis.shifts for axis in self._axes):
+            return None
+        staging, margin = self._staging(False), -(-overlap.distance // abs(steps[0]))
+        parts = parts_for(self._axes[0].size, staging.axes[0].strides[-1], margin)
+        return WriteBack(staging, margin, parts, steps) if parts and staging.is_possible else None
+
     def _in_place(self, same: tuple[int, ...]) -> Nest:
         last = self._formula.result_count - 1
         pairs = tuple((position, last) for position in same) if last else ()
-        nest = self._nests[same] = Nest(
-            self._formula, self._axes, self._itemsizes, pairs, stores=True
-        )
-        return nest
+        return Nest(self._formula, self._axes, self._itemsizes, pairs, stores=True)
 
     def _staging(self, checks: bool) -> Nest:
         sizes = tuple(axis.size if axis.strides[-1] else 1 for axis in self._axes)
@@ -230,16 +272,9 @@ class _Storing(HostKernel):
         dtype, shape, strides = self._target
         order = [axis for axis in self._order if axis < len(shape)]
         steps = dense_strides(shape, dtype.itemsize, order)
-        axes = merged_axes(shape, (), order, [steps, strides])
-        nest = Nest(_copy_of(dtype.itemsize), axes, [dtype.itemsize] * 2, stores=True)
+        nest = copy_along(merged_axes(shape, (), order, [steps, strides]), dtype.itemsize)
         return nest if nest.is_long else None, steps
 
 
 class NeedsCopies(Exception):
     """The operands at these positions are small, and lie in the target."""
-
-
-@cache
-def _copy_of(itemsize: int) -> Formula:
-    builder = FormulaBuilder()
-    return builder.finish([builder.operand(0, np.dtype(f"u{itemsize}"))])

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from anabranch.engine.kernels.buffers import address_of
-from anabranch.engine.kernels.formulas import Formula
+from anabranch.engine.kernels.formulas import Formula, FormulaBuilder
 from anabranch.engine.kernels.geometry import Shape
 from anabranch.engine.kernels.numba.builder.abi import CACHE_LINE, MAX_TABLE
 from anabranch.engine.kernels.numba.call_lists import (
@@ -35,7 +36,6 @@ from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from anabranch.engine.kernels.numba.polling import run_launch
 from anabranch.engine.kernels.numba.source import (
     AXES,
-    DENSE,
     FIRST_ARRAY,
     SCRATCH_ITEMSIZE,
     STRIDED,
@@ -58,10 +58,15 @@ class Axis(NamedTuple):
     size: int
     is_reduced: bool
     strides: Shape  # Of each array.
+    shifts: Shape = ()  # By which the first arrays are rolled, if any is.
 
 
 def merged_axes(
-    shape: Shape, row: Sequence[int], order: Sequence[int], strides: Sequence[Shape]
+    shape: Shape,
+    row: Sequence[int],
+    order: Sequence[int],
+    strides: Sequence[Shape],
+    shifts: Sequence[Mapping[int, int]] = (),
 ) -> list[Axis]:
     """From the outermost loop to the innermost, with neighbours as one where every array allows."""
     axes: list[Axis] = []
@@ -70,9 +75,11 @@ def merged_axes(
         size, is_reduced, steps = shape[axis], axis in row, columns[axis]
         if size == 1:
             continue
-        if axes and axes[-1][1:] == (is_reduced, tuple([step * size for step in steps])):
+        own = tuple([rolled.get(axis - len(shape), 0) % size for rolled in shifts])
+        own = own if any(own) else ()
+        if axes and not own and axes[-1][1:] == (is_reduced, tuple([n * size for n in steps]), ()):
             size *= axes.pop().size
-        axes.append(Axis(size, is_reduced, steps))
+        axes.append(Axis(size, is_reduced, steps, own))
     return axes or [Axis(1, False, (0,) * len(strides))]
 
 
@@ -83,7 +90,7 @@ def axis_to_cut(axes: Sequence[Axis], is_reduced: bool) -> int | None:
 
 
 def _kind(step: int, itemsize: int) -> int:
-    return UNIFORM if not step else DENSE if step == itemsize else STRIDED
+    return step // itemsize if -itemsize <= step < STRIDED * itemsize else STRIDED
 
 
 def call_on_rows(
@@ -128,22 +135,24 @@ class Nest:
     ) -> None:
         count, width, steps = len(itemsizes), axes[-1].size, axes[-1].strides
         self._cut = chunks.axis if chunks else axis_to_cut(axes, False)
-        self._axes, self._stores, self._chunks = axes, stores, chunks
+        self.axes, self._stores, self._chunks = axes, stores, chunks
+        self.itemsizes = itemsizes
+        self._is_in_pieces = bool(chunks) or any(axis.shifts for axis in axes)
         self._padding = [Axis(1, False, (0,) * count)] * (AXES - len(axes))
         kinds = list(map(_kind, steps, itemsizes))
         for unread in set(range(count - formula.result_count)) - formula.operands().keys():
             kinds[unread] = UNIFORM
-        is_short = width <= _UNROLLED_WIDTH and self._cut != len(axes) - 1
+        is_short = width <= _UNROLLED_WIDTH and self._cut != len(axes) - 1 and not axes[-1].shifts
         depth = max(len(axes), AXES)
         variant = Variant(formula, tuple(kinds), overwritten, depth, width * is_short, checks)
         self._handle = kernel_cache.handle_for(variant)
         self._scratch_bytes = variant.scratch_rows() * width * SCRATCH_ITEMSIZE
         self._may_decline = checks or may_decline(formula)
-        self._size = math.prod(axis.size for axis in axes)
+        self.size = math.prod(axis.size for axis in axes)
         widest = max(term.dtype.itemsize for term in formula.terms if term.op != "operand")
         cost = (formula.cost + formula.result_count) * widest
-        self._seconds = self._size * (cost * _SECONDS_PER_COST + _SECONDS_PER_ROW / width)
-        self.is_long = self._cut is not None and self._seconds > 2 * LEAST_PART_SECONDS
+        self.seconds = self.size * (cost * _SECONDS_PER_COST + _SECONDS_PER_ROW / width)
+        self.is_long = self._cut is not None and self.seconds > 2 * LEAST_PART_SECONDS
         self._pack = struct.Struct(f"{FIRST_ARRAY + count}Q").pack
         self._rest = array("q", self._sizes_and_strides()).tobytes()
         self._calls: CallList | None = None
@@ -157,25 +166,25 @@ class Nest:
         )
 
     def _sizes_and_strides(self) -> list[int]:
-        sizes, _, strides = zip(*self._padding, *self._axes, strict=True)
+        sizes, _, strides, _ = zip(*self._padding, *self.axes, strict=True)
         return [*sizes, *(step for steps in zip(*strides, strict=True) for step in steps)]
 
     def request(self) -> None:
         if self.is_possible:
             kernel_cache.request(self._handle)
-            if self.is_long or self._chunks:
+            if self.is_long or self._is_in_pieces:
                 kernel_cache.request(kernel_cache.handle_for(Executor()))
 
     def is_ready(self) -> bool:
         """If not, the work that NumPy now does counts towards a request."""
         if not self.is_possible:
             return False
-        if self._chunks:
-            return self._call_list().is_ready(self._size)
+        if self._is_in_pieces:
+            return self._call_list().is_ready(self.size)
         if self._handle.function is None:
-            kernel_cache.note_use(self._handle, self._size)
+            kernel_cache.note_use(self._handle, self.size)
             if self.is_long and parallel.available_threads() > 1:  # One process can build both.
-                kernel_cache.note_use(kernel_cache.handle_for(Executor()), self._size)
+                kernel_cache.note_use(kernel_cache.handle_for(Executor()), self.size)
             return False
         return True
 
@@ -184,8 +193,8 @@ class Nest:
         flag = array("q", [0]) if self._may_decline else None
         flag_address = flag.buffer_info()[0] if flag else 0
         threads = parallel.available_threads() if self.is_long else 1
-        is_cut = threads > 1 or (self.is_long and self._seconds > MOST_PART_SECONDS)
-        if self._chunks or (is_cut and self._call_list().is_ready(self._size)):
+        is_cut = threads > 1 or (self.is_long and self.seconds > MOST_PART_SECONDS)
+        if self._is_in_pieces or (is_cut and self._call_list().is_ready(self.size)):
             launch = self._launches.get(threads) or self._launch(threads)
             run_launch(launch, [flag_address, *addresses])
         else:
@@ -196,35 +205,62 @@ class Nest:
             self._handle.function(head + self._rest)  # type: ignore[misc]
         return not (flag and flag[0])
 
+    def call(self, starts: Sequence[Linear], rows: Linear | int) -> KernelCall:
+        """An entry of a call list, for so many rows of the outermost axis."""
+        return self._call(starts, [rows, *(axis.size for axis in self.axes[1:])])
+
+    def _call(self, starts: Sequence[Linear], sizes: Sequence[Linear | int]) -> KernelCall:
+        rest: list[Linear | int] = [*self._sizes_and_strides()]
+        rest[len(self._padding) : len(self._padding) + len(sizes)] = sizes
+        return KernelCall(self._handle, [SCRATCH, given(0), *starts, *rest])
+
+    def _boxes(self) -> list[tuple[range, ...]]:
+        """Within each, no array that is rolled wraps around."""
+        cuts = (sorted({0, *axis.shifts, axis.size}) for axis in self.axes)
+        spans = (itertools.starmap(range, itertools.pairwise(own)) for own in cuts)
+        return list(itertools.product(*spans))
+
     def _call_list(self) -> CallList:
-        self._calls = self._calls or self._list_calls()
+        self._calls = self._calls or CallList(list(map(self._call_for, self._boxes())))
         return self._calls
 
-    def _list_calls(self) -> CallList:
+    def _call_for(self, box: Sequence[range]) -> KernelCall:
         """A part's rows are along the axis that is cut. Its first column is its chunk's number."""
         assert self._cut is not None
-        starts: list[Linear] = []
-        for n, step in enumerate(self._axes[self._cut].strides):
+        starts = []
+        for n, step in enumerate(self.axes[self._cut].strides):
             start = given(1 + n) + FIRST_ROW * step
+            for (size, _, strides, shifts), span in zip(self.axes, box, strict=True):
+                start += (span.start - sum(shifts[n : n + 1])) % size * strides[n]
             starts.append(start + FIRST_COLUMN * self._chunks.steps[n] if self._chunks else start)
-        rest: list[Linear | int] = [*self._sizes_and_strides()]
-        rest[len(self._padding) + self._cut] = ROWS
-        return CallList([KernelCall(self._handle, [SCRATCH, given(0), *starts, *rest])])
+        sizes = [ROWS if axis == self._cut else len(span) for axis, span in enumerate(box)]
+        return self._call(starts, sizes)
 
     def _launch(self, threads: int) -> Launch:
-        assert self._cut is not None
-        size = self._axes[self._cut].size
-        if self._chunks:
-            ends = [size * n // self._chunks.number for n in range(self._chunks.number + 1)]
-            pieces = [Piece(ends[n], ends[n + 1] - ends[n], n) for n in range(len(ends) - 1)]
-        else:
-            least, most = (
-                math.ceil(size * seconds / self._seconds)
-                for seconds in (LEAST_PART_SECONDS / 2, MOST_PART_SECONDS)
-            )
-            unit = CACHE_LINE if self._cut == len(self._axes) - 1 else 1
-            pieces = [Piece(*span) for span in tapered(size, threads, least, most, unit)]
-        phases = [(range(1), pieces)]
-        launch = self._call_list().launch(phases, threads, self._scratch_bytes, self._seconds)
+        phases = [
+            (range(n, n + 1), self._pieces(box, threads)) for n, box in enumerate(self._boxes())
+        ]
+        launch = self._call_list().launch(phases, threads, self._scratch_bytes, self.seconds)
         self._launches[threads] = launch._replace(stores=self._stores)
         return self._launches[threads]
+
+    def _pieces(self, box: Sequence[range], threads: int) -> list[Piece]:
+        assert self._cut is not None
+        size = len(box[self._cut])
+        if self._chunks:
+            ends = [size * n // self._chunks.number for n in range(self._chunks.number + 1)]
+            return [Piece(ends[n], ends[n + 1] - ends[n], n) for n in range(len(ends) - 1)]
+        seconds = self.seconds * math.prod(map(len, box)) / self.size
+        least, most = (
+            math.ceil(size * limit / seconds)
+            for limit in (LEAST_PART_SECONDS / 2, MOST_PART_SECONDS)
+        )
+        unit = CACHE_LINE if self._cut == len(self.axes) - 1 else 1
+        return [Piece(*span) for span in tapered(size, threads, least, most, unit)]
+
+
+def copy_along(axes: Sequence[Axis], itemsize: int) -> Nest:
+    """The loops that copy a stage to the target of a store."""
+    builder = FormulaBuilder()
+    dtype = np.dtype(f"u{itemsize}" if itemsize <= 8 else complex)
+    return Nest(builder.finish([builder.operand(0, dtype)]), axes, [itemsize] * 2, stores=True)

@@ -25,7 +25,8 @@ from anabranch.engine.kernels.numba.builder.abi import AREAS
 
 AXES = 4  # At least, so that one kernel serves an array and its slices.
 FIRST_ARRAY = 2
-UNIFORM, DENSE, STRIDED = range(3)  # How an array runs along a row.
+# How an array runs along a row: its step in elements, if that is small, and else `STRIDED`.
+UNIFORM, DENSE, STRIDED = 0, 1, 5
 LARGEST_ANGLE = 1e12
 SCRATCH_ITEMSIZE = 8
 _ANGLES = ("sin", "cos")
@@ -36,8 +37,10 @@ _DENSE_BLOCK, _STRIDED_BLOCK = 512, 16
 _FROM_NUMPY = ("absolute", "ceil", "copysign", "floor", "negative", "rint", "sqrt", "trunc")
 _SCRATCH_AREA = AREAS - 1  # Each result has an area of its own.
 # The result of these is not finite if an argument is not, so a check can wait for it.
-_PASS_ON = ("absolute", "add", "multiply", "negative", "sqrt", "subtract", "sum", "whole")
-_NEVER_REPORT = ("max", "maximum", "min", "minimum", "number", "operand", "where", "whole", "width")
+_PASS_ON = {"absolute", "add", "multiply", "multiply_add", "negative", "sqrt", "subtract", "sum"}
+_PASS_ON |= {"whole"}
+_NEVER_REPORT = {"imag", "number", "operand", "real", "where", "whole", "width"}
+_NEVER_REPORT |= {"max", "maximum", "min", "minimum"}
 
 
 class Variant(NamedTuple):
@@ -232,7 +235,7 @@ class _Writer:
     def _block(self, needed: list[int]) -> int:
         terms = map(self._terms.__getitem__, needed)
         kinds = [self._variant.kinds[term.detail] for term in terms if term.op == "operand"]
-        return _STRIDED_BLOCK if STRIDED in kinds else _DENSE_BLOCK
+        return _DENSE_BLOCK if {UNIFORM, DENSE}.issuperset(kinds) else _STRIDED_BLOCK
 
     def _write_element(self, depth: int, goals: list[int], needed: list[int]) -> None:
         for index in filter(self._varies.__getitem__, needed):
@@ -263,7 +266,9 @@ class _Writer:
         return f"t{goal} = {self._expression(Term(op, term.dtype, (goal, *term.args)))}"
 
     def _element(self, array: int) -> str:
-        return f"p{array}, {('0', 'c', f'c * step{array}')[self._variant.kinds[array]]}"
+        kind = self._variant.kinds[array]
+        index = {UNIFORM: "0", DENSE: "c", STRIDED: f"c * step{array}"}.get(kind, f"c * {kind}")
+        return f"p{array}, {index}"
 
     def _compute(self, depth: int, index: int) -> None:
         term = self._terms[index]
@@ -301,6 +306,12 @@ class _Writer:
                 return _number(float.fromhex(term.detail) if is_real else term.detail, term.dtype)
             case "width":
                 return f"{kind}(width)"
+            case "real" | "imag":
+                return f"{args[0]}.{op}"
+            case "complex":
+                return f"complex({', '.join(args)})"
+            case "multiply_add":
+                return f"exact_multiply_add({', '.join(args)})"
             case "whole":
                 return args[0]
             case "cast":

@@ -28,6 +28,12 @@ NUMPY = {
         np.sin(_angle(x)),
         np.cos(_angle(x)),
     ],
+    "more elementary": lambda x, y: [
+        *(f(x) for f in (np.log2, np.log10, np.exp2, np.arctan, np.arcsin, np.arccos, np.sign)),
+        *(np.arctan2(x, y), np.hypot(x, y), np.power(x, y), np.power(x, np.rint(y))),
+        *(np.tan(_angle(x)), np.power(x, -1.5), np.power(x, 2.5), np.copysign(np.trunc(x), y)),
+        np.degrees(x),
+    ],
     "arithmetic": lambda x, y: [
         *(x + y, x - y, x * y, x / y, x * y + x, 2 / x, x**3, np.power(x, 4), np.power(x, -1)),
         *(np.maximum(x, y), np.minimum(x, y), np.clip(x, -1, y), x + np.inf),

@@ -31,25 +31,31 @@ def values(rng, dtype, shape, is_tame=False):
 class Case:
     """`function(target, a, b, c, count, scale)` may write `target`."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_portable=False):
+        """A portable one turns no float into an integer, which differs by the processor."""
         rng = np.random.default_rng(seed)
         self.seed, self.ending = seed, ENDINGS[seed % len(ENDINGS)]
         main = rng.choice(DTYPES)
         self.dtypes = [main, main, rng.choice([main, rng.choice(DTYPES)]), rng.choice(DTYPES)]
+        self.is_portable = is_portable
         self.sums = self.ending in ("total", "rows", "several")
 
     def function(self, target, a, b, c, count, scale):
         rng = np.random.default_rng(self.seed)
         if self.ending == "pick":
             picked = target[target > 1] + a[target > 1]
-            target[target > 1] = _grow(rng, [picked], [(count, 1), (2, 2)], 3)[-1]
+            target[target > 1] = self._storable(
+                self._grow(rng, [picked], [(count, 1), (2, 2)], 3)[-1], target
+            )
             return None
-        made = _grow(rng, [c, b, a], [(count, 1), (scale, 1.0), *LITERALS], rng.integers(2, 9))
+        made = self._grow(rng, [c, b, a], [(count, 1), (scale, 1.0), *LITERALS], rng.integers(2, 9))
         last, reduce = made[-1], REDUCTIONS[rng.integers(len(REDUCTIONS))]
         axis = [None, 0, 1, 2, -1, (0, 1), (1, 2), (0, 2)][rng.integers(8)]
         keepdims = bool(rng.integers(2))
+        if reduce is np.count_nonzero and self.is_portable:  # CuPy's has no `keepdims`.
+            reduce = np.sum
         if self.ending == "assign":
-            target[...] = last
+            target[...] = self._storable(last, target)
         elif self.ending == "update" and np.can_cast(last.dtype, target.dtype, "same_kind"):
             target += last
         elif self.ending == "update":
@@ -62,11 +68,46 @@ class Case:
             total = reduce(last, axis=-1, keepdims=keepdims)
             return total * 2.0 + (a if keepdims else b[..., 0]), last
         elif self.ending == "several" and keepdims:
-            target[...] = last
+            target[...] = self._storable(last, target)
             return made[-2]
         elif self.ending == "several":
             return made[-2], reduce(last, axis=axis), np.max(made[-2], axis=axis)
         return last if self.ending == "value" else None
+
+    def _grow(self, rng, made, pairs, steps):
+        """Each step reads the last. One that NumPy refuses, or makes halves of, is skipped."""
+        stand_ins = {
+            id(number): sample for number, sample in pairs
+        }  # A traced one must not be read.
+        numbers = [number for number, _ in pairs]
+        while steps:
+            x, y = made[-1], [*made, *made, *numbers][rng.integers(2 * len(made) + len(numbers))]
+            z, kind = made[rng.integers(len(made))], rng.integers(10)
+            if kind < 6:
+                function, args = BINARY[rng.integers(len(BINARY))], [x, y][:: rng.choice([1, -1])]
+            elif kind < 8:
+                function, args = UNARY[rng.integers(len(UNARY))], [x]
+            elif kind < 9:
+                function, args = [(np.where, [z, x, y]), (np.clip, [x, 1, 7])][rng.integers(2)]
+            else:
+                to = np.empty(0, rng.choice(DTYPES))
+                function, args = lambda x, to=to: self._storable(x, to).astype(to.dtype), [x]
+            samples = [
+                np.ones(1, v.dtype) if hasattr(v, "dtype") else stand_ins.get(id(v), v)
+                for v in args
+            ]
+            try:
+                is_fit = function(*samples).dtype != np.float16
+            except (TypeError, OverflowError):
+                is_fit = False
+            if is_fit:
+                made.append(function(*args))
+                steps -= 1
+        return made
+
+    def _storable(self, x, target):
+        is_truncated = x.dtype.kind == "f" and target.dtype.kind in "iu"
+        return x > 0 if self.is_portable and is_truncated else x
 
     def operands(self, layout, seed=0, place=lambda array: array):
         """The same for the same arguments. Also the array that the target is a view of."""
@@ -111,34 +152,6 @@ COMMON_LAYOUTS = ["sliced", "dense", "same", "shifted", "interleaved", "fortran"
 COMMON_LAYOUTS += ["narrow target", "empty", "large count", "huge count"]
 LAYOUTS = [*COMMON_LAYOUTS, "reversed", "row of the target", "broadcast", "permuted", "long"]
 LAYOUTS += ["mixed orders", "short", "ones"]
-
-
-def _grow(rng, made, pairs, steps):
-    """Each step reads the one before. One that NumPy refuses, or makes halves of, is skipped."""
-    stand_ins = {id(number): sample for number, sample in pairs}  # A traced one must not be read.
-    numbers = [number for number, _ in pairs]
-    while steps:
-        x, y = made[-1], [*made, *made, *numbers][rng.integers(2 * len(made) + len(numbers))]
-        z, kind = made[rng.integers(len(made))], rng.integers(10)
-        if kind < 6:
-            function, args = BINARY[rng.integers(len(BINARY))], [x, y][:: rng.choice([1, -1])]
-        elif kind < 8:
-            function, args = UNARY[rng.integers(len(UNARY))], [x]
-        elif kind < 9:
-            function, args = [(np.where, [z, x, y]), (np.clip, [x, 1, 7])][rng.integers(2)]
-        else:
-            function, args = lambda x, to=rng.choice(DTYPES): x.astype(to), [x]  # noqa: B008
-        samples = [
-            np.ones(1, v.dtype) if hasattr(v, "dtype") else stand_ins.get(id(v), v) for v in args
-        ]
-        try:
-            is_fit = function(*samples).dtype != np.float16
-        except (TypeError, OverflowError):
-            is_fit = False
-        if is_fit:
-            made.append(function(*args))
-            steps -= 1
-    return made
 
 
 def outcome(run, operands):

@@ -95,3 +95,20 @@ def test_a_large_running_mean_among_the_weights(engine, device, optimize):
     graph, x, expected = far_batch_norm()
     result = ab.to_host(engine.compile(graph, device=device, optimize=optimize)(x))
     np.testing.assert_allclose(result, expected, rtol=0, atol=1e-5)
+
+
+def test_powers_and_logarithms_that_are_whole_numbers_are_exact(engine):
+    def function(x, y):
+        power = np.power(x, y)
+        return power, np.log10(power), np.log2(power)
+
+    x, y = (np.tile(grid, (40, 1)) for grid in np.meshgrid(np.arange(2.0, 40), np.arange(11.0)))
+    program = engine.compile(ab.trace(function, x, y))
+    warm_up(program, x, y)
+    with compiled_calls() as calls:
+        power, decimal, binary = program(x, y)
+    assert calls
+    exact = x.astype(int) ** y.astype(int)
+    np.testing.assert_array_equal(power[exact < 2**53], exact[exact < 2**53])
+    np.testing.assert_array_equal(decimal[x == 10], y[x == 10])
+    np.testing.assert_array_equal(binary[x == 8], 3 * y[x == 8])

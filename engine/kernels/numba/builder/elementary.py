@@ -373,7 +373,7 @@ def library(
 def namespace(**constants: Any) -> dict[str, Any]:
     """What a generated kernel may name. A function's name ends in its type's size."""
     names = {"np": np, "pointer": pointer, "accumulate": accumulate, "select": select}
-    names |= {"inf": math.inf, "nan": math.nan}
+    names |= {"exact_multiply_add": _exact_multiply_add, "inf": math.inf, "nan": math.nan}
     for real in (np.float32, np.float64):
         size = np.dtype(real).itemsize
         names |= {
