@@ -78,7 +78,7 @@ class Formula(NamedTuple):
     def host_passes(self) -> int:
         """The same with regard to time. Some functions are slow, and so are masks and rows."""
         slow = {*ELEMENTARY, *REDUCTIONS, "whole"}
-        return max(self.passes, 1) + 4 * sum(term.op in slow for term in self.terms)
+        return max(self.passes, 1) + self.stores + 4 * sum(term.op in slow for term in self.terms)
 
     @property
     def cost(self) -> int:
