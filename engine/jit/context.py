@@ -12,9 +12,14 @@ from time import perf_counter
 from anabranch.devices import Device
 from anabranch.devices.threads import after_fork, guarded
 from anabranch.engine.engine import Engine
+from anabranch.engine.ir import Graph
+from anabranch.engine.kernels.operators import request_kernels
 
 # Rewriting and planning may take so many seconds, and then this share of the time that passes.
 _FREE_SECONDS, _SHARE = 0.03, 0.3
+# Starting the workers and the kernels' loader takes about half of this. A first call that is
+# shorter leaves it until it has ended.
+_START_AFTER_SECONDS = 0.2
 
 _shared: list[Engine] = []
 _lock = guarded(threading.RLock())
@@ -37,6 +42,8 @@ class Context:
         self.worthy_runs = 0  # Of regions whose arrays were large enough to be deferred.
         self.spent = 0.0
         self._first_use: float | None = None
+        self._has_started = False
+        self.unrequested: list[Graph] = []  # Compiled graphs whose kernels are to be asked for.
 
     @property
     def engine(self) -> Engine:
@@ -55,3 +62,17 @@ class Context:
             return True
         self.changes += 1  # So that the next call probes again.
         return False
+
+    def may_start(self) -> bool:
+        """Whether programs may run by now."""
+        if self.unrequested and (
+            self._has_started or perf_counter() >= (self._first_use or 0) + _START_AFTER_SECONDS
+        ):
+            self.start()
+        return self._has_started
+
+    def start(self) -> None:
+        self._has_started = True
+        waiting, self.unrequested = self.unrequested, []
+        for graph in waiting:
+            request_kernels(graph)

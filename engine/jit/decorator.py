@@ -99,6 +99,7 @@ class Jitted(Generic[P, T]):
         )
         result = function(*args, **kwargs)
         seconds = perf_counter() - start - (context.spent - spent)
+        context.start()
         if type(result) in _RESUMED:  # Its work is still to come.
             schedule.credit = 0.0
         elif not is_probing:

@@ -34,7 +34,9 @@ def explain(name: str, functions: Functions) -> str:
         return f"{name} has not been called yet, or has no Python code of its own"
     if not lines:
         return f"{name} {plainly}: it has no operations on whole arrays, outside other libraries"
-    if not (has_numba() or functions.context.device):
+    if functions.context.device:
+        return "\n".join(lines)
+    if not has_numba():
         lines.append("Fused loops run on NumPy's kernels. Install the `jit` extra to compile them.")
     elif kernel_cache.is_busy:
         lines.append("Kernels are still being compiled, so gains may grow.")

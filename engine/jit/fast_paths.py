@@ -70,7 +70,7 @@ class Case:
             timing = self.timings[size.bit_length()] = Timing()
         program = self.programs.get(CPU)
         is_worthy = size >= LEAST_SIZE and timing.seconds(False) >= LEAST_SECONDS
-        if not (program and is_worthy and timing.prefers_program()):
+        if not (program and is_worthy and timing.prefers_program() and path.context.may_start()):
             may_plan = is_worthy and not (program or self.work.obstacles)
             path.start_clock(
                 self, timing, size, list(map(example_of, operands)) if may_plan else None
@@ -134,9 +134,9 @@ class Case:
         if self.work.obstacles or not path.context.may_spend():
             return
         try:
-            self.programs[device] = RegionProgram(
-                path.region, self.work, examples, path.file, device
-            )
+            program = RegionProgram(path.region, self.work, examples, path.file, device)
+            self.programs[device] = program
+            path.context.unrequested += [program.compiled.graph] * (device is CPU)
         except Refusal as refusal:
             self.work.obstacles[refusal.step] = refusal.obstacle
         except Exception as error:
@@ -144,6 +144,7 @@ class Case:
             self.work.obstacles[self.work.steps[-1]] = Obstacle(reason, is_barrier=False)
         path.note_obstacles(self.work.obstacles)
         path.context.spent += perf_counter() - start
+        path.context.may_start()
 
 
 class FastPath:

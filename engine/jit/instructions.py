@@ -171,7 +171,7 @@ def _classify(item: Any) -> Operation:
     if name == "LOAD_GLOBAL":
         kind, arg = Kind.LOAD, ("global", arg[1])
     elif name == "LOAD_DEREF":
-        arg = ("cell", arg.name)
+        arg = ("cell", str(arg))
     elif kind in (Kind.LOAD, Kind.STORE):  # Of a cell itself, if the argument is no string.
         kind, arg = kind if isinstance(arg, str) else Kind.OTHER, ("local", arg)
     elif name == "LOAD_ATTR":

@@ -22,7 +22,7 @@ from anabranch.engine.jit.instructions import OPERATORS, store_item
 from anabranch.engine.jit.recording import RegionRecorder, axis_order, sample_of, small_sizes
 from anabranch.engine.jit.regions import Region, Step
 from anabranch.engine.jit.specializing import Obstacle, Specialization
-from anabranch.engine.kernels.operators import FUSED_LOOP, name_of, request_kernels
+from anabranch.engine.kernels.operators import FUSED_LOOP, name_of
 from anabranch.engine.ops.calls import call_of, find_kernel
 from anabranch.engine.ops.evaluation import Evaluator
 from anabranch.engine.ops.numpy_ops import GET_ITEM
@@ -62,13 +62,12 @@ class RegionProgram:
         if device is not CPU:
             _require_separate_results(graph.outputs, steps, aliases, set(graph.inputs))
         self._graph, self._orders = graph, dict[Any, Sequence[tuple[int, ...]]]()
-        self._compiled = compile_graph(graph, device, None, None, True, None, True, False)
-        request_kernels(self._compiled.graph)
-        nodes = list(self._compiled.graph.block.walk())
+        self.compiled = compile_graph(graph, device, None, None, True, None, True, False)
+        nodes = list(self.compiled.graph.block.walk())
         self.fused = [_spelt(name_of(node)) for node in nodes if node.target == FUSED_LOOP]
         self.unfused = [_spelt(node.target) for node in nodes if _is_numpys_work(node)]
         # A store on a worker could go on after Ctrl-C has reached the caller.
-        self.has_branches = not store and sum(map(_takes_one_core, self._compiled.plan.strands)) > 1
+        self.has_branches = not store and sum(map(_takes_one_core, self.compiled.plan.strands)) > 1
 
     def result_orders(self, operands: Sequence[Any]) -> Sequence[tuple[int, ...]]:
         """How NumPy would lay out each array among the results. A device's are all in C order."""
@@ -87,8 +86,8 @@ class RegionProgram:
 
     def run(self, operands: list[Any], scheduler: Scheduler | None, is_long: bool) -> Sequence[Any]:
         """On a device, the caller has entered the stream. On the CPU, `scheduler` lends workers."""
-        plan, observer = self._compiled.plan, scheduler.observer if scheduler else None
-        if fence := self._compiled.weights.fence:
+        plan, observer = self.compiled.plan, scheduler.observer if scheduler else None
+        if fence := self.compiled.weights.fence:
             fence.order_current_streams()
         if scheduler is None or scheduler.closing:
             result = run_inline(plan, operands, None)

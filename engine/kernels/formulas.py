@@ -143,7 +143,7 @@ class FormulaBuilder:
         self.row: tuple[int, ...] = ()
         self._terms: dict[Term, int] = {}
         self._python_ints: dict[int, int] = {}  # Their positions, by their terms.
-        self._limits: dict[tuple[int, int, int], None] = {}
+        self._int_limits: dict[tuple[int, int, int], None] = {}
 
     def term(self, op: str, dtype: np.dtype[Any], *args: Element, detail: Any = None) -> Element:
         term = Term(op, dtype, tuple(arg.index for arg in args), detail)
@@ -163,7 +163,7 @@ class FormulaBuilder:
         if item.index in self._python_ints and item.dtype != dtype:
             if dtype.kind in "iu":
                 limits = np.iinfo(dtype)
-                self._limits[self._python_ints[item.index], limits.min, limits.max] = None
+                self._int_limits[self._python_ints[item.index], limits.min, limits.max] = None
             elif dtype != BOOL:  # NumPy makes a double of it first.
                 item = self.term("cast", REALS[1], item)
         return item if item.dtype == dtype else self.term("cast", _supported(dtype), item)
@@ -194,7 +194,9 @@ class FormulaBuilder:
     ) -> Formula:
         """In `dropped`, the results are numbered after the operands."""
         terms = (*self._terms, *(Term("cast", x.dtype, (x.index,)) for x in results))
-        return Formula(terms, len(results), stores, self.row, frozenset(dropped), (*self._limits,))
+        return Formula(
+            terms, len(results), stores, self.row, frozenset(dropped), (*self._int_limits,)
+        )
 
 
 def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:

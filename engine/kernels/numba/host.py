@@ -192,7 +192,7 @@ class _Storing(HostKernel):
         order: list[int],
     ) -> None:
         super().__init__(formula, layouts, axes)
-        self._space, self._order, self._target = space, order, layouts[-1]
+        self._space, self._order, self._target_layout = space, order, layouts[-1]
         self._may_decline = may_decline(formula)
         self._copying: tuple[Nest | None, Shape] | None = None
         rolled = {n for axis in axes for n, shift in enumerate(axis.shifts) if shift}
@@ -269,7 +269,7 @@ class _Storing(HostKernel):
 
     def _plan_copy(self) -> tuple[Nest | None, Shape]:
         """The loops that copy a stage which is large enough to share, and the stage's strides."""
-        dtype, shape, strides = self._target
+        dtype, shape, strides = self._target_layout
         order = [axis for axis in self._order if axis < len(shape)]
         steps = dense_strides(shape, dtype.itemsize, order)
         nest = copy_along(merged_axes(shape, (), order, [steps, strides]), dtype.itemsize)
