@@ -27,7 +27,7 @@ UFUNC_METHODS = words("accumulate outer reduce")
 # These have no array to work on, or write one, or what they make depends on more than its type.
 _LEFT_OUT = words("""arange array bartlett blackman copyto empty empty_like eye fill_diagonal full
 hamming hanning identity linspace logspace meshgrid ones place put put_along_axis putmask tri
-zeros bincount concatenate hstack vstack pad tile repeat""")
+zeros bincount unravel_index concatenate hstack vstack pad tile repeat""")
 _ON_NUMBERS = {
     id(function)
     for function in (

@@ -10,7 +10,7 @@ import operator
 import sys
 from collections.abc import Callable
 from time import perf_counter
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
@@ -53,10 +53,11 @@ class _Schedule:
 class Jitted(Generic[P, T]):
     """What `ab.jit` returns. It is called as the function is, from any thread."""
 
+    __slots__ = ("__dict__", "__weakref__", "__wrapped__", "_functions", "_large", "_small")
     __wrapped__: Callable[P, T]
 
     def __init__(self, fn: Callable[P, T], engine: Engine | None, device: Device | None) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        functools.update_wrapper(self, fn, updated=["__dict__"] * (type(fn) is FunctionType))
         context = Context(engine, None if device is CPU else device)
         package = str(getattr(fn, "__module__", None)).partition(".")[0]
         self._functions = Functions(context, package, functools.partial(_inside, context.device))
@@ -91,12 +92,8 @@ class Jitted(Generic[P, T]):
         if is_probing:
             functions.wake()
         function = functions.rewritten(self.__wrapped__, is_probing)
-        runs, changes, spent, start = (
-            context.worthy_runs,
-            context.changes,
-            context.spent,
-            perf_counter(),
-        )
+        runs, changes, spent = context.worthy_runs, context.changes, context.spent
+        start = perf_counter()
         result = function(*args, **kwargs)
         seconds = perf_counter() - start - (context.spent - spent)
         context.start()
@@ -142,18 +139,18 @@ class Jitted(Generic[P, T]):
         self: Jitted[Concatenate[Any, Q], T], instance: object, owner: type | None = None
     ) -> Jitted[Q, T]: ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        bind = getattr(type(self.__wrapped__), "__get__", None)
-        if (
-            bind is None
-            or (function := bind(self.__wrapped__, instance, owner)) is self.__wrapped__
-        ):
+        function: Any = self.__wrapped__
+        if instance is None or not hasattr(function, "__get__") or type(function) is MethodType:
             return self
         bound = object.__new__(Jitted)
-        bound.__dict__ = self.__dict__ | {"__wrapped__": function}
+        bound.__wrapped__, bound.__dict__ = function.__get__(instance, owner), self.__dict__
+        bound._functions, bound._small, bound._large = self._functions, self._small, self._large
         return bound
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "__wrapped__"), name)
+    # With these, `inspect` takes it for a function, and can tell a coroutine function.
+    __code__ = property(operator.attrgetter("__wrapped__.__code__"))
+    __defaults__ = property(operator.attrgetter("__wrapped__.__defaults__"))
+    __kwdefaults__ = property(operator.attrgetter("__wrapped__.__kwdefaults__"))
 
     def __reduce__(self) -> Any:
         """A decorator takes its function's name, under which `pickle` would look for that."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.jit.instructions import BUILDERS, make_list
+from anabranch.engine.jit.instructions import BUILDERS
 from anabranch.engine.jit.regions import Region, Step
 from anabranch.engine.ops.calls import Writer
 
@@ -28,12 +28,8 @@ class Prologue:
         self._read = read
         self._writer = Writer([])
         self._checks: set[str] = set()
-        self._calls: dict[str, str] = {}
+        self._first_names: dict[str, str] = {}  # By the text of a call, and by later names for it.
         self._may_warn = False
-        outputs = list(region.outputs)
-        for step in outputs:
-            outputs += step.args if step.function in BUILDERS else ()
-        self._seen = set(outputs)
 
     def emit(self, line: str) -> None:
         self._writer.emit(None, line)
@@ -70,12 +66,13 @@ class Prologue:
         is_read = self._read and type(values[0]) is np.ndarray
         if is_read and function is not getattr and function not in BUILDERS:
             function, names = self._read, [self._writer.bind(function), *names]
-        call = self.call_text(function, names)
-        # Equal views become one operand, unless Python could tell them apart.
-        if call in self._calls and function is not make_list and step not in self._seen:
-            self.names[step] = self._calls[call]
-        else:
-            self._calls[call] = self.assign(step, call)
+        name, first = self.assign(step, self.call_text(function, names)), self._first_names
+        call = self.call_text(function, [first.get(item, item) for item in names])
+        first[name] = first.setdefault(call, name)
+
+    def first_name(self, step: Step) -> str:
+        """That of the first step with an equal value, so that equal views become one operand."""
+        return self._first_names.get(self.name(step), self.name(step))
 
     def calculate(self, step: Step, function: Any, args: Sequence[Step]) -> None:
         """`evaluate` for arithmetic on numbers, about which NumPy may warn."""

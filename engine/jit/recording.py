@@ -85,6 +85,8 @@ class RegionRecorder(Recorder):
             raise Obstacle("it gives one of Python's numbers")
         if any(type(leaf) is np.ndarray and not leaf.ndim for leaf in leaves):
             raise Obstacle("it gives an array without axes")
+        if any(type(leaf) is np.ndarray and not leaf.flags.writeable for leaf in leaves):
+            raise Obstacle("it gives a view that cannot be written")
         return result
 
     def _infer(self, op: Op, examples: Mapping[str, Any]) -> Any:

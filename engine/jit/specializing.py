@@ -242,6 +242,8 @@ class _Specializer:
         if not (works_on_numbers(function) or works_on_arrays(function)):
             raise Obstacle("it calls foreign code")
         self._fix(callee, function)
+        if type(function) is np.ufunc and len(args) - len(step.detail) > function.nin:
+            raise Obstacle("it gives `out` by position")
         is_plain = args and not step.detail and self._pending.isdisjoint(args)
         op = op_for_function(function)
         if is_plain and works_on_numbers(function) and all(map(self._is_number, args)):
@@ -299,15 +301,18 @@ class _Specializer:
             made.settings[step] = value
             return False
         positions = self._positions
-        made.operands[step] = positions.setdefault(prologue.name(step), len(positions))
+        made.operands[step] = positions.setdefault(prologue.first_name(step), len(positions))
         return is_array(value)
 
     def _finish(self) -> None:
         region, prologue = self._region, self._prologue
         if self._made.steps:
             arrays = (step for step in self._made.operands if is_array(prologue.value(step)))
-            size = " + ".join({f"{prologue.name(step)}.size": None for step in arrays})
-            prologue.emit(f"results = execute([{', '.join(self._positions)}], {size or 0})")
+            sizes = {f"{prologue.first_name(step)}.size": None for step in arrays}
+            # For an empty array, some functions give another dtype or raise.
+            prologue.emit(f"sizes = [{', '.join(sizes)}]")
+            prologue.emit("if 0 in sizes: return None")
+            prologue.emit(f"results = execute([{', '.join(self._positions)}], sum(sizes))")
             prologue.emit("if results is None: return None")
         used = {arg for step in region.steps for arg in step.args}
         for step in region.steps:  # What nothing uses is computed all the same, since it may fail.

@@ -162,7 +162,7 @@ def views_of_results(a, b):
     t = a * 2 + b
     v, w, x = t[1:], t.T, t.reshape(-1)
     v[0] = 7
-    return t, v, w, x, a[1:], a[1:], a.astype(float, copy=False)
+    return t, v, w, x, a[1:], a[1:], a.astype(float, copy=False), np.real(a.T), np.real(a.T)
 
 
 def updates_through_a_call(a, b):
@@ -173,6 +173,7 @@ def updates_through_a_call(a, b):
 
 def a_positional_out(a, b):
     np.add(a * 2, b, a)
+    np.clip(a * 2, 0, 1, a)
     return a[0, 0] * 2 + a
 
 
