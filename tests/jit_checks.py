@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 
-from anabranch.engine.jit import context, fast_paths
+from anabranch.engine.jit import context, decorator, fast_paths, functions
 from anabranch.engine.jit.context import Context
 from anabranch.engine.jit.programs import RegionProgram
 from anabranch.engine.jit.timing import Timing
@@ -28,6 +28,9 @@ def always_defer(monkeypatch):
     for name in ("LEAST_SECONDS", "LEAST_SIZE", "_SURE_SECONDS", "_BRANCH_SECONDS"):
         monkeypatch.setattr(fast_paths, name, 0)
     monkeypatch.setattr(context, "_START_AFTER_SECONDS", 0)
+    for module in (decorator, functions):
+        monkeypatch.setattr(module, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(decorator, "_CALLS_PER_PROBE", 0)
     monkeypatch.setattr(Timing, "prefers_program", lambda timing: True)
     monkeypatch.setattr(Context, "may_spend", lambda _: True)
     monkeypatch.setattr(RegionProgram, "run", noting)

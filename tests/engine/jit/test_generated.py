@@ -1,5 +1,6 @@
 """Generated functions give the plain call's results, over several calls with different data."""
 
+import math
 import os
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import anabranch as ab
+from anabranch.engine.jit import decorator
 from tests.engine.jit.programs import Generator, arguments, load
 from tests.jit_checks import assert_same, outcome
 from tests.rigs import require_gpu
@@ -34,7 +36,10 @@ def check(seed, width=5, **options):
 
 
 @pytest.mark.parametrize("seed", range(60 * TIMES))
-def test_on_the_host(ran, seed):
+def test_on_the_host(ran, seed, monkeypatch):
+    if seed % 2:  # Once a call has found nothing new, later ones get only the worthy regions.
+        monkeypatch.setattr(decorator, "_CALLS_PER_PROBE", math.inf)
+        monkeypatch.setattr(decorator, "_SURPRISE", math.inf)
     check(seed)
     assert ran
 
