@@ -31,7 +31,7 @@ def always_defer(monkeypatch):
     for module in (decorator, functions):
         monkeypatch.setattr(module, "LEAST_SECONDS", 0)
     monkeypatch.setattr(decorator, "_CALLS_PER_PROBE", 0)
-    monkeypatch.setattr(Timing, "prefers_program", lambda timing: True)
+    monkeypatch.setattr(Timing, "prefers_program", lambda timing, may_gain: True)
     monkeypatch.setattr(Context, "may_spend", lambda _: True)
     monkeypatch.setattr(RegionProgram, "run", noting)
     return ran

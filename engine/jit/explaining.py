@@ -96,7 +96,7 @@ def _remarks(case: Case, plainly: str) -> Iterator[str]:
         figures = f"{plain / deferred:.2f}x ({deferred * 1e3:.3g} ms, plainly {plain * 1e3:.3g} ms)"
         yield f"gain: {figures}" if timing.pays else f"ran plainly: deferring gave {figures}"
     elif CPU in case.programs:
-        yield "gain: not measured yet"
+        yield "gain: not measured yet" if case.programs[CPU].may_gain else "nothing to fuse"
     if case.remark:
         yield f"{plainly} at least once: {case.remark}"
 

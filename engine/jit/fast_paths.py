@@ -70,7 +70,8 @@ class Case:
             timing = self.timings[size.bit_length()] = Timing()
         program = self.programs.get(CPU)
         is_worthy = size >= LEAST_SIZE and timing.seconds(False) >= LEAST_SECONDS
-        if not (program and is_worthy and timing.prefers_program() and path.context.may_start()):
+        is_chosen = program and is_worthy and timing.prefers_program(program.may_gain)
+        if not (program and is_chosen and path.context.may_start()):
             may_plan = is_worthy and not (program or self.work.obstacles)
             path.start_clock(
                 self, timing, size, list(map(example_of, operands)) if may_plan else None

@@ -68,6 +68,7 @@ class RegionProgram:
         self.unfused = [_spelt(node.target) for node in nodes if _is_numpys_work(node)]
         # A store on a worker could go on after Ctrl-C has reached the caller.
         self.has_branches = not store and sum(map(_takes_one_core, self.compiled.plan.strands)) > 1
+        self.may_gain = bool(self.fused or self.has_branches)
 
     def result_orders(self, operands: Sequence[Any]) -> Sequence[tuple[int, ...]]:
         """How NumPy would lay out each array among the results. A device's are all in C order."""

@@ -30,9 +30,9 @@ class Timing:
     def pays(self) -> bool:
         return self._rates[1] < self._rates[0]
 
-    def prefers_program(self) -> bool:
+    def prefers_program(self, may_gain: bool) -> bool:
         plain, program = self._rates
-        if not self.runs[0]:
+        if not (may_gain and self.runs[0]):
             return False
         if self.is_due or (program * _CLEAR_GAIN < plain and self._is_sure()):
             return True

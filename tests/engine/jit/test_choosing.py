@@ -77,6 +77,11 @@ def test_one_that_is_slower_is_seldom_tried_and_wins_once_it_is_faster(clock):
     assert clock.count(jitted, LARGE, calls=20) == 20
 
 
+def test_one_that_would_only_make_numpys_calls_is_never_tried(clock):
+    jitted = ab.jit(lambda x: np.sort(x).copy())
+    assert clock.count(jitted, LARGE, calls=CALLS) == 0 and "nothing to fuse" in jitted.explain()
+
+
 def test_tiny_arrays_get_the_functions_own_code_even_beside_large_ones(clock):
     jitted = ab.jit(own_code)
     for _ in range(CALLS):
