@@ -72,7 +72,9 @@ def _kernel_and_operands(node: Node) -> tuple[Product | FusedLoop, list[Value]] 
     if node.target not in (FUSED_LOOP, ROW_MAP):  # It was too small to be fused by itself.
         operands = list(dict.fromkeys(node.operands))
         formula = formula_of([node], operands)
-        return formula and (FusedLoop(True, Routine([node], operands), formula, False), operands)
+        if formula is None:
+            return None
+        return FusedLoop(True, Routine([node], operands), formula, False), operands
     kernel, *operands = node.op.arrange(node.arguments)[0]
     is_product = isinstance(kernel, Product) and kernel.depth == 1
     return (kernel, operands) if is_product or getattr(kernel, "formula", None) else None

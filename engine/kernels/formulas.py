@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,7 @@ _PASSES |= dict.fromkeys(("complex", "imag", "real"), 0)
 # In additions, as compiled for the host.
 _COSTS = {"operand": 1, "number": 0, "cast": 0, "width": 0, "whole": 0, "divide": 4, "sqrt": 6}
 _COSTS |= dict.fromkeys(("floor_divide", "remainder", "hypot"), 10)
+ANGLES = ("sin", "cos")
 ELEMENTARY = frozenset(
     "arctan2 cos erf exp expm1 gelu log log10 log1p log2 power sin tanh".split()  # noqa: SIM905
 )
@@ -54,7 +56,8 @@ class Term(NamedTuple):
     detail: Any = None
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Formula:
     """Terms that refer to earlier ones by position. The last ones are the results."""
 
     terms: tuple[Term, ...]
@@ -65,6 +68,38 @@ class Formula(NamedTuple):
     dropped: frozenset[int] = frozenset()
     # For a Python int that becomes a narrower integer: its position, and the range that fits.
     limits: tuple[tuple[int, int, int], ...] = ()
+    # The rest follows from those. It is kept, since each new layout of operands needs it.
+    # By position, the terms of the operands that are read. A target need not be.
+    operands: dict[int, int] = field(init=False, compare=False)
+    passes: int = field(init=False, compare=False)  # How often an array library goes over the data.
+    # The same with regard to time. Some functions are slow, and so are masks and rows.
+    host_passes: int = field(init=False, compare=False)
+    cost: int = field(init=False, compare=False)  # Of an element, in additions of bytes.
+    # A compiled kernel learns only as it goes of a huge angle, or of a float that fits no integer.
+    may_decline: bool = field(init=False, compare=False)
+    _hash: int = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        terms = self.terms
+        used = {index for term in terms for index in term.args}
+        passes = sum(_PASSES.get(term.op, 1) for term in terms)
+        slow = sum(t.op in ELEMENTARY or t.op in REDUCTIONS or t.op == "whole" for t in terms)
+        widest = max(term.dtype.itemsize for term in terms if term.op != "operand")
+        derived = {
+            "operands": {
+                t.detail: i for i, t in enumerate(terms) if t.op == "operand" and i in used
+            },
+            "passes": passes,
+            "host_passes": max(passes, 1) + self.stores + 4 * slow,
+            "cost": (sum(_COSTS.get(term.op, 1) for term in terms) + self.result_count) * widest,
+            "may_decline": any(term.op in ANGLES or self.truncates(term) for term in terms),
+            "_hash": hash(terms),
+        }
+        for name, value in derived.items():
+            object.__setattr__(self, name, value)
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @property
     def results(self) -> range:
@@ -74,20 +109,9 @@ class Formula(NamedTuple):
     def has_rows(self) -> bool:
         return bool(self.row)
 
-    @property
-    def host_passes(self) -> int:
-        """The same with regard to time. Some functions are slow, and so are masks and rows."""
-        slow = {*ELEMENTARY, *REDUCTIONS, "whole"}
-        return max(self.passes, 1) + self.stores + 4 * sum(term.op in slow for term in self.terms)
-
-    @property
-    def cost(self) -> int:
-        return sum(_COSTS.get(term.op, 1) for term in self.terms)
-
-    def operands(self) -> dict[int, int]:
-        """By position, the terms of the operands that are read. A target need not be."""
-        used = {index for term in self.terms for index in term.args}
-        return {t.detail: i for i, t in enumerate(self.terms) if t.op == "operand" and i in used}
+    def truncates(self, term: Term) -> bool:
+        is_to_integer = term.op == "cast" and term.dtype.kind in "iu"
+        return is_to_integer and self.terms[term.args[0]].dtype in REALS
 
     def with_all_axes(self, arrays: Sequence[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         """The shapes and strides of the operands, with a last axis for those that lack it."""
@@ -102,11 +126,6 @@ class Formula(NamedTuple):
         for term in self.terms:
             found.append(term.op in REDUCTIONS or any(found[index] for index in term.args))
         return found
-
-    @property
-    def passes(self) -> int:
-        """About how often an array library goes over the data to compute it."""
-        return sum(_PASSES.get(term.op, 1) for term in self.terms)
 
     def varying(self, operands: tuple[Any, ...]) -> list[bool]:
         """Which terms differ along a row, given which operands do."""

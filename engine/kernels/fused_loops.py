@@ -31,7 +31,6 @@ from anabranch.engine.kernels.geometry import (
     line_up,
 )
 from anabranch.engine.kernels.numba.host import HostKernel, NeedsCopies, host_kernel
-from anabranch.engine.kernels.numba.source import may_decline
 from anabranch.engine.kernels.operators import FUSED_LOOP, kernel_of
 from anabranch.engine.kernels.rolls import Rolled
 from anabranch.engine.kernels.routines import Routine
@@ -104,7 +103,7 @@ class FusedLoop:
         self.has_rows = has_rows
         self.seconds = routine.seconds
         self._seconds_per_element = routine.seconds / max(routine.largest, 1)
-        self._may_decline = bool(formula and may_decline(formula))
+        self._may_decline = bool(formula and formula.may_decline)
         self.obeys_errstate = any(
             node.target.startswith("numpy.")
             or (node.target == FUSED_LOOP and kernel_of(node).obeys_errstate)

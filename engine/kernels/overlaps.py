@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,6 +71,7 @@ class Overlaps:
         return Overlap(tuple(same), tuple(small), bool(shifted), most)
 
 
+@lru_cache(16)  # The operands of a stencil have one layout.
 def _reach(layout: Any) -> tuple[int, int]:
     dtype, shape, strides = layout
     return reach(shape, strides, dtype.itemsize)

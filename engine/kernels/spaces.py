@@ -43,7 +43,7 @@ def space_of(formula: Formula, arrays: Sequence[tuple[Shape, Shape]]) -> Space |
     rank = len(shape)
     row = tuple(rank + axis for axis in formula.row)
     # Each set of axes is an int, with a bit for each axis that is longer than one.
-    axes_of = {own: _long_axes(own) for own, _ in arrays}
+    axes_of = {own: _long_axes(own) for own in {own for own, _ in arrays}}
     full = _long_axes(shape)
     reduced = full & sum(1 << ~axis for axis in formula.row)
     if row and not reduced:

@@ -29,7 +29,7 @@ def spell_for_loops(editor: Editor) -> None:
         if node.target == SET_ITEM:
             _store_into_view(editor, node)
         elif (target := target_of(node)) is not None:
-            if node.outputs and node.outputs[0].use_set:
+            if tensor_of(target) and node.outputs and node.outputs[0].use_set:
                 node.outputs[0].replace_all_uses_with(target)
                 editor.has_changed = True
         elif node.target.endswith(".outer"):

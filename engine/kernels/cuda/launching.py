@@ -156,7 +156,7 @@ def _prepare(
         list(map(index, outer + inner + (parts,) * (parts > 1))),
         [strides[n] if is_array[n] else dtypes[n].type for n in range(len(arrays))],
         list(zip(shapes, result_types, strides[len(arrays) :], strict=True)),
-        Overlaps(layouts, space, formula.operands()) if is_direct else None,
+        Overlaps(layouts, space, formula.operands) if is_direct else None,
         parts,
         width,
     )

@@ -19,7 +19,6 @@ from anabranch.engine.kernels.numba.nests import (
     copy_along,
     merged_axes,
 )
-from anabranch.engine.kernels.numba.source import may_decline
 from anabranch.engine.kernels.numba.write_back import WriteBack, parts_for
 from anabranch.engine.kernels.overlaps import Overlap, Overlaps
 from anabranch.engine.kernels.spaces import Space, dense_strides
@@ -41,8 +40,8 @@ def as_array(operand: Any) -> Any:
 
 
 def itemsize_of(layout: Any) -> int:
-    dtype = layout[0] if type(layout) is tuple else _NUMBERS.get(layout, layout)
-    return np.dtype(dtype).itemsize
+    dtype = layout[0] if type(layout) is tuple else np.dtype(_NUMBERS.get(layout, layout))
+    return int(dtype.itemsize)
 
 
 def host_kernel(
@@ -193,15 +192,15 @@ class _Storing(HostKernel):
     ) -> None:
         super().__init__(formula, layouts, axes)
         self._space, self._order, self._target_layout = space, order, layouts[-1]
-        self._may_decline = may_decline(formula)
+        self._may_decline = formula.may_decline
         self._copying: tuple[Nest | None, Shape] | None = None
         rolled = {n for axis in axes for n, shift in enumerate(axis.shifts) if shift}
-        self._overlaps = Overlaps(layouts, space, formula.operands(), rolled)
+        self._overlaps = Overlaps(layouts, space, formula.operands, rolled)
         self._direct: dict[Overlap, Nest | WriteBack | None] = {}
 
     def request(self) -> None:
         position = len(self._space.strides) - 1
-        same = (position,) * (position in self._formula.operands())
+        same = (position,) * (position in self._formula.operands)
         nest = self._staging(False) if self._may_decline else self._in_place(same)
         nest.request()
         if nest.is_long:  # Whether it reads its target is not known yet. These kernels are shared.

@@ -41,7 +41,6 @@ from anabranch.engine.kernels.numba.source import (
     STRIDED,
     UNIFORM,
     Variant,
-    may_decline,
 )
 from anabranch.engine.threads import parallel
 
@@ -98,7 +97,7 @@ def call_on_rows(
 ) -> tuple[KernelCall, int] | None:
     """A simple loop's entry in the call list of fused rows, and the scratch bytes that it needs."""
     matrices = [*operands, out]
-    if may_decline(formula) or formula.limits or (formula.row and not 1 < out.width <= MAX_ROW):
+    if formula.may_decline or formula.limits or (formula.row and not 1 < out.width <= MAX_ROW):
         return None
     steps = [x.column_step * (x.width > 1) for x in matrices]
     if any(step % x.itemsize for step, x in zip(steps, matrices, strict=True)):
@@ -140,18 +139,16 @@ class Nest:
         self._is_in_pieces = bool(chunks) or any(axis.shifts for axis in axes)
         self._padding = [Axis(1, False, (0,) * count)] * (AXES - len(axes))
         kinds = list(map(_kind, steps, itemsizes))
-        for unread in set(range(count - formula.result_count)) - formula.operands().keys():
+        for unread in set(range(count - formula.result_count)) - formula.operands.keys():
             kinds[unread] = UNIFORM
         is_short = width <= _UNROLLED_WIDTH and self._cut != len(axes) - 1 and not axes[-1].shifts
         depth = max(len(axes), AXES)
         variant = Variant(formula, tuple(kinds), overwritten, depth, width * is_short, checks)
         self._handle = kernel_cache.handle_for(variant)
         self._scratch_bytes = variant.scratch_rows() * width * SCRATCH_ITEMSIZE
-        self._may_decline = checks or may_decline(formula)
+        self._may_decline = checks or formula.may_decline
         self.size = math.prod(axis.size for axis in axes)
-        widest = max(term.dtype.itemsize for term in formula.terms if term.op != "operand")
-        cost = (formula.cost + formula.result_count) * widest
-        self.seconds = self.size * (cost * _SECONDS_PER_COST + _SECONDS_PER_ROW / width)
+        self.seconds = self.size * (formula.cost * _SECONDS_PER_COST + _SECONDS_PER_ROW / width)
         self.is_long = self._cut is not None and self.seconds > 2 * LEAST_PART_SECONDS
         self._pack = struct.Struct(f"{FIRST_ARRAY + count}Q").pack
         self._rest = array("q", self._sizes_and_strides()).tobytes()

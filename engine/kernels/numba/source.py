@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anabranch.engine.kernels.formulas import (
+    ANGLES,
     BOOL,
     ELEMENTARY,
     INFIX,
@@ -29,7 +30,6 @@ FIRST_ARRAY = 2
 UNIFORM, DENSE, STRIDED = 0, 1, 5
 LARGEST_ANGLE = 1e12
 SCRATCH_ITEMSIZE = 8
-_ANGLES = ("sin", "cos")
 _DIVISIONS = ("floor_divide", "remainder")
 # A sum goes by blocks, so that each partial sum takes about 16 elements, as in NumPy. A loop
 # over dense operands keeps vectors of partial sums, and one over strided operands may keep one.
@@ -60,16 +60,6 @@ class Variant(NamedTuple):
 
     def scratch_rows(self) -> int:
         return len(_Writer(self).saved) if self.formula.row else 0
-
-
-def may_decline(formula: Formula) -> bool:
-    """A kernel learns only as it goes of a huge angle, or of a float that fits no integer."""
-    return any(term.op in _ANGLES or _truncates(formula, term) for term in formula.terms)
-
-
-def _truncates(formula: Formula, term: Term) -> bool:
-    is_to_integer = term.op == "cast" and term.dtype.kind in "iu"
-    return is_to_integer and formula.terms[term.args[0]].dtype in REALS
 
 
 def _checked_terms(formula: Formula) -> set[int]:
@@ -162,7 +152,7 @@ class _Writer:
         self._emit(0, "def kernel(table):")
         width = self._variant.width or f"table[{sizes + axes - 1}]"
         self._emit(1, f"width, declines = {width}, False")
-        dtypes = {position: terms[i].dtype for position, i in self._formula.operands().items()}
+        dtypes = {position: terms[i].dtype for position, i in self._formula.operands.items()}
         for position, _ in self._variant.overwritten:
             dtypes.pop(position, None)
         dtypes |= {self._array_of(goal): terms[goal].dtype for goal in self._formula.results}
@@ -273,7 +263,7 @@ class _Writer:
     def _compute(self, depth: int, index: int) -> None:
         term = self._terms[index]
         args = [f"t{arg}" for arg in term.args]
-        if _truncates(self._formula, term):
+        if self._formula.truncates(term):
             real, limits = self._terms[term.args[0]].dtype, np.iinfo(term.dtype)
             low, high = (_number(float(n), real) for n in (limits.min - 1, limits.max + 1))
             self._emit(depth, f"fits{index} = ({args[0]} > {low}) & ({args[0]} < {high})")
@@ -282,7 +272,7 @@ class _Writer:
             self._emit(depth, f"t{index} = np.{term.dtype.name}({safe})")
             return
         self._emit(depth, f"t{index} = {self._expression(term)}")
-        if term.op in _ANGLES:
+        if term.op in ANGLES:
             self._emit(depth, f"declines |= abs({args[0]}) > {LARGEST_ANGLE}")
         elif term.op in _DIVISIONS and self._variant.checks:
             self._emit(depth, f"declines |= ({args[1]} == 0) | ({args[1]} == -1)")

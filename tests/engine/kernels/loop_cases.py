@@ -49,6 +49,11 @@ class Case:
             )
             return None
         made = self._grow(rng, [c, b, a], [(count, 1), (scale, 1.0), *LITERALS], rng.integers(2, 9))
+        if self.seed % 3 == 0:
+            shifted = np.roll(a, (1, -40), tuple(map(int, rng.permutation(3)[:2])))
+            made.append(np.maximum(shifted, made[-1]))
+        if self.seed % 5 == 0 and np.can_cast(b.dtype, made[-1].dtype):
+            made[-1] *= b
         last, reduce = made[-1], REDUCTIONS[rng.integers(len(REDUCTIONS))]
         axis = [None, 0, 1, 2, -1, (0, 1), (1, 2), (0, 2)][rng.integers(8)]
         keepdims = bool(rng.integers(2))

@@ -15,6 +15,7 @@ from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from tests.engine.kernels import loop_cases as cases
 from tests.engine.kernels.helpers import as_region, run_region
 
+pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 LONG_FORM = os.environ.get("ANABRANCH_LOOP_SEEDS")
 SEEDS = range(*map(int, (LONG_FORM or "0:16").split(":")))
 LAYOUTS = cases.LAYOUTS if LONG_FORM else cases.COMMON_LAYOUTS
