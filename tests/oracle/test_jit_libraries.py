@@ -49,7 +49,7 @@ threshold_minimum try_all_threshold""".split()  # noqa: SIM905
 REWRITTEN = """scipy.stats.zscore(x); scipy.stats.skew(x); scipy.stats.kurtosis(x, axis=-1)
 scipy.stats.gmean(x); scipy.stats.sem(x); scipy.stats.entropy(x, y); scipy.stats.rankdata(x)
 scipy.stats.trim_mean(x, 0.2); scipy.stats.circmean(x); scipy.stats.pearsonr(x, y)
-scipy.stats.ttest_ind(x, y); scipy.stats.linregress(x[0], v); scipy.stats.norm.pdf(x, c)
+scipy.stats.moment(x, 3); scipy.stats.linregress(x[0], v); scipy.stats.norm.pdf(x, c)
 scipy.special.softmax(x, axis=1); scipy.special.log_softmax(x); scipy.special.logsumexp(x, 0)
 scipy.integrate.simpson(x, x=y.cumsum(-1)); scipy.integrate.cumulative_trapezoid(x, initial=0)
 scipy.integrate.trapezoid(x, y); scipy.signal.detrend(x); scipy.signal.hilbert(x)

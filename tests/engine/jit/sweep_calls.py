@@ -55,7 +55,8 @@ _BY_NAMES = {
     "y_score y_prob": "v",
 }
 _BY_NAME = {name: v.split("; ") for names, v in _BY_NAMES.items() for name in names.split()}
-_PRINTING = ("disp", "show", "verbose")
+# These print, or have a failed call return uninitialised arrays.
+_LEFT_ALONE = ("disp", "full_output", "show", "verbose")
 _SEEDS = ("random_state", "rng", "seed")
 
 
@@ -147,7 +148,7 @@ def parameters_of(function):
 
 def _choices(parameter, is_first):
     name, default = parameter.name, parameter.default
-    if name in _PRINTING:
+    if name in _LEFT_ALONE:
         return []
     if type(default) is bool:
         return [str(not default)]
