@@ -27,7 +27,7 @@ _PASSES = {"operand": 0, "number": 0, "cast": 0, "width": 0, "whole": 0, "gelu":
 _PASSES |= dict.fromkeys(("complex", "imag", "real"), 0)
 # In additions, as compiled for the host.
 _COSTS = {"operand": 1, "number": 0, "cast": 0, "width": 0, "whole": 0, "divide": 4, "sqrt": 6}
-_COSTS |= dict.fromkeys(("floor_divide", "remainder", "hypot"), 10)
+_COSTS |= dict.fromkeys(("floor_divide", "fmod", "remainder", "hypot"), 10)
 ANGLES = ("sin", "cos")
 ELEMENTARY = frozenset(
     "arctan2 cos erf exp expm1 gelu log log10 log1p log2 power sin tanh".split()  # noqa: SIM905
@@ -75,7 +75,8 @@ class Formula:
     # The same with regard to time. Some functions are slow, and so are masks and rows.
     host_passes: int = field(init=False, compare=False)
     cost: int = field(init=False, compare=False)  # Of an element, in additions of bytes.
-    # A compiled kernel learns only as it goes of a huge angle, or of a float that fits no integer.
+    # A compiled kernel learns only as it goes of a huge angle or quotient, or of a float that
+    # fits no integer.
     may_decline: bool = field(init=False, compare=False)
     _hash: int = field(init=False, compare=False)
 
@@ -92,7 +93,9 @@ class Formula:
             "passes": passes,
             "host_passes": max(passes, 1) + self.stores + 4 * slow,
             "cost": (sum(_COSTS.get(term.op, 1) for term in terms) + self.result_count) * widest,
-            "may_decline": any(term.op in ANGLES or self.truncates(term) for term in terms),
+            "may_decline": any(
+                term.op in (*ANGLES, "fmod") or self.truncates(term) for term in terms
+            ),
             "_hash": hash(terms),
         }
         for name, value in derived.items():

@@ -75,13 +75,13 @@ class _Plan:
             made = self._routine.run(None, None, *operands) if self.results else ()
         return list(map(np.asarray, [made] if len(self.results) == 1 else made))
 
-    def allocate(self) -> list[Any]:
+    def allocate(self, are_hidden: bool = False) -> list[Any]:
         if not self.is_row_major:
             self._samples = self._samples or self._make_samples()
             pairs = zip(self._samples, self.results, strict=True)
             return [np.empty_like(sample, shape=shape) for sample, (shape, _) in pairs]
         # Code that runs as the caller's own must give arrays that own their memory.
-        empty = np.empty if parallel.is_helped() else pool.empty
+        empty = np.empty if parallel.is_helped() and not are_hidden else pool.empty
         return [empty(shape, dtype) for shape, dtype in self.results]
 
 
@@ -102,6 +102,7 @@ class FusedLoop:
         self.formula = formula
         self.has_rows = has_rows
         self.seconds = routine.seconds
+        self.hides_results = False  # Their memory never leaves the graph.
         self._seconds_per_element = routine.seconds / max(routine.largest, 1)
         self._may_decline = bool(formula and formula.may_decline)
         self.obeys_errstate = any(
@@ -147,7 +148,7 @@ class FusedLoop:
             results = plan.allocate() if is_at_risk else [out]
             is_in_place &= not is_at_risk
         else:
-            results = plan.allocate() if plan.results else []
+            results = plan.allocate(self.hides_results) if plan.results else []
         read = [operands[n] for n in self._sources] if self._sources else operands
         try:
             is_done = plan.kernel and plan.kernel.run(read, results, checks)

@@ -15,6 +15,7 @@ from anabranch.engine.ops.numpy_elements import TAKES_ROOTS
 
 _DOUBLE = REALS[1]
 _MULTIPLIED = 4  # Each multiplication rounds, so a higher power of a float is left to `power`.
+_EXACT_DECIMALS = 10  # Beyond that, a power of ten is not exact in float32.
 REDUCERS: set[str] = set()
 
 
@@ -31,7 +32,7 @@ def _on_truths(op: str) -> None:
 
 for _op in ("and", "or", "xor"):
     _on_integers(_op, f"bitwise_{_op}")
-for _op in ("floor_divide", "remainder", "left_shift", "right_shift"):
+for _op in ("left_shift", "right_shift"):
     _on_integers(_op, _op)
 for _op in ("and", "or", "xor", "not"):
     _on_truths(_op)
@@ -47,6 +48,61 @@ def _sign(site: Site, x: Any, /) -> Any:
     x, dtype = site.number(x), site.dtype
     result = (x > 0).choose(1, x.apply("equal", 0).choose(0, x, dtype), dtype)
     return result if dtype.kind == "u" else (x < 0).choose(-1, result, dtype)
+
+
+def _divided(site: Site, x: Any, y: Any) -> tuple[Any, Any, Any]:
+    """For floats: the operands, and what is left of a quotient that is rounded towards zero."""
+    require(site.half is None)
+    x, y = site.real(x), site.real(y)
+    return x, y, x.apply("fmod", y)
+
+
+def _is_across_zero(rest: Any, y: Any) -> Any:
+    return rest.apply("not_equal", 0).apply("and", (y < 0).apply("xor", rest < 0))
+
+
+@rule_for("remainder")
+def _remainder(site: Site, x: Any, y: Any, /) -> Any:
+    if site.dtype.kind != "f":
+        return site.number(x).apply("remainder", y)
+    x, y, rest = _divided(site, x, y)
+    return _is_across_zero(rest, y).choose(rest + y, rest, x.dtype).apply("copysign", y)
+
+
+@rule_for("floor_divide")
+def _floor_divide(site: Site, x: Any, y: Any, /) -> Any:
+    if site.dtype.kind != "f":
+        return site.number(x).apply("floor_divide", y)
+    x, y, rest = _divided(site, x, y)
+    near = (x - rest) / y - site.real(_is_across_zero(rest, y))
+    whole = near.apply("floor")
+    whole = (near - whole > 0.5).choose(whole + 1, whole, x.dtype)
+    return y.apply("equal", 0).choose(x / y, whole.apply("copysign", x / y), x.dtype)
+
+
+@rule_for("around round")
+def _round(site: Site, x: Any, /, decimals: Any = 0) -> Any:
+    require(site.half is None and type(decimals) is int and 0 <= decimals <= _EXACT_DECIMALS)
+    x, scale = site.real(x), 10.0**decimals
+    return (x * scale).apply("rint") / scale if decimals else x.apply("rint")
+
+
+def _hyperbolic(x: Any, near: Any) -> Any:
+    """`near`, unless `x` is so far from zero that its exponential might overflow first."""
+    root = (x.apply("absolute") / 2).apply("exp")
+    return (x.apply("absolute") > 40).choose(root / 2 * root, near, x.dtype)
+
+
+@rule_for("sinh")
+def _sinh(site: Site, x: Any, /) -> Any:
+    less = site.real(x).apply("absolute").apply("expm1")
+    return _hyperbolic(site.real(x), (less + less / (less + 1)) / 2).apply("copysign", x)
+
+
+@rule_for("cosh")
+def _cosh(site: Site, x: Any, /) -> Any:
+    power = site.real(x).apply("absolute").apply("exp")
+    return _hyperbolic(site.real(x), (power + 1 / power) / 2)
 
 
 def _size(site: Site, x: Any) -> Any:

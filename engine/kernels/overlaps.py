@@ -41,12 +41,20 @@ class Overlaps:
             for position in read
             if type(layouts[position]) is tuple and (own := _reach(layouts[position]))
         ]
+        # The distance of a small one makes no difference, and is often another in each call.
+        limit = math.prod(layouts[-1][1]) / _SMALL_SHARE
+        self._small = {n for n, _, _ in self._near if math.prod(layouts[n][1]) <= limit}
         self._known: dict[tuple[int | None, ...], Overlap] = {}
 
     def find(self, arrays: Sequence[Any], addresses: Sequence[int]) -> Overlap:
         """The target is the last array, and has the last address."""
-        start = addresses[-1]
-        key = tuple([d if a < (d := addresses[n] - start) < b else None for n, a, b in self._near])
+        start, small = addresses[-1], self._small
+        key = tuple(
+            [
+                (n in small or d) if a < (d := addresses[n] - start) < b else None
+                for n, a, b in self._near
+            ]
+        )
         if (found := self._known.get(key)) is None:
             if len(self._known) >= _KEPT:
                 self._known.clear()
@@ -57,13 +65,12 @@ class Overlaps:
         same, small, shifted = [], [], []
         target, strides = self._layouts[-1], self._space.strides
         for (position, _, _), distance in zip(self._near, distances, strict=True):
-            dtype, shape, _ = self._layouts[position]
             if distance is None:
                 continue
-            is_alike = (dtype, strides[position]) == (target[0], strides[-1])
+            is_alike = (self._layouts[position][0], strides[position]) == (target[0], strides[-1])
             if is_alike and not distance and position not in self._rolled:
                 same.append(position)
-            elif math.prod(shape) * _SMALL_SHARE <= math.prod(target[1]):
+            elif position in self._small:
                 small.append(position)
             elif _may_share(arrays[position], arrays[-1]):
                 shifted.append(abs(distance) * is_alike)

@@ -124,6 +124,11 @@ def fuse_loops(editor: Editor) -> None:
             routine = Routine(members, inputs_of(members), loop.results)
             sources = rolled(operands, routine.inputs, rolls) if rolls else []
             kernel = FusedLoop(editor.use_numba, routine, formula, formula.has_rows, sources)
+            # A later node could take the buffer of a result that has no views, and hand that out.
+            kernel.hides_results = all(
+                editor.aliases.is_viewed(value) and not editor.is_exposed(value)
+                for value in loop.results
+            )
             _replace(editor, members, FUSED_LOOP, kernel)
 
 

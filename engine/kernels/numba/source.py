@@ -274,6 +274,10 @@ class _Writer:
         self._emit(depth, f"t{index} = {self._expression(term)}")
         if term.op in ANGLES:
             self._emit(depth, f"declines |= abs({args[0]}) > {LARGEST_ANGLE}")
+        elif term.op == "fmod":
+            self._emit(
+                depth, f"declines |= not divides_exactly{term.dtype.itemsize}({', '.join(args)})"
+            )
         elif term.op in _DIVISIONS and self._variant.checks:
             self._emit(depth, f"declines |= ({args[1]} == 0) | ({args[1]} == -1)")
         self._check(depth, index)

@@ -22,11 +22,17 @@ def _angle(x):
     return np.clip(x, -1e9, 1e9)
 
 
+def _divisor(y):
+    return np.where((np.abs(y) > 0.01) & np.isfinite(y), y, 0.1)
+
+
 NUMPY = {
     "elementary": lambda x, y: [
         *(f(x) for f in (np.exp, np.expm1, np.log, np.log1p, np.tanh, np.sqrt, np.abs)),
         np.sin(_angle(x)),
         np.cos(_angle(x)),
+        np.sinh(x),
+        np.cosh(x),
     ],
     "more elementary": lambda x, y: [
         *(f(x) for f in (np.log2, np.log10, np.exp2, np.arctan, np.arcsin, np.arccos, np.sign)),
@@ -48,6 +54,8 @@ NUMPY = {
         np.where((x == y) | np.isnan(x), 1, y),
         np.where(np.logical_and(x != y, x <= 0), y, np.nan),
         np.where(x, y, 3) * (x > y),
+        *(f(np.clip(x, -1e3, 1e3), _divisor(y)) for f in (np.remainder, np.floor_divide)),
+        np.round(x, 2),
     ],
 }
 

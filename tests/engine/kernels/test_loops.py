@@ -93,7 +93,7 @@ def region(function):
     return as_region(function, *operands())
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(scope="module")
 def _kernels():
     """Together, since each compiling process takes seconds to start."""
     with ab.Engine(threads=2) as engine, np.errstate(all="ignore"):
@@ -104,6 +104,9 @@ def _kernels():
         kernel_cache.finish()
 
 
+compiled = pytest.mark.usefixtures("_kernels")
+
+
 def run_compiled(engine, function, *inputs):
     with compiled_calls() as calls:
         result = run_region(region(function), engine, *inputs)
@@ -111,6 +114,7 @@ def run_compiled(engine, function, *inputs):
     return result
 
 
+@compiled
 @pytest.mark.parametrize("function", EXACT)
 @pytest.mark.parametrize("rows", [400, 50, 1001])
 def test_one_kernel_gives_numpys_very_bits(engine, function, rows):
@@ -134,6 +138,7 @@ def test_an_update_of_a_temporary_must_not_broadcast_it(engine):
         run_region(as_region(widening, u, v), engine, u[:1], v)
 
 
+@compiled
 def test_a_stencil_in_place_needs_no_copy_of_its_target(engine):
     u, v = operands(3000)
     run_compiled(engine, smooth, u, v)
@@ -146,6 +151,7 @@ def test_a_stencil_in_place_needs_no_copy_of_its_target(engine):
         tracemalloc.stop()
 
 
+@compiled
 def test_a_target_that_is_read_only_or_overlaps_itself_is_left_to_numpy(engine):
     (u, v), before = operands(), operands()[0]
     u.flags.writeable = False
@@ -168,6 +174,7 @@ def test_a_casting_rule_is_obeyed():
         engine.compile(graph)(np.ones((400, 300), np.int64), operands()[1])
 
 
+@compiled
 def test_when_errors_are_to_raise_clean_data_runs_fused_and_other_data_stores_nothing(engine):
     (u, v), (expected, _) = operands(), operands()
     with np.errstate(divide="raise", over="raise", invalid="raise"):
@@ -189,6 +196,7 @@ def test_when_errors_are_to_raise_clean_data_runs_fused_and_other_data_stores_no
     np.testing.assert_array_equal(u, expected)
 
 
+@compiled
 def test_a_store_that_has_begun_is_finished_before_ctrl_c_is_raised(engine, monkeypatch):
     (u, v), (expected, _) = operands(3000), operands(3000)
     smooth(expected, v)
@@ -203,6 +211,7 @@ def test_a_store_that_has_begun_is_finished_before_ctrl_c_is_raised(engine, monk
     np.testing.assert_array_equal(u, expected)
 
 
+@compiled
 @pytest.mark.parametrize("function", [totals, columns])
 def test_sums_are_accurate_and_the_same_on_any_number_of_threads(function):
     u, v = (np.abs(x) + 100 for x in operands(6000))
@@ -218,11 +227,11 @@ def test_sums_are_accurate_and_the_same_on_any_number_of_threads(function):
 
 def test_kernels_can_be_asked_for_before_any_run(engine):
     u, v = operands()
-    compiled = as_region(lambda u, v: np.multiply(u, v + 7, out=u), u, v)
-    request_kernels(compiled.graph)
+    update = as_region(lambda u, v: np.multiply(u, v + 7, out=u), u, v)
+    request_kernels(update.graph)
     kernel_cache.finish()
     with compiled_calls() as calls:
-        run_region(compiled, engine, u, v)
+        run_region(update, engine, u, v)
     assert calls
 
 
@@ -246,3 +255,12 @@ def test_variances_and_norms_along_any_axis(engine):
     x = normal(50, 40, 70, dtype=np.float64)
     program = check_every_form(engine, ab.trace(function, x), x, tolerance=1e-12)
     assert not {"numpy.std", "numpy.var", "numpy.linalg.norm"} & set(steps(program))
+
+
+@pytest.mark.parametrize("function", [f for f in EXACT if f is not complex_numbers])
+def test_on_a_device_a_traced_program_gives_numpys_answer(engine, rig, function):
+    program = engine.compile(ab.trace(function, *operands(9)), device=rig.device)
+    assert any("+" in step for step in steps(program))
+    ours, theirs = ab.to_device(operands(9), rig.device), operands(9)
+    loop_cases.assert_alike(ab.to_host(program(*ours)), function(*theirs), False)
+    np.testing.assert_array_equal(ab.to_host(ours), theirs)

@@ -260,6 +260,18 @@ def library(
         result = select(is_whole & (np.floor(y * half) != y * half), np.copysign(result, x), result)
         return select((x < zero) & (x > -infinity) & (not is_whole), nan, result)
 
+    largest_quotient = real(2.0 ** (mantissa - 2))
+
+    @define
+    def divides_exactly(x: Any, y: Any) -> Any:
+        """Whether `fmod` is right, or NaN as it should be."""
+        return ((abs(x / y) < largest_quotient) & (abs(y) < infinity)) | (x != x)
+
+    @define
+    def fmod(x: Any, y: Any) -> Any:
+        rest = _exact_multiply_add(-np.floor(abs(x / y)), abs(y), abs(x))
+        return np.copysign(select(rest < zero, rest + abs(y), rest), x)  # It was rounded up.
+
     huge = real(2.0 ** (bias // 2 - 2))
     shrunk, grown = real(2.0 ** -(3 * bias // 4)), real(2.0 ** (3 * bias // 4))
     little = real(2.0 ** (mantissa - bias // 2))
