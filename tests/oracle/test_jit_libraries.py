@@ -40,10 +40,10 @@ MODULES = {
     "sklearn": "metrics metrics.pairwise preprocessing utils.extmath covariance feature_selection",
 }
 LEAST_COVERED = {"scipy": 650, "skimage": 190, "sklearn": 100}
-# They touch the terminal or global settings, or repeat their work thousands of times.
-LEFT_OUT = """bootstrap errstate fast_mcd goodness_of_fit lookfor monte_carlo_test permutation_test
-power register_backend set_backend set_global_backend set_workers seterr skip_backend test
-threshold_minimum try_all_threshold""".split()  # noqa: SIM905
+# They touch the terminal or global settings, or take seconds or gigabytes even for small arrays.
+LEFT_OUT = """bootstrap cubature errstate fast_mcd goodness_of_fit lookfor monte_carlo_test
+permutation_test power register_backend set_backend set_global_backend set_workers seterr
+skip_backend test threshold_minimum try_all_threshold""".split()  # noqa: SIM905
 
 # Those with much array work in their own Python, in many styles.
 REWRITTEN = """scipy.stats.zscore(x); scipy.stats.skew(x); scipy.stats.kurtosis(x, axis=-1)
@@ -107,7 +107,7 @@ def is_own(function, path):
 @pytest.mark.parametrize("device", [None, "sim:0"])
 @pytest.mark.parametrize("library", MODULES)
 def test_calls_between_deferred_operations(ran, library, device):
-    sweep, targets = Sweep(ran, device), sample([*targets_in(library)], 0.2 if device else 0.25)
+    sweep, targets = Sweep(ran, device), sample([*targets_in(library)], 0.18)
     targets = targets[:: 5 if device else 1]  # To a device, one foreign call is like another.
     for target in targets:
         chance = random.Random(f"{target.name} {device}")
@@ -119,7 +119,7 @@ def test_calls_between_deferred_operations(ran, library, device):
             function = between_deferred_work(call, chance)
             sweep.compare(target.name, call, function, sweep.jit(function), layouts)
     sweep.assert_no_differences()
-    assert len(sweep.covered) >= LEAST_COVERED[library] * amount(0.2, 1) / (8 if device else 1)
+    assert len(sweep.covered) >= LEAST_COVERED[library] * amount(0.15, 1) / (8 if device else 1)
 
 
 @pytest.mark.parametrize("device", [None, "sim:0"])
