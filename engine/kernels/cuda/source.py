@@ -40,6 +40,11 @@ template <typename T> __device__ void add_exactly(T& total, T& lost, T x) {
   lost += (total - (result - taken)) + (x - taken);
   total = result;
 }
+// Without fused multiply-adds, the library's own overflows at the largest double.
+template <typename T> __device__ T length(T a, T b) {
+  const T x = fabs(a), y = fabs(b);
+  return y < x * T(1e-9) ? x : x < y * T(1e-9) ? y : hypot(x, y);
+}
 template <typename T> __device__ T gelu(T x) {
   return (erf(x * T(0.7071067811865476)) + T(1)) * T(0.5) * x;
 }"""
@@ -82,7 +87,7 @@ __device__ unsigned short to_bfloat16(float x) {
 }""",
 }
 _PREFIX = {"invert": "~", "negative": "-", "not": "!"}
-_FUNCTIONS = {"absolute": "fabs", "arctan2": "atan2", "power": "pow"}
+_FUNCTIONS = {"absolute": "fabs", "arctan2": "atan2", "hypot": "length", "power": "pow"}
 
 
 class Form(NamedTuple):
