@@ -32,7 +32,7 @@ def always_defer(monkeypatch):
         monkeypatch.setattr(module, "LEAST_SECONDS", 0)
     monkeypatch.setattr(decorator, "_CALLS_PER_PROBE", 0)
     monkeypatch.setattr(Timing, "prefers_program", lambda timing, may_gain: True)
-    monkeypatch.setattr(Context, "may_spend", lambda _: True)
+    monkeypatch.setattr(Context, "may_spend", lambda *_: True)
     monkeypatch.setattr(RegionProgram, "run", noting)
     return ran
 
@@ -84,7 +84,7 @@ def assert_same(got, expected):
         if not isinstance(other, np.ndarray | np.generic | float):
             assert one == other
         elif np.asarray(other).dtype.kind in "fc":
-            tolerance = 2000 * np.finfo(np.asarray(other).dtype).eps
+            tolerance = min(2000 * np.finfo(np.asarray(other).dtype).eps, 0.02)
             finite = np.abs(np.asarray(other)[np.isfinite(other)])
             scale = float(finite.max(initial=1))
             np.testing.assert_allclose(one, other, tolerance, tolerance * scale, strict=True)

@@ -60,7 +60,7 @@ class Call:
 
 
 def works_on_numbers(function: Any) -> bool:
-    return id(function) in _ON_NUMBERS or type(function) is np.ufunc
+    return id(function) in _ON_NUMBERS or (type(function) is np.ufunc and works_on_arrays(function))
 
 
 def works_on_arrays(function: Any) -> bool:
@@ -76,6 +76,8 @@ def find_calls(
     """Those whose function is a name or an attribute, inner ones first. `receiver` is `self`."""
     depths = list(itertools.accumulate(operation.growth for operation in operations))
     for index, operation in enumerate(operations):
+        if name := _comprehension_made_at(operations, index):
+            yield Call(index, index, index, name, False, False, None)
         if operation.kind is not Kind.CALL and operation.name != "CALL_FUNCTION_EX":
             continue
         # The arguments lie above the function's two slots, of which the result takes the first.
@@ -89,6 +91,17 @@ def find_calls(
             value = _foresee(path, function, receiver)
             may_join = operation.kind is Kind.CALL and _may_join(value, name, is_nested)
             yield Call(*span, index, name, may_join, _may_read_frame(value), _users_function(value))
+
+
+def _comprehension_made_at(operations: Sequence[Operation], index: int) -> str | None:
+    """Its function is called at once, and never has a name."""
+    last, following = index, operations[index + 1 : index + 2]
+    if any(operation.name == "SET_FUNCTION_ATTRIBUTE" for operation in following):
+        return None
+    while operations[last].name == "SET_FUNCTION_ATTRIBUTE":
+        last -= 1
+    code = operations[last - 1].arg if operations[last].name == "MAKE_FUNCTION" else None
+    return code.co_name if code and code.co_name.endswith(("comp>", "<genexpr>")) else None
 
 
 def _callee_span(operations: Sequence[Operation], end: int) -> tuple[int, int] | None:

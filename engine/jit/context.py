@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from time import perf_counter
+from typing import Any
 
 from anabranch.devices import Device
 from anabranch.devices.threads import after_fork, guarded
@@ -16,7 +17,8 @@ from anabranch.engine.ir import Graph
 from anabranch.engine.kernels.operators import request_kernels
 
 # Rewriting and planning may take so many seconds, and then this share of the time that passes.
-_FREE_SECONDS, _SHARE = 0.03, 0.3
+# Idle time earns no more than the last.
+_FREE_SECONDS, _SHARE, _MOST_SAVED = 0.03, 0.3, 0.3
 # Starting the workers and the kernels' loader takes about half of this. A first call that is
 # shorter leaves it until it has ended.
 _START_AFTER_SECONDS = 0.2
@@ -40,7 +42,10 @@ class Context:
         self.device = device
         self.changes = 0  # It goes up when a fast path has learnt what calls for new code.
         self.worthy_runs = 0  # Of regions whose arrays were large enough to be deferred.
-        self.spent = 0.0
+        self.spent = self._forgone = 0.0
+        self.sleepers: set[Any] = (
+            set()
+        )  # Worthy fast paths and call sites, for the next call to wake.
         self._first_use: float | None = None
         self._has_started = False
         self.unrequested: list[Graph] = []  # Compiled graphs whose kernels are to be asked for.
@@ -54,11 +59,15 @@ class Context:
                 _shared.extend([] if _shared else [Engine()])
         return _shared[0]
 
-    def may_spend(self) -> bool:
+    def may_spend(self, seconds: float = 0.0) -> bool:
         """Whether there is time for more preparation. A device's work cannot be left undone."""
         now = perf_counter()
         self._first_use = self._first_use or now
-        if self.device or self.spent < _FREE_SECONDS + _SHARE * (now - self._first_use):
+        left = _FREE_SECONDS + _SHARE * (now - self._first_use) - self.spent
+        self._forgone = max(self._forgone, left - _MOST_SAVED)
+        if self.device or left - self._forgone > min(seconds, _MOST_SAVED) - _FREE_SECONDS * bool(
+            seconds
+        ):
             return True
         self.changes += 1  # So that the next call probes again.
         return False

@@ -16,16 +16,16 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 import numpy as np
 
 from anabranch.devices import CPU, Device, DeviceLike
+from anabranch.devices.structure import ATOMS
 from anabranch.engine.engine import Engine
-from anabranch.engine.frontends.tracing.dataflow import definition
-from anabranch.engine.frontends.tracing.task_writes import written_arguments
 from anabranch.engine.ir.recording import recording
 from anabranch.engine.ir.task import Task, writing
-from anabranch.engine.jit.arguments import call_on
 from anabranch.engine.jit.context import Context
+from anabranch.engine.jit.effects import only_read
 from anabranch.engine.jit.explaining import explain
 from anabranch.engine.jit.fast_paths import LEAST_SECONDS
 from anabranch.engine.jit.functions import Functions, with_code
+from anabranch.engine.jit.mirrors import call_on
 from anabranch.futures import Future
 
 P = ParamSpec("P")
@@ -89,11 +89,10 @@ class Jitted(Generic[P, T]):
                 context.device, functions.rewritten(self.__wrapped__, True), args, kwargs
             )
         is_probing = schedule.credit <= 0
-        if is_probing:
-            functions.wake()
+        functions.wake(is_probing)
+        runs, changes = context.worthy_runs, context.changes
         function = functions.rewritten(self.__wrapped__, is_probing)
-        runs, changes, spent = context.worthy_runs, context.changes, context.spent
-        start = perf_counter()
+        spent, start = context.spent, perf_counter()
         result = function(*args, **kwargs)
         seconds = perf_counter() - start - (context.spent - spent)
         context.start()
@@ -110,15 +109,22 @@ class Jitted(Generic[P, T]):
     def submit(self, /, *args: Any, **kwargs: Any) -> Future[T]:
         """Return a future of the call, made on a worker. Arguments may be futures.
 
-        Calls keep their order on an argument that one of them writes, as its source shows.
-        Without a source, every argument counts as written.
+        Calls keep their order on each argument, `self` too, that one of them might write.
         """
-        function, names = self.__wrapped__, [*map(str, range(len(args))), *kwargs]
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        written = written_arguments(function, names) if code and definition(code) else names
+        function, call = self.__wrapped__, Task(self)
+        if "_only_read" not in vars(self):
+            self._only_read = only_read(function)
+        if type(function) is MethodType:
+            args, call = (function.__self__, *args), Task(self._without_receiver)
+            call.name = getattr(self, "__name__", call.name)
+        given = {**{str(place): item for place, item in enumerate(args)}, **kwargs}
+        written = [name for name in given.keys() - self._only_read if _is_writable(given[name])]
         # Only a task that writes is ordered at all, so it is said to write a name that none has.
-        task = writing(Task(self), [*written, ""])
+        task = writing(call, [*written, ""])
         return self._functions.context.engine.submit(task, *args, **kwargs)
+
+    def _without_receiver(self, _: object, /, *args: Any, **kwargs: Any) -> T:
+        return self(*args, **kwargs)
 
     async def run(self, /, *args: Any, **kwargs: Any) -> T:
         """`submit`, awaited. Cancelling the awaiting task keeps a queued call from starting."""
@@ -152,6 +158,14 @@ class Jitted(Generic[P, T]):
     __defaults__ = property(operator.attrgetter("__wrapped__.__defaults__"))
     __kwdefaults__ = property(operator.attrgetter("__wrapped__.__kwdefaults__"))
 
+    def __eq__(self, other: object) -> bool:
+        """As for methods, which are bound anew at each look-up."""
+        is_kin = isinstance(other, Jitted) and self._functions is other._functions
+        return is_kin and self.__wrapped__ == other.__wrapped__  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return id(self._functions)
+
     def __reduce__(self) -> Any:
         """A decorator takes its function's name, under which `pickle` would look for that."""
         function, name = self.__wrapped__, getattr(self, "__qualname__", "")
@@ -172,6 +186,14 @@ class Jitted(Generic[P, T]):
 
     def __repr__(self) -> str:
         return f"<jit of {self.__wrapped__!r}>"
+
+
+def _is_writable(item: Any) -> bool:
+    return (
+        item.flags.writeable
+        if type(item) is np.ndarray
+        else not (type(item) in ATOMS or inspect.isroutine(item))
+    )
 
 
 def _inside(device: Device | None, callee: Any) -> Any:

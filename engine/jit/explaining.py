@@ -84,6 +84,7 @@ def _remarks(case: Case, plainly: str) -> Iterator[str]:
         place = "" if device is CPU else f" on {device}"
         for name in program.fused:
             yield f"{'fused' if '+' in name else 'one loop'}{place}: {name}"
+        yield from (f"{plainly}: {device} lacks {name}" for name in program.lacking)
         if program.unfused:
             manner = "side by side" if program.has_branches and device is CPU else "one by one"
             counts = Counter(program.unfused).items()

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices import CPU, Device, DeviceError, device_of
+from anabranch.devices import CPU, Device, device_of
 from anabranch.engine.jit import mirrors
 from anabranch.engine.jit.context import Context
+from anabranch.engine.jit.declining import BEFORE_A_STORE, PastDeclining, raise_unless_ours
 from anabranch.engine.jit.programs import Refusal, RegionProgram
 from anabranch.engine.jit.prologue import MISS
 from anabranch.engine.jit.recording import example_of
@@ -27,6 +28,7 @@ LEAST_SIZE = 128  # Of all operands together.
 _SURE_SECONDS = 5e-4  # One timing of less may be noise.
 _BRANCH_SECONDS = 5e-4
 _MOST_CASES = 8
+_MOST_VALUES = 4
 _MOST_SKIPS = 64
 _IDLE_RUNS = 8
 _TRIALS_WITHOUT_KERNELS = 3
@@ -77,7 +79,7 @@ class Case:
                 self, timing, size, list(map(example_of, operands)) if may_plan else None
             )
             return None
-        path.context.worthy_runs += 1
+        path.note_worth()
         modes = modes_to_report()
         if modes and program.written:  # NumPy would raise after the write, which cannot be undone.
             path.leave_store()
@@ -91,7 +93,7 @@ class Case:
                 with np.errstate(**modes):
                     results = program.run(operands, scheduler, is_long)
         except Exception as error:
-            self.remark = f"it met a {type(error).__name__}"
+            self._decline_for(error, program)
             timing.note_failure(perf_counter() - start, size)
             return None
         timing.note(True, perf_counter() - start, size)
@@ -106,13 +108,11 @@ class Case:
         path, homes = self._path, set(filter(None, map(device_of, operands)))
         has_host_arrays = any(type(operand) is np.ndarray for operand in operands)
         device = path.context.device
-        if device is None and (len(homes) > 1 or has_host_arrays):
+        if len(homes) > 1 or (device is None and has_host_arrays):
             return None
         device = device or next(iter(homes))
-        if has_host_arrays and modes_to_report():
-            self.remark = (
-                "np.errstate or a filter of warnings asks for checks that it does not make"
-            )
+        if not homes and modes_to_report():
+            self.remark = "np.errstate or a filter of warnings asks for checks"
             return None
         path.note_worth()
         if device not in self.programs:
@@ -120,15 +120,19 @@ class Case:
         if (program := self.programs.get(device)) is None:
             return None
         try:
-            results = mirrors.run(program, operands, has_host_arrays)
-        except DeviceError:
-            raise
+            results = mirrors.run(program, operands)
         except Exception as error:
-            self.remark = f"it met a {type(error).__name__}: {error}"
+            self._decline_for(error, program)
             results = None
         if results is None:
             path.leave_store()
         return results
+
+    def _decline_for(self, error: Exception, program: RegionProgram) -> None:
+        raise_unless_ours(error)
+        if program.written and not isinstance(error, BEFORE_A_STORE):
+            raise PastDeclining from error
+        self.remark = f"it met a {type(error).__name__}"
 
     def plan(self, examples: Sequence[Any], device: Device) -> None:
         path, start = self._path, perf_counter()
@@ -141,6 +145,7 @@ class Case:
         except Refusal as refusal:
             self.work.obstacles[refusal.step] = refusal.obstacle
         except Exception as error:
+            raise_unless_ours(error)
             reason = f"it could not be compiled: {error}"
             self.work.obstacles[self.work.steps[-1]] = Obstacle(reason, is_barrier=False)
         path.note_obstacles(self.work.obstacles)
@@ -163,7 +168,7 @@ class FastPath:
             self.without_store = FastPath(region.without_store, file, context)
             self.without_store.is_awake = False
         self._is_store_left = False
-        self._idle_runs = self._skips = self._skipped = 0
+        self._idle_runs = self._small_runs = self._skips = self._skipped = 0
         self._clocks: dict[int, tuple[Any, ...]] = {}  # By thread.
 
     def wake(self) -> None:
@@ -180,27 +185,50 @@ class FastPath:
                 if (outputs := case.run(*inputs)) is not MISS:
                     break
             else:
-                if not self.context.may_spend():
-                    self._skips = _IDLE_RUNS
+                if (new := self._add_case(inputs)) is None:
+                    self._note_idle_run()
                     return None
-                outputs = (case := self._add_case(inputs)).run(*inputs)
-        except DeviceError:
-            raise
-        except Exception:  # The region's own code raises it again, at the right line.
+                outputs = (case := new).run(*inputs)
+        except PastDeclining as stop:
+            raise stop.__cause__ or stop from None
+        except Exception as error:  # The region's own code raises it again, at the right line.
+            raise_unless_ours(error)
+            self._note_idle_run()
             return None
-        if not case.work.steps and not (self.is_worthy or self.context.device):
-            self._idle_runs += 1
-            self.is_awake = self._idle_runs < _IDLE_RUNS
+        if not case.work.steps:
+            self._note_idle_run()
         return None if outputs is MISS else outputs
 
-    def _add_case(self, inputs: Sequence[Any]) -> Case:
-        start = perf_counter()
-        work = specialize(self.region, inputs, mirrors.read if self.context.device else None)
+    def _note_idle_run(self) -> None:
+        """After enough of them in a row it sleeps, for the rest of this call at least."""
+        self._idle_runs += 1
+        if self._idle_runs >= _IDLE_RUNS * (1 + 7 * self.is_worthy) and not self.context.device:
+            self.is_awake, self._idle_runs = False, 0
+            if self.is_worthy:
+                self.context.sleepers.add(self)
+
+    def _add_case(self, inputs: Sequence[Any]) -> Case | None:
+        context, start = self.context, perf_counter()
+        if (self.barriers and not context.device) or not context.may_spend():
+            return None
+        try:
+            work = specialize(self.region, inputs, mirrors.read if context.device else None)
+        finally:
+            context.spent += perf_counter() - start
         case = Case(self, work)
         self.cases = (case, *self.cases[: _MOST_CASES - 1])
-        self.note_obstacles(work.obstacles)
-        self.context.spent += perf_counter() - start
+        self.note_obstacles(work.obstacles or self._steps_that_keep_changing(work))
         return case
+
+    def _steps_that_keep_changing(self, work: Specialization) -> dict[Step, Obstacle]:
+        """Each value of a number that a graph fixes would need a program of its own."""
+        changing = {
+            setting
+            for setting in work.settings
+            if len({repr(case.work.settings.get(setting)) for case in self.cases}) > _MOST_VALUES
+        }
+        readers = [step for step in work.steps if not changing.isdisjoint(step.args)]
+        return dict.fromkeys(readers, Obstacle("an axis, a size or an exponent keeps changing"))
 
     def note_obstacles(self, obstacles: dict[Step, Obstacle]) -> None:
         for step, obstacle in obstacles.items():
@@ -218,6 +246,7 @@ class FastPath:
 
     def note_worth(self) -> None:
         self.context.worthy_runs += 1
+        self._idle_runs = self._small_runs = 0
         if not self.is_worthy:
             self.is_worthy = True
             self.context.changes += 1
@@ -240,6 +269,9 @@ class FastPath:
             self.note_worth()
             if examples is not None and seconds >= least:
                 case.plan(examples, CPU)
+        else:
+            self._small_runs += 1
         # Even a prologue would be a noticeable part of a short region that gains nothing.
-        is_settled = timing.runs[0] > 2 and seconds < _SURE_SECONDS and not self.has_paid
-        self._skips = self._skipped = min(2 * self._skipped + 1, _MOST_SKIPS) * is_settled
+        is_settled = timing.runs[0] > 2 and seconds < _SURE_SECONDS
+        most = self._small_runs // _IDLE_RUNS if self.has_paid else _MOST_SKIPS
+        self._skips = self._skipped = min(2 * self._skipped + 1, most, _MOST_SKIPS) * is_settled

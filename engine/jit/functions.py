@@ -21,6 +21,7 @@ from anabranch.engine.frontends.tracing.state import is_installed
 from anabranch.engine.jit import guards
 from anabranch.engine.jit.callees import Call, find_calls
 from anabranch.engine.jit.context import Context
+from anabranch.engine.jit.declining import raise_unless_ours
 from anabranch.engine.jit.fast_paths import LEAST_SECONDS, FastPath
 from anabranch.engine.jit.inlining import expansions
 from anabranch.engine.jit.instructions import Listing
@@ -29,6 +30,7 @@ from anabranch.engine.jit.regions import RegionFinder
 from anabranch.engine.jit.rewriting import rewrite
 
 _MOST_FUNCTIONS = 256
+_SECONDS_PER_BYTE = 5e-6  # To rewrite bytecode.
 _CALLS_TO_JUDGE = 16
 _RESUMES = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -49,18 +51,24 @@ class CallSite:
         self.is_worthy = False
         self.callees: set[int] = set()  # The ids of their code.
         self._functions = functions
-        self._count, self._since = 0, 0.0
+        self._count = 0
+        self._last = 0.0, 0  # The time and the count of worthy runs when it was last judged.
 
     def resolve(self, is_probing: bool, callee: Any) -> Any:
         functions = self._functions()
         if functions is None:  # A generator has outlived its `ab.jit` function.
             return callee
-        if not (self.is_worthy or functions.context.device):
-            self._count += 1
-            if not self._count % _CALLS_TO_JUDGE:
-                since, self._since = self._since, perf_counter()
-                self.is_awake = self._since - since > _CALLS_TO_JUDGE * LEAST_SECONDS
+        self._count += 1
+        if not (self._count % _CALLS_TO_JUDGE or functions.context.device):
+            self._judge(functions.context)
         return functions.rewritten(callee, is_probing, self)
+
+    def _judge(self, context: Context) -> None:
+        (since, runs), self._last = self._last, (perf_counter(), context.worthy_runs)
+        if runs == context.worthy_runs and self._last[0] - since < _CALLS_TO_JUDGE * LEAST_SECONDS:
+            self.is_awake = False
+            if self.is_worthy:
+                context.sleepers.add(self)
 
 
 class Function:
@@ -136,8 +144,11 @@ class Functions:
         self._codes: dict[tuple[int, bool], CodeType] = {}  # As of `_changes`.
         self._changes = 0
 
-    def wake(self) -> None:
-        for function in list(self.known.values()):
+    def wake(self, is_probing: bool) -> None:
+        sleepers, self.context.sleepers = self.context.sleepers, set()
+        for sleeper in list(sleepers):
+            sleeper.is_awake = True
+        for function in list(self.known.values()) if is_probing else ():
             for path in function.paths:
                 path.wake()
             for site in function.sites.values():
@@ -188,6 +199,7 @@ class Functions:
                 site.callees.add(key)
             code = self._codes[key, is_probing] = self.known[key].code(is_probing)
         except Exception as error:
+            raise_unless_ours(error)
             log.debug("ab.jit calls %s plainly", own.co_qualname, exc_info=True)
             code, self.left_out[key] = own, (own, str(error))
         context.spent += perf_counter() - start
@@ -203,11 +215,12 @@ class Functions:
         code, package = callee.__code__, str(callee.__globals__.get("__name__")).partition(".")[0]
         if package == "anabranch":
             return False
+        seconds = len(code.co_code) * _SECONDS_PER_BYTE
         if site is None:
-            return True
+            return id(code) in self.known or self.context.may_spend(seconds)
         has_room = id(code) in self.known or len(self.known) + len(self.left_out) < _MOST_FUNCTIONS
         is_own = package == self._package or (is_users(package) and not is_installed(code))
-        return has_room and is_own and self.context.may_spend()
+        return has_room and is_own and self.context.may_spend(seconds)
 
     def _learn(self) -> None:
         start, self._changes = perf_counter(), self.context.changes

@@ -83,6 +83,13 @@ def class_attribute(kind: type, name: str) -> Any:
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
 
 
+def is_class_constant(owner: Any, name: str) -> bool:
+    value = (
+        class_attribute(owner, name) if type(owner) is type and not hasattr(type, name) else None
+    )
+    return value is not None and not class_attribute(type(value), "__get__")
+
+
 def _only_binds(kind: type) -> bool:
     return kind in (FunctionType, MethodDescriptorType, staticmethod) or kind.__module__.startswith(
         "anabranch."

@@ -27,7 +27,7 @@ _QUIET_KINDS = {Kind.LOAD, Kind.CONSTANT, Kind.STORE, Kind.NULL, Kind.COPY, Kind
 _QUIET = words("""BUILD_LIST BUILD_TUPLE COPY_FREE_VARS DELETE_FAST END_FOR IS_OP JUMP_BACKWARD
 JUMP_BACKWARD_NO_INTERRUPT JUMP_FORWARD LIST_APPEND LOAD_CLOSURE LOAD_FAST LOAD_FAST_AND_CLEAR
 MAKE_CELL MAKE_FUNCTION POP_ITER POP_TOP RESUME RETURN_CONST RETURN_VALUE SET_FUNCTION_ATTRIBUTE
-STORE_DEREF STORE_FAST STORE_GLOBAL""")
+STORE_FAST""")
 _LOOK_AT_TOP = ("FOR_ITER", "GET_ITER", "TO_BOOL", "UNARY_NOT", "UNPACK_SEQUENCE")
 _CONTAINERS = (tuple, list, dict, range)
 _NUMBERS = ATOMS | guards.NUMBERS
@@ -41,7 +41,7 @@ def marked(code: CodeType) -> CodeType:
     return code.replace(co_consts=(*code.co_consts, _IS_WATCHED))
 
 
-def is_marked(function: Any) -> bool:
+def _is_marked(function: Any) -> bool:
     inner = function.__func__ if type(function) is MethodType else function
     return type(inner) is FunctionType and _IS_WATCHED in inner.__code__.co_consts[-1:]
 
@@ -70,16 +70,25 @@ def _is_attribute(name: str, owner: Any) -> bool:
     return guards.is_stored_attribute(owner, name)
 
 
-def _sets_field(name: str, owner: Any) -> bool:
+def _is_kept(value: Any) -> bool:
+    current.get().publish(value)
+    return True
+
+
+def _sets_item(value: Any, container: Any, index: Any) -> bool:
+    return _is_item(container, index) and _is_kept(value)
+
+
+def _sets_field(name: str, value: Any, owner: Any) -> bool:
     is_plain = guards.class_attribute(type(owner), "__setattr__") is object.__setattr__
-    return is_plain and guards.is_stored_attribute(owner, name)
+    return is_plain and guards.is_stored_attribute(owner, name) and _is_kept(value)
 
 
 def _is_harmless_call(function: Any, *args: Any) -> bool:
-    if is_marked(function):
+    if _is_marked(function):
         return True
     if type(function) is BuiltinMethodType and type(function.__self__) is list:
-        return bool(function.__name__ == "append")
+        return function.__name__ == "append" and all(map(_is_kept, args))
     if id(function) in _MAKE_ARRAYS or function is len:  # They read no elements of an array.
         is_like = function in (len, np.empty_like, np.zeros_like)
         arrays = args[:is_like] if args and type(args[0]) in (np.ndarray, *_CONTAINERS) else ()
@@ -100,8 +109,12 @@ def before(operation: Operation, is_known_call: bool) -> list[Any]:
     elif kind in (Kind.ATTRIBUTE, Kind.METHOD):
         test, depths = partial(_is_attribute, operation.arg), [1]
     elif name == "STORE_ATTR":
-        test, depths = partial(_sets_field, operation.arg), [1]
-    elif kind is Kind.APPLY and operation.arg[0] in (store_item, operator.getitem):
+        test, depths = partial(_sets_field, operation.arg), [2, 1]
+    elif name in ("STORE_DEREF", "STORE_GLOBAL"):
+        test, depths = _is_kept, [1]
+    elif kind is Kind.APPLY and operation.arg[0] is store_item:
+        test, depths = _sets_item, [3, 2, 1]
+    elif kind is Kind.APPLY and operation.arg[0] is operator.getitem:
         test, depths = _is_item, [2, 1]
     elif kind is Kind.APPLY or name == "COMPARE_OP":
         test, depths = _are_numbers, [2, 1] if name == "COMPARE_OP" or operation.arg[1] > 1 else [1]

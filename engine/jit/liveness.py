@@ -31,7 +31,7 @@ class Liveness:
                 handler = labels.get(getattr(operation.arg, "target", None))
             self._handlers.append(handler)
             successors.append(following)
-        effects = list(map(_reads_and_writes, operations))
+        effects = list(map(reads_and_writes, operations))
         for call in calls:
             if call.may_read_frame:
                 effects[call.index] = frozenset(listing.code.co_varnames), _NONE
@@ -60,7 +60,7 @@ class Liveness:
         return handler is not None and self.is_live(name, handler)
 
 
-def _reads_and_writes(operation: Operation) -> tuple[frozenset[str], frozenset[str]]:
+def reads_and_writes(operation: Operation) -> tuple[frozenset[str], frozenset[str]]:
     item = operation.last
     if operation.kind is Kind.MARK or item.opcode not in (*dis.haslocal, *dis.hasfree):
         return _NONE, _NONE

@@ -16,8 +16,10 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import Device, device_of, to_device, to_host
+from anabranch.devices.device import backend_of
 from anabranch.devices.stream import enter, leave, stream_for_arrays
-from anabranch.devices.structure import map_leaves
+from anabranch.devices.structure import ATOMS, map_leaves
+from anabranch.engine.jit.guards import is_array
 from anabranch.engine.jit.programs import RegionProgram
 from anabranch.engine.jit.recording import axis_order, empty_in_order
 from anabranch.engine.kernels.buffers import address_of
@@ -91,15 +93,34 @@ class Mirrors:
         """One that stands for an array on the device, and gets its elements if they are needed."""
         host = empty_in_order(array.shape, array.dtype, order)
         if host.size:
-            mirror = self._add(host, to_device(array, self.device).transpose(order).ravel())
+            mirror = self._add(host, array.transpose(order).ravel())
             mirror.written[_layout_in(host, host)] = None
         return host
 
     def device_array_for(self, host: Any) -> Any:
+        if type(host) is not np.ndarray:
+            return to_device(host, self.device) if device_of(host) else host
         if found := self.find(host):
             return found[0].view(found[1])
         self.write_back(_owner_of(host))
         return to_device(host, self.device)
+
+    def moved_to(self, home: Device, result: Any, moved: dict[int, Any]) -> Any:
+        """Other containers than tuples may be the caller's own, and stay as they are."""
+        if type(result) is tuple:
+            return tuple(self.moved_to(home, item, moved) for item in result)
+        mirror = type(result) is np.ndarray and self.by_owner.get(id(_owner_of(result)))
+        if mirror and mirror.written and id(result) not in moved:
+            with entered(self.device):
+                moved[id(result)] = to_device(self.device_array_for(result), home)
+        return moved.get(id(result), result)
+
+    def publish(self, value: Any) -> None:
+        """Other threads may read what is kept in an object, so that must be filled in."""
+        if type(value) is np.ndarray:
+            self.write_back(_owner_of(value))
+        elif type(value) not in ATOMS and not isinstance(value, np.generic):
+            self.write_back()
 
     def write_back(self, owner: Any = None) -> None:
         """For one owner of memory, or for all."""
@@ -136,31 +157,52 @@ def read(function: Callable[..., Any], array: Any, *args: Any) -> Any:
     return function(array, *args)
 
 
-def run(program: RegionProgram, operands: list[Any], is_for_host: bool) -> Sequence[Any] | None:
-    """The results, where the operands are. None if the device cannot make the store."""
-    if any(device_of(operand) not in (None, program.device) for operand in operands):
-        return None
-    with entered(program.device):
-        return _run(program, operands) if is_for_host else program.run(operands, None, False)
+def call_on(device: Device, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """If the array arguments are on a device, so is a result that its array work has made."""
+    backend_of(device)
+    mirrors = Mirrors(device)
+    homes = {device_of(x) for x in (*args, *kwargs.values()) if is_array(x)}
+    token = current.set(mirrors)
+    try:
+        result = function(*args, **kwargs)
+        if len(homes) == 1 and (home := homes.pop()):
+            result = mirrors.moved_to(home, result, {})
+        return result
+    finally:
+        current.reset(token)
+        mirrors.drop()
 
 
-def _run(program: RegionProgram, operands: list[Any]) -> Sequence[Any] | None:
-    mirrors = current.get()
-    targets = [operands[place] for place in program.written]
-    found = [
-        mirrors.find(x) if type(x) is np.ndarray and x.flags.writeable else None for x in targets
-    ]
-    if not all(found):
-        return None
-    given = [mirrors.device_array_for(x) if type(x) is np.ndarray else x for x in operands]
-    results = program.run(list(given), None, False)
-    for mirror, layout in filter(None, found):
-        mirror.written[layout] = None
-        if len(mirror.written) > _MOST_WRITTEN:
-            mirror.write_back()
-    known = {id(there): here for there, here in zip(given, operands, strict=True)}
+def run(program: RegionProgram, operands: list[Any]) -> Sequence[Any] | None:
+    """The results, on the device of any operand that has one. None if it cannot make the store."""
+    device, mirrors = program.device, current.get(None)
+    home = next(filter(None, map(device_of, operands)), None)
+    targets = [x for x in map(operands.__getitem__, program.written) if device_of(x) is not device]
+    with entered(device):
+        if mirrors is None or mirrors.device is not device:
+            return program.run(operands, None, False)
+        found = [mirrors.find(x) if _can_be_written(x) else None for x in targets]
+        if not all(found):
+            return None
+        given = list(map(mirrors.device_array_for, operands))
+        results = program.run(list(given), None, False)
+        for mirror, layout in filter(None, found):
+            mirror.written[layout] = None
+            if len(mirror.written) > _MOST_WRITTEN:
+                mirror.write_back()
+        known = {id(there): here for there, here in zip(given, operands, strict=True)}
+        if home is None:
+            return _for_host(results, known, program.result_orders(operands) if results else ())
+        moved = map_leaves(results, lambda x: to_device(x, home) if device_of(x) else x)
+        return [known.get(id(old), new) for old, new in zip(results, moved, strict=True)]
 
-    orders = iter(program.result_orders(operands) if results else ())
+
+def _can_be_written(array: Any) -> bool:
+    return type(array) is np.ndarray and array.flags.writeable and _owner_of(array).flags.writeable
+
+
+def _for_host(results: Sequence[Any], known: dict[int, Any], layouts: Sequence[Any]) -> Sequence[Any]:
+    mirrors, orders = current.get(), iter(layouts)
 
     def for_host(result: Any) -> Any:
         if not device_of(result):

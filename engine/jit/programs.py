@@ -17,6 +17,7 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.nodes import PACKS
 from anabranch.engine.ir.notes import blame
 from anabranch.engine.ir.recording import SourceLine
+from anabranch.engine.jit.declining import BEFORE_A_STORE, raise_unless_ours
 from anabranch.engine.jit.guards import is_array
 from anabranch.engine.jit.instructions import OPERATORS, store_item
 from anabranch.engine.jit.recording import RegionRecorder, axis_order, sample_of, small_sizes
@@ -62,10 +63,12 @@ class RegionProgram:
         if device is not CPU:
             _require_separate_results(graph.outputs, steps, aliases, set(graph.inputs))
         self._graph, self._orders = graph, dict[Any, Sequence[tuple[int, ...]]]()
-        self.compiled = compile_graph(graph, device, None, None, True, None, True, False)
+        self.compiled = compile_graph(graph, device, None, device, True, None, True, False)
         nodes = list(self.compiled.graph.block.walk())
         self.fused = [_spelt(name_of(node)) for node in nodes if node.target == FUSED_LOOP]
-        self.unfused = [_spelt(node.target) for node in nodes if _is_numpys_work(node)]
+        work_here = (node for node in nodes if _is_numpys_work(node) and node.device is device)
+        self.unfused = [_spelt(node.target) for node in work_here]
+        self.lacking = [node.target for node in steps if node.device is CPU]
         # A store on a worker could go on after Ctrl-C has reached the caller.
         self.has_branches = not store and sum(map(_takes_one_core, self.compiled.plan.strands)) > 1
         self.may_gain = bool(self.fused or self.has_branches)
@@ -77,7 +80,7 @@ class RegionProgram:
         if (orders := self._orders.get(key)) is None:
             sizes, results = small_sizes(arrays), list[Any]()
             samples = [sample_of(x, sizes) if is_array(x) else x for x in operands]
-            with contextlib.suppress(Exception), np.errstate(all="ignore"):  # Too small a sample.
+            with contextlib.suppress(*BEFORE_A_STORE), np.errstate(all="ignore"):  # If too small.
                 evaluator = Evaluator(self._graph.constants, blame)
                 map_leaves(evaluator.run_block(self._graph.block, samples), results.append)
             orders = [axis_order(x) for x in results if is_array(x) and x.ndim]
@@ -130,8 +133,9 @@ def _record(
             try:
                 values[step] = _apply(step, [values.get(arg, arg.detail) for arg in step.args])
                 for node in recorder.nodes if device is not CPU else ():
-                    _require_on(node, device)
+                    _place(node, device)
             except Exception as error:
+                raise_unless_ours(error)
                 reason = str(error) if type(error) is Obstacle else "it has no form in a graph"
                 raise Refusal(step, Obstacle(reason)) from None
             steps |= dict.fromkeys(recorder.nodes, step)
@@ -154,17 +158,21 @@ def _apply(step: Step, args: list[Any]) -> Any:
     return result
 
 
-def _require_on(node: Node, device: Device) -> None:
+def _place(node: Node, device: Device) -> None:
+    """On the CPU if the device lacks it, and otherwise on the graph's device."""
     flattens = node.target.endswith(("ravel", "flatten", "reshape"))
     if flattens and {"A", "K", "a", "k"} & {x for x in node.attributes.values() if type(x) is str}:
         raise Obstacle("its result depends on the order in memory")
+    if node.written() and "keepdims" in node.arguments:
+        raise Obstacle("NumPy may fill only a part of its `out`")
     node.device = device
     try:
         call_of(node, find_kernel(node))
-    except GraphError:
-        raise Obstacle(f"{device} lacks {node.target}") from None
-    finally:
         node.device = None
+    except GraphError:
+        if node.written() or node.viewed():
+            raise Obstacle(f"{device} lacks {node.target}") from None
+        node.device = CPU
 
 
 def _find_store(

@@ -90,4 +90,8 @@ class Prologue:
     def function(self) -> Callable[..., Any]:
         """Of `execute` and the inputs. It raises where the region's own code would warn."""
         run = self._writer.routine("<anabranch prologue>", "execute", *self._parameters)
-        return np.errstate(all="raise")(run) if self._may_warn else run
+        return (
+            np.errstate(divide="raise", over="raise", invalid="raise")(run)
+            if self._may_warn
+            else run
+        )

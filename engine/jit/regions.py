@@ -88,6 +88,7 @@ class Parser:
     def __init__(self, start: int, expansions: Mapping[int, Expansion]) -> None:
         self.region = Region(start, start)
         self.loads: dict[Step, tuple[str, str]] = {}  # The scope and name of each loaded input.
+        self.rebound = 0  # Such variables' old arrays are held until the region ends.
         self._expansions = expansions
         self.stack: list[Any] = []
         self.statement = start  # Where the stack was last empty.
@@ -115,6 +116,9 @@ class Parser:
             case Kind.CONSTANT:
                 stack.append(Step(None, detail=arg, is_constant=True))
             case Kind.STORE:
+                self.rebound += (
+                    self._variables.get(arg) in self.loads and stack[-1].function is not None
+                )
                 self._variables[arg] = self.region.assigned[arg[1]] = stack.pop()
             case Kind.NULL:
                 stack.append(None)
@@ -201,7 +205,7 @@ class RegionFinder:
         region = parser.region
         for index in range(start, len(self._operations)):
             operation = self._operations[index]
-            is_full = index - start > _MOST_OPERATIONS and not parser.stack
+            is_full = not parser.stack and (index - start > _MOST_OPERATIONS or parser.rebound > 1)
             if index in self.barriers or is_full or not parser.can_take(operation):
                 break
             parser.take(operation)

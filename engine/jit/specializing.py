@@ -7,6 +7,7 @@ whose operands are those views and numbers.
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +59,7 @@ class Specialization:
 
 
 def specialize(region: Region, inputs: Sequence[Any], read: Any) -> Specialization:
-    with np.errstate(all="raise"):
+    with np.errstate(divide="raise", over="raise", invalid="raise"):
         return _Specializer(region, Prologue(region, inputs, read)).build()
 
 
@@ -168,9 +169,16 @@ class _Specializer:
                 prologue.evaluate(step, getattr, [owner], name)
         elif owner in self._pending or issubclass(type(prologue.value(owner)), np.ndarray):
             raise self._foreign(owner)
-        elif type(ufunc := prologue.value(owner)) is np.ufunc and name in UFUNC_METHODS:
+        elif (
+            type(ufunc := prologue.value(owner)) is np.ufunc
+            and name in UFUNC_METHODS
+            and works_on_arrays(ufunc)
+        ):
             self._fix(owner, ufunc)
             self._methods.add(step)
+        elif guards.is_class_constant(prologue.value(owner), name):
+            prologue.check(owner, "{0} is {1}()", weakref.ref(prologue.value(owner)))
+            prologue.evaluate(step, type.__getattribute__, [owner], name)
         elif guards.is_stored_attribute(prologue.value(owner), name):
             prologue.evaluate(step, object.__getattribute__, [owner], name)
         else:
@@ -314,7 +322,8 @@ class _Specializer:
             prologue.emit("if 0 in sizes: return None")
             prologue.emit(f"results = execute([{', '.join(self._positions)}], sum(sizes))")
             prologue.emit("if results is None: return None")
-        used = {arg for step in region.steps for arg in step.args}
+        readers = (s for s in region.steps if s.detail not in ("dtype", "itemsize", "ndim"))
+        used = {arg for step in readers for arg in step.args}
         for step in region.steps:  # What nothing uses is computed all the same, since it may fail.
             if step not in used and step.function is not store_item:
                 self._output(step)

@@ -17,7 +17,7 @@ from anabranch.engine.runtime.observer import Observer
 from anabranch.engine.runtime.plan import Plan, Strand
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.scheduler import Scheduler
-from anabranch.futures.lowlevel import local
+from anabranch.futures.lowlevel import block, local
 
 
 class _InlineStrand:
@@ -35,7 +35,7 @@ class _InlineStrand:
 
 
 def run_inline(plan: Plan, inputs: list[Any], observer: Observer | None) -> Any:
-    """No strand of `plan` may pause or draw random numbers. All use the current stream."""
+    """Strands use the current stream. None may draw at random, or pause but for a download."""
     slots = plan.initial_slots.copy()
     slots[: len(inputs)] = inputs
     frame = None if observer is None else observer.inline_run_began(plan)
@@ -65,8 +65,8 @@ def run_inline(plan: Plan, inputs: list[Any], observer: Observer | None) -> Any:
 
 def _step(slots: list[Any], strand_run: Any, function: Callable[..., Any] | None) -> None:
     steps = (function or strand_run.strand.function)(slots, strand_run)
-    if steps is not None and next(steps, None) is not None:
-        raise RuntimeError("a strand on the calling thread cannot pause")
+    for wait in steps or ():
+        block(wait.future, None, None)
 
 
 class _CallersRun(Run):

@@ -1,5 +1,6 @@
 """When work is deferred, what that may cost, and what `explain` says. The clock is the test's."""
 
+import itertools
 import sys
 import tracemalloc
 
@@ -109,12 +110,63 @@ def test_a_scalar_loop_calls_no_fast_path_for_long(clock, monkeypatch):
             a[i] = half(a[i] + a[i - 1])
         return a * 2 + 1
 
+    entries = count_entries(monkeypatch)
+    assert_same(ab.jit(smooth)(np.arange(5000.0)), smooth(np.arange(5000.0)))
+    assert 0 < len(entries) < 100
+
+
+def count_entries(monkeypatch):
     entries = []
     for kind, name in (fast_paths.FastPath, "run"), (functions.CallSite, "resolve"):
         method = getattr(kind, name)
         monkeypatch.setattr(kind, name, lambda *a, m=method: entries.append(m) or m(*a))
-    assert_same(ab.jit(smooth)(np.arange(5000.0)), smooth(np.arange(5000.0)))
-    assert 0 < len(entries) < 100
+    return entries
+
+
+def test_nor_does_one_whose_function_has_met_a_large_array_or_keeps_raising(clock, monkeypatch):
+    def polynomial(x):
+        return 0 if x is None else x * x + 1
+
+    def integrate(grid):
+        values, seen = polynomial(grid), {}
+        for i in range(3000):
+            try:
+                seen[i] = seen[i] + polynomial(i)
+            except KeyError:
+                seen[i] = polynomial(i)
+        return values
+
+    jitted, entries = ab.jit(integrate), count_entries(monkeypatch)
+    assert clock.count(jitted, LARGE, calls=6) >= 3
+    assert len(entries) < 6 * 150
+
+
+def test_a_long_function_is_not_rewritten_in_its_first_call(clock):
+    body = "    x = x * 2 + 1\n    if x is None: return\n" * 600
+    exec(f"def long(x):\n{body}    return sys._getframe().f_code", names := {"sys": sys})
+    jitted, own = ab.jit(names["long"]), names["long"].__code__
+    assert jitted(np.zeros(2)) is own
+    clock.now += 2
+    assert jitted(np.zeros(4096)) is not own
+
+
+def test_variables_that_are_rebound_in_turn_are_freed_in_turn(ran):
+    def function(size):
+        a, b, c, d, e = (np.ones(size) for _ in range(5))
+        a = a * a - a
+        b = b * b - b
+        c = c * c - c
+        d = d * d - d
+        e = e * e - e
+        return a, b, c, d, e
+
+    jitted = ab.jit(function)
+    jitted(1 << 20), jitted(1 << 20)
+    tracemalloc.start()
+    jitted(1 << 20)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert ran and peak < 7.5 * 8 * (1 << 20)
 
 
 def test_a_thousand_shapes_share_one_program(ran):
@@ -124,10 +176,17 @@ def test_a_thousand_shapes_share_one_program(ran):
     assert len(ran) > 990 and len(set(ran)) == 1
 
 
-def test_settings_that_keep_changing_keep_a_bounded_number_of_cases(ran):
+def test_settings_that_keep_changing_get_only_a_few_programs(ran):
     jitted, x = ab.jit(lambda x, shift: np.roll(x * 2, shift) + 1), np.arange(50.0)
     for shift in range(40):
         assert_same(jitted(x, shift), jitted.__wrapped__(x, shift))
+    assert len(set(ran)) < 8 and "keeps changing" in jitted.explain()
+
+
+def test_dtypes_that_keep_changing_keep_a_bounded_number_of_cases(ran):
+    jitted = ab.jit(scaled)
+    for dtype, rank in itertools.product("bhilfd", range(1, 4)):
+        jitted(np.ones((2,) * rank, dtype))
     (function,) = jitted._functions.known.values()
     assert [len(path.cases) for path in function.paths] == [8]
 

@@ -5,6 +5,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices.device import backend_of
+from anabranch.engine.jit.mirrors import Mirrors
 from tests.jit_checks import assert_same
 
 
@@ -33,7 +34,7 @@ class Rod:
     @ab.jit
     def step(self, rate):
         self.u[1:-1] += rate * laplacian(self.u)
-        self.u = self.u * 0.99 + 0.01
+        self.u *= 0.99
         self.time += rate
 
 
@@ -76,11 +77,45 @@ def test_foreign_code_gets_real_arrays_and_its_writes_count(ran, rig):
         np.copyto(x, np.cumsum(y.tolist()))
         return x - y, x
 
-    start = np.array([3.0, 1.0, 2.0])
-    x = ab.to_device(start, rig.device)
-    result, same = ab.jit(function, device=rig.device)(x)
-    assert same is x
-    assert_same(ab.to_host([result, x]), list(function(start)))
+    ours, theirs = np.array([3.0, 1.0, 2.0]), np.array([3.0, 1.0, 2.0])
+    assert_same([ab.jit(function, device=rig.device)(ours), ours], [function(theirs), theirs])
+
+
+def test_what_is_kept_in_an_object_is_filled_in_at_once(ran, rig, monkeypatch):
+    def advance(rod, kept):
+        rod.u = rod.u * 2 + 1
+        kept["pair"] = rod.u * 2 + 1, 0
+        kept["all"].append(rod.u * 3 + 1)
+
+    monkeypatch.setattr(Mirrors, "drop", lambda mirrors: None)  # As other threads see it.
+    rod, kept = Rod(np.ones(2)), {"all": [], "pair": None}
+    ab.jit(advance, device=rig.device)(rod, kept)
+    assert [rod.u[0], kept["pair"][0][0], kept["all"][0][0]] == [3, 7, 10]
+
+
+def test_an_argument_on_the_device_is_itself_under_every_name(ran, rig):
+    def function(a, state, host):
+        a += 1
+        print(end="")
+        state["u"] *= 10
+        state["kept"] = a
+        return a * host + 1, state, host
+
+    a, host = rig.full(1.0, 2), np.ones(2, np.float32)
+    state = {"u": a}
+    result, same, same_host = ab.jit(function, device=rig.device)(a, state, host)
+    assert (rig.read(a), rig.read(result)) == (20, 21)
+    assert same is state and state["kept"] is a and same_host is host
+
+
+def test_an_array_that_the_function_makes_comes_back_where_the_arguments_are(ran, rig):
+    def function(a):
+        out = np.zeros(3, np.float32)
+        out[1:] = a * 2 + 1
+        return out
+
+    result = ab.jit(function, device=rig.device)(rig.full(1.0, 2))
+    assert type(result) is not np.ndarray and ab.to_host(result).tolist() == [0, 3, 3]
 
 
 def test_what_the_device_lacks_runs_on_the_cpu(ran, rig):
@@ -88,8 +123,8 @@ def test_what_the_device_lacks_runs_on_the_cpu(ran, rig):
         return np.maximum.accumulate(x * 2 - 3) + x * x
 
     jitted, x = ab.jit(function, device=rig.device), np.array([3.0, 1.0, 4.0])
-    for _ in range(2):
-        assert_same(jitted(x), function(x))
+    assert_same(jitted(x), function(x))
+    assert_same(ab.to_host(jitted(ab.to_device(x, rig.device))), function(x))
     assert f"on the CPU: {rig.device} lacks numpy.maximum.accumulate" in jitted.explain()
     assert f"fused on {rig.device}: multiply+subtract" in jitted.explain()
 
@@ -152,13 +187,15 @@ def test_results_are_laid_out_as_numpys_are(ran, rig, axes):
     assert ran
 
 
-def test_code_that_cannot_be_rewritten_gets_its_arguments_elements(rig):
-    def rows(x):
-        yield from x * 2
+def test_code_that_cannot_be_rewritten_works_on_the_arguments_themselves(rig):
+    def steps(x):
+        for _ in range(3):
+            x += 1
+            yield
 
-    x = ab.to_device(np.arange(3.0), rig.device)
-    assert list(ab.jit(rows, device=rig.device)(x)) == [0, 2, 4]
-    assert ab.to_host(ab.jit(np.cumsum, device=rig.device)(x)).tolist() == [0, 1, 3]
+    x = rig.full(1.0)
+    list(ab.jit(steps, device=rig.device)(x))
+    assert rig.read(x) == 4
 
 
 def test_an_absent_device_is_an_error():

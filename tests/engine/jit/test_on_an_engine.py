@@ -36,20 +36,45 @@ def test_submitted_calls_that_write_one_array_keep_their_order(ran, engine):
     assert_same([[future.result(TIMEOUT) for future in futures], ours], [expected, theirs])
 
 
-@pytest.mark.parametrize("has_source", [True, False])
-def test_a_submitted_call_reads_what_an_earlier_one_writes(ran, engine, has_source):
-    def add(x, amount):
-        x += amount
+def in_place(x, amount):
+    x += amount
 
-    if not has_source:
-        exec("def add(x, amount): x += amount", names := {})
-        add = names["add"]
+
+def through_a_view(x, amount):
+    rows = x.reshape(-1)[::-1]
+    print(end="")
+    rows += amount
+
+
+WRITERS = [in_place, through_a_view, lambda x, n: np.add(x, n, x), lambda x, n: in_place(x, n)]
+WRITERS += [lambda x, n: x.clip(n, n, out=x), lambda x, n: x.fill(n), lambda *args: in_place(*args)]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_submitted_call_reads_what_an_earlier_one_writes(ran, engine, write):
     x, amount = np.zeros(2), ab.Promise()
-    ab.jit(add, engine).submit(x, engine.submit(abs, amount.future))
+    ab.jit(write, engine).submit(x, engine.submit(abs, amount.future))
     total = ab.jit(lambda x: x.sum(), engine).submit(x)
     until_quiet(engine)
     amount.set_result(3)
     assert total.result(TIMEOUT) == 6
+
+
+def test_submitted_methods_keep_their_order_on_the_object(ran, engine):
+    class Counter:
+        def __init__(self):
+            self.u = np.ones(1)
+
+        @ab.jit(engine=engine)
+        def step(self, digit):
+            self.u = self.u * 10 + digit
+
+    counter, first = Counter(), ab.Promise()
+    futures = [counter.step.submit(digit) for digit in (engine.submit(abs, first.future), 3, 4)]
+    until_quiet(engine)
+    first.set_result(2)
+    ab.gather(futures).result(TIMEOUT)
+    assert counter.u == 1234
 
 
 def test_submitted_calls_that_only_read_one_array_overlap(ran, engine):

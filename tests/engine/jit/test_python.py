@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.jit import programs
 from tests.jit_checks import CALLS, assert_like_plain, assert_same
 
 Pair = collections.namedtuple("Pair", "scale shift")
@@ -193,6 +194,14 @@ def single_values(a, b):
     return total, same, whole, ~np.allclose(a * 2, b), np.squeeze(a[:1] * 2 + b[:1]).ndim
 
 
+class Constants:
+    rate = 0.5
+
+
+def class_attributes_and_generator_expressions(a, b):
+    return sum(a * k + b * Constants.rate for k in range(3)), (a + b).dtype
+
+
 def _slope(f, h=0.5, *, axis=0):
     middle = f[2:] - f[:-2]
     return middle / (2 * h) + TABLE[axis]
@@ -214,6 +223,7 @@ FUNCTIONS = [
     *(handler_sees_earlier_values, finally_and_suppress, a_store_comes_before_a_later_error),
     *(deleted, reads_its_frame, has_its_frame_read, sees_real_arrays, views_of_results),
     *(updates_through_a_call, a_positional_out, single_values, small_functions),
+    class_attributes_and_generator_expressions,
 ]
 
 
@@ -303,6 +313,51 @@ def test_fusion_crosses_small_functions_which_may_change_at_any_time(ran, monkey
     check()
     rod.gradient = lambda u: -u[2:]
     check()
+
+
+def test_a_comprehension_is_fused_inside(ran):
+    jitted = ab.jit(lambda a: [a * k + Constants.rate for k in range(3)] + [*(a * a - 1 for _ in "ab")])
+    jitted(np.ones(3))
+    assert {name for program in ran for name in program.fused} == {"multiply+add", "multiply+subtract"}
+
+
+def test_a_ufunc_of_python_code_is_called_once(ran):
+    calls = []
+    count = np.frompyfunc(lambda x: calls.append(x) or len(calls), 1, 1)
+    jitted = ab.jit(lambda a, t: a * count(t) + 1)
+    assert [jitted(np.ones(1), 0.5)[0] for _ in range(3)] == [2, 3, 4]
+
+
+def test_work_whose_result_is_not_read_still_raises(ran):
+    jitted = ab.jit(lambda a, b: ((a + b).dtype, a * 2 + 1))
+    sizes = iter([3] * 2 * CALLS + [4, 4])
+    assert_like_plain(jitted, lambda rng: (np.ones(3), np.ones(next(sizes))), CALLS + 1)
+    assert ran
+
+
+@pytest.mark.parametrize("device", [None, "sim:0"])
+@pytest.mark.parametrize("error", [ValueError, MemoryError])
+def test_an_error_that_comes_after_a_store_is_raised_and_the_store_is_made_once(
+    ran, monkeypatch, device, error
+):
+    def add(a, b):
+        a += b * 2
+
+    def interrupted(*args, run=programs.run_inline):
+        """As by a signal's handler, or by the engine's own lack of memory."""
+        run(*args)
+        raise error
+
+    if error is MemoryError:
+        interrupted = types.FunctionType(interrupted.__code__, vars(programs), closure=interrupted.__closure__)
+        interrupted.__kwdefaults__ = {"run": programs.run_inline}
+
+    jitted, a = ab.jit(add, device=device), np.zeros(3)
+    jitted(np.zeros(3), np.ones(3))
+    monkeypatch.setattr(programs, "run_inline", interrupted)
+    with pytest.raises(error):
+        jitted(a, np.ones(3))
+    assert a.max() <= 2
 
 
 def test_a_property_runs_once_and_in_its_turn(ran):
@@ -415,6 +470,7 @@ def test_methods_bind_and_keep_their_signature(ran):
     assert list(inspect.signature(model.method).parameters) == ["x", "shift"]
     assert (Model.method.__doc__, Model.method.__name__) == ("Scale and shift.", "method")
     assert "fused" in model.method.explain() and ran
+    assert model.method in {model.method} and model.method != Model().method
 
 
 def test_it_can_be_pickled_and_copied():
