@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import traceback
+import types
 import warnings
 
 import numpy as np
@@ -14,6 +15,12 @@ from anabranch.engine.jit.programs import RegionProgram
 from anabranch.engine.jit.timing import Timing
 
 CALLS = 4  # A region is timed in one, may be cut in the next, and its parts are timed in a third.
+
+
+def as_ours(function):
+    """An error that passes through a frame of other code is taken for a signal handler's."""
+    names = function.__globals__ | {"__name__": "anabranch"}
+    return types.FunctionType(function.__code__, names, closure=function.__closure__)
 
 
 def always_defer(monkeypatch):
@@ -33,7 +40,7 @@ def always_defer(monkeypatch):
     monkeypatch.setattr(decorator, "_CALLS_PER_PROBE", 0)
     monkeypatch.setattr(Timing, "prefers_program", lambda timing, may_gain: True)
     monkeypatch.setattr(Context, "may_spend", lambda *_: True)
-    monkeypatch.setattr(RegionProgram, "run", noting)
+    monkeypatch.setattr(RegionProgram, "run", as_ours(noting))
     return ran
 
 

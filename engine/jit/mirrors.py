@@ -47,6 +47,7 @@ class _Mirror:
     def __init__(self, owner: weakref.ref[Any], flat: Any, device: Device) -> None:
         self.owner, self.flat, self._device = owner, flat, device
         self.written: dict[Layout, None] = {}
+        self.is_unfilled = False  # The host array has never had any values.
 
     def view(self, layout: Layout) -> Any:
         offset, shape, strides = layout
@@ -61,6 +62,7 @@ class _Mirror:
             with entered(self._device):
                 part[...] = to_host(self.view(layout))
             del self.written[layout]
+        self.is_unfilled = False
 
 
 class Mirrors:
@@ -94,7 +96,7 @@ class Mirrors:
         host = empty_in_order(array.shape, array.dtype, order)
         if host.size:
             mirror = self._add(host, array.transpose(order).ravel())
-            mirror.written[_layout_in(host, host)] = None
+            mirror.written[_layout_in(host, host)], mirror.is_unfilled = None, True
         return host
 
     def device_array_for(self, host: Any) -> Any:
@@ -117,10 +119,12 @@ class Mirrors:
 
     def publish(self, value: Any) -> None:
         """Other threads may read what is kept in an object, so that must be filled in."""
-        if type(value) is np.ndarray:
-            self.write_back(_owner_of(value))
-        elif type(value) not in ATOMS and not isinstance(value, np.generic):
-            self.write_back()
+        if type(value) in ATOMS or isinstance(value, np.generic):
+            return
+        key = id(_owner_of(value)) if type(value) is np.ndarray else None
+        for owner, mirror in list(self.by_owner.items()):
+            if mirror.is_unfilled and key in (None, owner):
+                mirror.write_back()
 
     def write_back(self, owner: Any = None) -> None:
         """For one owner of memory, or for all."""
@@ -201,7 +205,9 @@ def _can_be_written(array: Any) -> bool:
     return type(array) is np.ndarray and array.flags.writeable and _owner_of(array).flags.writeable
 
 
-def _for_host(results: Sequence[Any], known: dict[int, Any], layouts: Sequence[Any]) -> Sequence[Any]:
+def _for_host(
+    results: Sequence[Any], known: dict[int, Any], layouts: Sequence[Any]
+) -> Sequence[Any]:
     mirrors, orders = current.get(), iter(layouts)
 
     def for_host(result: Any) -> Any:

@@ -20,6 +20,7 @@ from anabranch.engine.ir import Graph, Node, Task
 from anabranch.engine.ir.operators import Op
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import NUMBERS, Example, ScalarType, TensorType, Type, examples_in
+from anabranch.engine.jit.guards import is_numeric
 from anabranch.engine.jit.specializing import Obstacle
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
 
@@ -83,10 +84,9 @@ class RegionRecorder(Recorder):
         leaves = result if isinstance(result, tuple | list) else [result]
         if op.name.startswith("numpy.") and any(type(leaf) in NUMBERS for leaf in leaves):
             raise Obstacle("it gives one of Python's numbers")
-        if any(type(leaf) is np.ndarray and not leaf.ndim for leaf in leaves):
-            raise Obstacle("it gives an array without axes")
-        if any(type(leaf) is np.ndarray and not leaf.flags.writeable for leaf in leaves):
-            raise Obstacle("it gives a view that cannot be written")
+        for array in (leaf for leaf in leaves if type(leaf) is np.ndarray):
+            if not (array.ndim and array.flags.writeable and is_numeric(array.dtype)):
+                raise Obstacle("its result has no axes, cannot be written or is not of numbers")
         return result
 
     def _infer(self, op: Op, examples: Mapping[str, Any]) -> Any:

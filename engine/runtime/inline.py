@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from anabranch.devices.fence import Fence
+from anabranch.devices.stream import current_backend_stream, entered_device
 from anabranch.engine.ir.notes import blame, node_in_traceback
 from anabranch.engine.ir.operators import as_result
 from anabranch.engine.runtime.frames import StrandRun
@@ -25,10 +26,14 @@ class _InlineStrand:
 
     __slots__ = ("strand",)
     run = SimpleNamespace(stopped=False)
-    fence = None
 
     def __init__(self, strand: Strand) -> None:
         self.strand = strand
+
+    @property
+    def fence(self) -> Fence:
+        """All that has been queued so far, which a download on another stream must follow."""
+        return Fence([current_backend_stream(entered_device()).record()])
 
     def send_checks(self) -> None:
         pass

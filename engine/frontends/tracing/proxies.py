@@ -49,6 +49,14 @@ def _to_device(array: Any, device: Any, /, **options: Any) -> Any:
     return array
 
 
+# The operator's own shortcuts, which round otherwise than `power`.
+_COMPLEX_POWERS: dict[Any, Any] = {
+    (int, 2): np.square,
+    (int, -1): np.reciprocal,
+    (float, 0.5): np.sqrt,
+}
+
+
 class Traced(Opaque):
     """A value that exists only at run time. It can be returned, or passed to a task.
 
@@ -322,6 +330,9 @@ class TracedArray(Traced, NDArrayOperatorsMixin):
         is_real = type(self._example) is np.ndarray and self._example.dtype.kind == "f"
         if is_real and not TAKES_ROOTS and type(other) is float and other == 0.5:
             return np.sqrt(self)  # As the operator does, even where `power` does not.
+        is_complex = type(self._example) is np.ndarray and self._example.dtype.kind == "c"
+        if is_complex and type(other) in (int, float) and (type(other), other) in _COMPLEX_POWERS:
+            return _COMPLEX_POWERS[type(other), other](self)
         return np.power(self, other)
 
     def clip(self, min: Any = None, max: Any = None, **options: Any) -> Any:

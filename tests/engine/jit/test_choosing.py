@@ -79,7 +79,7 @@ def test_one_that_is_slower_is_seldom_tried_and_wins_once_it_is_faster(clock):
 
 
 def test_one_that_would_only_make_numpys_calls_is_never_tried(clock):
-    jitted = ab.jit(lambda x: np.sort(x).copy())
+    jitted = ab.jit(lambda x: np.sort(x)[::2])
     assert clock.count(jitted, LARGE, calls=CALLS) == 0 and "nothing to fuse" in jitted.explain()
 
 

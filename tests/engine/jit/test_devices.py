@@ -125,6 +125,7 @@ def test_what_the_device_lacks_runs_on_the_cpu(ran, rig):
     jitted, x = ab.jit(function, device=rig.device), np.array([3.0, 1.0, 4.0])
     assert_same(jitted(x), function(x))
     assert_same(ab.to_host(jitted(ab.to_device(x, rig.device))), function(x))
+    assert len(ran) == 2 and "at least once" not in jitted.explain()
     assert f"on the CPU: {rig.device} lacks numpy.maximum.accumulate" in jitted.explain()
     assert f"fused on {rig.device}: multiply+subtract" in jitted.explain()
 

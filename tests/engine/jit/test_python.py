@@ -18,7 +18,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.jit import programs
-from tests.jit_checks import CALLS, assert_like_plain, assert_same
+from tests.jit_checks import CALLS, as_ours, assert_like_plain, assert_same
 
 Pair = collections.namedtuple("Pair", "scale shift")
 TABLE = np.arange(10.0)
@@ -276,6 +276,13 @@ def test_other_dtypes_ranks_and_classes_each_get_their_own_answer(ran):
     assert ran
 
 
+@pytest.mark.parametrize("exponent", [2, -1, 0.5, 3])
+def test_a_complex_power_is_the_function_that_the_operator_picks(ran, exponent):
+    z = np.random.default_rng(0).random(200).view(complex)
+    jitted = ab.jit(lambda z: z**exponent)
+    assert jitted(z).tobytes() == jitted(z).tobytes() and ran
+
+
 def test_a_name_that_is_rebound_gives_the_new_function(ran):
     def apply(x):
         return function(x * 2) + 1
@@ -316,9 +323,14 @@ def test_fusion_crosses_small_functions_which_may_change_at_any_time(ran, monkey
 
 
 def test_a_comprehension_is_fused_inside(ran):
-    jitted = ab.jit(lambda a: [a * k + Constants.rate for k in range(3)] + [*(a * a - 1 for _ in "ab")])
+    jitted = ab.jit(
+        lambda a: [a * k + Constants.rate for k in range(3)] + [*(a * a - 1 for _ in "ab")]
+    )
     jitted(np.ones(3))
-    assert {name for program in ran for name in program.fused} == {"multiply+add", "multiply+subtract"}
+    assert {name for program in ran for name in program.fused} == {
+        "multiply+add",
+        "multiply+subtract",
+    }
 
 
 def test_a_ufunc_of_python_code_is_called_once(ran):
@@ -343,18 +355,16 @@ def test_an_error_that_comes_after_a_store_is_raised_and_the_store_is_made_once(
     def add(a, b):
         a += b * 2
 
-    def interrupted(*args, run=programs.run_inline):
+    def interrupted(*args):
         """As by a signal's handler, or by the engine's own lack of memory."""
         run(*args)
         raise error
 
-    if error is MemoryError:
-        interrupted = types.FunctionType(interrupted.__code__, vars(programs), closure=interrupted.__closure__)
-        interrupted.__kwdefaults__ = {"run": programs.run_inline}
-
-    jitted, a = ab.jit(add, device=device), np.zeros(3)
+    jitted, a, run = ab.jit(add, device=device), np.zeros(3), programs.run_inline
     jitted(np.zeros(3), np.ones(3))
-    monkeypatch.setattr(programs, "run_inline", interrupted)
+    monkeypatch.setattr(
+        programs, "run_inline", as_ours(interrupted) if error is MemoryError else interrupted
+    )
     with pytest.raises(error):
         jitted(a, np.ones(3))
     assert a.max() <= 2
