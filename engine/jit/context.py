@@ -6,12 +6,11 @@ this may hold that code, or the user's function.
 
 from __future__ import annotations
 
-import threading
 from time import perf_counter
 from typing import Any
 
 from anabranch.devices import Device
-from anabranch.devices.threads import after_fork, guarded
+from anabranch.devices.threads import after_fork
 from anabranch.engine.engine import Engine
 from anabranch.engine.ir import Graph
 from anabranch.engine.kernels.operators import request_kernels
@@ -23,17 +22,8 @@ _FREE_SECONDS, _SHARE, _MOST_SAVED = 0.03, 0.3, 0.3
 # shorter leaves it until it has ended.
 _START_AFTER_SECONDS = 0.2
 
-_shared: list[Engine] = []
-_lock = guarded(threading.RLock())
-
-
-def _forget_engine() -> None:
-    global _lock
-    _lock = guarded(threading.RLock())
-    _shared.clear()
-
-
-after_fork(_forget_engine)
+_shared: dict[None, Engine] = {}
+after_fork(_shared.clear)
 
 
 class Context:
@@ -52,12 +42,8 @@ class Context:
 
     @property
     def engine(self) -> Engine:
-        if self._engine is not None:
-            return self._engine
-        if not _shared:
-            with _lock:
-                _shared.extend([] if _shared else [Engine()])
-        return _shared[0]
+        # Of two that are made at once, the other is dropped before it has started a thread.
+        return self._engine or _shared.get(None) or _shared.setdefault(None, Engine())
 
     def may_spend(self, seconds: float = 0.0) -> bool:
         """Whether there is time for more preparation. A device's work cannot be left undone."""
@@ -65,9 +51,8 @@ class Context:
         self._first_use = self._first_use or now
         left = _FREE_SECONDS + _SHARE * (now - self._first_use) - self.spent
         self._forgone = max(self._forgone, left - _MOST_SAVED)
-        if self.device or left - self._forgone > min(seconds, _MOST_SAVED) - _FREE_SECONDS * bool(
-            seconds
-        ):
+        needed = min(seconds - _FREE_SECONDS, _MOST_SAVED / 2)
+        if self.device or left - self._forgone > max(needed, 0):
             return True
         self.changes += 1  # So that the next call probes again.
         return False
