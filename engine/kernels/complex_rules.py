@@ -80,7 +80,9 @@ def _power(site: Site, x: Any, exponent: Any, /) -> Any:
     require(type(exponent) in (int, float) and exponent in (2, 3))
     parts = site.number(x).parts()
     result = _plain_product(parts, parts)
-    return site.joined(*(result if exponent == 2 else _plain_product(parts, result)))
+    result = result if exponent == 2 else _plain_product(parts, result)
+    is_zero = parts[0].apply("equal", 0).apply("and", parts[1].apply("equal", 0))
+    return is_zero.choose(0, site.joined(*result), site.dtype)  # Whatever the signs of its parts.
 
 
 def _absolute(site: Site, x: Element, /) -> Any:

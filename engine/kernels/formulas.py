@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,6 +68,8 @@ class Formula:
     dropped: frozenset[int] = frozenset()
     # For a Python int that becomes a narrower integer: its position, and the range that fits.
     limits: tuple[tuple[int, int, int], ...] = ()
+    # The term that picks the elements of a store. Another thread may be writing the others.
+    mask: int | None = None
     # The rest follows from those. It is kept, since each new layout of operands needs it.
     # By position, the terms of the operands that are read. A target need not be.
     operands: dict[int, int] = field(init=False, compare=False)
@@ -123,6 +125,13 @@ class Formula:
             for position, (own, steps) in enumerate(arrays)
         ]
 
+    def for_stage(self) -> Formula:
+        """It writes every element, and gives any mask as one more result."""
+        if self.mask is None:
+            return self
+        terms = (*self.terms, Term("cast", BOOL, (self.mask,)))
+        return replace(self, terms=terms, result_count=self.result_count + 1, mask=None)
+
     def after_reductions(self) -> list[bool]:
         """Which terms are reductions, or need one."""
         found: list[bool] = []
@@ -163,6 +172,7 @@ class FormulaBuilder:
 
     def __init__(self) -> None:
         self.row: tuple[int, ...] = ()
+        self.mask: int | None = None
         self._terms: dict[Term, int] = {}
         self._python_ints: dict[int, int] = {}  # Their positions, by their terms.
         self._int_limits: dict[tuple[int, int, int], None] = {}
@@ -216,9 +226,8 @@ class FormulaBuilder:
     ) -> Formula:
         """In `dropped`, the results are numbered after the operands."""
         terms = (*self._terms, *(Term("cast", x.dtype, (x.index,)) for x in results))
-        return Formula(
-            terms, len(results), stores, self.row, frozenset(dropped), (*self._int_limits,)
-        )
+        limits = (*self._int_limits,)
+        return Formula(terms, len(results), stores, self.row, frozenset(dropped), limits, self.mask)
 
 
 def _supported(dtype: np.dtype[Any]) -> np.dtype[Any]:

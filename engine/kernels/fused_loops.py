@@ -183,7 +183,9 @@ class FusedLoop:
         return True
 
     def _run_members(self, operands: Sequence[Any]) -> Any:
-        if not (self.routine.stores and parallel.is_helped() and self.needs_numpy()):
+        if not (
+            self.routine.may_raise_after_writing and parallel.is_helped() and self.needs_numpy()
+        ):
             return self.routine.run(None, None, *operands)
         # A ufunc raises for a value only once it has written, and the caller counts on no effect.
         stage = operands[-1].copy("K")
@@ -247,7 +249,8 @@ def _plan(
         strides = [dense_strides(shape, dtype.itemsize) for shape, dtype in plan.results]
         has_rows = formula.row == (-1,) and len(space.shape) > 1
         may_gain = not rolled and (not formula.stores or formula.passes >= _STAGED_PASSES)
-        if may_gain and (has_rows or not formula.row):
+        # Blocks write back the whole target, also what a mask leaves out.
+        if may_gain and formula.mask is None and (has_rows or not formula.row):
             plan.blocks = lru_cache(1)(partial(_blocks, routine, formula, arrays))
     elif not use_numba:
         return None
@@ -266,9 +269,14 @@ def _plan(
 
 
 def _order(space: Space, results: list[Shape]) -> list[int]:
-    """Loops follow the memory of the last result, or else of the fullest operand."""
+    """Loops follow the memory of the last result, or else of the fullest operand.
+
+    Where those differ, they go along the rows, since NumPy may, and sums are more accurate so.
+    """
     arrays = [*reversed(results), *space.strides]
-    return memory_order(max(arrays, key=lambda strides: sum(map(bool, strides))))
+    most = max(sum(map(bool, strides)) for strides in arrays)
+    orders = [memory_order(strides) for strides in arrays if sum(map(bool, strides)) == most]
+    return max(orders, key=lambda order: order[-1] in space.row)
 
 
 def _blocks(

@@ -76,14 +76,20 @@ def formula_of(
     return builder.finish([*map(known.__getitem__, results), *[last] * stores], stores, dropped)
 
 
+def _is_complex(item: Any, known: dict[Value, Element]) -> bool:
+    return known[item].dtype.kind == "c" if isinstance(item, Value) else isinstance(item, complex)
+
+
 def _rule_of(site: Site, known: dict[Value, Element]) -> Rule:
     node, rules = site.node, RULES
-    literals = node.attributes.values()
-    dtypes = [site.dtype, *(known[value].dtype for value in node.operands)]
-    if any(dtype.kind == "c" for dtype in dtypes) or any(isinstance(x, complex) for x in literals):
+    # The loop of a ufunc may be in halves although none of its arrays is.
+    require(site.half is None or node.device is not CPU)
+    names = [name for name, item in node.arguments.items() if _is_complex(item, known)]
+    if names or site.dtype.kind == "c":
         require(site.is_numpy and node.device is CPU)  # Only Numba's kernels have such numbers.
         is_moved = node.target in complex_rules.MOVERS or node.target == SAME_SHAPE
-        rules = RULES if is_moved else complex_rules.RULES
+        is_real = names == ["out"] and site.dtype.kind != "c"
+        rules = RULES if is_moved or is_real else complex_rules.RULES
     require(node.target in rules)
     return rules[node.target]
 

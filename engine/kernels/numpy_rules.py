@@ -263,4 +263,6 @@ def _store(site: Site, target: Any, index: Any, value: Any, /) -> Any:
         require(rank_of(given) <= len(site.shape))
         return site.number(value)
     require(_is_mask(site))
-    return index.apply("whole").choose(value, target.apply("whole"), site.dtype)
+    mask = index.apply("whole")
+    mask.builder.mask = mask.index
+    return mask.choose(value, target.apply("whole"), site.dtype)

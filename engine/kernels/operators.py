@@ -6,6 +6,8 @@ import operator
 import re
 from typing import Any
 
+import numpy as np
+
 from anabranch.devices import CPU
 from anabranch.engine.ir import Graph, Node
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op, declare
@@ -54,7 +56,12 @@ def _same_shape(result: Any, written: Any) -> Any:
             f"non-broadcastable output operand with shape {written.shape} doesn't match the "
             f"broadcast shape {result.shape}"
         )
-    return result
+    is_reordered = type(written) is np.ndarray and result.strides != written.strides
+    if not is_reordered or written.flags.c_contiguous:
+        return result
+    ordered = np.empty_like(written)
+    ordered[...] = result
+    return ordered
 
 
 declare(Op(SAME_SHAPE, lambda xp: _same_shape, seconds_per_element=0))

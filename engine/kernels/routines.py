@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from anabranch.engine.ir import Node, Value
+from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.notes import ROUTINE_FILE
 from anabranch.engine.kernels.numpy_rules import REDUCERS
 from anabranch.engine.kernels.operators import ROW_MAP
 from anabranch.engine.kernels.rolls import ROLL
-from anabranch.engine.kernels.sites import subject_of, target_of
+from anabranch.engine.kernels.sites import rank_of, subject_of, target_of
 from anabranch.engine.ops.calls import Writer, call_of, find_kernel, fits_result
 from anabranch.engine.ops.costs import example_shape, host_seconds
 from anabranch.engine.ops.numpy_ops import SET_ITEM
@@ -19,6 +20,14 @@ from anabranch.engine.ops.numpy_ops import SET_ITEM
 
 def _is_in_place(node: Node) -> bool:
     return node.op.elementwise and not node.op.arrange(node.arguments)[1]
+
+
+def _is_plain_assignment(node: Node) -> bool:
+    """Whether it casts no array."""
+    if node.target != SET_ITEM:
+        return False
+    value = node.arguments["2"]
+    return not rank_of(value) or tensor_of(value).dtype == tensor_of(target_of(node)).dtype
 
 
 class Routine:
@@ -43,8 +52,8 @@ class Routine:
         self.result: Any = subject_of(last).type
         self.stores = target_of(last) is not None
         reads = [value for node in members for value in node.operands]
-        is_masked = isinstance(last.arguments.get("1"), Value) and last.target == SET_ITEM
-        self.reads_target = self.stores and (is_masked or reads.count(inputs[-1]) > 1)
+        self.reads_target = self.stores and reads.count(inputs[-1]) > 1
+        self.may_raise_after_writing = self.stores and not _is_plain_assignment(last)
         reduced = [node.operands[0] for node in members if node.target in REDUCERS]
         shapes = [example_shape(value) or () for value in (subject_of(last), *reduced)]
         self.largest = max(map(math.prod, shapes))

@@ -120,7 +120,7 @@ def fuse_loops(editor: Editor) -> None:
             continue
         rolls = finder.rolls_of(loop)
         members = sorted([*members, *rolls], key=lambda node: node.order)
-        if _gains_on_host(members, formula, math.prod(loop.full)):
+        if loop.must_fuse or _gains_on_host(members, formula, math.prod(loop.full)):
             routine = Routine(members, inputs_of(members), loop.results)
             sources = rolled(operands, routine.inputs, rolls) if rolls else []
             kernel = FusedLoop(editor.use_numba, routine, formula, formula.has_rows, sources)

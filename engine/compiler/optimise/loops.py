@@ -55,12 +55,15 @@ class Loop:
         self.has_rows = True  # Members may go on from a reduction, which is along the last axis.
         self.picks = False  # Some members have only the elements that a mask picks.
         self.reads: dict[Value, bool] = {}  # With whether the reader lacks the reduced axis.
+        self.must_fuse = False  # A member comes before the root of a loop whose result it reads.
 
     def add(self, node: Node, formula: Formula | None, is_result: bool) -> bool:
         """`formula` is the node's own, or None if it makes the elements that a mask picks."""
         own = _shape(subject_of(node)) if formula else self.full
         full, row, has_rows, reads = self.full, self.row, self.has_rows, dict(self.reads)
         readers = [user for value in node.outputs for user in value.users if user in self.members]
+        if formula is None and row:
+            return False
         if formula and formula.row:
             if self.row not in ((), formula.row) or self.picks:
                 return False
@@ -133,7 +136,13 @@ class LoopFinder:
                 self._formulas[node] = formula
                 if not self._join(node) and is_large(node):
                     self._adopt(self._loop_of_all([node]))
-        return iter(dict.fromkeys(self._loop_of.values()))
+        loops = dict.fromkeys(self._loop_of.values())
+        for loop in loops:
+            for user in (user for value in loop.results for user in value.users):
+                other = self._loop_of.get(user, loop)
+                if other is not loop and self._places[user] < self._places[loop.root]:
+                    other.must_fuse = True
+        return iter(loops)
 
     def rolls_of(self, loop: Loop) -> list[Node]:
         """The calls of `np.roll` that only the loop reads. Its kernel can read their operands."""

@@ -14,6 +14,7 @@ from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import SLICE_PACK, TUPLE_PACK
 from anabranch.engine.ir.types import Example, TensorType
 from anabranch.engine.kernels.lowering import has_rule
+from anabranch.engine.kernels.operators import SAME_SHAPE
 from anabranch.engine.kernels.sites import rank_of, target_of
 from anabranch.engine.ops.numpy_ops import GET_ITEM, SET_ITEM
 from anabranch.engine.passes.aliases import has_effects
@@ -150,7 +151,8 @@ def merge_reads(editor: Editor) -> None:
         if not type_ or editor.is_exposed(node.output):
             return False
         if node.op.elementwise:
-            return type_.dtype == bool and not aliases.storages(node.output)
+            is_handed_on = any(user.target == SAME_SHAPE for user in node.output.users)
+            return type_.dtype == bool and not (is_handed_on or aliases.storages(node.output))
         # An element is a copy, not a view.
         return bool(type_.shape) and node.target == GET_ITEM and is_view(node, node.device or CPU)
 

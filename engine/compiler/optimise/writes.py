@@ -64,6 +64,7 @@ def drop_private_writes(editor: Editor) -> None:
             return False
         with editor.before(node):
             result = editor.add(pure, tensor_of(value), **arguments)
+            result.producer.errstate = node.errstate
             if not keeps_shape:
                 result = editor.add(SAME_SHAPE, tensor_of(value), result, value)
         successors[value] = result

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.buffers import address_of, addresses_of, pool
-from anabranch.engine.kernels.formulas import REALS, Formula
+from anabranch.engine.kernels.formulas import BOOL, REALS, Formula
 from anabranch.engine.kernels.geometry import Shape
 from anabranch.engine.kernels.numba.nests import (
     Axis,
@@ -180,7 +180,7 @@ class _Accumulating(HostKernel):
 
 class _Storing(HostKernel):
     """It writes straight into the target, unless it reads other elements of that or may decline.
-    Then it fills a *stage*, which is copied."""
+    Then it fills a *stage*, which is copied. Any mask has a stage too."""
 
     def __init__(
         self,
@@ -193,7 +193,9 @@ class _Storing(HostKernel):
         super().__init__(formula, layouts, axes)
         self._space, self._order, self._target_layout = space, order, layouts[-1]
         self._may_decline = formula.may_decline
-        self._copying: tuple[Nest | None, Shape] | None = None
+        self._is_masked = formula.mask is not None
+        self._staged = [layouts[-1][0], *[BOOL] * self._is_masked]  # The dtypes of the stages.
+        self._copying: tuple[Nest | None, list[Shape]] | None = None
         rolled = {n for axis in axes for n, shift in enumerate(axis.shifts) if shift}
         self._overlaps = Overlaps(layouts, space, formula.operands, rolled)
         self._direct: dict[Overlap, Nest | WriteBack | None] = {}
@@ -204,8 +206,9 @@ class _Storing(HostKernel):
         nest = self._staging(False) if self._may_decline else self._in_place(same)
         nest.request()
         if nest.is_long:  # Whether it reads its target is not known yet. These kernels are shared.
-            itemsize = self._itemsizes[-1]
-            copy_along([Axis(nest.size, False, (itemsize, itemsize))], itemsize).request()
+            sizes = [dtype.itemsize for dtype in self._staged]
+            axis = Axis(nest.size, False, (*sizes, sizes[0]))
+            copy_along([axis], sizes[0], self._is_masked).request()
 
     def run(self, operands: Sequence[Any], results: Sequence[Any], checks: bool) -> bool:
         if (arrays := self._arrays(operands)) is None:
@@ -224,13 +227,14 @@ class _Storing(HostKernel):
             return False
         self._copying = self._copying or self._plan_copy()
         target, (copying, steps) = arrays[-1], self._copying
-        stage = pool.empty((target.size,), target.dtype)
-        addresses[-1] = address_of(stage)
-        if not nest.run(addresses):
+        stages = [pool.empty((target.size,), dtype) for dtype in self._staged]
+        if not nest.run([*addresses[:-1], *addresses_of(stages)]):
             return False
         if copying and copying.is_ready():
-            return copying.run([addresses[-1], address_of(target)])
-        target[...] = np.ndarray(target.shape, target.dtype, stage, 0, steps)
+            return copying.run(addresses_of((*stages, target)))
+        pairs = zip(stages, steps, strict=True)
+        stage, *mask = (np.ndarray(target.shape, x.dtype, x, 0, own) for x, own in pairs)
+        np.copyto(target, stage, where=mask[0] if mask else True)
         return True
 
     def _direct_for(self, overlap: Overlap) -> Nest | WriteBack | None:
@@ -248,7 +252,8 @@ class _Storing(HostKernel):
             return self._in_place(overlap.same)
         steps = tuple(axis.strides[-1] for axis in self._axes)
         is_nested = abs(steps[0]) == max(map(abs, steps)) and not self._formula.row
-        if not (overlap.distance and is_nested) or any(axis.shifts for axis in self._axes):
+        is_rolled = any(axis.shifts for axis in self._axes)
+        if not (overlap.distance and is_nested) or is_rolled or self._is_masked:
             return None
         staging, margin = self._staging(False), -(-overlap.distance // abs(steps[0]))
         parts = parts_for(self._axes[0].size, staging.axes[0].strides[-1], margin)
@@ -261,18 +266,23 @@ class _Storing(HostKernel):
 
     def _staging(self, checks: bool) -> Nest:
         sizes = tuple(axis.size if axis.strides[-1] else 1 for axis in self._axes)
-        pairs = zip(self._axes, sizes, dense_strides(sizes, self._itemsizes[-1]), strict=True)
-        axes = [a._replace(strides=(*a.strides[:-1], step * (n > 1))) for a, n, step in pairs]
-        nest = self._nests[checks] = Nest(self._formula, axes, self._itemsizes, (), checks)
+        own = [dtype.itemsize for dtype in self._staged]
+        axes = [
+            axis._replace(strides=(*axis.strides[:-1], *(step * size * (n > 1) for size in own)))
+            for axis, n, step in zip(self._axes, sizes, dense_strides(sizes, 1), strict=True)
+        ]
+        formula, itemsizes = self._formula.for_stage(), [*self._itemsizes[:-1], *own]
+        nest = self._nests[checks] = Nest(formula, axes, itemsizes, (), checks)
         return nest
 
-    def _plan_copy(self) -> tuple[Nest | None, Shape]:
-        """The loops that copy a stage which is large enough to share, and the stage's strides."""
+    def _plan_copy(self) -> tuple[Nest | None, list[Shape]]:
+        """The loops that copy a stage, unless NumPy is as fast, and the strides of the stages."""
         dtype, shape, strides = self._target_layout
         order = [axis for axis in self._order if axis < len(shape)]
-        steps = dense_strides(shape, dtype.itemsize, order)
-        nest = copy_along(merged_axes(shape, (), order, [steps, strides]), dtype.itemsize)
-        return nest if nest.is_long else None, steps
+        steps = [dense_strides(shape, own.itemsize, order) for own in self._staged]
+        axes = merged_axes(shape, (), order, [*steps, strides])
+        nest = copy_along(axes, dtype.itemsize, self._is_masked)
+        return nest if nest.is_long or self._is_masked else None, steps
 
 
 class NeedsCopies(Exception):

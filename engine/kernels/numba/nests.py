@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anabranch.engine.kernels.buffers import address_of
-from anabranch.engine.kernels.formulas import Formula, FormulaBuilder
+from anabranch.engine.kernels.formulas import BOOL, Formula, FormulaBuilder
 from anabranch.engine.kernels.geometry import Shape
 from anabranch.engine.kernels.numba.builder.abi import CACHE_LINE, MAX_TABLE
 from anabranch.engine.kernels.numba.call_lists import (
@@ -191,8 +191,10 @@ class Nest:
         flag_address = flag.buffer_info()[0] if flag else 0
         threads = parallel.available_threads() if self.is_long else 1
         is_cut = threads > 1 or (self.is_long and self.seconds > MOST_PART_SECONDS)
-        if self._is_in_pieces or (is_cut and self._call_list().is_ready(self.size)):
-            launch = self._launches.get(threads) or self._launch(threads)
+        # Another thread may have just made a second list, so the one to launch is asked again.
+        calls = self._call_list() if is_cut or self._is_in_pieces else None
+        if calls and calls.is_ready(self.size):
+            launch = self._launches.get(threads) or self._launch(calls, threads)
             run_launch(launch, [flag_address, *addresses])
         else:
             scratch = np.empty(self._scratch_bytes, np.uint8) if self._scratch_bytes else None
@@ -233,11 +235,11 @@ class Nest:
         sizes = [ROWS if axis == self._cut else len(span) for axis, span in enumerate(box)]
         return self._call(starts, sizes)
 
-    def _launch(self, threads: int) -> Launch:
+    def _launch(self, calls: CallList, threads: int) -> Launch:
         phases = [
             (range(n, n + 1), self._pieces(box, threads)) for n, box in enumerate(self._boxes())
         ]
-        launch = self._call_list().launch(phases, threads, self._scratch_bytes, self.seconds)
+        launch = calls.launch(phases, threads, self._scratch_bytes, self.seconds)
         self._launches[threads] = launch._replace(stores=self._stores)
         return self._launches[threads]
 
@@ -256,8 +258,12 @@ class Nest:
         return [Piece(*span) for span in tapered(size, threads, least, most, unit)]
 
 
-def copy_along(axes: Sequence[Axis], itemsize: int) -> Nest:
-    """The loops that copy a stage to the target of a store."""
+def copy_along(axes: Sequence[Axis], itemsize: int, is_masked: bool = False) -> Nest:
+    """The loops that copy a stage to the target of a store. A mask comes between those two."""
     builder = FormulaBuilder()
     dtype = np.dtype(f"u{itemsize}" if itemsize <= 8 else complex)
-    return Nest(builder.finish([builder.operand(0, dtype)]), axes, [itemsize] * 2, stores=True)
+    value = builder.operand(0, dtype)
+    if is_masked:
+        mask = builder.operand(1, BOOL)
+        builder.mask, value = mask.index, mask.choose(value, 0, dtype)
+    return Nest(builder.finish([value]), axes, [itemsize, *[1] * is_masked, itemsize], stores=True)

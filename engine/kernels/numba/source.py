@@ -241,8 +241,17 @@ class _Writer:
             if term.op in REDUCTIONS:
                 self._emit(depth, self._reduction_step(goal, term))
             else:
-                n = self._array_of(goal)
-                self._emit(depth, f"write{n - self._count}({self._element(n)}, t{term.args[0]})")
+                self._emit(depth, self._write(goal, term))
+
+    def _write(self, goal: int, term: Term) -> str:
+        n, mask = self._array_of(goal), self._formula.mask
+        arguments = f"{self._element(n)}, t{term.args[0]}"
+        line = f"write{n - self._count}({arguments})"
+        if mask is None or goal != self._formula.results[-1]:
+            return line
+        if term.dtype.itemsize < 4:  # Few processors can store a vector of those under a mask.
+            return f"write_if(t{mask}, {arguments})"
+        return f"if t{mask}: {line}"
 
     def _reduction_step(self, goal: int, term: Term) -> str:
         if _is_ordered_by_keys(term):

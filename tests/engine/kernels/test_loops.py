@@ -1,6 +1,8 @@
 """What scientific code needs of a fused loop: stores, masks, rolls, totals and complex numbers."""
 
 import functools
+import sys
+import tempfile
 import threading
 import tracemalloc
 
@@ -246,6 +248,117 @@ def test_a_read_is_not_put_off_until_after_a_write(engine):
     assert sum("+" in step for step in steps(program)) == 5
     np.testing.assert_array_equal(program(*ours), function(*theirs))
     np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_loop_too_small_to_gain_may_read_the_result_of_a_later_one(engine):
+    def function(u, v, w):
+        shared = u * v
+        early = shared + 1
+        w[...] = ((((shared * u + v) * u + v) * u + v) * u + v) * u + shared
+        return early * 2
+
+    ours, theirs = (np.random.default_rng(0).random((3, 3000)) for _ in range(2))
+    program = engine.compile(ab.trace(function, *ours.copy()))
+    np.testing.assert_array_equal(program(*ours), function(*theirs))
+    np.testing.assert_array_equal(ours, theirs)
+
+
+def test_an_update_of_a_temporary_keeps_its_order_and_its_errstate(engine):
+    def function(u, v):
+        total = u * 2
+        with np.errstate(divide="ignore"):
+            total /= v
+        return total
+
+    u, v = operands()
+    u, v[0, 0] = u.copy("F"), 0
+    with np.errstate(divide="raise"):
+        result, expected = run_region(as_region(function, u, v), engine, u, v), function(u, v)
+    np.testing.assert_array_equal(result, expected)
+    assert result.strides == expected.strides
+
+
+def test_equal_masks_that_are_updated_stay_distinct(engine):
+    def function(u, v):
+        first, second = u > 0, u > 0
+        first &= v > 0
+        second &= v > 0
+        u[...] = v + 1
+        return first, second
+
+    assert not np.shares_memory(*run_region(region(function), engine, *operands(2)))
+
+
+def test_the_dtype_of_out_does_not_decide_what_is_computed(engine, caplog):
+    def wider(whole, out):
+        np.power(np.abs(whole + 1, out=out).real + 1, 2, out=out)
+
+    def halves(whole, out):
+        np.sqrt(whole + 1, out=out)
+
+    whole = np.arange(90_000).astype(np.uint8)
+    pairs = [(wider, np.zeros(90_000, complex)), (halves, np.zeros(90_000, np.float32))]
+    cases = [(function, as_region(function, whole, out), out) for function, out in pairs]
+    for _ in range(2):
+        for function, compiled_region, out in cases:
+            ours, theirs = out.copy(), out.copy()
+            run_region(compiled_region, engine, whole, ours)
+            function(whole, theirs)
+            np.testing.assert_array_equal(ours, theirs)
+        kernel_cache.finish()
+    assert not caplog.records
+
+
+def run_warm(engine, function, *inputs):
+    compiled_region = as_region(function, *inputs)
+    run_region(compiled_region, engine, *inputs)
+    kernel_cache.finish()
+    with compiled_calls() as calls:
+        result = run_region(compiled_region, engine, *inputs)
+    assert calls
+    return result
+
+
+def test_a_power_of_complex_zero_has_no_sign(engine):
+    zeros = np.tile([complex(a, b) for a in (0.0, -0.0) for b in (0.0, -0.0)], (400, 75))
+    assert run_warm(engine, lambda z: -(z**3), zeros).tobytes() == (-(zeros**3)).tobytes()
+
+
+def test_a_sum_over_operands_of_mixed_orders_is_as_accurate_as_numpys(engine):
+    u, v = np.full((2, 4, 500_000), 1.1, np.float32)
+    u = u.copy("F")
+    result = run_warm(engine, lambda u, v: (u * v).sum(-1), u, v)
+    np.testing.assert_allclose(result, (u * v).sum(-1, dtype=float), rtol=1e-6)
+
+
+def fill(x, mask):
+    x[mask] = 7
+
+
+def add_sines(x, mask):
+    x[mask] = np.sin(x[mask]) + 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs private maps that follow their file")
+@pytest.mark.parametrize(("function", "dtype"), [(fill, "f8"), (fill, "u1"), (add_sines, "f8")])
+def test_a_store_does_not_write_what_its_mask_leaves_out(engine, function, dtype):
+    """Another thread may be writing that. Here a write would make a private copy of the page."""
+    size = 1 << 18
+    mask = np.arange(size) < size // 2
+    mask[:999] = np.random.default_rng(0).random(999) < 0.5
+    update = as_region(function, np.zeros(size, dtype), mask)
+    expected = np.zeros(size, dtype)
+    function(expected, mask)
+    expected[size // 2 :] = 1
+    for _ in range(3):
+        with tempfile.TemporaryFile() as file, compiled_calls() as calls:
+            shared = np.memmap(file, dtype, "w+", shape=size)
+            private = np.asarray(np.memmap(file, dtype, "c", shape=size))
+            run_region(update, engine, private, mask)
+            shared[:] = 1
+            np.testing.assert_allclose(private, expected, rtol=1e-14)
+        kernel_cache.finish()
+    assert calls
 
 
 def test_variances_and_norms_along_any_axis(engine):

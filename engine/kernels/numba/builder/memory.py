@@ -47,6 +47,21 @@ def _writer(area: int) -> Any:
 
 
 @_intrinsic  # type: ignore[untyped-decorator]
+def write_if(context: Any, condition: Any, row: Any, index: Any, x: Any) -> Any:
+    """Without a branch, which a random mask would mislead: unwanted elements go to the stack."""
+
+    def emit(target: Any, builder: Any, signature: Any, args: Any) -> Any:
+        unwanted = cgutils.alloca_once(builder, args[3].type)
+        # LLVM would make a branch again if it could see that nothing reads the place.
+        builder.asm(ir.FunctionType(ir.VoidType(), [unwanted.type]), "", "r", [unwanted], True)
+        place = builder.select(args[0], builder.gep(args[1], [args[2]]), unwanted)
+        builder.store(args[3], place, align=1)
+        return target.get_dummy_value()
+
+    return numba.void(numba.boolean, row, numba.int64, row.dtype), emit
+
+
+@_intrinsic  # type: ignore[untyped-decorator]
 def row_at(context: Any, table: Any, start: Any, strides: Any, indices: Any, kind: Any) -> Any:
     """A pointer to a row. `start` and `strides` are the places in the table that have those."""
     result = numba.types.CPointer(kind.dtype)
@@ -65,7 +80,7 @@ def row_at(context: Any, table: Any, start: Any, strides: Any, indices: Any, kin
 
 
 def accesses() -> dict[str, Any]:
-    names = {"row_at": row_at, "read": _reader(None)}
+    names = {"row_at": row_at, "read": _reader(None), "write_if": write_if}
     for area in range(AREAS):
         names |= {f"read{area}": _reader(area), f"write{area}": _writer(area)}
     return names
