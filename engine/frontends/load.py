@@ -37,7 +37,8 @@ def load(
 ) -> Graph:
     """Read a `torch.export` archive (`.pt2`), without PyTorch, or graph text in UTF-8.
 
-    Nothing in the file is unpickled, imported or evaluated. An archive's weights are checked
+    Nothing in the file is unpickled or evaluated, and the only module that it can have imported
+    is `scipy.special`, by naming one of its ufuncs. An archive's weights are checked
     against their checksums and read into memory, so the file may then change or go. A binary file
     object is read from its start. `constants` and `functions` serve text, as in `parse`.
 

@@ -31,8 +31,9 @@ def reports_errors() -> bool:
 
 def _named(name: str) -> np.ufunc | None:
     """Some public names are functions around a ufunc, as all are under SCIPY_ARRAY_API."""
-    for module in (MODULE, f"{MODULE}._ufuncs"):
-        if type(found := getattr(sys.modules.get(module), name, None)) is np.ufunc:
+    for module in filter(None, map(sys.modules.get, (MODULE, f"{MODULE}._ufuncs"))):
+        # The name may come from a file, and a module's `__getattr__` may import what it is asked.
+        if type(found := vars(module).get(name)) is np.ufunc:
             return found
     return None
 

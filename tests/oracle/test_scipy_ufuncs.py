@@ -60,3 +60,22 @@ assert "scipy" not in sys.modules
 assert ab.interpret(ab.load({str(path)!r}), np.zeros(4)).tolist() == [0.5] * 4
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=50)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "scipy.special.softmax",
+        "scipy.special.test",
+        "scipy.special.__class__",
+        "scipy.special._ufuncs.erf",
+        "scipy.odr.odr",
+        "this.s",
+    ],
+)
+def test_a_text_can_name_nothing_but_a_ufunc(name):
+    text = str(ab.trace(lambda x: special.ndtr(x), X)).replace("scipy.special.ndtr", name)
+    modules = set(sys.modules)
+    with pytest.raises(ab.GraphError, match=name):
+        ab.interpret(ab.parse(text), X)
+    assert not any(new.startswith(("scipy", "this")) for new in sys.modules.keys() - modules)

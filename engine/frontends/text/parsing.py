@@ -39,7 +39,8 @@ def parse(
 ) -> Graph:
     """Read a graph from what `str(graph)` gives, or from NativeRT's or TorchScript's text.
 
-    Nothing in the text is imported or evaluated. A fault raises `ParseError`, with its line.
+    Nothing in the text is evaluated, and the only module that it can have imported is
+    `scipy.special`, by naming one of its ufuncs. A fault raises `ParseError`, with its line.
 
     Args:
         constants: The arrays that the text names, as in `graph.constants`.

@@ -93,7 +93,11 @@ def operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[A
 
     No code is run for this: `results` has what calls have returned, by their instruction's index,
     and the entries of `branch_ends_in` for the branches that were taken.
+
+    From Python 3.13, one instruction may load two variables. `-2 - index` stands for its first.
     """
+    if index < -1:
+        return _variable(frame, instructions(code_of(frame))[-2 - index].argval[0]), -3 - index
     if index < 0:
         return UNKNOWN, -1
     value, before = _operand(frame, results.get(~index, index), results)
@@ -112,16 +116,21 @@ def _branch_to(code: CodeType, index: int) -> int | None:
     return index - 1 if listed[index - 1].opname.startswith(_BRANCHING) else None
 
 
+def _variable(frame: FrameType, name: str) -> Any:
+    spaces = (frame.f_locals, frame.f_globals, frame.f_builtins)
+    return next((space[name] for space in spaces if name in space), UNKNOWN)
+
+
 def _operand(frame: FrameType, index: int, results: Mapping[int, Any]) -> tuple[Any, int]:
     item = instructions(code_of(frame))[index]
     if item.opname in _CONSTANTS:
         return item.argval, index - 1
     if item.opname.startswith(_VARIABLES):
-        is_pair = type(item.argval) is tuple
-        name = item.argval[-1] if is_pair else item.argval
-        spaces = (frame.f_locals, frame.f_globals, frame.f_builtins)
-        value = next((space[name] for space in spaces if name in space), UNKNOWN)
-        return value, -1 if is_pair else index - 1
+        if type(item.argval) is tuple:
+            return _variable(
+                frame, item.argval[-1]
+            ), -2 - index if "STORE" not in item.opname else -1
+        return _variable(frame, item.argval), index - 1
     if item.opname.startswith("STORE_"):  # As in `(name := value)`, after a copy.
         return operand(frame, index - 2, results)
     if item.opname == "BUILD_TUPLE":

@@ -28,6 +28,12 @@ def memory_of(array: Any) -> Any:
     return backend_of(CPU).memory_of(array)
 
 
+class OwnReference(weakref.ref):  # type: ignore[type-arg]
+    """The tracer's weak reference to a plain array. Any other would notice its being replaced."""
+
+    __slots__ = ()
+
+
 class _Replacement:
     """A traced copy of a plain array that enters or leaves a branch or a loop.
 
@@ -37,12 +43,12 @@ class _Replacement:
 
     def __init__(self, plain: Any, example: Any) -> None:
         self.example = example
-        self.line = users_line()
+        self.lines = [users_line()]
         self.plain_has_died = False
-        self._plain = weakref.ref(plain, self._died) if plain.base is None else None
+        self.plain = OwnReference(plain, self._died if plain.base is None else None)
 
     def _died(self, _: object) -> None:
-        self.plain_has_died = users_line() == self.line
+        self.plain_has_died = users_line() in self.lines
 
 
 class Captures:
@@ -52,6 +58,7 @@ class Captures:
         self._written: dict[_Replacement, SourceLine | None] = {}
         # By the id of plain memory: a weak reference to it, and each copy with its array's id.
         self._copies: dict[int, list[tuple[weakref.ref[Any], Any, int]]] = {}
+        self._sources: dict[int, tuple[Any, OwnReference]] = {}  # By id: a snapshot, its array.
         self._viewed: dict[int, Any] = {}  # Plain arrays, by the id of a snapshot that has views.
         self._stale: dict[int, Any] = {}  # Copies of memory that has become traced, by their ids.
 
@@ -64,22 +71,27 @@ class Captures:
             known = self._snapshots[id(array)] = np.array(current)
             known.flags.writeable = False
         self._note_copy(array, known)
+        if type(array) is np.ndarray:
+            self._sources[id(known)] = known, OwnReference(array)
         return known
 
     def _note_copy(self, array: Any, copy: Any) -> None:
         if type(array) is np.ndarray and type(memory := memory_of(array)) is np.ndarray:
             copies = self._copies.setdefault(id(memory), [])
             if not (copies and copies[-1][1] is copy and copies[-1][0]() is memory):
-                copies.append((weakref.ref(memory), copy, id(array)))
+                copies.append((OwnReference(memory), copy, id(array)))
 
     def copy_of(self, array: Any) -> Any:
         """The graph's own copy if it has one, so that the data are held only once."""
         known = self._snapshots.get(id(array))
         return known if known is not None and have_same_bytes(known, array) else np.array(array)
 
-    def note_view(self, plain: Any, snapshot: Any) -> None:
-        """A traced view of `snapshot` stands for one of `plain`, which would show its changes."""
-        self._viewed[id(snapshot)] = plain
+    def note_view(self, example: Any) -> None:
+        """A traced view of a snapshot stands for one of its array, which would show its changes."""
+        if self._sources and type(example) is np.ndarray:
+            source = self._sources.get(key := id(memory_of(example)))
+            if source and (plain := source[1]()) is not None and key not in self._stale:
+                self._viewed[key] = plain
 
     def forget(self, memory: Any) -> None:
         """It has become traced, so its copies no longer say what it holds."""
@@ -96,6 +108,13 @@ class Captures:
             if id(copy) in self._stale or not (plain is None or have_same_bytes(copy, plain)):
                 raise refusal(_IS_STALE)
 
+    def note_choice(self, example: Any) -> None:
+        """A branch or a loop may give back a plain array itself, which would show its changes."""
+        replacement = self._replacements.get(id(example))
+        is_unwritten = replacement is not None and replacement not in self._written
+        if is_unwritten and type(plain := self._replacements[id(example)].plain()) is np.ndarray:
+            self._viewed[id(example)] = plain
+
     def replace(self, plain: Any, example: Any) -> None:
         """Note that the traced array with this example goes on in the place of `plain`."""
         self._replacements[id(example)] = _Replacement(plain, example)
@@ -106,7 +125,11 @@ class Captures:
 
     def note_write(self, example: Any) -> None:
         if self._replacements and self.is_replacement(example):
-            self._written.setdefault(self._replacements[id(memory_of(example))], users_line())
+            replacement = self._replacements[key := id(memory_of(example))]
+            self._written.setdefault(replacement, users_line())
+            if key in self._viewed:  # If nothing else holds the plain array, it dies here.
+                replacement.lines.append(users_line())
+                del self._viewed[key]
 
     def refuse_lost_writes(self) -> None:
         for replacement, line in self._written.items():

@@ -267,6 +267,7 @@ def _either(recorder: Recorder, value: Value, likely: Traced, other: Traced) -> 
     if isinstance(value.type, TensorType) and not is_same:
         value.type = example
     depends_on = min(likely._depends, DependsOn.COUNTS)
+    recorder.captures.note_choice(likely._example)
     return TracedArray(recorder, value, likely._example, type_, depends_on)
 
 

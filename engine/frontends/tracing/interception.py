@@ -7,8 +7,10 @@ copy's hooks. They leave alone whatever has no traced operand, so constants stay
 from __future__ import annotations
 
 import abc
+import functools
 import gc
 import itertools
+import keyword
 import operator
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -22,7 +24,7 @@ from anabranch.engine.frontends.tracing.bytecode import origin_of
 from anabranch.engine.frontends.tracing.inference import DependsOn
 from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.frontends.tracing.proxies import Traced, TracedArray, TracedNumber
-from anabranch.engine.frontends.tracing.rewriting import Hooks, rewritten
+from anabranch.engine.frontends.tracing.rewriting import UNTRACED, Hooks, rewritten
 from anabranch.engine.frontends.tracing.scratch import Cursor
 from anabranch.engine.frontends.tracing.state import is_installed
 from anabranch.engine.ir.operators import op_for_function
@@ -35,32 +37,37 @@ Operands = tuple[Any, ...]
 
 _JIT = "anabranch.engine.jit"
 _SCALAR_TYPES = {id(kind) for kind in np.sctypeDict.values() if np.dtype(kind).kind in "biufc"}
-# Each call in a hook stops the frame watcher too, so the common cases are told without any.
-_UNTRACED = ATOMS | {np.ndarray, *np.sctypeDict.values()}
 _DISPATCHER = type(np.sum)
 _NUMPY = ("numpy", "numpy.fft", "numpy.linalg", "numpy.lib.stride_tricks")
+# They have np.errstate, context managers and singledispatch, which put a function around another.
+_DECORATORS = (np.seterr.__globals__["__name__"], "contextlib", "functools")
+_MOST_HANDED_OVER = 15  # With more arguments, Python's compiler may pack them in a tuple again.
 _ITEMS: Any = type({}.items())
 
 
-def intercepted(fn: Any, reaches_libraries: bool = True) -> Any:
+def intercepted(fn: Any, arguments: Operands | None = None) -> Any:
     """What to call in place of `fn`. It has the same globals, closure and defaults."""
     kind = type(fn)
     if kind is MethodType:
-        function = intercepted(fn.__func__, reaches_libraries)
+        function = intercepted(fn.__func__, arguments)
         return fn if function is fn.__func__ else MethodType(function, fn.__self__)
     if kind is partial:
-        function = intercepted(fn.func, reaches_libraries)
+        function = intercepted(fn.func, arguments)
         return fn if function is fn.func else partial(function, *fn.args, **fn.keywords)
     module = fn.__globals__.get("__name__") if kind is FunctionType else kind.__module__
     if str(module).startswith(_JIT) and hasattr(fn, "__wrapped__"):
-        return intercepted(fn.__wrapped__, reaches_libraries)
-    if not is_users(module):
+        return intercepted(fn.__wrapped__, arguments)
+    if not is_users(module) and not (module in _DECORATORS and _wraps_users_code(fn)):
         return fn
     if kind is not FunctionType:
-        call = _rewritten_method(kind, "__call__", reaches_libraries)
+        call = _rewritten_method(kind, "__call__", arguments)
         return MethodType(call, fn) if call else fn
     code = fn.__code__
-    if origin_of(code) or (is_installed(code) and not reaches_libraries):
+    if origin_of(code):
+        return fn
+    # Rewriting takes time, and a library that is given no traced value has no use for it.
+    is_library = is_installed(code) and module not in _DECORATORS
+    if is_library and arguments is not None and not _holds_traced(arguments, depth=2):
         return fn
     code = rewritten(code, _HOOKS)
     copy = FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
@@ -68,11 +75,15 @@ def intercepted(fn: Any, reaches_libraries: bool = True) -> Any:
     return copy
 
 
-def _rewritten_method(kind: type, name: str, reaches_libraries: bool) -> Any:
+def _wraps_users_code(fn: Any) -> bool:
+    return type(fn) is FunctionType and "__wrapped__" in vars(fn) and is_users(fn.__module__)
+
+
+def _rewritten_method(kind: type, name: str, arguments: Operands | None) -> Any:
     method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if type(method) is not FunctionType and not type(method).__module__.startswith(_JIT):
         return None
-    copy = intercepted(method, reaches_libraries)
+    copy = intercepted(method, arguments)
     return copy if copy is not method and type(copy) is FunctionType else None
 
 
@@ -84,7 +95,7 @@ def _holds_traced(items: Any, fixable_too: bool = False, depth: int = 8) -> bool
     """Where NumPy asks for a size or an input's number, a guard fixes it, and it is a constant."""
     for item in items:
         kind = type(item)
-        if kind in _UNTRACED:
+        if kind in UNTRACED:
             continue
         if issubclass(kind, Traced):
             is_fixable = kind is TracedNumber and item._depends is not DependsOn.VALUES
@@ -93,9 +104,7 @@ def _holds_traced(items: Any, fixable_too: bool = False, depth: int = 8) -> bool
         elif depth and issubclass(kind, list | tuple | dict | slice):
             parts = (item.start, item.stop, item.step) if kind is slice else item
             parts = dict.values(item) if issubclass(kind, dict) else parts
-            if not {*map(type, parts)} <= _UNTRACED and _holds_traced(
-                parts, fixable_too, depth - 1
-            ):
+            if not {*map(type, parts)} <= UNTRACED and _holds_traced(parts, fixable_too, depth - 1):
                 return True
     return False
 
@@ -111,13 +120,15 @@ def _is_plain(item: Any) -> bool:
 def _call(operands: Operands) -> Any:
     callee, arguments = operands[0], operands[1:]
     kind = type(callee)
+    if callee is id and arguments and _is_plain(arguments[0]) and (scratch := _recorder().scratch):
+        scratch.note_identity(arguments[0])
     is_pythons = kind is BuiltinMethodType and callee.__module__ in ("builtins", "math")
     if is_pythons or (recorder := _recorder()) is None:
         return callee
     if callee is np.empty or callee is np.empty_like or callee is np.ndarray:
         return partial(_call_function if _holds_traced(arguments) else _cleared, callee)
     if callee is enumerate or callee is zip:
-        is_needed = any(type(item) is map or _may_yield_arrays(item) for item in arguments)
+        is_needed = any(type(x) in (Zipped, Enumerated) or _may_yield_arrays(x) for x in arguments)
         return callee if not is_needed else _zip if callee is zip else _enumerate
     if kind is BuiltinMethodType and _is_plain(array := callee.__self__):
         is_traced = _holds_traced(arguments) and not callee.__name__.startswith("_")
@@ -133,17 +144,43 @@ def _call(operands: Operands) -> Any:
         return callee
     was_on = recorder.watcher.pause()
     try:
-        # Rewriting takes time, and a library that is given no traced value has no use for it.
-        is_given_traced = _holds_traced(arguments, depth=2)
         # The order of keywords is followed only into a frame that the caller's own begins.
         is_direct = recorder.watcher.keywords and any(type(item) is dict for item in arguments)
         if is_class and not is_direct and callee.__new__ is object.__new__:
-            initialise = _rewritten_method(callee, "__init__", is_given_traced)
+            initialise = _rewritten_method(callee, "__init__", arguments)
             return partial(_construct, callee, initialise) if initialise else callee
-        return intercepted(callee, is_given_traced)
+        return intercepted(callee, arguments)
     finally:
         if was_on:
             recorder.watcher.resume()
+
+
+def _call_unpacking(operands: Operands) -> Any:
+    """`fn(*args)` holds its arguments until it returns, where none of them could be replaced."""
+    callee, args, kwargs = _call(operands), operands[1], operands[2] if operands[2:] else {}
+    if callee is operands[0] or type(callee) not in (FunctionType, MethodType):
+        return callee
+    items = [*args, *kwargs.values()]
+    if len(items) > _MOST_HANDED_OVER or not {*map(type, items)} & {np.ndarray, tuple}:
+        return callee
+    if (kwargs and _recorder().watcher.keywords) or not all(map(_can_be_spelled, kwargs)):
+        return callee
+    hand_over = _handing_over(len(args), tuple(kwargs))
+    args.clear()
+    kwargs.clear()
+    return partial(hand_over, callee, items)
+
+
+def _can_be_spelled(name: Any) -> bool:
+    is_name = type(name) is str and name.isascii() and name.isidentifier()
+    return is_name and not keyword.iskeyword(name) and name != "__debug__"
+
+
+@functools.lru_cache(maxsize=256)
+def _handing_over(count: int, names: tuple[str, ...]) -> Any:
+    """Only a call that is spelled out gives its arguments away."""
+    arguments = ["items.pop(0)"] * count + [f"{name}=items.pop(0)" for name in names]
+    return eval(f"lambda fn, items: fn({', '.join(arguments)})", globals())
 
 
 def _construct(kind: type, fn: Callable[..., None], /, *args: Any, **kwargs: Any) -> Any:
@@ -174,8 +211,10 @@ def _call_method(array: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
     return getattr(array, name)(*args, **kwargs)
 
 
-def _convert(kind: Any, value: Any, /) -> Any:
-    array = _recorder().call_function(np.asarray, (value, kind), {})
+def _convert(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if len(args) != 1 or kwargs:
+        return kind(*args, **kwargs)
+    array = _recorder().call_function(np.asarray, (*args, kind), {})
     return array if array.ndim else array[()]
 
 
@@ -183,7 +222,7 @@ def _convert(kind: Any, value: Any, /) -> Any:
 
 
 def _meets_traced(array: Any, others: Operands, fixable_too: bool = False) -> bool:
-    is_plain = {*map(type, others)} <= _UNTRACED
+    is_plain = {*map(type, others)} <= UNTRACED
     return not is_plain and _holds_traced(others, fixable_too) and _is_plain(array)
 
 
@@ -234,13 +273,23 @@ def _loop(operands: Operands) -> Operands:
     return (_iterable(operands[0]),)
 
 
+class Zipped(map):  # type: ignore[type-arg]
+    __slots__ = ()
+    __class__: Any = zip  # For `isinstance`.
+
+
+class Enumerated(map):  # type: ignore[type-arg]
+    __slots__ = ()
+    __class__: Any = enumerate
+
+
 def _pack(*items: Any) -> Operands:
     """Unlike `zip` and `enumerate`, a `map` keeps nothing of what it has yielded."""
     return items
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Iterator[Operands]:
-    return map(_pack, itertools.count(operator.index(start)), _iterable(iterable))
+    return Enumerated(_pack, itertools.count(operator.index(start)), _iterable(iterable))
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Iterator[Operands]:
@@ -249,7 +298,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Iterator[Operands]:
     )
     if not iterables or (strict and not (are_sized and len(set(map(len, iterables))) == 1)):
         return zip(*iterables, strict=strict)
-    return map(_pack, *map(_iterable, iterables))
+    return Zipped(_pack, *map(_iterable, iterables))
 
 
-_HOOKS = Hooks(_call, _load, _store, _load_to_update, _update, _loop)
+_HOOKS = Hooks(_call, _call_unpacking, _load, _store, _load_to_update, _update, _loop)

@@ -107,6 +107,7 @@ class Recorder(Opaque):
         """What the traced function sees of `value`. Containers of fixed size are taken apart."""
         type_ = value.type
         if isinstance(type_, TensorType):
+            self.captures.note_view(example)
             return TracedArray(self, value, example, type_, min(known.depends_on, DependsOn.COUNTS))
         if isinstance(type_, LiteralType):
             return example
@@ -203,7 +204,6 @@ class Recorder(Opaque):
     def constant(self, plain: Any) -> Any:
         """A proxy for reading a plain array."""
         snapshot = self.captures.snapshot(plain)
-        self.captures.note_view(plain, snapshot)
         return self.proxy(self.graph.constant(snapshot), snapshot)
 
     @unwatched
@@ -303,10 +303,11 @@ class Recorder(Opaque):
     @unwatched
     def call_task(self, task: Task, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self.watcher.before_call(None)
-        if self.scratch:
-            self.scratch.tasks[id(task.fn)] = task.fn
+        held = self.scratch.tasks if self.scratch else {}
+        held[id(task.fn)] = task.fn
         arguments = self._named_arguments(task.op, args, kwargs)
         lowered, examples, _ = self._split_arguments(task.op, arguments)
+        held |= {id(item): item for item in lowered.values() if callable(item)}
         undeclared = [
             name
             for name, item in examples.items()
@@ -358,7 +359,16 @@ class Recorder(Opaque):
         is_tried = bool(arrays) and way not in self._needed_writable
         is_tried = is_tried and device in (None, CPU) and not task.blocking
         with self.untraced([task], fixed, note_effects=is_tried) as state:
-            result, views = call_directly(called, device, examples)
+            try:
+                result, views = call_directly(called, device, examples)
+            except ValueError as error:
+                if "read-only" not in str(error) or not find_arrays(fixed, (np.ndarray,)):
+                    raise
+                problem = (
+                    f"the task {task.name} writes to an array that is captured or not traced. If "
+                    "the function has made it, say so with ab.task(..., mutates=[...])"
+                )
+                raise refusal(problem) from error
 
         def is_written(name: str) -> bool:
             # What a task puts in a new buffer may happen to be the zeros that were there.

@@ -8,29 +8,40 @@ from __future__ import annotations
 
 import dis
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
 from bytecode import Bytecode
-from bytecode.instr import CellVar, Instr
+from bytecode.instr import CellVar, Instr, Label
 
+from anabranch.devices.structure import ATOMS
 from anabranch.engine.frontends.tracing.bytecode import Origin
 
-Step = tuple[Any, ...]  # An instruction's name, and its argument if it takes one.
+Step = tuple[Any, ...]  # An instruction's name, and its argument if it takes one. Or a label.
 
 NULL_IS_BELOW_THE_CALLEE = sys.version_info < (3, 13)
 # From then on a frame keeps what a variable held before it was set from outside, unless in a cell.
 ONLY_CELLS_LET_GO = sys.version_info >= (3, 14)
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _BEFORE_A_CALL = ("KW_NAMES", "PRECALL")
+_JUMP_IF = "POP_JUMP_FORWARD_IF" if sys.version_info < (3, 12) else "POP_JUMP_IF"
+
+UNTRACED = ATOMS | {np.ndarray, *np.sctypeDict.values()}  # These types hold no proxy.
+# A call of a `partial` does not stop the frame watcher.
+_PARTS = functools.partial(gc.get_referents)
+_TYPES = functools.partial(map, type)
+_ARE_UNTRACED = functools.partial(UNTRACED.issuperset)
 
 
 class Hooks(NamedTuple):
-    """Each gets a tuple of operands. All but `call` return those to use instead, in reverse."""
+    """Each gets a tuple of operands. All but the calls return those to use instead, in reverse."""
 
     call: Callable[..., Any]  # The callee and its arguments. It returns what to call.
+    call_unpacking: Callable[..., Any]  # The callee, a new list, and a new dict if it has keywords.
     load: Callable[..., Any]  # The container and the index.
     store: Callable[..., Any]  # The value, the container and the index.
     load_to_update: Callable[..., Any]  # For `a[i] += b`: the container and the index,
@@ -66,17 +77,22 @@ def _rewrite(code: CodeType, hooks: Hooks) -> CodeType:
     listing.cellvars = [*listing.cellvars, *cells]
     items: list[Any] = [Instr("MAKE_CELL", CellVar(name)) for name in cells]
     sources = [~0] * len(cells)
+    has_loop = any("BACKWARD" in item.name for item in instructions)
     index = 0
     for item in listing:
         if not isinstance(item, Instr):
             items.append(item)
             continue
-        before = list(_steps_before(instructions, index, hooks))
+        before = list(_steps_before(instructions, index, hooks, has_loop))
         instead = _steps_instead(item, hooks, cells)
-        items += (Instr(*step, location=item.location) for step in (*before, *instead))
+        items += (
+            step[0] if type(step[0]) is Label else Instr(*step, location=item.location)
+            for step in (*before, *instead)
+        )
         items += [] if instead else [item]
         offset = old_offsets[index]
-        sources += [~offset] * len(before) + [offset] + [~offset] * len(instead[1:])
+        sources += [~offset for step in before if type(step[0]) is not Label]
+        sources += [offset] + [~offset] * len(instead[1:])
         index += 1
     listing[:] = items
     new = listing.to_code()
@@ -92,23 +108,36 @@ def _spans(code: CodeType) -> list[tuple[int, int]]:
     return list(zip(starts, [*starts[1:], len(code.co_code)], strict=True))
 
 
-def _steps_before(listing: Sequence[Any], index: int, hooks: Hooks) -> Iterator[Step]:
+def _steps_before(
+    listing: Sequence[Any], index: int, hooks: Hooks, has_loop: bool
+) -> Iterator[Step]:
     item, following = listing[index], listing[index + 1 : index + 3]
+
+    def indexing(hook: Callable[..., Any], count: int, depth: int, by_parts: bool = True) -> Any:
+        steps = _exchanging(hook, count)
+        return _only_if_needed(steps, depth, count * by_parts) if has_loop else steps
+
     if (count := _arguments_of_call(listing, index)) is not None:
         depth = count + (1 if NULL_IS_BELOW_THE_CALLEE else 2)
-        shown = count - (item.name == "CALL_FUNCTION_EX" and sys.version_info >= (3, 14))
-        yield from [("COPY", depth), *[("COPY", count + 1)] * shown]  # There the last may be NULL.
-        yield from [*_calling(hooks.call, shown + 1), ("SWAP", depth + 1), ("POP_TOP",)]
+        hook, shown = hooks.call, count
+        if item.name == "CALL_FUNCTION_EX":
+            # From Python 3.14, a NULL stands for no keywords.
+            hook, shown = hooks.call_unpacking, count - (listing[index - 1].name == "PUSH_NULL")
+            swap = [("SWAP", 2)] * (count - 1)
+            yield from [*swap, ("BUILD_LIST", 0), ("SWAP", 2), ("LIST_EXTEND", 1), *swap]
+        yield from [("COPY", depth), *[("COPY", count + 1)] * shown]
+        yield from [*_calling(hook, shown + 1), ("SWAP", depth + 1), ("POP_TOP",)]
     elif count := _operands_of_load(item):
-        yield from _exchanging(hooks.load, count)
+        yield from indexing(hooks.load, count, count)
     elif item.name in ("STORE_SUBSCR", "STORE_SLICE"):
-        yield from _exchanging(hooks.store, 3 if item.name == "STORE_SUBSCR" else 4)
+        count = 3 if item.name == "STORE_SUBSCR" else 4
+        yield from indexing(hooks.store, count, count - 1)
     elif item.name == "COPY" and [each.name for each in following[:1]] == ["COPY"]:
         if item.arg == following[0].arg == _operands_of_load(following[1]) == 2:
-            yield from _exchanging(hooks.load_to_update, 2)
+            yield from indexing(hooks.load_to_update, 2, 2)
     elif item.name == "BINARY_OP" and item.arg.name.startswith("INPLACE"):
         if following[0].name == "SWAP" and following[0].arg > 2:
-            yield from _exchanging(hooks.update, following[0].arg + 1)
+            yield from indexing(hooks.update, following[0].arg + 1, 2, by_parts=False)
     elif item.name == "GET_ITER":
         yield from _exchanging(hooks.loop, 1)
 
@@ -134,9 +163,31 @@ def _arguments_of_call(listing: Sequence[Any], index: int) -> int | None:
     return None if may_decorate and NULL_IS_BELOW_THE_CALLEE else count
 
 
+def _call_with(count: int) -> list[Step]:
+    """The first argument is passed as a method's `self` is, so no NULL is needed."""
+    return [(name, count - 1) for name in ("PRECALL", "CALL") if name in dis.opmap]
+
+
+def _applying(function: Callable[..., Any]) -> list[Step]:
+    return [("LOAD_CONST", function), ("SWAP", 2), *_call_with(1)]
+
+
 def _calling(hook: Callable[..., Any], count: int) -> list[Step]:
-    prepare = [("PRECALL", 0)] if "PRECALL" in dis.opmap else []
-    return [("BUILD_TUPLE", count), ("LOAD_CONST", hook), ("SWAP", 2), *prepare, ("CALL", 0)]
+    return [("BUILD_TUPLE", count), *_applying(hook)]
+
+
+def _only_if_needed(steps: list[Step], depth: int, count: int) -> list[Step]:
+    """A hook's call stops the frame watcher, which would slow a loop over constants.
+
+    So it needs an array at `depth`, and a part of the top `count` items that may be a proxy's.
+    """
+    end = Label()
+    tests: list[Step] = [("COPY", depth), *_applying(type), ("LOAD_CONST", np.ndarray)]
+    tests += [("IS_OP", 0), (f"{_JUMP_IF}_FALSE", end)]
+    if count:
+        tests += [("LOAD_CONST", _PARTS), *[("COPY", count + 1)] * count, *_call_with(count)]
+        tests += [*_applying(_TYPES), *_applying(_ARE_UNTRACED), (f"{_JUMP_IF}_TRUE", end)]
+    return [*tests, *steps, (end,)]
 
 
 def _exchanging(hook: Callable[..., Any], count: int) -> list[Step]:

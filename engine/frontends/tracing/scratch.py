@@ -24,7 +24,7 @@ import numpy as np
 
 from anabranch.devices.structure import ATOMS, Opaque
 from anabranch.engine.frontends.tracing.bytecode import code_of, index_at, instructions, offset_of
-from anabranch.engine.frontends.tracing.captures import WRITES_CAPTURED, memory_of
+from anabranch.engine.frontends.tracing.captures import WRITES_CAPTURED, OwnReference, memory_of
 from anabranch.engine.frontends.tracing.locations import is_users
 from anabranch.engine.frontends.tracing.refusals import refusal
 from anabranch.engine.frontends.tracing.rewriting import ONLY_CELLS_LET_GO
@@ -67,7 +67,7 @@ class _Death:
     def __init__(self, memory: Any) -> None:
         self.line = users_line()
         self.is_on_time = False
-        self.memory = weakref.ref(memory, self._note)
+        self.memory = OwnReference(memory, self._note)
         self._frame, self._index = _position()
 
     def _note(self, _: object) -> None:
@@ -90,7 +90,8 @@ def _position() -> tuple[Any, int]:
 class ScratchArrays:
     def __init__(self) -> None:
         self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
-        self.tasks: dict[int, Any] = {}  # Their functions. A run calls each with what it holds.
+        self.tasks: dict[int, Any] = {}  # Their functions and callbacks, which runs will call.
+        self._identified: list[weakref.ref[Any]] = []
         self._deaths: list[_Death] = []
         self._latest: dict[int, _Death] = {}  # By the id of the memory.
         # Proxies that were put in a container or an object, which may prove older than the call.
@@ -99,6 +100,10 @@ class ScratchArrays:
     def follow(self, cursor: Cursor) -> Cursor:
         self._cursors.add(cursor)
         return cursor
+
+    def note_identity(self, array: Any) -> None:
+        """A proxy would have another `id`, so that holds the array as a weak reference does."""
+        self._identified.append(weakref.ref(array))
 
     def make_traced(self, recorder: Recorder, array: Any, operands: Any, keeps_values: bool) -> Any:
         """Replace `array` and all that shares its memory, in `operands` too, which are returned."""
@@ -122,7 +127,11 @@ class ScratchArrays:
         def change(item: Any) -> Any:
             if type(item) is not np.ndarray or memory_of(item) is not memory:
                 return item
+            if any(type(each) is not OwnReference for each in weakref.getweakrefs(item)):
+                raise refusal(_IS_HELD)
             view = view_like(item, dense, whole)
+            if view is whole and item is not memory:  # Two arrays must not become one object.
+                return whole[...]
             return item if view is None else view
 
         search = _Replacing(change, watcher.has_met)
@@ -204,10 +213,10 @@ class _Replacing:
         variables, has_changed = frame.f_locals, False
         for name, old in list(variables.items()):
             new = self.replaced(old)
-            can_be_set = name in (*code.co_cellvars, *code.co_freevars) or not ONLY_CELLS_LET_GO
-            if new is not old and can_be_set:
+            is_cell = name in (*code.co_cellvars, *code.co_freevars)
+            if new is not old and (is_cell or not ONLY_CELLS_LET_GO):
                 variables[name], has_changed = new, True
-                self._put += [(old, new)] * (name in code.co_freevars)
+                self._put += [(old, new)] * is_cell  # A closure may outlive the call.
         if has_changed and sys.version_info < (3, 13):  # Until then `f_locals` is a copy.
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 

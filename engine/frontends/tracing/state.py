@@ -49,7 +49,7 @@ REACH_ANY_ATTRIBUTE = {"vars", "getattr", "setattr", "attrgetter", "asdict", "as
 # Other threads change these all the time, and no result is read from them, except from a few.
 _NOT_ENTERED = {"anabranch", "asyncio", "concurrent", "logging", "threading", "_pytest", "typing"}
 _ENTERED = {"Event", "Semaphore", "BoundedSemaphore", "Queue", "LifoQueue", "PriorityQueue"}
-_ENTERED |= {"Cursor"}  # It stands in for an iterator of the user's.
+_ENTERED |= {"Cursor", "Enumerated", "Zipped"}  # They stand in for iterators of the user's.
 # Their extension objects never change, or only in ways that no result shows.
 _CONSTANT = {"builtins", "numpy", "datetime", "decimal", "re", "_thread", "_abc", "_asyncio"}
 _WRAPPERS = (tuple, frozenset, functools.partial, staticmethod, classmethod, property)

@@ -45,6 +45,12 @@ from anabranch.engine.ir.types import (
 )
 from anabranch.engine.ops.prim import APPEND, SET_ATTR, SET_ITEM
 
+_NEEDS_A_REAL_ARRAY: dict[type, str] = {
+    TypeError: "TracedArray",  # Compiled code has asked for the exact type.
+    AttributeError: "'TracedArray' object has no setter",  # As for `x.shape = 2, 2`.
+    ValueError: "Error setting single item of array",  # As for `out.flat[0] = x[0]`.
+}
+
 
 def trace(
     fn: Callable[..., Any],
@@ -155,12 +161,12 @@ def _record(
             recorder.watcher.keywords = KeywordOrder(kwargs, sys._getframe())
         try:
             result = rewritten(*args, **kwargs)
-        except ValueError as error:
-            if isinstance(error.__cause__, GraphError):  # NumPy hides what `float(x)` has raised.
+        except (AttributeError, TypeError, ValueError) as error:
+            # NumPy hides what `float(x)` has raised.
+            if isinstance(error, ValueError) and isinstance(error.__cause__, GraphError):
                 raise error.__cause__ from None
-            raise
-        except TypeError as error:
-            if "TracedArray" not in str(error):  # Compiled code has asked for the exact type.
+            sign = _NEEDS_A_REAL_ARRAY.get(type(error))
+            if sign is None or sign not in str(error):
                 raise
             raise refusal(f"this needs a real array. {USE_A_TASK}", _line_of(error)) from error
         with recorder.watcher.paused():

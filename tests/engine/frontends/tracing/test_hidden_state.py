@@ -206,12 +206,6 @@ class Frozen:
     def text(self, x):
         return str(x.sum())
 
-    def returns_from_finally(self, x):
-        try:
-            x = factor(x)
-        finally:
-            return x  # noqa: B012
-
     def raises_again_sometimes(self, x):
         try:
             return factor(x)
@@ -245,6 +239,23 @@ class Frozen:
 def test_what_would_be_frozen_is_refused(name):
     with pytest.raises(ab.GraphError, match=REFUSAL):
         ab.trace(getattr(Frozen(), name), X)
+
+
+def test_a_finally_that_returns_is_refused():
+    source, space = "def fn(x):\n try: x = factor(x)\n finally: return x", {**globals()}
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # From Python 3.14.
+        exec(compile(source, __file__, "exec"), space)
+    with pytest.raises(ab.GraphError, match=REFUSAL + "a handler"):
+        ab.trace(space["fn"], X)
+
+
+def test_an_item_that_is_compared_with_none_is_guarded():
+    def fn(x):
+        found, i = [ab.task(lambda y: y if y[0] > 0 else None)(x)], 0
+        return x if found[i] is None else -x
+
+    with pytest.raises(ab.InputError, match="is None"):
+        ab.interpret(ab.trace(fn, X), -X)
 
 
 def test_state_outside_python_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import itertools
 import random
 import threading
 import types
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -225,6 +226,64 @@ def array_api(x):
     return xp.astype(joined, xp.float32), xp.linalg.diagonal(joined), xp.linalg.trace(joined)
 
 
+def passed_on(fn):
+    return functools.wraps(fn)(lambda *args, **kwargs: fn(*args, **kwargs))
+
+
+@right
+def decorated_helpers(x):
+    made = [np.ones(4) for _ in range(5)]
+    passed_on(passed_on(fill))(made[0], x)
+    passed_on(fill)(x=x, out=made[1])
+    np.errstate(all="ignore")(fill)(made[2], x=x)
+    functools.singledispatch(fill)(made[3], x)
+    fill(*(item for item in (made[4], x)))
+    return made, passed_on(lambda a, **named: a + named["if"])(np.ones(4), **{"if": x})
+
+
+@right
+def indices_of_each_kind_in_a_loop(x):
+    a, b, c, d, e = (np.ones((4, 4)) for _ in range(5))
+    found = []
+    for i in range(2):
+        k = ids_of(x)[i]
+        a[i, 0] = a[i - 1, 0] + i
+        a[k, 1] = b[i, [k, 0]] = 5
+        c[i][1:3] = x[:2]
+        d[i] += x
+        e[k, ::2] *= 2
+        found += [TABLE[k, i], TABLE[[k]], TABLE[i, 1:]]
+    return a, b, c, d, e, found
+
+
+@right
+def identities_and_types(x):
+    out = np.ones(4)
+    view = out[:]
+    view[0] = x[0]
+    iterators = isinstance(zip(TABLE, TABLE, strict=True), zip), isinstance(enumerate(X), enumerate)
+    return out, len({id(out), id(view)}), iterators
+
+
+@right
+def chosen_and_then_written(x):
+    chosen = ab.cond(x[0] > 0, np.asarray, lambda y: y * x, np.ones(4))
+    chosen[1:] += x[1:]
+    last = ab.while_loop(lambda y: y[0] < x[0], lambda y: y + 1, np.zeros(4))
+    last[1:] += x[1:]
+    return chosen, last
+
+
+@right
+def carried_as_a_copy(x):
+    def body(i, out):
+        out[i] = x[i]
+        return i + 1, out
+
+    first = np.ones(4)
+    return first, ab.while_loop(lambda i, out: i < 3, body, 0, first.copy())[1]
+
+
 def assert_same(found, expected):
     if isinstance(expected, dict):
         found, expected = list(found.items()), list(expected.items())
@@ -396,9 +455,57 @@ def chosen_by_a_branch_and_then_traced(x):
     return chosen
 
 
+def chosen_by_a_branch_and_then_changed(x):
+    out = np.zeros(4)
+    chosen = ab.cond(x[0] > 0, lambda: out, lambda: x)
+    out[0] = 5
+    return chosen
+
+
+def carried_for_no_trip_and_then_changed(x):
+    out = np.zeros(4)
+    last = ab.while_loop(lambda y: y[0] < x[0], lambda y: y + 1, out)
+    out[0] = 5
+    return last
+
+
+def held_weakly(x):
+    out = np.zeros(4)
+    by_name = weakref.WeakValueDictionary(out=out)
+    out[0] = x[0]
+    return by_name.get("out", x)
+
+
+def known_by_its_id(x):
+    out = np.zeros(4)
+    scales = {id(out): 2}
+    out[0] = x[0]
+    return x * scales.get(id(out), 1)
+
+
+def broadcast_and_then_changed(x):
+    out = np.zeros(4)
+    wide, _ = np.broadcast_arrays(out, x)
+    out[0] = 3
+    return wide
+
+
+def viewed_by_a_task_and_then_changed(x):
+    out = np.zeros(4)
+    head = ab.task(lambda array: array[:2])(out)
+    out[0] = 3
+    return head
+
+
 @pytest.mark.parametrize(
     "fn",
     [
+        chosen_by_a_branch_and_then_changed,
+        carried_for_no_trip_and_then_changed,
+        held_weakly,
+        known_by_its_id,
+        broadcast_and_then_changed,
+        viewed_by_a_task_and_then_changed,
         already_on_the_stack,
         held_by_a_buffer,
         held_by_an_iterator,
@@ -414,6 +521,20 @@ def test_an_alias_that_would_miss_a_write_is_refused(fn):
         ab.trace(fn, X)
 
 
+@pytest.mark.parametrize(
+    ("fn", "advice"),
+    [
+        (lambda x: ab.task(fill)(np.zeros(4), x), "mutates"),
+        (lambda x: np.zeros(4).flat.__setitem__(0, x[0]), "a real array"),
+        (lambda x: setattr(x * 2, "shape", (2, 2)), "a real array"),
+        (lambda x: np.complex128(x[0], x[1]), "only at run time"),
+    ],
+)
+def test_numpys_own_errors_become_refusals(fn, advice):
+    with pytest.raises(ab.GraphError, match=advice):
+        ab.trace(fn, X)
+
+
 def test_an_array_that_a_task_has_captured_is_refused():
     def fn(x):
         out = np.zeros(4)
@@ -422,6 +543,18 @@ def test_an_array_that_a_task_has_captured_is_refused():
         return before
 
     with pytest.raises(ab.GraphError, match="a task holds"):
+        ab.trace(fn, X)
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, functools.lru_cache(0), lambda fn: [fn]])
+def test_an_array_that_a_tasks_callback_has_captured_is_refused(wrap):
+    def fn(x):
+        out = np.zeros(4)
+        before = ab.task(lambda read: np.ravel(read)[0]())(wrap(lambda: out.sum()))
+        out[:] = x
+        return before
+
+    with pytest.raises(ab.GraphError, match=r"a task holds|captured"):
         ab.trace(fn, X)
 
 
