@@ -190,6 +190,9 @@ class FusedLoop:
         # A ufunc raises for a value only once it has written, and the caller counts on no effect.
         stage = operands[-1].copy("K")
         results = self.routine.run(None, None, *operands[:-1], stage)
+        if self.formula and self.formula.mask is not None:  # The stage has other elements too.
+            with np.errstate(all="ignore"):
+                return self.routine.run(None, None, *operands)
         operands[-1][...] = stage
         return results
 

@@ -361,6 +361,21 @@ def test_a_store_does_not_write_what_its_mask_leaves_out(engine, function, dtype
     assert calls
 
 
+def test_a_cast_under_a_mask_that_is_to_raise_stores_all_or_nothing(engine):
+    def function(u, v):
+        u[v > 0] = v[v > 0] + u[v > 0]
+
+    u, v = operands(2)
+    ours, theirs = u.astype(np.float32), u.astype(np.float32)
+    with np.errstate(over="raise"):
+        run_region(update := as_region(function, ours, v), engine, ours, v)
+        function(theirs, v)
+        v[-1, -1] = 1e300
+        with pytest.raises(FloatingPointError, match="overflow"):
+            run_region(update, engine, ours, v)
+    np.testing.assert_array_equal(ours, theirs)
+
+
 def test_variances_and_norms_along_any_axis(engine):
     def function(x):
         return x.std(0), np.var(x + 1e3, axis=(0, 2), keepdims=True), np.linalg.norm(x, axis=-1)
