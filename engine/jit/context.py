@@ -33,9 +33,7 @@ class Context:
         self.changes = 0  # It goes up when a fast path has learnt what calls for new code.
         self.worthy_runs = 0  # Of regions whose arrays were large enough to be deferred.
         self.spent = self._forgone = 0.0
-        self.sleepers: set[Any] = (
-            set()
-        )  # Worthy fast paths and call sites, for the next call to wake.
+        self.sleepers: set[Any] = set()  # Worthy paths and sites, for the next call to wake.
         self._first_use: float | None = None
         self._has_started = False
         self.unrequested: list[Graph] = []  # Compiled graphs whose kernels are to be asked for.
