@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.kernels.cuda import launching
 from anabranch.engine.kernels.operators import FUSED_LOOP, kernel_of
 from tests.engine.kernels import loop_cases as cases
 from tests.engine.kernels.helpers import as_region, assert_same
@@ -91,3 +92,19 @@ def test_launches(engine, function, shape, count):
     assert_same(tuple(on_device), tuple(theirs), 1e-13)
     queued = queued_by(program, *ours)
     assert queued["kernel fused"] == 1 and launches(queued) == count
+
+
+def test_a_masked_store_writes_only_the_elements_that_it_picks(cupy, monkeypatch):
+    def clamp(x, bound):
+        x[x * 2 > bound] = 0
+
+    sources, compile_kernel = [], launching._kernel
+    monkeypatch.setattr(
+        launching, "_kernel", lambda xp, text: sources.append(text) or compile_kernel(xp, text)
+    )
+    x, bound = np.arange(6.0), np.full(6, 5.0)
+    there = cupy.asarray(x)
+    run_on_device(as_region(clamp, x, bound, device="cuda:0"), there, cupy.asarray(bound))
+    assert there.get().tolist() == [0, 1, 2, 0, 0, 0]
+    (stores,) = [[line for line in text.splitlines() if "out0[" in line] for text in sources]
+    assert [line.startswith("if (") for line in stores] == [True]

@@ -67,6 +67,8 @@ class DeviceKernel:
         if launch is None or (args := self._arguments(launch, operands)) is None:
             return None
         is_direct = launch.overlaps is not None and _is_apart(launch.overlaps, operands)
+        if self._formula.mask is not None and not is_direct:  # A stage would be copied whole.
+            return None
         dense = launch.results[: len(launch.results) - is_direct]
         fits = out is not None and (out.shape, out.dtype) == dense[0][:2] and out.flags.c_contiguous
         results = [out] if fits else [xp.empty(shape, dtype) for shape, dtype, _ in dense]

@@ -152,9 +152,9 @@ def source_of(formula: Formula, form: Form) -> str:
         for k in chosen:
             dtype, place = terms[made[k]].dtype, offset(f"out{k}", rank)
             result = f"to_{dtype.name}(t{made[k]})" if is_narrow(dtype) else f"t{made[k]}"
-            lines.append(
-                f"out{k}[{place}{' + part * items' * (is_split and are_reduced)}] = {result};"
-            )
+            place += " + part * items" * (is_split and are_reduced)
+            is_masked = formula.mask is not None and k == len(made) - 1
+            lines.append(f"if (t{formula.mask}) " * is_masked + f"out{k}[{place}] = {result};")
         return lines
 
     thread = f"(blockIdx.x * (unsigned long long)blockDim.x + threadIdx.x) / {per_row}"
