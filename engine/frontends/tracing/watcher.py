@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import gc
 import inspect
 import random
 import sys
@@ -299,7 +300,9 @@ class FrameWatcher:
             if self.keywords:
                 self.keywords.on_call(frame)
             module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
-            if is_users(module):
+            if gc.callbacks and _is_the_collectors(frame):
+                self._unwatched = frame
+            elif is_users(module):
                 self._on_call(frame)
             elif module in _UNWATCHED:
                 self._unwatched = frame
@@ -450,6 +453,11 @@ def _is_an_effect(frame: FrameType, name: str, home: str) -> bool:
     does_io = name in ("print", "input") or _may_do_io(home)
     is_ours = package_of(frame) in ("anabranch", "contextlib")
     return does_io and not (is_ours or name.startswith("__"))
+
+
+def _is_the_collectors(frame: FrameType) -> bool:
+    """Libraries such as JAX have it call them back, which may be at any point of the function."""
+    return any(getattr(callback, "__code__", None) is frame.f_code for callback in gc.callbacks)
 
 
 def _times_a_wait(frame: FrameType) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -192,20 +193,16 @@ def test_dtypes_that_keep_changing_keep_a_bounded_number_of_cases(ran):
 
 
 def test_a_long_loop_holds_nothing_back(ran):
-    def loop(x, trips):
-        for _ in range(trips):
+    def loop(x):
+        for _ in range(2000):
+            earlier = weakref.ref(x)
             x = x * 0.5 + 1
+            alive.append(earlier() is not None)
         return x
 
-    jitted, peaks = ab.jit(loop), []
-    for trips in (10, 200, 4000):
-        tracemalloc.start()
-        jitted(np.ones(8), trips)
-        peaks.append(tracemalloc.get_traced_memory()[1] - 9 * len(ran))
-        tracemalloc.stop()
-        assert ran
-        ran.clear()
-    assert peaks[2] < peaks[1] + 20_000
+    alive = []
+    ab.jit(loop)(np.ones(8))
+    assert len(ran) == 1999 and len(set(ran)) == 1 and not any(alive[1:])
 
 
 def test_temporaries_that_nothing_reads_again_are_never_stored(ran):

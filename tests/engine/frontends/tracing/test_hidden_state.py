@@ -7,6 +7,7 @@ import contextvars
 import ctypes
 import dataclasses
 import functools
+import gc
 import hashlib
 import io
 import operator
@@ -452,3 +453,18 @@ def test_a_large_array_of_a_passed_object_is_compared_exactly(engine, order):
     layer.weights[2, 777] = -0.0
     with pytest.raises(ab.InputError, match="has changed"):
         program(X, layer)
+
+
+def test_what_the_collector_calls_back_is_not_the_functions_doing(engine):
+    def doubled(x):
+        gc.collect(0)
+        return x * 2
+
+    library = {"count": 0}
+    exec("def on_collection(phase, details):\n global count\n count = count + 1", library)
+    gc.callbacks.append(library["on_collection"])
+    try:
+        graph = ab.trace(lambda x: ab.cond(x[0] > 0, doubled, abs, x), X)
+    finally:
+        gc.callbacks.remove(library["on_collection"])
+    assert library["count"] and engine.compile(graph)(X).tolist() == [2, -4, 6]
