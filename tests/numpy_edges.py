@@ -171,7 +171,7 @@ def _orders(case, x, m, tame):
         case("isin intersect1d setdiff1d union1d", x, source)
         case("lexsort", [source, source[::-1].copy()])
     case("unique", m, return_index=True, return_inverse=True, return_counts=True)
-    case("unique_inverse", x)
+    case("unique_all unique_inverse", x)
     case("unique", m, equal_nan=False)
     case("unique", m[2:], axis=0, return_index=True, return_inverse=True)
     case("unique", m[2::3], axis=1, return_counts=True)
