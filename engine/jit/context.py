@@ -20,7 +20,7 @@ from anabranch.engine.kernels.operators import request_kernels
 _FREE_SECONDS, _SHARE, _MOST_SAVED = 0.03, 0.3, 0.3
 # Starting the workers and the kernels' loader takes about half of this. A first call that is
 # shorter leaves it until it has ended.
-_START_AFTER_SECONDS = 0.2
+_START_AFTER_SECONDS = 0.6
 
 _shared: dict[None, Engine] = {}
 after_fork(_shared.clear)

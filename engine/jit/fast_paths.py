@@ -27,6 +27,7 @@ LEAST_SECONDS = 2.5e-5  # NumPy is done with less before a program has begun.
 LEAST_SIZE = 128  # Of all operands together.
 _SURE_SECONDS = 5e-4  # One timing of less may be noise.
 _BRANCH_SECONDS = 5e-4
+_PROLOGUE_SECONDS = 7e-7  # For each operand, and a few times more. Plain runs mostly skip it.
 _MOST_CASES = 8
 _MOST_VALUES = 4
 _MOST_SKIPS = 64
@@ -43,8 +44,19 @@ def modes_to_report() -> dict[str, Any] | None:
     return {name: "raise" for name, mode in modes.items() if mode != "ignore"}
 
 
+_last_filters: list[tuple[Any, bool]] = [(None, False)]  # Comparing costs less than reading.
+
+
 def _has_filter() -> bool:
-    for action, message, category, module, line in warnings.filters:
+    filters, answer = _last_filters[0]
+    if warnings.filters != filters:
+        filters = list(warnings.filters)
+        _last_filters[0] = filters, (answer := _asks_for_warnings(filters))
+    return answer
+
+
+def _asks_for_warnings(filters: Sequence[Any]) -> bool:
+    for action, message, category, module, line in filters:
         if issubclass(RuntimeWarning, category):
             if action != "ignore":
                 return True
@@ -96,10 +108,8 @@ class Case:
             self._decline_for(error, program)
             timing.note_failure(perf_counter() - start, size)
             return None
-        timing.note(True, perf_counter() - start, size)
-        if timing.pays:
-            path.has_paid = True
-        elif timing.runs[1] <= _TRIALS_WITHOUT_KERNELS:
+        timing.note(True, perf_counter() - start + _PROLOGUE_SECONDS * (4 + len(operands)), size)
+        if timing.runs[1] <= _TRIALS_WITHOUT_KERNELS and not timing.pays:
             kernel_cache.later(timing.try_again, None)
         return results
 
@@ -160,7 +170,7 @@ class FastPath:
         self.region, self.file, self.context = region, file, context
         self.is_awake = True
         self.is_timing = False
-        self.is_worthy = self.has_paid = False
+        self.is_worthy = False
         self.cases: tuple[Case, ...] = ()
         self.barriers: dict[int, str] = {}
         self.without_store: FastPath | None = None
@@ -273,5 +283,6 @@ class FastPath:
             self._small_runs += 1
         # Even a prologue would be a noticeable part of a short region that gains nothing.
         is_settled = timing.runs[0] > 2 and seconds < _SURE_SECONDS
-        most = self._small_runs // _IDLE_RUNS if self.has_paid else _MOST_SKIPS
+        pays = any(other.pays for each in self.cases for other in list(each.timings.values()))
+        most = self._small_runs // _IDLE_RUNS if pays else _MOST_SKIPS
         self._skips = self._skipped = min(2 * self._skipped + 1, most, _MOST_SKIPS) * is_settled

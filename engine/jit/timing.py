@@ -13,7 +13,7 @@ _DRIFT = 1.1  # An estimate falls at once and rises slowly, since noise only add
 class Timing:
     """For operands of about one size. Threads may race on it, which only blurs the estimates."""
 
-    __slots__ = ("_credit", "_patience", "_rates", "is_due", "runs", "size")
+    __slots__ = ("_credit", "_is_warm", "_patience", "_rates", "is_due", "runs", "size")
 
     def __init__(self) -> None:
         self._rates = [math.inf, math.inf]  # Seconds for each element: plainly, and by the program.
@@ -21,7 +21,8 @@ class Timing:
         self.size = 1
         self.is_due = True  # The program is to be tried next.
         self._credit = 0.0  # The seconds until the slower way gets another try.
-        self._patience = 2.0
+        self._patience = 1.0
+        self._is_warm = False  # The slower way has had the first of its two tries in a row.
 
     def seconds(self, by_program: bool) -> float:
         return self._rates[by_program] * self.size
@@ -44,15 +45,17 @@ class Timing:
 
     def note(self, by_program: bool, seconds: float, size: int, count: int = 1) -> None:
         """`count` says how many runs like it have passed."""
-        self.size, rates = size or 1, self._rates
+        self.size, rates, was_faster = size or 1, self._rates, self.pays
         rates[by_program] = min(seconds / self.size, rates[by_program] * _DRIFT)
         self.runs[by_program] += 1
         was_trial, self.is_due = by_program and self.is_due, self.is_due and not by_program
-        if self.pays == by_program and not was_trial:
+        if self.runs[1] == 0 or (was_faster == by_program and not was_trial):
             self._credit -= seconds * count
-        else:
-            self._credit = self._patience * seconds
+        elif was_trial or self._is_warm:
+            self._credit, self._is_warm = 2 * self._patience * seconds, False
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        else:  # A way that has not been taken lately finds its memory and threads cold.
+            self._is_warm = True
 
     def note_failure(self, seconds: float, size: int) -> None:
         """The region's own code had to run after the program."""

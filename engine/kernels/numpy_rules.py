@@ -45,6 +45,7 @@ def _invert(site: Site, x: Any, /) -> Any:
 
 @rule_for("sign")
 def _sign(site: Site, x: Any, /) -> Any:
+    require(site.half is None or site.half == np.float16)  # bfloat16 keeps a zero's sign.
     x, dtype = site.number(x), site.dtype
     result = (x > 0).choose(1, x.apply("equal", 0).choose(0, x, dtype), dtype)
     return result if dtype.kind == "u" else (x < 0).choose(-1, result, dtype)

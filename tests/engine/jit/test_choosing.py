@@ -67,15 +67,15 @@ def test_a_program_that_is_faster_is_kept(clock):
     assert clock.count(jitted, LARGE, calls=1) == 0
     assert clock.count(jitted, LARGE, calls=30) >= 27
     assert clock.count(jitted, LARGE, calls=30) == 30
-    assert "gain: 5.00x" in jitted.explain()
+    assert "gain: 4.9" in jitted.explain()
 
 
 def test_one_that_is_slower_is_seldom_tried_and_wins_once_it_is_faster(clock):
     clock.slowness, jitted = 1.5, ab.jit(scaled)
-    assert 1 <= clock.count(jitted, LARGE, calls=200) <= 8
-    assert "ran plainly: deferring gave 0.67x" in jitted.explain()
+    assert 1 <= clock.count(jitted, LARGE, calls=200) <= 2 * 6  # Its tries come in pairs.
+    assert "ran plainly: deferring gave 0.6" in jitted.explain()
     clock.slowness = 0.2
-    clock.count(jitted, LARGE, calls=120)
+    clock.count(jitted, LARGE, calls=220)
     assert clock.count(jitted, LARGE, calls=20) == 20
 
 
