@@ -48,7 +48,7 @@ def in_new_process(rival, name):
         child = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.jit_calls", rival, name],
             stdout=subprocess.PIPE,
-            stderr=None if rival == "first" else subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL if rival in PEERS else None,
             env=os.environ | {"ANABRANCH_CACHE": empty},
             start_new_session=True,
         )
@@ -116,9 +116,11 @@ def report_tiny_calls():
         report(work, duration(extra), extra <= 2e-6, "<= 2 us", f"on {duration(plain)}")
 
 
-def report_first_call(name, plain):
-    first, limit = in_new_process("first", name), 2 * plain + 0.1
-    assert isinstance(first, float), f"the first call of {name}: {first}"
+def report_first_call(name):
+    """The plain call is a process's first too, and so pays for fresh memory as well."""
+    first, plain = in_new_process("first", name), in_new_process("plain", name)
+    assert type(first) is type(plain) is float, f"the first call of {name}: {first}, {plain}"
+    limit = 2 * plain + 0.1
     target = f"<= {duration(limit)}"
     report(f"first call, {name}", duration(first), first <= limit, target)
 
@@ -161,8 +163,8 @@ def main():
     report_ratios(seconds)
     if not options.warm:
         report_tiny_calls()
-        for name, (_, plain) in seconds.items():
-            report_first_call(name, plain)
+        for name in seconds:
+            report_first_call(name)
         for name, peak in peaks.items():
             report_memory(name, *peak)
     for peer in PEERS if options.peers else ():

@@ -63,11 +63,11 @@ def agree(got, expected):
     return np.allclose(got, expected, rtol=0, atol=tolerance)
 
 
-def first_call(function, args):
+def first_call(is_plain, function, args):
     from anabranch import jit
 
     start = time.perf_counter()
-    jit(function)(*args)
+    (function if is_plain else jit(function))(*args)
     return time.perf_counter() - start
 
 
@@ -114,4 +114,8 @@ def try_peer(peer, function, args):
 if __name__ == "__main__":
     rival, name = sys.argv[1:]
     work = jit_kernels.KERNELS[name].function, args_of(name)
-    print(json.dumps(first_call(*work) if rival == "first" else try_peer(rival, *work)))
+    print(
+        json.dumps(
+            try_peer(rival, *work) if rival in PEERS else first_call(rival == "plain", *work)
+        )
+    )
