@@ -58,7 +58,8 @@ def heavy_branches(engine):
         return [np.sort(np.sin(array)) for array in arrays]
 
     arrays = list(np.random.default_rng(0).standard_normal((8, 1_000_000)))
-    program = engine.compile(ab.trace(branches, *arrays))
+    # With NumPy's own kernels, so that the gain is the scheduler's alone.
+    program = engine.compile(ab.trace(branches, *arrays), jit=False)
     assert np.array_equal(program(*arrays), branches(*arrays))
     ours, serial = alternate(lambda: program(*arrays), lambda: branches(*arrays))
     report_speedup("8 branches that sort a sine, beside serial NumPy", ours, serial, 1.6)
