@@ -64,7 +64,8 @@ def _traits_of_call(step: Step, region: Region) -> tuple[bool, list[Step]]:
     callee, *args = step.args
     name = callee.detail if callee.function is getattr else ""
     if callee in region.loaded:
-        name = region.loaded[callee].arg[-1]
+        variable = region.loaded[callee].arg  # A global's comes with a flag.
+        name = variable[-1] if type(variable) is tuple else str(variable)
     if name in ("abs", "float", "int", "len"):
         return False, []
     if (op := op_for_function(vars(np).get(name))) is None:

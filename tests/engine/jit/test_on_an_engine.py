@@ -78,9 +78,11 @@ def test_submitted_methods_keep_their_order_on_the_object(ran, engine):
 
 
 def test_submitted_calls_that_only_read_one_array_overlap(ran, engine):
+    square = np.square
+
     def total(x, meet):
         meet()
-        return (x * 2).sum()
+        return square(x * 2).sum() / 2
 
     x, both, jitted = np.ones(2), threading.Barrier(2, timeout=TIMEOUT), ab.jit(total, engine)
     assert ab.gather([jitted.submit(x, both.wait) for _ in range(2)]).result(TIMEOUT) == [4, 4]
