@@ -74,7 +74,8 @@ def test_a_long_line_needs_no_recursion(engine):
 
 
 def test_one_program_serves_many_threads(engine):
-    program = engine.compile(ab.trace(lambda x: np.sort(x * 2) + np.sin(x).sum(), LARGE))
+    graph = ab.trace(lambda x: np.sort(x * 2) + np.sin(x).sum(), LARGE)
+    program = engine.compile(graph, jit=False)  # A compiled sum has other last bits.
     with ThreadPoolExecutor(4) as pool:
         for n, result in enumerate(pool.map(lambda n: program(LARGE + n), range(24))):
             np.testing.assert_array_equal(result, (LARGE + n) * 2 + np.sin(LARGE + n).sum())
