@@ -133,6 +133,7 @@ class Jitted(Generic[P, T]):
             return await future
         finally:
             future.cancel()
+            del future  # An error's traceback keeps this frame.
 
     def explain(self) -> str:
         """By source line: what was fused, what ran plainly and why, and the measured gain."""
