@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from anabranch.devices import DeviceLike
@@ -21,6 +21,9 @@ from anabranch.futures import Future
 from anabranch.futures.lowlevel import block, callers_loop, context_for_work, running_loop
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from anabranch.engine.groups import Group
     from anabranch.engine.ir import Graph
     from anabranch.engine.profiling.profile import Profile
     from anabranch.engine.programs.program import Program
@@ -86,7 +89,8 @@ class Engine(Closable):
         self,
         graph: Graph,
         *,
-        device: DeviceLike = "cpu",
+        device: DeviceLike | None = None,
+        devices: Iterable[DeviceLike] | None = None,
         placement: Mapping[DeviceLike, DeviceLike] | None = None,
         output_device: DeviceLike | None = None,
         optimize: bool = True,
@@ -100,7 +104,8 @@ class Engine(Closable):
         """Plan a copy of `graph` once, for many runs.
 
         Args:
-            device: Where the nodes that name no device run.
+            device: Where the nodes that name no device run. By default on the CPU.
+            devices: In place of `device`: one replica for each, among which runs are shared.
             placement: Maps the devices that the graph names to real ones.
             output_device: Where the outputs go. By default they stay where they were made.
             optimize: Whether to simplify the graph and rewrite it for speed.
@@ -113,15 +118,24 @@ class Engine(Closable):
         """
         self.work_scheduler.require_open()
         check_options(seed, max_in_flight, max_queued, memory_limit)
-        if max_queued is not None and max_in_flight is None:
-            max_in_flight = self.threads
         with importing():
-            from anabranch.engine.compiler.compiling import compile_graph
-            from anabranch.engine.programs.program import Program
-        compiled = compile_graph(
-            graph, device, placement, output_device, optimize, memory_limit, jit, capture
+            from anabranch.engine.programs.building import build_program
+        return build_program(
+            self,
+            self.work_scheduler,
+            graph,
+            device=device,
+            devices=devices,
+            placement=placement,
+            output_device=output_device,
+            optimize=optimize,
+            seed=seed,
+            max_in_flight=max_in_flight,
+            max_queued=max_queued,
+            memory_limit=memory_limit,
+            jit=jit,
+            capture=capture,
         )
-        return Program(self, self.work_scheduler, compiled, seed, max_in_flight, max_queued)
 
     @contextlib.contextmanager
     def profile(self, max_spans: int = MAX_SPANS) -> Iterator[Profile]:
@@ -141,6 +155,18 @@ class Engine(Closable):
         finally:
             if scheduler.observer is profiler:
                 scheduler.observer = None
+
+    def group(self) -> Group:
+        """A block, for `with` or `async with`, that ends only when all its members have."""
+        with importing():
+            from anabranch.engine.groups import Group
+        return Group(self)
+
+    def as_executor(self) -> Executor:
+        """This engine as a `concurrent.futures.Executor`, whose shutdown leaves the engine open."""
+        with importing():
+            from anabranch.engine.executor import EngineExecutor
+        return EngineExecutor(self)
 
     def close(self, cancel: bool = False) -> None:
         """Refuse new work, finish the rest, and end every future that this engine gave out.

@@ -9,6 +9,7 @@ from anabranch.futures.combinators import as_completed, collect_all, collect_any
 from anabranch.futures.dispatch import stop_requested
 from anabranch.futures.errors import BrokenPromise, FutureCancelled, InvalidStateError
 from anabranch.futures.lazy import Lazy
+from anabranch.futures.priorities import priority
 from anabranch.futures.promise import Promise
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "collect_all",
     "collect_any",
     "gather",
+    "priority",
     "stop_requested",
     "wait_all",
 ]

@@ -306,5 +306,12 @@ class FutureBase(Opaque):
         if type(self).is_expedited is not False:
             self.is_expedited = True
 
+    def on_promote(self, level: int) -> bool:
+        """Hear that work of this priority waits for it. Returns False if that is no news.
+
+        Work that queues takes the level if it is higher than its own, and moves up its queue.
+        """
+        return True
+
     def break_if_orphaned(self) -> None:
         """Fail, now or later, if what was to complete it has been dropped."""

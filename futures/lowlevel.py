@@ -58,6 +58,7 @@ from anabranch.futures.loops import (
     wait_shielded,
 )
 from anabranch.futures.placement import may_be_filling
+from anabranch.futures.priorities import current_priority, priorities_in_use, promote
 from anabranch.futures.signals import ChangeSignal, GuaranteedFuture, completion_of, ready
 from anabranch.futures.spare_loops import start_asyncio_loop
 from anabranch.futures.stepping import discard

@@ -96,7 +96,7 @@ class Workers:
         if not self.threads:
             self._grow(1)
 
-    def post(self, job: Callable[[], object], urgent: bool = False) -> None:
+    def post(self, job: Callable[[], object], urgent: bool = False, priority: int = 0) -> None:
         enqueue = self._urgent_jobs.append if urgent else self._jobs.append
         # Ctrl-C can come after any call, so the counts go up without one.
         self._counter.tokens += _ONE

@@ -1,0 +1,1 @@
+"""Scattering, gathering and reducing arrays across devices."""

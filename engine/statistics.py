@@ -1,0 +1,22 @@
+"""The counts and gauges that everything with a queue reports."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Statistics:
+    """A snapshot, read without stopping the work, so its numbers may be moments apart.
+
+    `queued`, `running` and `bytes_held` are gauges. The others only grow, and each piece of work
+    ends up in one of them.
+    """
+
+    queued: int
+    running: int
+    finished: int
+    failed: int
+    cancelled: int
+    refused: int
+    bytes_held: int
