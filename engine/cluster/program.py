@@ -20,11 +20,11 @@ from anabranch.engine.cluster.store import program_of
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.programs.interface import Interface
-from anabranch.engine.programs.runnable import Runnable
+from anabranch.engine.programs.runnable import Resettable
 from anabranch.futures import Future
 
 
-class ClusterProgram(Runnable):
+class ClusterProgram(Resettable):
     """What `Cluster.compile` returns. It is called as a `Program` is, from any thread or loop.
 
     If the worker with its state has died, `reset` lets it start afresh on another.

@@ -9,7 +9,11 @@ from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.types import LiteralType, SequenceType, Type
 from anabranch.engine.passes.aliases import Aliases
-from anabranch.engine.passes.ownership import written_constants, written_inputs
+from anabranch.engine.passes.ownership import (
+    returns_written_inputs,
+    written_constants,
+    written_inputs,
+)
 from anabranch.engine.runtime.scheduler import Scheduler
 
 
@@ -23,6 +27,10 @@ class Interface:
     outline: Graph | None = None  # The graph as it was written, without its weights.
     scheduler: Scheduler | None = None  # Of the engine that runs it, if that is in this process.
     runs_at_once: int | None = None  # More would only queue. None if that is not known.
+    returns_written_inputs: bool = False  # Whether its result may share memory with them.
+    # Whether it queues kernels in this process, and so takes `future.for_device_run()` as an input.
+    uses_streams: bool = False
+    replicas: int = 1
 
     @classmethod
     def of_graph(cls, graph: Graph, signature: Signature | None = None) -> Interface:
@@ -40,4 +48,5 @@ class Interface:
             tuple(sorted(state)),
             tuple(dict.fromkeys(path[0] for path in written)),
             None if signature else outline_of(graph),
+            returns_written_inputs=bool(written) and returns_written_inputs(graph),
         )

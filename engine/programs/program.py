@@ -29,7 +29,7 @@ from anabranch.engine.ordering.places import Place, await_inputs
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.interface import Interface
-from anabranch.engine.programs.runnable import Runnable, block_on
+from anabranch.engine.programs.runnable import Resettable, block_on
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.inline import run_inline
@@ -50,7 +50,7 @@ from anabranch.futures.lowlevel import (
 _INLINE_SECONDS = 2e-3
 
 
-class Program(Runnable):
+class Program(Resettable):
     """A graph that `Engine.compile` has made ready. Safe to call from many threads and loops.
 
     Inputs go by position or by name. They may be futures, host arrays, device arrays or DLPack
@@ -99,7 +99,11 @@ class Program(Runnable):
             runs_at_once = max(2, scheduler.workers.size)  # One can still feed a device ahead.
         interface = Interface.of_graph(compiled.graph, compiled.signature)
         return replace(
-            interface, outline=compiled.outline, scheduler=scheduler, runs_at_once=runs_at_once
+            interface,
+            outline=compiled.outline,
+            scheduler=scheduler,
+            runs_at_once=runs_at_once,
+            uses_streams=bool(compiled.streams),
         )
 
     def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _ProgramRun:

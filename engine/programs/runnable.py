@@ -1,4 +1,4 @@
-"""What all programs have in common, be they local or on a cluster."""
+"""The one protocol behind programs, their replicas and sessions, batchers and cluster programs."""
 
 from __future__ import annotations
 
@@ -6,12 +6,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NoReturn, Protocol, TypeGuard
 
+from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, follow_finished_writes
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.statistics import Statistics
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import Misuse, block, wait_shielded
+from anabranch.futures.lowlevel import Loop, Misuse, block, wait_shielded
 
 
 class NewRun(Protocol):
@@ -37,16 +39,18 @@ class RemoteResult(Future[Any]):
 
 
 class Runnable(Opaque):
-    """Batchers and pipelines know a program by this class, and use `interface` and `submit`."""
+    """Batchers and pipelines know a program only by this class.
+
+    A subclass gives `interface`, `statistics` and `new_run`, and gets the ways of calling.
+    """
 
     belongs_to = "engine"
 
-    def __init__(self, turnstiles: list[Turnstile]) -> None:
-        self.turnstiles = turnstiles  # Each run takes a turn at all of them.
-        self.run_numbers: Iterator[int] = itertools.count()  # They select the random draws.
-        self.resets = 0
-
     def interface(self) -> Interface:
+        raise NotImplementedError
+
+    def statistics(self) -> Statistics:
+        """How many runs are queued and running, and how the others have ended."""
         raise NotImplementedError
 
     def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NewRun:
@@ -58,6 +62,13 @@ class Runnable(Opaque):
         A wrong input raises `InputError` here; one that arrives by a future fails the run.
         """
         return self.new_run(args, kwargs).start()
+
+    def submit_bound(
+        self, inputs: list[Any], loop: Loop | None, origin: Fence | None
+    ) -> Future[Any]:
+        """`submit`, of what `Signature.bind` gave, for a caller with that loop and device work."""
+        args, kwargs = self.interface().signature.unbind(inputs)
+        return self.submit(*args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run, and block until the outputs are ready. Ctrl-C stops the run."""
@@ -83,13 +94,6 @@ class Runnable(Opaque):
                 await wait_shielded(writes_ended)
                 follow_finished_writes()
 
-    def reset(self) -> None:
-        """Let the runs submitted from now on start from the initial state. This never waits.
-
-        It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
-        """
-        self.resets += 1
-
     def __reduce__(self) -> NoReturn:
         raise Misuse(
             f"a program cannot be pickled or copied, since it belongs to its {self.belongs_to}: "
@@ -97,8 +101,50 @@ class Runnable(Opaque):
         )
 
 
+class Resettable(Runnable):
+    """One whose runs may leave state to the next."""
+
+    def __init__(self, turnstiles: list[Turnstile]) -> None:
+        self.turnstiles = turnstiles  # Each run takes a turn at all of them.
+        self.run_numbers: Iterator[int] = itertools.count()  # They select the random draws.
+        self.resets = 0
+
+    def reset(self) -> None:
+        """Let the runs submitted from now on start from the initial state. This never waits.
+
+        It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
+        """
+        self.resets += 1
+
+
+class _Wrapped(Runnable):
+    """A user's wrapper, whose own `submit` is to see every run."""
+
+    def __init__(self, wrapper: Runnable) -> None:
+        self._wrapper = wrapper
+        self._interface = wrapper.interface()
+
+    def interface(self) -> Interface:
+        return self._interface
+
+    def statistics(self) -> Statistics:
+        return self._wrapper.statistics()
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._wrapper.submit(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return repr(self._wrapper)
+
+
+def as_runnable(program: Any) -> Runnable | None:
+    """None for what is no program. A user's wrapper that forwards its attributes to one is."""
+    if isinstance(program, Runnable):
+        return program
+    return _Wrapped(program) if is_runnable(program) else None
+
+
 def is_runnable(program: Any) -> TypeGuard[Runnable]:
-    """A user's wrapper that forwards its attributes to a program counts too."""
     return isinstance(getattr(getattr(program, "new_run", None), "__self__", None), Runnable)
 
 
