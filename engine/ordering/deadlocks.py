@@ -142,12 +142,14 @@ def _end_patience(
         if (link := unknown.pop()) not in may_need_anything:
             may_need_anything.add(link)
             unknown += needed_by[link]
+    # Work that only makes the input of such a place is in nobody's way, and keeps its own.
+    in_the_way = {ahead for link, awaited in graph.items() if link.is_in_line for ahead in awaited}
     found, giving_way = False, []
     for place, future in suspects.items():
         is_overdue = now - (since := place.in_the_way_since or now) > PATIENCE_SECONDS
         place.in_the_way_since = since
         if not place.has_inputs and future in may_need_anything:
-            if is_overdue or place.holder() in closing:
+            if place.holder() in in_the_way and (is_overdue or place.holder() in closing):
                 giving_way.append(place)
         elif place.access and (outer := place.access.blocked_by) and place.is_from_a_pool:
             # The graph lacks a wait that its holder has yet to begin, or that has just ended.

@@ -16,7 +16,7 @@ import anabranch as ab
 from anabranch.engine.ordering import deadlocks
 from anabranch.testing import hold
 from tests.engine.runtime.kinds import Door, in_thread, submitter, until, writer
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, until_quiet
 
 
 @pytest.fixture(params=["ordered task", "ordered run", "limited run", "state", "written input"])
@@ -316,3 +316,17 @@ def test_a_close_lets_a_place_give_way(engine, line):
     door.open()
     closed.wait(TIMEOUT)
     assert second.value() == 11
+
+
+def test_only_the_work_that_is_in_the_way_gives_up_its_place(engine, monkeypatch, logged):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", 0)
+    note = ab.task(lambda value: value, ordered=True)
+    fill = ab.task(lambda x, value: x.fill(value), mutates=["x"])
+    given, x = ab.Future(), np.zeros(1)
+    noted = engine.submit(note, engine.submit(fill, x, given))
+    assert engine.submit(note, 0).result(TIMEOUT) == 0
+    last = engine.submit(fill, x, 2)
+    until_quiet(engine)
+    given.set_result(1)
+    ab.wait_all([noted, last], TIMEOUT)
+    assert (x.tolist(), len(logged())) == ([2], 1)
