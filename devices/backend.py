@@ -222,6 +222,10 @@ class Backend(ABC):
     @abstractmethod
     def new_stream(self, device: Device) -> BackendStream: ...
 
+    def new_pool_stream(self, device: Device, urgency: int) -> BackendStream:
+        """One whose kernels start ahead of those of a lower `urgency`, where that can be."""
+        return self.new_stream(device)
+
     @abstractmethod
     def current_backend_stream(self, device: Device) -> BackendStream: ...
 

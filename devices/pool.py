@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable
+from contextvars import ContextVar
 from itertools import cycle, islice
 
 from anabranch.devices.backend import BackendStream, Event
@@ -14,15 +15,24 @@ from anabranch.devices.threads import after_fork, guarded
 POOL_STREAMS = 8
 # Work that must wait for the device anyway leaves these to work that need not.
 _KEPT_IDLE = 2
+_MOST_URGENT = 5  # CUDA has at most this many priorities above its default, and none below.
+
+current_priority: ContextVar[int] = ContextVar("current_priority", default=0)
+# Empty until some code asks for a priority. Till then no queue sorts and no wait searches.
+priorities_in_use: list[None] = []
 
 
 class StreamPool:
-    def __init__(self, device: Device) -> None:
+    """Work of a priority above 0 is lent streams of that priority, from a pool of their own."""
+
+    def __init__(self, device: Device, urgency: int = 0) -> None:
         backend = backend_of(device)
+        self._device, self._urgency = device, urgency
+        self._more_urgent: dict[int, StreamPool] = {}
         self._prefers_warm = backend.prefers_warm_streams
         self._lock = guarded(threading.RLock())
         # Least recently taken first, each with the number of borrowers now queuing work on it.
-        self._borrowers = {backend.new_stream(device): 0 for _ in range(POOL_STREAMS)}
+        self._borrowers = {backend.new_pool_stream(device, urgency): 0 for _ in range(POOL_STREAMS)}
         self._by_age = list(self._borrowers)
 
     def take(self, count: int = 1, after: Iterable[Event] = ()) -> list[BackendStream]:
@@ -32,6 +42,13 @@ class StreamPool:
         one stream and leaves the others free. If that stream has been lent since, it may be
         waiting for unrelated work, so an idle one is better.
         """
+        if (
+            priorities_in_use
+            and (level := min(current_priority.get(), _MOST_URGENT)) > self._urgency
+        ):
+            pools = self._more_urgent
+            pool = pools.get(level) or pools.setdefault(level, StreamPool(self._device, level))
+            return pool.take(count, after)
         with self._lock:
             borrowers = self._borrowers
             events = [event for event in after if event.source in borrowers]
@@ -62,7 +79,11 @@ class StreamPool:
     def give_back(self, streams: Iterable[BackendStream]) -> None:
         with self._lock:
             for stream in streams:
-                self._borrowers[stream] -= 1
+                if stream in self._borrowers:
+                    self._borrowers[stream] -= 1
+                else:
+                    pools = list(self._more_urgent.values())
+                    next(pool for pool in pools if stream in pool._borrowers).give_back([stream])
 
 
 _pools: dict[Device, StreamPool] = {}

@@ -15,7 +15,9 @@ from anabranch.engine.ordering.reentry import Interrupted, has_a_handlers_argume
 from anabranch.engine.runtime import exiting  # noqa: F401  # It registers itself.
 from anabranch.engine.runtime.closing import Closable
 from anabranch.engine.runtime.jobs import Job
+from anabranch.engine.runtime.ledger import EngineStatistics
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
+from anabranch.engine.runtime.waits import await_or_cancel
 from anabranch.engine.threads import blas  # It registers itself.
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import block, callers_loop, context_for_work, running_loop
@@ -50,14 +52,19 @@ def check_options(
 class Engine(Closable):
     """Runs tasks and programs on `threads` workers, by default one per core.
 
-    With `manage_blas`, workers and BLAS threads share those cores. Use it in `with` or
-    `async with`, or call `close`. Leaving the block by an exception cancels the work.
+    With `manage_blas`, workers and BLAS threads share those cores. Past `max_queued` tasks that
+    have yet to start, `submit` gives a future that has failed with `Overloaded`, except to work
+    that was accepted. Use it in `with` or `async with`, or call `close`. Leaving the block by an
+    exception cancels the work.
     """
 
-    def __init__(self, threads: int | None = None, manage_blas: bool = True) -> None:
+    def __init__(
+        self, threads: int | None = None, manage_blas: bool = True, *, max_queued: int | None = None
+    ) -> None:
         _require_count("threads", threads, 1)
+        _require_count("max_queued", max_queued, 0)
         blas.budget.rescan()
-        self.work_scheduler = Scheduler(threads or blas.usable_cores(), manage_blas)
+        self.work_scheduler = Scheduler(threads or blas.usable_cores(), manage_blas, max_queued)
         weakref.finalize(self, self.work_scheduler.let_go).atexit = False
 
     @property
@@ -83,7 +90,25 @@ class Engine(Closable):
             scheduler.require_open()
         if not callable(fn):
             raise TypeError(f"submit needs a function, got {fn!r}")
-        return Job(scheduler, fn, args, kwargs, context_for_work(callers_loop()))
+        return Job(scheduler, fn, args, kwargs, context_for_work(callers_loop()), None, True)
+
+    @overload
+    async def run(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T: ...
+    async def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`submit`, awaited. Cancelling the awaiting task cancels this one.
+
+        If `fn` is a task that writes an argument, this raises only once it can do so no more.
+        """
+        job: Any = self.submit(fn, *args, **kwargs)
+        result = await_or_cancel(job, job.writes_ended)
+        del job, fn, args, kwargs  # An error's traceback keeps this frame.
+        return await result
+
+    def statistics(self) -> EngineStatistics:
+        """Counts of its tasks, cheap enough to poll. Programs and the like count their own."""
+        return self.work_scheduler.statistics()
 
     def compile(
         self,
@@ -168,16 +193,18 @@ class Engine(Closable):
             from anabranch.engine.executor import EngineExecutor
         return EngineExecutor(self)
 
-    def close(self, cancel: bool = False) -> None:
+    def close(self, cancel: bool = False, *, timeout: float | None = None) -> None:
         """Refuse new work, finish the rest, and end every future that this engine gave out.
 
         Work that is still waiting for somebody else's future then fails with `EngineClosed`.
         With `cancel`, all is cancelled at once, and running nodes get two seconds to return.
+        With `timeout`, that happens after so many seconds, and until then no wait fails.
         A task, a signal handler or a finalizer may call it, and then does not wait for itself.
         """
         scheduler = self.work_scheduler
         if sys.is_finalizing():  # Exit has closed it, and its threads are gone.
             return
+        scheduler.cancel_after(timeout)
         try:
             broken_in_on = interrupted()
             if scheduler.is_own_work() or broken_in_on is Interrupted.OUR_CODE:
@@ -190,6 +217,11 @@ class Engine(Closable):
         except INTERRUPTS as interrupt:
             scheduler.close(cancel=cancel or isinstance(interrupt, KeyboardInterrupt))
             raise
+
+    async def aclose(self, cancel: bool = False, *, timeout: float | None = None) -> None:
+        """`close` for async code. Cancelling the awaiting task cancels the work."""
+        self.work_scheduler.cancel_after(timeout)
+        await self.close_async(cancel)
 
     def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
         return self.work_scheduler.close(cancel, may_block=will_wait)

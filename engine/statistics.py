@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 
@@ -20,3 +21,12 @@ class Statistics:
     cancelled: int
     refused: int
     bytes_held: int
+
+
+class Tally(itertools.count):  # type: ignore[type-arg]
+    """`next(tally)` adds one, atomically and with no lock. `int(tally)` reads it."""
+
+    __slots__ = ()
+
+    def __int__(self) -> int:
+        return int(repr(self).removeprefix("Tally(")[:-1])  # A count shows its value only there.

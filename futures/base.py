@@ -53,9 +53,11 @@ class FutureBase(Opaque):
         "done_listeners",
         "settle_state",
         "settled_value",
+        "work_priority",
     )
 
     settled_value: Any  # The value, or a Failure.
+    work_priority: int  # Unset unless its work queues, or it has been promoted.
     is_unchecked = False  # Whether it may succeed before its device's checks are known.
     is_foreign = False  # Whether another library is to complete it.
     is_in_line = False  # Whether it completes when earlier work has had its turn.
@@ -309,8 +311,11 @@ class FutureBase(Opaque):
     def on_promote(self, level: int) -> bool:
         """Hear that work of this priority waits for it. Returns False if that is no news.
 
-        Work that queues takes the level if it is higher than its own, and moves up its queue.
+        Work that queues also moves up its queue. A link that is added later is promoted then.
         """
+        if level <= getattr(self, "work_priority", level - 1):
+            return False
+        self.work_priority = level
         return True
 
     def break_if_orphaned(self) -> None:

@@ -14,6 +14,7 @@ from anabranch.devices.threads import nap
 from anabranch.futures.dependencies import expedite, upstream, waiting_for_itself
 from anabranch.futures.dispatch import Listener, ThreadState, Waiter, drain, local, note_wait
 from anabranch.futures.loops import Loop, running_loop
+from anabranch.futures.priorities import pass_priority_on, priorities_in_use
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
@@ -58,6 +59,8 @@ def block(future: Future[Any], timeout: float | None, async_form: str | None) ->
         waiter = ThreadWaiter(future, timeout is None and thread.work is not None, thread.work)
         lists = note_wait(waiter, thread)
         try:
+            if priorities_in_use:  # After `note_wait`, by which a later promotion finds it.
+                pass_priority_on(future, thread.work)
             if future.listen_if_pending(waiter):
                 with thread.workers.standing_in() if thread.workers else nullcontext():
                     _sleep(waiter, timeout, loop)

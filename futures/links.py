@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import partial
 from sys import modules
 from threading import get_ident
@@ -27,6 +27,12 @@ from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Executor, Future
 from anabranch.futures.loops import Loop, call_soon, is_asyncio, running_loop
+from anabranch.futures.priorities import (
+    current_priority,
+    pass_priority_on,
+    priorities_in_use,
+    promote,
+)
 from anabranch.futures.signals import completion_of
 from anabranch.futures.stepping import discard
 
@@ -53,6 +59,13 @@ def _lease_for(parent: Future[Any], callback: object, origin: Fence | None) -> L
     return Lease(
         parent.all_work(), origin=origin, code=[callback], devices=parent.device_bound or ()
     )
+
+
+def _pass_urgency_on(link: Future[Any], awaited: Future[Any]) -> None:
+    if link.is_expedited:
+        expedite(awaited)
+    if priorities_in_use and hasattr(link, "work_priority"):
+        promote(awaited, link.work_priority)
 
 
 def _failed_with(fault: BaseException) -> Future[Any]:
@@ -89,6 +102,8 @@ class Then(Future[T]):
         self._parent: Any = ref(parent)
         self.runner_thread: ThreadState | None = None
         self._origin = origin_here(callback) if has_streams() and self.device_bound != () else None
+        if priorities_in_use:
+            pass_priority_on(self)
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         origin = self._origin
@@ -206,10 +221,10 @@ class ThenOn(Then[T]):
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], executor: Executor):
         if not callable(getattr(executor, "submit", None)):
             raise TypeError(f"executor must be an Engine or an Executor, got {executor!r}")
-        super().__init__(parent, callback)
         self._executor = executor
         self.is_expedited = False
         self._job: Future[Any] | None = None
+        super().__init__(parent, callback)
 
     def awaited(self) -> Iterable[Future[Any]]:
         return filter(None, [self._job])
@@ -235,15 +250,20 @@ class ThenOn(Then[T]):
                 # A partial, since an Engine would replace a future among the arguments. From
                 # the CPU, or a fault of this thread's device would drop the call.
                 with current_stream(CPU) if has_streams() else contextlib.nullcontext():
-                    job = self._executor.submit(partial(self._run, source))
+                    job = copy_context().run(self._submit, partial(self._run, source))
                 if isinstance(job, Future):
                     self._job = job
-                    if self.is_expedited:
-                        expedite(job)
+                    _pass_urgency_on(self, job)
                 job.add_done_callback(self._job_ended)
         except Exception as error:
             return self if self.settle_error(error) else None
         return None
+
+    def _submit(self, call: Callable[[], None]) -> Any:
+        """On behalf of whoever registered the callback, and not of whoever completed its parent."""
+        if priorities_in_use:
+            current_priority.set(getattr(self, "work_priority", 0))
+        return self._executor.submit(call)
 
     def _run(self, source: Future[Any]) -> None:
         thread = local.thread
@@ -349,8 +369,8 @@ class ThenAsync(Then[T]):
         ):  # Cancelled while the callback ran, when there was nothing to stop yet.
             inner.done_listeners.pop(self, None)
             self.on_abandon()
-        elif self.is_expedited:
-            expedite(inner)
+        else:
+            _pass_urgency_on(self, inner)
         return False
 
     def on_abandon(self) -> None:

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.futures.dependencies import expedite
 from anabranch.futures.dispatch import ThreadState, Waiter, coroutine_work, local, note_wait
+from anabranch.futures.priorities import pass_priority_on, priorities_in_use
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
@@ -212,6 +213,8 @@ def until_done(future: Future[Any]) -> Generator[Any, Any, None]:
             lists = note_wait(waiter, thread)
             if own is None or own.ended.is_expedited:
                 expedite(future)
+        if priorities_in_use:
+            pass_priority_on(future, thread.work or (own and own.ended))
         if future.listen_if_pending(waiter):
             yield from suspension()
     finally:

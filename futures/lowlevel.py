@@ -21,7 +21,8 @@ it, which is why no chain overflows the stack.
 
 **Hooks** are what a subclass overrides. `on_abandon` stops its work after a cancel.
 `source_futures`, `candidate_futures` and `awaited` say what it waits for, which is how deadlocks
-are found and work is expedited. Any thread may call a hook at any time, so none may block.
+are found and work is expedited or promoted. Any thread may call a hook at any time, so none may
+block.
 
 **A scheduler** sets `local.thread.work` and the future's `runner_thread` while it runs its code.
 It sets `local.thread.workers` on its own threads, so that one that blocks is replaced.
@@ -58,7 +59,12 @@ from anabranch.futures.loops import (
     wait_shielded,
 )
 from anabranch.futures.placement import may_be_filling
-from anabranch.futures.priorities import current_priority, priorities_in_use, promote
+from anabranch.futures.priorities import (
+    current_priority,
+    pass_priority_on,
+    priorities_in_use,
+    promote,
+)
 from anabranch.futures.signals import ChangeSignal, GuaranteedFuture, completion_of, ready
 from anabranch.futures.spare_loops import start_asyncio_loop
 from anabranch.futures.stepping import discard

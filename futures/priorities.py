@@ -5,17 +5,15 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from anabranch.devices.pool import current_priority, priorities_in_use
 from anabranch.futures.dependencies import awaited_by
 
 if TYPE_CHECKING:
     from anabranch.futures.future import Future
 
-current_priority: ContextVar[int] = ContextVar("current_priority", default=0)
-# Empty until some code asks for a priority. Till then no queue sorts and no wait searches.
-priorities_in_use: list[None] = []
+__all__ = ["current_priority", "pass_priority_on", "priorities_in_use", "priority", "promote"]
 
 
 @contextlib.contextmanager
@@ -39,7 +37,7 @@ def priority(level: int, /) -> Iterator[None]:
 
 
 def promote(future: Future[Any], level: int) -> None:
-    """Raise what `future` waits for to `level`. Work that is as urgent has seen to its own waits."""
+    """Raise what `future` waits for to `level`. A link that has it has passed it on already."""
     unvisited, seen = [future], {future}
     while unvisited:
         link = unvisited.pop()
@@ -49,3 +47,14 @@ def promote(future: Future[Any], level: int) -> None:
                 if source not in seen:
                     seen.add(source)
                     unvisited.append(source)
+
+
+def pass_priority_on(future: Future[Any], work: object = None) -> None:
+    """For running code, a part of `work` if of any, that comes to wait for `future`.
+
+    Code that is no work and has asked for no priority passes none on. Otherwise a batch job would
+    raise its own background tasks to 0 just by collecting them.
+    """
+    levels = current_priority.get(None), getattr(work, "work_priority", None)
+    if known := [level for level in levels if level is not None]:
+        promote(future, max(known))

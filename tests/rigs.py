@@ -40,9 +40,9 @@ def queued(*futures):
 
 def until_quiet(engine):
     """Wait until no worker has anything left to do: all work is queued on a device, or waits."""
-    workers = engine.work_scheduler.workers
+    scheduler = engine.work_scheduler
     deadline = time.monotonic() + TIMEOUT
-    while workers._unfinished:
+    while scheduler.workers._unfinished or scheduler.coroutine_workers._unfinished:
         assert time.monotonic() < deadline
         time.sleep(0.001)
 

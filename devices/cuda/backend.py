@@ -87,8 +87,11 @@ class CudaBackend(Backend):
         return cupy
 
     def new_stream(self, device: Device) -> BackendStream:
-        with reporting(device):
-            stream = cupy.cuda.Stream(non_blocking=True)
+        return self.new_pool_stream(device, 0)
+
+    def new_pool_stream(self, device: Device, urgency: int) -> BackendStream:
+        with reporting(device):  # To CUDA lower is more urgent, and it clamps what is out of range.
+            stream = cupy.cuda.Stream(non_blocking=True, priority=-urgency or None)
         backend_stream = self._streams[device.index, stream.ptr] = CudaStream(device, stream)
         return backend_stream
 

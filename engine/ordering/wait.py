@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from anabranch.devices.threads import INTERRUPTS
 from anabranch.engine.threads.workers import WorkCounter
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import ThreadState, expedite
+from anabranch.futures.lowlevel import ThreadState, expedite, priorities_in_use, promote
 
 T = TypeVar("T")
 
@@ -68,8 +68,11 @@ class Wait:
             return
         if parked.stopped:  # Before there was a wait to interrupt.
             self.interrupt()
-        elif parked.is_expedited:
+            return
+        if parked.is_expedited:
             expedite(self.future)
+        if priorities_in_use:
+            promote(self.future, getattr(parked, "work_priority", 0))
 
     def interrupt(self) -> None:
         if self._cancels is not None:

@@ -38,8 +38,13 @@ class Closable(Opaque):
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        cancel = kind is not None
-        if kind is GeneratorExit or self.is_own_work():  # It may not await.
+        if kind is GeneratorExit:  # It may not await.
+            self.begin_closing(True, will_wait=False)
+        else:
+            await self.close_async(cancel=kind is not None)
+
+    async def close_async(self, cancel: bool) -> None:
+        if self.is_own_work():
             self.begin_closing(cancel, will_wait=False)
             return
         try:

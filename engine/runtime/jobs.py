@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import partial
 from sys import modules
-from types import MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
+
+from numpy import ndarray
 
 from anabranch.devices import CPU, Device, device_of, faults
 from anabranch.devices.device import backend_of
@@ -18,7 +20,7 @@ from anabranch.devices.lease import Lease, host_work_since, origin_here, with_or
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import ARRAY_LIBRARY, has_streams, own_streams
 from anabranch.devices.stream import current_backend_stream
-from anabranch.devices.structure import Leaves, map_leaves
+from anabranch.devices.structure import ATOMS, Leaves, map_leaves
 from anabranch.devices.transfer import bring
 from anabranch.engine.errors import InputError
 from anabranch.engine.ir.task import Task, bound
@@ -26,6 +28,7 @@ from anabranch.engine.ordering.access import Access, enclosing
 from anabranch.engine.ordering.places import Place, await_inputs
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
+from anabranch.engine.runtime.ledger import accepted_by
 from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
@@ -35,9 +38,11 @@ from anabranch.futures.lowlevel import (
     PENDING,
     SUCCEEDED,
     claim_slot,
+    current_priority,
     discard,
     follow,
     local,
+    priorities_in_use,
 )
 
 # Now, since a child that is forked during another thread's import can never import that module.
@@ -49,6 +54,7 @@ class Job(Work):
 
     __slots__ = (
         *claim_slot("_queued"),
+        *claim_slot("_uncounted"),
         "_call",
         "_context",
         "_scheduler",
@@ -57,6 +63,7 @@ class Job(Work):
         "_inputs",
         "is_expedited",
         "_lease",
+        "_ledger",
         "_observer",
         "_place",
         "runner_thread",
@@ -64,6 +71,7 @@ class Job(Work):
         "_wait",
         "_was_called",
         "_workers",
+        "writes_ended",
     )
 
     def __init__(
@@ -74,6 +82,7 @@ class Job(Work):
         kwargs: dict[str, Any],
         context: Context,
         origin: Fence | None = None,
+        may_refuse: bool = False,
     ) -> None:
         # Future.__init__, written out because this is on the path of every submit.
         self.unclaimed = True
@@ -82,10 +91,17 @@ class Job(Work):
         self.fence = self.device_bound = None
 
         self._scheduler = scheduler
-        workers = self._workers = scheduler.workers
+        ledger = self._ledger = scheduler.ledger
+        self.work_priority = context.run(current_priority.get) if priorities_in_use else 0
         self._context: Any = context
         if type(fn) is MethodType:
             fn = bound(fn)
+        is_async = (
+            fn.__code__.co_flags & inspect.CO_COROUTINE
+            if type(fn) is FunctionType
+            else _is_coroutine_function(fn)
+        )
+        workers = self._workers = scheduler.coroutine_workers if is_async else scheduler.workers
         self._call: Any = (fn, args, kwargs)
         self.is_expedited = False
         self.runner_thread = None
@@ -93,11 +109,17 @@ class Job(Work):
         self._wait: Wait | None = None
         self._place: Place | None = None
         self._lease: Lease | None = None
+        self.writes_ended: Future[None] | None = None  # If it writes an argument.
         self._inputs: Leaves | None = None
         self._observer: JobObserver | None = None
-        if kwargs or not PLAIN.issuperset(map(type, args)):
-            inputs = futures_in((args, kwargs))
-            self._inputs = inputs if inputs.found else None
+        size = 0
+        if kwargs or (args and not ATOMS.issuperset(map(type, args))):
+            for value in (*args, *kwargs.values()):
+                if type(value) is ndarray or (own_streams and device_of(value)):
+                    size += getattr(value, "nbytes", 0)
+            if kwargs or not PLAIN.issuperset(map(type, args)):
+                inputs = futures_in((args, kwargs))
+                self._inputs = inputs if inputs.found else None
         if not workers.threads:
             workers.require_thread()
         if (observer := scheduler.observer) is not None:
@@ -111,10 +133,15 @@ class Job(Work):
                 raise
         is_queued = False
         try:
+            ledger.queued[self] = size
+            if scheduler.max_queued is not None and self._is_refused(may_refuse):
+                return
+            self._uncounted = True
+            next(ledger.accepted)
             scheduler.register(self)
             if self._place is None:
                 is_queued = self._queued = True
-                self._workers.post(self._advance)
+                self._workers.post(self._advance, False, self.work_priority)
             else:
                 self._place.take(all(map(Future.done, self.inputs())), self._begin)
         except BaseException:  # A worker must still wind it up, or its turn would never end.
@@ -123,6 +150,34 @@ class Job(Work):
                 self._begin(None)
             self._workers.post(self._advance)
             raise
+
+    def _is_refused(self, may_refuse: bool) -> bool:
+        """If so, it has failed and is wound up."""
+        scheduler, ledger = self._scheduler, self._ledger
+        self._context.run(accepted_by.set, ledger)
+        if not may_refuse or scheduler.is_accepted_work():
+            return False
+        assert scheduler.max_queued is not None
+        # Even a coroutine is refused by the workers' queue, since nothing that it submits will be.
+        is_blocking = self._workers is scheduler.blocking_workers
+        workers = self._workers if is_blocking else scheduler.workers
+        if (refusal := ledger.refusal(scheduler.max_queued, workers)) is None:
+            return False
+        del ledger.queued[self]
+        next(ledger.refused)
+        self.settle_error(refusal)
+        self._wind_up(True)
+        return True
+
+    def count_outcome(self) -> None:
+        """Whoever first sees that it has ended counts it, so no reader of its result is ahead."""
+        if self.settle_state:
+            try:
+                del self._uncounted
+            except AttributeError:
+                return
+            next(self._ledger.ended[self.settle_state])
+            self._ledger.queued.pop(self, None)
 
     def _plan_steps(self, fn: Callable[..., Any], arguments: Any, origin: Fence | None) -> None:
         self._given: Fence | None = None
@@ -144,6 +199,7 @@ class Job(Work):
         if task and (task.turnstile or task.op.writes):
             access = _access_of(task, *arguments).hold_for(self) if task.op.writes else None
             if access:
+                self.writes_ended = access.ended
                 self._context.run(enclosing.set, access)
             self._place = Place(self, [task.turnstile] if task.turnstile else [], access)
         self._steps = self._run_in_steps(task, origin)
@@ -168,7 +224,7 @@ class Job(Work):
 
     def _post(self) -> None:
         if hasattr(self, "_queued"):
-            self._workers.post(self._advance, self.is_expedited)
+            self._workers.post(self._advance, self.is_expedited, self.work_priority)
 
     def _end_of(self, wait: Wait) -> None:
         if self._wait is wait:  # Or Ctrl-C came between marking it as queued and telling a worker.
@@ -184,9 +240,14 @@ class Job(Work):
             self.is_expedited = True
             self._post()
 
+    def on_promote(self, level: int) -> bool:
+        if is_news := super().on_promote(level):
+            self._post()
+        return is_news
+
     def _advance(self) -> None:
         try:
-            del self._queued  # An expedited job is in the queue twice.
+            del self._queued  # An expedited or promoted job is in the queue twice.
         except AttributeError:
             return
         thread = self.runner_thread = local.thread
@@ -194,6 +255,7 @@ class Job(Work):
         try:
             if not self.settle_state and self._steps is None:
                 fn, args, kwargs = self._call
+                self._ledger.queued.pop(self, None)
                 result = self._context.run(fn, *args, **kwargs)
                 if type(result) in PLAIN or not is_deferred(result):
                     settled = self.settle_value(result, host_work_since(0) if own_streams else None)
@@ -215,8 +277,10 @@ class Job(Work):
         except BaseException as error:
             settled = self.settle_own_error(unwrapped(error), self._work_done())
         finally:
+            if has_ended := self.settle_state != PENDING:
+                self.count_outcome()  # While `statistics` can still find it by its thread.
             thread.work = None
-        self._wind_up()
+        self._wind_up(has_ended)
         if settled and self.done_listeners:
             self.announce(True)
         del self  # An error's traceback keeps this frame.
@@ -234,7 +298,7 @@ class Job(Work):
         finally:
             del self
 
-    def _wind_up(self) -> None:
+    def _wind_up(self, has_ended: bool) -> None:
         if self._observer is not None:
             self._observer.settles(self.settle_state)
             self._observer.finished()
@@ -253,7 +317,7 @@ class Job(Work):
             counter = self._scheduler.counter
             counter.begin()
             work_done.notify(lambda error: counter.end())
-        if self.settle_state:
+        if has_ended:
             self._scheduler.pending.pop(self, None)
         else:
             self._scheduler.forget_once_done(self)
@@ -265,6 +329,8 @@ class Job(Work):
         return lease.so_far() if (lease := self._lease) else None
 
     def on_abandon(self) -> None:
+        self._ledger.queued.pop(self, None)  # Ctrl-C may have come before it could be counted.
+        self.count_outcome()
         if self._observer is not None:
             self._observer.settles(self.settle_state)
         # A worker that takes it from here on sees the state, and reads neither of these.
@@ -309,6 +375,7 @@ class Job(Work):
             after, self._given = merge_fences([self._given, after]), None
             fn, args, kwargs = self._call
             self._was_called = True
+            self._ledger.queued.pop(self, None)
             if self._inputs:
                 args, kwargs = with_values(self._inputs)
                 if task and task.device and task.op.writes:
@@ -356,7 +423,10 @@ class Job(Work):
     def _finish(self, result: Any) -> Steps[bool]:
         try:
             lease, place = self._lease, self._place
-            if lease and not inspect.iscoroutine(result):
+            if inspect.iscoroutine(result):
+                self._scheduler.coroutine_workers.require_thread()
+                self._workers = self._scheduler.coroutine_workers
+            elif lease:
                 faults.forget(self)
                 self.depend_on(lease.fence)
             inner = yield from finish(
@@ -369,6 +439,14 @@ class Job(Work):
             return follow(self, inner, self._work_done())
         finally:
             del self
+
+
+def _is_coroutine_function(fn: object) -> bool:
+    if type(fn) is BuiltinFunctionType:
+        return False
+    while isinstance(fn, (Task, partial)):
+        fn = fn.fn if isinstance(fn, Task) else fn.func
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
 def _access_of(task: Task, args: Any, kwargs: Any) -> Access:

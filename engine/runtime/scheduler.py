@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -14,6 +15,7 @@ from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, guarded, log, spawn
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering.reentry import put_off
+from anabranch.engine.runtime.ledger import EngineStatistics, Ledger, accepted_by
 from anabranch.engine.runtime.observer import Observer
 from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
 from anabranch.engine.threads.workers import WorkCounter, Workers
@@ -36,6 +38,7 @@ from anabranch.futures.lowlevel import (
 )
 
 MAX_BLOCKING_TASKS = 128
+_COROUTINE_THREADS = 4  # More than one, since the callbacks of coroutines' futures run there.
 GRACE_SECONDS = 2.0  # For running nodes to return, once their futures have been cancelled.
 _LOOK_SECONDS = 0.05
 
@@ -57,6 +60,9 @@ class Work(Future[Any]):
     def on_exit(self) -> None:
         """The same, while other threads may still be asking."""
 
+    def count_outcome(self) -> None:
+        """Enter it in the ledger, if it is a task and has ended. It may be repeated."""
+
     def settle_own_error(self, error: BaseException, queued: Fence | None = None) -> bool:
         # Work that a close has cancelled is then refused its parts. That is nothing to report.
         fail = self.settle_error if isinstance(error, EngineClosed) else super().settle_own_error
@@ -70,6 +76,7 @@ class _Forgetter:
         self._pending = pending
 
     def on_done(self, source: Any, thread: ThreadState) -> None:
+        source.count_outcome()
         self._pending.pop(source, None)
 
 
@@ -91,8 +98,9 @@ def end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
 
 
 class Scheduler(Opaque):
-    def __init__(self, threads: int, manage_blas: bool) -> None:
+    def __init__(self, threads: int, manage_blas: bool, max_queued: int | None = None) -> None:
         self._threads = threads
+        self.max_queued = max_queued
         self._manage_blas = manage_blas
         self.closing = False
         self.pending: dict[Work, None] = {}  # Every future given out and not yet wound up.
@@ -105,7 +113,12 @@ class Scheduler(Opaque):
         self.workers = Workers(self._threads, "anabranch-worker", self.counter, self._manage_blas)
         self.blocking_workers = Workers(MAX_BLOCKING_TASKS, "anabranch-io", self.counter, False)
         self._cleaner = Workers(1, "anabranch-cleaner", self.counter, False)
-        self.pools = (self.workers, self.blocking_workers, self._cleaner)
+        # They start coroutines and pass their results on, so that neither waits for a worker.
+        self.coroutine_workers = Workers(
+            max(self._threads, _COROUTINE_THREADS), "anabranch-coroutines", self.counter, False
+        )
+        self.pools = (self.workers, self.blocking_workers, self.coroutine_workers, self._cleaner)
+        self.ledger = Ledger()
         self.coroutines: dict[CoroutineFuture, bool] = {}  # With whether its loop has been told.
         self.readers: dict[Future[None], None] = {}  # Sources that close when a read returns.
         self.sources: dict[Future[None], None] = {}  # Those of its own tasks' pipelines.
@@ -115,6 +128,7 @@ class Scheduler(Opaque):
         self._closed: Future[None] = GuaranteedFuture([])
         self._not_wound_down = [None]
         self.give_up_at: float | None = None
+        self._cancel_times: list[float] = []  # One for each close with a timeout.
         self.is_sweeping = self._swept = False
         self._closer: int | None = None  # The thread that is winding the engine down.
         self._blocked_loop: Loop | None = None
@@ -140,12 +154,15 @@ class Scheduler(Opaque):
         is_source = local.thread.work in self.sources
         return is_worker or is_closer or is_source or coroutine_work.get() in self.coroutines
 
+    def is_accepted_work(self) -> bool:
+        return accepted_by.get() is self.ledger or self.is_own_work()
+
     def post_clean_up(self, job: Callable[[], object]) -> None:
         """Have stopped work let go of what it holds, even while every worker is busy.
 
         `job` may be called twice, on two threads at once.
         """
-        self.workers.post(job, urgent=True)
+        self.workers.post(job, urgent=True, priority=math.inf)
         if self.workers.idle() < 0:
             with contextlib.suppress(*NO_THREAD):
                 self._cleaner.require_thread()
@@ -162,7 +179,15 @@ class Scheduler(Opaque):
         if not work.settle_state:
             work.done_listeners[_Forgetter(pending)] = True
         if work.settle_state:
+            work.count_outcome()
             pending.pop(work, None)
+
+    def statistics(self) -> EngineStatistics:
+        for pool in self.pools:
+            for state in list(pool.threads.values()):
+                if isinstance(work := state.work, Work):
+                    work.count_outcome()
+        return self.ledger.statistics(self.workers, len(self.pending))
 
     def attach(self, observer: Observer) -> None:
         with self._lock:
@@ -180,6 +205,13 @@ class Scheduler(Opaque):
             self._stop_loops.append(stop)
             self._own_loops.append(loop)
         return self._own_loops[0]
+
+    def cancel_after(self, timeout: float | None) -> None:
+        """Before `close`: cancel what is left by then. Until then work may wait for any future."""
+        if timeout is not None:
+            if math.isnan(timeout):
+                raise ValueError("timeout must be None or a number of seconds, got nan")
+            self._cancel_times.append(time.monotonic() + timeout)
 
     def close(
         self, cancel: bool, blocked_loop: Loop | None = None, *, may_block: bool = False
@@ -277,6 +309,7 @@ class Scheduler(Opaque):
             return
         self._closer = threading.get_ident()
         try:
+            self._use_time_given()
             self._wait_until_idle()
             self._announce(self.sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))
             is_idle = self._wait_until_idle()
@@ -293,16 +326,35 @@ class Scheduler(Opaque):
             self._closer = None
             self._closed.set_result(None)
 
+    def _use_time_given(self) -> None:
+        """An idle engine may yet get the input that it waits for, as from a timer or a socket."""
+        pause, watch = _LOOK_SECONDS / 100, StallWatch(self, math.inf)
+        while self._cancel_times and self.pending and self.give_up_at is None:
+            time.sleep(self._time_to_look(pause))
+            pause = min(2 * pause, _LOOK_SECONDS / 5)
+            self._look(watch)
+
+    def _look(self, watch: StallWatch) -> None:
+        for coroutine in list(self.coroutines):
+            self.abandon_if_blocked(coroutine)
+        watch.look()
+
+    def _time_to_look(self, longest: float) -> float:
+        """Seconds until the next look. If a close's timeout has passed, this cancels the work."""
+        if not self._cancel_times or self.give_up_at is not None:
+            return longest
+        if (left := min(self._cancel_times) - time.monotonic()) <= 0:
+            self.close(cancel=True)
+        return min(max(left, 0), longest)
+
     def _wait_until_idle(self) -> bool:
         watch = StallWatch(self, GRACE_SECONDS)
-        while put_off or not self.counter.wait(_LOOK_SECONDS):
+        while put_off or not self.counter.wait(self._time_to_look(_LOOK_SECONDS)):
             if put_off:  # Its thread may be in a signal handler, which does not wait for us.
                 time.sleep(_LOOK_SECONDS / 10)
             if (deadline := self.give_up_at) is not None and time.monotonic() >= deadline:
                 return False
-            for coroutine in list(self.coroutines):
-                self.abandon_if_blocked(coroutine)
-            watch.look()
+            self._look(watch)
         return True
 
     def report_stuck_work(self) -> None:

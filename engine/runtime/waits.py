@@ -12,7 +12,7 @@ from anabranch.devices.fence import Fence, device_arrays
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import start_download
-from anabranch.engine.ordering.access import Access
+from anabranch.engine.ordering.access import Access, follow_finished_writes
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.threads.timing import current
@@ -26,6 +26,7 @@ from anabranch.futures.lowlevel import (
     local,
     may_be_filling,
     needs,
+    wait_shielded,
 )
 
 T = TypeVar("T")
@@ -99,6 +100,21 @@ def download(value: T, after: Fence | None, except_kinds: Collection[str] = ()) 
     elif not except_kinds and after and after.events and may_be_filling(value):
         yield from device_done(after)
     return value
+
+
+async def await_or_cancel(future: Future[T], writes_ended: Future[None] | None) -> T:
+    """Cancelling the awaiter cancels `future`, and raises only once its writes have ended."""
+    try:
+        return await future
+    except GeneratorExit:  # It is being thrown away, and may not await again.
+        writes_ended = None
+        raise
+    finally:
+        future.cancel()
+        del future  # An error's traceback keeps this frame.
+        if writes_ended is not None:
+            await wait_shielded(writes_ended)
+            follow_finished_writes()
 
 
 def unwrapped(error: BaseException) -> BaseException:

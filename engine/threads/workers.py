@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
+import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import partial
+from heapq import heappop, heappush
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -16,12 +20,15 @@ from anabranch.engine.errors import Overloaded
 from anabranch.engine.threads.blas import budget
 from anabranch.engine.threads.timing import current
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import ThreadState, ThreadWaiter, local
+from anabranch.futures.lowlevel import CANCELLED, PENDING, ThreadState, ThreadWaiter, local
 
 MAX_BLOCKED_WORKERS = 256
 _MORE_BLOCKED_WORKERS = 64
 _HOLD_BACK_SECONDS = 0.05
 _ONE = (None,)
+_numbers = itertools.count()
+
+Ranked = tuple[float, int, Callable[[], object]]  # Less its priority, its order, and the job.
 
 
 class WorkCounter:
@@ -74,8 +81,9 @@ class Workers:
         self._counter = counter
         self.manages_blas = manage_blas
         self._lock = guarded(threading.RLock())
-        self._jobs: deque[Callable[[], object]] = deque()
-        self._urgent_jobs: deque[Callable[[], object]] = deque()  # The latest goes first.
+        self._jobs: deque[Callable[[], object]] = deque()  # Those of priority 0.
+        self._ranked_jobs: list[Ranked] = []  # A heap of those of other priorities.
+        self._urgent_jobs: list[Ranked] = []  # A heap. Within a priority the latest goes first.
         self._signals: SimpleQueue[None] = SimpleQueue()
         self._unfinished: list[None] = []
         self._wanted = size  # Zero once stopped.
@@ -91,19 +99,37 @@ class Workers:
         """How many could take a job now. Below zero, jobs are waiting."""
         return self.size - (len(self._unfinished) - self._blocked)
 
+    def free(self, not_yet_running: Container[object] = ()) -> int:
+        """How many are running no work, whatever is queued. It takes time for each thread."""
+        works = filter(None, [state.work for state in list(self.threads.values())])
+        # Whoever has read an outcome must find its worker free. Only a cancel leaves code running.
+        running = sum(
+            w.settle_state in (PENDING, CANCELLED) and w not in not_yet_running for w in works
+        )
+        return min(max(self.size - running + self._blocked, 0), self.size)
+
+    def _has_jobs(self) -> bool:
+        return bool(self._jobs or self._ranked_jobs or self._urgent_jobs)
+
     def require_thread(self) -> None:
         """Raise unless a job would be run. Call it before anything that a refusal must undo."""
         if not self.threads:
             self._grow(1)
 
-    def post(self, job: Callable[[], object], urgent: bool = False, priority: int = 0) -> None:
-        enqueue = self._urgent_jobs.append if urgent else self._jobs.append
+    def post(self, job: Callable[[], object], urgent: bool = False, priority: float = 0) -> None:
+        """A higher `priority` goes first, and within one an `urgent` job, which a worker needs."""
+        enqueue: Callable[[Any], None] = self._jobs.append
+        entry: object = job
+        if urgent:
+            enqueue, entry = partial(heappush, self._urgent_jobs), (-priority, -next(_numbers), job)
+        elif priority:
+            enqueue, entry = partial(heappush, self._ranked_jobs), (-priority, next(_numbers), job)
         # Ctrl-C can come after any call, so the counts go up without one.
         self._counter.tokens += _ONE
         self._unfinished += _ONE
         self.wake_flag.value = 1
         try:
-            enqueue(job)
+            enqueue(entry)
         finally:
             self._signals.put(None)
             if self._holding_back:
@@ -167,10 +193,10 @@ class Workers:
 
     def _run_one(self) -> None:
         try:
-            is_plain = not (self._urgent_jobs or self._blocked)
+            is_plain = not (self._urgent_jobs or self._ranked_jobs or self._blocked)
             job = self._jobs.popleft() if is_plain else self._choose_job()
         except IndexError:
-            if self._jobs or self._urgent_jobs:  # Another worker took the one that it was for.
+            if self._has_jobs():  # Another worker took the one that it was for.
                 self._signals.put(None)
             return  # Otherwise the signal came from `stop`.
         if budget.thread_limits:  # Only this thread can bring them up to date.
@@ -188,10 +214,9 @@ class Workers:
 
         But one may be needed in a way that cannot be seen, so more start while none wakes.
         """
-        while not self._urgent_jobs:
-            if self._blocked < self._most_blocked or not self._jobs:
-                self._held_back_since = None
-                return self._jobs.popleft()
+        while self._blocked >= self._most_blocked and (self._jobs or self._ranked_jobs):
+            if self._urgent_jobs:
+                return heappop(self._urgent_jobs)[2]
             since = self._held_back_since = self._held_back_since or time.monotonic()
             patience = _HOLD_BACK_SECONDS * self._most_blocked / MAX_BLOCKED_WORKERS
             if (seconds := since + patience - time.monotonic()) <= 0:
@@ -203,7 +228,13 @@ class Workers:
                 with contextlib.suppress(Empty):
                     news.get(timeout=seconds)
             self._holding_back.remove(news)
-        return self._urgent_jobs.pop()
+        urgent, ranked = self._urgent_jobs, self._ranked_jobs
+        plain_rank = 0 if self._jobs else math.inf
+        other_rank = ranked[0][0] if ranked else math.inf
+        if urgent and urgent[0][0] <= min(plain_rank, other_rank):
+            return heappop(urgent)[2]
+        self._held_back_since = None
+        return heappop(ranked)[2] if other_rank < plain_rank else self._jobs.popleft()
 
     def _tell_those_holding_back(self) -> None:
         for news in list(self._holding_back):
@@ -231,7 +262,7 @@ class Workers:
                 return False
             # Counted out first: a job posted from here on starts a thread, or is seen below.
             self._available -= 1
-            if (self._jobs or self._urgent_jobs) and self._available < self.size:
+            if self._has_jobs() and self._available < self.size:
                 self._available += 1
                 return False
             del self.threads[threading.current_thread()]

@@ -62,7 +62,16 @@ def test_a_plain_submit_loads_only_the_scheduler():
     """
     loaded = output_of(script)
     parts = {name.partition(".")[0] for name in loaded}
-    assert parts == {"engine", "errors", "late_imports", "ir", "ordering", "runtime", "threads"}
+    assert parts == {
+        "engine",
+        "errors",
+        "late_imports",
+        "ir",
+        "ordering",
+        "runtime",
+        "statistics",
+        "threads",
+    }
     of_graphs = {name for name in loaded if name.startswith("ir.")}
     assert of_graphs == {"ir.operators", "ir.recording", "ir.task"}
 
