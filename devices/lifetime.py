@@ -178,3 +178,9 @@ class _Loans:
 
 _loans = _Loans()
 after_fork(_loans.reset)
+
+
+def is_lent(array: Array, stream: BackendStream) -> bool:
+    """Whether `stream` has been given the use of `array`, which lies on its device."""
+    loan = _loans._by_memory.get(id(backend_of(stream.device).memory_of(array)))
+    return loan is not None and (loan.to_any_user_stream or stream in loan.streams)

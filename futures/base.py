@@ -19,7 +19,7 @@ from anabranch.devices.registry import (
     watch_tensor_library,
 )
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, spawn_or_call
+from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, after_fork, spawn_or_call
 from anabranch.futures.dispatch import Listener, ThreadState, Waiter, dispatch, local
 from anabranch.futures.failure import Failure, failure_of_device
 from anabranch.futures.placement import Bound, fence_of, parse_bound
@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 L = TypeVar("L", bound=Listener)
 
 PENDING, SUCCEEDED, FAILED, CANCELLED = range(4)
+
+# Those whose value a device is still writing, until their callbacks have run.
+withheld: dict[FutureBase, None] = {}
+after_fork(withheld.clear)
 
 
 def claim_slot(name: str) -> tuple[str, ...]:
@@ -173,8 +177,12 @@ class FutureBase(Opaque):
             workers = local.thread.workers
 
             def release(error: BaseException | None) -> None:
-                self.announce(self._end_withholding(error))
+                try:
+                    self.announce(self._end_withholding(error))
+                finally:
+                    withheld.pop(self, None)
 
+            withheld[self] = None
             counted = workers.counted(release) if workers else release
             unfinished.notify(lambda error: spawn_or_call(partial(counted, error)))
         return True

@@ -34,7 +34,15 @@ No member is named by an everyday word, such as `status`, which a user's subclas
 # ruff: noqa: F401
 
 from anabranch.futures.adapters import is_foreign_future
-from anabranch.futures.base import CANCELLED, FAILED, PENDING, SUCCEEDED, FutureBase, claim_slot
+from anabranch.futures.base import (
+    CANCELLED,
+    FAILED,
+    PENDING,
+    SUCCEEDED,
+    FutureBase,
+    claim_slot,
+    withheld,
+)
 from anabranch.futures.blocking import ThreadWaiter, block
 from anabranch.futures.contexts import callers_loop, context_for_work, context_on, home_loop
 from anabranch.futures.coroutines import CoroutineEnd, CoroutineFuture
@@ -68,3 +76,4 @@ from anabranch.futures.priorities import (
 from anabranch.futures.signals import ChangeSignal, GuaranteedFuture, completion_of, ready
 from anabranch.futures.spare_loops import start_asyncio_loop
 from anabranch.futures.stepping import discard
+from anabranch.futures.unchecked import Unchecked

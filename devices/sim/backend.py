@@ -118,7 +118,7 @@ class SimBackend(Backend):
 
     def special_function(self, name: str) -> Callable[..., Array] | None:
         if name not in ("erf", "erfc"):  # Those need no SciPy.
-            ufunc = getattr(sys.modules.get("scipy.special._ufuncs"), name, None)
+            ufunc = getattr(sys.modules.get("scipy.special"), name, None)
             if ufunc is None or name not in SURFACE["cupyx.scipy.special"]:
                 return None
             return lambda *arrays: launch(name, ufunc, arrays)

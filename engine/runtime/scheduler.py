@@ -35,6 +35,8 @@ from anabranch.futures.lowlevel import (
     local,
     running_loop,
     start_asyncio_loop,
+    wait_graph,
+    withheld,
 )
 
 MAX_BLOCKING_TASKS = 128
@@ -310,7 +312,10 @@ class Scheduler(Opaque):
         self._closer = threading.get_ident()
         try:
             self._use_time_given()
-            self._wait_until_idle()
+            while self._wait_until_idle() and (self._awaits_download() or self.counter.tokens):
+                if self.give_up_at is not None:
+                    break
+                time.sleep(self._time_to_look(_LOOK_SECONDS / 10))
             self._announce(self.sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))
             is_idle = self._wait_until_idle()
             threads = [thread for pool in self.pools for thread in list(pool.threads)]
@@ -325,6 +330,12 @@ class Scheduler(Opaque):
         finally:
             self._closer = None
             self._closed.set_result(None)
+
+    def _awaits_download(self) -> bool:
+        """Nothing counts one that no worker began. Its callbacks may begin the next."""
+        arriving = list(withheld)  # First, so that none falls between the two looks.
+        graph = wait_graph(list(self.pending)) if arriving else {}
+        return bool(graph) and any(future in graph or future.settle_state for future in arriving)
 
     def _use_time_given(self) -> None:
         """An idle engine may yet get the input that it waits for, as from a timer or a socket."""

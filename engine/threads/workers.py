@@ -108,6 +108,11 @@ class Workers:
         )
         return min(max(self.size - running + self._blocked, 0), self.size)
 
+    def has_more_urgent(self, priority: int) -> bool:
+        """Whether a job of a higher priority is waiting for a worker."""
+        ranks = [entry[0] for entry in (*self._ranked_jobs[:1], *self._urgent_jobs[:1])]
+        return self.idle() < 0 and min([*ranks, 0 if self._jobs else math.inf]) < -priority
+
     def _has_jobs(self) -> bool:
         return bool(self._jobs or self._ranked_jobs or self._urgent_jobs)
 
