@@ -6,11 +6,13 @@ on the loop. Trio goes through anyio.
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from contextvars import Context
 from functools import partial
 from sys import modules
@@ -81,12 +83,21 @@ def keep_while_open(loop: Loop, *things: object) -> Any:
 class WakeQueue:
     """Carries wake-ups to one loop, with one signal to the loop for a whole burst."""
 
-    __slots__ = ("_loop", "_signalled", "_wakes")
+    __slots__ = ("__weakref__", "_eventfd", "_is_reading", "_loop", "_signalled", "_wakes")
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._wakes: deque[Callable[[], object]] = deque()
-        self._signalled = False
+        self._signalled = self._is_reading = False
+        self._eventfd: int | None = None
+        # asyncio's own way to wake its loop is a quarter of a short round trip.
+        selector_loop = getattr(modules.get("asyncio"), "SelectorEventLoop", None)
+        if type(loop) is selector_loop and hasattr(os, "eventfd"):
+            with suppress(OSError):  # No file is left.
+                eventfd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                weakref.finalize(self, os.close, eventfd).atexit = False
+                Context().run(loop.add_reader, eventfd, self._read, eventfd)  # It keeps a context.
+                self._eventfd = eventfd
 
     def post(self, wake: Callable[[], object]) -> None:
         self._wakes.append(wake)
@@ -100,9 +111,20 @@ class WakeQueue:
     def _signal(self) -> None:
         if not self._signalled:
             self._signalled = True
-            if not call_soon(self._loop, self._run):
+            # A loop that a resumed task runs again, as in a notebook, cannot enter a reader twice.
+            if self._eventfd is not None and not (self._is_reading or self._loop.is_closed()):
+                os.eventfd_write(self._eventfd, 1)
+            elif not call_soon(self._loop, self._run):
                 self._signalled = False
                 self._wakes.clear()
+
+    def _read(self, eventfd: int) -> None:
+        try:
+            self._is_reading = True
+            os.eventfd_read(eventfd)
+            self._run()
+        finally:
+            self._is_reading = False
 
     def _run(self) -> None:
         # Cleared first: a wake-up posted from here on signals again, and is left for that turn,
@@ -110,7 +132,8 @@ class WakeQueue:
         self._signalled = False
         try:
             for _ in range(len(self._wakes)):
-                self._wakes.popleft()()
+                if self._wakes:  # Or a nested run of the loop has taken them.
+                    self._wakes.popleft()()
         except BaseException:  # A task that was resumed has raised SystemExit or the like.
             self._signal()
             raise
@@ -121,6 +144,7 @@ class _Latest(threading.local):
 
 
 _latest = _Latest()
+_queues: weakref.WeakValueDictionary[int, WakeQueue] = weakref.WeakValueDictionary()
 
 
 class LoopWaiter(Waiter):
@@ -131,7 +155,7 @@ class LoopWaiter(Waiter):
     def __init__(self, loop: Loop, wake: Callable[[], object]) -> None:
         queue = _latest.queue
         if queue is None or queue._loop is not loop:
-            queue = _latest.queue = WakeQueue(loop)
+            queue = _latest.queue = _queues[id(loop)] = _queues.get(id(loop)) or WakeQueue(loop)
         queue._signalled = False  # Ctrl-C may have made the loop drop the last signal.
         self._queue = queue
         self._wake = wake

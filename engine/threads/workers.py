@@ -72,6 +72,16 @@ class WorkCounter:
         return not self.tokens
 
 
+class _Sleeper:
+    """Each worker has a queue of its own. Python wakes two threads for one item in a shared one."""
+
+    __slots__ = ("is_signalled", "signals")
+
+    def __init__(self) -> None:
+        self.is_signalled = False
+        self.signals: SimpleQueue[None] = SimpleQueue()
+
+
 class Workers:
     """Up to `size` threads that run jobs, started as needed. A blocked one does not count."""
 
@@ -84,7 +94,7 @@ class Workers:
         self._jobs: deque[Callable[[], object]] = deque()  # Those of priority 0.
         self._ranked_jobs: list[Ranked] = []  # A heap of those of other priorities.
         self._urgent_jobs: list[Ranked] = []  # A heap. Within a priority the latest goes first.
-        self._signals: SimpleQueue[None] = SimpleQueue()
+        self._sleepers: list[_Sleeper] = []  # The latest is woken first: its caches are warm.
         self._unfinished: list[None] = []
         self._wanted = size  # Zero once stopped.
         self._available = 0
@@ -136,7 +146,11 @@ class Workers:
         try:
             enqueue(entry)
         finally:
-            self._signals.put(None)
+            for sleeper in self._sleepers[::-1]:
+                if not sleeper.is_signalled:
+                    sleeper.is_signalled = True
+                    sleeper.signals.put(None)
+                    break
             if self._holding_back:
                 self._tell_those_holding_back()
         if self._available < self.size:
@@ -175,35 +189,39 @@ class Workers:
             local.thread = self.threads[thread]
             local.thread.ident = threading.get_ident()
             thread.is_serving = True  # type: ignore[attr-defined]
-        signals = self._signals
+        sleeper = _Sleeper()
         while True:
-            signals.get()
-            self._count_as_busy(+1)
-            try:
-                while True:
-                    self._run_one()
-                    if self._available > self._wanted or not self._take_signal():
-                        break
-            finally:
-                self._count_as_busy(-1)
+            if self._has_jobs():
+                self._count_as_busy(+1)
+                try:
+                    while self._run_one() and self._available <= self._wanted:
+                        pass
+                finally:
+                    self._count_as_busy(-1)
             if self._available > self._wanted and self._retire():
                 return
+            self._sleepers.append(sleeper)  # First, and the jobs are read second. `post` reverses.
+            if self._wanted and not self._has_jobs():
+                sleeper.signals.get()
+                sleeper.is_signalled = False
+            self._sleepers.remove(sleeper)
 
-    def _take_signal(self) -> bool:
-        try:
-            self._signals.get_nowait()
-        except Empty:
-            return False
-        return True
+    def _wake_one(self) -> None:
+        """A signal may have gone to a worker that was up already, so each passes one on."""
+        for sleeper in self._sleepers[-1:]:
+            if not sleeper.is_signalled:
+                sleeper.is_signalled = True
+                sleeper.signals.put(None)
 
-    def _run_one(self) -> None:
+    def _run_one(self) -> bool:
+        """Returns whether more jobs are queued."""
         try:
             is_plain = not (self._urgent_jobs or self._ranked_jobs or self._blocked)
             job = self._jobs.popleft() if is_plain else self._choose_job()
-        except IndexError:
-            if self._has_jobs():  # Another worker took the one that it was for.
-                self._signals.put(None)
-            return  # Otherwise the signal came from `stop`.
+        except IndexError:  # Another worker has taken it.
+            return self._has_jobs()
+        if self._sleepers and self._has_jobs():
+            self._wake_one()
         if budget.thread_limits:  # Only this thread can bring them up to date.
             self._count_as_busy(0)
         try:
@@ -213,6 +231,7 @@ class Workers:
         del job
         self._unfinished.pop()
         self._counter.end()
+        return bool(self._jobs or self._ranked_jobs or self._urgent_jobs)
 
     def _choose_job(self) -> Callable[[], object]:
         """With many workers blocked, a job that none of them needs would only block one more.
@@ -271,8 +290,8 @@ class Workers:
                 self._available += 1
                 return False
             del self.threads[threading.current_thread()]
-            if not self._wanted:
-                self._signals.put(None)  # For the next sleeper.
+            if not self._wanted or self._has_jobs():
+                self._wake_one()
             return True
 
     @contextlib.contextmanager
@@ -327,7 +346,7 @@ class Workers:
     def stop(self) -> None:
         """Let the threads end once the queue is empty. A late job still gets run."""
         self._wanted = 0
-        self._signals.put(None)
+        self._wake_one()
 
 
 def _waits_above() -> int:
