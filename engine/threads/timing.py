@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from anabranch.devices import Device
 
@@ -29,6 +29,8 @@ class _Current(threading.local):
 
 
 current = _Current()
+# The observers of all engines, for work that belongs to none, such as a collective.
+open_profiles: dict[Any, None] = {}
 
 
 def as_parts_of_this_node(task: Callable[[T], object]) -> Callable[[T], object]:

@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 import gc
+import os
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -229,11 +230,46 @@ async def test_a_burst_of_completions_wakes_the_loop_once(monkeypatch):
     await until(lambda: futures[-1].done_listeners)
     original = loop.call_soon_threadsafe
     monkeypatch.setattr(loop, "call_soon_threadsafe", lambda f: wakes.append(f) or original(f))
+    if write := getattr(os, "eventfd_write", None):
+        monkeypatch.setattr(os, "eventfd_write", lambda *args: wakes.append(args) or write(*args))
     completer = threading.Thread(target=lambda: [future.set_result(1) for future in futures])
     completer.start()
     completer.join()
     assert await asyncio.gather(*waiters) == [1] * 500
     assert len(wakes) == 1
+
+
+async def await_another_thread():
+    future = ab.Future()
+    asyncio.get_running_loop().call_soon(threading.Thread(target=future.set_result, args=[1]).start)
+    return await future
+
+
+@pytest.mark.skipif(not hasattr(os, "eventfd"), reason="only Linux has eventfd")
+def test_loops_that_come_and_go_or_take_turns_keep_no_more_files(monkeypatch):
+    made, closed, make, close = [], [], os.eventfd, os.close
+    monkeypatch.setattr(os, "eventfd", lambda *args: made.append(make(*args)) or made[-1])
+    monkeypatch.setattr(os, "close", lambda fd: closed.append(fd) or close(fd))
+    with asyncio.Runner() as first, asyncio.Runner() as second:
+        assert [runner.run(await_another_thread()) for runner in [first, second] * 5] == [1] * 10
+    assert len(made) == 2
+    uvloop.run(await_another_thread())
+    trio.run(until, lambda: gc.collect() is None or set(made) <= set(closed))
+
+
+def test_a_resumed_task_may_run_its_loop_again():
+    async def main():
+        await await_another_thread()
+        loop, outer = asyncio.get_running_loop(), asyncio.current_task()
+        asyncio.tasks._leave_task(loop, outer)
+        inner = loop.create_task(await_another_thread())
+        loop.set_exception_handler(lambda loop, context: inner.cancel())
+        while not inner.done():
+            loop._run_once()
+        asyncio.tasks._enter_task(loop, outer)
+        return inner.result()
+
+    assert asyncio.run(main()) == 1
 
 
 async def test_asyncio_futures_come_in_and_go_out():
