@@ -27,7 +27,7 @@ from anabranch.engine.engine import Engine
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.programs.program import Program
-from anabranch.futures import Future, gather
+from anabranch.futures import Future, gather, priority
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +52,7 @@ class RunRequest:
     inputs: Payload
     has_effects: bool
     topic: str  # Where its Cluster listens.
+    priority: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,7 +137,8 @@ class EnginePlugin(WorkerPlugin):  # type: ignore[misc]
             program.run_numbers = iter([request.number])
             program.resets = request.resets
             args, kwargs = program.compiled.signature.unbind(_filled(request.inputs, sources))
-            future = self._runs[request.key] = program.submit(*args, **kwargs)
+            with priority(request.priority):
+                future = self._runs[request.key] = program.submit(*args, **kwargs)
         except Exception as error:
             return wrap_error(error)
         try:
@@ -227,6 +229,19 @@ async def load(name: str, dask_worker: Any) -> Payload | None:
     """For `Client.run`. Returns the error, if compiling fails."""
     program = await (await EnginePlugin.of(dask_worker)).program(name)
     return Payload(program) if isinstance(program, RemoteError) else None
+
+
+async def warm_up(name: str, inputs: Payload, dask_worker: Any) -> Payload | None:
+    """For `Client.run`. Returns the error, if there is one."""
+    loaded = await (await EnginePlugin.of(dask_worker)).program(name)
+    if not isinstance(loaded, _Loaded):  # Its state lives elsewhere, or it cannot be compiled.
+        return loaded and Payload(loaded)
+    try:
+        args, kwargs = loaded.program.compiled.signature.unbind(inputs.open())
+        await loaded.program.warm_up(*args, **kwargs)
+    except Exception as error:
+        return Payload(wrap_error(error))
+    return None
 
 
 async def run(request: RunRequest, *sources: Any) -> Payload:

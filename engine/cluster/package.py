@@ -14,6 +14,8 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import numpy as np
 
+from anabranch.devices import to_host
+from anabranch.devices.fence import merge_fences
 from anabranch.devices.threads import guarded
 from anabranch.engine.cluster.payloads import Payload
 from anabranch.engine.compiler.weights import snapshot
@@ -85,7 +87,7 @@ def _culprit(named: Mapping[str, Any]) -> str:
 class Saved:
     """A program's state as its runs have left it. The package keeps the initial one, for resets."""
 
-    buffers: Mapping[str, Any]
+    buffers: list[Any] | None  # In the order of the plan. None for the initial ones.
     resets: int
     damage: str | None
     out_of_step: tuple[int, str] | None
@@ -124,10 +126,13 @@ class Package:
                 for name in ops.keys() - displaced.keys():  # A kernel may hold weights of its own.
                     del REGISTRY[name]
         if self.saved:
-            weights, state = program.compiled.weights, program.compiled.buffers
-            weights.fence = weights.restore(weights.fence, self.saved.buffers)
+            _, state = program.contents()
+            if self.saved.buffers is not None:
+                weights = program.compiled.weights  # Every run follows their fence.
+                uploads = state.fill(program.compiled.state, self.saved.buffers)
+                weights.fence = merge_fences([weights.fence, uploads])
             state.resets, state.damage = self.saved.resets, self.saved.damage
-            program.out_of_step = self.saved.out_of_step
+            state.out_of_step = self.saved.out_of_step
         return program
 
     def with_state_of(self, program: Program) -> Payload:
@@ -135,11 +140,11 @@ class Package:
 
         The functions are the very objects that it calls, so they bring what they have captured.
         """
-        weights, state = program.compiled.weights, program.compiled.buffers
+        _, state = program.contents()
         for turnstile in program.turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
-        current = {} if state.damage else weights.current()
-        saved = Saved(current, state.resets, state.damage, program.out_of_step)
+        current = None if state.damage or not state.arrays else list(map(np.array, to_host(state.arrays)))
+        saved = Saved(current, state.resets, state.damage, state.out_of_step)
         tasks = [node.task for node in program.compiled.graph.block.walk() if node.task]
         with _compiling, contextlib.ExitStack() as stack:
             for task in tasks:

@@ -36,7 +36,7 @@ from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.programs.runnable import RemoteResult
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.futures import Future, gather
-from anabranch.futures.lowlevel import SUCCEEDED, ChangeSignal, completion_of, until_done
+from anabranch.futures.lowlevel import SUCCEEDED, ChangeSignal, completion_of, current_priority, priorities_in_use, promote, until_done
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram
@@ -53,7 +53,8 @@ class RemoteRun(OnDemand, RemoteResult):
         self._handle: Any = None  # Dask's future. While it lasts, the value stays on a worker.
         self._connection = program._connection
         self._program: Any = program
-        self.resets = program.resets
+        self.resets, self._counts = program.resets, program.counts
+        self.work_priority = current_priority.get()
         self._feeds: list[Any] = []  # The futures among its inputs, ours and Dask's.
         marked, may_be_written = self._mark(inputs), has_writers() or bool(host_work())
         self._inputs: Any = self._pack(marked, is_trial=may_be_written)
@@ -114,6 +115,7 @@ class RemoteRun(OnDemand, RemoteResult):
     def start(self) -> RemoteRun:
         connection = self._connection
         try:
+            self._counts.add(self)
             enrol(connection.runs, self._key, self)
             if connection.refusal:  # Closed or lost just now, and the sweep may have missed this.
                 self.abandon(connection.refusal())
@@ -126,6 +128,7 @@ class RemoteRun(OnDemand, RemoteResult):
 
     def _set_off(self, refusal: Overloaded | None) -> None:
         if refusal is not None:
+            self._counts.end(self, None)
             self.abandon(refusal)
             return
         for feed in filter(self._is_peer, self._feeds):
@@ -171,7 +174,14 @@ class RemoteRun(OnDemand, RemoteResult):
     def has_producer(self) -> bool:
         return not self._is_stalled()
 
+    def on_promote(self, level: int) -> bool:
+        """Once it has been sent, Dask keeps the priority that it was given."""
+        if ticket := self._place.ticket:
+            ticket.move_up(level)
+        return super().on_promote(level)
+
     def on_abandon(self) -> None:
+        self._counts.end(self, self.settle_state)
         self._connection.post(self._clean_up)
         # Now, so that the caller finds its place free and its arrays let go.
         self._inputs = self._unpacked = None
@@ -220,6 +230,8 @@ class RemoteRun(OnDemand, RemoteResult):
                 self._woken = woken
                 try:
                     wait.start(woken.settle_as_signal, self._connection.counter)
+                    if priorities_in_use:
+                        promote(wait.future, self.work_priority)
                     yield from until_done(woken)
                 finally:
                     wait.wake()  # Or an input that never comes would keep it.
@@ -270,6 +282,7 @@ class RemoteRun(OnDemand, RemoteResult):
             writes.accept_finished()
         for turn in list(place.turns.values()):
             await self._go_through(turn.come())
+        await self._go_through(place.admission())
 
     async def _until_dask_ends(self, feed: Any) -> None:
         """Here and not in Dask, where a close could not tell it from a run that is under way."""
@@ -303,6 +316,7 @@ class RemoteRun(OnDemand, RemoteResult):
             inputs,
             program._has_effects,
             self._connection.topic,
+            self.work_priority,
         )
         sources = list(map(self._source, self._feeds))
         if reads := _work_here([unpacked, self._arrivals and self._arrivals.value()]):
@@ -310,10 +324,11 @@ class RemoteRun(OnDemand, RemoteResult):
         self._connection.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(
-                host.run, request, *sources, key=self._key, **program._restrictions
+                host.run, request, *sources, key=self._key, priority=self.work_priority, **program._restrictions
             )
         self._inputs = self._unpacked = self._arrivals = None
         del inputs, unpacked, request, sources, program
+        self._counts.note_start(self)
         self._sent.set_result(None)
         await handle.exception()
         if handle.status in ("error", "cancelled"):
@@ -414,6 +429,7 @@ class RemoteRun(OnDemand, RemoteResult):
 
     def _let_go(self) -> None:
         """Of all that only an unfinished run needs."""
+        self._counts.end(self, self.settle_state or SUCCEEDED)
         for feed in filter(self._is_peer, self._feeds):
             feed._followers.pop(self, None)
             if self._listener:

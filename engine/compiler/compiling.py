@@ -13,7 +13,7 @@ from anabranch.engine.compiler.optimise import optimise
 from anabranch.engine.compiler.planner import Planner
 from anabranch.engine.compiler.replay.finding import replay_segments
 from anabranch.engine.compiler.signature import Signature
-from anabranch.engine.compiler.state import State
+from anabranch.engine.compiler.state import StateLayout
 from anabranch.engine.compiler.support import require_runnable
 from anabranch.engine.compiler.weights import Weights, snapshot
 from anabranch.engine.ir import Graph, Value
@@ -33,7 +33,7 @@ from anabranch.engine.passes.widening import drop_input_notes
 from anabranch.engine.runtime.plan import Plan
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Compiled:
     graph: Graph
     outline: Graph | None  # For a batcher to read: fusion hides the operators in kernels.
@@ -43,8 +43,7 @@ class Compiled:
     streams: Mapping[Device, int]
     task_devices: frozenset[Device]
     turnstiles: tuple[Turnstile, ...]  # Of its ordered tasks.
-    state: Turnstile | None  # If it writes its constants, whole runs take turns.
-    buffers: State
+    state: StateLayout
     footprint: Footprint | None
 
 
@@ -76,15 +75,17 @@ def compile_graph(
     # Fused kernels and device graphs keep buffers of their own, which a limit could not count.
     if optimize and memory_limit is None:
         optimise(graph, jit and has_numba())
-    if accelerator_kinds and capture and memory_limit is None:
-        replay_segments(graph)
-
     aliases = Aliases(graph)
-    state = written_constants(graph, aliases)
     signature = Signature(source, written_inputs(graph, aliases))
-    weights = Weights(graph.constants, state)
+    state = StateLayout(graph, written_constants(graph, aliases))
+    # Only now, since a device graph would take the state for weights, and fix their addresses.
+    if replays := bool(accelerator_kinds and capture and memory_limit is None):
+        replay_segments(graph)
+    if replays or state.names:
+        aliases = Aliases(graph)
+    weights = Weights(graph.constants, ())
     planner = Planner(
-        aliases, weights, signature.is_dynamic, len(accelerator_kinds) > 1, memory_limit
+        aliases, weights, state, signature.is_dynamic, len(accelerator_kinds) > 1, memory_limit
     )
     plan = planner.plan(graph.block)
     if planner.footprint and not signature.is_dynamic:
@@ -98,8 +99,7 @@ def compile_graph(
         planner.streams,
         frozenset(planner.task_devices),
         tuple(planner.turnstiles),
-        Turnstile() if state else None,
-        planner.state,
+        state,
         planner.footprint,
     )
 

@@ -14,7 +14,7 @@ from anabranch.engine.compiler.codegen import Storage, StrandCall, generate
 from anabranch.engine.compiler.dependencies import find_dependencies, is_bound_ahead, turnstiles_of
 from anabranch.engine.compiler.memory import Footprint, allocates, check_size
 from anabranch.engine.compiler.optimise.lone_nodes import in_one_launch
-from anabranch.engine.compiler.state import State
+from anabranch.engine.compiler.state import StateLayout
 from anabranch.engine.compiler.strands import cut
 from anabranch.engine.compiler.weights import Weights
 from anabranch.engine.ir import Block, Node, Value, nodes
@@ -38,12 +38,14 @@ class Planner:
         self,
         aliases: Aliases,
         weights: Weights,
+        state: StateLayout,
         sizes_vary: bool,
         mixes_back_ends: bool,
         memory_limit: int | None,
     ) -> None:
         self._aliases = aliases
         self._weights = weights
+        self._state = state
         self._sizes_vary = sizes_vary
         self._mixes_back_ends = mixes_back_ends
         self._memory_limit = memory_limit
@@ -53,8 +55,7 @@ class Planner:
         self._footprints: dict[Block, Footprint] = {}
         # With an accelerator: the values whose memory may outlast a run that fails.
         self._lasting: dict[Value, None] | None = None
-        self._state_in: dict[Value, list[Node]] = defaultdict(list)  # The constants, by storage.
-        self.state = State()
+        self._state_in: dict[Value, list[int]] = defaultdict(list)  # Its indices, by storage.
         self.footprint: Footprint | None = None  # That of the whole graph.
         self.streams: dict[Device, int] = {}  # How many each device needs.
         self.task_devices: set[Device] = set()
@@ -120,14 +121,9 @@ class Planner:
         for node in block:
             for turnstile in turnstiles_of(node) if _may_take_turns(node) else ():
                 self._uses_of_turnstile[turnstile].append(node)
-        for value in self._aliases.written:
-            source = value.producer
-            if (
-                source.target == nodes.CONSTANT
-                and source.attributes["name"] in self._weights.written
-            ):
-                for storage in self._aliases.storages(value):
-                    self._state_in[storage].append(source)
+        for index, value in enumerate(self._state.inputs):
+            for storage in self._aliases.storages(value):
+                self._state_in[storage].append(index)
         self.footprint = self._footprints.get(block)
         if any(node.device not in (None, CPU) for node in block.walk()):
             kept = [*block.inputs, *self._aliases.handed_out()]
@@ -157,9 +153,9 @@ class Planner:
     def _call(self, node: Node) -> StrandCall:
         call = self._plain_call(node)
         if node.block.owner is None and self._state_written_by(node):
-            self.state.writers.append(node)
+            self._state.writers.append(node)
             if node.target not in (nodes.FORK, nodes.LAZY):  # Those return before they have run.
-                call.function = self.state.count(node, call.function, call.in_steps)
+                call.function = self._state.count(node, call.function, call.in_steps)
         if _may_take_turns(node) and node.block.owner is None:
             uses = [(t, self._uses_of_turnstile[t]) for t in dict.fromkeys(turnstiles_of(node))]
             if uses:
@@ -173,13 +169,13 @@ class Planner:
         call.checks += [(v, partial(check_result, v)) for v in node.outputs if is_task_result(v)]
         return call
 
-    def _state_written_by(self, node: Node) -> list[Any]:
+    def _state_written_by(self, node: Node) -> list[int]:
         storages = self._aliases.writes(node) if self._state_in else ()
-        return [self._bound_value(c) for s in storages for c in self._state_in.get(s, ())]
+        return [index for storage in storages for index in self._state_in.get(storage, ())]
 
     def _watched(self, node: Node, function: Callable[..., Any]) -> Callable[..., Any]:
-        arrays = self._state_written_by(node)
-        return self.state.watch(node, arrays, function) if arrays else function
+        indices = self._state_written_by(node)
+        return self._state.watch(node, indices, function) if indices else function
 
     def _plain_call(self, node: Node) -> StrandCall:
         args, kwargs = node.op.arrange(node.arguments)

@@ -1,18 +1,22 @@
-"""A first-come, first-served limit on the runs, or the bytes, in flight."""
+"""A limit on the runs, or the bytes, in flight. The most urgent go first, and else the earliest."""
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import os
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from anabranch.devices.fence import FinishedWork
 from anabranch.engine.errors import Overloaded
-from anabranch.engine.ordering.reentry import afterwards
+from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import awaited_until_end
+
+_numbers = itertools.count()
 
 
 class Limiter:
@@ -27,11 +31,13 @@ class Limiter:
     def _empty(self) -> None:
         self._process = os.getpid()
         self._free = self.capacity
-        self._inside: dict[Future[None], int] = {}
-        self._queue: OrderedDict[Future[None], int] = OrderedDict()
-        self._expected: dict[Future[None], None] = {}
+        self._inside: dict[Ticket, int] = {}
+        self._queue: dict[Ticket, int] = {}
+        # A heap of the queue. It may have tickets that have left, and twice those that moved up.
+        self._line: list[tuple[int, int, Ticket]] = []
+        self._expected: dict[Ticket, None] = {}
 
-    def expect(self, ticket: Future[None], *, enters_at_once: bool = False) -> None:
+    def expect(self, ticket: Ticket, *, enters_at_once: bool = False) -> None:
         """Count `ticket` as queued from now on, or refuse it. Give it to `leave` in the end."""
         if self._process != os.getpid():  # Forked: those inside stayed behind.
             self._empty()
@@ -40,13 +46,24 @@ class Limiter:
             self._require_room(len(self._queue) + len(self._expected))
         self._expected[ticket] = None
 
-    def enter(self, ticket: Future[None], weight: int) -> None:
+    def enter(self, ticket: Ticket, weight: int) -> None:
         """Have an expected ticket complete on admission. Others may have filled the queue."""
         if ticket in self._expected:
             self._require_room(len(self._queue))
+            self._line_up(ticket)
             self._queue[ticket] = weight
             del self._expected[ticket]
         self._admit()
+
+    def move_up(self, ticket: Ticket) -> None:
+        if ticket in self._queue:
+            self._line_up(ticket)
+            self._admit()
+
+    def _line_up(self, ticket: Ticket) -> None:
+        if len(self._line) > 2 * len(self._queue) + 16:
+            self._line = sorted(queued.rank() for queued in self._queue)
+        heapq.heappush(self._line, ticket.rank())
 
     def _require_room(self, queued: int) -> None:
         if self._max_queued is not None and queued >= self._max_queued + self._free:
@@ -55,7 +72,7 @@ class Limiter:
                 "which is the limit"
             )
 
-    def leave(self, ticket: Future[None]) -> None:
+    def leave(self, ticket: Ticket) -> None:
         self._expected.pop(ticket, None)
         self._queue.pop(ticket, None)
         if ticket in self._inside:  # With no call in between, before which Ctrl-C could come.
@@ -63,33 +80,52 @@ class Limiter:
             del self._inside[ticket]
         self._admit()
 
-    def step_back(self, ticket: Future[None], renewed: Future[None]) -> None:
+    def step_back(self, ticket: Ticket, renewed: Ticket) -> None:
         """Let others pass. `renewed` is expected in place of `ticket`."""
         self.leave(ticket)
         self._expected[renewed] = None
 
     def _admit(self) -> None:
         while self._queue:
-            ticket, weight = next(iter(self._queue.items()))
+            ticket = self._line[0][2]
+            if (weight := self._queue.get(ticket)) is None:
+                heapq.heappop(self._line)
+                continue
             if weight > self._free:
                 return
             afterwards(ticket.settle_as_signal)
             self._inside[ticket] = weight
             self._free -= weight
             del self._queue[ticket]
+        self._line.clear()
 
 
 class Ticket(Future[None]):
     """A ticket that leads to the work that keeps it out."""
 
-    __slots__ = ("_holder", "limiter")
+    __slots__ = ("_holder", "_level", "_number", "limiter")
     is_in_line = True
 
     def __init__(self, limiter: Limiter, holder: Future[Any]) -> None:
         super().__init__()
         self.limiter, self._holder = limiter, weakref.ref(holder)
+        # Not its `work_priority`, which would say that those who keep it out have been promoted.
+        self._level: int = getattr(holder, "work_priority", 0)
+        self._number = next(_numbers)
+
+    def rank(self) -> tuple[int, int, Ticket]:
+        return -self._level, self._number, self
+
+    def move_up(self, level: int) -> None:
+        if level > self._level:
+            self._level = level
+            exclusively(partial(self.limiter.move_up, self))
+
+    def on_promote(self, level: int) -> bool:
+        self.move_up(level)
+        return super().on_promote(level)
 
     def awaited(self) -> Iterable[Future[Any]]:
         inside = list(self.limiter._inside) if self in self.limiter._queue else ()
-        holders = [other._holder() for other in inside if isinstance(other, Ticket)]
+        holders = [other._holder() for other in inside]
         return [future for holder in holders for future in awaited_until_end(holder)]

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 from weakref import ref
 
-from anabranch.devices.fence import Fence, merge_fences
+from anabranch.devices.fence import Fence
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access
@@ -48,13 +48,14 @@ class Place:
         self.holder = ref(holder)
         self._turnstiles = turnstiles
         self._limiter = limiter
+        self.may_have_to_wait = bool(turnstiles or limiter)  # For more than inputs and memory.
         self.access = access
         self.turns: dict[Turnstile, Turn] = {}
 
     def take(self, has_inputs: bool, begin: Callable[[Overloaded | None], object]) -> None:
         """Then call `begin`, with the refusal if there is one. That may be repeated."""
         self.has_inputs = has_inputs
-        is_free = not (self._turnstiles or self._limiter)
+        is_free = not self.may_have_to_wait
         if is_free and (self.access is None or self.access.enter_unlisted(has_inputs)):
             begin(None)
         else:
@@ -63,10 +64,11 @@ class Place:
     def _take(self, begin: Callable[[Overloaded | None], object]) -> None:
         self.is_from_a_pool = _is_in_a_pool()
         may_start = self._join_memory()
+        enters_at_once = may_start and not self._turnstiles
         if self._limiter and (holder := self.holder()):
             self.ticket = Ticket(self._limiter, holder)
             try:
-                self._limiter.expect(self.ticket, enters_at_once=may_start)
+                self._limiter.expect(self.ticket, enters_at_once=enters_at_once)
             except Overloaded as refusal:
                 # Without its frames, which hold the inputs.
                 afterwards(partial(begin, refusal.with_traceback(None)))
@@ -80,9 +82,8 @@ class Place:
 
     def _join_queues(self, may_start: bool) -> None:
         take_turns(self._turnstiles, self.turns, self.holder())
-        # A run that waited inside the limiter could keep out the one that it waits for. But where
-        # runs take turns, the two orders must agree.
-        if self.ticket and (may_start or self._turnstiles):
+        # A run that waited inside the limiter could keep out the one that it waits for.
+        if self.ticket and may_start and not self._turnstiles:
             self.ticket.limiter.enter(self.ticket, 1)
         if self._turnstiles or not may_start:
             Watched.places[self] = None
@@ -93,7 +94,7 @@ class Place:
         self._join_queues(self._join_memory())
 
     def come(self) -> Steps[Fence | None]:
-        """With its inputs there: wait for memory and the limiter. Returns the work to follow."""
+        """With its inputs there: wait for memory. Returns the work to follow."""
         self.has_inputs, access = True, self.access
         if self._has_stepped_aside:
             exclusively(self._join)
@@ -103,12 +104,16 @@ class Place:
             yield from self.hold_until(access.blocker, None, SHARED_MEMORY)
             if self._has_stepped_aside:
                 exclusively(self._join)
-        if ticket := self.ticket:
-            if not ticket.settle_state:
-                exclusively(partial(ticket.limiter.enter, ticket, 1))
-            yield from until(ticket, reason="max_in_flight")
-        after = access.after if access else None
-        return merge_fences([after, ticket.limiter.finished.fence()]) if ticket else after
+        return access.after if access else None
+
+    def admission(self) -> Steps[Fence | None]:
+        """With nothing else to wait for: wait for the limiter. Returns the work to follow."""
+        if (ticket := self.ticket) is None:
+            return None
+        if not ticket.settle_state:
+            exclusively(partial(ticket.limiter.enter, ticket, 1))
+        yield from until(ticket, reason="max_in_flight")
+        return ticket.limiter.finished.fence()
 
     def hold_until(
         self, future: Future[Any], cancels: Future[Any] | None, reason: str

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from anabranch.engine.compiler.compiling import outline_of
+from anabranch.engine.compiler.compiling import Compiled, outline_of
 from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.ir import Graph
 from anabranch.engine.ir.types import LiteralType, SequenceType, Type
@@ -33,20 +34,29 @@ class Interface:
     replicas: int = 1
 
     @classmethod
-    def of_graph(cls, graph: Graph, signature: Signature | None = None) -> Interface:
+    def of_graph(cls, graph: Graph) -> Interface:
         aliases = Aliases(graph)
-        written = written_inputs(graph, aliases)
+        signature = Signature(graph, written_inputs(graph, aliases))
+        return cls._of(graph, signature, written_constants(graph, aliases), outline_of(graph))
+
+    @classmethod
+    def of_compiled(cls, compiled: Compiled) -> Interface:
+        return cls._of(compiled.graph, compiled.signature, compiled.state.names, compiled.outline)
+
+    @classmethod
+    def _of(
+        cls, graph: Graph, signature: Signature, buffers: Iterable[str], outline: Graph | None
+    ) -> Interface:
         ordered = {n.task.name for n in graph.block.walk() if n.task and n.task.turnstile}
-        state = [f"writes its constant {name!r}" for name in written_constants(graph, aliases)]
+        state = [f"writes its constant {name!r}" for name in buffers]
         state += [f"has the ordered task {name!r}" for name in ordered]
         outputs = [value.type for value in graph.outputs] or [LiteralType(None)]
-        checks = signature or Signature(graph, written)
         return cls(
-            checks,
-            dict(checks.types),
+            signature,
+            dict(signature.types),
             outputs[0] if len(outputs) == 1 else SequenceType(tuple, tuple(outputs)),
             tuple(sorted(state)),
-            tuple(dict.fromkeys(path[0] for path in written)),
-            None if signature else outline_of(graph),
-            returns_written_inputs=bool(written) and returns_written_inputs(graph),
+            tuple(dict.fromkeys(path[0] for path in signature.written)),
+            outline,
+            returns_written_inputs=signature.writes and returns_written_inputs(graph),
         )

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn, Protocol, TypeGuard
 
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, follow_finished_writes
+from anabranch.engine.ordering.reentry import Interrupted, interrupted
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.runtime.closing import Closable
+from anabranch.engine.runtime.run_counts import RunCounts
 from anabranch.engine.statistics import Statistics
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import Loop, Misuse, block, wait_shielded
+from anabranch.futures.lowlevel import SUCCEEDED, Loop, Misuse, ThreadState, block, local, running_loop, wait_graph, wait_shielded
 
 
 class NewRun(Protocol):
@@ -101,13 +105,18 @@ class Runnable(Opaque):
         )
 
 
-class Resettable(Runnable):
-    """One whose runs may leave state to the next."""
+class Resettable(Runnable, Closable):
+    """One whose runs may leave state to the next, and that can be closed."""
 
-    def __init__(self, turnstiles: list[Turnstile]) -> None:
+    def __init__(self, turnstiles: list[Turnstile], counts: RunCounts) -> None:
         self.turnstiles = turnstiles  # Each run takes a turn at all of them.
         self.run_numbers: Iterator[int] = itertools.count()  # They select the random draws.
         self.resets = 0
+        self.counts = counts
+
+    def statistics(self) -> Statistics:
+        """Counts of its runs. `bytes_held` is the memory of its weights and states."""
+        return self.counts.statistics(self.bytes_held())
 
     def reset(self) -> None:
         """Let the runs submitted from now on start from the initial state. This never waits.
@@ -115,6 +124,71 @@ class Resettable(Runnable):
         It clears a `StateError`. What an `ordered` task keeps is for its owner to put back.
         """
         self.resets += 1
+
+    def close(self, cancel: bool = False) -> None:
+        """Refuse new runs, finish or `cancel` the others, and free what it holds.
+
+        It waits for those runs, unless that could hang: on an event loop, where `async with`
+        waits, in one of them, or if one needs a future that only you can complete. They then
+        finish later, and the memory goes with them.
+        """
+        closed = self.begin_closing(cancel, will_wait=True)
+        if closed.settle_state or not _may_hang(closed):
+            block(closed, None, None)
+        self.after_closing()
+
+    def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
+        self.let_go()
+        runs = list(self.counts.unfinished)
+        for run in reversed(runs) if cancel else ():  # Or the end of one would start the next.
+            run.cancel()
+        return _AllEnded(runs)
+
+    async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        try:
+            await super().__aexit__(kind, error, traceback)
+        finally:
+            self.after_closing()
+
+    def bytes_held(self) -> int:
+        raise NotImplementedError
+
+    def let_go(self) -> None:
+        """Refuse new runs, and leave what it holds to the accepted ones. It may be repeated."""
+        raise NotImplementedError
+
+    def after_closing(self) -> None:
+        """A close has waited for as long as it will."""
+
+
+class _AllEnded(Future[None]):
+    """Unlike a collector, it reads no run's error, so one that nobody reads is still logged."""
+
+    is_waiter = False
+
+    def __init__(self, runs: list[Future[Any]]) -> None:
+        super().__init__()
+        self._runs = dict.fromkeys(runs)
+        for run in runs:
+            if not run.listen_if_pending(self):
+                self._runs.pop(run, None)
+        if not self._runs:
+            self.settle_as_signal()
+
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        self._runs.pop(source, None)
+        return self if not self._runs and self.settle_with(SUCCEEDED, None, None) else None
+
+    def source_futures(self) -> Iterable[Future[Any]]:
+        return list(self._runs)
+
+
+def _may_hang(wait: Future[None]) -> bool:
+    if running_loop() is not None or sys.is_finalizing() or interrupted() is not Interrupted.NOTHING:
+        return True
+    graph = wait_graph([wait])
+    needs_caller = any(not (awaited or link.has_producer()) for link, awaited in graph.items())
+    return needs_caller or local.thread.work in graph
 
 
 class _Wrapped(Runnable):

@@ -108,6 +108,7 @@ class _BranchRun(Run):
             self.place.take(True, lambda refusal: begin())
             return
         self.access = by.run.access
+        future.on_promote(by.run.work_priority)  # That may have been raised since its strand began.
         if not holds_parent and (whole := self.access):
             self.place = Place(future, (), access := self._claim_memory())
             exclusively(partial(access.start_within, whole))

@@ -101,6 +101,9 @@ class _CallersRun(Run):
         if self._has_driver:
             super()._post()
 
+    def must_give_way(self) -> bool:
+        return False  # Its caller may be the only worker, and waits with no stand-in.
+
     def wind_up(self, root: StrandRun) -> Fence | None:
         try:
             return super().wind_up(root)

@@ -36,6 +36,7 @@ from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.ordering.turns import Turn
 from anabranch.engine.ordering.wait import Steps, Wait
+from anabranch.engine.runtime.device_work import DeviceWork, defer_check
 from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.memory import Demand, MemoryBudget, MemoryNeeds
 from anabranch.engine.runtime.observer import RunObserver
@@ -49,13 +50,14 @@ from anabranch.futures.lowlevel import (
     FAILED,
     ThreadState,
     completion_of,
+    current_priority,
     drop_internal_frames,
     failure_of_device,
     local,
+    priorities_in_use,
 )
 
 _OUTSIDE_ANY_FRAME = Strand(CPU, [])
-_MAX_UNSENT_CHECKS = 256  # Each keeps its flags, and nested loops make them without bound.
 
 
 class _DriveJob(weakref.ref["Run"]):
@@ -68,32 +70,30 @@ class _DriveJob(weakref.ref["Run"]):
             run._drive()
 
 
-class Run:
+class Run(DeviceWork):
     """Schedules the strands of a run. A subclass gives `begin` the steps that lead up to them."""
 
     access: Access | None = None  # Its use of memory, or that of the run that waits for it.
 
     def __init__(self, scheduler: Scheduler, origin: Fence | None, context: Context) -> None:
+        DeviceWork.__init__(self, origin)
         self.scheduler = scheduler
         self.observer = scheduler.observer
         self._observed_by: RunObserver | None = None
         self.future: Any = RunFuture(self)
+        self.work_priority = self.future.work_priority = context.get(current_priority, 0)
         self.stopped = self.is_expedited = False
-        self.origin = origin
-        self.tracks_devices = origin is not None
         self.sizes: Mapping[Symbol, int] = {}
         self.scale = 1.0
         self.place: Place | None = None
         self.turns: dict[Turnstile, Turn] = {}
         self.input_futures: list[Future[Any]] = []
-        self.streams: dict[Device, list[BackendStream]] = {}
-        self.leases: dict[Lease, None] = {}  # Of the tasks that are under way.
-        self.trips_ahead: deque[Fence] = deque()  # Of its loops, for the device to catch up with.
         self.waits: dict[Wait, None] = {}
         self.threads: dict[ThreadState, None] = {}  # Those that are working on it.
         self.context = context
         self._cheap: deque[StrandRun] = deque()
         self._costly: deque[StrandRun] = deque()  # Worth waking another worker for.
+        self._blocking: list[StrandRun] = []  # Waiting for a thread for blocking tasks.
         self._drive_job = _DriveJob(self)
         self._help_is_coming = False
         self._has_begun = False
@@ -101,11 +101,7 @@ class Run:
         self._budgets: dict[MemoryBudget[StrandRun], None] = {}
         self._demands: dict[MemoryNeeds, Demand] = {}
         self.tickets: list[Ticket] = []
-        self.kept: list[Any] = []  # What must outlive its device work.
         self.results: Sequence[Any] = ()
-        self._events: tuple[Event, ...] = ()
-        self._after: Fence | None = None  # The device work that it began behind.
-        self._events_lock = guarded(threading.Lock())
 
     def seeds(self) -> Any:
         raise NotImplementedError
@@ -137,7 +133,7 @@ class Run:
             self._observed_by = self.observer.run_submitted(self.future, plan, self.input_futures)
         for device in devices:
             faults.watch(device, self.future)
-            self.future.unchecked = self.future.unchecked or Unchecked(self.future)
+            self.future.offer_unchecked()
         root = StrandRun(self, None, _OUTSIDE_ANY_FRAME)  # type: ignore[arg-type]
         root.context, root.steps = self.context.copy(), steps_of(root)
         root.observer = self._observed_by
@@ -150,10 +146,10 @@ class Run:
     ) -> Steps[None]:
         """Run `plan` after `root.fence`. This empties `inputs`, so that they can be freed early."""
         self._after = root.fence
+        if priorities_in_use:  # It picks the streams, and may have been raised since `begin`.
+            current_priority.set(self.work_priority)
         for device, count in streams.items():
-            self.streams[device] = pool_of(device).take(
-                count, root.fence.events if root.fence else ()
-            )
+            self._take_streams(device, count)
         if streams:
             self.kept += device_arrays(inputs)
         frame = Frame(plan, inputs, root)
@@ -169,11 +165,9 @@ class Run:
             self._observed_by.settles(future.settle_state)
         work = self._all_work(root.fence)
         future.cover(work)
-        for device, streams in self.streams.items():
-            pool_of(device).give_back(streams)
-        for event in self._events:
-            hold_until(event, self.kept)
+        self._give_back()
         # Before the future completes, so that its reader finds the run's place free.
+        self.let_go(work)
         if work is not None or self.tickets:
             scheduler.counter.begin()
             (work or Fence()).notify(partial(_release, self.tickets, work, scheduler.counter))
@@ -185,15 +179,12 @@ class Run:
         # After it, so that a run which is to get this one's result is known to use that memory.
         self.pass_on(work)
         self.future = future.run = None
-        self.kept, self.results, self.input_futures = [], (), []
+        self.results, self.input_futures = (), []
         scheduler.forget_once_done(future)
         return work
 
-    def note_work(self, fence: Fence) -> None:
-        """Hear of work that a task has queued on streams other than the run's."""
-        with self._events_lock:
-            self._events = latest([*self._events, *fence.events])
-            self._after = (self._after or Fence()).with_scope(fence.scope)
+    def let_go(self, work: Fence | None) -> None:
+        """Called in `wind_up`, before anybody has its result."""
 
     def pass_on(self, work: Fence | None) -> None:
         if self.place:
@@ -216,22 +207,6 @@ class Run:
         for budget in list(self._budgets):
             for strand_run in budget.open():
                 self._resume(strand_run)
-
-    def queued_so_far(self) -> Fence | None:
-        """For the reader of a run that ends early, who may go on to change its inputs."""
-        try:
-            events = [
-                stream.record_or_finish()
-                for streams in list(self.streams.values())
-                for stream in streams
-            ]
-        except Exception:  # The device has failed.
-            return None
-        # Tasks first: one that ends meanwhile has added its work to the run's own by then.
-        in_tasks = [lease.so_far() for lease in list(self.leases)]
-        own = (self._after or Fence()).with_scope(self.streams).order_only([*events, *self._events])
-        work = merge_fences([own, *in_tasks])
-        return work if work and work.events else None
 
     def announce_later(self, future: Future[Any]) -> None:
         """Callbacks run once this worker has done its part for the run: they may block."""
@@ -266,11 +241,25 @@ class Run:
         if not was_expedited and (self._cheap or self._costly):
             self._post()
 
+    def promote(self, level: int) -> None:
+        """Its strands that have yet to start, and all that they submit, take this priority."""
+        context = self.context.copy()
+        context.run(current_priority.set, level)
+        self.context, self.work_priority = context, level
+        if self._cheap or self._costly:
+            self._post()
+        for _ in range(len(self._blocking)):
+            self._post_blocking()
+
+    def _post_blocking(self) -> None:
+        workers = self.scheduler.blocking_workers
+        workers.post(self._drive_blocking, self.is_expedited, self.work_priority)
+
     def _post(self) -> None:
         if self.stopped:
             self.scheduler.post_clean_up(self._drive_job)
         else:
-            self.scheduler.workers.post(self._drive_job, self.is_expedited)
+            self.scheduler.workers.post(self._drive_job, self.is_expedited, self.work_priority)
 
     def _resume(self, strand_run: StrandRun) -> None:
         """Queue a strand from outside `_drive`."""
@@ -294,8 +283,11 @@ class Run:
                 continue  # Another worker took it.
             if costly and not cheap and not self._help_is_coming:
                 self._help_is_coming = True
-                self.scheduler.workers.post(self._drive_job, self.is_expedited)
+                self.scheduler.workers.post(self._drive_job, self.is_expedited, self.work_priority)
             self._advance(strand_run)
+            if priorities_in_use and (cheap or costly) and self.must_give_way():
+                self._post()
+                break
         thread.work = None
         del self.threads[thread]
         while self._unannounced:
@@ -304,7 +296,15 @@ class Run:
             except IndexError:
                 return
 
-    def _drive_blocking(self, strand_run: StrandRun) -> None:
+    def must_give_way(self) -> bool:
+        """Between two strands: whether more urgent work is waiting for this worker."""
+        return not self.stopped and self.scheduler.workers.has_more_urgent(self.work_priority)
+
+    def _drive_blocking(self) -> None:
+        try:
+            strand_run = self._blocking.pop(0)
+        except IndexError:  # A run that was promoted is in the queue twice.
+            return
         thread = local.thread
         thread.work, self.threads[thread] = self.future, None
         self._advance(strand_run)
@@ -341,14 +341,8 @@ class Run:
         elif request is self.scheduler.workers:
             self._resume(strand_run)
         else:
-            request.post(partial(self._drive_blocking, strand_run), self.is_expedited)
-
-    def _failed_check(self, strand_run: StrandRun) -> BaseException | None:
-        checks = strand_run.fence.checks if strand_run.fence else ()
-        known = [check.verdict() for check in checks if Fence(check.events).has_passed()]
-        with self._events_lock, contextlib.suppress(Exception):  # The device may have failed.
-            known += [check.known_error() for check in strand_run.unsent]
-        return next(filter(None, known), None)
+            self._blocking.append(strand_run)
+            self._post_blocking()
 
     def _step(self, strand_run: StrandRun, function: Callable[..., Any] | None = None) -> Any:
         """Run a strand to its end and return None, or to a pause and return what it asks for.
@@ -380,7 +374,7 @@ class Run:
             if strand_run.fence is not None:
                 strand_run.wait_on_stream(strand_run.fence)
         enter(strand_run.stream)
-        collector.collect = partial(_defer_check, strand_run)
+        collector.collect = partial(defer_check, strand_run)
         try:
             if strand_run.observer is None:
                 return self._step(strand_run)
@@ -457,28 +451,6 @@ class Run:
         if not strand.successors and not frame.leaves.pop():
             self._close(frame)
 
-    def _record(self, strand_run: StrandRun) -> Event | None:
-        """Leave successors an event to wait for, and hold what was borrowed until it fires."""
-        fence, stream, event = strand_run.fence, strand_run.stream, None
-        if stream is not None:
-            event = stream.record()
-            event.inherited = strand_run.strand.has_heir
-            if strand_run.borrowed:
-                hold_until(event, strand_run.borrowed)
-                strand_run.borrowed = []
-            with self._events_lock:
-                self._events = latest([*self._events, event])
-            fence = fence or Fence()
-            kind = stream.device.kind
-            unimplied = [other for other in fence.events if other.source.device.kind != kind]
-            fence = fence.without_arrays().but(events=[event, *unimplied])
-        if strand_run.strand.is_opaque or strand_run.strand.suspends:  # Either may have waited.
-            fence = record_fence((), fence)
-        strand_run.frame.fences[strand_run.strand] = fence
-        if strand_run.unsent:
-            strand_run.frame.unsent[strand_run.strand] = strand_run.unsent
-        return event
-
     def _retire(self, frame: Frame, strand: Strand, event: Event | None) -> None:
         """A strand's memory counts until its device work has finished."""
         budget, counter = frame.budget, self.scheduler.counter
@@ -512,16 +484,6 @@ class Run:
                 return
         self._cheap.append(owner)
 
-    def _all_work(self, after: Fence | None) -> Fence | None:
-        """`after`, with the last event of every stream that the run has used."""
-        if not self._events:
-            return after
-        after, before = (after or Fence()).without_arrays(), self._after or Fence()
-        # Its own events come later, but do not tell of a fault on another device.
-        foreign = [e for e in before.events if e.source.device not in self.streams]
-        unfinished = [event for event in foreign if not event.has_passed()]
-        events = latest([*after.events, *unfinished, *self._events])
-        return after.but(events=events, scope=after.scope.union(before.scope, self.streams))
 
 
 def _release(
@@ -532,10 +494,3 @@ def _release(
             ticket.limiter.finished.add(work)
         exclusively(partial(ticket.limiter.leave, ticket))
     counter.end()
-
-
-def _defer_check(strand_run: StrandRun, flags: Array, error: Exception) -> None:
-    blame(error, node_on_stack(sys._getframe()))
-    strand_run.unsent += (FlagCheck(flags, error),)
-    if len(strand_run.unsent) >= _MAX_UNSENT_CHECKS:
-        strand_run.send_checks()

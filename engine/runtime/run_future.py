@@ -12,6 +12,7 @@ from anabranch.devices.checks import Check
 from anabranch.devices.fence import Fence
 from anabranch.engine.ir.notes import node_on_stack
 from anabranch.engine.ir.verify import where
+from anabranch.engine.runtime.run_counts import RunCounts
 from anabranch.engine.runtime.scheduler import Work
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import ThreadState
@@ -55,19 +56,29 @@ class Unchecked(Future[Any]):
 
 
 class RunFuture(Work):
-    __slots__ = ("owners", "run", "unchecked")
+    __slots__ = ("counts", "owners", "run", "unchecked")
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run: Run | None = run
         self.unchecked: Unchecked | None = None
         self.owners: Sequence[Future[Any]] = ()  # The lazy or the requests that it is run for.
+        self.counts: RunCounts | None = None
+
+    def count_outcome(self) -> None:
+        if self.counts is not None and self.settle_state:
+            self.counts.end(self, self.settle_state)
+
+    def offer_unchecked(self) -> None:
+        """For a run that may queue kernels."""
+        self.unchecked = self.unchecked or Unchecked(self)
 
     @property
     def is_expedited(self) -> bool:  # type: ignore[override]
         return (run := self.run) is not None and run.is_expedited
 
     def on_abandon(self) -> None:
+        self.count_outcome()
         if run := self.run:
             run.stop()
 
@@ -93,6 +104,11 @@ class RunFuture(Work):
     def on_expedite(self) -> None:
         if run := self.run:
             run.expedite()
+
+    def on_promote(self, level: int) -> bool:
+        if (is_news := super().on_promote(level)) and (run := self.run):
+            run.promote(level)
+        return is_news
 
     def source_futures(self) -> Iterable[Future[Any]]:
         if not (run := self.run):
