@@ -143,7 +143,9 @@ class Package:
         _, state = program.contents()
         for turnstile in program.turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
-        current = None if state.damage or not state.arrays else list(map(np.array, to_host(state.arrays)))
+        current = (
+            None if state.damage or not state.arrays else list(map(np.array, to_host(state.arrays)))
+        )
         saved = Saved(current, state.resets, state.damage, state.out_of_step)
         tasks = [node.task for node in program.compiled.graph.block.walk() if node.task]
         with _compiling, contextlib.ExitStack() as stack:

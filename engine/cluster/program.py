@@ -6,7 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from distributed.protocol import to_serialize
 
@@ -15,13 +15,16 @@ from anabranch.engine.cluster import host
 from anabranch.engine.cluster.connection import Connection, enrol
 from anabranch.engine.cluster.errors import state_lost
 from anabranch.engine.cluster.payloads import Payload
-from anabranch.engine.cluster.runs import RemoteRun
+from anabranch.engine.cluster.runs import RemoteRun, payload_of
 from anabranch.engine.cluster.store import program_of
+from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.programs.runnable import Resettable
+from anabranch.engine.runtime.run_counts import RunCounts
 from anabranch.futures import Future
+from anabranch.futures.lowlevel import GuaranteedFuture, Misuse
 
 
 class ClusterProgram(Resettable):
@@ -43,7 +46,7 @@ class ClusterProgram(Resettable):
         resources: dict[str, float],
     ) -> None:
         # Dask keeps no order, so the worker with the state gets one run at a time.
-        super().__init__([Turnstile()] if described.state else [])
+        super().__init__([Turnstile()] if described.state else [], RunCounts())
         self._connection = connection
         self._described = described
         self._name = f"anabranch_{uuid.uuid4().hex}"
@@ -54,7 +57,9 @@ class ClusterProgram(Resettable):
         self._loss: Callable[[], Exception] | None = None
         self._ready: Future[None] = Future([])  # Compiled on the workers that are there already.
         self._is_posted = False
-        weakref.finalize(self, connection.post, partial(connection.drop, self._name)).atexit = False
+        self._is_closed = False
+        self._drop = weakref.finalize(self, connection.post, partial(connection.drop, self._name))
+        self._drop.atexit = False
         enrol(connection.programs, self._name, self)
         connection.post(lambda: connection.start(self._prepare(package)))
         self._is_posted = True
@@ -65,8 +70,45 @@ class ClusterProgram(Resettable):
         return self._described
 
     def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RemoteRun:
-        self._connection.require_open()
+        self._require_open()
         return RemoteRun(self, self._described.signature.bind(args, kwargs))
+
+    def session(self) -> NoReturn:
+        """Refused, since a worker keeps one state for each program."""
+        raise Misuse(
+            "a program on a cluster has no sessions: call cluster.compile(graph) again for each "
+            "state of its own, or serve sessions from an Engine in one process"
+        )
+
+    def warm_up(self, /, *args: Any, **kwargs: Any) -> Future[None]:
+        """`Program.warm_up` on each worker that may run it now. The inputs may not be futures."""
+        self._require_open()
+        signature, connection = self._described.signature, self._connection
+        inputs = payload_of(signature.accept(signature.bind(args, kwargs)).values)
+        warm: Future[None] = GuaranteedFuture([])
+
+        def begin() -> None:
+            task = connection.start(self._warm_up(inputs, warm))
+            task.add_done_callback(partial(_end_with_cluster, connection, warm))
+
+        connection.post(begin)
+        return warm
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise EngineClosed("the program is closed")
+        self._connection.require_open()
+
+    def bytes_held(self) -> int:
+        return 0  # Its weights and its state are on the workers.
+
+    def let_go(self) -> None:
+        self._is_closed = True
+
+    def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
+        closed, drop = super().begin_closing(cancel, will_wait), self._drop
+        closed.add_done_callback(lambda _: drop())  # Accepted runs may have yet to be sent.
+        return closed
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._described.inputs.items())
@@ -104,7 +146,23 @@ class ClusterProgram(Resettable):
             log.warning("there is no worker%s yet: the runs of %r wait for one", held, self)
             return
         workers = list(able[:1] if self.turnstiles else able)
-        replies = await client.run(host.load, self._name, workers=workers, on_error="return")
+        await self._on_each(workers, host.load)
+
+    async def _warm_up(self, inputs: Payload, warm: Future[None]) -> None:
+        connection = self._connection
+        try:
+            await self._ready
+            if able := await connection.client.scheduler.anabranch_able(program=self._name):
+                await self._on_each(list(able), host.warm_up, inputs)
+        except Exception as error:
+            if warm.settle_error(connection.explain(error)):
+                connection.announce(warm)
+        else:
+            connection.complete(warm)
+
+    async def _on_each(self, workers: list[str], call: Callable[..., Any], *args: Any) -> None:
+        client = self._connection.client
+        replies = await client.run(call, self._name, *args, workers=workers, on_error="return")
         for worker, reply in replies.items():
             if isinstance(reply, Payload):
                 raise reply.open()
@@ -128,3 +186,9 @@ class ClusterProgram(Resettable):
             # The value of one that has ended may have been copied to another worker.
             if needs_it and not run._ended.settle_state:
                 run._give_up(state_lost(worker))
+
+
+def _end_with_cluster(connection: Connection, future: Future[None], task: object) -> None:
+    """A closing cluster cancels its tasks, some before they have begun."""
+    if future.preempt(EngineClosed("the cluster is closed")):
+        connection.announce(future)

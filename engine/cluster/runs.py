@@ -36,7 +36,15 @@ from anabranch.engine.pipelines.stages import Skip
 from anabranch.engine.programs.runnable import RemoteResult
 from anabranch.engine.runtime.arguments import futures_in, with_values
 from anabranch.futures import Future, gather
-from anabranch.futures.lowlevel import SUCCEEDED, ChangeSignal, completion_of, current_priority, priorities_in_use, promote, until_done
+from anabranch.futures.lowlevel import (
+    SUCCEEDED,
+    ChangeSignal,
+    completion_of,
+    current_priority,
+    priorities_in_use,
+    promote,
+    until_done,
+)
 
 if TYPE_CHECKING:
     from anabranch.engine.cluster.program import ClusterProgram
@@ -104,9 +112,9 @@ class RemoteRun(OnDemand, RemoteResult):
 
     def _pack(self, marked: list[Any], is_trial: bool = False) -> Payload:
         if self._feeds:  # The worker checks them.
-            return _payload(marked, is_trial)
+            return payload_of(marked, is_trial)
         accepted = self._program._described.signature.accept(marked).values
-        return _payload(with_values(futures_in(accepted)), is_trial)
+        return payload_of(with_values(futures_in(accepted)), is_trial)
 
     @property
     def future(self) -> RemoteRun:
@@ -324,7 +332,12 @@ class RemoteRun(OnDemand, RemoteResult):
         self._connection.release_spent()
         with dask.config.set(_LARGE_TASKS_ARE_MEANT):
             handle = self._handle = client.submit(
-                host.run, request, *sources, key=self._key, priority=self.work_priority, **program._restrictions
+                host.run,
+                request,
+                *sources,
+                key=self._key,
+                priority=self.work_priority,
+                **program._restrictions,
             )
         self._inputs = self._unpacked = self._arrivals = None
         del inputs, unpacked, request, sources, program
@@ -348,7 +361,7 @@ class RemoteRun(OnDemand, RemoteResult):
         handle = feed._handle if self._is_peer(feed) else None
         if handle is not None and (feed.settle_state != SUCCEEDED or handle.status == "finished"):
             return handle
-        return _payload(feed.value())
+        return payload_of(feed.value())
 
     def _is_due(self) -> bool:
         # `_is_passed_on` is read first here and second in `_want`, so no request is missed.
@@ -444,7 +457,7 @@ def _work_here(value: object) -> Fence | None:
     return with_origin(arrays_of(value), origin_here(), [CPU]) if has_streams() else None
 
 
-def _payload(value: Any, is_trial: bool = False) -> Payload:
+def payload_of(value: Any, is_trial: bool = False) -> Payload:
     """A trial only finds what cannot be sent. It reads no device, where a run may be writing."""
 
     def plain(item: Any) -> Any:

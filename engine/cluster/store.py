@@ -75,6 +75,7 @@ class ProgramStore(SchedulerPlugin):  # type: ignore[misc]
         self._unloading: dict[asyncio.Task[None], str] = {}  # With the worker that is asked.
         scheduler.handlers.update(
             anabranch_publish=self._publish,
+            anabranch_able=self.able_workers,
             anabranch_fetch=self._fetch,
             anabranch_begin=self._begin,
             anabranch_restart=self._restart,

@@ -10,7 +10,6 @@ from anabranch.devices.cpu import host_work
 from anabranch.devices.registry import own_streams
 from anabranch.devices.threads import INTERRUPTS, spawn_or_call
 from anabranch.engine.compiler.compiling import Compiled
-from anabranch.engine.errors import GraphError
 from anabranch.engine.ordering.access import Access
 from anabranch.engine.programs.local import LocalRunnable
 from anabranch.engine.programs.replicas import Replicas
@@ -50,7 +49,9 @@ class Program(LocalRunnable):
             )
         strands = first.plan.strands
         self._may_run_inline = (
-            not (first.streams or replicas.needs_admission or replicas.run_limiter or self.turnstiles)
+            not (
+                first.streams or replicas.needs_admission or replicas.run_limiter or self.turnstiles
+            )
             and not any(strand.suspends for strand in strands)
             and not any(node.op.random for strand in strands for node in strand.nodes)
         )

@@ -46,7 +46,9 @@ class Replicas:
         self.memory_limiter = first.footprint and Limiter(first.footprint.limit)
         self.indices = range(len(compiled))
         self.has_state = bool(first.state.names)
-        self.needs_admission = bool(devices or self.memory_limiter)  # Even with no place to wait for.
+        self.needs_admission = bool(
+            devices or self.memory_limiter
+        )  # Even with no place to wait for.
         # Runs that take turns at a task must pass the limits in that order, or a later one could
         # hold the last place while waiting for an earlier one.
         is_limited = run_limiter or self.memory_limiter
@@ -85,7 +87,9 @@ class Replicas:
             except InputError as refusal:
                 refusals.append(refusal)
             else:
-                alike = [i for i in among if self.compiled[i].signature.written == signature.written]
+                alike = [
+                    i for i in among if self.compiled[i].signature.written == signature.written
+                ]
                 return accepted, alike
         # A replica that has found them in the right place has the real complaint.
         raise min(refusals, key=lambda refusal: "must be on" in str(refusal))

@@ -15,9 +15,19 @@ from anabranch.engine.ordering.reentry import Interrupted, interrupted
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.runtime.closing import Closable
 from anabranch.engine.runtime.run_counts import RunCounts
+from anabranch.engine.runtime.waits import await_or_cancel
 from anabranch.engine.statistics import Statistics
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import SUCCEEDED, Loop, Misuse, ThreadState, block, local, running_loop, wait_graph, wait_shielded
+from anabranch.futures.lowlevel import (
+    SUCCEEDED,
+    Loop,
+    Misuse,
+    ThreadState,
+    block,
+    local,
+    running_loop,
+    wait_graph,
+)
 
 
 class NewRun(Protocol):
@@ -84,19 +94,9 @@ class Runnable(Opaque):
         If the graph writes an input, this raises only once no node can write it any more.
         """
         run = self.new_run(args, kwargs)
-        future, writes_ended = run.start(), run.access.ended
+        outcome = await_or_cancel(run.start(), run.access.ended)
         del run
-        try:
-            return await future
-        except GeneratorExit:  # It is being thrown away, and may not await again.
-            writes_ended = None
-            raise
-        finally:
-            future.cancel()
-            del future
-            if writes_ended is not None:
-                await wait_shielded(writes_ended)
-                follow_finished_writes()
+        return await outcome
 
     def __reduce__(self) -> NoReturn:
         raise Misuse(
@@ -184,7 +184,11 @@ class _AllEnded(Future[None]):
 
 
 def _may_hang(wait: Future[None]) -> bool:
-    if running_loop() is not None or sys.is_finalizing() or interrupted() is not Interrupted.NOTHING:
+    if (
+        running_loop() is not None
+        or sys.is_finalizing()
+        or interrupted() is not Interrupted.NOTHING
+    ):
         return True
     graph = wait_graph([wait])
     needs_caller = any(not (awaited or link.has_producer()) for link, awaited in graph.items())

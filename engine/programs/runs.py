@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import operator
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +16,6 @@ from anabranch.devices.lease import Lease, origin_here, with_origin
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams, own_streams
 from anabranch.devices.structure import Leaves
-from anabranch.engine.compiler.compiling import Compiled
 from anabranch.engine.compiler.signature import Accepted
 from anabranch.engine.compiler.state import WriteLog, write_log
 from anabranch.engine.errors import GraphError, Overloaded
@@ -29,8 +26,7 @@ from anabranch.engine.ordering.places import Place, await_inputs
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.balancing import Assignment
-from anabranch.engine.programs.replicas import Replicas
-from anabranch.engine.programs.state import State, ended_before
+from anabranch.engine.programs.state import ended_before
 from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.run import Run
@@ -99,6 +95,7 @@ class ProgramRun(Run):
         # Entering PyTorch's modes costs each strand, and only tasks and late inputs can tell.
         needs_modes = compiled.task_devices or self._arguments
         super().__init__(scheduler, origin, (context_for_work if needs_modes else context_on)(loop))
+        self.future.counts = owner.counts
         # A blocking call that writes returns only once its inputs are free, however it ends.
         is_kept = blocks and signature.writes and self._accepted is not None
         self.access.hold_for(self.future, is_kept=is_kept)
@@ -120,7 +117,6 @@ class ProgramRun(Run):
         future, owner, replicas = self.future, self._owner, self._replicas
         self._draws = next(owner.run_numbers), *owner.seed_words
         try:
-            future.counts = owner.counts
             owner.counts.add(future)
             self.scheduler.register(future)
             # One that has to wait first can choose better afterwards.
@@ -147,7 +143,9 @@ class ProgramRun(Run):
                 self.scheduler.pending.pop(future, None)
                 return
         if (replicas := self._replicas) is not None:
-            self.begin(self._steps, () if replicas.runs else replicas.first.streams, replicas.first.plan)
+            self.begin(
+                self._steps, () if replicas.runs else replicas.first.streams, replicas.first.plan
+            )
 
     def stop(self) -> None:
         self.stopped = True  # First, and `_has_started` is read second. `_steps` does the reverse.

@@ -47,7 +47,9 @@ class Session(LocalRunnable):
         return f"<Session {self.seed_words[0]} of {self._program!r}>"
 
 
-def _copy_state(replicas: Replicas, state: State, resets: int, copy: State, run: Run) -> Steps[None]:
+def _copy_state(
+    replicas: Replicas, state: State, resets: int, copy: State, run: Run
+) -> Steps[None]:
     assert state.turnstile is not None
     after = yield from run.turns[state.turnstile].come(to_the_end=True)
     state.catch_up(resets)

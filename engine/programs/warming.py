@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from functools import partial
 from typing import Any
 
-from anabranch.devices import device_of, faults
 from anabranch.devices.fence import Fence, all_arrays
-from anabranch.devices.foreign import is_foreign
 from anabranch.devices.lease import Lease, origin_here
 from anabranch.devices.registry import has_streams
-from anabranch.devices.structure import map_leaves
 from anabranch.engine.errors import GraphError
 from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
 from anabranch.engine.ordering.access import Access
@@ -34,7 +30,9 @@ _MOST_ROUNDS = 8  # Other programs may keep the builder busy for ever.
 
 
 def warm_up(replicas: Replicas, inputs: list[Any]) -> Future[None]:
-    if ordered := [n.task for n in replicas.first.graph.block.walk() if n.task and n.task.turnstile]:
+    if ordered := [
+        n.task for n in replicas.first.graph.block.walk() if n.task and n.task.turnstile
+    ]:
         raise GraphError(
             f"cannot warm up a graph with the ordered task {ordered[0].name!r}, since a call "
             "would change what that keeps: run the program, and put the task's state back yourself"

@@ -39,7 +39,9 @@ class DeviceWork:
         self._events_lock = guarded(threading.Lock())
 
     def _take_streams(self, device: Device, count: int) -> None:
-        self.streams[device] = pool_of(device).take(count, self._after.events if self._after else ())
+        self.streams[device] = pool_of(device).take(
+            count, self._after.events if self._after else ()
+        )
 
     def _give_back(self) -> None:
         """Of its streams, and of all that it has kept, once the devices have done with that."""

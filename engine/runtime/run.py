@@ -6,9 +6,6 @@ its end exactly once, and only after every node that had started has returned.
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,16 +14,12 @@ from functools import partial
 from typing import Any
 
 from anabranch.devices import CPU, Device, faults
-from anabranch.devices.backend import Array, BackendStream, Event
-from anabranch.devices.checks import FlagCheck, collector
+from anabranch.devices.backend import Event
+from anabranch.devices.checks import collector
 from anabranch.devices.errors import DeviceError
-from anabranch.devices.fence import Fence, device_arrays, latest, merge_fences, record_fence
-from anabranch.devices.lease import Lease
-from anabranch.devices.lifetime import hold_until
-from anabranch.devices.pool import pool_of
+from anabranch.devices.fence import Fence, device_arrays, record_fence
 from anabranch.devices.stream import enter, leave
-from anabranch.devices.threads import guarded
-from anabranch.engine.ir.notes import blame, node_in_traceback, node_on_stack
+from anabranch.engine.ir.notes import blame, node_in_traceback
 from anabranch.engine.ir.operators import as_result
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.task import Turnstile
@@ -41,7 +34,7 @@ from anabranch.engine.runtime.frames import Frame, StrandRun
 from anabranch.engine.runtime.memory import Demand, MemoryBudget, MemoryNeeds
 from anabranch.engine.runtime.observer import RunObserver
 from anabranch.engine.runtime.plan import HAND_OFF_SECONDS, Plan, Strand
-from anabranch.engine.runtime.run_future import RunFuture, Unchecked
+from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import unwrapped
 from anabranch.engine.threads.workers import WorkCounter
@@ -483,7 +476,6 @@ class Run(DeviceWork):
                 self._park(owner, Wait(completion_of(owner.fence), is_sure=True))
                 return
         self._cheap.append(owner)
-
 
 
 def _release(

@@ -9,6 +9,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.programs import runnable
+from anabranch.engine.runtime import waits
 from tests.engine.runtime.kinds import Door, on_every_loop, until
 from tests.futures.test_future import MyError
 from tests.rigs import TIMEOUT
@@ -32,8 +33,8 @@ class LateWriter:
         def telling(wait):
             return lambda *args: (self.go.set(), wait(*args))[1]
 
-        for name in ("block", "wait_shielded"):
-            monkeypatch.setattr(runnable, name, telling(getattr(runnable, name)))
+        for module, name in ((runnable, "block"), (waits, "wait_shielded")):
+            monkeypatch.setattr(module, name, telling(getattr(module, name)))
         graph = ab.Graph()
         written = graph.call(ab.task(write, mutates=[0]), graph.input("x"))
         graph.output(written, *[graph.call(fail) for _ in range(fails)])

@@ -110,7 +110,7 @@ def a_task_follows_the_callers_stream(rig, engine):
     return rig.read(future.result())
 
 
-@guards("engine.programs.program", "origin_here", Fence)
+@guards("engine.programs.runs", "origin_here", Fence)
 def a_run_follows_the_callers_stream(rig, engine):
     program = traced(rig, engine, lambda x: x * x)
     with ab.Stream(rig.device) as stream:
@@ -235,7 +235,7 @@ def a_coroutine_keeps_its_arguments(rig, engine):
     return rig.read(future.result())
 
 
-@guards("engine.runtime.run", "hold_until")
+@guards("engine.runtime.device_work", "hold_until")
 def a_strand_keeps_what_another_stream_made(rig, engine):
     gate = ab.Future()  # Puts off the join, which would order the two streams.
 
@@ -252,7 +252,7 @@ def a_strand_keeps_what_another_stream_made(rig, engine):
     return rig.read(future.result()[1])
 
 
-@guards("engine.runtime.run", "hold_until")
+@guards("engine.runtime.device_work", "hold_until")
 def a_run_keeps_the_weights_of_a_dropped_program(rig, engine):
     weight = np.ones(SIZE, np.float32)
     program = traced(rig, engine, lambda x: [task(slow_copy(rig))(weight) for _ in range(2)])
