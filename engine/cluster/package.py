@@ -143,6 +143,8 @@ class Package:
         _, state = program.contents()
         for turnstile in program.turnstiles:
             turnstile.last_turn.wait()  # The nodes of a cancelled run may still be writing.
+        if uploads := program.compiled.weights.fence:
+            uploads.order_current_streams()
         current = (
             None if state.damage or not state.arrays else list(map(np.array, to_host(state.arrays)))
         )

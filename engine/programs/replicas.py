@@ -6,7 +6,6 @@ import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from anabranch.devices import Device
@@ -36,6 +35,7 @@ class Replicas:
         self.scheduler = scheduler
         self.compiled = compiled
         first = self.first = compiled[0]
+        self._interface: Interface | None = None
         self.seed = seed
         self.session_numbers = itertools.count(1)
         # One counts the unfinished runs of each replica, and the other its sessions.
@@ -55,8 +55,12 @@ class Replicas:
         self.admission_order = Turnstile() if is_limited and first.turnstiles else None
         self.turnstiles = [*first.turnstiles, *filter(None, [self.admission_order])]
 
-    @cached_property
+    @property
     def interface(self) -> Interface:
+        self._interface = self._interface or self._describe()
+        return self._interface
+
+    def _describe(self) -> Interface:
         first, scheduler, count = self.first, self.scheduler, len(self.compiled)
         tasks = [node.task for node in first.graph.block.walk() if node.task]
         runs_at_once = None
