@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.devices import device_of
 from tests.engine.programs.test_sessions import accumulator, add, noise, read
 from tests.rigs import SIZE, TIMEOUT, fault_gpu, queued, recover_gpu, rig_for, until_quiet
 
@@ -27,7 +28,7 @@ def doubler(engine, devices, **options):
 
 def home(future):
     queued(future)
-    return ab.device_of(future.value())
+    return device_of(future.value())
 
 
 @pytest.fixture
