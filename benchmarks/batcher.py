@@ -16,9 +16,9 @@ ARCHIVE = Path(os.environ["ANABRANCH_MODELS"]) / "minilm.pt2"
 REQUESTS, LENGTH = 64, 16
 
 
-def concurrent_requests():
+def concurrent_requests(lengths, described, at_least):
     rng = np.random.default_rng(1)
-    requests = [token_batch(rng, 1, LENGTH) for _ in range(REQUESTS)]
+    requests = [token_batch(rng, 1, length) for length in lengths]
     module = torch.export.load(ARCHIVE).module()
 
     def pytorch(request):
@@ -36,13 +36,18 @@ def concurrent_requests():
         return await asyncio.gather(*map(handle, requests))
 
     with ab.Engine() as engine, asyncio.Runner() as loop:
-        batcher = ab.Batcher(engine.compile(ab.load(ARCHIVE)), max_size=32, max_delay=0.005)
+        program, pad = engine.compile(ab.load(ARCHIVE)), dict.fromkeys(requests[0], 0)
+        batcher = ab.Batcher(program, max_size=32, max_delay=0.005, pad=pad)
         ours, peer = (lambda h=h: loop.run(all_at_once(h)) for h in (batched, threaded))
-        assert np.abs(np.stack(ours()) - np.stack(peer())).max() < 2e-4
+        assert max(np.abs(a - b).max() for a, b in zip(ours(), peer(), strict=True)) < 2e-4
         times = alternate(ours, peer, before=let_threads_go_idle)
-    work = f"{REQUESTS} concurrent 1x{LENGTH} MiniLM requests, beside PyTorch"
-    report_speedup(work, *times, 3)
+    report_speedup(
+        f"{REQUESTS} concurrent {described} MiniLM requests, beside PyTorch", *times, at_least
+    )
 
 
 if __name__ == "__main__":
-    concurrent_requests()
+    concurrent_requests([LENGTH] * REQUESTS, f"1x{LENGTH}", 3)
+    # As texts are: most are short, and a few are many times as long.
+    mixed = np.random.default_rng(0).lognormal(np.log(LENGTH), 1, REQUESTS).clip(2, 256)
+    concurrent_requests(mixed.astype(int).tolist(), "mixed-length", 1)

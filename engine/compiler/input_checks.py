@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,10 +86,15 @@ def _lost_meaning_in(value: Any) -> str | None:
 
 class InputChecker:
     def __init__(
-        self, written: Mapping[Path, Device], widening: Widening, as_given: Mapping[Path, bool]
+        self,
+        written: Mapping[Path, Device],
+        widening: Widening,
+        as_given: Mapping[Path, bool],
+        unbounded: Container[Symbol],
     ) -> None:
         """`as_given` has the inputs that stay narrow, and whether each needs a widened copy."""
         self._as_given = as_given
+        self._unbounded = unbounded
         self.widened_copies: dict[Path, Any] = {}
         self._written = written
         self._widening = widening
@@ -271,7 +276,9 @@ class InputChecker:
                     f"{label(path)}: {what} is {actual}, but expected {self.sizes[size]}, "
                     f"to match {first} of {label(first_path)}"
                 )
-            if not size.allows(actual):
+            if not size.allows(actual) and (
+                size not in self._unbounded or actual < (size.low or 0)
+            ):
                 raise InputError(f"{label(path)}: {what} is {actual}, but expected {_range(size)}")
 
     def derived_sizes(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -98,9 +98,12 @@ class Signature:
         expected = ", ".join(f"{name}: {type_}" for name, type_ in self.types.items())
         raise InputError(f"{problem}; expected ({expected})")
 
-    def accept(self, values: Sequence[Any]) -> Accepted:
-        """Check bound arguments, and convert those that are only read and differ harmlessly."""
-        check = InputChecker(self.written, self._widening, self._as_given)
+    def accept(self, values: Sequence[Any], unbounded: Container[Symbol] = ()) -> Accepted:
+        """Check bound arguments, and convert those that are only read and differ harmlessly.
+
+        The `unbounded` sizes may exceed their upper bounds.
+        """
+        check = InputChecker(self.written, self._widening, self._as_given, unbounded)
         types = self.types.items()
         accepted = [check.value(v, t, (name,)) for v, (name, t) in zip(values, types, strict=True)]
         check.derived_sizes()

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from anabranch.engine.errors import ArchiveError, ParseError
 from anabranch.engine.frontends.pt2 import HOW_TO_EXPORT, read_program
+from anabranch.engine.frontends.training_mode import adopt_training_mode
 from anabranch.engine.ir import Graph
 
 # Files that are easily taken for an archive, by their first bytes.
@@ -41,6 +42,7 @@ def load(
     is `scipy.special`, by naming one of its ufuncs. An archive's weights are checked
     against their checksums and read into memory, so the file may then change or go. A binary file
     object is read from its start. `constants` and `functions` serve text, as in `parse`.
+    A model that was exported in training mode runs as in PyTorch, and a warning is logged.
 
     Args:
         mmap: Given a path, map the weights, so that processes share one copy. Replace such a
@@ -61,7 +63,9 @@ def load(
                 raise TypeError(
                     "constants and functions are for graph text: an archive has its own"
                 )
-            return read_program(file, mmap and not isinstance(file, io.BytesIO))
+            graph = read_program(file, mmap and not isinstance(file, io.BytesIO))
+            adopt_training_mode(graph, name)
+            return graph
     except ArchiveError as error:
         raise ArchiveError(f"cannot load {name}: {error}") from error.__cause__
     except ParseError as error:

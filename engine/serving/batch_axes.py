@@ -89,6 +89,7 @@ class Axes:
         self.shapes: dict[Value, Shape] = {}
         self._suggested: set[Value] = set()
         self._graph = graph
+        self._pads_left = joiner.pads_left
         self._named: dict[Size, frozenset[Axis]] = {}
         for axis, size in joiner.declared.items():
             self._named.setdefault(size, frozenset([ROWS if joiner.is_rows(axis) else axis]))
@@ -131,7 +132,9 @@ class Axes:
             indices = [index for index in range(len(shape)) if index != 1]
         elif node.target == GET_ITEM:
             parts = enumerate(p for p in _index_parts(node, len(shape)) or () if p is not None)
-            indices = [index for index, part in parts if _picks(part, shape[index])]
+            indices = [
+                index for index, part in parts if _picks(part, shape[index], self._pads_left)
+            ]
         lengths = [shape[index] for index in indices if shape]
         return frozenset().union(*(item for item in lengths if isinstance(item, frozenset)))
 
@@ -255,12 +258,15 @@ def _index_parts(node: Node, rank: int) -> list[Any] | None:
     return [*parts[:at], *[slice(None)] * rest, *parts[at + 1 :]]
 
 
-def _picks(part: Any, length: Length) -> bool:
-    """Whether it picks among the rows, or counts from the end of another axis."""
+def _picks(part: Any, length: Length, pads_left: bool) -> bool:
+    """Whether it picks among the rows, or counts from the padded end of another axis."""
     if isinstance(length, frozenset) and ROWS in length:
         return bool(part != slice(None))
-    bounds = (part.start, part.step) if isinstance(part, slice) else (part,)
-    return any(bound is not None and bound < 0 for bound in bounds)
+    if not isinstance(part, slice):
+        return bool(part >= 0) == pads_left
+    if pads_left:
+        return (part.stop is not None and part.stop >= 0) or part.step not in (None, 1)
+    return any(bound is not None and bound < 0 for bound in (part.start, part.step))
 
 
 def _broadcast(shapes: Sequence[Shape | None]) -> Shape | None:

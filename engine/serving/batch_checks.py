@@ -15,16 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anabranch.devices import to_host
-from anabranch.devices.foreign import as_array, is_foreign
-from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded, log
 from anabranch.engine.compiler.task_paths import Instructions
 from anabranch.engine.ir import Graph
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.serving.batch_extremes import Extremes, Records
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Rows
-from anabranch.engine.serving.batch_trees import flatten, is_array
+from anabranch.engine.serving.batch_trees import flatten, foreign_to_host, is_array, is_joinable
 
 ENOUGH = 16  # Different requests that must agree, of each kind.
 _MOST_FROM_ONE_BATCH = ENOUGH // 2
@@ -33,6 +30,8 @@ _ENOUGH_BATCHES = 2  # That must agree, for each instruction of a task.
 # By the bytes of a float. Sums come out differently when a product is blocked for other sizes.
 _TOLERANCES = {2: 1e-2, 4: 1e-4}
 _FINEST_TOLERANCE = 1e-9
+_BFLOAT16_TOLERANCE = 5e-2
+_PARTS = "parts"  # In place of an axis: the evidence from requests that were split.
 
 
 class _Extent(NamedTuple):
@@ -77,6 +76,24 @@ class Checks:
             if (agreed < ENOUGH or is_new) and not (axis == ROWS and self._trusts_rows):
                 return True
         return False
+
+    def is_split_due(self, whole: Rows, by_size: bool) -> bool:
+        """`by_size` is for a program that may treat more rows in another way."""
+        agreed, _, highest = self._agreed.get((_mode(whole), _PARTS), (0, 0, 0))
+        return agreed < ENOUGH or (by_size and whole.sizes[ROWS] > highest)
+
+    def note_split(self, whole: Rows, answer: Any) -> bool:
+        """Its parts have agreed on `answer`. Returns whether that counts: equal rows do not."""
+        arrays = [a for a in map(foreign_to_host, flatten(answer)[0].values()) if is_array(a)]
+        rows, key = whole.sizes[ROWS], (_mode(whole), _PARTS)
+        spread = range(0, rows, max(1, rows // ENOUGH))
+        different = len({tuple(array[row].tobytes() for array in arrays) for row in spread})
+        if different > 1:
+            with self._lock:
+                agreed, _, highest = self._agreed.get(key, (0, 0, 0))
+                agreed += min(different, _MOST_FROM_ONE_BATCH)
+                self._agreed[key] = _Extent(agreed, 0, max(rows, highest))
+        return different > 1
 
     def trusts(self, requests: Sequence[Rows]) -> bool:
         """Whether the graph shows that no data could make this batch differ."""
@@ -135,7 +152,7 @@ class Checks:
         return None
 
     def _agree(self, pairs: list[tuple[Any, Any]]) -> bool:
-        pairs = [(_on_host(a), _on_host(b)) for a, b in pairs]
+        pairs = [(foreign_to_host(a), foreign_to_host(b)) for a, b in pairs]
         if any(is_array(a) != is_array(b) for a, b in pairs):
             return False
         pairs = [(a, b) for a, b in pairs if is_array(b)]
@@ -144,6 +161,8 @@ class Checks:
         if not pairs or not (tolerance := _tolerance(pairs[0][1].dtype)):
             return all(np.array_equal(a, b, equal_nan=b.dtype.kind in "mM") for a, b in pairs)
         tolerance = max(tolerance, self._tolerance)
+        if pairs[0][1].dtype.kind == "V":  # NumPy takes no median of bfloat16.
+            pairs = [(a.astype(np.float32), b.astype(np.float32)) for a, b in pairs]
         with np.errstate(all="ignore"):
             # A sum near zero is as inexact as its terms, whose size the other elements suggest.
             sizes = np.abs(np.concatenate([b.ravel() for _, b in pairs]))
@@ -152,13 +171,9 @@ class Checks:
             return all(np.allclose(a, b, tolerance, slack, equal_nan=True) for a, b in pairs)
 
 
-def _on_host(leaf: Any) -> Any:
-    if isinstance(leaf, tensor_types()):
-        leaf = leaf.detach().cpu()
-    return to_host(as_array(leaf)) if is_foreign(leaf) else leaf
-
-
 def _tolerance(dtype: np.dtype[Any] | None) -> float:
+    if dtype is not None and dtype.name == "bfloat16":
+        return _BFLOAT16_TOLERANCE
     if dtype is None or dtype.kind not in "fc":
         return 0.0
     return _TOLERANCES.get(np.finfo(dtype).dtype.itemsize, _FINEST_TOLERANCE)
@@ -183,10 +198,10 @@ def _mode(rows: Rows) -> Hashable:
     """What may send a run down another path: dtypes, ranks, flags, and whether a number is 0."""
 
     def trait(leaf: Any) -> object:
-        if is_array(leaf):
+        if is_joinable(leaf):
             return leaf.dtype, leaf.ndim
         if isinstance(leaf, float | np.floating):
             return bool(leaf)
         return leaf if isinstance(leaf, int | str | np.integer | np.bool_) else type(leaf)
 
-    return tuple(map(trait, flatten(rows.values)[0].values()))
+    return *rows.joined, *map(trait, flatten(rows.values)[0].values())

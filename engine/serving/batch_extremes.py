@@ -14,6 +14,7 @@ import numpy as np
 from anabranch.devices import CPU, device_of
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.serving.batch_inputs import on_its_device
+from anabranch.engine.serving.batch_trees import foreign_to_host
 
 # For each input: its least and greatest finite value, and whether it has a NaN, an infinity or a
 # row of zeros.
@@ -25,6 +26,7 @@ _MOST_RECORDS = 32  # After this many, a value must double: a counter sets a rec
 
 def extremes_of(array: Any) -> list[Any]:
     """They are arrays on its own device, made on the current stream."""
+    array = foreign_to_host(array)
     xp, kind = (device_of(array) or CPU).xp, array.dtype.kind
     if not array.size or kind in "OSU" or array.dtype.fields:
         return [0] * 5

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir import Graph, Node, Value, nodes
+from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.ops.numpy_ops import GET_ITEM
 from anabranch.engine.ops.prim import SIZE
 from anabranch.engine.serving.batch_axes import Axes, operands, operation, subject, works_by_element
@@ -26,6 +27,7 @@ _BY_POSITION = {
     *("quantile", "roll", "sort", "topk"),
 }
 _NEVER_NEGATIVE = {"abs", "absolute", "relu", "square"}
+_STEPS = {"_operator.floordiv", "_operator.mod", "torch.sym_max", "torch.sym_min"}
 _MASKED = 1e4  # Models mask with this number or a larger one, in place of infinity.
 _PROBES = (-7, 0, 1, 9)  # Stand-ins for an operand, to see whether the result depends on it.
 
@@ -44,12 +46,23 @@ def proves_rows_apart(graph: Graph, axes: Axes) -> bool:
     )
 
 
+def may_go_by_size(graph: Graph) -> bool:
+    """Whether many rows may be treated in a way that no few of them would show."""
+    return any(
+        node.task
+        or node.blocks
+        or node.target in _STEPS
+        or any(value.type == ScalarType(bool) for value in node.outputs)
+        for node in _feeding(graph)
+    )
+
+
 def reads_padding(graph: Graph, axes: Axes, joiner: Joiner) -> Node | None:
     for node in _feeding(graph):
         name = operation(node)
         if name in _EXTREMES or name in _BY_POSITION or node.target == GET_ITEM:
             for axis in filter(joiner.may_pad, axes.worked_along(node)):
-                if name not in _EXTREMES:
+                if name not in _EXTREMES or (joiner.pads_left and name.startswith("arg")):
                     return node
                 fill = _fills(graph, axes, joiner, axis).get(subject(node))
                 if fill is None or not _never_wins(fill, node):

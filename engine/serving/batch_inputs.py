@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+import sys
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,11 +14,20 @@ import numpy as np
 from anabranch.devices import CPU, current_stream, device_of
 from anabranch.engine.compiler.input_checks import label
 from anabranch.engine.errors import GraphError, InputError
+from anabranch.engine.ir import Graph
 from anabranch.engine.ir.sizes import Size, Symbol, symbols_in
 from anabranch.engine.ir.types import DictType, TensorType, Type
 from anabranch.engine.passes.ownership import Path
 from anabranch.engine.programs.interface import Interface
-from anabranch.engine.serving.batch_trees import flatten, is_array, leaf_types, rebuild
+from anabranch.engine.serving.batch_lengths import Lengths
+from anabranch.engine.serving.batch_symbols import goes_with_the_rows
+from anabranch.engine.serving.batch_trees import (
+    flatten,
+    is_joinable,
+    is_tensor,
+    leaf_types,
+    rebuild,
+)
 
 Axis: TypeAlias = tuple[Path, int]
 ROWS: Axis = ((), 0)  # Stands for axis 0 of every input that is joined.
@@ -32,6 +42,8 @@ class Rows(NamedTuple):
     joined: dict[Path, Any]
     sizes: dict[Axis, int]
     group: Hashable  # Requests of one group may share a batch.
+    lengths: Lengths = ()
+    runs_alone: bool = False
 
 
 def tensors_in(type_: Type) -> dict[Path, TensorType]:
@@ -46,11 +58,14 @@ def on_its_device(array: Any) -> contextlib.AbstractContextManager[Any]:
 class Joiner:
     """Arrays that have the batch axis are joined. All else must be equal within a batch."""
 
-    def __init__(self, interface: Interface, pad: Mapping[str, Any]) -> None:
+    def __init__(self, interface: Interface, pad: Mapping[str, Any], pads_left: bool) -> None:
+        self.pads_left = pads_left
         self._signature, self._names = interface.signature, list(interface.inputs)
         inputs = DictType(tuple(interface.inputs.items()))
         self._types = tensors_in(inputs)
         self._shared = _without_the_batch_axis(self._types, tensors_in(interface.output))
+        self._inferred = _with_a_symbol_of_their_own(self._types, self._shared, interface.outline)
+        self._shared -= self._inferred
         batched = [
             path
             for path, type_ in leaf_types(inputs)
@@ -99,37 +114,56 @@ class Joiner:
         path, index = axis
         return index > 0 and path[0] in self.pad and path not in self._shared
 
+    def unpadded(self, length: int | None) -> slice:
+        """Where a request's own elements lie along an axis of its batch."""
+        return slice(-length, None) if self.pads_left and length else slice(length)
+
     def example_sizes(self) -> dict[Axis, int]:
         """The sizes that the graph was traced or exported with, if it says."""
         shapes = {path: t.example.shape for path, t in self._types.items() if t.example}
-        return self._sizes(shapes) if len(shapes) == len(self._types) else {}
+        return _sizes(shapes, self._shared) if len(shapes) == len(self._types) else {}
 
-    def _sizes(self, shapes: Mapping[Path, tuple[int, ...]]) -> dict[Axis, int]:
-        return {
-            (path, axis) if axis or path in self._shared else ROWS: size
-            for path, shape in shapes.items()
-            for axis, size in enumerate(shape)
-        }
+    def inputs_of(self, rows: Rows) -> list[Any]:
+        """As the program's `submit_bound` takes them."""
+        return list(rows.values.values())
 
-    def accept(self, inputs: Sequence[Any], pads: bool) -> Rows:
-        """Check one request's inputs. Without `pads`, its group is that of its exact shapes."""
-        values = dict(zip(self._names, self._signature.accept(inputs).values, strict=True))
-        leaves, containers = flatten(values)
-        arrays = {path: leaf for path, leaf in leaves.items() if is_array(leaf) and leaf.ndim}
+    def _named(self, inputs: Sequence[Any], any_rows: bool) -> dict[str, Any]:
+        accepted = self._signature.accept(inputs, self.batch_symbols if any_rows else ())
+        return dict(zip(self._names, accepted.values, strict=True))
+
+    def _with_rows(self, arrays: Mapping[Path, Any]) -> dict[Path, Any]:
         joined = {path: array for path, array in arrays.items() if path not in self._shared}
+        if not self._inferred:
+            return joined
+        rows = {array.shape[0] for path, array in joined.items() if path not in self._inferred}
+        return {path: array for path, array in joined.items() if array.shape[0] in rows}
+
+    def accept(self, inputs: Sequence[Any], pads: bool, any_rows: bool) -> Rows:
+        """Check one request's inputs. Without `pads`, its group is that of its exact shapes.
+
+        With `any_rows` it may have more rows than the program takes, since it will be split.
+        """
+        values = self._named(inputs, any_rows)
+        leaves, containers = flatten(values)
+        arrays = {path: leaf for path, leaf in leaves.items() if is_joinable(leaf) and leaf.ndim}
+        joined = self._with_rows(arrays)
         if len({array.shape[0] for array in joined.values()}) != 1:
             found = ", ".join(f"{label(p)} has {a.shape[0]}" for p, a in joined.items())
             raise InputError(
                 "a request's arrays must have the same number of rows, along axis 0: "
                 + (found or "it has no array with that axis")
             )
-        sizes = self._sizes({path: array.shape for path, array in arrays.items()})
-        free = {axis: size for axis, size in sizes.items() if pads and self.may_pad(axis)}
+        sizes = _sizes({path: a.shape for path, a in arrays.items()}, arrays.keys() - joined)
+        free = {
+            axis: size
+            for axis, size in sizes.items()
+            if pads and self.may_pad(axis) and axis[0] in joined
+        }
         group = (
             pads,
             *containers,
             *(
-                (path, leaf.dtype, leaf.ndim, device_of(leaf))
+                (path, leaf.dtype, leaf.ndim, home_of(leaf))
                 if path in joined
                 else (path, _identity(leaf))
                 for path, leaf in leaves.items()
@@ -142,7 +176,9 @@ class Joiner:
                 if self._may_have_to_agree(one, other)
             ),
         )
-        return Rows(values, joined, sizes, group)
+        lengths = tuple(a.shape[1:] for path, a in joined.items() if (path, 1) in free)
+        runs_alone = not self._inferred.isdisjoint(arrays.keys() - joined)
+        return Rows(values, joined, sizes, group, lengths, runs_alone)
 
     def _may_have_to_agree(self, *axes: Axis) -> bool:
         if axes[0][0] == axes[1][0] or any(type(self.declared.get(a)) is int for a in axes):
@@ -155,10 +191,8 @@ class Joiner:
         return len(set(examples)) < 2
 
     def join(self, requests: Sequence[Rows]) -> Rows:
-        """The batch of requests of one group. Device work goes on the current streams."""
+        """The batch of requests of one group, as new arrays, made on the current streams."""
         first = requests[0]
-        if len(requests) == 1:
-            return first
         sizes = {axis: max(rows.sizes[axis] for rows in requests) for axis in first.sizes}
         sizes[ROWS] = sum(rows.sizes[ROWS] for rows in requests)
         joined = {}
@@ -166,8 +200,55 @@ class Joiner:
             shape = (sizes[ROWS], *(sizes[path, axis] for axis in range(1, array.ndim)))
             with on_its_device(array):
                 parts = [rows.joined[path] for rows in requests]
-                joined[path] = _stack(parts, shape, self.pad.get(path[0]))
+                joined[path] = self._stack(parts, shape, self.pad.get(path[0]))
         return Rows(rebuild(first.values, joined), joined, sizes, first.group)
+
+    def _stack(self, parts: list[Any], shape: tuple[int, ...], fill: Any) -> Any:
+        first = parts[0]
+        if all(part.shape[1:] == shape[1:] for part in parts):
+            return concatenate(parts)
+        if is_tensor(first):
+            batch = first.new_full(shape, fill)
+        else:
+            batch = (device_of(first) or CPU).xp.full(shape, fill, first.dtype)
+        start = 0
+        for part in parts:
+            batch[slice(start, start + part.shape[0]), *map(self.unpadded, part.shape[1:])] = part
+            start += part.shape[0]
+        return batch
+
+
+def home_of(array: Any) -> object:
+    return array.device if is_tensor(array) else device_of(array)
+
+
+def concatenate(parts: list[Any]) -> Any:
+    xp = sys.modules["torch"] if is_tensor(parts[0]) else (device_of(parts[0]) or CPU).xp
+    return xp.concatenate(parts)
+
+
+def _sizes(shapes: Mapping[Path, tuple[int, ...]], shared: Container[Path]) -> dict[Axis, int]:
+    return {
+        (path, axis) if axis or path in shared else ROWS: size
+        for path, shape in shapes.items()
+        for axis, size in enumerate(shape)
+    }
+
+
+def _with_a_symbol_of_their_own(
+    inputs: Mapping[Path, TensorType], shared: set[Path], graph: Graph | None
+) -> set[Path]:
+    """Those of `shared` that have the rows after all."""
+    leading = {
+        p: (t.shape[0], t.example.shape[0]) for p, t in inputs.items() if t.shape and t.example
+    }
+    rows = dict(sizes for path, sizes in leading.items() if path not in shared)
+    return {
+        path
+        for path, (size, example) in leading.items()
+        if path in shared and isinstance(size, Symbol) and example in rows.values()
+        if graph and goes_with_the_rows(graph, size, rows)
+    }
 
 
 def _without_the_batch_axis(
@@ -206,14 +287,3 @@ def _identity(item: Any) -> object:
     if is_host_array and item.nbytes <= _COMPARED_BYTES:
         return type(item), item.dtype, item.shape, item.tobytes()
     return id(item)
-
-
-def _stack(parts: list[Any], shape: tuple[int, ...], fill: Any) -> Any:
-    xp = (device_of(parts[0]) or CPU).xp
-    if all(part.shape[1:] == shape[1:] for part in parts):
-        return xp.concatenate(parts)
-    batch, start = xp.full(shape, fill, parts[0].dtype), 0
-    for part in parts:
-        batch[slice(start, start + part.shape[0]), *map(slice, part.shape[1:])] = part
-        start += part.shape[0]
-    return batch

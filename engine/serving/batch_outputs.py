@@ -11,7 +11,6 @@ import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
-from anabranch.devices.pytorch import tensor_types
 from anabranch.devices.threads import guarded
 from anabranch.engine.compiler.input_checks import label
 from anabranch.engine.errors import GraphError
@@ -21,7 +20,13 @@ from anabranch.engine.passes.ownership import Path
 from anabranch.engine.serving.batch_axes import Axes
 from anabranch.engine.serving.batch_checks import Checks
 from anabranch.engine.serving.batch_inputs import ROWS, Axis, Joiner, Rows, on_its_device
-from anabranch.engine.serving.batch_trees import flatten, is_output_array, leaf_types, rebuild
+from anabranch.engine.serving.batch_trees import (
+    flatten,
+    is_output_array,
+    is_tensor,
+    leaf_types,
+    rebuild,
+)
 
 _MOST_SEEN = 4096
 
@@ -127,8 +132,8 @@ class Splitter:
             for path, array in arrays.items():
                 with on_its_device(array):
                     # A view would lead to the other requests' rows, and keep them all alive.
-                    view = array[start:end, *map(slice, shapes[path])]
-                    own[path] = view.clone() if isinstance(view, tensor_types()) else view.copy()
+                    view = array[start:end, *map(self._joiner.unpadded, shapes[path])]
+                    own[path] = view.clone() if is_tensor(view) else view.copy()
             answers[position] = rebuild(outputs, own)
         return answers
 

@@ -9,14 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices import device_of
-from anabranch.devices.foreign import is_foreign
+from anabranch.devices import device_of, to_host
+from anabranch.devices.foreign import as_array, is_foreign
+from anabranch.devices.pytorch import tensor_types
 from anabranch.engine.ir.types import DictType, ObjectType, OptionalType, SequenceType, Type
 from anabranch.engine.passes.ownership import Path
 
 
 def is_array(item: Any) -> bool:
     return type(item) is np.ndarray or device_of(item) is not None
+
+
+def is_tensor(item: Any) -> bool:
+    return isinstance(item, tensor_types())
+
+
+def is_joinable(item: Any) -> bool:
+    """A function gets PyTorch's tensors as they are, so they are joined as tensors."""
+    return is_array(item) or is_tensor(item)
+
+
+def foreign_to_host(leaf: Any) -> Any:
+    if is_tensor(leaf):
+        leaf = leaf.detach().cpu()
+    return to_host(as_array(leaf)) if is_foreign(leaf) else leaf
 
 
 def is_output_array(item: Any) -> bool:

@@ -9,17 +9,19 @@ from typing import Any
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future
+from anabranch.futures.lowlevel import promote
 
 
 class Driver:
     """Its methods may be repeated, and called from any thread: each step is still taken once."""
 
     def __init__(
-        self, scheduler: Scheduler, steps: Steps[None], *, goes_first: bool = False
+        self, scheduler: Scheduler, steps: Steps[None], priority: int, *, goes_first: bool = False
     ) -> None:
         self._scheduler = scheduler
         self._steps = steps
         self._goes_first = goes_first
+        self.work_priority = priority
         self._due = [None]
         self._wait: Wait | None = None
         self.is_expedited = self.stopped = False
@@ -42,12 +44,20 @@ class Driver:
         if self._due and self.stopped:
             self._scheduler.post_clean_up(self.step)
         elif self._due:
-            self._scheduler.workers.post(self.step, self._goes_first or self.is_expedited)
+            is_urgent = self._goes_first or self.is_expedited
+            self._scheduler.workers.post(self.step, is_urgent, self.work_priority)
 
     def expedite(self) -> None:
         if not self.is_expedited:
             self.is_expedited = True
             self.post()
+
+    def promote(self, level: int) -> None:
+        if level > self.work_priority:
+            self.work_priority = level  # Before the wait is read. `step` does the reverse.
+            self.post()
+            for future in self.awaited():
+                promote(future, level)
 
     def stop(self) -> None:
         """Cut its waits short, so that the steps come to their end."""

@@ -36,7 +36,7 @@ class Held:
     ("device", "shapes", "batch"),
     [
         # As long as the model is wide, so that only its symbol tells the padded axis apart.
-        ("cpu", [(1, 4), (1, WIDTH), (1, 1), (2, 17)], (5, WIDTH)),
+        ("cpu", [(1, 4), (1, WIDTH), (1, 260), (1, 290)], (4, WIDTH)),
         ("sim:0", [(1, 4), (1, 9), (1, 1), (2, 17)], (5, 17)),
     ],
 )
@@ -45,7 +45,8 @@ def test_requests_of_different_lengths_and_a_bad_one(
 ):
     program = Held(engine.compile(ab.load(models / "minilm.pt2"), device=device))
     batcher = ab.Batcher(program, 16, float("inf"), pad={"input_ids": 0, "attention_mask": 0})
-    requests = [token_batch(np.random.default_rng(0), *shape) for shape in [*shapes, (1, 5)]]
+    last = (1, batch[1] - 12)
+    requests = [token_batch(np.random.default_rng(0), *shape) for shape in [*shapes, last]]
     for bad in ([], [{"input_ids": [[-1]], "attention_mask": [[1]]}]):
         program.shapes, program.go = [], ab.Future()
         futures = [batcher.submit(**request) for request in [*requests, *bad]]
@@ -61,4 +62,4 @@ def test_requests_of_different_lengths_and_a_bad_one(
             with pytest.raises(IndexError):
                 futures[-1].result()
         else:
-            assert program.shapes == [shapes[0], batch, *shapes[1:], (1, 5)]  # With its checks.
+            assert program.shapes == [shapes[0], batch, *shapes[1:], last]  # With its checks.

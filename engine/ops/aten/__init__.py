@@ -24,4 +24,5 @@ from anabranch.engine.ops.aten import (  # noqa: F401 (importing a module declar
     scattering,
     shapes,
     sorting,
+    training,
 )

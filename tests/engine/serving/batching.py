@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import time
 
 import numpy as np
 
@@ -78,3 +79,10 @@ def assert_same(actual, expected):
 
 def results(futures):
     return [future.result(TIMEOUT) for future in futures]
+
+
+def until(holds):
+    deadline = time.monotonic() + TIMEOUT
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.001)

@@ -64,15 +64,6 @@ def test_a_full_batch_starts_while_the_program_is_busy_and_never_exceeds_max_siz
     assert_same(results(futures), [x * 2 for x in requests])
 
 
-def test_a_request_of_more_than_max_size_rows_runs_alone(engine):
-    spy, program = spied(engine, double, EXAMPLE)
-    batcher, requests = ab.Batcher(program, 4, NEVER), numbered((1, 3), (9, 3), (1, 3))
-    with spy.busy(batcher, ROW):
-        futures = [batcher.submit(x) for x in requests]
-    assert_same(results(futures), [x * 2 for x in requests])
-    assert (9, 3) in spy.shapes
-
-
 def test_max_delay_ends_the_wait_for_a_busy_program(engine):
     spy, program = spied(engine, double, EXAMPLE)
     batcher = ab.Batcher(program, 8, max_delay=0.01)
@@ -341,7 +332,7 @@ def test_a_program_that_runs_elsewhere():
             return ab.as_future(threads.submit(ab.interpret, graph, *inputs))
 
     with ThreadPoolExecutor(2) as threads:
-        batcher, requests = ab.Batcher(Remote([]), 8, NEVER, {"x": 0}), numbered((1, 2), (2, 5))
+        batcher, requests = ab.Batcher(Remote(), 8, NEVER, {"x": 0}), numbered((1, 2), (2, 5))
         batcher.submit(requests[0]).result(TIMEOUT)  # It shows how long that one's answer is.
         with spy.busy(batcher, ROW):
             futures = [batcher.submit(x) for x in requests]
@@ -370,9 +361,11 @@ def test_many_threads_with_bad_and_cancelled_requests(engine, device, logged):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(client, range(4)))
     engine.close()
-    queue = batcher._queue
-    assert not (queue._waiting or queue._buckets or queue._running or queue._batch_of)
-    assert not (batcher._runs or engine.work_scheduler.pending)
+    queue = batcher._runner.queue
+    assert not (
+        queue._waiting or queue._order or queue._buckets or queue._running or queue._batch_of
+    )
+    assert not (batcher._runner._runs or batcher._runner.uncounted or engine.work_scheduler.pending)
     assert all(isinstance(error, KeyError) for error in logged())  # Failed, then cancelled unread.
 
 
@@ -386,6 +379,7 @@ def test_many_threads_with_bad_and_cancelled_requests(engine, device, logged):
         {"max_delay": None},
         {"max_queued": -1},
         {"pad": 0},
+        {"pad_side": "top"},
     ],
 )
 def test_a_wrong_option_is_named(engine, options):

@@ -15,9 +15,10 @@ EXAMPLE = np.ones((2, 3))
 
 
 class Service:
-    def __init__(self, engine, fn, pad=None, example=EXAMPLE, **options):
+    def __init__(self, engine, fn, pad=None, example=EXAMPLE, side="right", **options):
         self.spy, self.program = spied(engine, fn, example, dynamic=(0, 1), **options)
-        self.batcher = ab.Batcher(self.program, 64, NEVER, None if pad is None else {"x": pad})
+        fills = None if pad is None else {"x": pad}
+        self.batcher = ab.Batcher(self.program, 64, NEVER, fills, pad_side=side)
 
     def runs_for(self, requests):
         """Check the answers to requests that wait together. Returns the shapes that ran."""
@@ -103,7 +104,7 @@ def test_an_exports_symbols_show_which_axis_an_operator_works_along(engine, logg
 )
 def test_only_a_graph_that_cannot_mix_rows_goes_unchecked(engine, logged, fn, is_proven):
     program = engine.compile(ab.trace(fn, EXAMPLE, dynamic={"x": [0]}))
-    assert ab.Batcher(program, 8, 0)._checks._trusts_rows == is_proven
+    assert ab.Batcher(program, 8, 0)._runner.checks._trusts_rows == is_proven
 
 
 def test_a_log_may_look_at_a_whole_batch(engine):
@@ -184,6 +185,27 @@ def test_an_extreme_is_padded_only_with_what_cannot_win(engine, logged, fn, fill
     assert len(logged()) == (not pads)
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize(
+    ("fn", "pads"),
+    [
+        (lambda x: x * 2, True),
+        (lambda x: x[:, -1], True),
+        (lambda x: x[:, 1:], True),
+        (lambda x: x.cumsum(1), True),
+        (lambda x: x[:, 0], False),
+        (lambda x: x[:, ::2], False),
+        (lambda x: np.abs(x).argmax(1), False),
+        (ab.task(lambda x: x + x[:, :1]), False),
+    ],
+)
+def test_padding_on_the_left(engine, logged, device, fn, pads):
+    service, requests = Service(engine, fn, 0, side="left", device=device), of_lengths(2, 3, 5)
+    service.warm_up(requests)
+    assert (service.runs_for(requests) == [(3, 5)]) == pads
+    assert len(logged()) == (not pads)
+
+
 def test_a_request_shorter_than_any_checked_is_checked(engine, logged):
     service = Service(engine, lambda x: x[:, :4].mean(1), pad=0)
     service.warm_up(of_lengths(4, 6, 9))
@@ -211,7 +233,7 @@ def test_lengths_that_the_operators_give_need_no_run(engine):
         return {"tokens": np.sin(x[..., None] * np.arange(4)) @ np.ones((4, 2)), "sum": x.sum(1)}
 
     graph = ab.trace(embed, EXAMPLE, dynamic={"x": [0, 1]})
-    known = ab.Batcher(engine.compile(graph), 8, 0, {"x": 0})._splitter._known
+    known = ab.Batcher(engine.compile(graph), 8, 0, {"x": 0})._runner._splitter._known
     assert known[("tokens",), 1] == {(("x",), 1)}
     assert known[("tokens",), 2] == set()
 

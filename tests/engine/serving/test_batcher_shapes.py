@@ -74,7 +74,7 @@ def test_each_input_is_padded_with_its_own_value(engine):
 def test_several_axes_are_padded_and_trimmed_wherever_they_end_up(engine):
     spy, program = spied(engine, lambda x: x.swapaxes(1, 2), np.ones((2, 3, 4)), dynamic=(0, 1, 2))
     batcher = ab.Batcher(program, 16, NEVER, pad={"x": 0})
-    requests = singles((1, 3, 4), (1, 2, 6), (2, 6, 1), (1, 5, 5))
+    requests = singles((1, 3, 4), (1, 4, 6), (2, 6, 3), (1, 5, 5))
     show_lengths(batcher, requests)
     assert together(spy, batcher, program, *requests) == [(4, 6, 6)]
 

@@ -1,0 +1,94 @@
+"""A model exported without `eval()` draws as PyTorch does, and loading it warns."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import anabranch as ab
+
+DRAWS = 3000
+
+
+class Attention(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.options = options
+
+    def forward(self, x):
+        dropout = 0.4 if self.training else 0.0
+        keys = x[:, :1] if "enable_gqa" in self.options else x
+        return functional.scaled_dot_product_attention(
+            x, keys, keys + 1, dropout_p=dropout, **self.options
+        )
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind, **options):
+        super().__init__()
+        self.layers = kind(4, 4, 2, dropout=0.5, batch_first=True, **options)
+
+    def forward(self, x):
+        output, state = self.layers(x[:, 0])
+        last = state[1] if isinstance(state, tuple) else state
+        return torch.cat([output.flatten(1), last.transpose(0, 1).flatten(1)], 1)
+
+
+MASK = torch.tensor([[True, False, True], [False, False, False], [True, True, True]])
+MODELS = {
+    "dropout": lambda: nn.Dropout(0.3),
+    "by channel": lambda: nn.Dropout2d(0.3),
+    "alpha": lambda: nn.AlphaDropout(0.3),
+    "rrelu": lambda: nn.RReLU(0.1, 0.9),
+    "masked attention": lambda: Attention(attn_mask=MASK, scale=0.3),
+    "causal attention": lambda: Attention(is_causal=True, enable_gqa=True),
+    "lstm": lambda: Recurrent(nn.LSTM, bidirectional=True),
+    "gru": lambda: Recurrent(nn.GRU, bias=False),
+}
+DECOMPOSED = ["dropout", "by channel", "alpha", "rrelu", "masked attention"]
+
+
+def exported(model, x, decomposes=False):
+    program, file = torch.export.export(model, (x,)), io.BytesIO()
+    torch.export.save(program.run_decompositions() if decomposes else program, file)
+    return ab.load(file)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*_flat_weights:UserWarning")
+@pytest.mark.parametrize(
+    ("name", "decomposes"), [*((n, False) for n in MODELS), *((n, True) for n in DECOMPOSED)]
+)
+def test_draws_have_pytorchs_mean_and_spread(engine, logged, name, decomposes):
+    torch.manual_seed(0)
+    model, x = MODELS[name](), torch.randn(1, 2, 3, 4).repeat(DRAWS, 1, 1, 1)
+    graph = exported(model, x, decomposes)
+    assert ["model.eval()" in message for message in logged()] == [True]
+    expected = model(x).detach().numpy()
+    reopened = ab.parse(str(graph), graph.constants)
+    for source, device in [(graph, "cpu"), (reopened, "sim:0")]:
+        program = engine.compile(source, seed=0, device=device, output_device="cpu")
+        actual, error = program(x.numpy()), 6 * expected.std(0) * (2 / DRAWS) ** 0.5 + 1e-4
+        assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+        assert (abs(actual.mean(0) - expected.mean(0)) <= error).all()
+        assert (abs(actual.std(0) - expected.std(0)) <= 2 * error).all()
+        assert not np.array_equal(actual, program(x.numpy()))
+
+
+@pytest.mark.filterwarnings("ignore:.*_flat_weights:UserWarning")
+def test_the_same_layers_in_eval_mode_load_without_a_word(logged):
+    layers = [make() for name, make in MODELS.items() if name != "gru"]
+    norms = nn.BatchNorm2d(2), nn.BatchNorm2d(2, track_running_stats=False), nn.InstanceNorm2d(2)
+    exported(nn.Sequential(*norms, *layers).eval(), torch.ones(2, 2, 3, 4))
+    assert not logged()
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
+def test_a_norm_in_training_mode_uses_the_inputs_statistics(engine, logged, kind):
+    torch.manual_seed(0)
+    model, x = kind(2, track_running_stats=True), torch.randn(5, 2, 3, 4) + 3
+    program = engine.compile(exported(model, x))
+    np.testing.assert_allclose(program(x.numpy()), model(x).detach().numpy(), atol=1e-5)
+    assert ["training mode" in message for message in logged()] == [True]
