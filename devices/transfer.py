@@ -43,7 +43,7 @@ def to_device(x: Any, device: DeviceLike) -> Any:
     if target is CPU:
         return to_host(x)
     stream = stream_for_arrays(target)
-    _follow_host_stream()
+    follow_host_stream()
 
     def move(array: Any) -> Any:
         source = device_of(array)
@@ -81,11 +81,12 @@ def to_host(x: Any) -> Any:
         current_backend_stream(device).synchronize(None)
         return backend_of(device).download(array, blocking=True)
 
-    _follow_host_stream()
+    follow_host_stream()
     return map_leaves(x, fetch)
 
 
-def _follow_host_stream() -> None:
+def follow_host_stream() -> None:
+    """Wait for the jobs of the current CPU stream, which may be writing what is to be copied."""
     if event := host_work():
         event.synchronize()
 

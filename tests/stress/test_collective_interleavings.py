@@ -1,0 +1,76 @@
+"""Parts that arrive, fail and are cancelled at once, under many interleavings."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+import anabranch as ab
+from anabranch.engine.collectives import collective, steps
+from tests.stress.explorer import explore, sample
+from tests.stress.harness import Injected, amount
+from tests.stress.points import Points, our_points
+
+ONE = np.ones(1)
+
+
+def outcomes(results):
+    assert all(result.done() for result in results)
+    return [
+        type(error) if (error := result.exception()) else ab.to_host(result.wait()).tolist()
+        for result in results
+    ]
+
+
+def parts_arrive_together(race):
+    parts = [ab.Future(), ab.Future()]
+    results = ab.exchange_halos(parts, 1)
+    race(*[partial(part.set_result, n * ONE) for n, part in enumerate(parts)])
+    assert outcomes(results) == [[0, 1]] * 2
+
+
+def a_part_arrives_during_the_call(race):
+    part = ab.Future()
+    results, _ = race(lambda: ab.all_reduce([part, ONE]), partial(part.set_result, ONE))
+    assert outcomes(results) == [[2]] * 2
+
+
+def a_part_arrives_on_a_device_while_another_fails(race):
+    parts = [ab.Future(), ab.Future()]
+    results, array = ab.all_gather(parts), ab.to_device(ONE, "sim:0")
+    race(partial(parts[0].set_result, array), partial(parts[1].set_exception, Injected()))
+    assert outcomes(results) == [Injected] * 2
+
+
+def a_result_is_cancelled_while_its_halo_reaches_further(race):
+    near, far = ab.Future(), ab.Future()
+    results = ab.exchange_halos([ONE, near, far], 2)
+    for result in results[1:]:
+        result.cancel()
+    race(results[0].cancel, partial(near.set_result, ONE))
+    assert outcomes(results) == [ab.FutureCancelled] * 3
+    assert not far.done_listeners
+
+
+def a_result_is_cancelled_as_the_last_part_arrives(race):
+    part = ab.Future()
+    (result,) = ab.all_reduce([part])
+    early = result.for_device_run()
+    was_cancelled, _ = race(result.cancel, partial(part.set_result, ONE))
+    assert outcomes([result, early]) == [ab.FutureCancelled if was_cancelled else [1]] * 2
+
+
+@pytest.mark.parametrize(
+    "play",
+    [
+        parts_arrive_together,
+        a_part_arrives_during_the_call,
+        a_part_arrives_on_a_device_while_another_fails,
+        a_result_is_cancelled_while_its_halo_reaches_further,
+        a_result_is_cancelled_as_the_last_part_arrives,
+    ],
+)
+def test_interleavings(play, rng):
+    own = Points([steps.__file__, collective.__file__])
+    assert explore(play, 1, points=amount(own, our_points(without=("devices",)))) > 10
+    sample(play, rng, amount(10, 500))
