@@ -55,7 +55,9 @@ class Collective:
     def results(
         self, body: Callable[[int, Step], Body[Array]], reads: Sequence[list[Fence]]
     ) -> list[Future[Any]]:
-        results = [Result(partial(body, index), own, self._timed) for index, own in enumerate(reads)]
+        results = [
+            Result(partial(body, index), own, self._timed) for index, own in enumerate(reads)
+        ]
         self._unfinished = dict.fromkeys(results)
         for result in results:
             result.add_listener(self)

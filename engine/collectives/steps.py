@@ -15,16 +15,15 @@ from anabranch.devices.fence import Fence, device_arrays, merge_fences
 from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.transfer import bring, start_download
-from anabranch.engine.runtime.run_future import Unchecked
 from anabranch.futures import Future, gather
 from anabranch.futures.lowlevel import (
     SUCCEEDED,
     GuaranteedFuture,
     ThreadState,
-    current_priority,
+    Unchecked,
     expedite,
+    pass_priority_on,
     priorities_in_use,
-    promote,
 )
 
 T = TypeVar("T")
@@ -72,7 +71,7 @@ class Step(Future[Any]):
     Its device work is added to `reads`, which it shares with the results that answer for it.
     """
 
-    __slots__ = ("_after", "_body", "_context", "_reads", "_timed", "_wait", "is_expedited", "work_priority")
+    __slots__ = ("_after", "_body", "_context", "_reads", "_timed", "_wait", "is_expedited")
     is_waiter = False
     is_unchecked = True  # Only other steps see its value, and they inherit its checks.
 
@@ -85,7 +84,6 @@ class Step(Future[Any]):
         self._after = Fence()  # The work behind the value.
         self._wait: Future[Any] | None = None
         self.is_expedited = False
-        self.work_priority = current_priority.get()
 
     # For the body
 
@@ -170,7 +168,7 @@ class Step(Future[Any]):
         if self.is_expedited:
             expedite(wait)
         if priorities_in_use:
-            promote(wait, self.work_priority)
+            self._context.run(pass_priority_on, wait, self)
         wait.add_listener(self)
 
     def _succeed(self, value: Any) -> bool:
@@ -192,11 +190,6 @@ class Step(Future[Any]):
 
     def source_futures(self) -> Iterable[Future[Any]]:
         return filter(None, [self._wait])
-
-    def on_promote(self, level: int) -> bool:
-        is_news = level > self.work_priority
-        self.work_priority = max(level, self.work_priority)
-        return is_news
 
 
 class Result(Step):

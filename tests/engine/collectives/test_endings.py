@@ -177,6 +177,18 @@ def test_an_error_is_logged_once_unless_any_result_is_read(call, logged):
     assert [type(error) for error in logged()] == [ab.InputError]
 
 
+def test_a_closing_engine_finishes_a_task_whose_input_is_on_its_way_through_the_host():
+    engine, arrays = ab.Engine(threads=1), numbered(2)
+    with ab.testing.hold("sim:0"):
+        _, on_cpu = ab.all_reduce([*produced(arrays[:1], SIMS[:1]), arrays[1]])
+        task = engine.submit(np.copy, on_cpu)
+        closed = engine.begin_closing(cancel=False, will_wait=False)
+        with pytest.raises(TimeoutError):
+            closed.result(0.1)
+    closed.result(TIMEOUT)
+    assert_results([task], [sum(arrays)], ["cpu"])
+
+
 def test_a_long_chain_completes_without_recursion():
     first = ab.Future()
     parts = [first, np.zeros(1)]

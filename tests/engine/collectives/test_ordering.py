@@ -9,6 +9,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices import fence, lease
+from anabranch.devices.pool import POOL_STREAMS
 from anabranch.engine.collectives import collective, reducing
 from anabranch.futures.lowlevel import expedite, promote
 from tests.engine.collectives.helpers import (
@@ -199,6 +200,21 @@ def test_work_on_the_interior_overlaps_the_exchange(devices, engine):
         assert not is_finished(extended)
 
 
+def test_the_two_keep_streams_of_their_own_however_far_the_host_is_ahead(devices, engine):
+    """Otherwise the interior could come behind the wait for a neighbour."""
+    slabs, branches = produced(numbered(2), devices), []
+    finish(devices)
+    with holding(devices):
+        for _ in range(3 * POOL_STREAMS):
+            inner = [engine.submit(lambda slab: slab + 1, slab) for slab in slabs]
+            queued(*inner)
+            pairs = list(zip(ab.exchange_halos(slabs, 1, periodic=True), inner, strict=True))
+            queued(*(slabs := [engine.submit(lambda x, y: x[1:-1] + y, *pair) for pair in pairs]))
+            branches += pairs
+    for extended, inner in branches:
+        assert extended.fence.events[0].source is not inner.fence.events[0].source
+
+
 # Writes after the call
 
 
@@ -259,7 +275,9 @@ def test_work_that_takes_a_result_may_overwrite_the_part_in_its_position(engine,
 
     arrays, devices = numbered(3), SIMS[:3]
     with holding(devices):
-        parts = [engine.submit(ab.task(np.copy, d), x) for x, d in zip(arrays, devices, strict=True)]
+        parts = [
+            engine.submit(ab.task(np.copy, d), x) for x, d in zip(arrays, devices, strict=True)
+        ]
         results = CALLS[name](parts, devices)
         writes = [engine.submit(overwrite, *pair) for pair in zip(parts, results, strict=True)]
         queued(*writes)

@@ -105,7 +105,9 @@ def test_a_reduction_has_numpys_dtype(rig, op, dtypes):
     devices = [rig.device, rig.other, "cpu"]
     rows = [[127, 0, 1, 120], [127, 0, 0, 60], [127, 0, 0, -90]]
     scale = 500 if dtypes == "eee" and op != "sum" else 1  # Their sum is too large for float16.
-    arrays = [(np.array(row) * scale).astype(dtype) for row, dtype in zip(rows, dtypes, strict=True)]
+    arrays = [
+        (np.array(row) * scale).astype(dtype) for row, dtype in zip(rows, dtypes, strict=True)
+    ]
     expected = getattr(np.stack(arrays), op)(axis=0)
     assert_results(ab.all_reduce(placed(arrays, devices), op), [expected] * 3, devices)
 
@@ -180,14 +182,14 @@ def test_parts_may_be_lazy_or_of_another_library(name):
     assert_results(results, EXPECTED[name](arrays), ["cpu"] * 3)
 
 
-def test_collectives_load_no_engine_and_no_compiler():
+def test_collectives_load_no_scheduler_and_no_graphs():
     script = (
         "import sys, anabranch as ab\n"
         "ab.wait_all(ab.all_reduce(ab.scatter([1, 2], ['sim:0', 'cpu'])))\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    unwanted = {f"anabranch.engine.{name}" for name in ("engine", "compiler", "ops", "programs")}
+    unwanted = {f"anabranch.engine.{name}" for name in ("engine", "runtime", "ir", "compiler")}
     assert unwanted.isdisjoint(loaded)
 
 
