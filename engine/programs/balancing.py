@@ -60,6 +60,9 @@ class Balancer:
         indices = range(len(self.devices)) if among is None else among
         return [index for index in indices if self.devices[index] not in faults.failed]
 
+    def has_idle(self, among: Iterable[int]) -> bool:
+        return any(not self._loads[index] for index in self.working(among))
+
     def choose(self, inputs: object = None, among: Sequence[int] | None = None) -> Assignment:
         """The replica that holds most of `inputs`, or else that with the least unfinished work.
 

@@ -19,7 +19,6 @@ from anabranch.engine.runtime.waits import await_or_cancel
 from anabranch.engine.statistics import Statistics
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import (
-    SUCCEEDED,
     Loop,
     Misuse,
     ThreadState,
@@ -164,7 +163,7 @@ class Resettable(Runnable, Closable):
 class _AllEnded(Future[None]):
     """Unlike a collector, it reads no run's error, so one that nobody reads is still logged."""
 
-    is_waiter = False
+    is_waiter = True
 
     def __init__(self, runs: list[Future[Any]]) -> None:
         super().__init__()
@@ -175,9 +174,10 @@ class _AllEnded(Future[None]):
         if not self._runs:
             self.settle_as_signal()
 
-    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         self._runs.pop(source, None)
-        return self if not self._runs and self.settle_with(SUCCEEDED, None, None) else None
+        if not self._runs:
+            self.settle_as_signal()
 
     def source_futures(self) -> Iterable[Future[Any]]:
         return list(self._runs)

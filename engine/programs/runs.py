@@ -119,9 +119,9 @@ class ProgramRun(Run):
         try:
             owner.counts.add(future)
             self.scheduler.register(future)
-            # One that has to wait first can choose better afterwards.
+            # Otherwise it chooses as late as it can, when more is known of who is slow.
             is_free = not (self._arguments or self.place.may_have_to_wait)
-            if replicas.runs and is_free and replicas.runs.working(self._among):
+            if replicas.runs and is_free and replicas.runs.has_idle(self._among):
                 self._choose_replica()
             has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
             self.place.take(has_inputs, self._go)

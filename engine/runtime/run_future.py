@@ -4,55 +4,19 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from anabranch.devices.checks import Check
 from anabranch.devices.fence import Fence
 from anabranch.engine.ir.notes import node_on_stack
 from anabranch.engine.ir.verify import where
 from anabranch.engine.runtime.run_counts import RunCounts
 from anabranch.engine.runtime.scheduler import Work
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import ThreadState
+from anabranch.futures.lowlevel import ThreadState, Unchecked
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.run import Run
-
-
-class Unchecked(Future[Any]):
-    """A run's outcome as soon as its kernels are queued, with the checks that it has yet to pass.
-
-    Only other runs take it, since they keep such a value from the host and inherit its checks.
-    """
-
-    __slots__ = ("_checked", "_not_cancelled")
-    is_unchecked = True
-
-    def __init__(self, checked: Future[Any]) -> None:
-        super().__init__()
-        self._checked = weakref.ref(checked)
-        self._not_cancelled: Check | None = None
-
-    def source_futures(self) -> Iterable[Future[Any]]:
-        return filter(None, [self._checked()])
-
-    def offer(self, value: Any, work: Fence | None) -> bool:
-        if work and (verdict := work.verdict()):
-            self._not_cancelled = Check((), verdict.events)
-            work = work.but(checks=[*verdict.checks, self._not_cancelled])
-        return self.settle_value(value, work)
-
-    def follow(self, checked: Future[Any]) -> None:
-        """Its takers fail too if the run is cancelled before its verdict."""
-        if not self.settle_as(checked) and checked.has_failed() and self._not_cancelled:
-            self._not_cancelled.error = checked.settled_value.restore()
-            # While a taker has yet to fail with this error, it must not be logged as unread.
-            for check in self.fence.checks if self.fence else ():
-                if check.error and checked.settled_value.holds(check.error):
-                    check.failure = checked.settled_value
-        self.announce(True)
 
 
 class RunFuture(Work):
@@ -115,6 +79,9 @@ class RunFuture(Work):
             return ()
         earlier = filter(None, [turn.previous for turn in list(run.turns.values())])
         return [*run.input_futures, *(wait.future for wait in list(run.waits)), *earlier]
+
+    def has_running_code(self) -> bool:
+        return self.run is not None
 
     def running_threads(self) -> Iterable[ThreadState]:
         return list(run.threads) if (run := self.run) else []

@@ -55,6 +55,14 @@ def test_a_slow_replica_gets_less_work(engine, rig, pair):
     assert homes == {rig.device: 1, rig.other: 7}
 
 
+def test_a_burst_goes_to_the_replica_that_keeps_up():
+    with ab.Engine(threads=1) as engine:
+        program = doubler(engine, SIMS)
+        with ab.testing.hold("sim:0"):
+            homes = Counter(str(home(run)) for run in [program.submit(X) for _ in range(10)])
+    assert homes["sim:0"] <= 2
+
+
 def test_runs_that_queue_choose_when_they_are_admitted(engine):
     program = doubler(engine, SIMS, max_in_flight=2)
     with ab.testing.hold("sim:0"):
@@ -118,8 +126,10 @@ def test_a_failed_replica_fails_what_it_had_and_gets_no_more(engine, fragile):
     graph = ab.trace(double, X)
     graph.call(ab.task(lambda: gate, device="cpu"))
     program = engine.compile(graph, devices=[bad, good])
-    accepted = [program.submit(X) for _ in range(4)]
-    until_quiet(engine)
+    accepted = []
+    for _ in range(4):
+        accepted.append(program.submit(X))
+        until_quiet(engine)
     with failed(bad):
         for run in accepted[::2]:
             with pytest.raises(ab.DeviceError, match="has failed"):
@@ -164,7 +174,9 @@ def test_seeded_draws_do_not_depend_on_the_replica(engine):
     alone = engine.compile(noise(), device="sim:0", seed=1)
     shared = engine.compile(noise(), devices=SIMS, seed=1)
     expected = [ab.to_host(alone()) for _ in range(6)]
-    np.testing.assert_array_equal(ab.to_host(ab.wait_all([shared.submit() for _ in expected])), expected)
+    np.testing.assert_array_equal(
+        ab.to_host(ab.wait_all([shared.submit() for _ in expected])), expected
+    )
 
 
 def test_the_limits_count_all_replicas_together(engine):
@@ -225,7 +237,10 @@ def test_a_batcher_and_a_pipeline_take_replicas(engine):
     graph = ab.trace(double, np.ones((2, 3)), dynamic={"x": [0]})
     program, rows = engine.compile(graph, devices=SIMS), [np.full((1, 3), n / 2) for n in range(6)]
     batcher = ab.Batcher(program, 2, 0)
-    for results in (ab.wait_all(map(batcher.submit, rows)), ab.Pipeline(engine, [program]).map(rows)):
+    for results in (
+        ab.wait_all(map(batcher.submit, rows)),
+        ab.Pipeline(engine, [program]).map(rows),
+    ):
         assert [ab.to_host(result)[0, 0] for result in results] == list(range(6))
 
 

@@ -1,6 +1,7 @@
 """Sessions share a program's weights and plan, and nothing that its runs write."""
 
 import asyncio
+import contextlib
 import gc
 import pickle
 import random
@@ -13,7 +14,8 @@ import pytest
 
 import anabranch as ab
 from tests.engine.programs.test_state import LARGE, SMALL, counters, totals
-from tests.rigs import TIMEOUT, queued, until_quiet
+from tests.engine.runtime.test_safeguards import overwrite_freed_memory
+from tests.rigs import SIZE, TIMEOUT, queued, rig_for, until_quiet
 
 PLACES = [
     {},
@@ -101,6 +103,24 @@ def test_sessions_and_forks_never_wait_for_a_device(engine, rig, capture):
     assert list(map(read, runs)) == [1, 2, 3, 3, 4, 1]
 
 
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_closed_sessions_state_lasts_until_its_fork_has_been_made(engine, monkeypatch, is_held):
+    rig = rig_for("sim")
+    parent = engine.compile(accumulator(SIZE // 2), device=rig.device).session()
+    assert add(parent, 1) == 1
+    until_quiet(engine)
+    if not is_held:
+        monkeypatch.setattr("anabranch.engine.programs.state.hold_until", lambda *args: None)
+    with contextlib.nullcontext() if is_held else pytest.raises(ab.RaceError), rig.stall():
+        busy = engine.submit(ab.task(rig.full, rig.device), 0)  # The copy takes another stream.
+        queued(busy)
+        child = parent.fork()
+        parent.close()
+        until_quiet(engine)
+        overwrite_freed_memory(rig)
+    assert add(child, 1) == 2
+
+
 def test_a_replay_reads_the_state_of_its_own_session(engine, rig):
     program = engine.compile(accumulator(), device=rig.device, capture=True)
     sessions = [program.session() for _ in range(3)]
@@ -110,7 +130,7 @@ def test_a_replay_reads_the_state_of_its_own_session(engine, rig):
     assert node.attributes["segment"].cache.ready
 
 
-def test_state_reaches_branches_loops_and_forks(engine):
+def test_state_reaches_branches_and_forks(engine):
     total = np.zeros(2)
 
     def step(x):
@@ -118,7 +138,7 @@ def test_state_reaches_branches_loops_and_forks(engine):
             np.add(total, y, out=total)
             return total * 1
 
-        ab.wait(ab.fork(bump, x))
+        ab.join(ab.fork(bump, x))
         return ab.cond(x.sum() > 0, lambda: total, lambda: -total)
 
     program = engine.compile(ab.trace(step, np.ones(2)))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import itertools
+from functools import partial
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices import lifetime
 from anabranch.devices.fence import Fence
+from anabranch.devices.lease import Lease
 from anabranch.devices.pool import pool_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.transfer import bring
@@ -331,6 +333,39 @@ def a_transfer_keeps_its_source(rig, engine):
         del array
         overwrite_freed_memory(rig, producer)
         return rig.read(copy)
+
+
+@guards("engine.runtime.frames", "wait_for")
+def a_replica_follows_an_input_from_another_device(rig, engine):
+    graph = ab.trace(lambda x: x * x, np.zeros(SIZE, np.float32))
+    program = engine.compile(graph, devices=[rig.other, rig.other])
+    return rig.read(program.submit(late_one(rig, ab.Stream(rig.device))[1]).result())
+
+
+def late_session(rig, engine):
+    """A session whose state becomes 1 only after a while, and a way to read a session's state."""
+    graph = ab.Graph()
+    x, total = graph.input("x"), graph.value_of(np.zeros(SIZE, np.float32))
+    graph.output(graph.call(np.copy, total))
+    graph.call(np.add, total, graph.call(task(slow_copy(rig)), x), out=total)
+    session = engine.compile(graph, devices=[rig.device]).session()
+    zero, one = zeros(rig), zeros(rig) + 1
+    session(zero)
+    return session, partial(session.submit, one), lambda reader: rig.read(reader(zero))
+
+
+@guards("engine.ordering.turns", "merge_fences")
+def a_sessions_run_follows_the_last(rig, engine):
+    session, write, read = late_session(rig, engine)
+    queued(write())
+    return read(session)
+
+
+@guards("engine.programs.state", "Lease", lambda after, device: Lease(None, device=device))
+def a_fork_follows_the_runs_before_it(rig, engine):
+    session, write, read = late_session(rig, engine)
+    queued(write())
+    return read(session.fork())
 
 
 @pytest.mark.parametrize("safeguard", SCENARIOS)
