@@ -13,6 +13,8 @@ from anabranch.engine.programs.state import State
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.run_counts import RunCounts
 
+_NOT_COPIED = "it could not be copied from the session that it was forked from"
+
 
 class Session(LocalRunnable):
     """What `Program.session` returns: the program's calls over a private copy of its state.
@@ -37,7 +39,7 @@ class Session(LocalRunnable):
         replicas, state = self.contents()
         child = Session(self._program, self._siblings)
         _, copy = child.contents()
-        copy.damage = "it could not be copied from the session that it was forked from"
+        copy.damage = _NOT_COPIED  # Until it has been.
         steps = partial(_copy_state, replicas, state, self.resets, copy)
         turnstiles = [*filter(None, [state.turnstile, copy.turnstile])]
         start_errand(replicas.scheduler, steps, turnstiles)
@@ -53,12 +55,17 @@ def _copy_state(
     assert state.turnstile is not None
     after = yield from run.turns[state.turnstile].come(to_the_end=True)
     state.catch_up(resets)
-    if not (damage := state.damage or state.missed_call(resets)):
+    if damage := state.damage or state.missed_call(resets):
+        copy.damage = damage
+        return
+    try:
         if replicas.sessions and state.replica is not None:
             copy.settle_on(replicas.sessions.choose(among=[state.replica]))
-        if state.arrays is not None:
-            layout = replicas.compiled[state.replica or 0].state
-            if work := copy.copy_from(state, layout, after):
-                run.note_work(work)  # The next run of either follows it.
-                copy.follow(layout, work)
-    copy.damage = damage
+        layout = replicas.compiled[state.replica or 0].state
+        if state.arrays is not None and (work := copy.copy_from(state, layout, after)):
+            run.note_work(work)  # The next run of either follows it.
+            copy.follow(layout, work)
+    except Exception as error:  # Nobody has this run's future, so the copy's own runs tell.
+        copy.damage = f"{_NOT_COPIED}, because of {error!r}"
+    else:
+        copy.damage = None

@@ -7,7 +7,7 @@ import anabranch as ab
 from anabranch.engine.ordering.limiter import Ticket
 from anabranch.engine.ordering.reentry import exclusively
 from tests.engine.cluster.sites import PATIENCE, until
-from tests.engine.programs.test_sessions import accumulator, add
+from tests.engine.programs.test_sessions import accumulator, add, error_of
 
 X = np.ones(1)
 
@@ -30,12 +30,12 @@ def test_runs_are_counted_and_admitted_by_priority(cluster):
     plain, bad, doomed = map(program.submit, [1, 0, 1])
     with ab.priority(1):
         urgent = program.submit(1)
-    assert isinstance(program.submit(1).exception(0), ab.Overloaded)
+    assert isinstance(program.submit(1).exception(), ab.Overloaded)
     doomed.cancel()
     assert program.statistics().queued == 3
     exclusively(lambda: limiter.leave(ticket))
     assert (urgent.result(PATIENCE), plain.result(PATIENCE)) == (1, 2)
-    assert isinstance(bad.exception(PATIENCE), ZeroDivisionError)
+    assert isinstance(error_of(bad), ZeroDivisionError)
     assert program.statistics() == ab.Statistics(
         queued=0, running=0, finished=2, failed=1, cancelled=1, refused=1, bytes_held=0
     )
@@ -60,7 +60,7 @@ def test_a_warm_up_leaves_the_state_and_a_close_frees_the_workers(site, cluster)
 
 def test_a_warm_up_reports_a_workers_error(cluster):
     program = cluster.compile(ab.trace(lambda x, i: x[i], X, np.zeros(1, int)))
-    assert isinstance(program.warm_up(X, [3]).exception(PATIENCE), IndexError)
+    assert isinstance(error_of(program.warm_up(X, [3])), IndexError)
 
 
 def test_sessions_are_refused_with_the_cure(cluster):

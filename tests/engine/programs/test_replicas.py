@@ -94,7 +94,7 @@ def test_an_input_from_a_device_with_no_replica_is_copied_behind_its_event(engin
     program, stream = doubler(engine, [rig.other] * 2), ab.Stream(rig.device)
     with stream:
         array = rig.full(0)
-    program(array)
+        program(array)
     with rig.stall(stream), stream:
         array += 1
         assert home(run := program.submit(array)) is rig.other
@@ -185,7 +185,7 @@ def test_the_limits_count_all_replicas_together(engine):
     with ab.testing.hold("sim:0"), ab.testing.hold("sim:1"):
         runs = [program.submit(X) for _ in range(4)]
         queued(*runs[:2])
-        assert isinstance(runs[3].exception(0), ab.Overloaded)
+        assert isinstance(runs[3].exception(), ab.Overloaded)
         assert not runs[2].done()
     assert ab.to_host(runs[2].result(TIMEOUT))[0] == 2
 
@@ -231,6 +231,14 @@ def test_a_session_on_a_failed_device_moves_only_after_a_reset(engine):
         assert [add(other, 1), add(program.session(), 5)] == [3, 5]
         hurt.reset()
         assert add(hurt, 7) == 7
+
+
+def test_a_fork_that_cannot_be_copied_says_why(engine):
+    session = engine.compile(accumulator(), devices=SIMS).session()
+    assert add(session, 1) == 1
+    until_quiet(engine)
+    with failed(ab.Device("sim:0")), pytest.raises(ab.StateError, match=r"forked.*has failed"):
+        add(session.fork(), 1)
 
 
 def test_a_batcher_and_a_pipeline_take_replicas(engine):

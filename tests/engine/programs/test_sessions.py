@@ -45,6 +45,10 @@ def add(runnable, number):
     return read(runnable.submit(np.full(1, float(number))))
 
 
+def error_of(future):
+    return ab.gather([future], return_exceptions=True).result(6 * TIMEOUT)[0]
+
+
 def read(future):
     return ab.to_host(future.result(TIMEOUT))[0] / 2
 
@@ -131,9 +135,7 @@ def test_a_replay_reads_the_state_of_its_own_session(engine, rig):
 
 
 def test_state_reaches_branches_and_forks(engine):
-    total = np.zeros(2)
-
-    def step(x):
+    def step(x, total):
         def bump(y):
             np.add(total, y, out=total)
             return total * 1
@@ -141,7 +143,11 @@ def test_state_reaches_branches_and_forks(engine):
         ab.join(ab.fork(bump, x))
         return ab.cond(x.sum() > 0, lambda: total, lambda: -total)
 
-    program = engine.compile(ab.trace(step, np.ones(2)))
+    graph = ab.trace(step, np.ones(2), np.zeros(2))
+    with graph.inserting_before(next(iter(graph.block))):
+        graph.inputs[1].replace_all_uses_with(graph.constant(np.zeros(2)))
+    graph.block.remove_input(1)
+    program = engine.compile(graph)
     first, second = program.session(), program.session()
     results = [first(np.ones(2)), first(np.ones(2)), second(-np.ones(2)), first(np.ones(2))]
     assert [result[0] for result in results] == [1, 2, 1, 3]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from tests.engine.programs.test_sessions import error_of
 from tests.rigs import TIMEOUT, until_quiet
 
 
@@ -20,14 +21,14 @@ def test_each_run_is_counted_once_and_before_its_result_is_read(engine, options)
     program = engine.compile(graph, max_in_flight=1, max_queued=3, **options)
     assert counts(program) == {}
     first, zero, doomed, last, refused = map(program.submit, [1, 0, 1, -1, 1])
-    assert isinstance(refused.exception(0), ab.Overloaded)
+    assert isinstance(refused.exception(), ab.Overloaded)
     until_quiet(engine)
     assert counts(program) == {"running": 1, "queued": 3, "refused": 1}
     doomed.cancel()
     assert counts(program) == {"running": 1, "queued": 2, "refused": 1, "cancelled": 1}
     gate.set_result(None)
     assert (first.result(TIMEOUT), last.result(TIMEOUT)) == (None, -1)
-    assert isinstance(zero.exception(TIMEOUT), ZeroDivisionError)
+    assert isinstance(error_of(zero), ZeroDivisionError)
     assert counts(program) == {"finished": 2, "failed": 1, "refused": 1, "cancelled": 1}
 
 
@@ -39,7 +40,7 @@ def test_calls_on_the_callers_thread_and_bad_late_inputs_count(engine):
     with pytest.raises(ab.InputError):  # It was never a run.
         program(np.ones(3), [0])
     for late in (engine.submit(np.ones, 3), engine.submit(np.ones, -1)):
-        assert program.submit(late, [0]).exception(TIMEOUT)
+        assert isinstance(error_of(program.submit(late, [0])), ValueError)
     assert counts(program) == {"finished": 2, "failed": 3}
 
 
@@ -61,5 +62,5 @@ def test_a_run_counts_as_running_until_the_device_has_checked_it(engine):
         run = program.submit(np.ones(2), np.full(1, 5))
         until_quiet(engine)
         assert counts(program) == {"running": 1}
-    assert isinstance(run.exception(TIMEOUT), IndexError)
+    assert isinstance(error_of(run), IndexError)
     assert counts(program) == {"failed": 1}

@@ -3,7 +3,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.kernels.numba.kernel_cache import has_numba, kernel_cache
-from tests.engine.programs.test_sessions import PLACES, accumulator, add, noise
+from tests.engine.programs.test_sessions import PLACES, accumulator, add, noise, error_of
 from tests.rigs import TIMEOUT
 
 BUILD_TIMEOUT = 240
@@ -65,7 +65,7 @@ def test_errors_and_cancels(engine):
     program = engine.compile(ab.trace(lambda x, i: x[i], np.ones(2), np.zeros(1, int)))
     with pytest.raises(ab.InputError):
         program.warm_up(np.ones(3), [0])
-    assert isinstance(program.warm_up(np.ones(2), [5]).exception(TIMEOUT), IndexError)
+    assert isinstance(error_of(program.warm_up(np.ones(2), [5])), IndexError)
     assert program.warm_up(ab.Future(), [0]).cancel()
     engine.close()
 

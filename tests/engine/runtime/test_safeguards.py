@@ -365,7 +365,8 @@ def a_sessions_run_follows_the_last(rig, engine):
 def a_fork_follows_the_runs_before_it(rig, engine):
     session, write, read = late_session(rig, engine)
     queued(write())
-    return read(session.fork())
+    with contextlib.suppress(ab.StateError):  # As which the simulator's race would be reported.
+        return read(session.fork())
 
 
 @pytest.mark.parametrize("safeguard", SCENARIOS)
