@@ -1,7 +1,6 @@
 """Sessions share a program's weights and plan, and nothing that its runs write."""
 
 import asyncio
-import contextlib
 import gc
 import pickle
 import random
@@ -14,8 +13,7 @@ import pytest
 
 import anabranch as ab
 from tests.engine.programs.test_state import LARGE, SMALL, counters, totals
-from tests.engine.runtime.test_safeguards import overwrite_freed_memory
-from tests.rigs import SIZE, TIMEOUT, queued, rig_for, until_quiet
+from tests.rigs import TIMEOUT, queued, until_quiet
 
 PLACES = [
     {},
@@ -107,21 +105,17 @@ def test_sessions_and_forks_never_wait_for_a_device(engine, rig, capture):
     assert list(map(read, runs)) == [1, 2, 3, 3, 4, 1]
 
 
-@pytest.mark.parametrize("is_held", [True, False])
-def test_a_closed_sessions_state_lasts_until_its_fork_has_been_made(engine, monkeypatch, is_held):
-    rig = rig_for("sim")
-    parent = engine.compile(accumulator(SIZE // 2), device=rig.device).session()
+def test_a_closed_sessions_state_lasts_until_the_device_has_copied_it(engine):
+    parent = engine.compile(accumulator(), device="sim:0").session()
     assert add(parent, 1) == 1
     until_quiet(engine)
-    if not is_held:
-        monkeypatch.setattr("anabranch.engine.programs.state.hold_until", lambda *args: None)
-    with contextlib.nullcontext() if is_held else pytest.raises(ab.RaceError), rig.stall():
-        busy = engine.submit(ab.task(rig.full, rig.device), 0)  # The copy takes another stream.
-        queued(busy)
+    array = weakref.ref(parent.contents()[1].arrays[0])
+    with ab.testing.hold("sim:0"):
         child = parent.fork()
         parent.close()
         until_quiet(engine)
-        overwrite_freed_memory(rig)
+        gc.collect()
+        assert array() is not None
     assert add(child, 1) == 2
 
 

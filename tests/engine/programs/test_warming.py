@@ -3,8 +3,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.kernels.numba.kernel_cache import has_numba, kernel_cache
-from tests.engine.programs.test_sessions import PLACES, accumulator, add, noise, error_of
-from tests.rigs import TIMEOUT
+from tests.engine.programs.test_sessions import PLACES, accumulator, add, error_of, noise
 
 BUILD_TIMEOUT = 240
 
