@@ -101,7 +101,10 @@ class Cluster(Closable):
             require_runnable(graph)
             described = Interface.of_graph(graph)
             described = replace(
-                described, runs_at_once=max_in_flight, scheduler=connection.scheduler
+                described,
+                runs_at_once=max_in_flight,
+                scheduler=connection.scheduler,
+                is_remote=True,
             )
             if described.written_inputs:
                 raise GraphError(

@@ -26,12 +26,13 @@ class Interface:
     state: tuple[str, ...]  # What one run leaves for the next, in words.
     written_inputs: tuple[str, ...]
     outline: Graph | None = None  # The graph as it was written, without its weights.
-    scheduler: Scheduler | None = None  # Of the engine that runs it, if that is in this process.
+    scheduler: Scheduler | None = None  # Of its engine, or of its cluster's batchers.
     runs_at_once: int | None = None  # More would only queue. None if that is not known.
     returns_written_inputs: bool = False  # Whether its result may share memory with them.
     # Whether it queues kernels in this process, and so takes `future.for_device_run()` as an input.
     uses_streams: bool = False
     replicas: int = 1
+    is_remote: bool = False  # Whether it runs in another process.
 
     @classmethod
     def of_graph(cls, graph: Graph) -> Interface:
