@@ -24,10 +24,12 @@ from anabranch.futures import (
     InvalidStateError,
     Lazy,
     Promise,
+    after,
     as_completed,
     as_future,
     collect_all,
     collect_any,
+    first_success,
     gather,
     priority,
     stop_requested,
@@ -39,6 +41,13 @@ if TYPE_CHECKING:
     from anabranch import passes as passes
     from anabranch import testing as testing
     from anabranch.engine.cluster import Cluster
+    from anabranch.engine.collectives import (
+        all_gather,
+        all_reduce,
+        broadcast,
+        exchange_halos,
+        scatter,
+    )
     from anabranch.engine.engine import Engine
     from anabranch.engine.errors import (
         ArchiveError,
@@ -52,6 +61,7 @@ if TYPE_CHECKING:
     from anabranch.engine.frontends.load import load
     from anabranch.engine.frontends.text import parse
     from anabranch.engine.frontends.tracing import cond, fork, join, on_device, trace, while_loop
+    from anabranch.engine.groups import Group
     from anabranch.engine.ir import Graph
     from anabranch.engine.ir.scalar import Scalar
     from anabranch.engine.ir.task import task
@@ -62,7 +72,9 @@ if TYPE_CHECKING:
     from anabranch.engine.profiling.profile import Profile
     from anabranch.engine.programs.interpreter import interpret
     from anabranch.engine.programs.program import Program
+    from anabranch.engine.programs.sessions import Session
     from anabranch.engine.serving.batcher import Batcher
+    from anabranch.engine.statistics import Statistics
 
 __all__ = [
     "ArchiveError",
@@ -79,6 +91,7 @@ __all__ = [
     "FutureCancelled",
     "Graph",
     "GraphError",
+    "Group",
     "InputError",
     "InvalidStateError",
     "Jitted",
@@ -91,16 +104,24 @@ __all__ = [
     "Promise",
     "RaceError",
     "Scalar",
+    "Session",
     "StateError",
+    "Statistics",
     "Stream",
+    "after",
+    "all_gather",
+    "all_reduce",
     "as_completed",
     "as_future",
     "available_devices",
+    "broadcast",
     "collect_all",
     "collect_any",
     "cond",
     "current_device",
     "current_stream",
+    "exchange_halos",
+    "first_success",
     "fork",
     "gather",
     "interpret",
@@ -112,6 +133,7 @@ __all__ = [
     "priority",
     "record_stream",
     "register_op",
+    "scatter",
     "split",
     "stop_requested",
     "task",
@@ -132,6 +154,7 @@ _HOMES = {
     "EngineClosed": "engine.errors",
     "Graph": "engine.ir",
     "GraphError": "engine.errors",
+    "Group": "engine.groups",
     "InputError": "engine.errors",
     "Jitted": "engine.jit.decorator",
     "Overloaded": "engine.errors",
@@ -140,16 +163,14 @@ _HOMES = {
     "Profile": "engine.profiling.profile",
     "Program": "engine.programs.program",
     "Scalar": "engine.ir.scalar",
-    "Group": "engine.groups",
     "Session": "engine.programs.sessions",
-    "Statistics": "engine.statistics",
-    "scatter": "engine.collectives",
-    "broadcast": "engine.collectives",
-    "all_reduce": "engine.collectives",
-    "all_gather": "engine.collectives",
-    "exchange_halos": "engine.collectives",
     "StateError": "engine.errors",
+    "Statistics": "engine.statistics",
+    "all_gather": "engine.collectives",
+    "all_reduce": "engine.collectives",
+    "broadcast": "engine.collectives",
     "cond": "engine.frontends.tracing",
+    "exchange_halos": "engine.collectives",
     "fork": "engine.frontends.tracing",
     "interpret": "engine.programs.interpreter",
     "jit": "engine.jit.decorator",
@@ -158,6 +179,7 @@ _HOMES = {
     "on_device": "engine.frontends.tracing",
     "parse": "engine.frontends.text",
     "register_op": "engine.ops.custom",
+    "scatter": "engine.collectives",
     "split": "engine.passes.splitting",
     "task": "engine.ir.task",
     "trace": "engine.frontends.tracing",

@@ -19,6 +19,7 @@ from anabranch.engine.runtime.ledger import EngineStatistics
 from anabranch.engine.runtime.scheduler import GRACE_SECONDS, Scheduler
 from anabranch.engine.runtime.waits import await_or_cancel
 from anabranch.engine.threads import blas  # It registers itself.
+from anabranch.engine.threads.timing import open_profiles
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import block, callers_loop, context_for_work, running_loop
 
@@ -176,8 +177,10 @@ class Engine(Closable):
         profiler = Profiler(max_spans or MAX_SPANS, scheduler.workers)
         try:
             scheduler.attach(profiler)
+            open_profiles[profiler] = None
             yield Profile(profiler)
         finally:
+            open_profiles.pop(profiler, None)
             if scheduler.observer is profiler:
                 scheduler.observer = None
 

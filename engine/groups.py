@@ -111,15 +111,16 @@ class Group(Opaque):
         members.live[future] = loop or (thread, thread.work, thread.depth)
         try:
             # The entry first and these second. Whoever changes one of them does the reverse.
+            if not self._is_open:
+                members.leave(future)
+                raise self._refusal()
             if members.is_cancelled:
                 future.cancel()
-            if not self._is_open:
-                raise self._refusal()
             if (end := members.end) is not None:
                 end.pass_urgency_on(future)
             future.add_listener(members)
         except BaseException:
-            if future.listen_if_pending(members) is False:
+            if future in members.live and not future.listen_if_pending(members):
                 members.on_done(future, thread)
             raise
 
@@ -241,7 +242,7 @@ class _Members:
             if source.has_failed():
                 self.cancel()
         elif source.settle_state == SUCCEEDED:
-            self._leave(source)
+            self.leave(source)
         elif (adder := self.live.get(source)) is not None:
             if not (hasattr(source, "is_heeded") or source.settled_value.is_a_cancel()):
                 self._unjudged[source] = adder
@@ -255,10 +256,10 @@ class _Members:
         if is_ended(member, partial(self._leave_once_ended, member)):
             if late_failures.get(member) is self._failures:
                 late_failures.pop(member, None)
-            self._leave(member)
+            self.leave(member)
 
-    def _leave(self, member: Future[Any]) -> None:
-        if (member.fence or member.settle_state != SUCCEEDED) and (work := member.all_work()):
+    def leave(self, member: Future[Any]) -> None:
+        if (member.fence or member.settle_state > SUCCEEDED) and (work := member.all_work()):
             earlier = list(self._work) if len(self._work) > _FEW_FENCES else []
             self._work[merge_fences([work.order_only(), *earlier]) or work] = None
             for part in earlier:

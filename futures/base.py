@@ -20,7 +20,8 @@ from anabranch.devices.registry import (
 )
 from anabranch.devices.structure import Opaque
 from anabranch.devices.threads import FREE_THREADED, INTERRUPTS, after_fork, spawn_or_call
-from anabranch.futures.dispatch import Listener, ThreadState, Waiter, dispatch, local
+from anabranch.futures.dispatch import Listener, ThreadState, Waiter, dispatch, heeds, local
+from anabranch.futures.endings import late_failures
 from anabranch.futures.failure import Failure, failure_of_device
 from anabranch.futures.placement import Bound, fence_of, parse_bound
 
@@ -55,6 +56,7 @@ class FutureBase(Opaque):
         "fence",
         *claim_slot("_is_withheld"),  # Set while its value has come, but may not be seen yet.
         "done_listeners",
+        "is_heeded",  # Set if its failure has gone to a reader, a waiter or a chain.
         "settle_state",
         "settled_value",
         "work_priority",
@@ -219,11 +221,12 @@ class FutureBase(Opaque):
         if self.settle_error(error, queued):
             return True
         if self.has_failed() and not self.settled_value.holds(error):
-            Failure(error)  # Nobody can read it, so it logs itself.
+            late_failures.get(self, []).append(Failure(error))  # type: ignore[call-overload]
         return False
 
     def settle_as(self, source: Future[Any], after: Fence | None = None) -> bool:
         """Take the outcome of `source`, which is done, with no new search for arrays."""
+        source.is_heeded = True
         fence = merge_fences([source.fence, after.but(checks=())]) if after else source.fence
         return self.settle_with(min(source.settle_state, FAILED), source.settled_value, fence)
 
@@ -245,6 +248,8 @@ class FutureBase(Opaque):
         self.done_listeners[listener] = True
         if not self.settle_state:
             return listener
+        if self.settle_state != SUCCEEDED and heeds(listener):
+            self.is_heeded = True
         try:
             dispatch(self, listener)  # type: ignore[arg-type]
             return listener
@@ -293,6 +298,14 @@ class FutureBase(Opaque):
     def running_threads(self) -> Iterable[ThreadState]:
         """Those that are running its code."""
         return filter(None, [self.runner_thread])
+
+    def has_running_code(self) -> bool:
+        """After an early end, whether its code has yet to return. It then calls `note_end`."""
+        return self.runner_thread is not None
+
+    def code_delegate(self) -> Future[Any] | None:
+        """After an early end, the future whose code was running on its behalf."""
+        return None
 
     def running_function(self) -> object:
         """What those threads were given to call, where that is known."""

@@ -4,20 +4,41 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, Generic, Literal, TypeVar, overload
+from functools import partial
+from typing import Any, Generic, Literal, Protocol, TypeVar, overload
 
 from anabranch.devices.fence import Fence, merge_fences
+from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.adapters import shared_adapter
-from anabranch.futures.base import SUCCEEDED
+from anabranch.futures.base import FAILED, SUCCEEDED
 from anabranch.futures.blocking import Deadline, block
 from anabranch.futures.dispatch import Countdown, ThreadState
+from anabranch.futures.errors import FutureCancelled
+from anabranch.futures.failure import Failure
 from anabranch.futures.future import Future
 from anabranch.futures.signals import ChangeSignal, completion_of, ready
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+D = TypeVar("D")
+E = TypeVar("E")
+F = TypeVar("F")
 
 
-def _members(futures: Iterable[Future[T]]) -> list[Future[T]]:
+class AnyFuture(Protocol[T_co]):
+    """Ours or another library's. It is only read, so a list may mix the types of the values.
+
+    mypy finds no `T` for such a list, so each collector also has a form for `AnyFuture[Any]`.
+    """
+
+    def done(self) -> bool: ...
+    def result(self) -> T_co: ...
+
+
+def _members(futures: Iterable[Any]) -> list[Future[Any]]:
     return [future if isinstance(future, Future) else shared_adapter(future) for future in futures]
 
 
@@ -58,6 +79,72 @@ class _Any(_Collector):
         return self._members
 
 
+class _FirstSuccess(_Collector):
+    """A member that has succeeded is still in the race until its device work has finished."""
+
+    __slots__ = ("_errors", "_on_device")
+
+    def __init__(self, members: list[Future[Any]]) -> None:
+        super().__init__(members)
+        self._errors: dict[Future[Any], BaseException] = {}
+        self._on_device: dict[Future[Any], Future[None]] = {}
+        for member in members:
+            member.is_heeded = True  # A loser's failure is no reason to cancel its group.
+        # Those that have ended first, so that no Lazy is started for nothing.
+        self._listen(sorted(members, key=lambda member: -member.settle_state))
+
+    def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
+        if source.has_failed():
+            return self._note_error(source, source.settled_value.read())
+        if not (completion := source.device_completion()).settle_state:
+            self._on_device[source] = completion
+            completion.add_listener(_DeviceWatch(self, source, thread))
+            return None
+        if error := _fault_of(source.fence):
+            return self._note_error(source, error)
+        return super().on_done(source, thread)
+
+    def _note_error(self, member: Future[Any], error: BaseException) -> Future[Any] | None:
+        members, errors = self._members, self._errors
+        errors[member] = error
+        if self.settle_state or len(errors) < len(members):  # A cancel sets the state first.
+            return None
+        work = merge_fences([member.all_work() for member in members if member.has_failed()])
+        group = BaseExceptionGroup("every future failed", [errors[member] for member in members])
+        failure = Failure(group)
+        if any(isinstance(error, FutureCancelled) for error in group.exceptions):
+            failure.silence()  # A cancel has decided it, and a cancel is never logged.
+        if not (settled := self.settle_with(FAILED, failure, work and work.order_only())):
+            failure.silence()
+        self.on_abandon()
+        return self if settled else None
+
+    def on_abandon(self) -> None:
+        super().on_abandon()
+        self._errors, self._on_device = {}, {}
+
+    def candidate_futures(self) -> Iterable[Future[Any]]:
+        return self._members
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return list(self._on_device.values())
+
+
+class _DeviceWatch:
+    """Has `collector` hear of `member` again, once the device has got past it."""
+
+    is_waiter = True
+
+    def __init__(self, collector: _Collector, member: Future[Any], thread: ThreadState) -> None:
+        again = partial(member.add_listener, collector)
+        self._unmade_calls = [thread.workers.counted(again) if thread.workers else again]
+
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
+        # On a thread of its own, since this one must not block, and callbacks may.
+        while self._unmade_calls:
+            spawn_or_call(self._unmade_calls.pop())
+
+
 class _All(_Collector, Countdown):
     """Whoever finds no member left finishes it. Several may, and the claim picks one of them."""
 
@@ -88,6 +175,7 @@ class _All(_Collector, Countdown):
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         if source.settle_state != SUCCEEDED and self._form != "outcomes":
             return super().on_done(source, thread)
+        source.is_heeded = True
         self._left.pop(source, None)
         if not self._left:
             return self if self._finish() else None
@@ -186,38 +274,110 @@ def _fault_of(fence: Fence | None) -> BaseException | None:
     return None
 
 
-def collect_all(futures: Iterable[Future[T]]) -> Future[list[Future[T]]]:
+@overload
+def collect_all(futures: Iterable[AnyFuture[T]]) -> Future[list[Future[T]]]: ...
+@overload
+def collect_all(futures: Iterable[AnyFuture[Any]]) -> Future[list[Future[Any]]]: ...
+def collect_all(futures: Iterable[Any]) -> Future[list[Future[Any]]]:
     """A future of the list of `futures`, once all have succeeded. It fails as soon as one does."""
     return _All(_members(futures), "futures")
 
 
-def collect_any(futures: Iterable[Future[T]]) -> Future[T]:
+@overload
+def collect_any(futures: Iterable[AnyFuture[T]]) -> Future[T]: ...
+@overload
+def collect_any(futures: Iterable[AnyFuture[Any]]) -> Future[Any]: ...
+def collect_any(futures: Iterable[Any]) -> Future[Any]:
     """A future of the first outcome, value or error; None if there are no futures.
 
     It lets go of the others, which keep running.
     """
     members = _members(futures)
     if not members:
-        return ready(None)  # type: ignore[arg-type]
+        return ready(None)
     finished = [member for member in members if member.settle_state]
     return _Any(members)._listen(finished[:1] or members)
 
 
 @overload
+def first_success(futures: Iterable[AnyFuture[T]]) -> Future[T]: ...
+@overload
+def first_success(futures: Iterable[AnyFuture[Any]]) -> Future[Any]: ...
+def first_success(futures: Iterable[Any]) -> Future[Any]:
+    """A future of the first value whose device work has finished well.
+
+    If all fail, it fails with an `ExceptionGroup` of their errors, in order. It lets go of the
+    others, which keep running.
+    """
+    if not (members := list(dict.fromkeys(_members(futures)))):
+        raise ValueError("first_success needs at least one future")
+    return _FirstSuccess(members)
+
+
+# The value is always a list. But only a tuple gives each item its own type, as `asyncio` does too.
+@overload
 def gather(
-    futures: Iterable[Future[T]], return_exceptions: Literal[False] = False
+    futures: tuple[AnyFuture[A], AnyFuture[B]], return_exceptions: Literal[False] = False
+) -> Future[tuple[A, B]]: ...
+@overload
+def gather(
+    futures: tuple[AnyFuture[A], AnyFuture[B], AnyFuture[C]],
+    return_exceptions: Literal[False] = False,
+) -> Future[tuple[A, B, C]]: ...
+@overload
+def gather(
+    futures: tuple[AnyFuture[A], AnyFuture[B], AnyFuture[C], AnyFuture[D]],
+    return_exceptions: Literal[False] = False,
+) -> Future[tuple[A, B, C, D]]: ...
+@overload
+def gather(
+    futures: tuple[AnyFuture[A], AnyFuture[B], AnyFuture[C], AnyFuture[D], AnyFuture[E]],
+    return_exceptions: Literal[False] = False,
+) -> Future[tuple[A, B, C, D, E]]: ...
+@overload
+def gather(
+    futures: tuple[
+        AnyFuture[A], AnyFuture[B], AnyFuture[C], AnyFuture[D], AnyFuture[E], AnyFuture[F]
+    ],
+    return_exceptions: Literal[False] = False,
+) -> Future[tuple[A, B, C, D, E, F]]: ...
+@overload
+def gather(
+    futures: Iterable[AnyFuture[T]], return_exceptions: Literal[False] = False
 ) -> Future[list[T]]: ...
 @overload
 def gather(
-    futures: Iterable[Future[T]], return_exceptions: bool
+    futures: Iterable[AnyFuture[Any]], return_exceptions: Literal[False] = False
+) -> Future[list[Any]]: ...
+@overload
+def gather(
+    futures: tuple[AnyFuture[A], AnyFuture[B]], return_exceptions: bool
+) -> Future[tuple[A | BaseException, B | BaseException]]: ...
+@overload
+def gather(
+    futures: tuple[AnyFuture[A], AnyFuture[B], AnyFuture[C]], return_exceptions: bool
+) -> Future[tuple[A | BaseException, B | BaseException, C | BaseException]]: ...
+@overload
+def gather(
+    futures: tuple[AnyFuture[A], AnyFuture[B], AnyFuture[C], AnyFuture[D]], return_exceptions: bool
+) -> Future[tuple[A | BaseException, B | BaseException, C | BaseException, D | BaseException]]: ...
+@overload
+def gather(
+    futures: Iterable[AnyFuture[T]], return_exceptions: bool
 ) -> Future[list[T | BaseException]]: ...
-def gather(futures: Iterable[Future[Any]], return_exceptions: bool = False) -> Future[Any]:
+@overload
+def gather(futures: Iterable[AnyFuture[Any]], return_exceptions: bool) -> Future[list[Any]]: ...
+def gather(futures: Iterable[Any], return_exceptions: bool = False) -> Future[Any]:
     """A future of the values, in order. It fails as soon as one does, or else lists the errors."""
     members = _members(futures)
     return _Outcomes(members, "outcomes") if return_exceptions else _All(members, "values")
 
 
-def wait_all(futures: Iterable[Future[T]], timeout: float | None = None) -> list[T]:
+@overload
+def wait_all(futures: Iterable[AnyFuture[T]], timeout: float | None = None) -> list[T]: ...
+@overload
+def wait_all(futures: Iterable[AnyFuture[Any]], timeout: float | None = None) -> list[Any]: ...
+def wait_all(futures: Iterable[Any], timeout: float | None = None) -> list[Any]:
     """Block for the values, as `wait` does for one. Raises as soon as any future fails."""
     values = gather(futures)
     try:
@@ -311,6 +471,14 @@ class AsCompleted(Generic[T]):
             member.done_listeners.pop(self._arrivals, None)
 
 
-def as_completed(futures: Iterable[Future[T]], timeout: float | None = None) -> AsCompleted[T]:
+@overload
+def as_completed(
+    futures: Iterable[AnyFuture[T]], timeout: float | None = None
+) -> AsCompleted[T]: ...
+@overload
+def as_completed(
+    futures: Iterable[AnyFuture[Any]], timeout: float | None = None
+) -> AsCompleted[Any]: ...
+def as_completed(futures: Iterable[Any], timeout: float | None = None) -> AsCompleted[Any]:
     """Each distinct future as it finishes, for `for` or `async for`. `timeout` covers them all."""
     return AsCompleted(_members(futures), timeout)

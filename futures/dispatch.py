@@ -36,7 +36,7 @@ class Waiter:
     """The listener of running code that has blocked on `future`, or awaits it."""
 
     __slots__ = ("future", "is_endless", "refusal")
-    is_waiter = True
+    is_waiter = takes_outcome = True
 
     future: Future[Any]
     is_endless: bool  # As far as can be seen, its work goes on only once the future is done.
@@ -59,9 +59,15 @@ class Waiter:
                 self.refusal = None  # The traceback keeps this frame.
 
 
+def heeds(listener: Listener) -> bool:
+    """Whether a failure goes on through `listener`. One that only keeps count is a waiter."""
+    return getattr(listener, "takes_outcome", not listener.is_waiter)
+
+
 def note_wait(waiter: Waiter, thread: ThreadState) -> list[dict[Waiter, None]]:
     """List a wait with the work that it is a part of. Take it out of the lists when it ends."""
-    lists = [thread.waiters] if thread.work or thread.depth or thread.lazies else []
+    is_watched = thread.work or thread.depth or thread.lazies or thread.groups
+    lists = [thread.waiters] if is_watched else []
     if (coroutine := coroutine_work.get()) is not None and thread.work is None:
         lists.append(coroutine.ended.waiters)
     for waiters in lists:
@@ -94,6 +100,7 @@ class ThreadState:
     __slots__ = (
         "depth",
         "floor",
+        "groups",
         "ident",
         "interrupt",
         "lazies",
@@ -107,6 +114,7 @@ class ThreadState:
         self.stack: list[tuple[Listener, Future[Any]]] = []
         self.depth = 0
         self.floor = 0  # Entries above this were put off by the callback now running.
+        self.groups = 0  # Whose `with` blocks it is in.
         self.interrupt: BaseException | None = None
         self.lazies = 0  # Whose functions it is running.
         self.ident = threading.get_ident()
@@ -141,6 +149,8 @@ def stop_requested() -> bool:
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
     listeners = future.done_listeners
     callbacks = []
+    if future.settle_state > 1 and any(map(heeds, list(listeners))):  # It has failed.
+        future.is_heeded = True
     for listener in list(listeners):
         if not listener.is_waiter:
             callbacks.append((listener, future))
@@ -152,6 +162,26 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
             listener.on_done(future, thread)
             raise
     thread.stack += reversed(callbacks)
+
+
+def wake_waiters(future: Future[Any]) -> None:
+    """The part of announcing `future` that runs none of the user's code."""
+    for listener in list(future.done_listeners):
+        if listener.is_waiter and future.done_listeners.pop(listener, False):
+            listener.on_done(future, local.thread)
+
+
+def end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
+    """Pass failures on to children and collectors, and run none of the user's code."""
+    while ended:
+        future = ended.pop()
+        for listener in list(future.done_listeners):
+            if not future.done_listeners.pop(listener, False):
+                continue
+            if hasattr(listener, "settle_as") and listener.settle_as(future):
+                ended.append(listener)  # type: ignore[arg-type]
+            elif wake_waiters and listener.is_waiter:
+                listener.on_done(future, local.thread)
 
 
 def dispatch(future: Future[Any], only: Listener | None = None) -> None:

@@ -33,6 +33,9 @@ class Failure:
     def holds(self, error: BaseException) -> bool:
         return error is self._error
 
+    def is_a_cancel(self) -> bool:
+        return isinstance(self._error, FutureCancelled)
+
     def restore(self) -> BaseException:
         """The error, less the frames that earlier reads added by raising it."""
         _set_context(self._error, self._context)
@@ -55,7 +58,7 @@ class Failure:
 
     def __del__(self) -> None:
         was_read = getattr(self, "readers", True)  # Ctrl-C may have cut the constructor short.
-        if not was_read and not isinstance(self._error, FutureCancelled):
+        if not was_read and not self.is_a_cancel():
             log.error("a future failed and nobody read its error", exc_info=self.restore())
 
 

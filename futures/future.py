@@ -18,6 +18,7 @@ from anabranch.futures.contexts import callers_loop, inherited_context
 from anabranch.futures.dispatch import dispatch
 from anabranch.futures.errors import FutureCancelled, InvalidStateError, Misuse
 from anabranch.futures.loops import until_done
+from anabranch.futures.priorities import pass_priority_on, priorities_in_use
 
 if TYPE_CHECKING:
     import asyncio
@@ -188,6 +189,7 @@ class Future(FutureBase, Generic[T]):
         return signals.completion_of(self.fence if self.settle_state == SUCCEEDED else None)
 
     def _follow_failed_work(self) -> None:
+        self.is_heeded = True
         if fence := self.all_work():
             self._order_current_streams(fence)
 
@@ -242,6 +244,8 @@ class Future(FutureBase, Generic[T]):
         child._context = inherited_context() if is_on_loop else copy_context()
         if (own_streams or ARRAY_LIBRARY in modules) and self.device_bound != ():
             child._origin = origin_here(callback)
+        if priorities_in_use:
+            pass_priority_on(child)
         self.done_listeners[child] = True  # From here on it is `add_listener`, less a call.
         if not self.settle_state:
             return child
@@ -264,6 +268,13 @@ class Future(FutureBase, Generic[T]):
         callback has the loop of whoever submitted or registered it.
         """
         return self.add_listener(links.ThenAsync(self, callback, callers_loop()))
+
+    def within(self, seconds: float) -> Future[T]:
+        """A future of the same outcome, or of `TimeoutError`, which also cancels this one.
+
+        The limit is on becoming done, which on a device means that the work is queued.
+        """
+        return timers.Within(self, seconds)
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
         """Call `callback(self)` when and where `then` would. An error in it is only logged."""
@@ -299,4 +310,4 @@ class Future(FutureBase, Generic[T]):
 
 
 # Last, because these build on Future and its methods hand out theirs.
-from anabranch.futures import adapters, links, signals  # noqa: E402
+from anabranch.futures import adapters, links, signals, timers  # noqa: E402

@@ -15,6 +15,7 @@ from anabranch.devices.registry import has_streams
 from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.endings import note_end
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Executor, Future
 
@@ -54,7 +55,7 @@ class Lazy(Future[T]):
         return lazy
 
     def run_once(self) -> None:
-        lease = None
+        lease = call = None
         try:
             if self._is_put_off():
                 return
@@ -62,9 +63,9 @@ class Lazy(Future[T]):
                 call = self.unstarted.pop()  # Atomic: of racing threads, one gets it.
             except IndexError:
                 return
+            thread = self.runner_thread = local.thread  # First, for whoever cancels and then looks.
             if self.settle_state:
                 return
-            thread = self.runner_thread = local.thread
             thread.lazies += 1
             try:
                 if lease := self.stream_lease:
@@ -74,7 +75,6 @@ class Lazy(Future[T]):
                     value = call()
             finally:
                 thread.lazies -= 1
-                self.runner_thread = None
             self.announce(self.settle_value(value, self._work_done()))
         except BaseException as error:
             if not is_ctrl_c(error):
@@ -87,6 +87,9 @@ class Lazy(Future[T]):
         finally:
             if lease:
                 self.cover(lease.fence)
+            if call is not None:
+                self.runner_thread = None
+                note_end(self)
             del self  # An error's traceback keeps this frame, and those that called it.
 
     def _is_put_off(self) -> bool:

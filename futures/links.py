@@ -23,6 +23,7 @@ from anabranch.futures.base import FAILED, SUCCEEDED
 from anabranch.futures.contexts import inherited_context
 from anabranch.futures.dependencies import expedite, needs
 from anabranch.futures.dispatch import ThreadState, dispatch, local
+from anabranch.futures.endings import note_end
 from anabranch.futures.errors import BrokenPromise, FutureCancelled, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Executor, Future
@@ -111,11 +112,14 @@ class Then(Future[T]):
             return None
         callback, context = self._callback, self._context
         self._callback = self._context = self._parent = None
+        self.runner_thread, lease = thread, None  # First, for whoever cancels it and then looks.
         if self.settle_state:  # Only a cancel clears them, and it sets the state first.
+            self.runner_thread = None
+            note_end(self)
             return None
-        self.runner_thread, lease = thread, None
         jobs = host_jobs() if own_streams else 0
-        was_read = source.settle_state != SUCCEEDED and get_ident() in source.settled_value.readers
+        if source.settle_state != SUCCEEDED:
+            source.is_heeded, was_read = True, get_ident() in source.settled_value.readers
         try:
             if origin is None and source.fence is None and not source.device_bound:
                 value = context.run(callback, source)
@@ -137,6 +141,7 @@ class Then(Future[T]):
                 try:
                     del self.unclaimed
                 except AttributeError:
+                    note_end(self)
                     return None
                 self.settled_value = value
                 self.settle_state = SUCCEEDED
@@ -157,13 +162,15 @@ class Then(Future[T]):
                 if settled:
                     self.settled_value.silence()
             self.runner_thread = None
+            note_end(self)
             try:
                 return self if settled else None
             finally:
                 del self  # The error's traceback keeps this frame.
-        self.runner_thread = None
         if lease and not settled:
             self.cover(lease.fence)
+        self.runner_thread = None
+        note_end(self)
         return self if settled and self.settle_state else None
 
     def _enter_streams(
@@ -307,7 +314,7 @@ def _call_on_copy(callback: Callable[[Any], Any], error: BaseException | None, v
 class ThenAsync(Then[T]):
     """Listens twice: to its parent, and then to the future that the callback returned."""
 
-    __slots__ = ("_after", "_coroutine", "_following", "_loop", "is_expedited")
+    __slots__ = ("_after", "_coroutine", "_coroutine_end", "_following", "_loop", "is_expedited")
     _flattens = True
 
     def __init__(self, parent: Future[Any], callback: Callable[[Any], Any], loop: Loop | None):
@@ -325,6 +332,9 @@ class ThenAsync(Then[T]):
                 del self
         self._parent = self._coroutine = self.stream_lease = None
         return self if follow(self, source, self._after) and self.settle_state else None
+
+    def code_delegate(self) -> Future[Any] | None:
+        return getattr(self, "_coroutine_end", None)
 
     def _flatten(self, value: Any, lease: Lease | None, context: Context) -> bool:
         loop, self._loop = self._loop, None
@@ -346,6 +356,7 @@ class ThenAsync(Then[T]):
             )
         else:
             inner = self._coroutine = coroutines.CoroutineFuture(loop, self)
+            self._coroutine_end = inner.ended
             inner.start(value, lease, context)
         if inner.settle_state:
             self.stream_lease = None

@@ -24,6 +24,10 @@ it, which is why no chain overflows the stack.
 are found and work is expedited or promoted. Any thread may call a hook at any time, so none may
 block.
 
+**An early end,** by a cancel or a fault, may leave code running. `has_running_code` and
+`code_delegate` say so, and `endings.py` follows them. A listener that only keeps count is a waiter:
+any other is taken to have dealt with a failure, which a group then does not raise.
+
 **A scheduler** sets `local.thread.work` and the future's `runner_thread` while it runs its code.
 It sets `local.thread.workers` on its own threads, so that one that blocks is replaced.
 
@@ -54,7 +58,22 @@ from anabranch.futures.dependencies import (
     needs,
     wait_graph,
 )
-from anabranch.futures.dispatch import Listener, Process, ThreadState, Waiter, coroutine_work, local
+from anabranch.futures.dispatch import (
+    Listener,
+    Process,
+    ThreadState,
+    Waiter,
+    coroutine_work,
+    end_without_callbacks,
+    local,
+)
+from anabranch.futures.endings import (
+    cancel_together,
+    end_callbacks,
+    is_ended,
+    late_failures,
+    note_end,
+)
 from anabranch.futures.errors import Misuse
 from anabranch.futures.failure import Failure, drop_internal_frames, failure_of_device
 from anabranch.futures.links import follow

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -58,6 +58,15 @@ class TensorType(Type):
     dtype: np.dtype[Any] | None = None
     shape: tuple[Size, ...] | None = None
     example: Example | None = field(default=None, compare=False)
+
+    if TYPE_CHECKING:  # It takes more forms than it keeps.
+
+        def __init__(
+            self,
+            dtype: np.typing.DTypeLike | None = None,
+            shape: Iterable[Size | str] | None = None,
+            example: Example | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         if self.dtype is not None:

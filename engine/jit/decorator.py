@@ -8,7 +8,7 @@ import inspect
 import math
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import perf_counter
 from types import AsyncGeneratorType, CoroutineType, FunctionType, GeneratorType, MethodType
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -26,11 +26,13 @@ from anabranch.engine.jit.explaining import explain
 from anabranch.engine.jit.fast_paths import LEAST_SECONDS
 from anabranch.engine.jit.functions import Functions, with_code
 from anabranch.engine.jit.mirrors import call_on
+from anabranch.engine.runtime.waits import await_or_cancel
 from anabranch.futures import Future
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 _LARGE = 1 << 11  # Elements. Calls with such an argument are judged apart from the others.
 _CALLS_PER_PROBE = 100
@@ -50,20 +52,20 @@ class _Schedule:
         self.limit = math.inf
 
 
-class Jitted(Generic[P, T]):
+class Jitted(Generic[P, T_co]):
     """What `ab.jit` returns. It is called as the function is, from any thread."""
 
     __slots__ = ("__dict__", "__weakref__", "__wrapped__", "_functions", "_large", "_small")
-    __wrapped__: Callable[P, T]
+    __wrapped__: Callable[P, T_co]
 
-    def __init__(self, fn: Callable[P, T], engine: Engine | None, device: Device | None) -> None:
+    def __init__(self, fn: Callable[P, T_co], engine: Engine | None, device: Device | None) -> None:
         functools.update_wrapper(self, fn, updated=["__dict__"] * (type(fn) is FunctionType))
         context = Context(engine, None if device is CPU else device)
         package = str(getattr(fn, "__module__", None)).partition(".")[0]
         self._functions = Functions(context, package, functools.partial(_inside, context.device))
         self._small, self._large = _Schedule(), _Schedule()
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> T_co:
         """Call the function, and return what it returns. Nothing is left to be done later."""
         schedule = self._small
         for item in (*args, *kwargs.values()) if kwargs else args:
@@ -106,7 +108,11 @@ class Jitted(Generic[P, T]):
             schedule.limit = _SURPRISE * max(seconds, LEAST_SECONDS)
         return result
 
-    def submit(self, /, *args: Any, **kwargs: Any) -> Future[T]:
+    @overload
+    def submit(self: Jitted[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+    @overload
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[T_co]: ...
+    def submit(self, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Return a future of the call, made on a worker. Arguments may be futures.
 
         Calls keep their order on each argument, `self` too, that one of them might write.
@@ -123,17 +129,16 @@ class Jitted(Generic[P, T]):
         task = writing(call, [*written, ""])
         return self._functions.context.engine.submit(task, *args, **kwargs)
 
-    def _without_receiver(self, _: object, /, *args: Any, **kwargs: Any) -> T:
+    def _without_receiver(self, _: object, /, *args: Any, **kwargs: Any) -> T_co:
         return self(*args, **kwargs)
 
-    async def run(self, /, *args: Any, **kwargs: Any) -> T:
+    @overload
+    async def run(self: Jitted[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> T: ...
+    @overload
+    async def run(self, /, *args: Any, **kwargs: Any) -> T_co: ...
+    async def run(self, /, *args: Any, **kwargs: Any) -> Any:
         """`submit`, awaited. Cancelling the awaiting task keeps a queued call from starting."""
-        future = self.submit(*args, **kwargs)
-        try:
-            return await future
-        finally:
-            future.cancel()
-            del future  # An error's traceback keeps this frame.
+        return await await_or_cancel(self.submit(*args, **kwargs), None)
 
     def explain(self) -> str:
         """By source line: what was fused, what ran plainly and why, and the measured gain."""

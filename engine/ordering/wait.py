@@ -34,7 +34,7 @@ class Wait:
     """
 
     __slots__ = ("_cancels", "_counter", "_is_sure", "_resume", "future", "reason")
-    is_waiter = True
+    is_waiter = takes_outcome = True
 
     def __init__(
         self,

@@ -37,11 +37,14 @@ from anabranch.futures.lowlevel import (
     FAILED,
     PENDING,
     SUCCEEDED,
+    CoroutineEnd,
     claim_slot,
     current_priority,
     discard,
+    end_callbacks,
     follow,
     local,
+    note_end,
     priorities_in_use,
 )
 
@@ -57,6 +60,7 @@ class Job(Work):
         *claim_slot("_uncounted"),
         "_call",
         "_context",
+        "_coroutine_end",
         "_scheduler",
         "_given",
         "_has_begun",
@@ -270,7 +274,11 @@ class Job(Work):
                     outcome = self._context.run(self._observer.step, self._step)
                 if isinstance(outcome, Wait):
                     # Outside the context, which the worker that resumes the job must enter.
+                    if isinstance(outcome.future, CoroutineEnd):
+                        self._coroutine_end = outcome.future
                     self._wait, self.runner_thread = outcome, None
+                    if end_callbacks:
+                        note_end(self)
                     outcome.start(partial(self._end_of, outcome), self._scheduler.counter, self)
                     return
                 settled = outcome
@@ -302,14 +310,15 @@ class Job(Work):
         if self._observer is not None:
             self._observer.settles(self.settle_state)
             self._observer.finished()
-        self._call = self._context = self._steps = self._inputs = self.runner_thread = (
-            self._given
-        ) = None
+        self._call = self._context = self._steps = self._inputs = self._given = None
         work_done = None
         if self._lease is not None:  # A future that it has returned may have added to it.
             work_done = merge_fences(f.order_only() for f in (self._lease.fence, self.fence) if f)
             self._lease = None
             self.cover(work_done)
+        self.runner_thread = None  # After `cover`, since a group then reads all its work.
+        if end_callbacks:
+            note_end(self)
         if (place := self._place) is not None:
             self._place = None
             place.give_up(work_done)
@@ -346,6 +355,9 @@ class Job(Work):
         wait, place = self._wait, self._place
         awaited = [wait.future] if wait else []
         return [*self.inputs(), *awaited, *(place.earlier_turns() if place else ())]
+
+    def code_delegate(self) -> Future[Any] | None:
+        return getattr(self, "_coroutine_end", None)
 
     def running_function(self) -> object:
         fn = call[0] if (call := self._call) else None

@@ -31,8 +31,10 @@ from anabranch.futures.lowlevel import (
     ThreadState,
     call_soon,
     coroutine_work,
+    end_without_callbacks,
     is_asyncio,
     local,
+    note_end,
     running_loop,
     start_asyncio_loop,
     wait_graph,
@@ -84,19 +86,6 @@ class _Forgetter:
 
 def all_schedulers() -> list[Scheduler]:
     return list(_schedulers)
-
-
-def end_without_callbacks(ended: list[Future[Any]], wake_waiters: bool) -> None:
-    """Pass failures on to children and collectors, and run none of the user's code."""
-    while ended:
-        future = ended.pop()
-        for listener in list(future.done_listeners):
-            if not future.done_listeners.pop(listener, False):
-                continue
-            if isinstance(listener, Future) and listener.settle_as(future):
-                ended.append(listener)
-            elif wake_waiters and listener.is_waiter:
-                listener.on_done(future, local.thread)
 
 
 class Scheduler(Opaque):
@@ -177,6 +166,7 @@ class Scheduler(Opaque):
 
     def forget_once_done(self, work: Work) -> None:
         """For work that has ended, but whose value may be withheld. A close must still find it."""
+        note_end(work)
         pending = self.pending
         if not work.settle_state:
             work.done_listeners[_Forgetter(pending)] = True

@@ -18,9 +18,11 @@ from collections import Counter
 import pytest
 
 import anabranch as ab
+from anabranch.engine import groups
+from anabranch.futures import timers
 from tests.stress.harness import PATIENCE, forget_other_accesses
 from tests.stress.points import our_points, stepped_modules
-from tests.stress.primitives import Abandoned, Thread, here, replace_primitives
+from tests.stress.primitives import Abandoned, Clock, Thread, here, replace_primitives
 
 _MAX_STEPS = 1_000_000
 
@@ -141,7 +143,7 @@ class Schedule:
 
     def play(self, scenario):
         gc.disable()  # A finalizer of some other test's would add steps.
-        here.schedule = self
+        here.schedule, timers.clock = self, Clock()
         try:
             scenario(self)
         except BaseException as error:
@@ -249,6 +251,7 @@ def _in_control(scenario, points):
         forget_other_accesses(patch)  # They would add steps.
         _set_everywhere(patch, "GRACE_SECONDS", 1e6)
         _set_everywhere(patch, "_schedulers", set())  # Exit would wait for an abandoned one.
+        patch.setattr(groups, "PATIENCE_SECONDS", 1e6)
         replace_primitives(patch)
         yield Schedule(points).play(scenario)
 
@@ -286,6 +289,6 @@ def modules_entered(scenario):
         return {name for name, m in stepped_modules().items() if m.__file__ in schedule.entered}
 
 
-def controlled_engine(threads):
+def controlled_engine(threads, **options):
     """The BLAS limit is the process's, and an abandoned schedule would leave it set."""
-    return ab.Engine(threads, manage_blas=False)
+    return ab.Engine(threads, manage_blas=False, **options)

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import anabranch as ab
 from anabranch.devices import threads
 from anabranch.engine.ordering import deadlocks
+from anabranch.futures import timers
 from tests.stress.points import stepped_modules
 
 # One of these serves the process for good, so it must not end with a schedule.
@@ -142,6 +143,32 @@ def _sleep(seconds):
         schedule.let_others_go()
 
 
+class Clock(timers.Clock):
+    """A timer that is at most a second off comes when the schedule says. No other ever does."""
+
+    now = 0.0
+
+    def _sleep(self, seconds):
+        if (schedule := here.schedule) is None:
+            return super()._sleep(seconds)
+
+        def is_over():
+            if self._due:
+                return not self._callers
+            deadlines = [entry[0] for entry in self._heap if entry[2] is not None]
+            return min(deadlines, default=0) <= self.now + 1
+
+        schedule.wait_until(lambda: self._wakes.qsize() or is_over())
+        if self._wakes.qsize():
+            return self._wakes.get()
+        self.now += seconds
+        return None
+
+
+def _monotonic():
+    return timers.clock.now if here.schedule else time.monotonic()
+
+
 def _replacements():
     """By the id of what each stands for, however a module has imported that."""
     new = {
@@ -169,6 +196,8 @@ def replace_primitives(patch):
     """In the modules that are stepped through, and in the objects that those hold."""
     replacements, owners = _replacements(), list(stepped_modules().values())
     seen = set(map(id, owners))
+    patch.setattr(timers, "clock", Clock())
+    patch.setattr(timers, "monotonic", _monotonic)
     for owner in owners:
         for name, value in list(vars(owner).items()):
             if id(value) in replacements:

@@ -18,6 +18,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ordering import access
+from anabranch.futures import timers
 from tests.stress.harness import PATIENCE, Injected, single, until
 from tests.stress.points import OURS
 
@@ -278,6 +279,51 @@ def reading_a_pipeline(interrupted):
             interrupted(partial(next, results))
         assert list(pipeline.map([-3])) == [3]
         until(lambda: not engine.work_scheduler.pending)
+
+
+@scenario
+def starting_the_first_timer(interrupted):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(timers, "clock", timers.Clock())
+        interrupted(lambda: ab.after(3600).cancel())
+        ends(ab.after(0).then(id))
+
+
+@scenario
+def completing_what_has_a_limit_and_a_rival(interrupted):
+    future = ab.Future()
+    children = [future.within(3600).then(id), ab.first_success([ab.Future(), future]).then(id)]
+    interrupted(partial(future.set_result, 1))
+    future.try_set_result(1)
+    ends(*children)
+
+
+@scenario
+def cancelling_a_group(interrupted):
+    with engine_that_closes() as engine:
+        with engine.group() as group:
+            members = [group.add(ab.Future()), group.submit(id, ab.Future())]
+            children = [member.then(id) for member in members]
+            interrupted(group.cancel)
+            group.cancel()
+        ends(*children)
+
+
+@scenario
+def the_block_of_a_group(interrupted):
+    def block():
+        with engine.group() as group:
+            group.submit(int)
+            group.add(ab.after(0))
+
+    with engine_that_closes() as engine:
+        interrupted(block)
+
+
+@scenario
+def calling_through_an_executor(interrupted):
+    with engine_that_closes() as engine, engine.as_executor() as executor:
+        interrupted(partial(executor.submit, int))
 
 
 def closing(cancel, interrupted):

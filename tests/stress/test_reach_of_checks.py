@@ -1,14 +1,16 @@
 """The explorer goes on covering the concurrent code, wherever that is moved."""
 
+import importlib
 import re
 from pathlib import Path
 
-from tests.stress import points, test_future_interleavings, test_scheduler_interleavings
+from tests.stress import points
 from tests.stress.explorer import explore, modules_entered
 
 CONCURRENT_PACKAGES = [
     *("devices", "futures", "engine.threads", "engine.ordering", "engine.runtime"),
     *("engine.programs", "engine.serving", "engine.pipelines"),
+    *("engine.groups", "engine.executor", "futures.timers", "engine.runtime.ledger"),
 ]
 # These make a lock or a thread, and yet no scenario runs them.
 NOT_ENTERED = {
@@ -39,8 +41,11 @@ def test_no_module_waits_in_a_way_that_the_explorer_cannot_replace():
 
 
 def test_some_scenario_enters_each_concurrent_module():
-    scenarios = [case.values[0] for case in test_scheduler_interleavings.SCENARIOS]
-    entered = set().union(*map(modules_entered, scenarios + test_future_interleavings.SCENARIOS))
+    files = sorted(Path(__file__).parent.glob("test_*_interleavings.py"))
+    modules = [importlib.import_module(f"tests.stress.{file.stem}") for file in files]
+    cases = [case for module in modules for case in getattr(module, "SCENARIOS", ())]
+    scenarios = [case if callable(case) else case.values[0] for case in cases]
+    entered = set().union(*map(modules_entered, scenarios))
     for package in CONCURRENT_PACKAGES:
         assert any(points.is_under(name, [package]) for name in entered), package
     concurrent = set(filter(points.makes_primitive, points.stepped_modules()))
