@@ -13,8 +13,11 @@ from tests.engine.serving.batching import NEVER, results
 AUTO = {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}
 PAD = {"input_ids": 0, "attention_mask": 0}
 SMALL = {
-    **{"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32},
-    **{"num_hidden_layers": 1, "num_attention_heads": 2},
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
 }
 
 

@@ -74,8 +74,15 @@ def test_statistics(engine, logged):
         good, bad, dropped, late, refused = map(batcher.submit, [x, 0 * x, x, ab.Future(), x])
         dropped.cancel()
         assert dataclasses.asdict(batcher.statistics()) == {
-            **{"queued": 3, "running": 1, "finished": 0, "failed": 0, "cancelled": 1},
-            **{"refused": 1, "bytes_held": 3 * x.nbytes, "batches": 1, "rows": 1},
+            "queued": 3,
+            "running": 1,
+            "finished": 0,
+            "failed": 0,
+            "cancelled": 1,
+            "refused": 1,
+            "bytes_held": 3 * x.nbytes,
+            "batches": 1,
+            "rows": 1,
         }
     late.cancel()
     ab.gather([first, good, bad, refused], return_exceptions=True).result(TIMEOUT)
