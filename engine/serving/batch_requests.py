@@ -42,8 +42,8 @@ class Queued(Work):
         self.origin: Fence | None = None
         self.run: Future[Any] | None = None
 
-    def note_run(self, run: Future[Any]) -> None:
-        self.run = run
+    def add_reader(self, run: Future[Any]) -> None:
+        raise NotImplementedError
 
     def has_callbacks(self) -> bool:
         return not all(listener.is_waiter for listener in list(self.done_listeners))
@@ -110,12 +110,12 @@ class Request(Queued):
         self.readers: list[weakref.ref[Future[Any]]] = []  # The runs that were given its inputs.
         self.is_refused = False
 
-    def note_run(self, run: Future[Any]) -> None:
-        super().note_run(run)
+    def add_reader(self, run: Future[Any]) -> None:
         self.readers.append(weakref.ref(run))
 
     def code_delegate(self) -> Future[Any] | None:
-        runs = filter(None, [reader() for reader in self.readers])
+        # No copy of the list: a run may be added while its `starting` is being passed over.
+        runs = filter(None, (reader() for reader in self.readers))
         return next((run for run in runs if not run.settle_state or run.has_running_code()), None)
 
     def _let_go(self) -> None:
@@ -156,9 +156,8 @@ class Part(Queued):
         self.executed = executed
         self.rows, self.after, self.origin = rows, whole.after, whole.origin
 
-    def note_run(self, run: Future[Any]) -> None:
-        super().note_run(run)
-        self.whole.readers.append(weakref.ref(run))
+    def add_reader(self, run: Future[Any]) -> None:
+        self.whole.add_reader(run)
 
     def cover(self, work: Fence | None) -> None:
         super().cover(work)

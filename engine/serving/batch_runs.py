@@ -49,7 +49,7 @@ from anabranch.engine.serving.batch_trees import foreign_to_host
 from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.statistics import Statistics
 from anabranch.engine.threads.blas import usable_cores
-from anabranch.futures import Future
+from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.lowlevel import SUCCEEDED, current_priority
 
 # For each request that a batch has decided, the call that settles it. The rest run again, alone.
@@ -143,10 +143,9 @@ class Runner:
     def _start(self, batch: Batch[Queued], first: Queued) -> None:
         serving = Driver(self.scheduler, self._serve(batch), first.work_priority, goes_first=True)
         serving = self._runs.setdefault(batch, serving)
-        # Only now, since a request that was promoted earlier found no driver to tell.
-        levels = [request.work_priority for request in list(batch.requests)]
-        serving.work_priority = max([serving.work_priority, *levels])
         serving.is_expedited = bool(self.expedited)
+        for request in list(batch.requests):  # One that was promoted until now found no driver.
+            serving.promote(request.work_priority)
         serving.post()
 
     def _claim(self, batch: Batch[Queued]) -> bool:
@@ -227,13 +226,38 @@ class Runner:
         executed: task_paths.Instructions | None = None,
     ) -> Steps[tuple[Future[Any], Rows]]:
         """Run these requests of `batch` together. Returns the finished run, and its inputs."""
+        # The run's code may begin before there is a future of it, and a group must wait for that.
+        starting: Future[None] = Future()
+        try:
+            for request in parts:
+                request.add_reader(starting)
+            if all(request.settle_state for request in parts):
+                raise FutureCancelled("nobody wants this run any more")
+            run, joined = self._submit(parts, executed)
+            for request in parts:
+                request.add_reader(run)
+        finally:
+            starting.settle_as_signal()
+        for request in list(batch.requests):
+            if request in parts:
+                request.run = run
+        if not batch.requests:  # They left before the batch had begun.
+            run.cancel()
+        yield from until(run, cancels=run)
+        if run.settle_state == SUCCEEDED:
+            yield from device_done(run.fence)  # A bad index on a device is reported only now.
+            self._splitter.check(run.settled_value, joined)
+        return run, joined
+
+    def _submit(
+        self, parts: dict[Queued, Rows], executed: task_paths.Instructions | None
+    ) -> tuple[Future[Any], Rows]:
         requests, all_rows = list(parts), list(parts.values())
         after = merge_fences(request.after for request in requests)
-        with streams_after(after, [rows.values for rows in all_rows]):
+        with streams_after(after, [rows.values for rows in all_rows]), in_modes(requests[0].modes):
             # A part is copied too: its request may run again, even if a function writes its input.
             is_copied = len(requests) > 1 or isinstance(requests[0], Part)
-            with in_modes(requests[0].modes if is_copied else None):
-                joined = self.joiner.join(all_rows) if is_copied else all_rows[0]
+            joined = self.joiner.join(all_rows) if is_copied else all_rows[0]
             # The run stands in its requests' place, ahead of later runs that write their inputs.
             places = [request.access for request in requests if request.access.is_active()]
             context = Context()
@@ -244,19 +268,9 @@ class Runner:
             if has_streams():  # Its tasks follow them all.
                 origin = merge_fences([origin_here(), *(request.origin for request in requests)])
             inputs = self.joiner.inputs_of(joined)
-            with in_modes(requests[0].modes):
-                run = context.run(self._program.submit_bound, inputs, None, origin)
+            run = context.run(self._program.submit_bound, inputs, None, origin)
         if isinstance(run, RunFuture):
             run.owners = requests
-        for request in list(batch.requests):
-            if request in parts:
-                request.note_run(run)
-        if not batch.requests:  # They left before the batch had begun.
-            run.cancel()
-        yield from until(run, cancels=run)
-        if run.settle_state == SUCCEEDED:
-            yield from device_done(run.fence)  # A bad index on a device is reported only now.
-            self._splitter.check(run.settled_value, joined)
         return run, joined
 
     def _run_singly(

@@ -104,9 +104,8 @@ def test_a_group_waits_for_the_code_of_a_cancelled_request(engine, rows):
 
     batcher = ab.Batcher(run_until_stopped, 4, NEVER, engine=engine)
     with engine.group() as group:
-        request = group.add(batcher.submit(np.ones((rows, 3))))
+        group.add(batcher.submit(np.ones((rows, 3))))
         assert started.wait(TIMEOUT)
-        until(lambda: len(request.readers) == (rows + 3) // 4)
         group.cancel()
     assert returned
 
