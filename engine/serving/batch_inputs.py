@@ -153,7 +153,8 @@ class Joiner:
                 "a request's arrays must have the same number of rows, along axis 0: "
                 + (found or "it has no array with that axis")
             )
-        sizes = _sizes({path: a.shape for path, a in arrays.items()}, arrays.keys() - joined)
+        shared = arrays.keys() - joined
+        sizes = _sizes({path: array.shape for path, array in arrays.items()}, shared)
         free = {
             axis: size
             for axis, size in sizes.items()
@@ -176,9 +177,8 @@ class Joiner:
                 if self._may_have_to_agree(one, other)
             ),
         )
-        lengths = tuple(a.shape[1:] for path, a in joined.items() if (path, 1) in free)
-        runs_alone = not self._inferred.isdisjoint(arrays.keys() - joined)
-        return Rows(values, joined, sizes, group, lengths, runs_alone)
+        lengths = tuple([a.shape[1:] for path, a in joined.items() if (path, 1) in free])
+        return Rows(values, joined, sizes, group, lengths, not self._inferred.isdisjoint(shared))
 
     def _may_have_to_agree(self, *axes: Axis) -> bool:
         if axes[0][0] == axes[1][0] or any(type(self.declared.get(a)) is int for a in axes):

@@ -16,7 +16,7 @@ _CHEAP_PADDING = 64  # A run of its own would cost a short request more than thi
 
 def length_class(lengths: Lengths) -> tuple[int, ...]:
     """Within a class, no length is twice another."""
-    return tuple((length - 1).bit_length() for shape in lengths for length in shape)
+    return tuple([(length - 1).bit_length() for shape in lengths for length in shape])
 
 
 def is_worth_padding(requests: Iterable[tuple[int, Lengths]]) -> bool:

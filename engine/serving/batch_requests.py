@@ -114,7 +114,7 @@ class Request(Queued):
         self.readers.append(weakref.ref(run))
 
     def code_delegate(self) -> Future[Any] | None:
-        # No copy of the list: a run may be added while its `starting` is being passed over.
+        # No copy of the list: a run is added just before the future of its start ends.
         runs = filter(None, (reader() for reader in self.readers))
         return next((run for run in runs if not run.settle_state or run.has_running_code()), None)
 
