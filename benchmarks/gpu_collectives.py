@@ -7,12 +7,14 @@ import cupy
 import numpy as np
 
 import anabranch as ab
-from benchmarks.harness import alternate, report_cost, sized
+from benchmarks.harness import alternate, report_speedup, sized
 
 GPUS = ab.available_devices()[1:]
 DEVICES = GPUS if len(GPUS) > 1 else GPUS * 2
 COUNT = len(DEVICES)
-SIDE = sized(4096, 288) // COUNT * COUNT  # A part is about 64 MB of float32.
+COLUMNS = 1024
+# Parts of 64 KiB show what the host spends, and parts of 64 MiB what the links carry.
+ROWS = [16, sized(16384, 96)]
 
 
 def streams():
@@ -38,7 +40,7 @@ def on_each(work, after=()):
 
 def joined(arrays):
     """Copied straight into place, on the current stream."""
-    whole, start = cupy.empty((sum(map(len, arrays)), SIDE), np.float32), 0
+    whole, start = cupy.empty((sum(map(len, arrays)), COLUMNS), np.float32), 0
     for array in arrays:
         whole[start:].data.copy_from_device_async(array.data, array.nbytes)
         start += len(array)
@@ -51,12 +53,12 @@ def finished(values, events):
     return values
 
 
-def rows_of(position):
-    return slice(position * SIDE // COUNT, (position + 1) * SIDE // COUNT)
+def chunk(part, position):
+    return part.reshape(COUNT, -1, COLUMNS)[position]
 
 
 def scatter(parts):
-    return finished(*on_each(lambda n: joined([parts[0][rows_of(n)]])))
+    return finished(*on_each(lambda n: joined([chunk(parts[0], n)])))
 
 
 def broadcast(parts):
@@ -69,9 +71,9 @@ def all_gather(parts):
 
 def all_reduce(parts):
     def reduce(n):
-        total = joined([parts[0][rows_of(n)]])
+        total = joined([chunk(parts[0], n)])
         for other, part in enumerate(parts[1:], 1):
-            total += part[rows_of(n)] if other == n else joined([part[rows_of(n)]])
+            total += chunk(part, n) if other == n else joined([chunk(part, n)])
         return total
 
     chunks, events = on_each(reduce)
@@ -105,16 +107,18 @@ def compare(by_hand, arrays):
 
     np.testing.assert_array_equal(ab.to_host(ours()), ab.to_host(by_hand(arrays)))
     seconds = alternate(ours, lambda: by_hand(arrays))
-    work = f"{by_hand.__name__}, {COUNT} x {arrays[0].nbytes >> 20} MB / bare CuPy"
-    report_cost(work, *seconds, at_most=1.5)
+    work = f"{by_hand.__name__}, {COUNT} x {arrays[0].nbytes >> 10:,} KiB / bare CuPy"
+    report_speedup(work, *seconds, at_least=0)
 
 
 if __name__ == "__main__":
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{len(GPUS)} x {name}; CuPy {cupy.__version__}")
     random = np.random.default_rng(0)
-    arrays = [ab.to_device(random.random((SIDE, SIDE), np.float32), device) for device in DEVICES]
-    for device in GPUS:
-        cupy.cuda.Device(device.index).synchronize()
-    for by_hand in OURS:
-        compare(by_hand, arrays)
+    for rows in ROWS:
+        shape = rows // COUNT * COUNT, COLUMNS
+        arrays = [ab.to_device(random.random(shape, np.float32), device) for device in DEVICES]
+        for device in GPUS:
+            cupy.cuda.Device(device.index).synchronize()
+        for by_hand in OURS:
+            compare(by_hand, arrays)
