@@ -17,11 +17,13 @@ from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.transfer import bring, start_download
 from anabranch.futures import Future, gather
 from anabranch.futures.lowlevel import (
+    FAILED,
     SUCCEEDED,
     GuaranteedFuture,
     ThreadState,
     Unchecked,
     expedite,
+    failure_of_device,
     pass_priority_on,
     priorities_in_use,
 )
@@ -149,11 +151,7 @@ class Step(Future[Any]):
             except StopIteration as end:
                 return self._end(self._succeed(end.value))
             except Exception as error:
-                # Or its frames would keep this step, which keeps the error.
-                frames = error.__traceback__ and error.__traceback__.tb_next
-                traceback.clear_frames(frames)
-                error.with_traceback(frames)
-                return self._end(self.settle_own_error(error, self.queued_so_far()))
+                return self._end(self._fail(error))
             wait = self._wait = gather(needed)
             if not wait.settle_state:
                 self._listen(wait)
@@ -174,6 +172,14 @@ class Step(Future[Any]):
     def _succeed(self, value: Any) -> bool:
         # With the arrays named, host memory is not taken to be still filling. None of ours is.
         return self.settle_value(value, self._after, device_arrays(value))
+
+    def _fail(self, error: Exception) -> bool:
+        if error in list(faults.failed.values()):  # Other threads raise this very object too.
+            return self.settle_with(FAILED, failure_of_device(error), self.queued_so_far())
+        # Or its frames would keep this step, which keeps the error.
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        traceback.clear_frames(frames)
+        return self.settle_own_error(error.with_traceback(frames), self.queued_so_far())
 
     def _end(self, settled: bool) -> bool:
         self._body = self._wait = None
