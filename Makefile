@@ -21,11 +21,11 @@ TWO_AT_A_TIME := --jobs 2 --keep-going --output-sync --no-print-directory
 
 # The heart, less the tests that take seconds each, and some tests of every other package.
 QUICK_HEART := tests/futures tests/devices tests/engine/runtime tests/engine/ordering \
-	--ignore tests/futures/test_typing.py --ignore tests/engine/runtime/test_exit.py \
+	--ignore tests/engine/runtime/test_exit.py \
 	--ignore tests/engine/runtime/test_process.py \
 	-k 'not (thousand or million or dropped_unfinished or never_starve)'
 QUICK_OTHERS := tests/test_public_api.py tests/test_packaging.py $(addprefix tests/engine/, \
-	cluster/test_package.py collectives/test_values.py \
+	cluster/test_package.py collectives/test_values.py test_executor.py test_groups.py \
 	compiler/test_input_types.py compiler/test_memory_limit.py control \
 	frontends/test_load.py frontends/pt2/test_programs.py frontends/text/test_torchscript.py \
 	frontends/tracing/test_tracing.py ir/test_editing.py jit/test_python.py kernels/test_polling.py \

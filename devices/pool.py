@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from itertools import cycle, islice
 
@@ -34,13 +34,16 @@ class StreamPool:
         # Least recently taken first, each with the number of borrowers now queuing work on it.
         self._borrowers = {backend.new_pool_stream(device, urgency): 0 for _ in range(POOL_STREAMS)}
         self._by_age = list(self._borrowers)
+        # For each stream: its loan at its last join, and the last events of the streams it joined.
+        self._joins: dict[BackendStream, tuple[int, list[Event]]] = {}
 
     def take(self, count: int = 1, after: Iterable[Event] = ()) -> list[BackendStream]:
         """Borrow `count` streams, for work that follows `after`. They differ if enough are idle.
 
         The first borrower to follow an event inherits that event's stream, so a chain stays on
         one stream and leaves the others free. If that stream has been lent since, it may be
-        waiting for unrelated work, so an idle one is better.
+        waiting for unrelated work, so an idle one is better. A later borrower gets a stream that
+        the event's has joined, so a loop that forks and joins never runs out of them.
         """
         if (
             priorities_in_use
@@ -54,13 +57,18 @@ class StreamPool:
             events = [event for event in after if event.source in borrowers]
             unfinished = [event for event in events if not event.has_passed()]
             taken: list[BackendStream] = []
-            for event in unfinished or events:
+            joined: list[Event] = []
+            for event in [*unfinished, *self._joined_before(unfinished)] or events:
                 stream = event.source
                 is_free = not (event.inherited or borrowers[stream] or stream in taken)
                 is_last = event._loan == stream.loans and (unfinished or not stream.busy())
                 if is_free and is_last and len(taken) < count:
                     event.inherited = True
                     taken.append(stream)
+                elif is_free and is_last and event in unfinished:
+                    joined.append(event)
+            if joined and taken:
+                self._joins[taken[0]] = (taken[0].loans + 1, joined)
             if lacking := count - len(taken):
                 ordered = self._by_age if self._prefers_warm else borrowers
                 idle = (s for s in ordered if not (borrowers[s] or s in taken or s.busy()))
@@ -75,6 +83,12 @@ class StreamPool:
                 borrowers[stream] = borrowers.pop(stream) + 1
                 stream.loans += 1
             return taken
+
+    def _joined_before(self, events: Iterable[Event]) -> Iterator[Event]:
+        for event in events:
+            loan, joined = self._joins.get(event.source, (0, []))
+            if loan <= event._loan:
+                yield from joined
 
     def give_back(self, streams: Iterable[BackendStream]) -> None:
         with self._lock:
