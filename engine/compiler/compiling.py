@@ -83,7 +83,7 @@ def compile_graph(
         replay_segments(graph)
     if replays or state.names:
         aliases = Aliases(graph)
-    weights = Weights(graph.constants, ())
+    weights = Weights(graph.constants)
     planner = Planner(
         aliases, weights, state, signature.is_dynamic, len(accelerator_kinds) > 1, memory_limit
     )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from anabranch.devices import CPU, Device, to_host
+from anabranch.devices import CPU, Device
 from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease
@@ -24,9 +24,8 @@ def snapshot(constants: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Weights:
-    def __init__(self, constants: Mapping[str, Any], written: Collection[str]) -> None:
+    def __init__(self, constants: Mapping[str, Any]) -> None:
         self._constants = constants
-        self.written = written
         self._placed: dict[tuple[int, Device], Any] = {}
         self.fence: Fence | None = None  # Every run follows the uploads.
 
@@ -34,34 +33,8 @@ class Weights:
         host = self._constants[name]
         key = (id(host), device)  # Tied weights are one array under several names.
         if key not in self._placed:
-            if device is not CPU:
-                self._placed[key] = self._upload(host, device)
-            else:
-                self._placed[key] = np.array(host) if name in self.written else host
+            self._placed[key] = host if device is CPU else self._upload(host, device)
         return self._placed[key]
-
-    def restore(self, after: Fence | None, values: Mapping[str, Any] | None = None) -> Fence | None:
-        """Give the written ones these values or their first. In place, for the bound plan."""
-        if values is None:
-            values = {name: self._constants[name] for name in self.written}
-        initial = {id(self._constants[name]): array for name, array in values.items()}
-        for (key, device), array in self._placed.items():
-            if key in initial and device is not CPU:
-                with Lease(after, device=device) as lease:
-                    fresh, _ = backend_of(device).upload(initial[key], device, blocking=True)
-                    array[...] = fresh
-                after = merge_fences([after, Fence(lease.fence.events)])
-            elif key in initial:
-                array[...] = initial[key]
-        return after
-
-    def current(self) -> dict[str, Any]:
-        """Host copies of the written ones, as `restore` takes them. No run may be under way."""
-        if self.fence:
-            self.fence.order_current_streams()
-        names = {id(self._constants[name]): name for name in self.written}
-        placed = self._placed.items()
-        return {names[key]: np.array(to_host(array)) for (key, _), array in placed if key in names}
 
     def _upload(self, host: Any, device: Device) -> Any:
         with Lease(None, device=device) as lease:

@@ -54,6 +54,7 @@ class KernelCache:
         self._handles: dict[KernelSource, KernelHandle] = {}
         self._queue: list[KernelHandle] = []
         self._callbacks: deque[tuple[_Callback, KernelHandle | None]] = deque()
+        self.arrivals = 0  # Goes up whenever a kernel has come, or something that needed one.
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -91,11 +92,15 @@ class KernelCache:
             with contextlib.suppress(*NO_THREAD):  # NumPy goes on meanwhile.
                 spawn(self._work)
 
-    def finish(self) -> None:
-        """Get every kernel that has been wanted at all, and wait for them. For measurements."""
+    def request_wanted(self) -> None:
+        """Ask for every kernel that has been wanted at all. `later` or `resume` must follow."""
         for handle in list(self._handles.values()):
             if handle.elements:
                 self._request(handle)
+
+    def finish(self) -> None:
+        """Get every kernel that has been wanted at all, and wait for them. For measurements."""
+        self.request_wanted()
         finished = threading.Event()
         self._callbacks.append((lambda _: finished.set(), None))
         spawn(self._work)
@@ -120,9 +125,11 @@ class KernelCache:
         has_callback = bool(self._callbacks)
         if handles := self._queue[:]:
             _attempt(_fill, handles)
+            self.arrivals += 1
             del self._queue[: len(handles)]
         elif has_callback:
             _attempt(*self._callbacks[0])
+            self.arrivals += self._callbacks[0][1] is not None
             self._callbacks.popleft()
         return bool(handles) or has_callback
 
