@@ -41,7 +41,7 @@ class LocalRunnable(Resettable):
         return (self._contents or self.contents())[0].interface
 
     def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ProgramRun:
-        inputs = self.contents()[0].first.signature.bind(args, kwargs)
+        inputs = (self._contents or self.contents())[0].first.signature.bind(args, kwargs)
         return ProgramRun(self, inputs, callers_loop())
 
     def submit_bound(

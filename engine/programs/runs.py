@@ -43,6 +43,7 @@ class ProgramRun(Run):
 
     access: Access
     place: Place
+    _writes_inputs = True  # Those that the graph writes, and not copies of them.
     # Defaults, since most runs have one replica and no state.
     _random: np.random.Generator | None = None
     _assignment: Assignment | None = None
@@ -65,7 +66,8 @@ class ProgramRun(Run):
         replicas, state = owner.contents()
         if owner.refusal:
             raise GraphError(owner.refusal)
-        self._replicas, self._state, self._owner = replicas, state, owner
+        self._replicas, self._state = replicas, state
+        self._run_numbers, self._seed_words = owner.run_numbers, owner.seed_words
         compiled = self._compiled = replicas.first  # Until it has a replica.
         scheduler, signature = replicas.scheduler, compiled.signature
         scheduler.workers.require_thread()
@@ -80,9 +82,9 @@ class ProgramRun(Run):
             self._arguments = futures
         else:
             may_be_written = has_writers() or bool(own_streams and host_work())
-            if accepted is None:
+            if replicas.runs:
                 accepted, self._among = replicas.accept(inputs, self._among)
-            self._accepted = accepted
+            accepted = self._accepted = accepted or signature.accept(inputs)
             # A converted input is a copy, made too soon if earlier work is still to write it.
             values, widened = accepted.values, accepted.widened
             if may_be_written and (widened or any(map(operator.is_not, inputs, values))):
@@ -90,7 +92,7 @@ class ProgramRun(Run):
         if replicas.uses_streams or has_streams():  # Only now: DLPack may have loaded CuPy.
             self._given = arrays_of(self._accepted.with_widened() if self._accepted else inputs)
             origin = origin or origin_here()
-        self.access = self._access_to(inputs)
+        self.access = Access(inputs, signature.written_in(inputs) if self._writes_inputs else ())
 
         # Entering PyTorch's modes costs each strand, and only tasks and late inputs can tell.
         needs_modes = compiled.task_devices or self._arguments
@@ -110,18 +112,14 @@ class ProgramRun(Run):
         self.place = Place(self.future, owner.turnstiles, self.access, replicas.run_limiter)
         self.turns = self.place.turns
 
-    def _access_to(self, inputs: list[Any]) -> Access:
-        return Access(inputs, self._compiled.signature.written_in(inputs))
-
     def start(self) -> Future[Any]:
-        future, owner, replicas = self.future, self._owner, self._replicas
-        self._draws = next(owner.run_numbers), *owner.seed_words
+        future, balancer = self.future, self._replicas.runs
+        self._number = next(self._run_numbers)
         try:
-            owner.counts.add(future)
+            future.counts.add(future)
             self.scheduler.register(future)
             # Otherwise it chooses as late as it can, when more is known of who is slow.
-            is_free = not (self._arguments or self.place.may_have_to_wait)
-            if replicas.runs and is_free and replicas.runs.has_idle(self._among):
+            if balancer and self._can_start() and balancer.has_idle(self._among):
                 self._choose_replica()
             has_inputs = not self.input_futures or all(map(Future.done, self.input_futures))
             self.place.take(has_inputs, self._go)
@@ -130,6 +128,9 @@ class ProgramRun(Run):
             self._go(None)
             raise
         return future  # type: ignore[no-any-return]
+
+    def _can_start(self) -> bool:
+        return not (self._arguments or self.place.may_have_to_wait)
 
     def _go(self, refusal: Overloaded | None) -> None:
         if (future := self.future) is None:  # Ctrl-C has it called again, perhaps after its end.
@@ -171,7 +172,7 @@ class ProgramRun(Run):
             self._leave_state(work)
         # So that a close which has waited for the result frees them.
         nothing: Any = None
-        self._replicas = self._state = self._owner = self._compiled = nothing
+        self._replicas = self._state = self._compiled = nothing
         self._arguments = self._accepted = None
 
     def _leave_state(self, work: Fence | None) -> None:
@@ -205,15 +206,21 @@ class ProgramRun(Run):
 
     def seeds(self) -> np.random.Generator:
         if self._random is None:
-            seed = self._seed
-            self._random = np.random.default_rng(None if seed is None else [seed, *self._draws])
+            seed, rest = self._seed, (self._number, *self._seed_words)
+            self._random = np.random.default_rng(None if seed is None else [seed, *rest])
         return self._random
 
     def _steps(self, root: StrandRun) -> Steps[None]:
-        future = self.future
+        future, access = self.future, self.access
         try:
-            after = yield from self._arrive()
-            if not self.stopped and (self.place.may_have_to_wait or self._replicas.needs_admission):
+            if self._arguments or self.origin or not (access.is_active() and self._writes_inputs):
+                after = yield from self._arrive()
+            else:
+                after = access.after
+            if accepted := self._accepted:
+                self.sizes, self.scale = accepted.sizes, accepted.scale
+            del accepted
+            if (self.place.may_have_to_wait or self._replicas.needs_admission) and not self.stopped:
                 after = yield from self._get_admitted(after)
         finally:  # Also if it is about to fail, since only those that run are looked at.
             future.counts.note_start(future)
@@ -264,10 +271,11 @@ class ProgramRun(Run):
         replicas, state = self._replicas, self._state
         if state.turnstile:
             earlier = yield from self.turns[state.turnstile].come(to_the_end=True)
-            after = merge_fences([after, earlier])
+            after = merge_fences([after, earlier]) if earlier else after
         if replicas.admission_order:
             yield from self.turns[replicas.admission_order].come()
-        after = merge_fences([after, (yield from self.place.admission())])
+        if self.place.ticket:
+            after = merge_fences([after, (yield from self.place.admission())])
         if self.stopped:  # A wait may have been cut short, and the turn still be another's.
             return after
         if state.turnstile:
@@ -276,8 +284,8 @@ class ProgramRun(Run):
             self.require_whole_state()
         if replicas.runs and self._assignment is None:
             self._choose_replica()
-        if self._log:
-            after = merge_fences([after, self._take_state(self._log)])
+        if self._log and (uploads := self._take_state(self._log)):
+            after = merge_fences([after, uploads])
         if (footprint := self._compiled.footprint) and replicas.memory_limiter:
             most = min(footprint.limit, sum(self.demand(footprint).extra))
             yield from self._reserve(replicas.memory_limiter, most)
@@ -320,8 +328,6 @@ class ProgramRun(Run):
                 with Lease(after) as lease:  # Converting a dtype launches a kernel.
                     self._accepted, self._among = accept()
                 after = lease.fence
-        if accepted := self._accepted:
-            self.sizes, self.scale = accepted.sizes, accepted.scale
         return after
 
     def _reserve(self, limiter: Limiter, weight: int) -> Steps[None]:

@@ -11,7 +11,6 @@ from anabranch.devices.lease import Lease, origin_here
 from anabranch.devices.registry import has_streams
 from anabranch.engine.errors import GraphError
 from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
-from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.errands import start_errand
 from anabranch.engine.programs.local import LocalRunnable
@@ -66,6 +65,8 @@ def _rounds(replicas: Replicas, new_trial: partial[_Trial], errand: Run) -> Step
 class _Trial(ProgramRun):
     """A run over a state of its own, which writes only to copies of its inputs."""
 
+    _writes_inputs = False
+
     def __init__(
         self, replicas: Replicas, inputs: list[Any], origin: Fence | None, replica: int
     ) -> None:
@@ -73,16 +74,13 @@ class _Trial(ProgramRun):
         super().__init__(owner, list(inputs), callers_loop(), None, origin)
         self._wanted = replica
 
-    def _access_to(self, inputs: list[Any]) -> Access:
-        return Access(inputs)
-
     def _choose_replica(self) -> None:
         if self._wanted in self._among:
             self._among = [self._wanted]
         super()._choose_replica()
 
-    def _accept_arguments(self, after: Fence | None) -> Fence | None:
-        after = super()._accept_arguments(after)
+    def _arrive(self) -> Steps[Fence | None]:
+        after = yield from super()._arrive()
         signature = self._compiled.signature
         if not (signature.writes and (accepted := self._accepted)):
             return after

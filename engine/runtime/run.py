@@ -158,7 +158,8 @@ class Run(DeviceWork):
             self._observed_by.settles(future.settle_state)
         work = self._all_work(root.fence)
         future.cover(work)
-        self._give_back()
+        if self.streams or self.kept:
+            self._give_back()
         # Before the future completes, so that its reader finds the run's place free.
         self.let_go(work)
         if work is not None or self.tickets:

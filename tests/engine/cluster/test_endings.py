@@ -88,10 +88,10 @@ def interrupt(monkeypatch):
     def arrange(owner, name, handler):
         method, signals = getattr(owner, name), [signal.SIGUSR1]
 
-        def interrupted(*args):
+        def interrupted(*args, **kwargs):
             if signals and threading.current_thread() is threading.main_thread():
                 signal.raise_signal(signals.pop())
-            return method(*args)
+            return method(*args, **kwargs)
 
         signal.signal(signal.SIGUSR1, lambda *_: handler())
         monkeypatch.setattr(owner, name, interrupted)
@@ -103,7 +103,7 @@ def interrupt(monkeypatch):
 def test_a_signal_handler_may_submit_and_cancel_inside_a_submit(cluster, interrupt):
     program = cluster.compile(graph_of(abs, ordered=True), max_in_flight=1)
     doomed, inner = program.submit(ab.Future()), []
-    interrupt(Limiter, "enter", lambda: inner.append(doomed.cancel() and program.submit(-2)))
+    interrupt(Limiter, "expect", lambda: inner.append(doomed.cancel() and program.submit(-2)))
     assert ab.wait_all([program.submit(-1), *inner], PATIENCE) == [1, 2]
 
 
