@@ -43,7 +43,7 @@ class ProgramRun(Run):
 
     access: Access
     place: Place
-    _writes_inputs = True  # Those that the graph writes, and not copies of them.
+    _is_trial = False  # Whether it writes only to copies of its inputs, which `_arrive` makes.
     # Defaults, since most runs have one replica and no state.
     _random: np.random.Generator | None = None
     _assignment: Assignment | None = None
@@ -92,7 +92,7 @@ class ProgramRun(Run):
         if replicas.uses_streams or has_streams():  # Only now: DLPack may have loaded CuPy.
             self._given = arrays_of(self._accepted.with_widened() if self._accepted else inputs)
             origin = origin or origin_here()
-        self.access = Access(inputs, signature.written_in(inputs) if self._writes_inputs else ())
+        self.access = Access(inputs, () if self._is_trial else signature.written_in(inputs))
 
         # Entering PyTorch's modes costs each strand, and only tasks and late inputs can tell.
         needs_modes = compiled.task_devices or self._arguments
@@ -213,7 +213,7 @@ class ProgramRun(Run):
     def _steps(self, root: StrandRun) -> Steps[None]:
         future, access = self.future, self.access
         try:
-            if self._arguments or self.origin or not (access.is_active() and self._writes_inputs):
+            if self._arguments or self.origin or self._is_trial or not access.is_active():
                 after = yield from self._arrive()
             else:
                 after = access.after
@@ -296,17 +296,16 @@ class ProgramRun(Run):
     def _choose_replica(self) -> None:
         replicas, state = self._replicas, self._state
         assert replicas.runs and replicas.sessions
-        if (accepted := self._accepted) is None:  # It has just been stopped.
-            return
-        among = self._among
+        # Even if it has just been stopped, since the state must not be made on another replica.
+        inputs, among = (accepted.values if (accepted := self._accepted) else None), self._among
         if state.turnstile:
             if state.replica is None:
-                state.settle_on(replicas.sessions.choose(accepted.values, among))
+                state.settle_on(replicas.sessions.choose(inputs, among))
             assert state.replica is not None
-            if state.replica not in among:  # This says where its written inputs have to be.
-                replicas.accept(accepted.values, [state.replica])
+            if inputs and state.replica not in among:  # This says where the inputs have to be.
+                replicas.accept(inputs, [state.replica])
             among = [state.replica]
-        self._assignment = replicas.runs.choose(accepted.values, among)
+        self._assignment = replicas.runs.choose(inputs, among)
         self._compiled = replicas.compiled[self._assignment.index]
         for device in self._compiled.streams:
             faults.watch(device, self.future)

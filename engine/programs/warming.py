@@ -65,7 +65,7 @@ def _rounds(replicas: Replicas, new_trial: partial[_Trial], errand: Run) -> Step
 class _Trial(ProgramRun):
     """A run over a state of its own, which writes only to copies of its inputs."""
 
-    _writes_inputs = False
+    _is_trial = True
 
     def __init__(
         self, replicas: Replicas, inputs: list[Any], origin: Fence | None, replica: int

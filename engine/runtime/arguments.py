@@ -14,7 +14,10 @@ PLAIN = ATOMS | {np.ndarray}
 
 def futures_in(arguments: object) -> Leaves:
     """The futures that `arguments` hold now. Nothing that is put in later is looked at."""
-    return Leaves(arguments, Future)
+    futures = Leaves(arguments, Future)
+    for future in futures.found:  # Its failure goes to this work, which may be slow to listen.
+        future.is_heeded = True
+    return futures
 
 
 def with_values(futures: Leaves) -> Any:
