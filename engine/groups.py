@@ -247,15 +247,13 @@ class _Members:
             if not (hasattr(source, "is_heeded") or source.settled_value.is_a_cancel()):
                 self._unjudged[source] = adder
                 if isinstance(adder, tuple):
-                    self._look_at_thread(source, _FIRST_LOOK_SECONDS)
+                    self._look_at_thread(weakref.ref(source), _FIRST_LOOK_SECONDS)
                 else:
                     self._look_from_loop(source, adder, _LOOP_TURNS)
             self._leave_once_ended(source)
 
     def _leave_once_ended(self, member: Future[Any]) -> None:
         if is_ended(member, partial(self._leave_once_ended, member)):
-            if late_failures.get(member) is self._failures:
-                late_failures.pop(member, None)
             self.leave(member)
 
     def leave(self, member: Future[Any]) -> None:
@@ -265,6 +263,8 @@ class _Members:
             for part in earlier:
                 self._work.pop(part, None)
         self.live.pop(member, None)
+        if late_failures and late_failures.get(member) is self._failures:
+            late_failures.pop(member, None)
         if not self.live and (end := self.end) is not None:
             end.settle_as_signal()
 
@@ -282,11 +282,14 @@ class _Members:
         if not (turns and call_soon(loop, partial(self._look_from_loop, member, loop, turns - 1))):
             self._judge(member)
 
-    def _look_at_thread(self, member: Future[Any], pause: float, timer: object = None) -> None:
-        adder = self._unjudged.get(member)
-        if adder and pause < PATIENCE_SECONDS and not _has_paused(*adder):
+    def _look_at_thread(
+        self, failed: weakref.ref[Future[Any]], pause: float, timer: object = None
+    ) -> None:
+        if (member := failed()) is None or (adder := self._unjudged.get(member)) is None:
+            return
+        if pause < PATIENCE_SECONDS and not _has_paused(*adder):
             with contextlib.suppress(*NO_THREAD):
-                after(pause).add_done_callback(partial(self._look_at_thread, member, 2 * pause))
+                after(pause).add_done_callback(partial(self._look_at_thread, failed, 2 * pause))
                 return
         self._judge(member)
 
@@ -323,7 +326,8 @@ class _Members:
 
     def raise_failures(self, own: BaseException | None) -> None:
         """A cancel or Ctrl-C must go on as it is. The failures are then logged, as unread."""
-        failures, self._failures = self._failures, []
+        failures = self._failures.copy()
+        self._failures.clear()
         if not failures or not isinstance(own, Exception | None):
             return
         errors = [failure.read() for failure in failures if not failure.is_a_cancel()]

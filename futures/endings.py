@@ -33,18 +33,19 @@ def is_ended(future: Future[Any], ask_again: Callable[[], object]) -> bool:
 
     That must not block, and must bear a needless call.
     """
-    part: Future[Any] | None = future
-    while part is not None:
-        if not part.settle_state and part.listen_if_pending(_Alert(ask_again)):
+    if not future.settle_state and future.listen_if_pending(_Alert(ask_again)):
+        return False
+    if not future.has_failed():
+        return True
+    if future.has_running_code():
+        end_callbacks.setdefault(future, []).append(ask_again)
+        if future.has_running_code():  # Its runner stops first, and looks for callbacks second.
             return False
-        if not part.has_failed():
-            break
-        if part.has_running_code():
-            end_callbacks.setdefault(part, []).append(ask_again)
-            if part.has_running_code():  # Its runner stops first, and looks for callbacks second.
-                return False
-            note_end(part)
-        part = part.code_delegate()
+        note_end(future)
+    ended = None
+    while (part := future.code_delegate()) and part is not ended:  # It may have several in turn.
+        if not is_ended(ended := part, ask_again):
+            return False
     return True
 
 

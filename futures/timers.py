@@ -259,7 +259,7 @@ class Within(Future[T]):
                 self.announce(settled)
                 return original
         if original.has_failed():
-            self._stopped = original
+            self._stopped = original._stopped if type(original) is Within else original
         settled = self.settle_as(original)
         self.on_abandon()
         return self if settled else None

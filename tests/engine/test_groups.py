@@ -235,21 +235,24 @@ def test_ctrl_c_goes_on_as_it_is_and_the_failures_are_logged(engine, logged):
             raise KeyboardInterrupt
 
     block()
+    until(logged)
     assert list(map(type, logged())) == [MyError]
 
 
-HEEDING = {
-    "wait": lambda engine, member: member.wait(),
-    "exception": lambda engine, member: member.exception(),
+CHAINS = {
     "then": lambda engine, member: member.then(id),
     "then_async": lambda engine, member: member.then_async(lambda _: ab.after(0)),
     "callback": lambda engine, member: member.add_done_callback(id),
-    "gather": lambda engine, member: ab.gather([member]).wait(),
+    "gather": lambda engine, member: ab.gather([member]),
     "outcomes": lambda engine, member: ab.gather([member], return_exceptions=True),
     "first_success": lambda engine, member: ab.first_success([ab.Lazy.ready(1), member]),
-    "within": lambda engine, member: member.within(3600).wait(),
+    "within": lambda engine, member: member.within(3600),
     "argument": lambda engine, member: engine.submit(id, member),
     "adapter": lambda engine, member: member.to_concurrent(),
+}
+HEEDING = CHAINS | {
+    "wait": lambda engine, member: member.wait(),
+    "exception": lambda engine, member: member.exception(),
 }
 
 
@@ -260,19 +263,17 @@ def test_a_member_may_fail_before_the_next_line_asks_for_it(engine, heed):
         member = group.add(failed(MyError()))
         with contextlib.suppress(MyError):
             heed(engine, member)
-    assert other.value() == 1
+    assert (other.value(), type(member.exception())) == (1, MyError)
 
 
-@pytest.mark.parametrize("way", ["then", "callback", "gather", "within", "argument", "adapter"])
-def test_or_afterwards(engine, way):
+@pytest.mark.parametrize("chain", CHAINS.values(), ids=CHAINS)
+def test_a_failure_that_goes_down_a_chain_is_not_the_groups(engine, chain):
     with engine.group() as group:
         other, member = group.add(ab.Future()), group.add(ab.Future())
-        chained = ab.gather([member]) if way == "gather" else None
-        chained = chained or (member.within(3600) if way == "within" else None)
-        chained = chained or HEEDING[way](engine, member)
+        chain(engine, member)
         member.set_exception(MyError())
         ab.after(0.005).add_done_callback(lambda _: other.set_result(1))
-    assert other.value() == 1
+    assert (other.value(), type(member.exception())) == (1, MyError)
 
 
 @on_every_loop
@@ -434,6 +435,32 @@ def test_the_wait_at_the_end_leads_to_the_members(engine):
     until(lambda: leaf in wait_graph([job]))
     leaf.set_result(1)
     job.result(TIMEOUT)
+
+
+@pytest.mark.parametrize("through", ["first_success", "within", "the end", "a late member"])
+def test_urgency_passes_through(through):
+    order = []
+    with ab.Engine(threads=1) as engine, all_workers_busy(engine):
+        _, needed = [engine.submit(order.append, name) for name in ("other", "needed")]
+        group, gate = engine.group(), ab.Future()
+
+        def block():
+            with ab.priority(1), group:
+                group.add(needed if through == "the end" else gate)
+
+        if through in ("first_success", "within"):
+            link = needed.within(3600) if through == "within" else ab.first_success([needed])
+            with ab.priority(1):
+                ended = link.then(id)
+        else:
+            ended = in_thread(block)
+        if through == "a late member":
+            until(lambda: hasattr(group._members.end, "work_priority"))
+            group.add(needed)
+        until(lambda: needed.work_priority == 1)
+        gate.set_result(None)
+    ended.result(TIMEOUT)
+    assert order == ["needed", "other"]
 
 
 def test_a_group_that_would_wait_for_its_own_task_says_so(engine):

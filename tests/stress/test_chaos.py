@@ -107,7 +107,8 @@ class Trial:
         self.endings = []
         x, y = subject.inputs[self.case]
         token = doom.set(self.doom)
-        self.future = subject.program.submit(start.then(lambda _: x), y)
+        with ab.priority(self.case - 1):
+            self.future = subject.program.submit(start.then(lambda _: x), y)
         doom.reset(token)
         self.future.add_done_callback(self.endings.append)
 

@@ -225,6 +225,34 @@ def a_task_is_promoted_as_a_worker_takes_it(race, engine):
     assert sorted(calls) == [1, 2]
 
 
+@on_an_engine(threads=3)
+def each_job_wakes_a_sleeping_worker_of_its_own(race, engine):
+    def meet(arrived):
+        arrived.append(None)
+        race.wait_until(lambda: len(arrived) == 3)
+
+    def submit(arrived, level, count):
+        with ab.priority(level):
+            ab.wait_all([engine.submit(partial(meet, arrived)) for _ in range(count)])
+
+    for arrived in ([], []):  # The first round starts the workers, which then go to sleep.
+        race(partial(submit, arrived, 0, 2), partial(submit, arrived, 1, 1))
+
+
+@on_an_engine(threads=2)
+def jobs_arrive_as_the_workers_go_to_sleep(race, engine):
+    def meet():
+        arrived.append(None)
+        race.wait_until(lambda: len(arrived) == 2)
+
+    def use():
+        engine.submit(int).wait()
+        engine.submit(meet).wait()
+
+    arrived = []
+    race(use, use)
+
+
 @on_an_engine(threads=1, max_queued=1)
 def two_threads_race_for_the_last_place_in_the_queue(race, engine):
     started, is_open = [], []
