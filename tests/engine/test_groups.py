@@ -24,6 +24,7 @@ from tests.engine.runtime.kinds import (
 from tests.engine.runtime.test_process import output_of
 from tests.futures.test_future import MyError, failed
 from tests.rigs import TIMEOUT
+from tests.stress.harness import single
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +92,20 @@ def test_the_failure_of_a_hedged_call_that_has_lost_harms_nothing(engine):
     assert (other.value(), type(loser.exception())) == (2, MyError)
 
 
+SUBMITTED = [*KINDS, "session", "replica", "jit call"]
+
+
+def submit_as(kind, engine, function):
+    match kind:
+        case "session":
+            return engine.compile(single(function)).session().submit(row())
+        case "replica":
+            return engine.compile(single(function), devices=["cpu", "cpu"]).submit(row())
+        case "jit call":
+            return ab.jit(function, engine).submit(row())
+    return submitter(kind, engine, function)(row())
+
+
 def running(kind, engine, door):
     """A future whose code is to stand at `door`."""
     start = ab.Future()
@@ -126,7 +141,7 @@ def running(kind, engine, door):
             lazy = ab.Lazy(stand, 1)
             in_thread(lambda: ab.collect_any([lazy]))
             return lazy
-    return submitter(kind, engine, stand)(row())
+    return submit_as(kind, engine, stand)
 
 
 class Stand:
@@ -143,7 +158,7 @@ OTHER_KINDS = ["coroutine", "chained coroutine", "callback", "callback on an eng
 
 
 @pytest.mark.parametrize("way", ["group", "member", "limit"])
-@pytest.mark.parametrize("kind", [*KINDS, *OTHER_KINDS])
+@pytest.mark.parametrize("kind", [*SUBMITTED, *OTHER_KINDS])
 def test_the_block_outlasts_the_code_of_a_cancelled_member(engine, kind, way):
     door = Stand()
     with contextlib.suppress(ExceptionGroup), engine.group() as group:
@@ -179,12 +194,12 @@ def test_what_joins_a_cancelled_group_is_cancelled(engine):
     assert not calls
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", SUBMITTED)
 def test_a_failure_that_nobody_wants_cancels_the_others_and_is_raised(engine, kind, logged):
     error = MyError()
     with raises_together(error), engine.group() as group:
         others = [group.submit(until_stopped), group.add(ab.Future())]
-        group.add(submitter(kind, engine, lambda x: throw(error))(row()))
+        group.add(submit_as(kind, engine, lambda x: throw(error)))
     assert (all(other.cancelled() for other in others), logged()) == (True, [])
 
 
