@@ -10,12 +10,11 @@ import numpy as np
 
 from anabranch.devices import Device
 from anabranch.engine.kernels.buffers import aligned_empty, pool
-from anabranch.engine.kernels.formulas import REALS
-from anabranch.engine.kernels.geometry import Block, cut, part_of
+from anabranch.engine.kernels.formulas import REALS, computed_as, is_narrow
+from anabranch.engine.kernels.geometry import PLANS_KEPT, Block, cut, extents, layouts_of, part_of
 from anabranch.engine.kernels.numba.attention import AttentionKernel
-from anabranch.engine.kernels.numba.call_lists import LEAST_PART_SECONDS
-from anabranch.engine.kernels.numba.polling import run_launch
 from anabranch.engine.ops.aten.attention import attention
+from anabranch.engine.ops.aten.narrow import widened_quickly
 from anabranch.engine.ops.aten.special import fastest_exp
 from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 from anabranch.engine.threads import parallel
@@ -49,18 +48,24 @@ class DeviceAttention:
 
 
 class Attention:
-    """With `heads_last`, the result is laid out so that joining its heads copies nothing."""
+    """With `heads_last`, the result is laid out so that joining its heads copies nothing.
+
+    With `reads_cache`, the keys after the last one that the mask shows are taken to be unused
+    slots, and are not read.
+    """
 
     name = "attention"
 
-    def __init__(self, use_numba: bool, heads_last: bool) -> None:
+    def __init__(self, use_numba: bool, heads_last: bool, reads_cache: bool = False) -> None:
+        self._reads_cache = reads_cache
         self._use_numba = use_numba
         self._heads_last = heads_last
 
     def __call__(
         self, query: Any, key: Any, value: Any, mask: Any, is_causal: bool, scale: Any, gqa: bool
     ) -> Any:
-        if not _is_regular(query, key, value, mask, gqa):
+        layouts = layouts_of((query, key, value, mask))
+        if not _is_regular(layouts, gqa):
             with np.errstate(all="ignore"):
                 return attention(np, query, key, value, mask, 0.0, is_causal, scale, gqa)
         (batch, heads, length, depth), (_, _, span, width) = query.shape, value.shape
@@ -71,36 +76,30 @@ class Attention:
             out = pool.empty((batch, heads, length, width), dtype)
         scale = 1 / math.sqrt(depth) if scale is None else float(scale)
         mask = np.tri(length, span, dtype=bool) if is_causal else mask
-        if mask is not None:
-            mask = np.asarray(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
-            if 0 in mask.strides:  # It was expanded, and a copy of it should not be.
-                mask = mask[tuple([slice(None if step else 1) for step in mask.strides])]
-        work = query, key, value, out, mask, scale
-        if not (self._use_numba and self._run_compiled(*work)):
-            self._run_in_blocks(*work)
+        if mask is not None and (mask.ndim != 4 or mask.size > span):
+            mask = _unexpanded(mask)
+        if self._reads_cache and mask is not None and mask.shape[-1] > 1:
+            span = _used_slots(mask)
+        if not (self._use_numba and self._run_compiled(query, key, value, out, mask, scale, span)):
+            mask = None if mask is None else _unexpanded(mask)[..., :span]
+            self._run_in_blocks(query, key[:, :, :span], value[:, :, :span], out, mask, scale)
         return out
 
     def _run_compiled(
-        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float
+        self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float, span: int
     ) -> bool:
         kernel = _compiled(query.dtype)
-        if not kernel.call_list.is_ready(out.size // out.shape[-1] * key.shape[2]):
+        if not kernel.call_list.is_ready(out.size // out.shape[-1] * span):
             return False
-        factor, masks = np.array([scale]), _dense_masks(mask, key.shape[2], query.dtype)
-        numbers = kernel.numbers(factor, query, key, value, out, *masks)
-        if numbers is None:
-            return False
-        is_long = _seconds(query, value) > 4 * LEAST_PART_SECONDS
-        threads = parallel.available_threads() if is_long else 1
-        run_launch(kernel.launch_for(query.shape, value.shape, threads), numbers)
-        return True
+        masks = _dense_masks(mask, key.shape[2], query.dtype)
+        return kernel.run((query, key, value, out, *masks), scale, span)
 
     @np.errstate(all="ignore")
     def _run_in_blocks(
         self, query: Any, key: Any, value: Any, out: Any, mask: Any, scale: float
     ) -> None:
         (batch, heads, length, _), (_, groups, span, _) = query.shape, value.shape
-        operands = [query, key, value, out]
+        operands = [*map(widened_quickly, (query, key, value)), out]
         if mask is not None and not _hides_nothing(mask):
             operands.append(mask)
         if groups not in (1, heads):  # The heads that share keys get an axis of their own.
@@ -151,9 +150,23 @@ class Attention:
         least, most = sums.item(sums.argmin()), sums.item(sums.argmax())
         # An infinite value gives NaN or infinity, by whether its weight has underflowed.
         if _LEAST_SUM < least <= most < math.inf and math.isfinite(np.add.reduce(weighted, None)):
-            np.divide(weighted, sums, out)
+            np.divide(weighted, sums, out, casting="unsafe")
         else:
             out[...] = attention(np, query, key, value, mask, scale=scale)
+
+
+def _unexpanded(mask: Any) -> Any:
+    """With four axes. If it was expanded, a copy of it should not be."""
+    mask = np.asarray(mask).reshape((1,) * (4 - mask.ndim) + mask.shape)
+    return mask[tuple([slice(None if step else 1) for step in mask.strides])]
+
+
+def _used_slots(mask: Any) -> int:
+    """How many keys there are up to the last that any query sees, and at least one."""
+    is_seen = mask if mask.dtype == bool else mask != -math.inf
+    if is_seen.size > is_seen.shape[-1]:
+        is_seen = is_seen.any(axis=(0, 1, 2))
+    return len(is_seen.tobytes().rstrip(b"\0")) or 1
 
 
 def _hides_nothing(mask: Any) -> bool:
@@ -166,7 +179,7 @@ def _dense_masks(mask: Any, span: int, dtype: np.dtype[Any]) -> tuple[Any, ...]:
         return ()
     if mask.dtype != bool:
         with np.errstate(all="ignore"):
-            mask = mask.astype(dtype, copy=False)
+            mask = mask.astype(computed_as(dtype), copy=False)
     if (mask.shape[-1], mask.strides[-1]) != (span, mask.itemsize):
         mask = np.broadcast_to(mask, (*mask.shape[:-1], span)).copy()
     return (mask,)
@@ -177,16 +190,18 @@ def _ones(count: int, dtype: np.dtype[Any]) -> Any:
     return np.ones((count, 1), dtype)
 
 
-def _is_regular(query: Any, key: Any, value: Any, mask: Any, gqa: bool) -> bool:
-    for x in (query, key, value):
-        if type(x) is not np.ndarray or x.ndim != 4 or x.dtype != query.dtype or not x.size:
-            return False
-    batch, heads, length, depth = query.shape
-    _, groups, span, _ = key.shape
-    if key.shape != (batch, groups, span, depth) or value.shape[:3] != key.shape[:3]:
+@lru_cache(PLANS_KEPT)
+def _is_regular(layouts: tuple[Any, ...], gqa: bool) -> bool:
+    """For the layouts of the query, key, value and mask."""
+    if any(type(x) is not tuple or len(x[1]) != 4 or 0 in x[1] for x in layouts[:3]):
         return False
-    if query.dtype not in REALS or (groups not in (1, heads) and (heads % groups or not gqa)):
+    (dtype, *others), (query, key, value), _ = zip(*layouts[:3], strict=True)
+    (batch, heads, length, depth), (_, groups, span, _) = query, key
+    if key != (batch, groups, span, depth) or value[:3] != key[:3]:
         return False
-    sizes = () if mask is None else mask.shape[::-1]
-    full = (span, length, heads, batch)
+    if others != [dtype, dtype] or not (dtype in REALS or is_narrow(dtype)):
+        return False
+    if groups not in (1, heads) and (heads % groups or not gqa):
+        return False
+    sizes, full = extents(layouts[3])[0][::-1], (span, length, heads, batch)
     return len(sizes) <= 4 and all(n in (1, m) for n, m in zip(sizes, full, strict=False))

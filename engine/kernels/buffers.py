@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices.threads import after_fork, spawn
+from anabranch.engine.kernels.formulas import is_narrow
 from anabranch.engine.kernels.numba.builder.abi import CACHE_LINE
 
 _POOLED_BYTES = 1 << 17  # The C library gives smaller blocks out again without help.
@@ -54,7 +55,7 @@ class Buffers:
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         count = math.prod(shape)
         size = count * dtype.itemsize
-        if not _is_pooled(size) or dtype.kind not in "biufc":
+        if not _is_pooled(size) or not (dtype.kind in "biufc" or is_narrow(dtype)):
             return np.empty(shape, dtype)
         block = (kept := self._take(size)) or self._allocate(size)
         # A view's base is the first array up the chain that is not itself a view of an array.

@@ -37,7 +37,6 @@ from anabranch.engine.kernels.numba.host import as_array
 from anabranch.engine.kernels.numba.nests import call_on_rows
 from anabranch.engine.kernels.numba.polling import run_launch
 from anabranch.engine.kernels.row_maps import Product
-from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 from anabranch.engine.threads import parallel
 
 # Rows in a part that goes through every member. Fewer would wait for the weights to come from
@@ -55,10 +54,10 @@ class _Draft(NamedTuple):
     loop_bytes: int  # Of scratch memory for loops, whatever the number of rows.
 
 
-def _seconds_per_row(step: Step) -> float:
+def _seconds(step: Step, rows: int) -> float:
     if isinstance(step.kernel, Product):
-        return step.width * step.kernel.matrix.depth * SECONDS_PER_MULTIPLY_ADD
-    return step.width * _SECONDS_PER_ELEMENT
+        return step.kernel.matrix.seconds_for(rows)
+    return rows * step.width * _SECONDS_PER_ELEMENT
 
 
 class CompiledRows:
@@ -69,7 +68,7 @@ class CompiledRows:
         self._numpy_loop = next(
             (k for k in kernels if isinstance(k, FusedLoop) and k.obeys_errstate), None
         )
-        self._seconds_per_row = sum(map(_seconds_per_row, self._steps))
+        self._seconds_for = lru_cache(PLANS_KEPT)(self._seconds)
         self._is_packed = False
         self._draft_for = lru_cache(16)(self._draft)
         self._launch_for = lru_cache(PLANS_KEPT)(self._launch)
@@ -83,7 +82,7 @@ class CompiledRows:
         if self._numpy_loop and self._numpy_loop.needs_numpy():
             return None
         rows = math.prod(shape[:-1])
-        is_long = rows * self._seconds_per_row > 4 * LEAST_PART_SECONDS
+        is_long = self._seconds_for(rows) > 4 * LEAST_PART_SECONDS
         planned = self._launch_for(layouts, rows, parallel.available_threads() if is_long else 1)
         if planned is None or not planned[0].call_list.is_ready(rows * shape[-1]):
             return None
@@ -97,11 +96,14 @@ class CompiledRows:
         run_launch(launch, [rows, *addresses_of([shared, out, *arrays])])
         return out
 
+    def _seconds(self, rows: int) -> float:
+        return sum(_seconds(step, rows) for step in self._steps)
+
     def _launch(
         self, layouts: tuple[Layout, ...], rows: int, threads: int
     ) -> tuple[Launch, int] | None:
         """The launch, and the bytes of intermediates that its threads share."""
-        seconds, row_bytes = self._seconds_per_row, self._row_bytes
+        seconds, row_bytes = self._seconds_for(rows) / rows, self._row_bytes
         is_phased = threads > 1 and rows < _PHASED_ROWS + 2 * _LEAST_ROWS * threads
         if (draft := self._draft_for(layouts, is_phased)) is None:
             return None
@@ -150,7 +152,7 @@ class CompiledRows:
 
 def _pieces_of(step: Step, rows: int, threads: int) -> list[Piece]:
     """A loop is cut between rows. So is a product, but only if it has too few panels."""
-    seconds = _seconds_per_row(step)
+    seconds = _seconds(step, rows) / rows
     if not isinstance(step.kernel, Product):
         least = int(LEAST_PART_SECONDS / seconds / 4)  # Its rows are in other cores' caches anyway.
         return [Piece(*span) for span in tapered(rows, threads, least, rows, 1)]

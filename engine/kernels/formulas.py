@@ -37,7 +37,12 @@ _COSTS |= dict.fromkeys(ELEMENTARY, 20)
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:
     """Formulas only load, store and round to these two. Arithmetic on them is in float32."""
-    return dtype.itemsize == 2 and dtype.name in ("float16", "bfloat16")
+    return dtype.itemsize == 2 and dtype.type.__name__ in ("float16", "bfloat16")
+
+
+def computed_as(stored: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which kernels multiply floats, or weights of int8."""
+    return REALS[0] if stored.itemsize < 4 else stored
 
 
 class Unsupported(Exception):
@@ -175,6 +180,7 @@ class FormulaBuilder:
         self.mask: int | None = None
         self._terms: dict[Term, int] = {}
         self._python_ints: dict[int, int] = {}  # Their positions, by their terms.
+        self._halves: dict[int, Element] = {}  # By the terms that widen them.
         self._int_limits: dict[tuple[int, int, int], None] = {}
 
     def term(self, op: str, dtype: np.dtype[Any], *args: Element, detail: Any = None) -> Element:
@@ -198,7 +204,14 @@ class FormulaBuilder:
                 self._int_limits[self._python_ints[item.index], limits.min, limits.max] = None
             elif dtype != BOOL:  # NumPy makes a double of it first.
                 item = self.term("cast", REALS[1], item)
-        return item if item.dtype == dtype else self.term("cast", _supported(dtype), item)
+        if item.dtype == dtype:
+            return item
+        if (half := self._halves.get(item.index)) and half.dtype == dtype:
+            return half
+        result = self.term("cast", _supported(dtype), item)
+        if dtype in REALS and is_narrow(item.dtype):
+            self._halves[result.index] = item
+        return result
 
     def _complex(self, item: Any, dtype: np.dtype[Any]) -> Element:
         if _supported(dtype).kind != "c":  # NumPy warns that the imaginary part is lost.

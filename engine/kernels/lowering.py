@@ -29,6 +29,7 @@ from anabranch.engine.kernels.sites import (
     RULES,
     Rule,
     Site,
+    is_numpys,
     rank_of,
     require,
     rule_for,
@@ -59,7 +60,8 @@ def formula_of(
     the operands, and what it stores follows the results."""
     if not all(has_rule(node.target) for node in members):
         return None
-    if members[-1].device is CPU and any(map(has_halves, members)):  # Numba has no such types.
+    # Numba's kernels round as PyTorch does, by way of float32, and report no overflow in that.
+    if members[-1].device is CPU and any(is_numpys(n) and has_halves(n) for n in members):
         return None
     stores = target_of(members[-1]) is not None
     if results is None:
@@ -83,7 +85,7 @@ def _is_complex(item: Any, known: dict[Value, Element]) -> bool:
 def _rule_of(site: Site, known: dict[Value, Element]) -> Rule:
     node, rules = site.node, RULES
     # The loop of a ufunc may be in halves although none of its arrays is.
-    require(site.half is None or node.device is not CPU)
+    require(site.half is None or node.device is not CPU or not site.is_numpy)
     names = [name for name, item in node.arguments.items() if _is_complex(item, known)]
     if names or site.dtype.kind == "c":
         require(site.is_numpy and node.device is CPU)  # Only Numba's kernels have such numbers.
@@ -246,7 +248,10 @@ def _cast(site: Site, x: Any, dtype: Any, /) -> Any:
 def _convert(site: Site, x: Any, dtype: Any, *options: Any) -> Any:
     """Without a change of type, `to` may give `x` itself."""
     source, result = (tensor_of(v) for v in (site.node.operands[0], site.node.output))
-    require(site.node.device is not CPU and source.dtype != result.dtype)
+    require(source.dtype != result.dtype)
+    if site.node.device is CPU:  # Only what lies around a product with narrow weights.
+        require(site.dtype == np.float32 and (source.dtype.itemsize < 4 or site.half is not None))
+        require(source.dtype != np.float64)
     require(options[-1] in (None, "preserve_format"))
     return _cast(site, x, dtype)
 

@@ -1,6 +1,7 @@
 """The constant right operand of a product, which is laid out anew once it has proved busy.
 
 That happens in the background, so loading, compiling and a first answer copy no weights.
+Halves and int8 keep their width in every form, and multiply rows of float32.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.kernels.buffers import address_of, aligned_empty
+from anabranch.engine.kernels.formulas import computed_as
 from anabranch.engine.kernels.numba.builder.abi import MAX_TILE_BYTES, TILE_ROWS
 from anabranch.engine.kernels.numba.call_lists import (
     COLUMNS,
@@ -26,6 +28,8 @@ from anabranch.engine.kernels.numba.call_lists import (
 )
 from anabranch.engine.kernels.numba.handwritten import Tiled
 from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
+from anabranch.engine.ops.aten.narrow import multiply_narrow
+from anabranch.engine.ops.costs import SECONDS_PER_MULTIPLY_ADD
 from anabranch.engine.threads.blas import budget
 
 _LAY_OUT_AT_USE = 3
@@ -36,24 +40,27 @@ _STRIP = 32  # Columns that are copied at a time, so that both sides stay in cac
 _IN_PLACE_KERNELS = {"SkylakeX", "Cooperlake", "SapphireRapids"}
 _IN_PLACE_LIMIT = 100**3
 _STACKED_SIZE = 1 << 16  # Smaller weights gain nothing.
+_ROWS_PER_READ = 10  # Fewer take no less time, since they wait for the weights to come from memory.
 _TABLE = struct.Struct("11q")
 
 
 class BlasMatrix:
     """Matrices that stand side by side."""
 
-    uses_blas = has_threads = True
+    uses_blas = True
     granule = 16
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self.parts = parts
+        self.has_threads = parts[0].itemsize >= 4  # Widening takes longest, and BLAS does none.
+        self._multiply: Any = np.matmul if self.has_threads else multiply_narrow
         self._starts = list(itertools.accumulate((part.shape[1] for part in parts), initial=0))
 
     def multiply(self, rows: Any, out: Any, band: slice) -> None:
         for part, start in zip(self.parts, self._starts, strict=False):
             first, end = max(band.start, start), min(band.stop, start + part.shape[1])
             if first < end:
-                np.matmul(rows, part[:, first - start : end - start], out[:, first:end])
+                self._multiply(rows, part[:, first - start : end - start], out[:, first:end])
 
     def strips(self, width: int) -> Any:
         """Each run of `width` columns, with its first one's index."""
@@ -166,7 +173,7 @@ class Matrix:
 
     def __init__(self, parts: Sequence[Any], use_numba: bool, copied_bytes: list[int]) -> None:
         self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
-        self.dtype = parts[0].dtype
+        self._stored, self.dtype = parts[0].dtype, computed_as(parts[0].dtype)
         self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
         self._use_numba, self._copied_bytes = use_numba, copied_bytes
         self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
@@ -181,21 +188,26 @@ class Matrix:
         is_dense = rows.column_step == size or self.depth == 1
         return bool((rows.width, rows.itemsize) == (self.depth, size) and is_dense)
 
+    def seconds_for(self, rows: int) -> float:
+        return max(rows, _ROWS_PER_READ) * self.depth * self.width * SECONDS_PER_MULTIPLY_ADD
+
     def note_use(self, rows: int) -> None:
         if not self._countdown:
             if self._is_waiting:
                 kernel_cache.resume()
             return
-        use_numba, granule = self._use_numba, self._stacked_granule()
-        if use_numba or granule or (rows < _MANY_ROWS and not self._is_dense):
+        use_numba, is_wide = self._use_numba, self._stored == self.dtype
+        gains_in_blas = self._stacked_granule() or (rows < _MANY_ROWS and not self._is_dense)
+        if use_numba or (is_wide and gains_in_blas):
             try:
                 is_due = not self._countdown.pop()
             except IndexError:
                 return
-            size = self.depth * self.width * self.dtype.itemsize
+            # Narrow ones are not counted: with their copy they take no more than float32 would.
+            size = self.depth * self.width * self.dtype.itemsize * is_wide
             if is_due and sum(self._copied_bytes) + size <= _MAX_COPIED_BYTES:
                 self._copied_bytes.append(size)
-                source = Tiled("product", self.dtype) if use_numba else None
+                source = Tiled("product", self._stored) if use_numba else None
                 self._is_waiting = True
                 kernel_cache.later(self._lay_out, source)
 
@@ -225,6 +237,8 @@ class Matrix:
     def _replace(self, form: BlasMatrix, handle: KernelHandle | None) -> None:
         if handle and handle.function:
             self.form = PackedMatrix(form, self.width, handle)
+        elif self._stored != self.dtype:
+            return
         elif granule := self._stacked_granule():
             self.form = StackedMatrix(form, self.width, granule)
         elif not self._is_dense:

@@ -1,7 +1,8 @@
-"""The operators that fusion adds. Each calls its first argument, a kernel object, on the rest."""
+"""The operators that fusion adds. Most call their first argument, a kernel object, on the rest."""
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from typing import Any
@@ -10,11 +11,15 @@ import numpy as np
 
 from anabranch.devices import CPU
 from anabranch.engine.ir import Graph, Node
-from anabranch.engine.ir.operators import EVERY_ARGUMENT, Op, declare
+from anabranch.engine.ir.matching import aten
+from anabranch.engine.ir.operators import EVERY_ARGUMENT, REGISTRY, Op, declare
+from anabranch.engine.ops.costs import example_shape
 
 ATTENTION = "fused.Attention"
+CACHE_WRITE = "fused.CacheWrite"
 FUSED_LOOP = "fused.Loop"
 FUSED_ROWS = "fused.Rows"
+ROTARY = "fused.Rotary"
 ROW_MAP = "fused.RowMap"
 SAME_SHAPE = "fused.SameShape"
 WINDOWS = "fused.Windows"
@@ -31,7 +36,8 @@ def name_of(node: Node) -> str:
         members = kernel_of(node).routine.members
         names = (name_of(member) for member in members if member.target != SAME_SHAPE)
         return "+".join(_PREFIX.sub("", name).partition(".")[0] for name in names)
-    return kernel_of(node).name if node.target in (ATTENTION, ROW_MAP, WINDOWS) else node.target
+    has_kernel = node.target in (ATTENTION, ROTARY, ROW_MAP, WINDOWS)
+    return kernel_of(node).name if has_kernel else node.target
 
 
 def request_kernels(graph: Graph) -> None:
@@ -64,9 +70,26 @@ def _same_shape(result: Any, written: Any) -> Any:
     return ordered
 
 
+def _write_cache(cache: Any, dim: int, index: Any, source: Any) -> Any:
+    """`index_copy_`. A decoder's one new slot is a slice, which is several times faster."""
+    shape = cache.shape
+    if index.shape == (1,) and source.shape == (*shape[:dim], 1, *shape[dim + 1 :]):
+        slot = index.item()
+        if 0 <= slot < shape[dim]:
+            cache[(*[slice(None)] * dim, slice(slot, slot + 1))] = source
+            return cache
+    return REGISTRY[aten("index_copy_")].kernel_for(np)(cache, dim, index, source)
+
+
+def _source_seconds(node: Node) -> float:
+    return math.prod(example_shape(node.arguments["3"]) or ()) * 1e-9
+
+
+declare(Op(CACHE_WRITE, lambda xp: _write_cache, views=("0",), writes=("0",), cost=_source_seconds))
 declare(Op(SAME_SHAPE, lambda xp: _same_shape, seconds_per_element=0))
 _declare(ATTENTION, seconds_per_element=2e-8)
 _declare(FUSED_LOOP, cost=_seconds, elementwise=True, writes=("into",))
 _declare(FUSED_ROWS, cost=_seconds)
+_declare(ROTARY, cost=_seconds)
 _declare(ROW_MAP, cost=_seconds)
 _declare(WINDOWS, views=EVERY_ARGUMENT, seconds_per_element=0)

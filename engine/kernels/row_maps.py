@@ -30,10 +30,10 @@ class Product:
 
     def __init__(self, matrix: Matrix, depth: int, example_rows: int) -> None:
         self.matrix = matrix
-        self._seconds_per_row = matrix.depth * matrix.width * SECONDS_PER_MULTIPLY_ADD
         self.depth = depth
         self.widest = max(matrix.depth, matrix.width)
-        self.seconds = example_rows * self._seconds_per_row * GAIN_BESIDE_BLAS
+        multiply_adds = example_rows * matrix.depth * matrix.width
+        self.seconds = multiply_adds * SECONDS_PER_MULTIPLY_ADD * GAIN_BESIDE_BLAS
 
     def __call__(self, x: Any, out: Any = None) -> Any:
         matrix = self.matrix
@@ -58,7 +58,7 @@ class Product:
         matrix = self.matrix
         matrix.note_use(len(rows))
         width, form = matrix.width, matrix.form
-        is_long = len(rows) * self._seconds_per_row > _SHARED_SECONDS
+        is_long = matrix.seconds_for(len(rows)) > _SHARED_SECONDS
         if (form.has_threads and not parallel.expects_helpers()) or not (
             form.has_threads or is_long
         ):

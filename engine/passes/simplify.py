@@ -10,14 +10,18 @@ import numpy as np
 from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
 from anabranch.engine.ir.bulk import collector_paused
+from anabranch.engine.ir.matching import atens
 from anabranch.engine.ir.nodes import CONSTANT, IF, LITERAL, TRANSFER, WAIT
 from anabranch.engine.ir.types import NUMBERS, examples_in, type_of
+from anabranch.engine.ops.costs import ProductCost
 from anabranch.engine.ops.prim import GET_ATTR
 from anabranch.engine.passes.aliases import Aliases, has_effects, may_change
 from anabranch.engine.passes.inlining import splice
 
 # A result is kept as a constant if it is this small, or no larger than what it was made from.
 _SMALL_BYTES = 1 << 20
+_SMALL_WEIGHTS = 1 << 15  # In elements.
+_TRANSPOSES = atens("t permute")
 _NUMBERS = (*NUMBERS, type(None))
 
 
@@ -88,11 +92,26 @@ def _may_fold(node: Node) -> bool:
     return not is_left and (node.op.check or not has_effects(node))
 
 
+def _widens_weights(node: Node, known: dict[Value, Any]) -> bool:
+    """A product can read halves or int8 as they are stored, which is faster and saves memory."""
+    matrix = known[node.operands[0]] if node.operands and len(node.outputs) == 1 else None
+    if not isinstance(matrix, np.ndarray) or matrix.ndim != 2 or matrix.size < _SMALL_WEIGHTS:
+        return False
+    dtype = getattr(node.output.type, "dtype", None)
+    if dtype is None or matrix.itemsize >= min(dtype.itemsize, 4) or matrix.dtype == bool:
+        return False
+    users = node.output.users
+    users += [later for user in users if user.target in _TRANSPOSES for later in user.output.users]
+    return any(isinstance(user.op.cost, ProductCost) for user in users)
+
+
 def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:
     budget = max(_SMALL_BYTES, sum(getattr(known[value], "nbytes", 0) for value in node.operands))
     for value in node.outputs:
         if any(e.size * e.itemsize > budget for _, e in examples_in(value.type) or ()):
             return
+    if _widens_weights(node, known):
+        return
     arguments = {n: known[a] if isinstance(a, Value) else a for n, a in node.arguments.items()}
     args, kwargs = node.op.arrange(arguments)
     try:

@@ -1,4 +1,4 @@
-"""On a device, undoing what `run_decompositions()` adds: copies, and operators in pieces."""
+"""Undoing what exporters add: copies, repeated heads, and operators in pieces."""
 
 from __future__ import annotations
 
@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import Editor, arguments_of, is_real
+from anabranch.engine.compiler.optimise.editing import Editor, arguments_of, is_float, is_real
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import aten, atens, tensor_of
+from anabranch.engine.ir.nodes import LIST_PACK
 from anabranch.engine.ops.aten.rules import FLOAT32, is_half, is_integral
 
-_VIEWS = "view _unsafe_view"
+_VIEWS = "view _unsafe_view reshape"
 
 
 def drop_copies(editor: Editor) -> None:
@@ -46,10 +47,28 @@ def spell_as_pools(editor: Editor) -> None:
 
 def join_attention(editor: Editor) -> None:
     for node in list(editor.candidates(atens(_VIEWS))):
-        if node.device is not CPU and is_real(node.output):
+        if is_real(node.output):
             with contextlib.suppress(_Mismatch):
-                last, arguments = _Reader(editor).attention(node)
+                last, arguments = _Reader(editor, node).attention(node)
                 editor.replace_by(last, aten("scaled_dot_product_attention"), **arguments)
+
+
+def group_heads(editor: Editor) -> None:
+    """Attention reads the keys and values of a group of heads, in place of a copy for each head."""
+    for node in list(editor.graph.find_nodes(aten("scaled_dot_product_attention"))):
+        with contextlib.suppress(_Mismatch):
+            query, key, value = (node.arguments[name] for name in ("query", "key", "value"))
+            key, value = _Reader(editor, node).groups(key, value, _shape(query)[:-2])
+            for name, item in {"key": key, "value": value, "enable_gqa": True}.items():
+                node.set_argument(name, item)
+            editor.has_changed = True
+
+
+def rotary_operands(editor: Editor, last: Node) -> list[Value] | None:
+    """`x`, the cosines and the sines, if this sum ends a rotary embedding."""
+    with contextlib.suppress(_Mismatch):
+        return _Reader(editor, last).rotary(last.output)
+    return None
 
 
 class _Mismatch(Exception):
@@ -70,8 +89,9 @@ def _shape(value: Any) -> tuple[Any, ...]:
 class _Reader:
     """Goes from a result back to its operands. Each method raises `_Mismatch` unless it fits."""
 
-    def __init__(self, editor: Editor) -> None:
+    def __init__(self, editor: Editor, reader: Node) -> None:
         self._editor = editor
+        self._reader = reader  # Where the operands are to be read.
 
     def attention(self, last: Node) -> tuple[Node, dict[str, Any]]:
         """The node that the operator can replace, and its arguments."""
@@ -96,16 +116,36 @@ class _Reader:
             self._causal_mask(mask, _shape(scores)[-2:])
             options |= {"attn_mask": None, "is_causal": True}
         with contextlib.suppress(_Mismatch):
-            groups = self._unrepeated(key, batch), self._unrepeated(value, batch)
-            _require(_shape(groups[0])[:-2] == _shape(groups[1])[:-2])
-            (key, value), options["enable_gqa"] = groups, True
+            (key, value), options["enable_gqa"] = self.groups(key, value, batch), True
         with contextlib.suppress(_Mismatch):
             last, query, key, value = self._in_halves(last, query, key, value)
         return last, {"query": query, "key": key, "value": value, **options}
 
+    def rotary(self, result: Value) -> list[Value]:
+        straight, crossed, _ = self._made(result, "add.Tensor", alpha=1)
+        (x, cos), (swapped, sin) = (self._made(term, "mul.Tensor") for term in (straight, crossed))
+        pack, dim = self._made(swapped, "cat")
+        _require(isinstance(pack, Value) and pack.producer.target == LIST_PACK)
+        _require(len(pack.producer.arguments) == 2 and not self._editor.aliases.storages(pack))
+        negated, first = pack.producer.arguments.values()
+        shape, (second,) = _shape(x), self._made(negated, "neg")
+        _require(shape and type(shape[-1]) is int and not shape[-1] % 2)
+        last, half = (-1, len(shape) - 1), shape[-1] // 2
+        for part, begin in ((first, 0), (second, half)):
+            whole, axis, start, _, _ = self._made(part, "slice.Tensor", step=1)
+            _require(whole is x and dim in last and axis in last and (start or 0) == begin)
+            _require(_shape(part)[-1] == half)
+        _require(all(is_float(y) and tensor_of(y).dtype == tensor_of(x).dtype for y in (cos, sin)))
+        return [x, cos, sin]
+
+    def groups(self, key: Value, value: Value, batch: tuple[Any, ...]) -> tuple[Value, Value]:
+        key, value = self._unrepeated(key, batch), self._unrepeated(value, batch)
+        _require(_shape(key)[:-2] == _shape(value)[:-2])
+        return key, value
+
     def _is(self, value: Any, overloads: str) -> bool:
         is_known = tensor_of(value) and value.producer.target in atens(overloads)
-        return bool(is_known and self._editor.is_pure(value.producer))
+        return bool(is_known and self._editor.is_steady(value.producer, self._reader))
 
     def _made(self, value: Any, overloads: str, **literals: Any) -> list[Any]:
         """The arguments of the node that has made `value`."""
@@ -176,9 +216,11 @@ class _Reader:
         users = last.output.users
         _require(len(users) == 1 == len(users[0].outputs) and users[0].block is last.block)
         _require(tensor_of(last.output).dtype == FLOAT32)
-        self._made(users[0].output, "_to_copy", memory_format=None)
+        _require(users[0].target == aten("_to_copy") and self._editor.is_pure(users[0]))
+        _require(arguments_of(users[0])["memory_format"] is None)
         halves = [self._made(x, "_to_copy")[0] for x in operands]
         _require(all(map(tensor_of, halves)))
         dtypes = {tensor_of(x).dtype for x in (*halves, users[0].output)}
         _require(len(dtypes) == 1 and is_half(*dtypes))
+        _require(all(self._editor.is_steady(x.producer, users[0]) for x in operands))
         return users[0], *halves

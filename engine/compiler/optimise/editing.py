@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from anabranch.devices import CPU
-from anabranch.engine.ir import Graph, Node, Value
+from anabranch.engine.ir import Block, Graph, Node, Value
 from anabranch.engine.ir.matching import tensor_of
 from anabranch.engine.ir.nodes import CONSTANT, reads_of
 from anabranch.engine.ir.types import Example, TensorType
-from anabranch.engine.kernels.formulas import REALS
+from anabranch.engine.kernels.formulas import REALS, is_narrow
 from anabranch.engine.kernels.numpy_rules import REDUCERS
+from anabranch.engine.ops.aten.quantized import QUANTIZED
 from anabranch.engine.ops.numpy_ops import SET_ITEM
 from anabranch.engine.passes.aliases import Aliases, has_effects
 
@@ -22,13 +26,24 @@ from anabranch.engine.passes.aliases import Aliases, has_effects
 _SMALL_SIZE = 1 << 11
 _SMALL_PRODUCT = 1 << 15
 _REDUCERS = {*REDUCERS, "numpy.linalg.norm"}
-_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "fused.", "_operator.")
+_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "fused.", "_operator.", *QUANTIZED)
+_order_of = attrgetter("order")
 _READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
 
 def is_real(item: object) -> bool:
     type_ = tensor_of(item)
     return type_ is not None and type_.dtype in REALS
+
+
+def is_float(item: object) -> bool:
+    """A real, or a half."""
+    type_ = tensor_of(item)
+    return type_ is not None and (type_.dtype in REALS or is_narrow(type_.dtype))
+
+
+def is_foreign(node: Node) -> bool:
+    return bool(node.task or not node.target.startswith(_BUILT_IN))
 
 
 def is_large(node: Node) -> bool:
@@ -65,6 +80,10 @@ def retyped(type_: Any, shape: Any, example: Any) -> TensorType:
     return TensorType(type_.dtype, tuple(shape), Example(tuple(example), type_.dtype.itemsize))
 
 
+def with_dtype(type_: Any, dtype: np.dtype[Any]) -> TensorType:
+    return TensorType(dtype, type_.shape, Example(type_.example.shape, dtype.itemsize))
+
+
 def with_width(type_: Any, width: int) -> TensorType:
     return retyped(type_, (*type_.shape[:-1], width), (*type_.example.shape[:-1], width))
 
@@ -78,15 +97,17 @@ class Editor:
         self.has_changed = False
         self.aliases = Aliases(graph)
         self.matrices: dict[Any, Any] = {}  # By their weights' memory, which nodes may share.
+        self.casts: dict[Any, Value] = {}  # That the rewrite under way has added.
         self.copied_bytes: list[int] = []  # Of those that have been laid out anew.
         self._replaced: Node | None = None
         self._exposed = self._find_exposed()
         self._may_change_layouts: bool | None = None
+        self._writers: dict[tuple[Block, Value], list[Node]] | None = None  # Of each storage.
 
     def _find_exposed(self) -> dict[Value, None]:
         seen = list(self.graph.outputs)
         for node in self.graph.block.walk():
-            if node.task or node.blocks or not node.target.startswith(_BUILT_IN):
+            if node.blocks or is_foreign(node):
                 seen += reads_of(node)
         return self.aliases.sources_of(seen)
 
@@ -108,6 +129,29 @@ class Editor:
             return False
         storages = self.aliases.storages
         return not self.aliases.written or not any(map(storages, (*node.operands, *node.outputs)))
+
+    def is_steady(self, node: Node, until: Node) -> bool:
+        """Whether it would give the same just before `until`, which comes later."""
+        if node.task or node.blocks or has_effects(node):
+            return False
+        values = (*node.operands, *node.outputs)
+        return not any(self.is_written_between(value, node, until) for value in values)
+
+    def is_written_between(self, value: Value, first: Node, last: Node) -> bool:
+        """Or may be. A write by `first` does not count."""
+        if not (storages := self.aliases.storages(value)):
+            return False
+        if self._writers is None:
+            self._writers = defaultdict(list)
+            for node in self.graph.block.walk():
+                for storage in self.aliases.writes(node):
+                    self._writers[node.block, storage].append(node)
+        for storage in storages:
+            writers = self._writers[first.block, storage]
+            start, end = (bisect.bisect(writers, n.order, key=_order_of) for n in (first, last))
+            if start < end:
+                return True
+        return first.block is not last.block
 
     def candidates(self, targets: frozenset[str]) -> Iterator[Node]:
         for node in self.graph.block.walk():

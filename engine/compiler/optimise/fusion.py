@@ -138,11 +138,13 @@ def _is_masked(node: Node) -> bool:
 
 def _gains_on_host(members: list[Node], formula: Formula, size: int) -> bool:
     root = members[-1]
+    if _feeds_product(root) or any(map(_follows_product, members)):
+        return True  # However small, it keeps the fused rows around it in one piece.
     is_static = all(type_.is_static for type_ in map(tensor_of, operands_of(members)) if type_)
     passes = formula.host_passes if is_numpys(root) else formula.passes
     if is_static and not repays(passes, size):
         return False
-    if len(members) > 1 or _follows_product(root):
+    if len(members) > 1:
         return True
     if root.target in REDUCERS:
         read = tensor_of(root.operands[0])
@@ -171,6 +173,11 @@ def fuse_norms(editor: Editor) -> None:
 
 def _follows_product(node: Node) -> bool:
     return any(value.producer.target == ROW_MAP for value in node.operands)
+
+
+def _feeds_product(node: Node) -> bool:
+    users = (user for value in node.outputs for user in value.users)
+    return any(user.target == ROW_MAP and kernel_of(user).depth == 1 for user in users)
 
 
 def _may_fill_blocks(node: Node) -> bool:

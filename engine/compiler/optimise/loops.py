@@ -126,7 +126,7 @@ class LoopFinder:
 
     def find(self) -> Iterator[Loop]:
         for node in reversed(self._nodes):
-            if node in self._loop_of or not (self._loop_of or is_large(node)):
+            if node in self._loop_of or not (self._loop_of or self._has_products or is_large(node)):
                 continue
             if not (has_rule(node.target) and _is_known(node)) or node.target == GET_ITEM:
                 continue
@@ -134,7 +134,7 @@ class LoopFinder:
                 self._begin_with_store(node)
             elif not has_effects(node) and (formula := formula_of([node], operands_of([node]))):
                 self._formulas[node] = formula
-                if not self._join(node) and is_large(node):
+                if not self._join(node) and (is_large(node) or self._has_products):
                     self._adopt(self._loop_of_all([node]))
         loops = dict.fromkeys(self._loop_of.values())
         for loop in loops:

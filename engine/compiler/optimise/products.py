@@ -13,21 +13,30 @@ from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import (
     Editor,
     arguments_of,
-    is_real,
     operands_of,
+    with_dtype,
     with_width,
 )
+from anabranch.engine.compiler.optimise.layers import (
+    TO_COPY,
+    Layer,
+    add_cast,
+    read_layer,
+    transposed,
+)
+from anabranch.engine.compiler.optimise.no_ops import RESHAPES
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.ir.types import TensorType
+from anabranch.engine.kernels.formulas import computed_as
 from anabranch.engine.kernels.lowering import formula_of
 from anabranch.engine.kernels.matrices import Matrix
 from anabranch.engine.kernels.operators import ROW_MAP
 from anabranch.engine.kernels.row_maps import Product
-from anabranch.engine.ops.aten.rules import is_half
+from anabranch.engine.ops.aten.rules import FLOAT32
 
 LINEAR = aten("linear")
-_RESHAPES = atens("view reshape _unsafe_view")
+_GATE_STEPS = 3
 _OPERANDS = {
     aten("addmm"): ("mat1", "mat2"),
     aten("matmul"): ("self", "other"),
@@ -42,37 +51,38 @@ def spell_as_linear(editor: Editor) -> None:
     for node in editor.candidates(frozenset(_OPERANDS)):
         arguments = arguments_of(node)
         left, right = (arguments.pop(name, None) for name in _OPERANDS[node.target])
-        matrix, bias = editor.constant(right), arguments.pop("self", None)
+        bias = arguments.pop("self", None)
         # On a device only a bias gains: it can be merged with others, or be fused.
-        if (
-            (node.device is not CPU and bias is None)
-            or matrix is None
-            or arguments not in _UNSCALED
-        ):
+        if (node.device is not CPU and bias is None) or arguments not in _UNSCALED:
             continue
-        if _fits(left, matrix.T, editor.constant(bias), bias):
+        if read_layer(editor, node, left, right, bias, is_transposed=True):
             left, last = _without_reshapes(editor, left, node)
-            editor.replace_by(last, LINEAR, input=left, weight=matrix.T, bias=bias)
+            with editor.before(node):
+                weight = transposed(editor, right)
+            editor.replace_by(last, LINEAR, input=left, weight=weight, bias=bias)
 
 
-def _fits(x: Any, weight: Any, bias: Any, given_bias: Any) -> bool:
-    """Whether these are a floating-point layer's input, constant weight and constant bias."""
-    if weight is None or weight.ndim != 2 or not weight.size or not is_real(x):
-        return False
-    type_ = tensor_of(x)
-    has_bias = bias is not None and (bias.dtype, bias.shape) == (weight.dtype, weight.shape[:1])
-    return bool(
-        (has_bias or given_bias is None)
-        and type_.dtype == weight.dtype
-        and len(type_.shape) > 1
-        and type_.example.shape[-1] == weight.shape[1]
-    )
+def spell_in_floats(editor: Editor) -> None:
+    """On the host, a product of int8 that is converted to float32 becomes a layer in float32.
+
+    Its sums are exact up to 2**24, and beyond that the conversion would round them too.
+    """
+    for node in list(editor.candidates(atens("_int_mm"))):
+        (x, right), users = arguments_of(node).values(), node.output.users
+        if node.device is not CPU or editor.constant(right) is None or len(users) != 1:
+            continue
+        is_cast = users[0].target == TO_COPY and editor.is_pure(users[0])
+        if is_cast and tensor_of(x) and getattr(users[0].output.type, "dtype", None) == FLOAT32:
+            with editor.before(node):
+                x, weight = (add_cast(editor, value, FLOAT32, node) for value in (x, right))
+                weight = transposed(editor, weight)
+            editor.replace_by(users[0], LINEAR, input=x, weight=weight, bias=None)
 
 
 def _without_reshapes(editor: Editor, rows: Value, product: Node) -> tuple[Value, Node]:
     """The input before it was flattened, and the node that restores its shape, if they match."""
     first, users = rows.producer, product.output.users
-    if first.target in _RESHAPES and len(users) == 1 and users[0].target in _RESHAPES:
+    if first.target in RESHAPES and len(users) == 1 and users[0].target in RESHAPES:
         source, last = first.arguments["self"], users[0]
         before, after = tensor_of(source), tensor_of(last.output)
         if (
@@ -88,40 +98,56 @@ def _without_reshapes(editor: Editor, rows: Value, product: Node) -> tuple[Value
     return rows, product
 
 
-def _layer(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
-    x, weight, bias = arguments_of(node).values()
-    layer = x, editor.constant(weight), editor.constant(bias)
-    return layer if _fits(*layer, bias) else None
+def _layer(editor: Editor, node: Node) -> Layer | None:
+    return read_layer(editor, node, *arguments_of(node).values())
 
 
 def merge_siblings(editor: Editor) -> None:
     """Layers that read one input, such as query, key and value, become one wider product."""
-    families: dict[Any, list[tuple[Node, Any, Any]]] = defaultdict(list)
+    families: dict[Any, list[Layer]] = defaultdict(list)
     for node in editor.candidates(frozenset([LINEAR])) if editor.may_change_layouts else ():
-        if (layer := _layer(editor, node)) and not editor.is_exposed(node.output):
-            families[layer[0], node.block, node.device].append((node, *layer[1:]))
+        if (layer := _layer(editor, node)) and not editor.is_exposed(layer.last.output):
+            families[layer.x, node.block, node.device, layer.weight.dtype].append(layer)
     for family in families.values():
-        if len(family) > 1:
-            _merge(editor, *zip(*family, strict=True))
+        if len(family) > 1 and not _is_gate(family):
+            _merge(editor, family)
 
 
-def _merge(editor: Editor, nodes: Sequence[Node], weights: Any, biases: Any) -> None:
-    bias = None
-    if any(part is not None for part in biases):
-        pairs = zip(biases, weights, strict=True)
-        bias = np.concatenate([np.zeros(len(w), w.dtype) if b is None else b for b, w in pairs])
+def _is_gate(family: Sequence[Layer]) -> bool:
+    """Whether two layers meet again element by element, as in SwiGLU. On the host they then stay
+    within one node of fused rows, which the slices of a merged product would cut in two."""
+    if len(family) != 2 or family[0].last.device is not CPU:
+        return False
+    one, other = ({layer.last} for layer in family)
+    for reached in (one, other) * _GATE_STEPS:
+        reached |= {user for node in reached for user in node.output.users if user.op.elementwise}
+    return not one.isdisjoint(other)
+
+
+def _joined(vectors: Sequence[Any], weights: Sequence[Any], neutral: int) -> Any:
+    if not (given := [vector for vector in vectors if vector is not None]):
+        return None
+    pairs = zip(vectors, weights, strict=True)
+    return np.concatenate(
+        [np.full(len(w), neutral, given[0].dtype) if v is None else v for v, w in pairs]
+    )
+
+
+def _merge(editor: Editor, family: Sequence[Layer]) -> None:
+    nodes, lasts, _, weights, scales, biases = zip(*family, strict=True)
+    scale, bias = _joined(scales, weights, 1), _joined(biases, weights, 0)
     x = nodes[0].arguments["input"]
     type_ = with_width(tensor_of(nodes[0].output), sum(map(len, weights)))
     with editor.before(nodes[0]):
         if nodes[0].device is CPU:
-            whole = add_product(editor, x, weights, bias, type_)
+            whole = _add_layer(editor, nodes[0], weights, scale, bias, type_)
         else:
             stacked = _once(editor, "stacked", weights, lambda: np.vstack(weights))
             whole = editor.add(LINEAR, type_, input=x, weight=stacked, bias=bias)
     start = 0
-    for node, weight in zip(nodes, weights, strict=True):
+    for last, weight in zip(lasts, weights, strict=True):
         bounds = {"dim": -1, "start": start, "end": start + len(weight)}
-        editor.replace_by(node, aten("slice.Tensor"), self=whole, **bounds)
+        editor.replace_by(last, aten("slice.Tensor"), self=whole, **bounds)
         start += len(weight)
 
 
@@ -135,22 +161,33 @@ def _once(editor: Editor, kind: str, weights: Sequence[Any], make: Callable[[], 
 
 def own_weights(editor: Editor) -> None:
     """On the host a layer becomes a product that holds its weights, and a sum that can fuse."""
-    for node in editor.candidates(frozenset([LINEAR])):
+    for node in list(editor.candidates(frozenset([LINEAR]))):
         if node.device is CPU and (layer := _layer(editor, node)):
-            x, weight, bias = layer
+            _, last, _, weight, scale, bias = layer
             with editor.before(node):
-                result = add_product(editor, x, [weight], bias, tensor_of(node.output))
-            editor.replace(node, result)
+                result = _add_layer(editor, node, [weight], scale, bias, tensor_of(node.output))
+            editor.replace(last, result)
+
+
+def _add_layer(
+    editor: Editor, node: Node, weights: Sequence[Any], scale: Any, bias: Any, type_: Any
+) -> Value:
+    """One of halves computes in float32 and rounds once. The casts join the loops beside them."""
+    wide = with_dtype(type_, computed_as(type_.dtype))
+    x = add_cast(editor, node.arguments["input"], wide.dtype, node)
+    result = add_product(editor, x, weights, None, wide)
+    if scale is not None:
+        result = editor.add(aten("mul.Tensor"), wide, self=result, other=scale)
+    return add_cast(editor, add_bias(editor, result, bias, wide), type_.dtype, node)
 
 
 def split_biases(editor: Editor) -> None:
     """On a device a layer's bias joins the fused loop that reads it, which saves a launch."""
     for node in editor.candidates(frozenset([LINEAR])):
         layer, users = _layer(editor, node), node.output.users
-        if node.device is CPU or not layer or layer[2] is None or len(users) != 1:
+        if node.device is CPU or not layer or layer.bias is None or len(users) != 1:
             continue
-        # A half would be rounded before the sum.
-        if not is_half(layer[2].dtype) and formula_of(users, operands_of(users)):
+        if formula_of(users, operands_of(users)):
             given, type_ = arguments_of(node), tensor_of(node.output)
             with editor.before(node):
                 product = editor.add(LINEAR, type_, **given | {"bias": None})

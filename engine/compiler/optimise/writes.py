@@ -122,7 +122,8 @@ def _keeps_shape(arguments: dict[str, Any], written: Value) -> bool:
 def _keeps_dtype(pure: str, arguments: dict[str, Any], written: Value) -> bool:
     """And the rank."""
     wanted, samples = tensor_of(written), dict(arguments)
-    may_fuse = wanted and is_narrow(wanted.dtype) and written.producer.device is not CPU
+    has_halves = written.producer.device is not CPU or not pure.startswith("numpy.")
+    may_fuse = wanted and is_narrow(wanted.dtype) and has_halves
     may_fuse = may_fuse or (wanted and pure.startswith("numpy.") and wanted.dtype.kind in "biuc")
     if not (is_real(written) or may_fuse) or not wanted.shape:
         return False

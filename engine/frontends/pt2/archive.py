@@ -91,8 +91,7 @@ class Archive:
         info = self._entry(name)
         if self._mapping is None or info.compress_type != zipfile.ZIP_STORED:
             return self._read(info)
-        lengths = _LOCAL_HEADER.unpack_from(self._mapping, info.header_offset)
-        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        start = data_offset(self._mapping, info)
         if start % _ALIGNMENT:  # Another tool has zipped it again.
             return self._read(info)
         for _ in self._chunks(info):  # Not through the mapping, which would make it all resident.
@@ -128,6 +127,12 @@ class Archive:
                 yield chunk
         if left:
             raise zipfile.BadZipFile(f"{info.filename} is shorter than it claims")
+
+
+def data_offset(whole: Any, info: zipfile.ZipInfo) -> int:
+    """Where an entry's own bytes begin in those of its zip file."""
+    lengths: tuple[int, ...] = _LOCAL_HEADER.unpack_from(whole, info.header_offset)
+    return info.header_offset + _LOCAL_HEADER.size + sum(lengths)
 
 
 def _limit(what: str, expanded: int, stored: int, allowance: int, ratio: int) -> None:

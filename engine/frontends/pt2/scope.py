@@ -11,6 +11,8 @@ from anabranch.engine.frontends.pt2 import casts
 from anabranch.engine.frontends.pt2.budget import ITEM, NODE, Budget
 from anabranch.engine.frontends.pt2.higher_order import LOWERINGS
 from anabranch.engine.frontends.pt2.schema import ATEN, Sizes, dtype_of, expect, only_entry
+from anabranch.engine.frontends.pt2.subclasses import refusal
+from anabranch.engine.frontends.pt2.weights import Subclass
 from anabranch.engine.ir import Graph, Node, nodes
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import ANY, ScalarType, SequenceType, Type
@@ -19,6 +21,7 @@ MAX_NESTING = 32
 
 _BATCH_NORM = f"{ATEN}batch_norm.default"
 _UPDATING_BATCH_NORM = f"{ATEN}_native_batch_norm_legit.default"
+_INNER_TENSOR = "torch.ops.export.access_subclass_inner_tensor.default"
 _NOTHING = {"as_none": True}
 _FRAME = re.compile(r'File "([^"\n]*)", line (\d{1,9})')
 _IN_PYTORCH = re.compile(r"(^|[/\\])torch[/\\]|^<")
@@ -108,6 +111,9 @@ class Scope:
 
     def _read_node(self, source: Mapping[str, Any]) -> None:
         target, outputs = expect(source["target"], str), source["outputs"]
+        if target == _INNER_TENSOR:
+            self._take_apart(*(item["arg"] for item in source["inputs"]), *outputs)
+            return
         arguments = {
             expect(item["name"], str) or str(position): self.argument(item["arg"])
             for position, item in enumerate(source["inputs"])
@@ -137,6 +143,16 @@ class Scope:
         for output, type_ in zip(outputs, types, strict=True):
             self._bind(output, node.add_output(type_, name_in(output)))
 
+    def _take_apart(self, source: Any, attribute: Any, output: Any) -> None:
+        if not isinstance(whole := self.values[name_in(source)], Subclass):
+            raise ArchiveError(
+                f"{name_in(source)} is a tensor subclass, as only a weight may be: "
+                "give the model plain tensors and export it again"
+            )
+        self._budget.spend(NODE)
+        part = whole.part(self.graph, expect(self.argument(attribute), str), self.type_of(output))
+        self.values[name_in(output)] = part
+
     def _bind(self, output: Mapping[str, Any], result: Any) -> None:
         if name := name_in(output):
             self.values[name] = result
@@ -160,7 +176,9 @@ class Scope:
     def argument(self, encoded: Mapping[str, Any]) -> Any:
         self._budget.spend(ITEM)
         if name := name_in(encoded):
-            return self.values[name]
+            if isinstance(value := self.values[name], Subclass):
+                raise refusal(value.name)
+            return value
         kind, content = only_entry(encoded)
         if kind in _PLAIN:
             return expect(content, _PLAIN[kind])

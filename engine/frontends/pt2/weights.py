@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.archive import HOW_TO_EXPORT, Archive
 from anabranch.engine.frontends.pt2.schema import ATEN, dtype_of, natural
+from anabranch.engine.frontends.pt2.subclasses import Pickled
 from anabranch.engine.ir import Graph, Value
 from anabranch.engine.ir.types import TensorType, Type
 
@@ -35,26 +37,51 @@ class _Layout(NamedTuple):
         return self.offset + sum((size - 1) * stride for size, stride in steps) + 1
 
 
-def add_weights(graph: Graph, archive: Archive, wanted: Mapping[str, Type]) -> dict[str, Value]:
+class Subclass:
+    """A weight, or a part of one, that the program can only take apart."""
+
+    def __init__(self, name: str, read: Callable[[], Pickled], path: tuple[str, ...] = ()) -> None:
+        self.name, self._read, self._path = name, read, path
+        self._parts: dict[str, Value | Subclass] = {}
+
+    def part(self, graph: Graph, attribute: str, type_: Type) -> Value | Subclass:
+        if attribute not in self._parts:
+            name, path = f"{self.name}.{attribute}", (*self._path, attribute)
+            if (inner := self._read().find(path)) is None:
+                self._parts[attribute] = Subclass(name, self._read, path)
+            else:
+                layout = _Layout("", inner.storage.dtype, *inner[1:])
+                _require_type(name, layout, type_)
+                with graph.inserting_before(next(iter(graph.block), graph.block.output_node)):
+                    self._parts[attribute] = graph.constant(
+                        _view(name, layout, inner.storage), name
+                    )
+        return self._parts[attribute]
+
+
+def add_weights(graph: Graph, archive: Archive, wanted: Mapping[str, Type]) -> dict[str, Any]:
     """A value for each qualified name in `wanted`, which gives the type that the program expects.
 
     Weights that share memory in PyTorch do so here, so that a write to one shows in the others.
     """
     entries = _entries(archive)
     storages: dict[tuple[str, np.dtype[Any]], dict[_Layout, list[str]]] = defaultdict(dict)
+    values: dict[str, Value | Subclass] = {}
+    subclasses: dict[str, Subclass] = {}  # By their payloads, which tied weights share.
     for name, type_ in wanted.items():
         if name not in entries:
             raise ArchiveError(f"it lacks the weight {name}: export it again")
-        layout = _layout(name, *entries[name])
-        if (stored := TensorType(layout.dtype, layout.shape)) != type_:
-            raise ArchiveError(
-                f"its program needs {name} as {type_}, but the sizes or dtype of its storage "
-                f"give {stored}: export it again"
-            )
+        folder, entry = entries[name]
+        if entry["use_pickle"]:
+            path = folder + entry["path_name"]
+            subclass = Subclass(name, cache(partial(_read_pickled, archive, name, path)))
+            values[name] = subclasses.setdefault(path, subclass)
+            continue
+        layout = _layout(name, folder, entry)
+        _require_type(name, layout, type_)
         storages[layout.payload, layout.dtype].setdefault(layout, []).append(name)
 
     payloads = {path: archive.payload(path) for path in dict.fromkeys(p for p, _ in storages)}
-    values: dict[str, Value] = {}
     for (path, dtype), users in storages.items():
         storage = np.frombuffer(payloads[path], dtype, payloads[path].size // dtype.itemsize)
         arrays = {layout: _view(names[0], layout, storage) for layout, names in users.items()}
@@ -71,6 +98,18 @@ def add_weights(graph: Graph, archive: Archive, wanted: Mapping[str, Type]) -> d
     return values
 
 
+def _read_pickled(archive: Archive, name: str, path: str) -> Pickled:
+    return Pickled(name, archive.payload(path), archive.budget)
+
+
+def _require_type(name: str, layout: _Layout, type_: Type) -> None:
+    if (stored := TensorType(layout.dtype, layout.shape)) != type_:
+        raise ArchiveError(
+            f"its program needs {name} as {type_}, but the sizes or dtype of its storage "
+            f"give {stored}: export it again"
+        )
+
+
 def _entries(archive: Archive) -> dict[str, tuple[str, Any]]:
     entries: dict[str, tuple[str, Any]] = {}
     for kind in ("weights", "constants"):
@@ -83,11 +122,6 @@ def _entries(archive: Archive) -> dict[str, tuple[str, Any]]:
 
 
 def _layout(name: str, folder: str, entry: Mapping[str, Any]) -> _Layout:
-    if entry["use_pickle"]:
-        raise ArchiveError(
-            f"{name} is a pickled object, such as a tensor subclass, and nothing is unpickled: "
-            "make it a plain tensor and export the model again"
-        )
     meta = entry["tensor_meta"]
     if meta["layout"] != _STRIDED:
         raise ArchiveError(f"{name} is not a dense tensor: call to_dense() and export it again")

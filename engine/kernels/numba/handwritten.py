@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from anabranch.engine.kernels.formulas import computed_as
+
 
 @dataclass(frozen=True, slots=True)
 class Executor:
@@ -19,17 +21,18 @@ class Tiled(NamedTuple):
     """A kernel that multiplies in tiles which suit the processor's vector registers."""
 
     name: Literal["attention", "product"]
-    dtype: np.dtype[Any]
+    dtype: np.dtype[Any]  # As the weights, or the operands of attention, are stored.
 
     def _tile(self) -> tuple[int, int]:
         from anabranch.engine.kernels.numba.objects import tile_shape  # It loads LLVM.
 
         register, vectors = tile_shape()
+        lanes = register // computed_as(self.dtype).itemsize
         # A head has too few columns for a wider tile.
-        return register // self.dtype.itemsize, 2 if self.name == "attention" else vectors
+        return lanes, 2 if self.name == "attention" else vectors
 
     def tile_width(self) -> int:
         return math.prod(self._tile())
 
     def text(self) -> str:
-        return f"kernel = {self.name}(np.{self.dtype.name}, *{self._tile()})"
+        return f"kernel = {self.name}({self.dtype.name!r}, *{self._tile()})"

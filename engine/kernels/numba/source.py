@@ -21,6 +21,7 @@ from anabranch.engine.kernels.formulas import (
     Formula,
     Term,
     identity_of,
+    is_narrow,
 )
 from anabranch.engine.kernels.numba.builder.abi import AREAS
 
@@ -76,7 +77,9 @@ def _checked_terms(formula: Formula) -> set[int]:
 
 
 def _stored_as(dtype: np.dtype[Any]) -> str:
-    return "np.uint8" if dtype == BOOL else f"np.{dtype.name}"
+    """Numba has no halves, so they are held as their bits."""
+    is_bits = dtype == BOOL or is_narrow(dtype)
+    return f"np.uint{8 * dtype.itemsize}" if is_bits else f"np.{dtype.name}"
 
 
 def _number(value: Any, dtype: np.dtype[Any]) -> str:
@@ -318,7 +321,7 @@ class _Writer:
             case "whole":
                 return args[0]
             case "cast":
-                return f"{args[0]} != 0" if term.dtype == BOOL else f"{kind}({args[0]})"
+                return _cast(args[0], self._terms[term.args[0]].dtype, term.dtype)
             case "where":
                 return f"select({', '.join(args)})"
             case "not":
@@ -332,6 +335,14 @@ class _Writer:
             return f" {INFIX[op]} ".join(args)
         function = f"np.{op}" if op in _FROM_NUMPY else f"{op}{term.dtype.itemsize}"
         return f"{function}({', '.join(args)})"
+
+
+def _cast(x: str, source: np.dtype[Any], dtype: np.dtype[Any]) -> str:
+    if is_narrow(source):
+        return x if source == dtype else _cast(f"from_{source.name}({x})", REALS[0], dtype)
+    if is_narrow(dtype):
+        return f"to_{dtype.name}(np.float32({x}))"
+    return f"{x} != 0" if dtype == BOOL else f"np.{dtype.name}({x})"
 
 
 def _is_ordered_by_keys(term: Term) -> bool:

@@ -17,6 +17,7 @@ from anabranch.engine.ops.aten import (  # noqa: F401 (importing a module declar
     padding,
     pooling,
     products,
+    quantized,
     recurrent,
     reductions,
     resizing,

@@ -12,6 +12,7 @@ from anabranch.devices.device import is_cuda
 from anabranch.engine.ir.operators import define
 from anabranch.engine.ops.aten.cuda.products import contract, multiply, multiply_add, suits_cublas
 from anabranch.engine.ops.aten.declaring import aten, schema
+from anabranch.engine.ops.aten.narrow import multiply_narrow, widened_quickly
 from anabranch.engine.ops.aten.reductions import sum_
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
@@ -41,6 +42,8 @@ def _product(xp: Any, left: Tensor, right: Tensor) -> Tensor:
         return _product(xp, as_rows(left), right).reshape(left.shape[:-1] + right.shape[1:])
     if suits_cublas(xp, left, right):
         return multiply(xp, left, right, FLOAT32 if is_half(left.dtype) else left.dtype)
+    if xp is np and is_half(right.dtype) and left.ndim == right.ndim == 2:
+        return multiply_narrow(widened_quickly(left), right)
     left, right = widened(left), widened(right)
     is_plain = left.ndim == right.ndim == 2
     if xp is np and is_plain and len(left) <= _FEW_ROWS and right.flags.f_contiguous:

@@ -1,7 +1,7 @@
 """Attention as one kernel.
 
 Each head's keys and values are packed once. The scores of a few queries at a time then go through
-both products and the softmax without leaving the cache.
+both products and the softmax without leaving the cache. Halves are widened as they are packed.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import numpy as np
 from .abi import CACHE_LINE, NUMBER_MASK, QUERY_BLOCK, TRUTH_MASK
 from .elementary import inlined, ln2_in_parts, pointer
 from .products import multiplier
+from .storage import Storage
 from .vectors import Vectors, prefetch
 
 
@@ -90,20 +91,34 @@ def _softmax(real: Any, lanes: int, v: Vectors) -> tuple[Any, Any]:
     return inlined(find_largest), inlined(exponentiate)
 
 
-def attention(real: Any, lanes: int, vectors: int) -> Any:
-    """The kernel. `AttentionKernel` says what is in its table."""
-    v, multiply = Vectors(real, lanes), multiplier(real, lanes, vectors)
-    find_largest, exponentiate = _softmax(real, lanes, v)
-    load, store, splat, times, transpose = v.load, v.store, v.splat, v.multiply, v.transpose
-    size, tile, zero, one = np.dtype(real).itemsize, lanes * vectors, real(0), real(1)
+def _row_scaler(source: Storage, target: Storage, lanes: int) -> Any:
+    reader, writer = Vectors(source, lanes), Vectors(target, lanes)
+    load, load_one, splat, times = reader.load, reader.load_one, reader.splat, reader.multiply
+    store, store_one, step, to_step = writer.store, writer.store_one, source.size, target.size
 
-    @inlined  # type: ignore[untyped-decorator]
-    def scale_row(source: int, count: int, factor: Any, to: int) -> None:
+    def scale_row(row: int, count: int, factor: Any, to: int) -> None:
         whole = count // lanes * lanes
-        for offset in range(0, whole * size, lanes * size):
-            store(to + offset, times(load(source + offset), splat(factor)))
+        for index in range(0, whole, lanes):
+            store(to + index * to_step, times(load(row + index * step), splat(factor)))
         for index in range(whole, count):
-            pointer(to, real)[index] = pointer(source, real)[index] * factor
+            store_one(to + index * to_step, load_one(row + index * step) * factor)
+
+    return inlined(scale_row)
+
+
+def attention(stored: str, lanes: int, vectors: int) -> Any:
+    """The kernel. `AttentionKernel` says what is in its table."""
+    storage = Storage(stored)
+    real, is_narrow, stored_size = storage.real, storage.is_narrow, storage.size
+    wide = Storage(np.dtype(real).name)
+    v, multiply = Vectors(wide, lanes), multiplier(wide, lanes, vectors)
+    find_largest, exponentiate = _softmax(real, lanes, v)
+    store, splat, given = v.store, v.splat, Vectors(storage, lanes)
+    transpose, load_one = given.transpose, given.load_one
+    size, tile, zero, one = wide.size, lanes * vectors, real(0), real(1)
+    scale_row = read_row = write_row = _row_scaler(wide, wide, lanes)
+    if is_narrow:
+        read_row, write_row = _row_scaler(storage, wide, lanes), _row_scaler(wide, storage, lanes)
 
     @inlined  # type: ignore[untyped-decorator]
     def clear_last_panel(panels: int, columns: int, depth: int) -> None:
@@ -119,19 +134,22 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
             columns = to + (first // tile * tile * depth + first % tile) * size
             squared = depth // lanes * lanes if first + lanes <= span else 0
             for index in range(0, squared, lanes):
-                source = keys + first * step + index * size
+                source = keys + first * step + index * stored_size
                 transpose(source, step, columns + index * tile * size, tile * size)
             for position in range(min(lanes, span - first) if squared < depth else 0):
-                key = pointer(keys + (first + position) * step, real)
+                key = keys + (first + position) * step
                 for index in range(squared, depth):
-                    pointer(columns, real)[index * tile + position] = key[index]
+                    pointer(columns, real)[index * tile + position] = load_one(
+                        key + index * stored_size
+                    )
 
     @inlined  # type: ignore[untyped-decorator]
     def pack_values(values: int, step: int, span: int, width: int, to: int) -> None:
         for first in range(0, width, tile):
             for position in range(span):
-                value, row = values + position * step + first * size, first * span + position * tile
-                scale_row(value, min(tile, width - first), one, to + row * size)
+                value = values + position * step + first * stored_size
+                row = to + (first * span + position * tile) * size
+                read_row(value, min(tile, width - first), one, row)
 
     @inlined  # type: ignore[untyped-decorator]
     def locate(table: Any, operand: int, head: int) -> tuple[int, int]:
@@ -148,6 +166,7 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
         scores, score_step = packed_values + wide_width * span * size, (wide_span + lanes) * size
         sums, sum_step = scores + QUERY_BLOCK * score_step, wide_width * size
         factors = pointer(sums + QUERY_BLOCK * sum_step, real)
+        wide_queries = sums + QUERY_BLOCK * (sum_step + size)
         clear_last_panel(packed_keys, span, depth)
         clear_last_panel(packed_values, width, span)
         for head in range(begin // length, -(-end // length)):
@@ -169,8 +188,14 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
             last = min(end - head * length, length)
             for first in range(max(begin - head * length, 0), last, QUERY_BLOCK):
                 count, rows = min(QUERY_BLOCK, last - first), queries + first * query_step
+                row_step = query_step
+                if is_narrow:
+                    for row in range(count):
+                        to = wide_queries + row * depth * size
+                        read_row(rows + row * query_step, depth, one, to)
+                    rows, row_step = wide_queries, depth * size
                 multiply(
-                    count, depth, wide_span, packed_keys, 0, rows, query_step, scores, score_step
+                    count, depth, wide_span, packed_keys, 0, rows, row_step, scores, score_step
                 )
                 # A loop for each pass, so that one row need not wait for the end of the last.
                 for row in range(count):
@@ -180,14 +205,14 @@ def attention(real: Any, lanes: int, vectors: int) -> Any:
                     factors[row] = exponentiate(scores + row * score_step, span, factors[row])
                     # The rows of a head lie too far apart for the processor to fetch ahead.
                     for start, step in coming:
-                        for offset in range(0, depth * size, CACHE_LINE):
+                        for offset in range(0, depth * stored_size, CACHE_LINE):
                             prefetch(start + (first + row) * step + offset)
                 multiply(
                     count, span, wide_width, packed_values, 0, scores, score_step, sums, sum_step
                 )
                 for row in range(count):
                     target = out + (first + row) * out_step
-                    scale_row(sums + row * sum_step, width, factors[row], target)
+                    write_row(sums + row * sum_step, width, factors[row], target)
         return 0
 
     return kernel

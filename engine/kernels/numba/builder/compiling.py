@@ -15,6 +15,7 @@ from .executor import executor
 from .integers import integer_functions
 from .memory import accesses
 from .products import product
+from .storage import conversions
 
 # LLVM ends a process that loads code with a symbol that it cannot find.
 _IN_THE_C_LIBRARY = (
@@ -40,7 +41,7 @@ def build(source: str, names: dict[str, Any]) -> bytes:
 
 
 def build_all(sources: Iterable[str], constants: dict[str, Any]) -> Iterator[bytes]:
-    names = namespace(**constants) | accesses() | integer_functions()
+    names = namespace(**constants) | accesses() | integer_functions() | conversions()
     names |= {"attention": attention, "executor": executor, "product": product}
     for source in sources:
         yield build(source, names)

@@ -2,6 +2,7 @@
 
 BLAS packs both operands in every call, which for a few rows takes as long as the arithmetic. Here
 the weights lie in panels of `tile_width` columns, each contiguous, and rows are read in place.
+Halves and int8 stay so in their panels, and are widened in registers.
 """
 
 from __future__ import annotations
@@ -15,53 +16,71 @@ from numba.core import cgutils
 
 from .abi import CACHE_LINE, TILE_ROWS
 from .elementary import inlined, pointer
+from .storage import Storage
 from .vectors import call, emit_prefetch, primitive, splat
 
 _DEPTH_BLOCK = 384  # So much of a panel stays in the nearest caches while all rows pass it.
+_STREAMED_DEPTH = 8 * _DEPTH_BLOCK
 _ROW_BLOCK = 22 * TILE_ROWS
 
 _INT64 = ir.IntType(64)
 
 
-def _tile(real: Any, height: int, lanes: int, vectors: int) -> Any:
+def _tile(storage: Storage, height: int, lanes: int, vectors: int) -> Any:
     """Sums for `height` rows of one panel, all held in registers. Addresses and steps are bytes.
 
     On its way it fetches from `ahead` on, so that the next panel comes from memory meanwhile.
     """
-    size = np.dtype(real).itemsize
-    scalar = ir.FloatType() if size == 4 else ir.DoubleType()
-    vector = ir.VectorType(scalar, lanes)
+    size, scalar = np.dtype(storage.real).itemsize, storage.computed
+    vector, panel_step = ir.VectorType(scalar, lanes), lanes * vectors * storage.size
     zeros = ir.Constant(vector, None)
+    # Each addition to a sum waits for the last. So few rows get several sums, which take turns.
+    turns = max(4 // height, 1)
 
     def emit(builder: Any, *args: Any) -> None:
-        rows, row_step, panel, panel_step, out, out_step, depth, adds, ahead, ahead_step = args
+        rows, row_step, panel, out, out_step, depth, adds, ahead, ahead_step = args
 
-        def at(kind: Any, base: Any, step: Any, index: Any, offset: int = 0) -> Any:
-            start = builder.add(base, builder.mul(step, index))
-            return builder.inttoptr(builder.add(start, _INT64(offset)), kind.as_pointer())
+        def address(base: Any, step: Any, index: Any, offset: int = 0) -> Any:
+            return builder.add(builder.add(base, builder.mul(step, index)), _INT64(offset))
 
-        places = [(row, column) for row in range(height) for column in range(vectors)]
-        sums = {place: cgutils.alloca_once_value(builder, zeros) for place in places}
-        starts = [at(scalar, rows, row_step, _INT64(row)) for row in range(height)]
-        with cgutils.for_range(builder, depth) as loop:
-            coming = builder.add(ahead, builder.mul(ahead_step, loop.index))
-            emit_prefetch(builder, coming)
-            if lanes * vectors * size > 2 * CACHE_LINE:  # With few tiles, a step skips lines.
+        def at(kind: Any, *place: Any) -> Any:
+            return builder.inttoptr(address(*place), kind.as_pointer())
+
+        def add_step(index: Any, turn: int) -> None:
+            coming = address(ahead, ahead_step, index)
+            if not turn * panel_step % CACHE_LINE:
+                emit_prefetch(builder, coming)
+            if panel_step > 2 * CACHE_LINE:  # With few tiles, a step skips lines.
                 emit_prefetch(builder, builder.add(coming, builder.ashr(ahead_step, _INT64(1))))
             weights = [
-                builder.load(
-                    at(vector, panel, panel_step, loop.index, c * lanes * size), align=size
-                )
-                for c in range(vectors)
+                storage.load(builder, address(panel, _INT64(panel_step), index, offset), lanes)
+                for offset in range(0, panel_step, lanes * storage.size)
             ]
             for row, start in enumerate(starts):
-                x = splat(builder, builder.load(builder.gep(start, [loop.index])), lanes)
+                x = splat(builder, builder.load(builder.gep(start, [index])), lanes)
                 for column, weight in enumerate(weights):
-                    total = sums[row, column]
+                    total = all_sums[turn][row, column]
                     name = f"llvm.fmuladd.v{lanes}f{8 * size}"
                     builder.store(
                         call(builder, name, vector, x, weight, builder.load(total)), total
                     )
+
+        places = [(row, column) for row in range(height) for column in range(vectors)]
+        sums, *others = all_sums = [
+            {place: cgutils.alloca_once_value(builder, zeros) for place in places}
+            for _ in range(turns)
+        ]
+        starts = [at(scalar, rows, row_step, _INT64(row)) for row in range(height)]
+        whole = builder.and_(depth, _INT64(-turns))
+        with cgutils.for_range_slice(builder, _INT64(0), whole, _INT64(turns)) as (first, _):
+            for turn in range(turns):
+                add_step(builder.add(first, _INT64(turn)), turn)
+        if others:
+            with cgutils.for_range(builder, depth, start=whole) as loop:
+                add_step(loop.index, 0)
+        for other in others:
+            for place, total in sums.items():
+                builder.store(builder.fadd(builder.load(total), builder.load(other[place])), total)
         targets = {
             (r, c): at(vector, out, out_step, _INT64(r), c * lanes * size) for r, c in places
         }
@@ -72,19 +91,21 @@ def _tile(real: Any, height: int, lanes: int, vectors: int) -> Any:
         for place, total in sums.items():
             builder.store(builder.load(total), targets[place], align=size)
 
-    return primitive(numba.void(*[numba.int64] * 10), emit)
+    return primitive(numba.void(*[numba.int64] * 9), emit)
 
 
-def _strip_multiplier(real: Any, lanes: int, vectors: int) -> Any:
+def _strip_multiplier(storage: Storage, lanes: int, vectors: int) -> Any:
     """A function that multiplies `count` rows by one panel, a tile at a time."""
-    six, four, two, one = (_tile(real, height, lanes, vectors) for height in (TILE_ROWS, 4, 2, 1))
-    panel_bytes = lanes * vectors * np.dtype(real).itemsize
+    six, four, two, one = (
+        _tile(storage, height, lanes, vectors) for height in (TILE_ROWS, 4, 2, 1)
+    )
+    panel_bytes = lanes * vectors * storage.size
 
     def multiply(count: int, operands: Any) -> None:
-        rows, row_step, panel, panel_step, out, out_step, depth, adds, ahead = operands
+        rows, row_step, panel, out, out_step, depth, adds, ahead = operands
         ahead_step = -(-panel_bytes // -(-count // TILE_ROWS))  # Each tile fetches its share.
         while count > 0:
-            args = rows, row_step, panel, panel_step, out, out_step, depth, adds, ahead, ahead_step
+            args = rows, row_step, panel, out, out_step, depth, adds, ahead, ahead_step
             # Two tiles of four keep more sums going than one of six and one of two.
             if count >= TILE_ROWS and count != 8:
                 six(*args)
@@ -104,30 +125,32 @@ def _strip_multiplier(real: Any, lanes: int, vectors: int) -> Any:
     return inlined(multiply)
 
 
-def multiplier(real: Any, lanes: int, vectors: int) -> Any:
+def multiplier(storage: Storage, lanes: int, vectors: int) -> Any:
     """A function that multiplies `count` rows by packed panels.
 
     Unless `width` fills the last panel, `spare` must have room for a panel's part of each row.
     """
-    strip, size = _strip_multiplier(real, lanes, vectors), np.dtype(real).itemsize
-    tile_width = lanes * vectors
-    step = tile_width * size
+    strip, real = _strip_multiplier(storage, lanes, vectors), storage.real
+    tile_width, size = lanes * vectors, np.dtype(real).itemsize
+    step, panel_step = tile_width * size, tile_width * storage.size
 
     def multiply(*operands: int) -> None:
         count, depth, width, panels, spare, rows, row_step, out, out_step = operands
         whole, rest = width // tile_width, width % tile_width
         for first in range(0, count, _ROW_BLOCK):
             height = min(_ROW_BLOCK, count - first)
-            for start in range(0, depth, _DEPTH_BLOCK):
-                part = min(_DEPTH_BLOCK, depth - start)
+            # One tile reads each weight once, which is fastest in the order of their addresses.
+            most = _DEPTH_BLOCK if count > 2 else _STREAMED_DEPTH
+            for start in range(0, depth, most):
+                part = min(most, depth - start)
                 block = rows + first * row_step + start * size
                 for index in range(whole + (rest > 0)):
-                    panel = panels + (index * depth + start) * step
+                    panel = panels + (index * depth + start) * panel_step
                     # A whole tile would overrun the rows, so the last few columns go aside first.
                     aside = index == whole
                     to = spare + first * step if aside else out + first * out_step + index * step
-                    to_step, ahead = step if aside else out_step, panel + depth * step
-                    strip(height, (block, row_step, panel, step, to, to_step, part, start, ahead))
+                    to_step, ahead = step if aside else out_step, panel + depth * panel_step
+                    strip(height, (block, row_step, panel, to, to_step, part, start, ahead))
         for row in range(count if rest else 0):
             source = pointer(spare + row * step, real)
             target = pointer(out + row * out_step + whole * step, real)
@@ -137,13 +160,15 @@ def multiplier(real: Any, lanes: int, vectors: int) -> Any:
     return inlined(multiply)
 
 
-def product(real: Any, lanes: int, vectors: int) -> Any:
+def product(stored: str, lanes: int, vectors: int) -> Any:
     """The kernel. Its table has the arguments of `multiplier`, and a band's start and width."""
-    multiply, size = multiplier(real, lanes, vectors), np.dtype(real).itemsize
+    storage = Storage(stored)
+    multiply = multiplier(storage, lanes, vectors)
+    size, weight_size = np.dtype(storage.real).itemsize, storage.size
 
     def kernel(t: Any) -> int:
-        skipped, width = t[9] * size, min(t[10], t[2] - t[9])
-        multiply(t[0], t[1], width, t[3] + skipped * t[1], t[4], t[5], t[6], t[7] + skipped, t[8])
+        width, panels = min(t[10], t[2] - t[9]), t[3] + t[9] * t[1] * weight_size
+        multiply(t[0], t[1], width, panels, t[4], t[5], t[6], t[7] + t[9] * size, t[8])
         return 0
 
     return kernel

@@ -16,6 +16,12 @@ def processor() -> dict[str, str]:
     return {"cpu": llvm.get_host_cpu_name(), "features": features.flatten()}
 
 
+def converts_float16() -> bool:
+    """Elsewhere LLVM would call functions that a process need not have."""
+    is_arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return bool(is_arm or llvm.get_host_cpu_features().get("f16c"))
+
+
 def target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

@@ -60,25 +60,26 @@ prefetch = primitive(numba.void(numba.int64), emit_prefetch)
 
 
 class Vectors:
-    """Operations on `lanes` numbers at once. Addresses are integers."""
+    """Operations on `lanes` numbers at once. Addresses are integers.
 
-    def __init__(self, real: Any, lanes: int) -> None:
-        limits = np.finfo(real)
-        size, number, address = limits.bits // 8, numba.from_dtype(limits.dtype), numba.int64
-        reals = ir.VectorType(ir.FloatType() if size == 4 else ir.DoubleType(), lanes)
+    Loads, stores and the source of `transpose` are in the `Storage` that is given.
+    """
+
+    def __init__(self, storage: Any, lanes: int) -> None:
+        limits = np.finfo(storage.real)
+        number, address = numba.from_dtype(limits.dtype), numba.int64
+        reals = ir.VectorType(storage.computed, lanes)
         integers, truths = (ir.VectorType(ir.IntType(bits), lanes) for bits in (limits.bits, 8))
         v, suffix = _VectorType(reals), f"v{lanes}f{limits.bits}"
         order = ir.VectorType(_INT32, lanes)
         distances = [1 << power for power in range(lanes.bit_length() - 1)]
 
-        def load(b: Any, at: Any, kind: Any = reals) -> Any:
-            return b.load(b.inttoptr(at, kind.as_pointer()), align=1)
-
-        def store(b: Any, at: Any, x: Any) -> None:
-            b.store(x, b.inttoptr(at, reals.as_pointer()), align=1)
+        def load(b: Any, at: Any) -> Any:
+            return storage.load(b, at, lanes)
 
         def choose_by_bytes(b: Any, at: Any, x: Any, y: Any) -> Any:
-            return b.select(b.icmp_unsigned("!=", load(b, at, truths), truths(None)), x, y)
+            choices = b.load(b.inttoptr(at, truths.as_pointer()), align=1)
+            return b.select(b.icmp_unsigned("!=", choices, truths(None)), x, y)
 
         def choose_if_less(b: Any, left: Any, right: Any, x: Any, y: Any) -> Any:
             return b.select(b.fcmp_ordered("<", left, right), x, y)
@@ -99,7 +100,8 @@ class Vectors:
                     pair = rows[i], rows[i + d]
                     rows[i], rows[i + d] = (b.shuffle_vector(*pair, o) for o in (upper, lower))
             for i, row in enumerate(rows):
-                store(b, b.add(to, b.mul(to_step, _INT64(i))), row)
+                at = b.add(to, b.mul(to_step, _INT64(i)))
+                b.store(row, b.inttoptr(at, reals.as_pointer()), align=1)
 
         def across(combine: Callable[..., Any]) -> Any:
             def emit(b: Any, x: Any) -> Any:
@@ -111,7 +113,9 @@ class Vectors:
             return primitive(number(v), emit)
 
         self.load = primitive(v(address), load)
-        self.store = primitive(numba.void(address, v), store)
+        self.store = primitive(numba.void(address, v), storage.store)
+        self.load_one = primitive(number(address), storage.load)
+        self.store_one = primitive(numba.void(address, number), storage.store)
         self.transpose = primitive(numba.void(*[address] * 4), transpose)
         self.splat = primitive(v(number), lambda b, x: splat(b, x, lanes))
         self.add = primitive(v(v, v), ir.IRBuilder.fadd)
