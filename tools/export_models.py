@@ -2,12 +2,14 @@
 
     python -m tools.export_models [--keep] FOLDER [NAME...]
 
-Without names it exports all nine. Each gives NAME.pt2, NAME.core.pt2 (the same program after
-`run_decompositions()`) and NAME.npz. The last holds seeded inputs, as `in_<argument>`, and the
-eager model's outputs, as `out_<position>`. The models come from Hugging Face.
+Each of nine models gives NAME.pt2, NAME.core.pt2 (the same program after `run_decompositions()`)
+and NAME.npz. The last holds seeded inputs, as `in_<argument>`, and the eager model's outputs, as
+`out_<position>`. The decoder with a cache and the models in other precisions give only NAME.pt2.
+Without names it exports the nine and smollm2. The models come from Hugging Face.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +82,47 @@ MODELS = {
 }
 
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def smollm2(precision):
+    from tools.export_decoder import export_decoder, load_decoder
+
+    return export_decoder(load_decoder(SMOLLM2, precision))
+
+
+def minilm_in(precision):
+    import torch
+    from torchao import quantization
+
+    model, inputs, dynamic_shapes = minilm(np.random.default_rng(0))
+    if precision == "int8":
+        quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    elif precision == "dynamic-int8":
+        quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    else:
+        model.to(getattr(torch, precision))
+    arguments = {key: torch.from_numpy(array) for key, array in inputs.items()}
+    return torch.export.export(model.eval(), (), arguments, dynamic_shapes=dynamic_shapes)
+
+
+PROGRAMS = {
+    "smollm2": partial(smollm2, "float32"),
+    **{f"smollm2-{name}": partial(smollm2, name) for name in ("bfloat16", "float16", "int8")},
+    **{
+        f"minilm-{name}": partial(minilm_in, name)
+        for name in ("bfloat16", "float16", "int8", "dynamic-int8")
+    },
+}
+
+
+def archive_of(name, folder):
+    """The path of one of `PROGRAMS`, which is exported unless it is there."""
+    if not (path := folder / f"{name}.pt2").exists():
+        save(PROGRAMS[name](), path)
+    return path
+
+
 def save(program, path):
     """Replace the file in one step, since a running process may have the old one mapped."""
     import torch
@@ -112,15 +155,21 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--keep", action="store_true", help="skip models that are already there")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(MODELS)}")
+    known = [*MODELS, *PROGRAMS]
+    parser.add_argument("names", nargs="*", metavar="name", help=f"of {', '.join(known)}")
     options = parser.parse_args()
-    if unknown := [name for name in options.names if name not in MODELS]:
-        parser.error(f"there is no model {unknown[0]!r}: choose from {', '.join(MODELS)}")
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"there is no model {unknown[0]!r}: choose from {', '.join(known)}")
     options.folder.mkdir(parents=True, exist_ok=True)
-    for name in options.names or MODELS:
-        files = [options.folder / f"{name}{ending}" for ending in (".pt2", ".core.pt2", ".npz")]
-        if not (options.keep and all(file.exists() for file in files)):
+    for name in options.names or [*MODELS, "smollm2"]:
+        endings = (".pt2", ".core.pt2", ".npz") if name in MODELS else (".pt2",)
+        files = [options.folder / f"{name}{ending}" for ending in endings]
+        if options.keep and all(file.exists() for file in files):
+            continue
+        if name in MODELS:
             export(name, options.folder)
+        else:
+            save(PROGRAMS[name](), files[0])
 
 
 if __name__ == "__main__":
