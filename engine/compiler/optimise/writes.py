@@ -20,6 +20,7 @@ from anabranch.engine.kernels.formulas import is_narrow
 from anabranch.engine.kernels.lowering import has_rule
 from anabranch.engine.kernels.operators import SAME_SHAPE
 from anabranch.engine.kernels.sites import is_numpys
+from anabranch.engine.ops.costs import ProductCost
 from anabranch.engine.ops.numpy_ops import GET_ITEM
 
 
@@ -31,6 +32,9 @@ def drop_private_writes(editor: Editor) -> None:
     # A node is pointed at a value's successor only when its turn comes. Telling every later user
     # at each write would take n squared steps for n writes to one array.
     successors: dict[Value, Value] = {}
+    # Even one short row is worth it beside a layer, which a write would keep from fusing.
+    nodes = editor.graph.block.walk() if aliases.written else ()
+    has_layers = any(isinstance(node.op.cost, ProductCost) and is_large(node) for node in nodes)
     shared: set[Value] = set()  # Read in a nested block, or perhaps given another name by now.
 
     def visit(block: Block) -> None:
@@ -46,7 +50,7 @@ def drop_private_writes(editor: Editor) -> None:
 
     def drop(node: Node) -> bool:
         written = set(node.written())
-        if len(written) != 1 or node.task or not is_large(node):
+        if len(written) != 1 or node.task or not (is_large(node) or has_layers):
             return False
         (value,) = written
         pure = _pure_form(node, value)
