@@ -1,39 +1,51 @@
-"""Stages that overlap, and the iterator over their results."""
+"""Stages that overlap."""
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import threading
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence, Sized
+import math
+import numbers
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Final
 
 from anabranch.devices import Device, DeviceLike
 from anabranch.devices.structure import Opaque
-from anabranch.devices.threads import guarded
 from anabranch.engine.engine import Engine
-from anabranch.engine.pipelines.flow import Flow, Item
+from anabranch.engine.pipelines.combined import Combined, length_of
+from anabranch.engine.pipelines.flow import Counts, Flow
+from anabranch.engine.pipelines.items import Skip
+from anabranch.engine.pipelines.lines import meters_for
 from anabranch.engine.pipelines.progress import ProgressBar
-from anabranch.engine.pipelines.stages import Skip, Stage, WithOptions, prepare
-from anabranch.engine.runtime.scheduler import GRACE_SECONDS
-from anabranch.futures import Future
-from anabranch.futures.lowlevel import Loop, block, is_asyncio, running_loop, wait_shielded
+from anabranch.engine.pipelines.results import Results
+from anabranch.engine.pipelines.sources import is_iterable
+from anabranch.engine.pipelines.stages import (
+    BatchStage,
+    Branching,
+    BranchStage,
+    CallStage,
+    Stage,
+    WithOptions,
+    call_stage,
+    labelled,
+)
+from anabranch.engine.pipelines.statistics import PipelineStatistics, Totals
+from anabranch.futures.lowlevel import Loop, current_priority
 
 
-def _require_depth(depth: Any) -> None:
-    if not hasattr(depth, "__index__") or depth < 1:
-        raise ValueError(f"depth must be an integer of at least 1, got {depth!r}")
+def _require_count(name: str, count: Any) -> None:
+    if not hasattr(count, "__index__") or count < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, got {count!r}")
 
 
 class Pipeline(Opaque):
     """Stages that work on different items at the same time. Each gets the last one's result.
 
     Args:
-        stages: Graphs, programs, tasks, and plain or coroutine functions. For a graph or a
-            program with several inputs, a tuple binds by position and a dict by name.
+        stages: Graphs, programs, tasks, plain or coroutine functions, other pipelines, and what
+            `stage`, `branch` and `batch` return. For a graph or a program with several inputs, a
+            tuple binds by position and a dict by name.
         depth: How many items a stage may hold. One counts until its device work has ended, and
             the next stage or the consumer has taken it.
-        placement: Maps the devices that graphs and tasks name to real ones.
+        placement: Maps the devices that graphs, tasks and `devices=` name to real ones.
     """
 
     SKIP: Final = Skip.SKIP
@@ -50,16 +62,24 @@ class Pipeline(Opaque):
             raise TypeError(f"a pipeline takes an Engine first, then its stages; got {engine!r}")
         if not isinstance(stages, Iterable):
             raise TypeError(f"stages must be a list, got {stages!r}")
-        _require_depth(depth)
-        devices = {Device(old): Device(new) for old, new in (placement or {}).items()}
+        _require_count("depth", depth)
         self._engine = engine
-        self._stages = list(prepare(engine, stages, depth, devices))
+        self._depth = depth
+        self._placement = {Device(old): Device(new) for old, new in (placement or {}).items()}
+        self._given = list(stages)
+        self._stages = self._prepare(self._given, "stage ")
         if not self._stages:
             raise ValueError("a pipeline needs at least one stage")
+        self._totals = Totals(meters_for(self._stages))
 
     @staticmethod
     def stage(
-        work: Any, *, depth: int | None = None, flush: Callable[[], Any] | None = None
+        work: Any,
+        *,
+        depth: int | None = None,
+        flush: Callable[[], Any] | None = None,
+        devices: Iterable[DeviceLike] | None = None,
+        expand: bool = False,
     ) -> WithOptions:
         """Give one stage options of its own.
 
@@ -67,169 +87,164 @@ class Pipeline(Opaque):
             depth: In place of the pipeline's.
             flush: Called after the stage's last item, as the stage would be. Its result is one
                 more item, unless it is `SKIP`. It makes a function or a task `ordered`.
+            devices: One replica of a graph, a task or a function on each, with `depth` items.
+            expand: `work` returns an iterable or an async iterable, and each element goes on as an
+                item. It is read only as fast as there is room.
         """
+        if isinstance(work, Pipeline | WithOptions | Branching | BatchStage):
+            raise TypeError(
+                "stage() takes a graph, a program, a task or a function: give the options to the "
+                "stages inside a pipeline or a branch, each in one call"
+            )
         if depth is not None:
-            _require_depth(depth)
+            _require_count("depth", depth)
         if flush is not None and not callable(flush):
             raise TypeError(f"flush must be a function without arguments, got {flush!r}")
-        return WithOptions(work, depth, flush)
+        if isinstance(devices, str | int | Device):
+            raise TypeError(f"devices must be a list, such as [{devices!r}]")
+        named = None if devices is None else [Device(device) for device in devices]
+        return WithOptions(work, depth, flush, named, bool(expand))
+
+    @staticmethod
+    def branch(*stages: Any, **named: Any) -> Branching:
+        """A stage that sends each item through all of these at once. Each may be a list of stages.
+
+        The results go on as a tuple, or as a dict if the branches have names. If one of them drops
+        the item, it is dropped.
+        """
+        if bool(stages) == bool(named):
+            raise TypeError("branch() takes one or more branches, all by position or all by name")
+        given = stages or named.values()
+        branches = [list(one) if isinstance(one, list | tuple) else [one] for one in given]
+        if not all(branches):
+            raise ValueError("a branch needs at least one stage: `lambda x: x` passes items on")
+        return Branching(branches, list(named))
+
+    @staticmethod
+    def batch(size: int, max_delay: float | None = None) -> BatchStage:
+        """A stage that makes lists of `size` items, the last one shorter.
+
+        With `max_delay`, a list also leaves once its first item has waited that many seconds.
+        """
+        _require_count("size", size)
+        if max_delay is not None and not (
+            isinstance(max_delay, numbers.Real) and 0 <= float(max_delay) <= math.inf
+        ):
+            raise ValueError(f"max_delay must be None or at least 0 seconds, got {max_delay!r}")
+        return BatchStage(size, None if max_delay in (None, math.inf) else max_delay)
+
+    @staticmethod
+    def merge(*sources: Iterable[Any] | AsyncIterable[Any]) -> Combined:
+        """A source of the items of all these, as they come. One that blocks holds up no other."""
+        return Combined(sources, False, _read)
+
+    @staticmethod
+    def zip(*sources: Iterable[Any] | AsyncIterable[Any]) -> Combined:
+        """A source of tuples, with an item of each of these. It ends with the shortest."""
+        return Combined(sources, True, _read)
 
     def map(
         self,
         items: Iterable[Any] | AsyncIterable[Any],
         return_exceptions: bool = False,
         progress: bool = False,
+        *,
+        ordered: bool = True,
     ) -> Results:
-        """The results for `items`, in order, for `for` or `async for`.
+        """The results for `items`, for `for` or `async for`: in order, or else as they finish.
 
         Work starts when the first is asked for, and `items` is read only as fast as there is
         room. An item that fails raises in its place, or with `return_exceptions` is yielded as
         its error. `progress` shows a bar on standard error.
         """
-        if not isinstance(items, Iterable | AsyncIterable) and not hasattr(items, "__getitem__"):
+        if not is_iterable(items):
             raise TypeError(f"items must be an iterable or an async iterable, got {items!r}")
-        self._engine.work_scheduler.require_open()
-        return Results(self._engine, self._stages, items, return_exceptions, progress)
+        scheduler, priority = self._engine.work_scheduler, current_priority.get(None)
+        scheduler.require_open()
+
+        def make_flow(loop: Loop | None) -> Flow:
+            scheduler.require_open()
+            scheduler.workers.require_thread()
+            flow = Flow(
+                scheduler,
+                self._stages,
+                items,
+                Counts(meters_for(self._stages)),
+                loop,
+                ordered=ordered,
+                return_exceptions=return_exceptions,
+                progress=ProgressBar(length_of(items)) if progress else None,
+                priority=current_priority.get() if priority is None else priority,
+            )
+            self._totals.add(flow)
+            if observer := scheduler.observer:
+                observer.pipeline_began(flow.counts.meters)
+            return flow
+
+        return Results(self._engine, make_flow)
+
+    def statistics(self) -> PipelineStatistics:
+        """Counts over all its loops, each stage's busy, starved and blocked time, and `bottleneck`,
+        the name of the one that sets the rate."""
+        return self._totals.read()
+
+    def _prepare(self, given: Iterable[Any], prefix: str) -> list[Stage]:
+        stages: list[Stage] = []
+        for work in given:
+            label = f"{prefix}{len(stages)}"
+            if isinstance(work, Pipeline):
+                stages += self._stages_of(work)
+            elif isinstance(work, BatchStage):
+                stages.append(work)
+            elif isinstance(work, Branching):
+                branches = []
+                for index, branch in enumerate(work.branches):
+                    name = f"{label}[{work.names[index] if work.names else index}]"
+                    prepared = self._prepare(branch, f"{name}.")
+                    branches.append(_checked_branch(prepared, name, len(work.branches) == 1))
+                stages.append(BranchStage(branches, work.names))
+            else:
+                options = work if isinstance(work, WithOptions) else WithOptions(work)
+                previous = stages[-1] if stages else None
+                stages.append(
+                    call_stage(self._engine, options, label, self._depth, self._placement, previous)
+                )
+        return stages
+
+    def _stages_of(self, inner: Pipeline) -> list[Stage]:
+        """With their own depths, and the state of their programs unless those must be made anew."""
+        outer = self._placement
+        if inner._engine is self._engine and not outer:
+            return inner._stages
+        placement: dict[Any, Any] = {old: outer.get(d, d) for old, d in inner._placement.items()}
+        return Pipeline(self._engine, inner._given, inner._depth, outer | placement)._stages
 
     def __repr__(self) -> str:
-        return f"<Pipeline of {', '.join(stage.label for stage in self._stages)}>"
+        return f"<Pipeline of {', '.join(label for label, _ in labelled(self._stages))}>"
 
 
-class Results(Opaque):
-    """An iterator, sync and async. Closing it or dropping it stops the work.
-
-    It is no generator, because an async one that is dropped is closed only later, or never.
-    """
-
-    def __init__(
-        self,
-        engine: Engine,
-        stages: Sequence[Stage],
-        items: Any,
-        return_exceptions: bool,
-        progress: bool,
-    ) -> None:
-        self._engine = engine  # Kept alive: a dropped engine stops its threads.
-        self._stages = stages
-        self._unstarted = [items]
-        self._starting = guarded(threading.Lock())
-        self._return_exceptions = return_exceptions
-        self._shows_progress = progress
-        self._flow: Flow | None = None
-        self._blocked_thread: int | None = None
-
-    def __iter__(self) -> Results:
-        return self
-
-    def __aiter__(self) -> Results:
-        return self
-
-    def __next__(self) -> Any:
-        try:
-            while isinstance(item := self._take(None), Future):
-                block(item, None, "async for")
-            if item is None:
-                raise StopIteration
-            return _outcome(item)
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            item = None
-            del self  # An error that was yielded may keep this frame, and `break` must drop us.
-
-    async def __anext__(self) -> Any:
-        """Being cancelled loses no item: it leaves the next one for whoever asks again."""
-        try:
-            loop = running_loop()
-            if self._flow is None or self._flow.has_results():
-                await _checkpoint(loop)  # Or a loop that is slower than the stages never yields.
-            while isinstance(item := self._take(loop), Future):
-                await item
-            try:
-                if item is None:
-                    raise StopAsyncIteration
-                return _outcome(item)
-            except BaseException:
-                self.close()
-                raise
-        finally:
-            item = None
-            del self
-
-    def _take(self, loop: Loop | None) -> Item | Future[None] | None:
-        if self._flow is None:
-            with self._starting:  # Or a second thread would take this for the end.
-                if self._unstarted:
-                    self._start(self._unstarted.pop(), loop)
-        flow = self._flow
-        return flow.take() if flow else None
-
-    def _start(self, items: Any, loop: Loop | None) -> None:
-        scheduler = self._engine.work_scheduler
-        scheduler.require_open()
-        bar = ProgressBar(_length(items)) if self._shows_progress else None
-        self._flow = Flow(scheduler, self._stages, loop, self._return_exceptions, bar)
-        self._blocked_thread = None if loop else threading.get_ident()
-        self._flow.start(items)
-
-    def close(self) -> None:
-        """Cancel the work in flight, and close the source if it is a generator."""
-        cleanup = self._stop()
-        # As after any loop over a generator, its `finally` has run. But a finalizer can be called
-        # on any thread, and only the one that was blocking on us anyway may wait.
-        if cleanup and self._blocked_thread == threading.get_ident() and not running_loop():
-            with contextlib.suppress(TimeoutError):
-                block(cleanup, GRACE_SECONDS, None)
-
-    async def aclose(self) -> None:
-        """`close` for async code."""
-        if cleanup := self._stop():
-            await wait_shielded(cleanup)
-
-    def _stop(self) -> Future[None] | None:
-        """Returns the end of the source's cleanup, where that is worth waiting for."""
-        self._unstarted.clear()
-        flow, self._flow = self._flow, None
-        if flow is None:
-            return None
-        flow.close()
-        return flow.source.ended if flow.source and flow.source.will_end_soon() else None
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
-            self.close()
+def _checked_branch(
+    stages: Sequence[Stage], name: str, is_alone: bool
+) -> list[CallStage | BranchStage]:
+    checked = []
+    for stage in stages:
+        is_call = isinstance(stage, CallStage)
+        if isinstance(stage, BatchStage) or (is_call and (stage.expands or stage.flush)):
+            raise ValueError(
+                f"{name} must give one result for each item, to be joined with those of the other "
+                "branches: put a batch, an expand or a flush before the branches or after them"
+            )
+        checked.append(stage)
+    first = checked[0]
+    while isinstance(first, BranchStage):
+        first = first.branches[0][0]
+    if first.state_in and not is_alone:
+        raise ValueError(
+            f"{name} writes to its item, which the other branches are reading: begin it with a "
+            "stage that makes a copy"
+        )
+    return checked
 
 
-def _outcome(item: Item) -> Any:
-    error = item.future.exception()
-    if error is None:
-        return item.future.result()
-    if not item.is_fatal:
-        return error
-    if item.stage is not None:
-        what = "its flush" if item.number is None else f"item {item.number}"
-        note = f"in the pipeline's {item.stage.label}, at {what}"
-        if note not in getattr(error, "__notes__", ()):
-            with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
-                error.add_note(note)
-    if isinstance(error, StopIteration | StopAsyncIteration):  # It would pass for the end.
-        raise RuntimeError(f"a stage raised {type(error).__name__}") from error
-    try:
-        raise error
-    finally:
-        del item, error  # The traceback keeps this frame.
-
-
-def _length(items: Any) -> int | None:
-    try:
-        return len(items) if isinstance(items, Sized) else None
-    except TypeError:  # A loader may define `__len__` and still not know.
-        return None
-
-
-async def _checkpoint(loop: Loop) -> None:
-    if is_asyncio(loop):
-        await sys.modules["asyncio"].sleep(0)
-    else:
-        await sys.modules["trio"].lowlevel.checkpoint()
+def _read(sources: Combined) -> Results:
+    return Pipeline(Engine(threads=1, manage_blas=False), [lambda item: item]).map(sources)

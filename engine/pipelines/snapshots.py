@@ -16,7 +16,7 @@ import itertools
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from types import AsyncGeneratorType, GeneratorType, SimpleNamespace
 from typing import Any
 from weakref import ref
@@ -33,7 +33,7 @@ from anabranch.engine.ir.contents import attributes_of, checksum
 from anabranch.engine.ordering.regions import Layout, Region
 from anabranch.engine.pipelines.source_reach import runs_no_code, spent_references
 from anabranch.engine.pipelines.source_writes import owner, writable_memory
-from anabranch.engine.pipelines.stages import Stage
+from anabranch.engine.pipelines.stages import CallStage
 
 _AMBIGUOUS = (
     "a stage wrote to memory that the source gave again, unchanged, while it was in the pipeline, "
@@ -74,6 +74,11 @@ class _Snapshot:
         self.found = self.given if _is_memory(original) else _contents(original)
         self.is_in_doubt = False  # Whether a later item should see a write to it.
 
+    def is_held_by(self, numbers: set[int]) -> bool:
+        if self.last in numbers or self.first == self.last:
+            return self.last in numbers
+        return any(self.first <= number < self.last for number in numbers)
+
     def is_written(self) -> bool:
         return not _is_same(_contents(self.copied), self.given)
 
@@ -83,11 +88,15 @@ class _Snapshot:
 
 
 class Snapshots:
-    """The reader calls `begin_read` and `end_read`, and the consumer `finish`."""
+    """The reader calls `begin_read` and `end_read`. Items may finish in any order.
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self._first = stages[0]
-        self._may_write = any(stage.may_write for stage in stages)
+    `first` is the stage that is given the items as they are, if there is one.
+    """
+
+    def __init__(self, first: CallStage | None, may_write: bool) -> None:
+        self._state_in = first.state_in if first else None
+        self._returns_state = bool(first and first.returns_state)
+        self._may_write = may_write  # Any stage, to its item.
         self._generator: Callable[[], Any] = lambda: None
         self._may_refill = True
         self._spent: Counter[int] | None = None  # During `end_read`, once it has been asked for.
@@ -102,7 +111,8 @@ class Snapshots:
         self._lock = guarded(threading.Lock())
         self._taken: list[_Snapshot] = []
         self._is_reading = False
-        self._number = self._finished = -1
+        self._number = -1
+        self._unfinished: set[int] = set()  # Of the items that may hold a copy or state.
 
     def watch(self, iterator: Any) -> None:
         self._may_refill = not runs_no_code(iterator)
@@ -128,19 +138,30 @@ class Snapshots:
             return box.pop() if box else None
         with self._lock:
             self._is_reading = False
-            state_in, self._spent = self._first.state_in, None
+            state_in, self._spent = self._state_in, None
             self._state = set(map(id, state_in(box[0]))) if box and state_in else set()
             self._source = source
             try:
                 item = self._part(box, 0, False, {}) if box else None
             finally:
                 self._source = None
+            if self.holds_state or any(taken.last == self._number for taken in self._taken):
+                self._unfinished.add(self._number)
             self._settle()
             return item
 
-    def finish(self, number: int) -> None:
-        """No stage has the items up to `number` any more."""
-        self._finished = number
+    def needs_end_of(self, number: int) -> bool:
+        return number in self._unfinished
+
+    def finish(self, number: int | None) -> None:
+        """No stage has that item any more, or with None any item. This never waits."""
+        if number is None:
+            self._unfinished.clear()
+        else:
+            self._unfinished.discard(number)
+
+    def settle(self) -> None:
+        """Pass back what was written to the copies of finished items, or raise `InputError`."""
         if self._taken:
             with self._lock:
                 self._settle()
@@ -148,12 +169,13 @@ class Snapshots:
     def _settle(self) -> None:
         taken, remaining = self._taken, []
         originals = {id(snapshot.copied): snapshot.original() for snapshot in taken}
+        unfinished = self._unfinished.copy()
         for snapshot in taken:
-            if snapshot.is_in_doubt and snapshot.first <= self._finished and snapshot.is_written():
+            if snapshot.is_in_doubt and snapshot.first not in unfinished and snapshot.is_written():
                 self._taken = []
                 raise InputError(_AMBIGUOUS)
             # During a read, the source may be halfway through refilling it.
-            if snapshot.last > self._finished or self._is_reading:
+            if self._is_reading or snapshot.is_held_by(unfinished):
                 if snapshot.is_in_doubt or snapshot.original() is not None:
                     remaining.append(snapshot)
             elif (original := snapshot.original()) is None or snapshot.is_refilled:
@@ -287,7 +309,7 @@ class Snapshots:
 
     def _take_state(self, original: Any, copied: Any) -> Any:
         self.holds_state = True
-        if not self._first.returns_state:
+        if not self._returns_state:
             return original
         # Later stages would be reading the result while the source refilled it.
         copied = _copy(original) if copied is None else copied

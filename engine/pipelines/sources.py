@@ -36,6 +36,10 @@ from anabranch.futures.lowlevel import (
 _ENDINGS = (FutureCancelled, EngineClosed, BrokenPromise)
 
 
+def is_iterable(items: object) -> bool:
+    return isinstance(items, Iterable | AsyncIterable) or hasattr(items, "__getitem__")
+
+
 class Signal:
     """Take `next`, then look at the state, then wait for it: no change can slip in between."""
 

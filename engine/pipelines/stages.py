@@ -1,11 +1,10 @@
-"""Each kind of pipeline stage, as a function from an item's future to the future of its result."""
+"""Each kind of pipeline stage. Most are a function from an item's future to that of its result."""
 
 from __future__ import annotations
 
 import copy
-import enum
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -13,18 +12,21 @@ from typing import Any, NamedTuple, TypeAlias
 from anabranch.devices import Device
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import map_leaves
+from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.engine import Engine
+from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
-from anabranch.engine.passes.ownership import returns_written_inputs
-from anabranch.engine.programs.program import Program
-from anabranch.engine.programs.runnable import RemoteResult, is_runnable
+from anabranch.engine.pipelines.items import carrying
+from anabranch.engine.programs.balancing import Balancer, replica_devices
+from anabranch.engine.programs.interface import Interface
+from anabranch.engine.programs.runnable import RemoteResult, Runnable, as_runnable
 from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future, as_future
-from anabranch.futures.lowlevel import SUCCEEDED, Loop, context_for_work
+from anabranch.futures.lowlevel import Loop, context_for_work
 
 
 class Consumer(NamedTuple):
@@ -38,74 +40,161 @@ class Consumer(NamedTuple):
 Start: TypeAlias = Callable[[Future[Any], Consumer], Future[Any]]
 
 
-class Skip(enum.Enum):
-    """An enumeration, so that it is still itself after a trip to another process."""
-
-    SKIP = enum.auto()
-
-    def __repr__(self) -> str:
-        return "Pipeline.SKIP"
-
-
 @dataclass(frozen=True, slots=True)
 class WithOptions:
     """What `Pipeline.stage` returns."""
 
     work: Any
-    depth: int | None
-    flush: Callable[[], Any] | None
+    depth: int | None = None
+    flush: Callable[[], Any] | None = None
+    devices: Sequence[Any] | None = None
+    expand: bool = False
 
 
 @dataclass(frozen=True, slots=True)
-class Stage:
-    label: str
+class Branching:
+    """What `Pipeline.branch` returns."""
+
+    branches: Sequence[Sequence[Any]]
+    names: Sequence[str]  # Empty if the results make a tuple.
+
+
+@dataclass(slots=True)
+class CallStage:
+    name: str  # Of its function, if it has one.
     depth: int
-    start: Start
-    flush: Start | None
+    starts: Sequence[Start]  # One for each replica.
+    replicas: int = 1  # A program may have its own.
+    balancer: Balancer | None = None
+    flush: Start | None = None
+    expands: bool = False
     # Told of the future that it will be started on. It may name an earlier sign that it can start.
-    expect: Callable[[Future[Any]], Future[Any] | None] | None
-    may_write: bool  # To its item. A plain function does not say.
-    state_in: Callable[[Any], list[Any]] | None  # The parts of an item that it declares to write.
-    returns_state: bool  # Whether its result may share memory with those.
+    expect: Callable[[Future[Any]], Future[Any] | None] | None = None
+    interface: Interface | None = None
+    is_placed: bool = True  # Otherwise it runs where its item lies.
+    keeps_state: bool = False
+    may_write: bool = True  # To its item. A plain function does not say.
+    state_in: Callable[[Any], list[Any]] | None = None  # The parts of that which it says it writes.
+    returns_state: bool = False  # Whether its result may share memory with those.
+
+    @property
+    def capacity(self) -> int:
+        return self.depth * self.replicas
 
 
-def prepare(
-    engine: Engine, stages: Iterable[Any], depth: int, placement: Mapping[Any, Any]
-) -> Iterator[Stage]:
-    scheduler, work = engine.work_scheduler, None
-    for position, given in enumerate(stages):
-        options = given if isinstance(given, WithOptions) else WithOptions(given, None, None)
-        previous, work, flush = work, options.work, options.flush
-        label, expect = f"stage {position}", None
-        state_in: Callable[[Any], list[Any]] | None = None
-        if isinstance(work, Graph):
-            work = engine.compile(work, placement=placement)
-        start: Start
-        returns_state = False
-        may_write = bool(work.op.writes) if isinstance(work, Task) else True
-        if isinstance(work, Program):
-            start = partial(_run, work)
-            expect = _once_queued if work.compiled.streams else None
-            if may_write := work.compiled.signature.writes:
-                state_in = partial(_written_parts, work)
-                returns_state = returns_written_inputs(work.compiled.graph)
-        elif callable(getattr(work, "submit", None)):
-            remote = _Remote(work, previous)
-            start, expect = remote.start, remote.expect
-        elif callable(work):
-            label += f" ({getattr(work, '__name__', type(work).__name__)})"
-            work = _placed(work, placement, keeps_state=flush is not None)
-            start = partial(_call, scheduler, work)
-            if isinstance(work, Task) and work.op.writes:
-                state_in, returns_state = lambda item: [item], True
+@dataclass(frozen=True, slots=True)
+class BatchStage:
+    """What `Pipeline.batch` returns."""
+
+    size: int
+    max_delay: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class BranchStage:
+    branches: Sequence[Sequence[CallStage | BranchStage]]
+    names: Sequence[str]
+
+    @property
+    def capacity(self) -> int:
+        return max(sum(stage.capacity for stage in branch) for branch in self.branches)
+
+
+Stage: TypeAlias = CallStage | BatchStage | BranchStage
+
+
+def labelled(
+    stages: Sequence[Stage], prefix: str = "stage "
+) -> Iterator[tuple[str, CallStage | BatchStage]]:
+    """Depth first. `stage 2[left].0` is the first stage of the branch `left` of stage 2."""
+    for position, stage in enumerate(stages):
+        if isinstance(stage, BranchStage):
+            for index, branch in enumerate(stage.branches):
+                key = stage.names[index] if stage.names else index
+                yield from labelled(branch, f"{prefix}{position}[{key}].")
         else:
+            name = stage.name if isinstance(stage, CallStage) else "batch"
+            yield f"{prefix}{position}{name and f' ({name})'}", stage
+
+
+def call_stage(
+    engine: Engine,
+    options: WithOptions,
+    label: str,
+    depth: int,
+    placement: Mapping[Any, Any],
+    previous: Stage | None,
+) -> CallStage:
+    work, flush, scheduler = options.work, options.flush, engine.work_scheduler
+    devices: Sequence[Device] = ()
+    if options.devices is not None:
+        devices = replica_devices([placement.get(device, device) for device in options.devices])
+    stage = CallStage("", options.depth or depth, (), expands=options.expand)
+    if isinstance(work, Graph):
+        homes: Sequence[Device | None] = devices or [None]
+        _run_on(stage, [engine.compile(work, device=home, placement=placement) for home in homes])
+    elif callable(getattr(work, "submit", None)):
+        if devices:
             raise TypeError(
-                f"{label} must be a graph, a program, a task or a function, got {work!r}"
+                f"{label} has been compiled for its devices already: give stage() the graph, or "
+                "give devices= to engine.compile"
             )
-        finish = flush and partial(_call, scheduler, _flusher(_placed(flush, placement), work))
-        yield Stage(
-            label, options.depth or depth, start, finish, expect, may_write, state_in, returns_state
+        if isinstance(work, Runnable) and work.interface().scheduler is not None:
+            _run_on(stage, [work])
+        else:
+            remote = _Remote(work, previous.interface if isinstance(previous, CallStage) else None)
+            stage.starts, stage.expect = [remote.start], remote.expect
+            stage.interface = remote.interface
+            stage.keeps_state = bool(remote.interface and remote.interface.state)
+    elif callable(work):
+        stage.name = getattr(work, "__name__", type(work).__name__)
+        work = _placed(work, placement, keeps_state=flush is not None)
+        tasks = [_replica(work, device) for device in devices] or [work]
+        stage.starts, work = [partial(_call, scheduler, task) for task in tasks], tasks[0]
+        stage.is_placed = isinstance(work, Task) and work.device is not None
+        if isinstance(work, Task):
+            stage.keeps_state, stage.may_write = bool(work.turnstile), bool(work.op.writes)
+            if work.op.writes:
+                stage.state_in, stage.returns_state = lambda item: [item], True
+    else:
+        raise TypeError(f"{label} must be a graph, a program, a task or a function, got {work!r}")
+    if flush:
+        stage.flush = partial(_call, scheduler, _flusher(_placed(flush, placement), work))
+        stage.keeps_state = True
+    if len(devices) > 1:
+        _refuse_state(stage, label)
+        stage.replicas, stage.balancer = len(devices), Balancer(devices)
+    return stage
+
+
+def _run_on(stage: CallStage, programs: Sequence[Runnable]) -> None:
+    interfaces = [program.interface() for program in programs]
+    interface = stage.interface = interfaces[0]
+    signature = interface.signature
+    stage.starts = [partial(_run, program, signature) for program in programs]
+    stage.replicas, stage.keeps_state = interface.replicas, bool(interface.state)
+    stage.expect = once_queued if all(each.uses_streams for each in interfaces) else None
+    stage.may_write = bool(signature.writes)
+    if signature.writes:
+        stage.state_in = partial(_written_parts, signature)
+        stage.returns_state = interface.returns_written_inputs
+
+
+def _refuse_state(stage: CallStage, label: str) -> None:
+    remedy = "so it needs all the items in order, and cannot have replicas: give it one device"
+    if stage.interface and stage.interface.state:
+        raise GraphError(f"{label} {stage.interface.state[0]}, {remedy}")
+    if stage.keeps_state:
+        raise ValueError(
+            f"{label} is ordered or has a flush, {remedy}. For one call at a time on each replica, "
+            "use depth=1"
         )
+
+
+def _replica(fn: Any, device: Device) -> Task:
+    task = copy.copy(fn) if isinstance(fn, Task) else Task(fn)
+    task.device = device
+    return task
 
 
 def _placed(fn: Any, placement: Mapping[Any, Any], keeps_state: bool = False) -> Any:
@@ -141,13 +230,13 @@ def _call(scheduler: Scheduler, fn: Any, item: Future[Any], consumer: Consumer) 
     return Job(scheduler, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
 
 
-def _once_queued(result: Future[Any]) -> Future[Any] | None:
+def once_queued(result: Future[Any]) -> Future[Any] | None:
     """A run on a device need not wait for the checks of the run before it."""
     return None if (unchecked := result.for_device_run()) is result else unchecked
 
 
-def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    types = list(program.compiled.signature.types.values())
+def _arguments(signature: Signature, value: Any) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    types = list(signature.types.values())
     count = len(types)
     if isinstance(value, Mapping) and (count != 1 or isinstance(types[0], TensorType)):
         return (), value
@@ -156,13 +245,15 @@ def _arguments(program: Program, value: Any) -> tuple[tuple[Any, ...], Mapping[s
     return () if value is None and not count else (value,), {}
 
 
-def _written_parts(program: Program, value: Any) -> list[Any]:
-    return program.compiled.signature.written_among(*_arguments(program, value))
+def _written_parts(signature: Signature, value: Any) -> list[Any]:
+    return signature.written_among(*_arguments(signature, value))
 
 
-def _run(program: Program, item: Future[Any], consumer: Consumer) -> Future[Any]:
+def _run(
+    program: Runnable, signature: Signature, item: Future[Any], consumer: Consumer
+) -> Future[Any]:
     item = item.for_device_run()
-    inputs = program.compiled.signature.bind(*_arguments(program, item.value()))
+    inputs = signature.bind(*_arguments(signature, item.value()))
     inputs = [_argument(part, item.fence) for part in inputs]
     return program.submit_bound(inputs, *consumer)
 
@@ -173,10 +264,11 @@ class _Remote:
     Between two such programs, a `RemoteResult` is passed on while it is still pending.
     """
 
-    def __init__(self, program: Any, previous: Any) -> None:
+    def __init__(self, program: Any, previous: Interface | None) -> None:
         self._program = program
-        if is_runnable(program):
-            self._takes_one = len(program.interface().inputs) == 1
+        self.interface = runnable.interface() if (runnable := as_runnable(program)) else None
+        if self.interface:
+            self._takes_one = len(self.interface.inputs) == 1
         else:
             kinds = [p.kind for p in inspect.signature(program.submit).parameters.values()]
             self._takes_one = (
@@ -184,7 +276,7 @@ class _Remote:
             )
         # The keys of the previous stage's result, where they are known without seeing it.
         self._keys: range | list[Any] | None = None
-        match previous.interface().output if is_runnable(previous) else None:
+        match previous.output if previous else None:
             case SequenceType(kind, items) if issubclass(kind, tuple):
                 self._keys = range(len(items))
             case DictType(items):
@@ -210,14 +302,7 @@ class _Remote:
 
 
 def _part_of(item: Future[Any], key: Any) -> Future[Any]:
-    return _carrying(item.value()[key], item.fence)
-
-
-def _carrying(value: Any, fence: Fence | None) -> Future[Any]:
-    """A future of `value`, which the device work behind `fence` produces."""
-    future: Future[Any] = Future()
-    future.settle_with(SUCCEEDED, value, fence)
-    return future
+    return carrying(item.value()[key], item.fence)
 
 
 def _argument(value: Any, fence: Fence | None) -> Any:
@@ -225,9 +310,9 @@ def _argument(value: Any, fence: Fence | None) -> Any:
     if fence is None:
         return value
     if type(value) in PLAIN or not futures_in(value).found:
-        return _carrying(value, fence)
+        return carrying(value, fence)
 
     def wrap(leaf: Any) -> Any:
-        return leaf if isinstance(leaf, Future) else _carrying(leaf, fence)
+        return leaf if isinstance(leaf, Future) else carrying(leaf, fence)
 
     return map_leaves(value, wrap, in_dataclasses=False)

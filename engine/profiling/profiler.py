@@ -32,6 +32,7 @@ from anabranch.engine.profiling.records import (
     current_track,
 )
 from anabranch.engine.runtime.frames import Frame
+from anabranch.engine.runtime.meters import Meter
 from anabranch.engine.runtime.observer import Function
 from anabranch.engine.runtime.plan import Plan, Strand
 from anabranch.engine.runtime.waits import unwrapped
@@ -90,6 +91,10 @@ class Profiler(Recording):
     def inline_run_began(self, plan: Plan) -> _FrameRecorder | None:
         track = self._run_track(plan)
         return _InlineFrameRecorder(self, track, track.made_at) if track else None
+
+    def pipeline_began(self, meters: Sequence[Meter]) -> None:
+        if self.limit.reserve(len(meters)):
+            self.pipelines.append(meters)
 
     def _producing(self, track: Track, future: Future[Any], inputs: Sequence[Future[Any]]) -> Track:
         self._producers[future] = track

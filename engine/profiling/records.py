@@ -18,6 +18,7 @@ from anabranch.devices import Device
 from anabranch.devices.backend import BackendStream, Stamp
 from anabranch.devices.device import backend_of
 from anabranch.devices.stream import current_backend_stream
+from anabranch.engine.runtime.meters import Meter
 from anabranch.engine.threads.timing import current
 
 T = TypeVar("T")
@@ -109,6 +110,7 @@ class Recording:
         self.limit = SpanLimit(max_spans)
         self.threads = threads
         self.tracks: list[Track] = []
+        self.pipelines: list[Sequence[Meter]] = []  # One for each loop.
 
 
 @dataclass(slots=True, eq=False, repr=False)

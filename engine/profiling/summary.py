@@ -17,20 +17,23 @@ from anabranch.engine.profiling.critical_path import Overlap, overlap_of, speed_
 from anabranch.engine.profiling.records import Label, Track
 from anabranch.engine.profiling.timeline import TimedStep, Timeline
 from anabranch.engine.profiling.wording import duration
+from anabranch.engine.runtime.meters import StageStatistics, bottleneck_among
 
 Key = TypeVar("Key", bound=Hashable)
 
-_NUMBERS = ("time", "share", "calls", "times")
+_NUMBERS = ("time", "share", "calls", "times", "busy", "starved", "blocked", "items")
 _NEVER_WRAP = 1 << 20
 
 
 def summarize(timeline: Timeline, top: int | None) -> str:
+    pipelines = list(map(_pipeline, timeline.pipelines))
     if not timeline.tracks:
-        return "Nothing was submitted to the engine inside the profile's block."
+        nothing = "Nothing was submitted to the engine inside the profile's block."
+        return "\n\n".join(pipelines) or nothing
     overlap = overlap_of(timeline)
     nodes = _Costs(timeline.steps, lambda label: label)
     operators = _Costs(timeline.steps, lambda label: label.name)
-    parts = ["\n".join([_counts(timeline), speed_up(overlap), *timeline.notes()])]
+    parts = ["\n".join([_counts(timeline), speed_up(overlap), *timeline.notes()]), *pipelines]
     if nodes.time:
         rows = [[*nodes.figures(label, overlap.work), *_describe(label)] for label in nodes.ranked]
         parts.append(_table("Costliest nodes", _NODE_COLUMNS, rows, top))
@@ -84,6 +87,19 @@ def _counts(timeline: Timeline) -> str:
 
 def _plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def _pipeline(parts: Sequence[StageStatistics]) -> str:
+    """The source and the consumer come first and last. They are busy while they are waited for."""
+    rows = []
+    for part in parts:
+        times = part.busy_seconds, part.starved_seconds, part.blocked_seconds
+        row = [*(duration(seconds * 1e9) for seconds in times), str(part.finished + part.failed)]
+        is_stage = part is not parts[0] and part is not parts[-1]
+        rows.append([*(row if is_stage else [row[0], "-", "-", "-"]), part.name])
+    slowest = bottleneck_among(parts)
+    title = f"Pipeline: {printable(slowest)} sets the rate" if slowest else "Pipeline"
+    return _table(title, ["busy", "starved", "blocked", "items", "stage"], rows, None)
 
 
 def _critical_path(overlap: Overlap, top: int | None) -> str:

@@ -26,6 +26,7 @@ from anabranch.engine.profiling.records import (
     Track,
 )
 from anabranch.engine.profiling.wording import short_name
+from anabranch.engine.runtime.meters import StageStatistics, added
 from anabranch.engine.runtime.waits import COROUTINE
 
 HOST = "host"
@@ -87,6 +88,7 @@ class Timeline:
         self.threads = recording.threads
         self.limit_reached = recording.limit.max_spans if recording.limit.is_reached else None
         self.tracks = recording.tracks.copy()
+        self.pipelines = _stage_times(recording)
         self.simulated: set[str] = set()
         self.untimed = 0  # Device work that has not finished, or was lost to a fault.
         self._now = perf_counter_ns()
@@ -339,3 +341,12 @@ def _separate_overlaps(spans: Iterable[Span]) -> None:
             heapq.heappush(busy, (span.end, number))
             if number > 1:
                 span.row = Row(row.group, f"{row.name} ({number})")
+
+
+def _stage_times(recording: Recording) -> list[list[StageStatistics]]:
+    """For each pipeline, over all its loops. It is known by the names of its stages."""
+    totals: dict[tuple[str, ...], list[StageStatistics]] = {}
+    for meters in recording.pipelines.copy():
+        names = tuple(meter.name for meter in meters)
+        totals[names] = added(totals.get(names) or map(StageStatistics, names), meters)
+    return list(totals.values())

@@ -14,6 +14,7 @@ from anabranch.devices.backend import BackendStream
 from anabranch.futures import Future
 
 if TYPE_CHECKING:
+    from anabranch.engine.runtime.meters import Meter
     from anabranch.engine.runtime.plan import Plan, Strand
 
 T = TypeVar("T")
@@ -33,6 +34,9 @@ class Observer(Protocol):
         """`plan` is None for a fork or a lazy, which is only a block of a program."""
 
     def inline_run_began(self, plan: Plan) -> FrameObserver | None: ...
+
+    def pipeline_began(self, meters: Sequence[Meter]) -> None:
+        """A loop over a pipeline, with the meters of its source, its stages and its consumer."""
 
 
 class WorkObserver(Protocol):

@@ -158,13 +158,14 @@ def test_placement_maps_graphs_and_tasks(engine, rig):
     assert where.device == ab.Device("cuda:6")
 
 
-@pytest.mark.parametrize("result", [1, ab.Pipeline.SKIP])
-def test_a_fault_in_queued_work_is_not_lost(engine, result):
-    results = ab.Pipeline(engine, [ab.task(lambda x: result, "sim:3")]).map([0])
+@pytest.mark.parametrize(("result", "expand"), [(1, False), (ab.Pipeline.SKIP, False), ([], True)])
+def test_a_fault_in_queued_work_is_not_lost(engine, result, expand):
+    called = threading.Event()
+    stage = ab.Pipeline.stage(ab.task(lambda x: called.set() or result, "sim:3"), expand=expand)
+    results = ab.Pipeline(engine, [stage]).map([0])
     with ab.testing.hold("sim:3"):
         assert isinstance(results._take(None), ab.Future)
-        while not results._flow._admitted:
-            until_quiet(engine)
+        assert called.wait(TIMEOUT)
         until_quiet(engine)
         fault = ab.testing.inject_fault("sim:3", ab.DeviceError("fell off the bus"))
         with fault, pytest.raises(ab.DeviceError, match="off the bus"):

@@ -1,0 +1,217 @@
+"""Where items come into a flow: from one source, or from several that are merged or zipped."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from anabranch.devices.fence import Fence
+from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay, SourceItem, join, sources_of
+from anabranch.engine.pipelines.queues import Accepts, ItemQueue, take
+from anabranch.engine.pipelines.snapshots import Snapshots
+from anabranch.engine.pipelines.sources import AsyncSource, ListedSource, Source, SyncSource
+from anabranch.futures import Future, after
+
+if TYPE_CHECKING:
+    from anabranch.engine.pipelines.flow import Flow
+
+# Once one of a zip's sources has ended: how long those before it have to raise, as they would in a
+# plain `zip`. They may also be blocked for ever.
+LAST_READ_SECONDS = 1.0
+
+
+class Inbox(ItemQueue):
+    """The items that have been read from one iterable. Its reader calls the `receive` methods."""
+
+    is_reader = True
+
+    def __init__(
+        self, flow: Flow, in_order: bool, items: Any, snapshots: Snapshots, origin: Fence | None
+    ) -> None:
+        super().__init__(flow, in_order)
+        self.snapshots = snapshots
+        self.is_listed = type(items) in (list, tuple, range)
+        self.is_counted = False  # By the progress bar.
+        self.is_alone = False  # Whether it is the flow's only source.
+        self.parent: Item | None = None  # The item that these are the elements of.
+        self.has_given_device_work = self.is_retired = False
+        self._unopened = (items, origin)
+        self._source: Source | None = None
+        self._arrivals: deque[Future[Any]] = deque()
+        self._admitted = 0
+
+    def _open(self) -> Source:
+        (items, origin), self._unopened = self._unopened, (None, None)
+        scheduler, loop = self.flow.scheduler, self.flow.consumer.loop
+        if self.is_listed:
+            return ListedSource(scheduler, self, items, origin)
+        if hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
+            return AsyncSource(scheduler, self, items, origin, loop or scheduler.own_loop())
+        return SyncSource(scheduler, self, items, origin)
+
+    def receive(self, item: Any, after: Fence | None) -> None:
+        if isinstance(item, Future):
+            future = item
+        else:
+            future = Future()
+            future.settle_value(item, after)
+        self._arrivals.append(future)
+        if not self.is_listed:  # Otherwise this is inside `want`.
+            self.flow.advance()
+
+    def receive_end(self, error: BaseException | None) -> None:
+        self.error = error
+        self.has_all = True
+        self.flow.advance()
+
+    def want(self, room: int) -> None:
+        if self.is_closed:
+            return
+        if not self.has_all:
+            try:
+                if self._source is None:
+                    source = self._source = self._open()
+                    self.flow.sources[source] = None
+                    source.start()
+                self._source.allow(self._admitted - len(self.items) + room)
+            except Exception as error:
+                self.receive_end(error)
+        while self._arrivals and not self.is_closed:
+            self._admit(self._arrivals.popleft())
+
+    def _admit(self, future: Future[Any]) -> None:
+        item = Item(future, self._admitted)
+        if self.is_counted or self.snapshots.needs_end_of(self._admitted):
+            item.sources = [SourceItem(self, self._admitted)]
+        self._admitted += 1
+        if parent := self.parent:
+            item.number, item.sources = parent.number, [*item.sources, *parent.sources]
+            for source in parent.sources:
+                source.holders += 1
+            self.has_given_device_work |= bool(future.fence and future.fence.events)
+        self.add(item)
+        if future.settle_state:
+            self.hear(item)
+        else:
+            self.watch(item)
+
+    def leave(self, item: Item) -> Item:
+        if not self.is_alone:  # It was allowed less than all the room, or its end is waited for.
+            self.flow.has_news = True
+        return super().leave(item)
+
+    def is_drained(self) -> bool:
+        return super().is_drained() and not self._arrivals  # Its reader sets `has_all` last.
+
+    def note_start(self, number: int, result: Future[Any]) -> None:
+        assert self._source is not None
+        self._source.note_start(number, result)
+
+    def retire(self) -> None:
+        """It has been drained, and from here on its reader passes back no writes."""
+        self.is_retired, self.parent = True, None
+        if self._source:
+            del self.flow.sources[self._source]
+        self.snapshots.settle()
+
+    def close(self) -> None:
+        super().close()
+        self._unopened, self.parent = (None, None), None
+        self._arrivals.clear()
+        if self._source:
+            self._source.close()
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [*(self._source.awaited() if self._source else ()), *super().awaited()]
+
+
+class _Combination(ItemQueue):
+    is_reader = True
+
+    def __init__(self, flow: Flow, in_order: bool, parts: Iterable[ItemQueue]) -> None:
+        super().__init__(flow, in_order)
+        self._parts = list(parts)
+
+    def _end(self, error: BaseException | None) -> None:
+        self.error = error
+        self.has_all = self.flow.has_news = True
+        for part in self._parts:
+            part.stop()
+
+    def close(self) -> None:
+        super().close()
+        self._end(None)
+
+    def inner(self) -> list[ItemQueue]:
+        return self._parts
+
+
+class Merge(_Combination):
+    """It holds nothing itself. Its sources take turns, so that a quick one starves no other."""
+
+    def want(self, room: int) -> None:
+        share = -(-room // max(len(self._parts), 1))
+        for part in self._parts:
+            part.want(share)
+        if not self.has_all and (ended := [part for part in self._parts if part.is_drained()]):
+            errors = [part.error for part in ended if part.error is not None]
+            self._parts = [part for part in self._parts if part not in ended]
+            self.flow.has_news = True
+            if errors or not self._parts:
+                self._end(errors[0] if errors else None)
+
+    def head(self, accepts: Accepts = None) -> Item | None:
+        for position, part in enumerate(parts := self._parts, 1):
+            if item := part.head(accepts):
+                self._parts = parts[position:] + parts[:position]
+                self.flow.has_news = True  # That source was allowed less than all the room.
+                return item
+        return None
+
+
+class Zip(_Combination):
+    """It takes an item from each source as soon as that has one, and so begins one tuple early."""
+
+    def __init__(self, flow: Flow, in_order: bool, parts: Iterable[ItemQueue]) -> None:
+        super().__init__(flow, in_order, parts)
+        self._next: list[Item | None] = [None] * len(self._parts)
+        self._number = 0
+        self._timer: Future[Any] | None = None
+
+    def want(self, room: int) -> None:
+        while not self.has_all:
+            needed = room - len(self.items)
+            for position, part in enumerate(self._parts):
+                part.want(needed - bool(self._next[position]))
+                if needed > 0 and not self._next[position] and (item := part.head()):
+                    self._next[position] = take(item)
+            if not all(self._next):
+                if needed > 0:  # Otherwise no source has been asked for its next item.
+                    self._end_if_exhausted()
+                return
+            members = list(filter(None, self._next))
+            self._next = [None] * len(members)
+            self.add(whole := Item(NO_FUTURE, self._number, sources=sources_of(members)))
+            self._number += 1
+            join(whole, members, tuple)
+            self.hear(whole)
+
+    def _end_if_exhausted(self) -> None:
+        lacking = [part for part, item in zip(self._parts, self._next, strict=True) if not item]
+        if not (ended := next((part for part in lacking if part.is_drained()), None)):
+            return
+        if ended is lacking[0] or (self._timer and self._timer.settle_state):
+            self._end(ended.error)
+        elif self._timer is None:
+            self._timer = after(LAST_READ_SECONDS)
+            self._timer.add_listener(Relay(self.flow))
+
+    def _end(self, error: BaseException | None) -> None:
+        super()._end(error)
+        self._next = []
+        if self._timer:
+            self._timer.cancel()
+
+    def awaited(self) -> Iterable[Future[Any]]:
+        return [*super().awaited(), *filter(None, [self._timer])]
