@@ -144,7 +144,7 @@ class Expansion(Calls):
                 item.reader.parent = Item(NO_FUTURE, item.number, sources=item.sources)
             else:
                 kind = type(elements).__name__
-                problem = f"with expand=True a stage must return an iterable, got a {kind}"
+                problem = f"with expand=True a stage must return an iterable, got {kind}"
                 item.future = failed(TypeError(problem))
         super().offer(item)
 

@@ -20,7 +20,7 @@ import anabranch as ab
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.programs.runnable import RemoteResult, Runnable
 from anabranch.futures.loops import running_loop
-from tests.futures.test_event_loops import RUNNERS, until
+from tests.futures.test_event_loops import until
 from tests.rigs import TIMEOUT, until_quiet
 
 SKIP = ab.Pipeline.SKIP
@@ -47,31 +47,6 @@ async def async_items(items):
     for item in items:
         await anyio.lowlevel.checkpoint()
         yield item
-
-
-@pytest.fixture(params=RUNNERS)
-def run(request):
-    return RUNNERS[request.param]
-
-
-@pytest.fixture(params=["for", *RUNNERS])
-def drain(request):
-    """Appends all results to a list, by each kind of loop."""
-
-    def drain(results, into=None):
-        into = [] if into is None else into
-
-        async def main():
-            async for result in results:
-                into.append(result)
-
-        if request.param == "for":
-            into.extend(results)
-        else:
-            RUNNERS[request.param](main)
-        return into
-
-    return drain
 
 
 @pytest.mark.parametrize("source", [list, iter, async_items])
