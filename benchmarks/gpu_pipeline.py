@@ -1,4 +1,4 @@
-"""Upload, compute and download in a pipeline, beside the slowest of the three on its own."""
+"""Pipelines on GPUs: a line, replicas and branches, each beside the rate that bare CuPy reaches."""
 
 import cupy
 import cupyx
@@ -71,8 +71,50 @@ def three_stages(engine):
     report(work, f"{share:.1%}", share >= 0.9, ">= 90%", detail)
 
 
+def many_devices(engine):
+    """Long kernels on small items, so that the GPUs set the rate, and not the copies."""
+    devices = [device for device in ab.available_devices() if device.kind == "cuda"]
+    host, steps = np.random.default_rng(0).random(SIZE // 64, np.float32), sized(1 << 17, 4)
+    expected = ITERATE(cupy.asarray(host), steps).get()
+    streams = {}
+    for device in devices:
+        with cupy.cuda.Device(device.index):
+            streams[device] = cupy.cuda.Stream(non_blocking=True), cupy.asarray(host)
+            cupy.cuda.Device().synchronize()
+
+    def compute(x):
+        return ITERATE(x, steps)
+
+    def by_hand(turns):
+        """Only the kernels, queued back to back on each device."""
+        for device in turns:
+            stream, x = streams[device]
+            with cupy.cuda.Device(device.index), stream:
+                compute(x)
+        for device, (stream, _) in streams.items():
+            with cupy.cuda.Device(device.index):
+                stream.synchronize()
+
+    def compare(work, stage, turns, ordered):
+        pipeline = ab.Pipeline(engine, [stage, ab.task(lambda x: x, "cpu")])
+        assert all((np.array(y) == expected).all() for y in pipeline.map([host] * 8))
+        ours, ideal = alternate(
+            lambda: sum(1 for _ in pipeline.map([host] * ITEMS, ordered=ordered)),
+            lambda: by_hand(turns),
+            rounds=3,
+        )
+        detail = f"{duration(ours / ITEMS)} an item against {duration(ideal / ITEMS)}"
+        report(f"{work} / bare kernels", f"{ideal / ours:.1%}", ideal / ours >= 0.9, ">= 90%", detail)
+
+    turns = [devices[number % len(devices)] for number in range(ITEMS)]
+    compare(f"Replicas on {len(devices)} GPU(s)", ab.Pipeline.stage(compute, devices=devices), turns, False)
+    branches = ab.Pipeline.branch(*(ab.task(compute, device) for device in devices))
+    compare(f"A branch on each of {len(devices)} GPU(s)", branches, devices * ITEMS, True)
+
+
 if __name__ == "__main__":
     name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
     print(f"{name}; CuPy {cupy.__version__}; CUDA {cupy.cuda.runtime.runtimeGetVersion()}")
     with ab.Engine(threads=4) as engine:
         three_stages(engine)
+        many_devices(engine)

@@ -42,7 +42,7 @@ class Profile:
         write_all({Path(path): partial(figure.savefig, format=format, dpi="figure")})
 
     def summary(self, top: int | None = 10) -> str:
-        """The speed-up, the costliest nodes, the critical path, and what strands waited for.
+        """The speed-up, each pipeline's stages, the costliest nodes, the critical path and waits.
 
         Each table has at most `top` rows, or all of them for None.
         """
