@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.devices import device_of
 from anabranch.devices.fence import Fence
 from anabranch.engine.pipelines import calls, items, stages
 from tests.rigs import SIZE, TIMEOUT, fault_gpu, hold_gpu, recover_gpu, rig_for
@@ -57,7 +58,7 @@ def results_of(engine, results):
     def consume():
         try:
             for result in results:
-                arrivals.put(result)
+                arrivals.put(ab.to_host(result))
         except Exception as error:
             arrivals.put(error)
 
@@ -70,7 +71,7 @@ def test_replicas_share_the_items_and_give_them_back_in_order(engine, two, kind)
     work = ab.trace(lambda x: x + 1, X) if kind == "graph" else lambda x: x + 1
     results = list(P(engine, [P.stage(work, devices=two.devices)]).map(numbered(12)))
     assert list(map(number, results)) == list(range(1, 13))
-    assert set(map(ab.device_of, results)) == set(two.devices)
+    assert set(map(device_of, results)) == set(two.devices)
 
 
 def test_each_replica_works_on_depth_items_at_once(engine):
@@ -101,7 +102,7 @@ def test_items_that_all_lie_on_one_device_are_shared_out(engine, two):
     together = threading.Barrier(2, timeout=TIMEOUT)
     stage = P.stage(lambda x: together.wait() * 0 or x, devices=two.devices, depth=1)
     results = P(engine, [ab.task(lambda x: x, two.devices[0]), stage]).map(numbered(4))
-    assert Counter(map(ab.device_of, results)) == dict.fromkeys(two.devices, 2)
+    assert Counter(map(device_of, results)) == dict.fromkeys(two.devices, 2)
 
 
 @pytest.mark.parametrize("depth", [1, 2])

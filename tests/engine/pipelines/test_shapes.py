@@ -319,7 +319,7 @@ def test_the_progress_bar_counts_the_sources_items(engine, capsys):
 def test_results_can_come_as_they_finish(engine):
     stuck, item = ab.Future(), ab.Future()
     stages = [P.branch(lambda x: x or stuck, same), P.stage(lambda x: x[:1], expand=True)]
-    results = P(engine, stages).map([0, item, *range(1, 20)], ordered=False)
+    results = P(engine, stages, depth=3).map([0, item, *range(1, 20)], ordered=False)
     assert sorted(itertools.islice(results, 19)) == list(range(1, 20))
     item.set_result(20)
     assert next(results) == 20
