@@ -104,10 +104,17 @@ def many_devices(engine):
             rounds=3,
         )
         detail = f"{duration(ours / ITEMS)} an item against {duration(ideal / ITEMS)}"
-        report(f"{work} / bare kernels", f"{ideal / ours:.1%}", ideal / ours >= 0.9, ">= 90%", detail)
+        report(
+            f"{work} / bare kernels", f"{ideal / ours:.1%}", ideal / ours >= 0.9, ">= 90%", detail
+        )
 
     turns = [devices[number % len(devices)] for number in range(ITEMS)]
-    compare(f"Replicas on {len(devices)} GPU(s)", ab.Pipeline.stage(compute, devices=devices), turns, False)
+    compare(
+        f"Replicas on {len(devices)} GPU(s)",
+        ab.Pipeline.stage(compute, devices=devices),
+        turns,
+        False,
+    )
     branches = ab.Pipeline.branch(*(ab.task(compute, device) for device in devices))
     compare(f"A branch on each of {len(devices)} GPU(s)", branches, devices * ITEMS, True)
 

@@ -16,23 +16,22 @@ if TYPE_CHECKING:
 
 
 class Batches(StageQueue):
-    """It holds one list, and begins the next when that has been taken."""
+    """Each member takes a place, and then their list takes one: so no second list can be filled."""
 
+    is_watchful = True
     meter: Meter
 
     def __init__(
         self, flow: Flow, in_order: bool, before: ItemQueue, stage: BatchStage, meter: Meter
     ) -> None:
-        super().__init__(flow, in_order, before, 1, meter)
+        super().__init__(flow, in_order, before, stage.size, meter)
         self._stage = stage
         self._members: list[Item] = []
         self._timer: Future[Any] | None = None
 
-    def room(self) -> int:
-        return 0 if self.held or self.unread else self._stage.size - len(self._members)
-
     def enter(self, item: Item) -> None:
         self._members.append(item)
+        self.free -= 1
         if len(self._members) == self._stage.size:
             self.finish()
         elif self._timer is None and self._stage.max_delay is not None:
@@ -41,7 +40,8 @@ class Batches(StageQueue):
 
     def move(self, now: float) -> None:
         super().move(now)
-        if self._timer and self._timer.settle_state and not self.has_all:
+        # Behind a list that has yet to be taken, this one could not leave anyway, and may still grow.
+        if self._timer and self._timer.settle_state and not (self.done or self.has_all):
             self.finish()
 
     def finish(self) -> bool:
@@ -54,6 +54,7 @@ class Batches(StageQueue):
 
     def _take_members(self) -> list[Item]:
         members, self._members = self._members, []
+        self.free += len(members)
         if timer := self._timer:
             self._timer = None
             timer.done_listeners.clear()
@@ -63,9 +64,6 @@ class Batches(StageQueue):
     def close(self) -> None:
         super().close()
         self.flow.counts.cancelled += len(self._take_members())
-
-    def load(self) -> tuple[int, int]:
-        return 0, len(self.items) + self.unread
 
     def contents(self) -> list[Item]:
         return [*self.items, *self._members]

@@ -19,6 +19,8 @@ class Branches(StageQueue):
     So no branch waits for another, whatever their depths, and nothing can deadlock.
     """
 
+    is_watchful = True
+
     def __init__(self, flow: Flow, in_order: bool, before: ItemQueue, stage: BranchStage) -> None:
         super().__init__(flow, in_order, before, stage.capacity, None)
         self._names = stage.names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import AsyncIterable, Iterable, Iterator
+from functools import partial
 from types import AsyncGeneratorType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -14,11 +15,12 @@ from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
 from anabranch.engine.pipelines.inboxes import Inbox
-from anabranch.engine.pipelines.items import NO_FUTURE, Item, Skip, carrying, failed
+from anabranch.engine.pipelines.items import NO_FUTURE, SKIP, Item, carrying, failed
 from anabranch.engine.pipelines.queues import Accepts, ItemQueue, StageQueue
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import is_iterable
-from anabranch.engine.pipelines.stages import CallStage, Consumer, Start
+from anabranch.engine.pipelines.stages import CallStage, Consumer
+from anabranch.engine.programs.balancing import Assignment
 from anabranch.engine.runtime.meters import Meter
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import SUCCEEDED, ready
@@ -36,102 +38,106 @@ class Calls(StageQueue):
     ) -> None:
         super().__init__(flow, in_order, before, stage.capacity, meter)
         self._stage = stage
-        self._started: set[Item] = set()  # Those that it works on, and that did not come failed.
-        self._loads = [0] * len(stage.starts)  # Each replica's unfinished items.
+        self._start = stage.starts[0]
+        self._consumer = flow.consumer
         self._device: Device | None = None  # Where the last item's arrays lay.
-        self.waits_for_home = False  # An item waits for the replica that its arrays lie on.
-
-    def room(self) -> int:
-        room = self.capacity - self.held - self.unread
-        if self._stage.balancer and room > 0:
-            return min(room, sum(self._stage.depth - self._loads[n] for n in self._replicas()))
-        return room
-
-    def _replicas(self) -> list[int]:
-        """Those that work. If none does, all: they then fail their items with their errors."""
-        assert self._stage.balancer is not None
-        return self._stage.balancer.working() or list(range(len(self._loads)))
-
-    def accepts(self, item: Item) -> bool:
-        if self.waits_for_home and (balancer := self._stage.balancer):
-            home = _home_of(item)
-            if loads := [self._loads[n] for n in self._replicas() if balancer.devices[n] is home]:
-                return min(loads) < self._stage.depth
-        return super().accepts(item)
+        # The source reads on only when the first stage has finished with the source's state.
+        self._holds_up_source = bool(stage.state_in) and before.before is None
 
     def enter(self, item: Item) -> None:
-        stage = self._stage
-        if stage.flush:
+        if self._stage.flush:
             self._device = _home_of(item) or self._device
-        self._start(item, self._on_replica(item) if stage.balancer else stage.starts[0])
-        if stage.state_in and self.before.before is None:
-            for source in item.sources:  # It is the first stage, whose run the source waits for.
-                source.inbox.note_start(source.number, item.future)
-
-    def _on_replica(self, item: Item) -> Start:
-        def start(future: Future[Any], consumer: Consumer) -> Future[Any]:
-            assert stage.balancer is not None
-            free = [n for n in self._replicas() if self._loads[n] < stage.depth]
-            known = future.for_device_run()
-            item.assignment = stage.balancer.choose(known.fence and known.settled_value, free)
-            self._loads[item.assignment.index] += 1
-            return stage.starts[item.assignment.index](future, consumer)
-
-        stage = self._stage
-        return start
-
-    def _start(self, item: Item, start: Start, consumer: Consumer | None = None) -> None:
         self.add(item)
-        self._started.add(item)
         item.label = self.meter.name
         try:
-            item.future = start(item.future, consumer or self.flow.consumer)
+            item.future = self._start(item.future, self._consumer)
         except Exception as error:
             item.future = failed(error)
         self.watch(item)
+        if self._holds_up_source:
+            for source in item.sources:
+                source.inbox.note_start(source.number, item.future)
+
+    def end_call(self, item: Item, work: Fence | None = None) -> None:
+        """Nothing more is done for it here, but for the device's `work`."""
+
+    def finish(self) -> bool:
+        if flush := self._stage.flush:
+            if self.items or self.free <= 0:
+                return False
+            loop, origin = self._consumer
+            if self._device is not None:  # It is one more call, and runs where the last did.
+                origin = (origin or Fence()).but(device=self._device)
+            self._start, self._consumer = flush, Consumer(loop, origin)
+            self.enter(Item(ready(None), None))
+        return True
+
+
+class Replicas(Calls):
+    """Each works on `depth` items at most. Results that wait count only against the whole stage."""
+
+    waits_for_home = False  # Whether an item waits for the replica that its arrays lie on.
+
+    def __init__(
+        self, flow: Flow, in_order: bool, before: ItemQueue, stage: CallStage, meter: Meter
+    ) -> None:
+        super().__init__(flow, in_order, before, stage, meter)
+        assert stage.balancer is not None
+        self._balancer = stage.balancer
+        self._loads = [0] * len(stage.starts)
+        self._assignments: dict[Item, Assignment] = {}
+        self.is_choosy = True
+
+    def _with_room(self, device: Device | None = None) -> list[int]:
+        """Of those that work, on `device` if it has any. If none works, all fail their items."""
+        balancer = self._balancer
+        working = balancer.working() or range(len(self._loads))
+        among = [n for n in working if balancer.devices[n] is device] or working
+        return [n for n in among if self._loads[n] < self._stage.depth]
+
+    def accepts(self, item: Item) -> bool:
+        if self.waits_for_home and (home := _home_of(item)) in self._balancer.devices:
+            return bool(self._with_room(home))
+        return bool(self._with_room()) and super().accepts(item)
+
+    def enter(self, item: Item) -> None:
+        known = item.future.for_device_run()
+        try:
+            # Any will do if the last one with room has only just failed.
+            chosen = self._balancer.choose(
+                known.fence and known.settled_value, self._with_room() or None
+            )
+        except Exception as error:
+            self._start = partial(_refuse, failed(error))
+        else:
+            self._assignments[item], self._start = chosen, self._stage.starts[chosen.index]
+            self._loads[chosen.index] += 1
+        super().enter(item)
 
     def complete(self, item: Item, work: Future[Any]) -> None:
-        if item in self._started:
-            self._started.remove(item)
-            if item.future.settle_state > SUCCEEDED or work.settle_state > SUCCEEDED:
-                self.meter.failed += 1
-            else:
-                self.meter.finished += 1
-        if item.assignment and not item.reader:
-            self._free_replica(item)
-        ItemQueue.complete(self, item, work)
+        if not item.reader:
+            self.end_call(item)
+        super().complete(item, work)
 
-    def _free_replica(self, item: Item, work: Fence | None = None) -> None:
-        if assignment := item.assignment:
-            item.assignment = None
+    def end_call(self, item: Item, work: Fence | None = None) -> None:
+        if assignment := self._assignments.pop(item, None):
             self._loads[assignment.index] -= 1
             assignment.end(work)
 
     def discard(self, item: Item) -> None:
         future = item.future
-        self._started.discard(item)
         super().discard(item)
-        self._free_replica(item, future.all_work())
-
-    def finish(self) -> bool:
-        if flush := self._stage.flush:
-            if self.items or self.room() <= 0:
-                return False
-            loop, origin = self.flow.consumer
-            if self._device is not None:  # It is one more call, and runs where the last did.
-                origin = (origin or Fence()).but(device=self._device)
-            self._start(Item(ready(None), None), flush, Consumer(loop, origin))
-        return True
+        self.end_call(item, future.all_work())
 
 
 class Expansion(Calls):
     """Each result is read as a source is. Its item stays here until the last element has left."""
 
-    is_reader = True
+    is_reader = is_watchful = True
 
-    def room(self) -> int:
+    def accepts(self, item: Item) -> bool:
         # The next call might change the state that is still being iterated over.
-        return min(super().room(), not self.items) if self._stage.keeps_state else super().room()
+        return not (self._stage.keeps_state and self.items) and super().accepts(item)
 
     def offer(self, item: Item) -> None:
         if item.future.settle_state == SUCCEEDED:
@@ -162,7 +168,7 @@ class Expansion(Calls):
         reader.retire()
         self.flow.has_news = True
         if item.is_complete:
-            self._free_replica(item)
+            self.end_call(item)
         if (work := item.device_work) and work.has_failed() and not reader.has_given_device_work:
             item.future = work
             ItemQueue.offer(self, item)
@@ -172,7 +178,7 @@ class Expansion(Calls):
         elif item.is_complete or reader.has_given_device_work:
             self.flow.release(self.leave(item).sources)
         else:  # No element would tell of a fault in the call's work, so it waits as if dropped.
-            item.future = carrying(Skip.SKIP, None)
+            item.future = carrying(SKIP, None)
             del self.ready[item]
 
     def head(self, accepts: Accepts = None) -> Item | None:
@@ -192,9 +198,18 @@ class Expansion(Calls):
     def inner(self) -> list[Inbox]:
         return [reader for item in list(self.items) if (reader := item.reader)]
 
-    def load(self) -> tuple[int, int]:
+    def move(self, now: float) -> None:
+        super().move(now)
         reading = sum(i.is_complete for i in self.ready if i.reader and not i.reader.ready)
-        return self.working + reading, self.done + self.unread - reading
+        self.meter.note(now, self.working + reading, self.done - reading)
+
+
+class ExpandingReplicas(Expansion, Replicas):
+    pass
+
+
+def _refuse(failure: Future[Any], item: Future[Any], consumer: Consumer) -> Future[Any]:
+    return failure
 
 
 def _home_of(item: Item) -> Device | None:

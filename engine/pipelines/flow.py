@@ -94,7 +94,8 @@ class Flow(Work):
         self.has_news = False
         self.news: deque[Item] = deque()  # Those whose future or device work has ended.
         self.sources: dict[Source, None] = {}
-        self._waits = (False, False)  # Whether it is waiting for the source, and for the consumer.
+        self._lacks_items = False  # Whether the first stage is waiting for the source.
+        self._unread = 0  # Of the results, when they were last counted.
         self._queues: list[StageQueue] = build_queues(self, stages, items, ordered)
         self._snapshots = [q.snapshots for q in self.queues() if isinstance(q, Inbox)]
 
@@ -249,16 +250,18 @@ class Flow(Work):
         while news:
             if queue := (item := news.popleft()).queue:
                 queue.hear(item)
-        self._deliver(queues[-1])
+        if (last := queues[-1]).is_stirred or self._unread:
+            self._deliver(last, now)
         for queue in reversed(queues):
-            queue.move(now)
-        waits = (not queue.has_all and queue.room() > 0, queues[-1].unread > 0)
-        if waits != self._waits and not self.has_news:
-            self._waits = waits
-            self.counts.meters[0].note(now, waits[0], 0)
-            self.counts.meters[-1].note(now, waits[1], 0)
-        for future in self.awaited() if self.is_expedited else ():
-            expedite(future)
+            if queue.is_stirred or queue.before.is_stirred:
+                queue.move(now)
+        lacks_items = queue.free > 0 and not (queue.before.ready or queue.before.has_all)
+        if lacks_items is not self._lacks_items:
+            self._lacks_items = lacks_items
+            self.counts.meters[0].note(now, lacks_items, 0)
+        if self.is_expedited:
+            for future in self.awaited():
+                expedite(future)
 
     def _pass_priority_on(self) -> None:
         """To the calls that have been started, and through this context to all later ones."""
@@ -267,11 +270,11 @@ class Flow(Work):
             for item in queue.items:
                 promote(item.future, level)
 
-    def _deliver(self, last: StageQueue) -> None:
+    def _deliver(self, last: StageQueue, now: float) -> None:
         ready, counts, has_changed = self._ready, self.counts, False
         if last.is_reader:
             last.want(last.capacity - len(ready))
-        while len(ready) < last.capacity and (item := last.head(_is_deliverable)):
+        while last.ready and len(ready) < last.capacity and (item := last.head(_is_deliverable)):
             item = take(item)
             if item.sources:
                 item.sources = _unheld(item.sources)
@@ -281,7 +284,13 @@ class Flow(Work):
                 counts.failed += 1
             ready.append(item)
             has_changed = True
-        last.unread = len(ready)
+        if more := len(ready) - self._unread:  # They still count against the last stage.
+            self._unread += more
+            last.free -= more
+            last.done += more
+            last.is_stirred = True
+            if self._unread in (0, more):
+                counts.meters[-1].note(now, self._unread, 0)
         if last.has_all and last.is_drained() and not self._is_finished:
             self._error = last.error
             self._is_finished = has_changed = True

@@ -7,11 +7,20 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.fence import Fence
-from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay, SourceItem, join, sources_of
+from anabranch.engine.pipelines.items import (
+    NO_FUTURE,
+    SKIP,
+    Item,
+    Relay,
+    SourceItem,
+    join,
+    sources_of,
+)
 from anabranch.engine.pipelines.queues import Accepts, ItemQueue, take
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import AsyncSource, ListedSource, Source, SyncSource
 from anabranch.futures import Future, after
+from anabranch.futures.lowlevel import SUCCEEDED
 
 if TYPE_CHECKING:
     from anabranch.engine.pipelines.flow import Flow
@@ -33,7 +42,6 @@ class Inbox(ItemQueue):
         self.snapshots = snapshots
         self.is_listed = type(items) in (list, tuple, range)
         self.is_counted = False  # By the progress bar.
-        self.is_alone = False  # Whether it is the flow's only source.
         self.parent: Item | None = None  # The item that these are the elements of.
         self.has_given_device_work = self.is_retired = False
         self._unopened = (items, origin)
@@ -91,7 +99,9 @@ class Inbox(ItemQueue):
                 source.holders += 1
             self.has_given_device_work |= bool(future.fence and future.fence.events)
         self.add(item)
-        if future.settle_state:
+        if future.settle_state == SUCCEEDED and not (future.fence or future.settled_value is SKIP):
+            self.ready[item], item.is_complete = None, True  # What `hear` would come to.
+        elif future.settle_state:
             self.hear(item)
         else:
             self.watch(item)
@@ -154,6 +164,7 @@ class Merge(_Combination):
         share = -(-room // max(len(self._parts), 1))
         for part in self._parts:
             part.want(share)
+        self.ready = {item: None for part in self._parts for item in part.ready}
         if not self.has_all and (ended := [part for part in self._parts if part.is_drained()]):
             errors = [part.error for part in ended if part.error is not None]
             self._parts = [part for part in self._parts if part not in ended]

@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from anabranch.engine.pipelines.flow import Flow
     from anabranch.engine.pipelines.inboxes import Inbox
     from anabranch.engine.pipelines.queues import ItemQueue
-    from anabranch.engine.programs.balancing import Assignment
 
 NO_FUTURE: Future[Any] = Future()  # Of an item that has handed its own on, or has none yet.
 
@@ -27,6 +26,9 @@ class Skip(enum.Enum):
 
     def __repr__(self) -> str:
         return "Pipeline.SKIP"
+
+
+SKIP = Skip.SKIP
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +44,6 @@ class Item:
     """It listens to its own future, and passes the news to whoever is moving the flow."""
 
     __slots__ = (
-        "assignment",
         "device_work",
         "ended",
         "future",
@@ -82,13 +83,13 @@ class Item:
         self.device_work: Future[Any] | None = None  # Known once it has a result.
         self.is_complete = False  # That has finished too.
         self.successor: Item | None = None  # What went on in its place before then.
-        self.assignment: Assignment | None = None
         self.reader: Inbox | None = None  # Of its elements.
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         if queue := self.queue:
-            queue.flow.news.append(self)
-            queue.flow.advance()
+            flow = queue.flow
+            flow.news.append(self)
+            flow.advance()
 
     def discard(self) -> None:
         future, self.future, self.queue = self.future, NO_FUTURE, None
@@ -141,7 +142,7 @@ def join(whole: Item, parts: Sequence[Item], pack: Any) -> None:
                 other.settled_value.silence()
         return
     values = [future.settled_value for future in futures]
-    value = Skip.SKIP if any(value is Skip.SKIP for value in values) else pack(values)
+    value = SKIP if any(value is SKIP for value in values) else pack(values)
     whole.future = carrying(value, merge_fences([future.fence for future in futures]))
 
 

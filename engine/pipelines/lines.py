@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from anabranch.devices import Device
 from anabranch.engine.pipelines.batches import Batches
 from anabranch.engine.pipelines.branches import Branches
-from anabranch.engine.pipelines.calls import Calls, Expansion
+from anabranch.engine.pipelines.calls import Calls, ExpandingReplicas, Expansion, Replicas
 from anabranch.engine.pipelines.combined import Combined
 from anabranch.engine.pipelines.inboxes import Inbox, Merge, Zip
 from anabranch.engine.pipelines.queues import Expect, ItemQueue, StageQueue
@@ -36,13 +36,14 @@ def meters_for(stages: Sequence[Stage]) -> list[Meter]:
     return [Meter(SOURCE), *meters, Meter(CONSUMER)]
 
 
-def build_queues(flow: Flow, stages: Sequence[Stage], items: Any, ordered: bool) -> list[StageQueue]:
+def build_queues(
+    flow: Flow, stages: Sequence[Stage], items: Any, ordered: bool
+) -> list[StageQueue]:
     """One for each stage. The first has that of `items` before it."""
     first = stages[0] if isinstance(stages[0], CallStage) else None
     in_order = ordered or any(map(_needs_order, stages))
     source = _source(flow, items, in_order, first, flow.progress is not None)
-    if isinstance(source, Inbox):
-        source.is_alone = True
+    source.is_alone = isinstance(source, Inbox)
     return _Builder(flow).line(stages, source, ordered, None, _Upstream())[0]
 
 
@@ -128,10 +129,12 @@ class _Builder:
     def _calls(
         self, stage: CallStage, before: ItemQueue, in_order: bool, upstream: _Upstream
     ) -> tuple[Calls, _Upstream]:
-        kind = Expansion if stage.expands else Calls
-        queue = kind(self._flow, in_order, before, stage, next(self._meters))
+        kinds = (Replicas, ExpandingReplicas) if stage.balancer else (Calls, Expansion)
+        queue = kinds[stage.expands](self._flow, in_order, before, stage, next(self._meters))
+        queue.is_choosy |= stage.expands
         devices = frozenset(stage.balancer.devices if stage.balancer else ())
-        queue.is_choosy = queue.waits_for_home = bool(devices) and devices <= upstream.devices
+        if isinstance(queue, Replicas):
+            queue.waits_for_home = devices <= upstream.devices
         if stage.expands:  # One item's elements may be all that there is to share out.
             devices = frozenset()
         elif not stage.is_placed:

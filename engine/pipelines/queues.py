@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.engine.errors import EngineClosed
-from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay, Skip
+from anabranch.engine.pipelines.items import NO_FUTURE, SKIP, Item, Relay
 from anabranch.engine.runtime.meters import Meter
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import SUCCEEDED, completion_of
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 Accepts: TypeAlias = Callable[[Item], bool] | None
 Expect: TypeAlias = Callable[[Future[Any]], Future[Any] | None] | None
 
-_SKIP = Skip.SKIP
 _NO_WORK = completion_of(None)
 
 
@@ -30,6 +29,7 @@ class ItemQueue:
     """The items at one place in a flow. By itself, it is the entrance of a branch."""
 
     is_reader = False  # Whether it must be told, by `want`, how many items there is room for.
+    is_alone = False  # Whether it is the flow's only source, and so is given all the room.
     counts_device_work = False  # Whether an item that has left counts until that has finished.
 
     def __init__(self, flow: Flow, in_order: bool) -> None:
@@ -40,7 +40,10 @@ class ItemQueue:
         self.items: dict[Item, None] = {}  # Oldest first.
         self.ready: dict[Item, None] = {}  # Those that have a result.
         self.on_device: dict[Item, None] = {}  # Those with unfinished device work, here or gone on.
-        self.held = self.working = self.done = 0
+        self.free = 0  # Places, where it has a limit.
+        self.working = self.done = 0  # The items that it works on, and the results that it holds.
+        self.is_stirred = True  # Whether it, or the next queue, may have something to do.
+        self.meter: Meter | None = None
         self.has_all = False  # No further item will come.
         self.is_closed = False  # It takes no more, since the loop is to end early.
         self.error: BaseException | None = None  # The source's, which comes after all items.
@@ -62,18 +65,21 @@ class ItemQueue:
 
     def candidates(self) -> Iterable[Item]:
         """Those whose turn it is, and that have a result."""
-        return filter(self.ready.__contains__, islice(self.items, 1)) if self.in_order else self.ready
+        return (
+            filter(self.ready.__contains__, islice(self.items, 1)) if self.in_order else self.ready
+        )
 
     def leave(self, item: Item) -> Item:
         """Returns the item, or one that goes on in its place while the device is working on it."""
         del self.items[item], self.ready[item]
+        self.is_stirred = True
         if item.is_complete:
-            self.held -= 1
+            self.free += 1
             self.done -= 1
             item.queue = item.ended = item.device_work = None
             item.is_complete = False
             return item
-        self.held -= not self.counts_device_work
+        self.free += not self.counts_device_work
         successor = item.successor = Item(
             item.future, item.number, item.label, item.sources, item.part_of, item.is_fatal
         )
@@ -89,24 +95,29 @@ class ItemQueue:
     def add(self, item: Item) -> None:
         item.queue = self
         self.items[item] = None
-        self.held += 1
+        self.free -= 1
         self.working += not item.is_input_pending
 
     def watch(self, item: Item) -> None:
         """It has been given its future."""
-        if self.expect:
-            item.ended = self.expect(item.future)
-        (item.ended or item.future).add_listener(item)
+        if self.expect and (ended := self.expect(item.future)):
+            item.ended = ended
+            ended.add_listener(item)
+        else:
+            item.future.add_listener(item)
 
     def hear(self, item: Item) -> None:
         """Its future or its device work may have ended. This can be repeated."""
+        self.is_stirred = True
+        if item.is_complete:
+            return
         if (work := item.device_work) is None:
             future = item.future
             if not future.settle_state:
                 if not (item.ended and item.ended.settle_state):
                     return
                 future = future.for_device_run()
-                if future.settle_state == SUCCEEDED and future.settled_value is _SKIP:
+                if future.settle_state == SUCCEEDED and future.settled_value is SKIP:
                     item.ended = None  # No later run will take over its checks.
                     item.future.add_listener(item)
                     return
@@ -114,9 +125,9 @@ class ItemQueue:
             if not work.settle_state:
                 self.on_device[item] = None
                 work.listen_if_pending(Relay(self.flow, item))
-            if future.settle_state != SUCCEEDED or future.settled_value is not _SKIP:
+            if future.settle_state != SUCCEEDED or future.settled_value is not SKIP:
                 self.offer(item)
-        if work.settle_state and not item.is_complete:
+        if work.settle_state:
             self.complete(item, work)
 
     def offer(self, item: Item) -> None:
@@ -130,15 +141,21 @@ class ItemQueue:
             item.is_input_pending = False
         else:
             self.working -= 1
+        if (meter := self.meter) and item.label is meter.name:  # Or it has only passed through.
+            if item.future.settle_state > SUCCEEDED or work.settle_state > SUCCEEDED:
+                meter.failed += 1
+            else:
+                meter.finished += 1
         if self.on_device:
             self.on_device.pop(item, None)
         if successor := item.successor:
-            self.held -= self.counts_device_work
+            self.free += self.counts_device_work
             item.queue = item.successor = None
             if successor.is_input_pending:
                 successor.is_input_pending = False
                 if successor.queue:
                     successor.queue.working += 1
+                    successor.queue.is_stirred = True
             return
         self.done += 1
         if work is not _NO_WORK and work.has_failed():
@@ -188,6 +205,7 @@ class ItemQueue:
             self.discard(item)
 
     def discard(self, item: Item) -> None:
+        self.is_stirred = True
         self.flow.counts.cancelled += item in self.items and not item.part_of
         if item.is_complete:
             self.done -= 1
@@ -223,25 +241,21 @@ class StageQueue(ItemQueue):
     """A queue that takes items from `before`."""
 
     before: ItemQueue
+    is_watchful = False  # Whether it has more to look after than its own items.
 
     def __init__(
         self, flow: Flow, in_order: bool, before: ItemQueue, capacity: int, meter: Meter | None
     ) -> None:
         super().__init__(flow, in_order)
         self.before = before
-        self.capacity = capacity
+        self.capacity = self.free = capacity
         self.meter = meter
-        self._noted = (0, 0)
-        self.unread = 0  # Results that the consumer has yet to take count against the last stage.
         self.is_choosy = False  # Whether `accepts` has a say.
         # Behind replicas, items that wait for one slow device could otherwise take all its places.
         self.keeps_last_place = False
 
-    def room(self) -> int:
-        return self.capacity - self.held - self.unread
-
     def accepts(self, item: Item) -> bool:
-        return not self.keeps_last_place or item.is_complete or self.room() > 1
+        return not self.keeps_last_place or item.is_complete or self.free > 1
 
     def enter(self, item: Item) -> None:
         """Begin work on an item that has not failed."""
@@ -252,29 +266,27 @@ class StageQueue(ItemQueue):
         return True
 
     def move(self, now: float) -> None:
+        before, has_changed, self.is_stirred = self.before, self.is_stirred, self.is_watchful
         if not (self.has_all or self.is_closed):
-            before, room = self.before, self.room()
-            if before.is_reader:
-                before.want(room)
-            while room > 0 and (item := before.head(self.accepts if self.is_choosy else None)):
-                item = take(item)
-                if item.future.settle_state > SUCCEEDED:  # It is not worked on, but keeps its place.
+            if before.is_reader and (self.free or not before.is_alone):
+                before.want(self.free)
+            while self.free > 0 and before.ready:
+                if not (item := before.head(self.accepts if self.is_choosy else None)):
+                    break
+                item, has_changed = take(item), True
+                if (
+                    item.future.settle_state > SUCCEEDED
+                ):  # It is not worked on, but keeps its place.
                     self.add(item)
                     self.watch(item)
                 else:
                     self.enter(item)
-                room = self.room()
             if before.has_all and before.is_drained():
                 self.error = before.error
                 if self.error is not None or self.finish():
-                    self.has_all = self.flow.has_news = True
-        if self.meter and (load := self.load()) != self._noted:
-            self._noted = load
-            self.meter.note(now, *load)
-
-    def load(self) -> tuple[int, int]:
-        """How many items it is working on, and how many results it holds."""
-        return self.working, self.done + self.unread
+                    self.has_all = self.is_stirred = self.flow.has_news = True
+        if has_changed and self.meter:
+            self.meter.note(now, self.working, self.done)
 
 
 def take(item: Item) -> Item:

@@ -226,7 +226,7 @@ def _flusher(flush: Any, work: Any) -> Task:
 
 
 def _call(scheduler: Scheduler, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
-    argument = _argument(item.value(), item.fence)
+    argument = item.settled_value if item.fence is None else _argument(item.value(), item.fence)
     return Job(scheduler, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
 
 

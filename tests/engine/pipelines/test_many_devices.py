@@ -1,6 +1,7 @@
 """Replicas and branches on two devices: sharing work, faults, and a host that runs ahead."""
 
 import contextlib
+import itertools
 import queue
 import threading
 from collections import Counter
@@ -18,6 +19,7 @@ from tests.stress.harness import until
 
 P = ab.Pipeline
 X = np.zeros(SIZE, np.float32)
+UNUSED_VALUES = itertools.count(1000)  # Memory that is read too soon may hold an earlier answer.
 download = ab.task(lambda x: x, "cpu")
 
 
@@ -183,7 +185,8 @@ def test_the_host_runs_ahead_of_a_held_device(engine, two, shape, has_event, mon
             reads.put(ab.current_stream().record())
 
     pipeline = P(engine, [*shapes(first, second)[shape], last])
-    inputs = [X + 7, X + 7] if shape == "a batch" else [X + 7]
+    value = next(UNUSED_VALUES)
+    inputs = [X + value] * (2 if shape == "a batch" else 1)
     assert [number(y) for y in pipeline.map([x * 0 for x in inputs])] == [0]  # Kernels are loaded.
     reads.get()
     if not has_event:
@@ -201,7 +204,7 @@ def test_the_host_runs_ahead_of_a_held_device(engine, two, shape, has_event, mon
         elif first.kind == "cuda":
             reads.get().synchronize(TIMEOUT)
     (result,) = more(1)
-    assert (not isinstance(result, ab.RaceError) and number(result) == 14) == has_event
+    assert (not isinstance(result, ab.RaceError) and number(result) == 2 * value) == has_event
 
 
 def test_runs_on_either_side_of_a_branch_do_not_wait_for_each_others_checks(engine, two):
