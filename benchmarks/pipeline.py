@@ -85,7 +85,7 @@ def compare(work, ideal, expected, rivals):
 
 
 def replicas(engine, count):
-    """The middle stage is `count` times as slow as the others. A replica makes one call at a time."""
+    """The middle stage is `count` times as slow as the others. Each replica has one item."""
     slow, items = functools.partial(nap, times=count), range(ITEMS)
     middle = ab.Pipeline.stage(slow, devices=[f"sim:{n}" for n in range(count)], depth=1)
     first, last = (ab.task(nap, ordered=True) for _ in range(2))
@@ -101,7 +101,7 @@ def replicas(engine, count):
 
 
 def branches(engine):
-    """One stage beside three. SPDL has no stage that joins branches, so there they are in a line."""
+    """One stage beside three. SPDL cannot join branches, so there they are in a line."""
     items = range(ITEMS)
     short, *long = (ab.task(nap, ordered=True) for _ in range(4))
     pipeline = ab.Pipeline(engine, [ab.Pipeline.branch(short, long), sum])

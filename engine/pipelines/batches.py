@@ -40,7 +40,7 @@ class Batches(StageQueue):
 
     def move(self, now: float) -> None:
         super().move(now)
-        # Behind a list that has yet to be taken, this one could not leave anyway, and may still grow.
+        # Behind a list that has yet to be taken, it could not leave anyway, and may still grow.
         if self._timer and self._timer.settle_state and not (self.done or self.has_all):
             self.finish()
 

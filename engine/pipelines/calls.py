@@ -1,4 +1,4 @@
-"""The stages that call something for each item: once, on one of several replicas, or to expand it."""
+"""The stages that call something for each item: plainly, on a replica, or to expand it."""
 
 from __future__ import annotations
 

@@ -131,7 +131,7 @@ def failed(error: BaseException) -> Future[Any]:
 
 
 def join(whole: Item, parts: Sequence[Item], pack: Any) -> None:
-    """Give `whole` the first error among `parts`, or else `pack(values)`. No device is waited for."""
+    """Give `whole` the first error among `parts`, or else `pack(values)`, with all their events."""
     futures = [part.future.for_device_run() for part in parts]
     errors = [(p, f) for p, f in zip(parts, futures, strict=True) if f.has_failed()]
     if errors:

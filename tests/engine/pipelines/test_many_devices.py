@@ -174,7 +174,7 @@ def shapes(first, second):
 @pytest.mark.parametrize("has_event", [True, False], ids=["whole", "without its event"])
 @pytest.mark.parametrize("shape", shapes("cpu", "cpu"))
 def test_the_host_runs_ahead_of_a_held_device(engine, two, shape, has_event, monkeypatch):
-    """The last stage is called while the first one's kernel cannot run, and still reads its result."""
+    """The last stage is called while the first one's kernel is held, and yet reads its result."""
     (first, second), reads = two.devices, queue.Queue()
 
     @ab.task(device=second)

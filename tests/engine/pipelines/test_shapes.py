@@ -295,7 +295,8 @@ def test_the_last_read_of_an_earlier_source_may_raise_or_never_return(engine, ti
     _, timer = timers.get(timeout=TIMEOUT)
     if raises:
         go_on.set()
-        pytest.raises(StageError, next, results)
+        with pytest.raises(StageError):
+            next(results)
     else:
         timer.set_result(None)
         assert list(results) == []
