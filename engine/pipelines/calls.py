@@ -15,11 +15,11 @@ from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
 from anabranch.engine.pipelines.inboxes import Inbox
-from anabranch.engine.pipelines.items import NO_FUTURE, SKIP, Item, carrying, failed
+from anabranch.engine.pipelines.items import NO_FUTURE, Item, failed
 from anabranch.engine.pipelines.queues import Accepts, ItemQueue, StageQueue
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import is_iterable
-from anabranch.engine.pipelines.stages import CallStage, Consumer
+from anabranch.engine.pipelines.stages import SKIP, CallStage, Consumer, carrying
 from anabranch.engine.programs.balancing import Assignment
 from anabranch.engine.runtime.meters import Meter
 from anabranch.futures import Future

@@ -7,18 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.fence import Fence
-from anabranch.engine.pipelines.items import (
-    NO_FUTURE,
-    SKIP,
-    Item,
-    Relay,
-    SourceItem,
-    join,
-    sources_of,
-)
+from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay, SourceItem, join, sources_of
 from anabranch.engine.pipelines.queues import Accepts, ItemQueue, take
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import AsyncSource, ListedSource, Source, SyncSource
+from anabranch.engine.pipelines.stages import SKIP
 from anabranch.futures import Future, after
 from anabranch.futures.lowlevel import SUCCEEDED
 

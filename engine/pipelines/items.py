@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from anabranch.devices.fence import Fence, merge_fences
+from anabranch.devices.fence import merge_fences
+from anabranch.engine.pipelines.stages import SKIP, carrying
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import SUCCEEDED, ThreadState
+from anabranch.futures.lowlevel import ThreadState
 
 if TYPE_CHECKING:
     from anabranch.engine.pipelines.flow import Flow
@@ -17,18 +17,6 @@ if TYPE_CHECKING:
     from anabranch.engine.pipelines.queues import ItemQueue
 
 NO_FUTURE: Future[Any] = Future()  # Of an item that has handed its own on, or has none yet.
-
-
-class Skip(enum.Enum):
-    """An enumeration, so that it is still itself after a trip to another process."""
-
-    SKIP = enum.auto()
-
-    def __repr__(self) -> str:
-        return "Pipeline.SKIP"
-
-
-SKIP = Skip.SKIP
 
 
 @dataclass(slots=True, eq=False)
@@ -115,13 +103,6 @@ class Relay:
             if self._item:
                 self._flow.news.append(self._item)
             self._flow.advance_elsewhere()
-
-
-def carrying(value: Any, fence: Fence | None) -> Future[Any]:
-    """A future of `value`, which the device work behind `fence` produces."""
-    future: Future[Any] = Future()
-    future.settle_with(SUCCEEDED, value, fence)
-    return future
 
 
 def failed(error: BaseException) -> Future[Any]:

@@ -12,7 +12,6 @@ from anabranch.devices.structure import Opaque
 from anabranch.engine.engine import Engine
 from anabranch.engine.pipelines.combined import Combined, length_of
 from anabranch.engine.pipelines.flow import Counts, Flow
-from anabranch.engine.pipelines.items import Skip
 from anabranch.engine.pipelines.lines import meters_for
 from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.results import Results
@@ -22,6 +21,7 @@ from anabranch.engine.pipelines.stages import (
     Branching,
     BranchStage,
     CallStage,
+    Skip,
     Stage,
     WithOptions,
     call_stage,

@@ -11,7 +11,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anabranch.engine.errors import EngineClosed
-from anabranch.engine.pipelines.items import NO_FUTURE, SKIP, Item, Relay
+from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay
+from anabranch.engine.pipelines.stages import SKIP
 from anabranch.engine.runtime.meters import Meter
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import SUCCEEDED, completion_of

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import copy
+import enum
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
-from anabranch.devices import Device
+from anabranch.devices import CPU, Device
 from anabranch.devices.fence import Fence
 from anabranch.devices.structure import map_leaves
 from anabranch.engine.compiler.signature import Signature
+from anabranch.engine.compiler.weights import snapshot
 from anabranch.engine.engine import Engine
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
-from anabranch.engine.pipelines.items import carrying
 from anabranch.engine.programs.balancing import Balancer, replica_devices
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.programs.runnable import RemoteResult, Runnable, as_runnable
@@ -26,7 +27,7 @@ from anabranch.engine.runtime.arguments import PLAIN, futures_in
 from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future, as_future
-from anabranch.futures.lowlevel import Loop, context_for_work
+from anabranch.futures.lowlevel import SUCCEEDED, Loop, context_for_work
 
 
 class Consumer(NamedTuple):
@@ -38,6 +39,18 @@ class Consumer(NamedTuple):
 
 # Takes the future of an item that is ready.
 Start: TypeAlias = Callable[[Future[Any], Consumer], Future[Any]]
+
+
+class Skip(enum.Enum):
+    """An enumeration, so that it is still itself after a trip to another process."""
+
+    SKIP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "Pipeline.SKIP"
+
+
+SKIP = Skip.SKIP
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,15 +144,14 @@ def call_stage(
         devices = replica_devices([placement.get(device, device) for device in options.devices])
     stage = CallStage("", options.depth or depth, (), expands=options.expand)
     if isinstance(work, Graph):
-        homes: Sequence[Device | None] = devices or [None]
-        _run_on(stage, [engine.compile(work, device=home, placement=placement) for home in homes])
+        _run_on(stage, _compiled(engine, work, devices or [CPU], placement))
     elif callable(getattr(work, "submit", None)):
         if devices:
             raise TypeError(
                 f"{label} has been compiled for its devices already: give stage() the graph, or "
                 "give devices= to engine.compile"
             )
-        if isinstance(work, Runnable) and work.interface().scheduler is not None:
+        if isinstance(work, Runnable) and not work.interface().is_remote:
             _run_on(stage, [work])
         else:
             remote = _Remote(work, previous.interface if isinstance(previous, CallStage) else None)
@@ -165,6 +177,19 @@ def call_stage(
         _refuse_state(stage, label)
         stage.replicas, stage.balancer = len(devices), Balancer(devices)
     return stage
+
+
+def _compiled(
+    engine: Engine, graph: Graph, devices: Sequence[Device], placement: Mapping[Any, Any]
+) -> list[Runnable]:
+    """A program for each device, since it is the flow that knows which replicas have room."""
+    if len(devices) > 1:  # So that all share one host copy of the weights.
+        graph = graph.copy()
+        graph.constants = snapshot(graph.constants)
+    programs = {
+        d: engine.compile(graph, device=d, placement=placement) for d in dict.fromkeys(devices)
+    }
+    return [programs[device] for device in devices]
 
 
 def _run_on(stage: CallStage, programs: Sequence[Runnable]) -> None:
@@ -303,6 +328,13 @@ class _Remote:
 
 def _part_of(item: Future[Any], key: Any) -> Future[Any]:
     return carrying(item.value()[key], item.fence)
+
+
+def carrying(value: Any, fence: Fence | None) -> Future[Any]:
+    """A future of `value`, which the device work behind `fence` produces."""
+    future: Future[Any] = Future()
+    future.settle_with(SUCCEEDED, value, fence)
+    return future
 
 
 def _argument(value: Any, fence: Fence | None) -> Any:
