@@ -22,9 +22,9 @@ from anabranch.engine.cluster.connection import POLL_SECONDS, Connection
 from anabranch.engine.cluster.runs import RemoteRun
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.runtime.exiting import finish_accepted_work, is_normal, threads_at_work
-from anabranch.engine.runtime.scheduler import all_schedulers, end_without_callbacks
+from anabranch.engine.runtime.scheduler import all_schedulers
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Process
+from anabranch.futures.lowlevel import FAILED, SUCCEEDED, Failure, Process, end_without_callbacks
 
 _EXITED = "the interpreter exited before this run could begin"
 _IDLE_POLL_SECONDS = 0.2

@@ -235,7 +235,7 @@ async def warm_up(name: str, inputs: Payload, dask_worker: Any) -> Payload | Non
     """For `Client.run`. Returns the error, if there is one."""
     loaded = await (await EnginePlugin.of(dask_worker)).program(name)
     if not isinstance(loaded, _Loaded):  # Its state lives elsewhere, or it cannot be compiled.
-        return loaded and Payload(loaded)
+        return None if loaded is None else Payload(loaded)
     try:
         args, kwargs = loaded.program.compiled.signature.unbind(inputs.open())
         await loaded.program.warm_up(*args, **kwargs)

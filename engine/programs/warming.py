@@ -29,9 +29,8 @@ _MOST_ROUNDS = 8  # Other programs may keep the builder busy for ever.
 
 
 def warm_up(replicas: Replicas, inputs: list[Any]) -> Future[None]:
-    if ordered := [
-        n.task for n in replicas.first.graph.block.walk() if n.task and n.task.turnstile
-    ]:
+    tasks = filter(None, (node.task for node in replicas.first.graph.block.walk()))
+    if ordered := [task for task in tasks if task.turnstile]:
         raise GraphError(
             f"cannot warm up a graph with the ordered task {ordered[0].name!r}, since a call "
             "would change what that keeps: run the program, and put the task's state back yourself"

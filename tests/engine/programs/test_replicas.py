@@ -22,7 +22,8 @@ def double(x):
 
 def doubler(engine, devices, **options):
     program = engine.compile(ab.trace(double, X), devices=devices, **options)
-    program.warm_up(X).result(6 * TIMEOUT)
+    for _ in devices:  # So that each GPU has loaded its kernel, which would make it wait.
+        program(X)
     return program
 
 
@@ -40,9 +41,9 @@ def test_runs_are_shared_and_the_host_runs_ahead(engine, rig, pair):
     program = doubler(engine, pair)
     assert isinstance(program, ab.Program)
     with rig.stall():
-        runs = [program.submit(X * n) for n in range(2)]
-        assert set(map(home, runs)) == set(pair)
-    assert [rig.read(run.result(TIMEOUT)) for run in runs] == [0, 2]
+        runs = {home(run := program.submit(X * n)): run for n in range(2)}
+        assert set(runs) == set(pair)
+    assert [rig.read(run.result(TIMEOUT)) for run in runs.values()] == [0, 2]
 
 
 def test_a_slow_replica_gets_less_work(engine, rig, pair):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from tests.engine.frontends.pt2.samples import assert_answers, path_of
 from tests.engine.programs.test_state import LARGE, SMALL, counters, totals
 from tests.rigs import TIMEOUT, queued, until_quiet
 
@@ -147,6 +148,11 @@ def test_state_reaches_branches_and_forks(engine):
     assert [result[0] for result in results] == [1, 2, 1, 3]
 
 
+def array_bytes():
+    only_arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
+    return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([only_arrays]).traces)
+
+
 def test_twenty_sessions_cost_twenty_states_and_no_weights(engine):
     state, weights = 8 * LARGE, np.ones(10 * LARGE)
     program = engine.compile(accumulator(LARGE, weights), optimize=False)
@@ -156,12 +162,12 @@ def test_twenty_sessions_cost_twenty_states_and_no_weights(engine):
         sessions = [program.session() for _ in range(20)]
         assert [add(session, 1) for session in sessions] == [1] * 20
         until_quiet(engine)
-        assert 20 * state <= tracemalloc.get_traced_memory()[0] < 22 * state
+        assert 20 * state <= array_bytes() < 22 * state
         assert program.statistics().bytes_held == weights.nbytes + 20 * state
         assert sessions[0].statistics().bytes_held == state
         for session in sessions:
             session.close()
-        assert tracemalloc.get_traced_memory()[0] < 2 * state
+        assert array_bytes() < 2 * state
     finally:
         tracemalloc.stop()
     assert program.statistics().bytes_held == weights.nbytes
@@ -318,6 +324,21 @@ def test_a_closed_program_holds_nothing(engine, options):
     finally:
         gc.enable()
     assert program.statistics().bytes_held == 0
+
+
+def test_a_session_is_a_stage_of_a_pipeline(engine):
+    program = engine.compile(accumulator(), devices=["sim:0", "sim:1"])
+    for _ in range(2):
+        results = ab.Pipeline(engine, [program.session()]).map([np.ones(1)] * 4)
+        assert [ab.to_host(result)[0] for result in results] == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize("name", ["counter", "shared_buffers", "swapped_buffers"])
+def test_each_session_of_an_exported_model_gives_pytorchs_answers(engine, name, device):
+    program = engine.compile(ab.load(path_of(name)), device=device)
+    for session in (program.session(), program.session()):
+        assert_answers(session, name)
 
 
 def test_a_session_cannot_be_pickled_or_batched(engine):

@@ -5,11 +5,11 @@ import anabranch as ab
 from anabranch.engine.kernels.numba.kernel_cache import has_numba, kernel_cache
 from tests.engine.programs.test_sessions import PLACES, accumulator, add, error_of, noise
 
-BUILD_TIMEOUT = 240
+BUILD_TIMEOUT = 240  # The builder may be busy with the kernels of earlier tests.
+pytestmark = pytest.mark.timeout(BUILD_TIMEOUT + 10)
 
 
 @pytest.mark.skipif(not has_numba(), reason="needs Numba")
-@pytest.mark.timeout(BUILD_TIMEOUT + 10)
 def test_later_runs_want_no_kernel(engine, monkeypatch):
     x = np.ones(1 << 16, np.float32)
     program = engine.compile(ab.trace(lambda x: (x * 2 + 1) * x - np.abs(x), x))
