@@ -150,7 +150,9 @@ def test_state_reaches_branches_and_forks(engine):
 
 def array_bytes():
     only_arrays = tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)
-    return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces([only_arrays]).traces)
+    return sum(
+        trace.size for trace in tracemalloc.take_snapshot().filter_traces([only_arrays]).traces
+    )
 
 
 def test_twenty_sessions_cost_twenty_states_and_no_weights(engine):
