@@ -25,7 +25,7 @@ QUICK_HEART := tests/futures tests/devices tests/engine/runtime tests/engine/ord
 	--ignore tests/engine/runtime/test_process.py \
 	-k 'not (thousand or million or dropped_unfinished or never_starve)'
 QUICK_OTHERS := tests/test_public_api.py tests/test_packaging.py $(addprefix tests/engine/, \
-	cluster/test_package.py collectives/test_values.py test_executor.py test_groups.py \
+	cluster/test_package.py collectives/test_endings.py test_executor.py test_groups.py \
 	compiler/test_input_types.py compiler/test_memory_limit.py control \
 	frontends/test_load.py frontends/pt2/test_programs.py frontends/text/test_torchscript.py \
 	frontends/tracing/test_tracing.py ir/test_editing.py jit/test_python.py kernels/test_polling.py \

@@ -110,7 +110,7 @@ _NEVER_CALLING_OUT = {
         "engine.ordering": "access deadlocks limiter places reentry regions turns wait",
         "engine.runtime": "scheduler waits",
         "engine.serving": "batch_queue",
-        "engine.pipelines": "flow",
+        "engine.pipelines": "batches branches calls flow inboxes items queues",
     }.items()
     for module in modules.split()
 }
