@@ -4,7 +4,6 @@ import contextlib
 import gc
 import importlib
 import itertools
-from functools import partial
 from types import SimpleNamespace
 from typing import ClassVar
 
@@ -335,38 +334,49 @@ def a_transfer_keeps_its_source(rig, engine):
         return rig.read(copy)
 
 
+def behind_a_stall(rig, submit):
+    """What the run gives that `submit(one)` queues, while the future `one` is held up."""
+    stream, array, one = ab.Stream(rig.device), zeros(rig), ab.Future()
+    with rig.stall(stream):
+        with stream:
+            array += 1
+            one.set_result(array)
+        queued(run := submit(one))
+    return rig.read(run.result())
+
+
 @guards("engine.runtime.frames", "wait_for")
 def a_replica_follows_an_input_from_another_device(rig, engine):
     graph = ab.trace(lambda x: x * x, np.zeros(SIZE, np.float32))
     program = engine.compile(graph, devices=[rig.other, rig.other])
-    return rig.read(program.submit(late_one(rig, ab.Stream(rig.device))[1]).result())
+    program(zeros(rig))
+    return behind_a_stall(rig, program.submit)
 
 
-def late_session(rig, engine):
-    """A session whose state becomes 1 only after a while, and a way to read a session's state."""
+def state_after_a_held_write(rig, engine, reader_of):
     graph = ab.Graph()
     x, total = graph.input("x"), graph.value_of(np.zeros(SIZE, np.float32))
     graph.output(graph.call(np.copy, total))
-    graph.call(np.add, total, graph.call(task(slow_copy(rig)), x), out=total)
-    session = engine.compile(graph, devices=[rig.device]).session()
-    zero, one = zeros(rig), zeros(rig) + 1
-    session(zero)
-    return session, partial(session.submit, one), lambda reader: rig.read(reader(zero))
+    graph.call(np.add, total, x, out=total)
+    session, zero = engine.compile(graph, devices=[rig.device]).session(), zeros(rig)
+    session(zero), reader_of(session)(zero)
+
+    def submit(one):
+        session.submit(one)
+        return reader_of(session).submit(zero)
+
+    return behind_a_stall(rig, submit)
 
 
 @guards("engine.ordering.turns", "merge_fences")
 def a_sessions_run_follows_the_last(rig, engine):
-    session, write, read = late_session(rig, engine)
-    queued(write())
-    return read(session)
+    return state_after_a_held_write(rig, engine, lambda session: session)
 
 
 @guards("engine.programs.state", "Lease", lambda after, device: Lease(None, device=device))
 def a_fork_follows_the_runs_before_it(rig, engine):
-    session, write, read = late_session(rig, engine)
-    queued(write())
     with contextlib.suppress(ab.StateError):  # As which the simulator's race would be reported.
-        return read(session.fork())
+        return state_after_a_held_write(rig, engine, ab.Session.fork)
 
 
 @pytest.mark.parametrize("safeguard", SCENARIOS)
