@@ -109,7 +109,7 @@ def test_torchaos_int8_gives_pytorchs_answers(engine, rig, name, decomposed):
     if "groups" not in name:
         assert {matrix.form.dense().dtype for matrix in matrices(compiled)} == {np.dtype("i1")}
     if name == "weights":
-        assert len(steps(compiled)) == 1
+        assert sum("product" in step for step in steps(compiled)) == 1
     for program in (
         compiled,
         engine.compile(graph, jit=False),

@@ -26,7 +26,8 @@ from anabranch.engine.passes.aliases import Aliases, has_effects
 _SMALL_SIZE = 1 << 11
 _SMALL_PRODUCT = 1 << 15
 _REDUCERS = {*REDUCERS, "numpy.linalg.norm"}
-_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "fused.", "_operator.", *QUANTIZED)
+_ON_NUMBERS = ("_operator.", "math.", "torch.sym_")
+_BUILT_IN = ("torch.ops.aten.", "numpy.", "prim.", "fused.", *_ON_NUMBERS, *QUANTIZED)
 _order_of = attrgetter("order")
 _READS_STRIDES = ("as_strided", "sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
