@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import re
 from typing import Any
@@ -13,7 +12,6 @@ from anabranch.devices import CPU
 from anabranch.engine.ir import Graph, Node
 from anabranch.engine.ir.matching import aten
 from anabranch.engine.ir.operators import EVERY_ARGUMENT, REGISTRY, Op, declare
-from anabranch.engine.ops.costs import example_shape
 
 ATTENTION = "fused.Attention"
 CACHE_WRITE = "fused.CacheWrite"
@@ -23,6 +21,7 @@ ROTARY = "fused.Rotary"
 ROW_MAP = "fused.RowMap"
 SAME_SHAPE = "fused.SameShape"
 WINDOWS = "fused.Windows"
+_IN_PLACE: dict[str, Any] = {"views": ("0",), "writes": ("0",)}
 _PREFIX = re.compile(r"^(torch\.ops\.aten\.|numpy\.(ndarray\.)?)")
 
 
@@ -81,15 +80,12 @@ def _write_cache(cache: Any, dim: int, index: Any, source: Any) -> Any:
     return REGISTRY[aten("index_copy_")].kernel_for(np)(cache, dim, index, source)
 
 
-def _source_seconds(node: Node) -> float:
-    return math.prod(example_shape(node.arguments["3"]) or ()) * 1e-9
-
-
-declare(Op(CACHE_WRITE, lambda xp: _write_cache, views=("0",), writes=("0",), cost=_source_seconds))
+# Both are so short beside the products around them that another worker is never worth waking.
+declare(Op(CACHE_WRITE, lambda xp: _write_cache, **_IN_PLACE, seconds_per_element=0))
+_declare(ROTARY, seconds_per_element=0)
 declare(Op(SAME_SHAPE, lambda xp: _same_shape, seconds_per_element=0))
 _declare(ATTENTION, seconds_per_element=2e-8)
 _declare(FUSED_LOOP, cost=_seconds, elementwise=True, writes=("into",))
 _declare(FUSED_ROWS, cost=_seconds)
-_declare(ROTARY, cost=_seconds)
 _declare(ROW_MAP, cost=_seconds)
 _declare(WINDOWS, views=EVERY_ARGUMENT, seconds_per_element=0)

@@ -26,9 +26,8 @@ class Rotary:
 
     name = "rotary"
 
-    def __init__(self, use_numba: bool, seconds: float) -> None:
+    def __init__(self, use_numba: bool) -> None:
         self._use_numba = use_numba
-        self.seconds = seconds
 
     def __call__(self, x: Any, cos: Any, sin: Any) -> Any:
         plan = _plan(layouts_of((x, cos, sin))) if self._use_numba else None

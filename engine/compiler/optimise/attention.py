@@ -12,7 +12,6 @@ from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.kernels.attention import Attention, DeviceAttention
 from anabranch.engine.kernels.operators import ATTENTION, CACHE_WRITE, ROTARY
 from anabranch.engine.kernels.rotary import Rotary
-from anabranch.engine.ops.costs import host_seconds
 
 _COPIES = atens("contiguous clone")
 _CACHE_UPDATES = atens("index_copy index_put")  # As `run_decompositions()` spells a write.
@@ -51,7 +50,7 @@ def fuse_rotary(editor: Editor) -> None:
             node.device is CPU and editor.is_pure(node) and not editor.is_exposed(node.output)
         )
         if is_hidden and (operands := rotary_operands(editor, node)):
-            editor.replace_by(node, ROTARY, Rotary(editor.use_numba, host_seconds(node)), *operands)
+            editor.replace_by(node, ROTARY, Rotary(editor.use_numba), *operands)
 
 
 def spell_cache_writes(editor: Editor) -> None:

@@ -92,6 +92,10 @@ class KernelCache:
             with contextlib.suppress(*NO_THREAD):  # NumPy goes on meanwhile.
                 spawn(self._work)
 
+    def uses(self) -> dict[KernelHandle, int]:
+        """How much NumPy has done so far in place of each kernel."""
+        return {handle: handle.elements for handle in list(self._handles.values())}
+
     def request_wanted(self) -> None:
         """Ask for every kernel that has been wanted at all. `later` or `resume` must follow."""
         for handle in list(self._handles.values()):
