@@ -9,17 +9,16 @@ import time
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from queue import Empty, SimpleQueue
-from threading import TIMEOUT_MAX
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from anabranch.devices.threads import INTERRUPTS, NO_THREAD, spawn
+from anabranch.devices.threads import INTERRUPTS, NO_THREAD
 from anabranch.engine.errors import Overloaded
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.serving.batch_lengths import Lengths, is_worth_padding, length_class
+from anabranch.futures import Future, after
+from anabranch.futures.lowlevel import SUCCEEDED, ThreadState
 
 
 class _Prioritised(Protocol):
@@ -78,6 +77,8 @@ class BatchQueue(Generic[R]):
     waited longest, so no length is passed over for ever.
     """
 
+    is_waiter = True  # It listens to its timer.
+
     def __init__(
         self,
         start: Callable[[Batch[R], R], None],
@@ -97,7 +98,6 @@ class BatchQueue(Generic[R]):
 
     def _empty(self) -> None:
         self._process = os.getpid()
-        self._emptied: SimpleQueue[None] = SimpleQueue()
         self._expected: dict[R, None] = {}  # Their inputs have yet to arrive.
         self._parts: dict[R, None] = {}  # Of requests that were split, which count in their place.
         self._waiting: OrderedDict[R, _Entry[R]] = OrderedDict()  # The soonest due comes first.
@@ -106,7 +106,8 @@ class BatchQueue(Generic[R]):
         self._full: OrderedDict[_Bucket[R], None] = OrderedDict()
         self._running: OrderedDict[Batch[R], bool] = OrderedDict()  # Whether it is claimed.
         self._batch_of: dict[R, Batch[R]] = {}
-        self._has_timer = False
+        self._has_timer = False  # Or is about to.
+        self._timers: dict[Future[None], None] = {}  # Racing threads may each have started one.
 
     def expect(self, request: R) -> None:
         """Count `request` as queued from now on, or refuse it."""
@@ -205,7 +206,7 @@ class BatchQueue(Generic[R]):
                 self._begin(batch)
             else:
                 del self._running[batch]
-        self._emptied.put(None)
+        self._stop_timer()
         self._start_what_may()
 
     def _enter(self, entry: _Entry[R]) -> None:
@@ -232,13 +233,10 @@ class BatchQueue(Generic[R]):
     def _leave(self, request: R) -> None:
         self._unlist(self._waiting.pop(request))
         if self._has_timer and not self._waiting:
-            self._emptied.put(None)  # The timer has nothing left to wait for.
-
-    def _may_start_another(self) -> bool:
-        return bool(self._waiting) and len(self._running) < self._most_running
+            self._stop_timer()
 
     def _start_what_may(self) -> None:
-        while self._may_start_another():
+        while self._waiting and len(self._running) < self._most_running:
             first = self._order[0]
             if len(self._running) < self._replicas or self._soonest_due() <= time.monotonic():
                 self._begin(self._take(first))
@@ -248,8 +246,8 @@ class BatchQueue(Generic[R]):
                 head = min(line[0] for line in bucket.lines.values())
                 self._begin(self._take(first if first.rank < head.rank else head))
             else:
-                if not self._has_timer:
-                    afterwards(self._start_timer)
+                if not self._has_timer and self._max_delay < math.inf:
+                    afterwards(partial(self._start_timer, self._soonest_due()))
                     self._has_timer = True
                 return
 
@@ -293,19 +291,32 @@ class BatchQueue(Generic[R]):
                 room -= rows
         return sorted(chosen)
 
-    def _start_timer(self) -> None:
+    def _start_timer(self, due: float) -> None:
+        """Later requests are due later, so one timer serves, even if its own request leaves."""
         try:
-            spawn(self._keep_time)
+            timer = after(due - time.monotonic())
         except NO_THREAD:  # Those that wait start when a batch ends, or with the next request.
             self._has_timer = False
+            return
+        self._timers[timer] = None
+        timer.add_listener(self)
+        if not self._has_timer:  # It was stopped before it was there.
+            timer.cancel()
 
-    def _keep_time(self) -> None:
-        """A thread, since no one event loop is sure to outlive the requests of the others."""
-        while (due := exclusively(self._next_due)) is not None:
-            with suppress(Empty):
-                self._emptied.get(timeout=min(max(due - time.monotonic(), 0), TIMEOUT_MAX))
+    def _stop_timer(self) -> None:
+        self._has_timer = False
+        for timer in list(self._timers):
+            afterwards(timer.cancel)
 
-    def _next_due(self) -> float | None:
-        self._start_what_may()
-        self._has_timer = self._may_start_another()
-        return self._soonest_due() if self._has_timer else None
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
+        self._timers.pop(source, None)
+        if source.settle_state == SUCCEEDED:
+            exclusively(self._start_those_due)
+
+    def _start_those_due(self) -> None:
+        try:
+            self._has_timer = False
+            self._start_what_may()
+        except INTERRUPTS:
+            self._mend()
+            raise

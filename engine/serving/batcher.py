@@ -76,7 +76,12 @@ class Batcher(Runnable):
             runnable, interface, joiner, int(max_size), float(max_delay), max_queued
         )
         self._interface = replace(
-            interface, scheduler=runner.scheduler, runs_at_once=None, uses_streams=False, replicas=1
+            interface,
+            scheduler=runner.scheduler,
+            runs_at_once=None,
+            uses_streams=False,
+            is_remote=False,
+            replicas=1,
         )
 
     def interface(self) -> Interface:
