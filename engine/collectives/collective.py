@@ -20,14 +20,19 @@ from anabranch.devices.lifetime import is_lent
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.stream import current_backend_stream, stream_for_arrays, wait_for
 from anabranch.devices.subclasses import lost_meaning
+from anabranch.devices.threads import INTERRUPTS
 from anabranch.devices.transfer import follow_host_stream
+from anabranch.engine.collectives.order import after_writers, pass_ended_writers, pause
 from anabranch.engine.collectives.steps import Body, Result, Step
+from anabranch.engine.ordering.access import Access
+from anabranch.engine.ordering.reentry import exclusively
+from anabranch.engine.ordering.wait import Wait
 from anabranch.engine.threads.timing import open_profiles
-from anabranch.futures import Future, as_future
+from anabranch.futures import Future, as_future, gather
 from anabranch.futures.lowlevel import SUCCEEDED, ThreadState, is_foreign_future
 
-# Gets a part on its own device, and whether the caller may change that as soon as the call returns.
-Prepare = Callable[[Array, bool], Any]
+# Copies a part on its own device. It is told whether that happens within the collective's call.
+Copy = Callable[[Array, bool], Any]
 
 
 class Collective:
@@ -40,7 +45,7 @@ class Collective:
         self._origin = origin_here()
         self._timed = partial(_in_profiles, list(open_profiles), name)
         self._steps: list[Step] = []
-        self._unfinished: dict[Future[Any], None] = {}
+        self._unfinished: dict[Any, None] = {}
         self._has_ended = False
 
     def step(self, body: Callable[[Step], Body[Any]], reads: list[Fence]) -> Step:
@@ -72,24 +77,71 @@ class Collective:
             for step in steps:
                 step.cancel()
 
-    def take(self, part: Any, label: str, prepare: Prepare, reads: list[Fence]) -> Step:
-        """A step for `prepare`'s value. If the caller holds the array, it is queued right now."""
-        return self.step(partial(self._take, part, label, prepare), reads)
+    def _takers(self) -> list[object]:
+        found = [taker for result in list(self._unfinished) for taker in result.takers()]
+        return [taker for taker in found if taker is not self]
 
-    def take_all(
-        self, parts: Sequence[Any], prepare: Prepare, reads: Sequence[list[Fence]]
-    ) -> list[Step]:
-        return [self.take(part, f"part {n}", prepare, reads[n]) for n, part in enumerate(parts)]
+    def take(self, part: Any, label: str, copy: Copy, reads: list[Fence]) -> Step:
+        """A step for `copy`'s value. Nothing else reads the part, so no writer waits for a peer."""
+        return self.step(partial(self._take, part, label, copy), reads)
 
-    def _take(self, part: Any, label: str, prepare: Prepare, step: Step) -> Body[Any]:
-        after, is_callers = None, True
-        if isinstance(part, Future) or is_foreign_future(part):
-            future = as_future(part).for_device_run()
-            is_callers = future.settle_state == SUCCEEDED and _may_be_held(future.value())
-            yield [future]
-            part, after = future.value(), future.fence
+    def take_all(self, parts: Sequence[Any], reads: list[Fence]) -> list[Step]:
+        return [self.take(part, f"part {n}", _packed, reads) for n, part in enumerate(parts)]
+
+    def _take(self, part: Any, label: str, copy: Copy, step: Step) -> Body[Any]:
+        if not (isinstance(part, Future) or is_foreign_future(part)):
+            return (yield from self._read(part, None, label, copy, step))
+        part = as_future(part)
+        future = part.for_device_run()
+        # It is read before its callbacks run, since one of those may wait for a later writer.
+        # The results, and so their callbacks, must not come that soon.
+        in_turn = [] if future.settle_state == SUCCEEDED else [gather([future])]
+        try:
+            try:
+                value = yield from self._read(part, future, label, copy, step)
+            except Exception:
+                yield in_turn
+                raise
+            yield in_turn
+            return value
+        finally:
+            for collector in in_turn:
+                collector.cancel()
+
+    def _read(
+        self, part: Any, future: Future[Any] | None, label: str, copy: Copy, step: Step
+    ) -> Body[Any]:
+        is_callers = not future or (
+            future.settle_state == SUCCEEDED and _may_be_held(future.value())
+        )
         if is_callers:
             follow_host_stream()
+        access = Access([part, future]).hold_for(step)
+        try:
+            if not access.enter_unlisted(False):
+                exclusively(partial(access.enter, False))
+            if future and not future.settle_state:
+                yield from pause(Wait(future), future)
+            if future and future.has_failed():
+                return None
+            passed = pass_ended_writers(access)
+            if not access.is_active():
+                is_callers = False
+                yield from after_writers(access, self._takers)
+            after = merge_fences([future.fence if future else None, passed, access.after])
+            return self._copy(
+                future.value() if future else part, label, copy, step, after, is_callers
+            )
+        finally:
+            try:
+                access.end(step.last_queued)
+            except INTERRUPTS:
+                access.end(step.last_queued)
+                raise
+
+    def _copy(
+        self, part: Any, label: str, copy: Copy, step: Step, after: Fence | None, is_callers: bool
+    ) -> Any:
         own = arrays_of(part)
         if own.arrays and not (device_of(part) or is_foreign(part)):
             raise self._no_array(part, label)
@@ -97,7 +149,7 @@ class Collective:
         # On the caller's stream, the caller's next write cannot overtake the copy.
         stream = stream_for_arrays(device) if is_callers and device is not CPU else None
         with step.on(device, merge_fences([after, own]), origin=self._origin, stream=stream):
-            value = prepare(self._array(part, label), is_callers)
+            value = self._timed(step, lambda: copy(self._array(part, label), is_callers))
             for group in own.arrays if stream else ():
                 for other in group.library_streams():
                     wait_for(other, current_backend_stream(device).record())
@@ -138,6 +190,10 @@ class Collective:
                     f"the parts of {self.name} must {rule}, but part {first} has the shape "
                     f"{model.shape} and part {position} has {array.shape}"
                 )
+
+
+def _packed(array: Array, is_in_call: bool) -> Array:
+    return array.copy(order="C")
 
 
 def _in_profiles(profiles: list[Any], name: str, step: Step, queue: Callable[[], Array]) -> Array:
@@ -193,8 +249,11 @@ def joined(device: Device, axis: int, arrays: Sequence[Array]) -> Array:
     shape = list(arrays[0].shape)
     shape[axis] = sum(array.shape[axis] for array in arrays)
     whole = device.xp.empty(shape, np.result_type(*{array.dtype for array in arrays}))
-    start = 0
+    fill(whole, axis, arrays)
+    return whole
+
+
+def fill(whole: Array, axis: int, arrays: Sequence[Array], start: int = 0) -> None:
     for array in arrays:
         whole[along(axis, start, start + array.shape[axis])] = array
         start += array.shape[axis]
-    return whole

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from anabranch.devices import CPU, Device, DeviceLike, device_of, faults
+from anabranch.devices import Device, DeviceLike, device_of, faults
 from anabranch.devices.backend import Array
 from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence
 from anabranch.engine.collectives.collective import Collective, along, integer, joined, listed
 from anabranch.engine.collectives.steps import Body, Piece, Step
+from anabranch.engine.ordering.access import has_writers
 from anabranch.futures import Future
 
 
@@ -52,8 +53,9 @@ def _distribute(
 ) -> list[Future[Any]]:
     """`cut` gives an array for each target, or one for all."""
 
-    def prepare(array: Array, is_callers: bool) -> list[Array]:
-        if is_callers and not device_of(array):  # All its uploads are staged within the call.
+    def copy(array: Array, is_in_call: bool) -> list[Array]:
+        # All its uploads are staged within the call, unless a writer may start between two.
+        if is_in_call and not (device_of(array) or has_writers()):
             return cut(array)
         return [part.copy(order="C") for part in cut(array)]
 
@@ -63,16 +65,10 @@ def _distribute(
         faults.watch(target, step)
         yield [taken]
         parts = taken.value()
-        piece = Piece(parts[index % len(parts)], taken.fence)
-
-        def own(arrays: list[Array]) -> Array:
-            is_new = target is not CPU and target is not piece.device
-            return arrays[0] if is_new else arrays[0].copy(order="C")
-
-        return (yield from step.combine([piece], target, own))
+        return (yield from step.fetch(Piece(parts[index % len(parts)], taken.fence), target))
 
     reads: list[Fence] = []
-    taken = collective.take(x, "the input", prepare, reads)
+    taken = collective.take(x, "the input", copy, reads)
     return collective.results(deliver, [reads] * len(targets))
 
 
@@ -85,7 +81,7 @@ def all_gather(parts: Iterable[Any], axis: int = 0) -> list[Future[Any]]:
     parts, axis = listed(parts, "parts", "all_gather"), integer(axis, "axis")
     collective = Collective("all_gather")
     reads: list[Fence] = []
-    taken = collective.take_all(parts, lambda array, _: array.copy(order="C"), [reads] * len(parts))
+    taken = collective.take_all(parts, reads)
 
     def check(step: Step) -> Body[None]:
         yield taken

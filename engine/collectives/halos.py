@@ -7,19 +7,23 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from anabranch.devices import CPU, device_of
 from anabranch.devices.backend import Array
 from anabranch.devices.fence import Fence
-from anabranch.engine.collectives.collective import Collective, along, integer, joined, listed
+from anabranch.engine.collectives.collective import Collective, along, fill, integer, joined, listed
 from anabranch.engine.collectives.steps import Body, Piece, Step
 from anabranch.futures import Future
 
 
 class _Part(NamedTuple):
-    """Neighbours read only the copies of the edges, so they never hold up a write to the part."""
+    """Copies. Neighbours read only the edges, so they never hold up a write to the result."""
 
     whole: Array
     head: Array
     tail: Array
+    padded: Array | None = None  # `whole` lies in it, with room for full halos.
 
 
 def exchange_halos(
@@ -37,18 +41,26 @@ def exchange_halos(
         raise ValueError(f"width must not be negative, got {width}")
     collective = Collective("exchange_halos")
 
-    def prepare(array: Array, is_callers: bool) -> _Part:
+    def full_halos(index: int) -> list[int]:
+        return [width if periodic or index != end else 0 for end in (0, len(parts) - 1)]
+
+    def copy(index: int, array: Array, is_in_call: bool) -> _Part:
         cut_axis = collective.axis_of(array, axis)
         length = array.shape[cut_axis]
         head = array[along(cut_axis, 0, width)].copy(order="C")
         if length <= width:
             return _Part(head, head, head)
         tail = array[along(cut_axis, length - width, length)].copy(order="C")
-        return _Part(array.copy() if is_callers else array, head, tail)
+        (before, after), shape = full_halos(index), list(array.shape)
+        shape[cut_axis] += before + after
+        padded = (device_of(array) or CPU).xp.empty(shape, array.dtype.newbyteorder("="))
+        whole = padded[along(cut_axis, before, before + length)]
+        whole[...] = array
+        return _Part(whole, head, tail, padded)
 
     def neighbours(index: int, direction: int) -> Iterator[int]:
         if periodic:
-            return (n % len(parts) for n in itertools.count(index + direction, direction))
+            return map(len(parts).__rmod__, itertools.count(index + direction, direction))
         return iter(range(index + direction, len(parts) if direction > 0 else -1, direction))
 
     def extend(index: int, step: Step) -> Body[Array]:
@@ -61,7 +73,7 @@ def exchange_halos(
             yield list(needed.values())
             for side, n in reached:
                 side.add(n, taken[n].value().head.shape[axis])
-            if not any(side.lacking for side in sides):
+            if not (sides[0].lacking or sides[1].lacking):
                 break
         collective.require_alike({n: part.value().whole for n, part in needed.items()}, axis)
         own = Piece(taken[index].value().whole, taken[index].fence)
@@ -74,11 +86,24 @@ def exchange_halos(
 
         before = [edge(n, rows, is_tail=True) for n, rows in reversed(sides[0].found)]
         after = [edge(n, rows, is_tail=False) for n, rows in sides[1].found]
-        join = partial(joined, own.device, cut_axis)
+        padded = taken[index].value().padded
+        halos = [sum(rows for _, rows in side.found) for side in sides]
+
+        def join(arrays: list[Array]) -> Array:
+            dtype = np.result_type(*{array.dtype for array in arrays})
+            if padded is None or padded.dtype != dtype or halos != full_halos(index):
+                return joined(own.device, cut_axis, arrays)
+            fill(padded, cut_axis, arrays[: len(before)])
+            fill(padded, cut_axis, arrays[len(before) + 1 :], padded.shape[cut_axis] - halos[1])
+            return padded
+
         return (yield from step.combine([*before, own, *after], own.device, join))
 
     reads: list[list[Fence]] = [[] for _ in parts]
-    taken = collective.take_all(parts, prepare, reads)
+    taken = [
+        collective.take(part, f"part {n}", partial(copy, n), reads[n])
+        for n, part in enumerate(parts)
+    ]
     return collective.results(extend, reads)
 
 

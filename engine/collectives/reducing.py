@@ -36,7 +36,7 @@ def all_reduce(
     parts = listed(parts, "parts", "all_reduce")
     collective = Collective("all_reduce")
     reads: list[Fence] = []
-    taken = collective.take_all(parts, _packed, [reads] * len(parts))
+    taken = collective.take_all(parts, reads)
 
     def start_chunks(step: Step) -> Body[list[Step]]:
         yield taken
@@ -50,7 +50,7 @@ def all_reduce(
             owners = owners[:1] or [CPU]
         size, chunks = -(-arrays[0].size // len(owners)), []
         for n, owner in enumerate(owners):
-            pieces = [piece[n * size : (n + 1) * size] for piece in flat]
+            pieces = [piece[n * size : (n + 1) * size] for piece in flat] if owners[1:] else flat
             reduce = partial(_reduced, op, dtype, owner)
             body = partial(Step.combine, pieces=pieces, device=owner, compute=reduce)
             chunks.append(collective.step(body, reads))
@@ -60,16 +60,14 @@ def all_reduce(
         yield [started]
         yield started.value()
         own, pieces = Piece.of(taken[index]), [Piece.of(chunk) for chunk in started.value()]
-        flat = yield from step.combine(pieces, own.device, partial(joined, own.device, 0))
+        if len(pieces) == 1:
+            flat = yield from step.fetch(pieces[0], own.device)
+        else:
+            flat = yield from step.combine(pieces, own.device, partial(joined, own.device, 0))
         return flat.reshape(own.array.shape)
 
     started = collective.step(start_chunks, reads)
     return collective.results(gather_chunks, [reads] * len(parts))
-
-
-def _packed(array: Array, is_callers: bool) -> Array:
-    """A future's value needs no copy, since every result comes after all reads of it."""
-    return array if array.flags.c_contiguous and not is_callers else array.copy(order="C")
 
 
 def _result_dtype(op: str, arrays: Sequence[Array]) -> np.dtype[Any]:

@@ -14,6 +14,7 @@ from anabranch.devices.backend import Array
 from anabranch.devices.fence import Fence, device_arrays, merge_fences
 from anabranch.devices.lease import Lease
 from anabranch.devices.stream import current_backend_stream
+from anabranch.devices.threads import INTERRUPTS
 from anabranch.devices.transfer import bring, start_download
 from anabranch.futures import Future, gather
 from anabranch.futures.lowlevel import (
@@ -73,7 +74,16 @@ class Step(Future[Any]):
     Its device work is added to `reads`, which it shares with the results that answer for it.
     """
 
-    __slots__ = ("_after", "_body", "_context", "_reads", "_timed", "_wait", "is_expedited")
+    __slots__ = (
+        "_after",
+        "_body",
+        "_context",
+        "_reads",
+        "_timed",
+        "_wait",
+        "is_expedited",
+        "last_queued",
+    )
     is_waiter = False
     is_unchecked = True  # Only other steps see its value, and they inherit its checks.
 
@@ -84,6 +94,7 @@ class Step(Future[Any]):
         self._context = copy_context()
         self._reads = reads
         self._after = Fence()  # The work behind the value.
+        self.last_queued: Fence | None = None
         self._wait: Future[Any] | None = None
         self.is_expedited = False
 
@@ -105,7 +116,8 @@ class Step(Future[Any]):
                 yield
         finally:
             self._after = lease.fence
-            self._reads.append(lease.fence.order_only())
+            self.last_queued = lease.fence.order_only()
+            self._reads.append(self.last_queued)
 
     def combine(
         self, pieces: Sequence[Piece], device: Device, compute: Callable[[list[Array]], Array]
@@ -125,6 +137,11 @@ class Step(Future[Any]):
         with self.on(device, merge_fences([piece.fence for piece in pieces])):
             return self._timed(self, lambda: compute(_brought(pieces, device)))
 
+    def fetch(self, piece: Piece, device: Device) -> Body[Array]:
+        """A copy of `piece` on `device`."""
+        is_new = device is not CPU and device is not piece.device
+        return self.combine([piece], device, lambda got: got[0] if is_new else got[0].copy("C"))
+
     def _download(self, piece: Piece) -> Future[Array]:
         with self.on(piece.device, piece.fence):
             array = start_download(piece.array)
@@ -135,7 +152,11 @@ class Step(Future[Any]):
     # Running the body
 
     def start(self) -> None:
-        self.announce(self._advance())
+        try:
+            self.announce(self._advance())
+        except INTERRUPTS:
+            self.cancel()
+            raise
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> Future[Any] | None:
         return self if self._advance() and self.settle_state else None
@@ -143,24 +164,27 @@ class Step(Future[Any]):
     def _advance(self) -> bool:
         """Run the body until it has to wait. Returns whether that has settled the step."""
         wait = self._wait
-        while (body := self._body) is not None and not self.settle_state:
+        while self._body is not None and not self.settle_state:
             if wait is not None and wait.settle_state != SUCCEEDED:
                 return self._end(self.settle_as(wait, self.queued_so_far()))
             try:
-                needed = self._context.run(next, body)
+                # In no variable, where a traceback would keep it, and it the part's place.
+                needed: Sequence[Future[Any]] = self._context.run(next, self._body or iter(()))
             except StopIteration as end:
                 return self._end(self._succeed(end.value))
             except Exception as error:
                 return self._end(self._fail(error))
+            # No generator: Python drops a Ctrl-C that comes while it closes an unfinished one.
+            if {future.settle_state for future in needed} <= {SUCCEEDED}:
+                continue
             wait = self._wait = gather(needed)
             if not wait.settle_state:
                 self._listen(wait)
                 if not self.has_failed():
                     return False
         # It has been ended from outside, perhaps while the body ran and had no wait to end.
-        if wait is not None:
-            wait.cancel()
-        return self._end(False)
+        self._leave(wait)
+        return False
 
     def _listen(self, wait: Future[Any]) -> None:
         if self.is_expedited:
@@ -186,10 +210,13 @@ class Step(Future[Any]):
         return settled
 
     def on_abandon(self) -> None:
-        wait = self._wait
-        self._end(False)
+        self._leave(self._wait)
+
+    def _leave(self, wait: Future[Any] | None) -> None:
         if wait is not None:
+            wait.done_listeners.pop(self, None)
             wait.cancel()
+        self._end(False)
 
     def queued_so_far(self) -> Fence | None:
         return merge_fences(list(self._reads))
@@ -204,12 +231,13 @@ class Result(Step):
     If it fails, its reader is ordered after `reads`, and may then change the parts.
     """
 
-    __slots__ = ("_earlier_reads", "_unchecked")
+    __slots__ = ("_earlier_reads", "_is_polled", "_unchecked")
     is_unchecked = False
 
     def __init__(self, body: Callable[[Step], Body[Any]], reads: list[Fence], timed: Timed) -> None:
         super().__init__(body, [], timed)
         self._earlier_reads = reads
+        self._is_polled = False
         self._unchecked = Unchecked(self)
         self.done_listeners[_Forwarder(self._unchecked)] = True
 
@@ -227,6 +255,16 @@ class Result(Step):
         """Another thread may have been queuing a read while it failed."""
         work = super().all_work()
         return merge_fences([work, self.queued_so_far()]) if self.has_failed() else work
+
+    def done(self) -> bool:
+        self._is_polled = True
+        return super().done()
+
+    def takers(self) -> list[object]:
+        """Its listeners, and None for whoever polls it."""
+        listeners = [*list(self.done_listeners), *list(self._unchecked.done_listeners)]
+        takers: list[object] = [x for x in listeners if not isinstance(x, _Forwarder)]
+        return [*takers, None] if self._is_polled else takers
 
     def for_device_run(self) -> Future[Any]:
         return self if self.settle_state else self._unchecked

@@ -1,15 +1,17 @@
 """Parts that arrive, fail and are cancelled at once, under many interleavings."""
 
+import itertools
 from functools import partial
 
 import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.collectives import collective, steps
+from anabranch.engine.collectives import collective, order, steps
 from tests.stress.explorer import explore, sample
-from tests.stress.harness import Injected, amount
+from tests.stress.harness import PATIENCE, Injected, amount
 from tests.stress.points import Points, our_points
+from tests.stress.test_interrupt_points import Interrupter
 
 ONE = np.ones(1)
 
@@ -71,6 +73,31 @@ def a_result_is_cancelled_as_the_last_part_arrives(race):
     ],
 )
 def test_interleavings(play, rng):
-    own = Points([steps.__file__, collective.__file__])
+    own = Points([steps.__file__, collective.__file__, order.__file__])
     assert explore(play, 1, points=amount(own, our_points(without=("devices",)))) > 10
     sample(play, rng, amount(10, 500))
+
+
+@pytest.mark.parametrize("during", ["the call", "the arrival"])
+def test_ctrl_c_at_any_point_holds_up_no_later_writer(during):
+    def add_one(x):
+        x += 1
+
+    adding = ab.task(add_one, mutates=["x"])
+    with ab.Engine(1) as engine:
+        for point in itertools.count():
+            interrupted, x, part = Interrupter(point), np.ones(1), ab.Future()
+            if during == "the call":
+                interrupted(partial(ab.all_reduce, [x, part]))
+                results = []
+            else:
+                results = ab.all_reduce([x, part])
+                interrupted(partial(part.set_result, x))
+            part.try_set_result(x)
+            place = getattr(interrupted, "place", None)
+            assert all(result.done() for result in results), place
+            ab.gather(results, return_exceptions=True).result()
+            assert ab.gather([engine.submit(adding, x)]).result(PATIENCE), place
+            if not interrupted.has_struck:
+                break
+    assert point > 100

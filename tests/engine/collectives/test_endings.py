@@ -132,7 +132,7 @@ def test_a_run_that_takes_a_cancelled_result_fails(engine):
         run.result(TIMEOUT)
 
 
-@pytest.mark.parametrize("name", ["all_gather", "exchange_halos"])
+@pytest.mark.parametrize("name", ["all_reduce", "all_gather", "exchange_halos"])
 @pytest.mark.parametrize("how", ["cancel", "failure"])
 def test_whoever_has_read_an_error_may_overwrite_the_part(name, how):
     parts = [ab.Future(), ab.Future()]
