@@ -106,6 +106,7 @@ class Collective:
             return value
         finally:
             for collector in in_turn:
+                collector.done_listeners.clear()  # Python drops a Ctrl-C that one raises here.
                 collector.cancel()
 
     def _read(

@@ -1,15 +1,19 @@
 """Parts that arrive, fail and are cancelled at once, under many interleavings."""
 
 import itertools
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.engine.collectives import collective, order, steps
+from anabranch.engine.ordering.access import has_writers
 from tests.stress.explorer import explore, sample
-from tests.stress.harness import PATIENCE, Injected, amount
+from tests.stress.harness import PATIENCE, Injected, amount, forget_other_accesses, until
 from tests.stress.points import Points, our_points
 from tests.stress.test_interrupt_points import Interrupter
 
@@ -72,14 +76,23 @@ def a_result_is_cancelled_as_the_last_part_arrives(race):
         a_result_is_cancelled_as_the_last_part_arrives,
     ],
 )
-def test_interleavings(play, rng):
+def test_interleavings(play, rng, monkeypatch):
+    forget_other_accesses(monkeypatch)
     own = Points([steps.__file__, collective.__file__, order.__file__])
     assert explore(play, 1, points=amount(own, our_points(without=("devices",)))) > 10
     sample(play, rng, amount(10, 500))
 
 
-@pytest.mark.parametrize("during", ["the call", "the arrival"])
-def test_ctrl_c_at_any_point_holds_up_no_later_writer(during):
+def test_ctrl_c_at_any_point_holds_up_no_later_writer():
+    """In a new process, since what earlier tests have used changes the points."""
+    script = (
+        "from tests.stress.test_collective_interleavings import interrupt\n"
+        "interrupt('the call'), interrupt('the arrival')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def interrupt(during):
     def add_one(x):
         x += 1
 
@@ -98,6 +111,7 @@ def test_ctrl_c_at_any_point_holds_up_no_later_writer(during):
             assert all(result.done() for result in results), place
             ab.gather(results, return_exceptions=True).result()
             assert ab.gather([engine.submit(adding, x)]).result(PATIENCE), place
+            until(lambda: not has_writers())
             if not interrupted.has_struck:
                 break
     assert point > 100
