@@ -14,6 +14,7 @@ from anabranch.engine.compiler.optimise.editing import (
     is_real,
     retyped,
     with_dtype,
+    with_width,
 )
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import aten, tensor_of
@@ -24,6 +25,7 @@ from anabranch.engine.ops.aten.rules import FLOAT32
 TO_COPY = aten("_to_copy")
 _BY_CHANNEL = f"{DECOMPOSED}dequantize_per_channel.default"
 _BY_BLOCK = f"{TORCHAO}dequantize_affine.default"
+_QUANTIZE = f"{TORCHAO}quantize_affine.default"
 _MAX_STEPS = 4  # From a constant to a layer's weight.
 
 
@@ -148,4 +150,23 @@ def add_cast(editor: Editor, x: Value, dtype: Any, reader: Node) -> Value:
     if key not in editor.casts or not editor.casts[key].producer.is_before(reader):
         type_ = with_dtype(tensor_of(x), dtype)
         editor.casts[key] = editor.add(TO_COPY, type_, self=x, dtype=dtype)
+    return editor.casts[key]
+
+
+def quantized_as_floats(editor: Editor, x: Value, reader: Node) -> Value:
+    """The int8 `x` in float32. Where it is quantised row by row, in operators that can fuse."""
+    node, key = x.producer, (x, FLOAT32, reader.block)
+    if key in editor.casts or node.target != _QUANTIZE or not editor.is_steady(node, reader):
+        return add_cast(editor, x, FLOAT32, reader)
+    source, _, scale, zero, _, low, high = arguments_of(node).values()
+    full = with_dtype(tensor_of(x), FLOAT32)
+    column = with_width(full, 1)
+    is_by_row = tensor_of(scale) == column and getattr(tensor_of(zero), "shape", 0) == column.shape
+    if not (is_by_row and tensor_of(source) == full and type(low) is type(high) is int):
+        return add_cast(editor, x, FLOAT32, reader)
+    inverse = editor.add(aten("reciprocal"), column, self=scale)
+    x = editor.add(aten("mul.Tensor"), full, self=source, other=inverse)
+    x = editor.add(aten("round"), full, self=x)
+    x = editor.add(aten("add.Tensor"), full, self=x, other=add_cast(editor, zero, FLOAT32, reader))
+    editor.casts[key] = editor.add(aten("clamp"), full, self=x, min=low, max=high)
     return editor.casts[key]

@@ -17,6 +17,7 @@ from anabranch.engine.passes import drop_dead_nodes, merge_duplicates
 RESHAPES = atens("view reshape _unsafe_view")
 _CASTS = atens("to.dtype to.dtype_layout to.device type_as")
 _ASSERTION = aten("_assert_tensor_metadata")
+_MAY_DO_NOTHING = {*RESHAPES, *_CASTS, _ASSERTION, aten("alias")}
 _PRODUCTS = atens("mm _int_mm")
 _MAX_STEPS = 12  # Between a reshape to a matrix and the one back.
 
@@ -27,20 +28,20 @@ def drop_no_ops(editor: Editor) -> None:
     if any(map(is_foreign, nodes)):  # Its results need not have the types that were recorded.
         return
     for node in nodes:
-        if node.device not in (CPU, None) or not node.operands:
+        if node.target not in _MAY_DO_NOTHING or node.device not in (CPU, None):
             continue
-        if not (source := tensor_of(node.operands[0])):
+        x, *settings = arguments_of(node).values()
+        if not (source := tensor_of(x)):
             continue
         if node.target == _ASSERTION:
-            _, size, _, dtype, *_ = arguments_of(node).values()
+            size, _, dtype, *_ = settings
             if size is None and (dtype is None or dtype == source.dtype):
                 node.erase()
-        elif len(node.outputs) == 1 and (result := tensor_of(node.output)):
+        elif result := tensor_of(node.output):
             if _returns_operand(editor, node, source, result):
-                editor.bypass(node, node.operands[0])
+                editor.bypass(node, x)
             elif node.target in _CASTS and source.dtype != result.dtype:
                 layout = node.arguments.get("memory_format")
-                x = node.arguments["self"]
                 editor.replace_by(node, TO_COPY, self=x, dtype=result.dtype, memory_format=layout)
 
 
@@ -51,7 +52,7 @@ def _returns_operand(editor: Editor, node: Node, source: Any, result: Any) -> bo
     if node.target in _CASTS:
         has_options = node.arguments.get("copy") or node.arguments.get("memory_format")
         return source.dtype == result.dtype and not has_options
-    return node.target == aten("alias")
+    return True
 
 
 def forward_copies(editor: Editor) -> None:

@@ -21,6 +21,7 @@ from anabranch.engine.compiler.optimise.layers import (
     TO_COPY,
     Layer,
     add_cast,
+    quantized_as_floats,
     read_layer,
     transposed,
 )
@@ -74,8 +75,8 @@ def spell_in_floats(editor: Editor) -> None:
         is_cast = users[0].target == TO_COPY and editor.is_pure(users[0])
         if is_cast and tensor_of(x) and getattr(users[0].output.type, "dtype", None) == FLOAT32:
             with editor.before(node):
-                x, weight = (add_cast(editor, value, FLOAT32, node) for value in (x, right))
-                weight = transposed(editor, weight)
+                x = quantized_as_floats(editor, x, node)
+                weight = transposed(editor, add_cast(editor, right, FLOAT32, node))
             editor.replace_by(users[0], LINEAR, input=x, weight=weight, bias=None)
 
 
