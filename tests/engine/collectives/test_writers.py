@@ -183,3 +183,19 @@ def test_a_writer_with_a_late_input_gives_way_only_to_a_result_that_is_wanted(
         assert "giving up its place" in caplog.text
     amount.set_result(1)
     assert result.result(TIMEOUT).tolist() == [2 if use == "none" else 1] * 2
+
+
+def test_a_loop_that_updates_its_parts_in_place_is_queued_whole(rig, engine):
+    if rig.device.kind == "cuda":
+        pytest.importorskip("cuda_standin")
+    devices, arrays = [rig.device, rig.other], numbered(2)
+    graph = ab.trace(add, *arrays)
+    programs, parts = [engine.compile(graph, device=d) for d in devices], placed(arrays, devices)
+    with holding(devices):
+        for _ in range(4):
+            triples = zip(programs, parts, ab.all_reduce(parts), strict=True)
+            runs = [program.submit(part, total) for program, part, total in triples]
+            arrays = [x + sum(arrays) for x in arrays]
+        results = ab.all_gather(parts)
+        queued(*runs, *results)
+    assert_results(results, [np.concatenate(arrays)] * 2, devices)
