@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from anabranch.devices import CPU
 from anabranch.devices.fence import Fence, all_arrays
 from anabranch.devices.lease import Lease, origin_here
 from anabranch.devices.registry import has_streams
 from anabranch.engine.errors import GraphError
-from anabranch.engine.kernels.numba.kernel_cache import kernel_cache
+from anabranch.engine.kernels.numba.kernel_cache import KernelHandle, kernel_cache
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.errands import start_errand
 from anabranch.engine.programs.local import LocalRunnable
@@ -42,8 +44,10 @@ def warm_up(replicas: Replicas, inputs: list[Any]) -> Future[None]:
 
 
 def _rounds(replicas: Replicas, new_trial: partial[_Trial], errand: Run) -> Steps[None]:
+    nodes = (node for replica in replicas.compiled for node in replica.graph.block.walk())
+    is_on_host = any(node.device is CPU and not node.task for node in nodes)
     for count in range(1, _MOST_ROUNDS + 1):
-        arrivals = kernel_cache.arrivals
+        arrivals, uses = kernel_cache.arrivals, kernel_cache.uses()
         indices = replicas.runs.working() if replicas.runs else []
         # One after another, so that it takes one place under `max_in_flight`.
         for index in indices or [0]:
@@ -53,12 +57,20 @@ def _rounds(replicas: Replicas, new_trial: partial[_Trial], errand: Run) -> Step
                 return
             trial.value()
             yield from device_done(trial.fence)
-        built: Future[None] = GuaranteedFuture()
-        kernel_cache.request_wanted()
-        kernel_cache.later(lambda handle: built.settle_as_signal(), None)  # noqa: B023
-        yield from until(built, is_sure=True)
+        if is_on_host:
+            yield from until(_kernels_wanted_since(uses), is_sure=True)
         if count >= _LEAST_ROUNDS and kernel_cache.arrivals == arrivals:
             return
+
+
+def _kernels_wanted_since(uses: Mapping[KernelHandle, int]) -> Future[None]:
+    """Completes when they have come, and the weights that wait for one are laid out."""
+    built: Future[None] = GuaranteedFuture()
+    for handle, elements in kernel_cache.uses().items():
+        if elements > uses.get(handle, 0):
+            kernel_cache.request(handle)
+    kernel_cache.later(lambda _: built.settle_as_signal(), None)
+    return built
 
 
 class _Trial(ProgramRun):

@@ -74,7 +74,7 @@ class Run(DeviceWork):
         self.observer = scheduler.observer
         self._observed_by: RunObserver | None = None
         self.future: Any = RunFuture(self)
-        self.work_priority = self.future.work_priority = context.get(current_priority, 0)
+        self.work_priority = self.future.work_priority = current_priority.get()
         self.stopped = self.is_expedited = False
         self.sizes: Mapping[Symbol, int] = {}
         self.scale = 1.0

@@ -96,15 +96,11 @@ class KernelCache:
         """How much NumPy has done so far in place of each kernel."""
         return {handle: handle.elements for handle in list(self._handles.values())}
 
-    def request_wanted(self) -> None:
-        """Ask for every kernel that has been wanted at all. `later` or `resume` must follow."""
+    def finish(self) -> None:
+        """Get every kernel that has been wanted at all, and wait for them. For measurements."""
         for handle in list(self._handles.values()):
             if handle.elements:
                 self._request(handle)
-
-    def finish(self) -> None:
-        """Get every kernel that has been wanted at all, and wait for them. For measurements."""
-        self.request_wanted()
         finished = threading.Event()
         self._callbacks.append((lambda _: finished.set(), None))
         spawn(self._work)
