@@ -100,12 +100,15 @@ class _ContextWithModes(NamedTuple):
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return self.context.run(self.modes.call, fn, *args, **kwargs)
 
+    def get(self, variable: ContextVar[T], default: Any = None) -> Any:
+        return self.context.get(variable, default)
+
     def copy(self) -> _ContextWithModes:
         return _ContextWithModes(self.context.copy(), self.modes)
 
 
 def with_modes(context: Context) -> Context:
-    """`context`, for `run` and `copy` alone, in this thread's modes, such as `no_grad`."""
+    """`context`, for `run`, `get` and `copy` alone, in this thread's modes, such as `no_grad`."""
     if unwatched and "torch" in modules:
         watch_tensor_library()
     modes = modes_here()
