@@ -205,9 +205,9 @@ class FormulaBuilder:
             elif dtype != BOOL:  # NumPy makes a double of it first.
                 item = self.term("cast", REALS[1], item)
         if item.dtype == dtype:
-            return item
-        if (half := self._halves.get(item.index)) and half.dtype == dtype:
-            return half
+            return item  # type: ignore[no-any-return]
+        if item.index in self._halves and self._halves[item.index].dtype == dtype:
+            return self._halves[item.index]
         result = self.term("cast", _supported(dtype), item)
         if dtype in REALS and is_narrow(item.dtype):
             self._halves[result.index] = item

@@ -147,8 +147,9 @@ def _per_tensor(name: str) -> str:
 def _quantize_per_tensor(
     xp: Any, input: Tensor, scale: Any, zero_point: Any, quant_min: Any, quant_max: Any, dtype: Any
 ) -> Tensor:
-    numbers = _number(scale, _FLOAT64), *map(_number, (zero_point, quant_min, quant_max))
-    return _quantize(xp, widened(input).reshape(-1), *numbers, dtype).reshape(input.shape)
+    x = widened(input).reshape(-1)
+    zero, low, high = map(_number, (zero_point, quant_min, quant_max))
+    return _quantize(xp, x, _number(scale, _FLOAT64), zero, low, high, dtype).reshape(input.shape)
 
 
 @_quantized(DECOMPOSED, _per_tensor("dequantize"))
