@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay, join, sources_of
+from anabranch.engine.pipelines.items import NO_FUTURE, Item, join, sources_of
 from anabranch.engine.pipelines.queues import ItemQueue, StageQueue
 from anabranch.engine.pipelines.stages import BatchStage
 from anabranch.engine.runtime.meters import Meter
-from anabranch.futures import Future, after
+from anabranch.futures import Future
 
 if TYPE_CHECKING:
     from anabranch.engine.pipelines.flow import Flow
@@ -35,8 +35,7 @@ class Batches(StageQueue):
         if len(self._members) == self._stage.size:
             self.finish()
         elif self._timer is None and self._stage.max_delay is not None:
-            self._timer = after(self._stage.max_delay)
-            self._timer.add_listener(Relay(self.flow))
+            self._timer = self.flow.start_timer(self._stage.max_delay)
 
     def move(self, now: float) -> None:
         super().move(now)
@@ -57,7 +56,6 @@ class Batches(StageQueue):
         self.free += len(members)
         if timer := self._timer:
             self._timer = None
-            timer.done_listeners.clear()
             timer.cancel()
         return members
 

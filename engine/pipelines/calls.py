@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import AsyncIterable, Iterable, Iterator
 from functools import partial
+from time import perf_counter
 from types import AsyncGeneratorType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
 from anabranch.engine.pipelines.inboxes import Inbox
 from anabranch.engine.pipelines.items import NO_FUTURE, Item, failed
+from anabranch.engine.pipelines.pacing import Pacing
 from anabranch.engine.pipelines.queues import Accepts, ItemQueue, StageQueue
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import is_iterable
@@ -76,6 +78,7 @@ class Calls(StageQueue):
 class Replicas(Calls):
     """Each works on `depth` items at most. Results that wait count only against the whole stage."""
 
+    is_watchful = True
     waits_for_home = False  # Whether an item waits for the replica that its arrays lie on.
 
     def __init__(
@@ -85,14 +88,17 @@ class Replicas(Calls):
         assert stage.balancer is not None
         self._balancer = stage.balancer
         self._loads = [0] * len(stage.starts)
-        self._assignments: dict[Item, Assignment] = {}
+        self._assignments: dict[Item, tuple[Assignment, float]] = {}  # Each with when it was made.
+        self._pacing = Pacing(len(stage.starts), flow.start_timer)
         self.is_choosy = True
 
     def _with_room(self, device: Device | None = None) -> list[int]:
         """Of those that work, on `device` if it has any. If none works, all fail their items."""
         balancer = self._balancer
         working = balancer.working() or range(len(self._loads))
-        among = [n for n in working if balancer.devices[n] is device] or working
+        among = [n for n in working if balancer.devices[n] is device] or self._pacing.at_work(
+            working
+        )
         return [n for n in among if self._loads[n] < self._stage.depth]
 
     def accepts(self, item: Item) -> bool:
@@ -104,23 +110,27 @@ class Replicas(Calls):
         known = item.future.for_device_run()
         try:
             # Any will do if the last one with room has only just failed.
-            chosen = self._balancer.choose(
-                known.fence and known.settled_value, self._with_room() or None
-            )
+            among = self._with_room(_home_of(item) if self.waits_for_home else None) or None
+            chosen = self._balancer.choose(known.fence and known.settled_value, among)
         except Exception as error:
             self._start = partial(_refuse, failed(error))
         else:
-            self._assignments[item], self._start = chosen, self._stage.starts[chosen.index]
+            self._assignments[item] = chosen, perf_counter()
+            self._start = self._stage.starts[chosen.index]
             self._loads[chosen.index] += 1
         super().enter(item)
 
     def complete(self, item: Item, work: Future[Any]) -> None:
         if not item.reader:
+            if self.in_order and item in self._assignments and not item.future.has_failed():
+                assignment, began = self._assignments[item]
+                self._pacing.note(assignment.index, perf_counter() - began)
             self.end_call(item)
         super().complete(item, work)
 
     def end_call(self, item: Item, work: Fence | None = None) -> None:
-        if assignment := self._assignments.pop(item, None):
+        if item in self._assignments:
+            assignment, _ = self._assignments.pop(item)
             self._loads[assignment.index] -= 1
             assignment.end(work)
 
@@ -128,6 +138,11 @@ class Replicas(Calls):
         future = item.future
         super().discard(item)
         self.end_call(item, future.all_work())
+
+    def close(self) -> None:
+        super().close()
+        for timer in self._pacing.rests.values():
+            timer.cancel()
 
 
 class Expansion(Calls):

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence, Sized
-from typing import Any
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Sequence,
+    Sized,
+)
+from typing import Any, cast
 
 from anabranch.devices.structure import Opaque
 from anabranch.engine.pipelines.sources import is_iterable
@@ -32,10 +40,10 @@ class Combined(Opaque):
         self._read = read
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._read(self))
+        return iter(cast(Iterable[Any], self._read(self)))
 
     def __aiter__(self) -> AsyncIterator[Any]:
-        return aiter(self._read(self))
+        return aiter(cast(AsyncIterable[Any], self._read(self)))
 
 
 def length_of(items: Any) -> int | None:

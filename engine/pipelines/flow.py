@@ -25,7 +25,7 @@ from anabranch.devices.threads import INTERRUPTS, NO_THREAD, guarded
 from anabranch.engine.errors import EngineClosed, InputError
 from anabranch.engine.pipelines.branches import Branches
 from anabranch.engine.pipelines.inboxes import Inbox
-from anabranch.engine.pipelines.items import Item, SourceItem, failed
+from anabranch.engine.pipelines.items import Item, Relay, SourceItem, failed
 from anabranch.engine.pipelines.lines import build_queues
 from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.queues import ItemQueue, StageQueue, take
@@ -33,7 +33,7 @@ from anabranch.engine.pipelines.sources import Signal, Source
 from anabranch.engine.pipelines.stages import CallStage, Consumer, Stage, labelled
 from anabranch.engine.runtime.meters import Meter
 from anabranch.engine.runtime.scheduler import Scheduler, Work
-from anabranch.futures import Future
+from anabranch.futures import Future, after
 from anabranch.futures.lowlevel import (
     SUCCEEDED,
     ChangeSignal,
@@ -152,6 +152,11 @@ class Flow(Work):
 
     # The queues' side
 
+    def start_timer(self, seconds: float) -> Future[None]:
+        """The items are moved on when it completes."""
+        (timer := after(seconds)).add_listener(Relay(self))
+        return timer
+
     def let_go_of(self, item: Item) -> None:
         """A stage has dropped it."""
         self.has_news = True
@@ -248,14 +253,14 @@ class Flow(Work):
             self._pass_priority_on()
         news, queues, now = self.news, self._queues, perf_counter()
         while news:
-            if queue := (item := news.popleft()).queue:
-                queue.hear(item)
+            if holder := (item := news.popleft()).queue:
+                holder.hear(item)
         if (last := queues[-1]).is_stirred or self._unread:
             self._deliver(last, now)
         for queue in reversed(queues):
             if queue.is_stirred or queue.before.is_stirred:
                 queue.move(now)
-        lacks_items = queue.free > 0 and not (queue.before.ready or queue.before.has_all)
+        lacks_items = queue.free > 0 and queue.before.is_lacking()
         if lacks_items is not self._lacks_items:
             self._lacks_items = lacks_items
             self.counts.meters[0].note(now, lacks_items, 0)

@@ -6,14 +6,16 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from anabranch.devices import CPU
 from anabranch.devices.fence import Fence
-from anabranch.engine.pipelines.items import NO_FUTURE, Item, Relay, SourceItem, join, sources_of
+from anabranch.devices.lease import Lease
+from anabranch.engine.pipelines.items import NO_FUTURE, Item, SourceItem, join, sources_of
 from anabranch.engine.pipelines.queues import Accepts, ItemQueue, take
 from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import AsyncSource, ListedSource, Source, SyncSource
 from anabranch.engine.pipelines.stages import SKIP
-from anabranch.futures import Future, after
-from anabranch.futures.lowlevel import SUCCEEDED
+from anabranch.futures import Future
+from anabranch.futures.lowlevel import SUCCEEDED, priorities_in_use, promote
 
 if TYPE_CHECKING:
     from anabranch.engine.pipelines.flow import Flow
@@ -48,7 +50,12 @@ class Inbox(ItemQueue):
         if self.is_listed:
             return ListedSource(scheduler, self, items, origin)
         if hasattr(items, "__aiter__") and (loop is not None or not hasattr(items, "__iter__")):
-            return AsyncSource(scheduler, self, items, origin, loop or scheduler.own_loop())
+            lease = None
+            if self.parent and origin and origin.device not in (None, CPU):
+                # It is the rest of a call on that device, and so needs its streams.
+                with Lease(origin, device=origin.device) as lease:
+                    origin = None
+            return AsyncSource(scheduler, self, items, origin, loop or scheduler.own_loop(), lease)
         return SyncSource(scheduler, self, items, origin)
 
     def receive(self, item: Any, after: Fence | None) -> None:
@@ -98,6 +105,8 @@ class Inbox(ItemQueue):
             self.hear(item)
         else:
             self.watch(item)
+            if priorities_in_use:
+                promote(future, self.flow.work_priority)
 
     def leave(self, item: Item) -> Item:
         if not self.is_alone:  # It was allowed less than all the room, or its end is waited for.
@@ -173,6 +182,9 @@ class Merge(_Combination):
                 return item
         return None
 
+    def is_lacking(self) -> bool:
+        return not self.has_all and all(part.is_lacking() for part in self._parts)
+
 
 class Zip(_Combination):
     """It takes an item from each source as soon as that has one, and so begins one tuple early."""
@@ -208,8 +220,7 @@ class Zip(_Combination):
         if ended is lacking[0] or (self._timer and self._timer.settle_state):
             self._end(ended.error)
         elif self._timer is None:
-            self._timer = after(LAST_READ_SECONDS)
-            self._timer.add_listener(Relay(self.flow))
+            self._timer = self.flow.start_timer(LAST_READ_SECONDS)
 
     def _end(self, error: BaseException | None) -> None:
         super()._end(error)

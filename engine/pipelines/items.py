@@ -99,7 +99,7 @@ class Relay:
         self._item = item
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> None:
-        if not self._flow.settle_state:
+        if not (self._flow.settle_state or source.cancelled()):
             if self._item:
                 self._flow.news.append(self._item)
             self._flow.advance_elsewhere()

@@ -228,8 +228,8 @@ def _checked_branch(
 ) -> list[CallStage | BranchStage]:
     checked = []
     for stage in stages:
-        is_call = isinstance(stage, CallStage)
-        if isinstance(stage, BatchStage) or (is_call and (stage.expands or stage.flush)):
+        adds_items = isinstance(stage, CallStage) and (stage.expands or stage.flush)
+        if isinstance(stage, BatchStage) or adds_items:
             raise ValueError(
                 f"{name} must give one result for each item, to be joined with those of the other "
                 "branches: put a batch, an expand or a flush before the branches or after them"

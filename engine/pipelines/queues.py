@@ -91,6 +91,10 @@ class ItemQueue:
     def is_drained(self) -> bool:
         return self.has_all and not (self.items or self.is_closed)
 
+    def is_lacking(self) -> bool:
+        """Whether it has yet to get the next item that it will give."""
+        return not (any(self.candidates()) or self.is_drained())
+
     # An item's stay
 
     def add(self, item: Item) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from anabranch.devices import CPU
 from anabranch.devices.device import backend_of
 from anabranch.devices.fence import Fence
-from anabranch.devices.lease import with_origin
+from anabranch.devices.lease import Lease, with_origin
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.stream import enter, leave
 from anabranch.devices.threads import log
@@ -288,16 +288,23 @@ class AsyncSource(Source):
     """One task reads it from first to last, since it may hold a timeout or a task group open."""
 
     def __init__(
-        self, scheduler: Scheduler, receiver: Receiver, items: Any, origin: Fence | None, loop: Loop
+        self,
+        scheduler: Scheduler,
+        receiver: Receiver,
+        items: Any,
+        origin: Fence | None,
+        loop: Loop,
+        lease: Lease | None,
     ):
         super().__init__(scheduler, receiver, items, origin)
         self._reader = CoroutineFuture(loop, None)
+        self._lease = lease
         self.ended = self._reader.ended
 
     def start(self) -> None:
         reader, items, self._items = self._reader, self._items, None
         reader.add_done_callback(lambda reader: self._end(reader.exception()))
-        reader.start(self._read_all(items), None, context_on(reader.loop))
+        reader.start(self._read_all(items), self._lease, context_on(reader.loop))
 
     def awaited(self) -> Iterable[Future[Any]]:
         return [self.ended] if self._read < self._allowed else []

@@ -16,7 +16,7 @@ from anabranch.devices.structure import map_leaves
 from anabranch.engine.compiler.signature import Signature
 from anabranch.engine.compiler.weights import snapshot
 from anabranch.engine.engine import Engine
-from anabranch.engine.errors import GraphError
+from anabranch.engine.errors import GraphError, InputError
 from anabranch.engine.ir import Graph, Task
 from anabranch.engine.ir.task import Turnstile, bound
 from anabranch.engine.ir.types import DictType, SequenceType, TensorType
@@ -39,6 +39,9 @@ class Consumer(NamedTuple):
 
 # Takes the future of an item that is ready.
 Start: TypeAlias = Callable[[Future[Any], Consumer], Future[Any]]
+# The origin of a loop that began before any device was in use. With none, a call would take the
+# current device of whichever thread started it.
+_BEFORE_DEVICES = Fence()
 
 
 class Skip(enum.Enum):
@@ -252,7 +255,8 @@ def _flusher(flush: Any, work: Any) -> Task:
 
 def _call(scheduler: Scheduler, fn: Any, item: Future[Any], consumer: Consumer) -> Future[Any]:
     argument = item.settled_value if item.fence is None else _argument(item.value(), item.fence)
-    return Job(scheduler, fn, (argument,), {}, context_for_work(consumer.loop), consumer.origin)
+    loop, origin = consumer
+    return Job(scheduler, fn, (argument,), {}, context_for_work(loop), origin or _BEFORE_DEVICES)
 
 
 def once_queued(result: Future[Any]) -> Future[Any] | None:
@@ -278,7 +282,13 @@ def _run(
     program: Runnable, signature: Signature, item: Future[Any], consumer: Consumer
 ) -> Future[Any]:
     item = item.for_device_run()
-    inputs = signature.bind(*_arguments(signature, item.value()))
+    value = item.value()
+    try:
+        inputs = signature.bind(*(arguments := _arguments(signature, value)))
+    except InputError:  # A batched function shows only in this way that it has several inputs.
+        if not (isinstance(value, tuple | Mapping) and arguments[0] and arguments[0][0] is value):
+            raise
+        inputs = signature.bind(*((value, {}) if isinstance(value, tuple) else ((), value)))
     inputs = [_argument(part, item.fence) for part in inputs]
     return program.submit_bound(inputs, *consumer)
 

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import ref
 
 from anabranch.devices.fence import all_arrays
@@ -45,7 +46,8 @@ class Totals:
 
     def _sweep(self) -> None:
         for key, (counts, flow) in list(self._flows.items()):
-            if (counts.is_final or flow() is None) and self._flows.pop(key, None):
+            if counts.is_final or flow() is None:
+                del self._flows[key]
                 self._counts.update(_ends(counts))
                 self._parts = added(self._parts, counts.meters)
         self._sweep_at = 2 * len(self._flows) + 8
@@ -54,7 +56,7 @@ class Totals:
         with self._lock:
             self._sweep()
             totals, parts, flows = self._counts.copy(), self._parts, list(self._flows.values())
-        arrays = {}
+        arrays: dict[int, Any] = {}
         for counts, weak_flow in flows:
             totals.update(_ends(counts))
             parts = added(parts, counts.meters)

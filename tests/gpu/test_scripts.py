@@ -8,7 +8,11 @@ from examples import digits
 from tests.gpu.processes import PATIENCE, ROOT, run_python
 
 pytestmark = pytest.mark.timeout(PATIENCE + 10)
-EXTRAS = {"cluster": ["distributed"], "embedding_service": ["fastapi", "httpx", "uvicorn"]}
+EXTRAS = {
+    "images": ["PIL"],
+    "cluster": ["distributed"],
+    "embedding_service": ["fastapi", "httpx", "uvicorn"],
+}
 ON_THE_CPU = {"cluster", "digits"}
 
 

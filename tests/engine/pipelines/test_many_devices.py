@@ -1,5 +1,6 @@
 """Replicas and branches on two devices: sharing work, faults, and a host that runs ahead."""
 
+import asyncio
 import contextlib
 import itertools
 import queue
@@ -19,7 +20,9 @@ from tests.stress.harness import until
 
 P = ab.Pipeline
 X = np.zeros(SIZE, np.float32)
-UNUSED_VALUES = itertools.count(1000)  # Memory that is read too soon may hold an earlier answer.
+UNUSED_VALUES = itertools.count(
+    1000.25, 1000
+)  # Memory that is read too soon may hold an earlier answer.
 download = ab.task(lambda x: x, "cpu")
 
 
@@ -74,6 +77,34 @@ def test_replicas_share_the_items_and_give_them_back_in_order(engine, two, kind)
     results = list(P(engine, [P.stage(work, devices=two.devices)]).map(numbered(12)))
     assert list(map(number, results)) == list(range(1, 13))
     assert set(map(device_of, results)) == set(two.devices)
+
+
+def test_a_replicated_program_has_depth_items_for_each_replica(engine, two):
+    program = engine.compile(ab.trace(lambda x: x + 1, X), devices=two.devices)
+    pipeline = P(engine, [program, download])
+    with two.hold(two.devices[0]), two.hold(two.devices[1]):
+        more = results_of(engine, pipeline.map(numbered(8)))
+        until(lambda: pipeline.statistics().stages[0].running == 4)
+    assert list(map(number, more(8))) == list(range(1, 9))
+
+
+def rows(x):
+    for row in x:
+        yield row + ab.current_device().xp.ones_like(row)
+
+
+async def rows_later(x):
+    for row in rows(x):
+        await asyncio.sleep(0)
+        yield row
+
+
+@pytest.mark.parametrize("work", [rows, rows_later, lambda x: x + 1])
+def test_replicas_expand_their_items_on_their_own_devices(engine, two, work):
+    tables = [np.stack(numbered(3)) + 3 * n for n in range(4)]
+    results = list(P(engine, [P.stage(work, devices=two.devices, expand=True)]).map(tables))
+    assert list(map(number, results)) == list(range(1, 13))
+    assert list(map(device_of, results[::3])) == two.devices * 2
 
 
 def test_each_replica_works_on_depth_items_at_once(engine):
@@ -134,7 +165,7 @@ def test_a_failed_replica_fails_what_it_had_and_gets_no_more(engine, two):
     with contextlib.ExitStack() as afterwards:
         with two.hold(bad):
             more = results_of(engine, pipeline.map(numbered(16), return_exceptions=True))
-            until(lambda: len(given) >= 4)
+            until(lambda: given.count(bad) == 2)
             afterwards.enter_context(two.fail(bad))
         results = more(16)
     lost = [n for n, result in enumerate(results) if isinstance(result, ab.DeviceError)]
@@ -191,7 +222,8 @@ def test_the_host_runs_ahead_of_a_held_device(engine, two, shape, has_event, mon
     reads.get()
     if not has_event:
         if shape in ("replicas", "a fork"):
-            monkeypatch.setattr(stages, "carrying", lambda x, f: items.carrying(x, unordered(f)))
+            carrying = stages.carrying
+            monkeypatch.setattr(stages, "carrying", lambda x, fence: carrying(x, unordered(fence)))
         else:
             module = items if shape in ("a join", "a batch") else calls
             merge = module.merge_fences

@@ -13,6 +13,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.pipelines import inboxes
 from tests.rigs import until_quiet
+from tests.stress.harness import until
 
 P, SKIP = ab.Pipeline, ab.Pipeline.SKIP
 DEVICES = ["sim:0", "sim:1", "sim:2"]
@@ -246,6 +247,7 @@ def test_any_pipeline_gives_what_plain_generators_give(first_seed, monkeypatch, 
                 error.add_note(f"with the seed {seed}")
                 engine.close(cancel=True)
                 raise
+        until(lambda: not engine.work_scheduler.readers)  # A read that was left may yet raise.
     assert [error for error in logged() if not isinstance(error, Bad | BadSource)] == []
 
 
@@ -270,8 +272,7 @@ def check(maker, consumer):
 
     with ab.testing.hold(maker.random.choice(DEVICES)) if is_held else contextlib.nullcontext():
         consumed = consumer.submit(consume)
-        while is_held and not (consumed.done() or pipeline.statistics().bottleneck):
-            until_quiet(maker.engine)
+        until(lambda: consumed.done() or pipeline.statistics().bottleneck)
         until_quiet(maker.engine)
         require_bounded()
     found = consumed.result(PATIENCE)

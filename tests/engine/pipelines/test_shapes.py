@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.pipelines import batches, inboxes
+from anabranch.engine.pipelines import flow, pacing
 from tests.engine.pipelines.test_pipeline import (
     Endless,
     Payload,
@@ -43,8 +43,7 @@ def timers(monkeypatch):
         made.put((seconds, timer := ab.Future()))
         return timer
 
-    for module in (batches, inboxes):
-        monkeypatch.setattr(module, "after", after)
+    monkeypatch.setattr(flow, "after", after)
     return made
 
 
@@ -267,8 +266,9 @@ def test_merged_sources_take_turns_and_an_error_of_one_ends_the_loop(engine):
     pipeline = P(engine, [same], depth=1)
     assert list(pipeline.map(P.merge([0] * 3, [1] * 5))) == [0, 1, 0, 1, 0, 1, 1, 1]
     endless, found = Endless(), []
+    next(payloads := endless.items())
     with pytest.raises(StageError):
-        found += pipeline.map(P.merge(endless.items(), map(fail_at(2), range(9))), True)
+        found += pipeline.map(P.merge(payloads, map(fail_at(2), range(9))), True)
     assert [x for x in found if not isinstance(x, Payload)] == [0, 1]
     assert endless.was_closed.wait(TIMEOUT)
 
@@ -288,7 +288,8 @@ def test_the_last_read_of_an_earlier_source_may_raise_or_never_return(engine, ti
     def first():
         yield 0
         go_on.wait()
-        raise StageError
+        if raises:
+            raise StageError
 
     results = P(engine, [same]).map(P.zip(first(), "a"))
     assert next(results) == (0, "a")
@@ -362,7 +363,54 @@ def test_an_error_does_not_wait_its_turn_but_the_sources_does(engine):
     assert found == [True]
 
 
+def test_only_a_replica_that_is_slow_time_after_time_rests(timers):
+    replicas = pacing.Pacing(3, flow.after)
+    for seconds in [(9, 1, 1), (1, 5, 3), (1, 1, 4)]:
+        for replica in range(3):
+            replicas.note(replica, seconds[replica])
+    assert replicas.at_work(range(3)) == [0, 1, 2]
+    replicas.note(0, 1)
+    replicas.note(2, 5)
+    assert (replicas.at_work(range(3)), replicas.at_work([2])) == ([0, 1], [2])
+    seconds, timer = timers.get_nowait()
+    assert seconds > 5
+    timer.set_result(None)
+    replicas.note(2, 1)
+    assert replicas.at_work(range(3)) == [0, 1, 2]
+
+
+def test_items_in_order_pass_over_a_resting_replica_until_its_rest_ends(
+    engine, timers, monkeypatch
+):
+    def rest_the_first(self, replica, seconds):
+        if not self.rests:
+            self.rests[0] = self._start_timer(1)
+
+    def where(number):
+        if number == 20:  # It needs the next item to be started, and so the other replica.
+            timers.get_nowait()[1].set_result(None)
+            assert next_has_begun.wait(TIMEOUT)
+        elif number == 21:
+            next_has_begun.set()
+        return ab.current_device().index
+
+    next_has_begun = threading.Event()
+    monkeypatch.setattr(pacing.Pacing, "note", rest_the_first)
+    stage = P.stage(where, devices=["sim:0", "sim:1"], depth=1)
+    assert list(P(engine, [stage]).map(range(22))) == [0, *[1] * 20, 0]
+
+
 # The rest
+
+
+def test_a_batched_function_binds_its_item_as_a_program_does(engine):
+    a, b = np.full((1, 2), 5.0), np.ones((1, 2))
+    for fn, items in [
+        (lambda a, b: a - b, [(a, b), {"b": b, "a": a}]),
+        (lambda pair: pair[0] - pair[1], [(a, b)] * 2),
+    ]:
+        batcher = ab.Batcher(fn, max_size=2, max_delay=0, engine=engine)
+        np.testing.assert_array_equal(list(P(engine, [batcher]).map(items)), [a - b] * 2)
 
 
 def test_a_pipeline_as_a_stage_is_its_stages_with_their_own_options(engine):

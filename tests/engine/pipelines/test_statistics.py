@@ -104,7 +104,7 @@ def test_the_source_or_the_consumer_may_set_it(engine, clock, slow):
         results = cleanup.enter_context(pipeline.map(items))
         results._take(None)
         first.set_result(0)
-        until(lambda: results._flow._lacks_items or results._flow._unread == 2)
+        until(lambda: slow == "the source" or results._flow._unread == 2)
         until(lambda: not results._flow._moving.locked() and not pipeline.statistics().running)
         clock[0] += 1
         assert pipeline.statistics().bottleneck == slow
