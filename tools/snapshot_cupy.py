@@ -61,7 +61,8 @@ def special_functions():
         for name, ours in vars(scipy.special).items()
     )
     return sorted(
-        {
+        {"zeta"}  # SciPy's is a function around a private ufunc.
+        | {
             ours.__name__
             for ours, theirs in pairs
             if isinstance(ours, np.ufunc)

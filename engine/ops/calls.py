@@ -44,6 +44,8 @@ def find_kernel(node: Node) -> Callable[..., Any]:
     except AttributeError as error:
         library = backend_of(node.device or CPU).library_name
         raise _unsupported(node, f"{library} lacks it") from error
+    except GraphError as error:
+        raise GraphError(f"{where(node)} cannot run, because {error}") from error.__cause__
 
 
 def call_of(node: Node, kernel: Callable[..., Any]) -> Call:
@@ -60,10 +62,10 @@ def call_of(node: Node, kernel: Callable[..., Any]) -> Call:
 
 
 def _unsupported(node: Node, reason: object) -> GraphError:
-    return GraphError(
-        f"{where(node)} cannot run on {node.device}, because {reason}: "
-        "trace it inside `with on_device('cpu'):`"
-    )
+    cure = "trace it inside `with on_device('cpu'):`"
+    if node.target.startswith("torch."):
+        cure = "compile it for 'cpu', or give it a kernel with register_op(..., replace=True)"
+    return GraphError(f"{where(node)} cannot run on {node.device}, because {reason}: {cure}")
 
 
 def fits_result(value: Value, node: Node) -> bool:

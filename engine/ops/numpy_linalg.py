@@ -11,20 +11,23 @@ from numpy.linalg import LinAlgError
 from anabranch.devices.checks import fail_if
 
 
-def solve(xp: Any, a: Any, b: Any) -> Any:
+def solve(xp: Any, a: Any, b: Any, *, checks: bool = True) -> Any:
     if xp is np:
         return np.linalg.solve(a, b)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise LinAlgError("Last 2 dimensions of the array must be square")
     if b.ndim == 1:
-        return solve(xp, a, b[:, None])[..., 0]
+        return solve(xp, a, b[:, None], checks=checks)[..., 0]
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # CuPy does not broadcast them.
     result = xp.linalg.solve(*(xp.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b)))
-    if a.size:
-        # Only the determinant shows a zero pivot. CuPy factors the transpose for it.
-        signs, _ = xp.linalg.slogdet(a.swapaxes(-1, -2))
-        fail_if((signs == 0).any(), LinAlgError("Singular matrix"))
+    if checks and a.size:
+        fail_if(is_singular(xp, a).any(), LinAlgError("Singular matrix"))
     return xp.ascontiguousarray(result)
+
+
+def is_singular(xp: Any, a: Any) -> Any:
+    """Only the determinant shows a zero pivot. CuPy factors the transpose for it."""
+    return xp.linalg.slogdet(a.swapaxes(-1, -2))[0] == 0
 
 
 def inv(xp: Any, a: Any) -> Any:
@@ -53,18 +56,21 @@ def tensorsolve(xp: Any, a: Any, b: Any, axes: Any = None) -> Any:
 
 def cholesky(xp: Any, a: Any) -> Any:
     lower = xp.linalg.cholesky(a)
-    if xp is np or not a.size:
-        return lower
-    # What a failure leaves behind is not specified. So the factor must give the diagonal back,
-    # by way of positive pivots.
+    if xp is not np and a.size:
+        fail_if(failed_pivots(xp, a, lower).any(), LinAlgError("Matrix is not positive definite"))
+    return lower
+
+
+def failed_pivots(xp: Any, a: Any, lower: Any) -> Any:
+    """What a failed Cholesky factorisation leaves behind is not specified. So the factor must give
+    the diagonal back, by way of positive pivots."""
     wanted, found = (x.diagonal(0, -2, -1).real for x in (a, lower))
     pivots = wanted - xp.square(abs(xp.tril(lower, -1))).sum(axis=-1)
     slack = 8 * a.shape[-1] * float(np.finfo(found.dtype).eps)
     holds = (found > 0) & (pivots > 0) & (abs(pivots - found * found) <= slack * wanted)
     # NaN and infinities pass through a factorisation without an error.
     is_checked = xp.isfinite(xp.tril(a)).all(axis=-1).cumprod(axis=-1) != 0
-    fail_if((is_checked & ~holds).any(), LinAlgError("Matrix is not positive definite"))
-    return lower
+    return is_checked & ~holds
 
 
 def by_svd(name: str, xp: Any, a: Any, *args: Any, **options: Any) -> Any:

@@ -4,6 +4,7 @@ Cases are listed by family. Each is tried on every overload, in-place form and c
 schema it fits, and in several variants. The number 2 in a shape is the batch: a variant empties it.
 """
 
+import importlib.util
 import itertools
 import math
 from collections import defaultdict
@@ -56,6 +57,20 @@ def family_of(overload):
         return name.replace("__i", "__")
     name = name.removesuffix("_")
     return name if name in CASES else name.removesuffix("_copy")
+
+
+def is_host_only(overload):
+    """CuPy has no counterpart of the function of SciPy's that it needs."""
+    return any(word in overload for word in ("linalg_ldl", "_polynomial_", "airy_ai"))
+
+
+def needs_a_card(overload, case, device):
+    """The stand-in has no general eigenvalues, and no batched singular values or eigenvalues."""
+    if device != "cuda:0" or not importlib.util.find_spec("cuda_standin"):
+        return False
+    name = family_of(overload).lstrip("_").removeprefix("linalg_")
+    by_spectrum = ("svd", "eig", "pinv", "matrix_rank", "lstsq", "cond")
+    return name in ("eig", "eigvals") or (name.startswith(by_spectrum) and case.args[0].ndim > 2)
 
 
 def f(*shape):
@@ -809,6 +824,218 @@ def _long_sums():
     case("linalg_vecdot", x, x, dim=0)
 
 
+def _regular(draw, *shape):
+    """Far from singular, though its rows must be swapped."""
+    return draw(*shape) / shape[-1] + 3 * np.eye(*shape[-2:], dtype=F32)[::-1]
+
+
+def _triangular():
+    for draw, batch in (f, ()), (f, (2,)), (z, (3, 1)):
+        matrix, right = _regular(draw, *batch, 4, 4), draw(3, 2, 4, 5)
+        triangles, pivots = matrix[..., ::-1, :].copy(), ints(1, 5, *batch, 4, dtype=I32)
+        factoring = "linalg_lu linalg_lu_factor linalg_lu_factor_ex _lu_with_info"
+        case(factoring, matrix)
+        case(factoring, _regular(draw, *batch, 3, 5))
+        case(factoring, _regular(draw, *batch, 5, 3))
+        case("det slogdet logdet _linalg_slogdet matrix_exp linalg_matrix_exp", matrix)
+        case("linalg_solve_ex", matrix, right)
+        case("lu_solve", right, triangles, pivots)
+        for one, other in itertools.product((False, True), repeat=2):
+            case("lu_unpack", matrix, pivots, not one, not other)
+            case("linalg_lu_solve", triangles, pivots, draw(*batch, 4, 4), one, other)
+            case("triangular_solve", right, triangles, one, other, one != other)
+        for flag in (False, True):
+            case("cholesky linalg_cholesky", matrix @ matrix.conj().mT, flag)
+            case("cholesky_solve", right, triangles.real.astype(right.dtype), flag)
+            case("cholesky_inverse", triangles.real.astype(right.dtype), flag)
+            case("linalg_ldl_factor linalg_ldl_factor_ex", matrix + matrix.conj().mT, flag)
+        blocks = np.broadcast_to(a([3, -4, -4, 4], I32), (*batch, 4)).copy()
+        case("linalg_ldl_solve", triangles, blocks, draw(*batch, 4, 5))
+    case("cholesky linalg_cholesky", a([[4.0, 1, 0], [2, 5, 1], [1, 0, 6]]), True)  # One triangle.
+    large = _regular(f, 2, 131, 131)[:, ::-1].copy()
+    for upper in (False, True):
+        case("linalg_solve_triangular", large, f(131, 3), upper)
+    case("linalg_lu linalg_lu_factor_ex", a([[1.0, 2, 3], [2, 4, 6], [0, 0, 1]]))
+    case("matrix_exp", a([[[-30.0, 1], [0, -31]], [[0, 9], [-9, 0]], [[0, 0], [0, 0]]]))
+    case("logdet", a([[[0.0, 1], [1, 0]], [[1, 1], [1, 1]], [[2, 0], [0, 2]]]))
+    case("linalg_tensorinv", _regular(f, 12, 12).reshape(3, 4, 12))
+    case("linalg_tensorsolve", _regular(f, 12, 12).reshape(3, 4, 12), f(3, 4))
+    case("linalg_tensorsolve", _regular(f, 12, 12).T.reshape(12, 3, 4), f(3, 4), [0])
+    case("linalg_vander", f(2, 4))
+    case("linalg_vander", ints(-3, 4, 5, dtype=I8), 3)
+    singular = np.ones((3, 3), F32)
+    for overload in ("linalg_lu_factor", "cholesky", "linalg_inv", "linalg_ldl_factor"):
+        refused(np.linalg.LinAlgError, overload, singular)
+    refused(np.linalg.LinAlgError, "linalg_inv_ex", singular, True)
+    refused(np.linalg.LinAlgError, "cholesky_inverse", singular * 0)
+    refused(ValueError, "linalg_lu_solve", singular, a([1, 4, 3], I32), singular)
+    refused(ValueError, "matrix_exp", f(3, 4))
+    refused(TypeError, "linalg_lu", ints(0, 9, 3, 3))
+
+
+def _orthogonal():
+    for draw, shape in (f, (5, 3)), (f, (3, 5)), (f, (2, 4, 4)), (z, (4, 4)), (z, (3, 6, 3)):
+        matrix, (*batch, rows, columns) = _regular(draw, *shape), shape
+        of_one = "linalg_svd _linalg_svd linalg_svdvals svd qr linalg_qr geqrf linalg_cond pinverse"
+        case(f"{of_one} linalg_pinv linalg_matrix_rank", matrix)
+        case("linalg_svd svd qr", matrix, False)
+        case("_linalg_svd svd", matrix, True, False)
+        case("linalg_qr", matrix, "complete")
+        case("linalg_qr", matrix, "r")
+        case("linalg_cond", matrix, -2)
+        graded = matrix * np.logspace(0, -2, columns, dtype=F32)
+        for tolerance in (0.2, np.full(batch, 0.2, F32)):
+            case("linalg_pinv linalg_matrix_rank pinverse", graded, tolerance)
+            case("linalg_pinv linalg_matrix_rank", graded, atol=tolerance)
+            case("linalg_pinv linalg_matrix_rank", graded, rtol=tolerance)
+        for driver in (None, "gels", "gelsd"):
+            case("linalg_lstsq", matrix, draw(*batch, rows, 3), driver=driver)
+            case("linalg_lstsq", matrix, draw(*batch, rows), driver=driver)
+        case("linalg_lstsq", graded, draw(*batch, rows, 1), 0.2, driver="gelss")
+        tau = draw(*batch, 3) / 3
+        case("linalg_householder_product orgqr", matrix / 3, tau)
+        for transpose in (False, True):
+            case("ormqr", matrix / 3, tau, draw(*batch, rows, 4), True, transpose)
+            case("ormqr", matrix / 3, tau, draw(*batch, 4, rows), False, transpose)
+        if rows == columns:
+            case("linalg_eig linalg_eigvals _linalg_eigvals", matrix)
+            for side in "LU":
+                case("linalg_eigh _linalg_eigh linalg_eigvalsh", matrix, side)
+            case("_linalg_eigh", matrix, "L", False)
+            case("linalg_pinv linalg_matrix_rank", matrix, hermitian=True)
+            for order in (1, -INF, "fro", "nuc"):
+                case("linalg_cond", matrix, order)
+    case("linalg_pinv linalg_matrix_rank", np.ones((3, 4), F32))
+    case("linalg_lstsq", np.ones((4, 3), F32), f(4, 1), driver="gelsd")
+    case("linalg_cond", np.ones((3, 3), F32), 1)
+    for overload in ("linalg_svd", "linalg_svdvals", "linalg_eig", "pinverse"):
+        refused(np.linalg.LinAlgError, overload, np.full((3, 3), NAN, F32))
+    refused(ValueError, "linalg_qr", f(3, 3), "raw")
+    refused(ValueError, "linalg_eigh", f(3, 4))
+    refused(ValueError, "linalg_lstsq", f(3, 4), f(4, 1))
+
+
+def _special_functions():
+    names = """entr erfcx i0 i0e i1 i1e log_ndtr ndtr ndtri psi digamma airy_ai spherical_bessel_j0
+        modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
+        scaled_modified_bessel_k0 scaled_modified_bessel_k1""".split()  # noqa: SIM905
+    names += [f"bessel_{kind}" for kind in ("j0", "j1", "y0", "y1")]
+    unary = " ".join(["i0 digamma frexp", *(f"special_{name}" for name in names)])
+    edges = a([0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 30, NAN])
+    for x in (f(2, 5) * 2, unit(), ints(-4, 5, 7), mask(5), edges):
+        case(unary, x)
+    binary = "igamma igammac special_gammainc special_gammaincc special_xlog1py special_xlogy"
+    for pair in [
+        (unit(2, 3) * 5, unit(3) * 5),
+        (unit(3) + 1, 2.5),
+        (3, unit(4)),
+        (edges[:-1, None], edges[:-1]),
+    ]:
+        case(f"{binary} special_zeta", *pair)
+    for order in (0, 1, 2, 5):
+        case("polygamma special_polygamma", order, unit(2, 3) * 9)
+        case("polygamma special_polygamma", order, ints(0, 5, 6))
+        case("polygamma", unit(2, 3) / 3 - 3, order)
+    case("mvlgamma special_multigammaln", unit(2, 3) * 9 + 4, 4)
+    kinds = [
+        f"{prefix}chebyshev_polynomial_{kind}" for prefix in ("", "shifted_") for kind in "tuvw"
+    ]
+    kinds += ["hermite_polynomial_h", "hermite_polynomial_he"]
+    kinds += ["laguerre_polynomial_l", "legendre_polynomial_p"]
+    degrees = a([-2, -0.5, 0, 1, 2.7, 5, 9])
+    for pair in [(f(2, 1), degrees), (a([-1.0, 0, 1]), 3), (0.25, degrees)]:
+        case(" ".join(f"special_{kind}" for kind in kinds), *pair)
+    for x in (f(2, 3), z(3), a([1, 1j], C64), ints(0, 9, 3)):
+        case("isreal conj_physical _conj_physical", x)
+    refused(ValueError, "polygamma", -1, f(3))
+    refused(ValueError, "mvlgamma", unit(3), 0)
+
+
+def _signals():
+    for x in (f(3, 4, 6), z(3, 4, 5)):
+        for settings in [(), (7, 1, "ortho"), (None, 0, "forward")]:
+            case("fft_hfft fft_ihfft", x, *settings)
+        for name, settings in itertools.product("2n", [(), ([3, 8],), ([-1, 5], [0, 2], "ortho")]):
+            case(f"fft_hfft{name} fft_ihfft{name}", x, *settings)
+    for length in (7, 8, 1, 0):
+        case("fft_fftfreq fft_rfftfreq", length or 2, 0.25)
+        for settings in [(), (False,), (True, 0.6), (False, 0.6, 0.3)]:
+            case("bartlett_window hamming_window kaiser_window", length, *settings)
+    case("bartlett_window kaiser_window fft_fftfreq fft_rfftfreq", 9, dtype=F64)
+
+
+def _statistics():
+    x, places = f(3, 4, 5), [unit(n).cumsum() + np.arange(n, dtype=F32) for n in (3, 4, 5)]
+    for values, order in (x, 1), (x, 2), (ints(-9, 9, 3, 4, 5), 2):
+        for settings in [
+            {},
+            {"dim": [2, 0]},
+            {"spacing": 0.5, "dim": -1},
+            {"spacing": 2, "dim": [1]},
+            {"spacing": [1, 2.5, 3]},
+            {"spacing": [2.5, 3], "dim": [1, 0]},
+            {"spacing": places},
+            {"spacing": places[1:], "dim": [1, -1]},
+        ]:
+            case("gradient", values, **settings, edge_order=order)
+    refused(ValueError, "gradient.scalarint", f(1, 3))
+    areas = "trapezoid trapz cumulative_trapezoid"
+    for y in (f(2, 4, 5), ints(-9, 9, 4, 5)):
+        case(areas, y, dx=0.5, dim=-2)
+        case(areas, y, places[1], dim=-2)
+        case(areas, y, f(4, 5))
+    case(areas, f(3, 1))
+    refused(ValueError, "trapezoid.x", x, places[0])
+
+    points, weights, edges = f(40, 3), unit(40), a([-1, -0.25, 0, 2])
+    for options in [{}, {"weight": weights}, {"weight": weights, "density": True}]:
+        case("histogram", points[:, 0].copy(), 6, **options)
+        case("histogram", points[:, 0].copy(), 5, range=[-1.0, 0.5], **options)
+        case("histogram", points[:, 0].copy(), edges, **options)
+        families = "histogramdd _histogramdd_bin_edges _histogramdd_from_bin_cts"
+        case(families, points, [3, 1, 4], **options)
+        case(families, points, 3, range=[-1.0, 1.0] * 3, **options)
+        case("histogramdd _histogramdd_from_bin_tensors", points, [edges] * 3, **options)
+    for count in (7, 10, 30):
+        case("histogram", np.arange(31, dtype=F32) / 10, count)  # Values lie on edges.
+    case("histogram", np.ones((2, 3), F32), 4)
+    case("histogram", a([NAN, -INF, 2, -1, 0]), edges)
+    refused(ValueError, "histogram.bin_ct", a([NAN, 1]), 3)
+    refused(ValueError, "histogram.bin_ct", f(3), 3, [1.0, 0.0])
+
+    for rows in (f(3, 7), f(7), z(3, 7)):
+        case("cov corrcoef", rows)
+        case("cov", rows, 0, ints(1, 4, 7))
+        case("cov", rows, 2, ints(1, 4, 7), unit(7))
+    refused(ValueError, "cov", f(3, 2), 1, a([1, -1]))
+
+    gaps = np.where(mask(3, 4, 6), distinct(3, 4, 6), F32.type(NAN))
+    gaps[1, 2] = NAN
+    for values in (gaps, distinct(2, 5), f(), distinct(7).astype(I32)):
+        case("nanmedian", values)
+        case("nanmedian", values, -1, True)
+        case("nanmedian", values, 0)
+    for method in ("linear", "lower", "higher", "midpoint", "nearest"):
+        case("nanquantile", gaps, a([0.0, 0.3, 1]), -1, True, method)
+        case("nanquantile", gaps, 0.6, interpolation=method)
+    refused(ValueError, "nanquantile.scalar", gaps, 1.5)
+    refused(ValueError, "nanquantile.scalar", f(0), 0.5)
+
+
+def _given_by_tensors():
+    x = f(2, 7)
+    case("atleast_1d atleast_2d atleast_3d", [f(), f(3), x])
+    case("tensor_split", x, a([1, 5, 3, 9]), 1)
+    case("tensor_split", x, a(3), -1)
+    refused(ValueError, "tensor_split.sections", x, 0)
+    case("narrow", x, 1, a(-3), 2)
+    for start, end in (a(0.5), a(2)), (a(-1), 2), (0.5, a(1.5)):
+        case("linspace logspace", start, end, 5)
+    case("put", x, a([[0, -1, 5]]), f(3))
+    case("put", x, a([3, 1, 3]), f(3), True)
+    refused(IndexError, "put", x, a([14]), f(1))
+
+
 for _group in (
     _elementwise,
     _views,
@@ -826,5 +1053,11 @@ for _group in (
     _integers_among_floats,
     _complex_logarithms,
     _long_sums,
+    _triangular,
+    _orthogonal,
+    _special_functions,
+    _signals,
+    _statistics,
+    _given_by_tensors,
 ):
     _group()

@@ -14,6 +14,7 @@ from anabranch.engine.ops.aten import (  # noqa: F401 (importing a module declar
     indexing,
     linalg,
     normalization,
+    orthogonal,
     padding,
     pooling,
     products,
@@ -25,5 +26,8 @@ from anabranch.engine.ops.aten import (  # noqa: F401 (importing a module declar
     scattering,
     shapes,
     sorting,
+    special_functions,
+    statistics,
     training,
+    triangular,
 )

@@ -6,6 +6,8 @@ import functools
 import math
 from typing import Any
 
+import numpy as np
+
 from anabranch.devices.checks import fail_if
 from anabranch.engine.ops.aten.declaring import aten
 from anabranch.engine.ops.aten.padding import with_margins
@@ -190,3 +192,13 @@ def _block_diagonal(xp: Any, tensors: list[Tensor]) -> Tensor:
 def _cartesian_product(xp: Any, tensors: list[Tensor]) -> Tensor:
     columns = [grid.reshape(-1, 1) for grid in meshgrid(xp, tensors)]
     return cat(xp, columns, 1) if len(tensors) > 1 else tensors[0].copy()
+
+
+@aten("linalg_vander")
+def _powers(xp: Any, x: Tensor, N: int | None = None) -> Tensor:
+    x = xp.atleast_1d(x.astype(np.int64) if x.dtype.kind in "biu" else x)
+    count = x.shape[-1] if N is None else N
+    if count < 2:
+        raise ValueError(f"a Vandermonde matrix needs at least two columns, got {count}")
+    factors = xp.where(xp.arange(count) == 0, x.dtype.type(1), x[..., None])
+    return factors.cumprod(axis=-1)

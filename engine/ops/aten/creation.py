@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import Kernel
-from anabranch.engine.ops.aten.declaring import PLACEMENT, aten
+from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, parameters_of, schema
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
     INT64,
@@ -132,6 +132,19 @@ def _logspace(
     return (base ** _spaced(xp, start, end, steps, chosen(dtype))).astype(chosen(dtype), copy=False)
 
 
+def _declare_between_tensors(name: str, kernel: Callable[..., Tensor]) -> None:
+    overloads = f"{name}.Tensor_Tensor {name}.Tensor_Scalar {name}.Scalar_Tensor"
+    factory(overloads, parameters=parameters_of(kernel), on_host=True)(
+        lambda xp, start, end, *rest: kernel(
+            xp, np.asarray(start).item(), np.asarray(end).item(), *rest
+        )
+    )
+
+
+_declare_between_tensors("linspace", linspace)
+_declare_between_tensors("logspace", _logspace)
+
+
 @factory("eye.m")
 def _eye(xp: Any, n: int, m: int, dtype: Any = None) -> Tensor:
     return (xp.arange(n)[:, None] == xp.arange(m)).astype(chosen(dtype))
@@ -150,18 +163,34 @@ _declare_triangle("tril_indices")
 _declare_triangle("triu_indices")
 
 
-def _declare_window(name: str, *coefficients: float) -> None:
-    @factory(f"{name}.periodic")
-    def kernel(xp: Any, window_length: int, periodic: bool, dtype: Any = None) -> Tensor:
+def _declare_window(name: str, shape: Callable[..., Tensor], **settings: float) -> None:
+    """`shape` takes positions from -1 to 1. Each overload has one more of its settings."""
+
+    def kernel(xp: Any, window_length: int, *rest: Any) -> Tensor:
+        *given, dtype = rest
+        periodic, *values = *given, *(True, *settings.values())[len(given) :]
         if window_length <= 1:
             return full(xp, (window_length,), 1, chosen(dtype))
-        angles = xp.arange(window_length) * (2 * math.pi / (window_length - (not periodic)))
-        terms = (weight * xp.cos(order * angles) for order, weight in enumerate(coefficients))
-        return sum(terms, xp.zeros(window_length)).astype(chosen(dtype))
+        positions = xp.arange(window_length) * 2 / (window_length - (not periodic)) - 1
+        return shape(xp, positions, *values).astype(chosen(dtype))
 
-    factory(name)(lambda xp, window_length, dtype=None: kernel(xp, window_length, True, dtype))
+    names = ["periodic", *settings]
+    for count in range(len(names) + 1):
+        overload = "beta" if names[:count] == ["periodic", "beta"] else "_".join(names[:count])
+        parameters = schema(" ".join(["window_length", *names[:count]]), dtype=None)
+        factory(f"{name}_window.{overload or 'default'}", parameters=parameters)(kernel)
 
 
-_declare_window("hann_window", 0.5, -0.5)
-_declare_window("hamming_window", 0.54, -0.46)
-_declare_window("blackman_window", 0.42, -0.5, 0.08)
+def _cosines(xp: Any, positions: Tensor, *weights: float) -> Tensor:
+    return sum(weight * xp.cos(order * math.pi * positions) for order, weight in enumerate(weights))
+
+
+def _kaiser(xp: Any, positions: Tensor, beta: float) -> Tensor:
+    return xp.i0(beta * xp.sqrt(1 - positions * positions)) / float(np.i0(beta))
+
+
+_declare_window("bartlett", lambda xp, positions: 1 - abs(positions))
+_declare_window("blackman", lambda xp, positions: _cosines(xp, positions, 0.42, 0.5, 0.08))
+_declare_window("hamming", _cosines, alpha=0.54, beta=0.46)
+_declare_window("hann", lambda xp, positions: _cosines(xp, positions, 0.5, 0.5))
+_declare_window("kaiser", _kaiser, beta=12.0)

@@ -50,7 +50,8 @@ def aten(
     `parameters` replaces the kernel's own names and defaults. `ignores` are further arguments,
     which it does not get. Its first `promote` arguments get one dtype. With `widen` it sees
     half-precision tensors as float32, as PyTorch's kernels do. `in_place` adds the form with a
-    trailing underscore, or the overloads named.
+    trailing underscore, or the overloads named. The trait `needs` is called with the namespace
+    when the operator is compiled, and raises if a library is missing.
     """
 
     def register(kernel: Kernel) -> Kernel:
@@ -113,8 +114,16 @@ def _declare(
 ) -> None:
     computes = traits.get("seconds_per_element") != 0 and not traits.get("structural")
     kernel_for = partial(_bind if computes else partial, kernel)
+    traits = dict(traits)
+    if needs := traits.pop("needs", None):
+        kernel_for = partial(_bind_after, needs, kernel)
     for name in overloads:
         declare(Op(_target(name), kernel_for, parameters, **traits))
+
+
+def _bind_after(needs: Callable[[Any], object], kernel: Function, xp: Any) -> Function:
+    needs(xp)
+    return _bind(kernel, xp)
 
 
 def _bind(kernel: Function, xp: Any) -> Function:

@@ -301,6 +301,12 @@ pointwise("round.decimals")(lambda xp, self, decimals: elements.rounded(xp, self
 pointwise("sgn")(lambda xp, self: xp.sign(self) if self.dtype.kind == "c" else _sign(xp, self))
 pointwise("isneginf", predicate=True, in_place=False)(lambda xp, self: self == -math.inf)
 pointwise("isposinf", predicate=True, in_place=False)(lambda xp, self: self == math.inf)
+aten("isreal")(lambda xp, self: self.imag == 0)
+aten("conj_physical", views=("self",))(
+    lambda xp, self: xp.conj(self) if self.dtype.kind == "c" else self
+)
+aten("_conj_physical")(lambda xp, self: xp.conj(self) if self.dtype.kind == "c" else self.copy())
+aten("frexp.Tensor", widen=True)(lambda xp, self: tuple(xp.frexp(self)))
 pointwise("heaviside", 2)(lambda xp, self, values: xp.where(self == 0, values, self > 0))
 pointwise("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", 2, to_float=True, in_place=False)(
     lambda xp, self, other: xp.where((self == 0) & ~xp.isnan(other), 0, self * xp.log(other))
@@ -325,3 +331,6 @@ def _power_in_float64(xp: Any, self: Any, exponent: Any) -> Tensor:
 for _name in ("erf", "erfc", "erfinv", "exp2", "expm1", "log1p", "logit", "sinc"):
     alias(f"special_{_name}", _name)
 alias("special_gammaln", "lgamma")
+alias("special_xlogy", "xlogy.Tensor")
+alias("special_xlogy.self_scalar", "xlogy.Scalar_Self")
+alias("special_xlogy.other_scalar", "xlogy.Scalar_Other")

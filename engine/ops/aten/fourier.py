@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ops.aten.convolution import overlap_add
+from anabranch.engine.ops.aten.creation import chosen, factory
 from anabranch.engine.ops.aten.declaring import aten, schema
 from anabranch.engine.ops.aten.padding import with_margins
 from anabranch.engine.ops.aten.rules import Tensor, axes, contiguous, floating, promoted
@@ -19,6 +20,13 @@ _INVERSE_NORMS = _FORWARD_NORMS[::-1]
 
 
 def _transform(xp: Any, name: str, x: Tensor, sizes: Any, dims: Any, norm: str | None) -> Tensor:
+    if name in ("hfft", "ihfft"):  # Each is the other direction's real transform, conjugated.
+        norm = _INVERSE_NORMS[_FORWARD_NORMS.index(norm or "backward")]
+        if name == "hfft":
+            return _transform(xp, "irfft", x.conj(), sizes, dims, norm)
+        return _transform(xp, "rfft", x, sizes, dims, norm).conj()
+    if not x.ndim:
+        raise ValueError("a Fourier transform needs a tensor with at least one dimension")
     x = floating(x)
     if dims is None and sizes is not None:
         dims = range(x.ndim - len(sizes), x.ndim)
@@ -42,10 +50,22 @@ def _declare_transform(name: str) -> None:
         )
 
 
-for _name in ("fft", "ifft", "rfft", "irfft"):
+for _name in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
     _declare_transform(_name)
 aten("fft_fftshift")(lambda xp, self, dim=None: xp.fft.fftshift(self, axes(dim, self.ndim)))
 aten("fft_ifftshift")(lambda xp, self, dim=None: xp.fft.ifftshift(self, axes(dim, self.ndim)))
+factory("fft_fftfreq")(
+    lambda xp, n, d=1.0, dtype=None: _frequencies(
+        (xp.arange(n) + n // 2) % n - n // 2, n * d, dtype
+    )
+)
+factory("fft_rfftfreq")(
+    lambda xp, n, d=1.0, dtype=None: _frequencies(xp.arange(n // 2 + 1), n * d, dtype)
+)
+
+
+def _frequencies(cycles: Tensor, duration: float, dtype: Any) -> Tensor:
+    return (cycles / duration).astype(chosen(dtype))
 
 
 @aten("_fft_r2c", **_FFT)

@@ -38,6 +38,7 @@ def pointwise(
     check: Callable[[Any, DType], Any] = literal,
     in_place: bool | str = True,
     seconds_per_element: float = 2e-9,
+    **traits: Any,
 ) -> Callable[[Kernel], Kernel]:
     """Declare `formula(xp, *arguments)`, whose first `operands` arguments are promoted together.
 
@@ -76,6 +77,7 @@ def pointwise(
             in_place=in_place,
             elementwise=True,
             seconds_per_element=seconds_per_element,
+            **traits,
         )(kernel)
         return formula
 

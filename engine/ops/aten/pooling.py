@@ -201,7 +201,7 @@ def _fractional(
             raise ValueError(f"{count} windows of {taps} do not fit an axis of size {size}")
         step, shift = (size - taps) / max(count - 1, 1), samples[:, dim, None]
         numbers = xp.arange(count, dtype=self.dtype)
-        first = xp.floor((numbers + shift) * step) - xp.floor(shift * step)
+        first = xp.trunc((numbers + shift) * step) - xp.trunc(shift * step)
         first[:, -1] = size - taps
         new = first.astype(INT64)[:, None, :, None, None] + xp.arange(taps)
         shape = (len(rows), places.shape[1] * count, places.shape[2] * taps)

@@ -229,7 +229,7 @@ _MATRIX_OPTIONS = {"dim": [-2, -1], "keepdim": False, "dtype": None}
 @aten("linalg_matrix_norm", schema("self ord", **_MATRIX_OPTIONS))
 @aten("linalg_norm.ord_str", schema("self ord", dim=None, keepdim=False, dtype=None))
 @aten("linalg_norm", schema("self", ord=None, dim=None, keepdim=False, dtype=None))
-def _norm(xp: Any, self: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
+def norm(xp: Any, self: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: Any) -> Tensor:
     over = axes(dim, self.ndim)
     if ord in (None, "fro") or len(over) != 2:
         return _p_norm(xp, self, None if ord == "fro" else ord, dim, keepdim, dtype)
@@ -238,7 +238,7 @@ def _norm(xp: Any, self: Tensor, ord: Any, dim: Any, keepdim: bool, dtype: Any) 
     return result.astype(self.real.dtype, copy=False)
 
 
-def _declare_cumulative(name: str) -> None:
+def _declare_cumulative(name: str) -> Callable[..., Tensor]:
     @aten(name, in_place=True, seconds_per_element=3e-9)
     def kernel(xp: Any, self: Tensor, dim: int, dtype: Any = None) -> Tensor:
         dtype = _accumulated_as(self, dtype)
@@ -247,8 +247,10 @@ def _declare_cumulative(name: str) -> None:
         result = getattr(terms, name)(axis=axis(dim, self.ndim), dtype=precision)
         return result.astype(dtype, order="C", copy=False).reshape(self.shape)
 
+    return kernel
 
-_declare_cumulative("cumsum")
+
+cumulative_sum = _declare_cumulative("cumsum")
 _declare_cumulative("cumprod")
 
 
@@ -314,7 +316,7 @@ def _limit_norms(xp: Any, self: Tensor, p: Any, dim: int, maxnorm: Any) -> Tenso
     return self * xp.where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
 
 
-@aten("", in_place="embedding_renorm_", widen=True)
+@aten("embedding_renorm", in_place=True, widen=True)
 def _limit_rows(
     xp: Any, self: Tensor, indices: Tensor, max_norm: float, norm_type: float
 ) -> Tensor:

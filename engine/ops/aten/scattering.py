@@ -124,6 +124,13 @@ def _index_put(
 alias("_unsafe_index_put", "index_put")
 
 
+@aten("put", in_place=True, **_SCATTER)
+def _put(xp: Any, self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    flat = self.flatten()
+    _index_put(xp, flat, [index.reshape(-1)], source.reshape(index.size), accumulate)
+    return flat.reshape(self.shape)
+
+
 def _slices_at(xp: Any, self: Tensor, dim: int, index: Tensor, negative: bool = False) -> Any:
     target, dim = xp.atleast_1d(self), axis(dim, self.ndim)
     check_indices(xp, index, target.shape[dim], allow_negative=negative)

@@ -58,9 +58,6 @@ _view("movedim.int movedim.intlist moveaxis.int moveaxis.intlist")(
     lambda xp, self, source, destination: xp.moveaxis(self, source, destination)
 )
 _view("squeeze", "squeeze_copy")(lambda xp, self: self.squeeze())
-_view("atleast_1d")(lambda xp, self: xp.atleast_1d(self))
-_view("atleast_2d")(lambda xp, self: xp.atleast_2d(self))
-_view("atleast_3d")(lambda xp, self: xp.atleast_3d(self))
 _view("expand_as")(lambda xp, self, other: expand(xp, self, other.shape))
 _view("broadcast_to")(lambda xp, self, size: expand(xp, self, size))
 _view("real")(lambda xp, self: self.real)
@@ -69,6 +66,17 @@ _view("conj _conj")(lambda xp, self: xp.conj(self) if self.dtype.kind == "c" els
 _view("mH adjoint matrix_H")(
     lambda xp, self: (xp.conj(self) if self.dtype.kind == "c" else self).swapaxes(-1, -2)
 )
+
+
+def _declare_at_least(name: str) -> None:
+    _view(name)(lambda xp, self: getattr(xp, name)(self))
+    _view(f"{name}.Sequence", views=("tensors",))(
+        lambda xp, tensors: list(map(getattr(xp, name), tensors))
+    )
+
+
+for _rank in (1, 2, 3):
+    _declare_at_least(f"atleast_{_rank}d")
 
 
 @_view("view_as_real", "view_as_real_copy")
@@ -134,6 +142,13 @@ def _narrow(xp: Any, self: Tensor, dim: int, start: int, length: int) -> Tensor:
     return slice_(xp, self, dim, first, first + length)
 
 
+@_view("narrow.Tensor", data_dependent=True)
+def _narrow_from(xp: Any, self: Tensor, dim: int, start: Tensor, length: int) -> Tensor:
+    if start.ndim or start.dtype.kind not in "iu":
+        raise TypeError(f"a start is one integer, not {start.dtype} {start.shape}")
+    return _narrow(xp, self, dim, start.item(), length)
+
+
 def _cut(self: Tensor, edges: Sequence[int], dim: int) -> list[Tensor]:
     dim = axis(dim, self.ndim)
     return [self[along(dim, slice(start, end))] for start, end in itertools.pairwise(edges)]
@@ -162,6 +177,8 @@ def _chunk(xp: Any, self: Tensor, chunks: int, dim: int = 0) -> Any:
 
 @_view("tensor_split.sections")
 def _split_evenly(xp: Any, self: Tensor, sections: int, dim: int = 0) -> list[Tensor]:
+    if sections < 1:
+        raise ValueError(f"cannot split an axis into {sections} sections")
     each, extra = divmod(self.shape[dim], sections)
     return _cut(self, [i * each + min(i, extra) for i in range(sections + 1)], dim)
 
@@ -169,6 +186,14 @@ def _split_evenly(xp: Any, self: Tensor, sections: int, dim: int = 0) -> list[Te
 @_view("tensor_split.indices")
 def _split_at(xp: Any, self: Tensor, indices: list[int], dim: int = 0) -> list[Tensor]:
     return _cut(self, [0, *indices, self.shape[dim]], dim)
+
+
+@_view("tensor_split.tensor_indices_or_sections", data_dependent=True)
+def _split_by(xp: Any, self: Tensor, tensor_indices_or_sections: Tensor, dim: int = 0) -> Any:
+    given = tensor_indices_or_sections
+    if given.ndim > 1 or given.dtype != np.int64:
+        raise TypeError(f"expected an int64 or a vector of them, got {given.dtype} {given.shape}")
+    return (_split_at if given.ndim else _split_evenly)(xp, self, given.tolist(), dim)
 
 
 def _declare_split_on(name: str, dim: int) -> None:

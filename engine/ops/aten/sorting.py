@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,22 @@ def _overall_median(xp: Any, self: Tensor) -> Tensor:
     return _median(xp, self.reshape(-1), 0)[0] if self.size else xp.full((), np.nan, self.dtype)
 
 
+@aten("nanmedian.dim", **_SORT)
+def _median_of_numbers(xp: Any, self: Tensor, dim: int, keepdim: bool = False) -> Pair:
+    rows = _axis_last(xp, self, dim)
+    if not rows.shape[-1]:
+        raise IndexError("an empty axis has no median")
+    middle = xp.maximum((rows == rows).sum(axis=-1, keepdims=True) - 1, 0) // 2
+    return _picked(xp, self, dim, xp.take_along_axis(_order(rows, False), middle, -1), keepdim)
+
+
+aten("nanmedian", **_SORT)(
+    lambda xp, self: (
+        _median_of_numbers(xp, self.reshape(-1), 0)[0] if self.size else _overall_median(xp, self)
+    )
+)
+
+
 @aten("searchsorted.Tensor searchsorted.Scalar", seconds_per_element=2e-8)
 def _search(
     xp: Any,
@@ -149,7 +166,7 @@ def _unique_consecutive(
     return_counts: bool = False,
     dim: int | None = None,
 ) -> tuple[Tensor, ...]:
-    if dim is not None:
+    if dim is not None and (dim, self.ndim) != (0, 1):
         values, inverse, counts = _runs(xp, self.swapaxes(dim, 0))
         return values.swapaxes(dim, 0), inverse, counts
     values, inverse, counts = _runs(xp, self.reshape(-1))
@@ -166,7 +183,7 @@ def _unique(xp: Any, self: Tensor, _: bool, inverts: bool, counts: bool) -> tupl
     order, inverse = _order(flat, False), xp.empty(self.size, INT64)
     values, inverse[order], lengths = _runs(xp, flat[order])
     inverse = inverse.reshape(self.shape)
-    return values, _if_wanted(xp, inverse, inverts or counts), _if_wanted(xp, lengths, counts)
+    return values, _if_wanted(xp, inverse, inverts), _if_wanted(xp, lengths, counts)
 
 
 @aten("unique_dim", ignores=_UNIQUE_OPTIONS, data_dependent=True, **_SORT)
@@ -199,22 +216,34 @@ def _quantile(
     dim: int | None = None,
     keepdim: bool = False,
     interpolation: str = "linear",
+    *,
+    skips_nan: bool = False,
 ) -> Tensor:
+    if not self.size:
+        raise ValueError("an empty tensor has no quantiles")
     rows = self.reshape(-1) if dim is None else xp.moveaxis(xp.atleast_1d(self), dim, -1)
     ranked, fractions = xp.sort(rows), xp.asarray(q, self.dtype)
     fits = (fractions >= 0) & (fractions <= 1)
     fail_if(~fits.all(), ValueError("a quantile lies between 0 and 1"))
-    at = fractions.reshape(-1).clip(0, 1) * (rows.shape[-1] - 1)
+    last = xp.full((*rows.shape[:-1], 1), rows.shape[-1] - 1)
+    if skips_nan:
+        last = xp.maximum(last - xp.isnan(ranked).sum(axis=-1, keepdims=True), 0)
+    at = fractions.reshape(-1).clip(0, 1) * last.astype(self.dtype)
 
     def value_at(rank: Tensor) -> Tensor:
-        return ranked.take(rank.astype(INT64), -1)
+        return xp.take_along_axis(ranked, xp.minimum(rank.astype(INT64), last).clip(0), -1)
 
     if rounding := {"lower": xp.floor, "higher": xp.ceil, "nearest": xp.rint}.get(interpolation):
         result = value_at(rounding(at))
     else:
         weight = {"linear": at - xp.floor(at), "midpoint": at.dtype.type(0.5)}[interpolation]
         result = lerp(xp, value_at(xp.floor(at)), value_at(xp.ceil(at)), weight)
-    result = xp.where(xp.isnan(ranked[..., -1:]), np.nan, result)
+    result = xp.where(xp.isnan(value_at(last)), np.nan, result)
     over = axes(dim, self.ndim)
     kept = [1 if i in over else n for i, n in enumerate(self.shape) if keepdim or i not in over]
     return xp.moveaxis(result, -1, 0).copy().reshape((*fractions.shape, *kept))
+
+
+aten("nanquantile nanquantile.scalar", parameters_of(_quantile), **_SORT)(
+    partial(_quantile, skips_nan=True)
+)

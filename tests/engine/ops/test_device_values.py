@@ -17,7 +17,20 @@ from anabranch.devices.structure import map_leaves
 from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.types import TensorType
 from tests import aten_edges, numpy_edges
-from tests.oracle.aten_cases import BF16, F16, F32, F64, I8, I32, I64, U8, family_of
+from tests.aten_invariants import invariants
+from tests.oracle.aten_cases import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    I64,
+    U8,
+    family_of,
+    is_host_only,
+    needs_a_card,
+)
 from tests.rigs import require_gpu
 from tests.stress.harness import FORM
 
@@ -98,12 +111,13 @@ def compiled(engine, graph, device):
 
 
 def kernel_of(overload, case, device):
-    """`compile` refuses no ATen operator, so their kernels are simply called."""
+    """`compile` refuses no arguments of an ATen operator, so its kernel is simply called."""
     op, xp = REGISTRY[aten_edges.PREFIX + overload], ab.Device(device).xp
 
     def call(*arrays):
         args, _ = op.arrange(op.name_arguments(*with_arrays(case, arrays)))
-        return op.kernel_for(xp)(*args, **{"rng": xp.random.default_rng(0)} if op.random else {})
+        results = op.kernel_for(xp)(*args, **{"rng": xp.random.default_rng(0)} if op.random else {})
+        return invariants(overload, flat(ab.to_host(results))) or results
 
     return call
 
@@ -191,6 +205,15 @@ def test_a_numpy_operator(engine, name, device):
 
 @pytest.mark.parametrize("name", aten_edges.OVERLOADS)
 def test_an_aten_operator(name, device):
+    if is_host_only(name):
+        with pytest.raises(AttributeError, match="CuPy lacks"):
+            REGISTRY[aten_edges.PREFIX + name].kernel_for(ab.Device(device).xp)
+        return
+    try:
+        REGISTRY[aten_edges.PREFIX + name].kernel_for(np)
+    except ab.GraphError:
+        pytest.importorskip("scipy")
+        raise
     originals, problems = aten_edges.originals(name), []
     first = next(originals, None)
     assert first is not None, "no case fits this operator"
@@ -198,6 +221,8 @@ def test_an_aten_operator(name, device):
     for original in [first, *(originals if FORM == "long" else ())]:
         for dtype in dtypes_for(family_of(name), ATEN_DTYPES):
             for case in aten_edges.at_the_edges(name, original, dtype):
+                if needs_a_card(name, case, device):
+                    continue
                 outcomes = (outcome(kernel_of(name, case, on), case, on) for on in places)
                 if problem := difference(name, *outcomes):
                     problems.append(f"{described(case)}: {problem}")
