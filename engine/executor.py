@@ -98,7 +98,7 @@ class EngineExecutor(concurrent.futures.Executor):
     def __init__(self, engine: _Engine) -> None:
         self._engine = engine
         self._max_workers = engine.threads  # Dask reads this, to know how much to submit.
-        self._calls: dict[_Call, Future[None]] = {}  # Each with a future of its delivery.
+        self._calls: dict[_Call, _Delivery] = {}
         self._is_shut_down = False
 
     def submit(
@@ -127,11 +127,14 @@ class EngineExecutor(concurrent.futures.Executor):
         return call
 
     def _deliver(self, call: _Call, outcome: concurrent.futures.Future[Any]) -> None:
+        if (delivery := self._calls.get(call)) is None:  # Ctrl-C has cut its submit short.
+            return
         try:
+            delivery.runner_thread = local.thread
             call.deliver(outcome)
         finally:
-            if delivery := self._calls.pop(call, None):
-                delivery.settle_as_signal()
+            self._calls.pop(call, None)
+            delivery.settle_as_signal()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
@@ -139,15 +142,18 @@ class EngineExecutor(concurrent.futures.Executor):
         for call in calls if cancel_futures else ():
             call.cancel()
         for delivery in calls.values() if wait else ():
-            block(delivery, None, None)
+            if delivery.runner_thread is not local.thread:  # One of its callbacks may be calling.
+                block(delivery, None, None)
 
 
 class _Delivery(Future[None]):
-    __slots__ = ("_call",)
+    """Completes once a call has its outcome, and its callbacks have run."""
+
+    __slots__ = ("_call", "runner_thread")
 
     def __init__(self, call: _Call) -> None:
         super().__init__()
-        self._call = call
+        self._call, self.runner_thread = call, None
 
     def source_futures(self) -> list[Future[Any]]:
         return [job] if (job := self._call.job) else []

@@ -268,6 +268,10 @@ class _Members:
         if not self.live and (end := self.end) is not None:
             end.settle_as_signal()
 
+    def source_futures(self) -> Iterable[Future[Any]]:
+        """As a collector does, it waits for all, so no member is wanted ahead of another."""
+        return list(self.live)
+
     def next_end(self) -> _End | None:
         end = self.end = _End(self)  # Before they are looked at. A member does the reverse.
         return end if self.live else None
@@ -360,7 +364,7 @@ class _End(Future[None]):
             promote(member, level)
 
     def source_futures(self) -> Iterable[Future[Any]]:
-        return list(members.live) if (members := self._members()) else ()
+        return members.source_futures() if (members := self._members()) else ()
 
     def awaited(self) -> Iterable[Future[Any]]:
         stopped = [member for member in self.source_futures() if member.settle_state]

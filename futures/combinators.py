@@ -1,5 +1,8 @@
 """Joining many futures into one."""
 
+# The forms of `gather` for tuples overlap those for any iterable, on purpose.
+# mypy: disable-error-code="overload-overlap"
+
 from __future__ import annotations
 
 from collections import deque

@@ -79,6 +79,13 @@ def test_a_shutdown_waits_for_its_own_calls_and_leaves_the_engine_open():
         assert engine.as_executor().submit(abs, -1).result(TIMEOUT) == 1
 
 
+def test_a_callback_may_shut_it_down(executor):
+    door, has_returned = Door(), threading.Event()
+    executor.submit(door).add_done_callback(lambda _: (executor.shutdown(), has_returned.set()))
+    door.open()
+    assert has_returned.wait(TIMEOUT)
+
+
 def test_a_task_may_wait_for_a_call_on_the_only_worker():
     def parent():
         with engine.as_executor() as executor:

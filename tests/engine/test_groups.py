@@ -9,6 +9,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine import groups
+from anabranch.engine.ordering import deadlocks
 from anabranch.futures.lowlevel import end_callbacks, late_failures, wait_graph
 from tests.engine.runtime.kinds import (
     KINDS,
@@ -23,7 +24,7 @@ from tests.engine.runtime.kinds import (
 )
 from tests.engine.runtime.test_process import output_of
 from tests.futures.test_future import MyError, failed
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, until_quiet
 from tests.stress.harness import single
 
 
@@ -476,6 +477,28 @@ def test_urgency_passes_through(through):
         gate.set_result(None)
     ended.result(TIMEOUT)
     assert order == ["needed", "other"]
+
+
+def test_members_keep_their_order_however_late_an_input_is(engine, monkeypatch):
+    monkeypatch.setattr(deadlocks, "PATIENCE_SECONDS", -1)
+    late, calls = ab.Future(), []
+    step = ab.task(calls.append, ordered=True)
+    with engine.group() as group:
+        group.submit(step, late)
+        group.submit(step, 2)
+        until_quiet(engine)
+        has_given_way = deadlocks.look()
+        late.set_result(1)
+    assert (has_given_way, calls) == (False, [1, 2])
+
+
+def test_ordered_members_that_wait_for_each_other_are_untangled(engine):
+    calls, late = [], ab.Future()
+    step = ab.task(lambda x: calls.append(x) or 1, ordered=True)
+    with engine.group() as group:
+        group.submit(step, ab.first_success([late.then_async(ab.Future.value).within(3600)]))
+        late.set_result(group.submit(step, 2))
+    assert calls == [2, 1]
 
 
 def test_a_group_that_would_wait_for_its_own_task_says_so(engine):

@@ -1,6 +1,7 @@
 """Requests that use all of a service's parts, from threads and loops, as things go wrong."""
 
 import contextlib
+import gc
 import random
 from collections import Counter
 from functools import partial
@@ -17,7 +18,7 @@ from tests.engine.runtime.kinds import RUNNERS
 from tests.stress.harness import PATIENCE, Injected, amount, in_threads, until
 from tests.stress.troubles import CudaTroubles, SimTroubles
 
-REQUESTS = 60  # For each client.
+REQUESTS = amount(30, 200)  # For each client.
 AT_ONCE = 10  # On each loop.
 MISHAPS = [None] * 4 + ["near fails", "both fail", "stray failure", "own error", "cancel", "limit"]
 
@@ -208,3 +209,5 @@ def test_no_work_outlives_its_request_and_each_gets_its_answer_or_its_own_error(
     assert not any(request.was_late for request in service.requests)
     assert (counts.queued, counts.running, counts.bytes_held, counts.pending) == (0, 0, 0, 0)
     assert watched >= {*end_callbacks, *late_failures}
+    service.requests.clear()
+    gc.collect()  # So that their unread errors are logged now, and not in some other test.
