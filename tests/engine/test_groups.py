@@ -168,6 +168,7 @@ def test_the_block_outlasts_the_code_of_a_cancelled_member(engine, kind, way):
         group.add(member.within(0) if way == "limit" else member)
         if way != "limit":
             (group if way == "group" else member).cancel()
+        until(member.cancelled)
         in_thread(lambda: (until_ending(group), door.may_leave.set()))
     assert (member.cancelled(), door.has_left) == (True, True)
     until(lambda: member not in end_callbacks and member not in late_failures)
