@@ -107,8 +107,10 @@ class Group(Opaque):
 
     def _enrol(self, future: Future[Any]) -> None:
         members, thread = self._members, local.thread
-        loop = None if thread is self._owner else running_loop()
-        members.live[future] = loop or (thread, thread.work, thread.depth)
+        if thread is self._owner:
+            members.live[future] = self._owners_place
+        else:
+            members.live[future] = running_loop() or (thread, thread.work, thread.depth)
         try:
             # The entry first and these second. Whoever changes one of them does the reverse.
             if not self._is_open:
@@ -146,8 +148,10 @@ class Group(Opaque):
 
     def __enter__(self) -> Self:
         self._begin()
-        self._owner = local.thread
-        self._owner.groups += 1
+        thread = local.thread
+        self._owners_place = thread, thread.work, thread.depth
+        self._owner = thread
+        thread.groups += 1
         return self
 
     def __exit__(
