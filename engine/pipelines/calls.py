@@ -75,6 +75,24 @@ class Calls(StageQueue):
         return True
 
 
+class PlainCalls(Calls):
+    def hear(self, item: Item) -> None:
+        """The usual case, a value on the host, is written out: it is a tenth of a stage's cost."""
+        future = item.future
+        if (
+            future.settle_state != SUCCEEDED
+            or future.settled_value is SKIP
+            or (future.fence or item.device_work or item.is_input_pending)
+        ):
+            super().hear(item)
+        elif not item.is_complete:
+            self.ready[item] = None
+            item.is_complete = self.is_stirred = True
+            self.working -= 1
+            self.done += 1
+            self.meter.finished += 1
+
+
 class Replicas(Calls):
     """Each works on `depth` items at most. Results that wait count only against the whole stage."""
 
@@ -96,9 +114,8 @@ class Replicas(Calls):
         """Of those that work, on `device` if it has any. If none works, all fail their items."""
         balancer = self._balancer
         working = balancer.working() or range(len(self._loads))
-        among = [n for n in working if balancer.devices[n] is device] or self._pacing.at_work(
-            working
-        )
+        at_home = [n for n in working if balancer.devices[n] is device]
+        among = at_home or self._pacing.at_work(working)
         return [n for n in among if self._loads[n] < self._stage.depth]
 
     def accepts(self, item: Item) -> bool:
@@ -149,6 +166,7 @@ class Expansion(Calls):
     """Each result is read as a source is. Its item stays here until the last element has left."""
 
     is_reader = is_watchful = True
+    may_be_written = True  # Its elements, by a later stage.
 
     def accepts(self, item: Item) -> bool:
         # The next call might change the state that is still being iterated over.
@@ -159,7 +177,7 @@ class Expansion(Calls):
             elements, flow = item.future.settled_value, self.flow
             if is_iterable(elements):
                 work = [item.future.fence, _arrays_in(elements), flow.consumer.origin]
-                snapshots = Snapshots(None, flow.may_write)
+                snapshots = Snapshots(None, self.may_be_written)
                 item.reader = Inbox(flow, self.in_order, elements, snapshots, merge_fences(work))
                 item.reader.is_listed |= type(elements) is np.ndarray or bool(device_of(elements))
                 item.reader.parent = Item(NO_FUTURE, item.number, sources=item.sources)
@@ -220,7 +238,7 @@ class Expansion(Calls):
 
 
 class ExpandingReplicas(Expansion, Replicas):
-    pass
+    """A replica counts an item until its last element has left."""
 
 
 def _refuse(failure: Future[Any], item: Future[Any], consumer: Consumer) -> Future[Any]:

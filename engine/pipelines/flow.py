@@ -30,7 +30,7 @@ from anabranch.engine.pipelines.lines import build_queues
 from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.queues import ItemQueue, StageQueue, take
 from anabranch.engine.pipelines.sources import Signal, Source
-from anabranch.engine.pipelines.stages import CallStage, Consumer, Stage, labelled
+from anabranch.engine.pipelines.stages import Consumer, Stage
 from anabranch.engine.runtime.meters import Meter
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.futures import Future, after
@@ -77,7 +77,6 @@ class Flow(Work):
         self.scheduler = scheduler
         self.consumer = Consumer(loop, origin_here() if has_streams() else None)
         self.return_exceptions = return_exceptions
-        self.may_write = any(isinstance(s, CallStage) and s.may_write for _, s in labelled(stages))
         self.counts = counts
         self.progress = progress
         self.work_priority = priority
@@ -258,9 +257,12 @@ class Flow(Work):
         if (last := queues[-1]).is_stirred or self._unread:
             self._deliver(last, now)
         for queue in reversed(queues):
-            if queue.is_stirred or queue.before.is_stirred:
+            before = queue.before
+            if queue.is_stirred or (
+                before.is_stirred and (queue.free or before.has_all or before.is_watchful)
+            ):
                 queue.move(now)
-        lacks_items = queue.free > 0 and queue.before.is_lacking()
+        lacks_items = queue.free > 0 and before.is_lacking()
         if lacks_items is not self._lacks_items:
             self._lacks_items = lacks_items
             self.counts.meters[0].note(now, lacks_items, 0)

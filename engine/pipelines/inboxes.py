@@ -37,6 +37,7 @@ class Inbox(ItemQueue):
         self.snapshots = snapshots
         self.is_listed = type(items) in (list, tuple, range)
         self.is_counted = False  # By the progress bar.
+        self.is_alone = False  # Whether it is the flow's only source.
         self.parent: Item | None = None  # The item that these are the elements of.
         self.has_given_device_work = self.is_retired = False
         self._unopened = (items, origin)
@@ -139,7 +140,7 @@ class Inbox(ItemQueue):
 
 
 class _Combination(ItemQueue):
-    is_reader = True
+    is_reader = is_watchful = True
 
     def __init__(self, flow: Flow, in_order: bool, parts: Iterable[ItemQueue]) -> None:
         super().__init__(flow, in_order)

@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Any
 from anabranch.devices import Device
 from anabranch.engine.pipelines.batches import Batches
 from anabranch.engine.pipelines.branches import Branches
-from anabranch.engine.pipelines.calls import Calls, ExpandingReplicas, Expansion, Replicas
+from anabranch.engine.pipelines.calls import (
+    Calls,
+    ExpandingReplicas,
+    Expansion,
+    PlainCalls,
+    Replicas,
+)
 from anabranch.engine.pipelines.combined import Combined
 from anabranch.engine.pipelines.inboxes import Inbox, Merge, Zip
 from anabranch.engine.pipelines.queues import Expect, ItemQueue, StageQueue
@@ -42,26 +48,38 @@ def build_queues(
     """One for each stage. The first has that of `items` before it."""
     first = stages[0] if isinstance(stages[0], CallStage) else None
     in_order = ordered or any(map(_needs_order, stages))
-    source = _source(flow, items, in_order, first, flow.progress is not None)
-    source.is_alone = isinstance(source, Inbox)
+    source = _source(flow, items, in_order, first, _may_write(stages), flow.progress is not None)
+    if isinstance(source, Inbox):
+        source.is_alone = True
     return _Builder(flow).line(stages, source, ordered, None, _Upstream())[0]
 
 
 def _source(
-    flow: Flow, items: Any, in_order: bool, first: CallStage | None, is_counted: bool
+    flow: Flow,
+    items: Any,
+    in_order: bool,
+    first: CallStage | None,
+    may_write: bool,
+    is_counted: bool,
 ) -> ItemQueue:
     if not isinstance(items, Combined):
-        inbox = Inbox(flow, in_order, items, Snapshots(first, flow.may_write), flow.consumer.origin)
+        inbox = Inbox(flow, in_order, items, Snapshots(first, may_write), flow.consumer.origin)
         inbox.is_counted = is_counted
         return inbox
     if not items.is_zip:
-        parts = [_source(flow, part, in_order, first, is_counted) for part in items.sources]
+        parts = [
+            _source(flow, part, in_order, first, may_write, is_counted) for part in items.sources
+        ]
         return Merge(flow, in_order, parts)
     parts = [
-        _source(flow, part, True, None, is_counted and not position)
+        _source(flow, part, True, None, may_write, is_counted and not position)
         for position, part in enumerate(items.sources)
     ]
     return Zip(flow, in_order, parts)
+
+
+def _may_write(stages: Sequence[Stage]) -> bool:
+    return any(isinstance(stage, CallStage) and stage.may_write for _, stage in labelled(stages))
 
 
 def _needs_order(stage: Stage) -> bool:
@@ -120,7 +138,10 @@ class _Builder:
                 queue, upstream = self._branches(stage, before, in_order, expect, upstream)
             else:
                 queue, upstream = self._calls(stage, before, in_order, upstream)
-                queue.expect = None if stage.expands else expect
+                if isinstance(queue, Expansion):
+                    queue.may_be_written = _may_write(stages[position + 1 :])
+                else:
+                    queue.expect = expect
             queue.keeps_last_place = keeps_last_place
             queue.is_choosy |= keeps_last_place
             queues.append(before := queue)
@@ -129,7 +150,7 @@ class _Builder:
     def _calls(
         self, stage: CallStage, before: ItemQueue, in_order: bool, upstream: _Upstream
     ) -> tuple[Calls, _Upstream]:
-        kinds = (Replicas, ExpandingReplicas) if stage.balancer else (Calls, Expansion)
+        kinds = (Replicas, ExpandingReplicas) if stage.balancer else (PlainCalls, Expansion)
         queue = kinds[stage.expands](self._flow, in_order, before, stage, next(self._meters))
         queue.is_choosy |= stage.expands
         devices = frozenset(stage.balancer.devices if stage.balancer else ())

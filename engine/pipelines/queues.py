@@ -30,7 +30,7 @@ class ItemQueue:
     """The items at one place in a flow. By itself, it is the entrance of a branch."""
 
     is_reader = False  # Whether it must be told, by `want`, how many items there is room for.
-    is_alone = False  # Whether it is the flow's only source, and so is given all the room.
+    is_watchful = False  # Whether it has more to look after than its own items.
     counts_device_work = False  # Whether an item that has left counts until that has finished.
 
     def __init__(self, flow: Flow, in_order: bool) -> None:
@@ -66,9 +66,9 @@ class ItemQueue:
 
     def candidates(self) -> Iterable[Item]:
         """Those whose turn it is, and that have a result."""
-        return (
-            filter(self.ready.__contains__, islice(self.items, 1)) if self.in_order else self.ready
-        )
+        if self.in_order:
+            return filter(self.ready.__contains__, islice(self.items, 1))
+        return self.ready
 
     def leave(self, item: Item) -> Item:
         """Returns the item, or one that goes on in its place while the device is working on it."""
@@ -246,7 +246,6 @@ class StageQueue(ItemQueue):
     """A queue that takes items from `before`."""
 
     before: ItemQueue
-    is_watchful = False  # Whether it has more to look after than its own items.
 
     def __init__(
         self, flow: Flow, in_order: bool, before: ItemQueue, capacity: int, meter: Meter | None
@@ -273,15 +272,13 @@ class StageQueue(ItemQueue):
     def move(self, now: float) -> None:
         before, has_changed, self.is_stirred = self.before, self.is_stirred, self.is_watchful
         if not (self.has_all or self.is_closed):
-            if before.is_reader and (self.free or not before.is_alone):
+            if before.is_reader:
                 before.want(self.free)
             while self.free > 0 and before.ready:
                 if not (item := before.head(self.accepts if self.is_choosy else None)):
                     break
                 item, has_changed = take(item), True
-                if (
-                    item.future.settle_state > SUCCEEDED
-                ):  # It is not worked on, but keeps its place.
+                if item.future.settle_state > SUCCEEDED:  # It only keeps its place in the line.
                     self.add(item)
                     self.watch(item)
                 else:

@@ -189,8 +189,12 @@ def shapes(first, second):
     """Stages that begin on `first`, of which the next on `second` gets twice the item."""
     double, same = ab.task(lambda x: x * 2, first), ab.task(lambda x: x * 1, first)
 
-    def halves(x):
+    def doubled(x):
         yield x * 2
+
+    def views(x):
+        yield from [x[:]]
+        assert x is not None  # It could still write to what it has given, so that is copied.
 
     return {
         "replicas": [P.stage(double, devices=[first] * 2), P.stage(lambda x: x, devices=[second])],
@@ -198,7 +202,8 @@ def shapes(first, second):
         "a join": [P.branch(same, [same, same])],
         "a batch": [same, P.batch(2)],
         "a list's elements": [P.stage(ab.task(lambda x: [x * 2], first), expand=True)],
-        "a generator": [same, P.stage(halves, expand=True)],
+        "a generator": [same, P.stage(doubled, expand=True)],
+        "a generator's views": [double, P.stage(views, expand=True)],
     }
 
 
