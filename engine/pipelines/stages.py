@@ -154,7 +154,7 @@ def call_stage(
                 f"{label} has been compiled for its devices already: give stage() the graph, or "
                 "give devices= to engine.compile"
             )
-        if isinstance(work, Runnable) and not work.interface().is_remote:
+        if _is_local(work):
             _run_on(stage, [work])
         else:
             remote = _Remote(work, previous.interface if isinstance(previous, CallStage) else None)
@@ -180,6 +180,12 @@ def call_stage(
         _refuse_state(stage, label)
         stage.replicas, stage.balancer = len(devices), Balancer(devices)
     return stage
+
+
+def _is_local(program: Any) -> bool:
+    """Not so a user's wrapper, or a program that no engine of this process runs."""
+    interface = program.interface() if isinstance(program, Runnable) else None
+    return interface is not None and interface.scheduler is not None and not interface.is_remote
 
 
 def _compiled(
