@@ -18,6 +18,7 @@ SUMMED_IN_ANY_ORDER = ("fft", "stft", "_trilinear")
 # These need values that are sorted, symmetric or in a range, or that an integer can hold.
 FINITE_ONLY = ("fft_irfft", "bucketize", "searchsorted", "fractional_max_pool", "to.", "type_as")
 FINITE_ONLY += ("fft_hfft", "histogram.bins", "histogramdd.Tensor", "_histogramdd_from_bin_t")
+FINITE_ONLY += ("_lu_with_info", "linalg_lu.", "linalg_lu_factor")  # Any row may be a NaN's pivot.
 # Given an integer dtype or target, these convert their floats to it.
 CONVERTING = ("_to_copy", "binary_cross_entropy_with_logits")
 

@@ -40,6 +40,7 @@ _INVARIANTS = {
     "linalg_eigh": lambda w, v: _of_eigh(w, v) if v.ndim > 1 else [w],
     "linalg_eig": _of_eig,
     "linalg_eigvals": lambda values: [_in_order(values)],
+    "linalg_cholesky_ex": lambda L, info: [np.where(info[..., None, None], 0, L), info],
     # Of a row that is all NaN, any place is the median's.
     "nanmedian": lambda values, at=0: [values, np.where(values != values, 0, at)],
 }

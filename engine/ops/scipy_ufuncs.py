@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices import device_of
 from anabranch.devices.cupy_surface import cupy_surface
-from anabranch.devices.device import backend_of
 from anabranch.engine.errors import GraphError
 from anabranch.engine.ir.operators import Op, declare, declared_on_demand
 from anabranch.engine.late_imports import importing
+from anabranch.engine.ops.device_special import on_device
 from anabranch.engine.ops.numpy_devices import Arguments, kind_of, translate_ufunc
 from anabranch.engine.ops.numpy_elements import dtype_of
 
@@ -90,9 +89,7 @@ def _on_device(ufunc: np.ufunc, xp: Any, /, *args: Any, out: Any = None, **optio
         casting=options.get("casting", "same_kind"),
     )
     arrays = [xp.asarray(item, dtype) for item, dtype in zip(operands, given, strict=True)]
-    device: Any = device_of(arrays[0])
-    kernel: Any = backend_of(device).special_function(ufunc.__name__)
-    result = kernel(*arrays).astype(made, copy=False)
+    result = on_device(ufunc.__name__, xp, *arrays).astype(made, copy=False)
     if out is None:
         return result
     xp.copyto(out, result, "unsafe")

@@ -866,6 +866,10 @@ def _triangular():
     singular = np.ones((3, 3), F32)
     for overload in ("linalg_lu_factor", "cholesky", "linalg_inv", "linalg_ldl_factor"):
         refused(np.linalg.LinAlgError, overload, singular)
+    for spoiled in (NAN, -1):
+        matrices = np.stack([np.diag(a([1.0, value, 4])) for value in (9, spoiled)])
+        case("linalg_cholesky_ex", matrices)
+        refused(np.linalg.LinAlgError, "linalg_cholesky", matrices)
     refused(np.linalg.LinAlgError, "linalg_inv_ex", singular, True)
     refused(np.linalg.LinAlgError, "cholesky_inverse", singular * 0)
     refused(ValueError, "linalg_lu_solve", singular, a([1, 4, 3], I32), singular)
@@ -924,6 +928,8 @@ def _special_functions():
     edges = a([0.0, -0.0, 0.5, -0.5, 1, -1, 2.5, -3, 30, NAN])
     for x in (f(2, 5) * 2, unit(), ints(-4, 5, 7), mask(5), edges):
         case(unary, x)
+    scaled = "i0e i1e scaled_modified_bessel_k0 scaled_modified_bessel_k1"
+    case(" ".join(f"special_{name}" for name in scaled.split()), a([79.0, 81, 800, -800, 6e4]))
     binary = "igamma igammac special_gammainc special_gammaincc special_xlog1py special_xlogy"
     for pair in [
         (unit(2, 3) * 5, unit(3) * 5),
@@ -1036,6 +1042,11 @@ def _given_by_tensors():
     refused(IndexError, "put", x, a([14]), f(1))
 
 
+def _quantised():
+    case("_int_mm", ints(-128, 128, 2, 1100, dtype=I8), ints(-128, 128, 1100, 7, dtype=I8))
+    case("_weight_int8pack_mm", f(2, 32), ints(-128, 128, 8, 32, dtype=I8), f(8))
+
+
 for _group in (
     _elementwise,
     _views,
@@ -1059,5 +1070,6 @@ for _group in (
     _signals,
     _statistics,
     _given_by_tensors,
+    _quantised,
 ):
     _group()

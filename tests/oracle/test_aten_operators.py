@@ -55,6 +55,7 @@ DEPARTURES = {
     ("_weight_norm_interface", "transposed"): "PyTorch's kernel assumes contiguous memory",
     ("complex", "float16"): "NumPy has no complex32",
     ("view_as_complex", "float16"): "NumPy has no complex32",
+    ("histogram", "bfloat16"): "PyTorch rounds an edge at every step of computing it",
     ("native_dropout", "empty"): "PyTorch's empty mask is not boolean",
     ("pixel_unshuffle", "empty"): "PyTorch leaves an empty tensor in its old shape",
     ("sym_is_contiguous", "empty"): "NumPy counts an empty array as contiguous in every order",

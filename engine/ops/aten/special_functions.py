@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.devices import device_of
-from anabranch.devices.device import backend_of
 from anabranch.engine.ops import numpy_elements as elements
 from anabranch.engine.ops.aten.declaring import alias, aten, schema
 from anabranch.engine.ops.aten.libraries import needs_special, only_on_host, scipy
 from anabranch.engine.ops.aten.pointwise import pointwise
 from anabranch.engine.ops.aten.rules import INT64, Tensor, floating, widened
 from anabranch.engine.ops.aten.special import log_gamma
+from anabranch.engine.ops.device_special import on_device
 
 _COST = 5e-8
 _declare = partial(pointwise, to_float=True, in_place=False, seconds_per_element=_COST)
@@ -53,12 +52,7 @@ def _evaluate(name: str, xp: Any, *operands: Any) -> Tensor:
     if any(np.iscomplexobj(operand) for operand in operands):
         raise TypeError(f"{name} takes no complex numbers")
     arrays = [xp.asarray(operand, np.float64) for operand in operands]
-    device = device_of(arrays[0])
-    kernel = (
-        backend_of(device).special_function(name) if device else getattr(scipy("special"), name)
-    )
-    assert kernel is not None
-    return kernel(*arrays)
+    return getattr(scipy("special"), name)(*arrays) if xp is np else on_device(name, xp, *arrays)
 
 
 def _declare_function(name: str, overloads: str, arguments: str) -> None:

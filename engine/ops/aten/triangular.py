@@ -114,10 +114,9 @@ def _solve_and_copy(
 
 def _is_indefinite(matrix: Tensor) -> bool:
     try:
-        np.linalg.cholesky(matrix)
+        return bool(np.isnan(np.linalg.cholesky(matrix).diagonal()).any())
     except LinAlgError:
         return True
-    return False
 
 
 def _cholesky_in_turn(A: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,12 +139,15 @@ def _cholesky_with_status(
     require_matrices(self, square=True)
     A = adjoint(self) if upper else self
     try:
-        lower, status = xp.linalg.cholesky(A), xp.zeros(A.shape[:-2], np.int32)
+        lower = xp.linalg.cholesky(A)
     except LinAlgError:
         lower, status = map(xp.asarray, _cholesky_in_turn(to_host(A)))
     else:
+        failed = xp.isnan(lower.diagonal(0, -2, -1))
         if xp is not np and A.size:  # By default, CuPy raises nothing.
-            status = _status(xp, numpy_linalg.failed_pivots(xp, A, lower))
+            failed |= numpy_linalg.failed_pivots(xp, A, lower) | ~(A.diagonal(0, -2, -1).real > 0)
+            failed |= ~xp.isfinite(xp.tril(A, -1)).all(axis=-1)
+        status = _status(xp, failed)
     factor = contiguous(adjoint(lower) if upper else lower)
     return checked((factor, status), check_errors, "Matrix is not positive definite")
 

@@ -43,7 +43,7 @@ REFUSED = "refused by compile"
 UNSPECIFIED = ("empty", "new_empty", "rand", "normal", "uniform", "expon", "bernoulli", "multinom")
 # Which of two zeros they give depends on the order of their work, on the CPU too.
 EITHER_ZERO = """max min clip sort partition unique 1d median quantile percentile ptp pad linalg fft
-dot mm matmul einsum inner cov corr conv poly"""
+dot mm matmul einsum inner cov corr conv poly _lu_"""
 NEED_A_CARD = ("asfortranarray", "linalg.eig", "linalg.eigvals")
 # A vector's sign is each solver's own choice.
 EITHER_SIGN = ("linalg.eig", "linalg.eigh", "linalg.qr", "linalg.svd")
