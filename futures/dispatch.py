@@ -148,12 +148,13 @@ def stop_requested() -> bool:
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
     listeners = future.done_listeners
-    callbacks = []
+    callbacks, collectors = [], []
     if future.settle_state > 1 and any(map(heeds, list(listeners))):  # It has failed.
         future.is_heeded = True
     for listener in list(listeners):
         if not listener.is_waiter:
-            callbacks.append((listener, future))
+            is_quick = isinstance(listener, Countdown) and _only_wakes(listener)
+            (collectors if is_quick else callbacks).append((listener, future))
             continue
         try:
             if listeners.pop(listener, False):
@@ -161,7 +162,13 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
         except INTERRUPTS:
             listener.on_done(future, thread)
             raise
-    thread.stack += reversed(callbacks)
+    thread.stack += reversed(collectors + callbacks)
+
+
+def _only_wakes(collector: Any) -> bool:
+    """Then it goes ahead too, since a callback may wait for the work that it is to wake."""
+    listeners = collector.done_listeners
+    return len(listeners) < 2 and all(listener.is_waiter for listener in list(listeners))
 
 
 def wake_waiters(future: Future[Any]) -> None:
@@ -209,6 +216,7 @@ def drain(thread: ThreadState, base: int) -> None:
     stack, outer_floor = thread.stack, thread.floor
     listener: Any = None
     source: Any = None
+    pending = None  # Not in `thread.interrupt`, or a nested drain would raise it out of a recovery.
     thread.depth += 1
     try:
         # Python 3.13 leaves the jump back of `while condition` outside every `try`, and Ctrl-C can
@@ -239,7 +247,7 @@ def drain(thread: ThreadState, base: int) -> None:
                     source = None
                 break
             except INTERRUPTS as interrupt:
-                thread.interrupt = interrupt
+                pending = interrupt
                 if source is not None:
                     _recover(listener, source, interrupt, thread)
     finally:
@@ -248,6 +256,7 @@ def drain(thread: ThreadState, base: int) -> None:
         listener = source = None
     if thread.interrupt is not None:
         pending, thread.interrupt = thread.interrupt, None
+    if pending is not None:
         raise pending
 
 

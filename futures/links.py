@@ -117,7 +117,7 @@ class Then(Future[T]):
             self.runner_thread = None
             note_end(self)
             return None
-        jobs = host_jobs() if own_streams else 0
+        jobs, was_read = host_jobs() if own_streams else 0, False
         if source.settle_state != SUCCEEDED:
             source.is_heeded, was_read = True, get_ident() in source.settled_value.readers
         try:

@@ -299,6 +299,16 @@ def completing_what_has_a_limit_and_a_rival(interrupted):
 
 
 @scenario
+def completing_what_has_a_limit_whose_timer_has_a_callback(interrupted):
+    future = ab.Future()
+    limited = future.within(3600)
+    children = [limited.then(id), *(timer.then(id) for timer in limited.awaited())]
+    interrupted(partial(future.set_result, 1))
+    future.try_set_result(1)
+    ends(children[0])
+
+
+@scenario
 def cancelling_a_group(interrupted):
     with engine_that_closes() as engine:
         with engine.group() as group:

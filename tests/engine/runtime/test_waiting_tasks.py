@@ -1,11 +1,12 @@
 """Tasks that wait bring that work forward, and do not fail because they are many."""
 
+import numpy as np
 import pytest
 
 import anabranch as ab
 from anabranch.engine.threads import workers
 from tests.engine.runtime.kinds import all_workers_busy, row, same, submitter
-from tests.rigs import TIMEOUT
+from tests.rigs import TIMEOUT, until_quiet
 
 WAYS = ["task", "run", "batcher", "pipeline", "chain", "executor", "returned", "coroutine"]
 
@@ -64,3 +65,16 @@ def test_only_a_chain_of_blocked_workers_is_refused():
         assert engine.submit(nest, 8).wait(TIMEOUT) == 0
         with pytest.raises(ab.Overloaded, match="each on the next"):
             engine.submit(nest, 20).wait(TIMEOUT)
+
+
+def test_a_callback_may_wait_for_a_writer_of_what_a_later_run_takes(engine):
+    def add(x):
+        x += 1
+
+    write, future = ab.task(add, mutates=["x"]), ab.Future()
+    child = future.then(lambda parent: engine.submit(write, parent.value()).result(TIMEOUT))
+    run = engine.compile(ab.trace(np.copy, np.ones(2))).submit(future)
+    until_quiet(engine)
+    future.set_result(np.ones(2))
+    child.result(TIMEOUT)
+    assert (run.result(TIMEOUT).tolist(), future.value().tolist()) == ([1, 1], [2, 2])
