@@ -77,7 +77,7 @@ def _run(
                 break
             del request.parts[0]
     finally:
-        for part in request.parts:
+        for part in reversed(request.parts):
             if not part.cancel() and part.settle_state:
                 part.exception()  # It has been seen to, and is not to be logged as unread.
         request.parts = []
@@ -120,7 +120,7 @@ def _is_right(
     checks, needs_whole = request.runner.checks, request.runner.needs_whole
     if checks.trusts([rows]) or not checks.joins:
         return checks.joins
-    extremes = yield from extremes_in(rows, request.after)
+    extremes = yield from extremes_in(rows, request.after, request)
     is_due = checks.is_split_due(rows, needs_whole) or checks.is_unusual(extremes, executed)
     if not (is_due or checks.sample(len(cuts))):
         return True

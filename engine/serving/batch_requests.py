@@ -28,7 +28,17 @@ if TYPE_CHECKING:
 class Queued(Work):
     """Rows that want an answer from a batch."""
 
-    __slots__ = ("access", "after", "is_expedited", "modes", "origin", "rows", "run", "runner")
+    __slots__ = (
+        "access",
+        "after",
+        "is_expedited",
+        "modes",
+        "origin",
+        "reading",
+        "rows",
+        "run",
+        "runner",
+    )
 
     def __init__(self, runner: Runner, access: Access, modes: Modes | None, priority: int) -> None:
         super().__init__()
@@ -41,9 +51,16 @@ class Queued(Work):
         self.after: Fence | None = None
         self.origin: Fence | None = None
         self.run: Future[Any] | None = None
+        self.reading: Fence | None = None
 
     def add_reader(self, run: Future[Any]) -> None:
         raise NotImplementedError
+
+    def note_reading(self, work: Fence | None) -> None:
+        """Whoever sees it cancelled, and then writes its inputs, must follow this device work."""
+        if work and work.events:
+            self.reading = work.order_only()  # First: a cancel settles it, and then reads this.
+            self.cover(work)
 
     def has_callbacks(self) -> bool:
         return not all(listener.is_waiter for listener in list(self.done_listeners))
@@ -54,7 +71,8 @@ class Queued(Work):
             self.announce(True)
 
     def _let_go(self) -> None:
-        self.rows = self.after = self.origin = self.run = None
+        self.cover(self.reading)
+        self.rows = self.after = self.origin = self.run = self.reading = None
         self.runner.expedited.pop(self, None)
 
     def on_abandon(self) -> None:
@@ -85,7 +103,7 @@ class Queued(Work):
         """That of its batch, whose run may be reading its inputs."""
         run = self.run
         work = run and (run.fence or run.queued_so_far())
-        return work.order_only() if work else None
+        return merge_fences([self.reading, work.order_only() if work else None])
 
     def _drivers(self) -> list[Driver]:
         return self.runner.drivers_ahead_of(self)
@@ -127,7 +145,7 @@ class Request(Queued):
     def on_abandon(self) -> None:
         if driver := self.driver:
             driver.stop()
-        for part in list(self.parts):
+        for part in self.parts[::-1]:  # The last first, or it would start as another ends.
             part.cancel()
         super().on_abandon()
 

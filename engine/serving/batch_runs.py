@@ -244,6 +244,9 @@ class Runner:
         if not batch.requests:  # They left before the batch had begun.
             run.cancel()
         yield from until(run, cancels=run)
+        for request in parts:
+            if request.settle_state:  # The run may have wound up before it knew its owners.
+                request.cover(run.all_work())
         if run.settle_state == SUCCEEDED:
             yield from device_done(run.fence)  # A bad index on a device is reported only now.
             self._splitter.check(run.settled_value, joined)
@@ -254,7 +257,8 @@ class Runner:
     ) -> tuple[Future[Any], Rows]:
         requests, all_rows = list(parts), list(parts.values())
         after = merge_fences(request.after for request in requests)
-        with streams_after(after, [rows.values for rows in all_rows]), in_modes(requests[0].modes):
+        values = [rows.values for rows in all_rows]
+        with streams_after(after, values) as streams, in_modes(requests[0].modes):
             # A part is copied too: its request may run again, even if a function writes its input.
             is_copied = len(requests) > 1 or isinstance(requests[0], Part)
             joined = self.joiner.join(all_rows) if is_copied else all_rows[0]
@@ -271,6 +275,8 @@ class Runner:
             run = context.run(self._program.submit_bound, inputs, None, origin)
         if isinstance(run, RunFuture):
             run.owners = requests
+        for request in requests:  # A run that is cancelled early never follows the joining.
+            request.note_reading(streams.fence)
         return run, joined
 
     def _run_singly(
@@ -322,9 +328,11 @@ def _start(batch: Batch[Queued], request: Queued) -> None:
     request.runner._start(batch, request)
 
 
-def extremes_in(rows: Rows, after: Fence | None) -> Steps[Extremes]:
+def extremes_in(rows: Rows, after: Fence | None, owner: Queued | None = None) -> Steps[Extremes]:
     with streams_after(after, rows.joined) as streams:
         extremes = {path: extremes_of(array) for path, array in rows.joined.items()}
+    if owner:
+        owner.note_reading(streams.fence)
     return (yield from download(extremes, streams.fence))
 
 

@@ -8,7 +8,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.ir.sizes import Symbol
 from anabranch.engine.ir.types import TensorType
-from tests.engine.serving.batching import NEVER, assert_same, numbered, results, spied
+from tests.engine.serving.batching import NEVER, assert_same, numbered, results, spied, until
 from tests.rigs import TIMEOUT, until_quiet
 
 EXAMPLE = np.ones((2, 3))
@@ -153,3 +153,15 @@ def test_parts_overlap(engine):
 
     assert_same(ab.Batcher(meet, 2, NEVER, engine=engine)(LARGE[:4]), LARGE[:4])
     assert not both.broken
+
+
+def test_a_cancel_covers_the_copying_of_a_part_whose_run_never_began(engine):
+    spy, program = spied(engine, lambda x: x * 2, EXAMPLE, device="sim:0", max_in_flight=1)
+    batcher, x = ab.Batcher(program, 2, NEVER), ab.to_device(np.ones((4, 3)), "sim:0")
+    with spy.busy(program, EXAMPLE):
+        future = batcher.submit(x)
+        until(lambda: any(part.run for part in list(future.parts)))
+        future.cancel()
+        assert isinstance(future.exception(), ab.FutureCancelled)
+        x += 1
+    assert_same(ab.to_host(x), np.full((4, 3), 2.0))
