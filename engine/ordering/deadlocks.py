@@ -103,7 +103,7 @@ def _wanted(lacking: set[Future[Any] | None], closing: Collection[Future[Any]]) 
                 yield holder
             for listener in list(holder.done_listeners):
                 if listener not in verdicts:
-                    sources = getattr(listener, "source_futures", tuple)()
+                    sources: Iterable[Any] = getattr(listener, "source_futures", tuple)()
                     verdicts[listener] = lacking.isdisjoint(sources)
                 if verdicts[listener]:
                     yield holder
