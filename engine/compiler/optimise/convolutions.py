@@ -1,7 +1,7 @@
 """Convolutions: batch norm folded in, and on the host a channels-last layout for the whole graph.
 
 With channels last a convolution is a product whose rows are positions, so that it joins the
-same fused rows as a linear layer does.
+same fused rows as a linear layer does. Halves are widened before each step, and rounded after it.
 """
 
 from __future__ import annotations
@@ -15,19 +15,23 @@ from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import (
     Editor,
     arguments_of,
+    is_float,
     is_large,
     is_real,
     retyped,
     sole_result,
+    with_dtype,
 )
+from anabranch.engine.compiler.optimise.layers import TO_COPY, add_cast
 from anabranch.engine.compiler.optimise.products import add_bias, add_product
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.ir.nodes import LIST_PACK
+from anabranch.engine.kernels.formulas import computed_as
 from anabranch.engine.kernels.operators import ROW_MAP, WINDOWS
 from anabranch.engine.kernels.row_maps import WindowMaximum, Windows, WindowSum
 from anabranch.engine.ops.aten.normalization import FAR_MEAN
-from anabranch.engine.ops.aten.rules import on_axis
+from anabranch.engine.ops.aten.rules import on_axis, widened
 
 _CONVOLUTIONS = atens("conv1d conv2d conv3d convolution")
 _BATCH_NORMS = atens("batch_norm _native_batch_norm_legit_no_training")
@@ -45,7 +49,7 @@ def _filters(editor: Editor, node: Node) -> tuple[Any, Any] | None:
         return None
     given = arguments_of(node)
     weight, bias = editor.constant(given["weight"]), editor.constant(given["bias"])
-    if weight is None or given.get("transposed") or not is_real(given["input"]):
+    if weight is None or given.get("transposed") or not is_float(given["input"]):
         return None
     x, has_bias = tensor_of(given["input"]), bias is not None and bias.shape == weight.shape[:1]
     fits = x.dtype == weight.dtype and len(x.shape) == weight.ndim and weight.size
@@ -58,9 +62,10 @@ def fold_batch_norms(editor: Editor) -> None:
         x, affine = node.arguments["input"], _as_affine(editor, node)
         if affine is None:
             continue
-        (centre, scale, shift), type_ = affine, tensor_of(x)
+        (centre, scale, shift), type_ = affine, _widened(tensor_of(x))
         rank, source = len(type_.shape), x.producer
-        filters = _filters(editor, source) if len(x.use_set) == 1 else None
+        # Filters of halves would have to be rounded again.
+        filters = _filters(editor, source) if len(x.use_set) == 1 and is_real(x) else None
         with editor.before(node):
             if filters and source.device is node.device:
                 weight, bias = filters
@@ -70,12 +75,14 @@ def fold_batch_norms(editor: Editor) -> None:
                 }
                 result = editor.add(source.target, type_, **source.arguments | folded)
             else:
+                x, dtype = add_cast(editor, x, type_.dtype, node), tensor_of(x).dtype
                 if centre.any():
                     x = add_bias(editor, x, on_axis(-centre, 1, rank), type_)
                 scaled = editor.add(
                     aten("mul.Tensor"), type_, self=x, other=on_axis(scale, 1, rank)
                 )
                 result = add_bias(editor, scaled, on_axis(shift, 1, rank), type_)
+                result = add_cast(editor, result, dtype, node)
         editor.replace(node, result)
 
 
@@ -85,11 +92,12 @@ def _as_affine(editor: Editor, node: Node) -> tuple[Any, Any, Any] | None:
     x, eps = given["input"], given["eps"]
     if given.get("training", False) is not False or type(eps) is not float:
         return None
-    if not (is_real(x) and sole_result(node)):
+    if not ((is_float(x) if node.device is CPU else is_real(x)) and sole_result(node)):
         return None
-    type_, vectors = tensor_of(x), []
+    type_, vectors = _widened(tensor_of(x)), []
     for name, absent in {"weight": 1, "bias": 0, "running_mean": None, "running_var": None}.items():
         vector = editor.constant(given[name])
+        vector = vector if vector is None or is_real(x) else widened(vector)
         if given[name] is None and absent is not None:
             vector = absent
         elif vector is None or (vector.dtype, vector.shape) != (type_.dtype, type_.shape[1:2]):
@@ -116,6 +124,10 @@ def put_channels_last(editor: Editor) -> None:
 def _permuted(type_: Any, order: list[int]) -> Any:
     shapes = ([shape[axis] for axis in order] for shape in (type_.shape, type_.example.shape))
     return retyped(type_, *shapes)
+
+
+def _widened(type_: Any) -> Any:
+    return with_dtype(type_, computed_as(type_.dtype))
 
 
 def _to_last(rank: int) -> list[int]:
@@ -166,14 +178,17 @@ class _ChannelsLast:
 
     def _convert(self, node: Node, type_: Any) -> Value | None:
         given = arguments_of(node)
-        if node.target in _CONVOLUTIONS:
-            return self._convolution(node, given, type_)
-        if _MAX_POOLS.get(node.target) == len(type_.shape) and given["self"] in self.converted:
-            return self._max_pool(given, type_)
+        is_pool = (
+            _MAX_POOLS.get(node.target) == len(type_.shape) and given["self"] in self.converted
+        )
+        if is_pool or node.target in _CONVOLUTIONS:
+            form = (self._max_pool if is_pool else self._convolution)(node, given, _widened(type_))
+            return form and add_cast(self._editor, form, type_.dtype, node)
         if node.target == aten("cat"):
             return self._concatenation(given, type_)
-        is_aten = node.target.startswith("torch.ops.aten.")
-        if is_aten and node.op.elementwise and not self.converted.keys().isdisjoint(node.operands):
+        is_by_element = node.target.startswith("torch.ops.aten.") and node.op.elementwise
+        is_by_element |= node.target == TO_COPY and given["memory_format"] is None
+        if is_by_element and not self.converted.keys().isdisjoint(node.operands):
             return self._elementwise(node, type_)
         return None
 
@@ -185,8 +200,10 @@ class _ChannelsLast:
         view = self._editor.add(_PERMUTE, type_, self=value, dims=order)
         return self._editor.add(aten("contiguous"), type_, self=view)
 
-    def _windows(self, x: Value, type_: Any, settings: list[list[int]], fill: float) -> Value:
-        form = self._converted(x)
+    def _read(self, node: Node, x: Value) -> Value:
+        return add_cast(self._editor, self._converted(x), _widened(tensor_of(x)).dtype, node)
+
+    def _windows(self, form: Value, type_: Any, settings: list[list[int]], fill: float) -> Value:
         tail = (*settings[0], tensor_of(form).example.shape[-1])
         windows = retyped(type_, (*type_.shape[:-1], *tail), (*type_.example.shape[:-1], *tail))
         kernel = Windows(fill, *settings)
@@ -199,22 +216,23 @@ class _ChannelsLast:
         if not (filters and settings):
             return None
         weight, bias = filters
+        bias = bias if bias is None else widened(bias)
         outputs, inputs, *kernel = weight.shape
         channels = tensor_of(x).shape[1]
         if given["groups"] == 1 and channels == inputs:
             weights = [np.moveaxis(weight, 1, -1).reshape(outputs, -1)]
             if {*kernel, *settings[0]} == {1} and not any(settings[1]):
-                return add_product(editor, self._converted(x), weights, bias, type_)
-            windows = self._windows(x, type_, [kernel, *settings], 0)
+                return add_product(editor, self._read(node, x), weights, bias, type_)
+            windows = self._windows(self._read(node, x), type_, [kernel, *settings], 0)
             return add_product(editor, windows, weights, bias, type_, depth=rank + 1)
         if given["groups"] == outputs == channels and inputs == 1:
-            windows = self._windows(x, type_, [kernel, *settings], 0)
-            taps = np.ascontiguousarray(np.moveaxis(weight[:, 0], 0, -1))
+            windows = self._windows(self._read(node, x), type_, [kernel, *settings], 0)
+            taps = np.ascontiguousarray(np.moveaxis(weight[:, 0], 0, -1), type_.dtype)
             summed = WindowSum(taps, math.prod(type_.example.shape[:-1]))
             return add_bias(editor, editor.add(ROW_MAP, type_, summed, windows), bias, type_)
         return None
 
-    def _max_pool(self, given: dict[str, Any], type_: Any) -> Value | None:
+    def _max_pool(self, node: Node, given: dict[str, Any], type_: Any) -> Value | None:
         given["stride"] = given["stride"] or given["kernel_size"]
         rank, channels = len(type_.shape) - 2, type_.shape[-1]
         settings = _settings(given, rank, "kernel_size", "stride", "padding", "dilation")
@@ -222,12 +240,12 @@ class _ChannelsLast:
             return None
         kernel, _, padding, dilation = settings
         if (
-            not is_real(given["self"])
+            not is_float(given["self"])
             or set(dilation) != {1}
             or any(map(int.__ge__, padding, kernel))
         ):
             return None
-        windows = self._windows(given["self"], type_, settings, -math.inf)
+        windows = self._windows(self._read(node, given["self"]), type_, settings, -math.inf)
         largest = WindowMaximum((*kernel, channels), math.prod(type_.example.shape[:-1]))
         return self._editor.add(ROW_MAP, type_, largest, windows)
 

@@ -54,7 +54,9 @@ def read_layer(
     given = stored if weight.producer.op.structural else tensor_of(weight)
     if not (tensor_of(node.output) and dtype == given.dtype == tensor_of(node.output).dtype):
         return None
-    if len(type_.shape) < 2 or type_.example.shape[-1] != stored.shape[1]:
+    if type_.example.shape[-1:] != stored.shape[1:]:
+        return None
+    if len(type_.shape) < 2 and stored.itemsize >= 4:  # BLAS does as well with a lone vector.
         return None
     if computed_as(stored.dtype) != computed_as(dtype):
         return None

@@ -26,7 +26,8 @@ def bytes_of(*shape):
 def matrices(program):
     fused = program.compiled.graph.find_nodes("fused.Rows")
     members = [node for rows in fused for node in kernel_of(rows).routine.members]
-    return [kernel_of(node).matrix for node in members if node.target == "fused.RowMap"]
+    kernels = [kernel_of(node) for node in members if node.target == "fused.RowMap"]
+    return [kernel.matrix for kernel in kernels if kernel.name == "product"]
 
 
 def every_form(engine, graph, *inputs):
@@ -175,6 +176,35 @@ def test_a_check_of_a_dtype_that_fails_stays(engine):
     b.graph.insert("torch.ops.aten._assert_tensor_metadata.default", {"a": x, "dtype": F16}, [])
     with pytest.raises(ab.InputError, match="float16"):
         engine.compile(b.finish(x))(*b.inputs)
+
+
+def test_a_convolutional_network_of_halves_keeps_its_filters_narrow(engine):
+    def constant(*shape):
+        return (normal(*shape) / 4).astype(BF16)
+
+    def batch_norm(x):
+        return b.batch_norm(x, *constant(3, 32), abs(constant(32)) + 1, False, 0.1, 1e-5, False)
+
+    b = Builder()
+    x = b.conv2d(b.input(constant(2, 3, 50, 52)), constant(32, 3, 5, 5), constant(32), [1], [2])
+    x = b.max_pool2d(b.relu_(batch_norm(x)), [3, 3], [2, 2], [1, 1])
+    y = b.conv2d(x, constant(32, 1, 3, 3), None, [1], [1], [1], 32)
+    graph = b.finish(b.add___Tensor(batch_norm(b.conv2d(y, constant(32, 32, 1, 1))), x))
+    expected = ab.interpret(graph, *b.inputs)
+    for program in every_form(engine, graph, *b.inputs):
+        assert steps(program).count("permute") == 2
+        assert [matrix.form.dense().dtype for matrix in matrices(program)] == [BF16, BF16]
+        assert program(*b.inputs).dtype == BF16
+        assert_near(program(*b.inputs), expected, 2)
+
+
+def test_a_lone_vector_is_multiplied_by_the_kernel_too(engine):
+    b = Builder()
+    graph = b.finish(b.linear(b.input(normal(200, dtype=BF16)), normal(300, 200, dtype=BF16)))
+    plain, compiled = every_form(engine, graph, *b.inputs)
+    assert isinstance(matrices(compiled)[0].form, PackedMatrix)
+    for program in (plain, compiled):
+        assert_near(program(*b.inputs), ab.interpret(graph, *b.inputs))
 
 
 @pytest.mark.parametrize("stored", [BF16, F16, I8], ids=str)
