@@ -102,7 +102,7 @@ def _widens_weights(node: Node, known: dict[Value, Any]) -> bool:
         return False
     users = node.output.users
     users += [later for user in users if user.target in _TRANSPOSES for later in user.output.users]
-    return any(isinstance(user.op.cost, ProductCost) for user in users)
+    return any(user.outputs and isinstance(user.op.cost, ProductCost) for user in users)
 
 
 def _fold(graph: Graph, node: Node, known: dict[Value, Any]) -> None:

@@ -43,6 +43,11 @@ def is_float(item: object) -> bool:
     return type_ is not None and (type_.dtype in REALS or is_narrow(type_.dtype))
 
 
+def is_elementwise(node: Node) -> bool:
+    """It may be asked of a block's ends too, which have no operator."""
+    return bool(node.operands and len(node.outputs) == 1 and node.op.elementwise)
+
+
 def is_foreign(node: Node) -> bool:
     return bool(node.task or not node.target.startswith(_BUILT_IN))
 

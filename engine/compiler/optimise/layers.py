@@ -95,7 +95,9 @@ def _stored(editor: Editor, item: Any, steps: int) -> tuple[Any, Any]:
     """The constant matrix behind a value or None, and any scale, as a matrix that broadcasts."""
     if (array := editor.constant(item)) is not None:
         return array if array.ndim == 2 else None, None
-    if not (steps and tensor_of(item) and editor.is_pure(node := item.producer) and node.operands):
+    if not (
+        steps and tensor_of(item) and (node := item.producer).operands and editor.is_pure(node)
+    ):
         return None, None
     given = arguments_of(node)
     array, scale = _stored(editor, next(iter(given.values())), steps - 1)

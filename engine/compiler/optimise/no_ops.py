@@ -8,7 +8,13 @@ from __future__ import annotations
 from typing import Any
 
 from anabranch.devices import CPU
-from anabranch.engine.compiler.optimise.editing import Editor, arguments_of, is_foreign, retyped
+from anabranch.engine.compiler.optimise.editing import (
+    Editor,
+    arguments_of,
+    is_elementwise,
+    is_foreign,
+    retyped,
+)
 from anabranch.engine.compiler.optimise.layers import TO_COPY
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import aten, atens, tensor_of
@@ -66,7 +72,7 @@ def forward_copies(editor: Editor) -> None:
         if node.device is not CPU or not is_number or editor.aliases.storages(source):
             continue
         for user, position in node.output.uses:
-            if user.op.elementwise and not editor.is_written_between(node.output, node, user):
+            if is_elementwise(user) and not editor.is_written_between(node.output, node, user):
                 user.set_input(position, source)
                 editor.has_changed = True
     if editor.has_changed:
@@ -115,7 +121,7 @@ def _gather(editor: Editor, last: Node, value: Value, steps: list[Node]) -> bool
     if node.target in RESHAPES:
         source, head = tensor_of(node.arguments["self"]), tensor_of(last.output).shape[:-1]
         return bool(source and source.shape == (*head, width) and editor.is_steady(node, last))
-    is_by_row = node.target in _PRODUCTS or node.target == TO_COPY or node.op.elementwise
+    is_by_row = node.target in _PRODUCTS or node.target == TO_COPY or is_elementwise(node)
     if not is_by_row or len(value.use_set) != 1 or len(steps) >= _MAX_STEPS:
         return False
     steps.append(node)

@@ -13,6 +13,7 @@ from anabranch.devices import CPU
 from anabranch.engine.compiler.optimise.editing import (
     Editor,
     arguments_of,
+    is_elementwise,
     operands_of,
     with_dtype,
     with_width,
@@ -121,7 +122,7 @@ def _is_gate(family: Sequence[Layer]) -> bool:
         return False
     one, other = ({layer.last} for layer in family)
     for reached in (one, other) * _GATE_STEPS:
-        reached |= {user for node in reached for user in node.output.users if user.op.elementwise}
+        reached |= {user for node in reached for user in node.output.users if is_elementwise(user)}
     return not one.isdisjoint(other)
 
 

@@ -13,7 +13,7 @@ from anabranch.engine.kernels.numba.builder import storage
 from anabranch.engine.kernels.operators import kernel_of
 from anabranch.engine.ops.aten.narrow import widened_quickly
 from anabranch.engine.ops.aten.rules import limits
-from tests.engine.kernels.helpers import Builder, launches, normal, steps, warm_up
+from tests.engine.kernels.helpers import Builder, assert_same, launches, normal, steps, warm_up
 
 F16, BF16, F32, I8 = map(np.dtype, (np.float16, bfloat16, np.float32, np.int8))
 HALVES = pytest.mark.parametrize("half", [BF16, F16], ids=str)
@@ -168,6 +168,21 @@ def test_a_reshape_that_copied_before_a_write_stays(engine):
     b.mul___Scalar(x, 2.0)
     graph = b.finish(b.reshape(b.mm(rows, normal(256, 200)), [3, 4, 200]), x)
     assert_near(engine.compile(graph)(*b.inputs)[0], ab.interpret(graph, *b.inputs)[0])
+
+
+def test_inputs_and_outputs_end_the_search_for_a_layer(engine):
+    b = Builder()
+    x, table, rows = (b.input(normal(*shape)) for shape in [(2, 3, 200), (200, 200), (6, 200)])
+    counter = b.graph.constant(np.array(0))
+    b._known[counter] = np.array(0)
+    graph = b.finish(
+        b.reshape(b.mm(b.neg(rows), b.t(table)), [2, 3, 200]),
+        *(b.neg(b.linear(x, normal(200, 200))) for _ in range(2)),
+        b.t(b.to__dtype(bytes_of(200, 200), F32)),
+        b.copy_(counter, b.input(np.array(3))),
+    )
+    results = engine.compile(graph, jit=False)(*b.inputs)
+    assert_same(results, ab.interpret(graph, *b.inputs))
 
 
 def test_a_check_of_a_dtype_that_fails_stays(engine):
