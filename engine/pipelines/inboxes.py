@@ -38,6 +38,7 @@ class Inbox(ItemQueue):
         self.is_listed = type(items) in (list, tuple, range)
         self.is_counted = False  # By the progress bar.
         self.is_alone = False  # Whether it is the flow's only source.
+        self.merged_news: deque[ItemQueue] | None = None  # Where it tells a merge of a change.
         self.parent: Item | None = None  # The item that these are the elements of.
         self.has_given_device_work = self.is_retired = False
         self._unopened = (items, origin)
@@ -67,12 +68,22 @@ class Inbox(ItemQueue):
             future.settle_value(item, after)
         self._arrivals.append(future)
         if not self.is_listed:  # Otherwise this is inside `want`.
+            self._tell_merge()
             self.flow.advance()
 
     def receive_end(self, error: BaseException | None) -> None:
         self.error = error
         self.has_all = True
+        self._tell_merge()
         self.flow.advance()
+
+    def _tell_merge(self) -> None:
+        if (news := self.merged_news) is not None:
+            news.append(self)
+
+    def hear(self, item: Item) -> None:
+        super().hear(item)
+        self._tell_merge()
 
     def want(self, room: int) -> None:
         if self.is_closed:
@@ -130,7 +141,7 @@ class Inbox(ItemQueue):
 
     def close(self) -> None:
         super().close()
-        self._unopened, self.parent = (None, None), None
+        self._unopened, self.parent, self.merged_news = (None, None), None, None
         self._arrivals.clear()
         if self._source:
             self._source.close()
@@ -144,7 +155,7 @@ class _Combination(ItemQueue):
 
     def __init__(self, flow: Flow, in_order: bool, parts: Iterable[ItemQueue]) -> None:
         super().__init__(flow, in_order)
-        self._parts = list(parts)
+        self._parts = dict.fromkeys(parts)
 
     def _end(self, error: BaseException | None) -> None:
         self.error = error
@@ -157,34 +168,57 @@ class _Combination(ItemQueue):
         self._end(None)
 
     def inner(self) -> list[ItemQueue]:
-        return self._parts
+        return list(self._parts)
 
 
 class Merge(_Combination):
-    """It holds nothing itself. Its sources take turns, so that a quick one starves no other."""
+    """It holds nothing itself. Its sources take turns, so that a quick one starves no other.
+
+    It looks only at those that have news, since there may be thousands.
+    """
+
+    def __init__(self, flow: Flow, in_order: bool, parts: Iterable[ItemQueue]) -> None:
+        super().__init__(flow, in_order, parts)
+        self._news = deque(self._parts)
+        self._nested = [part for part in self._parts if not isinstance(part, Inbox)]
+        self._offering: dict[ItemQueue, None] = {}  # Those with an item, in the order of turns.
+        for part in self._parts:
+            if isinstance(part, Inbox):
+                part.merged_news = self._news
 
     def want(self, room: int) -> None:
-        share = -(-room // max(len(self._parts), 1))
-        for part in self._parts:
-            part.want(share)
-        self.ready = {item: None for part in self._parts for item in part.ready}
-        if not self.has_all and (ended := [part for part in self._parts if part.is_drained()]):
-            errors = [part.error for part in ended if part.error is not None]
-            self._parts = [part for part in self._parts if part not in ended]
-            self.flow.has_news = True
-            if errors or not self._parts:
-                self._end(errors[0] if errors else None)
+        self._news += self._nested
+        while self._news and not self.has_all:
+            if (part := self._news.popleft()) not in self._parts:
+                continue
+            part.want(max(room // len(self._parts), 1))
+            if part.ready:
+                self._offering[part] = None
+            elif part.is_drained():
+                del self._parts[part]
+                if part.error is not None or not self._parts:
+                    self._end(part.error)
+        self._show_next()
+
+    def _show_next(self) -> None:
+        self.ready = next((part.ready for part in self._offering if part.ready), {})
 
     def head(self, accepts: Accepts = None) -> Item | None:
-        for position, part in enumerate(parts := self._parts, 1):
+        for part in self._offering:
             if item := part.head(accepts):
-                self._parts = parts[position:] + parts[:position]
-                self.flow.has_news = True  # That source was allowed less than all the room.
+                del self._offering[part]
+                self._news.append(part)
+                self._show_next()
+                self.flow.has_news = True
                 return item
         return None
 
+    def _end(self, error: BaseException | None) -> None:
+        super()._end(error)
+        self._news.clear()
+
     def is_lacking(self) -> bool:
-        return not self.has_all and all(part.is_lacking() for part in self._parts)
+        return not self.has_all and all(part.is_lacking() for part in self._offering)
 
 
 class Zip(_Combination):

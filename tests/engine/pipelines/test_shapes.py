@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
-from anabranch.engine.pipelines import flow, pacing
+from anabranch.engine.pipelines import flow, inboxes, pacing
 from tests.engine.pipelines.test_pipeline import (
     Endless,
     Payload,
@@ -271,6 +271,14 @@ def test_merged_sources_take_turns_and_an_error_of_one_ends_the_loop(engine):
         found += pipeline.map(P.merge(payloads, map(fail_at(2), range(9))), True)
     assert [x for x in found if not isinstance(x, Payload)] == [0, 1]
     assert endless.was_closed.wait(TIMEOUT)
+
+
+def test_an_item_costs_no_more_for_the_number_of_merged_sources(engine, monkeypatch):
+    looks, want = [], inboxes.Inbox.want
+    monkeypatch.setattr(inboxes.Inbox, "want", lambda *arguments: looks.append(want(*arguments)))
+    results = P(engine, [same]).map(P.merge(*([n, n] for n in range(300))))
+    assert list(results) == [*range(300)] * 2
+    assert len(looks) < 5 * 600
 
 
 def test_a_zip_ends_with_its_shortest_source_and_closes_the_others(engine, drain):

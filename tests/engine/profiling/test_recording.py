@@ -16,6 +16,7 @@ from anabranch.engine.runtime.jobs import Job
 from anabranch.engine.runtime.run import Run
 from tests.engine.profiling.traces import names, only, read
 from tests.rigs import TIMEOUT, queued, until_quiet
+from tests.stress.harness import until
 
 X = np.linspace(0, 1, 64, dtype=np.float32)
 
@@ -237,6 +238,9 @@ def test_what_was_waited_for_is_named(engine, tmp_path):
         futures = [limited.submit(source), limited.submit(1), program.submit(1)]
         until_quiet(engine)
         source.set_result(1)
+        assert gate.entered.wait(TIMEOUT)
+        # The second run has had its turn to be admitted, and has found no room.
+        until(lambda: len(engine.work_scheduler.workers._unfinished) == 1)
         gate.open.set()
         ab.wait_all(futures)
     trace = read(profile, tmp_path)
