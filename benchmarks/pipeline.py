@@ -84,20 +84,22 @@ def compare(work, ideal, expected, rivals):
     report(f"{work} / ideal", f"{ours:.1%}", ours >= 0.9, ">= 90%", detail)
 
 
-def replicas(engine, count):
-    """The middle stage is `count` times as slow as the others. Each replica has one item."""
-    slow, items = functools.partial(nap, times=count), range(ITEMS)
+def replicas(engine, count, others):
+    """Each replica has one item. The stages on either side need `others` of the time for theirs."""
+    slow, quick = (functools.partial(nap, times=times) for times in (count, others))
+    items = range(ITEMS)
     middle = ab.Pipeline.stage(slow, devices=[f"sim:{n}" for n in range(count)], depth=1)
-    first, last = (ab.task(nap, ordered=True) for _ in range(2))
+    first, last = (ab.task(quick, ordered=True) for _ in range(2))
     pipeline = ab.Pipeline(engine, [first, middle, last])
     rivals = {
         "ours": lambda: pipeline.map(items),
-        "by hand": lambda: by_threads(nap, by_threads(slow, by_threads(nap, items), count)),
+        "by hand": lambda: by_threads(quick, by_threads(slow, by_threads(quick, items), count)),
     }
     if HAS_SPDL:
-        rivals["SPDL"] = lambda: by_spdl(items, [(nap, 1), (slow, count), (nap, 1)])
-    ideal = (ITEMS + count + 1) * SECONDS
-    compare(f"{count} replicas of the slowest stage", ideal, [x + 3 for x in items], rivals)
+        rivals["SPDL"] = lambda: by_spdl(items, [(quick, 1), (slow, count), (quick, 1)])
+    ideal = (ITEMS + (count + 1) * others) * SECONDS
+    work = f"{count} replicas, between stages {others:.0%} busy"
+    compare(work, ideal, [x + 3 for x in items], rivals)
 
 
 def branches(engine):
@@ -178,5 +180,5 @@ if __name__ == "__main__":
     with ab.Engine(threads=8) as engine:
         overlap(engine)
         branches(engine)
-        for count in (2, 4):
-            replicas(engine, count)
+        for count, others in [(2, 0.5), (4, 0.5), (4, 1)]:
+            replicas(engine, count, others)
