@@ -1039,6 +1039,7 @@ def _given_by_tensors():
         case("linspace logspace", start, end, 5)
     case("put", x, a([[0, -1, 5]]), f(3))
     case("put", x, a([3, 1, 3]), f(3), True)
+    case("unique_dim", np.eye(9, dtype=F32)[:, :6].reshape(3, 3, 6)[..., ::-1].copy(), 2)
     refused(IndexError, "put", x, a([14]), f(1))
 
 

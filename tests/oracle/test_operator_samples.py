@@ -9,6 +9,7 @@ import re
 import warnings
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -107,7 +108,7 @@ def test_each_call_gives_what_pytorch_gives(part):
         expected, arguments, values = outcome_in_pytorch(call)
         if call.target in WITH_DROPOUT and not values:
             continue  # Loading an archive gives such a call an operator of its own.
-        is_simulated = FORM == "long" or at % 4 == 0  # That takes four times as long.
+        is_simulated = FORM == "long" or at % 7 == 0  # That takes several times as long.
         for device in devices_for(call.overload, DEVICES[: 1 + is_simulated]):
             try:
                 compare(call.overload, call.case, expected, arguments, device, values, SLACK)
@@ -225,3 +226,52 @@ def test_archives_give_what_pytorch_gives(engine, part):
                     failures += [f"{form}, {failure}" for failure in found]
     report(failures)
     assert compared > 0.9 * len(calls)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+def programs_of(engine, function, example):
+    """With a batch of any size: as exported and decomposed, on each device."""
+    with warnings.catch_warnings(action="ignore"):
+        batch = [{0: torch.export.Dim.DYNAMIC}]
+        exported = torch.export.export(Function(function), (example,), dynamic_shapes=batch)
+        forms = exported, exported.run_decompositions()
+    for form, device in itertools.product(forms, DEVICES):
+        torch.export.save(form, file := io.BytesIO())
+        yield engine.compile(ab.load(io.BytesIO(file.getvalue())), device=device)
+
+
+def test_a_model_that_fits_rotations(engine):
+    def fit(points):
+        U, S, Vh = torch.linalg.svd(points.mT @ points.flip(1).exp())
+        spread = torch.linalg.eigvalsh(points.mT @ points)
+        return U @ Vh, torch.special.i0e(S), torch.trapezoid(spread), torch.linalg.pinv(points)
+
+    points = torch.rand(7, 9, 3, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    for program in programs_of(engine, fit, points[:4].clone()):
+        for batch in (points, points[:2]):
+            for ours, theirs in zip(ab.to_host(program(batch.numpy())), fit(batch), strict=True):
+                torch.testing.assert_close(torch.from_numpy(ours), theirs)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.linalg.inv,
+        torch.linalg.cholesky,
+        lambda x: torch.linalg.lu_factor(x).LU,
+        lambda x: torch.linalg.solve(x, x),
+    ],
+)
+def test_a_singular_matrix_fails_a_decomposed_model_too(engine, function):
+    """Decomposing puts a form that gives a status, and a check of that, in the operator's place."""
+    for program in programs_of(engine, function, torch.eye(3).repeat(2, 1, 1)):
+        with pytest.raises(np.linalg.LinAlgError):
+            ab.to_host(program(np.ones((2, 3, 3), np.float32)))

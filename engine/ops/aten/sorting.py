@@ -188,11 +188,11 @@ def _unique(xp: Any, self: Tensor, _: bool, inverts: bool, counts: bool) -> tupl
 
 @aten("unique_dim", ignores=_UNIQUE_OPTIONS, data_dependent=True, **_SORT)
 def _unique_slices(xp: Any, self: Tensor, dim: int) -> tuple[Tensor, ...]:
-    items = self.swapaxes(dim, 0)
+    items = xp.moveaxis(self, dim, 0)
     order = xp.lexsort(as_rows(items, items.ndim - 1).T[::-1].copy())
     inverse = xp.empty(len(items), INT64)
     values, inverse[order], counts = _runs(xp, items[order])
-    return values.swapaxes(dim, 0), inverse, counts
+    return xp.moveaxis(values, 0, dim), inverse, counts
 
 
 @aten("mode", **_SORT)
