@@ -168,7 +168,7 @@ def _declare_window(name: str, shape: Callable[..., Tensor], **settings: float) 
 
     def kernel(xp: Any, window_length: int, *rest: Any) -> Tensor:
         *given, dtype = rest
-        periodic, *values = *given, *(True, *settings.values())[len(given) :]
+        periodic, *values = given + [True, *settings.values()][len(given) :]
         if window_length <= 1:
             return full(xp, (window_length,), 1, chosen(dtype))
         positions = xp.arange(window_length) * 2 / (window_length - (not periodic)) - 1

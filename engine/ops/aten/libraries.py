@@ -24,8 +24,8 @@ def scipy(part: str) -> Any:
 
 
 def needs_special(xp: Any) -> None:
-    with importing():
-        importlib.import_module("cupyx.scipy.special") if is_cuda(xp) else scipy("special")
+    if not is_cuda(xp):  # CuPy has its own.
+        scipy("special")
 
 
 def only_on_host(part: str) -> Callable[[Any], None]:

@@ -257,9 +257,10 @@ def _lu_unpack(
     return P, L, U
 
 
-aten("linalg_lu", **_LU)(
-    lambda xp, A, pivot=True: _lu_unpack(xp, *_lu_factor(xp, A, pivot)[:2], True, pivot)
-)
+@aten("linalg_lu", **_LU)
+def _lu(xp: Any, A: Tensor, pivot: bool = True) -> tuple[Tensor, ...]:
+    LU, pivots, _ = _lu_factor(xp, A, pivot)
+    return _lu_unpack(xp, LU, pivots, True, pivot)
 
 
 def _rows_in(xp: Any, order: Tensor, B: Tensor) -> Tensor:
