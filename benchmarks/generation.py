@@ -14,7 +14,7 @@ from examples.generation import Conversation
 from tools.export_decoder import load_decoder
 from tools.export_models import SMOLLM2, archive_of
 
-TOKENS = sized(48, 4)
+TOKENS = sized(48, 12)
 # Their prompts have one length, so that `generate` can take them as a batch without padding.
 QUESTIONS = [f"Write a long poem about a {thing}." for thing in ("river", "cat", "tree", "ship")]
 
@@ -34,8 +34,9 @@ def ours(program, prompts):
 
 
 def theirs(model, *batches):
-    options = {"max_new_tokens": TOKENS, "do_sample": False, "eos_token_id": -1}
-    return [row for ids in batches for row in model.generate(torch.tensor(ids), **options).tolist()]
+    generate = partial(model.generate, max_new_tokens=TOKENS, do_sample=False)
+    results = [generate(x, attention_mask=torch.ones_like(x)) for x in map(torch.tensor, batches)]
+    return torch.cat(results).tolist()
 
 
 def report_rate(work, tokens, seconds, peer, at_least):
