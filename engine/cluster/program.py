@@ -20,6 +20,7 @@ from anabranch.engine.cluster.store import program_of
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.limiter import Limiter
+from anabranch.engine.programs.ending import AllEndedOrStalled
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.programs.runnable import Resettable
 from anabranch.engine.runtime.run_counts import RunCounts
@@ -92,7 +93,7 @@ class ClusterProgram(Resettable):
             task.add_done_callback(partial(_end_with_cluster, connection, warm))
 
         connection.post(begin)
-        return warm
+        return self.note_warm_up(warm)
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -106,9 +107,9 @@ class ClusterProgram(Resettable):
         self._is_closed = True
 
     def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
-        closed, drop = super().begin_closing(cancel, will_wait), self._drop
-        closed.add_done_callback(lambda _: drop())  # Accepted runs may have yet to be sent.
-        return closed
+        ended, drop = super().begin_closing(cancel, will_wait=False), self._drop
+        ended.add_done_callback(lambda _: drop())  # Accepted runs may have yet to be sent.
+        return AllEndedOrStalled([ended]) if will_wait else ended
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{name}: {type_}" for name, type_ in self._described.inputs.items())

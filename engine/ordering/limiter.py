@@ -30,7 +30,7 @@ class Limiter:
 
     def _empty(self) -> None:
         self._process = os.getpid()
-        self._free = self.capacity
+        self.free = self.capacity
         self._inside: dict[Ticket, int] = {}
         self._queue: dict[Ticket, int] = {}
         # A heap of the queue. It may have tickets that have left, and twice those that moved up.
@@ -42,14 +42,15 @@ class Limiter:
         if self._process != os.getpid():  # Forked: those inside stayed behind.
             self._empty()
         # Those that are expected keep nobody from a free place: it may be making their input.
-        if not (enters_at_once and self._free):
+        if ticket.may_be_refused and not (enters_at_once and self.free):
             self._require_room(len(self._queue) + len(self._expected))
         self._expected[ticket] = None
 
     def enter(self, ticket: Ticket, weight: int) -> None:
         """Have an expected ticket complete on admission. Others may have filled the queue."""
         if ticket in self._expected:
-            self._require_room(len(self._queue))
+            if ticket.may_be_refused:
+                self._require_room(len(self._queue))
             self._line_up(ticket)
             self._queue[ticket] = weight
             del self._expected[ticket]
@@ -66,7 +67,7 @@ class Limiter:
         heapq.heappush(self._line, ticket.rank())
 
     def _require_room(self, queued: int) -> None:
-        if self._max_queued is not None and queued >= self._max_queued + self._free:
+        if self._max_queued is not None and queued >= self._max_queued + self.free:
             raise Overloaded(
                 f"{len(self._inside)} runs are in flight and {queued} are queued, "
                 "which is the limit"
@@ -76,7 +77,7 @@ class Limiter:
         self._expected.pop(ticket, None)
         self._queue.pop(ticket, None)
         if ticket in self._inside:  # With no call in between, before which Ctrl-C could come.
-            self._free += self._inside[ticket]
+            self.free += self._inside[ticket]
             del self._inside[ticket]
         self._admit()
 
@@ -91,11 +92,11 @@ class Limiter:
             if (weight := self._queue.get(ticket)) is None:
                 heapq.heappop(self._line)
                 continue
-            if weight > self._free:
+            if weight > self.free:
                 return
             afterwards(ticket.settle_as_signal)
             self._inside[ticket] = weight
-            self._free -= weight
+            self.free -= weight
             del self._queue[ticket]
         self._line.clear()
 
@@ -103,11 +104,12 @@ class Limiter:
 class Ticket(Future[None]):
     """A ticket that leads to the work that keeps it out."""
 
-    __slots__ = ("_holder", "_level", "_number", "limiter")
+    __slots__ = ("_holder", "_level", "_number", "limiter", "may_be_refused")
     is_in_line = True
 
-    def __init__(self, limiter: Limiter, holder: Future[Any]) -> None:
+    def __init__(self, limiter: Limiter, holder: Future[Any], may_be_refused: bool = True) -> None:
         super().__init__()
+        self.may_be_refused = may_be_refused
         self.limiter, self._holder = limiter, weakref.ref(holder)
         # Not its `work_priority`, which would say that those who keep it out have been promoted.
         self._level: int = getattr(holder, "work_priority", 0)

@@ -20,7 +20,7 @@ from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.deadlocks import Watched, keep_watch
 from anabranch.engine.ordering.limiter import Limiter, Ticket
 from anabranch.engine.ordering.reentry import afterwards, exclusively
-from anabranch.engine.ordering.turns import Turn, take_turns
+from anabranch.engine.ordering.turns import Turn, is_idle, take_turns
 from anabranch.engine.ordering.wait import Steps, Wait, until
 from anabranch.futures import Future, gather
 
@@ -35,6 +35,7 @@ class Place:
     _has_stepped_aside = False
     in_the_way_since: float | None = None
     has_inputs = is_polled = is_from_a_pool = is_giving_way = False
+    may_be_refused = True
     number = 0
     ticket: Ticket | None = None
 
@@ -64,26 +65,29 @@ class Place:
     def _take(self, begin: Callable[[Overloaded | None], object]) -> None:
         self.is_from_a_pool = _is_in_a_pool()
         may_start = self._join_memory()
-        enters_at_once = may_start and not self._turnstiles
+        enters_at_once = False
         if self._limiter and (holder := self.holder()):
-            self.ticket = Ticket(self._limiter, holder)
+            enters_at_once = may_start and all(map(is_idle, self._turnstiles))
+            ticket = self.ticket = Ticket(self._limiter, holder, self.may_be_refused)
             try:
-                self._limiter.expect(self.ticket, enters_at_once=enters_at_once)
+                self._limiter.expect(ticket, enters_at_once=enters_at_once)
             except Overloaded as refusal:
                 # Without its frames, which hold the inputs.
                 afterwards(partial(begin, refusal.with_traceback(None)))
                 return
-        self._join_queues(may_start)
+            if may_start:  # It has been accepted, and waits only for its turn.
+                ticket.may_be_refused = False
+        self._join_queues(may_start, enters_at_once)
         afterwards(partial(begin, None))
 
     def _join_memory(self) -> bool:
         self._has_stepped_aside, self.number = False, next(_numbers)
         return self.access.enter(self.has_inputs) if self.access else self.has_inputs
 
-    def _join_queues(self, may_start: bool) -> None:
+    def _join_queues(self, may_start: bool, enters_at_once: bool) -> None:
         take_turns(self._turnstiles, self.turns, self.holder())
         # A run that waited inside the limiter could keep out the one that it waits for.
-        if self.ticket and may_start and not self._turnstiles:
+        if self.ticket and enters_at_once:
             self.ticket.limiter.enter(self.ticket, 1)
         if self._turnstiles or not may_start:
             Watched.places[self] = None
@@ -91,7 +95,8 @@ class Place:
                 afterwards(keep_watch)
 
     def _join(self) -> None:
-        self._join_queues(self._join_memory())
+        may_start = self._join_memory()
+        self._join_queues(may_start, may_start and not self._turnstiles)
 
     def come(self) -> Steps[Fence | None]:
         """With its inputs there: wait for memory. Returns the work to follow."""
@@ -158,7 +163,7 @@ class Place:
             if self.access:
                 self.access.step_aside()
             if (ticket := self.ticket) and (holder := self.holder()):
-                self.ticket = Ticket(ticket.limiter, holder)
+                self.ticket = Ticket(ticket.limiter, holder, self.may_be_refused)
                 ticket.limiter.step_back(ticket, self.ticket)
 
         self._has_stepped_aside = True

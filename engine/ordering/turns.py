@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from anabranch.devices import faults
 from anabranch.devices.fence import Fence, merge_fences, record_fence
 from anabranch.devices.threads import after_fork
 from anabranch.engine.ir.task import Turnstile
@@ -64,7 +65,7 @@ class Turn(Future[None]):
             yield from until(previous)
         if turnstile := self._turnstile():
             turnstile.occupant = self._holder if to_the_end else None
-        return previous.fence if previous else None
+        return without_failed_devices(previous.fence) if previous else None
 
     def end(self, after: Fence | None) -> None:
         """Pass the turn on, once it has come. Only the first call counts."""
@@ -85,6 +86,19 @@ class Turn(Future[None]):
         return self.settle_with(
             SUCCEEDED, None, work if work and (work.events or work.hand_offs) else None
         )
+
+
+def without_failed_devices(work: Fence | None) -> Fence | None:
+    """What such a device had queued will never end, and must not hold up work on the others."""
+    if work is None or not faults.failed:
+        return work
+    return work.but(events=[e for e in work.events if e.source.device not in faults.failed])
+
+
+def is_idle(turnstile: Turnstile) -> bool:
+    """Whether all its turns are known to have ended, on the devices too."""
+    last = turnstile.last_turn
+    return bool(last.settle_state) and all(event.fired for event in (last.fence or Fence()).events)
 
 
 def take_turns(

@@ -39,6 +39,7 @@ class Program(LocalRunnable):
     def __init__(self, replicas: Replicas, weight_bytes: int) -> None:
         super().__init__(replicas, State("program", replicas.has_state), RunCounts())
         self._weight_bytes = weight_bytes
+        self._finished = self.counts.ended[SUCCEEDED]
         self._sessions: dict[weakref.ref[Session], None] = {}
         self._plans = list(map(weakref.ref, dict.fromkeys(replicas.compiled)))
         first = replicas.first
@@ -68,7 +69,9 @@ class Program(LocalRunnable):
 
         If the graph writes an input, this raises only once no node can write it any more.
         """
-        replicas = self.contents()[0]
+        replicas = (self._contents or self.contents())[0]
+        if replicas.scheduler.closing:
+            replicas.scheduler.require_open()
         signature = replicas.first.signature
         inputs = signature.bind(args, kwargs)
         accepted = None
@@ -80,14 +83,14 @@ class Program(LocalRunnable):
                     accepted = signature.accept(inputs)
                     seconds = self._fixed_seconds + self._varying_seconds * accepted.scale
                     if seconds < _INLINE_SECONDS:
-                        plan, outcome = replicas.first.plan, FAILED
+                        plan, observer = replicas.first.plan, replicas.scheduler.observer
                         try:
-                            values = accepted.with_widened()
-                            result = run_inline(plan, values, replicas.scheduler.observer)
-                            outcome = SUCCEEDED
-                            return result
-                        finally:
-                            next(self.counts.ended[outcome])
+                            result = run_inline(plan, accepted.with_widened(), observer)
+                        except BaseException:
+                            next(self.counts.ended[FAILED])
+                            raise
+                        next(self._finished)
+                        return result
             finally:
                 try:
                     access.end()
@@ -99,9 +102,13 @@ class Program(LocalRunnable):
         del inputs, accepted, replicas
         return block_on(held.pop())
 
-    def session(self) -> Session:
-        """This program's calls over a private copy of its initial state, made at the first run."""
-        return Session(self, self._sessions)
+    def session(self, *, share_tasks: bool = False) -> Session:
+        """This program's calls over a private copy of its initial state, made at the first run.
+
+        What an `ordered` task keeps cannot be copied. So if the graph uses such a task's result,
+        only one session may call it, unless the others are made with `share_tasks=True`.
+        """
+        return Session(self, self._sessions, share_tasks)
 
     def warm_up(self, /, *args: Any, **kwargs: Any) -> Future[None]:
         """Return a future that completes when the kernels for such inputs are built and in use.
@@ -110,7 +117,7 @@ class Program(LocalRunnable):
         seeds and the arguments stay as they were.
         """
         replicas = self.contents()[0]
-        return warm_up(replicas, replicas.first.signature.bind(args, kwargs))
+        return self.note_warm_up(warm_up(replicas, replicas.first.signature.bind(args, kwargs)))
 
     def _open_sessions(self) -> list[Session]:
         return [session for entry in list(self._sessions) if (session := entry())]

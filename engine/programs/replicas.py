@@ -46,9 +46,8 @@ class Replicas:
         self.memory_limiter = first.footprint and Limiter(first.footprint.limit)
         self.indices = range(len(compiled))
         self.has_state = bool(first.state.names)
-        self.needs_admission = bool(
-            devices or self.memory_limiter
-        )  # Even with no place to wait for.
+        # Even with no place to wait for.
+        self.needs_admission = bool(devices or self.memory_limiter)
         # Runs that take turns at a task must pass the limits in that order, or a later one could
         # hold the last place while waiting for an earlier one.
         is_limited = run_limiter or self.memory_limiter

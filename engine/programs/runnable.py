@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn, Protocol, TypeGuard
 
 from anabranch.devices.fence import Fence
@@ -12,21 +13,14 @@ from anabranch.devices.structure import Opaque
 from anabranch.engine.ir.task import Turnstile
 from anabranch.engine.ordering.access import Access, follow_finished_writes
 from anabranch.engine.ordering.reentry import Interrupted, interrupted
+from anabranch.engine.programs.ending import AllEnded, AllEndedOrStalled
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.runtime.closing import Closable
 from anabranch.engine.runtime.run_counts import RunCounts
 from anabranch.engine.runtime.waits import await_or_cancel
 from anabranch.engine.statistics import Statistics
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import (
-    Loop,
-    Misuse,
-    ThreadState,
-    block,
-    local,
-    running_loop,
-    wait_graph,
-)
+from anabranch.futures.lowlevel import Loop, Misuse, block, running_loop
 
 
 class NewRun(Protocol):
@@ -112,6 +106,7 @@ class Resettable(Runnable, Closable):
         self.run_numbers: Iterator[int] = itertools.count()  # They select the random draws.
         self.resets = 0
         self.counts = counts
+        self._warm_ups: dict[weakref.ref[Future[None]], None] = {}
 
     def statistics(self) -> Statistics:
         """Counts of its runs. `bytes_held` is the memory of its weights and states."""
@@ -128,26 +123,37 @@ class Resettable(Runnable, Closable):
         """Refuse new runs, finish or `cancel` the others, and free what it holds.
 
         It waits for those runs, unless that could hang: on an event loop, where `async with`
-        waits, in one of them, or if one needs a future that only you can complete. They then
-        finish later, and the memory goes with them.
+        waits, or in one of them. If they need a future that perhaps only you can complete, it
+        waits a few seconds. They then finish later, and the memory goes with them.
         """
-        closed = self.begin_closing(cancel, will_wait=True)
-        if closed.settle_state or not _may_hang(closed):
-            block(closed, None, None)
+        may_block = not (running_loop() or sys.is_finalizing())
+        if may_block and interrupted() is Interrupted.NOTHING:
+            block(self.begin_closing(cancel, will_wait=True), None, None)
+        else:
+            self.begin_closing(cancel, will_wait=False)
         self.after_closing()
+
+    async def close_async(self, cancel: bool) -> None:
+        try:
+            if not (closed := self.begin_closing(cancel, will_wait=True)).settle_state:
+                await closed
+        except BaseException:
+            self.begin_closing(True, will_wait=False)
+            raise
+        finally:
+            self.after_closing()
 
     def begin_closing(self, cancel: bool, will_wait: bool) -> Future[None]:
         self.let_go()
-        runs = list(self.counts.unfinished)
+        runs = [*self.counts.unfinished, *filter(None, [ref() for ref in list(self._warm_ups)])]
         for run in reversed(runs) if cancel else ():  # Or the end of one would start the next.
             run.cancel()
-        return _AllEnded(runs)
+        return (AllEndedOrStalled if will_wait else AllEnded)(runs)
 
-    async def __aexit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        try:
-            await super().__aexit__(kind, error, traceback)
-        finally:
-            self.after_closing()
+    def note_warm_up(self, warm_up: Future[None]) -> Future[None]:
+        """A close treats it as a run. It is held weakly, so that an unread error is logged."""
+        self._warm_ups[weakref.ref(warm_up, self._warm_ups.pop)] = None
+        return warm_up
 
     def bytes_held(self) -> int:
         raise NotImplementedError
@@ -158,41 +164,6 @@ class Resettable(Runnable, Closable):
 
     def after_closing(self) -> None:
         """A close has waited for as long as it will."""
-
-
-class _AllEnded(Future[None]):
-    """Unlike a collector, it reads no run's error, so one that nobody reads is still logged."""
-
-    is_waiter = True
-
-    def __init__(self, runs: list[Future[Any]]) -> None:
-        super().__init__()
-        self._runs = dict.fromkeys(runs)
-        for run in runs:
-            if not run.listen_if_pending(self):
-                self._runs.pop(run, None)
-        if not self._runs:
-            self.settle_as_signal()
-
-    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
-        self._runs.pop(source, None)
-        if not self._runs:
-            self.settle_as_signal()
-
-    def source_futures(self) -> Iterable[Future[Any]]:
-        return list(self._runs)
-
-
-def _may_hang(wait: Future[None]) -> bool:
-    if (
-        running_loop() is not None
-        or sys.is_finalizing()
-        or interrupted() is not Interrupted.NOTHING
-    ):
-        return True
-    graph = wait_graph([wait])
-    needs_caller = any(not (awaited or link.has_producer()) for link, awaited in graph.items())
-    return needs_caller or local.thread.work in graph
 
 
 class _Wrapped(Runnable):

@@ -32,7 +32,13 @@ from anabranch.engine.runtime.frames import StrandRun
 from anabranch.engine.runtime.run import Run
 from anabranch.engine.runtime.waits import device_done, download
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import SUCCEEDED, Loop, context_for_work, context_on
+from anabranch.futures.lowlevel import (
+    SUCCEEDED,
+    GuaranteedFuture,
+    Loop,
+    context_for_work,
+    context_on,
+)
 
 if TYPE_CHECKING:
     from anabranch.engine.programs.local import LocalRunnable
@@ -130,7 +136,7 @@ class ProgramRun(Run):
         return future  # type: ignore[no-any-return]
 
     def _can_start(self) -> bool:
-        return not (self._arguments or self.place.may_have_to_wait)
+        return not (self._arguments or self.place.may_have_to_wait or self._replicas.memory_limiter)
 
     def _go(self, refusal: Overloaded | None) -> None:
         if (future := self.future) is None:  # Ctrl-C has it called again, perhaps after its end.
@@ -177,13 +183,11 @@ class ProgramRun(Run):
 
     def _leave_state(self, work: Fence | None) -> None:
         """Before the turns are passed on, so that the next run finds the outcome."""
-        state, compiled, log = self._state, self._compiled, self._log
+        state, compiled = self._state, self._compiled
         ending = "was cancelled" if self.future.cancelled() else "failed"
         missed, has_advanced = None, self._has_called or bool(self._passed)
-        if self._holds_state and log:
-            missed = log.close(() if self.results else compiled.state.writers)
-            if missed and log.lasting:
-                state.damage = ended_before(ending, missed)
+        if self._holds_state:
+            missed = state.take_back(None if self.results else ending)
             has_advanced |= missed is None
             state.follow(compiled.state, work)
         if self.results or not has_advanced:
@@ -272,10 +276,18 @@ class ProgramRun(Run):
         if state.turnstile:
             earlier = yield from self.turns[state.turnstile].come(to_the_end=True)
             after = merge_fences([after, earlier]) if earlier else after
+            if earlier and self._would_take_last_place():
+                yield from until(_end_of(earlier), is_sure=True, reason="max_in_flight")
         if replicas.admission_order:
             yield from self.turns[replicas.admission_order].come()
         if self.place.ticket:
-            after = merge_fences([after, (yield from self.place.admission())])
+            try:
+                after = merge_fences([after, (yield from self.place.admission())])
+            except Overloaded:  # The queue has filled while it waited for its inputs.
+                self.future.counts.end(self.future, None)
+                raise
+        if replicas.memory_limiter and not self.stopped:
+            yield from self._reserve(replicas.memory_limiter)
         if self.stopped:  # A wait may have been cut short, and the turn still be another's.
             return after
         if state.turnstile:
@@ -286,12 +298,16 @@ class ProgramRun(Run):
             self._choose_replica()
         if self._log and (uploads := self._take_state(self._log)):
             after = merge_fences([after, uploads])
-        if (footprint := self._compiled.footprint) and replicas.memory_limiter:
-            most = min(footprint.limit, sum(self.demand(footprint).extra))
-            yield from self._reserve(replicas.memory_limiter, most)
         if replicas.admission_order:
             self.turns[replicas.admission_order].end(None)
         return after
+
+    def _would_take_last_place(self) -> bool:
+        """A session's backlog on a slow device must leave one for the other replicas."""
+        ticket = self.place.ticket
+        if ticket is None or len(self._replicas.compiled) == 1:
+            return False
+        return ticket.limiter.free <= 1 and not ticket.settle_state
 
     def _choose_replica(self) -> None:
         replicas, state = self._replicas, self._state
@@ -314,7 +330,8 @@ class ProgramRun(Run):
         state, uploads = self._state, None
         if state.arrays is None and (uploads := state.fill(self._compiled.state)):
             self.note_work(uploads)  # Even if it stops now, the next run must follow them.
-        log.arrays, self._holds_state = state.arrays or (), True
+        state.lend(log, self._compiled.state)
+        self._holds_state = True
         return uploads
 
     def _accept_arguments(self, after: Fence | None) -> Fence | None:
@@ -329,7 +346,11 @@ class ProgramRun(Run):
                 after = lease.fence
         return after
 
-    def _reserve(self, limiter: Limiter, weight: int) -> Steps[None]:
+    def _reserve(self, limiter: Limiter) -> Steps[None]:
+        """Enough for any replica that it may yet choose."""
+        footprints = filter(None, [self._replicas.compiled[i].footprint for i in self._among])
+        weight = min(limiter.capacity, max(sum(self.demand(each).extra) for each in footprints))
+
         def enter() -> None:
             limiter.expect(ticket)
             limiter.enter(ticket, weight)
@@ -337,3 +358,10 @@ class ProgramRun(Run):
         self.tickets.append(ticket := Ticket(limiter, self.future))
         exclusively(enter)
         yield from until(ticket, reason="memory_limit")
+
+
+def _end_of(work: Fence) -> Future[None]:
+    """It succeeds even if the device fails."""
+    ended: Future[None] = GuaranteedFuture()
+    work.notify(lambda error: ended.settle_as_signal())
+    return ended

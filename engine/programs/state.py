@@ -15,7 +15,7 @@ from anabranch.devices.lease import Lease
 from anabranch.devices.lifetime import hold_until
 from anabranch.devices.stream import current_backend_stream
 from anabranch.devices.transfer import bring
-from anabranch.engine.compiler.state import StateLayout
+from anabranch.engine.compiler.state import StateLayout, WriteLog
 from anabranch.engine.errors import StateError
 from anabranch.engine.ir import Node
 from anabranch.engine.ir.task import Turnstile
@@ -41,6 +41,7 @@ class State:
         # Of a run that left an ordered task out of step: the resets before it, and how it ended.
         self.out_of_step: tuple[int, str] | None = None
         self._queued: _QueuedWrites | None = None  # The last run's, which follow all earlier ones.
+        self._writer: tuple[WriteLog, StateLayout] | None = None  # Of the run that has it.
         self._leave_replica: Callable[[], object] | None = None
 
     def settle_on(self, assignment: Assignment) -> None:
@@ -53,9 +54,24 @@ class State:
 
     def catch_up(self, resets: int) -> None:
         """Carry out the resets that came before the work whose turn it is."""
+        if self._writer:  # Its thread is in the parent process.
+            self.take_back("was cut off by os.fork")
         if resets > self.resets:
             self.arrays = self.damage = self._queued = self.replica = None
             self.resets, self.nbytes = resets, 0
+
+    def lend(self, log: WriteLog, layout: StateLayout) -> None:
+        log.arrays, self._writer = self.arrays or (), (log, layout)
+
+    def take_back(self, ending: str | None) -> Node | None:
+        """`ending` says how its run ended, if early. Returns the first writer left unfinished."""
+        assert self._writer is not None
+        log, layout = self._writer
+        missed = log.close(layout.writers if ending else ())
+        if ending and missed and log.lasting:
+            self.damage = ended_before(ending, missed)
+        self._writer = None
+        return missed
 
     def fill(self, layout: StateLayout, values: Sequence[Any] | None = None) -> Fence | None:
         """Take copies of these host arrays, or of the initial ones. Returns the uploads."""

@@ -83,7 +83,7 @@ class _Trial(ProgramRun):
     ) -> None:
         owner = LocalRunnable(replicas, State("program", replicas.has_state), RunCounts())
         super().__init__(owner, list(inputs), callers_loop(), None, origin)
-        self._wanted = replica
+        self._wanted, self.place.may_be_refused = replica, False
 
     def _choose_replica(self) -> None:
         if self._wanted in self._among:

@@ -104,8 +104,6 @@ class DeviceWork:
 
     def _all_work(self, after: Fence | None) -> Fence | None:
         """`after`, with the last event of every stream that the run has used."""
-        if not self._events:
-            return after
         after, before = (after or Fence()).without_arrays(), self._after or Fence()
         # Its own events come later, but do not tell of a fault on another device.
         foreign = [e for e in before.events if e.source.device not in self.streams]

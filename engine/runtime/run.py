@@ -27,7 +27,7 @@ from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.limiter import Ticket
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
-from anabranch.engine.ordering.turns import Turn
+from anabranch.engine.ordering.turns import Turn, without_failed_devices
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.device_work import DeviceWork, defer_check
 from anabranch.engine.runtime.frames import Frame, StrandRun
@@ -156,7 +156,7 @@ class Run(DeviceWork):
         future, scheduler = self.future, self.scheduler
         if self._observed_by is not None:
             self._observed_by.settles(future.settle_state)
-        work = self._all_work(root.fence)
+        work = self._all_work(root.fence) if self._events else root.fence
         future.cover(work)
         if self.streams or self.kept:
             self._give_back()
@@ -171,7 +171,8 @@ class Run(DeviceWork):
             if unchecked and not future.settle_state and unchecked.offer(self.results[0], work):
                 self.announce_later(unchecked)
         # After it, so that a run which is to get this one's result is known to use that memory.
-        self.pass_on(work)
+        if self.place:
+            self.place.give_up(work)
         self.future = future.run = None
         self.results, self.input_futures = (), []
         scheduler.forget_once_done(future)
@@ -179,10 +180,6 @@ class Run(DeviceWork):
 
     def let_go(self, work: Fence | None) -> None:
         """Called in `wind_up`, before anybody has its result."""
-
-    def pass_on(self, work: Fence | None) -> None:
-        if self.place:
-            self.place.give_up(work)
 
     # Stopping
 
@@ -482,6 +479,7 @@ class Run(DeviceWork):
 def _release(
     tickets: list[Ticket], work: Fence | None, counter: WorkCounter, error: BaseException | None
 ) -> None:
+    work = without_failed_devices(work)
     for ticket in tickets:
         if work is not None:
             ticket.limiter.finished.add(work)

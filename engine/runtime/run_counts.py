@@ -40,6 +40,9 @@ class RunCounts:
         if self._whole:
             self._whole.end(run, state)
 
+    def has_any(self) -> bool:
+        return bool(self.unfinished) or any(map(int, self.ended.values()))
+
     def statistics(self, bytes_held: int) -> Statistics:
         for run in list(self._running):  # The caller may have read a result before it was counted.
             if run.settle_state:

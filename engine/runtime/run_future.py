@@ -51,9 +51,10 @@ class RunFuture(Work):
 
     def cover(self, work: Fence | None) -> None:
         super().cover(work)
-        owners, self.owners = self.owners, ()
-        for owner in owners:
-            owner.cover(work)
+        if owners := self.owners:
+            self.owners = ()
+            for owner in owners:
+                owner.cover(work)
 
     def for_device_run(self) -> Future[Any]:
         unchecked = self.unchecked

@@ -9,7 +9,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.devices import device_of
-from tests.engine.programs.test_sessions import accumulator, add, noise, read
+from tests.engine.programs.test_sessions import accumulator, add, error_of, noise, read
 from tests.rigs import SIZE, TIMEOUT, fault_gpu, queued, recover_gpu, rig_for, until_quiet
 
 X = np.ones(SIZE, np.float32)
@@ -232,6 +232,40 @@ def test_a_session_on_a_failed_device_moves_only_after_a_reset(engine):
         assert [add(other, 1), add(program.session(), 5)] == [3, 5]
         hurt.reset()
         assert add(hurt, 7) == 7
+
+
+def test_a_sessions_backlog_on_a_slow_device_leaves_a_place_for_the_others(engine):
+    program = engine.compile(accumulator(), devices=SIMS, max_in_flight=3)
+    slow, quick = program.session(), program.session()
+    assert [add(slow, 0), add(quick, 0)] == [0, 0]
+    with ab.testing.hold("sim:0"):
+        backlog = [slow.submit(np.ones(1)) for _ in range(6)]
+        until_quiet(engine)
+        assert [add(quick, 1), add(quick, 1)] == [1, 2]
+    assert list(map(read, backlog)) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("limit", [{"max_in_flight": 1}, {"memory_limit": 2 * X.nbytes}], ids=str)
+def test_a_device_that_fails_at_work_harms_no_run_that_a_limit_kept_waiting(engine, limit):
+    program = engine.compile(ab.trace(lambda x: -(x + x), X), devices=SIMS, **limit)
+    with ab.testing.hold("sim:0"):
+        queued(program.submit(ab.to_device(X, "sim:0")))
+        waiting = [program.submit(X) for _ in range(4)]
+        until_quiet(engine)
+        assert program.statistics().queued == 4
+        with failed(ab.Device("sim:0")):
+            assert [read(run) for run in waiting] == [-1] * 4
+
+
+def test_a_session_that_has_moved_does_not_follow_what_its_failed_device_had_queued(engine):
+    session = engine.compile(accumulator(), devices=SIMS, output_device="cpu").session()
+    with ab.testing.hold("sim:0"):
+        lost = session.submit(np.ones(1))
+        until_quiet(engine)
+        with failed(ab.Device("sim:0")):
+            assert isinstance(error_of(lost), ab.DeviceError)
+            session.reset()
+            assert [add(session, 7), add(session, 1)] == [7, 8]
 
 
 def test_a_fork_that_cannot_be_copied_says_why(engine):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.programs import ending
 from tests.engine.frontends.pt2.samples import assert_answers, path_of
 from tests.engine.programs.test_state import LARGE, SMALL, counters, totals
 from tests.rigs import TIMEOUT, queued, until_quiet
@@ -226,6 +227,45 @@ def test_small_writes_are_undone_in_the_right_session(engine):
     assert [totals(hurt), totals(other)] == [[1, 1], [2, 2]]
 
 
+def running_total(seen):
+    graph = ab.Graph()
+    task = ab.task(lambda x: seen.append(x) or sum(seen), ordered=True)
+    graph.output(graph.call(task, graph.input("x")))
+    return graph
+
+
+def test_the_state_of_an_ordered_task_has_one_user_unless_it_is_shared(engine):
+    used, fresh = (engine.compile(running_total([])) for _ in range(2))
+    session = fresh.session()
+    assert [used(1), session(1), session(1)] == [1, 1, 2]
+    for second_user in (used.session, fresh.session, session.fork, lambda: fresh(1)):
+        with pytest.raises(ab.GraphError, match=r"test_sessions.py.*ordered task.*share_tasks"):
+            second_user()
+    sharing = used.session(share_tasks=True)
+    assert [sharing(1), sharing.fork()(1), used(1)] == [2, 3, 4]
+
+
+def test_an_ordered_task_that_only_takes_values_in_serves_all_sessions(engine):
+    seen = []
+    log = ab.task(lambda x: seen.append(x[0]), ordered=True)
+    program = engine.compile(ab.trace(lambda x: (log(x), -x)[1], np.zeros(1)))
+    for number, caller in enumerate([program, program.session(), program.session().fork()]):
+        assert caller(np.full(1, float(number))) == -number
+    assert seen == [0, 1, 2]
+
+
+def test_a_backlog_that_fills_the_queue_keeps_no_session_from_a_free_place(engine):
+    graph, gate = accumulator(), ab.Future()
+    graph.call(lambda x: gate if x[0] == 1 else None, graph.inputs[0])
+    program = engine.compile(graph, max_in_flight=2, max_queued=0)
+    busy, other = program.session(), program.session()
+    *backlog, refused = (busy.submit(np.ones(1)) for _ in range(3))
+    assert isinstance(refused.exception(), ab.Overloaded)
+    assert add(other, 5) == 5
+    gate.set_result(None)
+    assert list(map(read, backlog)) == [1, 2]
+
+
 def noise():
     graph = ab.Graph()
     graph.output(graph.call("torch.ops.aten.rand.default", [3]))
@@ -264,17 +304,41 @@ def test_a_close_finishes_accepted_runs_and_refuses_the_rest(engine, closes):
     assert "Session" in repr(session)
 
 
-def test_a_close_does_not_wait_for_what_only_its_caller_can_give(engine):
-    session, late = engine.compile(accumulator()).session(), ab.Future()
-    run = session.submit(late)
-    session.close()
+async def close_by_async_with(session):
+    async with session:
+        pass
+
+
+CLOSERS = [ab.Session.close, lambda session: asyncio.run(close_by_async_with(session))]
+
+
+@pytest.mark.parametrize("close", CLOSERS, ids=["close", "async with"])
+@pytest.mark.parametrize("is_input", [True, False])
+def test_a_close_gives_up_on_what_only_its_caller_can_give(engine, monkeypatch, close, is_input):
+    monkeypatch.setattr(ending, "GRACE_SECONDS", 0.01)
+    graph, late = accumulator(), ab.Future()
+    graph.call(lambda x: late, graph.inputs[0])
+    session = engine.compile(graph).session()
+    run = session.submit(late if is_input else ab.after(0.05, np.ones(1)))
+    close(session)
     late.set_result(np.ones(1))
     assert read(run) == 1
 
 
-def test_a_run_may_close_its_own_session(engine):
+@pytest.mark.parametrize("close", CLOSERS, ids=["close", "async with"])
+def test_a_close_waits_for_an_input_from_another_thread(engine, monkeypatch, close):
+    session, late = engine.compile(accumulator()).session(), ab.Future()
+    run, giver = session.submit(late), threading.Thread(target=late.set_result, args=[np.ones(1)])
+    monkeypatch.setattr(ending, "after", lambda seconds: giver.start() or ab.Future())
+    close(session)
+    assert run.done()
+    giver.join()
+
+
+@pytest.mark.parametrize("close", [ab.Session.close, close_by_async_with])
+def test_a_run_may_close_its_own_session(engine, close):
     graph = accumulator()
-    graph.call(lambda: session.close())
+    graph.call(lambda: close(session))
     session = engine.compile(graph).session()
     assert add(session, 1) == 1
 

@@ -1,11 +1,13 @@
 """A run that ends early leaves the state whole, or says that it has not."""
 
+import os
 import threading
 
 import numpy as np
 import pytest
 
 import anabranch as ab
+from tests.engine.runtime.test_process import output_of
 from tests.rigs import TIMEOUT, until_quiet
 
 SMALL, LARGE = 4, 100_000
@@ -185,3 +187,32 @@ def test_the_stages_of_a_split_graph_stay_in_step(engine, devices):
     for program in programs:
         program.reset()
     assert ab.to_host(list(pipeline.map([1.0]))) == [(1, 1)]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_forked_child_never_reads_what_a_run_in_the_parent_has_half_written():
+    script = f"""
+        engine, gate, programs = ab.Engine(), ab.Future(), []
+        reached = threading.Semaphore(0)
+        pause = lambda waits, half: reached.release() or (gate if waits else 0.5)
+        for size in ({SMALL}, {LARGE}):
+            graph = ab.Graph()
+            total, waits = graph.value_of(np.zeros(size)), graph.input("waits")
+            half = graph.call(np.max, graph.call(np.add, total, 0.5, out=total))
+            rest = graph.call(pause, waits, half)
+            graph.output(graph.call(np.max, graph.call(np.add, total, rest, out=total)))
+            programs.append(engine.compile(graph, jit=False))
+            programs[-1].submit(True)
+            reached.acquire()
+        if (pid := os.fork()) == 0:
+            signal.alarm(40)
+            for program in programs:
+                try:
+                    print(program(False), flush=True)
+                except ab.StateError:
+                    print("refused", flush=True)
+            os._exit(0)
+        os.waitpid(pid, 0)
+        gate.set_result(0.5)
+    """
+    assert output_of(script) == ["1.0", "refused"]

@@ -32,6 +32,17 @@ def test_each_run_is_counted_once_and_before_its_result_is_read(engine, options)
     assert counts(program) == {"finished": 2, "failed": 1, "refused": 1, "cancelled": 1}
 
 
+def test_a_run_that_finds_the_queue_full_when_its_input_comes_counts_as_refused(engine):
+    graph, gate, late = ab.Graph(), ab.Future(), ab.Future()
+    graph.output(graph.call(lambda x: gate, graph.input("x")))
+    program = engine.compile(graph, max_in_flight=1, max_queued=0)
+    refused, _ = program.submit(late), program.submit(1)
+    late.set_result(1)
+    assert isinstance(error_of(refused), ab.Overloaded)
+    until_quiet(engine)
+    assert counts(program) == {"running": 1, "refused": 1}
+
+
 def test_calls_on_the_callers_thread_and_bad_late_inputs_count(engine):
     program = engine.compile(ab.trace(lambda x, i: x[i], np.ones(2), np.zeros(1, int)))
     program(np.ones(2), [0]), program(np.ones(2), np.zeros(1, int))

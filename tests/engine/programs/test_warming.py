@@ -4,6 +4,7 @@ import pytest
 import anabranch as ab
 from anabranch.engine.kernels.numba.kernel_cache import has_numba, kernel_cache
 from tests.engine.programs.test_sessions import PLACES, accumulator, add, error_of, noise
+from tests.rigs import until_quiet
 
 BUILD_TIMEOUT = 240  # The builder may be busy with the kernels of earlier tests.
 pytestmark = pytest.mark.timeout(BUILD_TIMEOUT + 10)
@@ -67,6 +68,24 @@ def test_errors_and_cancels(engine):
     assert isinstance(error_of(program.warm_up(np.ones(2), [5])), IndexError)
     assert program.warm_up(ab.Future(), [0]).cancel()
     engine.close()
+
+
+def test_a_full_queue_does_not_refuse_it(engine):
+    graph, gate = accumulator(), ab.Future()
+    graph.call(lambda: gate)
+    program = engine.compile(graph, device="sim:0", max_in_flight=1, max_queued=0)
+    futures = [program.submit(np.ones(1)), *(program.warm_up(np.ones(1)) for _ in range(2))]
+    until_quiet(engine)
+    gate.set_result(None)
+    assert ab.wait_all(futures, BUILD_TIMEOUT)[1:] == [None, None]
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+def test_a_close_finishes_or_cancels_it(engine, cancel):
+    program = engine.compile(accumulator(), device="sim:0")
+    warm = program.warm_up(ab.Future() if cancel else ab.after(0.01, np.ones(1)))
+    program.close(cancel)
+    assert (warm.done(), warm.cancelled()) == (True, cancel)
 
 
 def test_an_ordered_task_is_not_called(engine):
