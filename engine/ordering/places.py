@@ -191,7 +191,7 @@ class Place:
             self.access.end(work)
 
 
-def await_inputs(futures: list[Future[Any]], place: Place | None) -> Steps[Future[Any]]:
+def await_inputs(futures: Sequence[Future[Any]], place: Place | None) -> Steps[Future[Any]]:
     """Wait for `futures`, holding `place`. Returns their collector, which is done.
 
     If the waiter is stopped, the collector is cancelled, and nothing here keeps their values.

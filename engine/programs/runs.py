@@ -85,7 +85,7 @@ class ProgramRun(Run):
             if replicas.uses_streams:
                 inputs = futures.replaced([future.for_device_run() for future in futures.found])
                 futures = futures_in(inputs)
-            self._arguments = futures
+            self._arguments, self.input_futures = futures, futures.found
         else:
             may_be_written = has_writers() or bool(own_streams and host_work())
             if replicas.runs:
@@ -114,7 +114,6 @@ class ProgramRun(Run):
             self.context.run(write_log.set, self._log)
         if replicas.uses_streams:
             self.future.offer_unchecked()
-        self.input_futures = futures.found if futures else []
         self.place = Place(self.future, owner.turnstiles, self.access, replicas.run_limiter)
         self.turns = self.place.turns
 

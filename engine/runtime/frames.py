@@ -42,7 +42,7 @@ class Frame:
         self.owner = owner  # It resumes when the last strand has finished.
         self.slots = plan.initial_slots.copy()
         self.slots[: len(inputs)] = inputs
-        self.counters = [counter.copy() for counter in plan.counters]
+        self.counters = [*map(list.copy, plan.counters)]
         self.leaves = list(range(len(plan.leaves)))
         self.fences: dict[Strand, Fence | None] = {}
         self.unsent: dict[Strand, tuple[FlagCheck, ...]] = {}
@@ -50,7 +50,7 @@ class Frame:
         self.observer: FrameObserver | None = None
 
     def results(self) -> list[Any]:
-        return [self.slots[slot] for slot in self.plan.result_slots]
+        return [*map(self.slots.__getitem__, self.plan.result_slots)]
 
     def hand_on(self, strands: Sequence[Strand], heir: StrandRun) -> None:
         """Give `heir` the device work and the unsent checks that `strands` have left behind."""

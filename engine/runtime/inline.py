@@ -65,7 +65,7 @@ def run_inline(plan: Plan, inputs: list[Any], observer: Observer | None) -> Any:
     finally:
         if frame is not None:
             frame.closed(plan.leaves)
-    return as_result([slots[slot] for slot in plan.result_slots])
+    return as_result([*map(slots.__getitem__, plan.result_slots)])
 
 
 def _step(slots: list[Any], strand_run: Any, function: Callable[..., Any] | None) -> None:

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import Context
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 from anabranch.devices import CPU, Device, faults
@@ -67,6 +68,13 @@ class Run(DeviceWork):
     """Schedules the strands of a run. A subclass gives `begin` the steps that lead up to them."""
 
     access: Access | None = None  # Its use of memory, or that of the run that waits for it.
+    # Defaults, which a subclass may replace.
+    sizes: Mapping[Symbol, int] = MappingProxyType({})
+    scale = 1.0
+    place: Place | None = None
+    turns: Mapping[Turnstile, Turn] = MappingProxyType({})
+    input_futures: Sequence[Future[Any]] = ()
+    results: Sequence[Any] = ()
 
     def __init__(self, scheduler: Scheduler, origin: Fence | None, context: Context) -> None:
         DeviceWork.__init__(self, origin)
@@ -76,11 +84,6 @@ class Run(DeviceWork):
         self.future: Any = RunFuture(self)
         self.work_priority = self.future.work_priority = current_priority.get()
         self.stopped = self.is_expedited = False
-        self.sizes: Mapping[Symbol, int] = {}
-        self.scale = 1.0
-        self.place: Place | None = None
-        self.turns: dict[Turnstile, Turn] = {}
-        self.input_futures: list[Future[Any]] = []
         self.waits: dict[Wait, None] = {}
         self.threads: dict[ThreadState, None] = {}  # Those that are working on it.
         self.context = context
@@ -94,7 +97,6 @@ class Run(DeviceWork):
         self._budgets: dict[MemoryBudget[StrandRun], None] = {}
         self._demands: dict[MemoryNeeds, Demand] = {}
         self.tickets: list[Ticket] = []
-        self.results: Sequence[Any] = ()
 
     def seeds(self) -> Any:
         raise NotImplementedError
@@ -141,14 +143,15 @@ class Run(DeviceWork):
         self._after = root.fence
         if priorities_in_use:  # It picks the streams, and may have been raised since `begin`.
             current_priority.set(self.work_priority)
-        for device, count in streams.items():
-            self._take_streams(device, count)
         if streams:
+            for device, count in streams.items():
+                self._take_streams(device, count)
             self.kept += device_arrays(inputs)
         frame = Frame(plan, inputs, root)
         inputs.clear()
         yield frame
-        root.send_checks()
+        if root.unsent:
+            root.send_checks()
         self.results = [as_result(frame.results())]
 
     def wind_up(self, root: StrandRun) -> Fence | None:
@@ -174,7 +177,7 @@ class Run(DeviceWork):
         if self.place:
             self.place.give_up(work)
         self.future = future.run = None
-        self.results, self.input_futures = (), []
+        self.results = self.input_futures = ()
         scheduler.forget_once_done(future)
         return work
 
