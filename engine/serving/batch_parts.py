@@ -75,11 +75,13 @@ def _run(
             ended.append(request.parts[0])
             if ended[-1].settle_state != SUCCEEDED:
                 break
+            request.note_reading(ended[-1].fence)
             del request.parts[0]
     finally:
         for part in reversed(request.parts):
             if not part.cancel() and part.settle_state:
                 part.exception()  # It has been seen to, and is not to be logged as unread.
+                request.note_reading(part.all_work())
         request.parts = []
     return ended
 

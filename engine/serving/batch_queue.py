@@ -269,6 +269,8 @@ class BatchQueue(Generic[R]):
 
     def _choose(self, first: _Entry[R]) -> list[_Entry[R]]:
         """The head of a line, and its company."""
+        if len(self._waiting) == 1:
+            return [first]
         bucket = self._buckets[first.group]
         # One replica must not take the rows that would keep the others busy.
         unanswered = bucket.rows + sum(batch.rows for batch in self._running)

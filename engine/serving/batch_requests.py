@@ -19,7 +19,7 @@ from anabranch.engine.runtime.scheduler import Work
 from anabranch.engine.serving.batch_inputs import Rows
 from anabranch.engine.serving.drivers import Driver
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import current_priority
+from anabranch.futures.lowlevel import SUCCEEDED, current_priority
 
 if TYPE_CHECKING:
     from anabranch.engine.serving.batch_runs import Runner
@@ -59,7 +59,8 @@ class Queued(Work):
     def note_reading(self, work: Fence | None) -> None:
         """Whoever sees it cancelled, and then writes its inputs, must follow this device work."""
         if work and work.events:
-            self.reading = work.order_only()  # First: a cancel settles it, and then reads this.
+            # First: a cancel settles it, and then reads this.
+            self.reading = merge_fences([self.reading, work.order_only()])
             self.cover(work)
 
     def has_callbacks(self) -> bool:
@@ -70,9 +71,15 @@ class Queued(Work):
             self._let_go()
             self.announce(True)
 
+    def leave_run(self) -> None:
+        """Once it has ended. Its run may have queued more since a cancel asked what it had."""
+        if self.settle_state != SUCCEEDED:
+            self.cover(self.queued_so_far())
+        self.run = self.reading = None
+
     def _let_go(self) -> None:
-        self.cover(self.reading)
-        self.rows = self.after = self.origin = self.run = self.reading = None
+        self.leave_run()
+        self.rows = self.after = self.origin = None
         self.runner.expedited.pop(self, None)
 
     def on_abandon(self) -> None:
@@ -102,7 +109,7 @@ class Queued(Work):
     def queued_so_far(self) -> Fence | None:
         """That of its batch, whose run may be reading its inputs."""
         run = self.run
-        work = run and (run.fence or run.queued_so_far())
+        work = run and merge_fences([run.queued_so_far(), run.all_work()])
         return merge_fences([self.reading, work.order_only() if work else None])
 
     def _drivers(self) -> list[Driver]:

@@ -28,7 +28,9 @@ from anabranch.engine.ordering.access import enclosing
 from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.programs.interface import Interface
+from anabranch.engine.programs.local import LocalRunnable
 from anabranch.engine.programs.runnable import Runnable
+from anabranch.engine.programs.runs import ProgramRun
 from anabranch.engine.runtime.run_future import RunFuture
 from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.engine.runtime.waits import device_done, download
@@ -238,14 +240,11 @@ class Runner:
                 request.add_reader(run)
         finally:
             starting.settle_as_signal()
-        for request in list(batch.requests):
-            if request in parts:
-                request.run = run
         if not batch.requests:  # They left before the batch had begun.
             run.cancel()
         yield from until(run, cancels=run)
         for request in parts:
-            if request.settle_state:  # The run may have wound up before it knew its owners.
+            if request.settle_state:  # It may have ended just after the run had wound up.
                 request.cover(run.all_work())
         if run.settle_state == SUCCEEDED:
             yield from device_done(run.fence)  # A bad index on a device is reported only now.
@@ -262,6 +261,10 @@ class Runner:
             # A part is copied too: its request may run again, even if a function writes its input.
             is_copied = len(requests) > 1 or isinstance(requests[0], Part)
             joined = self.joiner.join(all_rows) if is_copied else all_rows[0]
+            if isinstance(streams, Lease):  # A run that is cancelled early never follows this.
+                joining = streams.so_far()
+                for request in requests:
+                    request.note_reading(joining)
             # The run stands in its requests' place, ahead of later runs that write their inputs.
             places = [request.access for request in requests if request.access.is_active()]
             context = Context()
@@ -272,12 +275,19 @@ class Runner:
             if has_streams():  # Its tasks follow them all.
                 origin = merge_fences([origin_here(), *(request.origin for request in requests)])
             inputs = self.joiner.inputs_of(joined)
-            run = context.run(self._program.submit_bound, inputs, None, origin)
-        if isinstance(run, RunFuture):
-            run.owners = requests
-        for request in requests:  # A run that is cancelled early never follows the joining.
-            request.note_reading(streams.fence)
-        return run, joined
+            return context.run(self._launch, requests, inputs, origin), joined
+
+    def _launch(
+        self, requests: list[Queued], inputs: list[Any], origin: Fence | None
+    ) -> Future[Any]:
+        """The requests know their run before it can queue a kernel, which a cancel must cover."""
+        if isinstance(self._program, LocalRunnable):
+            new_run = ProgramRun(self._program, inputs, None, None, origin)
+            _entrust(requests, new_run.future)
+            return new_run.start()
+        run = self._program.submit_bound(inputs, None, origin)  # A wrapper's, or a cluster's.
+        _entrust(requests, run)
+        return run
 
     def _run_singly(
         self, batch: Batch[Queued], parts: dict[Queued, Rows], positions: list[int]
@@ -326,6 +336,15 @@ class Runner:
 def _start(batch: Batch[Queued], request: Queued) -> None:
     """No method, so that the queue does not keep a dropped batcher's program alive."""
     request.runner._start(batch, request)
+
+
+def _entrust(requests: list[Queued], run: Future[Any]) -> None:
+    if isinstance(run, RunFuture):
+        run.owners = requests
+    for request in requests:
+        request.run = run  # First: a cancel settles it, and then reads this.
+        if request.settle_state:
+            request.leave_run()
 
 
 def extremes_in(rows: Rows, after: Fence | None, owner: Queued | None = None) -> Steps[Extremes]:

@@ -23,7 +23,7 @@ from anabranch.engine.ordering.reentry import afterwards, exclusively
 from anabranch.engine.ordering.wait import Steps
 from anabranch.engine.programs.interface import Interface
 from anabranch.engine.programs.runnable import NewRun, Runnable, as_runnable
-from anabranch.engine.runtime.arguments import futures_in, with_values
+from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.waits import device_done
 from anabranch.engine.serving.batch_functions import as_program
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
@@ -135,11 +135,14 @@ class _Admission:
         runner.scheduler.workers.require_thread()
         self.future = request = Request(runner, inputs)
         self.access = request.access
-        arguments, may_be_written = futures_in(inputs), has_writers() or bool(host_work())
-        if not arguments.found:
-            request.rows = _checked(runner, inputs)
-        if arguments.found or may_be_written:  # Then a converted input is copied later.
+        may_be_written = has_writers() or bool(host_work())
+        arguments = None if PLAIN.issuperset(map(type, inputs)) else futures_in(inputs)
+        if arguments and arguments.found:
             request.arguments = arguments
+        else:
+            request.rows = _checked(runner, inputs)
+            if may_be_written:  # Then a converted input is copied later.
+                request.arguments = arguments or futures_in(inputs)
         if has_streams():
             request.after = arrays_of(request.rows.values if request.rows else inputs)
             request.origin = origin or origin_here()
@@ -171,6 +174,16 @@ def _admit(request: Request, has_inputs: bool) -> None:
         # Without its frames, which hold the inputs.
         afterwards(partial(request.abandon, refusal.with_traceback(None)))
         return
+    rows, access = request.rows, request.access
+    if (  # Most have nothing to wait for, and need no driver.
+        rows
+        and not (request.arguments or request.origin or request.settle_state)
+        and rows.sizes[ROWS] <= runner.most_rows
+        and access.enter_unlisted(True)
+        and not access.after
+    ):
+        _enqueue(request, rows)
+        return
     driver = request.driver = Driver(runner.scheduler, _arrive(request), request.work_priority)
     # One of the inputs may be a Lazy, which runs on the thread that first waits for it.
     begin = driver.step if has_inputs else driver.post
@@ -197,7 +210,9 @@ def _arrive(request: Request) -> Steps[None]:
         if after and after.events:
             yield from device_done(after)
         if rows := request.rows:
-            yield from _enqueue(request, rows)
+            is_split = rows.sizes[ROWS] > request.runner.most_rows and _may_join(request, rows)
+            if not (is_split and (yield from answer_in_parts(request, rows))):
+                exclusively(partial(_enqueue, request, rows))
     except Exception as error:
         request.finish(request.settle_error(error))
     finally:
@@ -216,17 +231,17 @@ def _accept(request: Request, after: Fence | None) -> Fence | None:
     return streams.fence  # type: ignore[no-any-return]
 
 
-def _enqueue(request: Request, rows: Rows) -> Steps[None]:
-    runner, count = request.runner, rows.sizes[ROWS]
-    if rows.runs_alone or not runner.checks.joins:
-        count = runner.most_rows + 1  # It fills a batch, so it waits for no company.
-    elif count > runner.most_rows and (yield from answer_in_parts(request, rows)):
-        return
-    exclusively(
-        partial(runner.queue.add, request, (rows.group, request.modes), count, rows.lengths)
-    )
+def _may_join(request: Request, rows: Rows) -> bool:
+    return request.runner.checks.joins and not rows.runs_alone
+
+
+def _enqueue(request: Request, rows: Rows) -> None:
+    """Call it `exclusively`. One that must run alone fills a batch, so it waits for no company."""
+    runner = request.runner
+    count = rows.sizes[ROWS] if _may_join(request, rows) else runner.most_rows + 1
+    runner.queue.add(request, (rows.group, request.modes), count, rows.lengths)
     if priorities_in_use:
-        request.pass_priority_on()
+        afterwards(request.pass_priority_on)
 
 
 def _check_options(max_size: Any, max_delay: Any, pad: Any, max_queued: Any, pad_side: Any) -> None:

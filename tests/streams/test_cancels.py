@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import anabranch as ab
+from anabranch.engine.programs.runs import ProgramRun
 from tests.engine.runtime.kinds import Door
+from tests.engine.serving.batching import until
 from tests.rigs import TIMEOUT
 from tests.stress.harness import single
 
@@ -75,4 +77,28 @@ def test_a_cancel_covers_the_later_kernels_of_the_run_behind_it(way):
         door.open()
     assert isinstance(future.exception(), ab.FutureCancelled)
     x += 1
+    assert ab.to_host(x).tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("kernel", ["before the cancel", "after the cancel"])
+def test_a_cancel_covers_a_run_that_the_batcher_is_still_starting(monkeypatch, kernel):
+    x, in_task, in_start = ab.to_device(np.ones(2), "sim:0"), Door(), Door()
+    is_early, start = kernel == "before the cancel", ProgramRun.start
+    read = ab.task(lambda x: in_task(x + 1) if is_early else in_task(x) + 1, returns=np.ones(2))
+    monkeypatch.setattr(ProgramRun, "start", lambda run: in_start(start(run)))
+    with ab.Engine(2) as engine:
+        program = engine.compile(single(read), device="sim:0")
+        future = ab.Batcher(program, 2, 0).submit(x)
+        try:
+            in_task.await_caller()
+            in_start.await_caller()
+            assert future.cancel()
+            if not is_early:
+                in_task.open()
+                until(lambda: program.statistics().finished)
+            assert isinstance(future.exception(), ab.FutureCancelled)
+            x += 1
+        finally:
+            in_task.open()
+            in_start.open()
     assert ab.to_host(x).tolist() == [2, 2]
