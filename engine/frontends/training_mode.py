@@ -5,7 +5,7 @@ from __future__ import annotations
 from anabranch.devices.threads import log
 from anabranch.engine.ir import Graph, Node, Value
 from anabranch.engine.ir.verify import where
-from anabranch.engine.ops.aten.training import WITH_DROPOUT
+from anabranch.engine.ops.aten.training import IN_TRAINING, WITH_DROPOUT
 
 _ATEN = "torch.ops.aten."
 
@@ -20,8 +20,8 @@ def adopt_training_mode(graph: Graph, name: object) -> None:
             where(found[0]),
         )
     for node in found:
-        if node.target in WITH_DROPOUT:
-            node.target = WITH_DROPOUT[node.target].name
+        if node.target in IN_TRAINING:
+            node.target = IN_TRAINING[node.target].name
 
 
 def _is_training(node: Node) -> bool:

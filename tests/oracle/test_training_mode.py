@@ -85,10 +85,28 @@ def test_the_same_layers_in_eval_mode_load_without_a_word(logged):
     assert not logged()
 
 
+class Normed(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.norm = kind(2, affine=True, track_running_stats=True, momentum=0.3)
+
+    def forward(self, x):
+        before = self.norm.running_mean * 1
+        return before, self.norm(x), self.norm.running_mean * 1, self.norm.running_var * 1
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("decomposes", [False, True])
 @pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
-def test_a_norm_in_training_mode_uses_the_inputs_statistics(engine, logged, kind):
+def test_a_norm_in_training_mode_updates_its_statistics(engine, logged, kind, decomposes):
     torch.manual_seed(0)
-    model, x = kind(2, track_running_stats=True), torch.randn(5, 2, 3, 4) + 3
-    program = engine.compile(exported(model, x))
-    np.testing.assert_allclose(program(x.numpy()), model(x).detach().numpy(), atol=1e-5)
+    model, inputs = Normed(kind), torch.randn(3, 5, 2, 3, 4) + 3
+    graph = exported(model, inputs[0], decomposes)
     assert ["training mode" in message for message in logged()] == [True]
+    reopened = ab.parse(str(graph), graph.constants)
+    programs = engine.compile(graph), engine.compile(reopened, device="sim:0", output_device="cpu")
+    for x in inputs:
+        expected = [tensor.detach().numpy() for tensor in model(x)]
+        for program in programs:
+            for pair in zip(program(x.numpy()), expected, strict=True):
+                np.testing.assert_allclose(*pair, atol=1e-5)

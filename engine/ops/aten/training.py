@@ -1,6 +1,6 @@
-"""Layers with dropout inside, as a model in training mode has them.
+"""Layers with dropout inside, or that update statistics, as a model in training mode has them.
 
-They are operators of their own, so that the plain ones stay free of random draws.
+They are operators of their own, so that the plain ones stay free of random draws and of writes.
 """
 
 from __future__ import annotations
@@ -53,10 +53,20 @@ def _layers(overload: str, xp: Any, x: Tensor, hx: Any, params: Any, *rest: Any,
     return x, *map(xp.concatenate, zip(*finals, strict=True))
 
 
-def _declare(overload: str, kernel: Callable[..., Any]) -> tuple[str, Op]:
+def _instance_norm(xp: Any, x: Tensor, *rest: Any) -> Tensor:
+    _, _, running_mean, running_var, _, momentum, _, _ = rest
+    result = _call(xp, "instance_norm.default", x, *rest)
+    if x.size:
+        each = widened(x).reshape(*x.shape[:2], -1)
+        for running, seen in (running_mean, each.mean(2)), (running_var, each.var(2, ddof=1)):
+            old = widened(running)
+            running[...] = (old + momentum * (seen.mean(0) - old)).astype(running.dtype)
+    return result
+
+
+def _declare(overload: str, kernel: Callable[..., Any], **traits: Any) -> Op:
     plain, name = REGISTRY[_ATEN + overload], f"training.{overload.partition('.')[0]}"
-    declare(op := replace(plain, name=name, kernel_for=partial(partial, kernel), random=True))
-    return plain.name, op
+    return declare(replace(plain, name=name, kernel_for=partial(partial, kernel), **traits))
 
 
 _KERNELS: dict[str, Callable[..., Any]] = {
@@ -67,4 +77,9 @@ _KERNELS: dict[str, Callable[..., Any]] = {
     },
 }
 # For each plain operator, the one that has its dropout.
-WITH_DROPOUT = dict(map(_declare, _KERNELS, _KERNELS.values()))
+WITH_DROPOUT = {_ATEN + name: _declare(name, fn, random=True) for name, fn in _KERNELS.items()}
+IN_TRAINING = WITH_DROPOUT | {
+    f"{_ATEN}instance_norm.default": _declare(
+        "instance_norm.default", _instance_norm, writes=("running_mean", "running_var")
+    )
+}
