@@ -229,7 +229,7 @@ def test_numpy_makes_no_float32_copy_of_the_weights(engine, stored):
     b = Builder()
     x = b.input(normal(1, 1024, dtype=F32 if stored == I8 else stored))
     graph = b.finish(b.linear(x, b.to__dtype(weights, x.type.dtype)))
-    engine.compile(graph, jit=False)(*b.inputs)  # For what it imports.
+    warm_up(engine.compile(graph, jit=False), *b.inputs)  # For imports, and other tests' kernels.
     tracemalloc.start()
     try:
         warm_up(engine.compile(graph, jit=False), *b.inputs)
