@@ -139,19 +139,24 @@ class Checks:
         else:
             self.stop_joining(f"{output} of a batch differed from a single run's")
 
-    def difference(self, batched: Sequence[Any], alone: Sequence[Any]) -> Path | None:
-        """The first output in which the two lists of answers, both on the host, disagree."""
+    def difference(
+        self, batched: Sequence[Any], alone: Sequence[Any], *, is_strict: bool = False
+    ) -> Path | None:
+        """The first output in which the two lists of answers, both on the host, disagree.
+
+        `is_strict` allows half precision no more than float32.
+        """
         ours, theirs = ([flatten(answer)[0] for answer in side] for side in (batched, alone))
         for one, other in zip(ours, theirs, strict=True):
             if list(one) != list(other):
                 return ()
         for path in dict.fromkeys(path for leaves in theirs for path in leaves):
             pairs = [(a[path], b[path]) for a, b in zip(ours, theirs, strict=True) if path in b]
-            if not self._agree(pairs):
+            if not self._agree(pairs, is_strict):
                 return path
         return None
 
-    def _agree(self, pairs: list[tuple[Any, Any]]) -> bool:
+    def _agree(self, pairs: list[tuple[Any, Any]], is_strict: bool) -> bool:
         pairs = [(foreign_to_host(a), foreign_to_host(b)) for a, b in pairs]
         if any(is_array(a) != is_array(b) for a, b in pairs):
             return False
@@ -161,7 +166,9 @@ class Checks:
         if not pairs or not (tolerance := _tolerance(pairs[0][1].dtype)):
             return all(np.array_equal(a, b, equal_nan=b.dtype.kind in "mM") for a, b in pairs)
         tolerance = max(tolerance, self._tolerance)
-        if pairs[0][1].dtype.kind == "V":  # NumPy takes no median of bfloat16.
+        if is_strict:
+            tolerance = min(tolerance, _TOLERANCES[4])
+        if pairs[0][1].dtype.itemsize == 2:  # NumPy takes no median of bfloat16.
             pairs = [(a.astype(np.float32), b.astype(np.float32)) for a, b in pairs]
         with np.errstate(all="ignore"):
             # A sum near zero is as inexact as its terms, whose size the other elements suggest.

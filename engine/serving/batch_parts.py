@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,8 +21,9 @@ from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.waits import download
 from anabranch.engine.serving.batch_inputs import ROWS, Rows, concatenate, on_its_device
 from anabranch.engine.serving.batch_outputs import output_label
-from anabranch.engine.serving.batch_requests import Part, Request
-from anabranch.engine.serving.batch_runs import extremes_in, streams_after
+from anabranch.engine.serving.batch_probes import probe
+from anabranch.engine.serving.batch_requests import Part, Request, streams_after
+from anabranch.engine.serving.batch_runs import extremes_in
 from anabranch.engine.serving.batch_trees import flatten, is_joinable, is_output_array, rebuild
 from anabranch.futures.lowlevel import SUCCEEDED, priorities_in_use
 
@@ -41,12 +42,12 @@ def answer_in_parts(request: Request, rows: Rows) -> Steps[bool]:
     parts = yield from _run(request, rows, cuts, executed)
     if request.done():
         return True
-    answer = _joined(request, parts)
-    if answer and (yield from _is_right(request, rows, cuts, answer, executed.copy())):
-        settle = partial(request.settle_value, *answer)
+    settle = None
+    if answer := _joined(request, parts):
+        settle = yield from _checked(request, rows, cuts, answer, executed.copy())
     elif parts[-1].has_failed() and not all(s.allows(total) for s in runner.joiner.batch_symbols):
         settle = partial(request.settle_as, parts[-1])  # Whole, it would only be too large.
-    else:
+    if settle is None:
         return False
     exclusively(partial(runner.withdraw, request))  # Before its caller can send the next.
     request.finish(settle())
@@ -116,24 +117,34 @@ def _joined(request: Request, parts: list[Part]) -> _Answer | None:
     return _Answer(rebuild(values[0], whole), streams.fence)
 
 
-def _is_right(
+def _checked(
     request: Request, rows: Rows, cuts: list[int], answer: _Answer, executed: Instructions
-) -> Steps[bool]:
+) -> Steps[Callable[[], bool] | None]:
+    """The call that settles it, or None if it has yet to run whole."""
     checks, needs_whole = request.runner.checks, request.runner.needs_whole
+    settle = partial(request.settle_value, *answer)
     if checks.trusts([rows]) or not checks.joins:
-        return checks.joins
+        return settle if checks.joins else None
     extremes = yield from extremes_in(rows, request.after, request)
     is_due = checks.is_split_due(rows, needs_whole) or checks.is_unusual(extremes, executed)
     if not (is_due or checks.sample(len(cuts))):
-        return True
+        return settle
     middles = [] if needs_whole else [(a + b) // 2 for a, b in itertools.pairwise(cuts)]
     again = yield from _run(request, rows, sorted({0, *middles, cuts[-1]}), None)
-    if (other := _joined(request, again)) is None:
-        return False
-    both = [answer.value], [other.value]
-    ours, theirs = yield from download(both, merge_fences([answer.fence, other.fence]))
-    if (path := checks.difference(ours, theirs)) is not None:
-        checks.stop_joining(f"{output_label(path)} of a request changed with where it was split")
-    elif checks.note_split(rows, ours[0]):
-        checks.note_usual(extremes, executed)
-    return checks.joins
+    if other := _joined(request, again):
+        both = [answer.value], [other.value]
+        ours, theirs = yield from download(both, merge_fences([answer.fence, other.fence]))
+        if (path := checks.difference(ours, theirs)) is not None:
+            output = output_label(path)
+            checks.stop_joining(f"{output} of a request changed with where it was split")
+        elif checks.difference(ours, theirs, is_strict=True) is not None:
+            yield from probe(request, _cut(rows, 0, max(cuts[1], 2)), partial(_run_one, request))
+        if checks.joins and checks.note_split(rows, ours[0]):
+            checks.note_usual(extremes, executed)
+    if needs_whole and again and not request.done():  # It has just run whole: not a third time.
+        return partial(request.settle_as, again[0])
+    return settle if other and checks.joins else None
+
+
+def _run_one(request: Request, rows: Rows) -> Steps[Part | None]:
+    return next(iter((yield from _run(request, rows, [0, rows.sizes[ROWS]], None))), None)

@@ -5,11 +5,15 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from anabranch.devices.fence import Fence, merge_fences
+from anabranch.devices.lease import Lease
 from anabranch.devices.pytorch import Modes, modes_here
+from anabranch.devices.reach import arrays_of
 from anabranch.devices.structure import Leaves
 from anabranch.engine.compiler.task_paths import Instructions
 from anabranch.engine.ordering.access import Access
@@ -187,3 +191,12 @@ class Part(Queued):
     def cover(self, work: Fence | None) -> None:
         super().cover(work)
         self.whole.cover(work)
+
+
+def streams_after(after: Fence | None, value: object) -> AbstractContextManager[Any]:
+    """Streams on which to read `value`, if it is on a device. `.fence` is then the work done."""
+    if after and (arrays := arrays_of(value)).arrays:
+        return Lease(merge_fences([after.without_arrays(), arrays]))
+    if after:
+        after.accept_hand_offs()
+    return nullcontext(SimpleNamespace(fence=after))

@@ -10,17 +10,14 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from dataclasses import dataclass, fields
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.lease import Lease, origin_here
 from anabranch.devices.pytorch import in_modes
-from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
 from anabranch.engine.compiler import task_paths
 from anabranch.engine.ir.verify import where
@@ -45,8 +42,9 @@ from anabranch.engine.serving.batch_hazards import (
 )
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
 from anabranch.engine.serving.batch_outputs import Splitter, output_label
+from anabranch.engine.serving.batch_probes import probe
 from anabranch.engine.serving.batch_queue import Batch, BatchQueue
-from anabranch.engine.serving.batch_requests import Part, Queued, Request
+from anabranch.engine.serving.batch_requests import Part, Queued, Request, streams_after
 from anabranch.engine.serving.batch_trees import foreign_to_host
 from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.statistics import Statistics
@@ -205,7 +203,10 @@ class Runner:
         singles = yield from self._run_singly(batch, parts, chosen)
         with streams_after(run.fence, run.settled_value) as streams:
             answers = self._splitter.split(run.settled_value, joined, all_rows)
-        if singles and not (yield from self._compare(answers, streams.fence, singles, all_rows)):
+        recheck = self._probe(batch, requests, joined, run.fence)
+        if singles and not (
+            yield from self._compare(answers, streams.fence, singles, all_rows, recheck)
+        ):
             answers = {}
         elif is_on_trial and len({source for source, _ in singles.values()}) > 1:
             self.checks.note_usual(extremes, executed)
@@ -314,8 +315,23 @@ class Runner:
             singles[position] = by_content[content]
         return singles
 
+    def _probe(
+        self, batch: Batch[Queued], requests: list[Queued], joined: Rows, after: Fence | None
+    ) -> Steps[None]:
+        def run(rows: Rows) -> Steps[Future[Any]]:
+            return (yield from self._run(batch, {request: rows}))[0]
+
+        if request := next((request for request in requests if not request.done()), None):
+            request.after = merge_fences([request.after, after and after.order_only()])
+            yield from probe(request, joined, run)
+
     def _compare(
-        self, answers: dict[int, Any], fence: Fence | None, singles: _Singles, all_rows: list[Rows]
+        self,
+        answers: dict[int, Any],
+        fence: Fence | None,
+        singles: _Singles,
+        all_rows: list[Rows],
+        recheck: Steps[None],
     ) -> Steps[bool]:
         """Whether the batch has given these requests what they got alone."""
         if any(
@@ -324,8 +340,10 @@ class Runner:
             return False
         fences = [fence, *(run.fence for _, run in singles.values())]
         both = [answers[p] for p in singles], [run.settled_value for _, run in singles.values()]
-        path = self.checks.difference(*(yield from download(both, merge_fences(fences))))
-        if path is None:
+        ours, theirs = yield from download(both, merge_fences(fences))
+        if (path := self.checks.difference(ours, theirs)) is None:
+            if self.checks.difference(ours, theirs, is_strict=True) is not None:
+                yield from recheck
             sources = {source for source, _ in singles.values()}
             self.checks.note_agreement([all_rows[position] for position in sources], all_rows)
         else:
@@ -353,12 +371,3 @@ def extremes_in(rows: Rows, after: Fence | None, owner: Queued | None = None) ->
     if owner:
         owner.note_reading(streams.fence)
     return (yield from download(extremes, streams.fence))
-
-
-def streams_after(after: Fence | None, value: object) -> AbstractContextManager[Any]:
-    """Streams on which to read `value`, if it is on a device. `.fence` is then the work done."""
-    if after and (arrays := arrays_of(value)).arrays:
-        return Lease(merge_fences([after.without_arrays(), arrays]))
-    if after:
-        after.accept_hand_offs()
-    return nullcontext(SimpleNamespace(fence=after))

@@ -28,8 +28,8 @@ from anabranch.engine.runtime.waits import device_done
 from anabranch.engine.serving.batch_functions import as_program
 from anabranch.engine.serving.batch_inputs import ROWS, Joiner, Rows
 from anabranch.engine.serving.batch_parts import answer_in_parts
-from anabranch.engine.serving.batch_requests import Request
-from anabranch.engine.serving.batch_runs import BatcherStatistics, Runner, streams_after
+from anabranch.engine.serving.batch_requests import Request, streams_after
+from anabranch.engine.serving.batch_runs import BatcherStatistics, Runner
 from anabranch.engine.serving.drivers import Driver
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import SUCCEEDED, Loop, priorities_in_use

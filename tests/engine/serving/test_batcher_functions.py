@@ -67,6 +67,33 @@ def test_the_rounding_of_bfloat16_is_no_difference(engine, logged):
     assert not logged()
 
 
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("statistic", [np.mean, np.max, np.min, None])
+@pytest.mark.parametrize(
+    ("dtype", "device"), [(ml_dtypes.bfloat16, "cpu"), (np.float16, "cpu"), (np.float16, "sim:0")]
+)
+def test_rows_that_mix_by_less_than_the_tolerance_of_halves_are_found(
+    engine, logged, dtype, device, statistic, is_split
+):
+    step = float(ml_dtypes.finfo(dtype).eps)
+
+    def fn(x):
+        others = statistic(x) - x.mean(1, keepdims=True) if statistic else float(len(x) > 2)
+        return (1 + step * (x + 1.5 * others)).astype(dtype)
+
+    spy, rows = Spy(), np.arange(1.0, 5)[:, None].repeat(3, 1)
+    x = ab.to_device(rows, device)
+    batcher = ab.Batcher(lambda x: fn(spy(x)), 2 if is_split else 4, NEVER, engine=engine)
+    if is_split:
+        assert_same(ab.to_host(batcher(x)), fn(rows))
+    else:
+        with spy.busy(batcher, x[:1]):
+            futures = [batcher.submit(x[row : row + 1]) for row in range(4)]
+            assert spy.next_batch() == (4, 3)
+        results(futures)
+    assert ["with the other rows" in line for line in logged()] == [True] * bool(statistic)
+
+
 async def negated_later(x):
     return -x
 

@@ -50,6 +50,16 @@ def test_a_task_runs_whole_too_until_that_many_rows_have_agreed(engine):
     assert largest == [11, 11, 11, 11, 11, 4, 3, 22]
 
 
+@pytest.mark.parametrize(
+    "fn", [np.negative, lambda x: x - x.mean(0), lambda x: x + np.ones((5, 1))[: len(x)]]
+)
+def test_a_check_calls_a_function_with_the_whole_request_only_once(engine, logged, fn):
+    sizes = []
+    batcher = ab.Batcher(lambda x: sizes.append(len(x)) or fn(x), 4, NEVER, engine=engine)
+    ab.gather([batcher.submit(LARGE)], return_exceptions=True).result(TIMEOUT)
+    assert sorted(sizes) == [3, 4, 4, 11]
+
+
 def keep_the_best_six(x):
     return x * (np.argsort(-x[:, 0]).argsort() < 6)[:, None]
 
