@@ -203,7 +203,9 @@ class FinishedWork:
         self._parts: dict[Fence, None] = {}
 
     def add(self, work: Fence) -> None:
-        fired = filter(None, [event._as_hand_off() for event in work.events])
+        # A failed device's events never fired, and whoever followed them would wait for ever.
+        events = [event for event in work.events if event.source.device not in faults.failed]
+        fired = filter(None, [event._as_hand_off() for event in events])
         if hand_offs := [*fired, *work.hand_offs]:
             earlier = list(self._parts)
             hand_offs += [hand_off for part in earlier for hand_off in part.hand_offs]

@@ -10,12 +10,25 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 import anabranch as ab
+from anabranch.engine.programs.runnable import Runnable
+from anabranch.engine.runtime.closing import Closable
 from anabranch.futures.base import FutureBase
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = (ab, ab.ir, ab.passes, ab.testing)
 # Users get these from a method, and never call the class.
-MADE_FOR_USERS = (ab.Jitted, ab.Profile, ab.Program, ab.Event, ab.ir.Block, ab.ir.Node, ab.ir.Value)
+MADE_FOR_USERS = (
+    ab.Event,
+    ab.Group,
+    ab.Jitted,
+    ab.Profile,
+    ab.Program,
+    ab.Session,
+    ab.Statistics,
+    ab.ir.Block,
+    ab.ir.Node,
+    ab.ir.Value,
+)
 PROTOCOLS = ("__call__", "__iter__", "__await__", "__enter__", "__aenter__")
 UNSHOWN_BASES = (
     "object",
@@ -25,17 +38,18 @@ UNSHOWN_BASES = (
     "Opaque",
     "Closable",
     "Runnable",
+    "LocalRunnable",
     "tuple",
 )
 # Members that our packages use of each other. They are not public, and may change.
 INTERNAL = {
-    ab.Cluster: "begin_closing is_own_work",
-    ab.Engine: "begin_closing is_own_work",
+    Closable: "begin_closing close_async is_own_work",
+    Runnable: """after_closing belongs_to bytes_held compiled contents interface let_go new_run
+        note_warm_up refusal submit_bound""",
     ab.Event: "acknowledge fired has_passed inherited notify poll source",
     FutureBase: " ".join(vars(FutureBase)),
     ab.Graph: "pack",
     ab.Lazy: "run_once stream_lease unstarted",
-    ab.Program: "belongs_to interface new_run submit_bound",
     ab.Stream: "backend_stream",
     ab.ir.Block: "input_node insert output_node",
     ab.ir.Node: """errstate following in_errstate op operand_names operands operands_named order

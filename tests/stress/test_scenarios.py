@@ -142,7 +142,7 @@ def test_a_line_of_tiny_nodes_costs_at_most_one_hand_off_a_run(engine, callers, 
     x, posts = np.ones(16), []
     program, workers = engine.compile(ab.trace(line, x), jit=False), engine.work_scheduler.workers
     post = workers.post
-    monkeypatch.setattr(workers, "post", lambda job, urgent=False: posts.append(job) or post(job))
+    monkeypatch.setattr(workers, "post", lambda job, *order: posts.append(job) or post(job, *order))
     called = in_threads(*[partial(program, x)] * callers)
     assert posts == []
     submitted = in_threads(*[lambda: program.submit(x).wait(PATIENCE)] * callers)
