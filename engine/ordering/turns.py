@@ -65,7 +65,7 @@ class Turn(Future[None]):
             yield from until(previous)
         if turnstile := self._turnstile():
             turnstile.occupant = self._holder if to_the_end else None
-        return without_failed_devices(previous.fence) if previous else None
+        return _without_failed_devices(previous.fence) if previous else None
 
     def end(self, after: Fence | None) -> None:
         """Pass the turn on, once it has come. Only the first call counts."""
@@ -88,7 +88,7 @@ class Turn(Future[None]):
         )
 
 
-def without_failed_devices(work: Fence | None) -> Fence | None:
+def _without_failed_devices(work: Fence | None) -> Fence | None:
     """What such a device had queued will never end, and must not hold up work on the others."""
     if work is None or not faults.failed:
         return work

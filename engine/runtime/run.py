@@ -28,7 +28,7 @@ from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.limiter import Ticket
 from anabranch.engine.ordering.places import Place
 from anabranch.engine.ordering.reentry import exclusively
-from anabranch.engine.ordering.turns import Turn, without_failed_devices
+from anabranch.engine.ordering.turns import Turn
 from anabranch.engine.ordering.wait import Steps, Wait
 from anabranch.engine.runtime.device_work import DeviceWork, defer_check
 from anabranch.engine.runtime.frames import Frame, StrandRun
@@ -482,7 +482,6 @@ class Run(DeviceWork):
 def _release(
     tickets: list[Ticket], work: Fence | None, counter: WorkCounter, error: BaseException | None
 ) -> None:
-    work = without_failed_devices(work)
     for ticket in tickets:
         if work is not None:
             ticket.limiter.finished.add(work)

@@ -268,6 +268,15 @@ def test_a_session_that_has_moved_does_not_follow_what_its_failed_device_had_que
             assert [add(session, 7), add(session, 1)] == [7, 8]
 
 
+def test_a_writer_that_loses_its_device_holds_up_no_other_replica(engine):
+    program = engine.compile(ab.trace(lambda x: np.add(x, x, out=x), X.copy()), devices=SIMS)
+    lost, other = (ab.to_device(X, device) for device in SIMS)
+    with ab.testing.hold("sim:0"):
+        queued(program.submit(lost))
+        with failed(ab.Device("sim:0")):
+            assert read(program.submit(other)) == 1
+
+
 def test_a_fork_that_cannot_be_copied_says_why(engine):
     session = engine.compile(accumulator(), devices=SIMS).session()
     assert add(session, 1) == 1
