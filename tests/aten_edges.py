@@ -12,7 +12,7 @@ OVERLOADS = sorted(name.removeprefix(PREFIX) for name in REGISTRY if name.starts
 ELEMENTWISE = {family_of(name) for name in OVERLOADS if REGISTRY[PREFIX + name].elementwise}
 ELEMENTWISE |= {"abs", "absolute", "angle", "float_power", "nan_to_num", "square", "where"}
 # These make an array as long as their largest value, or as the sum.
-SIZED_BY_VALUE = ("bincount", "one_hot", "repeat_interleave")
+SIZED_BY_VALUE = ("bincount", "one_hot", "repeat_interleave", "tensor_split.tensor")
 # Whether a sum with infinities is NaN depends on its order.
 SUMMED_IN_ANY_ORDER = ("fft", "stft", "_trilinear")
 # These need values that are sorted, symmetric or in a range, or that an integer can hold.
