@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run every test that uses a GPU, then the GPU benchmarks. It installs and downloads nothing:
 # $PYTHON needs CuPy, Anabranch's requirements, pytest with its asyncio and timeout plugins, and
-# hypothesis. With PyTorch it also compares the operators, and with transformers a model.
+# hypothesis. With PyTorch and SciPy it also compares the operators, and with transformers a model.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -18,7 +18,7 @@ status=0
 tests=("$python" -m pytest -q -rsfE --skip-uninstalled)
 "${tests[@]}" -k 'cuda or gpu' --ignore tests/oracle --ignore tests/engine/cluster \
     --ignore tests/examples "$@" || status=1
-if "$python" -c 'import torch' 2>/dev/null; then
+if "$python" -c 'import scipy, torch' 2>/dev/null; then
     "${tests[@]}" --timeout 900 tests/oracle/test_aten_operators.py "$@" || status=1
 fi
 mapfile -t benchmarks < <(basename -a -s .py benchmarks/gpu*.py)
