@@ -6,6 +6,7 @@ time: in parts that straddle the first cuts, or whole, if the program may go by 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -43,9 +44,10 @@ def answer_in_parts(request: Request, rows: Rows) -> Steps[bool]:
     if request.done():
         return True
     settle = None
-    if answer := _joined(request, parts):
-        settle = yield from _checked(request, rows, cuts, answer, executed.copy())
-    elif parts[-1].has_failed() and not all(s.allows(total) for s in runner.joiner.batch_symbols):
+    with contextlib.suppress(Exception):  # Outputs that cannot be compared are no error of its own.
+        if answer := _joined(request, parts):
+            settle = yield from _checked(request, rows, cuts, answer, executed.copy())
+    if parts[-1].has_failed() and not all(s.allows(total) for s in runner.joiner.batch_symbols):
         settle = partial(request.settle_as, parts[-1])  # Whole, it would only be too large.
     if settle is None:
         return False
@@ -67,6 +69,8 @@ def _run(
         while not request.done():
             for start, end in itertools.islice(spans, ahead - len(request.parts)):
                 request.parts.append(part := Part(request, _cut(rows, start, end), executed))
+                if request.done():  # Read second: a cancel settles it, and then reads its parts.
+                    return ended
                 exclusively(partial(request.runner.queue.add_part, part))
                 if priorities_in_use:
                     part.pass_priority_on()

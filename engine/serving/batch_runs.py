@@ -62,7 +62,7 @@ _Singles: TypeAlias = dict[int, tuple[int, Future[Any]]]
 class BatcherStatistics(Statistics):
     """The common counts are of requests, and `bytes_held` is that of their joined inputs."""
 
-    batches: int  # That have started, less the runs that check them.
+    batches: int  # That have started. Each part of a split request is one.
     rows: int  # In those batches.
 
 

@@ -95,6 +95,15 @@ def test_parts_that_do_not_fit_together_run_whole(engine, logged):
     assert_same(batcher(np.tri(4)), np.tri(4))
 
 
+@pytest.mark.parametrize("item", [str, lambda row: row[row % 2 == 0]])
+def test_outputs_may_be_objects(engine, item):
+    def fn(x):
+        return np.fromiter(map(item, x), object, len(x))
+
+    answer = ab.Batcher(fn, 4, NEVER, engine=engine)(LARGE)
+    assert list(map(str, answer)) == list(map(str, fn(LARGE)))
+
+
 def test_a_function_that_writes_its_input_does_so_once(engine):
     assert_same(ab.Batcher(doubled_in_place, 4, NEVER, engine=engine)(LARGE.copy()), LARGE * 2)
 

@@ -44,7 +44,7 @@ def test_a_request_that_urgent_work_waits_for_moves_up(engine):
     with spy.busy(batcher, ROW):
         futures = [batcher.submit(np.ones((1, length))) for length in (1, 2, 3)]
         futures.append(submit_at(1, engine.submit, double, futures[-1]))
-        until(lambda: futures[2].work_priority == 1)
+        until(lambda: batcher._runner.queue._order[0].request is futures[2])
     results(futures)
     assert [length for _, length in spy.shapes] == [3, 1, 2]
 
