@@ -87,7 +87,9 @@ class Checks:
         arrays = [a for a in map(foreign_to_host, flatten(answer)[0].values()) if is_array(a)]
         rows, key = whole.sizes[ROWS], (_mode(whole), _PARTS)
         spread = range(0, rows, max(1, rows // ENOUGH))
-        different = len({tuple(array[row : row + 1].tobytes() for array in arrays) for row in spread})
+        different = len(
+            {tuple(array[row : row + 1].tobytes() for array in arrays) for row in spread}
+        )
         if different > 1:
             with self._lock:
                 agreed, _, highest = self._agreed.get(key, (0, 0, 0))

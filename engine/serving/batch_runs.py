@@ -50,7 +50,7 @@ from anabranch.engine.serving.drivers import Driver
 from anabranch.engine.statistics import Statistics
 from anabranch.engine.threads.blas import usable_cores
 from anabranch.futures import Future, FutureCancelled
-from anabranch.futures.lowlevel import SUCCEEDED, current_priority
+from anabranch.futures.lowlevel import SUCCEEDED, current_priority, priorities_in_use
 
 # For each request that a batch has decided, the call that settles it. The rest run again, alone.
 _Outcomes: TypeAlias = dict["Queued", Callable[[], bool]]
@@ -144,8 +144,9 @@ class Runner:
         serving = Driver(self.scheduler, self._serve(batch), first.work_priority, goes_first=True)
         serving = self._runs.setdefault(batch, serving)
         serving.is_expedited = bool(self.expedited)
-        for request in list(batch.requests):  # One that was promoted until now found no driver.
-            serving.promote(request.work_priority)
+        if priorities_in_use:  # One that was promoted until now found no driver.
+            for request in list(batch.requests):
+                serving.promote(request.work_priority)
         serving.post()
 
     def _claim(self, batch: Batch[Queued]) -> bool:
@@ -271,7 +272,8 @@ class Runner:
             context = Context()
             context.run(enclosing.set, next(iter(places), None))
             context.run(task_paths.executed.set, executed)
-            context.run(current_priority.set, max(request.work_priority for request in requests))
+            if priorities_in_use:
+                context.run(current_priority.set, max(r.work_priority for r in requests))
             origin = None
             if has_streams():  # Its tasks follow them all.
                 origin = merge_fences([origin_here(), *(request.origin for request in requests)])
@@ -318,12 +320,13 @@ class Runner:
     def _probe(
         self, batch: Batch[Queued], requests: list[Queued], joined: Rows, after: Fence | None
     ) -> Steps[None]:
+        request = min(requests, key=Queued.done)  # The runs are on its behalf.
+        request.after = merge_fences([request.after, after and after.order_only()])
+
         def run(rows: Rows) -> Steps[Future[Any]]:
             return (yield from self._run(batch, {request: rows}))[0]
 
-        if request := next((request for request in requests if not request.done()), None):
-            request.after = merge_fences([request.after, after and after.order_only()])
-            yield from probe(request, joined, run)
+        yield from probe(request, joined, run)
 
     def _compare(
         self,
