@@ -42,7 +42,7 @@ def load(
     is `scipy.special`, by naming one of its ufuncs. An archive's weights are checked
     against their checksums and read into memory, so the file may then change or go. A binary file
     object is read from its start. `constants` and `functions` serve text, as in `parse`.
-    A model that was exported in training mode runs as in PyTorch, and a warning is logged.
+    A model that was exported in training mode runs as in PyTorch, with a `UserWarning`.
 
     Args:
         mmap: Given a path, map the weights, so that processes share one copy. Replace such a

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from anabranch.devices.threads import log
+import warnings
+
 from anabranch.engine.ir import Graph, Node, Value
 from anabranch.engine.ir.verify import where
 from anabranch.engine.ops.aten.training import IN_TRAINING, WITH_DROPOUT
@@ -13,11 +14,11 @@ _ATEN = "torch.ops.aten."
 def adopt_training_mode(graph: Graph, name: object) -> None:
     found = [node for node in graph.block.walk() if _is_training(node)]
     if found:
-        log.warning(
-            "%s was exported in training mode, as %s shows, so its answers may be random or "
-            "depend on the batch. Call model.eval() before the export, unless that is meant",
-            name,
-            where(found[0]),
+        warnings.warn(
+            f"{name} was exported in training mode, as {where(found[0])} shows, so its answers may "
+            "be random or depend on the batch. Call model.eval() before the export, unless that is "
+            "meant",
+            stacklevel=3,  # The line that calls `load`.
         )
     for node in found:
         if node.target in IN_TRAINING:

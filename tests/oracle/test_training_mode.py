@@ -1,6 +1,7 @@
 """A model exported without `eval()` draws as PyTorch does, and loading it warns."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -54,18 +55,24 @@ DECOMPOSED = ["dropout", "by channel", "alpha", "rrelu", "masked attention"]
 def exported(model, x, decomposes=False):
     program, file = torch.export.export(model, (x,)), io.BytesIO()
     torch.export.save(program.run_decompositions() if decomposes else program, file)
-    return ab.load(file)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        graph = ab.load(file)
+    told = [
+        (w.filename, "model.eval()" in str(w.message)) for w in caught if w.category is UserWarning
+    ]
+    assert told == [(__file__, True)] * model.training
+    return graph
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*_flat_weights:UserWarning")
 @pytest.mark.parametrize(
     ("name", "decomposes"), [*((n, False) for n in MODELS), *((n, True) for n in DECOMPOSED)]
 )
-def test_draws_have_pytorchs_mean_and_spread(engine, logged, name, decomposes):
+def test_draws_have_pytorchs_mean_and_spread(engine, name, decomposes):
     torch.manual_seed(0)
     model, x = MODELS[name](), torch.randn(1, 2, 3, 4).repeat(DRAWS, 1, 1, 1)
     graph = exported(model, x, decomposes)
-    assert ["model.eval()" in message for message in logged()] == [True]
     expected = model(x).detach().numpy()
     reopened = ab.parse(str(graph), graph.constants)
     for source, device in [(graph, "cpu"), (reopened, "sim:0")]:
@@ -78,11 +85,12 @@ def test_draws_have_pytorchs_mean_and_spread(engine, logged, name, decomposes):
 
 
 @pytest.mark.filterwarnings("ignore:.*_flat_weights:UserWarning")
-def test_the_same_layers_in_eval_mode_load_without_a_word(logged):
+def test_the_same_layers_in_eval_mode_load_without_a_word():
     layers = [make() for name, make in MODELS.items() if name != "gru"]
     norms = nn.BatchNorm2d(2), nn.BatchNorm2d(2, track_running_stats=False), nn.InstanceNorm2d(2)
-    exported(nn.Sequential(*norms, *layers).eval(), torch.ones(2, 2, 3, 4))
-    assert not logged()
+    assert isinstance(
+        exported(nn.Sequential(*norms, *layers).eval(), torch.ones(2, 2, 3, 4)), ab.Graph
+    )
 
 
 class Normed(nn.Module):
@@ -98,11 +106,10 @@ class Normed(nn.Module):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("decomposes", [False, True])
 @pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
-def test_a_norm_in_training_mode_updates_its_statistics(engine, logged, kind, decomposes):
+def test_a_norm_in_training_mode_updates_its_statistics(engine, kind, decomposes):
     torch.manual_seed(0)
     model, inputs = Normed(kind), torch.randn(3, 5, 2, 3, 4) + 3
     graph = exported(model, inputs[0], decomposes)
-    assert ["training mode" in message for message in logged()] == [True]
     reopened = ab.parse(str(graph), graph.constants)
     programs = engine.compile(graph), engine.compile(reopened, device="sim:0", output_device="cpu")
     for x in inputs:
