@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
+from anabranch.devices.fence import all_arrays
+from anabranch.engine.errors import InputError
 from anabranch.engine.pipelines.items import NO_FUTURE, Item, join
 from anabranch.engine.pipelines.queues import ItemQueue, StageQueue, take
-from anabranch.engine.pipelines.stages import BranchStage
+from anabranch.engine.pipelines.snapshots import overlap
+from anabranch.engine.pipelines.source_writes import owner
+from anabranch.engine.pipelines.stages import BranchStage, CallStage, labelled
 
 if TYPE_CHECKING:
     from anabranch.engine.pipelines.flow import Flow
@@ -24,11 +29,16 @@ class Branches(StageQueue):
     def __init__(self, flow: Flow, in_order: bool, before: ItemQueue, stage: BranchStage) -> None:
         super().__init__(flow, in_order, before, stage.capacity, None)
         self._names = stage.names
+        self._has_writer = len(stage.branches) > 1 and any(
+            isinstance(inner, CallStage) and inner.state_in for _, inner in labelled([stage])
+        )
         self.lines: list[list[StageQueue]] = []
         self._results: dict[Item, list[Item | None]] = {}
 
     def enter(self, item: Item) -> None:
         future, item.future = item.future, NO_FUTURE
+        if self._has_writer:
+            item.shared = future
         self.add(item)
         self._results[item] = [None] * len(self.lines)
         for index, line in enumerate(self.lines):
@@ -60,6 +70,7 @@ class Branches(StageQueue):
             if result.is_fatal:
                 break
         join(whole, parts, self._pack)
+        whole.shared = None
         for unused in filter(None, self._results.pop(whole)[len(parts) :]):
             unused.discard()
         self.watch(whole)
@@ -78,3 +89,20 @@ class Branches(StageQueue):
     def contents(self) -> list[Item]:
         results = [part for parts in list(self._results.values()) for part in parts if part]
         return [item for item in list(self.items) if item.future is not NO_FUTURE] + results
+
+
+def require_unshared(part: Item, written: list[Any]) -> None:
+    """A stage inside a branch may have been handed a piece of the item, or a view of it."""
+    by_owner = defaultdict(list)
+    while part.part_of:
+        part = part.part_of[0]
+        if part.shared:
+            value = part.shared.for_device_run().settled_value
+            for memory in (value, *all_arrays(value)):
+                by_owner[id(owner(memory))].append(memory)
+    for memory in (*written, *all_arrays(written)):
+        if any(overlap(memory, shared) for shared in by_owner[id(owner(memory))]):
+            raise InputError(
+                "this stage writes to memory of the item that the other branches are reading: put "
+                "a stage that makes a copy before it"
+            )

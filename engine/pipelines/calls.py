@@ -15,6 +15,7 @@ from anabranch.devices import Device, device_of
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.reach import arrays_of
 from anabranch.devices.registry import has_streams
+from anabranch.engine.pipelines.branches import require_unshared
 from anabranch.engine.pipelines.inboxes import Inbox
 from anabranch.engine.pipelines.items import NO_FUTURE, Item, failed
 from anabranch.engine.pipelines.pacing import Pacing
@@ -23,7 +24,9 @@ from anabranch.engine.pipelines.snapshots import Snapshots
 from anabranch.engine.pipelines.sources import is_iterable
 from anabranch.engine.pipelines.stages import SKIP, CallStage, Consumer, carrying
 from anabranch.engine.programs.balancing import Assignment
-from anabranch.engine.runtime.meters import Meter
+from anabranch.engine.runtime.meters import LEAST_QUEUEING_SECONDS, Meter
+from anabranch.engine.runtime.run_future import RunFuture
+from anabranch.engine.runtime.scheduler import Scheduler
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import SUCCEEDED, ready
 
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
 
 class Calls(StageQueue):
     counts_device_work = True
+    starts_last = False  # Or its calls would go ahead of those that the replicas before it lack.
     meter: Meter
 
     def __init__(
@@ -50,8 +54,16 @@ class Calls(StageQueue):
         if self._stage.flush:
             self._device = _home_of(item) or self._device
         self.add(item)
+        if self.starts_last:
+            self.flow.late_starts.append(partial(self._call, item))
+        else:
+            self._call(item)
+
+    def _call(self, item: Item) -> None:
         item.label = self.meter.name
         try:
+            if item.part_of and (state_in := self._stage.state_in):
+                require_unshared(item, state_in(item.future.for_device_run().settled_value))
             item.future = self._start(item.future, self._consumer)
         except Exception as error:
             item.future = failed(error)
@@ -59,6 +71,17 @@ class Calls(StageQueue):
         if self._holds_up_source:
             for source in item.sources:
                 source.inbox.note_start(source.number, item.future)
+
+    def discount_queueing(self, seconds: float) -> None:
+        """A call that waits for a worker is busy only as far as its own stage has taken them."""
+        if seconds < len(self.items) * LEAST_QUEUEING_SECONDS:
+            return
+        scheduler = self.flow.scheduler
+        calls = [i.future for i in self.items if not (i.is_complete or i.is_input_pending)]
+        del calls[self.meter.width :]
+        queued = sum(_is_queued(call, scheduler) for call in calls)
+        own_share = min((len(calls) - queued) / scheduler.workers.size, 1)
+        self.meter.discount(seconds * queued * (1 - own_share))
 
     def end_call(self, item: Item, work: Fence | None = None) -> None:
         """Nothing more is done for it here, but for the device's `work`."""
@@ -239,6 +262,12 @@ class Expansion(Calls):
 
 class ExpandingReplicas(Expansion, Replicas):
     """A replica counts an item until its last element has left."""
+
+
+def _is_queued(call: Future[Any], scheduler: Scheduler) -> bool:
+    if isinstance(call, RunFuture) and (run := call.run):
+        return not (run.threads or run.waits)
+    return call in scheduler.ledger.queued
 
 
 def _refuse(failure: Future[Any], item: Future[Any], consumer: Consumer) -> Future[Any]:

@@ -31,7 +31,7 @@ from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.queues import ItemQueue, StageQueue, take
 from anabranch.engine.pipelines.sources import Signal, Source
 from anabranch.engine.pipelines.stages import Consumer, Stage
-from anabranch.engine.runtime.meters import Meter
+from anabranch.engine.runtime.meters import LEAST_QUEUEING_SECONDS, Meter
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.futures import Future, after
 from anabranch.futures.lowlevel import (
@@ -92,6 +92,8 @@ class Flow(Work):
         self._moving = guarded(threading.Lock())
         self.has_news = False
         self.news: deque[Item] = deque()  # Those whose future or device work has ended.
+        self.late_starts: deque[Callable[[], None]] = deque()  # For when all queues have moved.
+        self._moved_at = perf_counter()
         self.sources: dict[Source, None] = {}
         self._lacks_items = False  # Whether the first stage is waiting for the source.
         self._unread = 0  # Of the results, when they were last counted.
@@ -251,6 +253,10 @@ class Flow(Work):
         if priorities_in_use and self.work_priority != current_priority.get():
             self._pass_priority_on()
         news, queues, now = self.news, self._queues, perf_counter()
+        still, self._moved_at = now - self._moved_at, now
+        if still > LEAST_QUEUEING_SECONDS and self.scheduler.workers.idle() < 0:
+            for part in self.queues():
+                part.discount_queueing(still)
         while news:
             if holder := (item := news.popleft()).queue:
                 holder.hear(item)
@@ -262,6 +268,8 @@ class Flow(Work):
                 before.is_stirred and (queue.free or before.has_all or before.is_watchful)
             ):
                 queue.move(now)
+        while self.late_starts:
+            self.late_starts.popleft()()
         lacks_items = queue.free > 0 and before.is_lacking()
         if lacks_items is not self._lacks_items:
             self._lacks_items = lacks_items
@@ -310,6 +318,7 @@ class Flow(Work):
             queue.stop()
         self._queues = []  # They refer to us in turn.
         self.news.clear()
+        self.late_starts.clear()
         with contextlib.suppress(IndexError):
             while self._is_closed:
                 self._ready.pop().discard()

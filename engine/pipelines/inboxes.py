@@ -237,8 +237,11 @@ class Zip(_Combination):
                 part.want(needed - bool(self._next[position]))
                 if needed > 0 and not self._next[position] and (item := part.head()):
                     self._next[position] = take(item)
+                if isinstance(part, Inbox) and part.is_listed and part.has_all:
+                    # As in a plain `zip`, the later sources keep what would find no partner.
+                    needed = min(needed, len(part.items) + bool(self._next[position]))
             if not all(self._next):
-                if needed > 0:  # Otherwise no source has been asked for its next item.
+                if room > len(self.items):  # Otherwise no source has been asked for its next item.
                     self._end_if_exhausted()
                 return
             members = list(filter(None, self._next))

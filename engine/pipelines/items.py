@@ -43,6 +43,7 @@ class Item:
         "part_of",
         "queue",
         "reader",
+        "shared",
         "sources",
         "successor",
     )
@@ -72,6 +73,7 @@ class Item:
         self.is_complete = False  # That has finished too.
         self.successor: Item | None = None  # What went on in its place before then.
         self.reader: Inbox | None = None  # Of its elements.
+        self.shared: Future[Any] | None = None  # What branches were given, if one may write to it.
 
     def on_done(self, source: Future[Any], thread: ThreadState) -> None:
         if queue := self.queue:
@@ -80,7 +82,7 @@ class Item:
             flow.advance()
 
     def discard(self) -> None:
-        future, self.future, self.queue = self.future, NO_FUTURE, None
+        future, self.future, self.queue, self.shared = self.future, NO_FUTURE, None, None
         (self.ended or future).done_listeners.pop(self, None)
         if self.label is not None:  # A future that the source gave is not ours to cancel.
             future.cancel()

@@ -17,13 +17,16 @@ from anabranch.futures import Future
 _RECENT = 3
 _SLOWER_BY = 2  # From here on, even one other replica does more without it.
 _LEAST_SECONDS = 1e-3  # Shorter times show little but the scheduling of threads.
-_REST = 4  # Times its time for an item. Then it is tried again, and holds the others up again.
+# Times its time for an item. Then it is tried again, and holds the others up again, so each rest
+# is longer than the last while it stays slow.
+_FIRST_REST, _GROWTH, _LONGEST_REST = 4, 4, 64
 
 
 class Pacing:
     def __init__(self, replicas: int, start_timer: Callable[[float], Future[Any]]) -> None:
         self._seconds: list[deque[float]] = [deque(maxlen=_RECENT) for _ in range(replicas)]
         self._start_timer = start_timer
+        self._next_rest = [_FIRST_REST] * replicas
         self.rests: dict[int, Future[Any]] = {}
 
     def note(self, replica: int, seconds: float) -> None:
@@ -32,7 +35,11 @@ class Pacing:
         if len(recent) == _RECENT and not self._is_resting(replica):
             best = min(max(times) for times in self._seconds if len(times) == _RECENT)
             if min(recent) > max(_SLOWER_BY * best, _LEAST_SECONDS):
-                self.rests[replica] = self._start_timer(_REST * min(recent))
+                rest = self._next_rest[replica]
+                self.rests[replica] = self._start_timer(rest * min(recent))
+                self._next_rest[replica] = min(rest * _GROWTH, _LONGEST_REST)
+            else:
+                self._next_rest[replica] = _FIRST_REST
 
     def _is_resting(self, replica: int) -> bool:
         return replica in self.rests and not self.rests[replica].done()

@@ -6,6 +6,7 @@ changes a queue. Others read it by copying a dict, which is atomic.
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -38,8 +39,9 @@ class ItemQueue:
         self.in_order = in_order  # Whether items leave as they came, or as they are ready.
         self.before: ItemQueue | None = None
         self.expect: Expect = None  # The next stage's.
-        self.items: dict[Item, None] = {}  # Oldest first.
-        self.ready: dict[Item, None] = {}  # Those that have a result.
+        # A plain dict finds its first key only by passing over all that were deleted before it.
+        self.items: dict[Item, None] = OrderedDict()  # Oldest first.
+        self.ready: dict[Item, None] = OrderedDict()  # Those that have a result.
         self.on_device: dict[Item, None] = {}  # Those with unfinished device work, here or gone on.
         self.free = 0  # Places, where it has a limit.
         self.working = self.done = 0  # The items that it works on, and the results that it holds.
@@ -94,6 +96,9 @@ class ItemQueue:
     def is_lacking(self) -> bool:
         """Whether it has yet to get the next item that it will give."""
         return not (any(self.candidates()) or self.is_drained())
+
+    def discount_queueing(self, seconds: float) -> None:
+        """No item has moved for that long, and the workers are all taken."""
 
     # An item's stay
 

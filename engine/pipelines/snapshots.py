@@ -286,7 +286,7 @@ class Snapshots:
             return self._take_state(original, copied)
         if copied is None and device_of(original) and not self._may_write:
             return _copy(original)  # Looking for writes would make the host wait for the device.
-        earlier = [snapshot for snapshot in self._taken if _overlap(snapshot.original(), original)]
+        earlier = [snapshot for snapshot in self._taken if overlap(snapshot.original(), original)]
         earlier = [snapshot for snapshot in earlier if snapshot.first < self._number]
         is_refilled = any(
             snapshot.is_refilled
@@ -402,7 +402,7 @@ def _is_same(one: Any, other: Any) -> bool:
     return len(one) == len(other) and all(a is b for a, b in zip(one, other, strict=True))
 
 
-def _overlap(one: Any, other: Any) -> bool:
+def overlap(one: Any, other: Any) -> bool:
     if one is other:
         return True
     if not (_is_memory(one) and _is_memory(other)):

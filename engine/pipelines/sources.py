@@ -58,6 +58,10 @@ class Signal:
 class Receiver(Protocol):
     snapshots: Snapshots
 
+    @property
+    def parent(self) -> object:
+        """The item that a stage has expanded into this source, if any."""
+
     def receive(self, item: Any, after: Fence | None) -> None: ...
 
     def receive_end(self, error: BaseException | None) -> None: ...
@@ -188,21 +192,28 @@ class ListedSource(Source):
 class _ThreadEnd(Future[None]):
     """The end of a source's thread, which leads to whatever that is blocked on."""
 
-    __slots__ = ("runner_thread",)
+    __slots__ = ("is_left", "runner_thread")
 
     def __init__(self) -> None:
         super().__init__([])
         self.runner_thread = None
+        self.is_left = False
+
+    def has_failed(self) -> bool:
+        """For `stop_requested`. A cancel would pass for the thread's end."""
+        return self.is_left and not self.settle_state
 
 
 class SyncSource(Source):
     """One thread reads it from first to last, since it may hold what belongs to a thread."""
 
+    ended: _ThreadEnd
+
     def __init__(self, scheduler: Scheduler, receiver: Receiver, items: Any, origin: Fence | None):
         super().__init__(scheduler, receiver, items, origin)
         self.ended = _ThreadEnd()
-        # For a task's pipeline, the source is a part of that task, whose waits are expedited.
-        work = local.thread.work and self.ended
+        # It is a part of the stage or the task that it is read for, whose waits are expedited.
+        work = self.ended if local.thread.work or receiver.parent else None
         self._is_engines_own = scheduler.is_own_work()
         self._thread = threading.Thread(
             target=context_for_work(None).run,
@@ -267,6 +278,7 @@ class SyncSource(Source):
             del item, box
 
     def _wind_up(self) -> None:
+        self.ended.is_left = True
         if self.will_end_soon():
             self._delay_the_engines_close()
         else:

@@ -116,6 +116,28 @@ def test_a_stuck_branch_stops_the_source_and_leaving_frees_everything(engine):
         gc.enable()
 
 
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+@pytest.mark.parametrize("kind", ["task", "graph"])
+def test_a_later_stage_of_a_branch_may_write_only_to_memory_of_its_own(engine, kind, device):
+    def add(x):
+        x += 1
+        return x
+
+    write = ab.task(add, device, mutates=[0])
+    if kind == "graph":
+        write = engine.compile(ab.trace(add, np.zeros(2)), device=device)
+
+    def results(pick):
+        inner = P.branch([pick, write])
+        stages = [ab.task(dict, device), P.branch(same, inner), ab.task(same, "cpu")]
+        return list(P(engine, stages).map([{"x": np.zeros(3)}]))
+
+    ((item, (written,)),) = results(lambda item: item["x"][1:].copy())
+    assert (item["x"].tolist(), written.tolist()) == ([0, 0, 0], [1, 1])
+    with pytest.raises(ab.InputError, match="the other branches are reading"):
+        results(lambda item: item["x"][1:])
+
+
 # Expanding
 
 
@@ -141,6 +163,20 @@ def test_an_endless_expansion_is_read_only_as_there_is_room_and_is_closed(engine
         until(lambda: 1000 in made and 6 in made)
     until(lambda: len(closed) == 2)
     assert set(made) <= {*range(5 + 2 + 1), 1000}
+
+
+def test_an_expansion_that_is_left_is_asked_to_stop(engine):
+    asked = queue.Queue()
+
+    def elements(_):
+        yield 0
+        asked.put(ab.stop_requested())
+        until(ab.stop_requested)
+        asked.put(True)
+
+    with P(engine, [P.stage(elements, expand=True)]).map([0]) as results:
+        assert (next(results), asked.get(timeout=TIMEOUT)) == (0, False)
+    assert asked.get(timeout=TIMEOUT)
 
 
 def test_an_error_among_the_elements_is_the_items_own(engine):
@@ -289,6 +325,17 @@ def test_a_zip_ends_with_its_shortest_source_and_closes_the_others(engine, drain
     assert endless.was_closed.wait(TIMEOUT)
 
 
+@pytest.mark.parametrize("depth", [1, 2, 5])
+def test_a_zip_takes_no_more_from_a_later_source_than_a_list_has_partners_for(engine, depth):
+    inbox = queue.Queue()
+    for n in range(20):
+        inbox.put(n)
+    sources = P.zip(range(7), iter(inbox.get, None))
+    assert list(P(engine, [sum], depth).map(sources)) == list(range(0, 14, 2))
+    engine.close()
+    assert inbox.get_nowait() == 7
+
+
 @pytest.mark.parametrize("raises", [False, True])
 def test_the_last_read_of_an_earlier_source_may_raise_or_never_return(engine, timers, raises):
     go_on = threading.Event()
@@ -385,6 +432,35 @@ def test_only_a_replica_that_is_slow_time_after_time_rests(timers):
     timer.set_result(None)
     replicas.note(2, 1)
     assert replicas.at_work(range(3)) == [0, 1, 2]
+
+
+def test_rests_grow_while_a_replica_stays_slow(timers):
+    replicas, rests = pacing.Pacing(2, flow.after), []
+    for seconds in [9] * 6 + [1] + [9] * 3:
+        replicas.note(0, 1)
+        replicas.note(1, seconds)
+        if not timers.empty():
+            rest, timer = timers.get()
+            rests.append(rest / seconds)
+            timer.set_result(None)
+    assert rests == [4, 16, 64, 64, 4]
+
+
+def test_a_replica_gets_its_next_item_before_its_last_result_goes_on():
+    calls = []
+
+    def noting(name):
+        return lambda x: calls.append((name, x)) or x
+
+    with ab.Engine(threads=1) as engine:
+        replicas = P.stage(noting("replica"), devices=["cpu", "cpu"])
+        go_on = threading.Event()
+        engine.submit(go_on.wait, TIMEOUT)
+        results = P(engine, [replicas, noting("next")], depth=1).map(range(3))
+        results._take(None)
+        go_on.set()
+        assert list(results) == [0, 1, 2]
+    assert calls.index(("replica", 2)) < calls.index(("next", 0))
 
 
 def test_items_in_order_pass_over_a_resting_replica_until_its_rest_ends(

@@ -85,6 +85,28 @@ def test_the_stage_that_sets_the_rate_is_named(engine, clock, ordered):
     assert "0.00 us 0.00 us 3.00 s 4 stage 0 (zeros)" in lines
 
 
+@pytest.mark.parametrize("kind", ["function", "ordered", "graph"])
+def test_a_stage_that_waits_for_a_worker_is_starved(clock, kind):
+    def slow(x):
+        clock[0] += 1
+        return x
+
+    x = np.ones(1)
+    quick = ab.task(same, ordered=kind == "ordered")
+    if kind == "graph":
+        quick = ab.trace(lambda x: x + 1, x)
+    with ab.Engine(threads=1) as engine:
+        pipeline, go_on = P(engine, [quick, slow, quick]), threading.Event()
+        engine.submit(go_on.wait, TIMEOUT)
+        # All fit in, and nobody reads them, so that only the one worker moves the items.
+        with pipeline.map([x] * 6) as results:
+            results._take(None)
+            go_on.set()
+            until(lambda: pipeline.statistics().stages[1].finished == 4)
+            until(lambda: not engine.work_scheduler.counter.tokens)
+            assert [busy for busy, _, _ in times(pipeline)] == [0, pytest.approx(3.5, abs=0.5), 0]
+
+
 def test_a_stage_that_is_queued_behind_a_busy_device_is_starved(engine, clock):
     pipeline = P(engine, [ab.task(same, "sim:0"), ab.task(lambda x: x + 1, "sim:1")])
     with ab.testing.hold("sim:0"), pipeline.map([np.ones(1)] * 9) as results:
