@@ -159,7 +159,7 @@ class Group(Opaque):
     ) -> None:
         try:
             try:
-                self._members.judge_those_of(self._owner)
+                self._members.judge_those_of(self._owners_place)
                 if error is not None:
                     self.cancel()
                 self._block()
@@ -232,6 +232,7 @@ class _Members:
         self.enclosing: Future[Any] | None = None
         self.end: _End | None = None
         self._unjudged: dict[Future[Any], Any] = {}  # Failed, but somebody may be about to ask.
+        self._ended_place: object = None
         self._failures: list[Failure] = []
         self._work: dict[Fence, None] = {}  # What those that have ended have queued on devices.
 
@@ -295,15 +296,17 @@ class _Members:
     ) -> None:
         if (member := failed()) is None or (adder := self._unjudged.get(member)) is None:
             return
-        if pause < PATIENCE_SECONDS and not _has_paused(*adder):
+        if pause < PATIENCE_SECONDS and adder is not self._ended_place and not _has_paused(*adder):
             with contextlib.suppress(*NO_THREAD):
                 after(pause).add_done_callback(partial(self._look_at_thread, failed, 2 * pause))
                 return
         self._judge(member)
 
-    def judge_those_of(self, thread: ThreadState | None) -> None:
+    def judge_those_of(self, place: object) -> None:
+        """The block's own code has ended, so from now on its members' failures count at once."""
+        self._ended_place = place  # First. A member that fails does the reverse.
         for member, adder in self._unjudged.copy().items():
-            if isinstance(adder, tuple) and adder[0] is thread:
+            if adder is place:
                 self._judge(member)
 
     def _judge(self, member: Future[Any]) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 from anabranch.devices.threads import spawn_or_call
 from anabranch.futures.blocking import block
 from anabranch.futures.dispatch import ThreadState, local
+from anabranch.futures.endings import Alert
 from anabranch.futures.errors import BrokenPromise, Misuse
 from anabranch.futures.failure import is_ctrl_c
 from anabranch.futures.future import Future
@@ -155,14 +156,8 @@ class _Relay:
             self._deliver()
         else:
             # On a thread of its own, because the target runs its user's callbacks.
-            source.fence.notify(
-                lambda error: spawn_or_call(partial(self._after_completion, source))
-            )
-
-    def _after_completion(self, source: Future[Any]) -> None:
-        with contextlib.suppress(Exception):
-            source.device_completion().wait()
-        self._deliver()
+            alert = Alert(partial(spawn_or_call, lambda: self._deliver()))
+            source.device_completion().add_listener(alert)
 
 
 @cache

@@ -19,7 +19,7 @@ from anabranch.futures.dispatch import Countdown, ThreadState
 from anabranch.futures.errors import FutureCancelled
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import Future
-from anabranch.futures.signals import ChangeSignal, completion_of, ready
+from anabranch.futures.signals import ChangeSignal, completion_of, has_limit, ready, with_completion
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -204,7 +204,10 @@ class _All(_Collector, Countdown):
                 m.settled_value if m.settle_state == SUCCEEDED else m.settled_value.read()
                 for m in members
             ]
-        fence = merge_fences([member.all_work() for member in members if member.fence is not None])
+        fences = [m.all_work() or m.fence for m in members if m.fence is not None]
+        fence = merge_fences(fences)
+        if fence and self._form != "outcomes" and (limited := [*filter(has_limit, fences)]):
+            fence = with_completion(fence, _All([*map(completion_of, [fence, *limited])], "values"))
         return self.settle_with(SUCCEEDED, value, fence)
 
     def on_abandon(self) -> None:

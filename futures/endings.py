@@ -18,7 +18,9 @@ end_callbacks: dict[Future[Any], list[Callable[[], object]]] = {}
 late_failures: dict[Future[Any], list[Failure]] = {}
 
 
-class _Alert:
+class Alert:
+    """A listener that calls `callback`, which must not block, and must bear a second call."""
+
     is_waiter = True
 
     def __init__(self, callback: Callable[[], object]) -> None:
@@ -33,7 +35,7 @@ def is_ended(future: Future[Any], ask_again: Callable[[], object]) -> bool:
 
     That must not block, and must bear a needless call.
     """
-    if not future.settle_state and future.listen_if_pending(_Alert(ask_again)):
+    if not future.settle_state and future.listen_if_pending(Alert(ask_again)):
         return False
     if not future.has_failed():
         return True

@@ -272,7 +272,8 @@ class Future(FutureBase, Generic[T]):
     def within(self, seconds: float) -> Future[T]:
         """A future of the same outcome, or of `TimeoutError`, which also cancels this one.
 
-        The limit is on becoming done, which on a device means that the work is queued.
+        On a device it is done once the work is queued, as this one is. The limit still holds for
+        `result` and `await`, which raise `TimeoutError` if the device has not finished in time.
         """
         return timers.Within(self, seconds)
 

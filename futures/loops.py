@@ -123,6 +123,8 @@ class WakeQueue:
             self._is_reading = True
             os.eventfd_read(eventfd)
             self._run()
+        except BlockingIOError:  # A nested run of the loop has got there first.
+            pass
         finally:
             self._is_reading = False
 

@@ -95,4 +95,5 @@ from anabranch.futures.priorities import (
 from anabranch.futures.signals import ChangeSignal, GuaranteedFuture, completion_of, ready
 from anabranch.futures.spare_loops import start_asyncio_loop
 from anabranch.futures.stepping import discard
+from anabranch.futures.timers import seconds_to_timer, timer_setter, timers_rung
 from anabranch.futures.unchecked import Unchecked

@@ -60,3 +60,15 @@ def completion_of(fence: Fence | None) -> Future[None]:
         fence.completions.append(completion)
     # Threads that race to make one all get the first, or one that has waited could find it pending.
     return fence.completions[0]  # type: ignore[no-any-return]
+
+
+def with_completion(fence: Fence, completion: Future[Any]) -> Fence:
+    """The same work, for which the host waits by `completion`. That may fail before it ends."""
+    fence = fence.but()
+    fence.completions.append(completion)
+    return fence
+
+
+def has_limit(fence: Fence) -> bool:
+    """Whether it comes from `with_completion`."""
+    return bool(fence.completions) and type(fence.completions[0]) is not GuaranteedFuture

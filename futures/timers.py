@@ -13,18 +13,21 @@ import math
 import numbers
 from collections import deque
 from collections.abc import Iterable
+from contextvars import ContextVar
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar, overload
+from weakref import ref
 
 from anabranch.devices.fence import Fence, merge_fences
 from anabranch.devices.structure import ATOMS
 from anabranch.devices.threads import INTERRUPTS, NO_THREAD, after_fork, spawn
 from anabranch.futures.base import CANCELLED, FAILED, SUCCEEDED
-from anabranch.futures.dispatch import ThreadState, end_without_callbacks, wake_waiters
+from anabranch.futures.dispatch import ThreadState, end_without_callbacks, local, wake_waiters
 from anabranch.futures.errors import BrokenPromise, FutureCancelled
 from anabranch.futures.failure import Failure
 from anabranch.futures.future import Future
+from anabranch.futures.signals import GuaranteedFuture, completion_of, with_completion
 
 T = TypeVar("T")
 
@@ -32,6 +35,9 @@ _LONGEST_SLEEP_SECONDS = 1.0  # So its thread is soon free again, once all timer
 _LOOK_SECONDS = 0.01  # While callbacks wait their turn.
 _FEW_CALLS = 4  # A thread that gets through no more between two looks has met slow callbacks.
 _FEW_CANCELLED = 256
+
+# The task or run that has set a timer. The callbacks that it registers inherit this.
+timer_setter: ContextVar[ref[Future[Any]] | None] = ContextVar("timer_setter", default=None)
 
 
 class Clock:
@@ -49,6 +55,7 @@ class Clock:
         self._due: deque[Future[Any]] = deque()  # Done, with callbacks yet to be called.
         self._callers: list[None] = []  # A token for each thread that is calling those.
         self._calls, self._looked_at = 0, 0.0
+        self._rung, self._is_ringing = 0, False
 
     def add(self, timer: _Timer, seconds: float) -> None:
         entry = timer.entry = [monotonic() + seconds, next(self._numbers), timer]
@@ -121,10 +128,17 @@ class Clock:
         return min(heap[0][0] if heap else math.inf, now + longest)
 
     def _ring(self, timer: _Timer) -> None:
+        self._is_ringing = True
+        self._rung += 1
         if timer.ring():
             wake_waiters(timer)
             if timer.done_listeners:
                 self._due.append(timer)
+        self._is_ringing = False
+
+    def rung(self) -> int | None:
+        rung = self._rung  # All are read in the order in which a timer passes through them.
+        return None if self._is_ringing or self._due or self._callers else rung
 
     def _see_to_callbacks(self, now: float) -> None:
         callers = len(self._callers)
@@ -202,6 +216,17 @@ class _Timer(Future[Any]):
         return bool(self.entry[0] < math.inf)
 
 
+def timers_rung() -> int | None:
+    """How many timers have come so far, or None if the callbacks of one have yet to return."""
+    return clock.rung()
+
+
+def seconds_to_timer(futures: Iterable[Future[Any]]) -> float:
+    """Until the first of those that are timers is due."""
+    deadlines = [future.entry[0] for future in futures if type(future) is _Timer]
+    return min(deadlines, default=math.inf) - monotonic()
+
+
 def _duration(seconds: float) -> float:
     if type(seconds) is not float and not isinstance(seconds, numbers.Real):
         raise TypeError(f"expected a number of seconds, got {seconds!r}")
@@ -221,14 +246,47 @@ def after(seconds: float, value: Any = None) -> Future[Any]:
     thread, so a slow one holds up no timer.
     """
     seconds, timer = _duration(seconds), _Timer(value)
+    if (work := local.thread.work) is not None:
+        timer_setter.set(ref(work))
     clock.add(timer, seconds)
     return timer
 
 
-class Within(Future[T]):
-    """Listens to the original and to a timer."""
+class _DeviceLimit(GuaranteedFuture[None]):
+    """The end of device work, or `TimeoutError` if a timer comes first. Only waiters may listen."""
 
-    __slots__ = ("_is_expiring", "_original", "_seconds", "_stopped", "_timer")
+    __slots__ = ("_reason", "_timer", "_work")
+    is_waiter = True
+
+    def __init__(self, work: Fence, timer: Future[None], reason: str) -> None:
+        super().__init__()
+        self._work, self._timer, self._reason = work.order_only(), timer, reason
+        for source in (timer, completion_of(work)):
+            source.add_listener(self)
+
+    def on_done(self, source: Future[Any], thread: ThreadState) -> None:
+        if source is not self._timer:
+            self._timer.cancel()
+            self.settle_as(source)
+        elif source.settle_state == SUCCEEDED and not self._work.has_passed():
+            self.preempt(TimeoutError(self._reason))
+        self.announce(True)
+
+
+def _device_work(future: Future[Any]) -> Fence | None:
+    """What a future that has succeeded has yet to get done."""
+    fence = future.fence if future.settle_state == SUCCEEDED else None
+    return None if fence is None or fence.has_passed() else fence
+
+
+class Within(Future[T]):
+    """Listens to the original and to a timer.
+
+    It is done when the original is, so what follows can queue its kernels. The timer then goes on
+    for those who wait for the device, and they get its error as they would a fault's.
+    """
+
+    __slots__ = ("_is_expiring", "_keeps_timer", "_original", "_seconds", "_stopped", "_timer")
     is_waiter = False
 
     def __init__(self, original: Future[T], seconds: float) -> None:
@@ -237,9 +295,10 @@ class Within(Future[T]):
         self._seconds = _duration(seconds)
         self._original: Future[T] | None = original
         self._stopped: Future[T] | None = None  # The original, if its code may be running on.
-        self._is_expiring = False
+        self._is_expiring = self._keeps_timer = False
         # Before the original is listened to, which runs a Lazy.
-        timer = self._timer = None if original.settle_state else after(self._seconds)
+        is_over = original.settle_state and not _device_work(original)
+        timer = self._timer = None if is_over else after(self._seconds)
         for source in filter(None, [timer, original]):
             source.add_listener(self)
 
@@ -260,7 +319,13 @@ class Within(Future[T]):
                 return original
         if original.has_failed():
             self._stopped = original._stopped if type(original) is Within else original
-        settled = self.settle_as(original)
+        if self._timer and (work := _device_work(original)):
+            self._keeps_timer = True
+            reason = f"the future's device work did not finish within {self._seconds:g} s"
+            work = with_completion(work, _DeviceLimit(work, self._timer, reason))
+            settled = self.settle_with(SUCCEEDED, original.settled_value, work)
+        else:
+            settled = self.settle_as(original)
         self.on_abandon()
         return self if settled else None
 
@@ -268,8 +333,16 @@ class Within(Future[T]):
         original, timer, self._original = self._original, self._timer, None
         for source in filter(None, [original, timer]):
             source.done_listeners.pop(self, None)
-        if timer is not None:
+        if timer is not None and (self.has_failed() or not self._keeps_timer):
             timer.cancel()
+
+    def _finished_value(self) -> T:
+        try:
+            if self.fence is not None and self.device_completion().has_failed():
+                self._follow_failed_work()
+            return super()._finished_value()
+        finally:
+            del self  # An error's traceback keeps this frame.
 
     def all_work(self) -> Fence | None:
         stopped = self._stopped

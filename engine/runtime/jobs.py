@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from contextvars import Context
 from functools import partial
 from sys import modules
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from numpy import ndarray
@@ -31,7 +31,14 @@ from anabranch.engine.runtime.arguments import PLAIN, futures_in, with_values
 from anabranch.engine.runtime.ledger import accepted_by
 from anabranch.engine.runtime.observer import JobObserver
 from anabranch.engine.runtime.scheduler import Scheduler, Work
-from anabranch.engine.runtime.waits import device_done, download, finish, is_deferred, unwrapped
+from anabranch.engine.runtime.waits import (
+    device_done,
+    download,
+    finish,
+    is_coroutine_function,
+    is_deferred,
+    unwrapped,
+)
 from anabranch.futures import Future
 from anabranch.futures.lowlevel import (
     FAILED,
@@ -103,7 +110,7 @@ class Job(Work):
         is_async = (
             fn.__code__.co_flags & inspect.CO_COROUTINE
             if type(fn) is FunctionType
-            else _is_coroutine_function(fn)
+            else is_coroutine_function(fn)
         )
         workers = self._workers = scheduler.coroutine_workers if is_async else scheduler.workers
         self._call: Any = (fn, args, kwargs)
@@ -142,7 +149,9 @@ class Job(Work):
                 return
             self._uncounted = True
             next(ledger.accepted)
-            scheduler.register(self)
+            scheduler.pending[self] = None
+            if scheduler.closing:  # Until then that is all that `register` comes to.
+                scheduler.register(self)
             if self._place is None:
                 is_queued = self._queued = True
                 self._workers.post(self._advance, False, self.work_priority)
@@ -175,13 +184,14 @@ class Job(Work):
 
     def count_outcome(self) -> None:
         """Whoever first sees that it has ended counts it, so no reader of its result is ahead."""
-        if self.settle_state:
+        if state := self.settle_state:
             try:
                 del self._uncounted
             except AttributeError:
                 return
-            next(self._ledger.ended[self.settle_state])
-            self._ledger.queued.pop(self, None)
+            next(self._ledger.ended[state])
+            if state != SUCCEEDED:  # It may never have been called.
+                self._ledger.queued.pop(self, None)
 
     def _plan_steps(self, fn: Callable[..., Any], arguments: Any, origin: Fence | None) -> None:
         self._given: Fence | None = None
@@ -451,14 +461,6 @@ class Job(Work):
             return follow(self, inner, self._work_done())
         finally:
             del self
-
-
-def _is_coroutine_function(fn: object) -> bool:
-    if type(fn) is BuiltinFunctionType:
-        return False
-    while isinstance(fn, (Task, partial)):
-        fn = fn.fn if isinstance(fn, Task) else fn.func
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
 def _access_of(task: Task, args: Any, kwargs: Any) -> Access:

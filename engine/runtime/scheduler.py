@@ -17,7 +17,7 @@ from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering.reentry import put_off
 from anabranch.engine.runtime.ledger import EngineStatistics, Ledger, accepted_by
 from anabranch.engine.runtime.observer import Observer
-from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch
+from anabranch.engine.runtime.stalls import WAITED_FOR_INPUT, StallWatch, TimerWatch
 from anabranch.engine.threads.workers import WorkCounter, Workers
 from anabranch.futures import Future, FutureCancelled
 from anabranch.futures.lowlevel import (
@@ -37,6 +37,7 @@ from anabranch.futures.lowlevel import (
     note_end,
     running_loop,
     start_asyncio_loop,
+    timer_setter,
     wait_graph,
     withheld,
 )
@@ -137,7 +138,8 @@ class Scheduler(Opaque):
         is_awaited = local.thread.workers or local.thread.depth  # A worker, or a callback.
         if Process.is_exiting and (is_awaited or not threading.current_thread().daemon):
             return True  # Exit waits for these threads, and they may need this engine.
-        return self.is_own_work()
+        setter = timer_setter.get()  # As in a retry, which a timer's callback submits.
+        return self.is_own_work() or (setter is not None and setter() in self.pending)
 
     def is_own_work(self) -> bool:
         is_worker = local.thread.workers in self.pools
@@ -302,8 +304,9 @@ class Scheduler(Opaque):
         self._closer = threading.get_ident()
         try:
             self._use_time_given()
-            while self._wait_until_idle() and (self._awaits_download() or self.counter.tokens):
-                if self.give_up_at is not None:
+            timers = TimerWatch(self, GRACE_SECONDS)
+            while self._wait_until_idle() and self.give_up_at is None:
+                if not (self._awaits_download() or timers.is_awaited() or self.counter.tokens):
                     break
                 time.sleep(self._time_to_look(_LOOK_SECONDS / 10))
             self._announce(self.sweep(EngineClosed, WAITED_FOR_INPUT, FAILED))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,13 @@ from typing import TYPE_CHECKING, Any
 from anabranch.engine.errors import EngineClosed
 from anabranch.engine.ordering import deadlocks
 from anabranch.futures import Future
-from anabranch.futures.lowlevel import CoroutineEnd, Waiter, wait_graph
+from anabranch.futures.lowlevel import (
+    CoroutineEnd,
+    Waiter,
+    seconds_to_timer,
+    timers_rung,
+    wait_graph,
+)
 
 if TYPE_CHECKING:
     from anabranch.engine.runtime.scheduler import Scheduler
@@ -35,6 +42,25 @@ class StallWatch:
             self._awaited, self._since = awaited, time.monotonic()
         elif awaited and time.monotonic() - self._since >= self._patience:
             _end_stall(scheduler, waiters, awaited)
+
+
+class TimerWatch:
+    """An idle engine closes only after the timers that its work needs, unless they are far off."""
+
+    def __init__(self, scheduler: Scheduler, patience: float) -> None:
+        self._scheduler, self._patience = scheduler, patience
+        self._since = math.inf  # When the work was first seen to need no timer.
+
+    def is_awaited(self) -> bool:
+        scheduler, rung = self._scheduler, timers_rung()
+        if not (pending := list(scheduler.pending)):
+            return False
+        if scheduler.counter.tokens or seconds_to_timer(wait_graph(pending)) <= self._patience:
+            self._since = math.inf
+            return True
+        # One that has just come is no longer in the graph. But it may be a stranger's.
+        self._since = min(self._since, now := time.monotonic())
+        return (rung is None or rung != timers_rung()) and now < self._since + self._patience
 
 
 def _stalled(scheduler: Scheduler) -> tuple[list[Waiter], set[Future[Any]]]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Collection
 from contextvars import copy_context
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from anabranch.devices import device_of
@@ -12,6 +14,7 @@ from anabranch.devices.fence import Fence, device_arrays
 from anabranch.devices.lease import Lease
 from anabranch.devices.structure import map_leaves
 from anabranch.devices.transfer import start_download
+from anabranch.engine.ir.task import Task
 from anabranch.engine.ordering.access import Access, follow_finished_writes
 from anabranch.engine.ordering.wait import Steps, until
 from anabranch.engine.runtime.scheduler import Scheduler
@@ -33,6 +36,24 @@ T = TypeVar("T")
 
 COROUTINE = "a coroutine"  # The reason for a pause, during which a task goes on elsewhere.
 _OUR_GENERATORS = "anabranch.engine."  # How the names of their modules begin.
+
+
+def is_coroutine_function(fn: Any) -> bool:
+    """Tasks and callable objects too. `inspect` would take a third as long as a whole submit."""
+    while (kind := type(fn)) is not FunctionType:
+        if kind is BuiltinFunctionType or kind is type:
+            return False
+        if kind is MethodType:
+            fn = fn.__func__
+        elif isinstance(fn, partial):
+            fn = fn.func
+        elif isinstance(fn, Task):
+            fn = fn.fn
+        elif hasattr(fn, "__code__"):  # Such as one that Cython has compiled.
+            return inspect.iscoroutinefunction(fn)
+        elif type(fn := kind.__call__) is not FunctionType:
+            return False
+    return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
 
 
 def is_deferred(result: object) -> bool:

@@ -72,16 +72,6 @@ class WorkCounter:
         return not self.tokens
 
 
-class _Sleeper:
-    """Each worker has a queue of its own. Python wakes two threads for one item in a shared one."""
-
-    __slots__ = ("is_signalled", "signals")
-
-    def __init__(self) -> None:
-        self.is_signalled = False
-        self.signals: SimpleQueue[None] = SimpleQueue()
-
-
 class Workers:
     """Up to `size` threads that run jobs, started as needed. A blocked one does not count."""
 
@@ -94,7 +84,8 @@ class Workers:
         self._jobs: deque[Callable[[], object]] = deque()  # Those of priority 0.
         self._ranked_jobs: list[Ranked] = []  # A heap of those of other priorities.
         self._urgent_jobs: list[Ranked] = []  # A heap. Within a priority the latest goes first.
-        self._sleepers: list[_Sleeper] = []  # The latest is woken first: its caches are warm.
+        # Each sleeps on a queue of its own. Python wakes two threads for one item in a shared one.
+        self._sleepers: dict[SimpleQueue[None], None] = {}
         self._unfinished: list[None] = []
         self._wanted = size  # Zero once stopped.
         self._available = 0
@@ -145,12 +136,12 @@ class Workers:
         self.wake_flag.value = 1
         try:
             enqueue(entry)
+            if self._sleepers:
+                self._wake_one()
+        except BaseException:
+            self._wake_one()
+            raise
         finally:
-            for sleeper in self._sleepers[::-1]:
-                if not sleeper.is_signalled:
-                    sleeper.is_signalled = True
-                    sleeper.signals.put(None)
-                    break
             if self._holding_back:
                 self._tell_those_holding_back()
         if self._available < self.size:
@@ -189,49 +180,53 @@ class Workers:
             local.thread = self.threads[thread]
             local.thread.ident = threading.get_ident()
             thread.is_serving = True  # type: ignore[attr-defined]
-        sleeper = _Sleeper()
+        sleeper: SimpleQueue[None] = SimpleQueue()
         while True:
             if self._has_jobs():
                 self._count_as_busy(+1)
                 try:
-                    while self._run_one() and self._available <= self._wanted:
-                        pass
+                    self._run_jobs()
                 finally:
                     self._count_as_busy(-1)
             if self._available > self._wanted and self._retire():
                 return
-            self._sleepers.append(sleeper)  # First, and the jobs are read second. `post` reverses.
+            self._sleepers[sleeper] = None  # First, and the jobs are read second. `post` reverses.
             if self._wanted and not self._has_jobs():
-                sleeper.signals.get()
-                sleeper.is_signalled = False
-            self._sleepers.remove(sleeper)
+                sleeper.get()
+            self._sleepers.pop(sleeper, None)
 
     def _wake_one(self) -> None:
         """A signal may have gone to a worker that was up already, so each passes one on."""
-        for sleeper in self._sleepers[-1:]:
-            if not sleeper.is_signalled:
-                sleeper.is_signalled = True
-                sleeper.signals.put(None)
+        for sleeper in [*self._sleepers][::-1]:  # The latest first: its caches are warm.
+            try:
+                del self._sleepers[sleeper]  # Not by a call, after which Ctrl-C could come.
+            except KeyError:
+                continue
+            sleeper.put(None)
+            return
 
-    def _run_one(self) -> bool:
-        """Returns whether more jobs are queued."""
-        try:
-            is_plain = not (self._urgent_jobs or self._ranked_jobs or self._blocked)
-            job = self._jobs.popleft() if is_plain else self._choose_job()
-        except IndexError:  # Another worker has taken it.
-            return self._has_jobs()
-        if self._sleepers and self._has_jobs():
-            self._wake_one()
-        if budget.thread_limits:  # Only this thread can bring them up to date.
-            self._count_as_busy(0)
-        try:
-            job()
-        except BaseException:
-            log.exception("a worker's job failed")
-        del job
-        self._unfinished.pop()
-        self._counter.end()
-        return bool(self._jobs or self._ranked_jobs or self._urgent_jobs)
+    def _run_jobs(self) -> None:
+        """Until none is left, or this thread is one too many."""
+        jobs, ranked, urgent = self._jobs, self._ranked_jobs, self._urgent_jobs
+        unfinished, tokens = self._unfinished, self._counter.tokens
+        while jobs or ranked or urgent:
+            try:
+                job = self._choose_job() if ranked or urgent or self._blocked else jobs.popleft()
+            except IndexError:  # Another worker has taken it.
+                continue
+            if self._sleepers and (jobs or ranked or urgent):
+                self._wake_one()
+            if budget.thread_limits:  # Only this thread can bring them up to date.
+                self._count_as_busy(0)
+            try:
+                job()
+            except BaseException:
+                log.exception("a worker's job failed")
+            del job, unfinished[-1], tokens[-1]
+            if not tokens:
+                self._counter.tell_if_idle()
+            if self._available > self._wanted:
+                return
 
     def _choose_job(self) -> Callable[[], object]:
         """With many workers blocked, a job that none of them needs would only block one more.

@@ -249,3 +249,61 @@ def test_after_a_timeout_the_reader_follows_the_kernels_that_were_queued(rig, en
         job.within(0).result(TIMEOUT)
     assert rig.read(array) == 1
     door.open()
+
+
+def on_device(rig, stream):
+    future = ab.Future()
+    with stream:
+        future.set_result(rig.full(0) + 1)
+    return future
+
+
+LIMITED = {
+    "itself": lambda future: future,
+    "again": lambda future: future.within(HOUR),
+    "gathered": lambda future: ab.gather([ab.gather([future, done(1)]), done(1)]),
+    "any": lambda future: ab.collect_any([future]),
+    "returned": lambda future: done(1).then_async(lambda _: future),
+    "adapted": lambda future: future.to_concurrent(),
+}
+
+
+@pytest.mark.parametrize("link", LIMITED.values(), ids=LIMITED)
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_the_limit_holds_for_whoever_waits_for_the_device(rig, link, is_queued, clock, monkeypatch):
+    offset, stream, original = [0], ab.Stream(rig.device), ab.Future()
+    monkeypatch.setattr(timers, "monotonic", lambda: time.monotonic() + offset[0])
+    with rig.stall(stream):
+        queued = on_device(rig, stream)
+        limited = (queued if is_queued else original.then_async(lambda _: queued)).within(HOUR / 2)
+        original.set_result(None)
+        assert limited.done()
+        last, offset[0] = link(limited), HOUR / 2
+        clock._wakes.put(None)
+        with pytest.raises(TimeoutError, match="device work did not finish within 1800 s"):
+            last.result(TIMEOUT)
+    assert rig.read(queued.result(TIMEOUT)) == 1
+    with pytest.raises(TimeoutError, match="within"):
+        limited.result(TIMEOUT)
+
+
+@on_every_loop
+def test_a_device_that_is_late_fails_an_await_and_loses_a_race(rig, run):
+    async def main():
+        with pytest.raises(TimeoutError, match="within"):
+            await late
+        with pytest.raises(ExceptionGroup) as caught:
+            await ab.first_success([late])
+        return caught.value.exceptions[0], *await ab.gather([late, done(1)], return_exceptions=True)
+
+    with rig.stall(stream := ab.Stream(rig.device)):
+        late = on_device(rig, stream).within(0.001)
+        assert list(map(type, run(main))) == [TimeoutError, TimeoutError, int]
+
+
+def test_a_device_that_is_in_time_frees_the_timer(rig, clock):
+    with rig.stall(stream := ab.Stream(rig.device)):
+        queued = on_device(rig, stream)
+        limited = queued.within(HOUR)
+    assert rig.read(limited.result(TIMEOUT)) == rig.read(queued.within(0).result(TIMEOUT)) == 1
+    assert not any(entry[2] for entry in [*clock._new, *clock._heap])

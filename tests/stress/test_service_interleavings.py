@@ -286,6 +286,30 @@ def a_device_finishes_as_a_rival_succeeds(race, engine):
     assert seen is None or seen is array
 
 
+@on_an_engine(threads=1)
+def a_device_finishes_as_its_limit_runs_out(race, engine):
+    def read():
+        with contextlib.suppress(TimeoutError):
+            return on_device.within(0).result()
+
+    on_device = ab.Future()
+    with contextlib.ExitStack() as hold:
+        hold.enter_context(ab.testing.hold("sim:0"))
+        array = ab.Device("sim:0").xp.ones(1) + 1
+        seen, *_ = race(read, partial(on_device.set_result, array), hold.close)
+    assert seen is None or seen is array
+
+
+@on_an_engine(threads=1)
+def an_engine_closes_as_a_timer_comes(race, engine):
+    def use():
+        job = engine.submit(abs, ab.after(0).then_async(lambda _: ab.after(0, -1)))
+        engine.close()
+        return job.value()
+
+    assert race(use) == [1]
+
+
 def name_of(play):
     return play.__name__
 

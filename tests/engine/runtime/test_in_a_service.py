@@ -224,6 +224,47 @@ def test_until_its_timeout_a_close_lets_work_wait_for_anything(how, monkeypatch)
     assert [future.value() for future in futures] == [1, 1]
 
 
+@closers
+@pytest.mark.parametrize("seconds", [0, 0.02])
+def test_a_plain_close_waits_for_timers_that_are_near(how, seconds, monkeypatch):
+    monkeypatch.setattr(scheduler, "GRACE_SECONDS", TIMEOUT)
+    engine = ab.Engine(threads=1)
+    inputs = [ab.after(seconds, -1), ab.after(seconds).then_async(lambda _: ab.after(seconds, -1))]
+    futures = [engine.submit(abs, given) for given in inputs]
+    futures.append(engine.submit(ab.after, seconds, 1))
+    close(how, engine, None)
+    assert [future.value() for future in futures] == [1, 1, 1]
+
+
+def test_a_plain_close_waits_neither_for_a_distant_timer_nor_for_its_own_caller(monkeypatch):
+    monkeypatch.setattr(scheduler, "GRACE_SECONDS", 0.01)
+    engine, timer = ab.Engine(threads=1), ab.after(3600)
+    future = engine.submit(abs, timer)
+    ab.after(0.005).then(lambda _: engine.close()).result(TIMEOUT)
+    assert (type(future.exception()), timer.cancel()) == (ab.EngineClosed, True)
+
+
+def test_a_timers_callback_may_submit_during_a_close_only_while_its_task_is_unfinished():
+    def retry(left):
+        assert is_closing.wait(TIMEOUT)
+        return ab.after(0.002).then_async(lambda _: engine.submit(retry, left - 1)) if left else 1
+
+    def stray():
+        return [ab.after(0).then_async(lambda _: gate).then(lambda _: engine.submit(int))]
+
+    engine, is_closing, gate = ab.Engine(threads=2), threading.Event(), ab.Future()
+    (late,) = engine.submit(stray).result(TIMEOUT)
+    until_quiet(engine)
+    retried = engine.submit(retry, 3)
+    engine.submit(engine.close, timeout=100 * TIMEOUT).result(TIMEOUT)
+    gate.set_result(None)
+    with pytest.raises(ab.EngineClosed):
+        late.result(TIMEOUT)
+    is_closing.set()
+    assert retried.result(TIMEOUT) == 1
+    engine.close()
+
+
 def test_a_timeout_hurries_a_close_that_has_begun():
     async def main():
         async with anyio.create_task_group() as tasks:
