@@ -58,7 +58,7 @@ def register_op(
     A result that shares memory with any other argument is copied. A `random` kernel takes a
     generator as the keyword-only `rng`. One with other `effects` keeps its order, and is never
     folded, merged or dropped. `cost` is its time in seconds per element of its largest array.
-    A name that is taken needs `replace`.
+    It takes the place of a built-in ATen operator. Any other name that is taken needs `replace`.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected the operator's name first, got {name!r}")
@@ -98,7 +98,7 @@ def register_op(
             random=random or effects,  # Draws are kept, and kept in order, just as effects must be.
         )
         with importing():  # As the built-in ones are declared, so a fork never splits it.
-            if name in REGISTRY and not replace:
+            if name in REGISTRY and not replace and not _gives_way(REGISTRY[name]):
                 raise GraphError(
                     f"there is already an operator {name}: pass replace=True to take its place"
                 )
@@ -106,6 +106,17 @@ def register_op(
         return kernel
 
     return register if kernel is None else register(kernel)
+
+
+def users_kernel(op: Op) -> Callable[..., Any] | None:
+    """What `register_op` made of a user's kernel, if `op` came from there."""
+    call = next(iter(getattr(op.kernel_for, "args", ())), None)
+    return call if getattr(call, "__module__", None) == __name__ else None
+
+
+def _gives_way(op: Op) -> bool:
+    """Releases add ATen operators, which must not break a program that brings its own."""
+    return op.name.startswith("torch.ops.aten.") and not users_kernel(op)
 
 
 def _without_aliases(arguments: list[Any], result: Any, xp: Any) -> Any:

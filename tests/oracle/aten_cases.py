@@ -984,6 +984,7 @@ def _statistics():
             {"spacing": places[1:], "dim": [1, -1]},
         ]:
             case("gradient", values, **settings, edge_order=order)
+    case("gradient", f(3, 4).astype(F16), spacing=[np.array([0, 1, 3, 7])], dim=[1])
     refused(ValueError, "gradient.scalarint", f(1, 3))
     areas = "trapezoid trapz cumulative_trapezoid"
     for y in (f(2, 4, 5), ints(-9, 9, 4, 5)):

@@ -108,7 +108,8 @@ def _condition(xp: Any, self: Tensor, p: Any = None) -> Tensor:
     inverse, status = _invert(xp, self)
     inverse = xp.where((status == 0)[..., None, None], inverse, self)
     one, other = (norm(xp, matrix, p, [-2, -1], False, None) for matrix in (self, inverse))
-    return xp.where(status == 0, one * other, one.dtype.type(math.inf))
+    product = one * other
+    return xp.where((status == 0) & ~xp.isnan(product), product, one.dtype.type(math.inf))
 
 
 @aten("matrix_exp linalg_matrix_exp", widen=True, data_dependent=True, seconds_per_element=5e-7)

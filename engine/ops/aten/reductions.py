@@ -51,12 +51,12 @@ def _totalling(total: Callable[[Any, Tensor, Axes, bool], Tensor]) -> Callable[.
 
 
 def _sum(xp: Any, x: Tensor, over: Axes, keepdim: bool) -> Tensor:
-    is_long = xp is np and x.dtype == np.float32 and _sequential_terms(x, over) > 256
+    is_long = x.dtype == np.float32 and _sequential_terms(x, over) > 256
     return x.sum(axis=over, keepdims=keepdim, dtype=np.float64 if is_long else None)
 
 
 def _sequential_terms(x: Tensor, over: Axes) -> int:
-    """NumPy sums pairwise only along memory. Across it, a long float32 sum would drift."""
+    """Sums are pairwise only along memory. Across it, a long float32 sum would drift."""
     run = 1
     for dim in sorted(over, key=x.strides.__getitem__):
         if x.strides[dim] == run * x.itemsize:

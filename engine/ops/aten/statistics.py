@@ -40,6 +40,7 @@ def _gradient(xp: Any, self: Tensor, spacing: Any, dim: Any, edge_order: int) ->
         raise TypeError(f"a gradient needs numbers with a sign, not {self.dtype}")
 
     def along_axis(step: Any, dim: int) -> Tensor:
+        step = floating(step) if hasattr(step, "dtype") else step
         values = floating(as_dtype(self, result_type(self, step)))
         if hasattr(step, "dtype"):
             step = widened(as_dtype(step, values.dtype))

@@ -75,10 +75,20 @@ def _substitute(xp: Any, upper: Tensor, B: Tensor) -> Tensor:
         last = _substitute(xp, upper[..., half:, half:], B[..., half:, :])
         rest = B[..., :half, :] - upper[..., :half, half:] @ last
         return xp.concatenate([_substitute(xp, upper[..., :half, :half], rest), last], -2)
-    # A zero on the diagonal is no error in PyTorch. It is divided by.
-    is_zero = (upper.diagonal(0, -2, -1) == 0)[..., None]
-    regular = upper + is_zero * identity(xp, upper)
-    return numpy_linalg.solve(xp, regular, xp.where(is_zero, B * math.inf, B), checks=False)
+    return numpy_linalg.solve(xp, upper, B, checks=False)
+
+
+def _solve_upper(xp: Any, upper: Tensor, B: Tensor) -> Tensor:
+    """A zero pivot, an infinity or NaN is no error, and spoils only its row and those above.
+    A general solver would spread it to all, so it gets a harmless row instead."""
+    is_sound = (xp.isfinite(upper).all(axis=-1) & (upper.diagonal(0, -2, -1) != 0))[..., None]
+    is_usable = is_sound & xp.isfinite(B)
+    if xp is np and is_sound.all() and is_usable.all():
+        return _substitute(xp, upper, B)
+    regular = xp.where(is_sound, upper, identity(xp, upper))
+    solution = _substitute(xp, regular, xp.where(is_usable, B, B.dtype.type(0)))
+    is_spoilt = (~is_usable)[..., ::-1, :].cumsum(axis=-2)[..., ::-1, :] > 0
+    return xp.where(is_spoilt, B.dtype.type(math.nan), solution)
 
 
 @aten("linalg_solve_triangular", **DENSE)
@@ -94,7 +104,7 @@ def solve_triangular(
     triangle = xp.triu(self[..., order, order], int(unitriangular))
     if unitriangular:
         triangle += identity(xp, self)
-    solution = _substitute(xp, triangle, as_dtype(B, self.dtype)[..., order, :])
+    solution = _solve_upper(xp, triangle, as_dtype(B, self.dtype)[..., order, :])
     return contiguous(solution[..., order, :])
 
 

@@ -144,8 +144,17 @@ def test_a_random_kernel_is_repeatable_with_a_seed(engine):
     assert [other(0).tolist(), other(0).tolist()] == draws
 
 
+@pytest.mark.parametrize("overload", ["tanh", "digamma", "linalg_svdvals"])
+def test_a_built_in_aten_operator_gives_way_but_a_users_does_not(engine, overload):
+    name = f"torch.ops.aten.{overload}.default"
+    ab.register_op(name, lambda xp, self: self + 7)
+    with pytest.raises(ab.GraphError, match=f"already an operator {name}: pass replace=True"):
+        ab.register_op(name, lambda xp, self: self)
+    assert engine.compile(graph_of(lambda g, x: g.call(name, x)))(np.zeros(1)) == 7
+
+
 def test_a_name_that_is_taken_is_replaced_only_on_request():
-    name = "torch.ops.aten.tanh.default"
+    name = "numpy.tanh"
     graph = graph_of(lambda g, x: g.call(name, x))
     with pytest.raises(ab.GraphError, match=f"already an operator {name}: pass replace=True"):
         ab.register_op(name, lambda xp, self: 7)

@@ -46,11 +46,35 @@ def test_a_status_takes_the_place_of_an_error(engine, device, name, others, diag
         ab.to_host(compiled(engine, device, f"linalg_{name}", len(arrays))(*arrays))
 
 
-def test_a_zero_on_a_triangles_diagonal_is_divided_by(engine, device):
+def test_a_zero_on_a_triangles_diagonal_is_no_error(engine, device):
     solve = compiled(engine, device, "linalg_solve_triangular", 2, True)
     solutions = ab.to_host(solve(np.stack([SINGULAR, REGULAR]), np.ones((3, 1), "f4")))
     assert not np.isfinite(solutions[0, 1, 0])
     assert solutions[1].ravel().tolist() == [1, 1 / 4, 1 / 16]
+
+
+@pytest.mark.parametrize("size", [5, 70])
+@pytest.mark.parametrize(("in_matrix", "value"), [(True, 0), (True, np.nan), (False, np.inf)])
+def test_a_triangular_solve_is_causal(engine, device, size, in_matrix, value):
+    """As in linear attention, where the rows of padding come last and may hold anything."""
+    lower, totals = np.tri(size), np.arange(1.0, size + 1)[:, None].repeat(2, 1)
+    (lower if in_matrix else totals)[-2, -2] = value
+    expected = np.ones((size, 2))
+    expected[-2:, : 1 + in_matrix] = np.nan
+    solve = compiled(engine, device, "linalg_solve_triangular", 2, False)
+    np.testing.assert_array_equal(ab.to_host(solve(lower, totals)), expected)
+
+
+def test_a_matrix_with_nan_has_an_infinite_condition_number(engine, device):
+    matrices = np.stack([REGULAR, REGULAR * np.nan])
+    found = ab.to_host(compiled(engine, device, "linalg_cond", 1, 1)(matrices))
+    assert found.tolist() == [16, np.inf]
+
+
+def test_a_long_sum_across_memory_does_not_drift(engine, device):
+    tenths = np.full((40_000, 2), 0.1, "f4")
+    total = compiled(engine, device, "linalg_vecdot", 2, 0)(tenths, np.ones_like(tenths))
+    np.testing.assert_allclose(ab.to_host(total), 4000, rtol=1e-6)
 
 
 def test_lu_without_pivoting_keeps_the_rows_in_place(engine):
