@@ -148,7 +148,8 @@ def stop_requested() -> bool:
 
 def _schedule(future: Future[Any], thread: ThreadState) -> None:
     listeners = future.done_listeners
-    callbacks, collectors = [], []
+    callbacks: list[tuple[Listener, Future[Any]]] = []
+    collectors: list[tuple[Listener, Future[Any]]] = []
     if future.settle_state > 1 and any(map(heeds, list(listeners))):  # It has failed.
         future.is_heeded = True
     for listener in list(listeners):
@@ -216,7 +217,8 @@ def drain(thread: ThreadState, base: int) -> None:
     stack, outer_floor = thread.stack, thread.floor
     listener: Any = None
     source: Any = None
-    pending = None  # Not in `thread.interrupt`, or a nested drain would raise it out of a recovery.
+    # Not in `thread.interrupt`, or a nested drain would raise it out of a recovery.
+    pending: BaseException | None = None
     thread.depth += 1
     try:
         # Python 3.13 leaves the jump back of `while condition` outside every `try`, and Ctrl-C can
