@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 class Calls(StageQueue):
     counts_device_work = True
+    is_direct = False  # Whether all there is to do for an item is to take it and make the call.
     starts_last = False  # Or its calls would go ahead of those that the replicas before it lack.
     meter: Meter
 
@@ -99,8 +100,49 @@ class Calls(StageQueue):
 
 
 class PlainCalls(Calls):
+    """The usual case, a value on the host, is written out: that saves a fifth of a stage's cost."""
+
+    def __init__(
+        self, flow: Flow, in_order: bool, before: ItemQueue, stage: CallStage, meter: Meter
+    ) -> None:
+        super().__init__(flow, in_order, before, stage, meter)
+        follows_line = type(before) is PlainCalls or (type(before) is Inbox and before.is_alone)
+        self.is_direct = follows_line and not (stage.flush or stage.state_in)
+
+    def move(self, now: float) -> None:
+        before = self.before
+        if not self.is_direct or before.has_all or self.is_closed:
+            super().move(now)
+            return
+        has_changed, self.is_stirred = self.is_stirred, False
+        if before.before is None:
+            before.want(self.free)
+        items, ready = before.items, before.ready
+        while self.free > 0 and ready:
+            item = next(iter(items if before.in_order else ready))
+            if not item.is_complete or item.future.settle_state != SUCCEEDED:
+                self.is_stirred |= has_changed
+                super().move(now)
+                return
+            del items[item], ready[item]
+            before.free += 1
+            before.done -= 1
+            before.is_stirred = has_changed = True
+            item.is_complete = False
+            item.ended = item.device_work = None
+            item.queue, item.label = self, self.meter.name
+            self.items[item] = None
+            self.free -= 1
+            self.working += 1
+            try:
+                item.future = self._start(item.future, self._consumer)
+            except Exception as error:
+                item.future = failed(error)
+            self.watch(item)
+        if has_changed:
+            self.meter.note(now, self.working, self.done)
+
     def hear(self, item: Item) -> None:
-        """The usual case, a value on the host, is written out: it is a tenth of a stage's cost."""
         future = item.future
         if (
             future.settle_state != SUCCEEDED

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ from anabranch.engine.pipelines.lines import build_queues
 from anabranch.engine.pipelines.progress import ProgressBar
 from anabranch.engine.pipelines.queues import ItemQueue, StageQueue, take
 from anabranch.engine.pipelines.sources import Signal, Source
-from anabranch.engine.pipelines.stages import Consumer, Stage
+from anabranch.engine.pipelines.stages import BatchStage, Consumer, Stage, labelled
 from anabranch.engine.runtime.meters import LEAST_QUEUEING_SECONDS, Meter
 from anabranch.engine.runtime.scheduler import Scheduler, Work
 from anabranch.futures import Future, after
@@ -43,6 +43,8 @@ from anabranch.futures.lowlevel import (
     priorities_in_use,
     promote,
 )
+
+_DEEP = 256
 
 
 @dataclass(slots=True)
@@ -97,6 +99,9 @@ class Flow(Work):
         self.sources: dict[Source, None] = {}
         self._lacks_items = False  # Whether the first stage is waiting for the source.
         self._unread = 0  # Of the results, when they were last counted.
+        # A plain dict is quicker, but finds its first key by passing over all the deleted ones.
+        sizes = [s.size if isinstance(s, BatchStage) else s.capacity for _, s in labelled(stages)]
+        self.dict_type = OrderedDict if max(sizes) >= _DEEP else dict
         self._queues: list[StageQueue] = build_queues(self, stages, items, ordered)
         self._snapshots = [q.snapshots for q in self.queues() if isinstance(q, Inbox)]
 
@@ -260,7 +265,7 @@ class Flow(Work):
         while news:
             if holder := (item := news.popleft()).queue:
                 holder.hear(item)
-        if (last := queues[-1]).is_stirred or self._unread:
+        if (last := queues[-1]).is_stirred or self._unread != len(self._ready):
             self._deliver(last, now)
         for queue in reversed(queues):
             before = queue.before

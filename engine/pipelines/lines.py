@@ -156,8 +156,8 @@ class _Builder:
         devices = frozenset(stage.balancer.devices if stage.balancer else ())
         if isinstance(queue, Replicas):
             queue.waits_for_home = devices <= upstream.devices
-        else:
-            queue.starts_last = upstream.has_replicas
+        elif upstream.has_replicas:
+            queue.starts_last, queue.is_direct = True, False
         if stage.expands:  # One item's elements may be all that there is to share out.
             devices = frozenset()
         elif not stage.is_placed:

@@ -6,7 +6,6 @@ changes a queue. Others read it by copying a dict, which is atomic.
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -39,9 +38,8 @@ class ItemQueue:
         self.in_order = in_order  # Whether items leave as they came, or as they are ready.
         self.before: ItemQueue | None = None
         self.expect: Expect = None  # The next stage's.
-        # A plain dict finds its first key only by passing over all that were deleted before it.
-        self.items: dict[Item, None] = OrderedDict()  # Oldest first.
-        self.ready: dict[Item, None] = OrderedDict()  # Those that have a result.
+        self.items: dict[Item, None] = flow.dict_type()  # Oldest first.
+        self.ready: dict[Item, None] = flow.dict_type()  # Those that have a result.
         self.on_device: dict[Item, None] = {}  # Those with unfinished device work, here or gone on.
         self.free = 0  # Places, where it has a limit.
         self.working = self.done = 0  # The items that it works on, and the results that it holds.
