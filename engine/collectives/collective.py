@@ -28,7 +28,7 @@ from anabranch.engine.ordering.access import Access
 from anabranch.engine.ordering.reentry import exclusively
 from anabranch.engine.ordering.wait import Wait
 from anabranch.engine.threads.timing import open_profiles
-from anabranch.futures import Future, as_future, gather
+from anabranch.futures import Future, as_future, collect_any
 from anabranch.futures.lowlevel import SUCCEEDED, ThreadState, is_foreign_future
 
 # Copies a part on its own device. It is told whether that happens within the collective's call.
@@ -95,7 +95,7 @@ class Collective:
         future = part.for_device_run()
         # It is read before its callbacks run, since one of those may wait for a later writer.
         # The results, and so their callbacks, must not come that soon.
-        in_turn = [] if future.settle_state == SUCCEEDED else [gather([future])]
+        in_turn = [] if future.settle_state == SUCCEEDED else [collect_any([future])]
         try:
             try:
                 value = yield from self._read(part, future, label, copy, step)
