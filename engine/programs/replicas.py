@@ -43,7 +43,7 @@ class Replicas:
         self.sessions = Balancer(devices) if devices else None
         self.uses_streams = any(replica.streams for replica in compiled)
         self.run_limiter = run_limiter
-        self.memory_limiter = first.footprint and Limiter(first.footprint.limit)
+        self.memory_limiter = Limiter(first.footprint.limit) if first.footprint else None
         self.indices = range(len(compiled))
         self.has_state = bool(first.state.names)
         # Even with no place to wait for.

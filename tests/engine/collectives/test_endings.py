@@ -143,6 +143,7 @@ def test_whoever_has_read_an_error_may_overwrite_the_part(name, how):
         assert results[0].exception() is not None
         parts[0].value()[...] = 0
     assert not ab.to_host(parts[0].value()).any()
+    results[1].cancel()
 
 
 @every_collective

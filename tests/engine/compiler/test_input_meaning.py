@@ -11,6 +11,7 @@ from anabranch.devices import device_of
 from anabranch.engine.ir.bulk import collector_paused
 from anabranch.engine.ir.nodes import Node
 from anabranch.engine.ordering.regions import Layout, Region, RegionIndex
+from tests.stress.harness import forget_other_accesses
 
 TABLE = np.array([10.0, 20.0, 30.0])
 MASK = np.array([False, False, True])
@@ -568,7 +569,9 @@ def test_pytorchs_views_are_taken_first(engine, home):
     np.testing.assert_array_equal(ab.to_host(program(ab.to_device(volume, home), 2)), volume.T[:2])
 
 
-def test_a_call_that_writes_many_arrays_makes_few_objects_for_the_collector(engine):
+def test_a_call_that_writes_many_arrays_makes_few_objects_for_the_collector(engine, monkeypatch):
+    forget_other_accesses(monkeypatch)
+
     def decay(arrays):
         for array in arrays:
             array *= 0.5
