@@ -58,7 +58,7 @@ def register_op(
     A result that shares memory with any other argument is copied. A `random` kernel takes a
     generator as the keyword-only `rng`. One with other `effects` keeps its order, and is never
     folded, merged or dropped. `cost` is its time in seconds per element of its largest array.
-    It takes the place of a built-in ATen operator. Any other name that is taken needs `replace`.
+    It takes the place of a built-in PyTorch operator. Any other name that is taken needs `replace`.
     """
     if not isinstance(name, str) or not name:
         raise TypeError(f"expected the operator's name first, got {name!r}")
@@ -115,8 +115,8 @@ def users_kernel(op: Op) -> Callable[..., Any] | None:
 
 
 def _gives_way(op: Op) -> bool:
-    """Releases add ATen operators, which must not break a program that brings its own."""
-    return op.name.startswith("torch.ops.aten.") and not users_kernel(op)
+    """Releases add operators of PyTorch's, which must not break a program that brings its own."""
+    return op.name.startswith("torch.ops.") and not users_kernel(op)
 
 
 def _without_aliases(arguments: list[Any], result: Any, xp: Any) -> Any:

@@ -261,6 +261,15 @@ def test_a_model_that_fits_rotations(engine):
                 torch.testing.assert_close(torch.from_numpy(ours), theirs)
 
 
+def test_a_number_as_the_operand_of_a_special_function(engine):
+    def entropies(x):
+        return torch.xlogy(2, x) + torch.special.xlog1py(x, 0.5) + x.clone().xlogy_(3)
+
+    x = torch.linspace(0.1, 2, 5)
+    for program in programs_of(engine, entropies, x):
+        torch.testing.assert_close(torch.from_numpy(ab.to_host(program(x.numpy()))), entropies(x))
+
+
 @pytest.mark.parametrize(
     "function",
     [

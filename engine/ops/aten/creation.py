@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anabranch.engine.ir.operators import Kernel
-from anabranch.engine.ops.aten.declaring import PLACEMENT, aten, parameters_of, schema
+from anabranch.engine.ops.aten.declaring import PLACEMENT, alias, aten, parameters_of, schema
 from anabranch.engine.ops.aten.rules import (
     FLOAT32,
     INT64,
@@ -70,6 +70,7 @@ _declare_filled("ones", 1)
 _declare_filled("empty", 0, "empty.memory_format")  # Zeros, so that a run can be repeated.
 aten("_shape_as_tensor")(lambda xp, self: xp.asarray(self.shape, INT64))
 factory("scalar_tensor")(lambda xp, s, dtype=None: full(xp, (), s, chosen(dtype)))
+alias("scalar_tensor", "scalar_tensor", "prims")  # Decomposing `xlogy` of a number leaves it.
 
 
 @factory("empty_strided")

@@ -93,12 +93,12 @@ def mutation(
     return register
 
 
-def alias(overload: str, original: str) -> None:
-    declare(replace(REGISTRY[_target(original)], name=_target(overload)))
+def alias(overload: str, original: str, library: str = "aten") -> None:
+    declare(replace(REGISTRY[_target(original)], name=_target(overload, library)))
 
 
-def _target(overload: str) -> str:
-    return f"torch.ops.aten.{overload}" if "." in overload else f"torch.ops.aten.{overload}.default"
+def _target(overload: str, library: str = "aten") -> str:
+    return f"torch.ops.{library}.{overload}" + ".default" * ("." not in overload)
 
 
 def _underscored(overloads: str) -> str:

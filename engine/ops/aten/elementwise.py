@@ -308,9 +308,12 @@ aten("conj_physical", views=("self",))(
 aten("_conj_physical")(lambda xp, self: xp.conj(self) if self.dtype.kind == "c" else self.copy())
 aten("frexp.Tensor", widen=True)(lambda xp, self: tuple(xp.frexp(self)))
 pointwise("heaviside", 2)(lambda xp, self, values: xp.where(self == 0, values, self > 0))
-pointwise("xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self", 2, to_float=True, in_place=False)(
-    lambda xp, self, other: xp.where((self == 0) & ~xp.isnan(other), 0, self * xp.log(other))
-)
+pointwise(
+    "xlogy.Tensor xlogy.Scalar_Other xlogy.Scalar_Self",
+    2,
+    to_float=True,
+    in_place="xlogy_.Tensor xlogy_.Scalar_Other",
+)(lambda xp, self, other: xp.where((self == 0) & ~xp.isnan(other), 0, self * xp.log(other)))
 pointwise("ldexp.Tensor", 2, to_float=True, in_place="ldexp_")(
     lambda xp, self, other: self * xp.exp2(other)
 )
