@@ -16,6 +16,9 @@ def atens(overloads: str) -> frozenset[str]:
     return frozenset(map(aten, overloads.split()))
 
 
+TRANSPOSES = atens("t numpy_T mT permute transpose.int")
+
+
 def tensor_of(item: object) -> Any:
     """The type of a value whose dtype, rank and example sizes are known, or else None."""
     type_ = item.type if isinstance(item, Value) else None

@@ -111,8 +111,8 @@ class Buffers:
             old = [number for number in list(self._loans) if number < first_recent]
             for number in old:
                 self._loans.pop(number, None)
-            if old and _malloc_trim:
-                _malloc_trim(ctypes.c_size_t(0))
+            if old:
+                trim_heap()
             if not self._loans:
                 self._is_swept = False
                 if not self._loans:  # A later loan starts a sweep of its own.
@@ -123,6 +123,11 @@ class Buffers:
         """Arrays that are in use keep their blocks."""
         self._loans.clear()
         self._is_swept = False
+
+
+def trim_heap() -> None:
+    if _malloc_trim:
+        _malloc_trim(ctypes.c_size_t(0))
 
 
 def _is_pooled(size: int) -> bool:

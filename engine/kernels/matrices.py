@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from anabranch.engine.kernels.buffers import address_of, aligned_empty
+from anabranch.engine.kernels.buffers import address_of, aligned_empty, trim_heap
 from anabranch.engine.kernels.formulas import computed_as
+from anabranch.engine.kernels.groups import GroupedMatrix, Groups, dequantized_panels
 from anabranch.engine.kernels.numba.builder.abi import MAX_TILE_BYTES, TILE_ROWS
 from anabranch.engine.kernels.numba.call_lists import (
     COLUMNS,
@@ -34,6 +35,7 @@ from anabranch.engine.threads.blas import budget
 
 _LAY_OUT_AT_USE = 3
 _MAX_COPIED_BYTES = 1 << 30  # For a program. They take memory beside the originals.
+_TRIMMED_BYTES = 1 << 24  # Trimming goes over the whole heap, so it waits for this much.
 _MANY_ROWS = 256  # From here on, the layout of the weights makes no difference to BLAS.
 _STRIP = 32  # Columns that are copied at a time, so that both sides stay in cache.
 # With these kernels OpenBLAS multiplies in place, on one thread, up to so many multiply-adds.
@@ -136,12 +138,15 @@ class PackedMatrix:
 
     uses_blas = has_threads = False
 
-    def __init__(self, source: BlasMatrix, width: int, handle: KernelHandle) -> None:
-        assert handle.function is not None
+    def __init__(
+        self, source: BlasMatrix | GroupedMatrix, width: int, handle: KernelHandle
+    ) -> None:
+        assert handle.function is not None and isinstance(handle.source, Tiled)
         self._function: Callable[[bytes], int] = handle.function
         self._handle = handle
         self._width = width
-        self.granule = Tiled("product", source.parts[0].dtype).tile_width()
+        self.granule = handle.source.tile_width()
+        self._is_grouped = bool(handle.source.group)
         self._panels = source.panels(self.granule)
         self._address = address_of(self._panels)
 
@@ -165,15 +170,27 @@ class PackedMatrix:
         return KernelCall(self._handle, table)
 
     def dense(self) -> Any:
-        return np.hstack(self._panels)[:, : self._width]
+        panels = dequantized_panels(self._panels) if self._is_grouped else self._panels
+        return np.hstack(panels)[:, : self._width]
 
 
 class Matrix:
     """Nodes that read the same weights share one. A program's matrices share `copied_bytes`."""
 
-    def __init__(self, parts: Sequence[Any], use_numba: bool, copied_bytes: list[int]) -> None:
-        self.form: BlasMatrix | StackedMatrix | PackedMatrix = BlasMatrix(parts)
-        self._stored, self.dtype = parts[0].dtype, computed_as(parts[0].dtype)
+    _replaced_bytes = 0  # Since the heap was trimmed. Only the kernel cache's thread counts them.
+
+    def __init__(
+        self,
+        parts: Sequence[Any],
+        use_numba: bool,
+        copied_bytes: list[int],
+        groups: Groups | None = None,
+    ) -> None:
+        self.form: BlasMatrix | GroupedMatrix | StackedMatrix | PackedMatrix = (
+            GroupedMatrix(parts[0].T, groups) if groups else BlasMatrix(parts)
+        )
+        self._source = Tiled("product", parts[0].dtype, getattr(self.form, "group", 0))
+        self.stored, self.dtype = parts[0].dtype, computed_as(parts[0].dtype)
         self.depth, self.width = len(parts[0]), sum(part.shape[1] for part in parts)
         self._use_numba, self._copied_bytes = use_numba, copied_bytes
         self._is_dense = len(parts) == 1 and parts[0].flags.c_contiguous
@@ -196,7 +213,7 @@ class Matrix:
             if self._is_waiting:
                 kernel_cache.resume()
             return
-        use_numba, is_wide = self._use_numba, self._stored == self.dtype
+        use_numba, is_wide = self._use_numba, self.stored == self.dtype
         gains_in_blas = self._stacked_granule() or (rows < _MANY_ROWS and not self._is_dense)
         if use_numba or (is_wide and gains_in_blas):
             try:
@@ -207,9 +224,8 @@ class Matrix:
             size = self.depth * self.width * self.dtype.itemsize * is_wide
             if is_due and sum(self._copied_bytes) + size <= _MAX_COPIED_BYTES:
                 self._copied_bytes.append(size)
-                source = Tiled("product", self._stored) if use_numba else None
                 self._is_waiting = True
-                kernel_cache.later(self._lay_out, source)
+                kernel_cache.later(self._lay_out, self._source if use_numba else None)
 
     def _stacked_granule(self) -> int:
         """The width of the stacked form's panels, or zero if that form would be no faster."""
@@ -229,15 +245,23 @@ class Matrix:
     def _lay_out(self, handle: KernelHandle | None) -> None:
         # A forked child repeats the callback that was under way, which may have been all but done.
         try:
-            if isinstance(self.form, BlasMatrix):
+            if isinstance(self.form, BlasMatrix | GroupedMatrix):
                 self._replace(self.form, handle)
+                self._release_original()
         finally:
             self._is_waiting = False
 
-    def _replace(self, form: BlasMatrix, handle: KernelHandle | None) -> None:
+    def _release_original(self) -> None:
+        """If it was freed, that was in another thread's heap, which the next copies cannot use."""
+        Matrix._replaced_bytes += self.depth * self.width * self.stored.itemsize
+        if Matrix._replaced_bytes >= _TRIMMED_BYTES:
+            Matrix._replaced_bytes = 0
+            trim_heap()
+
+    def _replace(self, form: BlasMatrix | GroupedMatrix, handle: KernelHandle | None) -> None:
         if handle and handle.function:
             self.form = PackedMatrix(form, self.width, handle)
-        elif self._stored != self.dtype:
+        elif isinstance(form, GroupedMatrix) or self.stored != self.dtype:
             return
         elif granule := self._stacked_granule():
             self.form = StackedMatrix(form, self.width, granule)

@@ -10,7 +10,7 @@ import numpy as np
 from anabranch.devices import Device
 from anabranch.engine.ir import Block, Graph, Node, Value
 from anabranch.engine.ir.bulk import collector_paused
-from anabranch.engine.ir.matching import atens
+from anabranch.engine.ir.matching import TRANSPOSES
 from anabranch.engine.ir.nodes import CONSTANT, IF, LITERAL, TRANSFER, WAIT
 from anabranch.engine.ir.types import NUMBERS, examples_in, type_of
 from anabranch.engine.ops.costs import ProductCost
@@ -21,7 +21,6 @@ from anabranch.engine.passes.inlining import splice
 # A result is kept as a constant if it is this small, or no larger than what it was made from.
 _SMALL_BYTES = 1 << 20
 _SMALL_WEIGHTS = 1 << 15  # In elements.
-_TRANSPOSES = atens("t permute")
 _NUMBERS = (*NUMBERS, type(None))
 
 
@@ -101,7 +100,7 @@ def _widens_weights(node: Node, known: dict[Value, Any]) -> bool:
     if dtype is None or matrix.itemsize >= min(dtype.itemsize, 4) or matrix.dtype == bool:
         return False
     users = node.output.users
-    users += [later for user in users if user.target in _TRANSPOSES for later in user.output.users]
+    users += [later for user in users if user.target in TRANSPOSES for later in user.output.users]
     return any(user.outputs and isinstance(user.op.cost, ProductCost) for user in users)
 
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchao import quantization as ao
 
 import anabranch as ab
+from anabranch.engine.frontends.tracing.captures import memory_of
 from anabranch.engine.ir.operators import REGISTRY, REQUIRED
 from anabranch.engine.ops.aten.quantized import QUANTIZED
 from tests.engine.kernels.helpers import steps, warm_up
@@ -119,6 +120,22 @@ def test_torchaos_int8_gives_pytorchs_answers(engine, rig, name, decomposed):
             np.testing.assert_allclose(ab.to_host(program(given.numpy())), model(given), atol=1e-5)
 
 
+def test_large_weights_in_groups_stay_int8(engine):
+    model, x = nn.Sequential(nn.Linear(576, 500)).eval(), torch.randn(2, 5, 576)
+    ao.quantize_(model, CONFIGS["weights in groups"])
+    program = engine.compile(ab.load(saved(export_layers(model, x))), jit=False)
+    assert [matrix.stored for matrix in matrices(program)] == ["i1"]
+    np.testing.assert_allclose(program(x.numpy()), model(x), atol=1e-5)
+
+
+def test_the_scales_of_a_subclass_do_not_keep_its_weights_alive():
+    model = layers()[:1]
+    ao.quantize_(model, CONFIGS["weights"])
+    constants = ab.load(saved(export_layers(model, torch.randn(2, 5, 192)))).constants
+    scales, weights = (constants[f"0.weight.{name}"] for name in ("scale", "qdata"))
+    assert memory_of(scales) is not memory_of(weights)
+
+
 def test_int8_weights_with_bfloat16_are_as_near_to_float64_as_pytorch_is(engine):
     model, x = layers().bfloat16(), torch.randn(2, 40, 192).bfloat16()
     wide = copy.deepcopy(model).double()
@@ -155,9 +172,7 @@ class Dequantizing(nn.Module):
 def test_weights_that_the_graph_dequantises_stay_int8(engine, zero):
     model, x = Dequantizing(zero), torch.randn(2, 5, 192)
     program = engine.compile(ab.load(saved(export_layers(model, x))))
-    assert [matrix.form.dense().dtype for matrix in matrices(program)] == ["i1"] * (
-        1 if zero else 2
-    )
+    assert [matrix.stored for matrix in matrices(program)] == ["i1"] * 2
     np.testing.assert_allclose(program(x.numpy()), model(x), atol=2e-5)
 
 

@@ -17,13 +17,15 @@ from anabranch.engine.compiler.optimise.editing import (
     with_width,
 )
 from anabranch.engine.ir import Node, Value
-from anabranch.engine.ir.matching import aten, tensor_of
+from anabranch.engine.ir.matching import TRANSPOSES, aten, tensor_of
 from anabranch.engine.kernels.formulas import computed_as, is_narrow
+from anabranch.engine.kernels.groups import LEAST_GROUP, Groups
 from anabranch.engine.ops.aten.quantized import DECOMPOSED, TORCHAO
 from anabranch.engine.ops.aten.rules import FLOAT32
 
 TO_COPY = aten("_to_copy")
 _BY_CHANNEL = f"{DECOMPOSED}dequantize_per_channel.default"
+_BY_GROUP = f"{DECOMPOSED}dequantize_per_channel_group.default"
 _BY_BLOCK = f"{TORCHAO}dequantize_affine.default"
 _QUANTIZE = f"{TORCHAO}quantize_affine.default"
 _MAX_STEPS = 4  # From a constant to a layer's weight.
@@ -38,6 +40,7 @@ class Layer(NamedTuple):
     weight: Any
     scale: Any
     bias: Any
+    groups: Groups | None  # Unless one scale for each output is all that the weights need.
 
 
 def read_layer(
@@ -45,11 +48,11 @@ def read_layer(
 ) -> Layer | None:
     """None unless the product has floats and constant weights. Only the host takes narrow ones."""
     is_on_host = node.device is CPU
-    stored, scale = _stored(editor, weight, _MAX_STEPS * is_on_host)
+    stored, groups = _stored(editor, weight, _MAX_STEPS * is_on_host)
     if stored is None or not stored.size or not (is_float(x) if is_on_host else is_real(x)):
         return None
     if is_transposed:
-        stored, scale = stored.T, None if scale is None else scale.T
+        stored, groups = stored.T, groups and groups.transposed()
     type_, dtype = tensor_of(x), tensor_of(x).dtype
     given = stored if weight.producer.op.structural else tensor_of(weight)
     if not (tensor_of(node.output) and dtype == given.dtype == tensor_of(node.output).dtype):
@@ -60,10 +63,11 @@ def read_layer(
         return None
     if computed_as(stored.dtype) != computed_as(dtype):
         return None
-    if scale is not None:
-        if scale.shape not in ((1, 1), (len(stored), 1)):
-            return None
-        scale = np.resize(scale.astype(FLOAT32), len(stored))
+    scale = None
+    if groups and groups.scales.shape[1] == 1 and not groups.zeros.any():
+        scale, groups = groups.scales.repeat(len(stored) // len(groups.scales)), None
+    elif groups and stored.shape[1] < LEAST_GROUP * groups.scales.shape[1]:
+        return None
     if bias is not None and (bias := _vector(editor, bias, dtype, len(stored))) is None:
         return None
     last = node
@@ -71,7 +75,7 @@ def read_layer(
     if stored.dtype == np.int8 and scale is None and bias is None:
         last, scale = _followed_by(editor, last, "mul.Tensor", len(stored))
         last, bias = _followed_by(editor, last, "add.Tensor", len(stored))
-    return Layer(node, last, x, stored, scale, bias)
+    return Layer(node, last, x, stored, scale, bias, groups)
 
 
 def _vector(editor: Editor, item: Any, dtype: np.dtype[Any], width: int) -> Any:
@@ -91,8 +95,8 @@ def _followed_by(editor: Editor, node: Node, overload: str, width: int) -> tuple
     return (user, vector) if is_plain and vector is not None else (node, None)
 
 
-def _stored(editor: Editor, item: Any, steps: int) -> tuple[Any, Any]:
-    """The constant matrix behind a value or None, and any scale, as a matrix that broadcasts."""
+def _stored(editor: Editor, item: Any, steps: int) -> tuple[Any, Groups | None]:
+    """The constant matrix behind a value or None, and how it is dequantised."""
     if (array := editor.constant(item)) is not None:
         return array if array.ndim == 2 else None, None
     if not (
@@ -100,42 +104,65 @@ def _stored(editor: Editor, item: Any, steps: int) -> tuple[Any, Any]:
     ):
         return None, None
     given = arguments_of(node)
-    array, scale = _stored(editor, next(iter(given.values())), steps - 1)
+    array, groups = _stored(editor, next(iter(given.values())), steps - 1)
     if array is None:
         return None, None
-    if node.target == aten("t") or (node.target == aten("permute") and given["dims"] == [1, 0]):
-        return array.T, None if scale is None else scale.T
+    if node.target in TRANSPOSES and _swaps_axes(*given.values()):
+        return array.T, groups and groups.transposed()
     dtype = tensor_of(item).dtype
     if node.target == TO_COPY:
         is_exact = dtype == FLOAT32 or (is_narrow(dtype) and array.dtype == np.int8)
-        if is_exact and (is_narrow(array.dtype) or array.dtype == np.int8):
-            return array, scale
-    elif array.dtype == np.int8 and scale is None:
-        scale = _symmetric_scale(editor, node, array.shape)
-        return None if scale is None else array, scale
+        # Dequantised weights that were rounded to halves have to stay so for a product in float32.
+        is_rounded = groups and is_narrow(tensor_of(given["self"]).dtype)
+        if is_exact and not is_rounded and (is_narrow(array.dtype) or array.dtype == np.int8):
+            return array, groups
+    elif array.dtype == np.int8 and groups is None:
+        groups = _groups(editor, node, array.shape)
+        return None if groups is None else array, groups
     return None, None
 
 
-def _symmetric_scale(editor: Editor, node: Node, shape: tuple[int, ...]) -> Any:
-    """If the node dequantises a matrix, with constant scales and no zero point."""
+def _swaps_axes(_matrix: Value, *order: Any) -> bool:
+    """For the arguments of one of `TRANSPOSES`."""
+    if len(order) == 2:
+        return all(type(axis) is int for axis in order) and sum(order) in (1, -1, -3)
+    return not order or order[0] in ([1, 0], [-1, -2])
+
+
+def _groups(editor: Editor, node: Node, shape: tuple[int, ...]) -> Groups | None:
+    """If the node dequantises a matrix, with constant scales and zero points."""
     given = arguments_of(node)
     if node.target == _BY_CHANNEL:
-        counts = [n if dim == given["axis"] % 2 else 1 for dim, n in enumerate(shape)]
+        block = [1 if dim == given["axis"] % 2 else n for dim, n in enumerate(shape)]
+    elif node.target == _BY_GROUP:
+        block = [1, given["group_size"]]
     elif node.target == _BY_BLOCK:
-        blocks = zip(shape, given["block_size"], strict=False)
-        counts = [1 if size == n else n if size == 1 else 0 for n, size in blocks]
+        block = given["block_size"]
     elif node.target.startswith(f"{DECOMPOSED}dequantize_per_tensor."):
-        counts = [1, 1]
+        block = list(shape)
     else:
         return None
-    scale, zero = (
+    if not isinstance(block, list) or len(block) != 2:
+        return None
+    pairs = zip(shape, block, strict=True)
+    counts = [n // size if type(size) is int and size > 0 == n % size else 0 for n, size in pairs]
+    scales, zeros = (
         editor.constant(item) if isinstance(item, Value) else np.asarray(item or 0)
         for name, item in given.items()
         if name.startswith(("scale", "zero_point"))
     )
-    if scale is None or zero is None or zero.any() or len(counts) != 2:
+    if scales is None or zeros is None or not scales.size == counts[0] * counts[1] > 0:
         return None
-    return scale.reshape(counts) if scale.size == counts[0] * counts[1] > 0 else None
+    if not zeros.any():
+        zeros = np.zeros(counts, np.int8)
+    elif zeros.dtype == np.int8 and node.target in (_BY_CHANNEL, _BY_GROUP):
+        return None  # These subtract in int8, which wraps around.
+    with np.errstate(all="ignore"):
+        groups = Groups(scales.astype(FLOAT32), zeros.astype(np.int8))
+    # A sum that is scaled by an infinity would not be the NaN that its terms give.
+    is_plain = np.array_equal(groups.zeros, zeros) and np.isfinite(groups.scales).all()
+    fits = is_plain and zeros.size == scales.size
+    return Groups(*(x.reshape(counts) for x in groups)) if fits else None
 
 
 def transposed(editor: Editor, matrix: Value) -> Any:

@@ -31,6 +31,7 @@ from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import aten, atens, tensor_of
 from anabranch.engine.ir.types import TensorType
 from anabranch.engine.kernels.formulas import computed_as
+from anabranch.engine.kernels.groups import Groups
 from anabranch.engine.kernels.lowering import formula_of
 from anabranch.engine.kernels.matrices import Matrix
 from anabranch.engine.kernels.operators import ROW_MAP
@@ -108,7 +109,8 @@ def merge_siblings(editor: Editor) -> None:
     """Layers that read one input, such as query, key and value, become one wider product."""
     families: dict[Any, list[Layer]] = defaultdict(list)
     for node in editor.candidates(frozenset([LINEAR])) if editor.may_change_layouts else ():
-        if (layer := _layer(editor, node)) and not editor.is_exposed(layer.last.output):
+        layer = _layer(editor, node)
+        if layer and not layer.groups and not editor.is_exposed(layer.last.output):
             families[layer.x, node.block, node.device, layer.weight.dtype].append(layer)
     for family in families.values():
         if len(family) > 1 and not _is_gate(family):
@@ -136,7 +138,7 @@ def _joined(vectors: Sequence[Any], weights: Sequence[Any], neutral: int) -> Any
 
 
 def _merge(editor: Editor, family: Sequence[Layer]) -> None:
-    nodes, lasts, _, weights, scales, biases = zip(*family, strict=True)
+    nodes, lasts, _, weights, scales, biases, _ = zip(*family, strict=True)
     scale, bias = _joined(scales, weights, 1), _joined(biases, weights, 0)
     x = nodes[0].arguments["input"]
     type_ = with_width(tensor_of(nodes[0].output), sum(map(len, weights)))
@@ -153,7 +155,7 @@ def _merge(editor: Editor, family: Sequence[Layer]) -> None:
         start += len(weight)
 
 
-def _once(editor: Editor, kind: str, weights: Sequence[Any], make: Callable[[], Any]) -> Any:
+def _once(editor: Editor, kind: Any, weights: Sequence[Any], make: Callable[[], Any]) -> Any:
     """The same weights may be read many times, as in an unrolled loop."""
     key = kind, *((w.ctypes.data, w.shape, w.strides, w.dtype) for w in weights)
     if key not in editor.matrices:
@@ -165,19 +167,25 @@ def own_weights(editor: Editor) -> None:
     """On the host a layer becomes a product that holds its weights, and a sum that can fuse."""
     for node in list(editor.candidates(frozenset([LINEAR]))):
         if node.device is CPU and (layer := _layer(editor, node)):
-            _, last, _, weight, scale, bias = layer
+            (_, last, _, weight, scale, bias, groups), type_ = layer, tensor_of(node.output)
             with editor.before(node):
-                result = _add_layer(editor, node, [weight], scale, bias, tensor_of(node.output))
+                result = _add_layer(editor, node, [weight], scale, bias, type_, groups)
             editor.replace(last, result)
 
 
 def _add_layer(
-    editor: Editor, node: Node, weights: Sequence[Any], scale: Any, bias: Any, type_: Any
+    editor: Editor,
+    node: Node,
+    weights: Sequence[Any],
+    scale: Any,
+    bias: Any,
+    type_: Any,
+    groups: Groups | None = None,
 ) -> Value:
     """One of halves computes in float32 and rounds once. The casts join the loops beside them."""
     wide = with_dtype(type_, computed_as(type_.dtype))
     x = add_cast(editor, node.arguments["input"], wide.dtype, node)
-    result = add_product(editor, x, weights, None, wide)
+    result = add_product(editor, x, weights, None, wide, groups=groups)
     if scale is not None:
         result = editor.add(aten("mul.Tensor"), wide, self=result, other=scale)
     return add_cast(editor, add_bias(editor, result, bias, wide), type_.dtype, node)
@@ -198,11 +206,18 @@ def split_biases(editor: Editor) -> None:
 
 
 def add_product(
-    editor: Editor, x: Value, weights: Sequence[Any], bias: Any, type_: Any, depth: int = 1
+    editor: Editor,
+    x: Value,
+    weights: Sequence[Any],
+    bias: Any,
+    type_: Any,
+    depth: int = 1,
+    groups: Groups | None = None,
 ) -> Value:
     rows, parts = math.prod(type_.example.shape[:-1]), [weight.T for weight in weights]
+    kind = "host", *((array.shape, array.tobytes()) for array in groups or ())
     matrix = _once(
-        editor, "host", weights, lambda: Matrix(parts, editor.use_numba, editor.copied_bytes)
+        editor, kind, weights, lambda: Matrix(parts, editor.use_numba, editor.copied_bytes, groups)
     )
     product = editor.add(ROW_MAP, type_, Product(matrix, depth, rows), x)
     return add_bias(editor, product, bias, type_)

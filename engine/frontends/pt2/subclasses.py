@@ -65,7 +65,7 @@ class Pickled:
     """The zip file that `torch.save` has made of one weight."""
 
     def __init__(self, name: str, payload: np.ndarray[Any, Any], budget: Budget) -> None:
-        self._name, self._payload = name, payload
+        self._name, self._payload, self._budget = name, payload, budget
         try:
             entries = zipfile.ZipFile(io.BytesIO(payload.data)).infolist()
         except zipfile.BadZipFile:
@@ -142,6 +142,11 @@ class Pickled:
             case _:
                 raise refusal(self._name)
         data = self._entry(f"data/{key}")
-        storage = np.require(data[: len(data) - len(data) % dtype.itemsize].view(dtype), None, "A")
+        storage = data[: len(data) - len(data) % dtype.itemsize].view(dtype)
+        # A view of the scales would keep the weights beside them, once those have been packed.
+        if 2 * len(data) < len(self._payload) or not storage.flags.aligned:
+            self._budget.spend(len(data))
+            storage = storage.copy()
+            storage.flags.writeable = False
         shape, strides = (tuple(map(natural, expect(sizes, tuple))) for sizes in (shape, strides))
         return InnerTensor(storage, natural(offset), shape, strides)

@@ -22,6 +22,7 @@ class Tiled(NamedTuple):
 
     name: Literal["attention", "product"]
     dtype: np.dtype[Any]  # As the weights, or the operands of attention, are stored.
+    group: int = 0  # How many weights of a sum share a scale and a zero point, if they have those.
 
     def _tile(self) -> tuple[int, int]:
         from anabranch.engine.kernels.numba.objects import tile_shape  # It loads LLVM.
@@ -35,4 +36,5 @@ class Tiled(NamedTuple):
         return math.prod(self._tile())
 
     def text(self) -> str:
-        return f"kernel = {self.name}({self.dtype.name!r}, *{self._tile()})"
+        sizes = (*self._tile(), self.group) if self.group else self._tile()
+        return f"kernel = {self.name}({self.dtype.name!r}, *{sizes})"

@@ -75,6 +75,9 @@ MASKS = {
     "a window": up_to(43) & ~up_to(20),
     "per head": np.arange(80) < np.arange(1, 60, 10).reshape(6, 1, 1),
     "numbers": np.where(up_to(19), normal(80), -np.inf).astype("f4"),
+    "a row that is masked throughout": np.arange(80) < np.arange(0, 60, 10).reshape(6, 1, 1),
+    "all as low as is finite": np.full(80, np.finfo("f4").min),
+    "a low bias": np.where(up_to(19), 0, -8).astype("f4"),
     "expanded": np.broadcast_to(True, (1, 1, 1, 80)),
 }
 

@@ -8,10 +8,11 @@ import pytest
 from ml_dtypes import bfloat16
 
 import anabranch as ab
+from anabranch.engine.ir.types import type_of
 from anabranch.engine.kernels.matrices import PackedMatrix
 from anabranch.engine.kernels.numba.builder import storage
 from anabranch.engine.kernels.operators import kernel_of
-from anabranch.engine.ops.aten.narrow import widened_quickly
+from anabranch.engine.ops.aten.narrow import multiply_narrow, widened_quickly
 from anabranch.engine.ops.aten.rules import limits
 from tests.engine.kernels.helpers import Builder, assert_same, launches, normal, steps, warm_up
 
@@ -80,6 +81,15 @@ def test_every_half_is_converted_as_numpy_does(monkeypatch, half, is_native):
         assert_same_bits(widened_quickly(x), x.astype(F32))
 
 
+@HALVES
+def test_numpy_multiplies_by_halves_in_any_layout(half):
+    whole, rows = normal(600, 700, dtype=half), normal(3, 300)
+    for right in (whole[:300], whole.T[:300], whole[::-2, ::3], whole[:300, :1], whole[:300, :0]):
+        assert_near(multiply_narrow(rows, right), rows.astype(float) @ right.astype(float))
+    for x in (np.broadcast_to(whole[0], (9, 700)), whole.reshape(6, 100, 700).swapaxes(0, 1)):
+        assert_same_bits(widened_quickly(x), x.astype(F32))
+
+
 @pytest.mark.parametrize("stored", [BF16, F16, I8], ids=str)
 def test_a_narrow_product_at_every_kind_of_edge(engine, stored):
     for depth, width in [(385, 96), (802, 203), (3100, 17)]:
@@ -97,6 +107,67 @@ def test_a_narrow_product_at_every_kind_of_edge(engine, stored):
             for program in (plain, compiled):
                 assert_near(program(x), x.astype(float) @ weights.astype(float).T)
         assert packed.form.dense().dtype == unpacked.form.dense().dtype == stored
+
+
+AFFINE = "torch.ops.torchao.dequantize_affine.default"
+
+
+def dequantized(b, target, weights, *arguments):
+    weights.flags.writeable = False
+    value = b.graph.call(target, weights, *arguments)
+    b._known[value] = wide = value.producer.op.kernel_for(np)(weights, *arguments)
+    value.type = type_of(wide)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("shape", "block"), [((203, 3200), [1, 32]), ((70, 480), [2, 96]), ((90, 416), [90, 416])]
+)
+def test_a_product_dequantises_groups_and_zero_points_as_it_reads(engine, shape, block):
+    counts, b = np.floor_divide(shape, block), Builder()
+    parameters = abs(normal(*counts)) / 50, bytes_of(*counts) | 1
+    weights = dequantized(b, AFFINE, bytes_of(*shape), block, *parameters, I8)
+    x, exact = b.input(normal(2, shape[1])), b._known[weights].astype(float).T
+    result = b.mm(x, b.numpy_T(weights))
+    for value in (x, result):
+        value.type = ab.ir.TensorType(F32, (None, value.type.shape[1]), value.type.example)
+    plain, compiled = every_form(engine, b.finish(result), *b.inputs)
+    assert isinstance(matrices(compiled)[0].form, PackedMatrix)
+    for program in (plain, compiled):
+        (matrix,) = matrices(program)
+        assert (steps(program), matrix.stored) == (["product"], I8)
+        assert np.array_equal(matrix.form.dense(), exact)
+        for rows in [*range(10), 133]:
+            x = normal(rows, shape[1])
+            assert_near(program(x), x.astype(float) @ exact)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_each_dequantisation_of_one_matrix_keeps_its_own_meaning(engine):
+    b, weights, ranges = Builder(), bytes_of(520, 512), (-128, 127, I8)
+    scales, zeros, unbounded = abs(normal(520)), bytes_of(520), np.full(520, np.inf, F32)
+    by_channel = "torch.ops.quantized_decomposed.dequantize_per_channel.default"
+    by_group = "torch.ops.quantized_decomposed.dequantize_per_channel_group.default"
+    forms = [
+        dequantized(b, by_channel, weights, *parameters, *ranges)
+        for parameters in [
+            (scales, zeros.astype(int), 0),
+            (scales, -zeros.astype(int) // 2, 0),
+            (scales, zeros, 0),
+            (scales, zeros.astype(int) * 3, 0),
+            (scales[:512], None, 1),
+            (unbounded, None, 0),
+            (scales, None, 0),
+        ]
+    ]
+    forms[-1] = b.to__dtype(b.to__dtype(forms[-1], BF16), F32)
+    parameters = normal(520, 4), bytes_of(520, 4).astype(F32)
+    forms.append(dequantized(b, by_group, weights, *parameters, *ranges, 128, F32))
+    x = b.input(normal(3, 512))
+    graph = b.finish(*(b.linear(x, form) for form in forms))
+    program = engine.compile(graph, jit=False)
+    assert len(matrices(program)) == 3
+    assert_same(program(*b.inputs), ab.interpret(graph, *b.inputs))
 
 
 def gated_block(x, make_layer):

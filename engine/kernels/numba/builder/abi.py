@@ -2,6 +2,7 @@
 
 CACHE_LINE = 64
 TILE_ROWS = 6
+GROUP_TRAILER = 5  # Rows of bytes after a group in a panel: its zero points, and scales in float32.
 MAX_TILE_BYTES = 256  # Of one row of a tile, on any processor.
 QUERY_BLOCK = 8 * TILE_ROWS
 NO_MASK, TRUTH_MASK, NUMBER_MASK = range(3)
