@@ -7,7 +7,7 @@ import copyreg
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -39,19 +39,13 @@ def _every_argument() -> object:
 copyreg.pickle(type(EVERY_ARGUMENT), lambda _: (_every_argument, ()))  # type: ignore[arg-type, return-value]
 
 
-def _users_kernel(op: Op) -> Callable[..., Any] | None:
-    """What `register_op` made of a user's kernel, if `op` came from there."""
-    call = next(iter(getattr(op.kernel_for, "args", ())), None)
-    return call if getattr(call, "__module__", None) == custom.__name__ else None
-
-
 def has_effects(graph: Graph) -> bool:
     """Whether a second run could be noticed. Random draws could not, since each run has a seed."""
 
     def is_noticed(node: Node) -> bool:
         if node.task:
             return not node.task.pure
-        if node.op.random and (call := _users_kernel(node.op)):
+        if node.op.random and (call := custom.users_kernel(node.op)):
             return bool(inspect.getclosurevars(call).nonlocals["effects"])
         return node.target == f"{torchscript.PREFIX}print"
 
@@ -66,7 +60,7 @@ def pack(graph: Graph, options: Mapping[str, Any]) -> Payload:
     printer = Printer(graph)
     text, functions = printer.text, printer.named
     targets = {node.target for node in graph.block.walk() if not node.task}
-    ops = {target: REGISTRY[target] for target in targets if _users_kernel(REGISTRY[target])}
+    ops = {target: REGISTRY[target] for target in targets if custom.users_kernel(REGISTRY[target])}
     # Plain arrays in place of memory maps, and still one for the names of a tied weight.
     frozen = snapshot(graph.constants)
     plain = {id(a): a.view(np.ndarray) if isinstance(a, np.memmap) else a for a in frozen.values()}

@@ -13,6 +13,7 @@ import numpy as np
 from anabranch.devices import CPU
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import tensor_of
+from anabranch.engine.ir.operators import REGISTRY
 from anabranch.engine.ir.types import ScalarType
 from anabranch.engine.kernels import complex_rules, numpy_rules
 from anabranch.engine.kernels.formulas import (
@@ -37,12 +38,15 @@ from anabranch.engine.kernels.sites import (
     target_of,
 )
 from anabranch.engine.ops.aten.normalization import FAR_MEAN
+from anabranch.engine.ops.custom import users_kernel
 
 _signature = cache(inspect.signature)
 
 
 def has_rule(target: str) -> bool:
-    return target in RULES or target in complex_rules.RULES
+    if target not in RULES and target not in complex_rules.RULES:
+        return False
+    return not (target in REGISTRY and users_kernel(REGISTRY[target]))
 
 
 def has_halves(node: Node) -> bool:

@@ -12,6 +12,7 @@ from anabranch.engine.errors import ArchiveError, GraphError
 from anabranch.engine.frontends.pt2.archive import HOW_TO_EXPORT, Archive
 from anabranch.engine.frontends.pt2.dict_order import guard_dict_order
 from anabranch.engine.frontends.pt2.guards import Path, add_guards
+from anabranch.engine.frontends.pt2.layouts import restore_layouts
 from anabranch.engine.frontends.pt2.schema import MAJOR_VERSION, Sizes, expect, only_entry
 from anabranch.engine.frontends.pt2.scope import Scope, name_in
 from anabranch.engine.frontends.pt2.trees import Tree, read_tree
@@ -107,6 +108,7 @@ class _ProgramReader:
         weights = add_weights(self._graph, self._archive, types)
         scope.values |= {name: weights[qualified] for name, qualified in stored.items()}
         self._read_outputs(scope.read(), weights)
+        restore_layouts(self._graph, scope.layouts, self._archive.budget)
         guard_dict_order(self._graph, self._dicts, self._module["graph"]["nodes"])
         self._graph.verify()
         return self._graph

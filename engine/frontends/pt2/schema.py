@@ -147,7 +147,7 @@ class Sizes:
     def tensor_type(self, meta: Mapping[str, Any]) -> TensorType:
         self._budget.spend(ITEM * len(meta["sizes"]))
         dtype = dtype_of(meta["dtype"])
-        hints = [size["as_int"] if "as_int" in size else _hint(size) for size in meta["sizes"]]
+        hints = list(map(hint_of, meta["sizes"]))
         example = None if None in hints else Example(tuple(map(natural, hints)), dtype.itemsize)
         return TensorType(dtype, tuple(map(self.size, meta["sizes"])), example)
 
@@ -170,5 +170,6 @@ def _parse_size(text: str) -> ast.expr:
     return root
 
 
-def _hint(size: Mapping[str, Any]) -> int | None:
-    return (size["as_expr"].get("hint") or {}).get("as_int")
+def hint_of(size: Mapping[str, Any]) -> Any:
+    """Its value in the example, or None."""
+    return (size if "as_int" in size else size["as_expr"].get("hint") or {}).get("as_int")

@@ -13,7 +13,7 @@ from anabranch.engine.frontends.pt2.higher_order import LOWERINGS
 from anabranch.engine.frontends.pt2.schema import ATEN, Sizes, dtype_of, expect, only_entry
 from anabranch.engine.frontends.pt2.subclasses import refusal
 from anabranch.engine.frontends.pt2.weights import Subclass
-from anabranch.engine.ir import Graph, Node, nodes
+from anabranch.engine.ir import Graph, Node, Value, nodes
 from anabranch.engine.ir.recording import SourceLine
 from anabranch.engine.ir.types import ANY, ScalarType, SequenceType, Type
 
@@ -68,6 +68,7 @@ class Scope:
     ) -> None:
         self.graph = graph
         self.values: dict[str, Any] = {}
+        self.layouts: dict[Value, Any] = outer.layouts if outer else {}  # As the archive has them.
         self._sizes = sizes
         self._budget = budget
         self._source = source
@@ -141,7 +142,9 @@ class Scope:
         arguments = casts.write_out(self.insert, target, arguments, types, self._autocasts)
         node = self.insert(target, arguments, ())
         for output, type_ in zip(outputs, types, strict=True):
-            self._bind(output, node.add_output(type_, name_in(output)))
+            self._bind(output, value := node.add_output(type_, name_in(output)))
+            if "as_tensor" in output and name_in(output):
+                self.layouts[value] = self._source["tensor_values"][name_in(output)]
 
     def _take_apart(self, source: Any, attribute: Any, output: Any) -> None:
         if not isinstance(whole := self.values[name_in(source)], Subclass):

@@ -3,6 +3,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.engine.ir.operators import REGISTRY
+from anabranch.engine.ir.types import Example, TensorType
 from tests.engine.frontends.pt2.samples import assert_answers, path_of
 
 
@@ -151,6 +152,20 @@ def test_a_built_in_aten_operator_gives_way_but_a_users_does_not(engine, overloa
     with pytest.raises(ab.GraphError, match=f"already an operator {name}: pass replace=True"):
         ab.register_op(name, lambda xp, self: self)
     assert engine.compile(graph_of(lambda g, x: g.call(name, x)))(np.zeros(1)) == 7
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim:0"])
+def test_a_users_kernel_is_not_fused_as_the_built_in_one(engine, device):
+    ab.register_op("torch.ops.aten.tanh.default", lambda xp, self: self + 7)
+    x, graph = np.zeros(1 << 17, "f4"), ab.Graph()
+    value = graph.input("x", TensorType(x.dtype, x.shape, Example(x.shape, 4)))
+    for name in ("neg", "tanh", "neg", "abs"):
+        target = f"torch.ops.aten.{name}.default"
+        value = graph.insert(target, {"self": value}, [value.type]).output
+    graph.output(value)
+    program = engine.compile(graph, device=device)
+    program.warm_up(x).result()
+    assert (ab.to_host(program(x)) == 7).all()
 
 
 def test_a_name_that_is_taken_is_replaced_only_on_request():
