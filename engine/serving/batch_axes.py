@@ -37,6 +37,10 @@ _SCANS: dict[str, tuple[str, int | None]] = {
     "roll": ("2", None),
 }
 _RESIZING = dict.fromkeys(["diff", "fft.fft", "fft.ifft", "fft.rfft", "topk"], ("2", -1))
+_OF_SAMPLES = """fft_fft fft_hfft fft_ifft fft_ihfft fft_irfft fft_rfft gradient histc
+histogram kthvalue logcumsumexp mode"""
+_RESIZING |= dict.fromkeys(_OF_SAMPLES.split(), ("axis", None))
+_RESIZING |= dict.fromkeys(["cumulative_trapezoid", "trapezoid", "trapz"], ("3", -1))
 _ALONG = _REDUCTIONS | _SCANS | _RESIZING
 _BY_ELEMENT = {"around", "astype", "clip", "copy", "masked_fill", "round", "to", "where"}
 _UFUNC_REDUCTIONS = {"maximum": "max", "minimum": "min", "logical_and": "all", "logical_or": "any"}
@@ -45,7 +49,7 @@ _UFUNC_REDUCTIONS = {"maximum": "max", "minimum": "min", "logical_and": "all", "
 def operation(node: Node) -> str:
     """The name that NumPy's and PyTorch's forms of an operator share, or "" for any other node."""
     if node.target.startswith("torch.ops.aten."):
-        name = node.target.split(".")[3]
+        name = node.target.split(".")[3].removeprefix("nan")
         return {"max": "maximum", "min": "minimum"}.get(name, name) if _is_binary(node) else name
     if not node.target.startswith("numpy."):
         return ""

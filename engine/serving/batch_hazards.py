@@ -24,7 +24,7 @@ _EXTREMES = {
 }
 _BY_POSITION = {
     *("aminmax", "argpartition", "argsort", "median", "partition", "percentile", "ptp"),
-    *("quantile", "roll", "sort", "topk"),
+    *("gradient", "histc", "histogram", "kthvalue", "mode", "quantile", "roll", "sort", "topk"),
 }
 _NEVER_NEGATIVE = {"abs", "absolute", "relu", "square"}
 _STEPS = {"_operator.floordiv", "_operator.mod", "torch.sym_max", "torch.sym_min"}

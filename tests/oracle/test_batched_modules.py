@@ -126,3 +126,29 @@ def test_a_module_takes_its_arguments_by_position(engine, logged):
         answers = results(engine.submit(lambda: list(map(batcher.submit, rows))).result())
         torch.testing.assert_close(torch.stack(answers), model(rows))
     assert (batcher.statistics().batches, logged()) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "statistic"),
+    [
+        ("nanmedian", lambda x, dim: x.nanmedian(dim, keepdim=True).values),
+        ("nanquantile", lambda x, dim: x.nanquantile(0.5, dim, keepdim=True)),
+        ("kthvalue", lambda x, dim: x.kthvalue(1, dim, keepdim=True).values),
+        ("mode", lambda x, dim: x.mode(dim, keepdim=True).values),
+    ],
+)
+@pytest.mark.parametrize(("dim", "cure"), [(0, "alone"), (1, "instead of padding")])
+def test_the_graph_shows_that_a_statistic_by_rank_feels_other_values(
+    engine, logged, name, statistic, dim, cure
+):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return x - statistic(x, dim)
+
+    program = engine.compile(exported(Model(), {"x": torch.ones(4, 3)}, AUTO))
+    batcher = ab.Batcher(program, 8, NEVER, pad={"x": 0})
+    request = np.ones((8, 3), np.float32)
+    assert not batcher.submit(x=request).result().any()
+    (warning,) = logged()
+    assert name in warning
+    assert cure in warning
