@@ -68,9 +68,14 @@ class Buffers:
             self._start_sweeping()
         return array.reshape(shape)
 
-    def aligned(self, size: int) -> Any:
-        """Bytes that begin on a cache line, however few."""
-        return self.empty((size,), _BYTE) if _is_pooled(size) else aligned_empty((size,), _BYTE)
+    def scratch(self, size: int) -> tuple[Any, int]:
+        """The address of so many bytes on a cache line, after what has to be held to keep them."""
+        if not size:
+            return None, 0
+        memory = (
+            self.empty((size,), _BYTE) if _is_pooled(size) else np.empty(size + CACHE_LINE, _BYTE)
+        )
+        return memory, (address_of(memory) + CACHE_LINE - 1) & -CACHE_LINE
 
     def _take(self, size: int) -> memoryview | None:
         loans, most = self._loans, size + size // 2

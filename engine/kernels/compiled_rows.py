@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from anabranch.engine.kernels.buffer_plans import BufferPlan, Layout, Step
 from anabranch.engine.kernels.buffers import addresses_of, pool
 from anabranch.engine.kernels.fused_loops import FusedLoop
@@ -88,12 +90,12 @@ class CompiledRows:
             return None
         launch, shared_bytes = planned
         try:
-            arrays = list(map(as_array, operands))
+            arrays = [x if type(x) is np.ndarray else as_array(x) for x in operands]
         except OverflowError:
             return None
         out = pool.empty(shape, self._steps[-1].dtype)
-        shared = pool.aligned(shared_bytes) if shared_bytes else out
-        run_launch(launch, [rows, *addresses_of([shared, out, *arrays])])
+        _memory, shared = pool.scratch(shared_bytes)
+        run_launch(launch, [rows, shared, *addresses_of([out, *arrays])])
         return out
 
     def _seconds(self, rows: int) -> float:

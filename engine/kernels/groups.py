@@ -10,7 +10,7 @@ import numpy as np
 from anabranch.engine.kernels.buffers import aligned_empty
 from anabranch.engine.kernels.numba.builder.abi import GROUP_TRAILER
 
-LEAST_GROUP = 16  # Smaller ones take more time and memory for their scales than for their weights.
+_LEAST_GROUP = 16  # Smaller ones take more time and memory for their scales than for their weights.
 _BLOCK = 1 << 16  # Elements that are dequantised at a time, and are still in cache for BLAS.
 
 
@@ -23,6 +23,9 @@ class Groups(NamedTuple):
     def transposed(self) -> Groups:
         return Groups(self.scales.T, self.zeros.T)
 
+    def are_small(self, weights: Any) -> bool:
+        return bool(weights.shape[1] < _LEAST_GROUP * self.scales.shape[1])
+
 
 class GroupedMatrix:
     """It is the transpose of `weights`, which have a row for each output."""
@@ -34,7 +37,7 @@ class GroupedMatrix:
         (width, depth), (down, across) = weights.shape, groups.scales.shape
         # Each size needs a kernel of its own, so long groups are cut to one of a few.
         size = math.gcd(depth // across, 128)
-        self.group: int = size if size >= 2 * LEAST_GROUP else depth // across
+        self.group: int = size if size >= 2 * _LEAST_GROUP else depth // across
         self._weights = weights.reshape(width, -1, self.group)
         self._scales, self._zeros = (
             x.repeat(width // down, 0).repeat(depth // across // self.group, 1)[..., None]

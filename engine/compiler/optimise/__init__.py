@@ -16,6 +16,7 @@ from anabranch.engine.compiler.optimise.decomposed import (
 )
 from anabranch.engine.compiler.optimise.editing import Editor, is_large
 from anabranch.engine.compiler.optimise.fusion import fuse_loops, fuse_norms, fuse_rows
+from anabranch.engine.compiler.optimise.layers import look_up_stored_rows
 from anabranch.engine.compiler.optimise.no_ops import drop_no_ops, forward_copies, unflatten_layers
 from anabranch.engine.compiler.optimise.products import (
     merge_siblings,
@@ -38,7 +39,14 @@ _SPELLINGS = (
     merge_reads,
 )
 _DECOMPOSED = (join_attention, group_heads, spell_as_pools, drop_copies)
-_REWRITES = (fold_batch_norms, spell_as_linear, spell_in_floats, merge_siblings, split_biases)
+_REWRITES = (
+    fold_batch_norms,
+    look_up_stored_rows,
+    spell_as_linear,
+    spell_in_floats,
+    merge_siblings,
+    split_biases,
+)
 _HOST_KERNELS = (put_channels_last, own_weights, block_attention, fuse_rotary)
 
 

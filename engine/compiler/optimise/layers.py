@@ -1,4 +1,4 @@
-"""Reading a linear layer's constants as they are stored, behind casts and dequantisation."""
+"""Reading the constants of a linear layer or an embedding as they are stored, behind any casts."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ from anabranch.engine.compiler.optimise.editing import (
 from anabranch.engine.ir import Node, Value
 from anabranch.engine.ir.matching import TRANSPOSES, aten, tensor_of
 from anabranch.engine.kernels.formulas import computed_as, is_narrow
-from anabranch.engine.kernels.groups import LEAST_GROUP, Groups
+from anabranch.engine.kernels.groups import Groups
 from anabranch.engine.ops.aten.quantized import DECOMPOSED, TORCHAO
 from anabranch.engine.ops.aten.rules import FLOAT32
 
 TO_COPY = aten("_to_copy")
+_EMBEDDING = aten("embedding")
 _BY_CHANNEL = f"{DECOMPOSED}dequantize_per_channel.default"
 _BY_GROUP = f"{DECOMPOSED}dequantize_per_channel_group.default"
 _BY_BLOCK = f"{TORCHAO}dequantize_affine.default"
@@ -66,7 +67,7 @@ def read_layer(
     scale = None
     if groups and groups.scales.shape[1] == 1 and not groups.zeros.any():
         scale, groups = groups.scales.repeat(len(stored) // len(groups.scales)), None
-    elif groups and stored.shape[1] < LEAST_GROUP * groups.scales.shape[1]:
+    elif groups and groups.are_small(stored):
         return None
     if bias is not None and (bias := _vector(editor, bias, dtype, len(stored))) is None:
         return None
@@ -163,6 +164,37 @@ def _groups(editor: Editor, node: Node, shape: tuple[int, ...]) -> Groups | None
     is_plain = np.array_equal(groups.zeros, zeros) and np.isfinite(groups.scales).all()
     fits = is_plain and zeros.size == scales.size
     return Groups(*(x.reshape(counts) for x in groups)) if fits else None
+
+
+def look_up_stored_rows(editor: Editor) -> None:
+    """An embedding widens or dequantises the rows that it has taken, and not its whole table."""
+    for node in list(editor.graph.find_nodes(_EMBEDDING)):
+        table, indices, *_ = arguments_of(node).values()
+        if node.device is not CPU or not is_float(node.output) or not editor.is_pure(node):
+            continue
+        stored, groups = _stored(editor, table, _MAX_STEPS)
+        type_ = tensor_of(node.output)
+        if stored is None or stored.dtype == type_.dtype or computed_as(type_.dtype) != FLOAT32:
+            continue
+        if groups and groups.are_small(stored):
+            continue
+        wide = with_dtype(type_, FLOAT32)
+        with editor.before(node):
+            x = add_cast(editor, _rows_of(editor, stored, indices, wide), FLOAT32, node)
+            for name, matrix in zip(("sub", "mul"), reversed(groups or ()), strict=False):
+                matrix = matrix.astype(FLOAT32).repeat(len(stored) // len(matrix), 0)
+                other = _rows_of(editor, matrix, indices, wide)
+                if (count := matrix.shape[1]) > 1:
+                    spread = {"self": other, "repeats": stored.shape[1] // count, "dim": -1}
+                    other = editor.add(aten("repeat_interleave.self_int"), wide, **spread)
+                x = editor.add(aten(f"{name}.Tensor"), wide, self=x, other=other)
+            x = add_cast(editor, x, type_.dtype, node)
+        editor.replace(node, x)
+
+
+def _rows_of(editor: Editor, matrix: Any, indices: Value, like: Any) -> Value:
+    type_ = with_width(with_dtype(like, matrix.dtype), matrix.shape[1])
+    return editor.add(_EMBEDDING, type_, weight=matrix, indices=indices)
 
 
 def transposed(editor: Editor, matrix: Value) -> Any:

@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Sequence
 from functools import partial
 
-from anabranch.engine.kernels.buffers import address_of, pool
+from anabranch.engine.kernels.buffers import pool
 from anabranch.engine.kernels.numba.call_lists import Launch
 from anabranch.engine.kernels.numba.part_queue import PartQueue
 from anabranch.engine.threads import parallel
@@ -21,8 +21,8 @@ from anabranch.engine.threads.workers import Workers
 
 def run_launch(launch: Launch, given: Sequence[int]) -> None:
     """Its call list is ready. This returns when all its parts have ended."""
-    memory = pool.aligned(launch.threads * launch.scratch_bytes) if launch.scratch_bytes else None
-    numbers, scratch = array("q", given), 0 if memory is None else address_of(memory)
+    _memory, scratch = pool.scratch(launch.threads * launch.scratch_bytes)
+    numbers = array("q", given)
     # A profile has to see each helper come and go.
     if launch.threads > 1 and current.track is None:
         workers = parallel.current_workers()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anabranch.engine.kernels.buffers import address_of, pool
+from anabranch.engine.kernels.buffers import pool
 from anabranch.engine.kernels.geometry import Shape
 from anabranch.engine.kernels.numba.call_lists import (
     FIRST_COLUMN,
@@ -79,6 +79,6 @@ class WriteBack:
             phases = [(range(4), self._pieces), (range(4, 6), self._pieces)]
             launch = self._calls.launch(phases, threads, self._scratch_bytes, self._seconds)
             launch = self._launches[threads] = launch._replace(stores=True)
-        edges = pool.aligned(self._edge_bytes)
-        run_launch(launch, [address_of(edges), *addresses])
+        _memory, edges = pool.scratch(self._edge_bytes)
+        run_launch(launch, [edges, *addresses])
         return True

@@ -170,6 +170,19 @@ def test_each_dequantisation_of_one_matrix_keeps_its_own_meaning(engine):
     assert_same(program(*b.inputs), ab.interpret(graph, *b.inputs))
 
 
+@pytest.mark.parametrize(("block", "dtype"), [([1, 32], F32), ([2, 128], BF16), ([5000, 128], F16)])
+def test_an_embedding_dequantises_only_its_rows(engine, block, dtype):
+    counts, b = np.floor_divide((5000, 128), block), Builder()
+    parameters = (abs(normal(*counts)) / 50).astype(dtype), bytes_of(*counts), I8, None, None, dtype
+    table = dequantized(b, AFFINE, bytes_of(5000, 128), block, *parameters)
+    graph = b.finish(b.embedding(table, b.input(np.array([[0, 4999, 7], [7, 8, 2501]]))))
+    program = engine.compile(graph, jit=False)
+    assert not any("dequantize" in step for step in steps(program))
+    assert_same_bits(program(*b.inputs), ab.interpret(graph, *b.inputs))
+    with pytest.raises(IndexError):
+        program(b.inputs[0] + 1)
+
+
 def gated_block(x, make_layer):
     """Llama's norm and feed-forward block, as transformers spells them."""
     b, width = Builder(), x.shape[-1]
