@@ -85,9 +85,10 @@ def test_a_helper_stays_for_the_next_launch_and_leaves_blas_its_threads(two_work
 
     def lead():
         alone = blas_threads()
-        monkeypatch.setattr(workers, "post", lambda job: posted.append(job) or post(job))
-        for _ in range(5):
-            run()
+        with monkeypatch.context() as patch:
+            patch.setattr(workers, "post", lambda job: posted.append(job) or post(job))
+            for _ in range(5):
+                run()
         return len(posted), parallel.available_threads(), blas_threads() == alone
 
     assert two_workers.submit(lead).result(TIMEOUT) == (1, 2, True) and not both.broken
