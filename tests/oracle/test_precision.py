@@ -201,6 +201,8 @@ def with_pickle(change):
         (lambda text: text.replace(b"qdata", b"other"), r"0\.weight is a pickled.*run_decomp"),
         (lambda text: text.replace(b"CharStorage", b"ByteStorage"), r"needs 0\.weight\.qdata as"),
         (lambda text: text.replace(b"QK\x00", b"QK\x01"), "leave its storage"),
+        # In place of the offset, a tuple of 2**60 elements that share their memory.
+        (lambda text: text.replace(b"QK\x00", b"Q)" + b"q\xffh\xff\x86" * 60), "is a pickled"),
         (lambda text: b"cbuiltins\nprint\n(S'called'\ntR.", "nothing is unpickled"),
     ],
 )

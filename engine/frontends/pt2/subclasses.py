@@ -17,7 +17,7 @@ import numpy as np
 from anabranch.engine.errors import ArchiveError
 from anabranch.engine.frontends.pt2.archive import data_offset
 from anabranch.engine.frontends.pt2.budget import ITEM, Budget
-from anabranch.engine.frontends.pt2.schema import expect, natural
+from anabranch.engine.frontends.pt2.schema import natural
 from anabranch.engine.ir.spelling import dtype_named
 
 _STORAGES = {
@@ -148,5 +148,10 @@ class Pickled:
             self._budget.spend(len(data))
             storage = storage.copy()
             storage.flags.writeable = False
-        shape, strides = (tuple(map(natural, expect(sizes, tuple))) for sizes in (shape, strides))
-        return InnerTensor(storage, natural(offset), shape, strides)
+        return InnerTensor(storage, self._sizes((offset,))[0], *map(self._sizes, (shape, strides)))
+
+    def _sizes(self, items: Any) -> tuple[int, ...]:
+        # No message may show them: a tuple that repeats its parts can take for ever to print.
+        if type(items) is not tuple or any(type(item) is not int for item in items):
+            raise refusal(self._name)
+        return tuple(map(natural, items))
