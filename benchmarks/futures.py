@@ -63,7 +63,7 @@ def submits():
             lambda: runner.run(one_at_a_time(in_executor)),
             rounds=21,
         )
-        report_speedup("await one submit, beside run_in_executor", ours / 2000, peer / 2000, 1)
+        report_speedup("await one submit, beside run_in_executor", ours / 2000, peer / 2000, 1.2)
         ours, peer = alternate(
             lambda: runner.run(together(engine.submit, ab.gather)),
             lambda: runner.run(together(in_executor, lambda futures: asyncio.gather(*futures))),

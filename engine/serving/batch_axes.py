@@ -36,7 +36,8 @@ _SCANS: dict[str, tuple[str, int | None]] = {
     **dict.fromkeys(["argpartition", "partition"], ("2", -1)),
     "roll": ("2", None),
 }
-_RESIZING = dict.fromkeys(["diff", "fft.fft", "fft.ifft", "fft.rfft", "topk"], ("2", -1))
+_RESIZING: dict[str, tuple[str, int | None]] = {}
+_RESIZING |= dict.fromkeys(["diff", "fft.fft", "fft.ifft", "fft.rfft", "topk"], ("2", -1))
 _OF_SAMPLES = """fft_fft fft_hfft fft_ifft fft_ihfft fft_irfft fft_rfft gradient histc
 histogram kthvalue logcumsumexp mode"""
 _RESIZING |= dict.fromkeys(_OF_SAMPLES.split(), ("axis", None))
