@@ -96,8 +96,8 @@ class StreamPool:
                 if stream in self._borrowers:
                     self._borrowers[stream] -= 1
                 else:
-                    pools = list(self._more_urgent.values())
-                    next(pool for pool in pools if stream in pool._borrowers).give_back([stream])
+                    for pool in list(self._more_urgent.values()):
+                        pool.give_back([stream] if stream in pool._borrowers else [])
 
 
 _pools: dict[Device, StreamPool] = {}

@@ -16,6 +16,7 @@ from anabranch.devices.threads import NO_THREAD
 from anabranch.futures import Future, FutureCancelled, after
 from anabranch.futures.lowlevel import (
     CANCELLED,
+    PENDING,
     SUCCEEDED,
     Failure,
     Loop,
@@ -350,7 +351,7 @@ class _Members:
 
 def _has_paused(thread: ThreadState, work: Future[Any] | None, depth: int) -> bool:
     """Whether a thread waits for a future, or has left the task or callback that it was in."""
-    is_waiting = any(not waiter.future.settle_state for waiter in list(thread.waiters))
+    is_waiting = PENDING in [waiter.future.settle_state for waiter in list(thread.waiters)]
     return is_waiting or thread.work is not work or thread.depth < depth
 
 

@@ -115,7 +115,7 @@ class _FirstSuccess(_Collector):
         work = merge_fences([member.all_work() for member in members if member.has_failed()])
         group = BaseExceptionGroup("every future failed", [errors[member] for member in members])
         failure = Failure(group)
-        if any(isinstance(error, FutureCancelled) for error in group.exceptions):
+        if [error for error in group.exceptions if isinstance(error, FutureCancelled)]:
             failure.silence()  # A cancel has decided it, and a cancel is never logged.
         if not (settled := self.settle_with(FAILED, failure, work and work.order_only())):
             failure.silence()

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from anabranch.devices.threads import INTERRUPTS
@@ -168,8 +169,9 @@ def _schedule(future: Future[Any], thread: ThreadState) -> None:
 
 def _only_wakes(collector: Any) -> bool:
     """Then it goes ahead too, since a callback may wait for the work that it is to wake."""
+    # No generator: Python drops a Ctrl-C that comes while it closes an unfinished one.
     listeners = collector.done_listeners
-    return len(listeners) < 2 and all(listener.is_waiter for listener in list(listeners))
+    return len(listeners) < 2 and all(map(attrgetter("is_waiter"), list(listeners)))
 
 
 def wake_waiters(future: Future[Any]) -> None:

@@ -98,7 +98,9 @@ def _without_failed_devices(work: Fence | None) -> Fence | None:
 def is_idle(turnstile: Turnstile) -> bool:
     """Whether all its turns are known to have ended, on the devices too."""
     last = turnstile.last_turn
-    return bool(last.settle_state) and all(event.fired for event in (last.fence or Fence()).events)
+    return bool(last.settle_state) and not [
+        e for e in (last.fence or Fence()).events if not e.fired
+    ]
 
 
 def take_turns(

@@ -61,7 +61,7 @@ class Balancer:
         return [index for index in indices if self.devices[index] not in faults.failed]
 
     def has_idle(self, among: Iterable[int]) -> bool:
-        return any(not self._loads[index] for index in self.working(among))
+        return not all(map(self._loads.__getitem__, self.working(among)))
 
     def choose(self, inputs: object = None, among: Sequence[int] | None = None) -> Assignment:
         """The replica that holds most of `inputs`, or else that with the least unfinished work.

@@ -56,7 +56,7 @@ class AllEndedOrStalled(AllEnded):
         if self._caller in graph or leaves == self._stalled_on:
             self.settle_as_signal()
             return
-        self._stalled_on = None if any(leaf.has_producer() for leaf in leaves) else leaves
+        self._stalled_on = None if [leaf for leaf in leaves if leaf.has_producer()] else leaves
         try:
             pause = after(GRACE_SECONDS)
         except NO_THREAD:

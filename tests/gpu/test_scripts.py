@@ -13,7 +13,7 @@ EXTRAS = {
     "cluster": ["distributed"],
     "embedding_service": ["fastapi", "httpx", "uvicorn"],
 }
-ON_THE_CPU = {"cluster", "digits"}
+ON_THE_CPU = {"cluster", "digits", "generation"}
 
 
 def names(pattern):
@@ -26,6 +26,10 @@ def test_an_example(name, tmp_path):
         pytest.importorskip(module)
     printed = run_python(f"examples/{name}.py", ANABRANCH_MODELS=str(tmp_path))
     assert ("cuda:0" in printed) == (name not in ON_THE_CPU)
+
+
+def test_the_chat_server_gives_the_same_answers_on_a_gpu():
+    assert "The Nile is long." in run_python("examples/generation.py", "--device", "cuda:0")
 
 
 def test_the_digits_example_gives_pytorchs_scores_on_a_gpu(rig, engine):
