@@ -188,3 +188,12 @@ def recover_gpu(device):
 
     cuda_standin.recover(ab.Device(device).index)
     faults.failed.pop(ab.Device(device), None)
+
+
+@contextlib.contextmanager
+def failed_gpu(device):
+    fault_gpu(device)
+    try:
+        yield
+    finally:
+        recover_gpu(device)

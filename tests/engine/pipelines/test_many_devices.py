@@ -15,7 +15,7 @@ import anabranch as ab
 from anabranch.devices import device_of
 from anabranch.devices.fence import Fence
 from anabranch.engine.pipelines import calls, items, stages
-from tests.rigs import SIZE, TIMEOUT, fault_gpu, hold_gpu, recover_gpu, rig_for
+from tests.rigs import SIZE, TIMEOUT, failed_gpu, hold_gpu, rig_for
 from tests.stress.harness import until
 
 P = ab.Pipeline
@@ -24,15 +24,6 @@ UNUSED_VALUES = itertools.count(
     1000.25, 1000
 )  # Memory that is read too soon may hold an earlier answer.
 download = ab.task(lambda x: x, "cpu")
-
-
-@contextlib.contextmanager
-def failed_gpu(device):
-    fault_gpu(device)
-    try:
-        yield
-    finally:
-        recover_gpu(device)
 
 
 @pytest.fixture(params=["sim", "cuda"])

@@ -1,6 +1,5 @@
 """`compile(devices=...)`: where each run goes, and what a slow or a failed device does to it."""
 
-import contextlib
 import threading
 from collections import Counter
 
@@ -10,7 +9,7 @@ import pytest
 import anabranch as ab
 from anabranch.devices import device_of
 from tests.engine.programs.test_sessions import accumulator, add, error_of, noise, read
-from tests.rigs import SIZE, TIMEOUT, fault_gpu, queued, recover_gpu, rig_for, until_quiet
+from tests.rigs import SIZE, TIMEOUT, failed_gpu, queued, rig_for, until_quiet
 
 X = np.ones(SIZE, np.float32)
 SIMS = ["sim:0", "sim:1"]
@@ -102,17 +101,10 @@ def test_an_input_from_a_device_with_no_replica_is_copied_behind_its_event(engin
     assert rig.read(run.result(TIMEOUT)) == 2
 
 
-@contextlib.contextmanager
 def failed(device):
     if device.kind == "sim":
-        with ab.testing.inject_fault(device, ab.DeviceError("it has failed")):
-            yield
-        return
-    fault_gpu(device)
-    try:
-        yield
-    finally:
-        recover_gpu(device)
+        return ab.testing.inject_fault(device, ab.DeviceError("it has failed"))
+    return failed_gpu(device)
 
 
 @pytest.fixture(params=["sim", "cuda"])
